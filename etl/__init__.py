@@ -1,0 +1,1 @@
+"""Raw data too big for memory in, training-ready shards out."""

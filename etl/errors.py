@@ -1,0 +1,65 @@
+"""Errors meant for users. Each message names the place, the finding and, where there is one, the remedy."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class EtlError(Exception):
+    """A failure that the command line reports without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(EtlError, ValueError):
+    """A fault in what the user gave: a path, a file, a row or an argument. Trying again will not help."""
+
+    exit_status = 2
+
+
+class SpecError(InputError):
+    """A fault in the spec."""
+
+
+class BudgetError(InputError):
+    """The work cannot be done within the memory budget."""
+
+
+class DatasetError(EtlError):
+    """A stored file is missing, damaged or in a format that this release does not know."""
+
+
+class StoreError(EtlError):
+    """The store refused a request or did not answer."""
+
+
+class MissingExtraError(EtlError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise MissingExtraError(
+            f"`{error.name}` is not installed. Install shard-etl with its `{extra}` extra: shard-etl[{extra}]."
+        ) from None
+
+
+def suggest(word: str, choices: Iterable[str], shown: int = 12) -> str:
+    """A sentence that offers the closest choice, or lists the choices where none is close."""
+    known = list(choices)
+    folded = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(word.lower(), folded, n=1) or [
+        choice for choice in folded if len(word) > 2 and word.lower() in choice
+    ]
+    if close:
+        return f"Did you mean `{folded[close[0]]}`?"
+    if not known:
+        return "There are none."
+    rest = f" and {len(known) - shown} more" if len(known) > shown else ""
+    return "Choose from " + ", ".join(f"`{choice}`" for choice in known[:shown]) + rest + "."

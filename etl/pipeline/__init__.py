@@ -1,0 +1,1 @@
+"""The build: plan, prepare, fit, finish and commit."""

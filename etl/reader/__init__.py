@@ -1,0 +1,1 @@
+"""Reading shards as NumPy batches: order, fetch, collate."""

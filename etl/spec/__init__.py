@@ -1,0 +1,1 @@
+"""The YAML spec: its model, and errors that give file and line."""

@@ -1,0 +1,1 @@
+"""What a dataset is on disk: the store, shard files and manifests."""

@@ -1,0 +1,74 @@
+"""Views between Arrow and NumPy. They copy nothing, and unlike pyarrow's own they never import pandas."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+def to_arrow(values: np.ndarray) -> pa.Array:
+    """Numbers as an Arrow array; each axis after the first becomes a fixed-size list."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    data = np.packbits(flat, bitorder="little") if flat.dtype == np.bool_ else flat
+    array = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(data)])
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def to_numpy(array: pa.Array, dtype: Any = None) -> np.ndarray:
+    """Numbers, or fixed-size lists of them, as a read-only array. What lies under a null is undefined.
+
+    `dtype` reads the same bytes as another type of the same width.
+    """
+    shape = [len(array)]
+    while pa.types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        shape.append(size)
+        array = array.values.slice(array.offset * size, len(array) * size)
+    if pa.types.is_boolean(array.type):
+        return _bits(array.buffers()[1], array.offset, len(array)).reshape(shape)
+    kind = np.dtype(dtype or _number_dtype(array.type))
+    if len(array) == 0:
+        return np.empty(shape, kind)
+    values = np.frombuffer(array.buffers()[1], kind, len(array), array.offset * kind.itemsize)
+    values.flags.writeable = False
+    return values.reshape(shape)
+
+
+def validity(array: pa.Array) -> np.ndarray:
+    """True where the array is not null."""
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), array.null_count == 0)
+    return _bits(array.buffers()[0], array.offset, len(array))
+
+
+def offsets_of(array: pa.Array) -> np.ndarray:
+    """The `len + 1` offsets of a list, string or binary array."""
+    kind = array.type
+    large = pa.types.is_large_list(kind) or pa.types.is_large_string(kind) or pa.types.is_large_binary(kind)
+    dtype = np.dtype(np.int64 if large else np.int32)
+    if len(array) == 0:
+        return np.zeros(1, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
+
+
+def holds_nulls(array: pa.Array) -> bool:
+    """Whether the array, or any list in it, has a null."""
+    if array.null_count:
+        return True
+    kind = array.type
+    nested = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return nested and holds_nulls(array.flatten())
+
+
+def _bits(buffer: pa.Buffer | None, offset: int, count: int) -> np.ndarray:
+    if count == 0:
+        return np.zeros(0, np.bool_)
+    packed = np.frombuffer(buffer, np.uint8)[offset // 8 :]  # type: ignore[arg-type]
+    return np.unpackbits(packed, count=offset % 8 + count, bitorder="little")[offset % 8 :].view(np.bool_)
+
+
+def _number_dtype(kind: pa.DataType) -> str:
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return f"{letter}{kind.byte_width}"

@@ -1,0 +1,68 @@
+"""How a stored column becomes a batch entry, said without naming a feature type."""
+
+from typing import Literal
+
+import pyarrow as pa
+
+from etl.storage.records import Record
+
+
+class Column(Record):
+    """One column of the shards.
+
+    `fixed` gives an array of shape `[B, *shape]`. `ragged` is a list a row, and gives `[B, longest, *shape]` with
+    `<name>_length` beside it. `object` gives a Python list.
+    """
+
+    name: str
+    feature: str
+    layout: Literal["fixed", "ragged", "object"]
+    # The NumPy type in a batch, which may be wider than the stored one.
+    dtype: str | None = None
+    shape: tuple[int, ...] = ()
+    pad: int | float = 0
+    # What to multiply by after the cast.
+    scale: float | None = None
+    # Items a second of a ragged column that is a signal.
+    rate: float | None = None
+
+
+def describe(name: str, feature: str, kind: pa.DataType) -> Column:
+    """The plain reading of an Arrow type: numbers and times as arrays, lists of them padded, the rest as objects."""
+    ragged = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    item = kind.value_type if ragged else kind
+    shape = []
+    while pa.types.is_fixed_size_list(item):
+        shape.append(item.list_size)
+        item = item.value_type
+    dtype = numpy_dtype(item)
+    if dtype is None or (ragged and pa.types.is_temporal(item)):
+        return Column(name=name, feature=feature, layout="object")
+    return Column(name=name, feature=feature, layout="ragged" if ragged else "fixed", dtype=dtype, shape=tuple(shape))
+
+
+def allowing_nulls(column: Column) -> Column:
+    """The description of a column that holds nulls.
+
+    Floats have NaN and times have NaT. Integers and booleans have no such value, and any stand-in would be a
+    silent misread, so they arrive as Python lists with None.
+    """
+    if column.dtype is None or column.dtype.startswith(("float", "datetime", "timedelta")):
+        return column
+    return Column(name=column.name, feature=column.feature, layout="object")
+
+
+def numpy_dtype(kind: pa.DataType) -> str | None:
+    if pa.types.is_boolean(kind):
+        return "bool"
+    if pa.types.is_integer(kind):
+        return str(kind)
+    if pa.types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if pa.types.is_timestamp(kind):
+        return f"datetime64[{kind.unit}]"
+    if pa.types.is_duration(kind):
+        return f"timedelta64[{kind.unit}]"
+    if pa.types.is_date(kind):
+        return "datetime64[D]" if pa.types.is_date32(kind) else "datetime64[ms]"
+    return None

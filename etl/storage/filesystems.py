@@ -1,0 +1,73 @@
+"""From a URI to an fsspec filesystem, set up so that it never serves stale data."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from etl.errors import EtlError, InputError, StoreError, require
+
+Options = Mapping[str, Any]
+
+_DRIVERS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+
+
+def protocol_of(uri: str) -> str:
+    match = _SCHEME.match(uri)
+    return match[1] if match else "file"
+
+
+def absolute(uri: str | os.PathLike[str], start: str | os.PathLike[str] = ".") -> str:
+    """A URI that means the same in every process. A relative path starts at the folder `start`."""
+    text, folder = os.fspath(uri), os.fspath(start)
+    if protocol_of(text) != "file":
+        return text.rstrip("/")
+    path = Path(text.removeprefix("file://")).expanduser()
+    if protocol_of(folder) != "file" and not path.is_absolute():
+        return f"{folder.rstrip('/')}/{text}".rstrip("/")
+    return os.path.normpath(Path(folder).absolute() / path)
+
+
+def without_secrets(uri: str) -> str:
+    """The URI less any password and query string, for messages and manifests."""
+    if protocol_of(uri) == "file":
+        return uri
+    uri = re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1@", uri)
+    return re.sub(r"\?[^/?=]+=.*", "", uri)
+
+
+def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The filesystem of an absolute URI, and the path within it.
+
+    fsspec keeps one instance a process, so call this again after a fork rather than keeping the result.
+    """
+    protocol = protocol_of(uri)
+    if protocol == "file":
+        return fsspec.filesystem("file"), uri
+    if protocol in _DRIVERS:
+        require(*_DRIVERS[protocol])
+    try:
+        driver = fsspec.get_filesystem_class(protocol)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"{without_secrets(uri)}: cannot open `{protocol}://` addresses: {error}") from None
+    # A cached listing gives the old size of a replaced object, and with it truncated reads.
+    settings = {**driver._get_kwargs_from_urls(uri), "use_listings_cache": False, **(options or {})}
+    with store_errors(uri):
+        return driver(**settings), driver._strip_protocol(uri)
+
+
+@contextmanager
+def store_errors(uri: str) -> Iterator[None]:
+    """Turn a driver's failure into a StoreError that names the place. A missing file stays FileNotFoundError."""
+    try:
+        yield
+    except (FileNotFoundError, EtlError):
+        raise
+    except Exception as error:  # botocore, aiohttp and gcsfs share no narrower base class
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise StoreError(f"{without_secrets(uri)}: {cause or type(error).__name__}") from error

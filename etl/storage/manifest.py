@@ -1,0 +1,190 @@
+"""The manifest: one immutable JSON file a version. docs/format.md defines every key."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+from pydantic import NonNegativeInt, PositiveInt
+
+from etl.errors import DatasetError, InputError
+from etl.storage.columns import Column
+from etl.storage.records import FileRef, Record, get_record, load_json, put, schema_from_text, validated
+from etl.storage.store import Store
+
+FORMAT = 1
+INLINE_SHARDS = 256
+
+_NAME = re.compile(r"manifests/(\d{8})\.json")
+
+
+class Span(Record):
+    """A checksummed range of a file."""
+
+    offset: NonNegativeInt
+    size_bytes: NonNegativeInt
+    checksum: str
+
+
+class Lengths(Record):
+    """The lengths of one ragged column's rows in one shard."""
+
+    min: NonNegativeInt
+    max: NonNegativeInt
+    total: NonNegativeInt
+
+
+class Shard(FileRef):
+    split: str
+    bucket: NonNegativeInt = 0
+    rows: PositiveInt
+    # Every block has this many rows, but for the last.
+    block_rows: PositiveInt
+    # Where the footer keeps the list of blocks.
+    index: Span
+    lengths: dict[str, Lengths] = {}  # noqa: RUF012  (pydantic copies defaults)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block_rows)
+
+
+class Accounts(Record):
+    """What became of the source's records: read = kept + filtered + rejected."""
+
+    read: NonNegativeInt = 0
+    kept: NonNegativeInt = 0
+    filtered: dict[str, int] = {}  # noqa: RUF012
+    rejected: dict[str, int] = {}  # noqa: RUF012
+    # Whatever else the build counted, by name.
+    counters: dict[str, int] = {}  # noqa: RUF012
+
+    @classmethod
+    def total(cls, parts: Iterable["Accounts"]) -> "Accounts":
+        listed = list(parts)
+
+        def summed(key: str) -> dict[str, int]:
+            return dict(sorted(sum((Counter(getattr(part, key)) for part in listed), Counter[str]()).items()))
+
+        return cls(
+            read=sum(part.read for part in listed),
+            kept=sum(part.kept for part in listed),
+            filtered=summed("filtered"),
+            rejected=summed("rejected"),
+            counters=summed("counters"),
+        )
+
+
+class Segment(Record):
+    """Rows that were shuffled together. Its shards are listed here, or in the file `shard_list`."""
+
+    shards: tuple[Shard, ...] = ()
+    shard_list: FileRef | None = None
+    accounts: Accounts = Accounts()
+    # The fitted state that encoded it.
+    fit: FileRef | None = None
+    # The source files that it holds, with their fingerprints.
+    inputs: FileRef | None = None
+    rejected: tuple[FileRef, ...] = ()
+    summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
+
+
+class Buckets(Record):
+    """Bucket i holds the rows with `edges[i - 1] < length <= edges[i]`. The last, `len(edges)`, is open-ended."""
+
+    column: str
+    edges: tuple[int, ...]
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    version: PositiveInt
+    complete: bool = True
+    build: str = ""
+    created: str = ""
+    libraries: dict[str, str] = {}  # noqa: RUF012
+    # A digest of the resolved spec and the inputs: an equal one means that there is nothing to do.
+    fingerprint: str = ""
+    spec: dict[str, Any] = {}  # noqa: RUF012
+    splits: tuple[str, ...]
+    # The shards' Arrow schema, as a base64 IPC message.
+    arrow_schema: str
+    columns: tuple[Column, ...]
+    buckets: Buckets | None = None
+    fit: FileRef | None = None
+    segments: tuple[Segment, ...]
+    stage_seconds: dict[str, float] = {}  # noqa: RUF012
+
+    @property
+    def shard_schema(self) -> pa.Schema:
+        return schema_from_text(self.arrow_schema)
+
+    @property
+    def accounts(self) -> Accounts:
+        return Accounts.total(segment.accounts for segment in self.segments)
+
+
+def manifest_path(version: int) -> str:
+    return f"manifests/{version:08}.json"
+
+
+def list_versions(store: Store) -> list[int]:
+    return [int(match[1]) for path in store.files("manifests") if (match := _NAME.fullmatch(path))]
+
+
+def read_manifest(store: Store, version: int | None = None) -> Manifest:
+    """The given version, or the newest complete one."""
+    if version is not None:
+        try:
+            return _parse(store, version)
+        except FileNotFoundError:
+            known = ", ".join(map(str, _existing_versions(store)[-10:]))
+            raise InputError(f"{store}: there is no version {version}. The newest are {known}.") from None
+    for candidate in reversed(_existing_versions(store)):
+        if (manifest := _parse(store, candidate)).complete:
+            return manifest
+    raise InputError(f"{store}: no version is complete yet.")
+
+
+def publish_manifest(store: Store, manifest: Manifest) -> bool:
+    """Make the version visible. False if another build took its number first."""
+    path, data = manifest_path(manifest.version), manifest.model_dump_json(indent=1).encode()
+    # The driver may have retried a request that had gone through, and lost the race against itself.
+    return store.create(path, data) or store.read(path) == data
+
+
+def shards_of(store: Store, segment: Segment) -> tuple[Shard, ...]:
+    if segment.shard_list is None:
+        return segment.shards
+    return get_record(store, segment.shard_list, tuple[Shard, ...])
+
+
+def with_shards(store: Store, segment: Segment, shards: list[Shard]) -> Segment:
+    """The segment with its shards. A long list goes to a file of its own, which later versions share."""
+    if len(shards) <= INLINE_SHARDS:
+        return segment.model_copy(update={"shards": tuple(shards)})
+    data = json.dumps([shard.model_dump(mode="json") for shard in shards], separators=(",", ":")).encode()
+    return segment.model_copy(update={"shard_list": put(store, "shards/list", ".json", data)})
+
+
+def _existing_versions(store: Store) -> list[int]:
+    if versions := list_versions(store):
+        return versions
+    raise InputError(f"{store}: no dataset here (there is no manifests/ folder with a version). `etl build` makes one.")
+
+
+def _parse(store: Store, version: int) -> Manifest:
+    path = manifest_path(version)
+    place = store.place(path)
+    content = load_json(store.read(path), place)
+    found = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(found, int):
+        raise DatasetError(f"{place}: not a shard-etl manifest (it has no `format` number).")
+    if found > FORMAT:
+        raise DatasetError(f"{place}: format {found} is newer than this release reads ({FORMAT}). Upgrade shard-etl.")
+    manifest = validated(Manifest, content, place)
+    if manifest.version != version:
+        raise DatasetError(f"{place}: the file says that it is version {manifest.version}.")
+    return manifest

@@ -1,0 +1,225 @@
+"""A dataset's folder, on a disk or in a bucket. Every file in it appears whole or not at all."""
+
+import errno
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from etl.errors import StoreError
+from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
+
+_UPLOAD_PART_BYTES = 8 << 20
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
+
+
+def checksum(data: Any) -> str:
+    """The checksum used throughout the format: XXH3-64 with seed 0, as 16 hex digits."""
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+class Store:
+    """Files under one root, named by relative paths. It holds no connection, so it can be pickled and forked."""
+
+    def __init__(self, uri: str | os.PathLike[str], options: Options | None = None) -> None:
+        self.root = absolute(uri)
+        self.options = dict(options or {})
+        self.is_local = protocol_of(self.root) == "file"
+
+    def __str__(self) -> str:
+        return without_secrets(self.root)
+
+    def uri(self, path: str) -> str:
+        return f"{self.root}/{path}" if path else self.root
+
+    def place(self, path: str) -> str:
+        """How a message names a file."""
+        return without_secrets(self.uri(path))
+
+    def locate(self, path: str) -> tuple[Any, str]:
+        """This process's filesystem, and the file's path in it."""
+        return open_filesystem(self.uri(path), self.options)
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        """A file or a range of it, in one request. Raises FileNotFoundError if it is absent."""
+        if end is not None and end <= start:
+            return b""
+        with store_errors(self.uri(path)):
+            if self.is_local:
+                with Path(self.uri(path)).open("rb") as file:
+                    file.seek(start)
+                    return file.read(-1 if end is None else end - start)
+            filesystem, name = self.locate(path)
+            return filesystem.cat_file(name, start=None if start == 0 and end is None else start, end=end)
+
+    def size(self, path: str) -> int:
+        filesystem, name = self.locate(path)
+        with store_errors(self.uri(path)):
+            return filesystem.info(name)["size"]
+
+    def files(self, folder: str = "") -> list[str]:
+        """Every file below a folder, as sorted paths from the root. An absent folder has none."""
+        filesystem, name = self.locate(folder)
+        root = self.locate("")[1].rstrip("/")
+        with suppress(FileNotFoundError), store_errors(self.uri(folder)):
+            return sorted(found[len(root) + 1 :] for found in filesystem.find(name) if not found.endswith("/"))
+        return []
+
+    def write(self, path: str, data: Any, *, durable: bool = True) -> None:
+        """Write a file, replacing any of that name."""
+        if not self.is_local:
+            filesystem, name = self.locate(path)
+            with store_errors(self.uri(path)):
+                filesystem.pipe_file(name, bytes(data))
+            return
+        with self.draft(path.rpartition("/")[0]) as draft:
+            draft.write(data)
+            draft.publish(path, durable=durable)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a file only if it is absent. Of several callers, exactly one gets True."""
+        if self.is_local:
+            with self.draft(path.rpartition("/")[0]) as draft:
+                draft.write(data)
+                return draft.link(path)
+        filesystem, name = self.locate(path)
+        try:
+            with store_errors(self.uri(path)):
+                filesystem.pipe_file(name, data, mode="create")
+        except StoreError as error:
+            if _lost_race(error):
+                return False
+            raise
+        return True
+
+    @contextmanager
+    def draft(self, folder: str) -> Iterator["Draft"]:
+        """A file under construction, to be published in `folder`. Unless it is, nothing remains of it."""
+        home = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
+        with store_errors(str(home)):
+            home.mkdir(parents=True, exist_ok=True)
+            draft = Draft(self, home / f".draft-{uuid.uuid4().hex}")
+        try:
+            yield draft
+        finally:
+            draft.discard()
+
+    def remove_tree(self, folder: str) -> None:
+        if self.is_local:
+            shutil.rmtree(self.uri(folder), ignore_errors=True)
+            return
+        for path in self.files(folder):
+            self.remove(path)
+
+    def remove(self, path: str) -> None:
+        # `rm` would read brackets in the name as a pattern.
+        filesystem, name = self.locate(path)
+        with suppress(FileNotFoundError), store_errors(self.uri(path)):
+            filesystem.rm_file(name)
+
+    def remove_if_empty(self, folder: str) -> None:
+        """Buckets have no folders, so this concerns disks alone."""
+        if self.is_local:
+            with suppress(OSError):
+                Path(self.uri(folder)).rmdir()
+
+
+class Draft:
+    """Bytes bound for the store, held in a hidden local file.
+
+    An fsspec file would publish what it has so far if an error closed it, and needs its name from the start.
+    """
+
+    def __init__(self, store: Store, path: Path) -> None:
+        self.size_bytes = 0
+        self._store = store
+        self._path = path
+        self._file = path.open("xb")
+
+    def write(self, data: Any) -> None:
+        try:
+            self.size_bytes += self._file.write(data)
+        except OSError as error:
+            raise StoreError(f"{self._path.parent}: {error.strerror}") from error
+
+    def publish(self, path: str, *, durable: bool = True) -> None:
+        """Give the file its name. A durable file also survives a power cut."""
+        store = self._store
+        with store_errors(store.uri(path)):
+            self._close(sync=durable and store.is_local)
+            if store.is_local:
+                self._path.replace(store.uri(path))
+                if durable:
+                    _sync_folder(self._path.parent)
+                return
+            filesystem, name = store.locate(path)
+            # The drivers' default parts take hundreds of megabytes of memory.
+            tuning = {"chunksize": _UPLOAD_PART_BYTES} if filesystem.async_impl else {}
+            if "s3" in filesystem.protocol:
+                tuning["max_concurrency"] = 3
+            filesystem.put_file(str(self._path), name, **tuning)
+
+    def link(self, path: str) -> bool:
+        """Publish on a local disk unless the name is taken."""
+        target = Path(self._store.uri(path))
+        with store_errors(str(target)):
+            self._close(sync=True)
+            try:
+                os.link(self._path, target)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                if not self._rename_under_lock(target):
+                    return False
+            _sync_folder(target.parent)
+        return True
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._path.unlink(missing_ok=True)
+
+    def _rename_under_lock(self, target: Path) -> bool:
+        """For mounts without hard links. The kernel drops the lock if its holder dies."""
+        import fcntl
+
+        with (target.parent / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if target.exists():
+                return False
+            self._path.replace(target)
+        return True
+
+    def _close(self, *, sync: bool) -> None:
+        self._file.flush()
+        if sync:
+            os.fsync(self._file.fileno())
+        self._file.close()
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some mounts cannot sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _lost_race(error: BaseException | None) -> bool:
+    """Whether a failed create means that the name is taken. Each driver and server says so in its own way."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        code = response.get("Error", {}).get("Code") if isinstance(response, dict) else getattr(error, "code", None)
+        if isinstance(error, FileExistsError) or code in ("PreconditionFailed", 412):
+            return True
+        error = error.__cause__
+    return False

@@ -1,0 +1,1 @@
+"""Exact value-to-id tables."""

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tests.loopback  # noqa: F401
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real public files that ETL_TEST_DATA names."""
+    folder = os.environ.get("ETL_TEST_DATA")
+    if not folder:
+        pytest.skip("ETL_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two real Dask worker processes, shared so that each test need not start its own."""
+    from etl.pipeline.cluster import Cluster
+
+    with Cluster(workers=2, memory="3GiB") as cluster:
+        yield cluster.client
