@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.loopback  # noqa: F401
+from tests.servers import Root, fresh_root, serving
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -28,3 +29,23 @@ def client():
 
     with Cluster(workers=2, memory="3GiB") as cluster:
         yield cluster.client
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with serving("tests.servers", "s3") as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def gcs_endpoint():
+    with serving("tests.servers", "gcs") as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(params=["local", "s3", "gcs"])
+def store_root(request, tmp_path):
+    """An empty place on each kind of store: `.uri`, and the `.options` that reach it from any process."""
+    if request.param == "local":
+        return Root("local", str(tmp_path / "store"))
+    return fresh_root(request.param, request.getfixturevalue(f"{request.param}_endpoint"))

@@ -57,6 +57,10 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
         raise InputError(f"{without_secrets(uri)}: cannot open `{protocol}://` addresses: {error}") from None
     # A cached listing gives the old size of a replaced object, and with it truncated reads.
     settings = {**driver._get_kwargs_from_urls(uri), "use_listings_cache": False, **(options or {})}
+    if protocol in ("s3", "s3a"):
+        # botocore's 10 connections would cap concurrent range requests.
+        given = settings.get("config_kwargs") or fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+        settings["config_kwargs"] = {"max_pool_connections": 64, **given}
     with store_errors(uri):
         return driver(**settings), driver._strip_protocol(uri)
 
@@ -70,4 +74,26 @@ def store_errors(uri: str) -> Iterator[None]:
         raise
     except Exception as error:  # botocore, aiohttp and gcsfs share no narrower base class
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        if isinstance(error, TimeoutError) and not cause:
+            cause = "timed out: the store did not answer"
         raise StoreError(f"{without_secrets(uri)}: {cause or type(error).__name__}") from error
+
+
+def is_refusal(error: StoreError) -> bool:
+    """Whether the store understood a request and turned it down, so that asking again is pointless."""
+    cause: BaseException | None = error
+    while cause is not None:
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):  # botocore
+            if response.get("Error", {}).get("Code") == "RequestTimeout":
+                return False
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = getattr(cause, "code", None)
+        if isinstance(status, int):
+            return 400 <= status < 500 and status not in (408, 429)
+        # gcsfs turns 403 into a bare OSError and 400 into a ValueError.
+        if isinstance(cause, PermissionError | ValueError) or str(cause).startswith("Forbidden"):
+            return True
+        cause = cause.__cause__
+    return False

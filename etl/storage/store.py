@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from etl.errors import StoreError
@@ -25,9 +26,15 @@ def checksum(data: Any) -> str:
 
 
 class Store:
-    """Files under one root, named by relative paths. It holds no connection, so it can be pickled and forked."""
+    """Files under one root, named by relative paths. It holds no connection, so it can be pickled and forked.
 
-    def __init__(self, uri: str | os.PathLike[str], options: Options | None = None) -> None:
+    `timeout_s` limits each read and listing of a bucket, with the retries that its driver makes.
+    """
+
+    def __init__(
+        self, uri: str | os.PathLike[str], options: Options | None = None, *, timeout_s: float | None = None
+    ) -> None:
+        self.timeout_s = timeout_s
         self.root = absolute(uri)
         self.options = dict(options or {})
         self.is_local = protocol_of(self.root) == "file"
@@ -56,19 +63,33 @@ class Store:
                     file.seek(start)
                     return file.read(-1 if end is None else end - start)
             filesystem, name = self.locate(path)
-            return filesystem.cat_file(name, start=None if start == 0 and end is None else start, end=end)
+            first = None if start == 0 and end is None else start
+            return filesystem.cat_file(name, start=first, end=end, **_within(filesystem, self.timeout_s))
+
+    def read_buffer(self, path: str, start: int, size_bytes: int, *, timeout_s: float | None = None) -> pa.Buffer:
+        """A range, for callers that read many: Arrow's pool reuses memory where fresh bytes cost page faults."""
+        with store_errors(self.uri(path)):
+            if self.is_local:
+                buffer = pa.allocate_buffer(size_bytes)
+                with Path(self.uri(path)).open("rb") as file:
+                    file.seek(start)
+                    return buffer.slice(0, file.readinto(buffer))
+            filesystem, name = self.locate(path)
+            limit = _within(filesystem, timeout_s or self.timeout_s)
+            return pa.py_buffer(filesystem.cat_file(name, start=start, end=start + size_bytes, **limit))
 
     def size(self, path: str) -> int:
         filesystem, name = self.locate(path)
         with store_errors(self.uri(path)):
-            return filesystem.info(name)["size"]
+            return filesystem.info(name, **_within(filesystem, self.timeout_s))["size"]
 
     def files(self, folder: str = "") -> list[str]:
         """Every file below a folder, as sorted paths from the root. An absent folder has none."""
         filesystem, name = self.locate(folder)
         root = self.locate("")[1].rstrip("/")
         with suppress(FileNotFoundError), store_errors(self.uri(folder)):
-            return sorted(found[len(root) + 1 :] for found in filesystem.find(name) if not found.endswith("/"))
+            names = filesystem.find(name, **_within(filesystem, self.timeout_s))
+            return sorted(found[len(root) + 1 :] for found in names if not found.endswith("/"))
         return []
 
     def write(self, path: str, data: Any, *, durable: bool = True) -> None:
@@ -203,6 +224,11 @@ class Draft:
         if sync:
             os.fsync(self._file.fileno())
         self._file.close()
+
+
+def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
+    """The argument with which fsspec cancels a call to an asynchronous driver."""
+    return {"timeout": timeout_s} if timeout_s and filesystem.async_impl else {}
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,0 +1,306 @@
+"""An exact, resumable epoch of NumPy batches. docs/training.md is the manual."""
+
+import os
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from etl.errors import InputError
+from etl.reader.arguments import whole
+from etl.reader.catalog import Catalog
+from etl.reader.collate import batch_keys, gather, length_key
+from etl.reader.fetch import Fetch, Fetcher, Source
+from etl.reader.ranks import agreed_manifest, find_ranks
+from etl.reader.sizing import Sizing
+from etl.reader.state import Identity, State, parse_state
+from etl.reader.stats import Stats
+from etl.reader.steps import Step, Steps
+from etl.reader.threads import Ahead
+from etl.reader.windows import Windows
+from etl.storage.filesystems import Options
+from etl.storage.manifest import read_manifest
+from etl.storage.store import Store
+
+# Every bucket keeps a window open, so several buckets get smaller ones.
+_WINDOW_BLOCKS, _BUCKETED_WINDOW_BLOCKS = 8, 4
+
+
+class Batch(dict[str, Any]):
+    """Arrays by name, and where in training they belong."""
+
+    # True if the step had fewer rows than ranks, and this is a stand-in that must not count.
+    filler = False
+    epoch = 0
+    step = 0
+    bucket = 0
+
+    def holding(self, entries: Mapping[str, Any]) -> "Batch":
+        """The same batch with other entries."""
+        batch = type(self)(entries)
+        vars(batch).update(vars(self))
+        return batch
+
+
+class Finish(NamedTuple):
+    """What is done to each batch of one pass: first on the reader's thread, then on the caller's."""
+
+    prepare: Callable[[Batch], Any]
+    deliver: Callable[[Any], Any]
+
+
+class _Made(NamedTuple):
+    prepared: Any
+    step: Step
+    rows: int
+    items: int
+    padding_items: int
+
+
+class Batches:
+    """One rank's batches of a split. Each `for` loop over it is one epoch, and the next loop is the next epoch.
+
+    All ranks take `len(self)` steps, which together hold every row once. Sizes are for one rank, and are maxima.
+    """
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str],
+        split: str = "train",
+        *,
+        batch_size: int | Sequence[int] | None = None,
+        max_tokens: int | None = None,
+        max_seconds: float | None = None,
+        pad_to_multiple_of: int | None = None,
+        columns: Sequence[str] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        mask_key: str | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        lanes: int | None = None,
+        version: int | None = None,
+        storage_options: Options | None = None,
+        fetch: Fetch | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise InputError(f"`transform` must be a function of a batch, not {transform!r}.")
+        if fetch is not None and not isinstance(fetch, Fetch):
+            raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
+        self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of)
+        self._names, self._transform, self._mask_key = columns, transform, mask_key
+        self._ranks = find_ranks(rank, world_size)
+        self._lanes = self._ranks.world_size if lanes is None else whole("lanes", lanes)
+        self._pinned = None if version is None else whole("version", version)
+        self._source = Source(fetch or Fetch())
+        store = Store(uri, storage_options, timeout_s=self._source.options.timeout_s)
+        self._use(Catalog(store, agreed_manifest(store, self._pinned, self._ranks), split))
+        # Counts the moves that end a pass in progress.
+        self._moves = 0
+        self._move(self._epoch_start(0, split == "train" if shuffle is None else shuffle, whole("seed", seed, None)))
+
+    @property
+    def version(self) -> int:
+        return self._catalog.version
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """The most rows in one rank's batch, for each bucket."""
+        return self._batch_sizes
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress. It goes up as an epoch's last batch is delivered."""
+        return self._start.epoch
+
+    @property
+    def step(self) -> int:
+        """Batches delivered in this epoch, those before a resume included."""
+        return self._step
+
+    @property
+    def stats(self) -> Stats:
+        return self._source.stats
+
+    def __len__(self) -> int:
+        """The steps of the whole epoch, those before a resume included."""
+        self._ranks.check_current()
+        return self._start.step + len(self._steps(self._start))
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rest of the epoch. After a pass that was left early, the next begins where that one began."""
+        self._ranks.check_current()
+        asked = clock = time.perf_counter()
+        start, moves, stats = self._start, self._moves, self.stats
+        steps, finish, consumed = self._steps(start), self._finish(), list(start.consumed)
+        last = start.step + len(steps)
+        if not steps:
+            self._end_epoch(start)
+            return
+        with closing(Ahead(self._make(start, steps, finish.prepare))) as ahead:
+            for number in range(start.step + 1, last + 1):
+                if moves != self._moves:
+                    raise InputError(
+                        "`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one."
+                    )
+                made = next(ahead)
+                batch = finish.deliver(made.prepared)
+                consumed[made.step.bucket] = made.step.stop
+                self._step, self._consumed = number, consumed
+                if number == last:
+                    self._end_epoch(start)
+                now = time.perf_counter()
+                stats.batches += 1
+                stats.rows += made.rows
+                stats.items += made.items
+                stats.padding_items += made.padding_items
+                stats.waited_s += now - asked
+                stats.elapsed_s += now - clock
+                clock = now
+                yield batch
+                asked = time.perf_counter()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Choosing that of a loaded state keeps the place in it."""
+        start = self._start
+        if whole("epoch", epoch, least=0) == start.epoch:
+            return
+        chosen = self._epoch_start(int(epoch), start.shuffle, start.seed)
+        if self._resumed and start.between_epochs and epoch == start.epoch - 1:
+            # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
+            chosen = chosen.model_copy(update={"step": len(self._steps(chosen)), "consumed": self._catalog.bucket_rows})
+        self._move(chosen)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last delivered batch, as JSON data. It is the same on every rank."""
+        between = self._start.between_epochs and not self._step
+        place = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
+        return self._start.model_copy(update=place).model_dump(mode="json")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved place, with its version and seed, on any number of ranks and with any batch size."""
+        saved = parse_state(state)
+        catalog = self._catalog_of(saved.dataset)
+        rows = catalog.bucket_rows
+        if len(saved.consumed) != len(rows) or any(
+            done > most for done, most in zip(saved.consumed, rows, strict=True)
+        ):
+            raise InputError(f"The loader state is damaged: `consumed` does not fit buckets of {list(rows)} rows.")
+        self._use(catalog)
+        if saved.between_epochs:
+            saved = self._epoch_start(saved.epoch, saved.shuffle, saved.seed, between=True)
+        self._move(saved.model_copy(update={"dataset": self._identity()}))
+        self._resumed = True
+
+    def _finish(self) -> Finish:
+        return Finish(self._transformed, lambda batch: batch)
+
+    def _transformed(self, batch: Batch) -> Any:
+        if self._transform is None:
+            return batch
+        result = self._transform(batch)
+        if result is None:
+            raise InputError("`transform` returned None. It must return the batch: dropping one would unbalance ranks.")
+        return batch.holding(result) if type(result) is dict else result
+
+    def _make(
+        self, start: State, steps: Steps, prepare: Callable[[Batch], Any]
+    ) -> Generator[tuple[_Made, int], None, None]:
+        """Each batch, with its size in bytes. This runs on the reader's thread."""
+        catalog, columns, source = self._catalog, self._columns, self._source
+        ragged = [column for column in columns if column.layout == "ragged"]
+        with closing(Fetcher(catalog, source)) as fetcher:
+            windows = Windows(catalog, columns, start, steps, self._ranks, fetcher, source.options.ahead_bytes)
+            row_bytes = [
+                sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
+            ]
+            for number, step in enumerate(steps, start.step):
+                parts = windows.take(step)
+                rows = sum(len(picks) for _, picks in parts)
+                batch = Batch(gather(parts or windows.stand_in(step), columns, self._sizing.multiple))
+                del parts
+                batch.filler, batch.epoch, batch.step, batch.bucket = not rows, start.epoch, number, step.bucket
+                if self._mask_key is not None:
+                    batch[self._mask_key] = np.full(rows or 1, not batch.filler)
+                items = sum(int(batch[length_key(column)].sum()) for column in ragged)
+                cells = sum(len(batch[column.name]) * batch[column.name].shape[1] for column in ragged)
+                size = max(rows * row_bytes[step.bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
+                yield _Made(prepare(batch), step, rows, items, cells - items), size
+
+    def _use(self, catalog: Catalog) -> None:
+        """Read this catalog from now on, if the options suit it."""
+        columns = catalog.select(self._names)
+        if self._mask_key is not None and (
+            not isinstance(self._mask_key, str) or self._mask_key in batch_keys(columns)
+        ):
+            raise InputError(f"`mask_key` must be a name that the batch does not have yet, not {self._mask_key!r}.")
+        self._batch_sizes = self._sizing.batch_sizes(catalog, columns)
+        self._catalog, self._columns = catalog, columns
+
+    def _catalog_of(self, saved: Identity) -> Catalog:
+        """The catalog that a state was saved from: that of its version, or the current one if the rows are the same."""
+        current, store = self._catalog, self._catalog.store
+        remedy = "Open the dataset and split that it was saved from, or start without the state."
+        if saved.split == current.split:
+            if saved.version != current.version:
+                with suppress(InputError):  # there is no such version, or it lacks the split
+                    other = Catalog(store, read_manifest(store, saved.version), saved.split)
+                    if other.content == saved.content:
+                        if self._pinned is None:
+                            return other
+                        remedy = f"Open the dataset with `version={saved.version}`, or start without the state."
+            if saved.content == current.content:
+                return current
+        raise InputError(
+            f"The loader state is from other data.\n  state:  {saved}\n  loader: {self._identity()}\n{remedy}"
+        )
+
+    def _identity(self) -> Identity:
+        catalog = self._catalog
+        return Identity(
+            uri=str(catalog.store),
+            split=catalog.split,
+            version=catalog.version,
+            content=catalog.content,
+            rows=sum(catalog.bucket_rows),
+        )
+
+    def _steps(self, state: State) -> Steps:
+        return Steps(self._catalog.bucket_rows, [size * self.world_size for size in self._batch_sizes], state)
+
+    def _epoch_start(self, epoch: int, shuffle: bool, seed: int, *, between: bool = False) -> State:
+        buckets = len(self._catalog.buckets)
+        return State(
+            dataset=self._identity(),
+            epoch=epoch,
+            shuffle=bool(shuffle),
+            seed=seed,
+            lanes=self._lanes,
+            window_blocks=_WINDOW_BLOCKS if buckets == 1 else _BUCKETED_WINDOW_BLOCKS,
+            step=0,
+            consumed=(0,) * buckets,
+            between_epochs=between,
+        )
+
+    def _end_epoch(self, start: State) -> None:
+        self._place(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
+
+    def _move(self, start: State) -> None:
+        self._moves += 1
+        self._place(start)
+
+    def _place(self, start: State) -> None:
+        """Make `start` the beginning of the next pass."""
+        self._start, self._step, self._resumed = start, start.step, False
+        self._consumed: Sequence[int] = start.consumed

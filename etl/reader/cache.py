@@ -1,0 +1,116 @@
+"""A disk cache of byte ranges, named by content, that any number of processes and datasets can share."""
+
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from etl.errors import InputError
+from etl.storage.manifest import Span
+from etl.storage.store import checksum
+
+_ENTRY = re.compile(r"[0-9a-f]{16}-\d+\.block")
+# Evicting needs a listing of the folder, so it makes room for many entries at once.
+_KEPT_SHARE = 0.9
+_LOCK_WAIT_S = 2.0
+
+
+class DiskCache:
+    """Keeps its entries within `limit_bytes`, dropping those used longest ago. It touches no other file.
+
+    Writers take turns under a file lock, which the kernel releases if its holder dies. Readers need no lock.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], limit_bytes: int) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+        self._limit_bytes = limit_bytes
+        self._warned = False
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"{self._folder}: cannot be a cache ({error.strerror}). Choose another `cache_dir`."
+            ) from None
+
+    def get(self, span: Span) -> bytes | None:
+        """The verified bytes. A damaged entry counts as absent."""
+        path = self._path(span)
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return data if checksum(data) == span.checksum else None
+
+    def put(self, span: Span, data: Any) -> None:
+        """Keep verified bytes if possible. Training goes on without a cache that is full, busy or read-only."""
+        if span.size_bytes > self._limit_bytes:
+            return
+        try:
+            with self._ledger() as ledger:
+                self._add(ledger, self._path(span), data)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(f"{self._folder}: a block was not cached: {error.strerror or error}", stacklevel=1)
+
+    def _add(self, ledger: BinaryIO, path: Path, data: Any) -> None:
+        # The ledger is written first and so can only overstate; a listing corrects it before anything is dropped.
+        recorded = ledger.read().strip()
+        used = int(recorded) if recorded.isdigit() else self._limit_bytes
+        if used + len(data) > self._limit_bytes:
+            used = self._make_room(len(data))
+        os.pwrite(ledger.fileno(), f"{used + len(data):20}".encode(), 0)
+        incoming = self._folder / "etl-incoming"
+        try:
+            incoming.write_bytes(data)
+            incoming.replace(path)
+        except OSError:
+            incoming.unlink(missing_ok=True)
+            raise
+
+    def _make_room(self, size_bytes: int) -> int:
+        """Returns the bytes that remain in use."""
+        entries = []
+        for entry in os.scandir(self._folder):
+            if _ENTRY.fullmatch(entry.name):
+                with suppress(FileNotFoundError):
+                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+        used = sum(size for _, size, _ in entries)
+        if used + size_bytes > self._limit_bytes:
+            for _, size, name in sorted(entries):
+                (self._folder / name).unlink(missing_ok=True)
+                used -= size
+                if used + size_bytes <= self._limit_bytes * _KEPT_SHARE:
+                    break
+        return used
+
+    @contextmanager
+    def _ledger(self) -> Iterator[BinaryIO]:
+        """The locked file that counts the bytes in use."""
+        import fcntl
+
+        with os.fdopen(os.open(self._folder / "etl-ledger", os.O_RDWR | os.O_CREAT, 0o666), "rb") as ledger:
+            deadline = time.monotonic() + _LOCK_WAIT_S
+            while True:
+                try:
+                    fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("another process is holding the cache's lock") from None
+                    time.sleep(0.002)
+            try:
+                yield ledger
+            finally:
+                # Closing would not release it if a child forked meanwhile has the descriptor too.
+                fcntl.flock(ledger, fcntl.LOCK_UN)
+
+    def _path(self, span: Span) -> Path:
+        # A checksum comes from the dataset, so it is hashed rather than trusted as part of a path.
+        return self._folder / f"{checksum(span.checksum.encode())}-{span.size_bytes}.block"

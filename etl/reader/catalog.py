@@ -1,0 +1,76 @@
+"""One split of one version, arranged for reading: its shards by bucket, and its identity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+
+from etl.errors import DatasetError, InputError, suggest
+from etl.storage.columns import Column
+from etl.storage.manifest import Manifest, Shard, shards_of
+from etl.storage.store import Store
+
+
+@dataclass
+class Bucket:
+    """A bucket's shards in stored order, and how many blocks each segment that has any contributes."""
+
+    shards: list[Shard] = field(default_factory=list)
+    segment_blocks: list[int] = field(default_factory=list)
+    rows: int = 0
+
+    def add_segment(self, shards: list[Shard]) -> None:
+        self.shards += shards
+        self.segment_blocks.append(sum(shard.blocks for shard in shards))
+        self.rows += sum(shard.rows for shard in shards)
+
+
+class Catalog:
+    """Built from the manifest alone: no shard is opened."""
+
+    def __init__(self, store: Store, manifest: Manifest, split: str) -> None:
+        self.store = store
+        self.split = split
+        self.version = manifest.version
+        if split not in manifest.splits:
+            raise InputError(f"{store}: there is no split `{split}`. {suggest(str(split), manifest.splits)}")
+        self.schema = manifest.shard_schema
+        self.columns = manifest.columns
+        self.bucket_column = manifest.buckets.column if manifest.buckets else None
+        self.buckets = [Bucket() for _ in range(len(manifest.buckets.edges) + 1 if manifest.buckets else 1)]
+        content = xxhash.xxh3_64()
+        for segment in manifest.segments:
+            grouped: dict[int, list[Shard]] = {}
+            for shard in shards_of(store, segment):
+                if shard.split == split:
+                    grouped.setdefault(shard.bucket, []).append(shard)
+            for number, shards in sorted(grouped.items()):
+                if number >= len(self.buckets):
+                    raise DatasetError(
+                        f"{store.place(shards[0].path)}: the manifest puts it in bucket {number}, "
+                        f"but has edges for {len(self.buckets)} buckets."
+                    )
+                self.buckets[number].add_segment(shards)
+                listed = ",".join(f"{shard.checksum}/{shard.rows}/{shard.block_rows}" for shard in shards)
+                content.update(f"{number}:{listed};".encode())
+        # All that the order depends on, and nothing about where or when it was written. Saved states hold it.
+        self.content = content.hexdigest()
+
+    @property
+    def bucket_rows(self) -> tuple[int, ...]:
+        return tuple(bucket.rows for bucket in self.buckets)
+
+    def select(self, names: Sequence[str] | None) -> tuple[Column, ...]:
+        """The columns with these names, or of the features with these names. None selects all."""
+        if names is None:
+            return self.columns
+        if isinstance(names, str) or not names:
+            raise InputError(f"`columns` must be a list of one or more names, not {names!r}.")
+        chosen: dict[str, Column] = {}
+        for name in names:
+            found = {column.name: column for column in self.columns if name in (column.name, column.feature)}
+            if not found:
+                hint = suggest(str(name), [column.name for column in self.columns])
+                raise InputError(f"{self.store}: there is no column `{name}`. {hint}")
+            chosen |= found
+        return tuple(chosen.values())

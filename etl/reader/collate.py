@@ -1,0 +1,154 @@
+"""From Arrow rows to the arrays of a batch, as the manifest's columns describe them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
+from etl.storage.columns import Column
+
+# From this many values a row, copying row by row beats building an index for every item.
+_LONG_ROW_VALUES = 96
+
+
+class Rows:
+    """Arrow rows, made ready once for gathering many batches from them."""
+
+    def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> None:
+        self.values: dict[str, Any] = {}
+        self.starts: dict[str, np.ndarray] = {}
+        self.lengths: dict[str, np.ndarray] = {}
+        for column in columns:
+            name = column.name
+            array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
+            if column.layout == "ragged":
+                offsets = offsets_of(array).astype(np.int64)
+                # A null list may still span items, which `flatten` leaves out.
+                lengths = np.diff(offsets) * validity(array)
+                self.starts[name], self.lengths[name] = np.cumsum(lengths) - lengths, lengths
+                array = array.flatten()
+            self.values[name] = array if column.layout == "object" else _numbers(array, column)
+
+
+# Rows, and the indices of those that a batch takes.
+Part = tuple[Rows, np.ndarray]
+
+
+def collate(rows: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, Any]:
+    """These rows as one batch, bit for bit as the reader would deliver them."""
+    return gather([(Rows([rows], columns), np.arange(rows.num_rows))], columns)
+
+
+def gather(parts: Sequence[Part], columns: Sequence[Column], multiple: int = 1) -> dict[str, Any]:
+    """One batch. Its arrays are writable and contiguous, and share memory with nothing."""
+    batch: dict[str, Any] = {}
+    for column in columns:
+        name = column.name
+        if column.layout == "fixed":
+            batch[name] = _fixed(parts, column)
+        elif column.layout == "ragged":
+            batch[name], batch[length_key(column)] = _ragged(parts, column, multiple)
+        else:
+            batch[name] = [
+                item for rows, picks in parts for item in rows.values[name].take(to_arrow(picks)).to_pylist()
+            ]
+    return batch
+
+
+def batch_keys(columns: Sequence[Column]) -> list[str]:
+    return [column.name for column in columns] + [length_key(column) for column in columns if column.layout == "ragged"]
+
+
+def length_key(column: Column) -> str:
+    return f"{column.name}_length"
+
+
+def padded(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+def _fixed(parts: Sequence[Part], column: Column) -> np.ndarray:
+    stored = parts[0][0].values[column.name]
+    out = np.empty((sum(len(picks) for _, picks in parts), *stored.shape[1:]), column.dtype)
+    at = 0
+    for rows, picks in parts:
+        values, target = rows.values[column.name], out[at : at + len(picks)]
+        if values.dtype == out.dtype:
+            # The default mode would gather into a buffer and copy that.
+            values.take(picks, axis=0, out=target, mode="clip")
+        else:
+            target[...] = values.take(picks, axis=0)
+        at += len(picks)
+    _scale(out, column)
+    return out
+
+
+def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.ndarray, np.ndarray]:
+    name = column.name
+    lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
+    width = padded(int(lengths.max(initial=0)), multiple)
+    out = np.empty((len(lengths), width, *parts[0][0].values[name].shape[1:]), column.dtype)
+    at = 0
+    for rows, picks in parts:
+        here = slice(at, at + len(picks))
+        copy = _copy_long_rows if out.size >= _LONG_ROW_VALUES * len(out) else _copy_short_rows
+        copy(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
+        at += len(picks)
+    return out, lengths
+
+
+def _copy_long_rows(
+    out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
+) -> None:
+    for row, start, length in zip(out, starts.tolist(), lengths.tolist(), strict=True):
+        row[:length] = items[start : start + length]
+        _scale(row[:length], column)
+        row[length:] = column.pad
+
+
+def _copy_short_rows(
+    out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
+) -> None:
+    places = np.arange(out.shape[1])
+    present = places < lengths[:, None]
+    values = items.take((starts[:, None] + places)[present], axis=0).astype(out.dtype, copy=False)
+    _scale(values, column)
+    out[...] = column.pad
+    out[present] = values
+
+
+def _scale(values: np.ndarray, column: Column) -> None:
+    if column.scale is not None:
+        values *= values.dtype.type(column.scale)
+
+
+def _numbers(array: pa.Array, column: Column) -> np.ndarray:
+    """The values in their stored type, or in the batch's type where that is needed to mark a null."""
+    dtype = np.dtype(column.dtype)
+    values = to_numpy(array)
+    if dtype.kind in "mM":
+        values = values.astype(np.int64, copy=False).view(dtype)
+    nulls = _nulls(array)
+    if not nulls:
+        return values
+    if dtype.kind not in "fmM":
+        raise InputError(f"`{column.name}` holds a null, and its batch type, {dtype}, has no value for one.")
+    values = values.astype(dtype)
+    for depth, absent in nulls:
+        values[absent.reshape(values.shape[:depth])] = np.nan if dtype.kind == "f" else dtype.type("NaT")
+    return values
+
+
+def _nulls(array: pa.Array) -> list[tuple[int, np.ndarray]]:
+    """Where nested fixed-size lists have nulls, with the number of axes that each mask covers."""
+    found, depth = [], 1
+    while True:
+        if array.null_count:
+            found.append((depth, ~validity(array)))
+        if not pa.types.is_fixed_size_list(array.type):
+            return found
+        size = array.type.list_size
+        array, depth = array.values.slice(array.offset * size, len(array) * size), depth + 1

@@ -1,0 +1,87 @@
+"""Which rank this process is, and how ranks come to read the same version."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from etl.errors import EtlError, InputError
+from etl.reader.arguments import whole
+from etl.storage.manifest import Manifest, read_manifest
+from etl.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    origin: Literal["given", "torch.distributed", "environment", "alone"]
+
+    def check_current(self) -> None:
+        """Refuse to give every rank the whole dataset because the reader was made too early to know of them."""
+        group = _process_group()
+        if group is None or self.origin == "given":
+            return
+        rank, world_size = group.get_rank(), group.get_world_size()
+        if (rank, world_size) != (self.rank, self.world_size):
+            raise InputError(
+                f"The loader was made as rank {self.rank} of {self.world_size}, and torch.distributed now says "
+                f"{rank} of {world_size}. Make it after the process group has started (with Lightning, in "
+                "`train_dataloader`), or pass `rank` and `world_size`."
+            )
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
+    """As given, or from torch.distributed, torchrun or srun, in that order."""
+    if rank is not None or world_size is not None:
+        if rank is None or world_size is None:
+            raise InputError("Pass `rank` and `world_size` together, or neither.")
+        if whole("rank", rank, least=0) >= whole("world_size", world_size):
+            raise InputError(f"`rank` is {rank}, and must be below `world_size`, which is {world_size}.")
+        return Ranks(int(rank), int(world_size), "given")
+    if group := _process_group():
+        return Ranks(group.get_rank(), group.get_world_size(), "torch.distributed")
+    pairs = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+    # An sbatch script is one process, yet has SLURM_PROCID and the job's SLURM_NTASKS. These two count only where
+    # they come without the rest, as in a container that was handed just them.
+    if "SLURM_JOB_ID" not in os.environ:
+        pairs.append(("SLURM_PROCID", "SLURM_NTASKS"))
+    for names in pairs:
+        place, size = (os.environ.get(name, "") for name in names)
+        if place and size:
+            if not (place.isdecimal() and size.isdecimal() and int(place) < int(size)):
+                raise InputError(
+                    f"The environment has {names[0]}={place} and {names[1]}={size}, which is no valid rank. "
+                    "Correct it, or pass `rank` and `world_size`."
+                )
+            return Ranks(int(place), int(size), "environment")
+    return Ranks(0, 1, "alone")
+
+
+def agreed_manifest(store: Store, version: int | None, ranks: Ranks) -> Manifest:
+    """The version to read. In a process group this is a collective call, and all ranks get one version or all fail."""
+    group = _process_group() if ranks.origin == "torch.distributed" and ranks.world_size > 1 else None
+    if group is None:
+        return read_manifest(store, version)
+    seen: list[Any] = [None] * ranks.world_size
+    try:
+        manifest = read_manifest(store, version)
+    except EtlError as error:
+        group.all_gather_object(seen, (None, False, str(error)))
+        raise
+    group.all_gather_object(seen, (manifest.version, version is not None, None))
+    for rank, (_, _, failure) in enumerate(seen):
+        if failure:
+            raise EtlError(f"Rank {rank} could not open the dataset: {failure}")
+    pinned = sorted({number for number, given, _ in seen if given})
+    if len(pinned) > 1:
+        raise InputError(f"{store}: the ranks ask for different versions, {pinned}. Pass the same `version` on each.")
+    # The oldest is the one that every rank is sure to see.
+    agreed = pinned[0] if pinned else min(number for number, _, _ in seen)
+    return manifest if agreed == manifest.version else read_manifest(store, agreed)
+
+
+def _process_group() -> Any:
+    """torch.distributed, if it is running. It is never imported from here."""
+    module: Any = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None

@@ -1,0 +1,41 @@
+"""What a reader has done, for telling whether data is the bottleneck."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    """This rank's totals since the reader was made."""
+
+    batches: int = 0
+    # Stand-in rows are not counted.
+    rows: int = 0
+    # Time that the caller spent waiting for a batch, and time from the start of each pass to its latest batch.
+    waited_s: float = 0.0
+    elapsed_s: float = 0.0
+    # From the store, and from the disk cache. Both include what was read ahead.
+    fetched_bytes: int = 0
+    cached_bytes: int = 0
+    # Retries that the store's driver makes on its own are not seen here.
+    requests: int = 0
+    retries: int = 0
+    # Items of variable-length columns: those of the data, and those added to fill a batch.
+    items: int = 0
+    padding_items: int = 0
+
+    @property
+    def waiting(self) -> float:
+        """The share of the time that the caller spent waiting."""
+        return self.waited_s / self.elapsed_s if self.elapsed_s else 0.0
+
+    @property
+    def padding(self) -> float:
+        """The share of the variable-length columns that was padding."""
+        return self.padding_items / (self.items + self.padding_items) if self.padding_items else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.batches:,} batches, {self.rows:,} rows; waited {self.waited_s:.2f} s ({self.waiting:.1%}); "
+            f"fetched {self.fetched_bytes / 1e6:,.1f} MB, {self.cached_bytes / 1e6:,.1f} MB from the cache; "
+            f"padding {self.padding:.1%}"
+        )

@@ -1,0 +1,142 @@
+"""Background threads. They are daemons, so a stuck read cannot keep the process alive as a stock executor would."""
+
+import atexit
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+from etl.errors import InputError
+
+T = TypeVar("T")
+
+# Finished batches wait up to these limits, though two may always wait.
+_READY_BYTES = 8 << 20
+_READY_ITEMS = 256
+
+_started: "weakref.WeakKeyDictionary[threading.Thread, tuple[int, weakref.WeakMethod]]" = weakref.WeakKeyDictionary()
+
+
+class Workers:
+    """Runs calls in the order given, on up to `count` threads."""
+
+    def __init__(self, count: int) -> None:
+        self.closed = threading.Event()
+        self.finished = 0
+        self._count = count
+        self._running = 0
+        self._calls: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
+
+    def submit(self, call: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        if self._running < self._count:
+            self._running += 1
+            _start("etl-fetch", self._work, self.close)
+        return future
+
+    def close(self) -> None:
+        self.closed.set()
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        while self._run(self._calls.get()):
+            self.finished += 1
+        self._calls.put(None)
+
+    def _run(self, task: tuple[Future, Callable[[], Any]] | None) -> bool:
+        if task is None:
+            return False
+        future, call = task
+        if self.closed.is_set():
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:  # whoever waits for the result raises it
+                future.set_exception(error)
+        return True
+
+
+class Ahead(Generic[T]):
+    """Runs a generator of (item, bytes) on a thread, a little ahead. Its error arrives after the items before it."""
+
+    def __init__(self, source: Generator[tuple[T, int], None, None]) -> None:
+        self._ready: deque[tuple[T, int]] = deque()
+        self._ready_bytes = 0
+        self._changed = threading.Condition()
+        self._ended = self._closed = False
+        self._error: BaseException | None = None
+        self._process = os.getpid()
+        _start("etl-collate", lambda: self._produce(source), self.close)
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        if os.getpid() != self._process:
+            raise InputError(
+                "This pass over the loader began before the process forked, and its threads stayed in the parent. "
+                "Start a new pass in this process."
+            )
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._ended)
+            if not self._ready:
+                raise self._error or StopIteration
+            item, size = self._ready.popleft()
+            self._ready_bytes -= size
+            self._changed.notify()
+        return item
+
+    def close(self) -> None:
+        # After a fork the lock may be held by a thread that does not exist.
+        if os.getpid() == self._process:
+            with self._changed:
+                self._closed = True
+                self._ready.clear()
+                self._changed.notify()
+
+    def _produce(self, source: Generator[tuple[T, int], None, None]) -> None:
+        try:
+            for entry in source:
+                with self._changed:
+                    if self._closed:
+                        break
+                    self._ready.append(entry)
+                    self._ready_bytes += entry[1]
+                    self._changed.notify()
+                    self._changed.wait_for(self._has_room)
+                    if self._closed:
+                        break
+        except BaseException as error:  # raised again in the caller's thread
+            self._error = error
+        finally:
+            source.close()
+            with self._changed:
+                self._ended = True
+                self._changed.notify()
+
+    def _has_room(self) -> bool:
+        return len(self._ready) < 2 or (len(self._ready) < _READY_ITEMS and self._ready_bytes < _READY_BYTES)
+
+
+def _start(name: str, work: Callable[[], None], stop: Callable[[], None]) -> None:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    _started[thread] = (os.getpid(), weakref.WeakMethod(stop))
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside C++ code when the interpreter ends can abort the process."""
+    mine = {thread: stop() for thread, (process, stop) in list(_started.items()) if process == os.getpid()}
+    for stop in filter(None, mine.values()):
+        stop()
+    deadline = time.monotonic() + 2
+    for thread in mine:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,138 @@
+"""The reader for PyTorch: batches of tensors, on the CPU or copied to a device while the trainer computes."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from etl.errors import InputError, require
+from etl.reader.batches import Batch, Batches, Finish
+from etl.reader.fetch import Fetch
+
+if TYPE_CHECKING:
+    import torch
+
+    from etl.dataset import Dataset
+else:
+    torch = require("torch", "torch")
+
+__all__ = ["Fetch", "Loader", "TensorBatch"]
+
+
+class TensorBatch(Batch):
+    """Tensors by name. Strings and other objects stay lists, and times stay NumPy arrays."""
+
+    def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> Batch:
+        """A copy on another device. Lightning and accelerate call this, so `filler` survives their transfers."""
+        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+
+class Loader(Batches):
+    """`Batches` of tensors, with the same options and methods. `transform` gets them on the CPU.
+
+    It is not a `DataLoader`, because accelerate would shard one a second time.
+    """
+
+    def __init__(
+        self,
+        uri: "str | os.PathLike[str] | Dataset",
+        split: str = "train",
+        *,
+        device: "torch.device | str | int | None" = None,
+        **options: Any,
+    ) -> None:
+        self.device = _usable(device)
+        if not isinstance(uri, str | os.PathLike):
+            if not hasattr(uri, "uri"):
+                raise InputError(f"A Loader reads a dataset's path or URI, or an `etl.Dataset`, not {uri!r}.")
+            for name in ("version", "storage_options"):
+                if options.get(name) is None:
+                    options[name] = getattr(uri, name)
+            uri = uri.uri
+        super().__init__(uri, split, **options)
+
+    @property
+    def sampler(self) -> "Loader":
+        """Lightning, and loops written for DistributedSampler, call `loader.sampler.set_epoch`."""
+        return self
+
+    def _finish(self) -> Finish:
+        def on_host(batch: Batch) -> Any:
+            tensors = TensorBatch({name: _tensor(entry) for name, entry in batch.items()})
+            vars(tensors).update(vars(batch))
+            return self._transformed(tensors)
+
+        if self.device.type == "cuda":
+            transfer = _CudaTransfer(self.device)
+            return Finish(lambda batch: transfer.start(on_host(batch)), transfer.receive)
+        if self.device.type == "cpu":
+            return Finish(on_host, lambda batch: batch)
+        return Finish(on_host, lambda batch: _map_tensors(batch, lambda tensor: tensor.to(self.device)))
+
+
+class _CudaTransfer:
+    """Copies through pinned memory on a side stream.
+
+    Every batch gets tensors of its own from PyTorch's caching allocators. The pinned one reuses a buffer only after
+    the copies from it are done, and `record_stream` makes the device's wait for the trainer's kernels.
+    """
+
+    def __init__(self, device: "torch.device") -> None:
+        # The current device is a setting of each thread, so a bare "cuda" is resolved here, in the caller's.
+        self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def start(self, batch: Any) -> "tuple[Any, list[torch.Tensor], torch.cuda.Event]":
+        """On the reader's thread."""
+        copies = []
+
+        def copy(tensor: "torch.Tensor") -> "torch.Tensor":
+            staged = tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+            copies.append(staged.to(self._device, non_blocking=True))
+            return copies[-1]
+
+        # For good, not in a `with`: going back to device 0 would create a context there.
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._stream):
+            moved = _map_tensors(batch, copy)
+        return moved, copies, self._stream.record_event()
+
+    def receive(self, started: "tuple[Any, list[torch.Tensor], torch.cuda.Event]") -> Any:
+        """On the caller's thread. Its stream waits for the copies; the thread itself does not."""
+        batch, copies, done = started
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(done)
+        for tensor in copies:
+            tensor.record_stream(stream)
+        return batch
+
+
+def _usable(device: "torch.device | str | int | None") -> "torch.device":
+    try:
+        chosen = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"`device` cannot be {device!r}: {error}") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f"`device` is {device!r}, and PyTorch sees {count} CUDA device{'s' * (count != 1)}. "
+            "Check CUDA_VISIBLE_DEVICES and that this PyTorch was built for CUDA, or leave `device` out."
+        )
+    return chosen
+
+
+def _tensor(entry: Any) -> Any:
+    return torch.from_numpy(entry) if isinstance(entry, np.ndarray) and entry.dtype.kind not in "mM" else entry
+
+
+def _map_tensors(value: Any, change: "Callable[[torch.Tensor], torch.Tensor]") -> Any:
+    """The value with each tensor changed, through the dicts, lists and tuples that a transform may return."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        entries = {name: _map_tensors(entry, change) for name, entry in value.items()}
+        return value.holding(entries) if isinstance(value, Batch) else entries
+    if isinstance(value, list | tuple):
+        items = [item if isinstance(item, str) else _map_tensors(item, change) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
