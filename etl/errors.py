@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -50,7 +50,7 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
-def suggest(word: str, choices: Iterable[str], shown: int = 12) -> str:
+def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or lists the choices where none is close."""
     known = list(choices)
     folded = {choice.lower(): choice for choice in known}
@@ -61,5 +61,9 @@ def suggest(word: str, choices: Iterable[str], shown: int = 12) -> str:
         return f"Did you mean `{folded[close[0]]}`?"
     if not known:
         return "There are none."
-    rest = f" and {len(known) - shown} more" if len(known) > shown else ""
-    return "Choose from " + ", ".join(f"`{choice}`" for choice in known[:shown]) + rest + "."
+    return f"Choose from {listed(known)}."
+
+
+def listed(names: Sequence[str], shown: int = 12) -> str:
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(f"`{name}`" for name in names[:shown]) + rest

@@ -54,12 +54,11 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 
 def holds_nulls(array: pa.Array) -> bool:
-    """Whether the array, or any list in it, has a null."""
-    if array.null_count:
-        return True
-    kind = array.type
-    nested = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    return nested and holds_nulls(array.flatten())
+    """Whether a column has a null that a batch would have to show. A null list is read as an empty one."""
+    items = array.flatten() if pa.types.is_list(array.type) or pa.types.is_large_list(array.type) else array
+    while pa.types.is_fixed_size_list(items.type) and not items.null_count:
+        items = items.flatten()
+    return items.null_count > 0
 
 
 def _bits(buffer: pa.Buffer | None, offset: int, count: int) -> np.ndarray:

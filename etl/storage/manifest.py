@@ -56,6 +56,8 @@ class Accounts(Record):
 
     read: NonNegativeInt = 0
     kept: NonNegativeInt = 0
+    # The rows that the kept records became: more where they were split, fewer where they were packed.
+    stored: NonNegativeInt = 0
     filtered: dict[str, int] = {}  # noqa: RUF012
     rejected: dict[str, int] = {}  # noqa: RUF012
     # Whatever else the build counted, by name.
@@ -71,6 +73,7 @@ class Accounts(Record):
         return cls(
             read=sum(part.read for part in listed),
             kept=sum(part.kept for part in listed),
+            stored=sum(part.stored for part in listed),
             filtered=summed("filtered"),
             rejected=summed("rejected"),
             counters=summed("counters"),

@@ -36,11 +36,11 @@ class FileRef(Record):
     checksum: str
 
 
-def put(store: Store, stem: str, suffix: str, data: Any) -> FileRef:
+def put(store: Store, stem: str, suffix: str, data: Any, *, durable: bool = True) -> FileRef:
     """Store bytes under a name that includes their checksum, so that a name never changes its content."""
     digest = checksum(data)
     ref = FileRef(path=f"{stem}-{digest}{suffix}", size_bytes=len(data), checksum=digest)
-    store.write(ref.path, data)
+    store.write(ref.path, data, durable=durable)
     return ref
 
 

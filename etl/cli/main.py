@@ -1,0 +1,106 @@
+"""The `etl` command. Each subcommand computes a result, and prints it as text or as JSON."""
+
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from etl import api
+from etl.cli.bars import shown_progress
+from etl.dataset import Dataset
+from etl.errors import EtlError, InputError
+from etl.report import text
+from etl.report.overview import overview
+from etl.report.verify import verify as verify_dataset
+from etl.storage.records import Record
+from etl.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Uri = Annotated[str, typer.Argument(metavar="URI", help="The dataset's folder.")]
+Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shard-etl {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the release.")
+    ] = False,
+) -> None:
+    """Turn raw data too big for memory into training-ready shards."""
+
+
+@app.command()
+def build(
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help="The YAML spec.")],
+    source: Annotated[str | None, typer.Option(metavar="PATH", help="Read this, not the spec's source.")] = None,
+    output: Annotated[str | None, typer.Option(metavar="URI", help="Write here, not to the spec's output.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Local worker processes. By default, as cores and memory allow.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="For all processes, such as 2GiB. By default, half the machine's."),
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build the dataset that a spec describes."""
+    with _reported(as_json, "Nothing was published."), shown_progress() as progress:
+        result = api.build(
+            spec, source=source, output=output, workers=workers, memory=memory, scheduler=scheduler, progress=progress
+        )
+    _show(result, text.build_text(result), as_json)
+
+
+@app.command()
+def inspect(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
+    """Show a dataset's rows, splits and features."""
+    with _reported(as_json):
+        result = overview(Dataset(uri, version))
+    _show(result, text.overview_text(result), as_json)
+
+
+@app.command()
+def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
+    """Check every file of a dataset against its manifest."""
+    with _reported(as_json), shown_progress() as progress:
+        result = verify_dataset(Dataset(uri, version), progress)
+    _show(result, text.verdict_text(result), as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def main() -> None:
+    # A scheduler's polite kill should clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="etl")
+
+
+def _show(result: Record, rendered: str, as_json: bool) -> None:
+    print(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else rendered)
+
+
+@contextmanager
+def _reported(as_json: bool, outcome: str = "") -> Iterator[None]:
+    """End with a message rather than a traceback. Any other exception is a bug, and keeps its traceback."""
+    try:
+        yield
+    except (EtlError, KeyboardInterrupt) as error:
+        message, status = (str(error), error.exit_status) if isinstance(error, EtlError) else ("Interrupted.", 1)
+        # Only a fault in the input is sure to have come before the commit.
+        lines = [message, outcome] if outcome and isinstance(error, InputError) else [message]
+        print(text.printable("\n".join(lines)), file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": message, "exit_status": status}))
+        raise typer.Exit(status) from None

@@ -1,0 +1,175 @@
+"""What a feature type implements. The pipeline and `Dataset.transform` know features only through this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, model_validator
+
+from etl.errors import suggest
+from etl.features.ledger import Ledger
+from etl.options import OptionError, Options
+from etl.storage.arrays import offsets_of
+from etl.storage.columns import Column, describe
+from etl.vocabulary.rule import VocabularyRule
+
+# What an encoder has learned from some training rows: flat arrays of numbers by name, so that it stores as Arrow.
+Summary = dict[str, np.ndarray]
+Assets = Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What `finish` needs: the encoder's own state, and the number of ids in each of its vocabularies."""
+
+    state: dict[str, Any] = field(default_factory=dict)
+    cardinalities: tuple[int, ...] = ()
+
+
+class Feature(Options, ABC):
+    """A feature type's options, as written in the spec."""
+
+    type: str
+
+    @abstractmethod
+    def inputs(self, available: Sequence[str]) -> list[str]:
+        """The source columns that it reads, out of those available. Raises OptionError."""
+
+    def assets(self, folder: str) -> dict[str, bytes]:
+        """Files that it needs, such as a tokenizer, by name. Relative paths in the options start at `folder`.
+
+        They are fetched once, while planning, and saved with the dataset. A change in one is a change of input.
+        """
+        return {}
+
+    @abstractmethod
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> "Encoder":
+        """The encoder for inputs of these types. Raises OptionError if they do not suit it."""
+
+
+class Encoder(ABC):
+    """A feature at work. Rows pass through `prepare` before the fit and through `finish` after it.
+
+    Both must accept zero rows, give the same Arrow type every time, and treat a row alike whatever its neighbours.
+    """
+
+    # With vocabularies, `prepare` returns canonical values: a struct with a field for each vocabulary, or a list of
+    # values of a single one. The pipeline counts and numbers them, and `finish` gets int32 ids: a fixed-size list
+    # for a struct, a list for a list.
+    vocabularies: tuple[VocabularyRule, ...] = ()
+    # `prepare` returns a list a record, and each item becomes a row of its own.
+    splits_records = False
+    # `transform` leaves the feature out when its columns are absent, as labels are at inference.
+    optional = False
+    # `prepare` accepts dictionary arrays in place of strings, which a source may find cheaper to give.
+    reads_dictionaries = False
+    # Decoded source bytes in a unit, and in a chunk handed to `prepare`. Lower them where a byte is costly.
+    unit_bytes = 128 << 20
+    chunk_bytes = 16 << 20
+
+    def __init__(self, name: str, inputs: pa.Schema) -> None:
+        self.name = name
+        self.inputs = inputs
+
+    @abstractmethod
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        """All the work that needs no statistics. Gives an entry for every row; bad rows are noted in the ledger."""
+
+    @property
+    def summarizes(self) -> bool:
+        return type(self).summarize is not Encoder.summarize
+
+    def summarize(self, prepared: pa.Array) -> Summary:
+        """A summary of these training rows."""
+        return {}
+
+    def merge(self, first: Summary, second: Summary) -> Summary:
+        """The summary of both sets of rows."""
+        return {}
+
+    def fit(self, summary: Summary) -> dict[str, Any]:
+        """The state to encode with, as JSON data."""
+        return {}
+
+    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
+        """The columns to store. One has the feature's name."""
+        return {self.name: prepared}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        """How the reader turns a stored column into a batch entry."""
+        return describe(column.name, self.name, column.type)
+
+    def notes(self, fitted: Fitted) -> list[str]:
+        """What the user should hear about the fit, in the build's summary."""
+        return []
+
+    def lengths(self, prepared: pa.Array) -> np.ndarray | None:
+        """The length that each row will have once finished, or None if the feature's length does not vary."""
+        return np.diff(offsets_of(prepared)) if pa.types.is_list(prepared.type) else None
+
+    def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
+        """Values given to `transform`, as `prepare` takes them. `kind` is the type that the column had in the build."""
+        return values.cast(kind)
+
+    def cannot_hold(self, values: pa.Array, kind: pa.DataType) -> list[int]:
+        """Rows given to `transform` whose value is sound but unknown: no column of type `kind` could hold it."""
+        return []
+
+
+class ColumnFeature(Feature, ABC):
+    """A feature that reads one column."""
+
+    column: str
+    """The source column."""
+
+    def inputs(self, available: Sequence[str]) -> list[str]:
+        return [existing_column("column", self.column, available)]
+
+
+class ColumnsFeature(Feature, ABC):
+    """A feature that reads one column, giving shape `[B]`, or several, giving `[B, n]`."""
+
+    column: str | None = None
+    """One source column."""
+    columns: tuple[str, ...] | None = Field(None, min_length=1)
+    """Source columns, by name or by pattern such as `I*`."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.column is None) == (self.columns is None):
+            raise ValueError("give either `column: x` or `columns: [x, y]`")
+        return self
+
+    @property
+    def input_key(self) -> str:
+        return "column" if self.columns is None else "columns"
+
+    def inputs(self, available: Sequence[str]) -> list[str]:
+        if self.column is not None:
+            return [existing_column("column", self.column, available)]
+        known = set(available)
+        chosen: list[str] = []
+        problems = []
+        for pattern in self.columns or ():
+            # A real name wins, so that `price[usd]` is not read as a pattern.
+            matches = [pattern] if pattern in known else [name for name in available if fnmatchcase(name, pattern)]
+            if not matches:
+                problems.append(_no_column(pattern, available))
+            chosen += matches
+        if problems:
+            raise OptionError("columns", " ".join(problems))
+        return list(dict.fromkeys(chosen))
+
+
+def existing_column(key: str, name: str, available: Sequence[str]) -> str:
+    if name not in available:
+        raise OptionError(key, _no_column(name, available))
+    return name
+
+
+def _no_column(name: str, available: Sequence[str]) -> str:
+    return f"the source has no column `{name}`. {suggest(name, available)}"

@@ -1,0 +1,55 @@
+"""Running every feature over a chunk of rows. The build and `Dataset.transform` share this, so they cannot differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from etl.features.base import Encoder, Fitted
+from etl.features.ledger import Ledger
+from etl.storage.arrays import offsets_of, to_arrow
+
+
+@dataclass(frozen=True)
+class PreparedRows:
+    arrays: dict[str, pa.Array]
+    records: np.ndarray
+    """The record in the chunk that each row came from."""
+    pieces: np.ndarray | None = None
+    """Where records were split, each row's number within its record."""
+
+
+def prepare_rows(encoders: Sequence[Encoder], inputs: Mapping[str, pa.RecordBatch], ledger: Ledger) -> PreparedRows:
+    """Each feature's prepared array, for the records that no feature turned away. `inputs` is by feature."""
+    arrays = {encoder.name: encoder.prepare(inputs[encoder.name], ledger) for encoder in encoders}
+    splitter = next((encoder.name for encoder in encoders if encoder.splits_records), None)
+    if splitter is not None:
+        sizes = np.diff(offsets_of(arrays[splitter]))
+        ledger.reject(sizes == 0, "empty record", f"feature `{splitter}` found nothing in it")
+    records = np.flatnonzero(ledger.kept)
+    if len(records) < len(ledger.kept):
+        arrays = {name: array.take(to_arrow(records)) for name, array in arrays.items()}
+    if splitter is None:
+        return PreparedRows(arrays, records)
+    sizes = sizes[records]
+    parents = np.repeat(np.arange(len(records)), sizes)
+    arrays = {
+        name: array.flatten() if name == splitter else array.take(to_arrow(parents)) for name, array in arrays.items()
+    }
+    return PreparedRows(arrays, records[parents], np.arange(len(parents)) - (np.cumsum(sizes) - sizes)[parents])
+
+
+def finish_rows(
+    encoders: Sequence[Encoder], prepared: Mapping[str, pa.Array], fitted: Mapping[str, Fitted]
+) -> dict[str, pa.Array]:
+    """The stored columns. Features with vocabularies must hold their final ids by now."""
+    columns: dict[str, pa.Array] = {}
+    for encoder in encoders:
+        columns |= encoder.finish(prepared[encoder.name], fitted[encoder.name])
+    return columns
+
+
+def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    """An empty chunk, from which the features' types can be learned."""
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)

@@ -1,0 +1,44 @@
+"""Columns passed through unchanged."""
+
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from etl.features.base import Assets, ColumnsFeature, Encoder
+from etl.features.ledger import Ledger
+from etl.options import OptionError
+from etl.storage.arrays import to_arrow
+
+
+class Copy(ColumnsFeature):
+    """Keep columns as they are. Several must have one type, and become a fixed-size list."""
+
+    type: Literal["copy"]
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        first = inputs.field(0)
+        for field in inputs:
+            if field.type != first.type:
+                raise OptionError(
+                    "columns",
+                    f"`{first.name}` holds {first.type} and `{field.name}` {field.type}, so they cannot be copied "
+                    "into one array. Give each a feature of its own, or use `type: number` with `scale: none`.",
+                )
+        return CopyEncoder(name, inputs, flat=self.column is not None)
+
+
+class CopyEncoder(Encoder):
+    optional = True
+
+    def __init__(self, name: str, inputs: pa.Schema, *, flat: bool) -> None:
+        super().__init__(name, inputs)
+        self._flat = flat
+
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        if self._flat:
+            return rows.column(0)
+        by_row = np.arange(rows.num_columns * rows.num_rows).reshape(rows.num_columns, -1).T.ravel()
+        return pa.FixedSizeListArray.from_arrays(
+            pa.concat_arrays(rows.columns).take(to_arrow(by_row)), rows.num_columns
+        )

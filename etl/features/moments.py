@@ -1,0 +1,53 @@
+"""Count, mean, spread and range of each column, over the values that are present."""
+
+import numpy as np
+
+from etl.compiled import kernel
+from etl.features.base import Summary
+
+_KEYS = ("count", "mean", "squares", "min", "max")
+
+
+def measure(values: np.ndarray) -> Summary:
+    """The moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
+    return dict(zip(_KEYS, _measure(values), strict=True))
+
+
+def merge(first: Summary, second: Summary) -> Summary:
+    """Chan's update, which stays accurate where the mean is large and the spread small."""
+    count = first["count"] + second["count"]
+    share = second["count"] / np.maximum(count, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        shift = second["mean"] - first["mean"]
+        return {
+            "count": count,
+            "mean": first["mean"] + shift * share,
+            "squares": first["squares"] + second["squares"] + (shift * first["count"]) * (shift * share),
+            "min": np.minimum(first["min"], second["min"]),
+            "max": np.maximum(first["max"], second["max"]),
+        }
+
+
+@kernel
+def _measure(values: np.ndarray) -> np.ndarray:
+    rows, columns = values.shape
+    count, mean, squares = np.zeros(columns), np.zeros(columns), np.zeros(columns)
+    low, high = np.full(columns, np.inf), np.full(columns, -np.inf)
+    for i in range(rows):
+        for j in range(columns):
+            value = values[i, j]
+            count[j] += 1.0 if value == value else 0.0
+            mean[j] += value if value == value else 0.0
+            low[j] = value if value < low[j] else low[j]
+            high[j] = value if value > high[j] else high[j]
+    for j in range(columns):
+        mean[j] = low[j] if low[j] == high[j] else mean[j] / max(count[j], 1.0)
+    for i in range(rows):
+        for j in range(columns):
+            deviation = values[i, j] - mean[j]
+            squares[j] += deviation * deviation if deviation == deviation else 0.0
+    result = np.empty((5, columns))
+    for j in range(columns):
+        result[0, j], result[1, j], result[2, j] = count[j], mean[j], squares[j]
+        result[3, j], result[4, j] = low[j], high[j]
+    return result

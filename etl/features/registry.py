@@ -1,0 +1,14 @@
+"""The feature types. A package adds its own through the entry point group `etl.features`."""
+
+from etl.features.base import Feature
+from etl.options import Registry
+
+FEATURES: Registry[Feature] = Registry(
+    "etl.features",
+    {
+        "number": "etl.features.number:Number",
+        "category": "etl.features.category:Category",
+        "label": "etl.features.label:Label",
+        "copy": "etl.features.copy:Copy",
+    },
+)

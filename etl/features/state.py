@@ -1,0 +1,57 @@
+"""The fitted state on disk: all that is needed to encode a row, and nothing that runs."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from etl.errors import DatasetError
+from etl.features.base import Encoder, Fitted
+from etl.features.registry import FEATURES
+from etl.storage.records import FileRef, Record, get, schema_from_text, table_from_bytes, validated
+from etl.storage.store import Store
+
+
+class VocabularyFile(FileRef):
+    """An Arrow file with the columns `value` and `count`, whose row n has the id `first_id + n`."""
+
+    name: str
+    first_id: int
+    values: int
+
+    @property
+    def cardinality(self) -> int:
+        return self.first_id + self.values
+
+    def read(self, store: Store) -> pa.Array:
+        return table_from_bytes(get(store, self)).column("value").combine_chunks()
+
+
+class FeatureState(Record):
+    options: dict[str, Any]
+    # The source columns that it reads, as a base64 Arrow schema.
+    inputs: str
+    assets: dict[str, FileRef] = {}  # noqa: RUF012
+    state: dict[str, Any] = {}  # noqa: RUF012
+    vocabularies: tuple[VocabularyFile, ...] = ()
+
+    @property
+    def fitted(self) -> Fitted:
+        return Fitted(self.state, tuple(vocabulary.cardinality for vocabulary in self.vocabularies))
+
+    def encoder(self, name: str, store: Store) -> Encoder:
+        kind = FEATURES.get(str(self.options.get("type")))
+        if kind is None:
+            raise DatasetError(
+                f"{store}: feature `{name}` has the type `{self.options.get('type')}`, which is not installed here. "
+                "Install the package that provides it."
+            )
+        assets = {key: get(store, ref) for key, ref in self.assets.items()}
+        options = validated(kind, self.options, f"{store}: feature `{name}`")
+        return options.encoder(name, schema_from_text(self.inputs), assets)
+
+
+class FittedState(Record):
+    features: dict[str, FeatureState]
+
+    def files(self) -> list[FileRef]:
+        return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

@@ -1,0 +1,81 @@
+"""The base of every block of options in a spec, and the registries of feature types and source formats."""
+
+import importlib
+import re
+from importlib.metadata import entry_points
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class Options(BaseModel):
+    """Options live once: a model gives validation, the schema and the build's fingerprint."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class OptionError(ValueError):
+    """An option does not fit the data. Whoever holds the spec adds the file and the line of `key`."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.key = key
+        self.message = message
+
+
+def parse_size(size: Any) -> int:
+    """Bytes, from a number or from text such as `2GiB` or `500 MB`. A bare `2G` is binary, as in Slurm and Docker."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise ValueError(f"`{size}` is not a size. Write it like `2GiB` or `500MB`")
+    number, prefix, binary = match.groups()
+    base = 1000 if match[0][-1] in "bB" and not binary else 1024
+    return int(float(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+
+
+def format_size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size_bytes < 1024:
+            return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
+        size_bytes /= 1024
+    return f"{size_bytes:.1f} TiB"
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not `{str(value).lower()}`")
+    return value
+
+
+Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
+Whole = Annotated[int, BeforeValidator(_no_boolean)]
+Count = Annotated[Whole, Field(gt=0)]
+Real = Annotated[float, BeforeValidator(_no_boolean)]
+
+
+class Registry(Generic[T]):
+    """Classes by name, imported on use: the built-in ones, then those that packages add through an entry point."""
+
+    def __init__(self, group: str, built_in: dict[str, str]) -> None:
+        self.group = group
+        self.built_in = built_in
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
+
+    def get(self, name: str) -> type[T] | None:
+        if name in self.built_in:
+            module, _, attribute = self.built_in[name].partition(":")
+            return getattr(importlib.import_module(module), attribute)
+        return next((point.load() for point in entry_points(group=self.group, name=name)), None)

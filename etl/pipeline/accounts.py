@@ -1,0 +1,87 @@
+"""Counting a task's records, and writing down the rejected ones."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.features.ledger import Ledger
+from etl.pipeline.job import Job
+from etl.sources.units import POSITION_BITS, Chunk, split_origins
+from etl.storage.arrays import to_arrow
+from etl.storage.manifest import Accounts
+from etl.storage.records import FileRef, put
+
+_SCHEMA = pa.schema({"file": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string()})
+_FILE_BYTES = 8 << 20
+
+
+class Books(NamedTuple):
+    accounts: Accounts
+    rejected: tuple[FileRef, ...]
+    examples: dict[str, str]
+    """For each reason of rejection, where it first applied."""
+
+
+class Bookkeeper:
+    def __init__(self, job: Job, file_name: Callable[[int], str]) -> None:
+        self._job, self._file_name = job, file_name
+        self._read = self._kept = 0
+        self._filtered, self._rejected, self._counters = Counter[str](), Counter[str](), Counter[str]()
+        self._examples: dict[str, str] = {}
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+        self._files: list[FileRef] = []
+
+    def enter(self, chunk: Chunk, ledger: Ledger) -> None:
+        self._read += chunk.rows.num_rows + len(chunk.bad)
+        self._kept += int(ledger.kept.sum())
+        self._filtered.update(ledger.filtered)
+        self._counters.update(ledger.counters())
+        for reason in dict.fromkeys(bad.reason for _, bad in chunk.bad):
+            own = [
+                (number << POSITION_BITS | bad.position, bad.detail)
+                for number, bad in chunk.bad
+                if bad.reason == reason
+            ]
+            self.reject(np.array([origin for origin, _ in own], np.uint64), reason, [detail for _, detail in own])
+        for rejection in ledger.rejections:
+            self.reject(chunk.origins[rejection.rows], rejection.reason, rejection.details())
+
+    def reject(self, origins: np.ndarray, reason: str, details: list[str] | str) -> None:
+        numbers, positions = split_origins(origins)
+        distinct, inverse = np.unique(numbers, return_inverse=True)
+        names = pa.array([self._file_name(number) for number in distinct.tolist()]).take(to_arrow(inverse))
+        texts = pa.repeat(details, len(origins)) if isinstance(details, str) else pa.array(details, pa.string())
+        columns = [names, to_arrow(positions.astype(np.int64)), pa.repeat(reason, len(origins)), texts]
+        self._held.append(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+        self._held_bytes += self._held[-1].nbytes
+        self._rejected[reason] += len(origins)
+        place = f"{names[0]}, {self._job.format.position_unit} {positions[0]}"
+        self._examples.setdefault(reason, f"{place}: {texts[0]}" if str(texts[0]) else place)
+        if self._held_bytes >= _FILE_BYTES:
+            self._flush()
+
+    def close(self) -> Books:
+        self._flush()
+        accounts = Accounts(
+            read=self._read, kept=self._kept, filtered=self._filtered, rejected=self._rejected, counters=self._counters
+        )
+        return Books(accounts, tuple(self._files), self._examples)
+
+    def _flush(self) -> None:
+        if self._held:
+            sink = pa.BufferOutputStream()
+            pq.write_table(pa.Table.from_batches(self._held), sink)
+            self._files.append(put(self._job.pending, "rejected/rows", ".parquet", sink.getvalue()))
+            self._held, self._held_bytes = [], 0
+
+
+def total_books(parts: list[Books]) -> Books:
+    examples = {reason: example for part in reversed(parts) for reason, example in part.examples.items()}
+    return Books(
+        Accounts.total(part.accounts for part in parts), tuple(ref for part in parts for ref in part.rejected), examples
+    )

@@ -1,0 +1,94 @@
+"""The commit stage: move the immutable files into place, then create the manifest."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import EtlError, InputError
+from etl.features.state import FittedState
+from etl.pipeline.accounts import Books
+from etl.pipeline.finish import Finished
+from etl.pipeline.fit import Fit
+from etl.pipeline.job import Job
+from etl.pipeline.plan import Plan, resolved
+from etl.sources.listing import list_files
+from etl.storage.filesystems import store_errors
+from etl.storage.manifest import Manifest, Segment, publish_manifest, read_manifest, with_shards
+from etl.storage.records import put, schema_to_text
+from etl.version import VERSION
+
+
+def commit(
+    job: Job, plan: Plan, fit: Fit, finished: Finished, books: Books, stage_seconds: dict[str, float]
+) -> Manifest:
+    _check_accounts(job, books)
+    _check_source_unchanged(plan)
+    state = json.dumps(FittedState(features=fit.features).model_dump(mode="json"), indent=1, allow_nan=False)
+    fitted = put(job.pending, "fitted/state", ".json", state.encode())
+    with ThreadPoolExecutor(1 if job.store.is_local else 16) as pool:
+        list(pool.map(partial(_move, job), job.pending.files()))
+    segment = Segment(
+        accounts=books.accounts, fit=fitted, inputs=job.inputs, rejected=books.rejected, summaries=fit.summaries
+    )
+    manifest = Manifest(
+        version=plan.parent.version + 1 if plan.parent else 1,
+        build=job.build,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        libraries={"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__},
+        fingerprint=plan.fingerprint,
+        spec=resolved(plan.spec, plan.format),
+        splits=job.splits,
+        arrow_schema=schema_to_text(finished.schema),
+        columns=finished.columns,
+        buckets=fit.buckets,
+        fit=fitted,
+        segments=(with_shards(job.store, segment, finished.shards),),
+        stage_seconds=stage_seconds,
+    )
+    # Manifest last: a crash before this line leaves nothing that a reader can see.
+    if publish_manifest(job.store, manifest):
+        return manifest
+    winner = read_manifest(job.store, manifest.version)
+    if winner.fingerprint != manifest.fingerprint:
+        raise EtlError(f"{job.store}: another build published version {winner.version} meanwhile. Build again.")
+    return winner
+
+
+def _check_accounts(job: Job, books: Books) -> None:
+    accounts = books.accounts
+    balanced = accounts.read == accounts.kept + sum(accounts.filtered.values()) + sum(accounts.rejected.values())
+    if not balanced or (
+        accounts.stored != accounts.kept and not any(encoder.splits_records for encoder in job.encoders)
+    ):
+        raise RuntimeError(f"the accounts do not balance: {accounts}")
+
+
+def _check_source_unchanged(plan: Plan) -> None:
+    """A file that was replaced while it was read may have given rows of both its versions. New files can wait."""
+    source = plan.spec.source
+    now = {
+        file.uri: (file.size_bytes, file.stamp)
+        for file in list_files(source.path, source.storage_options, plan.spec.output)
+    }
+    for file in plan.files:
+        if now.get(file.uri) != (file.size_bytes, file.stamp):
+            raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
+
+
+def _move(job: Job, path: str) -> None:
+    """From the pending files into the dataset."""
+    if Path(path).name.startswith("."):
+        return
+    (filesystem, source), (_, target) = job.pending.locate(path), job.store.locate(path)
+    with store_errors(job.store.uri(path)):
+        if job.store.is_local:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(source, target)  # noqa: PTH105
+        else:
+            filesystem.cp_file(source, target)

@@ -1,0 +1,38 @@
+"""Applying the fitted state to staged rows."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from etl.features.chunk import finish_rows
+from etl.pipeline.fit import Fit
+from etl.pipeline.job import Job
+from etl.pipeline.runs import BYTES, ORDER, Run
+from etl.vocabulary.ids import translated
+
+
+class Finisher:
+    """Finishes pieces of the given runs, whose id maps it holds."""
+
+    def __init__(self, job: Job, fit: Fit, runs: Sequence[Run]) -> None:
+        self._encoders = job.encoders
+        self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
+        self._maps, self._starts = fit.maps.load(job, runs)
+
+    def __call__(self, run: Run, piece: pa.RecordBatch) -> pa.RecordBatch:
+        return piece if run.number is None else self.finished(self.with_final_ids(run, piece))
+
+    def with_final_ids(self, run: Run, piece: pa.RecordBatch) -> dict[str, pa.Array]:
+        assert run.number is not None
+        arrays = dict(zip(piece.schema.names, piece.columns, strict=True))
+        starts = self._starts[run.number]
+        for encoder in self._encoders:
+            if count := len(encoder.vocabularies):
+                arrays[encoder.name] = translated(arrays[encoder.name], starts[:count], self._maps)
+                starts = starts[count:]
+        return arrays
+
+    def finished(self, arrays: dict[str, pa.Array]) -> pa.RecordBatch:
+        columns = finish_rows(self._encoders, arrays, self._fitted)
+        columns |= {name: arrays[name] for name in (ORDER, BYTES) if name in arrays}
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

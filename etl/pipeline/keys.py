@@ -1,0 +1,79 @@
+"""A row's key, split and place in the output. Stored datasets rest on these functions, so they must never change.
+
+Rows are written in the order of one 64-bit word: their group (split and bucket) in the top 16 bits, then the top 48
+bits of their key. Equal words keep the order of the source.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from etl.sources.listing import SourceFile
+from etl.sources.units import split_origins
+from etl.spec.model import TRAIN, Spec
+from etl.vocabulary.table import hashes_of
+from etl.vocabulary.values import canonical_text
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BUCKET_BITS, _KEY_BITS = 10, 48
+
+
+def mix(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def salt(text: str, seed: int) -> np.uint64:
+    return np.uint64(xxhash.xxh3_64_intdigest(text.encode(errors="surrogateescape"), seed))
+
+
+def derived_keys(parents: np.ndarray | np.uint64, numbers: np.ndarray) -> np.ndarray:
+    """A key for each numbered part of something that has a key."""
+    return mix(parents + (numbers.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+
+
+def order_words(splits: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    return splits.astype(np.uint64) << np.uint64(_BUCKET_BITS + _KEY_BITS) | keys >> np.uint64(64 - _KEY_BITS)
+
+
+def with_buckets(words: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+    return words | buckets.astype(np.uint64) << np.uint64(_KEY_BITS)
+
+
+def groups_of(words: np.ndarray) -> np.ndarray:
+    return (words >> np.uint64(_KEY_BITS)).astype(np.int64)
+
+
+def split_and_bucket(group: int) -> tuple[int, int]:
+    return divmod(group, 1 << _BUCKET_BITS)
+
+
+class Keyer:
+    """Keys and splits for the records of some files, given by their numbers, which are consecutive."""
+
+    def __init__(self, spec: Spec, splits: Sequence[str], files: Mapping[int, SourceFile]) -> None:
+        self._first = min(files)
+        self._salts = np.zeros(max(files) - self._first + 1, np.uint64)
+        self._splits = np.zeros(len(self._salts), np.int64)
+        for number, file in files.items():
+            self._salts[number - self._first] = salt(file.name, spec.seed)
+            self._splits[number - self._first] = splits.index(file.split)
+        self._split_salt = salt("split", spec.seed)
+        self._by = spec.split.by if spec.split else None
+        self.train = splits.index(TRAIN) if TRAIN in splits else -1
+        # The splits with fractions come first among all, in the spec's order.
+        self._bounds = np.cumsum(list(spec.split.fractions.values()))[:-1] if spec.split else None
+
+    def keys_and_splits(self, rows: pa.RecordBatch, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        numbers, positions = split_origins(origins)
+        keys = derived_keys(self._salts[numbers - self._first], positions)
+        splits = self._splits[numbers - self._first]
+        if self._bounds is None:
+            return keys, splits
+        basis = keys if self._by is None else hashes_of(canonical_text(rows.column(self._by)))
+        draws = (mix(basis ^ self._split_salt) >> np.uint64(11)) * 2.0**-53
+        return keys, np.where(splits == self.train, np.searchsorted(self._bounds, draws, side="right"), splits)

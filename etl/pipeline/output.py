@@ -1,0 +1,45 @@
+"""The output folder: making sure that it is ours, and leaving it as it was after a failure."""
+
+import re
+from pathlib import Path
+
+from etl.errors import InputError
+from etl.pipeline.job import STAGING
+from etl.storage.manifest import Manifest, list_versions, read_manifest
+from etl.storage.store import Store
+
+# What a build leaves behind if it is killed before its first commit.
+_OURS = re.compile(
+    rf"{STAGING}/[0-9a-f]{{16}}/.*"
+    r"|(fitted|inputs|rejected|shards)/.*-[0-9a-f]{16}\.(arrow|json|parquet|bin)"
+    r"|(fitted|inputs|rejected|shards|manifests)/(.*/)?(\.draft-[0-9a-f]{32}|\.lock)"
+    r"|(.*/)?\.(DS_Store|gitkeep|gitignore)"
+)
+
+
+def newest_manifest(store: Store) -> Manifest | None:
+    """The output's latest version, or None if the folder is free. Refuses a folder that holds something else."""
+    if store.is_local:
+        blocker = next(path for path in (Path(store.root), *Path(store.root).parents) if path.exists())
+        if not blocker.is_dir():
+            raise InputError(f"{blocker}: this is a file, so the output cannot be a folder there.")
+    if versions := list_versions(store):
+        return read_manifest(store, versions[-1])
+    if foreign := next((path for path in store.files() if not _OURS.fullmatch(path)), None):
+        raise InputError(
+            f"{store}: the output folder holds something other than a dataset ({foreign or 'it is a file'}). "
+            "Choose a new or empty folder."
+        )
+    return None
+
+
+def absent_folders(store: Store) -> list[Path]:
+    """The folders that writing to the store would create, deepest first."""
+    return (
+        [path for path in (Path(store.root), *Path(store.root).parents) if not path.exists()] if store.is_local else []
+    )
+
+
+def remove_staging(store: Store, build: str) -> None:
+    store.remove_tree(f"{STAGING}/{build}")
+    store.remove_if_empty(STAGING)

@@ -1,0 +1,80 @@
+"""Summaries of the training rows: taken over fixed chunks, stored as Arrow, and merged in a fixed tree."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+
+from etl.features.base import Summary
+from etl.pipeline import buckets
+from etl.pipeline.cluster import Cluster
+from etl.pipeline.job import Job
+from etl.progress import Progress
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
+
+# By feature. The length histogram of the bucketed one is under LENGTHS.
+Summaries = dict[str, Summary]
+LENGTHS = "__lengths"
+
+# Floating-point sums depend on their order, so the tree depends on the number of units alone.
+_FAN_IN = 16
+
+
+def summarize(job: Job, prepared: Mapping[str, pa.Array], training: np.ndarray) -> Summaries:
+    mask = None if training.all() else to_arrow(training)
+    summaries = {}
+    for encoder in job.encoders:
+        rows = prepared[encoder.name]
+        if encoder.summarizes:
+            summaries[encoder.name] = encoder.summarize(rows if mask is None else rows.filter(mask))
+        if job.spec.bucket and job.spec.bucket.feature == encoder.name:
+            lengths = encoder.lengths(rows)
+            assert lengths is not None
+            summaries[LENGTHS] = buckets.histogram(lengths[training])
+    return summaries
+
+
+def merge(job: Job, first: Summaries, second: Summaries) -> Summaries:
+    merges = {encoder.name: encoder.merge for encoder in job.encoders} | {LENGTHS: buckets.merge_histograms}
+    return {name: merges[name](summary, second[name]) for name, summary in first.items()}
+
+
+def to_bytes(summaries: Summaries) -> pa.Buffer:
+    """One row, with a list for each array, in a column named `feature/key`."""
+    columns = {
+        f"{name}/{key}": pa.ListArray.from_arrays(to_arrow(np.array([0, len(values)], np.int32)), to_arrow(values))
+        for name, summary in summaries.items()
+        for key, values in summary.items()
+    }
+    return table_to_bytes(pa.RecordBatch.from_arrays(list(columns.values()), list(columns)))
+
+
+def from_bytes(data: bytes) -> Summaries:
+    table = table_from_bytes(data)
+    summaries: Summaries = {}
+    for column, values in zip(table.column_names, table.columns, strict=True):
+        name, _, key = column.rpartition("/")
+        summaries.setdefault(name, {})[key] = to_numpy(values.chunk(0).flatten())
+    return summaries
+
+
+def stage(job: Job, summaries: Summaries) -> FileRef:
+    return put(job.staging, "summaries/part", ".arrow", to_bytes(summaries), durable=False)
+
+
+def merged(job: Job, refs: Sequence[FileRef]) -> Summaries:
+    return reduce(partial(merge, job), (from_bytes(get(job.staging, ref)) for ref in refs))
+
+
+def narrow(job: Job, refs: list[FileRef], cluster: Cluster, progress: Progress) -> list[FileRef]:
+    """Merge until few enough are left for one task."""
+    while len(refs) > _FAN_IN:
+        lots = [refs[start : start + _FAN_IN] for start in range(0, len(refs), _FAN_IN)]
+        refs = cluster.run("fit: merge summaries", [partial(_merge_lot, job, lot) for lot in lots], progress)
+    return refs
+
+
+def _merge_lot(job: Job, refs: list[FileRef]) -> FileRef:
+    return stage(job, merged(job, refs))

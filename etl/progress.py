@@ -1,0 +1,40 @@
+"""How a build tells of its progress. The terminal and Prefect each have a view of their own."""
+
+import time
+from collections.abc import Callable
+
+
+class Progress:
+    """Shows nothing. Subclasses override what they can show."""
+
+    def begin(self, step: str, total: int, unit: str) -> None:
+        """A step starts, with `total` of `unit` to do."""
+
+    def advance(self, done: int) -> None:
+        """This much of the current step is done in all. It may be called from another thread."""
+
+    def end(self) -> None:
+        """The current step is over."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know now."""
+
+
+class LineProgress(Progress):
+    """Plain lines for logs: one when a step starts, and one every few seconds while it lasts."""
+
+    def __init__(self, write: Callable[[str], object], interval_s: float = 5.0) -> None:
+        self._write = write
+        self.interval_s = interval_s
+
+    def note(self, text: str) -> None:
+        self._write(text)
+
+    def begin(self, step: str, total: int, unit: str) -> None:
+        self._step, self._total, self._unit, self._shown_at = step, total, unit, time.monotonic()
+        self.note(f"{step}: {total:,} {unit}")
+
+    def advance(self, done: int) -> None:
+        if time.monotonic() - self._shown_at >= self.interval_s:
+            self._shown_at = time.monotonic()
+            self.note(f"{self._step}: {done:,} of {self._total:,} {self._unit} ({done / max(self._total, 1):.0%})")

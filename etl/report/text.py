@@ -1,0 +1,123 @@
+"""Results as plain text, for the terminal and for logs. Nothing in it is markup, so users' text stays text."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from etl.options import format_size
+from etl.report.overview import FeatureOverview, Overview
+from etl.report.verify import Verdict
+from etl.storage.census import SplitSize
+from etl.storage.manifest import Accounts
+
+if TYPE_CHECKING:
+    from etl.pipeline.result import BuildResult
+
+_SHOWN = 6
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a file's name or a value cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def build_text(result: "BuildResult") -> str:
+    if result.built:
+        head = f"Built version {result.version} of {result.uri} in {sum(result.stage_seconds.values()):.1f} s."
+    else:
+        head = f"Version {result.version} of {result.uri} is up to date. Nothing was written."
+
+    return _paragraphs(
+        [head],
+        _accounts(result.accounts, result.examples),
+        _splits(result.splits),
+        [_times(result.stage_seconds)] if result.built else [],
+        [f"Note: {note}" for note in result.notes],
+        [
+            "Next:",
+            f"  etl inspect {shlex.quote(result.uri)}",
+            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', batch_size=1024)",
+        ],
+    )
+
+
+def overview_text(overview: Overview) -> str:
+    features = [
+        [name, feature.type, _batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
+        for name, feature in overview.features.items()
+    ]
+    buckets = [
+        [
+            bucket.split,
+            str(bucket.bucket),
+            f"{bucket.min_length:,} to {bucket.max_length:,}",
+            f"{bucket.rows:,}",
+            f"{1 - bucket.items / (bucket.rows * bucket.max_length) if bucket.max_length else 0:.1%}",
+        ]
+        for bucket in overview.buckets
+    ]
+    return _paragraphs(
+        [overview.uri, f"Version {overview.version} of {overview.versions[-1]}, built {overview.created}"],
+        _accounts(overview.accounts, {}),
+        [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
+        _splits(overview.splits),
+        table(["feature", "type", "in a batch", "source columns", "ids"], features, left=5),
+        table(["split", "bucket", "lengths", "rows", "most padding"], buckets, left=3) if buckets else [],
+        [_times(overview.stage_seconds)] if overview.stage_seconds else [],
+    )
+
+
+def verdict_text(verdict: Verdict) -> str:
+    name = f"Version {verdict.version} of {verdict.uri}"
+    if verdict.ok:
+        return f"{name} is sound: {verdict.rows:,} rows, {verdict.files:,} files, {format_size(verdict.size_bytes)}."
+    advice = "Restore those files from a copy, or delete them and build again."
+    return _paragraphs(verdict.problems, [f"{name} is damaged. {advice}"])
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:
+    """Aligned lines. The first `left` columns are text, and the rest numbers."""
+    lines = [header, *rows]
+    widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)).rstrip()
+        for line in lines
+    ]
+
+
+def _accounts(accounts: Accounts, examples: Mapping[str, str]) -> list[str]:
+    filtered, rejected = sum(accounts.filtered.values()), sum(accounts.rejected.values())
+    lines = [f"Rows in: {accounts.read:,}   out: {accounts.stored:,}   rejected: {rejected:,}   filtered: {filtered:,}"]
+    if accounts.stored != accounts.kept:
+        lines.append(f"  {accounts.kept:,} kept records became {accounts.stored:,} rows")
+    for reason, count in accounts.rejected.items():
+        lines.append(
+            f"  {count:,} rejected: {reason}" + (f" (first: {examples[reason]})" if reason in examples else "")
+        )
+    lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
+    return lines + [f"  {count:,} {name}" for name, count in accounts.counters.items()]
+
+
+def _splits(splits: Mapping[str, SplitSize]) -> list[str]:
+    rows = [[name, f"{size.rows:,}", f"{size.shards:,}", format_size(size.size_bytes)] for name, size in splits.items()]
+    return table(["split", "rows", "shards", "size"], rows)
+
+
+def _times(stage_seconds: Mapping[str, float]) -> str:
+    return "Time: " + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in stage_seconds.items())
+
+
+def _batch_entry(feature: FeatureOverview) -> str:
+    if feature.layout == "object":
+        return "list"
+    axes = ["B", *(["length"] if feature.layout == "ragged" else []), *map(str, feature.shape)]
+    return f"{feature.dtype} [{', '.join(axes)}]"
+
+
+def _some(values: Sequence[object]) -> str:
+    rest = f" and {len(values) - _SHOWN} more" if len(values) > _SHOWN else ""
+    return ", ".join(map(str, values[:_SHOWN])) + rest
+
+
+def _paragraphs(*paragraphs: Sequence[str]) -> str:
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))

@@ -1,0 +1,173 @@
+"""Parquet files. A part is a row group, and it is streamed however large it is."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.errors import InputError
+from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options, protocol_of
+
+_MAGIC = b"PAR1"
+# A remote file this small takes one request. A row group this small takes a few, made side by side.
+_WHOLE_FILE_BYTES = 1 << 20
+_WHOLE_GROUP_BYTES = 32 << 20
+# Read buffers: shared out among the columns, within these bounds.
+_BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
+# A dictionary's few bytes can decode to very many, so the first batch is small and the next follow what it showed.
+_FIRST_ROWS, _GROWTH = 64, 32
+# Each batch carries a copy of its dictionary, so only a small one pays.
+_DICTIONARY_BYTES = 128 << 10
+
+
+class Parquet(Format):
+    """Parquet files, whatever their names."""
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        # The name counts too, so that a damaged first file is reported as such.
+        return head.startswith(_MAGIC) or any(file.name.lower().endswith(".parquet") for file in files)
+
+    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        with _opened(file, storage_options) as handle:
+            reader = pq.ParquetFile(handle)
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
+            return Probe(reader.schema_arrow.remove_metadata(), [part for part in parts if part.rows])
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        with _opened(file, request.storage_options) as handle:
+            metadata = pq.read_metadata(handle)
+            firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))])
+            limit = _FIRST_ROWS
+            reader, settings = None, None
+            for part in parts:
+                group = metadata.row_group(part.start)
+                wanted = _settings(file, group, request)
+                if reader is None or wanted != settings:
+                    reader, settings = pq.ParquetFile(handle, metadata=metadata, **wanted), wanted
+                    own = set(reader.schema_arrow.names)
+                    columns = [name for name in request.schema.names if name in own]
+                # Where the row group is heavier than the rows seen so far, its own average holds.
+                most = _rows_within(request, _size_bytes(group, columns), group.num_rows)
+                position = int(firsts[part.start])
+                for rows in reader.iter_batches(min(limit, most), [part.start], columns, use_threads=False):
+                    fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
+                    limit = min(limit * _GROWTH, fitting)
+                    reader.reader.set_batch_size(min(limit, most))
+                    _check_indices(rows)
+                    yield Records(rows, np.arange(position, position + rows.num_rows))
+                    position += rows.num_rows
+                if position != firsts[part.stop]:
+                    raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
+
+
+def _settings(file: SourceFile, group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
+    # With pre-buffering, or without a buffer size, pyarrow loads each column of the row group whole.
+    whole = protocol_of(file.uri) != "file" and group.total_byte_size <= _WHOLE_GROUP_BYTES
+    buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
+    return {
+        "pre_buffer": whole,
+        "buffer_size": 0 if whole else buffer_bytes,
+        "page_checksum_verification": True,
+        "read_dictionary": _dictionary_columns(group, request.dictionaries),
+    }
+
+
+def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
+    """The string columns that are stored as a small dictionary and indices, and are twice as fast to read as such."""
+    if group.num_rows < CHUNK_ROWS:
+        return []
+    return [
+        chunk.path_in_schema
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.path_in_schema in allowed
+        and chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and chunk.data_page_offset - chunk.dictionary_page_offset < _DICTIONARY_BYTES
+        # Plain pages take at least four bytes a value.
+        and chunk.total_uncompressed_size < 3 * chunk.num_values
+    ]
+
+
+def _size_bytes(group: pq.RowGroupMetaData, columns: list[str]) -> int:
+    if group.total_byte_size < _LARGEST_BUFFER:
+        return group.total_byte_size
+    wanted = set(columns)
+    chunks = map(group.column, range(group.num_columns))
+    return sum(
+        chunk.total_uncompressed_size
+        for chunk in chunks
+        if chunk.path_in_schema in wanted or chunk.path_in_schema.partition(".")[0] in wanted
+    )
+
+
+def _rows_within(request: Request, size_bytes: int, rows: int) -> int:
+    return max(1, min(request.chunk_rows, request.chunk_bytes * rows // max(size_bytes, 1)))
+
+
+def _check_indices(rows: pa.RecordBatch) -> None:
+    """Dictionary indices come straight from the file, and compiled code will follow them."""
+    for column in rows.columns:
+        if pa.types.is_dictionary(column.type):
+            column.validate(full=True)
+
+
+@contextmanager
+def _opened(file: SourceFile, options: Options) -> Iterator[pa.NativeFile]:
+    try:
+        if protocol_of(file.uri) == "file":
+            handle = pa.OSFile(file.uri)
+        elif file.size_bytes <= _WHOLE_FILE_BYTES:
+            handle = pa.BufferReader(file.read(0, file.size_bytes, options))
+        else:
+            handle = pa.PythonFile(_Remote(file, options), "r")
+        with handle:
+            yield handle
+    except FileNotFoundError:
+        raise InputError(f"{file}: the file was removed during the build.") from None
+    except PermissionError:
+        raise InputError(f"{file}: cannot be read: permission denied.") from None
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise InputError(f"{file}: {_diagnose(file, options, error)}") from None
+
+
+def _diagnose(file: SourceFile, options: Options, error: Exception) -> str:
+    if file.size_bytes == 0:
+        return "the file is empty (0 bytes). Write it again, or remove it."
+    if file.read(0, 4, options) != _MAGIC:
+        return "not a Parquet file. Move it away, or choose the files with a pattern such as `*.parquet`."
+    if file.read(max(4, file.size_bytes - 4), file.size_bytes, options) != _MAGIC:
+        return "the file is truncated: it starts as Parquet but has no footer. Was it still being written or copied?"
+    return f"the Parquet file is damaged: {' '.join(str(error).split())}"
+
+
+class _Remote:
+    """A remote file whose failures stay StoreErrors on their way through pyarrow, apart from damage to the file."""
+
+    closed = False
+
+    def __init__(self, file: SourceFile, options: Options) -> None:
+        self._file, self._options, self._position = file, options, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(self._position, self._position + size, self._options)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        self.closed = True

@@ -1,0 +1,110 @@
+"""One schema for files that each have their own."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.sources.hive import partition_type, partition_values
+from etl.sources.listing import SourceFile
+
+
+class SourceSchema:
+    """The columns of all files, in order of first appearance. Types are unified on request, so that a clash in a
+    column that no feature reads does no harm."""
+
+    def __init__(self, files: Sequence[SourceFile], schemas: Sequence[pa.Schema]) -> None:
+        # For each column, its types and the first file that has each.
+        self._types: dict[str, dict[pa.DataType, SourceFile]] = {}
+        self._repeated: dict[str, SourceFile] = {}
+        partitions: dict[str, dict[str | None, SourceFile]] = {}
+        previous, names = None, Counter[str]()
+        for file, schema in zip(files, schemas, strict=True):
+            if previous is None or not schema.equals(previous):
+                previous, names = schema, Counter(schema.names)
+                for field in schema:
+                    self._types.setdefault(field.name, {}).setdefault(plain(field.type), file)
+                    if names[field.name] > 1:
+                        self._repeated.setdefault(field.name, file)
+            for name, value in partition_values(file).items():
+                if name not in names:
+                    partitions.setdefault(name, {}).setdefault(value, file)
+        for name, values in partitions.items():
+            self._types.setdefault(name, {}).setdefault(partition_type(values), next(iter(values.values())))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._types)
+
+    def select(self, names: Iterable[str]) -> pa.Schema:
+        """These columns, each with the narrowest type that holds every file's."""
+        return pa.schema([(name, self._unify(name)) for name in names])
+
+    def _unify(self, name: str) -> pa.DataType:
+        if name in self._repeated:
+            raise InputError(f"{self._repeated[name]}: two columns are named `{name}`.")
+        types = self._types[name]
+        unified = pa.null()
+        for kind, file in types.items():
+            wider = widen(unified, kind)
+            if wider is None:
+                other = next((other for other in types if widen(other, kind) is None), next(iter(types)))
+                raise InputError(
+                    f"{file}: column `{name}` holds {kind}, but {other} in {types[other]}, and no type holds both. "
+                    "Rewrite one of the files, or leave the column out of the spec."
+                )
+            unified = wider
+        return unified
+
+
+def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """A type that holds the values of both, if there is one."""
+    try:
+        schemas = [pa.schema([("value", kind)]) for kind in (first, second)]
+        return plain(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        return None
+
+
+def plain(kind: pa.DataType) -> pa.DataType:
+    """The type less what only concerns its encoding, in which writers differ: dictionaries, views, wide offsets."""
+    if pa.types.is_dictionary(kind):
+        return plain(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain(kind.storage_type)
+    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        return pa.string()
+    if pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        return pa.binary()
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(plain(kind.value_type), kind.list_size)
+    if pa.types.is_map(kind):
+        return pa.map_(plain(kind.key_type), plain(kind.item_type))
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType):
+        return pa.list_(plain(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, plain(field.type)) for field in kind])
+    return kind
+
+
+def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionaries: frozenset[str]) -> pa.RecordBatch:
+    """A file's rows in the source's schema: cast, with its partition values, and nulls for the columns it lacks."""
+    own = dict(zip(rows.schema.names, rows.columns, strict=True))
+    partitions = None
+    columns = []
+    for field in schema:
+        values = own.get(field.name)
+        try:
+            if values is None:
+                partitions = partition_values(file) if partitions is None else partitions
+                text = partitions.get(field.name)
+                values = pa.nulls(rows.num_rows, field.type) if text is None else pa.repeat(text, rows.num_rows)
+            stays_encoded = field.name in dictionaries and values.type == pa.dictionary(pa.int32(), field.type)
+            columns.append(values if stays_encoded or values.type == field.type else values.cast(field.type))
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise InputError(
+                f"{file}: column `{field.name}` cannot be read as {field.type}, the type that all files share, "
+                f"without changing a value: {error}"
+            ) from None
+    return pa.RecordBatch.from_arrays(columns, schema.names)

@@ -1,0 +1,105 @@
+"""From a file or a dict to a checked spec with absolute paths."""
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etl.errors import SpecError, suggest
+from etl.features.base import Feature
+from etl.features.registry import FEATURES
+from etl.sources.registry import FORMATS
+from etl.spec.model import Source, Spec
+from etl.spec.problems import Problems
+from etl.spec.yaml_file import KeyPath, read_yaml
+from etl.storage.filesystems import absolute, without_secrets
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadedSpec:
+    spec: Spec
+    folder: str
+    """Where its relative paths start."""
+    name: str
+    lines: Mapping[KeyPath, int]
+
+    def problems(self) -> Problems:
+        """For the faults that only show against the data."""
+        return Problems(self.name, self.lines)
+
+
+class _Unchecked(Feature):
+    """Stands in for a faulty feature, so that the rest of the spec can still be checked."""
+
+    def inputs(self, available: Sequence[str]) -> Any:
+        raise SpecError("the spec has faults")
+
+    def encoder(self, name: str, inputs: Any, assets: Any) -> Any:
+        raise SpecError("the spec has faults")
+
+
+def load_spec(
+    spec: Location | Mapping[str, Any], *, source: Location | None = None, output: Location | None = None
+) -> LoadedSpec:
+    """`source` and `output` replace the spec's own, and start at the working folder as a dict's paths do."""
+    lines: Mapping[KeyPath, int]
+    if isinstance(spec, Mapping):
+        content, lines, name, folder = spec, {}, "spec", absolute(".")
+    else:
+        name, folder = without_secrets(os.fspath(spec)), posixpath.dirname(absolute(spec))
+        content, lines = read_yaml(absolute(spec), name)
+    if not isinstance(content, Mapping):
+        raise SpecError(f"{name}:1: a spec has the keys `source`, `output` and `features`, and this file has no keys.")
+    content = dict(content)
+    if source is not None:
+        given = content.get("source")
+        content["source"] = {**(given if isinstance(given, Mapping) else {}), "path": absolute(source)}
+    if output is not None:
+        content["output"] = absolute(output)
+
+    problems = Problems(name, lines)
+    if isinstance(features := content.get("features"), Mapping):
+        content["features"] = {key: _feature(str(key), options, problems) for key, options in features.items()}
+    checked = problems.validate(Spec, content)
+    if isinstance(content.get("source"), Mapping):
+        _check_format(content["source"], problems)
+    if checked and checked.bucket and checked.bucket.feature not in checked.features:
+        wanted = checked.bucket.feature
+        problems.add(("bucket", "feature"), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
+    problems.check()
+    assert checked is not None
+    paths = {split: tuple(absolute(path, folder) for path in listed) for split, listed in checked.source.path.items()}
+    placed = {"source": checked.source.model_copy(update={"path": paths}), "output": absolute(checked.output, folder)}
+    return LoadedSpec(checked.model_copy(update=placed), folder, name, lines)
+
+
+def _feature(name: str, options: Any, problems: Problems) -> Feature:
+    path = ("features", name)
+    given = options.get("type") if isinstance(options, Mapping) else None
+    checked = None
+    if not name or name.startswith("__"):
+        problems.add(path, f"a feature cannot be named `{name}`: names that start with `__` are the build's own.")
+    elif given is None:
+        problems.add(path, f"feature `{name}` needs a `type`. {suggest('', FEATURES.names())}")
+    elif (kind := FEATURES.get(str(given))) is None:
+        problems.add((*path, "type"), f"unknown feature type `{given}`. {suggest(str(given), FEATURES.names())}")
+    else:
+        checked = problems.validate(kind, options, path, f" for type {given}")
+    return checked or _Unchecked(type=str(given))
+
+
+def _check_format(source: Mapping[str, Any], problems: Problems) -> None:
+    """Until the format is detected, a key passes if any format has it."""
+    given = source.get("format")
+    if given is not None and FORMATS.get(str(given)) is None:
+        problems.add(("source", "format"), f"unknown format `{given}`. {suggest(str(given), FORMATS.names())}")
+        return
+    if extra := [key for key in source if key not in Source.model_fields]:
+        kinds = [FORMATS.get(name) for name in ([str(given)] if given else FORMATS.names())]
+        known = [*Source.model_fields, *(key for kind in kinds if kind for key in kind.model_fields)]
+        for key in extra:
+            if key not in known:
+                problems.add(("source", key), f"unknown option `{key}` in `source`. {suggest(str(key), known)}")

@@ -1,0 +1,33 @@
+"""What a version holds: its rows by split, and every file that it needs."""
+
+from collections.abc import Iterator, Sequence
+
+from etl.storage.manifest import Manifest, Shard, shards_of
+from etl.storage.records import FileRef, Record
+from etl.storage.store import Store
+
+
+class SplitSize(Record):
+    rows: int
+    shards: int
+    size_bytes: int
+
+
+def all_shards(store: Store, manifest: Manifest) -> list[Shard]:
+    return [shard for segment in manifest.segments for shard in shards_of(store, segment)]
+
+
+def split_sizes(splits: Sequence[str], shards: Sequence[Shard]) -> dict[str, SplitSize]:
+    by_split = {split: [shard for shard in shards if shard.split == split] for split in splits}
+    return {
+        split: SplitSize(rows=sum(s.rows for s in own), shards=len(own), size_bytes=sum(s.size_bytes for s in own))
+        for split, own in by_split.items()
+    }
+
+
+def named_files(manifest: Manifest) -> Iterator[FileRef]:
+    """The files that the manifest names, but for shards. The fitted state and the shard lists name more."""
+    for segment in manifest.segments:
+        yield from (ref for ref in (manifest.fit, segment.fit, segment.inputs, segment.shard_list) if ref)
+        yield from segment.rejected
+        yield from (ref for refs in segment.summaries.values() for ref in refs)

@@ -1,0 +1,151 @@
+"""Compiled loops of the value table.
+
+A value is known by its length and one 64-bit word. Up to 8 bytes, the word is the value itself. A longer value's
+word is a hash, and a match is confirmed on the bytes, so two different values never share an id.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as typed_intrinsic
+
+from etl.compiled import compile_now
+
+# An intrinsic is called without its first parameter, which its declared type does not show.
+intrinsic: Any = typed_intrinsic
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW = np.uint64(0xFFFFFFFF)
+_HALF = np.uint64(32)
+_ONE = np.uint64(1)
+# How many values ahead a slot is fetched, to overlap the cache misses of a large table.
+_AHEAD = 16
+
+
+@intrinsic
+def _load(_: Any, data: Any, at: Any) -> Any:
+    """Eight bytes from any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        return builder.load(builder.bitcast(builder.gep(start, [arguments[1]]), ir.IntType(64).as_pointer()), align=1)
+
+    return types.uint64(data, types.int64), emit
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return types.void(array, types.uint64), emit
+
+
+@compile_now
+def _mix(word: np.uint64) -> np.uint64:
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+@compile_now
+def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's word and its hash. Splits by a column rest on this hash, so it must never change."""
+    words = np.empty(len(offsets) - 1, np.uint64)
+    hashes = np.empty(len(words), np.uint64)
+    for i in range(len(words)):
+        start, end = np.int64(offsets[i]), np.int64(offsets[i + 1])
+        word = np.uint64(0)
+        if end - start > 8:
+            for at in range(start, end - 8, 8):
+                word = _mix(word + _load(data, at) + _GOLDEN)
+            word += _load(data, end - 8)
+        elif end > start and start + 8 <= len(data):
+            word = _load(data, start) & (~np.uint64(0) >> np.uint64(64 - 8 * (end - start)))
+        else:
+            for at in range(start, end):
+                word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
+        words[i] = word
+        hashes[i] = _mix(word + np.uint64(end - start) * _GOLDEN)
+    return words, hashes
+
+
+@compile_now
+def number(
+    data: np.ndarray,
+    offsets: np.ndarray,
+    present: np.ndarray,
+    words: np.ndarray,
+    hashes: np.ndarray,
+    slots: np.ndarray,
+    heap: np.ndarray,
+    ends: np.ndarray,
+    size: int,
+    insert: bool,
+    first: int,
+    ids: np.ndarray,
+) -> tuple[int, int]:
+    """Give ids to the values from `first` on: 0 for a null, and -1 for a new value unless `insert`.
+
+    A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`.
+    Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
+    """
+    mask = np.uint64(len(slots) - 2)
+    for i in range(first, len(words)):
+        if i + _AHEAD < len(words):
+            _prefetch(slots, hashes[i + _AHEAD] & mask)
+        if not present[i]:
+            ids[i] = 0
+            continue
+        start = np.int64(offsets[i])
+        length = offsets[i + 1] - start
+        at = hashes[i] & mask
+        tag = slots[at + _ONE]
+        while tag != 0:
+            if slots[at] == words[i] and tag >> _HALF == np.uint64(length):
+                if length <= 8:
+                    break
+                # The words are equal, so the last eight bytes are if those before them are.
+                stored, differs = np.int64(ends[(tag & _LOW) - _ONE]), np.uint64(0)
+                for k in range(0, length - 8, 8):
+                    differs |= _load(heap, stored + k) ^ _load(data, start + k)
+                if differs == 0:
+                    break
+            at = (at + np.uint64(2)) & mask
+            tag = slots[at + _ONE]
+        if tag != 0:
+            ids[i] = tag & _LOW
+        elif not insert:
+            ids[i] = -1
+        else:
+            end = np.int64(ends[size])
+            if size + 1 == len(ends) or end + length > len(heap):
+                return i, size
+            for k in range(length):
+                heap[np.uint64(end + k)] = data[np.uint64(start + k)]
+            size += 1
+            ends[size] = end + length
+            slots[at] = words[i]
+            slots[at + _ONE] = np.uint64(length) << _HALF | np.uint64(size)
+            ids[i] = size
+    return len(words), size
+
+
+@compile_now
+def rehash(old: np.ndarray, slots: np.ndarray) -> None:
+    mask = np.uint64(len(slots) - 2)
+    for i in range(0, len(old), 2):
+        if old[i + 1] != 0:
+            at = _mix(old[i] + (old[i + 1] >> _HALF) * _GOLDEN) & mask
+            while slots[at + _ONE] != 0:
+                at = (at + np.uint64(2)) & mask
+            slots[at] = old[i]
+            slots[at + _ONE] = old[i + 1]

@@ -1,0 +1,28 @@
+"""How a vocabulary turns counts into ids."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+# In place of an id: the row is to be rejected.
+REFUSED = -1
+
+
+@dataclass(frozen=True)
+class VocabularyRule:
+    name: str
+    """What `Dataset.vocabulary` calls it: usually the source column."""
+    value_type: pa.DataType
+    """A type that `canonical` returns."""
+    first_id: int = 3
+    missing_id: int = 1
+    unknown_id: int = 2
+    min_count: int = 1
+    max_size: int | None = None
+    order: Literal["count", "value"] = "count"
+    """By falling count with ties by value, or by value alone."""
+    refusal: str = "unseen value"
+    """The reason for rejecting a row whose id is REFUSED."""
+    remedy: str = "Raise `min_count` or set `max_size`."
+    """What to advise when the vocabulary does not fit in memory."""

@@ -1,0 +1,120 @@
+"""A hash table that numbers and counts canonical values."""
+
+from types import ModuleType
+
+import numpy as np
+import pyarrow as pa
+
+from etl.compiled import kernel
+from etl.errors import BudgetError
+from etl.storage.arrays import to_numpy, validity
+from etl.vocabulary.values import as_bytes, from_bytes
+
+# The most that a value takes beside its own bytes: slots, an offset and a count, in the old arrays and the new
+# while the table doubles.
+ENTRY_BYTES = 132
+_HEAP_LIMIT = 2**31 - 1
+
+
+def table_bytes(entries: int, value_bytes: int) -> int:
+    """An upper bound on the memory of a table."""
+    return entries * ENTRY_BYTES + 3 * value_bytes
+
+
+def hashes_of(values: pa.Array) -> np.ndarray:
+    """A stable 64-bit hash of each canonical value; 0 for a null."""
+    return _kernels().digest(*as_bytes(values))[1] * validity(values)
+
+
+class ValueTable:
+    """Numbers values from 1 as they first appear. A null is 0."""
+
+    def __init__(self, value_type: pa.DataType, expected: int = 0) -> None:
+        self.value_type = value_type
+        self.size = 0
+        room = 1 << max(6, (expected - 1).bit_length())
+        self._slots = np.zeros(4 * room, np.uint64)
+        self._ends = np.zeros(room + 1, np.int32)
+        self._counts = np.zeros(room + 1, np.int64)
+        self._heap = np.empty(8 * room, np.uint8)
+
+    @property
+    def size_bytes(self) -> int:
+        return self._slots.nbytes + self._ends.nbytes + self._counts.nbytes + self._heap.nbytes
+
+    def add(self, values: pa.Array, weights: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """The values' ids, new ones included. Each adds its int64 weight to its count."""
+        ids = self._number(values, out, insert=True)
+        if weights is not None:
+            _tally(ids, weights, self._counts)
+        return ids
+
+    def find(self, values: pa.Array) -> np.ndarray:
+        """The values' ids; -1 for one that was never added."""
+        return self._number(values, None, insert=False)
+
+    def values(self) -> pa.Array:
+        """Entry n has id n + 1."""
+        return from_bytes(self._heap[: self._ends[self.size]], self._ends[: self.size + 1], self.value_type)
+
+    def counts(self) -> np.ndarray:
+        return self._counts[1 : self.size + 1]
+
+    def _number(self, values: pa.Array, out: np.ndarray | None, *, insert: bool) -> np.ndarray:
+        ids = np.empty(len(values), np.int32) if out is None else out
+        if values.null_count == len(values):
+            ids[:] = 0
+            return ids
+        present = validity(values)
+        if pa.types.is_dictionary(values.type):
+            known = self._number(values.dictionary, None, insert=insert)
+            _expand(to_numpy(values.indices), present, known, ids)
+            return ids
+        data, offsets = as_bytes(values)
+        words, hashes = _kernels().digest(data, offsets)
+        done = 0
+        while True:
+            done, self.size = _kernels().number(
+                data, offsets, present, words, hashes, self._slots, self._heap, self._ends, self.size, insert, done, ids
+            )
+            if done == len(values):
+                return ids
+            self._grow(int(offsets[done + 1] - offsets[done]))
+
+    def _grow(self, value_bytes: int) -> None:
+        if self.size + 1 == len(self._ends):
+            old, self._slots = self._slots, np.zeros(2 * len(self._slots), np.uint64)
+            _kernels().rehash(old, self._slots)
+            self._ends = _extended(self._ends, 2 * self.size + 1)
+            self._counts = _extended(self._counts, 2 * self.size + 1)
+        needed = int(self._ends[self.size]) + value_bytes
+        if needed > _HEAP_LIMIT:
+            raise BudgetError("A vocabulary's values pass 2 GiB. Raise `min_count` or set `max_size`.")
+        if needed > len(self._heap):
+            self._heap = _extended(self._heap, min(_HEAP_LIMIT, max(needed, 2 * len(self._heap))))
+
+
+def _kernels() -> ModuleType:
+    """Imported on use, since it loads numba."""
+    from etl.vocabulary import kernels
+
+    return kernels
+
+
+def _extended(array: np.ndarray, size: int) -> np.ndarray:
+    larger = np.zeros(size, array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+@kernel
+def _tally(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(ids)):
+        counts[np.uint32(ids[i])] += weights[i]
+
+
+@kernel
+def _expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np.ndarray) -> None:
+    """Ids for a dictionary array, from those of its dictionary."""
+    for i in range(len(indices)):
+        ids[i] = known[np.uint32(indices[i] * present[i])] * present[i]
