@@ -1,0 +1,33 @@
+"""Virtual environments for peers and oracles whose dependencies would clash with ours. They are kept under out/."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# As in infra/constraints.txt: where a CPU build of this release is on offer, pip then needs no CUDA libraries.
+TORCH = "torch==2.13.0"
+
+
+def environment(name, requirements):
+    """The Python of an environment with these requirements, which is made on first use."""
+    home = ROOT / "out" / "environments" / name
+    python, stamp = home / "bin" / "python", home / "requirements.txt"
+    wanted = "\n".join(requirements)
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with (home.parent / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (stamp.exists() and stamp.read_text() == wanted):
+            shutil.rmtree(home, ignore_errors=True)
+            _run([sys.executable, "-m", "venv", home])
+            _run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements])
+            stamp.write_text(wanted)
+    return python
+
+
+def _run(command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
