@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError, listed, suggest
-from etl.features.state import FittedState
+from etl.features.state import FittedState, VocabularyFile
 from etl.reader.batches import Batches
 from etl.reader.collate import collate
 from etl.storage.arrays import holds_nulls
@@ -121,18 +122,12 @@ class Dataset:
         """Values indexed by id, with None at the reserved ids. `column` may be left out if there is only one."""
         from etl.vocabulary.values import to_python
 
-        features = self.fitted_state.features
-        if feature not in features:
-            raise InputError(f"{self.store}: there is no feature `{feature}`. {suggest(feature, features)}")
-        files = {file.name: file for file in features[feature].vocabularies}
-        if not files:
-            raise InputError(f"{self.store}: feature `{feature}` has no vocabulary.")
-        if column is None and len(files) > 1:
-            raise InputError(f"{self.store}: feature `{feature}` has several columns. Name one: {listed(list(files))}.")
-        if column is not None and column not in files:
-            raise InputError(f"{self.store}: feature `{feature}` has no column `{column}`. {suggest(column, files)}")
-        file = next(iter(files.values())) if column is None else files[column]
+        file = self._vocabulary_file(feature, column)
         return [None] * file.first_id + to_python(file.read(self.store))
+
+    def frequencies(self, feature: str, column: str | None = None) -> np.ndarray:
+        """How often each value of `vocabulary` occurs in the training split, indexed by id. Reserved ids have 0."""
+        return self._vocabulary_file(feature, column).counts(self.store)
 
     def transform(
         self, rows: Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Table | pa.RecordBatch
@@ -167,6 +162,19 @@ class Dataset:
     @cached_property
     def _shards(self) -> list[Shard]:
         return all_shards(self.store, self.manifest)
+
+    def _vocabulary_file(self, feature: str, column: str | None) -> VocabularyFile:
+        features = self.fitted_state.features
+        if feature not in features:
+            raise InputError(f"{self.store}: there is no feature `{feature}`. {suggest(feature, features)}")
+        files = {file.name: file for file in features[feature].vocabularies}
+        if not files:
+            raise InputError(f"{self.store}: feature `{feature}` has no vocabulary.")
+        if column is None and len(files) > 1:
+            raise InputError(f"{self.store}: feature `{feature}` has several columns. Name one: {listed(list(files))}.")
+        if column is not None and column not in files:
+            raise InputError(f"{self.store}: feature `{feature}` has no column `{column}`. {suggest(column, files)}")
+        return next(iter(files.values())) if column is None else files[column]
 
     def _shards_of(self, split: str) -> list[Shard]:
         if split not in self.manifest.splits:

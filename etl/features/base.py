@@ -61,6 +61,8 @@ class Encoder(ABC):
     # values of a single one. The pipeline counts and numbers them, and `finish` gets int32 ids: a fixed-size list
     # for a struct, a list for a list.
     vocabularies: tuple[VocabularyRule, ...] = ()
+    # An input column that holds ids already. The source supplies their vocabulary, and `count_ids` its counts.
+    id_column: str | None = None
     # `prepare` returns a list a record, and each item becomes a row of its own.
     splits_records = False
     # `transform` leaves the feature out when its columns are absent, as labels are at inference.
@@ -94,6 +96,10 @@ class Encoder(ABC):
     def fit(self, summary: Summary) -> dict[str, Any]:
         """The state to encode with, as JSON data."""
         return {}
+
+    def count_ids(self, summary: Summary, size: int) -> np.ndarray:
+        """With an `id_column`: how often each of its `size` ids occurs in the summarized rows, as int64."""
+        raise NotImplementedError
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         """The columns to store. One has the feature's name."""

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from etl.errors import DatasetError
 from etl.features.base import Encoder, Fitted
 from etl.features.registry import FEATURES
+from etl.storage.arrays import to_numpy
 from etl.storage.records import FileRef, Record, get, schema_from_text, table_from_bytes, validated
 from etl.storage.store import Store
 
@@ -24,6 +26,11 @@ class VocabularyFile(FileRef):
 
     def read(self, store: Store) -> pa.Array:
         return table_from_bytes(get(store, self)).column("value").combine_chunks()
+
+    def counts(self, store: Store) -> np.ndarray:
+        """By id, with 0 at the reserved ones."""
+        counts = to_numpy(table_from_bytes(get(store, self)).column("count").combine_chunks())
+        return np.concatenate([np.zeros(self.first_id, np.int64), counts])
 
 
 class FeatureState(Record):

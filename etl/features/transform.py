@@ -30,6 +30,7 @@ class Transformer:
                 for rule, file in zip(encoder.vocabularies, state.features[encoder.name].vocabularies, strict=True)
             ]
             for encoder in self._encoders
+            if encoder.vocabularies
         }
 
     def __call__(self, rows: Row | Sequence[Row] | pa.Table | pa.RecordBatch) -> pa.RecordBatch:

@@ -13,6 +13,7 @@ from etl.features.state import FeatureState, FittedState
 from etl.pipeline.accounts import Books, total_books
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.commit import commit
+from etl.pipeline.derive import SetUp, set_up
 from etl.pipeline.finish import finish
 from etl.pipeline.fit import fit
 from etl.pipeline.job import Job, pending_store
@@ -21,6 +22,7 @@ from etl.pipeline.plan import describe_files, make_plan
 from etl.pipeline.prepare import prepare
 from etl.pipeline.result import BuildResult
 from etl.progress import Progress
+from etl.sources.derived import DerivingFormat
 from etl.spec.load import LoadedSpec
 from etl.storage.census import all_shards, named_files, split_sizes
 from etl.storage.manifest import Manifest
@@ -42,6 +44,7 @@ class Build:
         self._new_folders = absent_folders(self._store)
         self._seconds: dict[str, float] = {}
         self._staged = False
+        self._set_up: SetUp | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +54,7 @@ class Build:
             return
         if error is not None:
             self._cluster.stop_tasks()
+            self._release_source()
         try:
             remove_staging(self._store, self.id)
         except EtlError as failure:
@@ -77,7 +81,12 @@ class Build:
     def prepare(self) -> None:
         with self._timed("prepare"):
             self._job = self._start_job()
-            self._prepared = prepare(self._job, self._plan.units, self._cluster, self.progress)
+            units = self._plan.units
+            if isinstance(source := self._plan.format, DerivingFormat):
+                self._set_up = set_up(self._job, source, units, self._cluster, self.progress)
+                self._job, units = self._set_up.job, self._set_up.derived.units
+            self._prepared = prepare(self._job, units, self._cluster, self.progress)
+            self._release_source()
 
     def fit(self) -> None:
         with self._timed("fit"):
@@ -94,6 +103,7 @@ class Build:
             kept = books.accounts.kept - sum(late.accounts.rejected.values())
             stored = sum(shard.rows for shard in self._finished.shards)
             books = books._replace(accounts=books.accounts.model_copy(update={"kept": kept, "stored": stored}))
+            books = self._set_up.books_with(books) if self._set_up else books
             manifest = commit(self._job, self._plan, self._fit, self._finished, books, dict(self._seconds))
         return self._result(manifest, books)
 
@@ -116,6 +126,10 @@ class Build:
         job.remember(plan.encoders)
         return job
 
+    def _release_source(self) -> None:
+        if self._set_up and self._set_up.derived.release:
+            self._cluster.everywhere(self._set_up.derived.release)
+
     def _is_whole(self, manifest: Manifest) -> bool:
         """Whether every file of the version is still there. If not, building again restores them."""
         try:
@@ -129,6 +143,7 @@ class Build:
         splits = split_sizes(manifest.splits, all_shards(self._store, manifest))
         notes = [f"The split `{name}` has no rows." for name, size in splits.items() if not size.rows]
         if books is not None:
+            notes += self._set_up.derived.notes if self._set_up else ()
             for encoder in self._plan.encoders:
                 notes += encoder.notes(self._fit.features[encoder.name].fitted)
             if (parent := self._plan.parent) and parent.fit != manifest.fit:

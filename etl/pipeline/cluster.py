@@ -149,6 +149,13 @@ class Cluster:
                 client.unsubscribe_topic(topic)
         return [results[number] for number in range(len(tasks))]
 
+    def everywhere(self, tidy: Callable[[], None]) -> None:
+        """Call a function here and in every worker that can still be reached."""
+        if self._client is not None:
+            with suppress(Exception):
+                self._client.run(tidy, on_error="ignore")
+        tidy()
+
     def stop_tasks(self) -> None:
         """After a failure: see that no task is still writing. Dask cannot interrupt one, but its process can end."""
         if self._is_ours:

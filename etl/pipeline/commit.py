@@ -17,6 +17,7 @@ from etl.pipeline.finish import Finished
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.plan import Plan, resolved
+from etl.sources.derived import DerivingFormat
 from etl.sources.listing import list_files
 from etl.storage.filesystems import store_errors
 from etl.storage.manifest import Manifest, Segment, publish_manifest, read_manifest, with_shards
@@ -63,9 +64,8 @@ def commit(
 def _check_accounts(job: Job, books: Books) -> None:
     accounts = books.accounts
     balanced = accounts.read == accounts.kept + sum(accounts.filtered.values()) + sum(accounts.rejected.values())
-    if not balanced or (
-        accounts.stored != accounts.kept and not any(encoder.splits_records for encoder in job.encoders)
-    ):
+    one_to_one = not (isinstance(job.format, DerivingFormat) or any(encoder.splits_records for encoder in job.encoders))
+    if not balanced or (one_to_one and accounts.stored != accounts.kept):
         raise RuntimeError(f"the accounts do not balance: {accounts}")
 
 

@@ -1,5 +1,6 @@
 """What every task of a build is told."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -32,6 +33,8 @@ class Job:
     inputs: FileRef
     """The list of source files."""
     task_bytes: int
+    source_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
+    """What a set-up job staged for the source's columns of ids."""
 
     @cached_property
     def store(self) -> Store:

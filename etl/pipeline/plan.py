@@ -17,6 +17,7 @@ from etl.pipeline.cluster import Cluster
 from etl.pipeline.output import newest_manifest
 from etl.progress import Progress
 from etl.sources.base import Format, Probe
+from etl.sources.derived import DerivingFormat
 from etl.sources.listing import SourceFile, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
@@ -64,6 +65,7 @@ def make_plan(loaded: LoadedSpec, cluster: Cluster, progress: Progress) -> Plan:
     wanted = [name for encoder in encoders for name in encoder.inputs.names] + _split_column(spec, columns, problems)
     problems.check()
     _check_together(spec, encoders, problems)
+    _check_id_columns(source, encoders, problems)
     problems.check()
 
     units = cut_units(files, probes, min(encoder.unit_bytes for encoder in encoders))
@@ -179,6 +181,17 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
             )
         if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
             problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
+
+
+def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
+    given = source.id_columns if isinstance(source, DerivingFormat) else ()
+    for encoder in encoders:
+        if encoder.id_column is not None and encoder.id_column not in given:
+            problems.add(
+                ("features", encoder.name),
+                f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
+                "`type: copy` keeps them as they are.",
+            )
 
 
 def _length_varies(encoder: Encoder) -> bool:

@@ -37,7 +37,7 @@ def _load(_: Any, data: Any, at: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(_: Any, array: Any, at: Any) -> Any:
+def prefetch(_: Any, array: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
@@ -50,7 +50,7 @@ def _prefetch(_: Any, array: Any, at: Any) -> Any:
 
 
 @compile_now
-def _mix(word: np.uint64) -> np.uint64:
+def mix(word: np.uint64) -> np.uint64:
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
@@ -66,7 +66,7 @@ def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarra
         word = np.uint64(0)
         if end - start > 8:
             for at in range(start, end - 8, 8):
-                word = _mix(word + _load(data, at) + _GOLDEN)
+                word = mix(word + _load(data, at) + _GOLDEN)
             word += _load(data, end - 8)
         elif end > start and start + 8 <= len(data):
             word = _load(data, start) & (~np.uint64(0) >> np.uint64(64 - 8 * (end - start)))
@@ -74,7 +74,7 @@ def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarra
             for at in range(start, end):
                 word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
         words[i] = word
-        hashes[i] = _mix(word + np.uint64(end - start) * _GOLDEN)
+        hashes[i] = mix(word + np.uint64(end - start) * _GOLDEN)
     return words, hashes
 
 
@@ -101,7 +101,7 @@ def number(
     mask = np.uint64(len(slots) - 2)
     for i in range(first, len(words)):
         if i + _AHEAD < len(words):
-            _prefetch(slots, hashes[i + _AHEAD] & mask)
+            prefetch(slots, hashes[i + _AHEAD] & mask)
         if not present[i]:
             ids[i] = 0
             continue
@@ -144,7 +144,7 @@ def rehash(old: np.ndarray, slots: np.ndarray) -> None:
     mask = np.uint64(len(slots) - 2)
     for i in range(0, len(old), 2):
         if old[i + 1] != 0:
-            at = _mix(old[i] + (old[i + 1] >> _HALF) * _GOLDEN) & mask
+            at = mix(old[i] + (old[i + 1] >> _HALF) * _GOLDEN) & mask
             while slots[at + _ONE] != 0:
                 at = (at + np.uint64(2)) & mask
             slots[at] = old[i]
