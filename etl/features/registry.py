@@ -10,5 +10,6 @@ FEATURES: Registry[Feature] = Registry(
         "category": "etl.features.category:Category",
         "label": "etl.features.label:Label",
         "copy": "etl.features.copy:Copy",
+        "text": "etl.features.text:Text",
     },
 )

@@ -15,7 +15,9 @@ from etl.storage.arrays import to_arrow
 from etl.storage.manifest import Accounts
 from etl.storage.records import FileRef, put
 
-_SCHEMA = pa.schema({"file": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string()})
+_SCHEMA = pa.schema(
+    {"file": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string(), "unit": pa.string()}
+)
 _FILE_BYTES = 8 << 20
 
 
@@ -53,14 +55,15 @@ class Bookkeeper:
 
     def reject(self, origins: np.ndarray, reason: str, details: list[str] | str) -> None:
         numbers, positions = split_origins(origins)
+        positions, units = self._job.format.places(positions.astype(np.int64))
         distinct, inverse = np.unique(numbers, return_inverse=True)
         names = pa.array([self._file_name(number) for number in distinct.tolist()]).take(to_arrow(inverse))
         texts = pa.repeat(details, len(origins)) if isinstance(details, str) else pa.array(details, pa.string())
-        columns = [names, to_arrow(positions.astype(np.int64)), pa.repeat(reason, len(origins)), texts]
+        columns = [names, to_arrow(positions), pa.repeat(reason, len(origins)), texts, pa.array(units, pa.string())]
         self._held.append(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
         self._held_bytes += self._held[-1].nbytes
         self._rejected[reason] += len(origins)
-        place = f"{names[0]}, {self._job.format.position_unit} {positions[0]}"
+        place = f"{names[0]}, {units[0]} {positions[0]}"
         self._examples.setdefault(reason, f"{place}: {texts[0]}" if str(texts[0]) else place)
         if self._held_bytes >= _FILE_BYTES:
             self._flush()

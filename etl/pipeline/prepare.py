@@ -64,7 +64,12 @@ def _request(job: Job) -> Request:
         min(encoder.chunk_bytes for encoder in job.encoders),
         frozenset(field.name for field in job.schema if field.type == pa.string() and field.name not in plain),
         job.spec.source.storage_options,
+        would_read=partial(_would_read, job),
     )
+
+
+def _would_read(job: Job, name: str) -> bool:
+    return any(name in feature.inputs([*job.schema.names, name]) for feature in job.spec.features.values())
 
 
 class _UnitWork:

@@ -1,7 +1,7 @@
 """What a source format implements. The pipeline knows formats only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -42,6 +42,10 @@ class Request:
     dictionaries: frozenset[str] = frozenset()
     """String columns that may come as dictionary arrays."""
     storage_options: StorageOptions = field(default_factory=dict)
+    nested: frozenset[str] = frozenset()
+    """String columns in which an object or a list may come as JSON text."""
+    would_read: Callable[[str], bool] = lambda name: False
+    """Whether the spec would have read a column, had the probe found it. A format that samples must not lose one."""
 
     @property
     def chunk_rows(self) -> int:
@@ -80,6 +84,10 @@ class Format(Options, ABC):
     def select(self, files: list[SourceFile], storage_options: StorageOptions) -> list[SourceFile]:
         """The files that hold records. A format whose layout has splits may assign them here."""
         return files
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """Positions as a user is told them: numbers, and what each counts."""
+        return positions, [self.position_unit] * len(positions)
 
     @abstractmethod
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:

@@ -8,5 +8,6 @@ FORMATS: Registry[Format] = Registry(
     "etl.sources",
     {
         "parquet": "etl.sources.parquet:Parquet",
+        "json": "etl.sources.json:Json",
     },
 )

@@ -1,0 +1,193 @@
+"""Text files as UTF-8, whatever their compression and byte order mark, and as lines from any byte on."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.sources.base import Part
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options
+
+# A line's position is its number, from 1. Far into a file that is cut by bytes, learning the number would take
+# reading all that comes before, so there it is the line's offset, with this bit set.
+BY_OFFSET = 1 << 39
+NUMBERED_BYTES = 8 << 20
+LONGEST_RECORD_BYTES = 256 << 20
+
+_CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
+_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_HEAD_BYTES, _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 4 << 10, 64 << 10, 4 << 20
+_USUAL_COMPRESSION = 4
+
+
+class Lines(NamedTuple):
+    texts: list[bytes]
+    """Without their line feeds."""
+    offsets: np.ndarray
+    positions: np.ndarray
+
+
+def line_places(positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """For `Format.places`."""
+    return positions & (BY_OFFSET - 1), np.where(positions & BY_OFFSET, "byte", "line").tolist()
+
+
+def text_start(head: bytes) -> str:
+    """What can be made of a file's first bytes, for telling its format."""
+    if codec := _codec_of(head):
+        stream, head = pa.CompressedInputStream(pa.BufferReader(head), codec), b""
+        with suppress(OSError, pa.ArrowException):  # the stream is cut off
+            while len(head) < _HEAD_BYTES and (more := stream.read(64)):
+                head += more
+    return head[:_HEAD_BYTES].decode(_encoding_of(head) or "utf-8-sig", "replace")
+
+
+def suffix_of(file: SourceFile) -> str:
+    """The extension of its name, less that of its compression."""
+    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", file.uri.lower())
+    return name.rpartition("/")[2].rpartition(".")[2]
+
+
+class TextFile:
+    def __init__(self, file: SourceFile, options: Options) -> None:
+        self.file, self._options = file, options
+        head = _Ranges(file, options, 0).read(_HEAD_BYTES)
+        self._codec = _codec_of(head)
+        if self._codec:
+            head = next(self._decompressed(_HEAD_BYTES), b"")
+        self._encoding = _encoding_of(head)
+        self.head = head.decode(self._encoding or "utf-8-sig", "replace")
+        self._bare_returns = "\r" in self.head[:-1] and "\n" not in self.head
+        self._skip = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
+
+    def parts(self, part_bytes: int | None) -> list[Part]:
+        """Byte ranges. There is one for the whole file if it cannot be cut, or without `part_bytes`."""
+        size = self.file.size_bytes
+        if not self.head:
+            return []
+        if not (self.can_be_cut and part_bytes):
+            return [Part(0, size, size * (_USUAL_COMPRESSION if self._codec else 1))]
+        count = -(-size // part_bytes)
+        cuts = [size * i // count for i in range(count + 1)]
+        return [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
+
+    def blocks(self, block_bytes: int, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """The text from an offset to the end, fetched as it is asked for, and sparingly beyond `stop`."""
+        if self.can_be_cut:
+            yield from self._plain(block_bytes, max(start, self._skip), stop)
+            return
+        decoder = codecs.getincrementaldecoder(self._encoding)() if self._encoding else None
+        skip = self._skip
+        try:
+            for block in self._decompressed(block_bytes) if self._codec else self._plain(block_bytes, 0, None):
+                block, skip = decoder.decode(block).encode() if decoder else block[skip:], 0
+                yield block.replace(b"\r", b"\n") if self._bare_returns else block
+            if decoder:
+                decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self.file}: the file starts as {error.encoding} but has {error.reason}.") from None
+
+    def lines(
+        self, block_bytes: int, start: int = 0, stop: int | None = None, *, numbered: bool = True
+    ) -> Iterator[Lines]:
+        """The lines that begin at `start` or later, to the end of the file. `stop` is as for `blocks`.
+
+        Unless `numbered`, nothing before `start` is read, and the positions mean nothing.
+        """
+        offset, number = self._skip if self.can_be_cut else 0, 1
+        if start >= NUMBERED_BYTES or (start > offset and not numbered):
+            offset = start - 1
+        elif start > offset:
+            while offset < start - 1:
+                passed = _Ranges(self.file, self._options, offset).read(min(start - 1 - offset, _LARGEST_READ_BYTES))
+                offset, number = offset + len(passed), number + passed.count(b"\n")
+        for texts in self._split(self.blocks(block_bytes, offset, stop)):
+            ends = offset + np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
+            offsets, positions = np.concatenate([[offset], ends[:-1]]), np.arange(number, number + len(texts))
+            if self.can_be_cut:
+                positions = np.where(offsets < NUMBERED_BYTES, positions, offsets | BY_OFFSET)
+            offset, number = int(ends[-1]), number + len(texts)
+            first = int(offsets.searchsorted(start))
+            if first < len(texts):
+                yield Lines(texts[first:], offsets[first:], positions[first:])
+
+    def lines_within(self, block_bytes: int, start: int, stop: int, *, numbered: bool = True) -> Iterator[Lines]:
+        """The lines that begin in a range that `parts` gave."""
+        for lines in self.lines(block_bytes, start, stop, numbered=numbered):
+            count = int(lines.offsets.searchsorted(stop)) if self.can_be_cut else len(lines.texts)
+            if count:
+                yield Lines(lines.texts[:count], lines.offsets[:count], lines.positions[:count])
+            if count < len(lines.texts):
+                return
+
+    def _split(self, blocks: Iterator[bytes]) -> Iterator[list[bytes]]:
+        unended: list[bytes] = []
+        for block in blocks:
+            *texts, rest = block.split(b"\n")
+            if texts:
+                texts[0], unended = b"".join([*unended, texts[0]]), []
+                yield texts
+            unended.append(rest)
+            if sum(map(len, unended)) > LONGEST_RECORD_BYTES:
+                raise InputError(f"{self.file}: a line is longer than {LONGEST_RECORD_BYTES >> 20} MiB.")
+        if last := b"".join(unended):
+            yield [last]
+
+    def _plain(self, block_bytes: int, start: int, stop: int | None) -> Iterator[bytes]:
+        source, largest = _Ranges(self.file, self._options, start), min(block_bytes, _LARGEST_READ_BYTES)
+        size = min(_FIRST_READ_BYTES, largest)
+        while block := source.read(size):
+            yield block
+            start += len(block)
+            # Past `stop` only a line's end is missing, so reads start small again.
+            size = min(4 * size, largest, largest if stop is None else abs(stop - start) + _HEAD_BYTES)
+
+    def _decompressed(self, block_bytes: int) -> Iterator[bytes]:
+        source = _Ranges(self.file, self._options, 0, read_ahead=True)
+        size = min(_FIRST_READ_BYTES, block_bytes)
+        try:
+            with pa.CompressedInputStream(pa.PythonFile(source, "r"), self._codec) as stream:
+                while block := stream.read(size):
+                    yield block
+                    size = min(4 * size, block_bytes, _LARGEST_READ_BYTES)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise InputError(f"{self.file}: the {self._codec} stream is damaged or cut off ({error}).") from None
+
+
+class _Ranges(io.RawIOBase):
+    """A file read forwards by range requests. Reading ahead, each is as large as all before it, up to a limit."""
+
+    def __init__(self, file: SourceFile, options: Options, start: int, *, read_ahead: bool = False) -> None:
+        self._file, self._options, self._fetched, self._read_ahead = file, options, start, read_ahead
+        self._held = io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        if data := self._held.read(size):
+            return data
+        wanted = max(size, min(self._fetched, _LARGEST_READ_BYTES)) if self._read_ahead else size
+        try:
+            data = self._file.read(self._fetched, self._fetched + wanted, self._options)
+        except FileNotFoundError:
+            raise InputError(f"{self._file}: the file was removed during the build.") from None
+        if len(data) < min(wanted, self._file.size_bytes - self._fetched):
+            raise InputError(f"{self._file}: the file changed during the build. Build again once it is complete.")
+        self._fetched += len(data)
+        self._held = io.BytesIO(data)
+        return self._held.read(size)
+
+
+def _codec_of(head: bytes) -> str | None:
+    return next((codec for codec, magic in _CODECS.items() if re.match(magic, head)), None)
+
+
+def _encoding_of(head: bytes) -> str | None:
+    return next((encoding for mark, encoding in _ENCODINGS.items() if head.startswith(mark)), None)

@@ -1,0 +1,187 @@
+"""Finding a tokenizer's files, in a folder or on the Hugging Face Hub, and choosing what a dataset keeps of them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from etl.errors import require
+from etl.options import OptionError
+from etl.storage.filesystems import absolute, open_filesystem, protocol_of, store_errors, without_secrets
+from etl.text.tokenizer import SENTENCEPIECE, SPECIAL, TOKENIZER
+
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "tool_use.jinja"
+
+# A file of the tokenizer by name, or None if it has no such file.
+Fetch = Callable[[str], bytes | None]
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(json|model)")
+_MODELS = (SENTENCEPIECE, "spiece.model", "sentencepiece.model")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def tokenizer_files(name: str, revision: str | None, folder: str, *, templates: bool) -> dict[str, bytes]:
+    """`name` is a file, a folder or a model on the Hub, tried in that order."""
+    place = absolute(name, folder)
+    filesystem, path = open_filesystem(place)
+    with store_errors(place):
+        is_file, is_folder = filesystem.isfile(path), filesystem.isdir(path)
+    fetch: Fetch
+    if is_file or is_folder:
+        if revision is not None:
+            raise OptionError("revision", f"`revision` is for a model on the Hub, and `{name}` is a path.")
+        home, _, own = place.rpartition("/") if is_file else (place, "", "")
+        # Files beside a tokenizer are its own only if it has its usual name.
+        alone = is_file and own not in (TOKENIZER, *_MODELS)
+        fetch = cache(lambda file: None if alone else _read(f"{home}/{file}"))
+        model = _read(place) if is_file else _first(fetch, TOKENIZER, *_MODELS)
+    elif _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name):
+        fetch = _from_hub(name, revision)
+        model = _first(fetch, TOKENIZER, *_MODELS)
+    else:
+        raise OptionError("tokenizer", f"there is no file or folder {without_secrets(place)}.")
+    if model is None:
+        raise OptionError(
+            "tokenizer",
+            f"`{name}` has no tokenizer.json and no SentencePiece model. For a vocab.json of characters, "
+            "use `tokenizer: characters` and `vocabulary: FILE`.",
+        )
+    config = _object(fetch("tokenizer_config.json"), "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        config = _object(fetch("special_tokens_map.json"), "special_tokens_map.json") | config
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    special = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+    files = {SPECIAL: json.dumps(special, sort_keys=True).encode()}
+    if model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+        files[TOKENIZER] = _with_added_tokens(model.removeprefix(b"\xef\xbb\xbf"), config)
+    else:
+        files[SENTENCEPIECE] = model
+    return files | (_templates(fetch, config) if templates else {})
+
+
+def read_file(key: str, name: str, folder: str) -> str:
+    """The text of the file that an option names."""
+    place = absolute(name, folder)
+    data = _read(place)
+    if data is None:
+        raise OptionError(key, f"there is no file {without_secrets(place)}.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise OptionError(key, f"{without_secrets(place)} is not UTF-8.") from None
+
+
+def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str) -> bytes:
+    """Tokens with their ids, from a list, a mapping, or a file: JSON, or a token a line with or without its id."""
+    content: Any = given
+    if isinstance(given, str):
+        text = read_file("vocabulary", given, folder)
+        if given.lower().endswith(".json"):
+            try:
+                content = json.loads(text)
+            except ValueError as error:
+                raise OptionError("vocabulary", f"{given} is not valid JSON: {error}.") from None
+        else:
+            content = text.replace("\r\n", "\n").rstrip("\n").split("\n")
+            pairs = [re.fullmatch(r"(.+?)[ \t]+(\d+)[ \t]*", line) for line in content]
+            if all(pairs):
+                content = [(pair[1], int(pair[2])) for pair in pairs if pair]
+    if isinstance(content, Mapping):
+        entries = list(content.items())
+    else:
+        listed = content if isinstance(content, list | tuple) else [None]
+        entries = [entry if isinstance(entry, tuple) else (entry, number) for number, entry in enumerate(listed)]
+    if not entries or not all(type(token) is str and type(n) is int and 0 <= n < 1 << 24 for token, n in entries):
+        raise OptionError("vocabulary", "expected a list of tokens, or a mapping from tokens to ids from 0.")
+    seen: set[str | int] = set()
+    for entry in (entry for pair in entries for entry in pair):
+        if entry in seen:
+            raise OptionError("vocabulary", f"it has the {'id' if type(entry) is int else 'token'} {entry!r} twice.")
+        seen.add(entry)
+    return json.dumps(dict(entries)).encode()
+
+
+def _read(place: str) -> bytes | None:
+    filesystem, path = open_filesystem(place)
+    if protocol_of(place) == "file" and not Path(path).is_file():
+        return None
+    try:
+        with store_errors(place):
+            return filesystem.cat_file(path)
+    except FileNotFoundError:
+        return None
+
+
+def _first(fetch: Fetch, *names: str) -> bytes | None:
+    return next((data for data in map(fetch, names) if data is not None), None)
+
+
+def _from_hub(name: str, revision: str | None) -> Fetch:
+    hub = require("huggingface_hub", "text")
+    errors = require("huggingface_hub.errors", "text")
+    download = partial(hub.hf_hub_download, name)
+    reached = False
+
+    def fetch(file: str) -> bytes | None:
+        nonlocal revision, reached
+        try:
+            path = Path(download(file, revision=revision))
+        except Exception as error:  # the client's errors share no narrower base class across its releases
+            # Offline, a file that the model lacks cannot be told from one that is not cached.
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and (reached or not unreachable):
+                return None
+            cause = " ".join(str(error).split())
+            raise OptionError(
+                "tokenizer", f"`{name}` is no file or folder, and the Hugging Face Hub did not give it: {cause}"
+            ) from None
+        # The rest must come from the same commit, and with a commit's hash the cache answers without a request.
+        if not reached and re.fullmatch(r"[0-9a-f]{40}", path.parent.name):
+            revision = path.parent.name
+        reached = True
+        return path.read_bytes()
+
+    return fetch
+
+
+def _object(data: bytes | None, name: str) -> dict[str, Any]:
+    try:
+        content = json.loads(data or b"{}")
+    except ValueError as error:
+        raise OptionError("tokenizer", f"its {name} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise OptionError("tokenizer", f"its {name} does not hold a JSON object.")
+    return content
+
+
+def _with_added_tokens(definition: bytes, config: Mapping[str, Any]) -> bytes:
+    """transformers adds the tokens that only tokenizer_config.json lists."""
+    content = _object(definition, TOKENIZER)
+    if "model" not in content:
+        raise OptionError(
+            "tokenizer", "the file is not a tokenizer.json. A vocab.json of characters goes under `vocabulary`."
+        )
+    known = {token["content"] for token in content.get("added_tokens", ())}
+    more = [
+        {"id": int(number), "content": token["content"], **{flag: bool(token.get(flag)) for flag in _FLAGS}}
+        for number, token in config.get("added_tokens_decoder", {}).items()
+        if token["content"] not in known
+    ]
+    if not more:
+        return definition
+    added = sorted([*content.get("added_tokens", ()), *more], key=lambda token: token["id"])
+    return json.dumps(content | {"added_tokens": added}).encode()
+
+
+def _templates(fetch: Fetch, config: Mapping[str, Any]) -> dict[str, bytes]:
+    if (own := fetch(TEMPLATE)) is not None:
+        found = {TEMPLATE: own, TOOL_TEMPLATE: fetch(f"additional_chat_templates/{TOOL_TEMPLATE}")}
+        return {name: data for name, data in found.items() if data is not None}
+    listed = config.get("chat_template") or []
+    named = {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
+    return {
+        file: named[key].encode() for key, file in (("default", TEMPLATE), ("tool_use", TOOL_TEMPLATE)) if key in named
+    }

@@ -1,0 +1,58 @@
+"""Many token sequences as flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from etl.storage.arrays import to_arrow
+
+
+@dataclass(frozen=True)
+class Sequences:
+    ids: np.ndarray
+    lengths: np.ndarray
+    trained: np.ndarray | None = None
+    """For each token, whether the loss covers it. None where it covers all."""
+
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray]) -> Self:
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        return cls(np.concatenate(arrays) if arrays else np.zeros(0, np.int64), lengths)
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def counts(self, flags: np.ndarray) -> np.ndarray:
+        """How many tokens of each sequence are flagged."""
+        return np.diff(np.flatnonzero(flags).searchsorted(np.cumsum(self.lengths)), prepend=0)
+
+    def cut(self, starts: np.ndarray, lengths: np.ndarray) -> "Sequences":
+        """Stretches of the flat arrays, as sequences."""
+        picks = ranges(starts, lengths)
+        return Sequences(self.ids[picks], lengths, None if self.trained is None else self.trained[picks])
+
+    def framed(self, token: int, chosen: np.ndarray, *, front: bool) -> "Sequences":
+        """With a token before or after the chosen sequences. One at the end is trained if its neighbour is."""
+        places = (self.starts if front else np.cumsum(self.lengths))[chosen]
+        trained = self.trained
+        if trained is not None:
+            trained = np.insert(trained, places, False if front else np.append(trained, False)[places - 1])
+        return Sequences(np.insert(self.ids, places, token), self.lengths + chosen, trained)
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, joined."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def as_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(to_arrow(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)), items)
+
+
+def id_dtype(size: int) -> np.dtype:
+    """The narrowest type for ids below `size`."""
+    return np.dtype(np.uint8 if size <= 1 << 8 else np.uint16 if size <= 1 << 16 else np.uint32)

@@ -1,0 +1,225 @@
+"""One interface to both lines of Hugging Face tokenizers, to SentencePiece, and to a given list of characters."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from etl.errors import require
+from etl.options import OptionError
+from etl.text.sequences import Sequences
+
+# The names under which a dataset keeps a tokenizer's files.
+TOKENIZER, SENTENCEPIECE, VOCABULARY, SPECIAL = "tokenizer.json", "tokenizer.model", "vocab.json", "special_tokens.json"
+
+_USUAL_TOKENS = {
+    "bos_token": ("<s>", "<bos>", "<sos>", "[BOS]", "<sos/eos>"),
+    "eos_token": ("</s>", "<eos>", "[EOS]", "<sos/eos>"),
+    "pad_token": ("<pad>", "[PAD]", "<blank>", "<blk>"),
+    "unk_token": ("<unk>", "[UNK]"),
+}
+_SPACES = (" ", "<space>", "▁", "|")
+# Byte-level vocabularies spell each byte with a printable character.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer(ABC):
+    special: dict[str, str]
+    """Tokens by the names that templates know, such as `eos_token`."""
+    # What the tokenizer itself puts around a text.
+    prefix: Sequence[int] = ()
+    suffix: Sequence[int] = ()
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> Sequences:
+        """With nothing added."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def token_id(self, token: str) -> int | None: ...
+
+    @property
+    @abstractmethod
+    def tokens(self) -> list[str | None]:
+        """By id."""
+
+    @property
+    def markers(self) -> list[str]:
+        """The tokens that are cut out of a text before the rest is tokenized."""
+        return []
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
+
+    def special_id(self, name: str) -> int | None:
+        return self.token_id(self.special[name]) if name in self.special else None
+
+    def spellings(self) -> list[bytes]:
+        """By id, the text that a token most likely stands for. Whoever relies on it must check it."""
+        return [_spelling(token or "") for token in self.tokens]
+
+
+class HuggingFace(Tokenizer):
+    def __init__(self, definition: str, special: dict[str, str]) -> None:
+        library = require("tokenizers", "text")
+        try:
+            inner = library.Tokenizer.from_str(definition)
+            # Padding, truncation and dropout are a trainer's settings, which a file may have been saved with.
+            if getattr(inner.model, "dropout", None) or re.search(r'"dropout":\s*0?\.\d*[1-9]', definition):
+                inner = library.Tokenizer.from_str(re.sub(r'"dropout":\s*0?\.\d+', '"dropout":null', definition))
+            self._compiled = hasattr(inner, "compile")
+            if self._compiled:
+                inner.padding = inner.truncation = None
+                inner = inner.compile()
+            else:
+                inner.no_padding()
+                inner.no_truncation()
+        except Exception as error:  # the 0.2x line raises nothing narrower
+            raise OptionError("tokenizer", f"tokenizers {library.__version__} cannot load it: {error}") from None
+        self._inner, self.special = inner, special
+        self._byte_level = bool(re.search(r'"type":\s*"ByteLevel"|"byte_level":\s*true', definition))
+        bare, framed = (inner.encode("a", add_special_tokens=added).ids for added in (False, True))
+        at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        self.prefix, self.suffix = framed[:at], framed[at + len(bare) :]
+
+    def encode(self, texts: list[str]) -> Sequences:
+        if self._compiled:
+            # One at a time: a batch would start a pool of threads in each worker.
+            encode = self._inner.encode
+            return Sequences.of([np.from_dlpack(encode(text, add_special_tokens=False).ids_dlpack) for text in texts])
+        return _joined([each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)])
+
+    def decode(self, ids: list[int]) -> str:
+        return self._inner.decode(ids, skip_special_tokens=False)
+
+    def token_id(self, token: str) -> int | None:
+        return self._inner.token_to_id(token)
+
+    @cached_property
+    def tokens(self) -> list[str | None]:
+        return _by_id(self._inner.get_vocab())
+
+    @property
+    def markers(self) -> list[str]:
+        return list(self._added.values())
+
+    def spellings(self) -> list[bytes]:
+        if self._byte_level:
+            spelled = [(token or "").translate(_BYTE_OF).encode("latin-1", "replace") for token in self.tokens]
+        else:
+            spelled = super().spellings()
+        for number, token in self._added.items():
+            spelled[number] = token.encode()
+        return spelled
+
+    @cached_property
+    def _added(self) -> dict[int, str]:
+        added = self._inner.added_tokens if self._compiled else self._inner.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items()}
+
+
+class SentencePiece(Tokenizer):
+    def __init__(self, model: bytes, special: dict[str, str]) -> None:
+        library = require("sentencepiece", "text")
+        try:
+            self._inner = inner = library.SentencePieceProcessor(model_proto=model)
+        except RuntimeError:
+            raise OptionError("tokenizer", "the file is neither a tokenizer.json nor a SentencePiece model.") from None
+        own = {"bos": inner.bos_id(), "eos": inner.eos_id(), "pad": inner.pad_id(), "unk": inner.unk_id()}
+        self.special = {f"{name}_token": inner.id_to_piece(n) for name, n in own.items() if n >= 0} | special
+
+    def encode(self, texts: list[str]) -> Sequences:
+        return _joined([self._inner.encode(text) for text in texts])
+
+    def decode(self, ids: list[int]) -> str:
+        inner = self._inner
+        text = b"".join(_spelling(inner.id_to_piece(number)) for number in ids)
+        return text.decode(errors="replace").removeprefix(" ")
+
+    def token_id(self, token: str) -> int | None:
+        number = self._inner.piece_to_id(token)
+        return number if self._inner.id_to_piece(number) == token else None
+
+    @cached_property
+    def tokens(self) -> list[str | None]:
+        return self._inner.id_to_piece(list(range(self._inner.get_piece_size())))
+
+
+class Characters(Tokenizer):
+    """A character that the vocabulary lacks becomes its unknown token, or -1 if it has none."""
+
+    def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
+        self._ids = vocabulary
+        usual = {name: [token for token in tokens if token in vocabulary] for name, tokens in _USUAL_TOKENS.items()}
+        self.special = {name: tokens[0] for name, tokens in usual.items() if tokens} | special
+        self._space = next((token for token in _SPACES if token in vocabulary), None)
+        single = {ord(token): number for token, number in vocabulary.items() if len(token) == 1}
+        if self._space:
+            single[ord(" ")] = vocabulary[self._space]
+        unknown = self.special_id("unk_token")
+        self._table = np.full(max(single, default=0) + 2, -1 if unknown is None else unknown, np.int64)
+        self._table[list(single)] = list(single.values())
+
+    def encode(self, texts: list[str]) -> Sequences:
+        points = code_points(texts)
+        return Sequences(self._table.take(points.ids, mode="clip"), points.lengths)
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(" " if self.tokens[n] == self._space else self.tokens[n] or "" for n in ids)
+
+    def token_id(self, token: str) -> int | None:
+        return self._ids.get(token)
+
+    @cached_property
+    def tokens(self) -> list[str | None]:
+        return _by_id(self._ids)
+
+
+def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> Tokenizer | None:
+    """The tokenizer among a feature's assets. `special` names tokens in place of its own."""
+    named = json.loads(assets.get(SPECIAL, b"{}")) | dict(special)
+    tokenizer: Tokenizer
+    if TOKENIZER in assets:
+        tokenizer = HuggingFace(assets[TOKENIZER].decode(), named)
+    elif SENTENCEPIECE in assets:
+        tokenizer = SentencePiece(assets[SENTENCEPIECE], named)
+    elif VOCABULARY in assets:
+        tokenizer = Characters(json.loads(assets[VOCABULARY]), named)
+    else:
+        return None
+    for name, token in special.items():
+        if tokenizer.token_id(token) is None:
+            raise OptionError("special_tokens", f"`{name}` is `{token}`, which is not in the vocabulary.")
+    return tokenizer
+
+
+def code_points(texts: list[str]) -> Sequences:
+    points = np.frombuffer("".join(texts).encode("utf-32-le"), "<i4")
+    return Sequences(points, np.fromiter(map(len, texts), np.int64, len(texts)))
+
+
+def _joined(lists: list[Any]) -> Sequences:
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    return Sequences(np.fromiter(chain.from_iterable(lists), np.int64, int(lengths.sum())), lengths)
+
+
+def _by_id(vocabulary: Mapping[str, int]) -> list[str | None]:
+    tokens: list[str | None] = [None] * (max(vocabulary.values()) + 1)
+    for token, number in vocabulary.items():
+        tokens[number] = token
+    return tokens
+
+
+def _spelling(token: str) -> bytes:
+    match = _BYTE_TOKEN.fullmatch(token)
+    return bytes.fromhex(match[1]) if match else token.replace("▁", " ").encode()
