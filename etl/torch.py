@@ -34,6 +34,9 @@ class Loader(Batches):
     It is not a `DataLoader`, because accelerate would shard one a second time.
     """
 
+    # Lightning reads this from whatever has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         uri: "str | os.PathLike[str] | Dataset",

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from http.server import HTTPServer
-from pathlib import Path
 
 import tests.loopback  # noqa: F401
 from etl.storage.store import Store
+from tests.environments import ROOT
 
 BUCKET = "etl-tests"
-REPOSITORY = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,10 @@ def fresh_root(kind, endpoint):
 
 
 @contextmanager
-def serving(module, *arguments):
+def serving(module, *arguments, niceness=0):
     """Run a module that prints a port and lives as long as its standard input. Yields its address."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    command = ["nice", f"-n{niceness}", sys.executable, "-m", module, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"
         finally:

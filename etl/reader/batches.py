@@ -13,6 +13,7 @@ from etl.reader.arguments import whole
 from etl.reader.catalog import Catalog
 from etl.reader.collate import batch_keys, gather, length_key
 from etl.reader.fetch import Fetch, Fetcher, Source
+from etl.reader.order import window_blocks
 from etl.reader.ranks import agreed_manifest, find_ranks
 from etl.reader.sizing import Sizing
 from etl.reader.state import Identity, State, parse_state
@@ -23,9 +24,6 @@ from etl.reader.windows import Windows
 from etl.storage.filesystems import Options
 from etl.storage.manifest import read_manifest
 from etl.storage.store import Store
-
-# Every bucket keeps a window open, so several buckets get smaller ones.
-_WINDOW_BLOCKS, _BUCKETED_WINDOW_BLOCKS = 8, 4
 
 
 class Batch(dict[str, Any]):
@@ -130,13 +128,18 @@ class Batches:
         return self._step
 
     @property
+    def steps_left(self) -> int:
+        """Batches still to come in this epoch."""
+        return self._start.step + len(self._steps(self._start)) - self._step
+
+    @property
     def stats(self) -> Stats:
         return self._source.stats
 
     def __len__(self) -> int:
-        """The steps of the whole epoch, those before a resume included."""
+        """The steps of a whole epoch. A resume does not shorten it, as trainers ask once and keep the answer."""
         self._ranks.check_current()
-        return self._start.step + len(self._steps(self._start))
+        return len(self._steps(self._epoch_start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. After a pass that was left early, the next begins where that one began."""
@@ -157,7 +160,7 @@ class Batches:
                 made = next(ahead)
                 batch = finish.deliver(made.prepared)
                 consumed[made.step.bucket] = made.step.stop
-                self._step, self._consumed = number, consumed
+                self._start, self._step, self._consumed = start, number, consumed
                 if number == last:
                     self._end_epoch(start)
                 now = time.perf_counter()
@@ -179,7 +182,7 @@ class Batches:
         chosen = self._epoch_start(int(epoch), start.shuffle, start.seed)
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
-            chosen = chosen.model_copy(update={"step": len(self._steps(chosen)), "consumed": self._catalog.bucket_rows})
+            chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
         self._move(chosen)
 
     def state_dict(self) -> dict[str, Any]:
@@ -221,7 +224,7 @@ class Batches:
         catalog, columns, source = self._catalog, self._columns, self._source
         ragged = [column for column in columns if column.layout == "ragged"]
         with closing(Fetcher(catalog, source)) as fetcher:
-            windows = Windows(catalog, columns, start, steps, self._ranks, fetcher, source.options.ahead_bytes)
+            windows = Windows(catalog, columns, start, steps, self._ranks, fetcher)
             row_bytes = [
                 sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
             ]
@@ -287,7 +290,7 @@ class Batches:
             shuffle=bool(shuffle),
             seed=seed,
             lanes=self._lanes,
-            window_blocks=_WINDOW_BLOCKS if buckets == 1 else _BUCKETED_WINDOW_BLOCKS,
+            window_blocks=window_blocks(self._catalog.buckets),
             step=0,
             consumed=(0,) * buckets,
             between_epochs=between,
@@ -303,4 +306,4 @@ class Batches:
     def _place(self, start: State) -> None:
         """Make `start` the beginning of the next pass."""
         self._start, self._step, self._resumed = start, start.step, False
-        self._consumed: Sequence[int] = start.consumed
+        self._consumed = list(start.consumed)

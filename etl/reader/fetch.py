@@ -37,8 +37,8 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
 class Fetch:
     """How blocks are fetched. Nothing here changes a batch."""
 
-    # Read this far ahead of the blocks in use.
-    ahead_bytes: int = 64 << 20
+    # Read this far ahead of the blocks in use. The default is 64 MiB for a bucket and 16 MiB for a disk.
+    ahead_bytes: int | None = None
     # Requests in flight. The default is 16 for a bucket and 4 for a disk.
     concurrency: int | None = None
     # Give up on a request after this long, retries included.
@@ -48,14 +48,12 @@ class Fetch:
     cache_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        whole("ahead_bytes", self.ahead_bytes, least=0)
         seconds("timeout_s", self.timeout_s)
-        if self.concurrency is not None:
-            whole("concurrency", self.concurrency)
+        for name in ("ahead_bytes", "concurrency", "cache_bytes"):
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name))
         if (self.cache_dir is None) != (self.cache_bytes is None):
             raise InputError("A disk cache needs both `cache_dir` and `cache_bytes`, its size limit.")
-        if self.cache_bytes is not None:
-            whole("cache_bytes", self.cache_bytes)
 
 
 class Source:
@@ -78,6 +76,7 @@ class Fetcher:
         self._source = source
         self._timeout_s = source.options.timeout_s
         self._workers = Workers(source.options.concurrency or (4 if self._store.is_local else 16))
+        self.ahead_bytes = source.options.ahead_bytes or (16 << 20 if self._store.is_local else 64 << 20)
         self._lock = threading.Lock()
         self._loading: dict[str, Future[np.ndarray]] = {}
         # Its own generator: drawing from the global one would disturb a seeded trainer.

@@ -3,7 +3,9 @@
 It depends on the manifest and on `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +35,14 @@ class Window:
     blocks: tuple[Block, ...]
     # The place of its first block among the bucket's permuted blocks.
     first: int
+    # An estimate that needs no footer.
+    size_bytes: int
 
-    @property
-    def size_bytes(self) -> int:
-        """An estimate that needs no footer."""
-        return sum(block.shard.size_bytes * block.rows // block.shard.rows for block in self.blocks)
+
+def window_blocks(buckets: Sequence[Bucket]) -> int:
+    """Rows of one segment are shuffled already, so a window grows only to mix segments. Each bucket keeps one open."""
+    segments = max(len(bucket.segment_blocks) for bucket in buckets)
+    return min(max(4, 2 * segments), 32 if len(buckets) == 1 else 8)
 
 
 class Lanes:
@@ -53,6 +58,7 @@ class Lanes:
         rows[self._shard_ends - 1] = [Block(shard, shard.blocks - 1).rows for shard in bucket.shards]
         self._blocks = self._permute() if order.shuffle else np.arange(len(rows))
         self._ends = np.cumsum(rows[self._blocks])
+        self._permutation = lru_cache(2)(partial(shuffle.permutation, key=shuffle.derive(self._key, shuffle.WINDOW)))
 
     def rows(self, lane: int) -> int:
         return self._start(lane + 1) - self._start(lane)
@@ -63,12 +69,14 @@ class Lanes:
         head, here, tail = self._ends.searchsorted([start, start + row, stop - 1], side="right").tolist()
         first = here - (here - head) % self._order.window_blocks
         last = min(first + self._order.window_blocks - 1, tail)
+        blocks = tuple(self._block(place) for place in range(first, last + 1))
         return Window(
             lane=lane,
             start=max(self._before(first), start) - start,
             stop=min(self._before(last + 1), stop) - start,
-            blocks=tuple(self._block(place) for place in range(first, last + 1)),
+            blocks=blocks,
             first=first,
+            size_bytes=sum(block.shard.size_bytes * block.rows // block.shard.rows for block in blocks),
         )
 
     def picks(self, window: Window) -> np.ndarray:
@@ -77,8 +85,12 @@ class Lanes:
         start, stop = window.start - origin, window.stop - origin
         if not self._order.shuffle:
             return np.arange(start, stop)
-        picks = shuffle.permutation(stop - start, shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first))
-        total = sum(block.rows for block in window.blocks)
+        # Sorting afresh would cost a tenth of the reader's time on narrow rows. Windows hold different rows, so those
+        # of one size can share the epoch's permutation, each starting at a place of its own.
+        turn = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % (stop - start)
+        shared = self._permutation(stop - start)
+        picks = np.concatenate([shared[turn:], shared[:turn]])
+        total = self._before(window.first + len(window.blocks)) - self._before(window.first)
         if stop - start == total:
             return picks
         # A block that lanes share is dealt out at random, or a small dataset would give a rank the same rows forever.

@@ -90,7 +90,9 @@ class Ahead(Generic[T]):
                 raise self._error or StopIteration
             item, size = self._ready.popleft()
             self._ready_bytes -= size
-            self._changed.notify()
+            # Waking the thread for every batch would have it compete with the caller for the GIL at every step.
+            if self._has_room(0.5):
+                self._changed.notify()
         return item
 
     def close(self) -> None:
@@ -110,7 +112,7 @@ class Ahead(Generic[T]):
                     self._ready.append(entry)
                     self._ready_bytes += entry[1]
                     self._changed.notify()
-                    self._changed.wait_for(self._has_room)
+                    self._changed.wait_for(lambda: self._has_room(1))
                     if self._closed:
                         break
         except BaseException as error:  # raised again in the caller's thread
@@ -121,8 +123,9 @@ class Ahead(Generic[T]):
                 self._ended = True
                 self._changed.notify()
 
-    def _has_room(self) -> bool:
-        return len(self._ready) < 2 or (len(self._ready) < _READY_ITEMS and self._ready_bytes < _READY_BYTES)
+    def _has_room(self, share: float) -> bool:
+        count = len(self._ready)
+        return count < 2 or (count < _READY_ITEMS * share and self._ready_bytes < _READY_BYTES * share)
 
 
 def _start(name: str, work: Callable[[], None], stop: Callable[[], None]) -> None:

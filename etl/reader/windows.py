@@ -37,7 +37,7 @@ class _Lane:
 
 
 class Windows:
-    """Holds one open window for each lane and bucket that the rank reads, and about `ahead_bytes` more."""
+    """Holds one open window for each lane and bucket that the rank reads, and about `Fetch.ahead_bytes` more."""
 
     def __init__(
         self,
@@ -47,7 +47,6 @@ class Windows:
         steps: Steps,
         ranks: Ranks,
         fetcher: Fetcher,
-        ahead_bytes: int,
     ) -> None:
         self._store = catalog.store
         self._columns = columns
@@ -55,7 +54,7 @@ class Windows:
         self._steps = steps
         self._ranks = ranks
         self._fetcher = fetcher
-        self._room_bytes = ahead_bytes
+        self._room_bytes = fetcher.ahead_bytes
         self._orders = {
             number: Lanes(bucket, number, state)
             for number, bucket in enumerate(catalog.buckets)
