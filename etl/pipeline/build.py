@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Self
@@ -63,13 +63,13 @@ class Build:
             with suppress(OSError):
                 folder.rmdir()
 
+    @classmethod
+    def stages(cls) -> list[tuple[str, Callable[["Build"], BuildResult | None]]]:
+        """Run them in order, until one returns the result."""
+        return [(stage.__name__, stage) for stage in (cls.plan, cls.prepare, cls.fit, cls.finish, cls.commit)]  # type: ignore[misc]
+
     def run(self) -> BuildResult:
-        if (result := self.plan()) is not None:
-            return result
-        self.prepare()
-        self.fit()
-        self.finish()
-        return self.commit()
+        return next(result for _, stage in self.stages() if (result := stage(self)) is not None)
 
     def plan(self) -> BuildResult | None:
         with self._timed("plan"):

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.errors import BudgetError
+from etl.errors import BudgetError, InputError
 from etl.features.state import VocabularyFile
 from etl.options import format_size
 from etl.pipeline.cluster import Cluster
@@ -185,6 +185,10 @@ def _rank(job: Job, slot: int, files: list[FileRef]) -> VocabularyFile:
             kept = [joined.take(pc.select_k_unstable(joined, rule.max_size, by_count))]
     joined = pa.concat_batches(kept)
     ranked = joined.take(pc.sort_indices(joined, by_count if rule.order == "count" else by_count[1:]))
+    try:
+        ranked.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise InputError(f"Column `{rule.name}` holds a value that is not valid {rule.value_type}: {error}.") from None
     ref = put(job.pending, "fitted/vocabulary", ".arrow", table_to_bytes(ranked))
     return VocabularyFile(**dict(ref), name=rule.name, first_id=rule.first_id, values=ranked.num_rows)
 

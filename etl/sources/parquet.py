@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from etl.errors import InputError
 from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
+from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options, protocol_of
 
 _MAGIC = b"PAR1"
@@ -115,7 +116,10 @@ def _check_indices(rows: pa.RecordBatch) -> None:
     """Dictionary indices come straight from the file, and compiled code will follow them."""
     for column in rows.columns:
         if pa.types.is_dictionary(column.type):
-            column.validate(full=True)
+            indices = to_numpy(column.indices, f"u{column.type.index_type.byte_width}")
+            # What lies under a null is undefined, so this quick look can only clear a column.
+            if indices.max(initial=0) >= len(column.dictionary):
+                column.validate(full=True)
 
 
 @contextmanager

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+FLIGHTS := docs/examples/flights
+
+# The runs of `make etl` are recorded here, and not in a Prefect profile that you use for other work.
+export PREFECT_HOME ?= $(CURDIR)/out/prefect
+
+.DEFAULT_GOAL := help
+.PHONY: help etl test lint check bench clean
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-7s %s\n", $$1, $$2}' Makefile
+
+$(READY): pyproject.toml infra/constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c infra/constraints.txt -e ".[all,dev]"
+	@touch $@
+
+etl: $(READY) ## Build SPEC=... as a Prefect flow (flags in ARGS=...); with no SPEC, build real flights and train on them
+ifdef SPEC
+	$(BIN)/python -m etl.flows "$(SPEC)" $(ARGS)
+else
+	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/flights
+	$(BIN)/python -m etl.flows $(FLIGHTS)/flights.yaml $(ARGS)
+	$(BIN)/python $(FLIGHTS)/train.py out/flights
+endif
+
+test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(READY) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test ## Run the linters and the tests
+
+bench: $(READY) ## Run the clicks job beside DuckDB and Polars, or the benchmarks named in ARGS=... (ARGS=--list)
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+clean: ## Remove .venv and out/
+	rm -rf .venv out

@@ -1,0 +1,44 @@
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etl.pipeline.merge import Merge
+from etl.pipeline.runs import Stager, staged_rows, write_sorted
+from etl.pipeline.sizes import fixed_bytes, variable_bytes
+from etl.storage.store import Store
+
+
+@given(st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=60), min_size=1, max_size=5), st.data())
+def test_a_merge_from_any_row_is_a_stable_sort(words, data):
+    """So few distinct words make ties common, across pieces and across runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = SimpleNamespace(staging=Store(folder), task_bytes=256 * data.draw(st.integers(1, 400)))
+        runs, everything = [], []
+        for own in words:
+            names = ["x" * word + str(len(everything) + i) for i, word in enumerate(own)]
+            everything += zip(own, names, strict=True)
+            stager = Stager(job)
+            stager.add(staged_rows({"name": pa.array(names)}, np.array(own, np.uint64)))
+            runs.append(stager.flush())
+        expected = [name for _, name in sorted(everything, key=lambda pair: pair[0])]
+        if data.draw(st.booleans()):
+            runs[:2] = [
+                write_sorted(job, Merge(job, runs[:2], 0, lambda _, rows: rows).pieces(sum(map(len, words[:2]))))
+            ]
+        at = data.draw(st.integers(0, len(expected) - 1))
+        merge = Merge(job, runs, at, lambda _, rows: rows)
+        while at < len(expected):
+            count = data.draw(st.integers(1, len(expected) - at))
+            assert merge.take(count)["name"].to_pylist() == expected[at : at + count]
+            at += count
+
+
+def test_row_sizes_of_nested_and_sliced_arrays():
+    array = pa.array([{"a": ["skipped"], "b": 0}, {"a": ["xy", "z"], "b": 1}, None, {"a": [], "b": 2}]).slice(1)
+    assert fixed_bytes([array.type, pa.list_(pa.float32(), 3), pa.bool_()]) == 4 + 8 + 12 + 1
+    assert variable_bytes([array]).tolist() == [2 * 4 + 3, 0, 0]
+    assert variable_bytes([pa.array([1.0])]) is None
