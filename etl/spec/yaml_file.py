@@ -1,12 +1,14 @@
 """Reading a spec file into plain data, with the line of every key."""
 
 import codecs
+from contextlib import suppress
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq, TaggedScalar
 from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.scalarbool import ScalarBoolean
 
 from etl.errors import SpecError
@@ -20,10 +22,21 @@ _MOST_VALUES = 1_000_000
 
 
 class _Constructor(RoundTripConstructor):
-    """Dates stay text: in a spec, 2024-01-01 is a folder or a column."""
+    """Scalars keep their spelling: in a spec, 2024-01-01 or 007 may well be a folder or a column."""
+
+
+def _number(_: _Constructor, node: ScalarNode) -> Any:
+    """A number only if it reads back the same. Where an option is a number, pydantic parses the text."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            if str(kind(node.value)) == node.value:
+                return kind(node.value)
+    return node.value
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _number)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _number)
 
 
 def read_yaml(uri: str, name: str) -> tuple[Any, dict[KeyPath, int]]:

@@ -43,8 +43,7 @@ def test_sizes(text, size):
 
 def test_the_default_workers_follow_cores_and_memory(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(budget, "_cgroup_values", {"cpu.max": ["max 100000", "650000 100000"]}.get)
-    monkeypatch.setattr(budget, "_cgroup_values", lambda name, known=budget._cgroup_values: known(name) or [])
+    monkeypatch.setattr(budget, "_cgroup_values", lambda name: ["max 100000", "650000 100000"] * (name == "cpu.max"))
     assert [budget.local_budget(None, memory).workers for memory in ("64GiB", "2GiB", "600MiB")] == [7, 4, 1]
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "3")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "400")

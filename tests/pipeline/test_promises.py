@@ -3,8 +3,10 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 
 import etl
+from etl.pipeline import restage
 from etl.progress import LineProgress
 from tests.tables import ROW, build, build_cramped, shard_bytes, spec_for, stored, write
 
@@ -68,14 +70,15 @@ def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
 
 
 @pytest.mark.parametrize("bucket", [{}, {"bucket": {"feature": "items", "count": 5}}], ids=["plain", "bucketed"])
-def test_same_bytes_when_every_step_has_to_spill(mixed, client, tmp_path, bucket):
+def test_same_bytes_when_every_step_has_to_spill(mixed, client, tmp_path, monkeypatch, bucket):
     # A short vocabulary, since a task this small could not hold the whole one.
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
     roomy = build(client, tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
     steps = []
+    monkeypatch.setattr(restage, "_MOST_RUNS", 2)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
-    cramped = build_cramped(client, spec, 400_000, LineProgress(steps.append))
-    assert any(step.startswith("finish: merge runs") for step in steps)
+    cramped = build_cramped(client, spec, 3_000_000, LineProgress(steps.append))
+    assert sum(step.startswith("finish: merge runs") and " of " not in step for step in steps) > 1
     assert len(cramped.manifest.segments[0].summaries["counts/sparse/code"]) > 1
     assert shard_bytes(cramped) == shard_bytes(roomy)
     assert cramped.manifest.accounts == roomy.manifest.accounts
@@ -153,8 +156,6 @@ def test_the_order_is_pinned_and_follows_the_seed_but_not_the_folder(client, tmp
         return stored(build(client, tmp_path / folder, ROW, {"row": range(8)}, seed=seed))["row"].to_pylist()
 
     def plain_key(seed, row):
-        import xxhash
-
         word = (xxhash.xxh3_64_intdigest(b"part-0.parquet", seed) + (row + 1) * 0x9E3779B97F4A7C15) % 2**64
         word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64

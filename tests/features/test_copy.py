@@ -1,0 +1,43 @@
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+
+from tests.tables import ROW, build, rejected, stored
+
+
+def test_each_kind_of_column_arrives_in_its_natural_form(client, tmp_path):
+    columns = {
+        "row": [0, 1],
+        "text": ["<b>é</b>", None],
+        "real": pa.array([1.5, None], pa.float32()),
+        "holed": [2**60 + 1, None],
+        "when": [datetime(2020, 1, 2), None],
+        "items": [[1, 2], None],
+        "a": pa.array([1, 2], pa.int8()),
+        "b": pa.array([3, 4], pa.int8()),
+    }
+    features = {name: {"type": "copy", "column": name} for name in list(columns)[:-2]}
+    data = build(client, tmp_path, features | {"pair": {"type": "copy", "columns": ["b", "a"]}}, columns)
+    [batch] = data.batches(batch_size=2)
+    first = int(batch["row"].argmin())
+    found = {key: [values[first], values[1 - first]] for key, values in batch.items()}
+    expected = {
+        "row": [0, 1],
+        "text": ["<b>é</b>", None],
+        "real": [1.5, np.nan],
+        "holed": [2**60 + 1, None],
+        "when": [np.datetime64("2020-01-02", "us"), np.datetime64("NaT", "us")],
+        "items": [[1, 2], [0, 0]],
+        "items_length": [2, 0],
+        "pair": [[3, 1], [4, 2]],
+    }
+    np.testing.assert_equal(found, expected)
+    assert (batch["real"].dtype, batch["pair"].dtype) == (np.float32, np.int8)
+
+
+def test_text_that_is_not_utf8_is_rejected_in_the_build_and_not_in_the_trainer(client, tmp_path):
+    text = pa.array([b"fine", b"\xff\xfe", b"too"]).view(pa.string())
+    data = build(client, tmp_path, ROW | {"text": {"type": "copy", "column": "text"}}, {"row": [0, 1, 2], "text": text})
+    assert stored(data, by="row")["text"].to_pylist() == ["fine", "too"]
+    assert [(row["row"], row["reason"]) for row in rejected(data)] == [(1, "invalid value")]

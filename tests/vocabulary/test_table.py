@@ -1,0 +1,62 @@
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etl.vocabulary import kernels
+from etl.vocabulary.table import ValueTable, hashes_of
+from etl.vocabulary.values import as_bytes
+
+MASK, GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15
+# Zero bytes and lengths around a word's are where values could be confused.
+VALUES = st.none() | st.lists(st.sampled_from(b"\0a"), max_size=19).map(bytes) | st.binary(max_size=40)
+
+
+def mix(word):
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & MASK
+    return word ^ word >> 31
+
+
+def chained(value):
+    word = 0
+    for at in range(0, len(value) - 8, 8):
+        word = mix(word + int.from_bytes(value[at : at + 8], "little") + GOLDEN & MASK)
+    return word
+
+
+def plain_hash(value):
+    return mix(chained(value) + int.from_bytes(value[-8:], "little") + len(value) * GOLDEN & MASK)
+
+
+@given(st.lists(st.lists(VALUES, max_size=120), min_size=1, max_size=3))
+def test_the_table_numbers_and_counts_like_a_dict(batches):
+    table, ids, counts = ValueTable(pa.binary()), {None: 0}, Counter()
+    for batch in batches:
+        array = pa.array([b"sliced off", *batch], pa.binary()).slice(1)
+        assert table.find(array).tolist() == [ids.get(value, -1) for value in batch]
+        found = table.add(array, np.ones(len(batch), np.int64))
+        assert found.tolist() == [ids.setdefault(value, len(ids)) for value in batch]
+        assert hashes_of(array).tolist() == [0 if value is None else plain_hash(value) for value in batch]
+        counts.update(value for value in batch if value is not None)
+    assert list(zip(table.values().to_pylist(), table.counts(), strict=True)) == list(counts.items())
+
+
+def test_two_values_with_the_same_hash_get_different_ids():
+    first, start = b"AAAAAAAA" + bytes(8), b"BBBBBBBB"
+    second = start + (chained(first) - chained(start + bytes(8)) & MASK).to_bytes(8, "little")
+    values = pa.array([first, second, first, second])
+    words, hashes = kernels.digest(*as_bytes(values))
+    assert len(set(words)) == len(set(hashes)) == 1
+    assert ValueTable(pa.binary()).add(values).tolist() == [1, 2, 1, 2]
+
+
+def test_a_table_grows_through_many_doublings():
+    values = np.random.default_rng(0).integers(0, 100_000, 300_000)
+    table = ValueTable(pa.int64())
+    ids = table.add(pa.array(values), np.ones(len(values), np.int64))
+    assert (table.values().to_numpy()[ids - 1] == values).all()
+    assert (table.counts() == np.bincount(values)[table.values().to_numpy()]).all()
+    assert table.size == len(np.unique(values))
