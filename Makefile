@@ -7,10 +7,10 @@ FLIGHTS := docs/examples/flights
 export PREFECT_HOME ?= $(CURDIR)/out/prefect
 
 .DEFAULT_GOAL := help
-.PHONY: help etl test lint check bench clean
+.PHONY: help etl test test-install lint check bench clean
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-7s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
 
 $(READY): pyproject.toml infra/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
@@ -29,6 +29,9 @@ endif
 
 test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-install: $(READY) ## Install the last commit as a wheel and from git, and build with each
+	$(BIN)/python -m tests.installs
 
 lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

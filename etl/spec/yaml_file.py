@@ -58,6 +58,8 @@ def read_yaml(uri: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     lines: dict[KeyPath, int] = {}
     try:
         return _plain(parser.load(text), (), lines, name), lines
+    except SpecError:
+        raise
     except MarkedYAMLError as error:
         raise SpecError(_syntax_message(error, name, text)) from None
     except (YAMLError, RecursionError, ValueError) as error:

@@ -24,7 +24,7 @@ def test_ids_go_by_falling_count_then_by_value(client, tmp_path):
     assert data.vocabulary("c", "n") == [*RESERVED, 7, 2, 10]
     assert data.vocabulary("c", "s") == [*RESERVED, "é", "", "b"]
     assert data.features["c"].cardinalities == [6, 6, 6]
-    with pytest.raises(etl.InputError, match="has several columns. Name one: `n`, `s`, `d`"):
+    with pytest.raises(etl.InputError, match=r"has several columns. Name one: `n`, `s`, `d`"):
         data.vocabulary("c")
 
 
@@ -49,7 +49,7 @@ def test_transform_takes_a_value_in_any_of_its_forms(client, tmp_path):
         "flag": [4],
     }
     assert data.transform([])["int"].shape == (0,)
-    with pytest.raises(etl.InputError, match="none of the dataset's columns, only `Text`. Did you mean `text`"):
+    with pytest.raises(etl.InputError, match=r"none of the dataset's columns, only `Text`. Did you mean `text`"):
         data.transform({"Text": "7"})
 
 

@@ -95,7 +95,6 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
     assert len(paths) > 50
     for path in paths:
         found, expected = read(path), pq.ParquetFile(path).read()
-        # As bytes of text, so that NaN equals NaN and no date is too far off for Python.
-        show = {"preview_cols": expected.num_columns}
-        expected = expected.cast(found.schema).combine_chunks()
-        assert found.equals(expected) or found.combine_chunks().to_string(**show) == expected.to_string(**show), path
+        for ours, theirs in zip(found.columns, expected.columns, strict=True):
+            # The texts are for NaN, which equals nothing.
+            assert ours.equals(theirs) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path
