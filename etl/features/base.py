@@ -72,6 +72,8 @@ class Encoder(ABC):
     # Decoded source bytes in a unit, and in a chunk handed to `prepare`. Lower them where a byte is costly.
     unit_bytes = 128 << 20
     chunk_bytes = 16 << 20
+    # About the most rows in a unit, where a row is costly however few its bytes, as one that names a file is.
+    unit_rows: int | None = None
 
     def __init__(self, name: str, inputs: pa.Schema) -> None:
         self.name = name

@@ -1,7 +1,8 @@
 """Where features note what became of each record of a chunk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Ledger:
     def __init__(self, size: int, *, filters: bool = True) -> None:
         self.kept = np.ones(size, np.bool_)
         self.filters = filters
+        # By feature, what a `LoadingEncoder` has loaded for these records already.
+        self.loaded: Mapping[str, Sequence[Any]] = {}
         self.rejections: list[Rejection] = []
         self.filtered: dict[str, int] = {}
         self._amounts: list[tuple[str, np.ndarray]] = []

@@ -11,5 +11,6 @@ FEATURES: Registry[Feature] = Registry(
         "label": "etl.features.label:Label",
         "copy": "etl.features.copy:Copy",
         "text": "etl.features.text:Text",
+        "audio": "etl.features.audio:Audio",
     },
 )

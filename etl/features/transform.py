@@ -1,5 +1,6 @@
 """Encoding raw rows with a fitted state, exactly as the build encoded its own."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -91,7 +92,11 @@ def _columns(rows: Any) -> tuple[Mapping[str, Any], int]:
     if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
         raise InputError(f"transform takes a dict, a list of dicts or an Arrow table, not {type(rows).__name__}.")
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names}, len(rows)
+    return {name: [_plain(row.get(name)) for row in rows] for name in names}, len(rows)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if hasattr(value, "__fspath__") else value
 
 
 def _convert(encoder: Encoder, field: pa.Field, given: Any, count: int) -> tuple[pa.Array, list[int]]:
@@ -113,6 +118,9 @@ def _convert(encoder: Encoder, field: pa.Field, given: Any, count: int) -> tuple
             ) from None
         parts.append(part)
         misfits += [row] * len(misfit)
+    if len({part.type for part in parts}) > 1:
+        kinds = listed(sorted({str(part.type) for part in parts}))
+        raise InputError(f"Column `{field.name}` mixes {kinds}. Give every row the same kind of value.")
     return pa.concat_arrays(parts), misfits
 
 

@@ -17,10 +17,12 @@ from etl.pipeline.derive import SetUp, set_up
 from etl.pipeline.finish import finish
 from etl.pipeline.fit import fit
 from etl.pipeline.job import Job, pending_store
+from etl.pipeline.linked import links_unchanged
 from etl.pipeline.output import absent_folders, remove_staging
 from etl.pipeline.plan import describe_files, make_plan
 from etl.pipeline.prepare import prepare
 from etl.pipeline.result import BuildResult
+from etl.pipeline.tolerance import check_rejected
 from etl.progress import Progress
 from etl.sources.derived import DerivingFormat
 from etl.spec.load import LoadedSpec
@@ -76,6 +78,8 @@ class Build:
             self._plan = make_plan(self._loaded, self._cluster, self.progress)
             parent = self._plan.parent
             current = parent is not None and parent.fingerprint == self._plan.fingerprint and self._is_whole(parent)
+            if parent and current:
+                current = links_unchanged(self._plan.spec, parent, self._cluster, self.progress)
         return self._result(parent, None) if parent and current else None
 
     def prepare(self) -> None:
@@ -87,6 +91,8 @@ class Build:
                 self._job, units = self._set_up.job, self._set_up.derived.units
             self._prepared = prepare(self._job, units, self._cluster, self.progress)
             self._release_source()
+            books = self._set_up.books if self._set_up else self._prepared.books
+            check_rejected(self._plan.spec.max_rejected, books)
 
     def fit(self) -> None:
         with self._timed("fit"):
@@ -104,7 +110,9 @@ class Build:
             stored = sum(shard.rows for shard in self._finished.shards)
             books = books._replace(accounts=books.accounts.model_copy(update={"kept": kept, "stored": stored}))
             books = self._set_up.books_with(books) if self._set_up else books
-            manifest = commit(self._job, self._plan, self._fit, self._finished, books, dict(self._seconds))
+            check_rejected(self._plan.spec.max_rejected, books)
+            linked, seconds = self._prepared.linked, dict(self._seconds)
+            manifest = commit(self._job, self._plan, self._fit, self._finished, books, linked, seconds)
         return self._result(manifest, books)
 
     def _start_job(self) -> Job:

@@ -21,12 +21,18 @@ from etl.sources.derived import DerivingFormat
 from etl.sources.listing import list_files
 from etl.storage.filesystems import store_errors
 from etl.storage.manifest import Manifest, Segment, publish_manifest, read_manifest, with_shards
-from etl.storage.records import put, schema_to_text
+from etl.storage.records import FileRef, put, schema_to_text
 from etl.version import VERSION
 
 
 def commit(
-    job: Job, plan: Plan, fit: Fit, finished: Finished, books: Books, stage_seconds: dict[str, float]
+    job: Job,
+    plan: Plan,
+    fit: Fit,
+    finished: Finished,
+    books: Books,
+    linked: tuple[FileRef, ...],
+    stage_seconds: dict[str, float],
 ) -> Manifest:
     _check_accounts(job, books)
     _check_source_unchanged(plan)
@@ -35,7 +41,12 @@ def commit(
     with ThreadPoolExecutor(1 if job.store.is_local else 16) as pool:
         list(pool.map(partial(_move, job), job.pending.files()))
     segment = Segment(
-        accounts=books.accounts, fit=fitted, inputs=job.inputs, rejected=books.rejected, summaries=fit.summaries
+        accounts=books.accounts,
+        fit=fitted,
+        inputs=job.inputs,
+        linked=linked,
+        rejected=books.rejected,
+        summaries=fit.summaries,
     )
     manifest = Manifest(
         version=plan.parent.version + 1 if plan.parent else 1,
@@ -56,7 +67,7 @@ def commit(
     if publish_manifest(job.store, manifest):
         return manifest
     winner = read_manifest(job.store, manifest.version)
-    if winner.fingerprint != manifest.fingerprint:
+    if winner.fingerprint != manifest.fingerprint or winner.segments[-1].linked != linked:
         raise EtlError(f"{job.store}: another build published version {winner.version} meanwhile. Build again.")
     return winner
 
@@ -76,7 +87,7 @@ def _check_source_unchanged(plan: Plan) -> None:
         file.uri: (file.size_bytes, file.stamp)
         for file in list_files(source.path, source.storage_options, plan.spec.output)
     }
-    for file in plan.files:
+    for file in (each for own in plan.files for each in (own, *own.companions)):
         if now.get(file.uri) != (file.size_bytes, file.stamp):
             raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
 

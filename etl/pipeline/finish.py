@@ -21,6 +21,7 @@ from etl.pipeline.runs import Run, total
 from etl.pipeline.sizes import fixed_bytes
 from etl.progress import Progress
 from etl.storage.arrays import holds_nulls
+from etl.storage.codecs import is_ragged
 from etl.storage.columns import Column, allowing_nulls
 from etl.storage.manifest import Shard
 from etl.storage.shard import write_shard
@@ -102,7 +103,7 @@ def _write_shards(
 ) -> tuple[list[Shard], set[str]]:
     """The shards, and the columns in which they hold nulls."""
     merge = Merge(job, runs, cuts[0].start, Finisher(job, fit, runs))
-    lists = [field.name for field in schema if pa.types.is_list(field.type)]
+    lists = [field.name for field in schema if is_ragged(field.type)]
     with_nulls: set[str] = set()
 
     def blocks(cut: _Cut, drained: threading.Event) -> Iterator[pa.RecordBatch]:

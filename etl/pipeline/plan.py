@@ -68,7 +68,8 @@ def make_plan(loaded: LoadedSpec, cluster: Cluster, progress: Progress) -> Plan:
     _check_id_columns(source, encoders, problems)
     problems.check()
 
-    units = cut_units(files, probes, min(encoder.unit_bytes for encoder in encoders))
+    unit_rows = min((encoder.unit_rows for encoder in encoders if encoder.unit_rows), default=None)
+    units = cut_units(files, probes, min(encoder.unit_bytes for encoder in encoders), unit_rows)
     if not units:
         raise InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
     splits = (*(spec.split.fractions if spec.split else ()), *(file.split for file in files))
@@ -101,7 +102,8 @@ def resolved(spec: Spec, source: Format) -> dict[str, object]:
 
 
 def describe_files(files: Sequence[SourceFile]) -> list[dict[str, object]]:
-    return [vars(file) | {"uri": str(file)} for file in files]
+    described = [vars(file) | {"uri": str(file), "companions": describe_files(file.companions)} for file in files]
+    return [{key: value for key, value in file.items() if value != []} for file in described]
 
 
 def _format(loaded: LoadedSpec, files: list[SourceFile]) -> Format:

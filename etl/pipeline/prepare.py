@@ -1,6 +1,6 @@
 """The prepare stage: read each unit once, do the work that needs no statistics, and stage the rows as sorted runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from etl.pipeline.cluster import Cluster, report
 from etl.pipeline.counts import dictionary_of
 from etl.pipeline.job import Job
 from etl.pipeline.keys import Keyer, derived_keys, order_words, split_and_bucket
+from etl.pipeline.linked import Linker
 from etl.pipeline.runs import Run, Stager, staged_rows
 from etl.progress import Progress
 from etl.sources.base import Request
@@ -31,6 +32,8 @@ class Prepared:
     runs: list[Run]
     summaries: list[FileRef]
     books: Books
+    linked: tuple[FileRef, ...] = ()
+    """Lists of the files that rows named."""
 
 
 def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -> Prepared:
@@ -40,7 +43,10 @@ def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -
     parts = cluster.run("prepare", tasks, progress, weights, "rows" if counted else "units")
     runs = [replace(run, number=number) for number, run in enumerate(run for part in parts for run in part.runs)]
     prepared = Prepared(
-        runs, [ref for part in parts for ref in part.summaries], total_books([part.books for part in parts])
+        runs,
+        [ref for part in parts for ref in part.summaries],
+        total_books([part.books for part in parts]),
+        tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
     )
     if not any(job.splits[split_and_bucket(group)[0]] == TRAIN for run in runs for group in run.rows):
         raise InputError(_no_training_rows(prepared.books))
@@ -48,12 +54,13 @@ def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -
 
 
 def _prepare_unit(job: Job, unit: Unit, counted: bool) -> Prepared:
-    work = _UnitWork(job, unit)
-    for chunk in read_unit(job.format, unit, _request(job)):
-        work.add(chunk)
-        if counted:
-            report(chunk.rows.num_rows)
-    return work.close()
+    work, linker = _UnitWork(job, unit), Linker(job, unit)
+    for whole in read_unit(job.format, unit, _request(job)):
+        for chunk, loaded in linker.slices(whole):
+            work.add(chunk, loaded)
+            if counted:
+                report(chunk.rows.num_rows)
+    return replace(work.close(), linked=linker.close())
 
 
 def _request(job: Job) -> Request:
@@ -85,9 +92,10 @@ class _UnitWork:
         # A row that may yet be rejected must know where it came from.
         self._keeps_origins = any(rule.unknown_id == REFUSED for _, rule in job.vocabularies)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
         job = self._job
         ledger = Ledger(chunk.rows.num_rows)
+        ledger.loaded = loaded
         inputs = {encoder.name: chunk.rows.select(encoder.inputs.names) for encoder in job.encoders}
         rows = prepare_rows(job.encoders, inputs, ledger)
         self._bookkeeper.enter(chunk, ledger)

@@ -20,7 +20,8 @@ from etl.pipeline.keys import with_buckets
 from etl.pipeline.merge import Merge, read_piece
 from etl.pipeline.runs import ORDER, ORIGIN, Run, Stager, piece_bytes, write_sorted
 from etl.progress import Progress
-from etl.storage.arrays import offsets_of, to_arrow, to_numpy
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.codecs import lengths_of
 from etl.storage.records import get, load_json
 from etl.vocabulary.ids import refused_rows
 from etl.vocabulary.rule import REFUSED
@@ -99,7 +100,7 @@ def _regroup(job: Job, fit: Fit, run: Run) -> tuple[list[Run], Books]:
             arrays = _without_refused(job, arrays, bookkeeper)
         rows = finisher.finished(arrays)
         if fit.buckets:
-            buckets = bucket_of(np.diff(offsets_of(rows.column(fit.buckets.column))), fit.buckets.edges)
+            buckets = bucket_of(lengths_of(rows.column(fit.buckets.column)), fit.buckets.edges)
             words = with_buckets(to_numpy(rows.column(ORDER)), buckets)
             rows = rows.set_column(rows.schema.get_field_index(ORDER), ORDER, to_arrow(words))
         stager.add(rows)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,8 @@ class Part(NamedTuple):
     size_bytes: int
     """About how large it is once decompressed."""
     rows: int | None = None
+    detail: Any = None
+    """Whatever else the probe learned that reading it needs."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Format(Options, ABC):
 
     # What a position counts, for messages and for the files of rejected records.
     position_unit: ClassVar[str] = "row"
+    # Each file gives a few short rows, so remote ones are read side by side.
+    tiny_files: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

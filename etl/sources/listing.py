@@ -31,6 +31,8 @@ class SourceFile:
     size_bytes: int
     stamp: str
     """Changes when the content does: an ETag, a generation or a modification time."""
+    companions: tuple["SourceFile", ...] = ()
+    """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
 
     def __str__(self) -> str:
         return without_secrets(self.uri)

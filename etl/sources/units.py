@@ -1,19 +1,27 @@
 """Units: the stretches of the source that one task reads. They depend on the input and the spec alone."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from etl.sources.base import BadRecord, Format, Part, Probe, Request
+from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.schema import conform
+from etl.storage.arrays import to_arrow
+from etl.storage.filesystems import protocol_of
 
 UNIT_ROWS = 1 << 20
 UNIT_FILES = 256
 # An origin packs a file's number and a position in it into one word.
 POSITION_BITS = 40
+# Where rows are costly: the bytes assumed for a row that nobody has counted, and how a part is shared out. Every
+# share reads the whole part, which pays only while rows are narrow and shares not too many.
+_GUESSED_ROW_BYTES, _WIDEST_SHARED_ROW_BYTES = 160, 4096
+_MOST_SHARES, _TURN_ROWS = 256, 16
+_TINY_FILE_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,9 @@ class Unit:
     stretches: list[Stretch] = field(default_factory=list)
     size_bytes: int = 0
     rows: int = 0
+    share: int = 0
+    shares: int = 1
+    """So many units have these stretches, and take turns at their records."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +52,35 @@ class Chunk:
     """With the number of each one's file."""
 
 
-def cut_units(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int) -> list[Unit]:
+def cut_units(
+    files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int | None = None
+) -> list[Unit]:
+    if unit_rows is None:
+        return _gathered(files, probes, unit_bytes, UNIT_ROWS)
+    if any(part.rows is None for probe in probes for part in probe.parts):
+        unit_bytes = min(unit_bytes, unit_rows * _GUESSED_ROW_BYTES)
+    return [share for unit in _gathered(files, probes, unit_bytes, unit_rows) for share in _shared(unit, unit_rows)]
+
+
+def _shared(unit: Unit, unit_rows: int) -> list[Unit]:
+    rows = unit.rows or unit.size_bytes // _GUESSED_ROW_BYTES
+    if rows <= unit_rows or unit.size_bytes > rows * _WIDEST_SHARED_ROW_BYTES:
+        return [unit]
+    count = min(_MOST_SHARES, -(-rows // unit_rows))
+    return [
+        replace(unit, size_bytes=unit.size_bytes // count, rows=-(-unit.rows // count), share=share, shares=count)
+        for share in range(count)
+    ]
+
+
+def _gathered(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int) -> list[Unit]:
     """Consecutive parts, gathered so that tiny files share a task and a large file is spread over many."""
     units = [Unit()]
     for number, (file, probe) in enumerate(zip(files, probes, strict=True)):
         for part in probe.parts:
             unit = units[-1]
             continues = bool(unit.stretches) and unit.stretches[-1].number == number
-            full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > UNIT_ROWS
+            full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > unit_rows
             if unit.stretches and (full or (not continues and len(unit.stretches) == UNIT_FILES)):
                 units.append(unit := Unit())
                 continues = False
@@ -64,8 +96,8 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
     """The unit in chunks. Small batches are joined, so that tiny files cost the features no more than a large one."""
     held: list[Chunk] = []
     held_rows = held_bytes = 0
-    for stretch in unit.stretches:
-        for records in source.read(stretch.file, stretch.parts, request):
+    for stretch, batches in _own_records(source, unit, request):
+        for records in batches:
             rows = conform(records.rows, stretch.file, request.schema, request.dictionaries)
             origins = records.positions.astype(np.uint64) | np.uint64(stretch.number << POSITION_BITS)
             size_bytes = rows.get_total_buffer_size()
@@ -81,6 +113,23 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
                 held, held_rows, held_bytes = [], 0, 0
     if held:
         yield _joined(held, request.schema)
+
+
+def _own_records(source: Format, unit: Unit, request: Request) -> Iterator[tuple[Stretch, Iterable[Records]]]:
+    streams: Iterable[Iterable[Records]] = (source.read(own.file, own.parts, request) for own in unit.stretches)
+    if source.tiny_files and protocol_of(unit.stretches[0].file.uri) != "file":
+        with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:
+            streams = list(pool.map(list, streams))
+    for stretch, stream in zip(unit.stretches, streams, strict=True):
+        yield stretch, stream if unit.shares == 1 else _share_of(stream, unit)
+
+
+def _share_of(stream: Iterable[Records], unit: Unit) -> Iterator[Records]:
+    passed = 0
+    for records in stream:
+        turns = np.arange(passed, passed := passed + records.rows.num_rows) // _TURN_ROWS
+        own = np.flatnonzero(turns % unit.shares == unit.share)
+        yield Records(records.rows.take(to_arrow(own)), records.positions[own], () if unit.share else records.bad)
 
 
 def split_origins(origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -41,6 +42,16 @@ def _with_train(splits: dict[str, Any]) -> dict[str, Any]:
     if len(splits) > MOST_SPLITS:
         raise ValueError(f"there can be at most {MOST_SPLITS} splits")
     return splits
+
+
+def _rejection_limit(limit: Any) -> Any:
+    if type(limit) is float and 0 < limit < 1:
+        limit = f"{limit * 100:.10f}".rstrip("0").rstrip(".") + "%"
+    if isinstance(limit, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", limit)) and float(match[1]) <= 100:
+        return f"{match[1]}%"
+    if limit is None or (type(limit) is int and limit >= 0):
+        return limit
+    raise ValueError(f"`{limit}` is neither a number of records, such as `100`, nor a share, such as `5%`")
 
 
 SplitName = Annotated[str, AfterValidator(_split_name)]
@@ -103,6 +114,8 @@ class Spec(Options):
     features: dict[str, SerializeAsAny[Feature]] = Field(min_length=1)
     """Each key is a shard column and a batch key."""
     bucket: Bucket | None = None
+    max_rejected: Annotated[int | str | None, BeforeValidator(_rejection_limit)] = None
+    """A build that rejects more fails: a number of records, or a share such as `5%`. By default 10%, at least 10."""
     shard_size: Size = 64 << 20
     """About how large a shard is at most."""
     block_size: Annotated[Size, Field(le=64 << 20)] = 1 << 20

@@ -29,5 +29,5 @@ def named_files(manifest: Manifest) -> Iterator[FileRef]:
     """The files that the manifest names, but for shards. The fitted state and the shard lists name more."""
     for segment in manifest.segments:
         yield from (ref for ref in (manifest.fit, segment.fit, segment.inputs, segment.shard_list) if ref)
-        yield from segment.rejected
+        yield from (*segment.linked, *segment.rejected)
         yield from (ref for refs in segment.summaries.values() for ref in refs)

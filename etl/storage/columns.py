@@ -25,6 +25,8 @@ class Column(Record):
     scale: float | None = None
     # Items a second of a ragged column that is a signal.
     rate: float | None = None
+    # How each row is encoded, where it is not stored as its items.
+    codec: str | None = None
 
 
 def describe(name: str, feature: str, kind: pa.DataType) -> Column:

@@ -90,6 +90,8 @@ class Segment(Record):
     fit: FileRef | None = None
     # The source files that it holds, with their fingerprints.
     inputs: FileRef | None = None
+    # Lists of the files that its rows named, such as clips, with their stamps.
+    linked: tuple[FileRef, ...] = ()
     rejected: tuple[FileRef, ...] = ()
     summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from etl.errors import DatasetError
-from etl.storage.arrays import offsets_of
+from etl.storage.codecs import lengths_of
 from etl.storage.manifest import Lengths, Shard, Span
 from etl.storage.store import Draft, Store, checksum
 
@@ -50,7 +50,7 @@ def write_shard(
                 spans.append([start, draft.size_bytes - start, sink.block_hash.hexdigest()])
                 written += block.num_rows
                 for name, parts in lengths.items():
-                    parts.append(np.diff(offsets_of(block.column(name))))
+                    parts.append(lengths_of(block.column(name)))
             sink.held = bytearray()
         if written != rows:
             raise RuntimeError(f"a shard of {rows} rows got {written}")

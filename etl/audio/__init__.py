@@ -1,0 +1,1 @@
+"""Decoding clips and the signal processing of the `audio` feature. Its libraries are imported on use."""

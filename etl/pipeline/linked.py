@@ -1,0 +1,79 @@
+"""The files that rows name. A build lists them with their stamps, so that the next notices one that changed."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.errors import StoreError
+from etl.features.loading import loaded_slices
+from etl.pipeline.cluster import Cluster
+from etl.pipeline.job import Job
+from etl.progress import Progress
+from etl.sources.units import POSITION_BITS, Chunk, Unit
+from etl.spec.model import Spec
+from etl.storage.filesystems import protocol_of
+from etl.storage.links import Links
+from etl.storage.manifest import Manifest
+from etl.storage.records import FileRef, get, put
+from etl.storage.store import Store
+
+# Up to this many lists are checked here, which is quicker than waiting for a cluster.
+_LISTS_A_TASK = 64
+
+
+class Linker:
+    """Loads what one unit's rows name."""
+
+    def __init__(self, job: Job, unit: Unit) -> None:
+        self._job = job
+        self._folders = {stretch.number: posixpath.dirname(stretch.file.uri) for stretch in unit.stretches}
+        self._stamps: dict[str, str] = {}
+
+    def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
+        """The chunk, cut so that what each part loads fits in memory."""
+        links = _links(self._job.spec, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        for start, stop, loaded in loaded_slices(self._job.encoders, chunk.rows, links):
+            bad = [] if start else chunk.bad
+            yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded
+        self._stamps |= links.stamps
+
+    def close(self) -> tuple[FileRef, ...]:
+        if not self._stamps:
+            return ()
+        # Bytes, since a file's name need not be UTF-8.
+        uris = [uri.encode(errors="surrogateescape") for uri in self._stamps]
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.table({"uri": uris, "stamp": list(self._stamps.values())}), sink, compression="zstd")
+        return (put(self._job.pending, "inputs/linked", ".parquet", sink.getvalue()),)
+
+
+def links_unchanged(spec: Spec, manifest: Manifest, cluster: Cluster, progress: Progress) -> bool:
+    """Whether every file that the version's rows named is as it was, or still absent."""
+    refs = [ref for segment in manifest.segments for ref in segment.linked]
+    if len(refs) <= _LISTS_A_TASK:
+        return _unchanged(spec, refs)
+    lots = [refs[start : start + _LISTS_A_TASK] for start in range(0, len(refs), _LISTS_A_TASK)]
+    return all(cluster.run("plan: linked files", [partial(_unchanged, spec, lot) for lot in lots], progress))
+
+
+def _unchanged(spec: Spec, refs: list[FileRef]) -> bool:
+    store = Store(spec.output, spec.storage_options)
+    for ref in refs:
+        listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
+        uris = (uri.decode(errors="surrogateescape") for uri in listed["uri"])
+        try:
+            links = _links(spec).follow(uris, heads=False)
+            if any(link is None or link.stamp != stamp for link, stamp in zip(links, listed["stamp"], strict=True)):
+                return False
+        except StoreError:
+            # A signed address is listed without its signature. If the store is at fault, the build will say so.
+            return False
+    return True
+
+
+def _links(spec: Spec, folder_of: Callable[[int], str] | None = None) -> Links:
+    protocols = (protocol_of(path) for paths in spec.source.path.values() for path in paths)
+    return Links(folder_of, spec.source.storage_options, next((name for name in protocols if name != "file"), "file"))

@@ -1,0 +1,27 @@
+"""`max_rejected`: a build that sets too many records aside fails, since the cause is then seldom in the records."""
+
+from etl.errors import InputError
+from etl.pipeline.accounts import Books
+
+# Real tables lack a few labels in a hundred, and a trial of ten rows may have a bad one.
+_DEFAULT_PERCENT, _ALWAYS_ALLOWED = 10, 10
+
+
+def check_rejected(limit: int | str | None, books: Books) -> None:
+    """`limit` is a number of records, or a percentage of those read."""
+    accounts = books.accounts
+    rejected = sum(accounts.rejected.values())
+    if limit is None:
+        allowed = max(_ALWAYS_ALLOWED, accounts.read * _DEFAULT_PERCENT / 100)
+    else:
+        allowed = limit if isinstance(limit, int) else round(accounts.read * float(limit.removesuffix("%")) / 100, 6)
+    if rejected <= allowed:
+        return
+    rule = f"{_DEFAULT_PERCENT}% by default" if limit is None else limit
+    lines = [
+        f"{rejected:,} of {accounts.read:,} records ({rejected / accounts.read:.1%}) were rejected, "
+        f"which is more than `max_rejected` ({rule}).",
+        *(f"  {count:,} {reason} (first: {books.examples[reason]})" for reason, count in accounts.rejected.items()),
+        "Mend the input, or raise `max_rejected` in the spec. With `max_rejected: 100%` the dataset lists them all.",
+    ]
+    raise InputError("\n".join(lines))

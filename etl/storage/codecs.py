@@ -1,0 +1,55 @@
+"""Codecs: columns whose rows are stored in fewer bytes than their items take. docs/format.md defines each."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import DatasetError, require
+from etl.storage.arrays import offsets_of, to_numpy
+from etl.storage.columns import Column
+
+# A ragged column with a codec: each row's number of items, and their encoding.
+ENCODED = pa.struct({"length": pa.int32(), "encoded": pa.binary()})
+_THREADS = 4
+
+
+def is_ragged(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or kind == ENCODED
+
+
+def lengths_of(array: pa.Array) -> np.ndarray:
+    """The items in each row of a ragged column."""
+    return to_numpy(array.field("length")) if array.type == ENCODED else np.diff(offsets_of(array))
+
+
+def encode_flac(samples: np.ndarray, rate: int) -> bytes:
+    sink = io.BytesIO()
+    require("soundfile", "audio").write(sink, samples, rate, "PCM_16", format="FLAC")
+    return sink.getvalue()
+
+
+def decode_into(targets: Sequence[np.ndarray], rows: Sequence[pa.Scalar], column: Column) -> None:
+    """Fill each target, which has the shape of one row in a batch, less any padding."""
+    if column.codec not in _DECODERS:
+        raise DatasetError(f"Column `{column.name}` has the codec `{column.codec}`. Upgrade shard-etl to read it.")
+    decode = _DECODERS[column.codec]
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(decode, rows, targets))
+
+
+def _flac(row: pa.Scalar, out: np.ndarray) -> None:
+    samples, _ = require("soundfile", "audio").read(io.BytesIO(row["encoded"].as_buffer()), dtype="int16")
+    out[:] = samples
+
+
+def _hold_last(row: pa.Scalar, out: np.ndarray) -> None:
+    frames = to_numpy(row.values)
+    out[:, : len(frames)] = frames.T
+    out[:, len(frames) :] = frames[-1][:, None]
+
+
+_DECODERS: dict[str, Callable[[pa.Scalar, np.ndarray], None]] = {"flac": _flac, "hold_last": _hold_last}

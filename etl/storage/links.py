@@ -1,0 +1,188 @@
+"""Files that rows name, such as the clips of a manifest: finding them, and opening them ahead of their use."""
+
+import io
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from etl.errors import EtlError, InputError, StoreError
+from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
+
+REQUESTS = 32
+# So much of a remote file is fetched ahead, which is all of most clips. The rest is fetched as it is read.
+_HEAD_BYTES = 1 << 20
+_RANGE_BYTES = 2 << 20
+_STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
+
+
+@dataclass(frozen=True)
+class Link:
+    uri: str
+    size_bytes: int = 0
+    stamp: str = ""
+    """Changes when the content does. It is empty if the file cannot be read."""
+    fault: str = ""
+    """Why it cannot be read."""
+    head: bytes = field(default=b"", repr=False)
+    options: Options = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        return without_secrets(self.uri)
+
+    def open(self) -> BinaryIO:
+        if protocol_of(self.uri) == "file":
+            return open(self.uri, "rb")  # noqa: PTH123
+        return io.BytesIO(self.head) if len(self.head) == self.size_bytes else Ranges(self)  # type: ignore[return-value]
+
+
+class Links:
+    """Looks files up for some rows, and remembers their stamps, so that a later build can tell whether they changed.
+
+    `folder_of` gives the folder that a row's relative paths start at. `options` are those of the source, whose
+    protocol is `protocol`.
+    """
+
+    def __init__(
+        self, folder_of: Callable[[int], str] | None = None, options: Options | None = None, protocol: str = "file"
+    ) -> None:
+        self.stamps: dict[str, str] = {}
+        self._folder_of = folder_of or (lambda row: ".")
+        self._options, self._protocol = options or {}, protocol
+
+    def locate(self, row: int, path: str, prefix: str = "") -> str:
+        """The URI of a path that a row holds. `prefix` is a folder to put before it if it is relative."""
+        folder = self._folder_of(row)
+        if path.startswith("~") and not path.startswith("~/"):
+            path = f"./{path}"
+        uri = absolute(path, absolute(prefix, folder) if prefix else folder)
+        return uri if protocol_of(uri) == "file" or protocol_of(path) != "file" else _without_dots(uri)
+
+    def follow(self, uris: Iterable[str | None], *, heads: bool = True) -> Iterator[Link | None]:
+        """Each file in turn. Remote ones are fetched side by side, and one that is named twice running only once."""
+        ahead: deque[Future[Link] | str | None] = deque()
+        pool = ThreadPoolExecutor(REQUESTS)
+        previous = None
+        try:
+            for uri in uris:
+                if uri is None or protocol_of(uri) == "file":
+                    ahead.append(uri)
+                else:
+                    ahead.append(ahead[-1] if uri == previous else pool.submit(self._remote, uri, heads))
+                previous = uri
+                if len(ahead) > REQUESTS:
+                    yield self._noted(ahead.popleft())
+            while ahead:
+                yield self._noted(ahead.popleft())
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _noted(self, entry: "Future[Link] | str | None") -> Link | None:
+        if entry is None:
+            return None
+        link = _local(entry) if isinstance(entry, str) else entry.result()
+        self.stamps[str(link)] = link.stamp
+        return link
+
+    def _remote(self, uri: str, head: bool) -> Link:
+        # One store's keys mean nothing to another kind, and must not be sent there.
+        options = self._options if self._protocol in ("file", protocol_of(uri)) else {}
+        try:
+            filesystem, path = open_filesystem(uri, options)
+        except InputError:
+            return Link(uri, fault=f"no driver opens `{protocol_of(uri)}://` addresses")
+        try:
+            with store_errors(uri):
+                info = filesystem.info(path)
+                if info["type"] != "file":
+                    return Link(uri, fault="not a file")
+                if (size_bytes := info.get("size")) is None:
+                    return Link(uri, fault="the server does not give its size")
+                wanted = min(size_bytes, _HEAD_BYTES) if head else 0
+                data = filesystem.cat_file(path, start=0, end=wanted) if wanted else b""
+        except FileNotFoundError:
+            return Link(uri, fault="no such file")
+        version = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
+        return Link(uri, size_bytes, f"{size_bytes}/{version}", head=data, options=options)
+
+
+class Ranges(io.RawIOBase):
+    """A remote file that can seek. C libraries cannot pass an exception on, so a failed read looks like the end of
+    the file, and `close` raises the failure."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._position = link, 0
+        self._start, self._data = 0, link.head
+        self._failure: EtlError | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._link.size_bytes)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out, done = memoryview(buffer).cast("B"), 0
+        while done < len(out) and self._position < self._link.size_bytes and self._failure is None:
+            start, data = (0, self._link.head) if self._position < len(self._link.head) else (self._start, self._data)
+            if not start <= self._position < start + len(data):
+                self._fetch()
+                continue
+            piece = memoryview(data)[self._position - start :][: len(out) - done]
+            out[done : done + len(piece)] = piece
+            done += len(piece)
+            self._position += len(piece)
+        return done
+
+    def close(self) -> None:
+        super().close()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _fetch(self) -> None:
+        link = self._link
+        end = min(link.size_bytes, self._position + _RANGE_BYTES)
+        try:
+            filesystem, path = open_filesystem(link.uri, link.options)
+            with store_errors(link.uri):
+                self._start, self._data = self._position, filesystem.cat_file(path, start=self._position, end=end)
+            if len(self._data) != end - self._position:
+                raise StoreError(f"{link}: the file changed while it was read, or its server ignores ranges.")
+        except FileNotFoundError:
+            self._failure = StoreError(f"{link}: the file was removed while it was read.")
+        except EtlError as error:
+            self._failure = error
+
+
+def _local(path: str) -> Link:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (FileNotFoundError, NotADirectoryError):
+        return Link(path, fault="no such file")
+    except (OSError, ValueError) as error:
+        return Link(path, fault=str(getattr(error, "strerror", error)).lower())
+    if not stat.S_ISREG(status.st_mode):
+        return Link(path, fault="not a file")
+    if not os.access(path, os.R_OK):
+        return Link(path, fault="permission denied")
+    return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}")
+
+
+def _without_dots(uri: str) -> str:
+    """A bucket takes `.` and `..` for names."""
+    parts = uri.split("/")
+    kept = parts[:3]
+    for part in parts[3:]:
+        if part == ".." and len(kept) > 3:
+            kept.pop()
+        elif part != ".":
+            kept.append(part)
+    return "/".join(kept)
