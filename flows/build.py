@@ -42,7 +42,8 @@ def build_dataset(
         loaded = load_spec(spec, source=source, output=output)
         with Cluster(workers=workers, memory=memory, scheduler=scheduler) as cluster, Build(loaded, cluster) as build:
             for name, step in Build.stages():
-                if (result := _stage.with_options(name=name)(build, step)) is not None:
+                # Asking the state for its result raises the error of a failed stage.
+                if (result := _stage.with_options(name=name)(build, step, return_state=True).result()) is not None:
                     break
     except EtlError as error:
         return _failed(error)

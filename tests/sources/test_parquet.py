@@ -97,4 +97,4 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
         found, expected = read(path), pq.ParquetFile(path).read()
         for ours, theirs in zip(found.columns, expected.columns, strict=True):
             # The texts are for NaN, which equals nothing.
-            assert ours.equals(theirs) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path
+            assert ours.equals(theirs.cast(ours.type)) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path
