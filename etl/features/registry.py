@@ -12,5 +12,6 @@ FEATURES: Registry[Feature] = Registry(
         "copy": "etl.features.copy:Copy",
         "text": "etl.features.text:Text",
         "audio": "etl.features.audio:Audio",
+        "walk": "etl.features.walk:Walk",
     },
 )

@@ -16,6 +16,7 @@ from etl.pipeline.accounts import Bookkeeper, Books, total_books
 from etl.pipeline.budget import DRIVER_BYTES, SMALLEST_TASK_BYTES, WORKER_BYTES
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
+from etl.pipeline.tolerance import check_rejected
 from etl.progress import Progress
 from etl.sources.base import BadRecord
 from etl.sources.derived import Derived, DerivingFormat
@@ -58,6 +59,8 @@ class SetUp:
 def set_up(job: Job, source: DerivingFormat, units: list[Unit], cluster: Cluster, progress: Progress) -> SetUp:
     """Run the job, and say what the rest of the build will take before any of it is spent."""
     site = _Site(job.staging, job.task_bytes, cluster, progress)
+    # Units that share their stretches do so for the sake of costly rows, and these are not the rows.
+    units = [unit for unit in units if unit.share == 0]
     derived = source.set_up(units, job.spec.seed, job.spec.source.storage_options, site)
 
     workers = cluster.budget.workers
@@ -77,6 +80,7 @@ def set_up(job: Job, source: DerivingFormat, units: list[Unit], cluster: Cluster
     names = {stretch.number: str(stretch.file) for unit in units for stretch in unit.stretches}
     rejected = site.run("list bad records", [partial(_reject, job, names, bad) for bad in derived.bad])
     books = total_books([Books(derived.accounts, (), {}), *rejected])
+    check_rejected(job.spec.max_rejected, books)
     reading = replace(job, format=derived.format, task_bytes=task_bytes, source_vocabularies=derived.vocabularies)
     return SetUp(reading, derived, books)
 

@@ -8,6 +8,7 @@ FORMATS: Registry[Format] = Registry(
     "etl.sources",
     {
         "parquet": "etl.sources.parquet:Parquet",
+        "edges": "etl.sources.edges:Edges",
         "json": "etl.sources.json:Json",
     },
 )

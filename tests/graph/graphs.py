@@ -1,0 +1,124 @@
+"""Graphs set up in this process, and the plain definitions that they are held against."""
+
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from scipy import stats
+
+from etl.sources.base import Request
+from etl.sources.edges import Edges
+from etl.sources.listing import list_files
+from etl.sources.units import cut_units, read_unit
+from etl.storage.arrays import to_numpy
+from etl.storage.records import get, table_from_bytes
+from etl.storage.store import Store
+
+
+@dataclass
+class HereSite:
+    staging: Store
+    task_bytes: int
+    tasks: dict = field(default_factory=dict)
+
+    def run(self, step, tasks):
+        self.tasks[step] = len(tasks)
+        return [task() for task in tasks]
+
+
+class SetUpGraph:
+    """The source's set-up job and its walks, without a cluster."""
+
+    def __init__(self, path, *, task_bytes=256 << 20, part_bytes=4 << 20, seed=0, scratch=None, **options):
+        source = Edges(**options)
+        self._scratch = tempfile.TemporaryDirectory(dir=scratch)
+        self.site = HereSite(Store(self._scratch.name), task_bytes)
+        self.files = source.select(list_files({"train": [str(Path(path).absolute())]}, {}, "/nowhere"), {})
+        probes = [source.probe(file, part_bytes, {}) for file in self.files]
+        self._schema = probes[0].schema
+        self.derived = source.set_up(cut_units(self.files, probes, part_bytes), seed, {}, self.site)
+        self.accounts = self.derived.accounts
+        self.adjacency = self.derived.format._adjacency.mapped()
+
+    @property
+    def names(self):
+        parts = [table_from_bytes(get(self.site.staging, ref)) for ref in self.derived.vocabularies["walk"]]
+        return pa.concat_tables(parts).column("value").to_pylist()
+
+    @property
+    def arcs(self):
+        """Each arc by its ends' names, with its share of its node's weight if that is stored."""
+        names, graph = self.names, self.adjacency
+        sources = np.repeat(np.arange(len(names)), np.diff(graph.offsets))
+        shares = graph.shares if len(graph.shares) else [None] * len(sources)
+        return {(names[a], names[b]): share for a, b, share in zip(sources, graph.neighbours, shares, strict=True)}
+
+    @property
+    def bad(self):
+        records = [record for reader in self.derived.bad for _, own in reader() for record in own]
+        return [(int(self.derived.format.places(np.array([own.position]))[0][0]), own.reason) for own in records]
+
+    def walks(self, chunk_bytes=16 << 20):
+        request = Request(self._schema, chunk_bytes)
+        chunks = (chunk for unit in self.derived.units for chunk in read_unit(self.derived.format, unit, request))
+        return np.concatenate([to_numpy(chunk.rows.column(0)) for chunk in chunks])
+
+
+def write_edges(path, edges):
+    path.write_text("".join(" ".join(map(str, edge)) + "\n" for edge in edges))
+    return path
+
+
+def plain_graph(edges, *, directed=False, duplicates="max", self_loops="keep"):
+    """By node, its neighbours and their weights."""
+    graph = defaultdict(dict)
+    for source, target, *rest in edges:
+        weight = rest[0] if rest else 1
+        graph[source], graph[target]
+        if weight == 0 or (source == target and self_loops == "drop"):
+            continue
+        for a, b in {(source, target)} if directed else {(source, target), (target, source)}:
+            before = graph[a].get(b, 0)
+            graph[a][b] = before + weight if duplicates == "sum" else max(before, weight)
+    return dict(graph)
+
+
+def step_probabilities(graph, before, node, p, q):
+    """The node2vec formula. `before` is None at a walk's first step."""
+
+    def bias(target):
+        return 1 if before is None else 1 / p if target == before else 1 if target in graph[before] else 1 / q
+
+    masses = {target: weight * bias(target) for target, weight in graph[node].items()}
+    return {target: mass / sum(masses.values()) for target, mass in masses.items()}
+
+
+def agreement(walks, names, graph, p, q, first_steps=True):
+    """The p-value of one chi-square test of every step against the formula, and 0 if a step is impossible."""
+    size = len(names) + 1
+    padded = np.pad(walks.astype(np.int64) + 1, ((0, 0), (int(first_steps), 0)))
+    codes, counts = np.unique((padded[:, :-2] * size + padded[:, 1:-1]) * size + padded[:, 2:], return_counts=True)
+    named, seen = [None, *names], defaultdict(dict)
+    for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
+        seen[named[code // size**2], named[code // size % size]][named[code % size]] = count
+    statistic = freedom = 0
+    for (before, node), observed in seen.items():
+        wanted = step_probabilities(graph, before, node, p, q) if node is not None and graph[node] else {None: 1}
+        if not observed.keys() <= wanted.keys():
+            return 0.0
+        # Unlikely steps are pooled until at least 10 are expected.
+        total, cells = sum(observed.values()), [[0, 0]]
+        for target in sorted(wanted, key=wanted.get):
+            if cells[-1][1] >= 10:
+                cells.append([0, 0])
+            cells[-1][0] += observed.get(target, 0)
+            cells[-1][1] += total * wanted[target]
+        if len(cells) > 1 and cells[-1][1] < 10:
+            cells[-2:] = [np.sum(cells[-2:], axis=0)]
+        statistic += sum((count - expected) ** 2 / expected for count, expected in cells)
+        freedom += len(cells) - 1
+    assert freedom > 0
+    return stats.chi2.sf(statistic, freedom)
