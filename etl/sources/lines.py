@@ -59,7 +59,7 @@ def suffix_of(file: SourceFile) -> str:
 class TextFile:
     def __init__(self, file: SourceFile, options: Options) -> None:
         self.file, self._options = file, options
-        head = _Ranges(file, options, 0).read(_HEAD_BYTES)
+        head = ForwardFile(file, options, 0).read(_HEAD_BYTES)
         self._codec = _codec_of(head)
         if self._codec:
             head = next(self._decompressed(_HEAD_BYTES), b"")
@@ -67,6 +67,7 @@ class TextFile:
         self.head = head.decode(self._encoding or "utf-8-sig", "replace")
         self._bare_returns = "\r" in self.head[:-1] and "\n" not in self.head
         self._skip = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        self.has_mark = bool(self._encoding or self._skip)
         self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
 
     def parts(self, part_bytes: int | None) -> list[Part]:
@@ -108,7 +109,9 @@ class TextFile:
             offset = start - 1
         elif start > offset:
             while offset < start - 1:
-                passed = _Ranges(self.file, self._options, offset).read(min(start - 1 - offset, _LARGEST_READ_BYTES))
+                passed = ForwardFile(self.file, self._options, offset).read(
+                    min(start - 1 - offset, _LARGEST_READ_BYTES)
+                )
                 offset, number = offset + len(passed), number + passed.count(b"\n")
         for texts in self._split(self.blocks(block_bytes, offset, stop)):
             ends = offset + np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
@@ -143,7 +146,7 @@ class TextFile:
             yield [last]
 
     def _plain(self, block_bytes: int, start: int, stop: int | None) -> Iterator[bytes]:
-        source, largest = _Ranges(self.file, self._options, start), min(block_bytes, _LARGEST_READ_BYTES)
+        source, largest = ForwardFile(self.file, self._options, start), min(block_bytes, _LARGEST_READ_BYTES)
         size = min(_FIRST_READ_BYTES, largest)
         while block := source.read(size):
             yield block
@@ -152,7 +155,7 @@ class TextFile:
             size = min(4 * size, largest, largest if stop is None else abs(stop - start) + _HEAD_BYTES)
 
     def _decompressed(self, block_bytes: int) -> Iterator[bytes]:
-        source = _Ranges(self.file, self._options, 0, read_ahead=True)
+        source = ForwardFile(self.file, self._options, 0, read_ahead=True)
         size = min(_FIRST_READ_BYTES, block_bytes)
         try:
             with pa.CompressedInputStream(pa.PythonFile(source, "r"), self._codec) as stream:
@@ -163,12 +166,15 @@ class TextFile:
             raise InputError(f"{self.file}: the {self._codec} stream is damaged or cut off ({error}).") from None
 
 
-class _Ranges(io.RawIOBase):
+class ForwardFile(io.RawIOBase):
     """A file read forwards by range requests. Reading ahead, each is as large as all before it, up to a limit."""
 
     def __init__(self, file: SourceFile, options: Options, start: int, *, read_ahead: bool = False) -> None:
         self._file, self._options, self._fetched, self._read_ahead = file, options, start, read_ahead
         self._held = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
 
     def read(self, size: int = -1) -> bytes:
         if data := self._held.read(size):

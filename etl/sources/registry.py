@@ -9,6 +9,13 @@ FORMATS: Registry[Format] = Registry(
     {
         "parquet": "etl.sources.parquet:Parquet",
         "edges": "etl.sources.edges:Edges",
+        "kaldi": "etl.sources.kaldi:Kaldi",
+        "librispeech": "etl.sources.corpora:LibriSpeech",
+        "ljspeech": "etl.sources.corpora:LJSpeech",
+        "common_voice": "etl.sources.corpora:CommonVoice",
+        "clips": "etl.sources.clips:Clips",
+        "webdataset": "etl.sources.webdataset:WebDataset",
         "json": "etl.sources.json:Json",
+        "csv": "etl.sources.delimited:Delimited",
     },
 )

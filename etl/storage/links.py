@@ -55,11 +55,11 @@ class Links:
 
     def locate(self, row: int, path: str, prefix: str = "") -> str:
         """The URI of a path that a row holds. `prefix` is a folder to put before it if it is relative."""
+        if protocol_of(path) != "file" or path.startswith(("/", "~/", "file://")):
+            return absolute(path)
         folder = self._folder_of(row)
-        if path.startswith("~") and not path.startswith("~/"):
-            path = f"./{path}"
-        uri = absolute(path, absolute(prefix, folder) if prefix else folder)
-        return uri if protocol_of(uri) == "file" or protocol_of(path) != "file" else _without_dots(uri)
+        uri = f"{absolute(prefix, folder) if prefix else folder}/{path}"
+        return os.path.abspath(uri) if protocol_of(uri) == "file" else _without_dots(uri)  # noqa: PTH100
 
     def follow(self, uris: Iterable[str | None], *, heads: bool = True) -> Iterator[Link | None]:
         """Each file in turn. Remote ones are fetched side by side, and one that is named twice running only once."""

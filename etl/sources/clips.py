@@ -1,0 +1,140 @@
+"""A folder of audio clips, each a record, with transcripts beside them."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic import field_validator
+
+from etl.errors import InputError
+from etl.sources.base import BadRecord, Part, Probe, Records, Request
+from etl.sources.decoded import TextFormat, decoded_lines, undecodable
+from etl.sources.lines import TextFile, suffix_of
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options
+
+AUDIO_SUFFIXES = frozenset(
+    "aac aif aifc aiff amr au caf flac m4a mka mp3 mp4 oga ogg opus sph w64 wav wave webm wma wv".split()  # noqa: SIM905
+)
+
+_COLUMNS = ("audio", "id", "folder", "name")
+_TRANSCRIPT_SUFFIXES = (".txt", ".lab")
+_LONGEST_TRANSCRIPT_BYTES = 16 << 20
+_SPLIT_FOLDER = re.compile(r"(?:^|/)(train|dev|val|valid|validation|test)(?:[-_][^/]*|\d*)/", re.I)
+
+
+class Corpus(TextFormat):
+    """A layout of speech data, which may have its splits in the names of its folders."""
+
+    assign_splits: bool = True
+    """Whether `dev` or `validation`, and `test`, go to their own splits where the source also has `train`."""
+
+    def with_splits(self, files: list[SourceFile], pattern: re.Pattern[str] = _SPLIT_FOLDER) -> list[SourceFile]:
+        """Only if the spec gives no splits, and every file is in one: a class of sounds may be called `train` too."""
+        found = [match[1].lower() if (match := pattern.search(file.name)) else None for file in files]
+        if not self.assign_splits or None in found or "train" not in found or any(f.split != "train" for f in files):
+            return files
+        splits = [name if name in ("train", "test") else "validation" for name in found]
+        assigned = [replace(file, split=str(split)) for file, split in zip(files, splits, strict=True)]
+        return sorted(assigned, key=lambda file: ("train", "validation", "test").index(file.split))
+
+
+class Clips(Corpus):
+    """Audio files, told by their extensions. The columns are `audio`, `id`, `folder`, `name` and `text`."""
+
+    position_unit: ClassVar[str] = "clip"
+    tiny_files: ClassVar[bool] = True
+
+    transcript_suffix: str | None = None
+    """What a transcript's name has in place of its clip's extension. By default `.txt`, or else `.lab`."""
+    name_pattern: str | None = None
+    """A regular expression to search each `id` for. Its named groups become columns of text."""
+
+    @field_validator("name_pattern")
+    @classmethod
+    def _names_columns(cls, pattern: str | None) -> str | None:
+        try:
+            groups = re.compile(pattern).groupindex if pattern is not None else {"": 0}
+        except re.error as error:
+            raise ValueError(f"this is not a regular expression ({error})") from None
+        if not groups or not groups.keys().isdisjoint(_COLUMNS):
+            raise ValueError(f"name its groups, as in `(?P<speaker>[a-z]+)_`, but not {', '.join(_COLUMNS)}")
+        return pattern
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        stems = [_stem(file.uri) for file in files if is_audio(file)]
+        own = set(stems)
+        # What is named after a clip goes with it, whatever it is.
+        others = sum(_stem(file.uri) not in own and _stem(_stem(file.uri)) not in own for file in files)
+        return len(stems) > others
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return positions + 1, [self.position_unit] * len(positions)
+
+    def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
+        by_uri = {file.uri: file for file in files}
+        suffixes = (self.transcript_suffix,) if self.transcript_suffix else _TRANSCRIPT_SUFFIXES
+        clips = []
+        for file in filter(is_audio, files):
+            if re.search("[\udc80-\udcff]", file.uri):
+                raise InputError(f"{file.uri!a}: the file's name is not UTF-8. Rename it.")
+            beside = (by_uri.get(stem + suffix) for suffix in suffixes for stem in (_stem(file.uri), file.uri))
+            clips.append(replace(file, companions=tuple(filter(None, beside))[:1]))
+        if not clips:
+            raise InputError(f"{files[0]}: neither this file nor any other has the extension of an audio file.")
+        return self.with_splits(clips)
+
+    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        names = dict.fromkeys([*self._row(file), *(["text"] if file.companions else [])], pa.string())
+        return Probe(pa.schema(names), [Part(0, 1, len(file.name), 1)])
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        row, bad = self._row(file), None
+        if file.companions and "text" in request.schema.names:
+            text = self._transcript(file.companions[0], request.storage_options)
+            row["text"], bad = (text, None) if isinstance(text, str) else (None, text)
+        wanted = [name for name in row if name in request.schema.names] or ["audio"]
+        rows = pa.RecordBatch.from_arrays([pa.array([row[name]], pa.string()) for name in wanted], wanted)
+        yield Records(rows.slice(0, 0), np.zeros(0, np.int64), [bad]) if bad else Records(rows, np.zeros(1, np.int64))
+
+    def _row(self, file: SourceFile) -> dict[str, str | None]:
+        folder, name = posixpath.split(str(file))
+        row: dict[str, str | None] = dict(
+            zip(
+                _COLUMNS,
+                (posixpath.basename(file.uri), _stem(file.name), posixpath.basename(folder), _stem(name)),
+                strict=True,
+            )
+        )
+        if self.name_pattern:
+            pattern = re.compile(self.name_pattern)
+            row |= (
+                match.groupdict() if (match := pattern.search(_stem(file.name))) else dict.fromkeys(pattern.groupindex)
+            )
+        return row
+
+    def _transcript(self, file: SourceFile, options: Options) -> str | BadRecord:
+        if file.size_bytes > _LONGEST_TRANSCRIPT_BYTES:
+            return BadRecord(0, "transcript too long", f"{file} has {file.size_bytes:,} bytes")
+        text = TextFile(file, options)
+        try:
+            encoding = self.encoding_of(text)
+        except InputError as error:
+            return BadRecord(0, "wrong encoding", str(error))
+        lines = list(decoded_lines(text, encoding))
+        if damaged := next((line for line in lines if not line.sound), None):
+            return undecodable(damaged, encoding)._replace(position=0)
+        return " ".join(filter(None, (line.text.strip() for line in lines)))
+
+
+def is_audio(file: SourceFile) -> bool:
+    return suffix_of(file) in AUDIO_SUFFIXES and file.uri.rpartition(".")[2].lower() in AUDIO_SUFFIXES
+
+
+def _stem(path: str) -> str:
+    return posixpath.splitext(path)[0]

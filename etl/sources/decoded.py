@@ -1,0 +1,90 @@
+"""Formats that are lines of text in some encoding."""
+
+import codecs
+import re
+from abc import ABC
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import field_validator
+
+from etl.errors import InputError
+from etl.sources.base import BadRecord, Format
+from etl.sources.lines import TextFile, line_places
+
+BLOCK_BYTES = 1 << 20
+
+# A guess, so lines that are valid UTF-8 are still read as that.
+_WESTERN = "UTF-8 or Windows-1252"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Line(NamedTuple):
+    text: str
+    """Without its line feed, but with any carriage return."""
+    offset: int
+    position: int
+    sound: bool
+    """Whether it is valid in its encoding."""
+
+
+class TextFormat(Format, ABC):
+    position_unit: ClassVar[str] = "line"
+
+    encoding: str | None = None
+    """Of files without a byte order mark. By default UTF-8, or Windows-1252 where the text is plainly that."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            if name is not None and b"a\n,".decode(name, "replace") != "a\n,":
+                raise ValueError(f"`{name}` is read only from files with a byte order mark, and then needs no option")
+        except LookupError:
+            raise ValueError(f"`{name}` is not an encoding that Python knows") from None
+        return name
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return line_places(positions)
+
+    def encoding_of(self, text: TextFile) -> str:
+        """From the first stretch of the file that is not ASCII."""
+        if text.has_mark or self.encoding:
+            return "utf-8" if text.has_mark else str(self.encoding)
+        if "\0" in text.head:
+            raise InputError(f"{text.file}: this is not text, or it is UTF-16 without a byte order mark.")
+        for lines in text.lines(BLOCK_BYTES):
+            if not (data := b"\n".join(lines.texts)).isascii():
+                decoded = data.decode("utf-8", "surrogateescape")
+                if 2 * len(_UNDECODED.findall(decoded)) < len(re.findall("[^\0-\x7f]", decoded)) + 1:
+                    break
+                # Western text has its accents singly or in pairs. Other alphabets come in whole words.
+                if not re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}", data):
+                    return _WESTERN
+                raise InputError(f"{text.file}: the file is not UTF-8. Name its `encoding` under `source`.")
+        return "utf-8"
+
+
+def decoded_lines(text: TextFile, encoding: str, start: int = 0, *, numbered: bool = True) -> Iterator[Line]:
+    """The lines from a byte on, to the end of the file."""
+    tried = ("utf-8", "cp1252") if encoding == _WESTERN else (encoding,)
+    for lines in text.lines(BLOCK_BYTES, start, numbered=numbered):
+        for data, offset, position in zip(lines.texts, lines.offsets.tolist(), lines.positions.tolist(), strict=True):
+            for codec in tried:
+                try:
+                    line = Line(data.removeprefix(codecs.BOM_UTF8).decode(codec), offset, position, True)
+                    break
+                except UnicodeDecodeError:
+                    line = Line(data.decode(codec, "replace"), offset, position, False)
+            yield line
+
+
+def bad_line(line: Line, reason: str, finding: str = "") -> BadRecord:
+    shown = line.text.strip()
+    shown = shown if len(shown) <= 120 else f"{shown[:120]}..."
+    return BadRecord(line.position, reason, f"{finding}: {shown}" if finding else shown)
+
+
+def undecodable(line: Line, encoding: str) -> BadRecord:
+    return bad_line(line, "wrong encoding", f"the file is read as {encoding}, and `encoding` names another")

@@ -1,0 +1,183 @@
+"""WebDataset: tar files in which neighbours that share a name up to its first dot are one record."""
+
+import codecs
+import re
+import tarfile
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic_core import from_json
+
+from etl.errors import InputError
+from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request
+from etl.sources.clips import AUDIO_SUFFIXES
+from etl.sources.json_values import as_text, column_of, type_of
+from etl.sources.lines import ForwardFile
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options
+
+LARGEST_MEMBER_BYTES = 256 << 20
+
+_SAMPLE_RECORDS = 64
+_NAME = re.compile(r"((?:.*/)?[^./][^./]*)\.([^/]+)")
+
+
+@dataclass
+class _Sample:
+    position: int
+    key: str
+    values: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Those of its JSON member. A member of the same name wins."""
+    size_bytes: int = 0
+    bad: BadRecord | None = None
+
+    @property
+    def row(self) -> dict[str, Any]:
+        return self.fields | self.values | {"id": self.key}
+
+
+class WebDataset(Format):
+    """Tar files, also compressed. The columns are `id`, `audio`, `text`, the fields of a `.json` member, and any other
+    member under its extension."""
+
+    position_unit: ClassVar[str] = "sample"
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        return head[257:262] == b"ustar" or any(_is_tar(file) for file in files)
+
+    def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
+        # Indexes and lists of sizes are often kept beside the tars.
+        return [file for file in files if _is_tar(file)] or files
+
+    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        with closing(_samples(file, storage_options, frozenset())) as samples:
+            first = list(islice(samples, _SAMPLE_RECORDS))
+        rows = [sample.row for sample in first]
+        columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+        kinds = {
+            name: pa.binary() if bytes in map(type, values) else type_of(values) for name, values in columns.items()
+        }
+        return Probe(pa.schema(kinds), [Part(0, file.size_bytes, file.size_bytes)] if first else [])
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        held: list[_Sample] = []
+        held_bytes = 0
+        for sample in _samples(file, request.storage_options, frozenset(request.schema.names)):
+            held.append(sample)
+            held_bytes += sample.size_bytes
+            if held_bytes >= request.chunk_bytes or len(held) == request.chunk_rows:
+                yield _records(file, held, request)
+                held, held_bytes = [], 0
+        if held:
+            yield _records(file, held, request)
+
+
+def _is_tar(file: SourceFile) -> bool:
+    return bool(re.search(r"\.(tar(\.(gz|bz2|xz))?|tgz)$", file.uri, re.I))
+
+
+def _records(file: SourceFile, samples: list[_Sample], request: Request) -> Records:
+    rows = [sample.row for sample in samples]
+    for name in sorted(set[str]().union(*rows) - set(request.schema.names)):
+        if request.would_read(name):
+            raise InputError(f"{file}: `{name}` is in none of the first {_SAMPLE_RECORDS} samples, but in later ones.")
+    columns = {}
+    for name, kind in zip(request.schema.names, request.schema.types, strict=True):
+        values = [row.get(name) for row in rows]
+        if (column := _column(values, kind)) is None:
+            for row, (sample, value) in enumerate(zip(samples, values, strict=True)):
+                if _column([value], kind) is None:
+                    detail = f"{sample.key}: `{name}` held {kind} in the first samples, and is {value!r:.80}"
+                    sample.bad, values[row] = BadRecord(sample.position, "field of the wrong type", detail), None
+            column = _column(values, kind)
+        columns[name] = column
+    good = np.flatnonzero([sample.bad is None for sample in samples])
+    table, positions = pa.RecordBatch.from_pydict(columns), np.array([sample.position for sample in samples], np.int64)
+    bad = [sample.bad for sample in samples if sample.bad]
+    return Records(table.take(good) if bad else table, positions[good], bad)
+
+
+def _column(values: list[Any], kind: pa.DataType) -> pa.Array | None:
+    if kind == pa.binary():
+        return pa.array(values, kind) if all(value is None or type(value) is bytes for value in values) else None
+    if bytes in map(type, values):
+        return None
+    return column_of(list(map(as_text, values)) if kind == pa.string() else values, kind)
+
+
+def _samples(file: SourceFile, options: Options, wanted: frozenset[str]) -> Generator[_Sample, None, None]:
+    """Binary members that are not wanted are given as empty."""
+    sample = None
+    try:
+        with tarfile.open(
+            fileobj=ForwardFile(file, options, 0, read_ahead=True),
+            mode="r|*",
+            bufsize=64 << 10,
+            tarinfo=_Header,
+            errors="replace",
+        ) as archive:
+            while (member := archive.next()) is not None:
+                # tarfile keeps every header that it has read.
+                archive.members.clear()  # type: ignore[attr-defined]
+                if member.isdir() or not (match := _NAME.fullmatch(member.name.removeprefix("./"))):
+                    continue
+                if sample is None or match[1] != sample.key:
+                    if sample is not None:
+                        yield sample
+                    sample = _Sample(sample.position + 1 if sample else 1, match[1])
+                if fault := _add(sample, archive, member, match[2].lower(), wanted):
+                    sample.bad = BadRecord(sample.position, fault[0], f"{member.name}: {fault[1]}")
+    except (tarfile.TarError, EOFError) as error:
+        place = f", after sample {sample.position}" if sample else ""
+        raise InputError(f"{file}{place}: not a tar file, or damaged or cut off ({error}).") from None
+    if sample is not None:
+        yield sample
+
+
+def _add(
+    sample: _Sample, archive: tarfile.TarFile, member: tarfile.TarInfo, extension: str, wanted: frozenset[str]
+) -> tuple[str, str] | None:
+    """Returns the reason and the finding if the member spoils its record."""
+    name = "audio" if extension in AUDIO_SUFFIXES else "text" if extension in ("txt", "text") else extension
+    textual = extension.rpartition(".")[2] in ("txt", "text", "json", "cls")
+    if not member.isfile():
+        return "malformed sample", "it is a link, not a file"
+    if name in sample.values:
+        return "malformed sample", f"the sample has `{name}` already"
+    if not textual and name not in wanted:
+        sample.values[name] = b""
+        return None
+    if member.size > LARGEST_MEMBER_BYTES:
+        return "member too large", f"it has more than {LARGEST_MEMBER_BYTES >> 20} MiB"
+    data = archive.extractfile(member).read()  # type: ignore[union-attr]
+    sample.size_bytes += len(data)
+    try:
+        if extension == "json" and type(parsed := from_json(data.removeprefix(codecs.BOM_UTF8))) is dict:
+            sample.fields = parsed
+        else:
+            sample.values[name] = (
+                int(data) if extension == "cls" else data.decode("utf-8-sig").strip() if textual else data
+            )
+    except ValueError as error:
+        return "malformed sample", str(error)
+    return None
+
+
+class _Header(tarfile.TarInfo):
+    """tarfile takes a damaged or absent header for the archive's end, which would lose the rest in silence."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
