@@ -1,7 +1,7 @@
 """`etl.Dataset`: one version of a built dataset."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError, listed, suggest
-from etl.features.state import FittedState, VocabularyFile
+from etl.features.base import Encoder
+from etl.features.state import FeatureState, FittedState, VocabularyFile
 from etl.reader.batches import Batches
 from etl.reader.collate import collate
 from etl.storage.arrays import holds_nulls
@@ -105,7 +106,7 @@ class Dataset:
                 layout=columns[name].layout,
                 dtype=columns[name].dtype,
                 shape=columns[name].shape,
-                cardinalities=list(feature.fitted.cardinalities),
+                cardinalities=list(feature.fitted.cardinalities or feature.state.get("cardinalities", ())),
                 statistics=feature.state,
                 options=feature.options,
             )
@@ -122,8 +123,22 @@ class Dataset:
         """Values indexed by id, with None at the reserved ids. `column` may be left out if there is only one."""
         from etl.vocabulary.values import to_python
 
+        state = self._feature(feature)
+        if "cardinalities" in state.state and (given := self._encoder(feature).given_vocabulary()) is not None:
+            return given
         file = self._vocabulary_file(feature, column)
         return [None] * file.first_id + to_python(file.read(self.store))
+
+    def decode(self, feature: str, ids: Iterable[int]) -> str:
+        """The text of one row's token ids, special tokens included. Negative ones, as in `labels`, are skipped."""
+        if feature not in self._vocabularies:
+            self._vocabularies[feature] = (
+                self.vocabulary(feature) if len(self._feature(feature).vocabularies) == 1 else None
+            )
+        text = self._encoder(feature).decode([int(n) for n in ids if n >= 0], self._vocabularies[feature])
+        if text is None:
+            raise InputError(f"{self.store}: feature `{feature}` has no tokenizer to decode with.")
+        return text
 
     def frequencies(self, feature: str, column: str | None = None) -> np.ndarray:
         """How often each value of `vocabulary` occurs in the training split, indexed by id. Reserved ids have 0."""
@@ -132,15 +147,15 @@ class Dataset:
     def transform(
         self, rows: Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Table | pa.RecordBatch
     ) -> dict[str, Any]:
-        """Raw rows as one batch, encoded exactly as this version's shards were.
+        """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
 
         Labels and copies whose columns are absent are left out; any other absent column is a missing value.
         No row is dropped: filters are skipped, and a row that a build would reject raises InputError.
         """
-        stored = self._transformer(rows)
+        stored, packing = self._transformer(rows), self.manifest.packing
         columns = [
             allowing_nulls(column) if holds_nulls(stored.column(column.name)) else column
-            for column in self.manifest.columns
+            for column in (packing.columns if packing else self.manifest.columns)
             if column.name in stored.schema.names
         ]
         return collate(stored, columns)
@@ -163,11 +178,27 @@ class Dataset:
     def _shards(self) -> list[Shard]:
         return all_shards(self.store, self.manifest)
 
-    def _vocabulary_file(self, feature: str, column: str | None) -> VocabularyFile:
+    @cached_property
+    def _encoders(self) -> dict[str, Encoder]:
+        return {}
+
+    @cached_property
+    def _vocabularies(self) -> dict[str, list[Any] | None]:
+        return {}
+
+    def _feature(self, name: str) -> FeatureState:
         features = self.fitted_state.features
-        if feature not in features:
-            raise InputError(f"{self.store}: there is no feature `{feature}`. {suggest(feature, features)}")
-        files = {file.name: file for file in features[feature].vocabularies}
+        if name not in features:
+            raise InputError(f"{self.store}: there is no feature `{name}`. {suggest(name, features)}")
+        return features[name]
+
+    def _encoder(self, feature: str) -> Encoder:
+        if feature not in self._encoders:
+            self._encoders[feature] = self._feature(feature).encoder(feature, self.store)
+        return self._encoders[feature]
+
+    def _vocabulary_file(self, feature: str, column: str | None) -> VocabularyFile:
+        files = {file.name: file for file in self._feature(feature).vocabularies}
         if not files:
             raise InputError(f"{self.store}: feature `{feature}` has no vocabulary.")
         if column is None and len(files) > 1:

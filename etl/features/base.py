@@ -46,6 +46,10 @@ class Feature(Options, ABC):
         """
         return {}
 
+    def for_packing(self, length: int, *, cuts: bool) -> Self:
+        """These options as `pack` needs them: unless it `cuts` rows, none may pass `length`. Raises OptionError."""
+        raise OptionError("type", f"rows of type {self.type} cannot be packed.")
+
     @abstractmethod
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> "Encoder":
         """The encoder for inputs of these types. Raises OptionError if they do not suit it."""
@@ -69,6 +73,8 @@ class Encoder(ABC):
     optional = False
     # `prepare` accepts dictionary arrays in place of strings, which a source may find cheaper to give.
     reads_dictionaries = False
+    # `prepare` accepts an object or a list as JSON text, where the source has no other type for it.
+    reads_nested = False
     # Decoded source bytes in a unit, and in a chunk handed to `prepare`. Lower them where a byte is costly.
     unit_bytes = 128 << 20
     chunk_bytes = 16 << 20
@@ -111,6 +117,22 @@ class Encoder(ABC):
         """How the reader turns a stored column into a batch entry."""
         return describe(column.name, self.name, column.type)
 
+    def describe_packed(self, column: Column) -> Column:
+        """The description of its own column once rows are packed."""
+        return column
+
+    def reserved_names(self, *, packed: bool) -> list[str]:
+        """Its further columns and batch keys, which no feature may be named."""
+        return []
+
+    def given_vocabulary(self) -> list[Any] | None:
+        """By id, the values of a vocabulary that came with the options and was not fitted."""
+        return None
+
+    def decode(self, ids: list[int], vocabulary: Sequence[Any] | None) -> str | None:
+        """The text that these ids stand for, if any. `vocabulary` is the fitted one."""
+        return None
+
     def notes(self, fitted: Fitted) -> list[str]:
         """What the user should hear about the fit, in the build's summary."""
         return []
@@ -118,6 +140,10 @@ class Encoder(ABC):
     def lengths(self, prepared: pa.Array) -> np.ndarray | None:
         """The length that each row will have once finished, or None if the feature's length does not vary."""
         return np.diff(offsets_of(prepared)) if pa.types.is_list(prepared.type) else None
+
+    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
+        """Python values given to `transform` as an array, where Arrow's own conversion would change them."""
+        return None
 
     def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
         """Values given to `transform`, as `prepare` takes them. `kind` is the type that the column had in the build."""

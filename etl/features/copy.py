@@ -1,9 +1,10 @@
 """Columns passed through unchanged."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from pydantic_core import to_json
 
 from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.ledger import Ledger
@@ -30,10 +31,16 @@ class Copy(ColumnsFeature):
 
 class CopyEncoder(Encoder):
     optional = True
+    reads_nested = True
 
     def __init__(self, name: str, inputs: pa.Schema, *, flat: bool) -> None:
         super().__init__(name, inputs)
         self._flat = flat
+
+    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
+        if kind != pa.string() or not any(isinstance(value, dict | list) for value in values):
+            return None
+        return pa.array([v if v is None or isinstance(v, str) else to_json(v).decode() for v in values], kind)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         for name, values in zip(rows.schema.names, rows.columns, strict=True):

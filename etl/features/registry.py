@@ -11,6 +11,7 @@ FEATURES: Registry[Feature] = Registry(
         "label": "etl.features.label:Label",
         "copy": "etl.features.copy:Copy",
         "text": "etl.features.text:Text",
+        "chat": "etl.features.chat:Chat",
         "audio": "etl.features.audio:Audio",
         "walk": "etl.features.walk:Walk",
     },

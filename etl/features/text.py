@@ -91,6 +91,7 @@ class TextEncoder(TokenEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
         super().__init__(name, inputs, options, tokenizer, tokenizer.size if tokenizer else options.vocabulary_size)
         self.options = options
+        self.masked = options.labels_column is not None
         prefix, suffix = self.own_frame()
         self._prefix = prefix if options.bos is None else [self.mark("bos")] * options.bos
         # What the tokenizer adds ends every row, as a BERT needs. EOS marks only a document's true end.
@@ -143,7 +144,7 @@ class TextEncoder(TokenEncoder):
         return documents.framed(token, np.ones(len(documents.lengths), np.bool_), front=False)
 
     def texts(self, rows: pa.RecordBatch, ledger: Ledger) -> list[str]:
-        texts = [text or "" for text in self.python_values(rows.column(0), ledger)]
+        texts = [text or "" for text in self.python_values(rows.column(0), ledger, lambda values: values.to_pylist())]
         return list(map(getattr(str, self.options.case), texts)) if self.options.case else texts
 
     def documents(self, rows: pa.RecordBatch, ledger: Ledger) -> Sequences:

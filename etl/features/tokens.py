@@ -1,13 +1,14 @@
 """What `text` and `chat` share: a tokenizer, limits on length, and how tokens are stored and batched."""
 
 from abc import ABC
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
+from etl.errors import InputError
 from etl.features.base import Encoder, Feature, Fitted
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError, Whole
@@ -38,10 +39,22 @@ class TokenFeature(Feature, ABC):
             raise OptionError("min_length", f"`min_length` is above `max_length`, which is {self.max_length}.")
         return self
 
+    def for_packing(self, length: int, *, cuts: bool) -> Self:
+        if self.min_length == 0:
+            raise OptionError("min_length", "empty rows cannot be packed. Remove `min_length: 0`.")
+        if cuts:
+            return self
+        for key in ("max_length", "min_length"):
+            if (getattr(self, key) or 0) > length:
+                raise OptionError(key, f"`{key}` is above the length of a pack, which is {length}.")
+        return self.model_copy(update={"max_length": self.max_length or length})
+
 
 class TokenEncoder(Encoder, ABC):
     """Prepares a list of ids a row or, where only some are trained, a struct of `ids` and `trained`."""
 
+    # Whether only some tokens are trained.
+    masked = False
     # A transcript is a label, and absent at inference.
     optional = True
     # Tokenizing takes many times the memory and time of reading.
@@ -73,15 +86,15 @@ class TokenEncoder(Encoder, ABC):
                 lambda row: f"{lengths[row]} tokens, and `{self.name}` takes {limits.max_length}",
             )
 
-    def python_values(self, values: pa.Array, ledger: Ledger) -> list[Any]:
+    def python_values(self, values: pa.Array, ledger: Ledger, convert: Callable[[pa.Array], list[Any]]) -> list[Any]:
         """Parquet and Arrow files can hold strings that are not UTF-8. Their rows are rejected, and None here."""
         try:
-            return values.to_pylist()
+            return convert(values)
         except UnicodeDecodeError:
             listed = []
-            for row, value in enumerate(values):
+            for row in range(len(values)):
                 try:
-                    listed.append(value.as_py())
+                    listed += convert(values.slice(row, 1))
                 except UnicodeDecodeError as error:
                     ledger.reject(np.array([row]), "not UTF-8", error.reason)
                     listed.append(None)
@@ -101,14 +114,46 @@ class TokenEncoder(Encoder, ABC):
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         if pa.types.is_struct(prepared.type):
-            return {self.name: prepared.field(0), f"{self.name}_trained": prepared.field(1)}
+            return {self.name: prepared.field(0), self._mask_column: prepared.field(1)}
         return {self.name: prepared}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         plain = describe(column.name, self.name, column.type)
         if column.name != self.name:
             return plain
-        return plain.model_copy(update={"dtype": "int64", "pad": self._pad_id()})
+        keys = None
+        if self.name == INPUT_IDS:
+            keys = self._keys("attention_mask", "labels")
+        elif self.masked:
+            keys = self._keys("length", "labels")
+        mask = self._mask_column if self.masked else None
+        return plain.model_copy(update={"dtype": "int64", "pad": self._pad_id(), "keys": keys, "mask": mask})
+
+    def describe_packed(self, column: Column) -> Column:
+        length = () if self.name == INPUT_IDS else ("length",)
+        return column.model_copy(update={"keys": self._keys(*length, "position_ids", "labels")})
+
+    def reserved_names(self, *, packed: bool) -> list[str]:
+        kinds = ["labels"] * (self.masked or packed) + ["position_ids"] * packed
+        return [*self._keys(*kinds).values(), *[self._mask_column] * self.masked]
+
+    def given_vocabulary(self) -> list[Any] | None:
+        return list(self.tokenizer.tokens) if self.tokenizer else None
+
+    def decode(self, ids: list[int], vocabulary: Sequence[Any] | None) -> str | None:
+        size = len(vocabulary) if vocabulary else self.size
+        if size and max(ids, default=0) >= size:
+            raise InputError(f"Feature `{self.name}` has {size} ids, and {max(ids)} is none of them.")
+        if vocabulary:
+            return "".join(vocabulary[number] or ("\ufffd" if number else "") for number in ids)
+        return self.tokenizer.decode(ids) if self.tokenizer else None
+
+    @property
+    def _mask_column(self) -> str:
+        return f"{self.name}_trained"
+
+    def _keys(self, *kinds: str) -> dict[str, str]:
+        return {kind: kind if self.name == INPUT_IDS else f"{self.name}_{kind}" for kind in kinds}
 
     def _pad_id(self) -> int:
         ids: Sequence[int | None] = ()

@@ -103,6 +103,8 @@ def _convert(encoder: Encoder, field: pa.Field, given: Any, count: int) -> tuple
     """The column as the encoder takes it, and the rows whose value no column of its type could have held."""
     if given is None:
         return encoder.conform(pa.nulls(count, field.type), field.type), []
+    if isinstance(given, list) and (own := encoder.from_python(given, field.type)) is not None:
+        return own, []
     try:
         return _conformed(encoder, field, _as_array(given, field.type))
     except _CONVERSION_ERRORS:

@@ -150,6 +150,10 @@ class Build:
     def _result(self, manifest: Manifest, books: Books | None) -> BuildResult:
         splits = split_sizes(manifest.splits, all_shards(self._store, manifest))
         notes = [f"The split `{name}` has no rows." for name, size in splits.items() if not size.rows]
+        if packing := manifest.packing:
+            shards = all_shards(self._store, manifest)
+            items, rows = sum(s.lengths[packing.column].total for s in shards), sum(s.rows for s in shards)
+            notes.append(f"Packs of {packing.length:,} are {items / rows / packing.length:.2%} full.")
         if books is not None:
             notes += self._set_up.derived.notes if self._set_up else ()
             for encoder in self._plan.encoders:

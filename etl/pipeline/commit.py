@@ -59,6 +59,7 @@ def commit(
         arrow_schema=schema_to_text(finished.schema),
         columns=finished.columns,
         buckets=fit.buckets,
+        packing=finished.packing,
         fit=fitted,
         segments=(with_shards(job.store, segment, finished.shards),),
         stage_seconds=stage_seconds,
@@ -76,7 +77,7 @@ def _check_accounts(job: Job, books: Books) -> None:
     accounts = books.accounts
     balanced = accounts.read == accounts.kept + sum(accounts.filtered.values()) + sum(accounts.rejected.values())
     one_to_one = not (isinstance(job.format, DerivingFormat) or any(encoder.splits_records for encoder in job.encoders))
-    if not balanced or (one_to_one and accounts.stored != accounts.kept):
+    if not balanced or (one_to_one and not job.spec.pack and accounts.stored != accounts.kept):
         raise RuntimeError(f"the accounts do not balance: {accounts}")
 
 

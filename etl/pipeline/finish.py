@@ -16,6 +16,7 @@ from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import split_and_bucket
 from etl.pipeline.merge import Merge
+from etl.pipeline.pack import pack, packed_columns
 from etl.pipeline.restage import narrow, regroup
 from etl.pipeline.runs import Run, total
 from etl.pipeline.sizes import fixed_bytes
@@ -23,7 +24,7 @@ from etl.progress import Progress
 from etl.storage.arrays import holds_nulls
 from etl.storage.codecs import is_ragged
 from etl.storage.columns import Column, allowing_nulls
-from etl.storage.manifest import Shard
+from etl.storage.manifest import Packing, Shard
 from etl.storage.shard import write_shard
 
 # A task reads the id maps and a piece of every run before its first row, so tasks are few and long.
@@ -38,6 +39,7 @@ class Finished:
     shards: list[Shard]
     books: Books
     """The rows that were rejected only after the fit."""
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,17 @@ def finish(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Prog
     [(schema, columns)] = cluster.run("finish: columns", [partial(_stored_columns, job, fit, runs[0])], Progress())
     runs, books = regroup(job, fit, runs, cluster, progress)
     runs = narrow(job, fit, runs, cluster, progress)
+    packing = None
+    if job.spec.pack:
+        packing = Packing(column=job.spec.pack.feature, length=job.spec.pack.length, columns=columns)
+        runs = narrow(job, fit, pack(job, fit, runs, columns, cluster, progress), cluster, progress)
+        schema, columns = packed_columns(job, schema, columns)
     lots = _lots(list(_cuts(job, runs, schema)), cluster.budget.workers)
     tasks = [partial(_write_shards, job, fit, runs, schema, lot) for lot in lots]
     results = cluster.run("finish", tasks, progress, [sum(cut.rows for cut in lot) for lot in lots], "rows")
     with_nulls = {name for _, names in results for name in names}
     columns = tuple(allowing_nulls(column) if column.name in with_nulls else column for column in columns)
-    return Finished(schema, columns, [shard for shards, _ in results for shard in shards], books)
+    return Finished(schema, columns, [shard for shards, _ in results for shard in shards], books, packing)
 
 
 def _stored_columns(job: Job, fit: Fit, run: Run) -> tuple[pa.Schema, tuple[Column, ...]]:
@@ -71,7 +78,13 @@ def _stored_columns(job: Job, fit: Fit, run: Run) -> tuple[pa.Schema, tuple[Colu
         for name, values in encoder.finish(pa.nulls(0, run.schema.field(encoder.name).type), fitted).items():
             fields.append(pa.field(name, values.type))
             columns.append(encoder.describe(fields[-1], fitted))
-    return pa.schema(fields), tuple(columns)
+    return pa.schema(fields), tuple(_giving_way(column, job) for column in columns)
+
+
+def _giving_way(column: Column, job: Job) -> Column:
+    """A feature keeps its name, as a classifier's `labels` must, and an entry of that name is not derived."""
+    keys = column.keys and {kind: key for kind, key in column.keys.items() if key not in job.features}
+    return column.model_copy(update={"keys": keys})
 
 
 def _cuts(job: Job, runs: list[Run], schema: pa.Schema) -> Iterator[_Cut]:

@@ -15,6 +15,7 @@ from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.output import newest_manifest
+from etl.pipeline.pack import documents_column
 from etl.progress import Progress
 from etl.sources.base import Format, Probe
 from etl.sources.derived import DerivingFormat
@@ -33,7 +34,8 @@ from etl.vocabulary.values import canonical_type
 # Up to this many files are probed here, which is quicker than waiting for a cluster; more go to it in such lots.
 _PROBE_FILES = 256
 _PART_BYTES = 4 << 20
-_HEAD_BYTES = 4096
+# Enough for the first block of a compressed file.
+_HEAD_BYTES = 160 << 10
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,12 @@ def _format(loaded: LoadedSpec, files: list[SourceFile]) -> Format:
         first = next((file for file in files if file.size_bytes), files[0])
         head = first.read(0, _HEAD_BYTES, source.storage_options)
         kinds = ((name, FORMATS.get(name)) for name in FORMATS.names())
-        name = next((name for name, kind in kinds if kind and kind.recognises(files, head)), None)
+        fitting = ((name, kind) for name, kind in kinds if kind and kind.recognises(files, head))
+        if source.model_extra:
+            # Of two formats that fit, the user means the one whose options are given.
+            given = source.model_extra.keys()
+            fitting = (pair for pair in sorted(fitting, key=lambda pair: not given <= pair[1].model_fields.keys()))
+        name = next((name for name, _ in fitting), None)
         if name is None:
             finding = "the file is in no known format" if head else "the file is empty (0 bytes)"
             raise InputError(f"{first}: {finding}. The formats are: {', '.join(FORMATS.names())}.")
@@ -180,6 +187,15 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
         if clash in spec.features and _length_varies(encoder):
             problems.add(
                 ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
+            )
+        packed = spec.pack is not None and spec.pack.feature == encoder.name
+        for name in [*encoder.reserved_names(packed=packed), *[documents_column(encoder.name)] * packed]:
+            if name in spec.features:
+                problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
+        if spec.pack and not packed and _length_varies(encoder):
+            problems.add(
+                ("features", encoder.name),
+                f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
             )
         if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
             problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")

@@ -66,11 +66,13 @@ def _prepare_unit(job: Job, unit: Unit, counted: bool) -> Prepared:
 def _request(job: Job) -> Request:
     plain = {name for encoder in job.encoders if not encoder.reads_dictionaries for name in encoder.inputs.names}
     plain |= {job.spec.split.by or ""} if job.spec.split else set()
+    flat = {name for encoder in job.encoders if not encoder.reads_nested for name in encoder.inputs.names}
     return Request(
         job.schema,
         min(encoder.chunk_bytes for encoder in job.encoders),
         frozenset(field.name for field in job.schema if field.type == pa.string() and field.name not in plain),
         job.spec.source.storage_options,
+        nested=frozenset(job.schema.names) - flat,
         would_read=partial(_would_read, job),
     )
 

@@ -8,6 +8,7 @@ FORMATS: Registry[Format] = Registry(
     "etl.sources",
     {
         "parquet": "etl.sources.parquet:Parquet",
+        "arrow": "etl.sources.arrow:Arrow",
         "edges": "etl.sources.edges:Edges",
         "kaldi": "etl.sources.kaldi:Kaldi",
         "librispeech": "etl.sources.corpora:LibriSpeech",
@@ -17,5 +18,6 @@ FORMATS: Registry[Format] = Registry(
         "webdataset": "etl.sources.webdataset:WebDataset",
         "json": "etl.sources.json:Json",
         "csv": "etl.sources.delimited:Delimited",
+        "text": "etl.sources.plain_text:PlainText",
     },
 )

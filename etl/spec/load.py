@@ -9,8 +9,9 @@ from typing import Any
 from etl.errors import SpecError, suggest
 from etl.features.base import Feature
 from etl.features.registry import FEATURES
+from etl.options import OptionError
 from etl.sources.registry import FORMATS
-from etl.spec.model import Source, Spec
+from etl.spec.model import Pack, Source, Spec
 from etl.spec.problems import Problems
 from etl.spec.yaml_file import KeyPath, read_yaml
 from etl.storage.filesystems import absolute, without_secrets
@@ -69,6 +70,8 @@ def load_spec(
     if checked and checked.bucket and checked.bucket.feature not in checked.features:
         wanted = checked.bucket.feature
         problems.add(("bucket", "feature"), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
+    if checked and checked.pack:
+        checked = _for_packing(checked, checked.pack, problems)
     problems.check()
     assert checked is not None
     paths = {split: tuple(absolute(path, folder) for path in listed) for split, listed in checked.source.path.items()}
@@ -89,6 +92,20 @@ def _feature(name: str, options: Any, problems: Problems) -> Feature:
     else:
         checked = problems.validate(kind, options, path, f" for type {given}")
     return checked or _Unchecked(type=str(given))
+
+
+def _for_packing(spec: Spec, pack: Pack, problems: Problems) -> Spec:
+    feature = spec.features.get(pack.feature)
+    if feature is None:
+        hint = suggest(pack.feature, spec.features)
+        problems.add(("pack", "feature"), f"there is no feature `{pack.feature}`. {hint}")
+    elif not isinstance(feature, _Unchecked):
+        try:
+            feature = feature.for_packing(pack.length, cuts=pack.strategy == "concatenate")
+        except OptionError as error:
+            problems.add(("features", pack.feature, error.key), f"feature `{pack.feature}`: {error.message}")
+        return spec.model_copy(update={"features": spec.features | {pack.feature: feature}})
+    return spec
 
 
 def _check_format(source: Mapping[str, Any], problems: Problems) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -102,6 +102,17 @@ class Bucket(Options):
     """The most buckets to make."""
 
 
+class Pack(Options):
+    """Join token sequences into rows of up to one length, so that batches need next to no padding."""
+
+    feature: str
+    """A `text` or `chat` feature."""
+    length: Annotated[Count, Field(ge=2, le=1 << 24)]
+    """The most tokens in a row."""
+    strategy: Literal["best_fit", "concatenate"] = "best_fit"
+    """Keep each sequence whole, or join them end to end and cut wherever a row is full."""
+
+
 class Spec(Options):
     source: Source
     output: PathText
@@ -114,6 +125,7 @@ class Spec(Options):
     features: dict[str, SerializeAsAny[Feature]] = Field(min_length=1)
     """Each key is a shard column and a batch key."""
     bucket: Bucket | None = None
+    pack: Pack | None = None
     max_rejected: Annotated[int | str | None, BeforeValidator(_rejection_limit)] = None
     """A build that rejects more fails: a number of records, or a share such as `5%`. By default 10%, at least 10."""
     shard_size: Size = 64 << 20
@@ -125,6 +137,12 @@ class Spec(Options):
     @classmethod
     def _bare_path(cls, source: Any) -> Any:
         return {"path": source} if isinstance(source, str | list | os.PathLike) else source
+
+    @model_validator(mode="after")
+    def _one_grouping(self) -> Self:
+        if self.bucket and self.pack:
+            raise OptionError("pack", "packed rows all have about one length. Give `pack` or `bucket`, not both.")
+        return self
 
     @model_validator(mode="after")
     def _distinct_splits(self) -> Self:

@@ -27,6 +27,13 @@ class Column(Record):
     rate: float | None = None
     # How each row is encoded, where it is not stored as its items.
     codec: str | None = None
+    # What a ragged column gives beside its items, with the batch key of each: `length`, `labels`, `attention_mask`
+    # or `position_ids`. By default its length alone.
+    keys: dict[str, str] | None = None
+    # A column with a boolean for each of its items: whether it is a label. By default all are.
+    mask: str | None = None
+    # Where rows are packed, a column with the lengths of the documents in each.
+    documents: str | None = None
 
 
 def describe(name: str, feature: str, kind: pa.DataType) -> Column:

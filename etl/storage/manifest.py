@@ -103,6 +103,15 @@ class Buckets(Record):
     edges: tuple[int, ...]
 
 
+class Packing(Record):
+    """Each row holds whole or cut documents, with at most `length` items of `column` in all."""
+
+    column: str
+    length: PositiveInt
+    # How a row is batched before it is packed.
+    columns: tuple[Column, ...]
+
+
 class Manifest(Record):
     format: int = FORMAT
     version: PositiveInt
@@ -118,6 +127,7 @@ class Manifest(Record):
     arrow_schema: str
     columns: tuple[Column, ...]
     buckets: Buckets | None = None
+    packing: Packing | None = None
     fit: FileRef | None = None
     segments: tuple[Segment, ...]
     stage_seconds: dict[str, float] = {}  # noqa: RUF012

@@ -1,0 +1,179 @@
+"""Packing: one more pass over the staged rows, which joins them into rows of up to a given number of items.
+
+Rows are packed in windows: stretches of a split in key order, and so random samples of it. A window's bounds follow
+from the rows alone, never from workers or memory. Its packs get keys of their own and are shuffled with all others.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from etl.pipeline.cluster import Cluster, report
+from etl.pipeline.finisher import Finisher
+from etl.pipeline.fit import Fit
+from etl.pipeline.job import Job
+from etl.pipeline.keys import derived_keys, order_words, split_and_bucket
+from etl.pipeline.merge import Merge
+from etl.pipeline.runs import BYTES, ORDER, Run, Stager, staged_rows, total
+from etl.progress import Progress
+from etl.spec.model import Pack
+from etl.storage.arrays import offsets_of, to_arrow, to_numpy
+from etl.storage.columns import Column, describe
+
+# A window has at least this many items and packs, so that its one part-filled pack hardly counts.
+_WINDOW_ITEMS, _WINDOW_PACKS = 1 << 22, 256
+_SAMPLE_BYTES = 256 << 10
+_ITEMS_AT_ONCE = 1 << 19
+_TASKS_A_WORKER, _MOST_TASK_WINDOWS = 2, 64
+
+
+class Layout(NamedTuple):
+    """Documents in the order in which they are packed."""
+
+    rows: np.ndarray
+    """The row that each comes from."""
+    lengths: np.ndarray
+    bounds: np.ndarray
+    """Pack i holds the documents from `bounds[i]` up to `bounds[i + 1]`."""
+
+
+class _Window(NamedTuple):
+    group: int
+    start: int
+    rows: int
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> Layout:
+    """Longest first, each row goes where it leaves the least room."""
+    packs = np.empty(len(lengths), np.int64)
+    order = np.argsort(-lengths, kind="stable")
+    # The packs that have room, ascending: each as its room in the high bits and its number in the low.
+    rooms: list[int] = []
+    chosen, count = [], 0
+    for needed in (lengths[order].astype(np.int64) << 32).tolist():
+        place = bisect_left(rooms, needed)
+        if place < len(rooms):
+            entry = rooms.pop(place)
+        else:
+            entry, count = capacity << 32 | count, count + 1
+        chosen.append(entry & 0xFFFFFFFF)
+        if (entry - needed) >> 32:
+            insort(rooms, entry - needed)
+    packs[order] = chosen
+    rows = np.argsort(packs, kind="stable")
+    return Layout(rows, lengths[rows], packs[rows].searchsorted(np.arange(count + 1)))
+
+
+def concatenated(lengths: np.ndarray, capacity: int) -> Layout:
+    """End to end, and cut wherever a pack is full. Each piece of a row counts as a document."""
+    ends = np.cumsum(lengths)
+    cuts = np.append(np.arange(0, ends[-1], capacity), ends[-1])
+    edges = np.union1d(ends, cuts)
+    return Layout(ends.searchsorted(edges[:-1], side="right"), np.diff(edges), edges.searchsorted(cuts))
+
+
+def packed_columns(job: Job, schema: pa.Schema, columns: Sequence[Column]) -> tuple[pa.Schema, tuple[Column, ...]]:
+    """The packed feature's lists are joined. Every other column becomes a list, with an entry for each document."""
+    name = _options(job).feature
+    encoder = next(encoder for encoder in job.encoders if encoder.name == name)
+    fields, described = [], []
+    for field, column in zip(schema, columns, strict=True):
+        if column.feature != name:
+            field = pa.field(field.name, pa.list_(field.type))
+            column = describe(field.name, column.feature, field.type)
+        elif column.name == name:
+            column = encoder.describe_packed(column).model_copy(update={"documents": documents_column(name)})
+        fields.append(field)
+        described.append(column)
+    fields.append(pa.field(documents_column(name), pa.list_(pa.int32())))
+    return pa.schema(fields), (*described, describe(fields[-1].name, name, fields[-1].type))
+
+
+def documents_column(feature: str) -> str:
+    return f"{feature}_documents"
+
+
+def pack(
+    job: Job, fit: Fit, runs: list[Run], columns: Sequence[Column], cluster: Cluster, progress: Progress
+) -> list[Run]:
+    """Runs of packs, from runs that one task can merge. `columns` describes the rows before packing."""
+    [windows] = cluster.run("finish: windows", [partial(_windows, job, fit, runs)], Progress())
+    count = max(_TASKS_A_WORKER * cluster.budget.workers, -(-len(windows) // _MOST_TASK_WINDOWS))
+    lots = [lot for i in range(count) if (lot := windows[len(windows) * i // count : len(windows) * (i + 1) // count])]
+    tasks = [partial(_pack_windows, job, fit, runs, columns, lot) for lot in lots]
+    results = cluster.run("finish: pack", tasks, progress, [sum(own.rows for own in lot) for lot in lots], "rows")
+    for file in (file for run in runs for file in run.files):
+        job.staging.remove(file.path)
+    return [run for own in results for run in own]
+
+
+def _options(job: Job) -> Pack:
+    assert job.spec.pack is not None
+    return job.spec.pack
+
+
+def _windows(job: Job, fit: Fit, runs: list[Run]) -> list[_Window]:
+    """Only a split's bytes are known. Its first rows tell how many of them an item takes."""
+    options, finisher = _options(job), Finisher(job, fit, runs)
+    sizes, windows, start = total(run.variable_bytes for run in runs), [], 0
+    for group, rows in sorted(total(run.rows for run in runs).items()):
+        sample = Merge(job, runs, start, finisher).take(min(rows, 1 + _SAMPLE_BYTES * rows // sizes[group]))
+        items = sizes[group] * len(sample[options.feature].flatten()) // int(to_numpy(sample[BYTES]).sum())
+        count = max(1, min(rows, items // max(_WINDOW_ITEMS, _WINDOW_PACKS * options.length)))
+        windows += [
+            _Window(group, start + rows * i // count, rows * (i + 1) // count - rows * i // count) for i in range(count)
+        ]
+        start += rows
+    return windows
+
+
+def _pack_windows(job: Job, fit: Fit, runs: list[Run], columns: Sequence[Column], windows: list[_Window]) -> list[Run]:
+    merge = Merge(job, runs, windows[0].start, Finisher(job, fit, runs))
+    stager, packed = Stager(job, share=0.5), []
+    for window in windows:
+        for packs in _packs(_options(job), pa.concat_batches(list(merge.pieces(window.rows))), columns, window.group):
+            stager.add(packs)
+            if stager.is_full():
+                packed.append(stager.flush())
+        report(window.rows)
+    return [*packed, stager.flush()] if stager else packed
+
+
+def _packs(options: Pack, rows: pa.RecordBatch, columns: Sequence[Column], group: int) -> Iterator[pa.RecordBatch]:
+    """A window's packs, a few at a time."""
+    lengths = np.diff(offsets_of(rows[options.feature])).astype(np.int64)
+    whole = options.strategy == "best_fit"
+    if whole and lengths.max() > options.length:
+        raise RuntimeError(f"feature `{options.feature}` gave a row longer than a pack")
+    layout = (best_fit if whole else concatenated)(lengths, options.length)
+    count, ends = len(layout.bounds) - 1, np.append(0, np.cumsum(layout.lengths))
+    if ends[-1] != lengths.sum():
+        raise RuntimeError("the packs do not hold the items of their rows")
+    keys = derived_keys(to_numpy(rows[ORDER])[0], np.arange(count))
+    words = order_words(np.full(count, split_and_bucket(group)[0]), keys)
+    step = max(1, _ITEMS_AT_ONCE // options.length)
+    for first in range(0, count, step):
+        bounds = layout.bounds[first : first + step + 1]
+        documents = slice(bounds[0], bounds[-1])
+        picks = to_arrow(layout.rows[documents])
+        arrays = {}
+        for column in columns:
+            values = rows[column.name]
+            if column.feature != options.feature:
+                arrays[column.name] = _lists(values.take(picks), bounds)
+            elif whole:
+                arrays[column.name] = _lists(values.take(picks).flatten(), ends[bounds])
+            else:
+                # Copied, so that the window can go while its packs wait.
+                items = values.flatten().take(to_arrow(np.arange(ends[bounds[0]], ends[bounds[-1]], dtype=np.int32)))
+                arrays[column.name] = _lists(items, ends[bounds])
+        arrays[documents_column(options.feature)] = _lists(to_arrow(layout.lengths[documents].astype(np.int32)), bounds)
+        yield staged_rows(arrays, words[first : first + step])
+
+
+def _lists(items: pa.Array, bounds: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(to_arrow((bounds - bounds[0]).astype(np.int32)), items)

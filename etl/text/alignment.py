@@ -1,0 +1,137 @@
+"""From spans of a text to the tokens that overlap them, without asking the tokenizer for offsets.
+
+Most tokenizers spell their text out, so walking along both finds each token's place and proves it. Where a normalizer
+has changed the text, the tokens before each boundary are counted by tokenizing a piece at a time.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from etl.compiled import kernel
+from etl.text.sequences import Sequences
+from etl.text.tokenizer import Tokenizer
+
+Span = tuple[int, int]
+
+_WORD_TOKENS = 4
+
+
+class Aligner:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: list[str], spans: Sequence[Sequence[Span]]) -> tuple[Sequences, np.ndarray]:
+        """The texts' tokens with the trained ones marked, and the texts for which that could not be done."""
+        rows = self._tokenizer.encode(texts)
+        trained, aligned = np.zeros(len(rows.ids), np.bool_), np.zeros(len(texts), np.bool_)
+        if texts:
+            data = [text.encode() for text in texts]
+            edges = [_byte_edges(*entry) for entry in zip(texts, data, spans, strict=True)]
+            flat = np.array([edge for own in edges for edge in own], np.int64)
+            _walk(
+                rows.ids,
+                _offsets(rows.lengths),
+                *self._spellings,
+                *_joined(data),
+                flat,
+                _offsets(list(map(len, edges))),
+                trained,
+                aligned,
+            )
+        starts = rows.starts
+        for row in np.flatnonzero(~aligned).tolist():
+            here = slice(starts[row], starts[row] + rows.lengths[row])
+            if (mask := self.by_counting(texts[row], spans[row], rows.ids[here])) is not None:
+                trained[here], aligned[row] = mask, True
+        return Sequences(rows.ids, rows.lengths, trained), ~aligned
+
+    def by_counting(self, text: str, spans: Sequence[Span], ids: np.ndarray) -> np.ndarray | None:
+        """A piece adds as many tokens to the whole text as it adds to the piece before it. None if that fails."""
+        cuts = sorted({0, len(text), *(edge for span in spans for edge in span)})
+        pieces = [text[start:end] for start, end in pairwise(cuts)]
+        singles = self._tokenizer.encode(pieces).lengths
+        pairs = self._tokenizer.encode([first + second for first, second in pairwise(["", *pieces])])
+        counts = np.cumsum(pairs.lengths - np.append(0, singles[:-1]))
+        if counts[-1] != len(ids):
+            return None
+        # For each cut, the tokens wholly before it, and whether the next lies across it.
+        before, across = {0: 0}, {0: False}
+        added, ends = np.diff(counts, prepend=0), np.cumsum(pairs.lengths)
+        for cut, count, new, end in zip(cuts[1:], counts.tolist(), added.tolist(), ends.tolist(), strict=True):
+            if not 0 <= new <= count <= len(ids):
+                return None
+            differing = np.flatnonzero(pairs.ids[end - new : end] != ids[count - new : count])
+            # A cut can change the tokens of the word that it falls in, but no more.
+            if len(differing) and differing[0] < new - _WORD_TOKENS:
+                return None
+            across[cut] = bool(len(differing))
+            before[cut] = count - new + int(differing[0]) if across[cut] else count
+        mask = np.zeros(len(ids), np.bool_)
+        for start, end in spans:
+            mask[before[start] : before[end] + across[end]] = True
+        return mask
+
+    @cached_property
+    def _spellings(self) -> tuple[np.ndarray, np.ndarray]:
+        return _joined(self._tokenizer.spellings())
+
+
+def _offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    return np.frombuffer(b"".join(parts), np.uint8), _offsets(list(map(len, parts)))
+
+
+def _byte_edges(text: str, data: bytes, spans: Sequence[Span]) -> list[int]:
+    edges = [edge for span in spans for edge in span]
+    if len(text) == len(data):
+        return edges
+    return np.cumsum([len(text[start:end].encode()) for start, end in pairwise([0, *edges])]).tolist()
+
+
+@kernel
+def _walk(
+    ids: np.ndarray,
+    id_offsets: np.ndarray,
+    spellings: np.ndarray,
+    spelling_offsets: np.ndarray,
+    texts: np.ndarray,
+    text_offsets: np.ndarray,
+    edges: np.ndarray,
+    edge_offsets: np.ndarray,
+    trained: np.ndarray,
+    aligned: np.ndarray,
+) -> None:
+    """Tokens must spell their text, but for a space that the tokenizer put in front or white space that it stripped."""
+    for row in range(len(aligned)):
+        base, end = text_offsets[row], text_offsets[row + 1]
+        at, edge, spelled, waiting = base, edge_offsets[row], True, id_offsets[row]
+        for token in range(id_offsets[row], id_offsets[row + 1]):
+            first, last = spelling_offsets[ids[token]], spelling_offsets[ids[token] + 1]
+            if first < last and spellings[first] == 32 and (at == end or texts[at] != 32):
+                first += 1
+            if first == last:
+                continue
+            while at < end and texts[at] != spellings[first] and (texts[at] == 32 or 9 <= texts[at] <= 13):
+                at += 1
+            if at + last - first > end:
+                spelled = False
+                break
+            for step in range(last - first):
+                spelled &= texts[at + step] == spellings[first + step]
+            while edge < edge_offsets[row + 1] and base + edges[edge + 1] <= at:
+                edge += 2
+            at += last - first
+            # A token that stands for no text goes with the next.
+            if edge < edge_offsets[row + 1] and base + edges[edge] < at:
+                for each in range(waiting, token + 1):
+                    trained[each] = True
+            waiting = token + 1
+        while at < end and (texts[at] == 32 or 9 <= texts[at] <= 13):
+            at += 1
+        aligned[row] = spelled and at == end

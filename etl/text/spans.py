@@ -1,0 +1,259 @@
+"""Which characters of a rendered conversation are trained.
+
+A rendering says where each turn lies. What opens and closes a reply is learned once, from made-up conversations:
+the template's generation prompt is given to the model and so is not trained, and all the rest of the turn is.
+"""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+from etl.options import OptionError
+from etl.text.conversations import BadConversation, Message, functions_of, other_forms, text_of, with_arguments
+from etl.text.template import RENDER_ERRORS, ChatTemplate, Rendering
+
+Span = tuple[int, int]
+EndPolicy = Literal["turn", "all", "last", "none"]
+
+ASSISTANT = "assistant"
+# As many last characters of a message must be found in its turn. Templates may drop what comes earlier: reasoning.
+_CHECKED = 16
+_REASONING = re.compile(r"<think>\s*$|[<\[][^>\]]*$")
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+_ASK, _REPLY = _said("user", "Quorple one?"), _said(ASSISTANT, "Zibber one.")
+_AGAIN, _LAST = _said("user", "Quorple two?"), _said(ASSISTANT, "Yonder two.")
+_FUNCTION = {"name": "xyloct", "arguments": {"n": "1"}}
+_CALL = {"role": ASSISTANT, "tool_calls": [{"id": "abc123def", "type": "function", "function": _FUNCTION}]}
+_RESULT = _said("tool", "Quorple three") | {"tool_call_id": "abc123def", "name": "xyloct"}
+_PARAMETERS = {"type": "object", "properties": {"n": {"type": "string", "description": "n"}}, "required": ["n"]}
+_TOOLS = [{"type": "function", "function": {"name": "xyloct", "description": "x", "parameters": _PARAMETERS}}]
+
+
+class SpanFinder:
+    def __init__(self, template: ChatTemplate, roles: Collection[str], ends: EndPolicy, markers: Sequence[str]) -> None:
+        """`markers` are the tokenizer's added tokens."""
+        self.template, self._roles, self._ends = template, frozenset(roles), ends
+        longest_first = sorted((marker for marker in markers if marker.strip()), key=len, reverse=True)
+        self._marker = re.compile(rf"\s*({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._eos = template.variables.get("eos_token")
+        self._headers: tuple[str, ...] = ()
+        self._bare_after: set[str] = set()
+        self._closings: tuple[str, ...] = ()
+        self._separates_results = True
+        # Whether arguments that are JSON text already are written as a JSON string, with their quotes escaped.
+        self.quotes_arguments = False
+        try:
+            plain = template.render([_ASK, _REPLY, _AGAIN, _LAST])
+            self._tagged = bool(plain.tagged)
+            self._learn([_ASK], _REPLY, None, [_AGAIN, _LAST])
+        except RENDER_ERRORS as error:
+            raise OptionError("template", f"the template fails on a plain conversation: {error}") from None
+        self._check(plain)
+        self._learn_tools()
+
+    @property
+    def marks_ends(self) -> bool:
+        """Whether a last reply is followed by anything that a model could stop at."""
+        text = self.template.render([_ASK, _REPLY]).text
+        return bool(text.rpartition(_REPLY["content"])[2].strip())
+
+    def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], Rendering]:
+        """With the messages in the form that the template took."""
+        try:
+            return messages, self.template.render(messages, tools)
+        except RENDER_ERRORS as error:
+            detail = str(error)[:300]
+        for form in other_forms(messages):
+            try:
+                return form, self.template.render(form, tools)
+            except RENDER_ERRORS:
+                continue
+        raise BadConversation("refused by the template", detail)
+
+    def spans(self, messages: list[Message], rendering: Rendering) -> list[Span]:
+        """In order and apart. Raises BadConversation unless every message that is to be trained has its span."""
+        text, roles = rendering.text, self._roles
+        if not self._separates_results and any(message["role"] == "tool" for message in messages):
+            raise _unclear("the template writes tool results inside the assistant's turn")
+        turns = rendering.turns
+        if self._tagged:
+            others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
+            tagged = [turn._replace(message=turn.message or {"role": ASSISTANT}) for turn in rendering.tagged]
+            turns = sorted([*others, *tagged], key=lambda turn: turn.start)
+        # For each piece of a turn: its trained text, and where its end-of-turn token ends.
+        found: list[tuple[int, int, int]] = []
+        written: dict[int, str] = {}
+        role = ""
+        for message, start, end in turns:
+            previous, role = role, message["role"]
+            trained = role in roles and message.get("weight") != 0
+            if not (trained or self._ends == "all") or (piece := text[start:end]).isspace():
+                continue
+            close, stop = self._closing(text, piece, start, end, role == ASSISTANT or self._tagged)
+            if not trained:
+                start = close
+            elif role != ASSISTANT and not (self._tagged and (message, start, end) in rendering.tagged):
+                start = self._content_start(text, message, start, close)
+            elif not self._tagged and id(message) not in written:
+                start += self._header_length(piece, message, previous)
+            written[id(message)] = written.get(id(message), "") + piece
+            found.append((start, max(start, close), stop))
+        self._check_written(messages, written, found, text)
+        ended = {"turn": 0, "all": 0, "last": len(found) - 1, "none": len(found)}[self._ends]
+        spans: list[Span] = []
+        for number, (start, close, stop) in enumerate(found):
+            start, stop = max(start, spans[-1][1] if spans else 0), stop if number >= ended else close
+            if start < stop:
+                spans.append((start, stop))
+        return spans
+
+    def _closing(self, text: str, piece: str, start: int, end: int, is_reply: bool) -> Span:
+        """Where the token that ends a turn lies, with the white space after it."""
+        body = piece.rstrip()
+        for closing in self._closings:
+            if body.endswith(closing):
+                close = start + len(body) - len(closing)
+                break
+        else:
+            # Where replies have no closing of their own, the model stops at the token that opens the next turn.
+            after = self._marker.match(text, end) if is_reply else None
+            if after and (not self._closings or after[1] in self._closings):
+                return end, after.end()
+            close = end
+        if is_reply and self._eos and len(text) - end < 64 and text[end:].strip() == self._eos:
+            return close, len(text)
+        return close, end
+
+    def _header_length(self, piece: str, message: Message, previous: str) -> int:
+        for header in self._headers:
+            if piece.startswith(header):
+                return len(header)
+        content = text_of(message).strip()
+        if (
+            not self._headers
+            or previous in self._bare_after
+            or (content and piece.lstrip().startswith(content[:_CHECKED]))
+        ):
+            return 0
+        raise _unclear(f"a reply does not start as the template's generation prompt does: {piece[:60]!r}")
+
+    def _content_start(self, text: str, message: Message, start: int, close: int) -> int:
+        at = text.rfind(text_of(message).strip(), start, close)
+        if at < 0:
+            raise _unclear(f"the template rewrites a message of `{message['role']}`")
+        return at
+
+    def _check_written(
+        self,
+        messages: list[Message],
+        written: dict[int, str],
+        found: list[tuple[int, int, int]],
+        text: str,
+    ) -> None:
+        """Templates pass over what they do not know, such as tool calls, without a word."""
+        cursor = None
+        for number, message in enumerate(messages, 1):
+            if message["role"] not in self._roles or message.get("weight") == 0:
+                continue
+            if "tool_calls" in message:
+                wanted = [function["name"] for function in functions_of(message)]
+            else:
+                wanted = [text_of(message).rpartition("</think>")[2][-_CHECKED:].strip()]
+            if (own := written.get(id(message))) is not None:
+                lacking = not all(part in own for part in wanted)
+            else:
+                # The template works on copies of the messages, so they are looked for in order.
+                if cursor is None:
+                    if any(other.get("weight") == 0 for other in messages):
+                        raise _unclear("the template copies the messages, so `weight` cannot be followed")
+                    cursor, trained = 0, "".join(text[start:stop] for start, _, stop in found)
+                for part in wanted:
+                    cursor = cursor if cursor < 0 else trained.find(part, cursor)
+                lacking = cursor < 0 or not found
+            if lacking:
+                what = "tool call" if "tool_calls" in message else "text"
+                raise BadConversation("left out by the template", f"the {what} of message {number}")
+
+    def _learn(self, before: list[Message], reply: Message, tools: list[Any] | None, after: list[Message]) -> None:
+        """Note how a reply opens and closes, both as the last turn and with others after it."""
+        prompt = self.template.render(before, tools, prompt=True)
+        for rest in ([], after):
+            rendering = self.template.render([*before, reply, *rest], tools)
+            content = text_of(reply) or _FUNCTION["name"]
+            turns = rendering.tagged if self._tagged else rendering.turns
+            own = [
+                t
+                for t in turns
+                if content in rendering.text[t.start : t.end] and t.message.get("role", ASSISTANT) == ASSISTANT
+            ]
+            if not own:
+                continue
+            opening, _, ending = rendering.text[own[0].start : own[0].end].partition(str(content))
+            if "add_generation_prompt" in self.template.names:
+                headers = _headers(prompt, rendering.text[: own[0].start], opening)
+            else:
+                headers = [opening.rstrip(" ")] if text_of(reply) else []
+            # An empty header fits any turn, so it counts only after the role that it was seen after.
+            if headers == [""]:
+                self._bare_after.add(before[-1]["role"])
+            self._headers = tuple(sorted({*self._headers, *headers} - {""}, key=len, reverse=True))
+            markers = list(self._marker.finditer(ending.rstrip()))
+            if text_of(reply) and ending.strip():
+                closing = ending[markers[0].start(1) :] if markers else ending
+                self._closings = (*self._closings, closing.strip())
+            elif text_of(reply) and self._tagged and (next_to := self._marker.match(rendering.text, own[0].end)):
+                self._closings = (*self._closings, next_to[1])
+            elif self._closings and markers and markers[-1].end() == len(ending.rstrip()) and not rest:
+                self._closings = (*self._closings, markers[-1][1])
+        self._closings = tuple(dict.fromkeys(self._closings))
+
+    def _learn_tools(self) -> None:
+        try:
+            messages, rendering = self.render([_ASK, _CALL, _RESULT, _REPLY], _TOOLS)
+            self._learn(messages[:1], messages[1], _TOOLS, messages[2:])
+            self._learn(messages[:3], messages[3], _TOOLS, [_AGAIN, _LAST])
+        except (BadConversation, *RENDER_ERRORS):
+            return
+        replies = rendering.tagged or [turn for turn in rendering.turns if turn.message["role"] == ASSISTANT]
+        self._separates_results = not any(_RESULT["content"] in rendering.text[start:end] for _, start, end in replies)
+        self.quotes_arguments = '\\"n\\"' in self.render(with_arguments(messages, str), _TOOLS)[1].text
+
+    def _check(self, plain: Rendering) -> None:
+        messages = [_ASK, _REPLY, _AGAIN, _LAST]
+        try:
+            trained = "".join(plain.text[start:end] for start, end in self.spans(messages, plain))
+            if all((message["content"] in trained) == (message["role"] in self._roles) for message in messages):
+                return
+            finding = "it trains the wrong text"
+        except BadConversation as error:
+            finding = f"{error.reason}: {error.detail}"
+        raise OptionError(
+            "template",
+            f"the turns of a plain conversation cannot be found in this template ({finding}). It must write the "
+            "messages in a `for` loop outside any macro, or mark the replies with `{% generation %}`.",
+        )
+
+
+def _headers(prompt: Rendering, before: str, opening: str) -> list[str]:
+    """The generation prompt as it may start a turn. `opening` is what one turn had before its content."""
+    if prompt.text.startswith(before):
+        asked = prompt.text[len(before) :]
+    else:
+        asked = prompt.text[prompt.turns[-1].end :] if prompt.turns else ""
+    if not opening.startswith(asked):
+        # The prompt opens the model's reasoning, and this turn has none.
+        return [asked, _REASONING.sub("", os.path.commonprefix([asked, opening]))]  # noqa: RUF071
+    if asked.endswith("\n"):
+        # Line ends that follow one another become one token.
+        return [asked, opening[: len(opening) - len(opening[len(asked) :].lstrip("\n"))]]
+    return [asked]
+
+
+def _unclear(detail: str) -> BadConversation:
+    return BadConversation("trained spans unclear", detail)

@@ -1,0 +1,165 @@
+"""Rendering a chat template in a sandbox, as transformers does, while noting which message each piece came from.
+
+A template writes a conversation in a loop over its messages. The compiler here makes such a loop also hand out the
+message that it is at. That changes neither the template nor its text, and one rendering shows where every turn lies.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from datetime import date
+from typing import Any, ClassVar, NamedTuple
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from etl.options import OptionError
+
+Message = dict[str, Any]
+
+# What a template's own faults and refusals raise. A missing key, for one, ends as a TypeError.
+RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+# In place of a loop's depth, for the two ends of a `generation` block.
+_OPEN, _CLOSE = -1, -2
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Turn(NamedTuple):
+    """A stretch of text that was written for one message."""
+
+    message: Message
+    start: int
+    end: int
+
+
+class Rendering(NamedTuple):
+    text: str
+    turns: list[Turn]
+    tagged: list[Turn]
+    """What the template itself marks with `generation`. Outside a loop, the message is empty."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        environment.filters["tojson"] = _to_json
+        try:
+            tree = environment.parse(source)
+            self.names = {name.name for name in tree.find_all(nodes.Name)}
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise OptionError("template", f"line {error.lineno} of the template: {error.message}") from None
+        self.variables = {
+            **environment.globals,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: today.strftime(pattern),
+            "dict": lambda *items, **more: dict(*items, **more),
+            "documents": None,
+            **variables,
+        }
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> Rendering:
+        """Raises one of RENDER_ERRORS."""
+        variables = {**self.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        pieces: Iterator[Any] = self._template.root_render_func(self._template.new_context(variables, shared=True))
+        texts, turns, tagged = [], [], []
+        # By depth, the message that a loop is at, or else that of the loop around it.
+        current: list[Message] = [{}]
+        at = start = opened = 0
+        for piece in pieces:
+            if type(piece) is not tuple:
+                texts.append(piece)
+                at += len(piece)
+                continue
+            depth, item = piece
+            before = current[-1]
+            if depth == _OPEN:
+                opened = at
+            elif depth == _CLOSE:
+                tagged.append(Turn(before, opened, at))
+            else:
+                del current[depth:]
+                current.append(item if type(item) is dict and "role" in item else current[-1])
+                if current[-1] is not before:
+                    if before and at > start:
+                        turns.append(Turn(before, start, at))
+                    start = at
+        return Rendering("".join(texts), turns, tagged)
+
+
+class _Compiler(CodeGenerator):
+    """Yields `(depth, item)` at each step of a loop and `(depth, None)` after it.
+
+    What a macro or a block writes becomes a value that the template may work on, so nothing is added there.
+    """
+
+    _depth = 0
+
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        if frame.buffer is not None or node.recursive or node.find(nodes.Output) is None:
+            super().visit_For(node, frame)
+            return
+        self._depth += 1
+        item: nodes.Expr = nodes.Const(None)
+        if isinstance(node.target, nodes.Name):
+            item = nodes.Name(node.target.name, "load")
+            if isinstance(node.iter, nodes.Call) and node.iter.node == nodes.Name("range", "load"):
+                _note_lookups(node.body, item, self._depth)
+        node.body.insert(0, _note(self._depth, item))
+        super().visit_For(node, frame)
+        self.writeline(f"yield {self._depth}, None")
+        self._depth -= 1
+
+    def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
+        """Without the `do` extension, only `_note` makes such a statement."""
+        self.writeline("yield " if frame.buffer is None else "")
+        self.visit(node.node, frame)
+
+
+class _Generation(Extension):
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope([_note(_OPEN, nodes.Const(None)), *body, _note(_CLOSE, nodes.Const(None))], lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Jinja gets to `message.role` by way of an exception, which would be most of a rendering's time.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _note(depth: int, item: nodes.Expr) -> nodes.ExprStmt:
+    return nodes.ExprStmt(nodes.Tuple([nodes.Const(depth), item], "load"), lineno=1)
+
+
+def _note_lookups(body: list[nodes.Node], counter: nodes.Expr, depth: int) -> None:
+    """A loop that counts gets to its item with `set message = messages[i]`."""
+    for place, statement in reversed(list(enumerate(body))):
+        if isinstance(statement, nodes.If):
+            for branch in (statement.body, statement.else_, *(other.body for other in statement.elif_)):
+                _note_lookups(branch, counter, depth)
+        elif isinstance(statement, nodes.Assign) and isinstance(statement.target, nodes.Name):
+            value = statement.node
+            if isinstance(value, nodes.Getitem) and value.arg == counter:
+                body.insert(place + 1, _note(depth, nodes.Name(statement.target.name, "load")))
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> None:
+    raise TemplateError(message)
