@@ -19,6 +19,8 @@ def build(
     workers: int | None = None,
     memory: int | str | None = None,
     scheduler: str | None = None,
+    limit: int | None = None,
+    stream: bool = False,
     client: "Client | None" = None,
     progress: Progress | None = None,
 ) -> BuildResult:
@@ -26,6 +28,7 @@ def build(
 
     `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
     of `workers` processes that take `memory` in all, or on the cluster of `scheduler` or `client`.
+    `limit` builds a sample of so many records, and `stream` commits segment after segment for `follow=True`.
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
     # Imported on use, so that a trainer which only reads loads neither Dask nor a compiler.
@@ -36,6 +39,6 @@ def build(
     loaded = load_spec(spec, source=source, output=output)
     with (
         Cluster(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster,
-        Build(loaded, cluster, progress) as run,
+        Build(loaded, cluster, progress, limit=limit, stream=stream) as run,
     ):
         return run.run()

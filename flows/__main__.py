@@ -27,6 +27,8 @@ def run(
     workers: int | None = None,
     memory: str | None = None,
     scheduler: str | None = None,
+    limit: int | None = None,
+    stream: bool = False,
 ) -> None:
     """Build a dataset as a Prefect flow. The options are those of `etl build`."""
     for name, value in _DEFAULTS.items():
@@ -39,7 +41,7 @@ def run(
         # Prefect reads its settings on import.
         from .build import build_dataset
 
-        build_dataset(spec, source, output, workers, memory, scheduler)
+        build_dataset(spec, source, output, workers, memory, scheduler, limit, stream)
     except EtlError as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

@@ -36,11 +36,16 @@ def build_dataset(
     workers: int | None = None,
     memory: str | None = None,
     scheduler: str | None = None,
+    limit: int | None = None,
+    stream: bool = False,
 ) -> Any:
     """Build the dataset that a spec describes. The parameters are those of `etl build`."""
     try:
         loaded = load_spec(spec, source=source, output=output)
-        with Cluster(workers=workers, memory=memory, scheduler=scheduler) as cluster, Build(loaded, cluster) as build:
+        with (
+            Cluster(workers=workers, memory=memory, scheduler=scheduler) as cluster,
+            Build(loaded, cluster, limit=limit, stream=stream) as build,
+        ):
             for name, step in Build.stages():
                 # Asking the state for its result raises the error of a failed stage.
                 if (result := _stage.with_options(name=name)(build, step, return_state=True).result()) is not None:

@@ -54,12 +54,25 @@ def build(
         typer.Option(metavar="SIZE", help="For all processes, such as 2GiB. By default, half the machine's."),
     ] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="ROWS", help="Build a sample from across the source.")] = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Commit segments as they are built.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build the dataset that a spec describes."""
-    with _reported(as_json, "Nothing was published."), shown_progress() as progress:
+    with (
+        _reported(as_json, "No complete version was published." if stream else "Nothing was published."),
+        shown_progress() as progress,
+    ):
         result = api.build(
-            spec, source=source, output=output, workers=workers, memory=memory, scheduler=scheduler, progress=progress
+            spec,
+            source=source,
+            output=output,
+            workers=workers,
+            memory=memory,
+            scheduler=scheduler,
+            limit=limit,
+            stream=stream,
+            progress=progress,
         )
     _show(result, text.build_text(result), as_json)
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,15 +27,10 @@ from etl.storage.records import FileRef, put, schema_to_text
 from etl.version import VERSION
 
 
-def commit(
-    job: Job,
-    plan: Plan,
-    fit: Fit,
-    finished: Finished,
-    books: Books,
-    linked: tuple[FileRef, ...],
-    stage_seconds: dict[str, float],
-) -> Manifest:
+def store_segment(
+    job: Job, plan: Plan, fit: Fit, finished: Finished, books: Books, linked: tuple[FileRef, ...]
+) -> Segment:
+    """Put every file that the segment needs in its place. No reader sees them yet."""
     _check_accounts(job, books)
     _check_source_unchanged(plan)
     state = json.dumps(FittedState(features=fit.features).model_dump(mode="json"), indent=1, allow_nan=False)
@@ -48,8 +45,22 @@ def commit(
         rejected=books.rejected,
         summaries=fit.summaries,
     )
+    return with_shards(job.store, segment, finished.shards)
+
+
+def commit(
+    job: Job,
+    plan: Plan,
+    fit: Fit,
+    finished: Finished,
+    segment: Segment,
+    earlier: Manifest | None,
+    details: Mapping[str, Any],
+) -> Manifest:
+    """Publish the segment, after those of this build's `earlier` version. `details` are further manifest keys."""
+    # A column that had nulls in any segment keeps the layout that can show them.
+    as_objects = {column.name: column for column in earlier.columns if column.layout == "object"} if earlier else {}
     manifest = Manifest(
-        version=plan.parent.version + 1 if plan.parent else 1,
         build=job.build,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         libraries={"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__},
@@ -57,20 +68,25 @@ def commit(
         spec=resolved(plan.spec, plan.format),
         splits=job.splits,
         arrow_schema=schema_to_text(finished.schema),
-        columns=finished.columns,
+        columns=tuple(as_objects.get(column.name, column) for column in finished.columns),
         buckets=fit.buckets,
         packing=finished.packing,
-        fit=fitted,
-        segments=(with_shards(job.store, segment, finished.shards),),
-        stage_seconds=stage_seconds,
+        fit=segment.fit,
+        segments=(*(earlier.segments if earlier else ()), segment),
+        **details,
     )
     # Manifest last: a crash before this line leaves nothing that a reader can see.
     if publish_manifest(job.store, manifest):
         return manifest
     winner = read_manifest(job.store, manifest.version)
-    if winner.fingerprint != manifest.fingerprint or winner.segments[-1].linked != linked:
+    if not manifest.complete or _content(winner) != _content(manifest):
         raise EtlError(f"{job.store}: another build published version {winner.version} meanwhile. Build again.")
     return winner
+
+
+def _content(manifest: Manifest) -> object:
+    shards = [(segment.shards, segment.shard_list, segment.linked) for segment in manifest.segments]
+    return manifest.fingerprint, manifest.complete, manifest.limit, shards
 
 
 def _check_accounts(job: Job, books: Books) -> None:

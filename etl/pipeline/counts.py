@@ -92,7 +92,10 @@ def dictionary_of(table: ValueTable) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([table.values(), to_arrow(table.counts())], ["value", "count"])
 
 
-def fit_vocabularies(job: Job, runs: list[Run], cluster: Cluster, progress: Progress) -> Vocabularies:
+def fit_vocabularies(
+    job: Job, runs: list[Run], frozen: list[VocabularyFile] | None, cluster: Cluster, progress: Progress
+) -> Vocabularies:
+    """With `frozen` vocabularies, by slot, the values are counted and mapped but not ranked."""
     rules = [rule for _, rule in job.vocabularies]
     slots = range(len(rules))
     dictionaries = [
@@ -109,10 +112,11 @@ def fit_vocabularies(job: Job, runs: list[Run], cluster: Cluster, progress: Prog
     for (slot, _, _), result in zip(ranges, cluster.run("fit: count values", tasks, progress), strict=True):
         counted[slot].append(result)
 
-    for slot in slots:
-        _check_size(job, slot, counted[slot])
     refs = [[part.file for part in own] for own in counted]
-    files = cluster.run("fit: rank values", [partial(_rank, job, slot, refs[slot]) for slot in slots], progress)
+    if (files := frozen) is None:
+        for slot in slots:
+            _check_size(job, slot, counted[slot])
+        files = cluster.run("fit: rank values", [partial(_rank, job, slot, refs[slot]) for slot in slots], progress)
 
     lots = [(slot, first) for slot in by_size for first in range(0, len(runs), _LOT_RUNS)]
     mappers = [
@@ -196,7 +200,7 @@ def _rank(job: Job, slot: int, files: list[FileRef]) -> VocabularyFile:
 def _map(job: Job, slot: int, file: VocabularyFile, dictionaries: list[_Dictionary]) -> tuple[str, list[int]]:
     """The file of maps, and which of the runs hold a refused value."""
     rule = job.vocabularies[slot][1]
-    vocabulary = Vocabulary(rule, file.read(job.pending))
+    vocabulary = Vocabulary(rule, file.read(job.kept))
     path, refusing = f"maps/{uuid.uuid4().hex}", []
     with job.staging.draft("maps") as draft:
         for place, dictionary in enumerate(dictionaries):

@@ -1,6 +1,6 @@
 """The fit stage: from summaries of the training rows to scalers, vocabularies and bucket edges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,20 +26,38 @@ class Fit:
     """What the segment keeps of its training rows."""
 
 
-def fit(job: Job, prepared: Prepared, cluster: Cluster, progress: Progress) -> Fit:
+def fit(job: Job, prepared: Prepared, first: Fit | None, cluster: Cluster, progress: Progress) -> Fit:
+    """A later segment of a streaming build keeps the state of the `first`, and only adds its own summaries."""
     refs = summaries.narrow(job, prepared.summaries, cluster, progress)
-    [(states, buckets, merged, given)] = cluster.run("fit: statistics", [partial(_statistics, job, refs)], progress)
-    vocabularies = fit_vocabularies(job, prepared.runs, cluster, progress)
+    if first is None:
+        [(states, buckets, merged, given)] = cluster.run("fit: statistics", [partial(_statistics, job, refs)], progress)
+        frozen = None
+    else:
+        [merged] = cluster.run("fit: statistics", [partial(_keep_summaries, job, refs)], progress)
+        own = (first.features[encoder.name] for encoder in job.encoders if encoder.vocabularies)
+        frozen = [file for feature in own for file in feature.vocabularies]
+    vocabularies = fit_vocabularies(job, prepared.runs, frozen, cluster, progress)
     kept: dict[str, tuple[FileRef, ...]] = {"statistics": (merged,)}
-    files: dict[str, list[Any]] = {name: [given[name]] if name in given else [] for name in job.features}
-    for (name, rule), file, counts in zip(job.vocabularies, vocabularies.files, vocabularies.counts, strict=True):
-        files[name].append(file)
+    for (name, rule), counts in zip(job.vocabularies, vocabularies.counts, strict=True):
         kept[f"counts/{name}/{rule.name}"] = tuple(counts)
+    if first is not None:
+        return replace(first, maps=vocabularies.maps, summaries=kept)
+    files = {name: [given[name]] if name in given else [] for name in job.features}
+    for (name, _), file in zip(job.vocabularies, vocabularies.files, strict=True):
+        files[name].append(file)
     features = {
         name: feature.model_copy(update={"state": states[name], "vocabularies": tuple(files[name])})
         for name, feature in job.features.items()
     }
     return Fit(features, buckets, vocabularies.maps, kept)
+
+
+def _keep_summaries(job: Job, refs: list[FileRef]) -> FileRef:
+    return _kept(job, summaries.merged(job, refs))
+
+
+def _kept(job: Job, merged: summaries.Summaries) -> FileRef:
+    return put(job.pending, "fitted/summaries", ".arrow", summaries.to_bytes(merged))
 
 
 def _statistics(
@@ -58,4 +76,4 @@ def _statistics(
         for encoder in job.encoders
         if encoder.id_column
     }
-    return states, buckets, put(job.pending, "fitted/summaries", ".arrow", summaries.to_bytes(merged)), given
+    return states, buckets, _kept(job, merged), given

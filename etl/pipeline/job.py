@@ -35,6 +35,8 @@ class Job:
     task_bytes: int
     source_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a set-up job staged for the source's columns of ids."""
+    segment: int = 0
+    """Which of a streaming build's segments the tasks are for."""
 
     @cached_property
     def store(self) -> Store:
@@ -49,9 +51,14 @@ class Job:
         return pending_store(self.spec, self.build)
 
     @property
+    def kept(self) -> Store:
+        """Where the files that all segments share are: the assets, the vocabularies and the list of inputs."""
+        return self.store if self.segment else self.pending
+
+    @property
     def encoders(self) -> list[Encoder]:
         if (encoders := _encoders.get(self.build)) is None:
-            encoders = [feature.encoder(name, self.pending) for name, feature in self.features.items()]
+            encoders = [feature.encoder(name, self.kept) for name, feature in self.features.items()]
             self.remember(encoders)
         return encoders
 

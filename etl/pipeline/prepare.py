@@ -48,14 +48,16 @@ def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -
         total_books([part.books for part in parts]),
         tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
     )
-    if not any(job.splits[split_and_bucket(group)[0]] == TRAIN for run in runs for group in run.rows):
+    if job.segment == 0 and not any(
+        job.splits[split_and_bucket(group)[0]] == TRAIN for run in runs for group in run.rows
+    ):
         raise InputError(_no_training_rows(prepared.books))
     return prepared
 
 
 def _prepare_unit(job: Job, unit: Unit, counted: bool) -> Prepared:
     work, linker = _UnitWork(job, unit), Linker(job, unit)
-    for whole in read_unit(job.format, unit, _request(job)):
+    for whole in read_unit(job.format, unit, request_of(job)):
         for chunk, loaded in linker.slices(whole):
             work.add(chunk, loaded)
             if counted:
@@ -63,7 +65,7 @@ def _prepare_unit(job: Job, unit: Unit, counted: bool) -> Prepared:
     return replace(work.close(), linked=linker.close())
 
 
-def _request(job: Job) -> Request:
+def request_of(job: Job) -> Request:
     plain = {name for encoder in job.encoders if not encoder.reads_dictionaries for name in encoder.inputs.names}
     plain |= {job.spec.split.by or ""} if job.spec.split else set()
     flat = {name for encoder in job.encoders if not encoder.reads_nested for name in encoder.inputs.names}

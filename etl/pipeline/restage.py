@@ -89,7 +89,7 @@ def _merge(job: Job, fit: Fit, runs: list[Run], start: int, count: int) -> Run:
 
 
 def _regroup(job: Job, fit: Fit, run: Run) -> tuple[list[Run], Books]:
-    files = cache(lambda: load_json(get(job.pending, job.inputs), job.inputs.path))
+    files = cache(lambda: load_json(get(job.kept, job.inputs), job.inputs.path))
     bookkeeper = Bookkeeper(job, lambda number: files()[number]["uri"])
     finisher, stager = Finisher(job, fit, [run]), Stager(job, share=0.9)
     [file] = run.files

@@ -48,6 +48,8 @@ class Request:
     """String columns in which an object or a list may come as JSON text."""
     would_read: Callable[[str], bool] = lambda name: False
     """Whether the spec would have read a column, had the probe found it. A format that samples must not lose one."""
+    may_stop: bool = False
+    """The caller may well stop early, so nothing should be fetched far ahead."""
 
     @property
     def chunk_rows(self) -> int:

@@ -70,7 +70,7 @@ class Parquet(Format):
 
 def _settings(file: SourceFile, group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
     # With pre-buffering, or without a buffer size, pyarrow loads each column of the row group whole.
-    whole = protocol_of(file.uri) != "file" and group.total_byte_size <= _WHOLE_GROUP_BYTES
+    whole = protocol_of(file.uri) != "file" and not request.may_stop and group.total_byte_size <= _WHOLE_GROUP_BYTES
     buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
     return {
         "pre_buffer": whole,

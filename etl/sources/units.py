@@ -1,5 +1,6 @@
 """Units: the stretches of the source that one task reads. They depend on the input and the spec alone."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,9 @@ class Stretch:
     """The file's place in the source's list."""
     file: SourceFile
     parts: list[Part]
+    skip: int = 0
+    take: int | None = None
+    """Of the parts' records, bad ones included, only so many after the first `skip`. None takes all the rest."""
 
 
 @dataclass
@@ -116,12 +120,37 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
 
 
 def _own_records(source: Format, unit: Unit, request: Request) -> Iterator[tuple[Stretch, Iterable[Records]]]:
-    streams: Iterable[Iterable[Records]] = (source.read(own.file, own.parts, request) for own in unit.stretches)
+    streams: Iterable[Iterable[Records]] = (_records_of(source, own, request) for own in unit.stretches)
     if source.tiny_files and protocol_of(unit.stretches[0].file.uri) != "file":
         with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:
             streams = list(pool.map(list, streams))
     for stretch, stream in zip(unit.stretches, streams, strict=True):
         yield stretch, stream if unit.shares == 1 else _share_of(stream, unit)
+
+
+def _records_of(source: Format, stretch: Stretch, request: Request) -> Iterator[Records]:
+    stream = source.read(stretch.file, stretch.parts, replace(request, may_stop=stretch.take is not None))
+    first, stop = stretch.skip, math.inf if stretch.take is None else stretch.skip + stretch.take
+    for records in stream:
+        count = records.rows.num_rows + len(records.bad)
+        if first <= 0 and count <= stop:
+            yield records
+        elif first < count:
+            yield _between(records, max(first, 0), int(min(stop, count)))
+        first, stop = first - count, stop - count
+        if stop <= 0:
+            return
+
+
+def _between(records: Records, first: int, stop: int) -> Records:
+    """Records `first` to `stop`, where good and bad are counted together in the order of their positions."""
+    bad = sorted(records.bad)
+    places = np.searchsorted(records.positions, [record.position for record in bad]) + np.arange(len(bad))
+    before, until = np.searchsorted(places, [first, stop]).tolist()
+    rows = slice(first - before, stop - until)
+    # A copy, since a slice would keep the whole batch alive and count as large as it.
+    own = records.rows.take(to_arrow(np.arange(rows.start, rows.stop)))
+    return replace(records, rows=own, positions=records.positions[rows], bad=bad[before:until])
 
 
 def _share_of(stream: Iterable[Records], unit: Unit) -> Iterator[Records]:

@@ -116,6 +116,10 @@ class Manifest(Record):
     format: int = FORMAT
     version: PositiveInt
     complete: bool = True
+    # Of a streaming build, which commits a version for each segment: the version of its first.
+    first_version: PositiveInt | None = None
+    # Of a sample: the most records that it was to read.
+    limit: PositiveInt | None = None
     build: str = ""
     created: str = ""
     libraries: dict[str, str] = {}  # noqa: RUF012
@@ -152,15 +156,21 @@ def list_versions(store: Store) -> list[int]:
 def read_manifest(store: Store, version: int | None = None) -> Manifest:
     """The given version, or the newest complete one."""
     if version is not None:
-        try:
-            return _parse(store, version)
-        except FileNotFoundError:
-            known = ", ".join(map(str, _existing_versions(store)[-10:]))
-            raise InputError(f"{store}: there is no version {version}. The newest are {known}.") from None
+        if manifest := find_manifest(store, version):
+            return manifest
+        known = ", ".join(map(str, _existing_versions(store)[-10:]))
+        raise InputError(f"{store}: there is no version {version}. The newest are {known}.")
     for candidate in reversed(_existing_versions(store)):
         if (manifest := _parse(store, candidate)).complete:
             return manifest
-    raise InputError(f"{store}: no version is complete yet.")
+    raise InputError(f"{store}: no version is complete yet. `Loader(..., follow=True)` trains while a build runs.")
+
+
+def find_manifest(store: Store, version: int) -> Manifest | None:
+    try:
+        return _parse(store, version)
+    except FileNotFoundError:
+        return None
 
 
 def publish_manifest(store: Store, manifest: Manifest) -> bool:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
 def staged(client, spec):
     """A build that has only its commit left."""
     run = Build(load_spec(spec), Cluster(client=client))
-    for _, stage in Build.stages()[:-1]:
+    for _, stage in islice(Build.stages(), 4):
         stage(run)
     return run
 

@@ -1,0 +1,120 @@
+"""Taking the source a little at a time, from all across it: for `--limit`, and for the segments of `--stream`.
+
+Like units, all of it follows from the input and the spec alone.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+
+from etl.features.base import Encoder
+from etl.sources.base import Format, Request
+from etl.sources.units import UNIT_FILES, UNIT_ROWS, Stretch, Unit, read_unit
+from etl.spec.model import TRAIN
+
+# How many places in the source a sample or a segment draws on at least, where the source has so many.
+_PLACES = 8
+# Segments double in size, from a quarter of a unit up to this many units.
+_LARGEST_SEGMENT_UNITS = 1024
+_UNITS_A_SEGMENT = 4
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Spread:
+    """The source's parts, in an order of which every beginning covers the whole source evenly."""
+
+    def __init__(self, source: Format, units: Sequence[Unit], request: Request, encoders: Sequence[Encoder]) -> None:
+        self._source, self._request = source, request
+        by_split: dict[str, list[Stretch]] = {TRAIN: []}
+        for stretch in (stretch for unit in units if unit.share == 0 for stretch in unit.stretches):
+            by_split.setdefault(stretch.file.split, []).extend(replace(stretch, parts=[part]) for part in stretch.parts)
+        ranked = [
+            (turn / len(own), own[place])
+            for own in by_split.values()
+            for turn, place in enumerate(sorted(range(len(own)), key=lambda place: place * _GOLDEN % 1))
+        ]
+        self._stretches = [stretch for _, stretch in sorted(ranked, key=lambda pair: pair[0])]
+        self._record_bytes = self._measure_record()
+        unit_bytes = min(encoder.unit_bytes for encoder in encoders)
+        caps = [encoder.unit_rows or UNIT_ROWS for encoder in encoders]
+        self._unit_records = max(1, min(*caps, int(unit_bytes / self._record_bytes)))
+
+    def limit(self, records: int) -> None:
+        """Keep only so many records: the first few of several parts."""
+        share = -(-records // min(_PLACES, len(self._stretches)))
+        while True:
+            chosen, left = [], records
+            counts = self._counted(share)
+            while left and (entry := next(counts, None)):
+                chosen.append(replace(entry[0], take=min(entry[1], left)))
+                left -= min(entry[1], left)
+            # Some parts were short. Unless all were, the others make up for them.
+            if not left or all(stretch.take != share for stretch in chosen):
+                self._stretches = [stretch for stretch in chosen if stretch.take]
+                return
+            share += max(left, share // 4)
+
+    def whole(self) -> list[Unit]:
+        return self._units(self._stretches)
+
+    def segments(self) -> list[list[Unit]]:
+        """Small ones first, so that training starts soon, and each next is built while the last is trained on."""
+        waiting, segments = deque(self._stretches), []
+        size = max(_PLACES, self._unit_records // 4)
+        while waiting:
+            share, left, chosen = -(-size // min(_PLACES, len(waiting))), size, []
+            for _ in range(len(waiting)):
+                stretch = waiting.popleft()
+                if self._records(stretch) > 2 * share:
+                    rest = None if stretch.take is None else stretch.take - share
+                    waiting.append(replace(stretch, skip=stretch.skip + share, take=rest))
+                    stretch = replace(stretch, take=share)
+                chosen.append(stretch)
+                if (left := left - self._records(stretch)) <= 0:
+                    break
+            segments.append(self._units(chosen))
+            size = min(2 * size, _LARGEST_SEGMENT_UNITS * self._unit_records)
+        return segments
+
+    def _records(self, stretch: Stretch) -> int:
+        """Exact where the format or a count tells, and otherwise a guess that only sizes the work."""
+        if stretch.take is not None:
+            return stretch.take
+        [part] = stretch.parts
+        return max(1, (part.rows or int(part.size_bytes / self._record_bytes)) - stretch.skip)
+
+    def _units(self, stretches: Sequence[Stretch]) -> list[Unit]:
+        most = min(self._unit_records, -(-sum(map(self._records, stretches)) // _UNITS_A_SEGMENT))
+        units: list[Unit] = []
+        for stretch in sorted(stretches, key=lambda stretch: (stretch.number, stretch.parts[0].start)):
+            records = self._records(stretch)
+            if not units or units[-1].rows + records > most or len(units[-1].stretches) == UNIT_FILES:
+                units.append(Unit())
+            units[-1].stretches.append(stretch)
+            units[-1].rows += records
+        counted = all(stretch.parts[0].rows for stretch in stretches)
+        return units if counted else [replace(unit, rows=0) for unit in units]
+
+    def _counted(self, most: int) -> Iterator[tuple[Stretch, int]]:
+        """Each stretch with its records, counted up to `most`. Where the format does not tell, they are read."""
+
+        def count(stretch: Stretch) -> int:
+            if (rows := stretch.parts[0].rows) is not None:
+                return min(rows, most)
+            chunks = read_unit(self._source, Unit([replace(stretch, take=most)]), self._request)
+            return sum(chunk.rows.num_rows + len(chunk.bad) for chunk in chunks)
+
+        stretches = iter(self._stretches)
+        with ThreadPoolExecutor(_PLACES) as pool:
+            while lot := list(islice(stretches, _PLACES)):
+                yield from zip(lot, pool.map(count, lot), strict=True)
+
+    def _measure_record(self) -> float:
+        """A record's bytes in the source, from the parts' sizes if they are counted and else from the first few."""
+        parts = [stretch.parts[0] for stretch in self._stretches]
+        if all(part.rows for part in parts):
+            return max(1.0, sum(part.size_bytes for part in parts) / sum(part.rows or 0 for part in parts))
+        chunks = list(read_unit(self._source, Unit([replace(self._stretches[0], take=256)]), self._request))
+        return max(16.0, sum(chunk.rows.nbytes for chunk in chunks) / max(1, sum(len(chunk.rows) for chunk in chunks)))

@@ -1,0 +1,64 @@
+"""A streaming build's sign of life: a small file that changes every few seconds, and goes when the build ends."""
+
+import threading
+from contextlib import suppress
+
+from etl.errors import StoreError
+from etl.storage.records import Record, load_json, validated
+from etl.storage.store import Store
+
+FOLDER = "_staging/heartbeats"
+INTERVAL_S = 2.0
+
+
+class Beat(Record):
+    build: str
+    # The version that its first segment has or will have.
+    first_version: int
+    # A count and not a time, so that no two clocks need agree.
+    count: int
+
+
+class Heartbeat:
+    def __init__(self, store: Store, build: str, first_version: int) -> None:
+        self._store, self._beat = store, Beat(build=build, first_version=first_version, count=0)
+        self._stopped = threading.Event()
+        self._write()
+        self._thread = threading.Thread(target=self._keep_beating, name="etl-heartbeat", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+        self._store.remove(_path(self._beat.build))
+        self._store.remove_if_empty(FOLDER)
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(INTERVAL_S):
+            # If the store stays away, the build's own writes will say so.
+            with suppress(StoreError, FileNotFoundError):
+                self._write()
+
+    def _write(self) -> None:
+        self._beat = self._beat.model_copy(update={"count": self._beat.count + 1})
+        self._store.write(_path(self._beat.build), self._beat.model_dump_json().encode(), durable=False)
+
+
+def read_beat(store: Store, build: str) -> Beat | None:
+    try:
+        data = store.read(_path(build))
+    except FileNotFoundError:
+        return None
+    place = store.place(_path(build))
+    return validated(Beat, load_json(data, place), place)
+
+
+def all_beats(store: Store) -> list[Beat]:
+    """Those of running builds, and of builds that were killed."""
+    names = [path.removeprefix(f"{FOLDER}/") for path in store.files(FOLDER)]
+    beats = (read_beat(store, name.removesuffix(".json")) for name in names if name.endswith(".json"))
+    return [beat for beat in beats if beat]
+
+
+def _path(build: str) -> str:
+    return f"{FOLDER}/{build}.json"
