@@ -63,6 +63,9 @@ class Batches:
     All ranks take `len(self)` steps, which together hold every row once. Sizes are for one rank, and are maxima.
     """
 
+    # Where the next pass begins.
+    _start: State
+
     def __init__(
         self,
         uri: str | os.PathLike[str],

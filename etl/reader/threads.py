@@ -69,6 +69,9 @@ class Ahead(Generic[T]):
     def __init__(self, source: Generator[tuple[T, int], None, None]) -> None:
         self._ready: deque[tuple[T, int]] = deque()
         self._ready_bytes = 0
+        # Freeing a tensor gives up the GIL, which the caller then waits to win back from busy fetches. Holding on to
+        # delivered items a moment longer leaves the freeing to this thread.
+        self._delivered: deque[T] = deque()
         self._changed = threading.Condition()
         self._ended = self._closed = False
         self._error: BaseException | None = None
@@ -90,6 +93,7 @@ class Ahead(Generic[T]):
                 raise self._error or StopIteration
             item, size = self._ready.popleft()
             self._ready_bytes -= size
+            self._delivered.append(item)
             # Waking the thread for every batch would have it compete with the caller for the GIL at every step.
             if self._has_room(0.5):
                 self._changed.notify()
@@ -115,6 +119,8 @@ class Ahead(Generic[T]):
                     self._changed.wait_for(lambda: self._has_room(1))
                     if self._closed:
                         break
+                while len(self._delivered) > 1:
+                    self._delivered.popleft()
         except BaseException as error:  # raised again in the caller's thread
             self._error = error
         finally:

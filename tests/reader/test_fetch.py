@@ -12,6 +12,7 @@ import pytest
 from etl.errors import StoreError
 from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
+from etl.storage.store import Store
 from tests.reader.datasets import ids, job, lockstep, make, numbered, sequences
 from tests.reader.proxy import Proxy
 from tests.servers import fresh_root
@@ -28,6 +29,8 @@ def remote(request):
         if request.param == "s3":
             # Or botocore's own back-off would take most of these tests' time.
             options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
+        # Connect now, so that setting up a client does not count against a short time-out.
+        Store(root.uri, options).files()
         yield proxy, lambda **fetch: Batches(root.uri, batch_size=8, storage_options=options, fetch=Fetch(**fetch))
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -59,6 +60,14 @@ def test_no_thread_outlives_a_pass(tmp_path, steps):
         if batch.step + 1 == steps:
             break
     assert reader_threads() == []
+
+
+def test_batches_that_the_caller_drops_are_freed(tmp_path):
+    alive = weakref.WeakValueDictionary()
+    for batch in Batches(make(tmp_path, numbered(2000), block_rows=100), batch_size=1):
+        alive[batch.step] = batch["id"]
+        # At most as many as may wait in the queue.
+        assert len(alive) < 300
 
 
 def test_two_readers_at_once_do_not_disturb_each_other(tmp_path):
