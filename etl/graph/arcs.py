@@ -85,7 +85,7 @@ def _source_ranges(ranges: Sequence[NameRange], arc_bytes: int, task_bytes: int)
     for nodes, arcs in (grain for own in ranges for grain in own.grains):
         if arcs * arc_bytes > task_bytes:
             raise BudgetError(
-                f"One node of the graph is in about {arcs:,} edges. Sorting them takes "
+                f"One node of the graph is in up to {arcs:,} edges. Sorting them takes "
                 f"{format_size(arcs * arc_bytes)}, and a task has {format_size(task_bytes)}. "
                 "Raise --memory, or lower --workers."
             )

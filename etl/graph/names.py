@@ -122,9 +122,9 @@ class RunWriter:
 
 def number_nodes(runs: Sequence[EdgeRun], site: Site) -> list[NameRange]:
     """Ranges in order, each small enough for a task even if no two runs share a name."""
-    cuts: list[NameKey] = [(0, b"")]
-    held = 0
-    for piece in sorted(piece for run in runs for piece in run.pieces):
+    pieces = sorted(piece for run in runs for piece in run.pieces)
+    cuts, held = [pieces[0].first], 0
+    for piece in pieces:
         if held > site.task_bytes // 2 and piece.first > cuts[-1]:
             cuts.append(piece.first)
             held = 0

@@ -5,7 +5,7 @@ import numpy as np
 from etl.compiled import kernel
 
 # In place of a line's number of fields.
-COMMENT, UNCLOSED = -1, -2
+COMMENT, UNPAIRED = -1, -2
 # In place of a delimiter: any run of blanks.
 BLANKS = 0
 
@@ -51,7 +51,7 @@ def split_lines(
                 while last < stop and (data[last] != _QUOTE or (last + 1 < stop and data[last + 1] == _QUOTE)):
                     last += 2 if data[last] == _QUOTE else 1
                 if last == stop:
-                    widths[line] = UNCLOSED
+                    widths[line] = UNPAIRED
                     break
                 after = last + 1
                 while after < stop and data[after] != mark and data[after] in (_SPACE, _TAB, _RETURN):
@@ -71,6 +71,14 @@ def split_lines(
                 last = at
                 while last > first and data[last - 1] <= _SPACE and data[last - 1] in (_SPACE, _TAB, _RETURN):
                     last -= 1
+                # Most likely the end of a quoted name that began on an earlier line.
+                if last > first and data[last - 1] == _QUOTE:
+                    quotes = 0
+                    for k in range(first, last):
+                        quotes += data[k] == _QUOTE
+                    if quotes % 2:
+                        widths[line] = UNPAIRED
+                        break
 
             if last > first:
                 widths[line] = column + 1

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from etl.errors import InputError
 from etl.graph.edges import EdgeBatch
 from etl.sources.base import BadRecord, Part, Request
-from etl.sources.edge_fields import BLANKS, COMMENT, UNCLOSED, split_lines
+from etl.sources.edge_fields import BLANKS, COMMENT, UNPAIRED, split_lines
 from etl.sources.edge_layout import NUMBER, EdgeColumns, Layout, named_layout, text_layout
 from etl.sources.lines import TextFile
 from etl.sources.listing import SourceFile
@@ -62,7 +62,7 @@ class EdgeFile:
             yield from self._read_parquet(self.layout, parts)
             return
         before, skipped = 0, self.layout.skipped_lines if parts[0].start == 0 else 0
-        for block in self._whole_lines(self._text, parts[0].start, parts[-1].stop):
+        for block in self._whole_lines(self._text, parts[0].start, parts[-1].stop, _BLOCK_BYTES):
             read = _parse(block, self.layout, self._columns.comments, before, skipped)
             before += read.lines
             yield read
@@ -83,7 +83,7 @@ class EdgeFile:
             raise InputError(f"{self._file}: the first MiB holds only comments. Is `comments` right for this file?")
         return layout
 
-    def _whole_lines(self, text: TextFile, start: int, stop: int, block_bytes: int = _BLOCK_BYTES) -> Iterator[bytes]:
+    def _whole_lines(self, text: TextFile, start: int, stop: int, block_bytes: int) -> Iterator[bytes]:
         """The lines that begin in a range of bytes, several at a time, each with its line feed."""
         # The range's first line is the one after the first line feed from the byte before it on.
         offset, held, seeking = max(0, start - 1), b"", start > 0
@@ -144,7 +144,7 @@ def _parse(block: bytes, layout: Layout, comments: str, before: int, skipped: in
     numbers = np.arange(before + 1, before + len(stops) + 1)
     sieve = _Sieve((widths != 0) & (widths != COMMENT) & (numbers != skipped), numbers)
     sieve.reject(numbers < skipped, "line above the header", line)
-    sieve.reject(widths == UNCLOSED, "unclosed quote", line)
+    sieve.reject(widths == UNPAIRED, "unpaired quote", line)
     count = len(layout.names)
     sieve.reject(widths > count, "too many fields", lambda row: f"{line(row)} has {widths[row]}, not {count}")
     sieve.reject((widths <= max(layout.source, layout.target)), "missing node", line)

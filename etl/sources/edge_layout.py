@@ -226,7 +226,8 @@ def _header(rows: list[list[str]], width: int, options: EdgeColumns) -> int | No
     # Words above numbers, a weight by name, or a pair such as `protein1 protein2` above names of another kind.
     if 10 * sum(_is_number(other[0]) and _is_number(other[1]) for other in rest) > 9 * len(rest):
         return number
-    if len(row) > 2 and _matching(_WEIGHT, row[2:]) is not None:
+    only_here = not any("weight" in map(str.lower, other) for other in rest)
+    if _matching(_WEIGHT, row[2:]) is not None or ("weight" in map(str.lower, row) and only_here):
         return number
     pair = _NUMBERED_PAIR.fullmatch("\0".join(row[:2]))
     return number if pair and not any(name.startswith(pair[1]) for other in rest for name in other[:2]) else None

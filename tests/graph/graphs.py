@@ -22,20 +22,21 @@ from etl.storage.store import Store
 class HereSite:
     staging: Store
     task_bytes: int
+    attempts: int
     tasks: dict = field(default_factory=dict)
 
     def run(self, step, tasks):
         self.tasks[step] = len(tasks)
-        return [task() for task in tasks]
+        return [[task() for _ in range(self.attempts)][-1] for task in tasks]
 
 
 class SetUpGraph:
     """The source's set-up job and its walks, without a cluster."""
 
-    def __init__(self, path, *, task_bytes=256 << 20, part_bytes=4 << 20, seed=0, scratch=None, **options):
+    def __init__(self, path, *, task_bytes=256 << 20, part_bytes=4 << 20, seed=0, attempts=1, scratch=None, **options):
         source = Edges(**options)
         self._scratch = tempfile.TemporaryDirectory(dir=scratch)
-        self.site = HereSite(Store(self._scratch.name), task_bytes)
+        self.site = HereSite(Store(self._scratch.name), task_bytes, attempts)
         self.files = source.select(list_files({"train": [str(Path(path).absolute())]}, {}, "/nowhere"), {})
         probes = [source.probe(file, part_bytes, {}) for file in self.files]
         self._schema = probes[0].schema
@@ -61,10 +62,12 @@ class SetUpGraph:
         records = [record for reader in self.derived.bad for _, own in reader() for record in own]
         return [(int(self.derived.format.places(np.array([own.position]))[0][0]), own.reason) for own in records]
 
-    def walks(self, chunk_bytes=16 << 20):
+    def chunks(self, walker, chunk_bytes=16 << 20):
         request = Request(self._schema, chunk_bytes)
-        chunks = (chunk for unit in self.derived.units for chunk in read_unit(self.derived.format, unit, request))
-        return np.concatenate([to_numpy(chunk.rows.column(0)) for chunk in chunks])
+        return (to_numpy(own.rows[0]) for unit in self.derived.units for own in read_unit(walker, unit, request))
+
+    def walks(self, chunk_bytes=16 << 20):
+        return np.concatenate(list(self.chunks(self.derived.format, chunk_bytes)))
 
 
 def write_edges(path, edges):

@@ -1,0 +1,253 @@
+"""Graphs through the whole pipeline, and the example that trains on them."""
+
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import etl
+from etl.features.walk import WalkEncoder
+from etl.graph.adjacency import AdjacencyFile
+from etl.graph.skipgram import SkipGram
+from etl.progress import LineProgress
+from etl.report.verify import verify
+from etl.sources import edges as edges_source
+from etl.storage.arrays import to_arrow
+from etl.storage.store import Store
+from tests.environments import ROOT
+from tests.graph.graphs import agreement, plain_graph, write_edges
+from tests.graph.scoring import f1_scores
+
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+def spec_of(path, output, **walks):
+    source = {"path": str(path), "format": "edges", "walks": walks}
+    return {"source": source, "output": str(output), "features": {"walk": {"type": "walk"}}}
+
+
+def walks_of(data, split="train"):
+    return np.concatenate([batch["walk"] for batch in data.batches(split, batch_size=4096, shuffle=False)])
+
+
+def random_edges(nodes, count):
+    random = np.random.default_rng(0)
+    return [(f"n{a}", f"n{b}", round(random.random(), 2) + 0.1) for a, b in random.integers(nodes, size=(count, 2))]
+
+
+def test_walks_names_and_frequencies(tmp_path, client, monkeypatch):
+    monkeypatch.setattr(edges_source, "_UNIT_BYTES", 64 << 10)
+    edges, said = random_edges(30, 70), []
+    spec = spec_of(
+        write_edges(tmp_path / "e", edges), tmp_path / "out", length=9, per_node=1500, p=3, q=0.5, directed=True
+    )
+    spec["split"] = {"fractions": {"train": 0.9, "validation": 0.1}}
+    result = etl.build(spec, client=client, progress=LineProgress(said.append))
+    data, plain = etl.Dataset(tmp_path / "out"), plain_graph(edges, directed=True)
+    names, train = data.vocabulary("walk"), walks_of(data)
+    walks = np.concatenate([train, walks_of(data, "validation")])
+
+    assert sorted(names) == sorted(plain)
+    assert data.features["walk"].cardinalities == [len(names)]
+    assert (walks.dtype, walks.shape[1], walks.min()) == (np.int64, 9, -1)
+    assert np.bincount(walks[:, 0]).tolist() == [1500] * len(names)
+    assert abs(np.corrcoef(train[:, 0], np.arange(len(train)))[0, 1]) < 0.02
+    assert agreement(walks, names, plain, 3, 0.5) > 1e-4
+    assert data.frequencies("walk").tolist() == np.bincount(train[train >= 0]).tolist()
+    assert np.array_equal(data.transform([{"walk": walks[0].tolist()}])["walk"], walks[:1])
+    assert verify(data).ok
+
+    [forecast] = [number for number, line in enumerate(said) if line.startswith("The build will write")]
+    assert f"{len(walks):,} walks, about {walks.size * 4 / 2**20:.1f} MiB" in said[forecast]
+    assert said[forecast + 1].startswith("prepare")
+    assert sum(size.size_bytes for size in result.splits.values()) == pytest.approx(walks.size * 4, rel=0.01)
+
+    said.clear()
+    assert not etl.build(spec, client=client, progress=LineProgress(said.append)).built
+    assert said == []
+    assert not (tmp_path / "out" / "_staging").exists()
+
+
+def test_every_edge_record_is_accounted_for(tmp_path, client):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.txt").write_text("# c\na b 1\nb a 2\nb c -1\nc c 1\nc d 0\n\nb d x\nb e 1\n")
+    pq.write_table(pa.table({"a": ["e", None], "b": ["f", "f"], "weight": [1, 1]}), tmp_path / "in" / "b.parquet")
+    spec = spec_of(tmp_path / "in", tmp_path / "out", per_node=2, self_loops="drop")
+    result = etl.build(spec, client=client)
+    assert result.accounts.model_dump() == {
+        "read": 9,
+        "kept": 3,
+        "stored": 12,
+        "filtered": {"duplicate edge, merged": 1, "self-loop": 1, "zero weight": 1},
+        "rejected": {"missing node": 1, "negative weight": 1, "weight is not a number": 1},
+        "counters": {"comment lines": 1, "dead ends": 2, "nodes": 6},
+    }
+    assert result.examples["negative weight"] == f"{tmp_path}/in/a.txt, line 4: '-1'"
+    listed = pq.read_table(etl.Dataset(tmp_path / "out").rejected_files()).to_pylist()
+    places = [(Path(row["file"]).name, row["unit"], row["row"]) for row in listed]
+    assert places == [("a.txt", "line", 4), ("a.txt", "line", 8), ("b.parquet", "row", 1)]
+
+    said = []
+    with pytest.raises(etl.InputError, match="line 4: '-1'"):
+        etl.build(
+            spec | {"max_rejected": 0}, output=tmp_path / "strict", client=client, progress=LineProgress(said.append)
+        )
+    assert not any(line.startswith("prepare") for line in said)
+    assert not (tmp_path / "strict").exists()
+
+
+def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path, client, monkeypatch):
+    edges = random_edges(3000, 9000)
+    write_edges(tmp_path / "whole.txt", edges)
+    (tmp_path / "parts").mkdir()
+    write_edges(tmp_path / "parts" / "a", edges[:99:-1])
+    pq.write_table(pa.table(list(zip(*edges[:100], strict=True)), ["b", "a", "weight"]), tmp_path / "parts" / "b")
+
+    def built(source, output, seed=0, **cluster):
+        etl.build(spec_of(tmp_path / source, tmp_path / output, p=0.25, q=4) | {"seed": seed}, **cluster)
+        data = etl.Dataset(tmp_path / output)
+        return [Path(shard).read_bytes() for shard in data.shards()], data.frequencies("walk").tolist()
+
+    first = built("whole.txt", "a", client=client)
+    assert built("whole.txt", "b", seed=1, client=client)[0] != first[0]
+    monkeypatch.setattr(edges_source, "_UNIT_BYTES", 1 << 20)
+    assert built("parts", "c", workers=1, memory="520MiB") == first
+
+
+def test_workers_share_only_the_store(store_root, client):
+    Store(store_root.uri, store_root.options).write("in/ring.edgelist", b"a b\nb c\nc a\nc\n")
+    spec = spec_of(f"{store_root.uri}/in", f"{store_root.uri}/out", length=4, per_node=1, directed=True)
+    spec["source"] |= {"storage_options": store_root.options, "format": None}
+    etl.build(spec | {"storage_options": store_root.options}, client=client)
+    data = etl.Dataset(spec["output"], storage_options=store_root.options)
+    assert sorted(walks_of(data).tolist()) == [[0, 1, 2, 0], [1, 2, 0, 1], [2, 0, 1, 2]]
+    assert data.rejected == {"missing node": 1}
+    assert not data.store.files("_staging")
+    assert set(map(len, client.run(_held_copies).values())) == {0}
+
+
+def _held_copies():
+    from etl.graph import adjacency
+
+    return list(adjacency._held)
+
+
+def test_a_machine_fetches_one_copy_and_keeps_it_while_it_is_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    store = Store(f"memory://{tmp_path.name}")
+    store.write("adjacency-a", np.arange(3).tobytes())
+    store.write("adjacency-b", np.arange(3).tobytes())
+    first, second = (AdjacencyFile(store, f"adjacency-{name}", 24, {"offsets": (0, 24)}) for name in "ab")
+
+    def copies():
+        return sorted(path.name for path in tmp_path.glob("*/adjacency-*"))
+
+    first.mapped()
+    store.remove("adjacency-a")
+    assert first.mapped().offsets.tolist() == [0, 1, 2]
+    (next(tmp_path.iterdir()) / "adjacency-of-a-killed-build").touch()
+    second.mapped()
+    assert copies() == ["adjacency-a", "adjacency-b"]
+    second.release()
+    assert copies() == ["adjacency-a"]
+    first.release()
+    assert copies() == []
+
+
+def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path, client):
+    spec = spec_of(
+        write_edges(tmp_path / "e", [(0, n) for n in range(130_000)]), tmp_path / "out", per_node=1, length=5
+    )
+    with pytest.raises(etl.BudgetError, match=r"130,000 walks.*needs 8[45]\d MiB.*Raise --memory"):
+        etl.build(spec, client=client, memory="641MiB")
+    assert not (tmp_path / "out").exists()
+    assert etl.build(spec, client=client, memory="670MiB").accounts.stored == 130_000
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"walks": {"lenght": 3}}, "unknown option `lenght` in `walks`. Did you mean `length`"),
+        ({"walks": {"p": 0}}, "`p`"),
+        ({"source_column": "a"}, "give both"),
+        ({"weight_column": "w", "walks": {"weighted": False}}, "it would be ignored"),
+        ({"path": {"train": "e", "test": "t.parquet"}}, "A graph has one source"),
+        ({"path": "empty"}, "has no rows"),
+        ({"path": "t.parquet", "format": "parquet"}, "Set `format: edges`"),
+        ({"path": "w.parquet", "format": "parquet"}, "does not say what the ids in `walk` stand for"),
+    ],
+)
+def test_faults_in_the_spec(tmp_path, monkeypatch, client, source, message):
+    monkeypatch.chdir(tmp_path)
+    Path("e").write_text("1 2\n")
+    Path("empty").write_text("# nothing\n")
+    pq.write_table(pa.table({"a": [1], "b": [2]}), "t.parquet")
+    pq.write_table(pa.table({"walk": [[1, 2]]}), "w.parquet")
+    with pytest.raises(etl.InputError, match=message):
+        etl.build(spec_of("e", "out") | {"source": {"path": "e", "format": "edges", **source}}, client=client)
+
+
+@pytest.mark.parametrize("nodes", [5, 300, 100_000])
+def test_visits_add_up_whether_they_are_dense_or_sparse(nodes):
+    encoder = WalkEncoder("walk", pa.schema([]))
+    walks = np.random.default_rng(0).integers(-1, nodes, (90, 4), np.int32)
+    total = encoder.summarize(to_arrow(walks[:0]))
+    for own in np.split(walks, [3, 3, 70]):
+        total = encoder.merge(total, encoder.summarize(to_arrow(own)))
+    assert encoder.count_ids(total, nodes).tolist() == np.bincount(walks[walks >= 0], minlength=nodes).tolist()
+
+
+def test_a_loader_resumes_with_the_same_pairs(tmp_path, client):
+    torch = pytest.importorskip("torch")
+    from etl.torch import Loader
+
+    etl.build(spec_of(write_edges(tmp_path / "e", random_edges(20, 50)), tmp_path / "out", length=6), client=client)
+    data = etl.Dataset(tmp_path / "out")
+    first, second = (Loader(data, batch_size=32, transform=SkipGram(data.frequencies("walk"))) for _ in range(2))
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    for ahead, resumed in zip(batches, second, strict=True):
+        assert all(torch.equal(ahead[key], resumed[key]) for key in ("center", "context", "negatives"))
+
+
+@pytest.fixture
+def communities(tmp_path):
+    """Four groups of 40 nodes with few edges between them. A node's name says nothing of its group."""
+    random = np.random.default_rng(0)
+    groups = random.permutation(160) % 4
+    linked = np.triu(random.random((160, 160)) < np.where(groups[:, None] == groups, 0.2, 0.01), 1)
+    write_edges(tmp_path / "edges.txt", [(f"n{a}", f"n{b}") for a, b in np.argwhere(linked)])
+    write_edges(tmp_path / "labels.txt", [(f"n{node}", group) for node, group in enumerate(groups)])
+    settings = "--length 20 --window 4 --dimensions 16 --epochs 3 --batch-size 32 --workers 1"
+    return [str(tmp_path / "edges.txt"), str(tmp_path / "vectors.parquet"), *settings.split()]
+
+
+def macro_f1(folder):
+    return f1_scores(folder / "vectors.parquet", folder / "labels.txt", splits=1)[0][0]
+
+
+def test_the_example_learns_communities_with_torch(tmp_path, communities, client, monkeypatch):
+    pytest.importorskip("torch")
+    build = etl.build
+    monkeypatch.setattr(etl, "build", lambda spec, workers, **options: build(spec, client=client, **options))
+    monkeypatch.setattr(sys, "argv", ["node2vec.py", *communities, "--trainer", "torch"])
+    runpy.run_path(str(EXAMPLES / "node2vec.py"), run_name="__main__")
+    assert macro_f1(tmp_path) > 0.9
+
+
+def test_the_sbatch_script_learns_them_with_gensim(tmp_path, communities):
+    pytest.importorskip("gensim")
+    slurm = {"SLURM_SUBMIT_DIR": str(EXAMPLES), "SLURM_MEM_PER_NODE": "8192", "PYTHON": sys.executable}
+    command = ["bash", EXAMPLES / "node2vec.sbatch", *communities, "--trainer", "gensim"]
+    done = subprocess.run(command, env=os.environ | slurm, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "gensim, epoch 3: step 50 of 50" in done.stdout
+    assert macro_f1(tmp_path) > 0.9
