@@ -187,7 +187,7 @@ class Build:
         job = Job(self.id, plan.spec, plan.format, plan.schema, features, plan.splits, inputs, task_bytes)
         job.remember(plan.encoders)
         if isinstance(plan.format, DerivingFormat):
-            self._set_up = set_up(job, plan.format, plan.units, self._cluster, self.progress)
+            self._set_up = set_up(job, plan.format, plan.units, self._limit, self._cluster, self.progress)
             self._notes += self._set_up.derived.notes
             return self._set_up.job
         return job

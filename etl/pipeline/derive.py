@@ -56,7 +56,9 @@ class SetUp:
         return total_books([self.books, Books(accounts, (), {})])
 
 
-def set_up(job: Job, source: DerivingFormat, units: list[Unit], cluster: Cluster, progress: Progress) -> SetUp:
+def set_up(
+    job: Job, source: DerivingFormat, units: list[Unit], limit: int | None, cluster: Cluster, progress: Progress
+) -> SetUp:
     """Run the job, and say what the rest of the build will take before any of it is spent."""
     site = _Site(job.staging, job.task_bytes, cluster, progress)
     # Units that share their stretches do so for the sake of costly rows, and these are not the rows.
@@ -67,9 +69,11 @@ def set_up(job: Job, source: DerivingFormat, units: list[Unit], cluster: Cluster
     task_bytes = job.task_bytes - derived.task_bytes - derived.mapped_bytes // workers
     worker_bytes = WORKER_BYTES + SMALLEST_TASK_BYTES + derived.task_bytes
     needed = DRIVER_BYTES + workers * worker_bytes + derived.mapped_bytes
+    total = sum(unit.rows for unit in derived.units)
+    rows = min(total, limit or total)
     forecast = (
-        f"The build will write {sum(unit.rows for unit in derived.units):,} {source.row_unit}, about "
-        f"{format_size(derived.stored_bytes)}, and stage as much again. With {workers} worker{'s' * (workers > 1)} it "
+        f"The build will write {rows:,} {source.row_unit}, about {format_size(derived.stored_bytes * rows / total)}, "
+        f"and stage as much again. With {workers} worker{'s' * (workers > 1)} it "
         f"needs {-(-needed >> 20):,} MiB of memory, of which {format_size(derived.mapped_bytes)} "
         "is mapped once a machine."
     )

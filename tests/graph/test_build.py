@@ -121,6 +121,19 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
     assert built("parts", "c", workers=1, memory="520MiB") == first
 
 
+def test_a_sample_and_a_stream_hold_the_same_walks(tmp_path, client):
+    spec, said = spec_of(write_edges(tmp_path / "e", random_edges(400, 900)), tmp_path / "all", length=100, q=2), []
+    spec["source"]["walks"]["per_node"] = 80
+    whole = etl.build(spec, client=client)
+    sample = etl.build(spec, output=tmp_path / "few", limit=50, client=client, progress=LineProgress(said.append))
+    stream = etl.build(spec, output=tmp_path / "stream", stream=True, client=client)
+    walks = [sorted(map(bytes, walks_of(etl.Dataset(result.uri)))) for result in (whole, sample, stream)]
+    assert (stream.accounts, walks[2]) == (whole.accounts, walks[0])
+    assert stream.version > 1
+    assert len(set(walks[1]) & set(walks[0])) == sample.accounts.stored == 50
+    assert any(line.startswith("The build will write 50 walks") for line in said)
+
+
 def test_workers_share_only_the_store(store_root, client):
     Store(store_root.uri, store_root.options).write("in/ring.edgelist", b"a b\nb c\nc a\nc\n")
     spec = spec_of(f"{store_root.uri}/in", f"{store_root.uri}/out", length=4, per_node=1, directed=True)
