@@ -130,6 +130,9 @@ def train_gensim(data, args, timed):
         sample=SUBSAMPLE,
         sg=1,
         min_count=0,
+        # gensim confuses integer words with their places in its vocabulary, so each word must stay in its own place.
+        # Sorted, it would draw negatives by other nodes' frequencies.
+        sorted_vocab=0,
         workers=args.workers or available_cores(),
         seed=args.seed,
     )
@@ -137,7 +140,7 @@ def train_gensim(data, args, timed):
     model.build_vocab_from_freq(dict(enumerate(counts)))
     walks = min(data.rows(), (args.max_batches or data.rows()) * args.batch_size)
     model.train(Corpus(), total_examples=walks, epochs=args.epochs)
-    return model.wv.vectors[[model.wv.key_to_index[node] for node in range(len(counts))]]
+    return model.wv.vectors
 
 
 def main():

@@ -247,13 +247,32 @@ def macro_f1(folder):
     return f1_scores(folder / "vectors.parquet", folder / "labels.txt", splits=1)[0][0]
 
 
-def test_the_example_learns_communities_with_torch(tmp_path, communities, client, monkeypatch):
-    pytest.importorskip("torch")
+@pytest.fixture
+def run_example(communities, client, monkeypatch):
+    def run(trainer):
+        pytest.importorskip(trainer)
+        monkeypatch.setattr(sys, "argv", ["node2vec.py", *communities, "--trainer", trainer])
+        runpy.run_path(str(EXAMPLES / "node2vec.py"), run_name="__main__")
+
     build = etl.build
     monkeypatch.setattr(etl, "build", lambda spec, workers, **options: build(spec, client=client, **options))
-    monkeypatch.setattr(sys, "argv", ["node2vec.py", *communities, "--trainer", "torch"])
-    runpy.run_path(str(EXAMPLES / "node2vec.py"), run_name="__main__")
+    return run
+
+
+def test_the_example_learns_communities_with_torch(tmp_path, run_example):
+    run_example("torch")
     assert macro_f1(tmp_path) > 0.9
+
+
+def test_gensim_draws_negatives_by_each_nodes_own_frequency(tmp_path, run_example, monkeypatch):
+    models = []
+    monkeypatch.setattr(
+        pytest.importorskip("gensim").models.Word2Vec, "train", lambda own, *_, **__: models.append(own)
+    )
+    run_example("gensim")
+    wanted = etl.Dataset(tmp_path / "vectors.walks").frequencies("walk") ** 0.75
+    assert models[0].wv.index_to_key == list(range(160))
+    assert np.diff(models[0].cum_table, prepend=0) / 2**31 == pytest.approx(wanted / wanted.sum(), rel=1e-4)
 
 
 def test_the_sbatch_script_learns_them_with_gensim(tmp_path, communities):
