@@ -114,14 +114,18 @@ def train_gensim(data, args, timed):
     from gensim.models import Word2Vec
 
     batches = data.batches(batch_size=args.batch_size, seed=args.seed)
-    epochs = itertools.count()
+    epochs, failures = itertools.count(), []
 
     class Corpus:
         def __iter__(self):
             batches.set_epoch(next(epochs))
-            for batch in timed(batches):
-                for walk in batch["walk"].tolist():
-                    yield walk[: walk.index(-1)] if walk[-1] < 0 else walk
+            try:
+                for batch in timed(batches) if not failures else ():
+                    for walk in batch["walk"].tolist():
+                        yield walk[: walk.index(-1)] if walk[-1] < 0 else walk
+            except Exception as error:
+                # gensim reads on a thread of its own, and would wait for ever if that one died.
+                failures.append(error)
 
     model = Word2Vec(
         vector_size=args.dimensions,
@@ -140,6 +144,8 @@ def train_gensim(data, args, timed):
     model.build_vocab_from_freq(dict(enumerate(counts)))
     walks = min(data.rows(), (args.max_batches or data.rows()) * args.batch_size)
     model.train(Corpus(), total_examples=walks, epochs=args.epochs)
+    if failures:
+        raise failures[0]
     return model.wv.vectors
 
 

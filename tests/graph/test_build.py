@@ -275,6 +275,22 @@ def test_gensim_draws_negatives_by_each_nodes_own_frequency(tmp_path, run_exampl
     assert np.diff(models[0].cum_table, prepend=0) / 2**31 == pytest.approx(wanted / wanted.sum(), rel=1e-4)
 
 
+def test_a_damaged_shard_ends_gensims_training_without_embeddings(tmp_path, run_example, monkeypatch):
+    build = etl.build
+
+    def build_and_damage(*arguments, **options):
+        result = build(*arguments, **options)
+        with Path(etl.Dataset(result.uri).shards()[0]).open("r+b") as shard:
+            shard.seek(5000)
+            shard.write(b"damage")
+        return result
+
+    monkeypatch.setattr(etl, "build", build_and_damage)
+    with pytest.raises(etl.DatasetError):
+        run_example("gensim")
+    assert not (tmp_path / "vectors.parquet").exists()
+
+
 def test_the_sbatch_script_learns_them_with_gensim(tmp_path, communities):
     pytest.importorskip("gensim")
     slurm = {"SLURM_SUBMIT_DIR": str(EXAMPLES), "SLURM_MEM_PER_NODE": "8192", "PYTHON": sys.executable}
