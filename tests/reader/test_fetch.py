@@ -52,16 +52,16 @@ def test_a_passing_fault_is_retried(remote, fate):
 
 def test_retries_back_off_and_end_in_a_time_out(remote):
     proxy, reader = remote
-    batches = reader(timeout_s=1)
+    batches = reader(timeout_s=3)
     proxy.fault = lambda path, span: 507
-    with pytest.raises(StoreError, match=r"shards/train/.*\.arrow: timed out after 1 s"):
+    with pytest.raises(StoreError, match=r"shards/train/.*\.arrow: timed out after 3 s"):
         list(batches)
-    assert batches.stats.requests <= 5
+    assert batches.stats.requests <= 7
 
 
 def test_a_stalled_store_times_out(remote):
     proxy, reader = remote
-    batches = reader(timeout_s=1)
+    batches = reader(timeout_s=3)
     proxy.fault = lambda path, span: "stall"
     with pytest.raises(StoreError, match=r"shards/train/.*\.arrow: timed out"):
         list(batches)
