@@ -145,14 +145,20 @@ class Dataset:
         return self._vocabulary_file(feature, column).counts(self.store)
 
     def transform(
-        self, rows: Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Table | pa.RecordBatch
+        self,
+        rows: Mapping[str, Any] | Sequence[Mapping[str, Any]] | pa.Table | pa.RecordBatch,
+        *,
+        features: Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
 
         Labels and copies whose columns are absent are left out; any other absent column is a missing value.
         No row is dropped: filters are skipped, and a row that a build would reject raises InputError.
+        `features` names the only ones to encode, as where a clip has no transcript yet.
         """
-        stored, packing = self._transformer(rows), self.manifest.packing
+        if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):
+            raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
+        stored, packing = self._transformer(rows, features), self.manifest.packing
         columns = [
             allowing_nulls(column) if holds_nulls(stored.column(column.name)) else column
             for column in (packing.columns if packing else self.manifest.columns)

@@ -13,6 +13,7 @@ from etl import api
 from etl.cli.bars import shown_progress
 from etl.dataset import Dataset
 from etl.errors import EtlError, InputError
+from etl.reader.sizing import Sizing
 from etl.report import text
 from etl.report.overview import overview
 from etl.report.verify import verify as verify_dataset
@@ -24,6 +25,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Uri = Annotated[str, typer.Argument(metavar="URI", help="The dataset's folder.")]
 Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
+_AS_LOADER = "As the loader's option of this name."
 
 
 def _print_version(asked: bool) -> None:
@@ -78,10 +80,23 @@ def build(
 
 
 @app.command()
-def inspect(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
-    """Show a dataset's rows, splits and features."""
+def inspect(
+    uri: Uri,
+    version: Version = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
+    max_seconds: Annotated[float | None, typer.Option(metavar="S", help=_AS_LOADER)] = None,
+    pad_to_multiple_of: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
+    world_size: Annotated[
+        int | None, typer.Option(metavar="N", help="The ranks that will train. 1 by default.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a dataset's rows, splits, features and buckets. With a batch budget, also an epoch's steps and padding."""
     with _reported(as_json):
-        result = overview(Dataset(uri, version))
+        budget = (batch_size, max_tokens, max_seconds, pad_to_multiple_of)
+        sizing = Sizing(*budget) if any(given is not None for given in (*budget, world_size)) else None
+        result = overview(Dataset(uri, version), sizing, 1 if world_size is None else world_size)
     _show(result, text.overview_text(result), as_json)
 
 

@@ -34,13 +34,16 @@ class Transformer:
             if encoder.vocabularies
         }
 
-    def __call__(self, rows: Row | Sequence[Row] | pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    def __call__(
+        self, rows: Row | Sequence[Row] | pa.Table | pa.RecordBatch, features: Sequence[str] | None = None
+    ) -> pa.RecordBatch:
         """The rows as they would be stored. A column that is absent is missing in every row."""
         given, count = _columns(rows)
         encoders = [
             encoder
             for encoder in self._encoders
-            if not (encoder.optional and count and given.keys().isdisjoint(encoder.inputs.names))
+            if (features is None or encoder.name in features)
+            and not (encoder.optional and count and given.keys().isdisjoint(encoder.inputs.names))
         ]
         self._check_names(given, count)
         inputs, unknown = {}, {}

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from etl.pipeline.gather import take_rows
 from etl.pipeline.job import Job
 from etl.pipeline.runs import ORDER, Run, piece_bytes, piece_cuts, read_staged, stable_order
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import to_numpy
 
 # Makes a piece of a run into finished rows, as many as it had.
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
@@ -49,7 +50,7 @@ class Merge:
             self._advance()
         assert self._window is not None
         indices, self._order = self._order[:count], self._order[count:]
-        return self._window.take(to_arrow(indices))
+        return take_rows(self._window, indices)
 
     def pieces(self, count: int) -> Iterator[pa.RecordBatch]:
         """The next rows, cut into pieces for another run."""
@@ -74,7 +75,7 @@ class Merge:
             wanted_bytes -= int(piece["size_bytes"])
             self._loaded += 1
 
-        parts = [self._window.take(to_arrow(self._order))] if self._window is not None and len(self._order) else []
+        parts = [take_rows(self._window, self._order)] if self._window is not None and len(self._order) else []
         self._window = None
         parts += self._settled(self._pieces["first"][self._loaded] if self._loaded < len(self._pieces) else None)
         if parts:

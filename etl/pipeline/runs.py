@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import StoreError
+from etl.pipeline.gather import take_rows
 from etl.pipeline.job import Job
 from etl.pipeline.keys import groups_of
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
@@ -128,9 +129,7 @@ class Stager:
             spans = [(*_append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
             rows = self._take_rows()
             order = stable_order(to_numpy(rows.column(ORDER)))
-            run = _write(
-                draft, (rows.take(to_arrow(part)) for part in np.split(order, piece_cuts(self._job, rows, order)))
-            )
+            run = _write(draft, (take_rows(rows, part) for part in np.split(order, piece_cuts(self._job, rows, order))))
         return replace(run, dictionaries=np.array(spans, np.int64).reshape(-1, 3))
 
     def _take_rows(self) -> pa.RecordBatch:

@@ -4,6 +4,9 @@ from itertools import groupby
 from typing import Any
 
 from etl.dataset import Dataset
+from etl.reader.arguments import whole
+from etl.reader.sizing import Sizing
+from etl.report.forecast import Forecast, forecast
 from etl.storage.census import SplitSize, all_shards, split_sizes
 from etl.storage.manifest import Accounts, Shard, list_versions
 from etl.storage.records import Record
@@ -26,6 +29,8 @@ class BucketOverview(Record):
     min_length: int
     max_length: int
     items: int
+    hours: float | None
+    """If the bucketed column is a signal."""
 
 
 class Overview(Record):
@@ -37,13 +42,20 @@ class Overview(Record):
     splits: dict[str, SplitSize]
     features: dict[str, FeatureOverview]
     buckets: list[BucketOverview]
+    rate: float | None
+    """The bucketed column's items a second, if it is a signal."""
+    forecasts: list[Forecast]
+    """One a split, if a batch budget was given."""
     rejected_files: list[str]
     stage_seconds: dict[str, float]
 
 
-def overview(data: Dataset) -> Overview:
+def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -> Overview:
     manifest = data.manifest
     shards = all_shards(data.store, manifest)
+    bucketed = manifest.buckets.column if manifest.buckets else None
+    rate = next((column.rate for column in manifest.columns if column.name == bucketed), None)
+    ranks = whole("--world-size", world_size)
     return Overview(
         uri=str(data.store),
         version=data.version,
@@ -52,13 +64,15 @@ def overview(data: Dataset) -> Overview:
         accounts=manifest.accounts,
         splits=split_sizes(manifest.splits, shards),
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
-        buckets=_buckets(shards, data.splits, manifest.buckets.column) if manifest.buckets else [],
+        buckets=_buckets(shards, data.splits, bucketed, rate) if bucketed else [],
+        rate=rate,
+        forecasts=[forecast(data, split, sizing, ranks) for split in data.splits] if sizing else [],
         rejected_files=[data.store.place(ref.path) for segment in manifest.segments for ref in segment.rejected],
         stage_seconds=manifest.stage_seconds,
     )
 
 
-def _buckets(shards: list[Shard], splits: list[str], column: str) -> list[BucketOverview]:
+def _buckets(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
     def place(shard: Shard) -> tuple[int, int]:
         return splits.index(shard.split), shard.bucket
 
@@ -70,7 +84,8 @@ def _buckets(shards: list[Shard], splits: list[str], column: str) -> list[Bucket
             rows=sum(shard.rows for shard in own),
             min_length=min(shard.lengths[column].min for shard in own),
             max_length=max(shard.lengths[column].max for shard in own),
-            items=sum(shard.lengths[column].total for shard in own),
+            items=(items := sum(shard.lengths[column].total for shard in own)),
+            hours=items / rate / 3600 if rate else None,
         )
         for (split, bucket), own in groups
     ]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from etl.options import format_size
+from etl.report.forecast import Forecast
 from etl.report.overview import FeatureOverview, Overview
 from etl.report.verify import Verdict
 from etl.storage.census import SplitSize
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from etl.pipeline.result import BuildResult
 
 _SHOWN = 6
+_BUDGET_HINT = "For batch sizes and steps, add --max-seconds, --max-tokens or --batch-size, and --world-size."
 
 
 def printable(text: str) -> str:
@@ -46,23 +48,15 @@ def overview_text(overview: Overview) -> str:
         [name, feature.type, _batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
         for name, feature in overview.features.items()
     ]
-    buckets = [
-        [
-            bucket.split,
-            str(bucket.bucket),
-            f"{bucket.min_length:,} to {bucket.max_length:,}",
-            f"{bucket.rows:,}",
-            f"{1 - bucket.items / (bucket.rows * bucket.max_length) if bucket.max_length else 0:.1%}",
-        ]
-        for bucket in overview.buckets
-    ]
     return _paragraphs(
         [overview.uri, f"Version {overview.version} of {overview.versions[-1]}, built {overview.created}"],
         _accounts(overview.accounts, {}),
         [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
         _splits(overview.splits),
         table(["feature", "type", "in a batch", "source columns", "ids"], features, left=5),
-        table(["split", "bucket", "lengths", "rows", "most padding"], buckets, left=3) if buckets else [],
+        _buckets(overview),
+        [line for forecast in overview.forecasts for line in _forecast(forecast)],
+        [_BUDGET_HINT] if overview.buckets and not overview.forecasts else [],
         [_times(overview.stage_seconds)] if overview.stage_seconds else [],
     )
 
@@ -101,6 +95,38 @@ def _accounts(accounts: Accounts, examples: Mapping[str, str]) -> list[str]:
 def _splits(splits: Mapping[str, SplitSize]) -> list[str]:
     rows = [[name, f"{size.rows:,}", f"{size.shards:,}", format_size(size.size_bytes)] for name, size in splits.items()]
     return table(["split", "rows", "shards", "size"], rows)
+
+
+def _buckets(overview: Overview) -> list[str]:
+    rate = overview.rate
+    planned = {(forecast.split, own.bucket): own for forecast in overview.forecasts for own in forecast.buckets}
+    rows = []
+    for bucket in overview.buckets:
+        low, high = bucket.min_length, bucket.max_length
+        span = f"{low / rate:,.2f} to {high / rate:,.2f}" if rate else f"{low:,} to {high:,}"
+        row = [bucket.split, str(bucket.bucket), span, f"{bucket.rows:,}", *([f"{bucket.hours:,.3f}"] if rate else [])]
+        if own := planned.get((bucket.split, bucket.bucket)):
+            rows.append([*row, f"{own.batch_size:,}", f"{own.steps:,}", f"{own.padding or 0:.1%}"])
+        else:
+            rows.append([*row, f"{1 - bucket.items / (bucket.rows * high) if high else 0:.1%}"])
+    header = ["split", "bucket", *(["seconds", "rows", "hours"] if rate else ["lengths", "rows"])]
+    header += ["batch size", "steps", "padding"] if planned else ["most padding"]
+    return table(header, rows, left=3) if rows else []
+
+
+def _forecast(forecast: Forecast) -> list[str]:
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'s' * (count != 1)}"
+
+    about = "at most" if forecast.padding_is_bound else "about"
+    head = f"{forecast.split}: {counted(forecast.steps, 'step')} an epoch on {counted(forecast.world_size, 'rank')}"
+    lines = [f"{head}." if forecast.padding is None else f"{head}, with {about} {forecast.padding:.1%} padding."]
+    if forecast.unbucketed_steps is not None:
+        lines.append(
+            f"  Without buckets: {counted(forecast.unbucketed_steps, 'step')} within this budget, "
+            f"or {about} {forecast.unbucketed_padding or 0:.1%} padding in batches of as many rows."
+        )
+    return lines
 
 
 def _times(stage_seconds: Mapping[str, float]) -> str:
