@@ -169,6 +169,11 @@ class Build:
     def _is_last(self) -> bool:
         return self._job.segment == len(self._segments) - 1
 
+    @property
+    def _learners(self) -> list[str]:
+        """The features that have something to fit."""
+        return [encoder.name for encoder in self._plan.encoders if encoder.summarizes or encoder.vocabularies]
+
     def _start_job(self) -> Job:
         plan, pending = self._plan, pending_store(self._plan.spec, self.id)
         task_bytes = self._cluster.budget.task_bytes
@@ -199,7 +204,8 @@ class Build:
         spread = Spread(self._job.format, units, request_of(self._job), self._plan.encoders)
         if self._limit is not None:
             spread.limit(self._limit)
-        return spread.segments() if self._stream else [spread.whole()]
+        fitted = bool(self._learners or self._plan.spec.bucket)
+        return spread.segments(fitted=fitted) if self._stream else [spread.whole()]
 
     def _segment_books(self) -> Books:
         late = self._finished.books
@@ -215,7 +221,7 @@ class Build:
     def _notes_on(self, fitted: Fit) -> list[str]:
         features, parent = fitted.features, self._plan.parent
         notes = [note for encoder in self._plan.encoders for note in encoder.notes(features[encoder.name].fitted)]
-        learns = [encoder.name for encoder in self._plan.encoders if encoder.summarizes or encoder.vocabularies]
+        learns = self._learners
         if not self._is_last and (
             names := [*(f"`{name}`" for name in learns), *["the buckets"] * bool(fitted.buckets)]
         ):

@@ -16,8 +16,9 @@ from etl.spec.model import TRAIN
 
 # How many places in the source a sample or a segment draws on at least, where the source has so many.
 _PLACES = 8
-# Segments double in size, from a quarter of a unit up to this many units.
-_LARGEST_SEGMENT_UNITS = 1024
+# Segments double in size, between these numbers of units. The first is larger if anything is fitted on it.
+_FIRST_SEGMENT_UNITS, _FIRST_FITTED_SEGMENT_UNITS, _LARGEST_SEGMENT_UNITS = 1 / 32, 1 / 4, 1024
+_FEWEST_RECORDS = 1000
 _UNITS_A_SEGMENT = 4
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -59,10 +60,11 @@ class Spread:
     def whole(self) -> list[Unit]:
         return self._units(self._stretches)
 
-    def segments(self) -> list[list[Unit]]:
+    def segments(self, *, fitted: bool) -> list[list[Unit]]:
         """Small ones first, so that training starts soon, and each next is built while the last is trained on."""
         waiting, segments = deque(self._stretches), []
-        size = max(_PLACES, self._unit_records // 4)
+        first = _FIRST_FITTED_SEGMENT_UNITS if fitted else _FIRST_SEGMENT_UNITS
+        size = max(min(_FEWEST_RECORDS, self._unit_records // 4), int(first * self._unit_records), _PLACES)
         while waiting:
             share, left, chosen = -(-size // min(_PLACES, len(waiting))), size, []
             for _ in range(len(waiting)):

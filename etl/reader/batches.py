@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from etl.reader.arguments import whole
 from etl.reader.catalog import Catalog
 from etl.reader.collate import batch_keys, gather, length_key
 from etl.reader.fetch import Fetch, Fetcher, Source
+from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
 from etl.reader.order import window_blocks
 from etl.reader.ranks import agreed_manifest, find_ranks
 from etl.reader.sizing import Sizing
@@ -22,7 +24,7 @@ from etl.reader.steps import Step, Steps
 from etl.reader.threads import Ahead
 from etl.reader.windows import Windows
 from etl.storage.filesystems import Options
-from etl.storage.manifest import read_manifest
+from etl.storage.manifest import Manifest, read_manifest
 from etl.storage.store import Store
 
 
@@ -84,6 +86,7 @@ class Batches:
         world_size: int | None = None,
         lanes: int | None = None,
         version: int | None = None,
+        follow: bool = False,
         storage_options: Options | None = None,
         fetch: Fetch | None = None,
     ) -> None:
@@ -98,9 +101,21 @@ class Batches:
         self._pinned = None if version is None else whole("version", version)
         self._source = Source(fetch or Fetch())
         store = Store(uri, storage_options, timeout_s=self._source.options.timeout_s)
-        self._use(Catalog(store, agreed_manifest(store, self._pinned, self._ranks), split))
+        newest = (
+            partial(first_manifest, store, self._source.options.silence_s) if follow else partial(read_manifest, store)
+        )
+        manifest = agreed_manifest(store, self._pinned, self._ranks, newest)
+        self._follows = follow
+        if follow and manifest.first_version is not None:
+            # The version only names the build, which goes on through later ones.
+            self._pinned = None
+            self._use(self._segment(store, manifest, split, 0))
+        else:
+            self._use(Catalog(store, manifest, split))
         # Counts the moves that end a pass in progress.
         self._moves = 0
+        # Where the last pass began, until it reaches the epoch's end.
+        self._pass_start: tuple[Catalog, State] | None = None
         self._move(self._epoch_start(0, split == "train" if shuffle is None else shuffle, whole("seed", seed, None)))
 
     @property
@@ -133,6 +148,7 @@ class Batches:
     @property
     def steps_left(self) -> int:
         """Batches still to come in this epoch."""
+        self._check_countable()
         return self._start.step + len(self._steps(self._start)) - self._step
 
     @property
@@ -142,29 +158,43 @@ class Batches:
     def __len__(self) -> int:
         """The steps of a whole epoch. A resume does not shorten it, as trainers ask once and keep the answer."""
         self._ranks.check_current()
+        self._check_countable()
         return len(self._steps(self._epoch_start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the epoch. After a pass that was left early, the next begins where that one began."""
         self._ranks.check_current()
-        asked = clock = time.perf_counter()
-        start, moves, stats = self._start, self._moves, self.stats
+        catalog, self._start = self._pass_start = self._pass_start or (self._catalog, self._start)
+        self._use(catalog)
+        moves, asked = self._moves, time.perf_counter()
+        while (yield from self._read_catalog(moves, asked)):
+            asked = time.perf_counter()
+            self._check_unmoved(moves)
+            start, catalog = self._start, self._catalog
+            self._use(self._segment(catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments)))
+            self._place(
+                self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update={"step": self._step})
+            )
+
+    def _read_catalog(self, moves: int, asked: float) -> Generator[Any, None, bool]:
+        """The rest of the current catalog. Returns whether the epoch goes on, in a segment that follows it."""
+        clock = asked
+        start, stats = self._start, self.stats
+        goes_on = self._catalog.segment is not None and not self._catalog.manifest.complete
         steps, finish, consumed = self._steps(start), self._finish(), list(start.consumed)
         last = start.step + len(steps)
         if not steps:
-            self._end_epoch(start)
-            return
+            if not goes_on:
+                self._end_epoch(start)
+            return goes_on
         with closing(Ahead(self._make(start, steps, finish.prepare))) as ahead:
             for number in range(start.step + 1, last + 1):
-                if moves != self._moves:
-                    raise InputError(
-                        "`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one."
-                    )
+                self._check_unmoved(moves)
                 made = next(ahead)
                 batch = finish.deliver(made.prepared)
                 consumed[made.step.bucket] = made.step.stop
                 self._start, self._step, self._consumed = start, number, consumed
-                if number == last:
+                if number == last and not goes_on:
                     self._end_epoch(start)
                 now = time.perf_counter()
                 stats.batches += 1
@@ -176,6 +206,7 @@ class Batches:
                 clock = now
                 yield batch
                 asked = time.perf_counter()
+        return goes_on
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Choosing that of a loaded state keeps the place in it."""
@@ -186,6 +217,13 @@ class Batches:
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
             chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
+        elif self._follows and (catalog := self._catalog).manifest.first_version is not None:
+            store, manifest, split = catalog.store, catalog.manifest, catalog.split
+            if epoch == 0:
+                self._use(self._segment(store, manifest, split, 0))
+            else:
+                self._use(Catalog(store, last_manifest(store, manifest, self._source.options.silence_s), split))
+            chosen = self._epoch_start(int(epoch), start.shuffle, start.seed)
         self._move(chosen)
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,7 +235,7 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, with its version and seed, on any number of ranks and with any batch size."""
         saved = parse_state(state)
-        catalog = self._catalog_of(saved.dataset)
+        catalog = self._catalog_of(saved.dataset, saved.segment is not None)
         rows = catalog.bucket_rows
         if len(saved.consumed) != len(rows) or any(
             done > most for done, most in zip(saved.consumed, rows, strict=True)
@@ -254,23 +292,38 @@ class Batches:
         self._batch_sizes = self._sizing.batch_sizes(catalog, columns)
         self._catalog, self._columns = catalog, columns
 
-    def _catalog_of(self, saved: Identity) -> Catalog:
+    def _catalog_of(self, saved: Identity, last_segment: bool) -> Catalog:
         """The catalog that a state was saved from: that of its version, or the current one if the rows are the same."""
         current, store = self._catalog, self._catalog.store
         remedy = "Open the dataset and split that it was saved from, or start without the state."
         if saved.split == current.split:
-            if saved.version != current.version:
+            if saved.version != current.version or last_segment != (current.segment is not None):
                 with suppress(InputError):  # there is no such version, or it lacks the split
-                    other = Catalog(store, read_manifest(store, saved.version), saved.split)
+                    other = Catalog(store, read_manifest(store, saved.version), saved.split, last_segment=last_segment)
                     if other.content == saved.content:
-                        if self._pinned is None:
+                        if self._pinned in (None, saved.version):
                             return other
                         remedy = f"Open the dataset with `version={saved.version}`, or start without the state."
-            if saved.content == current.content:
+            if saved.content == current.content and last_segment == (current.segment is not None):
                 return current
         raise InputError(
             f"The loader state is from other data.\n  state:  {saved}\n  loader: {self._identity()}\n{remedy}"
         )
+
+    def _segment(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
+        """A segment of the build that is followed, once it is there."""
+        manifest = manifest_of_segment(store, known, number, self._source.options.silence_s)
+        return Catalog(store, manifest, split, last_segment=True)
+
+    def _check_countable(self) -> None:
+        if self._catalog.segment is not None:
+            raise TypeError(
+                "While a loader follows a build, its first epoch has no known length. Train for a number of steps."
+            )
+
+    def _check_unmoved(self, moves: int) -> None:
+        if moves != self._moves:
+            raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
     def _identity(self) -> Identity:
         catalog = self._catalog
@@ -297,13 +350,19 @@ class Batches:
             step=0,
             consumed=(0,) * buckets,
             between_epochs=between,
+            build=None if self._catalog.segment is None else self._catalog.manifest.build,
+            segment=self._catalog.segment,
         )
 
     def _end_epoch(self, start: State) -> None:
+        if (catalog := self._catalog).segment is not None:
+            self._use(Catalog(catalog.store, catalog.manifest, catalog.split))
+        self._pass_start = None
         self._place(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
 
     def _move(self, start: State) -> None:
         self._moves += 1
+        self._pass_start = None
         self._place(start)
 
     def _place(self, start: State) -> None:

@@ -26,10 +26,12 @@ class Bucket:
 
 
 class Catalog:
-    """Built from the manifest alone: no shard is opened."""
+    """Built from the manifest alone: no shard is opened. With `last_segment`, it holds that segment alone."""
 
-    def __init__(self, store: Store, manifest: Manifest, split: str) -> None:
+    def __init__(self, store: Store, manifest: Manifest, split: str, *, last_segment: bool = False) -> None:
         self.store = store
+        self.manifest = manifest
+        self.segment = len(manifest.segments) - 1 if last_segment else None
         self.split = split
         self.version = manifest.version
         if split not in manifest.splits:
@@ -39,7 +41,7 @@ class Catalog:
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
         self.buckets = [Bucket() for _ in range(len(manifest.buckets.edges) + 1 if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
-        for segment in manifest.segments:
+        for segment in manifest.segments[self.segment :]:
             grouped: dict[int, list[Shard]] = {}
             for shard in shards_of(store, segment):
                 if shard.split == split:

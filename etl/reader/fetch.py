@@ -46,9 +46,12 @@ class Fetch:
     # Keep fetched blocks in this folder, up to this size.
     cache_dir: str | os.PathLike[str] | None = None
     cache_bytes: int | None = None
+    # With `follow`: wait this long for a build to start, or to give a sign of life.
+    silence_s: float = 60.0
 
     def __post_init__(self) -> None:
         seconds("timeout_s", self.timeout_s)
+        seconds("silence_s", self.silence_s)
         for name in ("ahead_bytes", "concurrency", "cache_bytes"):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))

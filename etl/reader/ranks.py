@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -58,14 +59,14 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(0, 1, "alone")
 
 
-def agreed_manifest(store: Store, version: int | None, ranks: Ranks) -> Manifest:
+def agreed_manifest(store: Store, version: int | None, ranks: Ranks, newest: Callable[[], Manifest]) -> Manifest:
     """The version to read. In a process group this is a collective call, and all ranks get one version or all fail."""
     group = _process_group() if ranks.origin == "torch.distributed" and ranks.world_size > 1 else None
     if group is None:
-        return read_manifest(store, version)
+        return newest() if version is None else read_manifest(store, version)
     seen: list[Any] = [None] * ranks.world_size
     try:
-        manifest = read_manifest(store, version)
+        manifest = newest() if version is None else read_manifest(store, version)
     except EtlError as error:
         group.all_gather_object(seen, (None, False, str(error)))
         raise

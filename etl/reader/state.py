@@ -44,6 +44,9 @@ class State(Order):
     consumed: tuple[NonNegativeInt, ...]
     # True from the last batch of an epoch until the first of the next, to which `epoch` already refers.
     between_epochs: bool = False
+    # In the first epoch of following a build: that build, and the segment that `dataset` and `consumed` are of.
+    build: str | None = None
+    segment: NonNegativeInt | None = None
 
 
 def parse_state(saved: Any) -> State:

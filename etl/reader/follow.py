@@ -1,0 +1,89 @@
+"""Waiting for a streaming build. It commits one version a segment, so every rank finds the same segment in each."""
+
+import time
+from collections.abc import Iterator
+
+from etl.errors import EtlError, InputError
+from etl.storage.heartbeat import Beat, all_beats, read_beat
+from etl.storage.manifest import Manifest, find_manifest, list_versions, read_manifest
+from etl.storage.store import Store
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+
+
+class BuildStoppedError(EtlError):
+    """The build that a loader follows will not deliver the rest."""
+
+
+def first_manifest(store: Store, silence_s: float) -> Manifest:
+    """The version to start from: one of the running stream's, for which it waits, or else the newest."""
+    watch = _Watch(silence_s)
+    for _ in _polls():
+        # In this order: a build that ends between the two looks has committed by the second.
+        beats, versions = all_beats(store), list_versions(store)
+        coming = [beat for beat in beats if beat.first_version > max(versions, default=0)]
+        if versions and not coming:
+            return read_manifest(store, versions[-1])
+        if watch.is_silent(coming):
+            if coming:
+                raise BuildStoppedError(_silence(store, silence_s, 0))
+            break
+    raise InputError(f"{store}: no dataset here, and no `etl build --stream` started within {silence_s:g} s.")
+
+
+def manifest_of_segment(store: Store, known: Manifest, segment: int, silence_s: float) -> Manifest:
+    """The version whose last segment this is, of the build that `known` is from."""
+    assert known.first_version is not None
+    version, watch = known.first_version + segment, _Watch(silence_s)
+    if version == known.version:
+        return known
+    for _ in _polls():
+        beat = read_beat(store, known.build)
+        if found := find_manifest(store, version):
+            if found.build != known.build:
+                raise BuildStoppedError(
+                    f"{store}: the build stopped after {_segments(segment)}, and another has written version "
+                    f"{version} since. Start the epoch afresh to read that one."
+                )
+            return found
+        if beat is None:
+            raise BuildStoppedError(f"{store}: the build failed after {_segments(segment)}. Its own output says why.")
+        if watch.is_silent([beat]):
+            break
+    raise BuildStoppedError(_silence(store, silence_s, segment))
+
+
+def last_manifest(store: Store, known: Manifest, silence_s: float) -> Manifest:
+    """The build's complete version, once it has ended."""
+    while not known.complete:
+        known = manifest_of_segment(store, known, len(known.segments), silence_s)
+    return known
+
+
+class _Watch:
+    """Tells when the heartbeats have stayed the same for too long, by this machine's clock alone."""
+
+    def __init__(self, silence_s: float) -> None:
+        self._silence_s, self._since = silence_s, time.monotonic()
+        self._last: list[Beat] = []
+
+    def is_silent(self, beats: list[Beat]) -> bool:
+        if beats != self._last:
+            self._last, self._since = beats, time.monotonic()
+        return time.monotonic() - self._since > self._silence_s
+
+
+def _polls() -> Iterator[None]:
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        yield
+        time.sleep(pause_s)
+        pause_s = min(1.2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def _segments(count: int) -> str:
+    return f"{count} segment{'s' * (count != 1)}"
+
+
+def _silence(store: Store, silence_s: float, segments: int) -> str:
+    return f"{store}: the build has died after {_segments(segments)}: no sign of life for {silence_s:g} s. Build again."
