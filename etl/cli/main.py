@@ -86,6 +86,7 @@ def inspect(
     batch_size: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
     max_seconds: Annotated[float | None, typer.Option(metavar="S", help=_AS_LOADER)] = None,
+    quadratic_seconds: Annotated[float | None, typer.Option(metavar="S", help=_AS_LOADER)] = None,
     pad_to_multiple_of: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
     world_size: Annotated[
         int | None, typer.Option(metavar="N", help="The ranks that will train. 1 by default.")
@@ -94,7 +95,7 @@ def inspect(
 ) -> None:
     """Show a dataset's rows, splits, features and buckets. With a batch budget, also an epoch's steps and padding."""
     with _reported(as_json):
-        budget = (batch_size, max_tokens, max_seconds, pad_to_multiple_of)
+        budget = (batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         sizing = Sizing(*budget) if any(given is not None for given in (*budget, world_size)) else None
         result = overview(Dataset(uri, version), sizing, 1 if world_size is None else world_size)
     _show(result, text.overview_text(result), as_json)

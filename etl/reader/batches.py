@@ -76,6 +76,7 @@ class Batches:
         batch_size: int | Sequence[int] | None = None,
         max_tokens: int | None = None,
         max_seconds: float | None = None,
+        quadratic_seconds: float | None = None,
         pad_to_multiple_of: int | None = None,
         columns: Sequence[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
@@ -94,7 +95,7 @@ class Batches:
             raise InputError(f"`transform` must be a function of a batch, not {transform!r}.")
         if fetch is not None and not isinstance(fetch, Fetch):
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
-        self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of)
+        self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         self._names, self._transform, self._mask_key = columns, transform, mask_key
         self._ranks = find_ranks(rank, world_size)
         self._lanes = self._ranks.world_size if lanes is None else whole("lanes", lanes)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
+from etl.storage.codecs import decode_into, lengths_of
 from etl.storage.columns import Column
 
 # From this many values a row, copying row by row beats building an index for every item.
@@ -24,6 +25,10 @@ class Rows:
         for column in columns:
             name = column.name
             array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
+            if column.codec is not None:
+                # Rows are decoded as batches take them, so that an open window stays small.
+                self.values[name], self.lengths[name] = array, lengths_of(array).astype(np.int64)
+                continue
             if column.layout == "ragged":
                 offsets = offsets_of(array).astype(np.int64)
                 # A null list may still span items, which `flatten` leaves out.
@@ -47,7 +52,9 @@ def gather(parts: Sequence[Part], columns: Sequence[Column], multiple: int = 1) 
     batch: dict[str, Any] = {}
     for column in columns:
         name = column.name
-        if column.layout == "fixed":
+        if column.codec is not None:
+            batch |= _decoded(parts, column, multiple)
+        elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
         elif column.layout == "ragged":
             batch[name], batch[length_key(column)] = _ragged(parts, column, multiple)
@@ -100,12 +107,31 @@ def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.nd
     return out, lengths
 
 
+def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> dict[str, np.ndarray]:
+    name = column.name
+    encoded = [rows.values[name][pick] for rows, picks in parts for pick in picks.tolist()]
+    if column.layout == "fixed":
+        batch = {name: np.empty((len(encoded), *column.shape), column.dtype)}
+        targets = list(batch[name])
+    else:
+        lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
+        shape = (len(encoded), padded(int(lengths.max(initial=0)), multiple), *column.shape)
+        batch = {name: np.full(shape, column.pad, column.dtype), length_key(column): lengths}
+        targets = [row[:length] for row, length in zip(batch[name], lengths.tolist(), strict=True)]
+    decode_into(targets, encoded, column)
+    for target in targets:
+        _scale(target, column)
+    return batch
+
+
 def _copy_long_rows(
     out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
 ) -> None:
     for row, start, length in zip(out, starts.tolist(), lengths.tolist(), strict=True):
-        row[:length] = items[start : start + length]
-        _scale(row[:length], column)
+        if column.scale is None:
+            row[:length] = items[start : start + length]
+        else:
+            np.multiply(items[start : start + length], out.dtype.type(column.scale), row[:length], dtype=out.dtype)
         row[length:] = column.pad
 
 

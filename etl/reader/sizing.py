@@ -21,6 +21,7 @@ class Sizing:
         max_tokens: int | None = None,
         max_seconds: float | None = None,
         pad_to_multiple_of: int | None = None,
+        quadratic_seconds: float | None = None,
     ) -> None:
         if batch_size is None and max_tokens is None and max_seconds is None:
             raise InputError("Say how large a batch is: pass `batch_size`, `max_tokens` or `max_seconds`.")
@@ -31,6 +32,9 @@ class Sizing:
             self._rows = whole("batch_size", batch_size)
         self._tokens = None if max_tokens is None else whole("max_tokens", max_tokens)
         self._seconds = None if max_seconds is None else seconds("max_seconds", max_seconds)
+        self._quadratic_s = None if quadratic_seconds is None else seconds("quadratic_seconds", quadratic_seconds)
+        if quadratic_seconds is not None and max_seconds is None:
+            raise InputError("`quadratic_seconds` needs `max_seconds`, against which it weighs long rows.")
         self.multiple = 1 if pad_to_multiple_of is None else whole("pad_to_multiple_of", pad_to_multiple_of)
 
     def batch_sizes(self, catalog: Catalog, columns: Sequence[Column]) -> tuple[int, ...]:
@@ -48,7 +52,10 @@ class Sizing:
             lengths = [_longest(catalog, bucket, column) for bucket in catalog.buckets]
             if padded(max(lengths), self.multiple) > budget:
                 raise self._too_long(catalog, option, column, max(lengths))
-            limits.append([max(1, budget // padded(max(1, length), self.multiple)) for length in lengths])
+            widths = [padded(max(1, length), self.multiple) for length in lengths]
+            if option == "max_seconds" and self._quadratic_s and column.rate:
+                widths = [width + round(width**2 / (self._quadratic_s * column.rate)) for width in widths]
+            limits.append([max(1, budget // width) for width in widths])
         return tuple(min(sizes) for sizes in zip(*limits, strict=True))
 
     def _budgets(self, catalog: Catalog, columns: Sequence[Column]) -> Iterator[tuple[str, Column, int]]:
