@@ -52,7 +52,7 @@ class TextFormat(Format, ABC):
         """From the first stretch of the file that is not ASCII."""
         if text.has_mark or self.encoding:
             return "utf-8" if text.has_mark else str(self.encoding)
-        if "\0" in text.head:
+        if 8 * text.head.count("\0") > len(text.head):
             raise InputError(f"{text.file}: this is not text, or it is UTF-16 without a byte order mark.")
         for lines in text.lines(BLOCK_BYTES):
             if not (data := b"\n".join(lines.texts)).isascii():

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -72,6 +73,8 @@ def read(rounds):
 
 
 def main(half=None, rounds=3):
+    # Otherwise every run would compile all of lhotse and torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(machine())
     return all([job(int(rounds)) for job in (build, read) if half in (None, job.__name__)])  # noqa: C419
 
