@@ -1,4 +1,6 @@
-"""An epoch of a small CTC model from loose files, shards and bucketed shards, on a disk and 50 ms away.
+"""An epoch of a small classifier from loose files, shards and bucketed shards, on a disk and 50 ms away.
+
+The model convolves the waveform, and its class is the transcript's first letter.
 
 The remote store is moto behind a proxy, both at low priority since they stand for other machines. Loose files get two
 DataLoader workers, each of which fetches a batch's clips side by side. Shards are 8 MiB, since moto copies a whole
@@ -26,12 +28,12 @@ from tests.benchmarks.reader_clicks import verdict
 from tests.benchmarks.speech_data import spec_of, speech_manifest
 from tests.servers import fresh_root, serving
 
-CLIPS, BATCH, DELAY_S, HOP = 1000, 32, 0.05, 320
+CLIPS, BATCH, DELAY_S, HOP = 500, 32, 0.05, 320
 # What an average batch of 32 clips holds.
 BATCH_SECONDS = 200
 
 
-def recogniser(symbols, width=48):
+def classifier(symbols, width=48):
     """A learned filter bank and two convolutions, at 50 frames a second."""
     hidden = [layer for _ in range(2) for layer in (nn.Conv1d(width, width, 5, padding=2), nn.ReLU())]
     return nn.Sequential(nn.Conv1d(1, width, HOP, HOP), nn.ReLU(), *hidden, nn.Conv1d(width, symbols, 1))
@@ -39,14 +41,13 @@ def recogniser(symbols, width=48):
 
 def epoch(make_loader, symbols):
     torch.manual_seed(0)
-    model = recogniser(symbols)
+    model = classifier(symbols)
     optimizer = torch.optim.Adam(model.parameters())
     began, rows = time.perf_counter(), 0
     for batch in make_loader():
-        scores = model(batch["audio"][:, None]).permute(2, 0, 1).log_softmax(2)
-        loss = nn.functional.ctc_loss(
-            scores, batch["transcript"], batch["audio_length"] // HOP, batch["transcript_length"]
-        )
+        scores, frames = model(batch["audio"][:, None]), batch["audio_length"][:, None] // HOP
+        pooled = (scores * (torch.arange(scores.shape[2]) < frames)[:, None]).sum(2) / frames
+        loss = nn.functional.cross_entropy(pooled, batch["transcript"][:, 0])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -80,10 +81,13 @@ def compare(place, stores, rows, characters, rounds):
         "shards": lambda: Loader(plain.root, batch_size=BATCH, storage_options=plain.options),
         "bucketed shards": lambda: Loader(bucketed.root, max_seconds=BATCH_SECONDS, storage_options=bucketed.options),
     }
-    runs = [{name: epoch(make, len(characters)) for name, make in loaders.items()} for _ in range(rounds)]
+    runs = []
+    for _ in range(rounds):
+        runs.append({name: round(epoch(make, len(characters)), 2) for name, make in loaders.items()})
+        print(place, runs[-1], flush=True)
     seconds = {name: statistics.median(run[name] for run in runs) for name in loaders}
     for name, taken in seconds.items():
-        print(f"{place:7}{name:17}{taken:6.1f} s   ({', '.join(f'{run[name]:.1f}' for run in runs)})")
+        print(f"{place:7}{name:17}{taken:6.1f} s")
     unbucketed = seconds["loose files"] / seconds["shards"]
     gain = min(seconds["loose files"], seconds["shards"]) / seconds["bucketed shards"]
     first = verdict(f"shards are {unbucketed:.2f} times as fast as loose files, at least 1", unbucketed >= 1)
@@ -101,7 +105,7 @@ def main(half=None, rounds=3):
     manifest = speech_manifest(CLIPS)
     rows = [json.loads(line) for line in manifest.read_text().splitlines()]
     stores = [Store(manifest.parent), Store(WORK / "speech-epoch-plain"), Store(WORK / "speech-epoch-bucketed")]
-    for store, buckets in zip(stores[1:], (None, 30), strict=True):
+    for store, buckets in zip(stores[1:], (None, 15), strict=True):
         etl.build(spec_of(manifest, store.root, buckets, shard_size="8MiB"))
     characters = etl.Dataset(stores[1].root).vocabulary("transcript")
     passed = half == "remote" or compare("local", stores, rows, characters, int(rounds))
