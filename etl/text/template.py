@@ -13,6 +13,7 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etl.options import OptionError
@@ -25,6 +26,7 @@ RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeErr
 # In place of a loop's depth, for the two ends of a `generation` block.
 _OPEN, _CLOSE = -1, -2
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class Turn(NamedTuple):
@@ -132,9 +134,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja gets to `message.role` by way of an exception, which would be most of a rendering's time.
+        # Jinja's own way to `message.role` and `loop.first` would be most of a rendering's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
