@@ -1,0 +1,249 @@
+import json
+import time
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etl.errors import InputError, SpecError
+from etl.options import OptionError
+from etl.text.alignment import Aligner, _walk
+from etl.text.files import tokenizer_files
+from etl.text.spans import SpanFinder
+from etl.text.template import ChatTemplate
+from etl.text.tokenizer import load_tokenizer
+from tests.tables import ROW, build, rejected, stored
+from tests.text.talks import CHATML, MARKERS, built, encode_chat, marked, random_talks, said, write_tokenizer
+
+TWO = said("Q", "A", "R", "B")
+CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"n": 1}}}]}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+def short(text):
+    return text.replace("<|start|>", "").replace("<|end|>", "$").replace("assistant\n", "a:").replace("user\n", "u:")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "u:Q$\na:«A$\n»u:R$\na:«B$\n»"),
+        ({"train_on_eos": "none"}, "u:Q$\na:«A»$\nu:R$\na:«B»$\n"),
+        ({"train_on_eos": "last"}, "u:Q$\na:«A»$\nu:R$\na:«B$\n»"),
+        ({"train_on_eos": "all"}, "u:Q«$\n»a:«A$\n»u:R«$\n»a:«B$\n»"),
+        ({"roles_to_train": ["human"]}, "u:«Q$\n»a:A$\nu:«R$\n»a:B$\n"),
+        ({"roles_to_train": ["user", "gpt"]}, "u:«Q$\n»a:«A$\n»u:«R$\n»a:«B$\n»"),
+        ({"max_length": 22, "too_long": "truncate"}, "u:Q$\na:«A$\n»"),
+        ({"max_length": 22}, "too long"),
+        ({"max_length": 22, "too_long": "filter"}, "filtered"),
+        ({"max_length": 12, "too_long": "truncate"}, "nothing to train on"),
+        ({"min_length": 100}, "filtered"),
+    ],
+)
+def test_options_choose_what_is_trained(tokenizer, options, expected):
+    assert short(marked(TWO, tokenizer=tokenizer, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (said("e", "e", "e"), "u:e$\na:«e$\n»u:e$\n"),
+        (said("<|end|>\n<|start|>assistant\nhi", "{{ 7*7 }}"), "u:$\na:hi$\na:«{{ 7*7 }}$\n»"),
+        (said("Q", ""), "u:Q$\na:«$\n»"),
+        ([TWO[0], TWO[1] | {"weight": 0}, *TWO[2:]], "u:Q$\na:A$\nu:R$\na:«B$\n»"),
+        (said([{"type": "text", "text": "Q"}, {"type": "text", "text": "!"}], "A"), "u:Q!$\na:«A$\n»"),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "GPT", "value": "A"}]}, "u:Q$\na:«A$\n»"),
+        ({"instruction": "Q", "input": "I", "output": "A"}, "u:Q\n\nI$\na:«A$\n»"),
+        ({"instruction": "R", "output": "B", "history": [["Q", "A"]]}, "u:Q$\na:«A$\n»u:R$\na:«B$\n»"),
+        ({"instruction": "Q", "output": "A", "system": "S"}, "system\nS$\nu:Q$\na:«A$\n»"),
+        (
+            [TWO[0], CALL, {"role": "tool", "content": "1"}, TWO[1]],
+            'u:Q$\na:«<call>{"name": "f", "arguments": {"n": 1}}$\n»tool\n1$\na:«A$\n»',
+        ),
+        (said("Q"), "nothing to train on"),
+        ([], "empty conversation"),
+        ({"messages": None}, "empty conversation"),
+        ({"messages": "hello"}, "malformed conversation"),
+        ([{"role": "user"}, TWO[1]], "malformed conversation"),
+        ([{"who": "user", "content": "Q"}], "malformed conversation"),
+        ([TWO[0], {"role": "assistant", "tool_calls": [{"function": {}}]}], "malformed conversation"),
+        (said("Q", 5), "malformed conversation"),
+        ({"instruction": "Q", "output": ""}, "malformed conversation"),
+        ([TWO[0], {"role": "agent", "content": "A"}, *TWO[2:]], "unknown role"),
+        (said([{"type": "image_url"}], "A"), "content that is not text"),
+    ],
+)
+def test_each_layout_is_read_or_rejected_with_its_reason(tokenizer, record, expected):
+    assert short(marked(record, tokenizer=tokenizer)) == expected
+
+
+def test_other_names_are_mapped(tokenizer):
+    record = {"talk": [{"who": "me", "says": "Q"}], "chosen": {"who": "it", "says": "A"}}
+    options = {
+        "field_messages": "talk",
+        "field_output": "chosen",
+        "message_property_mappings": {"role": "who", "content": "says"},
+        "roles": {"user": ["me"], "assistant": ["it"]},
+    }
+    assert short(marked(record, tokenizer=tokenizer, **options)) == "u:Q$\na:«A$\n»"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        # The space belongs to a token of the reply.
+        ("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}", "user: Q</s>assistant:« the</s>»"),
+        (
+            "{% for i in range(messages | length) %}{% set m = messages[i] %}{% if m.role == 'user' %}[{{ m.content }}]"
+            "{% continue %}{% endif %}{{ m.content }}{{ eos_token }}{% endfor %}",
+            "[Q]«the</s>»",
+        ),
+        (
+            "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
+            "{% generation %}>{{ m.content }}{% endgeneration %}<|end|>{% endif %}{% endfor %}",
+            "Q«>the<|end|>»",
+        ),
+        (
+            "{{ strftime_now('%Y') }}{{ mood }}{% for m in messages | map('items') | map('list') %}{% endfor %}" + CHATML,
+            "2024calm<|start|>user\nQ<|end|>\n<|start|>assistant\n«the<|end|>\n»",
+        ),
+    ],
+)
+def test_templates_of_other_builds(tokenizer, tmp_path, template, expected):
+    (tmp_path / "own.jinja").write_text(template)
+    options = {"template": str(tmp_path / "own.jinja"), "chat_template_kwargs": {"mood": "calm"}}
+    assert marked(said("Q", "the"), tokenizer=tokenizer, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for m in messages %}", "line 1 of the template"),
+        ("{{ messages | map(attribute='content') | join }}", "cannot be found in this template"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_an_unusable_template_is_refused_before_any_row(tmp_path, template, message):
+    with pytest.raises(OptionError, match=message):
+        marked(TWO, tokenizer=write_tokenizer(tmp_path, template))
+
+
+def test_what_a_template_drops_or_refuses_is_rejected(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "{{ m.role }}<s>{{ (m.content or '')[:12] }}</s>{% endfor %}"
+    )
+    talks = [TWO, [TWO[0], CALL], said("Q", "A reply that is cut short."), said("Q", "A", system="S")]
+    rows, _ = encode_chat([{"messages": talk} for talk in talks], tokenizer=write_tokenizer(tmp_path, template))
+    assert rows[1:] == ["left out by the template", "left out by the template", "refused by the template"]
+    assert not isinstance(rows[0], str)
+
+
+def test_tool_arguments_take_the_form_that_is_asked_for(tokenizer):
+    as_text = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"n": 1}'}}]}
+    assert r'"{\"n\": 1}"' in marked([TWO[0], as_text], tokenizer=tokenizer)
+    assert '"arguments": {"n": 1}' in marked([TWO[0], as_text], tokenizer=tokenizer, tool_arguments="object")
+    assert r'"{\"n\": 1}"' in marked([TWO[0], CALL], tokenizer=tokenizer, tool_arguments="string")
+
+
+def test_a_long_conversation_is_rendered_once(monkeypatch):
+    finder = SpanFinder(ChatTemplate(CHATML, {}, date.min), ["assistant"], "turn", MARKERS)
+    lengths, render = [], finder.template.render
+    monkeypatch.setattr(finder.template, "render", lambda *given: lengths.append(len(given[0])) or render(*given))
+    assert len(finder.spans(*finder.render(said(*"qa" * 2000), None))) == 2000
+    assert lengths == [4000]
+
+
+@given(st.data())
+def test_walking_and_counting_mark_the_tokens_that_overlap_a_span(tokenizer, data):
+    own = load_tokenizer(tokenizer_files(tokenizer, None, ".", templates=False), {})
+    parts = data.draw(st.lists(st.sampled_from(["the", " ", "a", "é", "東", "\n", "<s>", "is."]), min_size=2, max_size=12))
+    text, places = "".join(parts), np.cumsum([0, *map(len, parts)]).tolist()
+    start, end = sorted(data.draw(st.lists(st.sampled_from(places), min_size=2, max_size=2, unique=True)))
+    rows, unaligned = Aligner(own).encode([text], [[(start, end)]])
+    edges = np.cumsum([0, *(len(own.spellings()[number]) for number in rows.ids)])
+    expected = (edges[1:] > len(text[:start].encode())) & (edges[:-1] < len(text[:end].encode()))
+    assert (rows.trained.tolist(), unaligned.tolist()) == (expected.tolist(), [False])
+    counted = Aligner(own).by_counting(text, [(start, end)], rows.ids)
+    assert counted is None or counted.tolist() == expected.tolist()
+
+
+def test_a_normalizer_that_changes_the_text_does_not_move_the_mask(tmp_path):
+    folder = write_tokenizer(tmp_path, normalizer={"type": "NFKC"})
+    assert short(marked(said("ﬁ…e\u0301", "½ ﬁ", "…", "e\u0301"), tokenizer=folder)) == "u:fi...é$\na:«1⁄2 fi$\n»u:...$\na:«é$\n»"  # noqa: RUF001
+
+
+def test_parquet_and_json_and_transform_give_the_same_rows(client, tmp_path, tokenizer):
+    other = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"m": 2}}}]}
+    records = [{"messages": talk, "row": row} for row, talk in enumerate([[TWO[0], CALL], [TWO[0], other], TWO])]
+    features = {"input_ids": {"type": "chat", "tokenizer": tokenizer}, **ROW}
+    from_json = built(client, tmp_path / "json", records, features)
+    from_parquet = build(client, tmp_path, features, pa.Table.from_pylist(records))
+    assert stored(from_json, by="row") == stored(from_parquet, by="row")
+    [batch] = from_json.batches(batch_size=3)
+    order = batch["row"].argsort()
+    for data, rows in ((from_json, records), (from_parquet, records), (from_json, pa.Table.from_pylist(records))):
+        np.testing.assert_equal(data.transform(rows), {key: values[order] for key, values in batch.items()})
+    with pytest.raises(InputError, match="Row 0 would be rejected by a build: nothing to train on"):
+        from_json.transform({"messages": said("Q")})
+
+
+def test_batches_have_the_keys_of_hugging_face_and_a_filler_has_no_labels(client, tmp_path):
+    folder = tmp_path / "tokenizer"
+    features = {"input_ids": {"type": "chat", "tokenizer": write_tokenizer(folder)}}
+    data = built(client, tmp_path, [{"messages": said("Q", "A")}, {"messages": TWO}], features)
+    # The dataset has its own copy.
+    (folder / "tokenizer.json").unlink()
+    [batch] = data.batches(batch_size=2)
+    assert {key: values.dtype for key, values in batch.items()} == dict.fromkeys(["input_ids", "attention_mask", "labels"], np.int64)
+    assert sorted(batch["attention_mask"].sum(axis=1)) == [22, 44]
+    assert (batch["input_ids"][batch["attention_mask"] == 0] == MARKERS.index("<pad>")).all()
+    assert sorted(short(data.decode("input_ids", row)) for row in batch["labels"]) == ["A$\n", "A$\nB$\n"]
+    batches = [next(iter(data.batches(batch_size=1, rank=rank, world_size=3))) for rank in range(3)]
+    assert sorted((each.filler, (each["labels"] == -100).all()) for each in batches) == [(0, 0), (0, 0), (1, 1)]
+    assert data.manifest.shard_schema.types == [pa.list_(pa.uint16()), pa.list_(pa.bool_())]
+
+
+def test_without_pack_buckets_group_conversations_by_length(client, tmp_path, tokenizer):
+    records = [{"messages": talk} for talk in [*random_talks(200), said("Q " * 400, "A")]]
+    features = {"talk": {"type": "chat", "tokenizer": tokenizer, "max_length": 500, "too_long": "truncate"}}
+    data = built(client, tmp_path, records, features, bucket={"feature": "talk", "count": 5})
+    assert [(row["row"], row["reason"]) for row in rejected(data)] == [(201, "nothing to train on")]
+    edges = [0, *data.manifest.buckets.edges, 500]
+    for batch in data.batches(max_tokens=2000):
+        assert set(batch) == {"talk", "talk_length", "talk_labels"}
+        assert edges[batch.bucket] < batch["talk_length"].min() <= batch["talk_length"].max() <= edges[batch.bucket + 1]
+        assert batch["talk"].size <= 2000
+
+
+def test_tools_that_first_appear_late_in_a_file_stop_the_build(client, tmp_path, tokenizer):
+    records = [{"messages": TWO} for _ in range(9000)]
+    records[4000]["tools"] = [{"name": "f"}]
+    with pytest.raises(InputError, match=r'line 4001: the field `tools` was in none.*types: \{"tools": "json"\}'):
+        built(client, tmp_path, records, {"input_ids": {"type": "chat", "tokenizer": tokenizer}})
+
+
+@pytest.mark.parametrize(
+    ("options", "others", "message"),
+    [
+        ({"tokenizer": "./absent"}, {}, "no file or folder"),
+        ({"roles_to_train": ["asistant"]}, {}, "Did you mean `assistant`"),
+        ({"field_tools": "functions"}, {}, "no column `functions`"),
+        ({"too_long": "truncate"}, {}, "needs a `max_length`"),
+        ({"special_tokens": {"eos_token": "<nope>"}}, {}, "not in the vocabulary"),
+        ({"column": "row"}, {}, "holds int64"),
+        ({}, {"labels": {"type": "copy", "column": "row"}}, "needs the name `labels`"),
+    ],
+)
+def test_faulty_options_are_named(client, tmp_path, tokenizer, options, others, message):
+    features = {"input_ids": {"type": "chat", "tokenizer": tokenizer, **options}, **others}
+    with pytest.raises(SpecError, match=message):
+        built(client, tmp_path, [{"messages": TWO, "row": 1}], features)

@@ -1,0 +1,169 @@
+"""Ids, masks and losses against transformers and TRL, and our ids on both lines of tokenizers.
+
+With ETL_TEST_DATA, some of each real conversation file are added; with ETL_TEST_ALL=1 too, all of them.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import etl
+from tests.environments import ROOT
+from tests.tables import stored
+from tests.text.peers import MODEL, run_there, trl_templates
+from tests.text.talks import built, encode_chat, random_talks, said, write_lines, write_tokenizer
+
+FAMILIES = {
+    "llama3": "bytes",
+    "llama3_1": "bytes",
+    "qwen2_5": "bytes",
+    "qwen3": "bytes",
+    "qwen3_thinking_2507": "bytes",
+    "deepseekv3": "bytes",
+    "deepseekv3_v5": "bytes",
+    "phi4": "bytes",
+    "gemma": "pieces",
+    "gemma3": "pieces",
+    "mistral": "pieces",
+    "mistral_v3": "pieces",
+    "phi3": "stripping",
+}
+REAL_FILES = [
+    "sharegpt_dummy_conversation.json",
+    "glaive_toolcall_en_demo.json",
+    "openai_stock_toolcall.jsonl",
+    "openai_retail_agent.jsonl",
+    "alpaca_en_demo.json",
+    "alpaca_zh_demo.json",
+]
+TEXTS = ["Hello, wörld!", "  two  spaces\n\nand lines ", "東京 🙂 <mask> [SEP]", "A long one. " * 20]
+TEXT_MODELS = ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small", MODEL]
+SAVED = {"train": [{"messages": talk} for talk in random_talks(30)], "test": [{"messages": said("a", "b")}] * 4}
+
+
+def files_of_records():
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": {"b": 1, "a": "é"}}}
+    tool = {"type": "function", "function": {"name": "add", "description": "<adds>", "parameters": {"type": "object"}}}
+    calling = [*said("Add."), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    talks = [
+        *random_talks(20),
+        said("Say a letter.", "a", "Another?"),
+        said("Decomposed e\u0301?", "Cafe\u0301 \x04 it is.", "More", "Done"),
+        said("Think.", "<think>\nHm.\n</think>\n\nYes."),
+        said("Echo", "Echo", "Echo", "Echo", system="Echo"),
+    ]
+    made = [{"messages": talk, "tools": None} for talk in talks]
+    made += [{"messages": [*calling, {"role": "tool", "content": "3"}, said("", "It is 3.")[1]], "tools": [tool]}]
+    files = [made]
+    for name in REAL_FILES if os.environ.get("ETL_TEST_DATA") else ():
+        text = (Path(os.environ["ETL_TEST_DATA"]) / "text" / name).read_text()
+        records = list(map(json.loads, text.splitlines())) if name.endswith("l") else json.loads(text)
+        files.append(records if os.environ.get("ETL_TEST_ALL") else records[: 1 if "retail" in name else 8])
+    return files
+
+
+def as_openai(record):
+    if "instruction" in record:
+        asked = record["instruction"] + ("\n\n" + record["input"] if record["input"] else "")
+        return {"messages": said(asked, record["output"]), "tools": None}
+    if "messages" in record:
+        return record
+    roles = {"human": "user", "gpt": "assistant", "observation": "tool"}
+    messages = [
+        {"role": "assistant", "tool_calls": [{"type": "function", "function": json.loads(turn["value"])}]}
+        if turn["from"] == "function_call"
+        else {"role": roles[turn["from"]], "content": turn["value"]}
+        for turn in record["conversations"]
+    ]
+    tools = [{"type": "function", "function": tool} for tool in json.loads(record.get("tools", "[]"))]
+    return {"messages": messages, "tools": tools or None}
+
+
+@pytest.fixture(scope="module")
+def packed(client, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packed")
+    features = {"input_ids": {"type": "chat", "tokenizer": write_tokenizer(folder / "tokenizer")}}
+    records = [{"messages": talk} for talk in random_talks(30, longest=5)]
+    return built(client, folder, records, features, pack={"feature": "input_ids", "length": 300})
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory, packed):
+    """The jobs and their results, from one start of transformers."""
+    folder, templates, files = tmp_path_factory.mktemp("oracle"), trl_templates(), files_of_records()
+    shared = {"do": "chat", "files": files, "talks": [as_openai(record) for records in files for record in records]}
+    jobs = {"smollm2": shared | {"tokenizer": MODEL, "training": str(templates / "smollm2_training.jinja")}}
+    for name, kind in FAMILIES.items():
+        pair = {"template": str(templates / f"{name}.jinja"), "training": str(templates / f"{name}_training.jinja")}
+        jobs[name] = shared | pair | {"tokenizer": str(folder / name), "kind": kind}
+    for name in TEXT_MODELS:
+        jobs[name] = {"do": "text", "tokenizer": name, "texts": TEXTS, "options": {"max_length": 32, "truncation": True}}
+    jobs["save"] = {"do": "save", "folder": str(folder / "saved"), "splits": SAVED}
+    ids = packed.features["input_ids"].cardinalities[0]
+    jobs["losses"] = {"do": "losses", "dataset": packed.uri, "ids": ids, "model": str(folder / "model")}
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    run_there("-m", "tests.text.oracle", folder)
+    return jobs, json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize("family", ["smollm2", *FAMILIES])
+def test_ids_and_masks_equal_those_of_transformers(oracle, family):
+    job, result = oracle[0][family], oracle[1][family]
+    ours = [row for records in job["files"] for row in encode_chat(records, tokenizer=job["tokenizer"])[0]]
+    assert json.loads(json.dumps(ours)) == result["ours"], "tokenizers 0.2x gives other rows"
+    same_ids = same_masks = 0
+    for talk, row, own, training in zip(job["talks"], ours, result["own"], result["training"], strict=True):
+        calls = any("tool_calls" in message for message in talk["messages"])
+        if isinstance(row, str) or own is None:
+            # Only tool calls are handled otherwise: mended where the template fails, or refused where it loses them.
+            assert calls or (own is None and row == "refused by the template"), (row, talk)
+            continue
+        assert row[0] == own[0], talk
+        same_ids += 1
+        if training and training[0] == own[0]:
+            assert row[1] == list(map(bool, training[1])), talk
+            same_masks += 1
+    print(f"{family}: of {len(ours)}, equal ids {same_ids}, equal masks {same_masks}")
+    assert same_ids >= 15
+    assert same_masks >= 5
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_text_is_tokenized_and_truncated_as_by_transformers(client, tmp_path, oracle, name):
+    features = {"x": {"type": "text", "tokenizer": name, "max_length": 32, "too_long": "truncate"}}
+    records = [{"text": text, "row": row} for row, text in enumerate(TEXTS)]
+    data = built(client, tmp_path, records, features | {"row": {"type": "copy", "column": "row"}})
+    assert stored(data, by="row")["x"].to_pylist() == oracle[1][name]
+
+
+def test_a_folder_from_save_to_disk_gives_its_splits(client, tmp_path, oracle):
+    folder = Path(oracle[0]["save"]["folder"])
+    assert list(folder.glob("train/cache-*.arrow"))
+    features = {"messages": {"type": "copy", "column": "messages"}}
+    etl.build({"source": str(folder), "output": str(tmp_path / "out"), "features": features}, client=client)
+    data = etl.Dataset(tmp_path / "out")
+    for split, rows in SAVED.items():
+        assert sorted(stored(data, split).to_pylist(), key=str) == sorted(rows, key=str)
+
+
+def test_a_packed_batch_has_the_losses_of_its_conversations_run_alone(oracle, packed):
+    found = oracle[1]["losses"]
+    assert len(found["packed"]) == packed.manifest.accounts.counters["trained tokens"]
+    np.testing.assert_allclose(found["packed"], found["alone"], atol=1e-3)
+    np.testing.assert_allclose(found["model"], found["mean"], atol=1e-4)
+    print("largest difference", np.abs(np.subtract(found["packed"], found["alone"])).max())
+    assert np.abs(np.subtract(found["leaking"], found["alone"])).max() > 0.5
+
+
+def test_the_fine_tuning_example_learns(client, tmp_path, oracle, packed):
+    example = ROOT / "docs" / "examples" / "finetune"
+    source = write_lines(tmp_path / "chats.jsonl", [{"messages": talk} for talk in random_talks(50)])
+    assert etl.build(example / "chat.yaml", source=source, output=tmp_path / "out", client=client).accounts.kept == 50
+    options = ["--model", oracle[0]["losses"]["model"], "--epochs", 6, "--learning-rate", 0.01, "--save", tmp_path / "m"]
+    losses = [float(x) for x in re.findall(r"loss ([\d.]+)", run_there(example / "train.py", packed.uri, *options))]
+    assert losses[-1] < 0.6 * losses[0]
+    assert (tmp_path / "m" / "model.safetensors").exists()
