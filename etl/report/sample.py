@@ -1,6 +1,5 @@
 """What `etl inspect --sample` shows: some rows of a split, with token ids decoded and the trained ones marked."""
 
-from contextlib import closing
 from itertools import islice, pairwise
 from typing import Any
 
@@ -33,24 +32,31 @@ class SampleRow(Record):
     """The other columns, shortened."""
 
 
-def sample(data: Dataset, split: str, rows: int) -> list[SampleRow]:
+def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
     """The first rows of a shuffled epoch."""
     if rows < 1:
         raise InputError(f"--sample takes a number of rows from 1, not {rows}.")
     columns = data.manifest.columns
-    batches = iter(data.batches(split, batch_size=1, shuffle=True, rank=0, world_size=1))
-    with closing(batches):  # type: ignore[type-var]
-        return [_row(data, columns, batch) for batch in islice(batches, rows)]
+    batches = data.batches(split, batch_size=1, shuffle=True, rank=0, world_size=1)
+    return tuple(_row(data, columns, batch) for batch in islice(batches, rows))
 
 
 def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> SampleRow:
     documents, values = {}, {}
     for column in (column for column in columns if column.name not in helpers_of(columns)):
-        if column.layout == "ragged" and column.name == column.feature and data.can_decode(column.name):
+        if column.layout == "ragged" and column.name == column.feature and _decodes(data, column.name):
             documents[column.name] = _documents(data, column, batch)
         else:
             values[column.name] = _shortened(batch[column.name][0])
     return SampleRow(documents=documents, values=values)
+
+
+def _decodes(data: Dataset, feature: str) -> bool:
+    try:
+        data.decode(feature, [])
+    except InputError:
+        return False
+    return True
 
 
 def _documents(data: Dataset, column: Column, batch: dict[str, Any]) -> list[Document]:

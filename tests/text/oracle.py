@@ -31,7 +31,9 @@ def family_tokenizer(folder, kind, template, texts):
         inner = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
         inner.pre_tokenizer = pre_tokenizers.Metaspace()
         fallback = [f"<0x{byte:02X}>" for byte in range(256)]
-        inner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=1500, limit_alphabet=90, special_tokens=fallback))
+        inner.train_from_iterator(
+            texts, trainers.BpeTrainer(vocab_size=1500, limit_alphabet=90, special_tokens=fallback)
+        )
         definition = json.loads(inner.to_str()) | {"added_tokens": []}
         inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
         inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -85,7 +87,9 @@ def losses(job):
     """The loss at each label: of packed batches as they come, and of each of their documents by itself."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=job["ids"], initializer_range=0.3, **sizes))
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=job["ids"], initializer_range=0.3, **sizes)
+    )
     model.save_pretrained(job["model"])
     found = {"packed": [], "alone": [], "leaking": [], "mean": [], "model": []}
 
@@ -103,7 +107,9 @@ def losses(job):
             found["model"].append(mean)
             found["leaking"] += each({key: batch[key] for key in ("input_ids", "labels")})[0]
             starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:]
-            for ids, labels in zip(*(batch[k].flatten().tensor_split(starts) for k in ("input_ids", "labels")), strict=True):
+            for ids, labels in zip(
+                *(batch[k].flatten().tensor_split(starts) for k in ("input_ids", "labels")), strict=True
+            ):
                 if (labels != -100).any():
                     found["alone"] += each({"input_ids": ids[None], "labels": labels[None]})[0]
     return found

@@ -93,5 +93,7 @@ def marked(record, **options):
     [row], encoder = encode_chat([record if isinstance(record, dict) else {"messages": record}], **options)
     if isinstance(row, str):
         return row
-    runs = [(flag, [number for number, _ in own]) for flag, own in groupby(zip(*row, strict=True), lambda pair: pair[1])]
+    runs = [
+        (flag, [number for number, _ in own]) for flag, own in groupby(zip(*row, strict=True), lambda pair: pair[1])
+    ]
     return "".join(("«{}»" if flag else "{}").format(encoder.tokenizer.decode(ids)) for flag, ids in runs)

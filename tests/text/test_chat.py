@@ -1,5 +1,3 @@
-import json
-import time
 from datetime import date
 
 import numpy as np
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 
 from etl.errors import InputError, SpecError
 from etl.options import OptionError
-from etl.text.alignment import Aligner, _walk
+from etl.text.alignment import Aligner
 from etl.text.files import tokenizer_files
 from etl.text.spans import SpanFinder
 from etl.text.template import ChatTemplate
@@ -111,7 +109,8 @@ def test_other_names_are_mapped(tokenizer):
             "Q«>the<|end|>»",
         ),
         (
-            "{{ strftime_now('%Y') }}{{ mood }}{% for m in messages | map('items') | map('list') %}{% endfor %}" + CHATML,
+            "{{ strftime_now('%Y') }}{{ mood }}{% for m in messages | map('items') | map('list') %}{% endfor %}"
+            + CHATML,
             "2024calm<|start|>user\nQ<|end|>\n<|start|>assistant\n«the<|end|>\n»",
         ),
     ],
@@ -165,7 +164,9 @@ def test_a_long_conversation_is_rendered_once(monkeypatch):
 @given(st.data())
 def test_walking_and_counting_mark_the_tokens_that_overlap_a_span(tokenizer, data):
     own = load_tokenizer(tokenizer_files(tokenizer, None, ".", templates=False), {})
-    parts = data.draw(st.lists(st.sampled_from(["the", " ", "a", "é", "東", "\n", "<s>", "is."]), min_size=2, max_size=12))
+    parts = data.draw(
+        st.lists(st.sampled_from(["the", " ", "a", "é", "東", "\n", "<s>", "is."]), min_size=2, max_size=12)
+    )
     text, places = "".join(parts), np.cumsum([0, *map(len, parts)]).tolist()
     start, end = sorted(data.draw(st.lists(st.sampled_from(places), min_size=2, max_size=2, unique=True)))
     rows, unaligned = Aligner(own).encode([text], [[(start, end)]])
@@ -178,11 +179,17 @@ def test_walking_and_counting_mark_the_tokens_that_overlap_a_span(tokenizer, dat
 
 def test_a_normalizer_that_changes_the_text_does_not_move_the_mask(tmp_path):
     folder = write_tokenizer(tmp_path, normalizer={"type": "NFKC"})
-    assert short(marked(said("ﬁ…e\u0301", "½ ﬁ", "…", "e\u0301"), tokenizer=folder)) == "u:fi...é$\na:«1⁄2 fi$\n»u:...$\na:«é$\n»"  # noqa: RUF001
+    assert (
+        short(marked(said("ﬁ…e\u0301", "½ ﬁ", "…", "e\u0301"), tokenizer=folder))
+        == "u:fi...é$\na:«1⁄2 fi$\n»u:...$\na:«é$\n»"
+    )
 
 
 def test_parquet_and_json_and_transform_give_the_same_rows(client, tmp_path, tokenizer):
-    other = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"m": 2}}}]}
+    other = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"m": 2}}}],
+    }
     records = [{"messages": talk, "row": row} for row, talk in enumerate([[TWO[0], CALL], [TWO[0], other], TWO])]
     features = {"input_ids": {"type": "chat", "tokenizer": tokenizer}, **ROW}
     from_json = built(client, tmp_path / "json", records, features)
@@ -203,7 +210,9 @@ def test_batches_have_the_keys_of_hugging_face_and_a_filler_has_no_labels(client
     # The dataset has its own copy.
     (folder / "tokenizer.json").unlink()
     [batch] = data.batches(batch_size=2)
-    assert {key: values.dtype for key, values in batch.items()} == dict.fromkeys(["input_ids", "attention_mask", "labels"], np.int64)
+    assert {key: values.dtype for key, values in batch.items()} == dict.fromkeys(
+        ["input_ids", "attention_mask", "labels"], np.int64
+    )
     assert sorted(batch["attention_mask"].sum(axis=1)) == [22, 44]
     assert (batch["input_ids"][batch["attention_mask"] == 0] == MARKERS.index("<pad>")).all()
     assert sorted(short(data.decode("input_ids", row)) for row in batch["labels"]) == ["A$\n", "A$\nB$\n"]

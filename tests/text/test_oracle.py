@@ -101,7 +101,12 @@ def oracle(tmp_path_factory, packed):
         pair = {"template": str(templates / f"{name}.jinja"), "training": str(templates / f"{name}_training.jinja")}
         jobs[name] = shared | pair | {"tokenizer": str(folder / name), "kind": kind}
     for name in TEXT_MODELS:
-        jobs[name] = {"do": "text", "tokenizer": name, "texts": TEXTS, "options": {"max_length": 32, "truncation": True}}
+        jobs[name] = {
+            "do": "text",
+            "tokenizer": name,
+            "texts": TEXTS,
+            "options": {"max_length": 32, "truncation": True},
+        }
     jobs["save"] = {"do": "save", "folder": str(folder / "saved"), "splits": SAVED}
     ids = packed.features["input_ids"].cardinalities[0]
     jobs["losses"] = {"do": "losses", "dataset": packed.uri, "ids": ids, "model": str(folder / "model")}
@@ -163,7 +168,16 @@ def test_the_fine_tuning_example_learns(client, tmp_path, oracle, packed):
     example = ROOT / "docs" / "examples" / "finetune"
     source = write_lines(tmp_path / "chats.jsonl", [{"messages": talk} for talk in random_talks(50)])
     assert etl.build(example / "chat.yaml", source=source, output=tmp_path / "out", client=client).accounts.kept == 50
-    options = ["--model", oracle[0]["losses"]["model"], "--epochs", 6, "--learning-rate", 0.01, "--save", tmp_path / "m"]
+    options = [
+        "--model",
+        oracle[0]["losses"]["model"],
+        "--epochs",
+        6,
+        "--learning-rate",
+        0.01,
+        "--save",
+        tmp_path / "m",
+    ]
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", run_there(example / "train.py", packed.uri, *options))]
     assert losses[-1] < 0.6 * losses[0]
     assert (tmp_path / "m" / "model.safetensors").exists()

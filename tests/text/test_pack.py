@@ -99,7 +99,9 @@ def test_several_windows_are_tight_and_shuffled_and_the_same_in_any_memory(clien
 def test_chat_shards_are_the_same_in_any_memory(client, tmp_path, chat):
     write_lines(tmp_path / "raw" / "a.jsonl", [{"messages": talk} for talk in random_talks(3000)])
     keys = {"pack": {"feature": "input_ids", "length": 777}, "block_size": "30KiB"}
-    built_twice = [build_cramped(client, spec_for(tmp_path, chat, output=str(n), **keys), n) for n in (1 << 19, 1 << 28)]
+    built_twice = [
+        build_cramped(client, spec_for(tmp_path, chat, output=str(n), **keys), n) for n in (1 << 19, 1 << 28)
+    ]
     assert shard_bytes(built_twice[0]) == shard_bytes(built_twice[1])
 
 

@@ -129,7 +129,9 @@ def test_bad_lines_are_rejected_with_their_line_and_the_rest_is_kept(client, tmp
 def test_a_type_that_first_appears_late_is_never_changed_to_fit(tmp_path, usual, late, declared):
     values = [usual] * 3000
     values[1400] = late
-    file = file_of(tmp_path / "a.jsonl", "".join(json.dumps({"v": v, "pad": "x" * 400}) + "\n" for v in values).encode())
+    file = file_of(
+        tmp_path / "a.jsonl", "".join(json.dumps({"v": v, "pad": "x" * 400}) + "\n" for v in values).encode()
+    )
     with pytest.raises(InputError, match=r"line 1401: the field `v` held .*Declare it"):
         read(Json(), file)
     rows, positions, _ = read(Json(types={"v": declared}), file)
@@ -177,7 +179,9 @@ def test_an_arrow_stream_is_read_from_any_byte(tmp_path, monkeypatch, part_bytes
 
 
 def test_arrow_dictionaries_and_views_are_read(tmp_path):
-    table = pa.table({"a": pa.array(["x", "y", "x"]).dictionary_encode(), "b": pa.array(["p", None, "q"], pa.string_view())})
+    table = pa.table(
+        {"a": pa.array(["x", "y", "x"]).dictionary_encode(), "b": pa.array(["p", None, "q"], pa.string_view())}
+    )
     assert read(Arrow(), file_of(tmp_path / "a.arrow", stream_of(table, 2)), 64)[0] == table.to_pylist()
 
 
@@ -239,6 +243,8 @@ def test_an_incomplete_saved_folder_is_refused(client, tmp_path):
 def test_real_text_by_paragraph_comes_back_whole(client, tmp_path, real_data):
     path = real_data / "text" / "tinyshakespeare.txt"
     features = {"text": {"type": "copy", "column": "text"}}
-    etl.build({"source": {"path": path, "record": "paragraph"}, "output": tmp_path, "features": features}, client=client)
+    etl.build(
+        {"source": {"path": path, "record": "paragraph"}, "output": tmp_path, "features": features}, client=client
+    )
     expected = sorted(part.strip("\n") for part in path.read_text().split("\n\n"))
     assert sorted(stored(etl.Dataset(tmp_path))["text"].to_pylist()) == expected

@@ -35,10 +35,16 @@ def test_a_given_vocabulary_keeps_its_ids(client, tmp_path, form):
     (tmp_path / "vocab.json").write_text(json.dumps(LETTERS))
     (tmp_path / "tokens.txt").write_text("".join(f"{token} {n}\r\n" for token, n in LETTERS.items()))
     given = LETTERS if form == "mapping" else str(tmp_path / form)
-    data, rows = rows_of(client, tmp_path, ["a b", "aç", ""], tokenizer="characters", vocabulary=given, case="upper", min_length=0)
+    data, rows = rows_of(
+        client, tmp_path, ["a b", "aç", ""], tokenizer="characters", vocabulary=given, case="upper", min_length=0
+    )
     assert rows == [(0, [9, 4, 7]), (2, [])]
     assert [(row["reason"], row["detail"]) for row in rejected(data)] == [("character not in the vocabulary", "'Ç'")]
-    assert (data.decode("x", [9, 4, 7]), data.vocabulary("x")[9], data.features["x"].cardinalities) == ("A B", "A", [10])
+    assert (data.decode("x", [9, 4, 7]), data.vocabulary("x")[9], data.features["x"].cardinalities) == (
+        "A B",
+        "A",
+        [10],
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,14 +59,18 @@ def test_a_given_vocabulary_keeps_its_ids(client, tmp_path, form):
 def test_long_documents_are_handled_as_chosen(client, tmp_path, too_long, expected, counted):
     options = {"vocabulary": LETTERS, "bos": True, "eos": True, "min_length": 4, "max_length": 4, "too_long": too_long}
     data, rows = rows_of(client, tmp_path, ["AAABBBA", "BA", "B"], tokenizer="characters", **options)
-    assert sorted((row, data.decode("x", ids)) for row, ids in rows) == sorted([*((0, t) for t in expected), (1, "<s>BA</s>")])
+    assert sorted((row, data.decode("x", ids)) for row, ids in rows) == sorted(
+        [*((0, t) for t in expected), (1, "<s>BA</s>")]
+    )
     accounts = data.manifest.accounts
     assert accounts.counters | accounts.rejected | accounts.filtered == counted | {"`x` under 4 tokens": 1}
 
 
 def test_a_sentencepiece_model_gives_its_own_ids(client, tmp_path):
     texts, model = [message["content"] for talk in random_talks(20) for message in talk], io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=model, vocab_size=40, minloglevel=2)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_writer=model, vocab_size=40, minloglevel=2
+    )
     (tmp_path / "own.model").write_bytes(model.getvalue())
     _, rows = rows_of(client, tmp_path, texts, tokenizer=str(tmp_path / "own.model"), bos=True, eos=True)
     oracle = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
@@ -85,14 +95,18 @@ def test_ids_in_the_source_keep_their_labels_and_bad_ones_are_rejected(client, t
     reasons = ["token id out of range"] * 3 + ["labels do not match"] * 2 + ["nothing to train on", "missing text"]
     assert [row["reason"] for row in rejected(data)] == reasons
     [batch] = data.batches(batch_size=2)
-    np.testing.assert_equal(dict(batch), {"input_ids": [[5, 6, 7]], "attention_mask": [[1, 1, 1]], "labels": [[-100, 6, 7]]})
+    np.testing.assert_equal(
+        dict(batch), {"input_ids": [[5, 6, 7]], "attention_mask": [[1, 1, 1]], "labels": [[-100, 6, 7]]}
+    )
     assert data.manifest.shard_schema.field("input_ids").type == pa.list_(pa.uint8())
     with pytest.raises(InputError, match="no tokenizer"):
         data.decode("input_ids", [5])
 
 
 def test_ids_in_the_source_get_no_second_bos_or_eos(client, tmp_path):
-    _, rows = rows_of(client, tmp_path, [[1, 9, 2], [9]], tokenizer="characters", vocabulary=LETTERS, bos=True, eos=True)
+    _, rows = rows_of(
+        client, tmp_path, [[1, 9, 2], [9]], tokenizer="characters", vocabulary=LETTERS, bos=True, eos=True
+    )
     assert rows == [(0, [1, 9, 2]), (1, [1, 9, 2])]
 
 
