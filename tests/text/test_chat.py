@@ -181,7 +181,7 @@ def test_a_normalizer_that_changes_the_text_does_not_move_the_mask(tmp_path):
     folder = write_tokenizer(tmp_path, normalizer={"type": "NFKC"})
     assert (
         short(marked(said("ﬁ…e\u0301", "½ ﬁ", "…", "e\u0301"), tokenizer=folder))
-        == "u:fi...é$\na:«1⁄2 fi$\n»u:...$\na:«é$\n»"
+        == "u:fi...é$\na:«1\u20442 fi$\n»u:...$\na:«é$\n»"
     )
 
 
