@@ -180,6 +180,9 @@ class ChatEncoder(TokenEncoder):
             try:
                 messages, tools = self._conversation(dict(zip(self._fields, values, strict=False)))
                 finder: SpanFinder = self._with_tools if tools else self._plain
+                if not tools and (found := finder.shortcut(messages)):
+                    texts[row], spans[row] = found
+                    continue
                 messages, rendering = finder.render(messages, tools)
                 texts[row], spans[row] = rendering.text, finder.spans(messages, rendering)
                 if finder.quotes_arguments:

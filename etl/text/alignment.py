@@ -12,9 +12,8 @@ import numpy as np
 
 from etl.compiled import kernel
 from etl.text.sequences import Sequences
+from etl.text.skeleton import Span
 from etl.text.tokenizer import Tokenizer
-
-Span = tuple[int, int]
 
 _WORD_TOKENS = 4
 

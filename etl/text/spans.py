@@ -7,18 +7,20 @@ the template's generation prompt is given to the model and so is not trained, an
 import os
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from etl.options import OptionError
 from etl.text.conversations import BadConversation, Message, functions_of, other_forms, text_of, with_arguments
+from etl.text.skeleton import Inspected, Skeleton, Span, StandIn
 from etl.text.template import RENDER_ERRORS, ChatTemplate, Rendering
 
-Span = tuple[int, int]
 EndPolicy = Literal["turn", "all", "last", "none"]
 
 ASSISTANT = "assistant"
 # As many last characters of a message must be found in its turn. Templates may drop what comes earlier: reasoning.
 _CHECKED = 16
+_LONGEST_FORM = 64
 _REASONING = re.compile(r"<think>\s*$|[<\[][^>\]]*$")
 
 
@@ -56,12 +58,35 @@ class SpanFinder:
             raise OptionError("template", f"the template fails on a plain conversation: {error}") from None
         self._check(plain)
         self._learn_tools()
+        # With several headers, or none of a reply's own closing, the spans depend on how a text starts or ends.
+        self._by_form = self._roles == {ASSISTANT} and len(self._headers) <= 1 and bool(self._closings)
+        self._skeleton = lru_cache(512)(self._new_skeleton)
 
     @property
     def marks_ends(self) -> bool:
         """Whether a last reply is followed by anything that a model could stop at."""
         text = self.template.render([_ASK, _REPLY]).text
         return bool(text.rpartition(_REPLY["content"])[2].strip())
+
+    def shortcut(self, messages: list[Message]) -> tuple[str, list[Span]] | None:
+        """The text and spans of a conversation without tools, if they can be had without the template."""
+        if not self._by_form or len(messages) > _LONGEST_FORM:
+            return None
+        texts = [message.get("content") for message in messages if len(message) == 2]
+        if len(texts) < len(messages) or not all(type(text) is str and text.strip() for text in texts):
+            return None
+        skeleton = self._skeleton(tuple(message["role"] for message in messages))
+        return skeleton.fill(texts) if skeleton else None  # type: ignore[arg-type]
+
+    def _new_skeleton(self, roles: tuple[str, ...]) -> Skeleton | None:
+        messages: list[Message] = [{"role": role, "content": StandIn.for_message(n)} for n, role in enumerate(roles)]
+        try:
+            rendering = self.template.render_stand_ins(messages)
+            for message in messages:
+                message["content"] = message["content"].written
+            return Skeleton(rendering.text, self.spans(messages, rendering), len(roles))
+        except (Inspected, BadConversation, *RENDER_ERRORS):
+            return None
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], Rendering]:
         """With the messages in the form that the template took."""

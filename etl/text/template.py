@@ -7,9 +7,10 @@ message that it is at. That changes neither the template nor its text, and one r
 import json
 from collections.abc import Iterator, Mapping
 from datetime import date
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -17,6 +18,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etl.options import OptionError
+from etl.text.skeleton import StandIn
 
 Message = dict[str, Any]
 
@@ -54,6 +56,7 @@ class ChatTemplate:
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise OptionError("template", f"line {error.lineno} of the template: {error.message}") from None
+        self._source = source
         self.variables = {
             **environment.globals,
             "raise_exception": _refuse,
@@ -65,8 +68,25 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> Rendering:
         """Raises one of RENDER_ERRORS."""
+        return self._joined(self._pieces(self._template, messages, tools, prompt))
+
+    def render_stand_ins(self, messages: list[Message]) -> Rendering:
+        """For messages whose content is a StandIn. Also raises Inspected."""
+        pieces = self._pieces(self._passing, messages, None, False)
+        return self._joined(piece.written if type(piece) is StandIn else piece for piece in pieces)
+
+    @cached_property
+    def _passing(self) -> Template:
+        """Compiled templates call `str` on what they write. This one lets stand-ins through."""
+        template = self._template.environment.from_string(self._source)
+        template.root_render_func.__globals__["str"] = lambda value: value if type(value) is StandIn else str(value)
+        return template
+
+    def _pieces(self, template: Template, messages: list[Message], tools: Any, prompt: bool) -> Iterator[Any]:
         variables = {**self.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        pieces: Iterator[Any] = self._template.root_render_func(self._template.new_context(variables, shared=True))
+        return template.root_render_func(template.new_context(variables, shared=True))
+
+    def _joined(self, pieces: Iterator[Any]) -> Rendering:
         texts, turns, tagged = [], [], []
         # By depth, the message that a loop is at, or else that of the loop around it.
         current: list[Message] = [{}]

@@ -6,12 +6,16 @@ With ETL_TEST_DATA, some of each real conversation file are added; with ETL_TEST
 import json
 import os
 import re
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import etl
+from etl.options import OptionError
+from etl.text.spans import SpanFinder
+from etl.text.template import ChatTemplate
 from tests.environments import ROOT
 from tests.tables import stored
 from tests.text.peers import MODEL, run_there, trl_templates
@@ -42,6 +46,7 @@ REAL_FILES = [
 ]
 TEXTS = ["Hello, wörld!", "  two  spaces\n\nand lines ", "東京 🙂 <mask> [SEP]", "A long one. " * 20]
 TEXT_MODELS = ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small", MODEL]
+SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 SAVED = {"train": [{"messages": talk} for talk in random_talks(30)], "test": [{"messages": said("a", "b")}] * 4}
 
 
@@ -181,3 +186,22 @@ def test_the_fine_tuning_example_learns(client, tmp_path, oracle, packed):
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", run_there(example / "train.py", packed.uri, *options))]
     assert losses[-1] < 0.6 * losses[0]
     assert (tmp_path / "m" / "model.safetensors").exists()
+
+
+def test_filling_in_a_form_gives_what_the_template_does():
+    talks = [*random_talks(6), said(" {0} ", "\n<think>\nHm</think> }{ "), said("<tool_response>", "</s>", "<|end|>")]
+    filled = set()
+    for path in trl_templates().glob("*.jinja"):
+        if "training" in path.name or path.stat().st_size > 5000:
+            continue
+        try:
+            finder = SpanFinder(ChatTemplate(path.read_text(), SPECIAL, date.min), ["assistant"], "turn", ["</s>"])
+        except OptionError:
+            continue
+        for talk in talks:
+            if found := finder.shortcut(talk):
+                rendering = finder.template.render(talk)
+                assert found == (rendering.text, finder.spans(talk, rendering)), path.name
+                filled.add(path.stem)
+    assert filled >= {"smollm2", "llama3", "gemma", "mistral", "qwen2_5", "phi4"}
+    assert "qwen3" not in filled

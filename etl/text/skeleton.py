@@ -1,0 +1,77 @@
+"""Skipping the template for conversations that it treats alike.
+
+Many templates only trim a message's text and put it in place. To learn whether this one does, for given roles, it is
+run on stand-ins that allow just that and raise on anything else. If it gets through, no text could have changed its
+course, and its output is a form to be filled in.
+"""
+
+import re
+from itertools import accumulate, pairwise
+from typing import Any, NoReturn
+
+Span = tuple[int, int]
+
+# How a stand-in is written out: private characters around its number, and one before them if it was trimmed.
+_SLOT, _TRIMMED = "\ue000{}\ue001", "\ue002"
+_WRITTEN = re.compile("(\ue002?)\ue000(\\d+)\ue001")
+
+
+class Inspected(BaseException):
+    """The template looked at a text. Not an Exception, which Jinja's tests would swallow."""
+
+
+class StandIn:
+    """For a text that is not blank, or for a concatenation that holds one."""
+
+    def __init__(self, written: str) -> None:
+        self.written = written
+
+    @classmethod
+    def for_message(cls, number: int) -> "StandIn":
+        return cls(_SLOT.format(number))
+
+    def __add__(self, other: Any) -> "StandIn":
+        return StandIn(self.written + (other.written if type(other) is StandIn else other))
+
+    def __radd__(self, other: str) -> "StandIn":
+        return StandIn(other + self.written)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def strip(self, characters: None = None) -> "StandIn":
+        if characters is not None or not _WRITTEN.fullmatch(self.written):
+            raise Inspected
+        return StandIn(_TRIMMED + self.written.removeprefix(_TRIMMED))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `is string` holds."""
+        return str
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Inspected
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __contains__ = __hash__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __str__ = __repr__ = __format__ = __int__ = __float__ = __mod__ = __mul__ = _refuse
+
+
+class Skeleton:
+    def __init__(self, text: str, spans: list[Span], count: int) -> None:
+        """From a rendering of `count` stand-ins."""
+
+        def field(match: re.Match[str]) -> str:
+            return f"{{{int(match[2]) + count * len(match[1])}}}"
+
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
+        parts = [text[start:end].replace("{", "{{").replace("}", "}}") for start, end in pairwise(edges)]
+        self._forms = [_WRITTEN.sub(field, part).format for part in parts]
+        self._trims = _TRIMMED in text
+
+    def fill(self, texts: list[str]) -> tuple[str, list[Span]]:
+        if self._trims:
+            texts = texts + [text.strip() for text in texts]
+        parts = [form(*texts) for form in self._forms]
+        edges = list(accumulate(map(len, parts)))
+        return "".join(parts), list(zip(edges[:-1:2], edges[1::2], strict=True))
