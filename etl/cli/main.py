@@ -1,6 +1,7 @@
 """The `etl` command. Each subcommand computes a result, and prints it as text or as JSON."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from etl.errors import EtlError, InputError
 from etl.reader.sizing import Sizing
 from etl.report import text
 from etl.report.overview import overview
+from etl.report.sample import sample
 from etl.report.verify import verify as verify_dataset
 from etl.storage.records import Record
 from etl.version import VERSION
@@ -82,6 +84,13 @@ def build(
 @app.command()
 def inspect(
     uri: Uri,
+    rows: Annotated[
+        int | None, typer.Argument(metavar="[N]", help="With --sample, how many rows. 3 by default.")
+    ] = None,
+    sampled: Annotated[
+        bool, typer.Option("--sample", help="Also print rows, with their trained tokens marked.")
+    ] = False,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="With --sample, a split other than train.")] = None,
     version: Version = None,
     batch_size: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
@@ -97,8 +106,14 @@ def inspect(
     with _reported(as_json):
         budget = (batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         sizing = Sizing(*budget) if any(given is not None for given in (*budget, world_size)) else None
-        result = overview(Dataset(uri, version), sizing, 1 if world_size is None else world_size)
-    _show(result, text.overview_text(result), as_json)
+        if not sampled and (rows is not None or split is not None):
+            raise InputError("A number of rows and --split go with --sample.")
+        data = Dataset(uri, version)
+        result = overview(data, sizing, 1 if world_size is None else world_size)
+        if sampled:
+            result = result.model_copy(update={"sample": sample(data, split or "train", 3 if rows is None else rows)})
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    _show(result, text.overview_text(result) + text.sample_text(result.sample, colour=colour), as_json)
 
 
 @app.command()

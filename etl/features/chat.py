@@ -118,7 +118,9 @@ class Chat(TokenFeature):
         return list(dict.fromkeys(self.fields(available).values()))
 
     def assets(self, folder: str) -> dict[str, bytes]:
-        files = tokenizer_files(self.tokenizer, self.revision, folder, templates=self.template is None)
+        files = tokenizer_files(
+            self.tokenizer, self.revision, folder, templates=self.template is None, as_saved=self.tokenizer_as_saved
+        )
         if TOKENIZER not in files:
             raise OptionError("tokenizer", "chat needs a tokenizer.json: a SentencePiece model has no turn tokens.")
         if self.template is not None:

@@ -54,6 +54,8 @@ class Text(TokenFeature):
             raise OptionError("vocabulary_size", "the tokenizer has a size of its own. Remove `vocabulary_size`.")
         if self.revision and self.tokenizer in (None, CHARACTERS):
             raise OptionError("revision", "`revision` needs a `tokenizer` on the Hugging Face Hub.")
+        if self.tokenizer_as_saved and self.tokenizer in (None, CHARACTERS):
+            raise OptionError("tokenizer_as_saved", "`tokenizer_as_saved` needs a Hugging Face `tokenizer`.")
         if self.special_tokens and self.tokenizer in (None, CHARACTERS) and self.vocabulary is None:
             raise OptionError("special_tokens", "`special_tokens` needs a tokenizer or a `vocabulary` that has them.")
         return self
@@ -67,7 +69,9 @@ class Text(TokenFeature):
             return {VOCABULARY: vocabulary_file(self.vocabulary, folder)}
         if self.tokenizer in (None, CHARACTERS):
             return {}
-        return tokenizer_files(str(self.tokenizer), self.revision, folder, templates=False)
+        return tokenizer_files(
+            str(self.tokenizer), self.revision, folder, templates=False, as_saved=self.tokenizer_as_saved
+        )
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         kind, tokenizer = inputs.field(0).type, load_tokenizer(assets, self.special_tokens)  # type: ignore[arg-type]

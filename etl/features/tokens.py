@@ -24,6 +24,8 @@ INPUT_IDS = "input_ids"
 class TokenFeature(Feature, ABC):
     revision: str | None = None
     """The branch, tag or commit of a tokenizer on the Hub."""
+    tokenizer_as_saved: bool = False
+    """Use tokenizer.json to the letter, without the changes that transformers makes in loading it."""
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], str] = Field(default_factory=dict)
     """Tokens of the vocabulary to use in place of those that the tokenizer names."""
     min_length: Annotated[Whole, Field(ge=0)] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 from etl.errors import InputError
 from etl.reader.arguments import whole
 from etl.reader.catalog import Catalog
-from etl.reader.collate import batch_keys, gather, length_key
+from etl.reader.collate import batch_keys, gather
 from etl.reader.fetch import Fetch, Fetcher, Source
 from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
 from etl.reader.order import window_blocks
@@ -22,6 +22,7 @@ from etl.reader.state import Identity, State, parse_state
 from etl.reader.stats import Stats
 from etl.reader.steps import Step, Steps
 from etl.reader.threads import Ahead
+from etl.reader.tokens import CU_SEQ_LENS, helpers_of
 from etl.reader.windows import Windows
 from etl.storage.filesystems import Options
 from etl.storage.manifest import Manifest, read_manifest
@@ -81,6 +82,7 @@ class Batches:
         columns: Sequence[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
         mask_key: str | None = None,
+        cu_seq_lens: bool = False,
         shuffle: bool | None = None,
         seed: int = 0,
         rank: int | None = None,
@@ -97,6 +99,7 @@ class Batches:
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
         self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         self._names, self._transform, self._mask_key = columns, transform, mask_key
+        self._boundaries = bool(cu_seq_lens)
         self._ranks = find_ranks(rank, world_size)
         self._lanes = self._ranks.world_size if lanes is None else whole("lanes", lanes)
         self._pinned = None if version is None else whole("version", version)
@@ -264,7 +267,7 @@ class Batches:
     ) -> Generator[tuple[_Made, int], None, None]:
         """Each batch, with its size in bytes. This runs on the reader's thread."""
         catalog, columns, source = self._catalog, self._columns, self._source
-        ragged = [column for column in columns if column.layout == "ragged"]
+        ragged = [column for column in columns if column.layout == "ragged" and column.name not in helpers_of(columns)]
         with closing(Fetcher(catalog, source)) as fetcher:
             windows = Windows(catalog, columns, start, steps, self._ranks, fetcher)
             row_bytes = [
@@ -273,12 +276,13 @@ class Batches:
             for number, step in enumerate(steps, start.step):
                 parts = windows.take(step)
                 rows = sum(len(picks) for _, picks in parts)
-                batch = Batch(gather(parts or windows.stand_in(step), columns, self._sizing.multiple))
+                parts, multiple = parts or windows.stand_in(step), self._sizing.multiple
+                batch = Batch(gather(parts, columns, multiple, filler=not rows, boundaries=self._boundaries))
+                items = sum(int(own.lengths[column.name][picks].sum()) for own, picks in parts for column in ragged)
                 del parts
                 batch.filler, batch.epoch, batch.step, batch.bucket = not rows, start.epoch, number, step.bucket
                 if self._mask_key is not None:
                     batch[self._mask_key] = np.full(rows or 1, not batch.filler)
-                items = sum(int(batch[length_key(column)].sum()) for column in ragged)
                 cells = sum(len(batch[column.name]) * batch[column.name].shape[1] for column in ragged)
                 size = max(rows * row_bytes[step.bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
                 yield _Made(prepare(batch), step, rows, items, cells - items), size
@@ -286,6 +290,8 @@ class Batches:
     def _use(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
         columns = catalog.select(self._names)
+        if self._boundaries and (CU_SEQ_LENS in batch_keys(columns) or not any(column.documents for column in columns)):
+            raise InputError("`cu_seq_lens` needs a packed column, and no feature of that name.")
         if self._mask_key is not None and (
             not isinstance(self._mask_key, str) or self._mask_key in batch_keys(columns)
         ):

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.reader.tokens import derive, derived_keys, helpers_of
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
 from etl.storage.columns import Column
@@ -47,9 +48,17 @@ def collate(rows: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, Any]:
     return gather([(Rows([rows], columns), np.arange(rows.num_rows))], columns)
 
 
-def gather(parts: Sequence[Part], columns: Sequence[Column], multiple: int = 1) -> dict[str, Any]:
+def gather(
+    parts: Sequence[Part],
+    columns: Sequence[Column],
+    multiple: int = 1,
+    *,
+    filler: bool = False,
+    boundaries: bool = False,
+) -> dict[str, Any]:
     """One batch. Its arrays are writable and contiguous, and share memory with nothing."""
     batch: dict[str, Any] = {}
+    lengths = {}
     for column in columns:
         name = column.name
         if column.codec is not None:
@@ -57,20 +66,23 @@ def gather(parts: Sequence[Part], columns: Sequence[Column], multiple: int = 1) 
         elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
         elif column.layout == "ragged":
-            batch[name], batch[length_key(column)] = _ragged(parts, column, multiple)
+            batch[name], lengths[name] = _ragged(parts, column, multiple)
         else:
             batch[name] = [
                 item for rows, picks in parts for item in rows.values[name].take(to_arrow(picks)).to_pylist()
             ]
-    return batch
+    if not lengths:
+        return batch
+    helpers, entries = helpers_of(columns), {}
+    for column in (column for column in columns if column.name not in helpers):
+        entries[column.name] = batch[column.name]
+        if column.name in lengths:
+            entries |= derive(column, batch, lengths[column.name], filler=filler, boundaries=boundaries)
+    return entries
 
 
 def batch_keys(columns: Sequence[Column]) -> list[str]:
-    return [column.name for column in columns] + [length_key(column) for column in columns if column.layout == "ragged"]
-
-
-def length_key(column: Column) -> str:
-    return f"{column.name}_length"
+    return [key for column in columns for key in (column.name, *derived_keys(column).values())]
 
 
 def padded(length: int, multiple: int) -> int:
@@ -116,7 +128,7 @@ def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> dict[str, 
     else:
         lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
         shape = (len(encoded), padded(int(lengths.max(initial=0)), multiple), *column.shape)
-        batch = {name: np.full(shape, column.pad, column.dtype), length_key(column): lengths}
+        batch = {name: np.full(shape, column.pad, column.dtype), derived_keys(column)["length"]: lengths}
         targets = [row[:length] for row, length in zip(batch[name], lengths.tolist(), strict=True)]
     decode_into(targets, encoded, column)
     for target in targets:

@@ -7,6 +7,7 @@ from etl.dataset import Dataset
 from etl.reader.arguments import whole
 from etl.reader.sizing import Sizing
 from etl.report.forecast import Forecast, forecast
+from etl.report.sample import SampleRow
 from etl.storage.census import SplitSize, all_shards, split_sizes
 from etl.storage.manifest import Accounts, Shard, list_versions
 from etl.storage.records import Record
@@ -48,6 +49,7 @@ class Overview(Record):
     """One a split, if a batch budget was given."""
     rejected_files: list[str]
     stage_seconds: dict[str, float]
+    sample: tuple[SampleRow, ...] = ()
 
 
 def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -> Overview:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from etl.options import format_size
 from etl.report.forecast import Forecast
 from etl.report.overview import FeatureOverview, Overview
+from etl.report.sample import SampleRow
 from etl.report.verify import Verdict
 from etl.storage.census import SplitSize
 from etl.storage.manifest import Accounts
@@ -59,6 +60,22 @@ def overview_text(overview: Overview) -> str:
         [_BUDGET_HINT] if overview.buckets and not overview.forecasts else [],
         [_times(overview.stage_seconds)] if overview.stage_seconds else [],
     )
+
+
+def sample_text(rows: Sequence[SampleRow], *, colour: bool) -> str:
+    """To follow the overview. Without colour, brackets mark what is trained."""
+    before, after = ("\x1b[32m", "\x1b[0m") if colour else ("⟦", "⟧")
+    lines = []
+    for number, row in enumerate(rows, 1):
+        lines += ["", f"== Row {number}", *(printable(f"{name}: {value}") for name, value in row.values.items())]
+        for name, documents in row.documents.items():
+            for document in documents:
+                trained = f", {document.trained_tokens:,} trained" if document.trained_tokens else ""
+                pieces = (
+                    before + printable(p.text) + after if p.trained else printable(p.text) for p in document.pieces
+                )
+                lines += [printable(f"-- {name}: {document.tokens:,} tokens{trained}"), "".join(pieces)]
+    return "".join(f"\n{line}" for line in lines)
 
 
 def verdict_text(verdict: Verdict) -> str:

@@ -66,12 +66,21 @@ class Aligner:
             # A cut can change the tokens of the word that it falls in, but no more.
             if len(differing) and differing[0] < new - _WORD_TOKENS:
                 return None
-            across[cut] = bool(len(differing))
-            before[cut] = count - new + int(differing[0]) if across[cut] else count
+            before[cut], across[cut] = count, False
+            if len(differing):
+                first, rest = count - new + int(differing[0]), pairs.ids[end - new + differing[0] : end]
+                wanted = self._sizes[rest].sum()
+                reached = np.cumsum(np.append(0, self._sizes[ids[first : first + wanted]]))
+                whole = int(reached.searchsorted(wanted, side="right")) - 1
+                before[cut], across[cut] = first + whole, bool(reached[whole] < wanted)
         mask = np.zeros(len(ids), np.bool_)
         for start, end in spans:
             mask[before[start] : before[end] + across[end]] = True
         return mask
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.diff(self._spellings[1])
 
     @cached_property
     def _spellings(self) -> tuple[np.ndarray, np.ndarray]:

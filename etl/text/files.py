@@ -23,7 +23,9 @@ _MODELS = (SENTENCEPIECE, "spiece.model", "sentencepiece.model")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def tokenizer_files(name: str, revision: str | None, folder: str, *, templates: bool) -> dict[str, bytes]:
+def tokenizer_files(
+    name: str, revision: str | None, folder: str, *, templates: bool, as_saved: bool = False
+) -> dict[str, bytes]:
     """`name` is a file, a folder or a model on the Hub, tried in that order."""
     place = absolute(name, folder)
     filesystem, path = open_filesystem(place)
@@ -56,7 +58,7 @@ def tokenizer_files(name: str, revision: str | None, folder: str, *, templates: 
     special = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
     files = {SPECIAL: json.dumps(special, sort_keys=True).encode()}
     if model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-        files[TOKENIZER] = _with_added_tokens(model.removeprefix(b"\xef\xbb\xbf"), config)
+        files[TOKENIZER] = _definition(model.removeprefix(b"\xef\xbb\xbf"), {} if as_saved else config, fetch)
     else:
         files[SENTENCEPIECE] = model
     return files | (_templates(fetch, config) if templates else {})
@@ -157,8 +159,9 @@ def _object(data: bytes | None, name: str) -> dict[str, Any]:
     return content
 
 
-def _with_added_tokens(definition: bytes, config: Mapping[str, Any]) -> bytes:
-    """transformers adds the tokens that only tokenizer_config.json lists."""
+def _definition(definition: bytes, config: Mapping[str, Any], fetch: Fetch) -> bytes:
+    """As transformers 5 builds it: it adds the tokens that only tokenizer_config.json lists, and its GPT-2 class drops
+    the step that parts digits, which changes how the white space before a number is cut."""
     content = _object(definition, TOKENIZER)
     if "model" not in content:
         raise OptionError(
@@ -170,10 +173,16 @@ def _with_added_tokens(definition: bytes, config: Mapping[str, Any]) -> bytes:
         for number, token in config.get("added_tokens_decoder", {}).items()
         if token["content"] not in known
     ]
-    if not more:
-        return definition
-    added = sorted([*content.get("added_tokens", ()), *more], key=lambda token: token["id"])
-    return json.dumps(content | {"added_tokens": added}).encode()
+    changes: dict[str, Any] = {}
+    if more:
+        changes["added_tokens"] = sorted([*content.get("added_tokens", ()), *more], key=lambda token: token["id"])
+    steps = (content.get("pre_tokenizer") or {}).get("pretokenizers", ())
+    is_gpt2 = config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+    if is_gpt2 and [step.get("type") for step in steps] == ["Digits", "ByteLevel"]:
+        # Other kinds of model, such as Granite, get their file as it is.
+        kind = _object(fetch("config.json"), "config.json").get("model_type")
+        changes |= {"pre_tokenizer": steps[1]} if kind in (None, "gpt2", "llama", "starcoder2") else {}
+    return json.dumps(content | changes).encode() if changes else definition
 
 
 def _templates(fetch: Fetch, config: Mapping[str, Any]) -> dict[str, bytes]:

@@ -16,7 +16,6 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, trainers
 
 from etl.torch import Loader
-from tests.text.peers import MODEL
 from tests.text.talks import encode_chat
 
 _MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_turn>|</?(?:think|tool_call)>")  # noqa: RUF001
@@ -25,7 +24,10 @@ _MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_turn>|</?(?:thin
 def family_tokenizer(folder, kind, template, texts):
     """The families' own tokenizers are gated, so this is one of the same construction, with the template's tokens."""
     if kind == "bytes":
-        inner = tokenizers.Tokenizer.from_pretrained(MODEL)
+        inner = tokenizers.Tokenizer(models.BPE())
+        inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        inner.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=1500, initial_alphabet=alphabet))
         inner.normalizer = normalizers.NFC()
     else:
         inner = tokenizers.Tokenizer(models.BPE(byte_fallback=True))

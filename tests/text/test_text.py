@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 
 from etl.errors import InputError, SpecError
+from etl.features.text import Text
 from tests.tables import ROW, build, rejected, stored
 from tests.text.talks import built, random_talks, write_tokenizer
 
@@ -134,3 +135,13 @@ def test_a_classifier_keeps_its_own_labels_and_bad_bytes_are_rejected(client, tm
 def test_faulty_options_are_named(client, tmp_path, options, message):
     with pytest.raises(SpecError, match=message):
         rows_of(client, tmp_path, ["a"], **options)
+
+
+def test_a_tokenizer_can_be_used_as_saved(tmp_path):
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    steps = {"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": True}, level]}
+    folder = write_tokenizer(tmp_path, pre_tokenizer=steps)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    for as_saved, expected in ((False, level), (True, steps)):
+        assets = Text(type="text", tokenizer=folder, tokenizer_as_saved=as_saved).assets(".")
+        assert json.loads(assets["tokenizer.json"])["pre_tokenizer"] == expected
