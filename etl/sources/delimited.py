@@ -64,7 +64,9 @@ class Delimited(TextFormat):
             return True
         text = text_start(head)
         lines = [Line(line, 0, 0, True) for line in text.split("\n")[:-1]]
-        return "\0" not in text and len(lines) > 1 and max(_evenness(lines, mark) for mark in _DELIMITERS)[0] >= 0.9
+        # A few lines of prose can have a comma each by chance.
+        enough = len(lines) >= (8 if suffix_of(files[0]) in ("txt", "md") else 2)
+        return "\0" not in text and enough and max(_evenness(lines, mark) for mark in _DELIMITERS)[0] >= 0.9
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         text = TextFile(file, storage_options)
