@@ -169,7 +169,7 @@ class TextEncoder(TokenEncoder):
 
 
 class FittedCharacters(TextEncoder):
-    def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: None) -> None:
+    def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
         super().__init__(name, inputs, options, tokenizer)
         self.vocabularies = (VocabularyRule(options.column, pa.string(), remedy="Give a `vocabulary`."),)
 

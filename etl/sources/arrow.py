@@ -63,9 +63,9 @@ class Arrow(Format):
                 raise InputError(f"{state}: the dataset is a selection of its rows. Save it after `flatten_indices`.")
             for entry in _listed_in(state, content, "_data_files"):
                 name = entry.get("filename") if isinstance(entry, dict) else entry
-                if (file := by_uri.get(f"{home}/{name}")) is None:
+                if (own := by_uri.get(f"{home}/{name}")) is None:
                     raise InputError(f"{state}: it lists {name}, which is not there. Is the copy complete?")
-                chosen[file.uri] = replace(file, split=splits.get(home, _TRAIN)) if file.split == _TRAIN else file
+                chosen[own.uri] = replace(own, split=splits.get(home, _TRAIN)) if own.split == _TRAIN else own
         kept = [
             chosen.get(file.uri, file)
             for file in files

@@ -210,7 +210,7 @@ class SpanFinder:
         prompt = self.template.render(before, tools, prompt=True)
         for rest in ([], after):
             rendering = self.template.render([*before, reply, *rest], tools)
-            content = text_of(reply) or _FUNCTION["name"]
+            content = text_of(reply) or str(_FUNCTION["name"])
             turns = rendering.tagged if self._tagged else rendering.turns
             own = [
                 t
@@ -219,7 +219,7 @@ class SpanFinder:
             ]
             if not own:
                 continue
-            opening, _, ending = rendering.text[own[0].start : own[0].end].partition(str(content))
+            opening, _, ending = rendering.text[own[0].start : own[0].end].partition(content)
             if "add_generation_prompt" in self.template.names:
                 headers = _headers(prompt, rendering.text[: own[0].start], opening)
             else:
