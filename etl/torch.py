@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from etl.errors import InputError, require
-from etl.reader.batches import Batch, Batches, Finish
+from etl.reader.batch import Batch, Finish
+from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 
 if TYPE_CHECKING:

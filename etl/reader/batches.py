@@ -3,61 +3,29 @@
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from etl.errors import InputError
 from etl.reader.arguments import whole
+from etl.reader.batch import Batch, Finish, Maker
 from etl.reader.catalog import Catalog
-from etl.reader.collate import batch_keys, gather
-from etl.reader.fetch import Fetch, Fetcher, Source
+from etl.reader.collate import batch_keys
+from etl.reader.fetch import Fetch, Source
 from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
 from etl.reader.order import window_blocks
 from etl.reader.ranks import agreed_manifest, find_ranks
+from etl.reader.resume import catalog_of, identity_of
 from etl.reader.sizing import Sizing
-from etl.reader.state import Identity, State, parse_state
+from etl.reader.state import State, parse_state
 from etl.reader.stats import Stats
-from etl.reader.steps import Step, Steps
+from etl.reader.steps import Steps
 from etl.reader.threads import Ahead
-from etl.reader.tokens import CU_SEQ_LENS, helpers_of
-from etl.reader.windows import Windows
+from etl.reader.tokens import CU_SEQ_LENS
 from etl.storage.filesystems import Options
 from etl.storage.manifest import Manifest, read_manifest
 from etl.storage.store import Store
-
-
-class Batch(dict[str, Any]):
-    """Arrays by name, and where in training they belong."""
-
-    # True if the step had fewer rows than ranks, and this is a stand-in that must not count.
-    filler = False
-    epoch = 0
-    step = 0
-    bucket = 0
-
-    def holding(self, entries: Mapping[str, Any]) -> "Batch":
-        """The same batch with other entries."""
-        batch = type(self)(entries)
-        vars(batch).update(vars(self))
-        return batch
-
-
-class Finish(NamedTuple):
-    """What is done to each batch of one pass: first on the reader's thread, then on the caller's."""
-
-    prepare: Callable[[Batch], Any]
-    deliver: Callable[[Any], Any]
-
-
-class _Made(NamedTuple):
-    prepared: Any
-    step: Step
-    rows: int
-    items: int
-    padding_items: int
 
 
 class Batches:
@@ -191,7 +159,9 @@ class Batches:
             if not goes_on:
                 self._end_epoch(start)
             return goes_on
-        with closing(Ahead(self._make(start, steps, finish.prepare))) as ahead:
+        options = self._sizing.multiple, self._boundaries, self._mask_key
+        maker = Maker(self._catalog, self._columns, self._source, self._ranks, *options)
+        with closing(Ahead(maker.batches(start, steps, finish.prepare))) as ahead:
             for number in range(start.step + 1, last + 1):
                 self._check_unmoved(moves)
                 made = next(ahead)
@@ -239,7 +209,7 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, with its version and seed, on any number of ranks and with any batch size."""
         saved = parse_state(state)
-        catalog = self._catalog_of(saved.dataset, saved.segment is not None)
+        catalog = catalog_of(saved.dataset, saved.segment is not None, self._catalog, self._pinned)
         rows = catalog.bucket_rows
         if len(saved.consumed) != len(rows) or any(
             done > most for done, most in zip(saved.consumed, rows, strict=True)
@@ -248,7 +218,7 @@ class Batches:
         self._use(catalog)
         if saved.between_epochs:
             saved = self._epoch_start(saved.epoch, saved.shuffle, saved.seed, between=True)
-        self._move(saved.model_copy(update={"dataset": self._identity()}))
+        self._move(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
         self._resumed = True
 
     def _finish(self) -> Finish:
@@ -262,31 +232,6 @@ class Batches:
             raise InputError("`transform` returned None. It must return the batch: dropping one would unbalance ranks.")
         return batch.holding(result) if type(result) is dict else result
 
-    def _make(
-        self, start: State, steps: Steps, prepare: Callable[[Batch], Any]
-    ) -> Generator[tuple[_Made, int], None, None]:
-        """Each batch, with its size in bytes. This runs on the reader's thread."""
-        catalog, columns, source = self._catalog, self._columns, self._source
-        ragged = [column for column in columns if column.layout == "ragged" and column.name not in helpers_of(columns)]
-        with closing(Fetcher(catalog, source)) as fetcher:
-            windows = Windows(catalog, columns, start, steps, self._ranks, fetcher)
-            row_bytes = [
-                sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
-            ]
-            for number, step in enumerate(steps, start.step):
-                parts = windows.take(step)
-                rows = sum(len(picks) for _, picks in parts)
-                parts, multiple = parts or windows.stand_in(step), self._sizing.multiple
-                batch = Batch(gather(parts, columns, multiple, filler=not rows, boundaries=self._boundaries))
-                items = sum(int(own.lengths[column.name][picks].sum()) for own, picks in parts for column in ragged)
-                del parts
-                batch.filler, batch.epoch, batch.step, batch.bucket = not rows, start.epoch, number, step.bucket
-                if self._mask_key is not None:
-                    batch[self._mask_key] = np.full(rows or 1, not batch.filler)
-                cells = sum(len(batch[column.name]) * batch[column.name].shape[1] for column in ragged)
-                size = max(rows * row_bytes[step.bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
-                yield _Made(prepare(batch), step, rows, items, cells - items), size
-
     def _use(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
         columns = catalog.select(self._names)
@@ -298,24 +243,6 @@ class Batches:
             raise InputError(f"`mask_key` must be a name that the batch does not have yet, not {self._mask_key!r}.")
         self._batch_sizes = self._sizing.batch_sizes(catalog, columns)
         self._catalog, self._columns = catalog, columns
-
-    def _catalog_of(self, saved: Identity, last_segment: bool) -> Catalog:
-        """The catalog that a state was saved from: that of its version, or the current one if the rows are the same."""
-        current, store = self._catalog, self._catalog.store
-        remedy = "Open the dataset and split that it was saved from, or start without the state."
-        if saved.split == current.split:
-            if saved.version != current.version or last_segment != (current.segment is not None):
-                with suppress(InputError):  # there is no such version, or it lacks the split
-                    other = Catalog(store, read_manifest(store, saved.version), saved.split, last_segment=last_segment)
-                    if other.content == saved.content:
-                        if self._pinned in (None, saved.version):
-                            return other
-                        remedy = f"Open the dataset with `version={saved.version}`, or start without the state."
-            if saved.content == current.content and last_segment == (current.segment is not None):
-                return current
-        raise InputError(
-            f"The loader state is from other data.\n  state:  {saved}\n  loader: {self._identity()}\n{remedy}"
-        )
 
     def _segment(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
         """A segment of the build that is followed, once it is there."""
@@ -332,23 +259,13 @@ class Batches:
         if moves != self._moves:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
-    def _identity(self) -> Identity:
-        catalog = self._catalog
-        return Identity(
-            uri=str(catalog.store),
-            split=catalog.split,
-            version=catalog.version,
-            content=catalog.content,
-            rows=sum(catalog.bucket_rows),
-        )
-
     def _steps(self, state: State) -> Steps:
         return Steps(self._catalog.bucket_rows, [size * self.world_size for size in self._batch_sizes], state)
 
     def _epoch_start(self, epoch: int, shuffle: bool, seed: int, *, between: bool = False) -> State:
         buckets = len(self._catalog.buckets)
         return State(
-            dataset=self._identity(),
+            dataset=identity_of(self._catalog),
             epoch=epoch,
             shuffle=bool(shuffle),
             seed=seed,

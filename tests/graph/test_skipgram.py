@@ -12,7 +12,7 @@ from scipy import stats
 
 from etl.errors import InputError
 from etl.graph.skipgram import SkipGram, _alias_table
-from etl.reader.batches import Batch
+from etl.reader.batch import Batch
 
 
 def pairs_of(batch):

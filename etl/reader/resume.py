@@ -1,0 +1,37 @@
+"""Matching a saved state with the data that it was saved from."""
+
+from contextlib import suppress
+
+from etl.errors import InputError
+from etl.reader.catalog import Catalog
+from etl.reader.state import Identity
+from etl.storage.manifest import read_manifest
+
+
+def identity_of(catalog: Catalog) -> Identity:
+    return Identity(
+        uri=str(catalog.store),
+        split=catalog.split,
+        version=catalog.version,
+        content=catalog.content,
+        rows=sum(catalog.bucket_rows),
+    )
+
+
+def catalog_of(saved: Identity, last_segment: bool, current: Catalog, pinned: int | None) -> Catalog:
+    """The catalog that a state was saved from: that of its version, or the current one if the rows are the same."""
+    store = current.store
+    remedy = "Open the dataset and split that it was saved from, or start without the state."
+    if saved.split == current.split:
+        if saved.version != current.version or last_segment != (current.segment is not None):
+            with suppress(InputError):  # there is no such version, or it lacks the split
+                other = Catalog(store, read_manifest(store, saved.version), saved.split, last_segment=last_segment)
+                if other.content == saved.content:
+                    if pinned in (None, saved.version):
+                        return other
+                    remedy = f"Open the dataset with `version={saved.version}`, or start without the state."
+        if saved.content == current.content and last_segment == (current.segment is not None):
+            return current
+    raise InputError(
+        f"The loader state is from other data.\n  state:  {saved}\n  loader: {identity_of(current)}\n{remedy}"
+    )
