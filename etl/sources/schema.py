@@ -60,11 +60,20 @@ class SourceSchema:
 
 def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """A type that holds the values of both, if there is one."""
+    if pa.types.is_decimal(first) or pa.types.is_decimal(second):
+        first, second = _as_decimal(first), _as_decimal(second)
     try:
         schemas = [pa.schema([("value", kind)]) for kind in (first, second)]
         return plain(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
         return None
+
+
+def _as_decimal(kind: pa.DataType) -> pa.DataType:
+    """An integer type as the decimal that holds all its values. Arrow's own promotion can be a digit short."""
+    if not pa.types.is_integer(kind):
+        return kind
+    return pa.decimal128(len(str(2 ** (kind.bit_width - pa.types.is_signed_integer(kind)))), 0)
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
