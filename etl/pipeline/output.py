@@ -20,7 +20,7 @@ _OURS = re.compile(
 def newest_manifest(store: Store) -> Manifest | None:
     """The output's latest version, or None if the folder is free. Refuses a folder that holds something else."""
     if store.is_local:
-        blocker = next(path for path in (Path(store.root), *Path(store.root).parents) if path.exists())
+        blocker = next(path for path in (Path(store.root), *Path(store.root).parents) if _exists(path))
         if not blocker.is_dir():
             raise InputError(f"{blocker}: this is a file, so the output cannot be a folder there.")
     if versions := list_versions(store):
@@ -35,11 +35,22 @@ def newest_manifest(store: Store) -> Manifest | None:
 
 def absent_folders(store: Store) -> list[Path]:
     """The folders that writing to the store would create, deepest first."""
-    return (
-        [path for path in (Path(store.root), *Path(store.root).parents) if not path.exists()] if store.is_local else []
-    )
+    root = Path(store.root)
+    return [path for path in (root, *root.parents) if not _exists(path)] if store.is_local else []
 
 
 def remove_staging(store: Store, build: str) -> None:
     store.remove_tree(f"{STAGING}/{build}")
     store.remove_if_empty(STAGING)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        if path.is_symlink():
+            raise InputError(f"{path}: this is a link to nothing, so the output cannot be a folder there.") from None
+        return False
+    except OSError as error:
+        raise InputError(f"{path}: the output cannot be a folder there: {error.strerror}.") from None
+    return True

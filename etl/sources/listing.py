@@ -4,8 +4,9 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +80,19 @@ def _expand(entry: str, options: Options, output: str) -> tuple[str, dict[str, t
                 f"{place}: this is a {layout} table. Its loose files may hold deleted rows, so they are not read. "
                 "Export the current snapshot to Parquet."
             )
-    kept = {
-        uri: details
-        for uri, details in everything.items()
-        if not _is_marker(uri[len(folder) :]) and not uri.startswith(output + "/")
-    }
+    outside = _outside(everything, output)
+    if not outside:
+        raise InputError(f"{place}: all its files are in the output folder. Give the output a folder of its own.")
+    kept = {uri: everything[uri] for uri in outside if not _is_marker(uri[len(folder) :])}
     if not kept:
         raise InputError(f"{place}: no data files here, only markers such as {posixpath.basename(min(everything))}.")
     return folder, kept
+
+
+def _outside(uris: Iterable[str], output: str) -> list[str]:
+    """The files that are not in the output folder, whatever links lead to either."""
+    real = cache(lambda folder: f"{os.path.realpath(folder) if protocol_of(folder) == 'file' else folder}/")
+    return [uri for uri in uris if not real(posixpath.dirname(uri)).startswith(real(output))]
 
 
 def _below(uri: str, options: Options) -> Iterator[tuple[str, tuple[int, str]]]:
