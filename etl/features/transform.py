@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -133,12 +134,29 @@ def _as_array(given: Any, kind: pa.DataType) -> pa.Array:
     if isinstance(given, pa.ChunkedArray):
         given = given.combine_chunks()
     if isinstance(given, pa.Array):
-        return given.dictionary_decode() if pa.types.is_dictionary(given.type) else given
+        return _decoded(given)
     # Only the type can tell a map from a list of pairs, or hold an integer of 2**63 or more.
     exact = pa.types.is_map(kind) or (kind == pa.uint64() and all(type(value) is int for value in given))
+    # Left to guess, Arrow would cut pandas' nanoseconds off.
+    if kind == pa.duration("ns") or (pa.types.is_timestamp(kind) and kind.unit == "ns"):
+        exact = all(isinstance(value, datetime | timedelta | None) for value in given)
     if not exact and len({type(value) for value in given} - {type(None)}) > 1:
         raise pa.ArrowTypeError("mixed types")
     return pa.array(given, kind if exact else None)
+
+
+def _decoded(values: pa.Array) -> pa.Array:
+    """The values less what only concerns their encoding, as the build saw them."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return _decoded(values.dictionary).take(values.indices)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoded(values.storage)
+    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        return values.cast(pa.string())
+    if pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        return values.cast(pa.binary())
+    return values
 
 
 def _conformed(encoder: Encoder, field: pa.Field, values: pa.Array) -> tuple[pa.Array, list[int]]:

@@ -47,3 +47,23 @@ def test_integers_widen_to_a_decimal_that_holds_them(bits, signed):
     assert kind == widen(decimals.type, integers.type)
     assert integers.cast(kind).to_pylist() == extremes
     assert decimals.cast(kind).to_pylist() == [Decimal("1.125")]
+
+
+def test_transform_takes_any_encoding_and_keeps_nanoseconds(client, tmp_path):
+    text = pa.array(["a", None, "b"])
+    columns = {
+        "large": text.cast(pa.large_string()),
+        "view": text.cast(pa.string_view()),
+        "coded": text.cast(pa.large_string()).dictionary_encode(),
+        "bytes": text.cast(pa.large_binary()),
+        "time": pa.array([1, None, 5], pa.timestamp("ns", "Europe/Paris")),
+        "wait": pa.array([1, None, 5], pa.duration("ns")),
+    }
+    table = pa.table(columns)
+    pq.write_table(table, tmp_path / "rows.parquet")
+    features = {"ids": {"type": "category", "columns": ["*"]}}
+    etl.build({"source": tmp_path / "rows.parquet", "output": tmp_path / "out", "features": features}, client=client)
+
+    data = etl.Dataset(tmp_path / "out")
+    for rows in (table, table.to_pylist()):
+        assert data.transform(rows)["ids"].tolist() == [[3] * 6, [1] * 6, [4] * 6]
