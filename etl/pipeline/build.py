@@ -54,8 +54,8 @@ class Build:
         limit: int | None = None,
         stream: bool = False,
     ) -> None:
-        if limit is not None and limit < 1:
-            raise InputError(f"--limit must be at least 1, not {limit}.")
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InputError(f"--limit must be a whole number, 1 or more, not {limit!r}.")
         self.id = uuid.uuid4().hex[:16]
         self.progress = progress or Progress()
         self._loaded, self._cluster, self._limit, self._stream = loaded, cluster, limit, stream

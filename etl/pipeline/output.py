@@ -5,6 +5,7 @@ from pathlib import Path
 
 from etl.errors import InputError
 from etl.pipeline.job import STAGING
+from etl.storage.filesystems import protocol_of
 from etl.storage.manifest import Manifest, list_versions, read_manifest
 from etl.storage.store import Store
 
@@ -19,6 +20,8 @@ _OURS = re.compile(
 
 def newest_manifest(store: Store) -> Manifest | None:
     """The output's latest version, or None if the folder is free. Refuses a folder that holds something else."""
+    if protocol_of(store.root) == "memory":
+        raise InputError(f"{store}: workers are processes of their own, and cannot share this. Give a folder.")
     if store.is_local:
         blocker = next(path for path in (Path(store.root), *Path(store.root).parents) if _exists(path))
         if not blocker.is_dir():

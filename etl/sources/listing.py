@@ -36,7 +36,8 @@ class SourceFile:
     """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
 
     def __str__(self) -> str:
-        return without_secrets(self.uri)
+        # A name that is not UTF-8 is spelled out, so that it can be printed and stored.
+        return without_secrets(self.uri).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
     def read(self, start: int, end: int, options: Options) -> bytes:
         filesystem, path = open_filesystem(self.uri, options)

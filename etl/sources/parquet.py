@@ -1,5 +1,6 @@
 """Parquet files. A part is a row group, and it is streamed however large it is."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -126,7 +127,7 @@ def _check_indices(rows: pa.RecordBatch) -> None:
 def _opened(file: SourceFile, options: Options) -> Iterator[pa.NativeFile]:
     try:
         if protocol_of(file.uri) == "file":
-            handle = pa.OSFile(file.uri)
+            handle = pa.OSFile(os.fsencode(file.uri))
         elif file.size_bytes <= _WHOLE_FILE_BYTES:
             handle = pa.BufferReader(file.read(0, file.size_bytes, options))
         else:

@@ -4,11 +4,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -18,7 +21,7 @@ from etl.pipeline.cluster import Cluster
 from etl.progress import Progress
 from etl.report.verify import verify
 from etl.spec.load import load_spec
-from tests.tables import ROW, build, build_cramped, shard_bytes, snapshot, spec_for, stored, write
+from tests.tables import ROW, build, build_cramped, rejected, shard_bytes, snapshot, spec_for, stored, write
 
 FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
 
@@ -191,3 +194,35 @@ def test_a_failed_build_leaves_the_last_version_as_it_was(client, tmp_path):
     with pytest.raises(etl.InputError, match="damaged"):
         build(client, tmp_path, FEATURES)
     assert snapshot(tmp_path) == before
+
+
+def test_a_file_name_need_not_be_utf8(client, tmp_path):
+    path = write(tmp_path / "raw" / "a", {"row": [1, None]})
+    path.rename(path.with_name(os.fsdecode(b"caf\xe9")))
+    data = build(client, tmp_path, {"y": {"type": "label", "column": "row"}})
+    assert (data.rows(), [row["file"] for row in rejected(data)]) == (1, [f"{tmp_path}/raw/caf\\xe9"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"limit": 1.5}, "whole number"), ({"output": "memory://x"}, "share")]
+)
+def test_arguments_that_cannot_work_are_refused(tmp_path, options, message):
+    write(tmp_path / "raw" / "a", {"row": [1]})
+    with pytest.raises(etl.InputError, match=message):
+        etl.build(spec_for(tmp_path, ROW), **options)
+
+
+def test_an_interrupted_build_leaves_no_file_and_no_process(tmp_path):
+    write(tmp_path / "raw" / "a", {"row": np.arange(3_000_000)})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, FEATURES)))
+    command = [sys.executable, "-m", "etl", "build", tmp_path / "spec.yaml", "--workers", "1"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert process.stderr.readline().startswith("prepare")
+        workers = process.children(recursive=True)
+        # Ctrl-C reaches the whole process group.
+        os.killpg(process.pid, signal.SIGINT)
+        said = process.stderr.read()
+        assert (process.wait(), "Traceback" in said, said.endswith("Interrupted.\n")) == (1, False, True), said
+    assert workers
+    assert [left for left in psutil.wait_procs(workers, 20)[1] if left.status() != psutil.STATUS_ZOMBIE] == []
+    assert not (tmp_path / "out").exists()
