@@ -29,5 +29,6 @@ SWITCHES = {
 # A child process inherits the addresses of its parent's servers, and must keep them.
 if not os.environ.get("ETL_LOOPBACK"):
     os.environ.update(SWITCHES, ETL_LOOPBACK="1")
-    for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
+    # Without cached bytecode, every child would compile its imports, and a peer with many would be timed unfairly.
+    for name in ("PYTHONDONTWRITEBYTECODE", "PREFECT_API_URL", "PREFECT_API_KEY", "AWS_PROFILE", "AWS_SESSION_TOKEN"):
         os.environ.pop(name, None)

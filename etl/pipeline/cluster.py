@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -185,7 +186,9 @@ class Cluster:
                 silence_logs=logging.CRITICAL,
             )
         )
-        return enter(distributed.Client(cluster, set_as_default=False))
+        client = enter(distributed.Client(cluster, set_as_default=False))
+        client.run(_leave_interrupts_to_the_driver)
+        return client
 
     def _connect(self) -> distributed.Client:
         try:
@@ -254,6 +257,11 @@ def _result(future: distributed.Future, step: str) -> Any:
     if outcome.error is not None:
         raise outcome.error
     return outcome.value
+
+
+def _leave_interrupts_to_the_driver() -> None:
+    """Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _worker_size(dask_worker: distributed.Worker) -> tuple[int, int]:
