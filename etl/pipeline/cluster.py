@@ -171,6 +171,7 @@ class Cluster:
         enter = self._stack.enter_context
         enter(_restored_environment())
         enter(_without_main_module())
+        enter(_without_dask_chatter())
         enter(dask.config.set(_SETTINGS))
         cluster = enter(
             distributed.LocalCluster(
@@ -271,7 +272,7 @@ def _worker_size(dask_worker: distributed.Worker) -> tuple[int, int]:
 @contextmanager
 def _restored_environment() -> Iterator[None]:
     """Dask passes variables to its workers by setting them in this process."""
-    before = {name: os.environ.get(name) for name in [*_WORKER_ENVIRONMENT, "PYTHONHASHSEED"]}
+    before = {name: os.environ.get(name) for name in [*_WORKER_ENVIRONMENT, "PYTHONHASHSEED", "__DASK_PARENT_PID"]}
     try:
         yield
     finally:
@@ -292,3 +293,15 @@ def _without_main_module() -> Iterator[None]:
         yield
     finally:
         main.__spec__ = before
+
+
+@contextmanager
+def _without_dask_chatter() -> Iterator[None]:
+    """`silence_logs` quiets Dask's own handler, but not the root one, which Prefect sets up."""
+    logger = logging.getLogger("distributed")
+    before = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

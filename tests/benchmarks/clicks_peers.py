@@ -18,7 +18,7 @@ def with_duckdb(source, output):
     logs = {name: f"ln(coalesce({name}, 0) + 1)" for name in COUNTS}
     moments = ", ".join(f"[avg({log}), stddev_pop({log})]" for log in logs.values())
     columns, tables = ["row_id", "label"], ["clicks"]
-    for name, (mean, std) in zip(COUNTS, database.sql(f"SELECT {moments} FROM clicks").fetchone(), strict=True):
+    for name, (mean, std) in zip(COUNTS, database.sql(f"SELECT {moments} FROM clicks").fetchall()[0], strict=True):
         columns.append(f"CAST(({logs[name]} - {mean!r}) / {std!r} AS FLOAT) AS {name}")
     for name in STRINGS:
         counted = f"SELECT {name} AS value, count({name}) AS n FROM clicks GROUP BY ALL HAVING n >= {MIN_COUNT}"

@@ -20,7 +20,12 @@ FEATURES = ROW | {
     "items": {"type": "copy", "column": "items"},
     "nested": {"type": "copy", "column": "nested"},
 }
-KEYS = {"split": {"fractions": {"train": 0.8, "test": 0.2}}, "shard_size": "200KiB", "block_size": "7KiB"}
+KEYS = {
+    "max_rejected": "20%",
+    "split": {"fractions": {"train": 0.8, "test": 0.2}},
+    "shard_size": "200KiB",
+    "block_size": "7KiB",
+}
 
 
 def mixed_table(rows, seed=0):
