@@ -1,5 +1,6 @@
 """The Dask cluster that a build runs on: a local one, started and stopped here, or the user's own."""
 
+import atexit
 import logging
 import os
 import signal
@@ -188,7 +189,7 @@ class Cluster:
             )
         )
         client = enter(distributed.Client(cluster, set_as_default=False))
-        client.run(_leave_interrupts_to_the_driver)
+        client.run(_set_up_worker)
         return client
 
     def _connect(self) -> distributed.Client:
@@ -260,8 +261,10 @@ def _result(future: distributed.Future, step: str) -> Any:
     return outcome.value
 
 
-def _leave_interrupts_to_the_driver() -> None:
-    """Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead."""
+def _set_up_worker() -> None:
+    # Unloading the libraries in good order takes seconds, and a worker that has closed holds nothing of value.
+    atexit.register(os._exit, 0)
+    # Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 

@@ -24,6 +24,7 @@ from etl.sources.listing import list_files
 from etl.storage.filesystems import store_errors
 from etl.storage.manifest import Manifest, Segment, publish_manifest, read_manifest, with_shards
 from etl.storage.records import FileRef, put, schema_to_text
+from etl.storage.store import sync_path
 from etl.version import VERSION
 
 
@@ -35,7 +36,7 @@ def store_segment(
     _check_source_unchanged(plan)
     state = json.dumps(FittedState(features=fit.features).model_dump(mode="json"), indent=1, allow_nan=False)
     fitted = put(job.pending, "fitted/state", ".json", state.encode())
-    with ThreadPoolExecutor(1 if job.store.is_local else 16) as pool:
+    with ThreadPoolExecutor(16) as pool:
         list(pool.map(partial(_move, job), job.pending.files()))
     segment = Segment(
         accounts=books.accounts,
@@ -118,5 +119,8 @@ def _move(job: Job, path: str) -> None:
         if job.store.is_local:
             Path(target).parent.mkdir(parents=True, exist_ok=True)
             os.replace(source, target)  # noqa: PTH105
+            # Synced here, side by side, rather than by each task while the disk is busy with the runs.
+            sync_path(Path(target))
+            sync_path(Path(target).parent)
         else:
             filesystem.cp_file(source, target)

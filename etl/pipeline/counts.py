@@ -170,7 +170,7 @@ def _count(job: Job, slot: int, dictionaries: list[_Dictionary], part: int, part
     counts = dictionary_of(table)
     del table
     candidates = _candidates(counts, rule)
-    file = put(job.pending, "fitted/counts", ".arrow", table_to_bytes(counts))
+    file = put(job.pending, "fitted/counts", ".arrow", table_to_bytes(counts), durable=False)
     return _Counted(file, candidates.num_rows, candidates.column("value").nbytes)
 
 
@@ -193,7 +193,7 @@ def _rank(job: Job, slot: int, files: list[FileRef]) -> VocabularyFile:
         ranked.validate(full=True)
     except pa.ArrowInvalid as error:
         raise InputError(f"Column `{rule.name}` holds a value that is not valid {rule.value_type}: {error}.") from None
-    ref = put(job.pending, "fitted/vocabulary", ".arrow", table_to_bytes(ranked))
+    ref = put(job.pending, "fitted/vocabulary", ".arrow", table_to_bytes(ranked), durable=False)
     return VocabularyFile(**dict(ref), name=rule.name, first_id=rule.first_id, values=ranked.num_rows)
 
 

@@ -28,7 +28,7 @@ from etl.storage.manifest import Packing, Shard
 from etl.storage.shard import write_shard
 
 # A task reads the id maps and a piece of every run before its first row, so tasks are few and long.
-_TASKS_A_WORKER = 2
+_TASKS_A_WORKER = 1
 _MOST_TASK_BYTES = 4 << 30
 
 

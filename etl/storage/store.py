@@ -177,7 +177,7 @@ class Draft:
             if store.is_local:
                 self._path.replace(store.uri(path))
                 if durable:
-                    _sync_folder(self._path.parent)
+                    sync_path(self._path.parent)
                 return
             filesystem, name = store.locate(path)
             # The drivers' default parts take hundreds of megabytes of memory.
@@ -200,7 +200,7 @@ class Draft:
                     raise
                 if not self._rename_under_lock(target):
                     return False
-            _sync_folder(target.parent)
+            sync_path(target.parent)
         return True
 
     def discard(self) -> None:
@@ -231,9 +231,9 @@ def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
     return {"timeout": timeout_s} if timeout_s and filesystem.async_impl else {}
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_path(path: Path) -> None:
     with suppress(OSError):  # some mounts cannot sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
