@@ -37,6 +37,12 @@ def store_segment(
     state = json.dumps(FittedState(features=fit.features).model_dump(mode="json"), indent=1, allow_nan=False)
     fitted = put(job.pending, "fitted/state", ".json", state.encode())
     with ThreadPoolExecutor(16) as pool:
+        if job.store.is_local:
+            # The runs go first, so that the disk need not write them out before the shards.
+            job.staging.remove_tree("runs")
+            paths = [Path(job.store.uri(shard.path)) for shard in finished.shards]
+            with store_errors(job.store.uri("shards")):
+                list(pool.map(sync_path, [*paths, *{path.parent for path in paths}]))
         list(pool.map(partial(_move, job), job.pending.files()))
     segment = Segment(
         accounts=books.accounts,

@@ -133,7 +133,7 @@ def _write_shards(
             drained = threading.Event()
             split, bucket = split_and_bucket(cut.group)
             place = {"split": job.splits[split], "bucket": bucket, "number": cut.number}
-            sizes = {"rows": cut.rows, "block_rows": cut.block_rows}
+            sizes = {"durable": False, "rows": cut.rows, "block_rows": cut.block_rows}
             written.append(
                 pool.submit(write_shard, job.store, blocks(cut, drained), schema=schema, ragged=lists, **place, **sizes)  # type: ignore[arg-type]
             )

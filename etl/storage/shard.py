@@ -29,6 +29,7 @@ def write_shard(
     rows: int,
     block_rows: int,
     ragged: Sequence[str] = (),
+    durable: bool = True,
 ) -> Shard:
     """Stream `rows` rows, given in blocks of `block_rows`, into one shard. `ragged` names the columns to measure."""
     # pyarrow wants the footer's metadata before the first block, so it gets a placeholder that is overwritten below.
@@ -62,7 +63,7 @@ def write_shard(
         sink.write(footer)
         digest = sink.file_hash.hexdigest()
         path = f"shards/{split}/{bucket:03}-{number:06}-{digest}.arrow"
-        draft.publish(path)
+        draft.publish(path, durable=durable)
     return Shard(
         path=path,
         size_bytes=draft.size_bytes,

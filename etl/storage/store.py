@@ -232,12 +232,16 @@ def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
 
 
 def sync_path(path: Path) -> None:
-    with suppress(OSError):  # some mounts cannot sync a folder
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # some mounts cannot sync a folder
+            raise
 
 
 def _lost_race(error: BaseException | None) -> bool:
