@@ -1,7 +1,7 @@
 """Counting a task's records, and writing down the rejected ones."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from etl.features.ledger import Ledger
 from etl.pipeline.job import Job
+from etl.sources.base import BadRecord
 from etl.sources.units import POSITION_BITS, Chunk, split_origins
 from etl.storage.arrays import to_arrow
 from etl.storage.manifest import Accounts
@@ -43,15 +44,16 @@ class Bookkeeper:
         self._kept += int(ledger.kept.sum())
         self._filtered.update(ledger.filtered)
         self._counters.update(ledger.counters())
-        for reason in dict.fromkeys(bad.reason for _, bad in chunk.bad):
-            own = [
-                (number << POSITION_BITS | bad.position, bad.detail)
-                for number, bad in chunk.bad
-                if bad.reason == reason
-            ]
-            self.reject(np.array([origin for origin, _ in own], np.uint64), reason, [detail for _, detail in own])
+        self.reject_unparsed(chunk.bad)
         for rejection in ledger.rejections:
             self.reject(chunk.origins[rejection.rows], rejection.reason, rejection.details())
+
+    def reject_unparsed(self, records: Sequence[tuple[int, BadRecord]]) -> None:
+        """Records that the source could not parse, each with the number of its file."""
+        for reason in dict.fromkeys(bad.reason for _, bad in records):
+            own = [(number, bad) for number, bad in records if bad.reason == reason]
+            origins = np.array([number << POSITION_BITS | bad.position for number, bad in own], np.uint64)
+            self.reject(origins, reason, [bad.detail for _, bad in own])
 
     def reject(self, origins: np.ndarray, reason: str, details: list[str] | str) -> None:
         numbers, positions = split_origins(origins)

@@ -98,9 +98,8 @@ def _content(manifest: Manifest) -> object:
 
 def _check_accounts(job: Job, books: Books) -> None:
     accounts = books.accounts
-    balanced = accounts.read == accounts.kept + sum(accounts.filtered.values()) + sum(accounts.rejected.values())
     one_to_one = not (isinstance(job.format, DerivingFormat) or any(encoder.splits_records for encoder in job.encoders))
-    if not balanced or (one_to_one and not job.spec.pack and accounts.stored != accounts.kept):
+    if not accounts.balanced or (one_to_one and not job.spec.pack and accounts.stored != accounts.kept):
         raise RuntimeError(f"the accounts do not balance: {accounts}")
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from etl.errors import BudgetError
@@ -20,7 +19,7 @@ from etl.pipeline.tolerance import check_rejected
 from etl.progress import Progress
 from etl.sources.base import BadRecord
 from etl.sources.derived import Derived, DerivingFormat
-from etl.sources.units import POSITION_BITS, Unit
+from etl.sources.units import Unit
 from etl.storage.arrays import to_arrow
 from etl.storage.manifest import Accounts
 from etl.storage.records import get, put, table_from_bytes, table_to_bytes
@@ -104,9 +103,6 @@ def _reject(job: Job, names: dict[int, str], bad: Callable[[], Iterable[tuple[in
     bookkeeper, count = Bookkeeper(job, names.__getitem__), 0
     for number, records in bad():
         count += len(records)
-        for reason in dict.fromkeys(record.reason for record in records):
-            own = [record for record in records if record.reason == reason]
-            origins = np.array([number << POSITION_BITS | record.position for record in own], np.uint64)
-            bookkeeper.reject(origins, reason, [record.detail for record in own])
+        bookkeeper.reject_unparsed([(number, record) for record in records])
     books = bookkeeper.close()
     return books._replace(accounts=books.accounts.model_copy(update={"read": count}))

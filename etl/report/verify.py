@@ -57,7 +57,7 @@ def verify(data: Dataset, progress: Progress | None = None) -> Verdict:
 
     rows = sum(ref.rows for ref in refs if isinstance(ref, Shard))
     accounts = manifest.accounts
-    if accounts.read != accounts.kept + sum(accounts.filtered.values()) + sum(accounts.rejected.values()):
+    if not accounts.balanced:
         problems.append(f"{store}: the manifest's records read are not those kept, filtered and rejected.")
     if not problems and rows != accounts.stored:
         problems.append(f"{store}: the manifest's shards hold {rows:,} rows, but its accounts say {accounts.stored:,}.")

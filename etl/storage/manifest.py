@@ -63,6 +63,10 @@ class Accounts(Record):
     # Whatever else the build counted, by name.
     counters: dict[str, int] = {}  # noqa: RUF012
 
+    @property
+    def balanced(self) -> bool:
+        return self.read == self.kept + sum(self.filtered.values()) + sum(self.rejected.values())
+
     @classmethod
     def total(cls, parts: Iterable["Accounts"]) -> "Accounts":
         listed = list(parts)
