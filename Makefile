@@ -7,7 +7,7 @@ FLIGHTS := docs/examples/flights
 export PREFECT_HOME ?= $(CURDIR)/out/prefect
 
 .DEFAULT_GOAL := help
-.PHONY: help etl test test-install lint check bench clean
+.PHONY: help etl test test-slow test-install lint check bench clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -28,7 +28,10 @@ else
 endif
 
 test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(READY) ## Run the tests that need servers or environments of their own, and the kill tests
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
 
 test-install: $(READY) ## Install the last commit as a wheel and from git, and build with each
 	$(BIN)/python -m tests.installs

@@ -15,6 +15,8 @@ import etl
 from tests.environments import ROOT
 from tests.tables import ROW, build, shard_bytes, spec_for
 
+pytestmark = pytest.mark.slow
+
 PREFECT = [sys.executable, "-m", "prefect"]
 
 

@@ -21,6 +21,8 @@ from tests.tables import stored
 from tests.text.peers import MODEL, run_there, trl_templates
 from tests.text.talks import built, encode_chat, random_talks, said, write_lines, write_tokenizer
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = {
     "llama3": "bytes",
     "llama3_1": "bytes",
