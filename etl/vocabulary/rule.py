@@ -22,6 +22,8 @@ class VocabularyRule:
     max_size: int | None = None
     order: Literal["count", "value"] = "count"
     """By falling count with ties by value, or by value alone."""
+    grows: bool = True
+    """Whether a later build may append ids. Not where more ids, or new counts, would change how stored rows read."""
     refusal: str = "unseen value"
     """The reason for rejecting a row whose id is REFUSED."""
     remedy: str = "Raise `min_count` or set `max_size`."
