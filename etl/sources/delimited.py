@@ -112,9 +112,10 @@ class Delimited(TextFormat):
         if not self.delimiter and not _evenness(lines, delimiter)[0]:
             delimiter = "\t" if suffix_of(text.file) in ("tsv", "tab") else ","
         quoted = self.quoted is not False
-        if self.columns:
-            return Dialect(encoding, delimiter, quoted, self.columns, 0)
         rows = list(rows_of(lines, delimiter, quoted))
+        if self.columns:
+            titles = takewhile(lambda row: len(row.cells or ()) == 1 < len(self.columns or ()), rows[:-1])
+            return Dialect(encoding, delimiter, quoted, self.columns, max((r.line.position for r in titles), default=0))
         if not rows:
             return None
         width = Counter(len(row.cells or ()) for row in reversed(rows)).most_common(1)[0][0]

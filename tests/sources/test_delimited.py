@@ -114,3 +114,9 @@ def test_a_file_without_an_extension_builds(client, tmp_path):
     assert result.accounts.stored == 22
     assert result.examples["malformed row"].endswith("table, line 24: 1 cells for 3 columns: broken")
     assert pa.array(etl.Dataset(tmp_path / "out").vocabulary("name")).drop_null().to_pylist() == ["d", "b c", "café"]
+
+
+def test_adult_as_distributed(real_data):
+    rows, bad = read(real_data / "tables/adult/adult.test", columns=list("abcdefghijklmno"))
+    assert (len(rows), bad) == (16_281, [])
+    assert [rows[0][name] for name in "abo"] == [25, "Private", "<=50K."]
