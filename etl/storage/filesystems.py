@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 
 from etl.errors import EtlError, InputError, StoreError, require
+from etl.storage.credentials import redacted
 
 Options = Mapping[str, Any]
 
@@ -61,12 +62,12 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
         # botocore's 10 connections would cap concurrent range requests.
         given = settings.get("config_kwargs") or fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
         settings["config_kwargs"] = {"max_pool_connections": 64, **given}
-    with store_errors(uri):
+    with store_errors(uri, options):
         return driver(**settings), driver._strip_protocol(uri)
 
 
 @contextmanager
-def store_errors(uri: str) -> Iterator[None]:
+def store_errors(uri: str, options: Options | None = None) -> Iterator[None]:
     """Turn a driver's failure into a StoreError that names the place. A missing file stays FileNotFoundError."""
     try:
         yield
@@ -76,7 +77,7 @@ def store_errors(uri: str) -> Iterator[None]:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         if isinstance(error, TimeoutError) and not cause:
             cause = "timed out: the store did not answer"
-        raise StoreError(f"{without_secrets(uri)}: {cause or type(error).__name__}") from error
+        raise StoreError(f"{without_secrets(uri)}: {redacted(cause, uri, options) or type(error).__name__}") from error
 
 
 def is_refusal(error: StoreError) -> bool:

@@ -1,0 +1,103 @@
+"""Waiting on a Dask scheduler. Dask itself waits for ever on one that has gone silent, or that has no workers."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent import futures
+from typing import TypeVar
+
+import distributed
+
+from etl.errors import EtlError
+from etl.storage.filesystems import without_secrets
+
+T = TypeVar("T")
+
+SILENCE_S = 120.0
+WORKERLESS_S = 600.0
+POLL_S = 0.2
+_PING_INTERVAL_S = 2.0
+
+
+class ClusterLostError(EtlError):
+    """The scheduler went away, or has had no workers for too long."""
+
+
+class Connection:
+    """A client's calls, each of which ends with an answer or an error."""
+
+    def __init__(self, client: distributed.Client) -> None:
+        self.client = client
+        self.address = without_secrets(client.scheduler.address) if client.scheduler else "the Dask client"
+        self.threads: dict[str, int] = {}
+        """Of each worker, as last heard."""
+        self._ping: futures.Future[dict[str, int]] | None = None
+        self._pinged_at = float("-inf")
+        self._workerless_since: float | None = None
+        self._lost: ClusterLostError | None = None
+
+    def start(self, call: Callable[[], Awaitable[T]]) -> futures.Future[T]:
+        """Make a call on the client's event loop, where its methods are coroutines."""
+
+        async def called() -> T:
+            return await call()
+
+        self._check_open()
+        return asyncio.run_coroutine_threadsafe(called(), self.client.loop.asyncio_loop)
+
+    def ask(self, call: Callable[[], Awaitable[T]]) -> T:
+        pending = self.start(call)
+        try:
+            while not futures.wait([pending], POLL_S).done:
+                self.check()
+        finally:
+            pending.cancel()
+        try:
+            return pending.result()
+        except OSError as error:
+            raise self.lost(str(error)) from None
+
+    def count_workers(self) -> int:
+        self._note(self.ask(self.client.nthreads))
+        return len(self.threads)
+
+    def check(self) -> None:
+        """Raise if the cluster is lost. It never blocks, so call it often."""
+        self._check_open()
+        now = time.monotonic()
+        if self._ping is None:
+            if now - self._pinged_at >= _PING_INTERVAL_S:
+                self._ping, self._pinged_at = self.start(self.client.nthreads), now
+        elif self._ping.done():
+            answer, self._ping = self._ping, None
+            try:
+                self._note(answer.result())
+            except (OSError, futures.CancelledError) as error:
+                raise self.lost(str(error)) from None
+        elif now - self._pinged_at > SILENCE_S:
+            raise self.lost(f"it has not answered for {SILENCE_S:g} s")
+
+    def lost(self, finding: str) -> ClusterLostError:
+        """The error for a scheduler that is gone. Later calls fail with it at once."""
+        self._lost = self._lost or ClusterLostError(
+            f"{self.address}: the Dask scheduler was lost ({finding}). Build again once it is back."
+        )
+        return self._lost
+
+    def _check_open(self) -> None:
+        if self._lost:
+            raise self._lost
+        if self.client.status != "running":
+            raise self.lost("the connection is closed")
+
+    def _note(self, threads: dict[str, int]) -> None:
+        self.threads, now = threads, time.monotonic()
+        if threads:
+            self._workerless_since = None
+        elif self._workerless_since is None:
+            self._workerless_since = now
+        elif now - self._workerless_since > WORKERLESS_S:
+            raise ClusterLostError(
+                f"{self.address}: the Dask cluster has had no workers for {WORKERLESS_S:g} s. "
+                "Look at their logs, or at the queue that they wait in."
+            )

@@ -1,0 +1,75 @@
+"""Tasks on the shared workers: the window, the progress, and what a failure leaves running."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import pytest
+
+import etl
+from etl.pipeline.cluster import Cluster, report, tasks_in_flight
+from etl.progress import Progress
+
+
+class Watched(Progress):
+    def __init__(self):
+        self.done = [0]
+
+    def advance(self, done):
+        self.done.append(done)
+
+
+def test_tasks_are_made_on_demand_and_the_scheduler_holds_only_a_window(client):
+    progress, ahead, held = Watched(), [], []
+
+    class Squares(Sequence):
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, number):
+            ahead.append(number + 1 - progress.done[-1])
+            held.append(len(client.cluster.scheduler.tasks))
+            return partial(pow, number, 2)
+
+    assert Cluster(client=client).run("square", Squares(), progress) == [number**2 for number in range(60)]
+    assert (len(ahead), max(ahead)) == (60, tasks_in_flight(2))
+    # A result is let go in a message of its own, which may trail the next task.
+    assert max(held) <= 2 * tasks_in_flight(2)
+    assert progress.done == sorted(progress.done)
+    assert tasks_in_flight(1000) < tasks_in_flight(1000 * 64) < 100_000
+
+
+def endless(folder, number):
+    while True:
+        with (folder / str(number)).open("a") as file:
+            file.write(".")
+        report(1)
+        time.sleep(0.01)
+
+
+def refuse(folder):
+    while not any(folder.iterdir()):
+        time.sleep(0.01)
+    raise etl.InputError("no good")
+
+
+def test_after_a_failure_no_task_of_a_shared_cluster_still_writes(client, tmp_path):
+    cluster = Cluster(client=client)
+    with pytest.raises(etl.InputError, match="no good"):
+        cluster.run("write", [partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
+    cluster.stop_tasks()
+    assert not any(client.run(lambda dask_worker: len(dask_worker.state.executing)).values())
+    assert cluster.run("after", [partial(pow, 2, 3)], Progress()) == [8]
+
+
+def fail(folder, error):
+    with (folder / "tries").open("a") as file:
+        file.write(".")
+    raise error
+
+
+@pytest.mark.parametrize(("error", "tries"), [(etl.StoreError("x"), 3), (etl.SpecError("x"), 1), (KeyError("x"), 3)])
+def test_a_task_is_tried_again_unless_the_input_is_at_fault(client, tmp_path, error, tries):
+    with pytest.raises(type(error)):
+        Cluster(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
+    assert len((tmp_path / "tries").read_text()) == tries
