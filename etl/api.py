@@ -27,7 +27,7 @@ def build(
     """Build the dataset that a spec describes, unless its newest version is up to date.
 
     `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
-    of `workers` processes that take `memory` in all, or on the cluster of `scheduler` or `client`.
+    of `workers` processes that take `memory` in all, or on the cluster of `scheduler`, `client` or the spec.
     `limit` builds a sample of so many records, and `stream` commits segment after segment for `follow=True`.
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
@@ -38,7 +38,9 @@ def build(
 
     loaded = load_spec(spec, source=source, output=output)
     with (
-        Cluster(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster,
+        Cluster(
+            workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
+        ) as cluster,
         Build(loaded, cluster, progress, limit=limit, stream=stream) as run,
     ):
         return run.run()

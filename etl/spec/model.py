@@ -17,6 +17,7 @@ from pydantic import (
 
 from etl.features.base import Feature
 from etl.options import Count, OptionError, Options, Real, Size, Whole
+from etl.spec.cluster import NamedCluster
 
 TRAIN = "train"
 MOST_SPLITS, MOST_BUCKETS = 64, 1000
@@ -119,6 +120,8 @@ class Spec(Options):
     """The dataset's folder."""
     storage_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
     """Passed to the output's fsspec filesystem, and never stored."""
+    cluster: NamedCluster | None = Field(default=None, exclude=True, repr=False)
+    """The Dask cluster to start for a build, and never stored."""
     seed: Annotated[Whole, Field(ge=0, lt=2**64)] = 0
     """Decides the shuffle and the splits."""
     split: Split | None = None
