@@ -26,6 +26,10 @@ class BudgetError(InputError):
     """The work cannot be done within the memory budget."""
 
 
+class CheckError(InputError):
+    """The data fails a check that the spec sets."""
+
+
 class DatasetError(EtlError):
     """A stored file is missing, damaged or in a format that this release does not know."""
 

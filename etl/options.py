@@ -10,6 +10,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_DURATIONS = {
+    "s sec second seconds": 1,
+    "m min minute minutes": 60,
+    "h hour hours": 3600,
+    "d day days": 86_400,
+    "w week weeks": 7 * 86_400,
+}
 
 
 class Options(BaseModel):
@@ -50,6 +57,15 @@ def format_size(size_bytes: float) -> str:
             return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
         size_bytes /= 1024
     return f"{size_bytes:.1f} TiB"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from text such as `90s`, `30min`, `12h`, `7d` or `2 weeks`. Zero needs no unit."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    seconds = next((own for names, own in _DURATIONS.items() if match and match[2] in names.split()), None)
+    if not match or (seconds is None and (match[2] or float(match[1]))):
+        raise ValueError(f"`{text}` is not a length of time. Write it like `30min`, `12h` or `7d`")
+    return float(match[1]) * (seconds or 0)
 
 
 def _no_boolean(value: Any) -> Any:

@@ -50,9 +50,9 @@ class Loader(Batches):
         if not isinstance(uri, str | os.PathLike):
             if not hasattr(uri, "uri"):
                 raise InputError(f"A Loader reads a dataset's path or URI, or an `etl.Dataset`, not {uri!r}.")
-            for name in ("version", "storage_options"):
+            for name in ("version", "vocabulary_version", "storage_options"):
                 if options.get(name) is None:
-                    options[name] = getattr(uri, name)
+                    options[name] = getattr(uri, name, None)
             uri = uri.uri
         super().__init__(uri, split, **options)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +14,10 @@ from pydantic import Field, model_validator
 from etl.errors import suggest
 from etl.features.ledger import Ledger
 from etl.options import OptionError, Options
+from etl.spelling.typed import read_as
 from etl.storage.arrays import offsets_of
 from etl.storage.columns import Column, describe
+from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
 
 # What an encoder has learned from some training rows: flat arrays of numbers by name, so that it stores as Arrow.
@@ -28,6 +31,16 @@ class Fitted:
 
     state: dict[str, Any] = field(default_factory=dict)
     cardinalities: tuple[int, ...] = ()
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        """A state of numbers as float64: an array for a list, and a list of arrays for a list of lists."""
+        return {
+            key: [np.array(own, np.float64) for own in values]
+            if values and isinstance(values[0], list)
+            else np.array(values, np.float64)
+            for key, values in self.state.items()
+        }
 
 
 class Feature(Options, ABC):
@@ -75,6 +88,8 @@ class Encoder(ABC):
     reads_dictionaries = False
     # `prepare` accepts an object or a list as JSON text, where the source has no other type for it.
     reads_nested = False
+    # The stored columns may change when an input is widened, as from int32 to int64. All segments are then rebuilt.
+    stores_input_types = True
     # Decoded source bytes in a unit, and in a chunk handed to `prepare`. Lower them where a byte is costly.
     unit_bytes = 128 << 20
     chunk_bytes = 16 << 20
@@ -105,6 +120,10 @@ class Encoder(ABC):
         """The state to encode with, as JSON data."""
         return {}
 
+    def measures(self, summary: Summary) -> dict[str, dict[str, Any]]:
+        """By column of numbers: the `count`, `mean` and `std` of the summarized rows, by which drift is judged."""
+        return {}
+
     def count_ids(self, summary: Summary, size: int) -> np.ndarray:
         """With an `id_column`: how often each of its `size` ids occurs in the summarized rows, as int64."""
         raise NotImplementedError
@@ -112,6 +131,16 @@ class Encoder(ABC):
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         """The columns to store. One has the feature's name."""
         return {self.name: prepared}
+
+    def encode_one(
+        self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary], /
+    ) -> dict[str, Any] | None:
+        """A short cut for `transform`: one row's batch entries from a value an input. None takes the long way."""
+        return None
+
+    def invert(self, values: np.ndarray, column: int, fitted: Fitted) -> np.ndarray | None:
+        """One input column's raw values for these finished ones, if they can be had."""
+        return None
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         """How the reader turns a stored column into a batch entry."""
@@ -147,7 +176,7 @@ class Encoder(ABC):
 
     def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
         """Values given to `transform`, as `prepare` takes them. `kind` is the type that the column had in the build."""
-        return values.cast(kind)
+        return read_as(values, kind) if values.type == pa.string() else values.cast(kind)
 
     def cannot_hold(self, values: pa.Array, kind: pa.DataType) -> list[int]:
         """Rows given to `transform` whose value is sound but unknown: no column of type `kind` could hold it."""
@@ -190,13 +219,24 @@ class ColumnsFeature(Feature, ABC):
         problems = []
         for pattern in self.columns or ():
             # A real name wins, so that `price[usd]` is not read as a pattern.
-            matches = [pattern] if pattern in known else [name for name in available if fnmatchcase(name, pattern)]
+            matches = [pattern] if pattern in known else matching(pattern, available)
             if not matches:
                 problems.append(_no_column(pattern, available))
             chosen += matches
         if problems:
             raise OptionError("columns", " ".join(problems))
         return list(dict.fromkeys(chosen))
+
+
+def matching(pattern: str, available: Sequence[str]) -> list[str]:
+    """The columns that a pattern stands for. It reaches the fields of a struct only by dots of its own."""
+    known = set(available)
+    return [
+        name
+        for name in available
+        if fnmatchcase(name, pattern)
+        and (name.count(".") <= pattern.count(".") or name.rpartition(".")[0] not in known)
+    ]
 
 
 def existing_column(key: str, name: str, available: Sequence[str]) -> str:

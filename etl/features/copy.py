@@ -1,12 +1,13 @@
 """Columns passed through unchanged."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from pydantic_core import to_json
 
-from etl.features.base import Assets, ColumnsFeature, Encoder
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted
 from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.storage.arrays import to_arrow
@@ -41,6 +42,12 @@ class CopyEncoder(Encoder):
         if kind != pa.string() or not any(isinstance(value, dict | list) for value in values):
             return None
         return pa.array([v if v is None or isinstance(v, str) else to_json(v).decode() for v in values], kind)
+
+    def encode_one(self, values: Sequence[Any], fitted: Fitted, _: Sequence[Any]) -> dict[str, Any] | None:
+        [value, *others], kind = values, self.inputs.field(0).type
+        if others or not self._flat or kind != pa.int64() or type(value) is not int or abs(value) >> 63:
+            return None
+        return {self.name: np.array([value], np.int64)}
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         for name, values in zip(rows.schema.names, rows.columns, strict=True):

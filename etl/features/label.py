@@ -1,13 +1,17 @@
 """Class labels."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 
 from etl.features.base import Assets, ColumnFeature, Encoder, Fitted
-from etl.features.category import CategoryEncoder, value_type
+from etl.features.category import CategoryEncoder
 from etl.features.ledger import Ledger
+from etl.features.valued import value_type
 from etl.storage.arrays import validity
+from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 
 
@@ -25,7 +29,7 @@ class Label(ColumnFeature):
             unknown_id=REFUSED,
             order="value",
             refusal="unseen label",
-            remedy="A continuous target wants `type: copy` or `type: number`.",
+            remedy="A continuous target wants `type: target`.",
         )
         return LabelEncoder(name, inputs, (rule,), flat=True)
 
@@ -41,3 +45,7 @@ class LabelEncoder(CategoryEncoder):
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         return {self.name: prepared.flatten().cast(pa.int64())}
+
+    def encode_one(self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary]) -> dict[str, Any] | None:
+        found = super().encode_one(values, fitted, known)
+        return found and {self.name: found[self.name].astype(np.int64)}

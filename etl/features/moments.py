@@ -1,5 +1,7 @@
 """Count, mean, spread and range of each column, over the values that are present."""
 
+from typing import Any
+
 import numpy as np
 
 from etl.compiled import kernel
@@ -26,6 +28,14 @@ def merge(first: Summary, second: Summary) -> Summary:
             "min": np.minimum(first["min"], second["min"]),
             "max": np.maximum(first["max"], second["max"]),
         }
+
+
+def of_column(summary: Summary, j: int) -> dict[str, Any]:
+    """`count`, `mean`, `std`, `min` and `max`, which are 0 for a column without values."""
+    count = int(summary["count"][j])
+    mean, low, high = (float(summary[key][j]) if count else 0.0 for key in ("mean", "min", "max"))
+    deviation = float(np.sqrt(summary["squares"][j] / max(count, 1)))
+    return {"count": count, "mean": mean, "std": deviation, "min": low, "max": high}
 
 
 @kernel

@@ -1,181 +1,161 @@
 """Numbers: filled, clipped, transformed and scaled to float32."""
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import model_validator
 
 from etl.compiled import kernel
 from etl.errors import InputError, listed
-from etl.features import moments
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
+from etl.features.base import Assets, Encoder, Fitted, Summary
 from etl.features.ledger import Ledger
-from etl.features.quantiles import Sketch
-from etl.options import OptionError, Real
-from etl.storage.arrays import to_arrow, to_numpy, validity
+from etl.features.numeric import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.scaling import FIXED_TRANSFORMS, Scaling
+from etl.options import Real
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.columns import Column
 
-_TRANSFORMS = {"log1p": np.log1p, "log": np.log, "sqrt": np.sqrt}
-_QUANTILE_LEVELS = 1000
-# A sketch's bins: this many a column, unless the feature is so wide that they would pass the total.
-_MOST_BINS, _FEWEST_BINS, _TOTAL_BINS = 1 << 16, 1 << 10, 1 << 20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Number(ColumnsFeature):
+class Number(Scaling):
     """Scale numeric columns to float32."""
 
     type: Literal["number"]
     missing: Literal["mean", "median", "drop"] | Real = "mean"
     """What replaces a missing value: a constant on the raw scale, or a statistic. `drop` filters the row out."""
-    clip: tuple[Real | None, Real | None] = (None, None)
-    """Lower and upper bounds on the raw scale; null leaves a side open."""
-    transform: Literal["none", "log1p", "log", "sqrt"] = "none"
-    scale: Literal["standard", "minmax", "robust", "quantile", "none"] = "standard"
-
-    @model_validator(mode="after")
-    def _ordered_bounds(self) -> Self:
-        low, high = self.clip
-        if low is not None and high is not None and low > high:
-            raise OptionError("clip", f"the lower bound {low:g} is above the upper bound {high:g}.")
-        return self
+    indicator: bool = False
+    """Also give `<name>_missing`, which is 1 where a value was filled in."""
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
-        tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
-        for field in inputs:
-            if not any(test(field.type) for test in tests):
-                raise OptionError(
-                    self.input_key,
-                    f"column `{field.name}` holds {field.type}, not numbers. Use `type: category` or `type: copy`.",
-                )
-        return NumberEncoder(name, inputs, self)
+        check_numbers(self.input_key, inputs)
+        return NumberEncoder(name, inputs, self, self.missing, indicator=self.indicator)
 
 
-class NumberEncoder(Encoder):
-    """Rows are staged as float64, with NaN for missing: float32 would lose a small spread around a large mean."""
+class Target(Scaling):
+    """A regression target, scaled as a number is. A row without one is rejected. `decode` scales predictions back."""
 
-    def __init__(self, name: str, inputs: pa.Schema, options: Number) -> None:
-        super().__init__(name, inputs)
-        self.options = options
-        self._sketched = len(inputs) if options.missing == "median" or options.scale in ("robust", "quantile") else 0
-        self._bins = min(_MOST_BINS, max(_FEWEST_BINS, _TOTAL_BINS // len(inputs)))
+    type: Literal["target"]
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        check_numbers(self.input_key, inputs)
+        return TargetEncoder(name, inputs, self, "reject")
+
+
+class NumberEncoder(NumericEncoder):
+    def __init__(
+        self, name: str, inputs: pa.Schema, options: Scaling, missing: str | float, *, indicator: bool = False
+    ) -> None:
+        sketched = missing == "median" or options.scale == "robust" or options.by_quantiles or options.reshapes
+        super().__init__(name, inputs, sketched=sketched)
+        self.options, self._missing = options, missing
+        self._indicator = f"{name}_missing" if indicator else None
+        low, high = options.clip
+        self._raw_steps = (
+            np.nan if isinstance(missing, str) else float(missing),
+            -np.inf if low is None else float(low),
+            np.inf if high is None else float(high),
+        )
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        options = self.options
-        constant = np.nan if isinstance(options.missing, str) else options.missing
-        low, high = options.clip
-        bounds = (-np.inf if low is None else low, np.inf if high is None else high)
-        columns = np.empty((rows.num_columns, rows.num_rows))
-        for values, out in zip(rows.columns, columns, strict=True):
-            if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
-                values = values.cast(pa.float64())
-            with np.errstate(all="ignore"):
-                out[:] = to_numpy(values)
-                _fill_and_clip(out, validity(values), constant, *bounds)
-                if options.transform != "none":
-                    _TRANSFORMS[options.transform](out, out=out)
-        if options.missing == "drop":
-            for name, out in zip(rows.schema.names, columns, strict=True):
-                ledger.filter(~np.isfinite(out), f"missing {name}")
-        return to_arrow(_finite_rows(columns))
+        values, absent = self._prepared(self.columns_of(rows))
+        if self._missing in ("drop", "reject"):
+            for name, own in zip(rows.schema.names, np.isnan(values).T, strict=True):
+                if self._missing == "drop":
+                    ledger.filter(own, f"missing {name}")
+                else:
+                    ledger.reject(own, "missing target", f"column `{name}` has no value that the transform takes")
+        if absent is None:
+            return to_arrow(values)
+        return pa.StructArray.from_arrays([to_arrow(values), to_arrow(absent)], ["values", "absent"])
 
-    def summarize(self, prepared: pa.Array) -> Summary:
-        values = to_numpy(prepared)
-        sketches = [Sketch.of(values[:, j], self._bins) for j in range(self._sketched)]
-        return moments.measure(values) | _stored(sketches)
-
-    def merge(self, first: Summary, second: Summary) -> Summary:
-        sketches = [_sketch(first, j).merge(_sketch(second, j), self._bins) for j in range(self._sketched)]
-        return moments.merge(first, second) | _stored(sketches)
+    def matrix(self, prepared: pa.Array) -> np.ndarray:
+        return to_numpy(prepared.field(0) if self._indicator else prepared)
 
     def fit(self, summary: Summary) -> dict[str, Any]:
-        columns = [self._fit_column(summary, j) for j in range(len(self.inputs))]
+        columns = []
+        for j, (name, measured) in enumerate(self.measures(summary).items()):
+            sketch = sketch_of(summary, j) if self._sketched else None
+            with np.errstate(all="ignore"):
+                columns.append(self.options.fitted(measured, sketch, "median" if self._missing == "median" else "mean"))
+            if not np.isfinite([columns[-1]["mean"], columns[-1]["std"]]).all():
+                raise InputError(
+                    f"Column `{name}` of feature `{self.name}` ranges from {measured['min']:g} to {measured['max']:g}, "
+                    "too wide for its variance to be computed. Bound it with `clip`, or use `transform: log1p`."
+                )
         return {key: [column[key] for column in columns] for key in columns[0]}
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
-        values, state = to_numpy(prepared), fitted.state
-        fill, center, spread = (np.array(state[key], np.float64) for key in ("fill", "center", "spread"))
-        if self.options.scale == "quantile":
-            filled = np.where(values == values, values, fill)
-            ranks = [_uniform(filled[:, j], np.array(knots)) for j, knots in enumerate(state["quantiles"])]
-            scaled = np.stack(ranks, axis=1).astype(np.float32)
-        else:
-            scaled = _fill_and_scale(values, fill, center, spread)
-        return {self.name: to_arrow(scaled if self.options.column is None else scaled[:, 0])}
+        absent = to_numpy(prepared.field(1)) if self._indicator else None
+        return {name: to_arrow(own) for name, own in self._finished(self.matrix(prepared), absent, fitted).items()}
+
+    def encode_one(self, values: Sequence[Any], fitted: Fitted, _: Sequence[Any]) -> dict[str, np.ndarray] | None:
+        if (columns := self.columns_of_one(values)) is None:
+            return None
+        row, absent = self._prepared(columns)
+        if self._missing == "reject" and np.isnan(row).any():
+            return None
+        return {name: own.astype(np.float32, copy=False) for name, own in self._finished(row, absent, fitted).items()}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        return super().describe(column, fitted).model_copy(update={"dtype": "float32"})
+
+    def reserved_names(self, *, packed: bool) -> list[str]:
+        return [self._indicator] if self._indicator else []
+
+    def invert(self, values: np.ndarray, column: int, fitted: Fitted) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self.options.unscaled(values, _of_column(fitted, column))
 
     def notes(self, fitted: Fitted) -> list[str]:
         empty = [name for name, count in zip(self.inputs.names, fitted.state["count"], strict=True) if not count]
         return [f"Feature `{self.name}`: no training row has a value in {listed(empty)}."] if empty else []
 
-    def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
-        # A float32 column rounded its values before the build saw them; an integer column may now get 1.5.
-        if pa.types.is_decimal(values.type) and pa.types.is_decimal(kind):
-            return values.cast(kind) if values.type.scale <= kind.scale else values
-        if pa.types.is_temporal(values.type):
-            raise pa.ArrowInvalid("a time is not a number")
-        return values.cast(kind if pa.types.is_floating(kind) else pa.float64(), safe=False)
+    def _prepared(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """By row: the values, and with an indicator, which of them are filled in."""
+        absent, transform = np.isnan(columns).T if self._indicator else None, self.options.transform
+        _fill_and_clip(columns.reshape(-1), *self._raw_steps)
+        if transform in FIXED_TRANSFORMS:
+            with np.errstate(all="ignore"):
+                FIXED_TRANSFORMS[transform][0](columns, out=columns)
+        elif transform == "box-cox":
+            columns[columns <= 0] = np.nan
+        values = finite_rows(columns)
+        return values, None if absent is None else (absent | np.isnan(values)).astype(np.uint8)
 
-    def _fit_column(self, summary: Summary, j: int) -> dict[str, Any]:
-        count = int(summary["count"][j])
-        mean, low, high = (float(summary[key][j]) if count else 0.0 for key in ("mean", "min", "max"))
-        deviation = float(np.sqrt(summary["squares"][j] / max(count, 1)))
-        if not np.isfinite([mean, deviation]).all():
-            raise InputError(
-                f"Column `{self.inputs.names[j]}` of feature `{self.name}` ranges from {low:g} to {high:g}, too wide "
-                "for its variance to be computed. Bound it with `clip`, or use `transform: log1p`."
-            )
-        state: dict[str, Any] = {"count": count, "mean": mean, "std": deviation, "min": low, "max": high}
-        scales = {"standard": (mean, deviation), "minmax": (low, high - low)}
-        if self._sketched:
-            sketch = _sketch(summary, j)
-            (first, median, third), error = sketch.quantiles(np.array([0.25, 0.5, 0.75]))
-            scales["robust"] = (float(median), float(third - first))
-            if self.options.scale == "quantile":
-                knots, knot_error = sketch.quantiles(np.linspace(0, 1, max(1, min(_QUANTILE_LEVELS, count))))
-                state["quantiles"], error = knots.tolist(), max(error, knot_error)
-            state |= {"median": float(median), "quantile_error": error}
-        center, spread = scales.get(self.options.scale, (0.0, 1.0))
-        fill = state["median"] if self.options.missing == "median" else mean
-        return state | {"fill": fill, "center": center, "spread": spread or 1.0}
+    def _finished(self, values: np.ndarray, absent: np.ndarray | None, fitted: Fitted) -> dict[str, np.ndarray]:
+        options, state = self.options, fitted.arrays
+        if options.reshapes or options.by_quantiles:
+            values = values.copy()
+            for j, column in enumerate(values.T):
+                own = _of_column(fitted, j)
+                with np.errstate(over="ignore"):
+                    column[:] = options.reshaped(np.ascontiguousarray(column), own)
+                if options.by_quantiles:
+                    column[:] = options.ranked(np.where(column == column, column, own["fill"]), own)
+        # Read-only whichever way they came: numba would compile once for each.
+        values.flags.writeable = False
+        columns = {self.name: _fill_and_scale(values, state["fill"], state["center"], state["spread"])}
+        if self._indicator and absent is not None:
+            columns[self._indicator] = absent
+        return columns if options.column is None else {name: own[:, 0] for name, own in columns.items()}
 
 
-def _stored(sketches: list[Sketch]) -> Summary:
-    return {
-        f"sketch.{j}.{key}": np.atleast_1d(value)
-        for j, sketch in enumerate(sketches)
-        for key, value in vars(sketch).items()
-    }
+class TargetEncoder(NumberEncoder):
+    optional = True
 
 
-def _sketch(summary: Summary, j: int) -> Sketch:
-    low, high, count, dropped = (summary[f"sketch.{j}.{key}"] for key in ("low", "high", "count", "dropped_bits"))
-    return Sketch(low, high, count, int(dropped[0]))
-
-
-def _uniform(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """Each value's level among the knots. A value that equals several gets the middle of their levels."""
-    levels = np.linspace(0, 1, len(knots))
-    ranks = (np.interp(values, knots, levels) - np.interp(-values, -knots[::-1], -levels[::-1])) / 2
-    return np.where(values <= knots[0], 0.0, np.where(values >= knots[-1], 1.0, ranks))
+def _of_column(fitted: Fitted, j: int) -> dict[str, Any]:
+    return {key: values[j] for key, values in fitted.arrays.items()}
 
 
 @kernel
-def _fill_and_clip(values: np.ndarray, present: np.ndarray, constant: float, low: float, high: float) -> None:
+def _fill_and_clip(values: np.ndarray, constant: float, low: float, high: float) -> None:
     for i in range(len(values)):
-        value = values[i] if present[i] & (values[i] == values[i]) else constant
+        value = values[i] if values[i] == values[i] else constant
         value = low if value < low else value
         values[i] = high if value > high else value
-
-
-@kernel
-def _finite_rows(columns: np.ndarray) -> np.ndarray:
-    """The transpose, with NaN for whatever is not finite."""
-    rows = np.empty((columns.shape[1], columns.shape[0]))
-    for i in range(columns.shape[1]):
-        for j in range(columns.shape[0]):
-            # Zero times a finite number is zero, and times any other is NaN.
-            rows[i, j] = columns[j, i] + 0.0 * columns[j, i]
-    return rows
 
 
 @kernel

@@ -40,6 +40,7 @@ class Sound:
 
 
 class SoundEncoder(LoadingEncoder[Sound]):
+    stores_input_types = False
     unit_bytes = 32 << 20
     chunk_bytes = 8 << 20
 

@@ -11,6 +11,8 @@ from etl.features.registry import FEATURES
 from etl.storage.arrays import to_numpy
 from etl.storage.records import FileRef, Record, get, schema_from_text, table_from_bytes, validated
 from etl.storage.store import Store
+from etl.vocabulary.ids import Vocabulary, widened
+from etl.vocabulary.rule import VocabularyRule
 
 
 class VocabularyFile(FileRef):
@@ -19,6 +21,8 @@ class VocabularyFile(FileRef):
     name: str
     first_id: int
     values: int
+    # Its number of ids, from each version on in which that changed.
+    sizes: dict[int, int] = {}  # noqa: RUF012
 
     @property
     def cardinality(self) -> int:
@@ -26,6 +30,11 @@ class VocabularyFile(FileRef):
 
     def read(self, store: Store) -> pa.Array:
         return table_from_bytes(get(store, self)).column("value").combine_chunks()
+
+    def vocabulary(self, rule: VocabularyRule, store: Store) -> Vocabulary:
+        table = table_from_bytes(get(store, self))
+        values, counts = (table.column(name).combine_chunks() for name in ("value", "count"))
+        return Vocabulary(rule, widened(values, rule), to_numpy(counts))
 
     def counts(self, store: Store) -> np.ndarray:
         """By id, with 0 at the reserved ones."""
@@ -59,6 +68,11 @@ class FeatureState(Record):
 
 class FittedState(Record):
     features: dict[str, FeatureState]
+    # The spec's `map`, `function` and `derive`, and the source columns that they read, as a base64 Arrow schema.
+    rules: dict[str, Any] = {}  # noqa: RUF012
+    rule_inputs: str | None = None
+    # By source column: the texts that were read as a missing value.
+    missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
 
     def files(self) -> list[FileRef]:
         return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

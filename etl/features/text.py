@@ -12,9 +12,9 @@ from etl.features.base import Assets, Encoder, Fitted, existing_column
 from etl.features.ledger import Ledger
 from etl.features.tokens import TokenEncoder, TokenFeature
 from etl.options import Count, OptionError, Whole
-from etl.storage.arrays import to_arrow, to_numpy, validity
+from etl.storage.arrays import as_lists, to_arrow, to_numpy, validity
 from etl.text.files import tokenizer_files, vocabulary_file
-from etl.text.sequences import Sequences, as_lists, id_dtype, ranges
+from etl.text.sequences import Sequences, id_dtype, ranges
 from etl.text.tokenizer import VOCABULARY, Tokenizer, code_points, load_tokenizer
 from etl.vocabulary.rule import VocabularyRule
 
@@ -171,7 +171,9 @@ class TextEncoder(TokenEncoder):
 class FittedCharacters(TextEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
         super().__init__(name, inputs, options, tokenizer)
-        self.vocabularies = (VocabularyRule(options.column, pa.string(), remedy="Give a `vocabulary`."),)
+        self.vocabularies = (
+            VocabularyRule(options.column, pa.string(), ceilings=(1 << 8, 1 << 16), remedy="Give a `vocabulary`."),
+        )
 
     def mark(self, key: str) -> int:
         return _MARKS[f"{key}_token"][0]

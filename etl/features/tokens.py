@@ -12,9 +12,9 @@ from etl.errors import InputError
 from etl.features.base import Encoder, Feature, Fitted
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError, Whole
-from etl.storage.arrays import offsets_of, to_arrow
+from etl.storage.arrays import as_lists, offsets_of, to_arrow
 from etl.storage.columns import Column, describe
-from etl.text.sequences import Sequences, as_lists, id_dtype
+from etl.text.sequences import Sequences, id_dtype
 from etl.text.tokenizer import Tokenizer
 
 # A feature of this name gives the batch keys that Hugging Face models take.
@@ -59,6 +59,7 @@ class TokenEncoder(Encoder, ABC):
     masked = False
     # A transcript is a label, and absent at inference.
     optional = True
+    stores_input_types = False
     # Tokenizing takes many times the memory and time of reading.
     unit_bytes = 16 << 20
     chunk_bytes = 1 << 20

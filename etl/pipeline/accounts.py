@@ -39,9 +39,11 @@ class Bookkeeper:
         self._held_bytes = 0
         self._files: list[FileRef] = []
 
-    def enter(self, chunk: Chunk, ledger: Ledger) -> None:
-        self._read += chunk.rows.num_rows + len(chunk.bad)
-        self._kept += int(ledger.kept.sum())
+    def enter(self, chunk: Chunk, ledger: Ledger, *, final: bool = True) -> None:
+        """Unless `final`, the kept records will be entered again."""
+        kept = int(np.count_nonzero(ledger.kept))
+        self._read += len(chunk.origins) + len(chunk.bad) - (0 if final else kept)
+        self._kept += kept if final else 0
         self._filtered.update(ledger.filtered)
         self._counters.update(ledger.counters())
         self.reject_unparsed(chunk.bad)
@@ -81,7 +83,7 @@ class Bookkeeper:
         if self._held:
             sink = pa.BufferOutputStream()
             pq.write_table(pa.Table.from_batches(self._held), sink)
-            self._files.append(put(self._job.pending, "rejected/rows", ".parquet", sink.getvalue()))
+            self._files.append(put(self._job.pending, "rejected/rows", ".parquet", sink.getvalue(), durable=False))
             self._held, self._held_bytes = [], 0
 
 

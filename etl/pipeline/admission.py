@@ -100,7 +100,7 @@ def _releases(modules: Sequence[str]) -> Callable[[], dict[str, str | None]]:
         import importlib
         import sys
 
-        found: dict[str, str | None] = {"Python": "{}.{}".format(*sys.version_info)}
+        found = {"Python": "{}.{}".format(*sys.version_info)}
         for module in modules:
             name = "shard-etl" if module == "etl" else module
             try:

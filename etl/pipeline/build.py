@@ -1,48 +1,51 @@
 """One build, stage by stage. `etl build` and the Prefect flow both drive this."""
 
-import json
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from types import TracebackType
 from typing import Self
 
-from etl.errors import EtlError, InputError
-from etl.features.state import FeatureState
-from etl.pipeline.accounts import Books, total_books
+from etl.errors import EtlError, InputError, StoreError
+from etl.pipeline import checks
+from etl.pipeline.accounts import total_books
 from etl.pipeline.cluster import Cluster
-from etl.pipeline.commit import commit, store_segment
+from etl.pipeline.commit import (
+    check_source_unchanged,
+    fitted_state,
+    lost_race,
+    manifest_of,
+    publish,
+    put_in_place,
+    stage_state,
+)
+from etl.pipeline.course import Course
 from etl.pipeline.derive import SetUp, set_up
-from etl.pipeline.finish import finish
-from etl.pipeline.fit import Fit, fit
-from etl.pipeline.job import Job, pending_store
-from etl.pipeline.outcome import build_result, is_up_to_date
-from etl.pipeline.output import absent_folders, remove_staging
-from etl.pipeline.plan import describe_files, make_plan
-from etl.pipeline.prepare import prepare, request_of
+from etl.pipeline.fit import fit, learns
+from etl.pipeline.job import Job
+from etl.pipeline.layout import layout_of
+from etl.pipeline.outcome import build_result, fit_notes
+from etl.pipeline.plan import make_plan
 from etl.pipeline.result import BuildResult
-from etl.pipeline.spread import Spread
-from etl.pipeline.tolerance import check_rejected
+from etl.pipeline.tolerance import check_rejected, check_training_rows
+from etl.pipeline.workplace import Workplace
 from etl.progress import Progress
 from etl.sources.derived import DerivingFormat
-from etl.sources.units import Unit
 from etl.spec.load import LoadedSpec
-from etl.storage.heartbeat import Heartbeat
-from etl.storage.manifest import Manifest
-from etl.storage.records import put, schema_to_text
+from etl.storage.manifest import find_manifest
 from etl.storage.store import Store
 
 Stage = Callable[["Build"], BuildResult | None]
 
 
 class Build:
-    """Run `stages` until one returns the result. Leaving the `with` block removes the staged files.
+    """Run `stages` until one returns the result. Leaving the `with` block clears what no rerun could use.
 
-    An ordinary build is one segment. A streaming build goes from `prepare` to `commit` once for each of several.
-    The stages hand one another references to staged files, never rows.
+    An ordinary build commits all its new segments at once. A streaming build goes from `prepare` to `commit` once for
+    each. The stages hand one another references to staged files, never rows.
     """
 
     def __init__(
@@ -60,34 +63,29 @@ class Build:
         self.progress = progress or Progress()
         self._loaded, self._cluster, self._limit, self._stream = loaded, cluster, limit, stream
         self._store = Store(loaded.spec.output, loaded.spec.storage_options)
-        self._new_folders = absent_folders(self._store)
         self._seconds: dict[str, float] = {}
-        self._staged = False
+        self._place: Workplace | None = None
+        self._job: Job | None = None
         self._set_up: SetUp | None = None
-        self._heartbeat: Heartbeat | None = None
-        self._fit: Fit | None = None
-        self._committed: Manifest | None = None
         self._books = total_books([])
         self._notes: list[str] = []
+        self._reused = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not self._staged:
+        if self._place is None:
             return
         if error is not None:
             self._cluster.stop_tasks()
             self._release_source()
         try:
-            if self._heartbeat:
-                self._heartbeat.stop()
-            remove_staging(self._store, self.id)
-        except EtlError as failure:
+            self._place.leave(
+                resumable=error is not None and not isinstance(error, InputError) and not self._is_overtaken()
+            )
+        except (EtlError, FileNotFoundError) as failure:
             self.progress.note(f"The staged files could not be removed: {failure}")
-        for folder in self._new_folders:
-            with suppress(OSError):
-                folder.rmdir()
 
     @classmethod
     def stages(cls) -> Iterator[tuple[str, Stage]]:
@@ -98,149 +96,145 @@ class Build:
         return next(result for _, stage in self.stages() if (result := stage(self)) is not None)
 
     def plan(self) -> BuildResult | None:
-        with self._timed("plan"):
-            plan = self._plan = make_plan(self._loaded, self._cluster, self.progress)
-            current = is_up_to_date(plan, self._limit, self._stream, self._cluster, self.progress)
-        if plan.parent and current:
-            return build_result(self._store, plan.parent, None, (), self._seconds)
-        self._first_version = plan.parent.version + 1 if plan.parent else 1
-        if self._stream:
-            self._staged = True
-            self._heartbeat = Heartbeat(self._store, self.id, self._first_version)
+        with self._stage("plan"):
+            plan = make_plan(self._loaded, self._cluster, self.progress, limit=self._limit, stream=self._stream)
+            if plan.binding is None:
+                assert plan.newest is not None
+                return build_result(self._store, plan.newest, None, 0, (), self._seconds)
+            self._plan, self._course = plan, Course(plan, self.id, self._limit, self._stream)
+            self._notes += plan.notes
+            self._place = Workplace(plan, self._limit)
+            self._place.announce(self._course.build, self._course.first_version)
         return None
 
     def prepare(self) -> None:
-        with self._timed("prepare"):
-            if self._committed is None:
+        cluster, course = self._cluster, self._course
+        with self._stage("prepare"):
+            if self._job is None:
                 self._job = self._start_job()
-                self._segments = self._cut_segments()
-            self._prepared = prepare(self._job, self._segments[self._job.segment], self._cluster, self.progress)
-            if self._is_last:
-                self._release_source()
-            books = self._set_up.books if self._set_up else total_books([self._books, self._prepared.books])
-            check_rejected(self._plan.spec.max_rejected, books)
+                course.lay_out(self._job, self._set_up)
+            self._round = course.next_round(self._job, cluster, self.progress)
+            read = self._books
+            for segment in self._round:
+                read = total_books([read, segment.prepare(cluster, self.progress)])
+                self._reused += segment.reused
+                if len(self._round) > 1:
+                    segment.count(cluster, self.progress, holds_runs=False)
+            self._read = read
 
     def fit(self) -> None:
-        with self._timed("fit"):
-            if self._fit is None:
-                self._fit = fit(self._job, self._prepared, None, self._cluster, self.progress)
-                self._notes += self._notes_on(self._fit)
-            elif self._prepared.runs:
-                self._fit = fit(self._job, self._prepared, self._fit, self._cluster, self.progress)
-            else:
-                self._fit = replace(self._fit, summaries={})
+        job, cluster, course = self._started_job, self._cluster, self._course
+        with self._stage("fit"):
+            for segment in self._round:
+                segment.count(cluster, self.progress, holds_runs=True)
+            tallies = [segment.tally for segment in self._round]
+            check_training_rows(self._store, course.standing, sum(own.training_rows for own in tallies), self._read)
+            check_rejected(job.spec.max_rejected, self._set_up.books if self._set_up else self._read)
+            self._fit = fit(job, tallies, course.heritage, course.standing, course.version, cluster, self.progress)
+            if not self._books.accounts.read:
+                self._notes += fit_notes(self._plan, self._fit)
+                self._note_partial_fit(sum(own.rows for own in tallies))
+            failures = checks.check_data(
+                job, tallies, self._fit.vocabularies, course.comparable, cluster, self.progress
+            )
+            if course.is_last and not self._set_up:
+                failures += checks.check_counts(job.spec.checks, course.accounts_with(self._read), None)
+            checks.refuse(failures)
 
     def finish(self) -> None:
-        assert self._fit is not None
-        with self._timed("finish"):
-            if self._prepared.runs:
-                self._finished = finish(self._job, self._fit, self._prepared.runs, self._cluster, self.progress)
-            else:
-                self._finished = replace(self._finished, shards=[], books=total_books([]))
+        job, cluster = self._started_job, self._cluster
+        with self._stage("finish"):
+            self._state = fitted_state(job, self._fit)
+            self._state_file = stage_state(job, self._state)
+            [self._layout] = cluster.run("finish: columns", [partial(layout_of, job, self._fit)], Progress())
+            self._course.check_layout(self._layout)
+            for segment in self._round:
+                segment.finish(self._fit, self._state_file, self._layout, cluster, self.progress)
+            if self._course.is_last:
+                self._release_source()
 
     def commit(self) -> BuildResult | None:
-        assert self._fit is not None
-        job = self._job
-        with self._timed("commit"):
-            books = self._segment_books()
-            self._books = total_books([self._books, books])
-            check_rejected(self._plan.spec.max_rejected, self._books)
-            segment = store_segment(job, self._plan, self._fit, self._finished, books, self._prepared.linked)
-            details = {
-                "version": self._first_version + job.segment,
-                "complete": self._is_last,
-                "first_version": self._first_version if self._stream else None,
-                "limit": self._limit,
+        job, plan, course = self._started_job, self._plan, self._course
+        with self._stage("commit"):
+            for segment in self._round:
+                # The source's own records are counted once, with the first segment.
+                segment.close_books(self._set_up and (self._set_up.spent() if course.standing else self._set_up))
+            self._books = total_books([self._books, *(segment.books for segment in self._round)])
+            check_rejected(plan.spec.max_rejected, self._set_up.books if self._set_up else self._books)
+            segments = course.segments_with(self._round)
+            if course.is_last:
+                rows = sum(segment.accounts.stored for segment in segments)
+                checks.refuse(checks.check_counts(job.spec.checks, course.accounts_with(self._books), rows))
+            check_source_unchanged(plan)
+            put_in_place(job, [own.segment for own in self._round], [self._state_file, *self._state.files()])
+            details = course.details() | {
+                "buckets": self._fit.buckets,
+                "fit": self._state_file,
                 "stage_seconds": {stage: round(seconds, 3) for stage, seconds in self._seconds.items()},
             }
-            self._committed = commit(job, self._plan, self._fit, self._finished, segment, self._committed, details)
-        if self._is_last:
-            return build_result(self._store, self._committed, self._books, self._notes, self._seconds)
+            with_nulls = course.with_nulls.union(*(segment.with_nulls for segment in self._round))
+            manifest = publish(job, manifest_of(job, plan, self._layout, with_nulls, segments, details))
+        if course.is_last:
+            if self._reused:
+                self._notes.append(f"An earlier attempt had prepared {self._reused:,} of {course.units:,} units.")
+            return build_result(self._store, manifest, self._books, course.kept, self._notes, self._seconds)
         self.progress.note(
-            f"Segment {job.segment + 1} of {len(self._segments)} is version {self._committed.version}: "
-            f"{self._books.accounts.stored:,} rows so far."
+            f"Segment {len(segments)} of {course.rounds} is version {manifest.version}: "
+            f"{manifest.accounts.stored:,} rows so far."
         )
-        for folder in ("pending", "runs", "maps", "summaries"):
+        for folder in ("pending", "runs", "maps", "counts", "summaries", "memos"):
             job.staging.remove_tree(folder)
-        self._job = replace(job, segment=job.segment + 1)
+        course.advance(manifest, self._state)
         return None
 
     @property
-    def _is_last(self) -> bool:
-        return self._job.segment == len(self._segments) - 1
-
-    @property
-    def _learners(self) -> list[str]:
-        """The features that have something to fit."""
-        return [encoder.name for encoder in self._plan.encoders if encoder.summarizes or encoder.vocabularies]
+    def _started_job(self) -> Job:
+        assert self._job is not None
+        return self._job
 
     def _start_job(self) -> Job:
-        plan, pending = self._plan, pending_store(self._plan.spec, self.id)
-        task_bytes = self._cluster.budget.task_bytes
-        self._staged = True
-        features = {
-            encoder.name: FeatureState(
-                options=plan.spec.features[encoder.name].model_dump(mode="json"),
-                inputs=schema_to_text(encoder.inputs),
-                assets={
-                    key: put(pending, "fitted/asset", ".bin", data) for key, data in plan.assets[encoder.name].items()
-                },
-            )
-            for encoder in plan.encoders
-        }
-        inputs = put(pending, "inputs/files", ".json", json.dumps(describe_files(plan.files)).encode())
-        job = Job(self.id, plan.spec, plan.format, plan.schema, features, plan.splits, inputs, task_bytes)
-        job.remember(plan.encoders)
-        if isinstance(plan.format, DerivingFormat):
-            self._set_up = set_up(job, plan.format, plan.units, self._limit, self._cluster, self.progress)
-            self._notes += self._set_up.derived.notes
-            return self._set_up.job
-        return job
+        assert self._place is not None
+        plan, job = self._plan, self._place.start_job(self.id, self._cluster)
+        if not isinstance(plan.format, DerivingFormat):
+            return job
+        self._set_up = set_up(job, plan.format, plan.units, self._limit, self._cluster, self.progress)
+        self._notes += self._set_up.derived.notes
+        return self._set_up.job
 
-    def _cut_segments(self) -> list[list[Unit]]:
-        units = self._set_up.derived.units if self._set_up else self._plan.units
-        if self._limit is None and not self._stream:
-            return [units]
-        spread = Spread(self._job.format, units, request_of(self._job), self._plan.encoders)
-        if self._limit is not None:
-            spread.limit(self._limit)
-        fitted = bool(self._learners or self._plan.spec.bucket)
-        return spread.segments(fitted=fitted) if self._stream else [spread.whole()]
-
-    def _segment_books(self) -> Books:
-        late = self._finished.books
-        books = total_books([self._prepared.books, late])
-        kept = books.accounts.kept - sum(late.accounts.rejected.values())
-        stored = sum(shard.rows for shard in self._finished.shards)
-        books = books._replace(accounts=books.accounts.model_copy(update={"kept": kept, "stored": stored}))
-        if self._set_up is None:
-            return books
-        # The source's own records are counted once, with the first segment.
-        return (replace(self._set_up, books=total_books([])) if self._job.segment else self._set_up).books_with(books)
-
-    def _notes_on(self, fitted: Fit) -> list[str]:
-        features, parent = fitted.features, self._plan.parent
-        notes = [note for encoder in self._plan.encoders for note in encoder.notes(features[encoder.name].fitted)]
-        learns = self._learners
-        if not self._is_last and (
-            names := [*(f"`{name}`" for name in learns), *["the buckets"] * bool(fitted.buckets)]
+    def _note_partial_fit(self, rows: int) -> None:
+        heritage = self._course.heritage
+        names = [
+            f"`{own.name}`" for own in self._started_job.encoders if learns(own) and own.name not in heritage.features
+        ]
+        if not self._course.is_last and (
+            names := names + ["the buckets"] * bool(self._fit.buckets and not heritage.buckets)
         ):
-            rows = sum(run.total_rows for run in self._prepared.runs)
-            notes.append(f"--stream: {', '.join(names)} fitted on the first segment alone, {rows:,} rows.")
-            self.progress.note(notes[-1])
-        if parent and learns:
-            notes.append(
-                f"Statistics and ids were fitted afresh. A model trained on version {parent.version} "
-                f"needs `version={parent.version}`."
-            )
-        return notes
+            self._notes.append(f"--stream: {', '.join(names)} fitted on the first segment alone, {rows:,} rows.")
+            self.progress.note(self._notes[-1])
 
     def _release_source(self) -> None:
         if self._set_up and self._set_up.derived.release:
             self._cluster.everywhere(self._set_up.derived.release)
 
+    def _is_overtaken(self) -> bool:
+        """Whether the version that this build was making exists by now."""
+        with suppress(EtlError):
+            return find_manifest(self._store, self._course.version) is not None and self._course.is_last
+        return False
+
     @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
+    def _stage(self, name: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
-        self._seconds[stage] = self._seconds.get(stage, 0) + time.perf_counter() - started
+        try:
+            yield
+        except (EtlError, FileNotFoundError) as error:
+            # A build with the same spec shares the staging folder, and clears it when it wins.
+            if self._job and name != "commit" and not isinstance(error, InputError) and self._is_overtaken():
+                raise lost_race(self._job, self._course.version) from None
+            if isinstance(error, EtlError):
+                raise
+            raise StoreError(
+                f"{self._store}: a file vanished during the build. Another build or `etl clean` may have removed it, "
+                "or the store may be gone. Build again."
+            ) from None
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started

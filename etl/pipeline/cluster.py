@@ -20,6 +20,8 @@ __all__ = ["Cluster", "report", "tasks_in_flight"]
 
 T = TypeVar("T")
 
+_LOT_BYTES, _LOT_TASKS = 4 << 20, 32
+
 
 class Cluster:
     """Runs tasks. Nothing starts until the first is asked for, so a faulty spec costs no start-up.
@@ -70,7 +72,7 @@ class Cluster:
     @property
     def budget(self) -> Budget:
         if self._budget is None:
-            connection, sizes = self._ready(), []
+            connection, sizes = self._ready(), list[tuple[int, int]]()
             while not sizes:
                 if not connection.count_workers():
                     # An adaptive cluster starts a worker only once it has a task.
@@ -118,6 +120,21 @@ class Cluster:
         self._unfinished.remove(dispatch)
         return results
 
+    def run_in_lots(
+        self, step: str, tasks: Sequence[Callable[[], T]], sizes: Sequence[int], progress: Progress
+    ) -> list[T]:
+        """As `run`. Neighbours that have few bytes to work on go as one task, which costs more than their work."""
+        lots: list[list[Callable[[], T]]] = []
+        room = 0
+        for task, size_bytes in zip(tasks, sizes, strict=True):
+            if not lots or size_bytes > room or len(lots[-1]) == _LOT_TASKS:
+                lots.append([])
+                room = _LOT_BYTES
+            lots[-1].append(task)
+            room -= size_bytes
+        results = self.run(step, [partial(_in_turn, lot) for lot in lots], progress, list(map(len, lots)))
+        return [result for own in results for result in own]
+
     def everywhere(self, tidy: Callable[[], None]) -> None:
         """Call a function here and in every worker that can still be reached."""
         if connection := self._connection:
@@ -158,6 +175,10 @@ class Cluster:
     def _admit(self) -> None:
         if self._admission:
             self._admission.admit()
+
+
+def _in_turn(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    return [task() for task in tasks]
 
 
 def _worker_size(dask_worker: distributed.Worker) -> tuple[int, int]:

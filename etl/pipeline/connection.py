@@ -43,7 +43,7 @@ class Connection:
             return await call()
 
         self._check_open()
-        return asyncio.run_coroutine_threadsafe(called(), self.client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(called(), self.client.loop.asyncio_loop)  # type: ignore[union-attr]
 
     def ask(self, call: Callable[[], Awaitable[T]]) -> T:
         pending = self.start(call)

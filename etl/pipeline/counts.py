@@ -1,212 +1,167 @@
-"""Fitting vocabularies exactly, in bounded memory.
+"""Adding up the counts of values exactly, in bounded memory.
 
-Each run holds ids that are its own, and a dictionary of their values and counts. Three rounds of tasks follow: add up
-the counts, a hash range at a time; rank the values that earned an id; and map each run's ids to the final ones.
+A task adds up one range of the values' hashes. Where that would have it read many inputs, or each input be read many
+times, a round of tasks first merges the inputs in lots and cuts them by range.
 """
 
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from etl.errors import BudgetError, InputError
-from etl.features.state import VocabularyFile
-from etl.options import format_size
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
-from etl.pipeline.runs import Run, read_staged
+from etl.pipeline.runs import append, read_staged
 from etl.progress import Progress
 from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
-from etl.vocabulary.ids import Vocabulary
-from etl.vocabulary.rule import REFUSED, VocabularyRule
+from etl.storage.records import FileRef, get, table_from_bytes
+from etl.vocabulary.ids import widened
+from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.table import ValueTable, hashes_of, table_bytes
 
-# Runs whose maps share a file and a task.
-_LOT_RUNS = 64
+T = TypeVar("T")
+
+MOST_INPUTS = 128
+_MOST_READINGS, _MOST_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
 
 
-@dataclass(frozen=True)
-class Maps:
-    """Where each run's ids are mapped to the final ones: in a file for each slot and lot of runs."""
+class Entries(NamedTuple):
+    """Values with their counts: a message in a staged file, or with a `file`, that Arrow file of the dataset."""
 
-    paths: dict[tuple[int, int], str]
-    starts: np.ndarray
-    """By run and slot: the map's first entry in its file."""
-    sizes: np.ndarray
-    refusing: frozenset[int]
-    """The runs that hold a value which is refused."""
-
-    def size_bytes(self, run: Run) -> int:
-        return 0 if run.number is None else 4 * int(self.sizes[run.number].sum())
-
-    def load(self, job: Job, runs: Sequence[Run]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The maps of these runs in one array, and by run, where each slot's map starts in it."""
-        numbers = np.array([run.number for run in runs if run.number is not None], np.int64)
-        maps = np.empty(int(self.sizes[numbers].sum()), np.int32)
-        starts = np.zeros((len(numbers), self.sizes.shape[1]), np.int64)
-        filled = 0
-        # Neighbouring runs of one lot are read with one request.
-        breaks = 1 + np.flatnonzero((np.diff(numbers) != 1) | (np.diff(numbers // _LOT_RUNS) != 0))
-        for places in np.split(np.arange(len(numbers)), breaks) if len(numbers) else ():
-            lot = numbers[places]
-            for slot in range(self.sizes.shape[1]):
-                first, count = int(self.starts[lot[0], slot]), int(self.sizes[lot, slot].sum())
-                data = read_staged(job.staging, self.paths[slot, lot[0] // _LOT_RUNS], 4 * first, 4 * count)
-                maps[filled : filled + count] = np.frombuffer(data, np.int32)
-                starts[places, slot] = self.starts[lot, slot] - first + filled
-                filled += count
-        return maps, dict(zip(numbers.tolist(), starts, strict=True))
-
-
-@dataclass(frozen=True)
-class Vocabularies:
-    files: list[VocabularyFile]
-    """By slot."""
-    counts: list[list[FileRef]]
-    """By slot: the count of every training value, those too rare for an id included."""
-    maps: Maps
-
-
-@dataclass(frozen=True)
-class _Dictionary:
     path: str
     offset: int
     size_bytes: int
     entries: int
+    file: FileRef | None = None
+
+    @classmethod
+    def of_file(cls, file: FileRef, entries: int) -> "Entries":
+        return cls(file.path, 0, file.size_bytes, entries, file)
+
+    @property
+    def table_bytes(self) -> int:
+        return table_bytes(self.entries, max(0, self.size_bytes - 8 * self.entries))
 
 
 @dataclass(frozen=True)
-class _Counted:
-    file: FileRef
-    candidates: int
-    candidate_bytes: int
+class Share:
+    """The values of one vocabulary whose hashes are from `low` and below `high`, and where their counts are."""
+
+    slot: int
+    inputs: list[Entries]
+    low: int = 0
+    high: int = 1 << 32
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(own.size_bytes for own in self.inputs)
+
+    def holds(self, values: pa.Array) -> np.ndarray:
+        if self.high - self.low == 1 << 32:
+            return np.ones(len(values), np.bool_)
+        hashes = _range_hashes(values)
+        return (hashes >= self.low) & (hashes < self.high)
+
+    def cut(self, count: int) -> list["Share"]:
+        bounds = [self.low + (self.high - self.low) * n // count for n in range(count + 1)]
+        return [replace(self, low=low, high=high) for low, high in pairwise(bounds)]
 
 
 def dictionary_of(table: ValueTable) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([table.values(), to_arrow(table.counts())], ["value", "count"])
 
 
-def fit_vocabularies(
-    job: Job, runs: list[Run], frozen: list[VocabularyFile] | None, cluster: Cluster, progress: Progress
-) -> Vocabularies:
-    """With `frozen` vocabularies, by slot, the values are counted and mapped but not ranked."""
-    rules = [rule for _, rule in job.vocabularies]
-    slots = range(len(rules))
-    dictionaries = [
-        [_Dictionary(run.files[0].path, *run.dictionaries[slot].tolist()) for run in runs] for slot in slots
-    ]
+def read_entries(job: Job, rule: VocabularyRule, own: Entries | FileRef) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """Values and their counts, a slice at a time."""
+    if isinstance(own, Entries) and own.file is None:
+        data = read_staged(job.staging, own.path, own.offset, own.size_bytes)
+        batches = [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
+    else:
+        file = own if isinstance(own, FileRef) else own.file
+        assert file is not None
+        batches = table_from_bytes(get(job.home(file.path), file)).to_batches()
+    for batch in batches:
+        for first in range(0, len(batch), _SLICE_VALUES):
+            entries = batch.slice(first, _SLICE_VALUES)
+            yield widened(entries.column("value"), rule), to_numpy(entries.column("count"))
+
+
+def add_up(
+    job: Job, shares: list[Share], then: Callable[[Job, Share], T], step: str, cluster: Cluster, progress: Progress
+) -> dict[int, list[T]]:
+    """By slot, what `then` gives for each of the shares into which these are cut so that `summed` fits in memory."""
+    ready: list[Share] = []
+    while shares:
+        wide = []
+        for share in shares:
+            count = _parts(job, share)
+            if count <= _MOST_READINGS and len(share.inputs) <= MOST_INPUTS:
+                ready += share.cut(count)
+            else:
+                wide.append((share, min(count, _MOST_CUTS), _lots(job, share.inputs)))
+        tasks = [partial(_scatter, job, replace(own, inputs=lot), count) for own, count, lots in wide for lot in lots]
+        pieces, shares = iter(cluster.run(f"{step} by range", tasks, progress)), []
+        for share, count, lots in wide:
+            by_cut = zip(*[next(pieces) for _ in lots], strict=True)
+            shares += [replace(cut, inputs=list(own)) for cut, own in zip(share.cut(count), by_cut, strict=True)]
     # The largest first, so that no worker is left with one at the end.
-    by_size = sorted(slots, key=lambda slot: -sum(own.size_bytes for own in dictionaries[slot]))
+    ready.sort(key=lambda share: -share.size_bytes)
+    tasks_left = [partial(then, job, share) for share in ready]
+    results = cluster.run_in_lots(step, tasks_left, [share.size_bytes for share in ready], progress)
+    by_slot: dict[int, list[T]] = {}
+    for share, result in sorted(zip(ready, results, strict=True), key=lambda pair: pair[0].low):
+        by_slot.setdefault(share.slot, []).append(result)
+    return by_slot
 
-    ranges = [
-        (slot, part, parts) for slot in by_size for parts in [_parts(job, dictionaries[slot])] for part in range(parts)
-    ]
-    tasks = [partial(_count, job, slot, dictionaries[slot], part, parts) for slot, part, parts in ranges]
-    counted: list[list[_Counted]] = [[] for _ in slots]
-    for (slot, _, _), result in zip(ranges, cluster.run("fit: count values", tasks, progress), strict=True):
-        counted[slot].append(result)
 
-    refs = [[part.file for part in own] for own in counted]
-    if (files := frozen) is None:
-        for slot in slots:
-            _check_size(job, slot, counted[slot])
-        files = cluster.run("fit: rank values", [partial(_rank, job, slot, refs[slot]) for slot in slots], progress)
-
-    lots = [(slot, first) for slot in by_size for first in range(0, len(runs), _LOT_RUNS)]
-    mappers = [
-        partial(_map, job, slot, files[slot], dictionaries[slot][first : first + _LOT_RUNS]) for slot, first in lots
-    ]
-    mapped = dict(zip(lots, cluster.run("fit: map ids", mappers, progress), strict=True))
-    sizes = np.array([run.dictionaries[:, 2] + 1 for run in runs], np.int64).reshape(len(runs), len(rules))
-    starts = np.concatenate(
-        [np.cumsum(lot, axis=0) - lot for lot in np.split(sizes, range(_LOT_RUNS, len(runs), _LOT_RUNS))]
+def summed(job: Job, share: Share, table: ValueTable | None = None) -> ValueTable:
+    """The share's values that a training row has, added to `table` if one is given."""
+    rule = job.slots[share.slot].rule
+    table = table or ValueTable(
+        rule.value_type, max((own.entries for own in share.inputs), default=0) // _MOST_READINGS
     )
-    paths = {(slot, first // _LOT_RUNS): path for (slot, first), (path, _) in mapped.items()}
-    refusing = frozenset(first + place for (_, first), (_, places) in mapped.items() for place in places)
-    return Vocabularies(files, refs, Maps(paths, starts, sizes, refusing))
+    for values, counts in (each for own in share.inputs for each in read_entries(job, rule, own)):
+        wanted = (counts > 0) & share.holds(values)
+        table.add(*((values, counts) if wanted.all() else (values.filter(to_arrow(wanted)), counts[wanted])))
+    return table
 
 
-def _parts(job: Job, dictionaries: list[_Dictionary]) -> int:
-    """Enough hash ranges for each to fit in memory, even if no two runs share a value."""
-    entries, size_bytes = sum(own.entries for own in dictionaries), sum(own.size_bytes for own in dictionaries)
-    free_bytes = max(job.task_bytes - max(own.size_bytes for own in dictionaries), job.task_bytes // 2)
-    return 1 + table_bytes(entries, size_bytes - 8 * entries) // min(free_bytes, 1 << 32)
+def _range_hashes(values: pa.Array) -> np.ndarray:
+    # A table's slots go by the hash's low bits, so the ranges go by its high ones.
+    return (hashes_of(values) >> np.uint64(32)).astype(np.int64)
 
 
-def _check_size(job: Job, slot: int, counted: list[_Counted]) -> None:
-    feature, rule = job.vocabularies[slot]
-    values, size_bytes = sum(part.candidates for part in counted), sum(part.candidate_bytes for part in counted)
-    kept = min(values, rule.max_size or values)
-    needed = table_bytes(kept, size_bytes * kept // max(values, 1))
-    if needed > job.task_bytes:
-        raise BudgetError(
-            f"Feature `{feature}`: `{rule.name}` would have {kept:,} values, which need {format_size(needed)} where a "
-            f"task has {format_size(job.task_bytes)}. {rule.remedy} Or raise --memory, or lower --workers."
-        )
+def _parts(job: Job, share: Share) -> int:
+    """Enough for each to fit in memory, even if no two inputs have a value in common."""
+    free_bytes = max(job.task_bytes - max((own.size_bytes for own in share.inputs), default=0), job.task_bytes // 2)
+    needed = 1 + sum(own.table_bytes for own in share.inputs) // min(free_bytes, 1 << 32)
+    return min(needed, share.high - share.low)
 
 
-def _read(job: Job, rule: VocabularyRule, dictionary: _Dictionary) -> Iterator[pa.RecordBatch]:
-    data = read_staged(job.staging, dictionary.path, dictionary.offset, dictionary.size_bytes)
-    entries = pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))
-    return (entries.slice(first, _SLICE_VALUES) for first in range(0, entries.num_rows, _SLICE_VALUES))
+def _lots(job: Job, inputs: Sequence[Entries]) -> list[list[Entries]]:
+    lots: list[list[Entries]] = [[]]
+    used_bytes = 0
+    for own in inputs:
+        if lots[-1] and (len(lots[-1]) == MOST_INPUTS or used_bytes + own.table_bytes > min(job.task_bytes, 1 << 32)):
+            lots.append([])
+            used_bytes = 0
+        lots[-1].append(own)
+        used_bytes += own.table_bytes
+    return lots
 
 
-def _count(job: Job, slot: int, dictionaries: list[_Dictionary], part: int, parts: int) -> _Counted:
-    rule = job.vocabularies[slot][1]
-    table = ValueTable(rule.value_type, max(own.entries for own in dictionaries) // parts)
-    for entries in (entries for dictionary in dictionaries for entries in _read(job, rule, dictionary)):
-        wanted = to_numpy(entries.column("count")) > 0
-        if parts > 1:
-            # The table's slots go by the hash's low bits, so the ranges go by its high ones.
-            wanted &= (hashes_of(entries.column("value")) >> np.uint64(32)) * np.uint64(parts) >> np.uint64(32) == part
-        own = entries if wanted.all() else entries.filter(to_arrow(wanted))
-        table.add(own.column("value"), to_numpy(own.column("count")))
-    counts = dictionary_of(table)
-    del table
-    candidates = _candidates(counts, rule)
-    file = put(job.pending, "fitted/counts", ".arrow", table_to_bytes(counts), durable=False)
-    return _Counted(file, candidates.num_rows, candidates.column("value").nbytes)
-
-
-def _candidates(counts: pa.RecordBatch, rule: VocabularyRule) -> pa.RecordBatch:
-    return counts.filter(to_arrow(to_numpy(counts.column("count")) >= rule.min_count))
-
-
-def _rank(job: Job, slot: int, files: list[FileRef]) -> VocabularyFile:
-    rule = job.vocabularies[slot][1]
-    by_count = [("count", "descending"), ("value", "ascending")]
-    kept: list[pa.RecordBatch] = []
-    for file in files:
-        kept += [_candidates(counts, rule) for counts in table_from_bytes(get(job.pending, file)).to_batches()]
-        if rule.max_size is not None and sum(part.num_rows for part in kept) > rule.max_size:
-            joined = pa.concat_batches(kept)
-            kept = [joined.take(pc.select_k_unstable(joined, rule.max_size, by_count))]
-    joined = pa.concat_batches(kept)
-    ranked = joined.take(pc.sort_indices(joined, by_count if rule.order == "count" else by_count[1:]))
-    try:
-        ranked.validate(full=True)
-    except pa.ArrowInvalid as error:
-        raise InputError(f"Column `{rule.name}` holds a value that is not valid {rule.value_type}: {error}.") from None
-    ref = put(job.pending, "fitted/vocabulary", ".arrow", table_to_bytes(ranked), durable=False)
-    return VocabularyFile(**dict(ref), name=rule.name, first_id=rule.first_id, values=ranked.num_rows)
-
-
-def _map(job: Job, slot: int, file: VocabularyFile, dictionaries: list[_Dictionary]) -> tuple[str, list[int]]:
-    """The file of maps, and which of the runs hold a refused value."""
-    rule = job.vocabularies[slot][1]
-    vocabulary = Vocabulary(rule, file.read(job.kept))
-    path, refusing = f"maps/{uuid.uuid4().hex}", []
-    with job.staging.draft("maps") as draft:
-        for place, dictionary in enumerate(dictionaries):
-            ids = [vocabulary.ids(entries.column("value")) for entries in _read(job, rule, dictionary)]
-            draft.write(np.concatenate([[rule.missing_id], *ids]).astype(np.int32).tobytes())
-            if any((part == REFUSED).any() for part in ids):
-                refusing.append(place)
+def _scatter(job: Job, share: Share, count: int) -> list[Entries]:
+    entries, path, pieces = dictionary_of(summed(job, share)), f"counts/{uuid.uuid4().hex}", []
+    places = np.searchsorted([cut.high for cut in share.cut(count)], _range_hashes(entries.column("value")), "right")
+    order = np.argsort(places.astype(np.uint8), kind="stable")
+    with job.staging.draft("counts") as draft:
+        for picks in np.split(order, np.cumsum(np.bincount(places, minlength=count))[:-1]):
+            pieces.append(Entries(path, *append(draft, entries.take(to_arrow(picks))), len(picks)))
         draft.publish(path, durable=False)
-    return path, refusing
+    return pieces

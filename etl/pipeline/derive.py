@@ -47,6 +47,9 @@ class SetUp:
     books: Books
     """Of the files' records."""
 
+    def spent(self) -> "SetUp":
+        return replace(self, books=total_books([]))
+
     def books_with(self, rows: Books) -> Books:
         """The records in the accounts stay those of the files. Derived rows that were left out become counters."""
         own = rows.accounts
@@ -95,7 +98,7 @@ def source_vocabulary(job: Job, encoder: Encoder, summary: Summary) -> Vocabular
     values = pa.concat_tables(parts).column("value").combine_chunks()
     counts = to_arrow(encoder.count_ids(summary, len(values)))
     data = table_to_bytes(pa.RecordBatch.from_arrays([values, counts], ["value", "count"]))
-    ref = put(job.pending, "fitted/vocabulary", ".arrow", data)
+    ref = put(job.pending, "fitted/vocabulary", ".arrow", data, durable=False)
     return VocabularyFile(**dict(ref), name=encoder.id_column, first_id=0, values=len(values))
 
 

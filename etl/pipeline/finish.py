@@ -9,37 +9,35 @@ from itertools import groupby
 
 import pyarrow as pa
 
+from etl.pipeline import memos
 from etl.pipeline.accounts import Books
 from etl.pipeline.cluster import Cluster, report
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import split_and_bucket
+from etl.pipeline.layout import Layout
+from etl.pipeline.maps import with_maps
 from etl.pipeline.merge import Merge
-from etl.pipeline.pack import pack, packed_columns
+from etl.pipeline.pack import pack
 from etl.pipeline.restage import narrow, regroup
-from etl.pipeline.runs import Run, total
+from etl.pipeline.runs import Run, discard, total
 from etl.pipeline.sizes import fixed_bytes
 from etl.progress import Progress
 from etl.storage.arrays import holds_nulls
 from etl.storage.codecs import is_ragged
-from etl.storage.columns import Column, allowing_nulls
-from etl.storage.manifest import Packing, Shard
+from etl.storage.manifest import Shard
 from etl.storage.shard import write_shard
 
 # A task reads the id maps and a piece of every run before its first row, so tasks are few and long.
-_TASKS_A_WORKER = 1
 _MOST_TASK_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
-class Finished:
-    schema: pa.Schema
-    columns: tuple[Column, ...]
-    shards: list[Shard]
-    books: Books
-    """The rows that were rejected only after the fit."""
-    packing: Packing | None = None
+class _Done:
+    shard: Shard
+    with_nulls: set[str]
+    """The columns in which it holds nulls."""
 
 
 @dataclass(frozen=True)
@@ -54,37 +52,23 @@ class _Cut:
     size_bytes: int
 
 
-def finish(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress) -> Finished:
-    [(schema, columns)] = cluster.run("finish: columns", [partial(_stored_columns, job, fit, runs[0])], Progress())
-    runs, books = regroup(job, fit, runs, cluster, progress)
+def finish(
+    job: Job, fit: Fit, layout: Layout, runs: list[Run], name: str, cluster: Cluster, progress: Progress
+) -> tuple[list[Shard], Books, set[str]]:
+    """The shards, the rows that were rejected only after the fit, and the columns with nulls.
+
+    `name` stands for all that the shards depend on.
+    """
+    runs, books = regroup(job, fit, with_maps(job, fit.vocabularies, runs, cluster, progress), cluster, progress)
     runs = narrow(job, fit, runs, cluster, progress)
-    packing = None
-    if job.spec.pack:
-        packing = Packing(column=job.spec.pack.feature, length=job.spec.pack.length, columns=columns)
-        runs = narrow(job, fit, pack(job, fit, runs, columns, cluster, progress), cluster, progress)
-        schema, columns = packed_columns(job, schema, columns)
-    lots = _lots(list(_cuts(job, runs, schema)), cluster.budget.workers)
-    tasks = [partial(_write_shards, job, fit, runs, schema, lot) for lot in lots]
+    if layout.packing and runs:
+        runs = narrow(job, fit, pack(job, fit, runs, layout.packing.columns, cluster, progress), cluster, progress)
+    lots = _lots(list(_cuts(job, runs, layout.schema)), cluster.budget.workers)
+    tasks = [partial(_write_shards, job, fit, runs, layout.schema, name, lot) for lot in lots]
     results = cluster.run("finish", tasks, progress, [sum(cut.rows for cut in lot) for lot in lots], "rows")
-    with_nulls = {name for _, names in results for name in names}
-    columns = tuple(allowing_nulls(column) if column.name in with_nulls else column for column in columns)
-    return Finished(schema, columns, [shard for shards, _ in results for shard in shards], books, packing)
-
-
-def _stored_columns(job: Job, fit: Fit, run: Run) -> tuple[pa.Schema, tuple[Column, ...]]:
-    fields, columns = [], []
-    for encoder in job.encoders:
-        fitted = fit.features[encoder.name].fitted
-        for name, values in encoder.finish(pa.nulls(0, run.schema.field(encoder.name).type), fitted).items():
-            fields.append(pa.field(name, values.type))
-            columns.append(encoder.describe(fields[-1], fitted))
-    return pa.schema(fields), tuple(_giving_way(column, job) for column in columns)
-
-
-def _giving_way(column: Column, job: Job) -> Column:
-    """A feature keeps its name, as a classifier's `labels` must, and an entry of that name is not derived."""
-    keys = column.keys and {kind: key for kind, key in column.keys.items() if key not in job.features}
-    return column.model_copy(update={"keys": keys})
+    discard(job, runs)
+    done = [own for result in results for own in result]
+    return [own.shard for own in done], books, set[str]().union(*(own.with_nulls for own in done))
 
 
 def _cuts(job: Job, runs: list[Run], schema: pa.Schema) -> Iterator[_Cut]:
@@ -103,7 +87,7 @@ def _cuts(job: Job, runs: list[Run], schema: pa.Schema) -> Iterator[_Cut]:
 def _lots(cuts: list[_Cut], workers: int) -> list[list[_Cut]]:
     """Consecutive shards for each task, about equal in bytes."""
     size_bytes = sum(cut.size_bytes for cut in cuts)
-    count = workers * max(_TASKS_A_WORKER, -(-size_bytes // (workers * _MOST_TASK_BYTES)))
+    count = workers * max(1, -(-size_bytes // (workers * _MOST_TASK_BYTES)))
     places, before = [], 0
     for cut in cuts:
         places.append((before + cut.size_bytes // 2) * count // max(size_bytes, 1))
@@ -111,36 +95,58 @@ def _lots(cuts: list[_Cut], workers: int) -> list[list[_Cut]]:
     return [[cut for _, cut in lot] for _, lot in groupby(zip(places, cuts, strict=True), lambda pair: pair[0])]
 
 
-def _write_shards(
-    job: Job, fit: Fit, runs: list[Run], schema: pa.Schema, cuts: list[_Cut]
-) -> tuple[list[Shard], set[str]]:
-    """The shards, and the columns in which they hold nulls."""
-    merge = Merge(job, runs, cuts[0].start, Finisher(job, fit, runs))
-    lists = [field.name for field in schema if is_ragged(field.type)]
+def _write_shards(job: Job, fit: Fit, runs: list[Run], schema: pa.Schema, name: str, cuts: list[_Cut]) -> list[_Done]:
+    names = {cut: f"shard-{name}-{cut.group}-{cut.number}" for cut in cuts}
+    done = {cut: memos.recall(job, names[cut], _Done) if job.resumed else None for cut in cuts}
+    report(sum(cut.rows for cut in cuts if done[cut]))
+    finisher = None if all(done.values()) else Finisher(job, fit, runs)
+    # While one shard is being uploaded, the next is gathered.
+    written: dict[_Cut, Future[_Done]] = {}
+    with ThreadPoolExecutor(2) as pool:
+        for stretch in (list(own) for known, own in groupby(cuts, lambda cut: bool(done[cut])) if not known):
+            assert finisher is not None
+            merge = Merge(job, runs, stretch[0].start, sum(cut.rows for cut in stretch), finisher)
+            for cut in stretch:
+                drained = threading.Event()
+                written[cut] = pool.submit(_write_shard, job, merge, schema, cut, names[cut], drained)
+                drained.wait()
+                for earlier in list(written.values())[-3:]:
+                    if earlier.done():
+                        earlier.result()
+                report(cut.rows)
+    return [done[cut] or written[cut].result() for cut in cuts]
+
+
+def _write_shard(job: Job, merge: Merge, schema: pa.Schema, cut: _Cut, name: str, drained: threading.Event) -> _Done:
+    """`drained` is set once the merge is free for the next shard."""
     with_nulls: set[str] = set()
 
-    def blocks(cut: _Cut, drained: threading.Event) -> Iterator[pa.RecordBatch]:
+    def blocks() -> Iterator[pa.RecordBatch]:
         for first in range(0, cut.rows, cut.block_rows):
             block = merge.take(min(cut.block_rows, cut.rows - first)).select(schema.names)
-            with_nulls.update(name for name in schema.names if holds_nulls(block.column(name)))
+            with_nulls.update(column for column in schema.names if holds_nulls(block.column(column)))
             yield block
         drained.set()
 
-    # While one shard is being synced or uploaded, the next is gathered.
-    written: list[Future[Shard]] = []
-    with ThreadPoolExecutor(2) as pool:
-        for cut in cuts:
-            drained = threading.Event()
-            split, bucket = split_and_bucket(cut.group)
-            place = {"split": job.splits[split], "bucket": bucket, "number": cut.number}
-            sizes = {"durable": False, "rows": cut.rows, "block_rows": cut.block_rows}
-            written.append(
-                pool.submit(write_shard, job.store, blocks(cut, drained), schema=schema, ragged=lists, **place, **sizes)  # type: ignore[arg-type]
-            )
-            written[-1].add_done_callback(lambda _, drained=drained: drained.set())  # type: ignore[misc]
-            drained.wait()
-            for shard in written[-3:]:
-                if shard.done():
-                    shard.result()
-            report(cut.rows)
-    return [shard.result() for shard in written], with_nulls
+    split, bucket = split_and_bucket(cut.group)
+    try:
+        shard = write_shard(
+            job.shelf,
+            blocks(),
+            schema=schema,
+            split=job.splits[split],
+            bucket=bucket,
+            number=cut.number,
+            rows=cut.rows,
+            block_rows=cut.block_rows,
+            ragged=[field.name for field in schema if is_ragged(field.type)],
+            durable=False,
+        )
+    except BaseException:
+        if not drained.is_set():
+            # The merge is now somewhere within this shard, and no later one may take its rows.
+            merge.close()
+        raise
+    finally:
+        drained.set()
+    return memos.note(job, name, _Done, _Done(shard, with_nulls))

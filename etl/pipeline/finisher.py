@@ -7,6 +7,7 @@ import pyarrow as pa
 from etl.features.chunk import finish_rows
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
+from etl.pipeline.maps import load_maps
 from etl.pipeline.runs import BYTES, ORDER, Run
 from etl.vocabulary.ids import translated
 
@@ -17,19 +18,16 @@ class Finisher:
     def __init__(self, job: Job, fit: Fit, runs: Sequence[Run]) -> None:
         self._encoders = job.encoders
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
-        self._maps, self._starts = fit.maps.load(job, runs)
+        self._slots = job.slots_of
+        self._maps, self._starts = load_maps(job, runs)
 
     def __call__(self, run: Run, piece: pa.RecordBatch) -> pa.RecordBatch:
-        return piece if run.number is None else self.finished(self.with_final_ids(run, piece))
+        return piece if run.maps is None else self.finished(self.with_final_ids(run, piece))
 
     def with_final_ids(self, run: Run, piece: pa.RecordBatch) -> dict[str, pa.Array]:
-        assert run.number is not None
         arrays = dict(zip(piece.schema.names, piece.columns, strict=True))
-        starts = self._starts[run.number]
-        for encoder in self._encoders:
-            if count := len(encoder.vocabularies):
-                arrays[encoder.name] = translated(arrays[encoder.name], starts[:count], self._maps)
-                starts = starts[count:]
+        for name, slots in self._slots.items():
+            arrays[name] = translated(arrays[name], self._starts[run.files[0].path][slots], self._maps)
         return arrays
 
     def finished(self, arrays: dict[str, pa.Array]) -> pa.RecordBatch:

@@ -1,79 +1,92 @@
-"""The fit stage: from summaries of the training rows to scalers, vocabularies and bucket edges."""
+"""The fit stage: from the tallies of the new segments, and what is inherited, to scalers, vocabularies and buckets."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from etl.features.base import Encoder
 from etl.features.state import FeatureState, VocabularyFile
 from etl.pipeline import summaries
 from etl.pipeline.buckets import best_edges
 from etl.pipeline.cluster import Cluster
-from etl.pipeline.counts import Maps, fit_vocabularies
 from etl.pipeline.derive import source_vocabulary
 from etl.pipeline.job import Job
-from etl.pipeline.prepare import Prepared
+from etl.pipeline.tally import Tally
+from etl.pipeline.vocabularies import fit_vocabularies
 from etl.progress import Progress
-from etl.storage.manifest import Buckets
-from etl.storage.records import FileRef, put
+from etl.storage.manifest import Buckets, Segment
+from etl.storage.records import FileRef
 
 
 @dataclass(frozen=True)
 class Fit:
     features: dict[str, FeatureState]
     buckets: Buckets | None
-    maps: Maps
-    summaries: dict[str, tuple[FileRef, ...]]
-    """What the segment keeps of its training rows."""
+    vocabularies: list[VocabularyFile]
+    """By slot."""
 
 
-def fit(job: Job, prepared: Prepared, first: Fit | None, cluster: Cluster, progress: Progress) -> Fit:
-    """A later segment of a streaming build keeps the state of the `first`, and only adds its own summaries."""
-    refs = summaries.narrow(job, prepared.summaries, cluster, progress)
-    if first is None:
-        [(states, buckets, merged, given)] = cluster.run("fit: statistics", [partial(_statistics, job, refs)], progress)
-        frozen = None
-    else:
-        [merged] = cluster.run("fit: statistics", [partial(_keep_summaries, job, refs)], progress)
-        own = (first.features[encoder.name] for encoder in job.encoders if encoder.vocabularies)
-        frozen = [file for feature in own for file in feature.vocabularies]
-    vocabularies = fit_vocabularies(job, prepared.runs, frozen, cluster, progress)
-    kept: dict[str, tuple[FileRef, ...]] = {"statistics": (merged,)}
-    for (name, rule), counts in zip(job.vocabularies, vocabularies.counts, strict=True):
-        kept[f"counts/{name}/{rule.name}"] = tuple(counts)
-    if first is not None:
-        return replace(first, maps=vocabularies.maps, summaries=kept)
-    files = {name: [given[name]] if name in given else [] for name in job.features}
-    for (name, _), file in zip(job.vocabularies, vocabularies.files, strict=True):
-        files[name].append(file)
+@dataclass(frozen=True)
+class Heritage:
+    features: dict[str, FeatureState] = field(default_factory=dict)
+    """Those that keep their fitted state."""
+    grows: bool = False
+    """Whether their vocabularies take further values."""
+    buckets: Buckets | None = None
+    refitted: dict[str, str] = field(default_factory=dict)
+    """For each of the others that had a state, why it is fitted afresh."""
+
+
+def learns(encoder: Encoder) -> bool:
+    return encoder.summarizes or bool(encoder.vocabularies)
+
+
+def fit(
+    job: Job,
+    tallies: Sequence[Tally],
+    heritage: Heritage,
+    standing: Sequence[Segment],
+    version: int,
+    cluster: Cluster,
+    progress: Progress,
+) -> Fit:
+    kept, buckets = heritage.features, heritage.buckets
+    fresh = [name for name in job.features if name not in kept]
+    states = {name: feature.state for name, feature in kept.items()}
+    files = {name: feature.vocabularies for name, feature in kept.items()}
+    if fresh or (job.spec.bucket and not buckets):
+        refs = summaries.narrow(job, [own.statistics for own in tallies if own.statistics], cluster, progress)
+        [(fitted, edges, given)] = cluster.run("fit: statistics", [partial(_statistics, job, refs, fresh)], progress)
+        states, buckets = states | fitted, buckets or edges
+        files |= {name: (own.model_copy(update={"sizes": {version: own.cardinality}}),) for name, own in given.items()}
+    earlier = {
+        slot: file
+        for name, slots in job.slots_of.items()
+        if name in kept
+        for slot, file in zip(slots, kept[name].vocabularies, strict=True)
+    }
+    by_slot = fit_vocabularies(job, tallies, standing, earlier, version, cluster, progress, grows=heritage.grows)
+    for encoder in job.encoders:
+        if encoder.vocabularies:
+            pairs = zip(job.slots_of[encoder.name], encoder.vocabularies, strict=True)
+            files[encoder.name] = tuple(by_slot[slot].model_copy(update={"name": rule.name}) for slot, rule in pairs)
     features = {
-        name: feature.model_copy(update={"state": states[name], "vocabularies": tuple(files[name])})
+        name: feature.model_copy(update={"state": states[name], "vocabularies": files.get(name, ())})
         for name, feature in job.features.items()
     }
-    return Fit(features, buckets, vocabularies.maps, kept)
-
-
-def _keep_summaries(job: Job, refs: list[FileRef]) -> FileRef:
-    return _kept(job, summaries.merged(job, refs))
-
-
-def _kept(job: Job, merged: summaries.Summaries) -> FileRef:
-    return put(job.pending, "fitted/summaries", ".arrow", summaries.to_bytes(merged))
+    return Fit(features, buckets, by_slot)
 
 
 def _statistics(
-    job: Job, refs: list[FileRef]
-) -> tuple[dict[str, dict[str, Any]], Buckets | None, FileRef, dict[str, VocabularyFile]]:
-    merged = summaries.merged(job, refs)
-    states = {encoder.name: encoder.fit(merged.get(encoder.name, {})) for encoder in job.encoders}
+    job: Job, refs: list[FileRef], names: list[str]
+) -> tuple[dict[str, dict[str, Any]], Buckets | None, dict[str, VocabularyFile]]:
+    merged, encoders = summaries.merged(job, refs), [encoder for encoder in job.encoders if encoder.name in names]
+    states = {encoder.name: encoder.fit(merged.get(encoder.name, {})) for encoder in encoders}
     buckets = None
     if wanted := job.spec.bucket:
         lengths = merged[summaries.LENGTHS]
-        buckets = Buckets(
-            column=wanted.feature, edges=tuple(best_edges(lengths["length"], lengths["count"], wanted.count))
-        )
-    given = {
-        encoder.name: source_vocabulary(job, encoder, merged[encoder.name])
-        for encoder in job.encoders
-        if encoder.id_column
-    }
-    return states, buckets, _kept(job, merged), given
+        edges = best_edges(lengths["length"], lengths["count"], wanted.count)
+        buckets = Buckets(column=wanted.feature, edges=tuple(edges))
+    given = {own.name: source_vocabulary(job, own, merged[own.name]) for own in encoders if own.id_column}
+    return states, buckets, given

@@ -1,4 +1,4 @@
-"""A row's key, split and place in the output. Stored datasets rest on these functions, so they must never change.
+"""A row's key and place in the output. Stored datasets rest on these functions, so they must never change.
 
 Rows are written in the order of one 64-bit word: their group (split and bucket) in the top 16 bits, then the top 48
 bits of their key. Equal words keep the order of the source.
@@ -7,14 +7,10 @@ bits of their key. Equal words keep the order of the source.
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from etl.sources.listing import SourceFile
 from etl.sources.units import split_origins
-from etl.spec.model import TRAIN, Spec
-from etl.vocabulary.table import hashes_of
-from etl.vocabulary.values import canonical_text
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BUCKET_BITS, _KEY_BITS = 10, 48
@@ -52,28 +48,23 @@ def split_and_bucket(group: int) -> tuple[int, int]:
     return divmod(group, 1 << _BUCKET_BITS)
 
 
-class Keyer:
-    """Keys and splits for the records of some files, given by their numbers, which are consecutive."""
+def draws(basis: np.ndarray, purpose: np.uint64) -> np.ndarray:
+    """A number from 0 and below 1 for each key or hash, unrelated to those for another purpose."""
+    return (mix(basis ^ purpose) >> np.uint64(11)) * 2.0**-53
 
-    def __init__(self, spec: Spec, splits: Sequence[str], files: Mapping[int, SourceFile]) -> None:
+
+class Keyer:
+    """Keys for the records of some files, given by their numbers."""
+
+    def __init__(self, seed: int, splits: Sequence[str], files: Mapping[int, SourceFile]) -> None:
         self._first = min(files)
         self._salts = np.zeros(max(files) - self._first + 1, np.uint64)
         self._splits = np.zeros(len(self._salts), np.int64)
         for number, file in files.items():
-            self._salts[number - self._first] = salt(file.name, spec.seed)
+            self._salts[number - self._first] = salt(file.name, seed)
             self._splits[number - self._first] = splits.index(file.split)
-        self._split_salt = salt("split", spec.seed)
-        self._by = spec.split.by if spec.split else None
-        self.train = splits.index(TRAIN) if TRAIN in splits else -1
-        # The splits with fractions come first among all, in the spec's order.
-        self._bounds = np.cumsum(list(spec.split.fractions.values()))[:-1] if spec.split else None
 
-    def keys_and_splits(self, rows: pa.RecordBatch, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def keys_and_splits(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With the split of each record's file."""
         numbers, positions = split_origins(origins)
-        keys = derived_keys(self._salts[numbers - self._first], positions)
-        splits = self._splits[numbers - self._first]
-        if self._bounds is None:
-            return keys, splits
-        basis = keys if self._by is None else hashes_of(canonical_text(rows.column(self._by)))
-        draws = (mix(basis ^ self._split_salt) >> np.uint64(11)) * 2.0**-53
-        return keys, np.where(splits == self.train, np.searchsorted(self._bounds, draws, side="right"), splits)
+        return derived_keys(self._salts[numbers - self._first], positions), self._splits[numbers - self._first]

@@ -16,7 +16,6 @@ from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Spec
 from etl.storage.filesystems import protocol_of
 from etl.storage.links import Links
-from etl.storage.manifest import Manifest
 from etl.storage.records import FileRef, get, put
 from etl.storage.store import Store
 
@@ -47,20 +46,20 @@ class Linker:
         uris = [uri.encode(errors="surrogateescape") for uri in self._stamps]
         sink = pa.BufferOutputStream()
         pq.write_table(pa.table({"uri": uris, "stamp": list(self._stamps.values())}), sink, compression="zstd")
-        return (put(self._job.pending, "inputs/linked", ".parquet", sink.getvalue()),)
+        return (put(self._job.pending, "inputs/linked", ".parquet", sink.getvalue(), durable=False),)
 
 
-def links_unchanged(spec: Spec, manifest: Manifest, cluster: Cluster, progress: Progress) -> bool:
-    """Whether every file that the version's rows named is as it was, or still absent."""
-    refs = [ref for segment in manifest.segments for ref in segment.linked]
+def links_unchanged(spec: Spec, store: Store, cluster: Cluster, progress: Progress, refs: Sequence[FileRef]) -> bool:
     if len(refs) <= _LISTS_A_TASK:
-        return _unchanged(spec, refs)
+        return lists_unchanged(spec, store, refs)
     lots = [refs[start : start + _LISTS_A_TASK] for start in range(0, len(refs), _LISTS_A_TASK)]
-    return all(cluster.run("plan: linked files", [partial(_unchanged, spec, lot) for lot in lots], progress))
+    return all(
+        cluster.run("plan: linked files", [partial(lists_unchanged, spec, store, lot) for lot in lots], progress)
+    )
 
 
-def _unchanged(spec: Spec, refs: list[FileRef]) -> bool:
-    store = Store(spec.output, spec.storage_options)
+def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
+    """Whether every file in these lists is as it was, or still absent."""
     for ref in refs:
         listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
         uris = (uri.decode(errors="surrogateescape") for uri in listed["uri"])

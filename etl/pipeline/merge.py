@@ -1,6 +1,7 @@
 """Reading several runs as one sorted sequence, from any row on, in memory that does not depend on their length."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,9 @@ from etl.storage.arrays import to_numpy
 # Makes a piece of a run into finished rows, as many as it had.
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
 
-_WINDOW_PIECES = 8
+_WINDOW_PIECES, _MOST_PIECES = 8, 1024
+_REQUESTS = 8
+_SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 
 
 def read_piece(job: Job, run: Run, path: str, piece: np.void) -> pa.RecordBatch:
@@ -21,23 +24,31 @@ def read_piece(job: Job, run: Run, path: str, piece: np.void) -> pa.RecordBatch:
     return pa.ipc.read_record_batch(data, run.schema)
 
 
+def overlapping(spans: np.ndarray, start: int, count: int) -> tuple[np.ndarray, int]:
+    """Of sorted stretches with `rows`, a `first` and a `last` word: those that may hold these rows of them all, by
+    their first words, and how many of their rows come before."""
+    by_first, by_last = (np.argsort(spans[end], kind="stable") for end in ("first", "last"))
+    # Even if every stretch that starts below this word lay wholly below it, the row `start` would not.
+    floor = spans["first"][by_first[np.searchsorted(np.cumsum(spans["rows"][by_first]), start, side="right")]]
+    # The stretches that end by this word have enough rows between them.
+    ceiling = spans["last"][by_last[np.searchsorted(np.cumsum(spans["rows"][by_last]), start + count)]]
+    passed = spans["last"] < floor
+    return by_first[(~passed & (spans["first"] <= ceiling))[by_first]], start - int(spans["rows"][passed].sum())
+
+
 class Merge:
-    """The rows of the runs in order, from row `start` on. Of rows with equal words, an earlier run's come first."""
+    """`count` rows of the runs in order, from row `start` on. Of rows with equal words, an earlier run's come first."""
 
-    def __init__(self, job: Job, runs: Sequence[Run], start: int, finish: Finish) -> None:
+    def __init__(self, job: Job, runs: Sequence[Run], start: int, count: int, finish: Finish) -> None:
         self._job, self._runs, self._finish = job, runs, finish
-        files = [(number, file) for number, run in enumerate(runs) for file in run.files]
-        indexes = [file.pieces(job.staging) for _, file in files]
+        every = [(number, file) for number, run in enumerate(runs) for file in run.files]
+        chosen, self._skip = overlapping(np.array([(f.rows, f.first, f.last) for _, f in every], _SPAN), start, count)
+        self._files = [every[place] for place in np.sort(chosen)]
+        with ThreadPoolExecutor(1 if job.staging.is_local else _REQUESTS) as pool:
+            indexes = list(pool.map(lambda own: own[1].pieces(job.staging), self._files))
         pieces = np.concatenate(indexes)
-        owners = np.repeat(np.arange(len(files)), list(map(len, indexes)))
-        order = np.argsort(pieces["first"], kind="stable")
-        pieces, owners = pieces[order], owners[order]
-
-        # Even if every piece that starts below this word lay wholly below it, the row `start` would not.
-        floor = pieces["first"][np.searchsorted(np.cumsum(pieces["rows"]), start, side="right")]
-        needed = pieces["last"] >= floor
-        self._skip = start - int(pieces["rows"][~needed].sum())
-        self._pieces, self._owners, self._files = pieces[needed], owners[needed], files
+        chosen, self._skip = overlapping(pieces, self._skip, count)
+        self._pieces, self._owners = pieces[chosen], np.repeat(np.arange(len(indexes)), list(map(len, indexes)))[chosen]
         self._loaded = 0
         # By run: rows that were read, but that an unread piece may yet precede.
         self._waiting: list[list[tuple[pa.RecordBatch, np.ndarray]]] = [[] for _ in runs]
@@ -63,17 +74,21 @@ class Merge:
                 yield self.take(size)
             count -= len(ready)
 
+    def close(self) -> None:
+        """No more rows can be taken."""
+        self._loaded, self._order = len(self._pieces), self._order[:0]
+
     def _advance(self) -> None:
         if self._loaded == len(self._pieces):
             raise RuntimeError("the runs hold fewer rows than were counted")
         wanted_bytes = piece_bytes(self._job) * max(_WINDOW_PIECES, len(self._runs) // 4)
-        while self._loaded < len(self._pieces) and wanted_bytes > 0:
-            number, file = self._files[self._owners[self._loaded]]
-            piece, run = self._pieces[self._loaded], self._runs[number]
-            rows = self._finish(run, read_piece(self._job, run, file.path, piece))
-            self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))
-            wanted_bytes -= int(piece["size_bytes"])
-            self._loaded += 1
+        sizes = self._pieces["size_bytes"][self._loaded : self._loaded + _MOST_PIECES]
+        due = range(self._loaded, self._loaded + min(len(sizes), 1 + int(np.cumsum(sizes).searchsorted(wanted_bytes))))
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            for number, piece in (map if self._job.staging.is_local else pool.map)(self._fetched, due):
+                rows = self._finish(self._runs[number], piece)
+                self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))
+        self._loaded = due.stop
 
         parts = [take_rows(self._window, self._order)] if self._window is not None and len(self._order) else []
         self._window = None
@@ -82,6 +97,10 @@ class Merge:
             self._window = pa.concat_batches(parts)
             order = stable_order(to_numpy(self._window.column(ORDER)))
             self._order, self._skip = order[self._skip :], max(0, self._skip - len(order))
+
+    def _fetched(self, place: int) -> tuple[int, pa.RecordBatch]:
+        number, file = self._files[self._owners[place]]
+        return number, read_piece(self._job, self._runs[number], file.path, self._pieces[place])
 
     def _settled(self, bound: np.uint64 | None) -> Iterator[pa.RecordBatch]:
         """The waiting rows below the bound, run by run."""

@@ -1,47 +1,29 @@
-"""Judging versions: whether the newest is up to date, and what to tell of the one that was built."""
+"""What to tell of a version that was built, or found up to date."""
 
 from collections.abc import Sequence
 
-from etl.errors import DatasetError, InputError
-from etl.features.state import FittedState
 from etl.pipeline.accounts import Books
-from etl.pipeline.cluster import Cluster
-from etl.pipeline.linked import links_unchanged
+from etl.pipeline.fit import Fit
 from etl.pipeline.plan import Plan
 from etl.pipeline.result import BuildResult
-from etl.progress import Progress
-from etl.storage.census import all_shards, named_files, split_sizes
-from etl.storage.manifest import Manifest
-from etl.storage.records import get_record
+from etl.storage.census import SplitSize
+from etl.storage.manifest import Manifest, shards_of
 from etl.storage.store import Store
 
 
-def is_up_to_date(plan: Plan, limit: int | None, stream: bool, cluster: Cluster, progress: Progress) -> bool:
-    parent, store = plan.parent, Store(plan.spec.output, plan.spec.storage_options)
-    if parent is None:
-        return False
-    if limit is not None and parent.limit is None:
-        raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
-    # An ordinary build is shuffled and fitted as a whole, so it can stand for a streamed one, but not the reverse.
-    suits = parent.complete and parent.limit == limit and (stream or parent.first_version is None)
-    return (
-        suits
-        and parent.fingerprint == plan.fingerprint
-        and _is_whole(store, parent)
-        and links_unchanged(plan.spec, parent, cluster, progress)
-    )
-
-
 def build_result(
-    store: Store, manifest: Manifest, books: Books | None, notes: Sequence[str], stage_seconds: dict[str, float]
+    store: Store, manifest: Manifest, books: Books | None, kept: int, notes: Sequence[str], seconds: dict[str, float]
 ) -> BuildResult:
-    """Without books, nothing was built."""
-    shards = all_shards(store, manifest)
-    splits = split_sizes(manifest.splits, shards)
-    own = [f"The split `{name}` has no rows." for name, size in splits.items() if not size.rows]
+    """Without books, nothing was built. `kept` is the number of segments that stood."""
+    sizes, items = {split: [0, 0, 0] for split in manifest.splits}, 0
+    for shard in (shard for segment in manifest.segments for shard in shards_of(store, segment)):
+        sizes[shard.split] = [
+            sum(pair) for pair in zip(sizes[shard.split], (shard.rows, 1, shard.size_bytes), strict=True)
+        ]
+        items += shard.lengths[manifest.packing.column].total if manifest.packing else 0
+    own = [f"The split `{name}` has no rows." for name, (rows, _, _) in sizes.items() if not rows]
     if packing := manifest.packing:
-        items, rows = sum(shard.lengths[packing.column].total for shard in shards), sum(shard.rows for shard in shards)
-        own.append(f"Packs of {packing.length:,} are {items / rows / packing.length:.2%} full.")
+        own.append(f"Packs of {packing.length:,} are {items / manifest.accounts.stored / packing.length:.2%} full.")
     if manifest.limit is not None:
         own.append(f"This is a sample: --limit {manifest.limit}.")
     return BuildResult(
@@ -49,18 +31,35 @@ def build_result(
         version=manifest.version,
         built=books is not None,
         accounts=manifest.accounts,
-        splits=splits,
+        records_read=books.accounts.read if books else 0,
+        segments=len(manifest.segments),
+        segments_kept=kept if books else len(manifest.segments),
+        splits={
+            name: SplitSize(rows=rows, shards=count, size_bytes=size) for name, (rows, count, size) in sizes.items()
+        },
         examples=books.examples if books else {},
         notes=(*own, *notes),
-        stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
+        stage_seconds={stage: round(own, 3) for stage, own in seconds.items()},
     )
 
 
-def _is_whole(store: Store, manifest: Manifest) -> bool:
-    """Whether every file of the version is still there. If not, building again restores them."""
-    try:
-        state = get_record(store, manifest.fit, FittedState).files() if manifest.fit else []
-        needed = [*named_files(manifest), *all_shards(store, manifest), *state]
-    except DatasetError:
-        return False
-    return {ref.path for ref in needed} <= set(store.files())
+def fit_notes(plan: Plan, fit: Fit) -> list[str]:
+    assert plan.binding is not None
+    notes = [note for encoder in plan.binding.encoders for note in encoder.notes(fit.features[encoder.name].fitted)]
+    if plan.past is None:
+        return notes
+    version = plan.past.manifest.version
+    for reason in dict.fromkeys(plan.heritage.refitted.values()):
+        names = ", ".join(f"`{name}`" for name, own in plan.heritage.refitted.items() if own == reason)
+        notes.append(f"Fitted afresh, since {reason}: {names}. A model of version {version} needs `version={version}`.")
+    grown = {
+        file.path: file.values - before.values
+        for name, feature in plan.heritage.features.items()
+        for before, file in zip(feature.vocabularies, fit.features[name].vocabularies, strict=True)
+    }
+    if count := sum(grown.values()):
+        notes.append(
+            f"Values with a new id: {count:,}. A model of version {version} reads this one with "
+            f"`vocabulary_version={version}`."
+        )
+    return notes

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from etl.errors import InputError
-from etl.pipeline.job import STAGING
 from etl.storage.filesystems import protocol_of
+from etl.storage.heartbeat import STAGING
 from etl.storage.manifest import Manifest, list_versions, read_manifest
 from etl.storage.store import Store
 
@@ -18,8 +18,8 @@ _OURS = re.compile(
 )
 
 
-def newest_manifest(store: Store) -> Manifest | None:
-    """The output's latest version, or None if the folder is free. Refuses a folder that holds something else."""
+def newest_manifests(store: Store) -> tuple[Manifest | None, Manifest | None]:
+    """The output's latest version, and its latest complete one. Refuses a folder that holds something else."""
     if protocol_of(store.root) == "memory":
         raise InputError(f"{store}: workers are processes of their own, and cannot share this. Give a folder.")
     if store.is_local:
@@ -27,24 +27,21 @@ def newest_manifest(store: Store) -> Manifest | None:
         if not blocker.is_dir():
             raise InputError(f"{blocker}: this is a file, so the output cannot be a folder there.")
     if versions := list_versions(store):
-        return read_manifest(store, versions[-1])
+        manifests = (read_manifest(store, version) for version in reversed(versions))
+        newest = next(manifests)
+        return newest, newest if newest.complete else next((own for own in manifests if own.complete), None)
     if foreign := next((path for path in store.files() if not _OURS.fullmatch(path)), None):
         raise InputError(
             f"{store}: the output folder holds something other than a dataset ({foreign or 'it is a file'}). "
             "Choose a new or empty folder."
         )
-    return None
+    return None, None
 
 
 def absent_folders(store: Store) -> list[Path]:
     """The folders that writing to the store would create, deepest first."""
     root = Path(store.root)
     return [path for path in (root, *root.parents) if not _exists(path)] if store.is_local else []
-
-
-def remove_staging(store: Store, build: str) -> None:
-    store.remove_tree(f"{STAGING}/{build}")
-    store.remove_if_empty(STAGING)
 
 
 def _exists(path: Path) -> bool:

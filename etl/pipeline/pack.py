@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from etl.errors import InputError
 from etl.pipeline.cluster import Cluster, report
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import derived_keys, order_words, split_and_bucket
 from etl.pipeline.merge import Merge
-from etl.pipeline.runs import BYTES, ORDER, Run, Stager, staged_rows, total
+from etl.pipeline.runs import BYTES, ORDER, Run, Stager, discard, staged_rows, total
 from etl.progress import Progress
 from etl.spec.model import Pack
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
@@ -83,8 +84,12 @@ def packed_columns(job: Job, schema: pa.Schema, columns: Sequence[Column]) -> tu
     fields, described = [], []
     for field, column in zip(schema, columns, strict=True):
         if column.feature != name:
+            if column.one_hot:
+                raise InputError(
+                    f"Feature `{column.feature}`: one-hot vectors cannot go with `pack`. Use `encoding: id`."
+                )
             field = pa.field(field.name, pa.list_(field.type))
-            column = describe(field.name, column.feature, field.type)
+            column = describe(field.name, column.feature, field.type).model_copy(update={"ids": column.ids})
         elif column.name == name:
             column = encoder.describe_packed(column).model_copy(update={"documents": documents_column(name)})
         fields.append(field)
@@ -106,8 +111,7 @@ def pack(
     lots = [lot for i in range(count) if (lot := windows[len(windows) * i // count : len(windows) * (i + 1) // count])]
     tasks = [partial(_pack_windows, job, fit, runs, columns, lot) for lot in lots]
     results = cluster.run("finish: pack", tasks, progress, [sum(own.rows for own in lot) for lot in lots], "rows")
-    for file in (file for run in runs for file in run.files):
-        job.staging.remove(file.path)
+    discard(job, runs)
     return [run for own in results for run in own]
 
 
@@ -121,7 +125,8 @@ def _windows(job: Job, fit: Fit, runs: list[Run]) -> list[_Window]:
     options, finisher = _options(job), Finisher(job, fit, runs)
     sizes, windows, start = total(run.variable_bytes for run in runs), [], 0
     for group, rows in sorted(total(run.rows for run in runs).items()):
-        sample = Merge(job, runs, start, finisher).take(min(rows, 1 + _SAMPLE_BYTES * rows // sizes[group]))
+        sampled = min(rows, 1 + _SAMPLE_BYTES * rows // sizes[group])
+        sample = Merge(job, runs, start, sampled, finisher).take(sampled)
         items = sizes[group] * len(sample[options.feature].flatten()) // int(to_numpy(sample[BYTES]).sum())
         count = max(1, min(rows, items // max(_WINDOW_ITEMS, _WINDOW_PACKS * options.length)))
         windows += [
@@ -132,7 +137,7 @@ def _windows(job: Job, fit: Fit, runs: list[Run]) -> list[_Window]:
 
 
 def _pack_windows(job: Job, fit: Fit, runs: list[Run], columns: Sequence[Column], windows: list[_Window]) -> list[Run]:
-    merge = Merge(job, runs, windows[0].start, Finisher(job, fit, runs))
+    merge = Merge(job, runs, windows[0].start, sum(window.rows for window in windows), Finisher(job, fit, runs))
     stager, packed = Stager(job, share=0.5), []
     for window in windows:
         for packs in _packs(_options(job), pa.concat_batches(list(merge.pieces(window.rows))), columns, window.group):

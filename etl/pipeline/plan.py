@@ -1,24 +1,32 @@
-"""The plan stage: list the source, check the spec against it, and cut it into units. It writes nothing."""
+"""The plan stage: list the source, decide what stands of the last version, and cut the rest into units.
 
-import json
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+It writes nothing, and opens no source file whose segment stands.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
 
-from etl.errors import InputError
-from etl.features.base import Assets, Encoder, existing_column
-from etl.features.chunk import no_rows
-from etl.features.ledger import Ledger
+from etl.errors import InputError, listed
+from etl.features.base import Assets, Encoder
 from etl.options import OptionError
+from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
-from etl.pipeline.output import newest_manifest
-from etl.pipeline.pack import documents_column
+from etl.pipeline.fit import Heritage
+from etl.pipeline.inherit import heritage_of, settled_columns, stores_other_types
+from etl.pipeline.linked import links_unchanged
+from etl.pipeline.memos import digest
+from etl.pipeline.output import newest_manifests
+from etl.pipeline.past import Group, Past, describe_files
+from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, recipe_of
 from etl.progress import Progress
-from etl.sources.base import Format, Probe
+from etl.rows.function import Loaded, RowFunction, load_function
+from etl.sources.base import Format, Probe, Probing
 from etl.sources.derived import DerivingFormat
+from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
@@ -26,16 +34,29 @@ from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
-from etl.storage.filesystems import Options, protocol_of, without_secrets
 from etl.storage.manifest import Manifest
-from etl.storage.store import Store, checksum
-from etl.vocabulary.values import canonical_type
+from etl.storage.records import FileRef, schema_from_text
+from etl.storage.store import Store
 
-# Up to this many files are probed here, which is quicker than waiting for a cluster; more go to it in such lots.
-_PROBE_FILES = 256
-_PART_BYTES = 4 << 20
-# Enough for the first block of a compressed file.
-_HEAD_BYTES = 160 << 10
+PART_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Work:
+    """A segment to be built."""
+
+    files: list[SourceFile]
+    units: list[Unit]
+    strata: FileRef | None = None
+    """How a stratified split divided these files before."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What becomes of a group of files. It stands if it has no reason, and goes if it has no work."""
+
+    group: Group
+    works: list[Work] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,175 +64,206 @@ class Plan:
     spec: Spec
     format: Format
     files: list[SourceFile]
-    schema: pa.Schema
-    encoders: list[Encoder]
-    assets: dict[str, Assets]
-    splits: tuple[str, ...]
-    units: list[Unit]
+    recipe: Recipe
     fingerprint: str
-    parent: Manifest | None
+    assets: dict[str, Assets]
+    function: RowFunction | None
+    newest: Manifest | None
+    """The latest version, complete or not."""
+    past: Past | None
+    """The version that this one builds on."""
+    steps: list[Step]
+    binding: Binding | None = None
+    """None if the newest version is up to date."""
+    heritage: Heritage = field(default_factory=Heritage)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def works(self) -> list[Work]:
+        return [work for step in self.steps for work in step.works]
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for work in self.works for unit in work.units]
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        own = self.spec.split.names if self.spec.split else ()
+        return tuple(dict.fromkeys([*own, *(file.split for file in self.files)]))
+
+    @property
+    def cutoffs(self) -> tuple[float, ...] | None:
+        """Of a split by time, if an earlier build has found them."""
+        same = self.past and self.past.manifest.recipe.get(SPLIT) == self.recipe[SPLIT]
+        return self.past.manifest.cutoffs if self.past and same else None
 
 
-def make_plan(loaded: LoadedSpec, cluster: Cluster, progress: Progress) -> Plan:
-    spec = loaded.spec
-    options = spec.source.storage_options
-    listed = list_files(spec.source.path, options, spec.output)
-    parent = newest_manifest(Store(spec.output, spec.storage_options))
-    source = _format(loaded, listed)
-    files = source.select(listed, options)
-    probes = _probe(source, files, options, cluster, progress)
-    columns = SourceSchema(files, [probe.schema for probe in probes])
-
-    problems = loaded.problems()
-    encoders, assets = _bind_features(loaded, columns, problems)
-    wanted = [name for encoder in encoders for name in encoder.inputs.names] + _split_column(spec, columns, problems)
-    problems.check()
-    _check_together(spec, encoders, problems)
-    _check_id_columns(source, encoders, problems)
-    problems.check()
-
-    unit_rows = min((encoder.unit_rows for encoder in encoders if encoder.unit_rows), default=None)
-    units = cut_units(files, probes, min(encoder.unit_bytes for encoder in encoders), unit_rows)
-    if not units:
-        raise InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
-    splits = (*(spec.split.fractions if spec.split else ()), *(file.split for file in files))
-    content = [
-        resolved(spec, source) | {"output": None},
-        describe_files(files),
-        {name: {key: checksum(data) for key, data in own.items()} for name, own in assets.items()},
-    ]
-    return Plan(
+def make_plan(
+    loaded: LoadedSpec, cluster: Cluster, progress: Progress, *, limit: int | None = None, stream: bool = False
+) -> Plan:
+    spec, problems = loaded.spec, loaded.problems()
+    store, options = Store(spec.output, spec.storage_options), spec.source.storage_options
+    found = list_files(spec.source.path, options, spec.output)
+    newest, complete = newest_manifests(store)
+    if limit is not None and newest and newest.limit is None:
+        raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
+    last = Past(store, complete) if complete else None
+    source = _format(loaded, found, last)
+    files = source.select(found, options)
+    files = last.named(files) if last else files
+    assets, function = _assets(loaded, problems), _function(loaded, problems)
+    recipe = recipe_of(spec, source, assets, function and function.digest)
+    groups = last.groups(files, partial(links_unchanged, spec, store, cluster, progress)) if last else []
+    plan = Plan(
         spec=spec,
         format=source,
         files=files,
-        schema=columns.select(dict.fromkeys(wanted)),
-        encoders=encoders,
+        recipe=recipe,
+        fingerprint=digest(sorted(recipe.items()), describe_files(files)),
         assets=assets,
-        splits=tuple(dict.fromkeys(splits)),
-        units=units,
-        fingerprint=checksum(json.dumps(content).encode()),
-        parent=parent,
+        function=function.call if function else None,
+        newest=newest,
+        # A sample's fit is no good for more than that sample.
+        past=last if last and last.manifest.limit is None else None,
+        steps=[Step(group) for group in groups],
     )
+    whole = _whole_reason(plan, last, limit, stream) if last else "there is no version yet"
+    stands = whole is None and newest is complete
+    if stands and not problems and not any(group.reason for group in groups):
+        return plan
+    # A sample and a stream cut their segments from the whole source.
+    as_one = stream or limit is not None
+    planner = _Planner(plan, cluster, progress, problems, as_one)
+    if whole is None and plan.past is None:
+        whole = "the last version is a sample"
+    if whole is None and (later := planner.planned(groups)) and later.past and later.binding:
+        changes = later.works or any(step.group.reason and step.group.segments for step in later.steps)
+        if stands and not changes:  # the new files have no rows
+            return plan
+        whole = _rebuilds_all(later, stream) or stores_other_types(later.binding, later.past)
+        if whole is None:
+            return later
+    return planner.planned(_regrouped(plan, groups, str(whole), as_one))
 
 
-def resolved(spec: Spec, source: Format) -> dict[str, object]:
-    """The spec with every default filled in, and without secrets."""
-    content = spec.model_dump(mode="json")
-    name = next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
-    paths = {split: [without_secrets(path) for path in listed] for split, listed in spec.source.path.items()}
-    own = {"path": paths, "format": name, **source.model_dump(mode="json")}
-    return content | {"source": own, "output": without_secrets(spec.output)}
+def _whole_reason(plan: Plan, last: Past, limit: int | None, stream: bool) -> str | None:
+    """Why no segment can stand, whatever the files hold."""
+    manifest, changes = last.manifest, [step.group.reason for step in plan.steps if step.group.reason]
+    if changed := differences(manifest.recipe, plan.recipe):
+        return f"the spec has changed in {', '.join(changed)}"
+    if last.state is None:
+        return "a file of the last fit is missing"
+    if manifest.limit is not None and (manifest.limit != limit or changes):
+        return "the last version is a sample"
+    if manifest.first_version is not None and not stream:
+        return "the last version was streamed, and is shuffled only within its segments"
+    if plan.spec.update == "refit" and (manifest.inherits_fit or changes):
+        return "`update` is `refit`"
+    return changes[0] if changes and isinstance(plan.format, DerivingFormat) else None
 
 
-def describe_files(files: Sequence[SourceFile]) -> list[dict[str, object]]:
-    described = [vars(file) | {"uri": str(file), "companions": describe_files(file.companions)} for file in files]
-    return [{key: value for key, value in file.items() if value != []} for file in described]
+def _rebuilds_all(plan: Plan, stream: bool) -> str | None:
+    if stream:
+        return "--stream goes through the whole source"
+    refitted = plan.heritage.refitted
+    return next((f"feature `{name}` is fitted afresh" for name in refitted), None)
 
 
-def _format(loaded: LoadedSpec, files: list[SourceFile]) -> Format:
-    source = loaded.spec.source
-    name = source.format
-    if name is None:
-        first = next((file for file in files if file.size_bytes), files[0])
-        head = first.read(0, _HEAD_BYTES, source.storage_options)
-        kinds = ((name, FORMATS.get(name)) for name in FORMATS.names())
-        fitting = ((name, kind) for name, kind in kinds if kind and kind.recognises(files, head))
-        if source.model_extra:
-            # Of two formats that fit, the user means the one whose options are given.
-            given = source.model_extra.keys()
-            fitting = (pair for pair in sorted(fitting, key=lambda pair: not given <= pair[1].model_fields.keys()))
-        name = next((name for name, _ in fitting), None)
-        if name is None:
-            finding = "the file is in no known format" if head else "the file is empty (0 bytes)"
-            raise InputError(f"{first}: {finding}. The formats are: {', '.join(FORMATS.names())}.")
-    problems, kind = loaded.problems(), FORMATS.get(name)
-    checked = problems.validate(kind, source.model_extra, ("source",), f" for the format {name}") if kind else None
+def _regrouped(plan: Plan, groups: list[Group], reason: str, as_one: bool) -> list[Group]:
+    """All files, shuffled together. Only a stratified split keeps its groups, so that no row changes sides."""
+    past, split = plan.past, plan.spec.split
+    if past and split and split.stratify and past.manifest.recipe.get(SPLIT) == plan.recipe[SPLIT] and not as_one:
+        return [replace(group, reason=reason) for group in groups]
+    numbers = tuple(number for group in groups for number in group.numbers)
+    return [Group(plan.files, numbers=numbers, reason=reason)]
+
+
+class _Planner:
+    def __init__(self, plan: Plan, cluster: Cluster, progress: Progress, problems: Problems, as_one: bool) -> None:
+        self._plan, self._problems, self._as_one = plan, problems, as_one
+        past, spec = plan.past, plan.spec
+        remembers = past and spec.update != "refit" and past.manifest.recipe.get(SOURCE) == plan.recipe[SOURCE]
+        known = past.manifest.source_schema if past and remembers else None
+        self._probing = Probing(
+            PART_BYTES,
+            spec.source.storage_options,
+            lambda step, tasks: cluster.run(step if step == "plan" else f"plan: {step}", tasks, progress),
+            schema_from_text(known) if known else pa.schema([]),
+            mentioned_names(spec),
+        )
+
+    def planned(self, groups: list[Group]) -> Plan:
+        plan, spec = self._plan, self._plan.spec
+        files = [file for group in groups if group.reason for file in group.files]
+        probes = plan.format.probe_all(files, self._probing)
+        columns = SourceSchema(files, [probe.schema for probe in probes], self._probing.known)
+        hints = {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()}
+        settled = settled_columns(spec, plan.recipe, plan.past)
+        binding = bind(spec, plan.format, columns, plan.assets, plan.function, settled, hints, self._problems)
+
+        by_uri = dict(zip((file.uri for file in files), probes, strict=True))
+        steps = [Step(group, list(self._works(group, by_uri, binding.encoders))) for group in groups]
+        if not any(step.works or not step.group.reason for step in steps):
+            raise InputError(
+                f"{plan.files[0]}: the file has no rows" + (", nor has any other." if plan.files[1:] else ".")
+            )
+        guesses = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
+        notes = [*binding.notes, *dict.fromkeys(guesses[name] for name in binding.schema.names if name in guesses)]
+        if files and (absent := [name for name in binding.schema.names if name not in columns.found]):
+            notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
+        heritage = heritage_of(spec, plan.recipe, binding, plan.past)
+        return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes)
+
+    def _works(self, group: Group, probes: dict[str, Probe], encoders: Sequence[Encoder]) -> Iterator[Work]:
+        unit_bytes = min(encoder.unit_bytes for encoder in encoders)
+        unit_rows = min((encoder.unit_rows for encoder in encoders if encoder.unit_rows), default=None)
+        strata = group.segments[0].strata if len(group.segments) == 1 else None
+        most = None if self._as_one or isinstance(self._plan.format, DerivingFormat) else self._plan.spec.segment_size
+        for files in _within(group.files if group.reason else [], probes, most):
+            if units := cut_units(files, [probes[file.uri] for file in files], unit_bytes, unit_rows):
+                yield Work(files, units, strata)
+
+
+def _within(files: list[SourceFile], probes: dict[str, Probe], most_bytes: int | None) -> list[list[SourceFile]]:
+    """The files in lots of up to so many bytes. Each lot is drawn from across the list, and so is a fair sample."""
+    sizes = [sum(part.size_bytes for part in probes[file.uri].parts) for file in files]
+    count = min(len(files), -(-sum(sizes) // most_bytes) or 1 if most_bytes else 1)
+    lots: list[list[SourceFile]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for file, size in zip(files, sizes, strict=True):
+        load, number = loads[0]
+        lots[number].append(file)
+        heapq.heapreplace(loads, (load + size, number))
+    return lots
+
+
+def _format(loaded: LoadedSpec, files: list[SourceFile], last: Past | None) -> Format:
+    source, problems = loaded.spec.source, loaded.problems()
+    earlier = last.manifest.spec.get("source", {}) if last and last.holds_any(files) else {}
+    name = source.format or earlier.get("format") or format_of(files, source.storage_options, source.model_extra or ())
+    kind = FORMATS.get(name)
+    if kind is None:
+        raise InputError(f"The dataset was built from the format `{name}`, which is not installed here.")
+    checked = problems.validate(kind, source.model_extra, ("source",), f" for the format {name}")
     problems.check()
     assert checked is not None
     return checked
 
 
-def _probe(
-    source: Format, files: list[SourceFile], options: Options, cluster: Cluster, progress: Progress
-) -> list[Probe]:
-    if len(files) <= _PROBE_FILES:
-        return _probe_lot(source, files, options)
-    lots = [files[start : start + _PROBE_FILES] for start in range(0, len(files), _PROBE_FILES)]
-    tasks = [partial(_probe_lot, source, lot, options) for lot in lots]
-    return [probe for lot in cluster.run("plan", tasks, progress, list(map(len, lots)), "files") for probe in lot]
-
-
-def _probe_lot(source: Format, files: list[SourceFile], options: Options) -> list[Probe]:
-    with ThreadPoolExecutor(1 if protocol_of(files[0].uri) == "file" else 16) as pool:
-        probes = list(pool.map(lambda file: source.probe(file, _PART_BYTES, options), files))
-    # Files mostly share a schema, and sharing the object too keeps the result small.
-    for i in range(1, len(probes)):
-        if probes[i].schema.equals(probes[i - 1].schema):
-            probes[i] = Probe(probes[i - 1].schema, probes[i].parts)
-    return probes
-
-
-def _bind_features(
-    loaded: LoadedSpec, columns: SourceSchema, problems: Problems
-) -> tuple[list[Encoder], dict[str, Assets]]:
-    encoders = []
+def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:
     assets: dict[str, Assets] = {}
     for name, feature in loaded.spec.features.items():
         try:
-            inputs = columns.select(feature.inputs(columns.names))
             assets[name] = feature.assets(loaded.folder)
-            encoders.append(feature.encoder(name, inputs, assets[name]))
         except OptionError as error:
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
-    return encoders, assets
+    return assets
 
 
-def _split_column(spec: Spec, columns: SourceSchema, problems: Problems) -> list[str]:
-    if spec.split is None or spec.split.by is None:
-        return []
+def _function(loaded: LoadedSpec, problems: Problems) -> Loaded | None:
     try:
-        field = columns.select([existing_column("by", spec.split.by, columns.names)]).field(0)
-    except OptionError as error:
-        problems.add(("split", "by"), f"`by`: {error.message}")
-        return []
-    if canonical_type(field.type) is None or pa.types.is_null(field.type):
-        problems.add(("split", "by"), f"`by`: column `{field.name}` holds {field.type}, not values to split by.")
-    return [field.name]
-
-
-def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
-    for encoder in [encoder for encoder in encoders if encoder.splits_records][1:]:
-        problems.add(("features", encoder.name), "only one feature can split records into several rows.")
-    for encoder in encoders:
-        clash = f"{encoder.name}_length"
-        if clash in spec.features and _length_varies(encoder):
-            problems.add(
-                ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
-            )
-        packed = spec.pack is not None and spec.pack.feature == encoder.name
-        for name in [*encoder.reserved_names(packed=packed), *[documents_column(encoder.name)] * packed]:
-            if name in spec.features:
-                problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
-        if spec.pack and not packed and _length_varies(encoder):
-            problems.add(
-                ("features", encoder.name),
-                f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
-            )
-        if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
-            problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
-
-
-def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
-    given = source.id_columns if isinstance(source, DerivingFormat) else ()
-    for encoder in encoders:
-        if encoder.id_column is not None and encoder.id_column not in given:
-            problems.add(
-                ("features", encoder.name),
-                f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
-                "`type: copy` keeps them as they are.",
-            )
-
-
-def _length_varies(encoder: Encoder) -> bool:
-    prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
-    return encoder.lengths(prepared.flatten() if encoder.splits_records else prepared) is not None
+        return load_function(own.call, loaded.folder) if (own := loaded.spec.function) else None
+    except ValueError as error:
+        problems.add(("function",), f"`function`: {error}.")
+        problems.check()
+        raise

@@ -1,26 +1,27 @@
 """The prepare stage: read each unit once, do the work that needs no statistics, and stage the rows as sorted runs."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from etl.errors import InputError
 from etl.features.chunk import prepare_rows
 from etl.features.ledger import Ledger
-from etl.pipeline import summaries
+from etl.pipeline import memos, summaries
 from etl.pipeline.accounts import Bookkeeper, Books, total_books
 from etl.pipeline.cluster import Cluster, report
 from etl.pipeline.counts import dictionary_of
+from etl.pipeline.intake import KEY, SPLIT, Intake
 from etl.pipeline.job import Job
-from etl.pipeline.keys import Keyer, derived_keys, order_words, split_and_bucket
-from etl.pipeline.linked import Linker
-from etl.pipeline.runs import Run, Stager, staged_rows
+from etl.pipeline.keys import derived_keys, order_words
+from etl.pipeline.linked import Linker, lists_unchanged
+from etl.pipeline.runs import Run, Stager, staged_rows, total
 from etl.progress import Progress
-from etl.sources.base import Request
-from etl.sources.units import Chunk, Unit, read_unit
-from etl.spec.model import TRAIN
+from etl.sources.units import Chunk, Unit
+from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef
 from etl.vocabulary.ids import local_ids
 from etl.vocabulary.rule import REFUSED
@@ -32,121 +33,102 @@ class Prepared:
     runs: list[Run]
     summaries: list[FileRef]
     books: Books
+    missing: dict[str, int]
+    """By column that a feature reads: the kept records without a value."""
     linked: tuple[FileRef, ...] = ()
     """Lists of the files that rows named."""
+    reused: int = 0
+    """The units that an earlier attempt had prepared."""
 
 
-def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -> Prepared:
+def prepare(job: Job, units: list[Unit], cluster: Cluster, progress: Progress, *, again: bool = False) -> Prepared:
+    """`again` says that this attempt has prepared the units already, and only needs their results back."""
     counted = all(unit.rows for unit in units)
     weights = [unit.rows if counted else 1 for unit in units]
-    tasks = [partial(_prepare_unit, job, unit, counted) for unit in units]
-    parts = cluster.run("prepare", tasks, progress, weights, "rows" if counted else "units")
-    runs = [replace(run, number=number) for number, run in enumerate(run for part in parts for run in part.runs)]
-    prepared = Prepared(
-        runs,
+    tasks = [partial(_prepare_unit, job, unit, counted, job.resumed or again) for unit in units]
+    parts = cluster.run("prepare", tasks, Progress() if again else progress, weights, "rows" if counted else "units")
+    return Prepared(
+        [run for part in parts for run in part.runs],
         [ref for part in parts for ref in part.summaries],
         total_books([part.books for part in parts]),
+        dict(total(Counter(part.missing) for part in parts)),
         tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
+        sum(part.reused for part in parts),
     )
-    if job.segment == 0 and not any(
-        job.splits[split_and_bucket(group)[0]] == TRAIN for run in runs for group in run.rows
-    ):
-        raise InputError(_no_training_rows(prepared.books))
-    return prepared
 
 
-def _prepare_unit(job: Job, unit: Unit, counted: bool) -> Prepared:
-    work, linker = _UnitWork(job, unit), Linker(job, unit)
-    for whole in read_unit(job.format, unit, request_of(job)):
-        for chunk, loaded in linker.slices(whole):
+def _prepare_unit(job: Job, unit: Unit, counted: bool, recalls: bool) -> Prepared:
+    name = f"unit-{memos.digest(memos.unit_digest(unit), job.cuts.model_dump())}"
+    if recalls and (known := memos.recall(job, name, Prepared)) and lists_unchanged(job.spec, job.kept, known.linked):
+        return replace(known, reused=1)
+    intake, linker = Intake(job, unit), Linker(job, unit)
+    work = _UnitWork(job, unit, intake.train)
+    for read, ledger, kept in intake.chunks():
+        work.bookkeeper.enter(read, ledger, final=False)
+        for chunk, loaded in linker.slices(kept):
             work.add(chunk, loaded)
-            if counted:
-                report(chunk.rows.num_rows)
-    return replace(work.close(), linked=linker.close())
-
-
-def request_of(job: Job) -> Request:
-    plain = {name for encoder in job.encoders if not encoder.reads_dictionaries for name in encoder.inputs.names}
-    plain |= {job.spec.split.by or ""} if job.spec.split else set()
-    flat = {name for encoder in job.encoders if not encoder.reads_nested for name in encoder.inputs.names}
-    return Request(
-        job.schema,
-        min(encoder.chunk_bytes for encoder in job.encoders),
-        frozenset(field.name for field in job.schema if field.type == pa.string() and field.name not in plain),
-        job.spec.source.storage_options,
-        nested=frozenset(job.schema.names) - flat,
-        would_read=partial(_would_read, job),
-    )
-
-
-def _would_read(job: Job, name: str) -> bool:
-    return any(name in feature.inputs([*job.schema.names, name]) for feature in job.spec.features.values())
+            report(len(chunk.origins) * counted)
+        report((len(read.origins) - len(kept.origins)) * counted)
+    return memos.note(job, name, Prepared, replace(work.close(), linked=linker.close()))
 
 
 class _UnitWork:
-    def __init__(self, job: Job, unit: Unit) -> None:
-        self._job = job
+    def __init__(self, job: Job, unit: Unit, train: int) -> None:
+        self._job, self._train = job, train
         files = {stretch.number: stretch.file for stretch in unit.stretches}
-        self._keyer = Keyer(job.spec, job.splits, files)
-        self._bookkeeper = Bookkeeper(job, lambda number: str(files[number]))
+        self.bookkeeper = Bookkeeper(job, lambda number: str(files[number]))
         self._stager = Stager(job)
-        self._tables = self._new_tables()
+        self._tables = [ValueTable(slot.rule.value_type) for slot in job.slots]
         self._summaries: summaries.Summaries | None = None
         self._runs: list[Run] = []
+        self._inputs = {encoder.name: encoder.inputs.names for encoder in job.encoders}
+        self._missing = dict.fromkeys((name for names in self._inputs.values() for name in names), 0)
         # A row that may yet be rejected must know where it came from.
-        self._keeps_origins = any(rule.unknown_id == REFUSED for _, rule in job.vocabularies)
+        self._keeps_origins = any(slot.rule.unknown_id == REFUSED for slot in job.slots)
 
     def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
         job = self._job
         ledger = Ledger(chunk.rows.num_rows)
         ledger.loaded = loaded
-        inputs = {encoder.name: chunk.rows.select(encoder.inputs.names) for encoder in job.encoders}
-        rows = prepare_rows(job.encoders, inputs, ledger)
-        self._bookkeeper.enter(chunk, ledger)
-        keys, splits = (values[rows.records] for values in self._keyer.keys_and_splits(chunk.rows, chunk.origins))
+        rows = prepare_rows(job.encoders, {name: chunk.rows.select(own) for name, own in self._inputs.items()}, ledger)
+        self.bookkeeper.enter(chunk, ledger)
+        self._count_missing(chunk.rows, None if ledger.kept.all() else to_arrow(ledger.kept))
+        keys, splits = (to_numpy(chunk.rows.column(name))[rows.records] for name in (KEY, SPLIT))
         if rows.pieces is not None:
             keys = derived_keys(keys, rows.pieces)
-        training = splits == self._keyer.train
+        training = splits == self._train
 
         latest = summaries.summarize(job, rows.arrays, training)
         self._summaries = latest if self._summaries is None else summaries.merge(job, self._summaries, latest)
-        arrays = rows.arrays | {name: local_ids(rows.arrays[name], own, training) for name, own in self._tables.items()}
+        arrays = rows.arrays | {
+            name: local_ids(rows.arrays[name], [self._tables[slot] for slot in slots], training)
+            for name, slots in job.slots_of.items()
+        }
         origins = chunk.origins[rows.records] if self._keeps_origins else None
         self._stager.add(staged_rows(arrays, order_words(splits, keys), origins))
-        if self._stager.is_full(sum(table.size_bytes for own in self._tables.values() for table in own)):
+        if self._stager.is_full(sum(table.size_bytes for table in self._tables)):
             self._flush()
 
     def close(self) -> Prepared:
         self._flush()
         refs = [] if self._summaries is None else [summaries.stage(self._job, self._summaries)]
-        return Prepared(self._runs, refs, self._bookkeeper.close())
+        return Prepared(self._runs, refs, self.bookkeeper.close(), self._missing)
+
+    def _count_missing(self, rows: pa.RecordBatch, kept: pa.Array | None) -> None:
+        for name in self._missing:
+            values = rows.column(name)
+            if kept is None and not pa.types.is_floating(values.type):
+                self._missing[name] += values.null_count
+            else:
+                absent = pc.is_null(values, nan_is_null=True)
+                self._missing[name] += (absent if kept is None else pc.and_(absent, kept)).true_count
 
     def _flush(self) -> None:
         if self._stager:
             self._runs.append(self._stager.flush(self._dictionaries()))
-        self._tables = self._new_tables()
+        self._tables = [ValueTable(slot.rule.value_type) for slot in self._job.slots]
 
     def _dictionaries(self) -> Iterator[pa.RecordBatch]:
         """Each table's content in slot order. A table is let go as it is written, to make room for the sort."""
-        for own in self._tables.values():
-            while own:
-                yield dictionary_of(own.pop(0))
-
-    def _new_tables(self) -> dict[str, list[ValueTable]]:
-        return {
-            encoder.name: [ValueTable(rule.value_type) for rule in encoder.vocabularies]
-            for encoder in self._job.encoders
-            if encoder.vocabularies
-        }
-
-
-def _no_training_rows(books: Books) -> str:
-    accounts = books.accounts
-    lines = [f"No training rows are left of the {accounts.read:,} read, so nothing can be fitted."]
-    lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
-    lines += [
-        f"  {count:,} rejected: {reason} ({books.examples[reason]})" for reason, count in accounts.rejected.items()
-    ]
-    if accounts.kept:
-        lines.append(f"  {accounts.kept:,} fell into other splits")
-    return "\n".join(lines)
+        while self._tables:
+            yield dictionary_of(self._tables.pop(0))

@@ -4,6 +4,7 @@
 one task can hold a piece of each, so that requests stay large and their number linear in the data.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -18,7 +19,7 @@ from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import with_buckets
 from etl.pipeline.merge import Merge, read_piece
-from etl.pipeline.runs import ORDER, ORIGIN, Run, Stager, piece_bytes, write_sorted
+from etl.pipeline.runs import ORDER, ORIGIN, Run, Stager, discard, piece_bytes, write_sorted
 from etl.progress import Progress
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.codecs import lengths_of
@@ -27,45 +28,48 @@ from etl.vocabulary.ids import refused_rows
 from etl.vocabulary.rule import REFUSED
 
 _MOST_RUNS = 256
-# A merging task reads a piece of every run before its first row, so it should write many more than that.
-_PIECES_A_RUN = 32
+# A merging task reads a piece of every run before its first row, so it should write many more than that: this many a
+# run, or the fewer if workers would otherwise stand idle.
+_PIECES_A_RUN, _FEWEST_PIECES_A_RUN = 32, 4
 _LEAST_PIECES = 256
 
 
 def regroup(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress) -> tuple[list[Run], Books]:
     """The runs with every row in its final group, and the rows rejected on the way."""
-    chosen = [run for run in runs if (fit.buckets and fit.buckets.edges) or run.number in fit.maps.refusing]
+    chosen = [run for run in runs if (fit.buckets and fit.buckets.edges) or (run.maps and run.maps.refusing)]
     tasks = [partial(_regroup, job, fit, run) for run in chosen]
     results = cluster.run("finish: regroup", tasks, progress, [run.total_rows for run in chosen], "rows")
-    replaced = {run.number: new for run, (new, _) in zip(chosen, results, strict=True)}
-    return [new for run in runs for new in replaced.get(run.number, [run])], total_books(
-        [books for _, books in results]
-    )
+    replaced = {run.files[0].path: new for run, (new, _) in zip(chosen, results, strict=True)}
+    regrouped = [new for run in runs for new in replaced.get(run.files[0].path, [run])]
+    return regrouped, total_books([books for _, books in results])
 
 
 def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress) -> list[Run]:
-    while len(lots := _lots(job, fit, runs)) > 1:
+    while len(lots := _lots(job, runs)) > 1:
+        pieces = _size_bytes(runs) // piece_bytes(job) // cluster.budget.workers
         stretches = [
-            (number, *stretch) for number, lot in enumerate(lots) if lot[1:] for stretch in _stretches(job, lot)
+            (number, *stretch) for number, lot in enumerate(lots) if lot[1:] for stretch in _stretches(job, lot, pieces)
         ]
         tasks = [partial(_merge, job, fit, lots[number], start, count) for number, start, count in stretches]
-        results = cluster.run("finish: merge runs", tasks, progress, [count for _, _, count in stretches], "rows")
+        merged = cluster.run("finish: merge runs", tasks, progress, [count for _, _, count in stretches], "rows")
         parts: list[list[Run]] = [[] for _ in lots]
-        for (number, _, _), run in zip(stretches, results, strict=True):
+        for (number, _, _), run in zip(stretches, merged, strict=True):
             parts[number].append(run)
-        for file in (file for lot in lots if lot[1:] for run in lot for file in run.files):
-            job.staging.remove(file.path)
+        discard(job, [run for lot in lots if lot[1:] for run in lot])
         runs = [Run.joined(own) if own else lot[0] for lot, own in zip(lots, parts, strict=True)]
     return runs
 
 
-def _lots(job: Job, fit: Fit, runs: list[Run]) -> list[list[Run]]:
+def _lots(job: Job, runs: list[Run]) -> list[list[Run]]:
     """Consecutive runs that one task can merge. It holds each one's maps, and up to a few of its pieces."""
+    needs = [4 * int(run.map_sizes.sum()) + 2 * max(file.largest_piece_bytes for file in run.files) for run in runs]
+    if len(runs) <= _MOST_RUNS and sum(needs) <= 0.7 * job.task_bytes:
+        return [runs]
+    # With as many lots as each has runs, neither level has more requests to make than it must.
+    most, used_bytes = min(_MOST_RUNS, math.isqrt(len(runs)) + 1), 0
     lots: list[list[Run]] = [[]]
-    used_bytes = 0
-    for run in runs:
-        needed = fit.maps.size_bytes(run) + 2 * max(file.largest_piece_bytes for file in run.files)
-        if len(lots[-1]) >= 2 and (used_bytes + needed > 0.7 * job.task_bytes or len(lots[-1]) == _MOST_RUNS):
+    for run, needed in zip(runs, needs, strict=True):
+        if len(lots[-1]) >= 2 and (used_bytes + needed > 0.7 * job.task_bytes or len(lots[-1]) == most):
             lots.append([])
             used_bytes = 0
         lots[-1].append(run)
@@ -73,30 +77,33 @@ def _lots(job: Job, fit: Fit, runs: list[Run]) -> list[list[Run]]:
     return lots
 
 
-def _row_bytes(runs: Sequence[Run]) -> float:
-    return sum(file.index_offset for run in runs for file in run.files) / sum(run.total_rows for run in runs)
+def _size_bytes(runs: Sequence[Run]) -> int:
+    return sum(file.index_offset for run in runs for file in run.files)
 
 
-def _stretches(job: Job, runs: Sequence[Run]) -> list[tuple[int, int]]:
+def _stretches(job: Job, runs: Sequence[Run], pieces_a_worker: int) -> list[tuple[int, int]]:
     rows = sum(run.total_rows for run in runs)
-    step = max(1, int(max(_LEAST_PIECES, _PIECES_A_RUN * len(runs)) * piece_bytes(job) / _row_bytes(runs)))
+    pieces = min(_PIECES_A_RUN * len(runs), max(pieces_a_worker, _FEWEST_PIECES_A_RUN * len(runs)))
+    step = max(1, max(_LEAST_PIECES, pieces) * piece_bytes(job) * rows // _size_bytes(runs))
     return [(start, min(step, rows - start)) for start in range(0, rows, step)]
 
 
 def _merge(job: Job, fit: Fit, runs: list[Run], start: int, count: int) -> Run:
-    merge = Merge(job, runs, start, Finisher(job, fit, runs))
+    merge = Merge(job, runs, start, count, Finisher(job, fit, runs))
     return write_sorted(job, merge.pieces(count))
 
 
 def _regroup(job: Job, fit: Fit, run: Run) -> tuple[list[Run], Books]:
-    files = cache(lambda: load_json(get(job.kept, job.inputs), job.inputs.path))
+    inputs = job.inputs
+    assert inputs is not None
+    files = cache(lambda: load_json(get(job.kept, inputs), inputs.path))
     bookkeeper = Bookkeeper(job, lambda number: files()[number]["uri"])
     finisher, stager = Finisher(job, fit, [run]), Stager(job, share=0.9)
     [file] = run.files
     runs = []
     for piece in file.pieces(job.staging):
         arrays = finisher.with_final_ids(run, read_piece(job, run, file.path, piece))
-        if run.number in fit.maps.refusing:
+        if run.maps and run.maps.refusing:
             arrays = _without_refused(job, arrays, bookkeeper)
         rows = finisher.finished(arrays)
         if fit.buckets:

@@ -1,4 +1,6 @@
-"""What a build reports. The terminal, JSON and Prefect each render this."""
+"""What a build and a plan report. The terminal, JSON and Prefect each render these."""
+
+from typing import Literal
 
 from etl.storage.census import SplitSize
 from etl.storage.manifest import Accounts
@@ -11,8 +13,44 @@ class BuildResult(Record):
     built: bool
     """False if the newest version was up to date, and nothing was written."""
     accounts: Accounts
+    """Of the whole version."""
+    records_read: int
+    """By this build."""
+    segments: int
+    segments_kept: int
     splits: dict[str, SplitSize]
     examples: dict[str, str]
     """For each reason of rejection, the first record that it applied to."""
     notes: tuple[str, ...]
     stage_seconds: dict[str, float]
+
+
+class SegmentPlan(Record):
+    action: Literal["keep", "add", "rebuild", "drop", "skip"]
+    reason: str
+    segments: tuple[int, ...]
+    """Their numbers in the last version, from 1."""
+    files: int
+    first_files: tuple[str, ...]
+    size_bytes: int
+    records: int | None
+    """If the format tells them beforehand."""
+
+
+class FeaturePlan(Record):
+    action: Literal["fit", "extend", "keep"]
+    reason: str
+
+
+class PlanResult(Record):
+    uri: str
+    up_to_date: bool
+    version: int
+    """The one that a build would make, or that is up to date."""
+    files_to_read: int
+    bytes_to_read: int
+    units: int
+    segments: list[SegmentPlan]
+    features: dict[str, FeaturePlan]
+    """Those that have something to fit."""
+    notes: tuple[str, ...]

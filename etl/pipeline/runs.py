@@ -1,15 +1,17 @@
 """Runs: sorted rows staged in the store. The shuffle is an external merge sort of them.
 
-A run file is a sequence of pieces, each an Arrow IPC message of about a megabyte, and then an index of them.
+A run file is a sequence of pieces, each an Arrow IPC message of a few megabytes at most, and then an index of them.
 """
 
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from pydantic import PlainSerializer, PlainValidator
 
 from etl.errors import StoreError
 from etl.pipeline.gather import take_rows
@@ -17,39 +19,61 @@ from etl.pipeline.job import Job
 from etl.pipeline.keys import groups_of
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
 from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.records import FileRef, schema_from_text, schema_to_text
 from etl.storage.store import Draft, Store
+
+T = TypeVar("T")
 
 # Columns staged beside the features: the word that orders a row, where it came from, and its variable bytes.
 ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
 
 PIECE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
-_PIECE_BYTES = 1 << 20
+# A request to a bucket takes long and is paid for, so pieces are larger there.
+_PIECE_BYTES, _REMOTE_PIECE_BYTES = 1 << 20, 4 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
 _RUN_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class RunFile:
-    path: str
+Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
+
+
+class RunFile(FileRef):
     index_offset: int
     largest_piece_bytes: int
+    rows: int
+    # The words of its first and last rows.
+    first: int
+    last: int
 
     def pieces(self, staging: Store) -> np.ndarray:
         return np.frombuffer(read_staged(staging, self.path, self.index_offset), PIECE)
+
+
+class Maps(NamedTuple):
+    """By slot: the file that holds a run's map, and the entry at which it starts there."""
+
+    paths: tuple[str, ...]
+    starts: tuple[int, ...]
+    refusing: bool
+    """Whether the run holds a value that is refused."""
 
 
 @dataclass(frozen=True)
 class Run:
     files: tuple[RunFile, ...]
     """In order: each continues where the one before ends."""
-    schema: pa.Schema
+    schema: Schema
     rows: Counter[int]
     """By group."""
     variable_bytes: Counter[int]
-    number: int | None = None
-    """Its place among the prepared runs, by which its id maps are found. None once its rows are finished."""
-    dictionaries: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
-    """The offset, size and entries of each vocabulary's values and counts, which are in the run's one file."""
+    dictionaries: tuple[tuple[int, int, int], ...] = ()
+    """The offset, size and entries of each slot's values and counts, which are in the run's one file."""
+    maps: Maps | None = None
+    """Of a run whose rows are yet to be finished."""
+
+    @property
+    def map_sizes(self) -> np.ndarray:
+        return np.array([entries + 1 for _, _, entries in self.dictionaries], np.int64)
 
     @property
     def total_rows(self) -> int:
@@ -62,15 +86,20 @@ class Run:
         return cls(files, runs[0].schema, total(run.rows for run in runs), total(run.variable_bytes for run in runs))
 
 
-def total(counters: Iterable[Counter[int]]) -> Counter[int]:
-    summed = Counter[int]()
+def total(counters: Iterable[Counter[T]]) -> Counter[T]:
+    summed = Counter[T]()
     for counter in counters:
         summed.update(counter)
     return summed
 
 
+def discard(job: Job, runs: Iterable[Run]) -> None:
+    """Remove runs that a later pass made. The prepared ones stay until their segment is finished, for a rerun."""
+    job.staging.remove_all([file.path for run in runs if run.maps is None for file in run.files])
+
+
 def piece_bytes(job: Job) -> int:
-    return min(_PIECE_BYTES, job.task_bytes // 256)
+    return min(_PIECE_BYTES if job.staging.is_local else _REMOTE_PIECE_BYTES, job.task_bytes // 256)
 
 
 def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | None = None) -> pa.Buffer:
@@ -79,7 +108,7 @@ def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | Non
     except FileNotFoundError:
         raise StoreError(
             f"{staging.place(path)}: a staged file is gone. Every worker must reach the same output folder, "
-            "and nothing may clear it during a build."
+            "and neither another build of this spec nor anything else may clear it meanwhile."
         ) from None
     if size_bytes is not None and len(data) != size_bytes:
         raise StoreError(f"{staging.place(path)}: a staged file is cut off.")
@@ -126,11 +155,11 @@ class Stager:
 
     def flush(self, dictionaries: Iterable[pa.RecordBatch] = ()) -> Run:
         with self._job.staging.draft("runs") as draft:
-            spans = [(*_append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
+            spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
             rows = self._take_rows()
             order = stable_order(to_numpy(rows.column(ORDER)))
             run = _write(draft, (take_rows(rows, part) for part in np.split(order, piece_cuts(self._job, rows, order))))
-        return replace(run, dictionaries=np.array(spans, np.int64).reshape(-1, 3))
+        return replace(run, dictionaries=tuple(spans))
 
     def _take_rows(self) -> pa.RecordBatch:
         """All rows as one batch, joined a column at a time so that each is freed as it is copied."""
@@ -161,7 +190,7 @@ def _write(draft: Draft, pieces: Iterator[pa.RecordBatch]) -> Run:
     rows, sizes = Counter[int](), Counter[int]()
     for piece in pieces:
         words = to_numpy(piece.column(ORDER))
-        index.append((*_append(draft, piece), piece.num_rows, words[0], words[-1]))
+        index.append((*append(draft, piece), piece.num_rows, words[0], words[-1]))
         groups = groups_of(words)
         starts = np.concatenate([[0], 1 + np.flatnonzero(groups[1:] != groups[:-1])])
         present = groups[starts].tolist()
@@ -171,14 +200,24 @@ def _write(draft: Draft, pieces: Iterator[pa.RecordBatch]) -> Run:
                 dict(zip(present, np.add.reduceat(to_numpy(piece.column(BYTES)), starts).tolist(), strict=True))
             )
     table = np.array(index, PIECE)
-    # A name of its own for every attempt: a retried task cannot disturb a file that is being read.
-    file = RunFile(f"runs/{uuid.uuid4().hex}", draft.size_bytes, int(table["size_bytes"].max()))
+    index_offset = draft.size_bytes
     draft.write(table.tobytes())
+    file = RunFile(
+        # A name of its own for every attempt: a retried task cannot disturb a file that is being read.
+        path=f"runs/{uuid.uuid4().hex}",
+        size_bytes=draft.size_bytes,
+        checksum=draft.checksum,
+        index_offset=index_offset,
+        largest_piece_bytes=int(table["size_bytes"].max()),
+        rows=int(table["rows"].sum()),
+        first=int(table["first"][0]),
+        last=int(table["last"][-1]),
+    )
     draft.publish(file.path, durable=False)
     return Run((file,), piece.schema, rows, sizes)
 
 
-def _append(draft: Draft, batch: pa.RecordBatch) -> tuple[int, int]:
+def append(draft: Draft, batch: pa.RecordBatch) -> tuple[int, int]:
     offset = draft.size_bytes
     draft.write(batch.serialize())
     return offset, draft.size_bytes - offset

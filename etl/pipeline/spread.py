@@ -12,7 +12,7 @@ from itertools import islice
 from etl.features.base import Encoder
 from etl.sources.base import Format, Request
 from etl.sources.units import UNIT_FILES, UNIT_ROWS, Stretch, Unit, read_unit
-from etl.spec.model import TRAIN
+from etl.spec.split import TRAIN
 
 # How many places in the source a sample or a segment draws on at least, where the source has so many.
 _PLACES = 8

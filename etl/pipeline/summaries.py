@@ -65,7 +65,7 @@ def stage(job: Job, summaries: Summaries) -> FileRef:
 
 
 def merged(job: Job, refs: Sequence[FileRef]) -> Summaries:
-    return reduce(partial(merge, job), (from_bytes(get(job.staging, ref)) for ref in refs))
+    return reduce(partial(merge, job), (from_bytes(get(job.home(ref.path), ref)) for ref in refs))
 
 
 def narrow(job: Job, refs: list[FileRef], cluster: Cluster, progress: Progress) -> list[FileRef]:

@@ -14,6 +14,7 @@ from etl.reader.catalog import Catalog
 from etl.reader.collate import batch_keys
 from etl.reader.fetch import Fetch, Source
 from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
+from etl.reader.older import as_of
 from etl.reader.order import window_blocks
 from etl.reader.ranks import agreed_manifest, find_ranks
 from etl.reader.resume import catalog_of, identity_of
@@ -57,6 +58,7 @@ class Batches:
         world_size: int | None = None,
         lanes: int | None = None,
         version: int | None = None,
+        vocabulary_version: int | None = None,
         follow: bool = False,
         storage_options: Options | None = None,
         fetch: Fetch | None = None,
@@ -71,6 +73,7 @@ class Batches:
         self._ranks = find_ranks(rank, world_size)
         self._lanes = self._ranks.world_size if lanes is None else whole("lanes", lanes)
         self._pinned = None if version is None else whole("version", version)
+        self._vocabulary_version = vocabulary_version
         self._source = Source(fetch or Fetch())
         store = Store(uri, storage_options, timeout_s=self._source.options.timeout_s)
         newest = (
@@ -234,7 +237,7 @@ class Batches:
 
     def _use(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
-        columns = catalog.select(self._names)
+        columns = as_of(catalog.store, catalog.select(self._names), self._vocabulary_version)
         if self._boundaries and (CU_SEQ_LENS in batch_keys(columns) or not any(column.documents for column in columns)):
             raise InputError("`cu_seq_lens` needs a packed column, and no feature of that name.")
         if self._mask_key is not None and (

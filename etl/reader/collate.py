@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.reader.older import OlderColumn
 from etl.reader.tokens import derive, derived_keys, helpers_of
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
@@ -37,6 +38,8 @@ class Rows:
                 self.starts[name], self.lengths[name] = np.cumsum(lengths) - lengths, lengths
                 array = array.flatten()
             self.values[name] = array if column.layout == "object" else _numbers(array, column)
+            if isinstance(column, OlderColumn):
+                self.values[name] = column.known_ids(self.values[name])
 
 
 # Rows, and the indices of those that a batch takes.
@@ -71,6 +74,8 @@ def gather(
             batch[name] = [
                 item for rows, picks in parts for item in rows.values[name].take(to_arrow(picks)).to_pylist()
             ]
+        if column.one_hot:
+            batch[name] = _one_hot(batch[name], column.one_hot)
     if not lengths:
         return batch
     helpers, entries = helpers_of(columns), {}
@@ -156,6 +161,15 @@ def _copy_short_rows(
     _scale(values, column)
     out[...] = column.pad
     out[present] = values
+
+
+def _one_hot(ids: np.ndarray, cardinalities: tuple[int, ...]) -> np.ndarray:
+    """The vectors of several columns side by side, or those of a list's items in one. Padding has no place in them."""
+    widths = np.array(cardinalities) - 1
+    hot, table = np.zeros((len(ids), widths.sum()), np.float32), ids if ids.ndim == 2 else ids[:, None]
+    rows, places = np.nonzero(table)
+    hot[rows, (table + (np.cumsum(widths) - widths - 1))[rows, places]] = 1
+    return hot
 
 
 def _scale(values: np.ndarray, column: Column) -> None:

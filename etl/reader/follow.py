@@ -21,7 +21,7 @@ def first_manifest(store: Store, silence_s: float) -> Manifest:
     for _ in _polls():
         # In this order: a build that ends between the two looks has committed by the second.
         beats, versions = all_beats(store), list_versions(store)
-        coming = [beat for beat in beats if beat.first_version > max(versions, default=0)]
+        coming = [beat for beat in beats if (beat.first_version or 0) > max(versions, default=0)]
         if versions and not coming:
             return read_manifest(store, versions[-1])
         if watch.is_silent(coming):

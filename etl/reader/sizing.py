@@ -60,11 +60,8 @@ class Sizing:
 
     def _budgets(self, catalog: Catalog, columns: Sequence[Column]) -> Iterator[tuple[str, Column, int]]:
         """Each limited column, with the items that a batch of it may have."""
-        ragged = [
-            column
-            for column in catalog.columns
-            if column.layout == "ragged" and (column in columns or column.name == catalog.bucket_column)
-        ]
+        read = {catalog.bucket_column, *(column.name for column in columns)}
+        ragged = [column for column in catalog.columns if column.layout == "ragged" and column.name in read]
         if self._tokens is not None:
             fitting = [column for column in ragged if not column.rate] or ragged
             for column in _limited(catalog, fitting, "`max_tokens` needs a variable-length column"):

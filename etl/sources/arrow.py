@@ -17,6 +17,7 @@ from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.ipc import END, MARK, RECORD_BATCH, SCHEMA, Header, Stream
 from etl.sources.lines import BY_OFFSET, NUMBERED_BYTES, ForwardFile
 from etl.sources.listing import SourceFile
+from etl.sources.nested import roots_of
 from etl.sources.schema import plain
 from etl.storage.arrays import to_arrow
 from etl.storage.filesystems import Options, without_secrets
@@ -92,7 +93,7 @@ class Arrow(Format):
                 batches = _within(stream, start, parts[0].start, parts[-1].stop)
             else:
                 batches = _through(ForwardFile(file, request.storage_options, start.offset, read_ahead=True))
-            names = [name for name in request.schema.names if name in start.schema.names]
+            names = roots_of(request.schema.names, set(start.schema.names))
             for position, whole in batches:
                 rows = whole.select(names)
                 rows.validate(full=True)

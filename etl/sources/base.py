@@ -1,19 +1,27 @@
 """What a source format implements. The pipeline knows formats only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from etl.options import Options
 from etl.sources.listing import SourceFile
+from etl.storage.arrays import to_arrow
 from etl.storage.filesystems import Options as StorageOptions
+from etl.storage.filesystems import protocol_of
+
+T = TypeVar("T")
 
 # Rows in a chunk, however narrow they are: enough to hide the cost of a Python call, few enough to stay in cache.
 CHUNK_ROWS = 1 << 15
+# Up to this many files are looked at by the driver, which is quicker than waiting for a cluster, and by one task.
+_LOT_FILES = 256
 
 
 class Part(NamedTuple):
@@ -34,6 +42,28 @@ class Probe:
 
     schema: pa.Schema
     parts: list[Part]
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """By column: why it has its type, for whoever finds that unsuitable."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """By column: a guess that the user should hear of, if the column is read."""
+
+
+def _run_here(step: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [task() for task in tasks]
+
+
+@dataclass(frozen=True)
+class Probing:
+    part_bytes: int
+    storage_options: StorageOptions
+    run: Callable[[str, Sequence[Callable[[], Any]]], list[Any]] = _run_here
+    """Runs a step's tasks, on the cluster if there is one."""
+    known: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    """The types that earlier builds gave their columns."""
+    mentioned: Collection[str] = ()
+    """Words of the spec that may name columns."""
+    sampled: bool = False
+    """Only a sample will be read, so parts need not cover their file."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +103,16 @@ class Records:
     bad: Sequence[BadRecord] = ()
     """Records among them that could not be parsed."""
 
+    def in_slices(self, most: int) -> Iterator["Records"]:
+        if len(self.rows) <= most:
+            yield self
+            return
+        for first in range(0, len(self.rows), most):
+            picks = np.arange(first, min(first + most, len(self.rows)))
+            low, high = self.positions[first] if first else -1, self.positions[first + most :][:1]
+            bad = [own for own in self.bad if low <= own.position and (not len(high) or own.position < high[0])]
+            yield Records(self.rows.take(to_arrow(picks)), self.positions[picks], bad)
+
 
 class Format(Options, ABC):
     """A source format, with the options that it adds to `source`."""
@@ -95,6 +135,20 @@ class Format(Options, ABC):
         """Positions as a user is told them: numbers, and what each counts."""
         return positions, [self.position_unit] * len(positions)
 
+    def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
+        """The texts that are read as a missing value of this column. `transform` then reads them so too."""
+        return ()
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        """For a format whose files must be judged together."""
+        probe = partial(self.probe, part_bytes=probing.part_bytes, storage_options=probing.storage_options)
+        probes = for_each_file("plan", probe, files, probing)
+        # Files mostly share a schema, and sharing the object too saves memory.
+        for i in range(1, len(probes)):
+            if probes[i].schema.equals(probes[i - 1].schema):
+                probes[i] = replace(probes[i], schema=probes[i - 1].schema)
+        return probes
+
     @abstractmethod
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
         """A file's columns, and its parts, of about `part_bytes` where it can be cut freely. Raises InputError."""
@@ -102,3 +156,15 @@ class Format(Options, ABC):
     @abstractmethod
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         """Consecutive parts, streamed in bounded memory. The cuts must depend on the file and the request alone."""
+
+
+def for_each_file(step: str, look: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:
+    if len(files) <= _LOT_FILES:
+        return _look_at(look, files)
+    lots = [partial(_look_at, look, files[start : start + _LOT_FILES]) for start in range(0, len(files), _LOT_FILES)]
+    return [found for lot in probing.run(step, lots) for found in lot]
+
+
+def _look_at(look: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
+    with ThreadPoolExecutor(16 if files and protocol_of(files[0].uri) != "file" else 1) as pool:
+        return list(pool.map(look, files))

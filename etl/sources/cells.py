@@ -1,11 +1,9 @@
-"""Delimited text as records of cells, and the types that cells spell."""
+"""Delimited text as rows of cells, line by line. This defines the syntax; `blocks` is faster where rows are regular."""
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
-
-import pyarrow as pa
 
 from etl.sources.decoded import Line
 
@@ -13,21 +11,6 @@ from etl.sources.decoded import Line
 LONGEST_QUOTE = 16 << 20
 
 Cells = list[str | None]
-
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"})
-# Only spellings that lose nothing: `007`, `+49` and twenty digits stay text.
-_WHOLE = r"(?:0|[1-9][0-9]{0,%d})"
-_SPELLINGS = {
-    pa.int64(): re.compile(rf"-?{_WHOLE % 17}"),
-    pa.float64(): re.compile(
-        rf"-?(?:(?:{_WHOLE % 14}|(?:0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{{1,3}})?|inf|infinity)", re.I
-    ),
-    pa.bool_(): re.compile("true|false", re.I),
-}
-_DECLARED = _SPELLINGS | {
-    pa.int64(): re.compile(r"[-+]?0*[0-9]{1,18}"),
-    pa.float64(): re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)", re.I),
-}
 
 
 class Row(NamedTuple):
@@ -83,39 +66,3 @@ def rows_of(lines: Iterable[Line], delimiter: str, quoted: bool, width: int | No
             yield Row(
                 line._replace(sound=all(own.sound for own in (line, *taken))) if taken else line, cells, 1 + len(taken)
             )
-
-
-class TypeGuess:
-    """The narrowest type that holds every cell of a column that it was shown."""
-
-    def __init__(self) -> None:
-        self._fitting = list(_SPELLINGS)
-        self._values = self._cells = False
-
-    def add(self, cells: Iterable[str | None]) -> None:
-        if self._fitting:
-            distinct = {cell for cell in cells if cell}
-            values = [cell for cell in distinct if cell.lower() not in _MISSING]
-            self._values, self._cells = self._values or bool(values), self._cells or bool(distinct)
-            self._fitting = [kind for kind in self._fitting if all(map(_SPELLINGS[kind].fullmatch, values))]
-
-    @property
-    def type(self) -> pa.DataType:
-        if not self._cells:
-            return pa.null()
-        return self._fitting[0] if self._fitting and self._values else pa.string()
-
-
-def column_of(cells: Sequence[str | None], kind: pa.DataType) -> tuple[pa.Array, list[int]]:
-    """The cells as this type, and the rows that do not spell it. In text, `NA` and its like are text."""
-    if kind not in _DECLARED:
-        return pa.nulls(len(cells)) if pa.types.is_null(kind) else pa.array(cells, pa.string()), []
-    convert = {pa.int64(): int, pa.float64(): float}.get(kind, lambda cell: cell.lower() == "true")
-    values: list[object] = []
-    misfits = []
-    for row, cell in enumerate(cells):
-        fits = cell is not None and _DECLARED[kind].fullmatch(cell)
-        values.append(convert(cell) if fits else None)
-        if cell is not None and not fits and cell.lower() not in _MISSING:
-            misfits.append(row)
-    return pa.array(values, kind), misfits

@@ -17,6 +17,9 @@ BLOCK_BYTES = 1 << 20
 
 # A guess, so lines that are valid UTF-8 are still read as that.
 _WESTERN = "UTF-8 or Windows-1252"
+# Western text has its accents singly or in pairs. Other alphabets come in whole words.
+_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}")
+_LIKE_UTF8 = re.compile(rb"[\xc2-\xf4][\x80-\xbf]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -48,8 +51,8 @@ class TextFormat(Format, ABC):
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return line_places(positions)
 
-    def encoding_of(self, text: TextFile) -> str:
-        """From the first stretch of the file that is not ASCII."""
+    def encoding_of(self, text: TextFile, within_bytes: int | None = None) -> str:
+        """From the first stretch of the file that is not ASCII. If none comes early enough, each line tells its own."""
         if text.has_mark or self.encoding:
             return "utf-8" if text.has_mark else str(self.encoding)
         if 8 * text.head.count("\0") > len(text.head):
@@ -59,25 +62,39 @@ class TextFormat(Format, ABC):
                 decoded = data.decode("utf-8", "surrogateescape")
                 if 2 * len(_UNDECODED.findall(decoded)) < len(re.findall("[^\0-\x7f]", decoded)) + 1:
                     break
-                # Western text has its accents singly or in pairs. Other alphabets come in whole words.
-                if not re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xa1-\xff]{4}", data):
+                if not _NOT_WESTERN.search(data):
                     return _WESTERN
                 raise InputError(f"{text.file}: the file is not UTF-8. Name its `encoding` under `source`.")
+            if within_bytes and lines.offsets[-1] >= within_bytes:
+                return _WESTERN
         return "utf-8"
 
 
 def decoded_lines(text: TextFile, encoding: str, start: int = 0, *, numbered: bool = True) -> Iterator[Line]:
     """The lines from a byte on, to the end of the file."""
-    tried = ("utf-8", "cp1252") if encoding == _WESTERN else (encoding,)
     for lines in text.lines(BLOCK_BYTES, start, numbered=numbered):
         for data, offset, position in zip(lines.texts, lines.offsets.tolist(), lines.positions.tolist(), strict=True):
-            for codec in tried:
-                try:
-                    line = Line(data.removeprefix(codecs.BOM_UTF8).decode(codec), offset, position, True)
-                    break
-                except UnicodeDecodeError:
-                    line = Line(data.decode(codec, "replace"), offset, position, False)
-            yield line
+            yield decoded_line(data, encoding, offset, position)
+
+
+def decoded_line(data: bytes, encoding: str, offset: int, position: int) -> Line:
+    data, codec = data.removeprefix(codecs.BOM_UTF8), "utf-8" if encoding == _WESTERN else encoding
+    try:
+        return Line(data.decode(codec), offset, position, True)
+    except UnicodeDecodeError:
+        western = encoding == _WESTERN and not _NOT_WESTERN.search(data)
+        return Line(data.decode("cp1252" if western else codec, "replace"), offset, position, western)
+
+
+def as_utf8(data: bytes, encoding: str) -> bytes | None:
+    """Whole lines at once, or None if they must be decoded one by one."""
+    if encoding in ("utf-8", _WESTERN) and data.isascii():
+        return data
+    try:
+        return data.decode("utf-8" if encoding == _WESTERN else encoding).encode()
+    except UnicodeError:
+        western = encoding == _WESTERN and not (_NOT_WESTERN.search(data) or _LIKE_UTF8.search(data))
+        return data.decode("cp1252").encode() if western else None
 
 
 def bad_line(line: Line, reason: str, finding: str = "") -> BadRecord:

@@ -1,42 +1,57 @@
-"""CSV, TSV and their like. Planning reads each file through, so types hold for every row and no part cuts a quote."""
+"""CSV, TSV and their like."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice, takewhile
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field, field_validator
 
-from etl.errors import InputError, suggest
-from etl.sources.base import BadRecord, Part, Probe, Records, Request
-from etl.sources.cells import Row, TypeGuess, column_of, rows_of
-from etl.sources.decoded import BLOCK_BYTES, Line, TextFormat, bad_line, decoded_lines, undecodable
+from etl.errors import InputError, listed, suggest
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.blocks import Block, Span, blocks_of
+from etl.sources.decoded import BLOCK_BYTES, Line, TextFormat
+from etl.sources.dialect import DELIMITERS, Dialect, Given, dialect_of, evenness
+from etl.sources.evidence import MISSING, NAIVE, ZONED, Evidence, type_of
 from etl.sources.lines import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
+from etl.sources.scan import Scan, scan_files
+from etl.spelling import words
+from etl.spelling.numbers import DecimalMark, read_floats, read_integers
+from etl.spelling.times import NO_TIME, as_array, read_times
+from etl.spelling.typed import is_time
+from etl.storage.arrays import to_arrow, validity
 from etl.storage.filesystems import Options
 
-MOST_COLUMNS = 100_000
+CellType = Literal["string", "integer", "float", "boolean", "date", "timestamp", "timestamp_utc"]
 
-_DELIMITERS = "\t,;|"
-_SAMPLE_LINES = 200
-_TYPES = {"string": pa.string(), "integer": pa.int64(), "float": pa.float64(), "boolean": pa.bool_()}
+_TYPES = {
+    "string": pa.string(),
+    "integer": pa.int64(),
+    "float": pa.float64(),
+    "boolean": pa.bool_(),
+    "date": pa.date32(),
+    "timestamp": NAIVE,
+    "timestamp_utc": ZONED,
+}
+_DOUBTFUL_FATES = {pa.string(): "which is kept as text", pa.null(): "and nothing else, so it is read as missing"}
+
+
+class _Spelling(NamedTuple):
+    """How one file spells one column. None stands for a doubt that only an option can settle."""
+
+    decimal: DecimalMark | None
+    day_first: bool | None
 
 
 @dataclass(frozen=True)
-class Dialect:
-    encoding: str
-    delimiter: str
-    quoted: bool
-    names: tuple[str, ...]
-    header_end: int
-    """The position of the header's line, or 0."""
-
-
-class _BareQuotes(Exception):
-    """The file's quotes are part of its text."""
+class _Layout:
+    dialect: Dialect
+    places: dict[str, int]
+    """By the name that a column has in the source, whose case may differ."""
+    spellings: tuple[_Spelling, ...]
 
 
 class Delimited(TextFormat):
@@ -46,10 +61,18 @@ class Delimited(TextFormat):
     """By default a tab, comma, semicolon or bar, whichever gives even rows."""
     quoted: bool | None = None
     """Whether double quotes enclose cells. By default they do, unless a file with tabs or bars shows otherwise."""
+    header: bool | None = None
+    """Whether the first row names the columns. By default it does, unless it looks like the rows below it."""
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """The names of the columns of files that have no header."""
-    types: dict[str, Literal["string", "integer", "float", "boolean"]] = Field(default_factory=dict)
-    """Types in place of those that the cells suggest. A row that differs is rejected."""
+    """The names of the columns, for files that have no header, or with `header: true` in place of theirs."""
+    types: dict[str, CellType] = Field(default_factory=dict)
+    """Types in place of those that the cells suggest. A row that differs is rejected. A `string` is kept as written."""
+    missing: tuple[str, ...] | None = None
+    """The spellings of a missing value beside an empty cell, in place of the usual ones."""
+    decimal: DecimalMark | None = None
+    """The decimal mark, where the numbers do not show it."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is the first of February, where the dates do not show it."""
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -66,155 +89,161 @@ class Delimited(TextFormat):
         lines = [Line(line, 0, 0, True) for line in text.split("\n")[:-1]]
         # A few lines of prose can have a comma each by chance.
         enough = len(lines) >= (8 if suffix_of(files[0]) in ("txt", "md") else 2)
-        return "\0" not in text and enough and max(_evenness(lines, mark) for mark in _DELIMITERS)[0] >= 0.9
+        return "\0" not in text and enough and max(evenness(lines, mark) for mark in DELIMITERS)[0] >= 0.9
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return positions, [self.position_unit] * len(positions)
+
+    def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
+        if self.types.get(field.name) == "string":
+            return ()
+        if self.missing is not None:
+            return ("", *self.missing)
+        return words.MISSING_TEXT if field.type == pa.string() else MISSING
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        text = TextFile(file, storage_options)
-        if (dialect := self.dialect(text)) is None:
-            return Probe(pa.schema([]), [])
-        for name in self.types.keys() - dialect.names:
-            raise InputError(f"{file}: `types` names `{name}`, which is no column. {suggest(name, dialect.names)}")
-        try:
-            return self._scan(text, dialect, part_bytes)
-        except _BareQuotes:
-            return self._scan(text, replace(dialect, quoted=False), part_bytes)
+        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        mentioned = {name.casefold(): name for name in (*probing.mentioned, *self.types, *probing.known.names)}
+        given = Given(self.delimiter, self.quoted is not False, self.columns, self.header, frozenset(mentioned))
+        found = for_each_file("find headers", partial(self._look, given, probing.storage_options), files, probing)
+        filled = [(file, *own) for file, own in zip(files, found, strict=True) if own]
+        missing = self.missing_spellings(pa.field("", pa.null()))
+        scans = scan_files(filled, missing, probing, doubts=self.quoted is None)
+        names = _source_names([scan.dialect for scan in scans], mentioned)
+        columns: dict[str, set[Evidence]] = {}
+        for own, scan in zip(names, scans, strict=True):
+            for name, evidence in zip(own, scan.columns, strict=True):
+                columns.setdefault(name, set()).add(evidence)
+        known = dict(zip(probing.known.names, probing.known.types, strict=True))
+        for name in self.types.keys() - columns.keys() - known.keys() if filled else ():
+            raise InputError(f"{filled[0][0]}: `types` names `{name}`, which is no column. {suggest(name, columns)}")
+        types = {name: type_of(own, known.get(name)) for name, own in columns.items()}
+        types |= {name: _TYPES[kind] for name, kind in self.types.items()}
+        probes = {
+            file.uri: self._probed(file, scan, own, types)
+            for (file, _, _), scan, own in zip(filled, scans, names, strict=True)
+        }
+        return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        text, dialect = TextFile(file, request.storage_options), parts[0].detail
-        rows = _body(text, dialect, parts[0].start)
-        if text.can_be_cut:
-            rows = takewhile(lambda row: row.line.offset < parts[-1].stop, rows)
-        wanted = {
-            field.name: (dialect.names.index(field.name), field.type)
-            for field in request.schema
-            if field.name in dialect.names
-        }
-        for batch in _batches(rows, request.chunk_rows, min(request.chunk_bytes, BLOCK_BYTES)):
-            good, bad = _sorted_out(batch, dialect)
-            columns, misfits = {"": pa.nulls(len(good))}, dict[int, BadRecord]()
-            for name, (place, kind) in wanted.items():
-                columns[name], wrong = column_of([cells[place] for _, cells in good], kind)
-                for row in wrong:
-                    finding = f"`{name}` is not {self.types.get(name, kind)}"
-                    misfits.setdefault(row, bad_line(good[row][0], "field of the wrong type", finding))
-            kept = np.delete(np.arange(len(good)), list(misfits))
-            table, positions = (
-                pa.RecordBatch.from_pydict(columns),
-                np.array([line.position for line, _ in good], np.int64),
+        (layout, line), text = parts[0].detail, TextFile(file, request.storage_options)
+        wanted = [field for field in request.schema if field.name in layout.places]
+        if len(request.schema) and not wanted and not any(f"{name}=" in file.uri for name in request.schema.names):
+            raise InputError(
+                f"{file}: the file has none of the columns that the spec reads, only {listed(list(layout.places))}. "
+                "If it has no header, name its `columns` under `source`."
             )
-            yield Records(table.take(kept) if misfits else table, positions[kept], [*bad, *misfits.values()])
+        span, places = Span(parts[0].start, parts[-1].stop, line), [layout.places[field.name] for field in wanted]
+        for block in blocks_of(text, layout.dialect, span, places, request.chunk_bytes):
+            records = self._records(file, block, wanted, [layout.spellings[place] for place in places])
+            yield from records.in_slices(request.chunk_rows)
 
-    def dialect(self, text: TextFile) -> Dialect | None:
-        """None if the file is blank."""
-        encoding = self.encoding_of(text)
-        lines = list(islice((line for line in decoded_lines(text, encoding) if line.text.strip()), _SAMPLE_LINES))
-        delimiter = self.delimiter or max(_DELIMITERS, key=lambda mark: _evenness(lines, mark))
-        if not self.delimiter and not _evenness(lines, delimiter)[0]:
-            delimiter = "\t" if suffix_of(text.file) in ("tsv", "tab") else ","
-        quoted = self.quoted is not False
-        rows = list(rows_of(lines, delimiter, quoted))
-        if self.columns:
-            titles = takewhile(lambda row: len(row.cells or ()) == 1 < len(self.columns or ()), rows[:-1])
-            return Dialect(encoding, delimiter, quoted, self.columns, max((r.line.position for r in titles), default=0))
-        if not rows:
-            return None
-        width = Counter(len(row.cells or ()) for row in reversed(rows)).most_common(1)[0][0]
-        header = next((row for row in rows if not _is_title(row, width)), rows[0])
-        if header.cells is None or len(header.cells) > MOST_COLUMNS:
-            finding = "a quote is not closed" if header.cells is None else f"more than {MOST_COLUMNS:,} columns"
-            raise InputError(f"{text.file}, line {header.line.position}: {finding} in the header.")
-        cells = header.cells
-        # A delimiter at the end of every line makes no column.
-        while not any(row.cells and any(row.cells[len(cells) - 1 :]) for row in rows):
-            cells.pop()
-        names = tuple(cell or f"column_{number}" for number, cell in enumerate(cells, 1))
-        return Dialect(encoding, delimiter, quoted, names, header.line.position)
+    def _look(self, given: Given, options: Options, file: SourceFile) -> tuple[Dialect, bool] | None:
+        text = TextFile(file, options)
+        dialect = dialect_of(text, self.encoding_of(text, BLOCK_BYTES), given)
+        return (dialect, text.can_be_cut) if dialect else None
 
-    def _scan(self, text: TextFile, dialect: Dialect, part_bytes: int) -> Probe:
-        doubted = dialect.quoted and self.quoted is None and dialect.delimiter in "\t|"
-        guesses = [TypeGuess() for _ in dialect.names]
-        starts, counts = [0], [0]
-        for batch in _batches(_body(text, dialect, 0), BLOCK_BYTES, min(part_bytes, BLOCK_BYTES)):
-            if doubted and any(_has_bare_quotes(row, dialect) for row in batch):
-                raise _BareQuotes
-            if text.can_be_cut and counts[-1] and batch[-1].line.offset - starts[-1] > part_bytes:
-                starts.append(batch[0].line.offset)
-                counts.append(0)
-            counts[-1] += len(batch)
-            good, _ = _sorted_out(batch, dialect)
-            for guess, cells in zip(guesses, zip(*(cells for _, cells in good), strict=False), strict=False):
-                guess.add(cells)
-        kinds = [
-            _TYPES[self.types[name]] if name in self.types else guess.type
-            for name, guess in zip(dialect.names, guesses, strict=True)
+    def _probed(self, file: SourceFile, scan: Scan, names: tuple[str, ...], types: dict[str, pa.DataType]) -> Probe:
+        pairs = list(zip(names, scan.columns, strict=True))
+        shown = {own.fits for name, own in pairs if types[name] == pa.float64() or is_time(types[name])}
+        spellings = tuple(self._spelling(own, shown, scan.dialect.delimiter) for own in scan.columns)
+        layout = _Layout(scan.dialect, {name: place for place, name in enumerate(names)}, spellings)
+        parts = [
+            Part(span.start, span.stop, size_bytes, rows, (layout, span.line))
+            for span, rows, size_bytes in scan.pieces
+            if rows
         ]
-        stops = [*starts[1:], text.file.size_bytes]
-        sizes = (
-            np.subtract(stops, starts).tolist()
-            if text.can_be_cut
-            else [text.parts(None)[0].size_bytes]
-            if counts[0]
-            else [0]
+        hints = {
+            names[place]: f"It is text because {file}, line {line} holds `{text}`. With `types: {{{names[place]}: "
+            "float}` under `source` such rows are rejected, and `missing` names spellings of a missing value."
+            for place, (line, text) in scan.oddities.items()
+        }
+        notes = {
+            name: f"Column `{name}` holds {listed(doubtful)}, {fate}. `missing` under `source` says otherwise."
+            for name, own in pairs
+            if self.missing is None and name not in self.types and (fate := _DOUBTFUL_FATES.get(types[name]))
+            if (doubtful := sorted(own.signs.intersection(words.DOUBTFUL)))
+        }
+        if scan.dialect.numbered:
+            remark = f"{file}: the first row looks like data and not like a header. `header: true` says otherwise."
+            notes |= dict.fromkeys(names, remark)
+        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes)
+
+    def _spelling(self, own: Evidence, shown: set[frozenset[str]], delimiter: str) -> _Spelling:
+        """A column that leaves a doubt is spelled as the file's other columns are."""
+
+        def choice(first: str, second: str, matters: bool) -> str | None:
+            if (first in own.fits) != (second in own.fits):
+                return first if first in own.fits else second
+            others = {first if first in fits else second for fits in shown if (first in fits) != (second in fits)}
+            return others.pop() if len(others) == 1 else None if matters else first
+
+        doubtful = "has ," in own.signs or ("has ." in own.signs and delimiter == ";")
+        mark, order = choice(".", ",", doubtful), choice("day first", "month first", "order" in own.signs)
+        return _Spelling(
+            self.decimal or (None if mark is None else "." if mark == "." else ","),
+            self.day_first if self.day_first is not None or order is None else order == "day first",
         )
-        parts = [Part(*each, dialect) for each in zip(starts, stops, sizes, counts, strict=True)]
-        return Probe(pa.schema(zip(dialect.names, kinds, strict=True)), [part for part in parts if part.rows])
+
+    def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], spellings: list[_Spelling]) -> Records:
+        columns, misfits = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
+        for field, cells, spelling in zip(fields, block.columns, spellings, strict=True):
+            cells = words.without(cells, self.missing_spellings(field))
+            columns[field.name] = values = self._values(file, block, field, cells, spelling)
+            if values.null_count > cells.null_count:
+                for row in np.flatnonzero(validity(cells) & ~validity(values)).tolist():
+                    kind = self.types.get(field.name, field.type)
+                    detail = f"`{field.name}` holds `{cells[row].as_py()[:80]}`, not {kind}"
+                    misfits.setdefault(row, BadRecord(int(block.lines[row]), "field of the wrong type", detail))
+        rows = pa.RecordBatch.from_pydict(columns)
+        if not misfits:
+            return Records(rows, block.lines, block.bad)
+        kept = np.delete(np.arange(len(rows)), list(misfits))
+        return Records(rows.take(to_arrow(kept)), block.lines[kept], [*block.bad, *misfits.values()])
+
+    def _values(self, file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, own: _Spelling) -> pa.Array:
+        """Null where a cell does not spell the field's type."""
+        kind, scanned = field.type, field.name not in self.types and self.decimal is None
+        if kind == pa.int64():
+            return read_integers(cells, checked=scanned)
+        if kind == pa.bool_():
+            return words.read_booleans(cells)
+        if kind == pa.float64():
+            if own.decimal is None:
+                differ = [a != b for a, b in zip(*(read_floats(cells, m).to_pylist() for m in (".", ",")), strict=True)]
+                _refuse_doubt(file, block, field, cells, differ, 'two numbers. Set `decimal: "."` or `decimal: ","`')
+            return read_floats(cells, own.decimal or ".", checked=scanned)
+        if not is_time(kind):
+            return cells if kind == pa.string() else pa.nulls(len(cells))
+        times = read_times(cells)
+        if own.day_first is None:
+            differ = (times.day_first != times.month_first).tolist()
+            _refuse_doubt(file, block, field, cells, differ, "two dates. Set `day_first: true` or `day_first: false`")
+        fitting = ~times.timed if kind == pa.date32() else times.zoned == (kind == ZONED)
+        return as_array(np.where(fitting, times.reading(bool(own.day_first)), NO_TIME), kind)
 
 
-def _body(text: TextFile, dialect: Dialect, start: int) -> Iterator[Row]:
-    lines = (line for line in decoded_lines(text, dialect.encoding, start) if line.position >= dialect.header_end)
-    rows = rows_of(lines, dialect.delimiter, dialect.quoted, len(dialect.names))
-    return (row for row in rows if row.line.position > dialect.header_end)
+def _refuse_doubt(
+    file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, differ: list[bool], remedy: str
+) -> None:
+    if any(differ):
+        row = differ.index(True)
+        raise InputError(
+            f"{file}, line {block.lines[row]}: `{cells[row].as_py()}` in column `{field.name}` could be either of "
+            f"{remedy} under `source`, or keep it as text with `types: {{{field.name}: string}}`."
+        )
 
 
-def _batches(rows: Iterable[Row], most_rows: int, most_bytes: int) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    for row in rows:
-        if batch and (len(batch) == most_rows or row.line.offset - batch[0].line.offset >= most_bytes):
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def _sorted_out(rows: list[Row], dialect: Dialect) -> tuple[list[tuple[Line, list[str | None]]], list[BadRecord]]:
-    good, bad = [], []
-    names, width = list(dialect.names), len(dialect.names)
-    for line, cells, _ in rows:
-        if not line.sound:
-            bad.append(undecodable(line, dialect.encoding))
-        elif cells is None:
-            bad.append(bad_line(line, "malformed row", "a quote is stray or not closed"))
-        elif len(cells) < width or any(cells[width:]):
-            bad.append(bad_line(line, "malformed row", f"{len(cells)} cells for {width} columns"))
-        elif width > 1 and cells == names:
-            bad.append(bad_line(line, "repeated header"))
-        else:
-            good.append((line, cells))
-    return good, bad
-
-
-def _evenness(lines: Sequence[Line], delimiter: str) -> tuple[float, int]:
-    """The share of rows that have the commonest number of cells above one, and that number."""
-    scores = [(0.0, 0)]
-    for quoted in (True, False):
-        widths = Counter(len(row.cells or ()) for row in rows_of(lines, delimiter, quoted))
-        scores += [(count / widths.total(), width) for width, count in widths.items() if width > 1]
-    return max(scores)
-
-
-def _is_title(row: Row, width: int) -> bool:
-    """A line above the header: a remark, or one cell where the table has several."""
-    cells = row.cells or [""]
-    remark = len(cells) != width and row.line.text.startswith(("#", "sep="))
-    return width > 1 and (remark or 2 * len(cells) < width or (bool(cells[0]) and not any(cells[1:])))
-
-
-def _has_bare_quotes(row: Row, dialect: Dialect) -> bool:
-    """A quote that encloses no cell, or one that joins lines of which the first is a whole row by itself."""
-    return row.cells is None or (row.line_count > 1 and _joins_rows(row, dialect))
-
-
-def _joins_rows(row: Row, dialect: Dialect) -> bool:
-    inside = sum(cell.count(dialect.delimiter) for cell in row.cells or () if cell)
-    return inside >= (row.line_count - 1) * (len(dialect.names) - 1)
+def _source_names(dialects: Sequence[Dialect], mentioned: dict[str, str]) -> list[tuple[str, ...]]:
+    """Each file's column names, spelled as the spec or else the first file spells them."""
+    spelled, headed = dict(mentioned), {len(own.names): own for own in reversed(dialects) if not own.numbered}
+    chosen: dict[Dialect, tuple[str, ...]] = {}
+    for dialect in dict.fromkeys(dialects):
+        # A large file that was cut into several has its header in the first alone.
+        names = (headed.get(len(dialect.names), dialect) if dialect.numbered else dialect).names
+        folded = [name.casefold() for name in names]
+        distinct = len(set(folded)) == len(set(names))
+        chosen[dialect] = tuple(map(spelled.setdefault, folded, names)) if distinct else names
+    return [chosen[dialect] for dialect in dialects]

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request
-from etl.sources.json_values import as_text, column_of, type_of
+from etl.sources.json_values import as_text, column_of, spread_objects, type_of
 from etl.sources.lines import LONGEST_RECORD_BYTES, Lines, TextFile, line_places, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
@@ -84,6 +84,7 @@ class Json(Format):
                 start = max(0, file.size_bytes * spot // _SPOTS - _SPOT_BYTES)
                 for lines in text.lines_within(4 * _SPOT_BYTES, start, start + _SPOT_BYTES, numbered=False):
                     sample.records += _parse(lines).records
+        spread_objects(sample.records, None)
         names = dict.fromkeys([*(name for record in sample.records for name in record), *self.types])
         fields = [
             (name, _TYPES[self.types[name]] if name in self.types else type_of([r.get(name) for r in sample.records]))
@@ -101,7 +102,9 @@ class Json(Format):
         else:
             batches = map(_parse, text.lines_within(block_bytes, parts[0].start, parts[-1].stop))
         harmless = set(request.schema.names)
+        roots = {name.partition(".")[0] for name in harmless if "." in name}
         for parsed in batches:
+            spread_objects(parsed.records, roots)
             for name in sorted(set[str]().union(*parsed.records) - harmless):
                 if request.would_read(name):
                     row = next(row for row, record in enumerate(parsed.records) if name in record)

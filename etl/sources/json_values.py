@@ -4,14 +4,27 @@ Numbers, booleans and lists of one kind of value get their own types. A field th
 kinds, is text: strings as they are, and the rest as JSON, which keeps the order of keys and tells absent from null.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from pydantic_core import to_json
 
+from etl.sources.nested import DEEPEST
+
 _NONE = type(None)
+
+
+def spread_objects(records: Sequence[dict[str, Any]], keys: Collection[str] | None) -> None:
+    """Give the records the fields of their objects by dotted name: under these keys, or under all."""
+    for record in records if keys is None or keys else ():
+        waiting = [(key, record.get(key), 1) for key in (record if keys is None else keys)]
+        for name, value, depth in waiting:
+            if type(value) is dict and depth <= DEEPEST:
+                waiting += [(f"{name}.{key}", inner, depth + 1) for key, inner in value.items()]
+            if depth > 1:
+                record.setdefault(name, value)
 
 
 def type_of(values: Sequence[Any]) -> pa.DataType:

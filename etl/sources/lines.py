@@ -66,8 +66,8 @@ class TextFile:
         self._encoding = _encoding_of(head)
         self.head = head.decode(self._encoding or "utf-8-sig", "replace")
         self._bare_returns = "\r" in self.head[:-1] and "\n" not in self.head
-        self._skip = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        self.has_mark = bool(self._encoding or self._skip)
+        self.mark_bytes = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        self.has_mark = bool(self._encoding or self.mark_bytes)
         self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
 
     def parts(self, part_bytes: int | None) -> list[Part]:
@@ -84,10 +84,10 @@ class TextFile:
     def blocks(self, block_bytes: int, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The text from an offset to the end, fetched as it is asked for, and sparingly beyond `stop`."""
         if self.can_be_cut:
-            yield from self._plain(block_bytes, max(start, self._skip), stop)
+            yield from self._plain(block_bytes, max(start, self.mark_bytes), stop)
             return
         decoder = codecs.getincrementaldecoder(self._encoding)() if self._encoding else None
-        skip = self._skip
+        skip = self.mark_bytes
         try:
             for block in self._decompressed(block_bytes) if self._codec else self._plain(block_bytes, 0, None):
                 block, skip = decoder.decode(block).encode() if decoder else block[skip:], 0
@@ -104,7 +104,7 @@ class TextFile:
 
         Unless `numbered`, nothing before `start` is read, and the positions mean nothing.
         """
-        offset, number = self._skip if self.can_be_cut else 0, 1
+        offset, number = self.mark_bytes if self.can_be_cut else 0, 1
         if start >= NUMBERED_BYTES or (start > offset and not numbered):
             offset = start - 1
         elif start > offset:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from etl.errors import InputError
 from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
+from etl.sources.nested import roots_of
 from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options, protocol_of
 
@@ -53,8 +54,7 @@ class Parquet(Format):
                 wanted = _settings(file, group, request)
                 if reader is None or wanted != settings:
                     reader, settings = pq.ParquetFile(handle, metadata=metadata, **wanted), wanted
-                    own = set(reader.schema_arrow.names)
-                    columns = [name for name in request.schema.names if name in own]
+                    columns = roots_of(request.schema.names, set(reader.schema_arrow.names))
                 # Where the row group is heavier than the rows seen so far, its own average holds.
                 most = _rows_within(request, _size_bytes(group, columns), group.num_rows)
                 position = int(firsts[part.start])

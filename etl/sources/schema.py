@@ -8,30 +8,49 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
+from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
+
+MOST_COLUMNS = 100_000
+
+_EARLIER = "the dataset's last version"
+_REMEDY = "Rewrite one of the files, or leave the column out of the spec."
+_REMEDY_LATER = "Mend the file, declare the column's type if the format has `types`, or build with `update: refit`."
 
 
 class SourceSchema:
     """The columns of all files, in order of first appearance. Types are unified on request, so that a clash in a
-    column that no feature reads does no harm."""
+    column that no feature reads does no harm. `known` has the columns that earlier builds read."""
 
-    def __init__(self, files: Sequence[SourceFile], schemas: Sequence[pa.Schema]) -> None:
+    def __init__(self, files: Sequence[SourceFile], schemas: Sequence[pa.Schema], known: pa.Schema = ()) -> None:
         # For each column, its types and the first file that has each.
-        self._types: dict[str, dict[pa.DataType, SourceFile]] = {}
+        self._types: dict[str, dict[pa.DataType, SourceFile | str]] = {
+            field.name: {field.type: _EARLIER} for field in known
+        }
+        self.found: set[str] = set()
+        """The columns that these files have."""
         self._repeated: dict[str, SourceFile] = {}
         partitions: dict[str, dict[str | None, SourceFile]] = {}
         previous, names = None, Counter[str]()
         for file, schema in zip(files, schemas, strict=True):
             if previous is None or not schema.equals(previous):
                 previous, names = schema, Counter(schema.names)
+                _check_limits(file, schema)
                 for field in schema:
-                    self._types.setdefault(field.name, {}).setdefault(plain(field.type), file)
+                    kind = plain(field.type)
+                    inner = (own for own in inner_fields(field.name, kind) if own[0] not in names)
+                    for name, own in [(field.name, kind), *inner]:
+                        self._types.setdefault(name, {}).setdefault(own, file)
+                        self.found.add(name)
                     if names[field.name] > 1:
                         self._repeated.setdefault(field.name, file)
             for name, value in partition_values(file).items():
                 if name not in names:
                     partitions.setdefault(name, {}).setdefault(value, file)
+        self.found.update(partitions)
         for name, values in partitions.items():
-            self._types.setdefault(name, {}).setdefault(partition_type(values), next(iter(values.values())))
+            # Folders that were text to earlier builds stay text, though tonight's look like numbers.
+            if self._types.setdefault(name, {}).get(pa.string()) != _EARLIER:
+                self._types[name].setdefault(partition_type(values), next(iter(values.values())))
 
     @property
     def names(self) -> list[str]:
@@ -52,10 +71,17 @@ class SourceSchema:
                 other = next((other for other in types if widen(other, kind) is None), next(iter(types)))
                 raise InputError(
                     f"{file}: column `{name}` holds {kind}, but {other} in {types[other]}, and no type holds both. "
-                    "Rewrite one of the files, or leave the column out of the spec."
+                    + (_REMEDY_LATER if types[other] == _EARLIER else _REMEDY)
                 )
             unified = wider
         return unified
+
+
+def _check_limits(file: SourceFile, schema: pa.Schema) -> None:
+    if len(schema) > MOST_COLUMNS:
+        raise InputError(f"{file}: more than {MOST_COLUMNS:,} columns.")
+    if deep := next((field.name for field in schema if depth_of(field.type) > DEEPEST), None):
+        raise InputError(f"{file}: column `{deep}` is nested more than {DEEPEST} levels deep.")
 
 
 def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -105,6 +131,8 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
     for field in schema:
         values = own.get(field.name)
         try:
+            if values is None and (root := root_of(field.name, own)) is not None:
+                values = inner_values(own[root].cast(plain(own[root].type)), field.name[len(root) + 1 :])
             if values is None:
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)

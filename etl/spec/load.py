@@ -8,6 +8,7 @@ from typing import Any
 
 from etl.errors import SpecError, suggest
 from etl.features.base import Feature
+from etl.features.copy import Copy
 from etl.features.registry import FEATURES
 from etl.options import OptionError
 from etl.sources.registry import FORMATS
@@ -72,6 +73,8 @@ def load_spec(
         problems.add(("bucket", "feature"), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
     if checked and checked.pack:
         checked = _for_packing(checked, checked.pack, problems)
+    if checked and checked.downsample:
+        checked = _with_weights(checked, checked.downsample.weight, problems)
     problems.check()
     assert checked is not None
     paths = {split: tuple(absolute(path, folder) for path in listed) for split, listed in checked.source.path.items()}
@@ -106,6 +109,13 @@ def _for_packing(spec: Spec, pack: Pack, problems: Problems) -> Spec:
             problems.add(("features", pack.feature, error.key), f"feature `{pack.feature}`: {error.message}")
         return spec.model_copy(update={"features": spec.features | {pack.feature: feature}})
     return spec
+
+
+def _with_weights(spec: Spec, name: str, problems: Problems) -> Spec:
+    weights = Copy(type="copy", column=name, columns=None)
+    if spec.features.get(name, weights) != weights:
+        problems.add(("downsample", "weight"), f"a feature is named `{name}` too. Give `weight` another name.")
+    return spec.model_copy(update={"features": spec.features | {name: weights}})
 
 
 def _check_format(source: Mapping[str, Any], problems: Problems) -> None:

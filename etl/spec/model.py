@@ -1,6 +1,5 @@
 """The spec's keys. Each feature type and source format defines its own options."""
 
-import math
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -16,33 +15,17 @@ from pydantic import (
 )
 
 from etl.features.base import Feature
-from etl.options import Count, OptionError, Options, Real, Size, Whole
+from etl.options import Count, OptionError, Options, Size, Whole
+from etl.rows.rules import Rules, one_or_more
+from etl.spec.checks import Checks
 from etl.spec.cluster import NamedCluster
+from etl.spec.split import TRAIN, Split, SplitName, with_train
 
-TRAIN = "train"
-MOST_SPLITS, MOST_BUCKETS = 64, 1000
-
-
-def _split_name(name: str) -> str:
-    if not (name.isascii() and name.replace("_", "a").replace("-", "a").isalnum()):
-        raise ValueError(f"the split name `{name}` becomes a folder, so use only letters, digits, `_` and `-`")
-    return name
+MOST_BUCKETS = 1000
 
 
 def _path_text(path: Any) -> Any:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
-
-
-def _listed(paths: Any) -> Any:
-    return paths if isinstance(paths, list | tuple) else [paths]
-
-
-def _with_train(splits: dict[str, Any]) -> dict[str, Any]:
-    if TRAIN not in splits:
-        raise ValueError(f"one split must be named `{TRAIN}`: the statistics come from it")
-    if len(splits) > MOST_SPLITS:
-        raise ValueError(f"there can be at most {MOST_SPLITS} splits")
-    return splits
 
 
 def _rejection_limit(limit: Any) -> Any:
@@ -55,9 +38,8 @@ def _rejection_limit(limit: Any) -> Any:
     raise ValueError(f"`{limit}` is neither a number of records, such as `100`, nor a share, such as `5%`")
 
 
-SplitName = Annotated[str, AfterValidator(_split_name)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
-Paths = Annotated[tuple[PathText, ...], BeforeValidator(_listed), Field(min_length=1)]
+Paths = Annotated[tuple[PathText, ...], BeforeValidator(one_or_more), Field(min_length=1)]
 
 
 class Source(Options):
@@ -65,7 +47,7 @@ class Source(Options):
 
     model_config = ConfigDict(extra="allow")
 
-    path: Annotated[dict[SplitName, Paths], AfterValidator(_with_train)]
+    path: Annotated[dict[SplitName, Paths], AfterValidator(with_train)]
     """A file, folder or glob, a list of these, or a mapping from split names to them."""
     format: str | None = None
     """Detected from the content unless given."""
@@ -76,22 +58,6 @@ class Source(Options):
     @classmethod
     def _by_split(cls, path: Any) -> Any:
         return path if isinstance(path, dict) else {TRAIN: path}
-
-
-class Split(Options):
-    """How the rows of the `train` source are divided."""
-
-    fractions: Annotated[dict[SplitName, Annotated[Real, Field(gt=0)]], AfterValidator(_with_train)]
-    """Each split's share. They add up to 1."""
-    by: str | None = None
-    """A column whose equal values land in one split."""
-
-    @field_validator("fractions")
-    @classmethod
-    def _whole(cls, fractions: dict[str, float]) -> dict[str, float]:
-        if not math.isclose(total := sum(fractions.values()), 1, abs_tol=1e-6):
-            raise ValueError(f"the fractions add up to {total:g}, not 1")
-        return fractions
 
 
 class Bucket(Options):
@@ -114,7 +80,9 @@ class Pack(Options):
     """Keep each sequence whole, or join them end to end and cut wherever a row is full."""
 
 
-class Spec(Options):
+class Spec(Rules):
+    """A dataset: where its rows come from, what is done to them, and where they go."""
+
     source: Source
     output: PathText
     """The dataset's folder."""
@@ -129,8 +97,13 @@ class Spec(Options):
     """Each key is a shard column and a batch key."""
     bucket: Bucket | None = None
     pack: Pack | None = None
+    update: Literal["extend", "freeze", "refit"] = "extend"
+    """What later builds do to the fitted state: give ids to further values, change nothing, or start over."""
+    checks: Checks = Field(default_factory=Checks)
     max_rejected: Annotated[int | str | None, BeforeValidator(_rejection_limit)] = None
     """A build that rejects more fails: a number of records, or a share such as `5%`. By default 10%, at least 10."""
+    segment_size: Size = 1 << 40
+    """About how many bytes of the source, decompressed, are shuffled together. A changed file rebuilds its segment."""
     shard_size: Size = 64 << 20
     """About how large a shard is at most."""
     block_size: Annotated[Size, Field(le=64 << 20)] = 1 << 20
@@ -149,7 +122,7 @@ class Spec(Options):
 
     @model_validator(mode="after")
     def _distinct_splits(self) -> Self:
-        for name in self.split.fractions if self.split else ():
+        for name in self.split.names if self.split else ():
             if name != TRAIN and name in self.source.path:
                 raise OptionError("split", f"`{name}` already has a source of its own. Name this split differently.")
         return self

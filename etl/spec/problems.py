@@ -36,6 +36,9 @@ class Problems:
         place = f"{self._name}:{line}" if line else ".".join([self._name, *map(str, path)])
         self._found[line, f"{place}: {message}"] = None
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
     def check(self) -> None:
         """Raise what has been found, if anything."""
         if self._found:
@@ -89,7 +92,7 @@ class Problems:
             self.add(path, f"`{key}` is empty.")
         else:
             expected = _EXPECTED.get(first["type"], first["msg"].replace("Input should be", "expected"))
-            secret = "storage_options" in path
+            secret = "storage_options" in path or "cluster" in path
             self.add(path, f"`{key}`: {expected}" + ("." if secret else f", but found {_shown(first['input'])}."))
 
 

@@ -36,6 +36,10 @@ def to_numpy(array: pa.Array, dtype: Any = None) -> np.ndarray:
     return values.reshape(shape)
 
 
+def as_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(to_arrow(np.append(0, np.cumsum(lengths)).astype(np.int32)), items)
+
+
 def validity(array: pa.Array) -> np.ndarray:
     """True where the array is not null."""
     if array.null_count in (0, len(array)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from etl.storage.manifest import Manifest, Shard, shards_of
+from etl.storage.manifest import Manifest, Segment, Shard, shards_of
 from etl.storage.records import FileRef, Record
 from etl.storage.store import Store
 
@@ -27,7 +27,12 @@ def split_sizes(splits: Sequence[str], shards: Sequence[Shard]) -> dict[str, Spl
 
 def named_files(manifest: Manifest) -> Iterator[FileRef]:
     """The files that the manifest names, but for shards. The fitted state and the shard lists name more."""
+    yield from [manifest.fit] if manifest.fit else ()
     for segment in manifest.segments:
-        yield from (ref for ref in (manifest.fit, segment.fit, segment.inputs, segment.shard_list) if ref)
-        yield from (*segment.linked, *segment.rejected)
-        yield from (ref for refs in segment.summaries.values() for ref in refs)
+        yield from files_of(segment)
+
+
+def files_of(segment: Segment) -> Iterator[FileRef]:
+    yield from (ref for ref in (segment.fit, segment.inputs, segment.shard_list, segment.strata) if ref)
+    yield from (*segment.linked, *segment.rejected)
+    yield from (ref for refs in segment.summaries.values() for ref in refs)

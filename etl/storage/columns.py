@@ -4,7 +4,18 @@ from typing import Literal
 
 import pyarrow as pa
 
-from etl.storage.records import Record
+from etl.storage.records import FileRef, Record
+
+
+class IdHistory(Record):
+    """How one vocabulary has grown, so that an older model can read newer rows."""
+
+    # Its number of ids, from each version on in which that changed. The first is where it was fitted.
+    sizes: dict[int, int]
+    # What stands for an id that a model does not know.
+    unknown: int
+    # Where there are several such ids: the vocabulary's file, whose column `fallback` has each value's.
+    fallbacks: FileRef | None = None
 
 
 class Column(Record):
@@ -34,6 +45,10 @@ class Column(Record):
     mask: str | None = None
     # Where rows are packed, a column with the lengths of the documents in each.
     documents: str | None = None
+    # Of a column of fitted ids: an entry for each place in its last axis, or one for all.
+    ids: tuple[IdHistory, ...] = ()
+    # Of a column of ids that a batch shows as one-hot vectors: the number of ids in each of its places.
+    one_hot: tuple[int, ...] | None = None
 
 
 def describe(name: str, feature: str, kind: pa.DataType) -> Column:

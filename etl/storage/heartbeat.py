@@ -1,27 +1,30 @@
-"""A streaming build's sign of life: a small file that changes every few seconds, and goes when the build ends."""
+"""A build's sign of life: a small file that changes every few seconds, and goes when the build ends."""
 
 import threading
 from contextlib import suppress
 
-from etl.errors import StoreError
+from etl.errors import DatasetError, StoreError
 from etl.storage.records import Record, load_json, validated
 from etl.storage.store import Store
 
-FOLDER = "_staging/heartbeats"
+STAGING = "_staging"
+FOLDER = f"{STAGING}/heartbeats"
 INTERVAL_S = 2.0
 
 
 class Beat(Record):
     build: str
-    # The version that its first segment has or will have.
-    first_version: int
+    # Its folder in the staging area.
+    staging: str = ""
+    # Of a streaming build: the version that its first segment has or will have.
+    first_version: int | None = None
     # A count and not a time, so that no two clocks need agree.
-    count: int
+    count: int = 0
 
 
 class Heartbeat:
-    def __init__(self, store: Store, build: str, first_version: int) -> None:
-        self._store, self._beat = store, Beat(build=build, first_version=first_version, count=0)
+    def __init__(self, store: Store, beat: Beat) -> None:
+        self._store, self._beat, self.path = store, beat, _path(beat.build)
         self._stopped = threading.Event()
         self._write()
         self._thread = threading.Thread(target=self._keep_beating, name="etl-heartbeat", daemon=True)
@@ -30,8 +33,7 @@ class Heartbeat:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
-        self._store.remove(_path(self._beat.build))
-        self._store.remove_if_empty(FOLDER)
+        remove_beat(self._store, self._beat.build)
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(INTERVAL_S):
@@ -50,14 +52,22 @@ def read_beat(store: Store, build: str) -> Beat | None:
     except FileNotFoundError:
         return None
     place = store.place(_path(build))
-    return validated(Beat, load_json(data, place), place)
+    try:
+        return validated(Beat, load_json(data, place), place)
+    except DatasetError:  # a power cut can leave half of one
+        return Beat(build=build)
 
 
 def all_beats(store: Store) -> list[Beat]:
     """Those of running builds, and of builds that were killed."""
     names = [path.removeprefix(f"{FOLDER}/") for path in store.files(FOLDER)]
     beats = (read_beat(store, name.removesuffix(".json")) for name in names if name.endswith(".json"))
-    return [beat for beat in beats if beat]
+    return [beat for beat in beats if beat and f"{beat.build}.json" in names]
+
+
+def remove_beat(store: Store, build: str) -> None:
+    store.remove(_path(build))
+    store.remove_if_empty(FOLDER)
 
 
 def _path(build: str) -> str:

@@ -98,6 +98,10 @@ class Segment(Record):
     linked: tuple[FileRef, ...] = ()
     rejected: tuple[FileRef, ...] = ()
     summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
+    # By column that a feature reads: the kept records that had no value in it.
+    missing: dict[str, int] = {}  # noqa: RUF012
+    # Of a stratified split: where each value's rows are divided.
+    strata: FileRef | None = None
 
 
 class Buckets(Record):
@@ -129,7 +133,15 @@ class Manifest(Record):
     libraries: dict[str, str] = {}  # noqa: RUF012
     # A digest of the resolved spec and the inputs: an equal one means that there is nothing to do.
     fingerprint: str = ""
+    # Digests of the spec's parts, by which a later build tells what it can keep.
+    recipe: dict[str, str] = {}  # noqa: RUF012
     spec: dict[str, Any] = {}  # noqa: RUF012
+    # The source columns that were read, as a base64 Arrow schema.
+    source_schema: str | None = None
+    # Of a split by time: where each split but the first begins, in microseconds since 1970 or in the column's numbers.
+    cutoffs: tuple[float, ...] | None = None
+    # Whether any of the fitted state dates from an earlier version.
+    inherits_fit: bool = False
     splits: tuple[str, ...]
     # The shards' Arrow schema, as a base64 IPC message.
     arrow_schema: str
@@ -195,7 +207,7 @@ def with_shards(store: Store, segment: Segment, shards: list[Shard]) -> Segment:
     if len(shards) <= INLINE_SHARDS:
         return segment.model_copy(update={"shards": tuple(shards)})
     data = json.dumps([shard.model_dump(mode="json") for shard in shards], separators=(",", ":")).encode()
-    return segment.model_copy(update={"shard_list": put(store, "shards/list", ".json", data)})
+    return segment.model_copy(update={"shard_list": put(store, "shards/list", ".json", data, durable=False)})
 
 
 def _existing_versions(store: Store) -> list[int]:

@@ -61,7 +61,7 @@ def write_shard(
         footer[at : at + len(index)] = index
         span = Span(offset=draft.size_bytes + at, size_bytes=len(index), checksum=checksum(index))
         sink.write(footer)
-        digest = sink.file_hash.hexdigest()
+        digest = draft.checksum
         path = f"shards/{split}/{bucket:03}-{number:06}-{digest}.arrow"
         draft.publish(path, durable=durable)
     return Shard(
@@ -104,7 +104,6 @@ class _Sink:
     closed = False
 
     def __init__(self, draft: Draft) -> None:
-        self.file_hash = xxhash.xxh3_64()
         self.block_hash = xxhash.xxh3_64()
         self.skip_bytes = 0
         self.held: bytearray | None = None
@@ -115,7 +114,6 @@ class _Sink:
         if self.held is not None:
             self.held += view
             return
-        self.file_hash.update(view)
         self.block_hash.update(view[self.skip_bytes :])
         self.skip_bytes = max(0, self.skip_bytes - len(view))
         self._draft.write(view)

@@ -4,9 +4,12 @@ import errno
 import os
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +95,17 @@ class Store:
             return sorted(found[len(root) + 1 :] for found in names if not found.endswith("/"))
         return []
 
+    def ages(self, folder: str = "") -> dict[str, tuple[int, float]]:
+        """The same files, each with its size and the time of its last change, by the store's clock."""
+        filesystem, name = self.locate(folder)
+        root = self.locate("")[1].rstrip("/")
+        with suppress(FileNotFoundError), store_errors(self.uri(folder)):
+            found = filesystem.find(name, detail=True).items()
+            return {
+                own[len(root) + 1 :]: (info["size"], _changed_at(info)) for own, info in found if not own.endswith("/")
+            }
+        return {}
+
     def write(self, path: str, data: Any, *, durable: bool = True) -> None:
         """Write a file, replacing any of that name."""
         if not self.is_local:
@@ -119,6 +133,33 @@ class Store:
             raise
         return True
 
+    def adopt(self, other: "Store", path: str) -> None:
+        """Have a file of another store on the same filesystem here too. `sync_folders` then makes its name durable."""
+        (filesystem, source), (_, target) = other.locate(path), self.locate(path)
+        with store_errors(self.uri(path)):
+            if not self.is_local:
+                filesystem.cp_file(source, target)
+                return
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            hidden = Path(target).with_name(f".draft-{uuid.uuid4().hex}")
+            try:
+                try:
+                    os.link(source, hidden)
+                except OSError as error:
+                    if error.errno not in _NO_HARD_LINKS:
+                        raise
+                    Path(source).replace(hidden)
+                sync_path(hidden)
+                hidden.replace(target)
+            finally:
+                hidden.unlink(missing_ok=True)
+
+    def sync_folders(self, paths: Iterable[str]) -> None:
+        """Wait until the names of these files are on the disk."""
+        for folder in {str(own) for path in paths for own in Path(path).parents} if self.is_local else ():
+            with store_errors(self.uri(folder)):
+                sync_path(Path(self.uri(folder)))
+
     @contextmanager
     def draft(self, folder: str) -> Iterator["Draft"]:
         """A file under construction, to be published in `folder`. Unless it is, nothing remains of it."""
@@ -135,8 +176,11 @@ class Store:
         if self.is_local:
             shutil.rmtree(self.uri(folder), ignore_errors=True)
             return
-        for path in self.files(folder):
-            self.remove(path)
+        self.remove_all(self.files(folder))
+
+    def remove_all(self, paths: Sequence[str]) -> None:
+        with ThreadPoolExecutor(1 if self.is_local else 16) as pool:
+            list(pool.map(self.remove, paths))
 
     def remove(self, path: str) -> None:
         # `rm` would read brackets in the name as a pattern.
@@ -159,11 +203,17 @@ class Draft:
 
     def __init__(self, store: Store, path: Path) -> None:
         self.size_bytes = 0
+        self._hash = xxhash.xxh3_64()
         self._store = store
         self._path = path
         self._file = path.open("xb")
 
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
     def write(self, data: Any) -> None:
+        self._hash.update(data)
         try:
             self.size_bytes += self._file.write(data)
         except OSError as error:
@@ -224,6 +274,13 @@ class Draft:
         if sync:
             os.fsync(self._file.fileno())
         self._file.close()
+
+
+def _changed_at(info: dict[str, Any]) -> float:
+    """A file whose time the store does not tell counts as new."""
+    changed = next((info[key] for key in ("mtime", "LastModified", "updated", "last_modified") if info.get(key)), None)
+    changed = datetime.fromisoformat(changed) if isinstance(changed, str) else changed
+    return changed.timestamp() if isinstance(changed, datetime) else float(changed or time.time())
 
 
 def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
-
-from etl.storage.arrays import to_arrow
 
 
 @dataclass(frozen=True)
@@ -47,10 +44,6 @@ class Sequences:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, joined."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
-
-
-def as_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(to_arrow(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)), items)
 
 
 def id_dtype(size: int) -> np.dtype:

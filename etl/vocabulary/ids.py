@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from etl.compiled import kernel
+from etl.errors import InputError
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
+from etl.vocabulary.hashing import hash_buckets
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 from etl.vocabulary.table import ValueTable
 
@@ -14,15 +16,50 @@ from etl.vocabulary.table import ValueTable
 class Vocabulary:
     """Fitted values, ready to be looked up."""
 
-    def __init__(self, rule: VocabularyRule, values: pa.Array) -> None:
+    def __init__(self, rule: VocabularyRule, values: pa.Array, counts: np.ndarray | None = None) -> None:
         self.rule = rule
         self._table = ValueTable(rule.value_type, len(values))
         self._table.add(values)
+        self._counts = None
+        if rule.gives_counts:
+            assert counts is not None
+            self._counts = np.append(0, counts).astype(np.float32).view(np.int32)
 
     def ids(self, values: pa.Array) -> np.ndarray:
         found, rule = self._table.find(values), self.rule
-        reserved = np.where(found == 0, np.int32(rule.missing_id), np.int32(rule.unknown_id))
-        return np.where(found > 0, found + np.int32(rule.first_id - 1), reserved)
+        known = found + np.int32(rule.first_id - 1) if self._counts is None else self._counts[found]
+        ids = np.where(found > 0, known, np.where(found == 0, np.int32(rule.missing_id), np.int32(rule.unknown_id)))
+        if rule.unknown_ids > 1 and len(unknown := np.flatnonzero(found < 0)):
+            ids[unknown] = fallback_ids(rule, values.take(to_arrow(unknown)))
+        return ids
+
+    def id_of(self, value: str | int | None) -> int | None:
+        """The same for one text or int64, or None if it takes `ids` to tell."""
+        if value is None:
+            return self.rule.missing_id
+        try:
+            data = value.encode() if isinstance(value, str) else value.to_bytes(8, "little", signed=True)
+        except (UnicodeError, OverflowError):
+            return None
+        if (found := self._table.find_one(data)) > 0:
+            return found + self.rule.first_id - 1
+        return self.rule.unknown_id if self.rule.unknown_ids == 1 else None
+
+
+def widened(values: pa.Array, rule: VocabularyRule) -> pa.Array:
+    """Values that an earlier build stored, in the type that their column has by now."""
+    try:
+        return values.cast(rule.value_type) if len(values) else pa.nulls(0, rule.value_type)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"Column `{rule.name}` now holds {rule.value_type}, which cannot hold its earlier values ({error}). "
+            "Mend the new files, or build with `update: refit`."
+        ) from None
+
+
+def fallback_ids(rule: VocabularyRule, values: pa.Array) -> np.ndarray:
+    """What these values get where they have no id of their own."""
+    return hash_buckets(values, rule.unknown_ids) + np.int32(rule.unknown_id)
 
 
 def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.ndarray) -> pa.Array:
@@ -35,6 +72,11 @@ def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.nda
     for table, values, out in zip(tables, columns, ids, strict=True):
         table.add(values, weights, out)
     return _shaped_like(prepared, _interleave(ids))
+
+
+def no_ids(prepared: pa.Array) -> pa.Array:
+    """What `finish` gets for no rows."""
+    return _shaped_like(prepared, np.zeros((0, len(_value_columns(prepared))), np.int32))
 
 
 def translated(staged: pa.Array, starts: np.ndarray, maps: np.ndarray) -> pa.Array:

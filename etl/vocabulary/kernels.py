@@ -140,6 +140,14 @@ def number(
 
 
 @compile_now
+def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray, size: int) -> int:
+    data, offsets, ids = np.frombuffer(value, np.uint8), np.array([0, len(value)], np.int32), np.empty(1, np.int32)
+    words, hashes = digest(data, offsets)
+    number(data, offsets, np.ones(1, np.bool_), words, hashes, slots, heap, ends, size, False, 0, ids)
+    return ids[0]
+
+
+@compile_now
 def rehash(old: np.ndarray, slots: np.ndarray) -> None:
     mask = np.uint64(len(slots) - 2)
     for i in range(0, len(old), 2):

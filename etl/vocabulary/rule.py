@@ -18,12 +18,20 @@ class VocabularyRule:
     first_id: int = 3
     missing_id: int = 1
     unknown_id: int = 2
+    unknown_ids: int = 1
+    """Values without an id are hashed over so many ids, from `unknown_id` on."""
     min_count: int = 1
     max_size: int | None = None
     order: Literal["count", "value"] = "count"
     """By falling count with ties by value, or by value alone."""
     grows: bool = True
     """Whether a later build may append ids. Not where more ids, or new counts, would change how stored rows read."""
+    ceilings: tuple[int, ...] = ()
+    """Numbers of ids at which their stored type changes. One that was fitted below does not grow past it."""
+    shared: str | None = None
+    """Rules that give one name here have one vocabulary, and must differ in nothing but `name` and `grows`."""
+    gives_counts: bool = False
+    """In place of its id, a value gets the bits of its count as a float32."""
     refusal: str = "unseen value"
     """The reason for rejecting a row whose id is REFUSED."""
     remedy: str = "Raise `min_count` or set `max_size`."

@@ -1,5 +1,6 @@
 """A hash table that numbers and counts canonical values."""
 
+from functools import cache
 from types import ModuleType
 
 import numpy as np
@@ -53,6 +54,16 @@ class ValueTable:
         """The values' ids; -1 for one that was never added."""
         return self._number(values, None, insert=False)
 
+    def add_to_known(self, values: pa.Array, weights: np.ndarray) -> np.ndarray:
+        """As `find`, and each value that is there adds its weight to its count."""
+        ids = self.find(values)
+        _tally(np.maximum(ids, 0), weights, self._counts)
+        return ids
+
+    def find_one(self, value: bytes) -> int:
+        """The same for the bytes of one value."""
+        return _kernels().find_one(value, self._slots, self._heap, self._ends, self.size)
+
     def values(self) -> pa.Array:
         """Entry n has id n + 1."""
         return from_bytes(self._heap[: self._ends[self.size]], self._ends[: self.size + 1], self.value_type)
@@ -94,6 +105,7 @@ class ValueTable:
             self._heap = _extended(self._heap, min(_HEAP_LIMIT, max(needed, 2 * len(self._heap))))
 
 
+@cache
 def _kernels() -> ModuleType:
     """Imported on use, since it loads numba."""
     from etl.vocabulary import kernels

@@ -26,13 +26,13 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
             runs.append(stager.flush())
         expected = [name for _, name in sorted(everything, key=lambda pair: pair[0])]
         if data.draw(st.booleans()):
-            runs[:2] = [
-                write_sorted(job, Merge(job, runs[:2], 0, lambda _, rows: rows).pieces(sum(map(len, words[:2]))))
-            ]
+            count = sum(map(len, words[:2]))
+            runs[:2] = [write_sorted(job, Merge(job, runs[:2], 0, count, lambda _, rows: rows).pieces(count))]
         at = data.draw(st.integers(0, len(expected) - 1))
-        merge = Merge(job, runs, at, lambda _, rows: rows)
-        while at < len(expected):
-            count = data.draw(st.integers(1, len(expected) - at))
+        stop = data.draw(st.integers(at + 1, len(expected)))
+        merge = Merge(job, runs, at, stop - at, lambda _, rows: rows)
+        while at < stop:
+            count = data.draw(st.integers(1, stop - at))
             assert merge.take(count)["name"].to_pylist() == expected[at : at + count]
             at += count
 

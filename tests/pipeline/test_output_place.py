@@ -3,7 +3,7 @@
 import pytest
 
 from etl.errors import InputError
-from etl.pipeline.output import absent_folders, newest_manifest
+from etl.pipeline.output import absent_folders, newest_manifests
 from etl.sources.listing import list_files
 from etl.storage.store import Store
 
@@ -34,4 +34,4 @@ def test_an_impossible_output_is_a_fault_in_the_input(tmp_path, name, cause):
     (tmp_path / "file").touch()
     store = Store(tmp_path / name)
     with pytest.raises(InputError, match=cause):
-        absent_folders(store), newest_manifest(store)
+        absent_folders(store), newest_manifests(store)

@@ -7,7 +7,7 @@ from tests.environments import ROOT, TORCH, environment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _THEIRS = ["transformers==5.27.1", "trl==1.20.0", "datasets==5.2.0", "tokenizers==0.23.3"]
-_OURS = ["dask[distributed]", "numba", "psutil", "pydantic", "rich", "ruamel.yaml", "typer", "xxhash"]
+_OURS = ["dask[distributed]", "numba", "polars", "psutil", "pydantic", "rich", "ruamel.yaml", "typer", "xxhash"]
 VARIABLES = {"PYTHONPATH": str(ROOT), "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 

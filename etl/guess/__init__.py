@@ -1,0 +1,1 @@
+"""`etl init`: from a look at the data to a spec that builds."""

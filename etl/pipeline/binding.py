@@ -1,0 +1,175 @@
+"""Holding a spec against the source's columns: what is read, what the rules make of it, and each feature's encoder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from etl.features.base import Assets, Encoder, existing_column
+from etl.features.chunk import no_rows
+from etl.features.ledger import Ledger
+from etl.options import OptionError
+from etl.pipeline.checks import check_names
+from etl.pipeline.pack import documents_column
+from etl.pipeline.splits import Divider
+from etl.rows.expression import words_of
+from etl.rows.function import RowFunction
+from etl.rows.shaper import RuleError, Shaper
+from etl.sources.base import Format
+from etl.sources.derived import DerivingFormat
+from etl.sources.schema import SourceSchema
+from etl.spec.model import Spec
+from etl.spec.problems import Problems
+
+
+@dataclass(frozen=True)
+class Binding:
+    schema: pa.Schema
+    """The source columns that are read."""
+    shaper: Shaper
+    encoders: list[Encoder]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Settled:
+    """The columns that an earlier build chose. A pattern is not expanded again, so a batch keeps its shape."""
+
+    features: Mapping[str, list[str]]
+    rules: list[str] | None = None
+
+
+def bind(
+    spec: Spec,
+    source: Format,
+    columns: SourceSchema,
+    assets: Mapping[str, Assets],
+    function: RowFunction | None,
+    settled: Settled,
+    hints: Mapping[str, str],
+    problems: Problems,
+) -> Binding:
+    """`hints` say why a column has its type. A feature without `assets` has a fault that is noted already."""
+    try:
+        shaper = Shaper(spec, columns.names if settled.rules is None else settled.rules, columns.select, function)
+    except RuleError as error:
+        problems.add(error.path, str(error))
+        problems.check()
+        raise
+    made, notes = dict(shaper.made), []
+    available = list(dict.fromkeys([*columns.names, *made]))
+    if spec.downsample:
+        made[spec.downsample.weight] = pa.float32()
+
+    def select(names: Sequence[str]) -> pa.Schema:
+        return pa.schema(
+            pa.field(name, made[name]) if name in made else columns.select([name]).field(0) for name in names
+        )
+
+    encoders = []
+    for name, feature in spec.features.items():
+        chosen: list[str] = []
+        try:
+            chosen = feature.inputs([name] if spec.downsample and name == spec.downsample.weight else available)
+            if name in settled.features and set(settled.features[name]) <= {*available, *made}:
+                if later := [column for column in chosen if column not in settled.features[name]]:
+                    notes.append(f"Feature `{name}` leaves out the new column `{later[0]}` until `update: refit`.")
+                chosen = settled.features[name]
+            if name in assets:
+                encoders.append(feature.encoder(name, select(chosen), assets[name]))
+        except OptionError as error:
+            hint = next((hints[own] for own in chosen if own in hints and f"`{own}`" in error.message), "")
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
+    wanted = [name for encoder in encoders for name in encoder.inputs.names]
+    if spec.split and spec.split.key and spec.split.basis is not None:
+        try:
+            wanted.append(existing_column(spec.split.key, spec.split.basis, available))
+            Divider(spec.split, select(wanted[-1:]).field(0))
+        except OptionError as error:
+            problems.add(("split", error.key), f"`{error.key}`: {error.message}")
+    problems.check()
+    _check_together(spec, encoders, problems)
+    _check_weights(spec, encoders, problems)
+    _check_shared(encoders, problems)
+    _check_id_columns(source, encoders, problems)
+    check_names(spec.checks, encoders, problems)
+    problems.check()
+    read = dict.fromkeys([*(name for name in wanted if name not in made), *shaper.inputs.names])
+    return Binding(columns.select(read), shaper, encoders, notes)
+
+
+def mentioned_names(spec: Spec) -> list[str]:
+    """Words of the spec that may name columns. Of two spellings of one name, the later wins."""
+    conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
+    keyed = [own.model_dump() for own in (spec.function, *spec.features.values()) if own]
+    named = [value for own in keyed for key, value in own.items() if "column" in key or key.startswith("field_")]
+    basis = spec.split and spec.split.basis
+    return [*(word for text in conditions for word in words_of(text)), *_texts([list(spec.map), basis, named])]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner)
+
+
+def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
+    name = spec.downsample and spec.downsample.weight
+    if (spec.split and name and spec.split.basis == name) or any(
+        own.name != name and name in own.inputs.names for own in encoders
+    ):
+        problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")
+
+
+def _check_shared(encoders: list[Encoder], problems: Problems) -> None:
+    first: dict[str | None, tuple[str, object]] = {}
+    for encoder in encoders:
+        for rule in (rule for rule in encoder.vocabularies if rule.shared):
+            limits = replace(rule, name="", grows=True)
+            if (other := first.setdefault(rule.shared, (encoder.name, limits)))[1] != limits:
+                problems.add(
+                    ("features", encoder.name, "shared"),
+                    f"feature `{encoder.name}` shares a vocabulary with `{other[0]}`, so it needs the same "
+                    "`min_count`, `max_size` and `oov_buckets`.",
+                )
+
+
+def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
+    for encoder in [encoder for encoder in encoders if encoder.splits_records][1:]:
+        problems.add(("features", encoder.name), "only one feature can split records into several rows.")
+    for encoder in encoders:
+        clash = f"{encoder.name}_length"
+        if clash in spec.features and _length_varies(encoder):
+            problems.add(
+                ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
+            )
+        packed = spec.pack is not None and spec.pack.feature == encoder.name
+        for name in [*encoder.reserved_names(packed=packed), *[documents_column(encoder.name)] * packed]:
+            if name in spec.features:
+                problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
+        if spec.pack and not packed and _length_varies(encoder):
+            problems.add(
+                ("features", encoder.name),
+                f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
+            )
+        if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
+            problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
+
+
+def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
+    given = source.id_columns if isinstance(source, DerivingFormat) else ()
+    for encoder in encoders:
+        if encoder.id_column is not None and encoder.id_column not in given:
+            problems.add(
+                ("features", encoder.name),
+                f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
+                "`type: copy` keeps them as they are.",
+            )
+
+
+def _length_varies(encoder: Encoder) -> bool:
+    prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
+    return encoder.lengths(prepared.flatten() if encoder.splits_records else prepared) is not None

@@ -1,0 +1,80 @@
+"""What a build takes over from the fit of the version before it, and why it does not take the rest."""
+
+
+from etl.errors import InputError
+from etl.features.base import Encoder
+from etl.pipeline.binding import Binding, Settled
+from etl.pipeline.fit import Heritage, learns
+from etl.pipeline.past import Past
+from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SPLIT, Recipe, feature_part
+from etl.sources.schema import widen
+from etl.spec.model import Spec
+from etl.storage.records import schema_from_text
+
+
+def settled_columns(spec: Spec, recipe: Recipe, past: Past | None) -> Settled:
+    if past is None or past.state is None or spec.update == "refit":
+        return Settled({})
+    same = {part for part, own in recipe.items() if past.manifest.recipe.get(part) == own}
+    features = {
+        name: schema_from_text(feature.inputs).names
+        for name, feature in past.state.features.items()
+        if feature_part(name) in same
+    }
+    rules = past.state.rule_inputs if {RULES, FILTERS} <= same else None
+    return Settled(features, schema_from_text(rules).names if rules else None)
+
+
+def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None) -> Heritage:
+    if past is None:
+        return Heritage()
+    changed = {part for part, own in recipe.items() if past.manifest.recipe.get(part) != own}
+    before = past.state.features if past.state else {}
+    fitting = [encoder for encoder in binding.encoders if learns(encoder)]
+    if spec.update == "freeze" and SPLIT in changed and fitting:
+        raise InputError(
+            "The split has changed, so the fitted state holds rows that may no longer be training rows, and `update: "
+            "freeze` would keep it. Build once with `update: refit`, or to another output."
+        )
+
+    def reason(encoder: Encoder) -> str | None:
+        if spec.update == "refit" or past.state is None:
+            return "`update` is `refit`" if spec.update == "refit" else "a file of the last fit is missing"
+        if encoder.name not in before or feature_part(encoder.name) in changed:
+            return "its options have changed" if encoder.name in before else ""
+        if SPLIT in changed or encoder.id_column:
+            return "the split has changed" if SPLIT in changed else "its ids come from the source"
+        earlier, read = schema_from_text(before[encoder.name].inputs), past.state.rules
+        touched = {*binding.shaper.made, *read.get("map", ()), *read.get("derive", ())}
+        if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
+            return "the rules for its columns have changed"
+        pairs = zip(earlier.types, encoder.inputs.types, strict=False)
+        if earlier.names != encoder.inputs.names or any(widen(old, new) != new for old, new in pairs):
+            return "its columns have changed"
+        return None
+
+    reasons = {encoder.name: reason(encoder) for encoder in binding.encoders}
+    shared = {encoder.name: {rule.shared for rule in encoder.vocabularies} - {None} for encoder in binding.encoders}
+    fresh = {group for name, groups in shared.items() if reasons[name] is not None for group in groups}
+    reasons |= {
+        n: "it shares a vocabulary with a feature that changed"
+        for n, own in shared.items()
+        if own & fresh and reasons[n] is None
+    }
+    same_lengths = spec.bucket and BUCKET not in changed and reasons[spec.bucket.feature] is None
+    return Heritage(
+        features={name: before[name] for name, why in reasons.items() if why is None},
+        grows=spec.update == "extend",
+        buckets=past.manifest.buckets if same_lengths else None,
+        refitted={encoder.name: why for encoder in fitting if (why := reasons[encoder.name])},
+    )
+
+
+def stores_other_types(binding: Binding, past: Past) -> str | None:
+    """Why no stored segment can stand beside a new one, if that is so."""
+    for encoder in binding.encoders if past.state else ():
+        assert past.state is not None
+        earlier = schema_from_text(past.state.features[encoder.name].inputs)
+        if encoder.stores_input_types and earlier != encoder.inputs:
+            return f"a column of feature `{encoder.name}` has a wider type now"
+    return None

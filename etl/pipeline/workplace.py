@@ -1,0 +1,88 @@
+"""A build's place in the staging area: setting it up, and what is left there when the build ends."""
+
+from contextlib import suppress
+from functools import partial
+
+from etl.features.state import FeatureState
+from etl.pipeline import memos
+from etl.pipeline.admission import reaches_output, reaches_source
+from etl.pipeline.cluster import Cluster
+from etl.pipeline.commit import LIBRARIES
+from etl.pipeline.job import Job, pending_store, staging_store
+from etl.pipeline.output import absent_folders
+from etl.pipeline.plan import Plan
+from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
+from etl.storage.records import put, schema_to_text
+from etl.storage.store import Store
+
+
+class Workplace:
+    """Its folder is named after all that a unit's rows depend on but the unit, so a rerun comes to the same one."""
+
+    def __init__(self, plan: Plan, limit: int | None) -> None:
+        assert plan.binding is not None
+        self._plan, self._binding = plan, plan.binding
+        self.store = Store(plan.spec.output, plan.spec.storage_options)
+        schemas = [self._binding.schema, *(encoder.inputs for encoder in self._binding.encoders)]
+        parent = plan.past.manifest.version if plan.past else 0
+        self.folder = memos.digest(plan.recipe, [*map(schema_to_text, schemas)], plan.splits, parent, limit, LIBRARIES)
+        self._staging = staging_store(plan.spec, self.folder)
+        self._new_folders = absent_folders(self.store)
+        self._heartbeat: Heartbeat | None = None
+
+    def announce(self, build: str, first_version: int | None) -> None:
+        """Followers and `etl clean` learn of the build from this. Only a streaming one has a `first_version`."""
+        self._heartbeat = Heartbeat(self.store, Beat(build=build, staging=self.folder, first_version=first_version))
+
+    def start_job(self, attempt: str, cluster: Cluster) -> Job:
+        plan, binding, pending = self._plan, self._binding, pending_store(self._plan.spec, self.folder)
+        assert self._heartbeat is not None
+        cluster.require(partial(reaches_output, self.store, self._heartbeat.path, f"{STAGING}/{self.folder}"))
+        if works := plan.works:
+            ends = list({file.uri: file for file in (works[0].files[0], works[-1].files[-1])}.values())
+            cluster.require(partial(reaches_source, ends, plan.spec.source.storage_options))
+        features = {
+            encoder.name: FeatureState(
+                options=plan.spec.features[encoder.name].model_dump(mode="json"),
+                inputs=schema_to_text(encoder.inputs),
+                assets={
+                    key: put(pending, "fitted/asset", ".bin", data, durable=False)
+                    for key, data in plan.assets[encoder.name].items()
+                },
+            )
+            for encoder in binding.encoders
+        }
+        job = Job(
+            attempt=attempt,
+            folder=self.folder,
+            spec=plan.spec,
+            format=plan.format,
+            schema=binding.schema,
+            features=features,
+            rule_inputs=binding.shaper.inputs,
+            function=plan.function,
+            splits=plan.splits,
+            task_bytes=cluster.budget.task_bytes,
+            resumed=self.holds_work(),
+            closed_columns=len(plan.heritage.features) == len(features),
+        )
+        job.remember(binding.encoders, binding.shaper)
+        return job
+
+    def holds_work(self) -> bool:
+        return any(not path.rpartition("/")[2].startswith(".") for path in self._staging.files(memos.FOLDER))
+
+    def leave(self, *, resumable: bool) -> None:
+        """What is finished stays if a rerun could use it."""
+        if self._heartbeat:
+            self._heartbeat.stop()
+        if not (resumable and self.holds_work()):
+            self.store.remove_tree(f"{STAGING}/{self.folder}")
+            # Those of attempts that were killed.
+            for beat in all_beats(self.store):
+                if beat.staging == self.folder:
+                    remove_beat(self.store, beat.build)
+            self.store.remove_if_empty(STAGING)
+            for folder in self._new_folders:
+                with suppress(OSError):
+                    folder.rmdir()

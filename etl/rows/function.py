@@ -1,0 +1,94 @@
+"""A user's function on Arrow batches. A build loads the one that its spec names. A dataset only remembers the name."""
+
+import inspect
+import pkgutil
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.sources.schema import plain
+from etl.storage.filesystems import absolute, open_filesystem, store_errors
+from etl.storage.store import checksum
+
+RowFunction = Callable[[pa.RecordBatch], Any]
+
+
+class Loaded(NamedTuple):
+    call: RowFunction
+    digest: str
+    """Of its code, so that a change rebuilds the rows."""
+
+
+def name_of(call: str | RowFunction) -> str:
+    if isinstance(call, str):
+        return call
+    return f"{getattr(call, '__module__', '')}:{getattr(call, '__qualname__', type(call).__name__)}"
+
+
+def load_function(call: str | RowFunction, folder: str) -> Loaded:
+    """`module:name`, or `file.py:name` with a path that starts at `folder`. Raises ValueError."""
+    if not isinstance(call, str):
+        return Loaded(call, checksum(_code_of(call)))
+    place, _, name = call.rpartition(":")
+    try:
+        if place.endswith(".py"):
+            filesystem, path = open_filesystem(uri := absolute(place, folder))
+            with store_errors(uri):
+                code = filesystem.cat_file(path)
+            # No process can import this module, so its functions travel to the workers as code.
+            module = types.ModuleType("spec_function")
+            exec(compile(code, uri, "exec"), vars(module))
+            found = getattr(module, name)
+        else:
+            found = pkgutil.resolve_name(call)
+            code = Path(inspect.getfile(pkgutil.resolve_name(place))).read_bytes()
+    except Exception as error:  # importing runs the user's code
+        raise ValueError(f"`{call}` cannot be loaded: {type(error).__name__}: {error}") from None
+    if not callable(found):
+        raise ValueError(f"`{call}` is not a function")
+    return Loaded(found, checksum(code))
+
+
+def applied(call: RowFunction, name: str, rows: pa.RecordBatch, expected: pa.Schema | None) -> dict[str, pa.Array]:
+    """The columns that it gives, which must be those `expected`."""
+    try:
+        given = call(rows)
+        table = given if isinstance(given, pa.Table) else pa.table(given)
+    except Exception as error:
+        tried = " It is first given no rows, to learn its columns." * (expected is None)
+        raise InputError(f"The function `{name}` failed: {type(error).__name__}: {error}.{tried}") from None
+    if len(table) != len(rows):
+        raise InputError(f"The function `{name}` made {len(table)} rows of {len(rows)}. Leave rows out with `filter`.")
+    schema = expected or pa.schema((field.name, plain(field.type)) for field in table.schema)
+    found = {field.name: plain(field.type) for field in table.schema}
+    if list(found) != schema.names or any(found[own.name] not in (own.type, pa.null()) for own in schema):
+        raise InputError(
+            f"The function `{name}` gave {_shown(table.schema)} where it gave {_shown(schema)} before. It must give "
+            "the same columns and types for any rows, or none: make arrays with a type, as `pa.array(values, type)`."
+        )
+    return {field.name: table[field.name].combine_chunks().cast(field.type) for field in schema}
+
+
+def _code_of(call: Any) -> bytes:
+    """With the plain values that it has closed over, or was given by `functools.partial`."""
+    bound = [*getattr(call, "args", ()), *getattr(call, "keywords", {}).values()]
+    call = getattr(call, "func", call)
+    bound += [*(getattr(call, "__defaults__", None) or ())]
+    code = getattr(call, "__code__", None)
+    with suppress(TypeError, ValueError):
+        names = inspect.getclosurevars(call)
+        bound += [*names.nonlocals.values(), *names.globals.values()]
+    try:
+        text = inspect.getsource(call if code else type(call))
+    except (OSError, TypeError):
+        text, bound = code.co_code.hex() if code else name_of(call), [*bound, *(code.co_consts if code else ())]
+    return repr([text, [own for own in bound if isinstance(own, int | float | str | bytes)]]).encode()
+
+
+def _shown(schema: pa.Schema) -> str:
+    return ", ".join(f"{field.name}: {field.type}" for field in schema)[:300]

@@ -1,0 +1,155 @@
+"""From the rows that a caller has, in whatever form, to the Arrow columns that a build would have read."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import InputError, listed
+from etl.features.base import Encoder
+from etl.sources.nested import inner_values, root_of
+from etl.sources.schema import plain
+from etl.spelling.words import without
+
+_CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
+
+
+def columns_of(rows: Any, wanted: Collection[str]) -> tuple[dict[str, Any], int, list[str]]:
+    """Those of the wanted columns that are there, each a list or an array; the number of rows; and all their keys."""
+    if isinstance(rows, Mapping):
+        rows = [rows]
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        names, column = rows.column_names, rows.column
+    elif hasattr(rows, "get_column"):  # Polars
+        names, column = rows.columns, lambda name: rows.get_column(name).to_arrow()
+    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        names, column = list(rows.columns), lambda name: _of_pandas(rows[name])
+    elif isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        column = lambda name: [plain_value(row.get(name)) for row in rows]  # noqa: E731
+    else:
+        raise InputError(
+            f"transform takes a dict, a list of dicts, or a pandas, Polars or Arrow table, not {type(rows).__name__}."
+        )
+    known, given = set(names), {}
+    for name in wanted:
+        if (root := root_of(name, known)) is not None:
+            values = column(root) if root == name else _inner(column(root), name[len(root) + 1 :])
+            if values is not None:
+                given[name] = values
+    return given, len(rows), list(map(str, names))
+
+
+def plain_value(value: Any) -> Any:
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return value.item()
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    return os.fspath(value) if hasattr(value, "__fspath__") else value
+
+
+def convert(
+    encoder: Encoder, field: pa.Field, given: Any, count: int, missing: tuple[str, ...]
+) -> tuple[pa.Array, list[int]]:
+    """The column as the encoder takes it, and the rows whose value no column of its type could have held.
+
+    `missing` are the texts that the build's source read as a missing value.
+    """
+    if given is None:
+        return encoder.conform(pa.nulls(count, field.type), field.type), []
+    if isinstance(given, list):
+        # NaN is how pandas spells a missing value in a column of any type.
+        floats = pa.types.is_floating(field.type)
+        given = [None if _is_missing(value, missing, floats) else value for value in given]
+        if (own := encoder.from_python(given, field.type)) is not None:
+            return own, []
+    try:
+        return _conformed(encoder, field, _as_array(given, field.type), missing)
+    except _CONVERSION_ERRORS:
+        # Values of mixed types, or a bad one: go row by row.
+        values = given if isinstance(given, list) else given.to_pylist()
+    parts, misfits = [], []
+    for row, value in enumerate(values):
+        try:
+            part, misfit = _conformed(encoder, field, _as_array([value], field.type), missing)
+        except _CONVERSION_ERRORS:
+            raise InputError(
+                f"Row {row}: column `{field.name}` held {field.type}, and {value!r:.80} is not that."
+            ) from None
+        parts.append(part)
+        misfits += [row] * len(misfit)
+    kinds = {part.type for part in parts if not part.null_count} or {parts[0].type}
+    if len(kinds) > 1:
+        raise InputError(
+            f"Column `{field.name}` mixes {listed(sorted(map(str, kinds)))}. Give every row the same kind."
+        )
+    return pa.concat_arrays([pa.nulls(1, *kinds) if part.null_count else part for part in parts]), misfits
+
+
+def _is_missing(value: Any, spellings: tuple[str, ...], floats: bool) -> bool:
+    return value in spellings if type(value) is str else type(value) is float and value != value and not floats
+
+
+def _of_pandas(series: Any) -> Any:
+    if series.dtype == object:
+        return list(map(plain_value, series))
+    return pa.array(series, from_pandas=True)
+
+
+def _inner(values: Any, path: str) -> Any:
+    if not isinstance(values, list):
+        return inner_values(_as_array(values, pa.null()), path)
+
+    def within(value: Any, path: str) -> Any:
+        if isinstance(value, list | tuple | np.ndarray):
+            return [within(item, path) for item in value]
+        if not isinstance(value, Mapping) or (key := root_of(path, value)) is None:
+            return None
+        return plain_value(value[key]) if key == path else within(value[key], path[len(key) + 1 :])
+
+    found = [within(value, path) for value in values]
+    return found if any(value is not None for value in found) else None
+
+
+def _as_array(given: Any, kind: pa.DataType) -> pa.Array:
+    if isinstance(given, pa.ChunkedArray):
+        given = given.combine_chunks()
+    if isinstance(given, pa.Array):
+        return _decoded(given)
+    # Only the type can tell a map from a list of pairs, or hold an integer of 2**63 or more.
+    exact = pa.types.is_map(kind) or (kind == pa.uint64() and all(type(value) is int for value in given))
+    # Left to guess, Arrow would cut pandas' nanoseconds off.
+    if kind == pa.duration("ns") or (pa.types.is_timestamp(kind) and kind.unit == "ns"):
+        exact = all(isinstance(value, datetime | timedelta | None) for value in given)
+    if not exact and len({type(value) for value in given} - {type(None)}) > 1:
+        raise pa.ArrowTypeError("mixed types")
+    return pa.array(given, kind if exact else None)
+
+
+def _decoded(values: pa.Array) -> pa.Array:
+    """The values less what only concerns their encoding, as the build saw them."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return _decoded(values.dictionary).take(values.indices)
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoded(values.storage)
+    return values if kind == plain(kind) else values.cast(plain(kind))
+
+
+def _conformed(
+    encoder: Encoder, field: pa.Field, values: pa.Array, missing: tuple[str, ...]
+) -> tuple[pa.Array, list[int]]:
+    if missing and values.type == pa.string():
+        values = without(values, missing)
+    if values.null_count == len(values):
+        values = pa.nulls(len(values), field.type)
+    if misfits := encoder.cannot_hold(values, field.type):
+        # Any value will do in their place, since their ids are overwritten.
+        listed_values = values.to_pylist()
+        for row in misfits:
+            listed_values[row] = 0
+        values = pa.array(listed_values, values.type)
+    return encoder.conform(values, field.type), misfits

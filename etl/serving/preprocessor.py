@@ -1,0 +1,241 @@
+"""`etl.Preprocessor`: all that a model needs of a dataset but its rows."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from etl.errors import InputError, listed, suggest
+from etl.features.base import Encoder
+from etl.features.state import FeatureState, FittedState, VocabularyFile
+from etl.reader.collate import collate
+from etl.reader.older import as_of, size_at
+from etl.serving.saved import load, save
+from etl.storage.arrays import holds_nulls
+from etl.storage.columns import Column, allowing_nulls
+from etl.storage.filesystems import Options
+from etl.storage.records import schema_from_text
+from etl.storage.store import Store
+
+if TYPE_CHECKING:
+    from etl.rows.function import RowFunction
+    from etl.serving.transform import Transformer
+
+
+@dataclass(frozen=True)
+class FeatureInfo:
+    """What a model needs to know of a feature to size itself."""
+
+    name: str
+    type: str
+    columns: list[str]
+    """The source columns, in the order of the batch's second axis."""
+    layout: str
+    dtype: str | None
+    shape: tuple[int, ...]
+    """Of one row; for a feature whose length varies, of one item."""
+    cardinalities: list[int]
+    """For each column of ids, their number, reserved ones included."""
+    statistics: dict[str, Any] = field(repr=False)
+    """The fitted state. For numbers: `mean`, `std`, `min`, `max` and others, each a list by column."""
+    options: dict[str, Any] = field(repr=False)
+
+    @property
+    def embedding_sizes(self) -> list[int]:
+        """A width to start from for each column of ids, by fastai's rule: 1.6 times their number to the power 0.56."""
+        return [min(600, round(1.6 * count**0.56)) for count in self.cardinalities]
+
+
+class Preprocessor:
+    """A fitted state that `save_fitted` wrote. Opening one starts no cluster, and runs no code that it names."""
+
+    def __init__(self, uri: str | os.PathLike[str], *, storage_options: Options | None = None) -> None:
+        self.store = Store(uri, storage_options)
+        self._saved = load(self.store)
+        self.vocabulary_version = self._saved.vocabulary_version
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.store)!r}, version={self.version})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        loaded = ("_transformer", "_encoders", "_vocabularies", "_shards")
+        return {name: value for name, value in vars(self).items() if name not in loaded}
+
+    @property
+    def version(self) -> int:
+        return self._saved.version
+
+    @property
+    def fitted_state(self) -> FittedState:
+        return self._saved.state
+
+    @cached_property
+    def features(self) -> dict[str, FeatureInfo]:
+        columns = {column.name: column for column in self._batched_columns}
+        return {name: self._info(name, own, columns[name]) for name, own in self.fitted_state.features.items()}
+
+    def save_fitted(self, uri: str | os.PathLike[str], *, storage_options: Options | None = None) -> None:
+        """Write the fitted state alone, as a small folder for `etl.Preprocessor`. It replaces an earlier one there."""
+        save(self._saved, self.store, Store(uri, storage_options))
+
+    def vocabulary(self, feature: str, column: str | None = None) -> list[Any]:
+        """Values indexed by id, with None at the reserved ids. `column` may be left out if there is only one."""
+        from etl.vocabulary.values import to_python
+
+        state = self._feature(feature)
+        if "cardinalities" in state.state and (given := self._encoder(feature).given_vocabulary()) is not None:
+            return given
+        file = self._vocabulary_file(feature, column)
+        return ([None] * file.first_id + to_python(file.read(self.store)))[: self._size(feature, file)]
+
+    def frequencies(self, feature: str, column: str | None = None) -> np.ndarray:
+        """How often each value of `vocabulary` occurs in the training split, indexed by id. Reserved ids have 0."""
+        file = self._vocabulary_file(feature, column)
+        return file.counts(self.store)[: self._size(feature, file)]
+
+    def class_weights(self, feature: str) -> np.ndarray:
+        """float32 weights by class, with which all classes count alike in the training split. An absent one has 0."""
+        counts = self.frequencies(feature)
+        weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
+        return np.where(counts > 0, weights, 0).astype(np.float32)
+
+    def decode(self, feature: str, ids: Any, column: str | None = None) -> Any:
+        """A batch entry, or a model's prediction of it, as raw values.
+
+        Categories and labels give lists of values, with None for a reserved id. Numbers and targets give a float64
+        array. Both keep their shape, and a feature of several columns takes all or the named one. One row's token ids
+        give their text, special tokens included; negative ones, as in `labels`, are skipped.
+        """
+        state, encoder = self._feature(feature), self._encoder(feature)
+        values = ids.detach().cpu().tolist() if hasattr(ids, "detach") else ids
+        values = np.asarray(values if np.isscalar(values) or hasattr(values, "__len__") else list(values))
+        if type(encoder).decode is not Encoder.decode:
+            known = self._values(feature, None) if len(state.vocabularies) == 1 else None
+            if values.ndim != 1 or (text := encoder.decode([int(n) for n in values if n >= 0], known)) is None:
+                raise InputError(f"{self.store}: feature `{feature}` decodes one row at a time, with its tokenizer.")
+            return text
+        names = [file.name for file in state.vocabularies] or encoder.inputs.names
+        if column is not None and column not in names:
+            raise InputError(f"{self.store}: feature `{feature}` has no column `{column}`. {suggest(column, names)}")
+        if column is not None or len(names) == 1:
+            decoded = self._decoded(feature, names, column or names[0], values)
+        elif values.shape[-1:] == (len(names),):
+            parts = [self._decoded(feature, names, name, values[..., j]) for j, name in enumerate(names)]
+            decoded = np.stack(parts, axis=-1)
+        else:
+            raise InputError(f"Feature `{feature}` has {len(names)} columns, and the shape is {list(values.shape)}.")
+        return decoded.tolist() if decoded.dtype == object else decoded
+
+    def transform(
+        self, rows: Any, *, features: Sequence[str] | None = None, function: "RowFunction | None" = None
+    ) -> dict[str, Any]:
+        """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
+
+        `rows` is a dict, a list of dicts, or a pandas, Polars or Arrow table. Labels, targets and copies whose columns
+        are absent are left out; any other absent column is a missing value. No row is dropped: filters are skipped,
+        and a row that a build would reject raises InputError. `features` names the only ones to encode, as where a
+        clip has no transcript yet. `function` is the one that the spec had, if any.
+        """
+        if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):
+            raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
+        row = rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
+        plain = isinstance(row, Mapping) and features is None and function is None and self._is_plain
+        if plain and (batch := self._transformer.one(row)) is not None:
+            return batch
+        stored = self._transformer(rows, features, function)
+        columns = [
+            allowing_nulls(column) if holds_nulls(stored.column(column.name)) else column
+            for column in self._row_columns
+            if column.name in stored.schema.names
+        ]
+        return collate(stored, columns)
+
+    @property
+    def _batched_columns(self) -> Sequence[Column]:
+        return self._saved.columns
+
+    @cached_property
+    def _row_columns(self) -> tuple[Column, ...]:
+        return as_of(self.store, self._saved.columns, self.vocabulary_version)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return all(type(column) is Column and column.layout == "fixed" for column in self._row_columns)
+
+    @cached_property
+    def _transformer(self) -> "Transformer":
+        # Imported on use: reading needs no compiler.
+        from etl.serving.transform import Transformer
+
+        return Transformer(self.fitted_state, self.store)
+
+    @cached_property
+    def _encoders(self) -> dict[str, Encoder]:
+        return {}
+
+    @cached_property
+    def _vocabularies(self) -> dict[tuple[str, str | None], list[Any]]:
+        return {}
+
+    def _info(self, name: str, feature: FeatureState, column: Column) -> FeatureInfo:
+        hot = column.one_hot
+        return FeatureInfo(
+            name=name,
+            type=feature.options["type"],
+            columns=schema_from_text(feature.inputs).names,
+            layout="fixed" if hot else column.layout,
+            dtype="float32" if hot else column.dtype,
+            shape=(sum(hot) - len(hot),) if hot else column.shape,
+            cardinalities=[self._size(name, file) for file in feature.vocabularies]
+            or list(feature.state.get("cardinalities", ())),
+            statistics=feature.state,
+            options=feature.options,
+        )
+
+    def _size(self, feature: str, file: VocabularyFile) -> int:
+        version = self.vocabulary_version
+        return file.cardinality if version is None else size_at(self.store, feature, file.sizes, version)
+
+    def _decoded(self, feature: str, names: list[str], column: str, values: np.ndarray) -> np.ndarray:
+        encoder, state = self._encoder(feature), self._feature(feature)
+        if not state.vocabularies or self.features[feature].dtype == "float32":
+            raw = encoder.invert(values.astype(np.float64).reshape(-1), names.index(column), state.fitted)
+            if raw is None:
+                raise InputError(f"{self.store}: feature `{feature}` keeps too little of its values to give them back.")
+            return raw.reshape(values.shape)
+        known, decoded = self._values(feature, column), np.empty(values.size, object)
+        if values.size and (values.dtype.kind not in "iub" or values.max() >= len(known)):
+            raise InputError(
+                f"Feature `{feature}` has the ids 0 to {len(known) - 1}, and {values.max()} is none of them."
+            )
+        decoded[:] = [known[number] if number >= 0 else None for number in values.reshape(-1).tolist()]
+        return decoded.reshape(values.shape)
+
+    def _values(self, feature: str, column: str | None) -> list[Any]:
+        if (feature, column) not in self._vocabularies:
+            self._vocabularies[feature, column] = self.vocabulary(feature, column)
+        return self._vocabularies[feature, column]
+
+    def _feature(self, name: str) -> FeatureState:
+        features = self.fitted_state.features
+        if name not in features:
+            raise InputError(f"{self.store}: there is no feature `{name}`. {suggest(name, features)}")
+        return features[name]
+
+    def _encoder(self, feature: str) -> Encoder:
+        if feature not in self._encoders:
+            self._encoders[feature] = self._feature(feature).encoder(feature, self.store)
+        return self._encoders[feature]
+
+    def _vocabulary_file(self, feature: str, column: str | None) -> VocabularyFile:
+        files = {file.name: file for file in self._feature(feature).vocabularies}
+        if not files:
+            raise InputError(f"{self.store}: feature `{feature}` has no vocabulary.")
+        if column is None and len({file.path for file in files.values()}) > 1:
+            raise InputError(f"{self.store}: feature `{feature}` has several columns. Name one: {listed(list(files))}.")
+        if column is not None and column not in files:
+            raise InputError(f"{self.store}: feature `{feature}` has no column `{column}`. {suggest(column, files)}")
+        return next(iter(files.values())) if column is None else files[column]

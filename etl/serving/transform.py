@@ -1,0 +1,138 @@
+"""Encoding raw rows with a fitted state, exactly as the build encoded its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import InputError, listed, suggest
+from etl.features.base import Encoder
+from etl.features.chunk import finish_rows, prepare_rows
+from etl.features.copy import CopyEncoder
+from etl.features.ledger import Ledger
+from etl.features.state import FittedState
+from etl.rows.function import RowFunction
+from etl.rows.rules import Rules
+from etl.rows.shaper import Shaper
+from etl.serving.convert import columns_of, convert
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.records import schema_from_text, validated
+from etl.storage.store import Store
+from etl.vocabulary.ids import Vocabulary, final_ids, refused_rows
+
+
+class Transformer:
+    def __init__(self, state: FittedState, store: Store) -> None:
+        self._encoders = [feature.encoder(name, store) for name, feature in state.features.items()]
+        self._inputs = {encoder.name: encoder.inputs.names for encoder in self._encoders}
+        self._fitted = {name: feature.fitted for name, feature in state.features.items()}
+        self._missing = state.missing
+        self._rules = validated(Rules, state.rules, f"{store}: the rules")
+        self._has_rules = bool(state.rules)
+        self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
+        self._shapers: dict[RowFunction | None, Shaper] = {}
+        self._wanted = dict.fromkeys(
+            [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
+        )
+        loaded: dict[object, Vocabulary] = {}
+        self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
+        for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
+            for rule, file in zip(encoder.vocabularies, state.features[encoder.name].vocabularies, strict=True):
+                if (key := rule.shared or (encoder.name, rule.name)) not in loaded:
+                    loaded[key] = file.vocabulary(rule, store)
+                self._vocabularies[encoder.name].append(loaded[key])
+
+    def one(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
+        """One row's batch without Arrow, which takes a fraction of the time. None if some value is not that plain."""
+        if self._has_rules or self._wanted.keys().isdisjoint(row):
+            return None
+        batch: dict[str, Any] = {}
+        for encoder in self._encoders:
+            names = self._inputs[encoder.name]
+            if any("." in name and name not in row for name in names):
+                return None
+            if encoder.optional and row.keys().isdisjoint(names):
+                continue
+            values = [row.get(name) for name in names]
+            if self._missing:
+                pairs = zip(names, values, strict=True)
+                values = [
+                    None if type(own) is str and own in self._missing.get(name, ()) else own for name, own in pairs
+                ]
+            if not (own := encoder.encode_one(values, self._fitted[encoder.name], self._vocabularies[encoder.name])):
+                return None
+            batch |= own
+        return batch
+
+    def __call__(self, rows: Any, features: Sequence[str] | None, function: RowFunction | None) -> pa.RecordBatch:
+        """The rows as they would be stored. A column that is absent is missing in every row."""
+        given, count, keys = columns_of(rows, self._wanted)
+        if count and keys and not given:
+            hint = suggest(keys[0], self._wanted)
+            raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
+        ledger, shaper = Ledger(count, filters=False), self._shaper(function)
+        absent = self._wanted.keys() - given.keys() - shaper.made.keys()
+        absent |= {name for name, origins in shaper.origins.items() if not origins <= given.keys()}
+        encoders = [
+            encoder
+            for encoder in self._encoders
+            if (features is None or encoder.name in features)
+            and not (encoder.optional and count and absent.issuperset(encoder.inputs.names))
+        ]
+        as_read = CopyEncoder("", shaper.inputs, flat=False)
+        read = {field.name: self._converted(as_read, field, given, count)[0] for field in shaper.inputs}
+        made = {name: values for name, values in shaper.apply(read, ledger).items() if name in shaper.made}
+        inputs, unknown = {}, {}
+        for encoder in encoders:
+            converted = [
+                (made[field.name], []) if field.name in made else self._converted(encoder, field, given, count)
+                for field in encoder.inputs
+            ]
+            inputs[encoder.name] = pa.RecordBatch.from_arrays([values for values, _ in converted], encoder.inputs.names)
+            unknown[encoder.name] = [misfits for _, misfits in converted]
+
+        prepared = prepare_rows(encoders, inputs, ledger)
+        if ledger.rejections:
+            first = min(ledger.rejections, key=lambda rejection: rejection.rows[0])
+            details = first.details()
+            raise _rejected(first.rows[0], first.reason, details if isinstance(details, str) else details[0])
+        arrays = dict(prepared.arrays)
+        for encoder in encoders:
+            if encoder.vocabularies:
+                arrays[encoder.name] = self._ids(encoder, arrays[encoder.name], unknown[encoder.name], prepared.records)
+        columns = finish_rows(encoders, arrays, self._fitted)
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+    def _converted(
+        self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
+    ) -> tuple[pa.Array, list[int]]:
+        return convert(encoder, field, given.get(field.name), count, self._missing.get(field.name, ()))
+
+    def _shaper(self, function: RowFunction | None) -> Shaper:
+        if (named := self._rules.function) and not callable(function):
+            raise InputError(
+                f"These rows were built with the function `{named.call}`, which is never loaded from a dataset. "
+                "Import it, and pass it: `transform(rows, function=...)`."
+            )
+        if function is not None and not named:
+            raise InputError("These rows were built without a `function`, so `transform` takes none.")
+        if function not in self._shapers:
+            self._shapers = {function: Shaper.for_inputs(self._rules, self._rule_inputs, function)}
+        return self._shapers[function]
+
+    def _ids(self, encoder: Encoder, values: pa.Array, unknown: list[list[int]], records: np.ndarray) -> pa.Array:
+        ids = final_ids(values, self._vocabularies[encoder.name])
+        if any(unknown):
+            matrix = to_numpy(ids).copy()
+            for number, (rule, rows) in enumerate(zip(encoder.vocabularies, unknown, strict=True)):
+                matrix[np.isin(records, rows), number] = rule.unknown_id
+            ids = to_arrow(matrix)
+        for number, rule in enumerate(encoder.vocabularies):
+            if rule.unknown_id < 0 and len(refused := refused_rows(ids, number)):
+                raise _rejected(records[refused[0]], rule.refusal, f"no training row had this value of `{rule.name}`")
+        return ids
+
+
+def _rejected(row: int, reason: str, detail: str) -> InputError:
+    return InputError(f"Row {row} would be rejected by a build: {reason}" + (f" ({detail})." if detail else "."))

@@ -1,0 +1,99 @@
+"""What a column's cells show of its type. Evidence merges, so parts of files are looked at side by side."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from etl.spelling import numbers, words
+from etl.spelling.times import NO_TIME, read_times
+
+MISSING = (*words.MISSING_TEXT, *words.DOUBTFUL)
+NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
+
+_DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")
+_ORDERS = frozenset({"day first", "month first"})
+_ALL = frozenset({"integer", "boolean", *_DECIMALS, *_ORDERS})
+_FIRST_LOOK = 32
+
+
+class Evidence(NamedTuple):
+    fits: frozenset[str] = _ALL
+    """The spellings that every value has: `integer`, `boolean`, either decimal mark, either order of day and month."""
+    signs: frozenset[str] = frozenset()
+    """What some cell showed."""
+
+    @classmethod
+    def of(cls, cells: pa.Array, missing: tuple[str, ...] = MISSING) -> "Evidence":
+        return cls().seeing(cells, missing)
+
+    def seeing(self, cells: pa.Array, missing: tuple[str, ...]) -> "Evidence":
+        absent = words.among(cells, missing)
+        signs = self.signs | (set(pc.unique(cells.filter(absent)).to_pylist()) & set(words.DOUBTFUL))
+        if not self.fits or not len(values := words.nulled(cells, absent).drop_null()):
+            return Evidence(self.fits, signs)
+        # A few values rule out most spellings, which the rest then need not be tried against.
+        seen = Evidence(self.fits, signs | {"value"})._narrowed(values[:_FIRST_LOOK])
+        return seen._narrowed(values[_FIRST_LOOK:]) if seen.fits and len(values) > _FIRST_LOOK else seen
+
+    def merge(self, other: "Evidence") -> "Evidence":
+        return Evidence(self.fits & other.fits, self.signs | other.signs)
+
+    @property
+    def is_typed(self) -> bool:
+        return "value" in self.signs and bool(self.fits - {"boolean"})
+
+    def holds(self, kind: pa.DataType) -> bool:
+        """Whether every value is one of this type."""
+        if kind in (pa.date32(), NAIVE, ZONED):
+            ruled_out = {pa.date32(): "time", NAIVE: "zone", ZONED: "no zone"}[kind]
+            return bool(self.fits & _ORDERS) and ruled_out not in self.signs
+        needed: Iterable[str] = {pa.int64(): ["integer"], pa.float64(): _DECIMALS, pa.bool_(): ["boolean"]}.get(
+            kind, ()
+        )
+        return kind == pa.string() or not self.fits.isdisjoint(needed)
+
+    def _narrowed(self, values: pa.Array) -> "Evidence":
+        fits, signs = set[str](), set(self.signs)
+        if "integer" in self.fits and _all_match(values, numbers.PLAIN_INTEGER):
+            fits.add("integer")
+        if fits and pc.max(pc.binary_length(values)).as_py() <= 15:
+            fits.update(_DECIMALS)
+        else:
+            marks = [mark for mark in _DECIMALS if mark in self.fits]
+            fits.update(mark for mark in marks if _all_match(values, numbers.pattern(mark, lossless=True)))
+            if fits >= set(_DECIMALS):
+                signs.update(f"has {mark}" for mark in _DECIMALS if pc.any(pc.match_substring(values, mark)).as_py())
+        if not fits and "boolean" in self.fits:
+            seen = set(pc.unique(pc.ascii_lower(values)).to_pylist())
+            if seen <= {*words.TRUE, *words.FALSE}:
+                fits.add("boolean")
+                signs.update(f"says {word}" for word in seen)
+        if not fits and self.fits & _ORDERS:
+            times = read_times(values)
+            readings = {"day first": times.day_first, "month first": times.month_first}
+            fits.update(order for order, micros in readings.items() if (micros != NO_TIME).all())
+            shown = {"time": times.timed, "zone": times.zoned, "no zone": ~times.zoned}
+            shown["order"] = times.day_first != times.month_first
+            signs.update(sign for sign, where in shown.items() if np.any(where))
+        return Evidence(self.fits & fits, frozenset(signs))
+
+
+def type_of(files: Iterable[Evidence], known: pa.DataType | None) -> pa.DataType:
+    """The narrowest type that holds the column in every file, each in its own spelling. A `known` one is kept."""
+    own = set(files)
+    signs = frozenset[str]().union(*(evidence.signs for evidence in own))
+    if "value" not in signs:
+        return known or pa.null()
+    # One of `yes` and `no` alone may be Norway, and `F` a grade.
+    said = {sign.removeprefix("says ") for sign in signs}
+    pairs = zip(words.TRUE, words.FALSE, strict=True)
+    boolean = bool(said & {"true", "false"}) or any(said >= set(pair) for pair in pairs)
+    kinds = [*[known] * bool(known), pa.int64(), pa.float64(), *[pa.bool_()] * boolean, pa.date32(), NAIVE, ZONED]
+    return next((kind for kind in kinds if all(evidence.holds(kind) for evidence in own)), pa.string())
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    return pc.match_substring_regex(values, pattern).false_count == 0

@@ -1,0 +1,1 @@
+"""Values as people write them in text: missing ones, booleans, numbers and times."""
