@@ -1,6 +1,6 @@
 """Raw data too big for memory in, training-ready shards out."""
 
-from etl.api import build
+from etl.api import build, clean, init, plan
 from etl.dataset import Dataset
 from etl.errors import (
     BudgetError,
@@ -30,4 +30,7 @@ __all__ = [
     "StoreError",
     "__version__",
     "build",
+    "clean",
+    "init",
+    "plan",
 ]

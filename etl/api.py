@@ -1,14 +1,19 @@
-"""`etl.build`."""
+"""`etl.init`, `etl.plan`, `etl.build` and `etl.clean`.
+
+Each imports its work on use, so that a trainer which only reads loads neither Dask nor a compiler.
+"""
 
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from etl.pipeline.result import BuildResult
+from etl.pipeline.result import BuildResult, CleanResult, PlanResult
 from etl.progress import Progress
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from etl.guess.draft import InitResult
 
 
 def build(
@@ -24,14 +29,13 @@ def build(
     client: "Client | None" = None,
     progress: Progress | None = None,
 ) -> BuildResult:
-    """Build the dataset that a spec describes, unless its newest version is up to date.
+    """Bring the dataset that a spec describes up to date, doing only the work that is missing.
 
     `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
     of `workers` processes that take `memory` in all, or on the cluster of `scheduler`, `client` or the spec.
     `limit` builds a sample of so many records, and `stream` commits segment after segment for `follow=True`.
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
-    # Imported on use, so that a trainer which only reads loads neither Dask nor a compiler.
     from etl.pipeline.build import Build
     from etl.pipeline.cluster import Cluster
     from etl.spec.load import load_spec
@@ -44,3 +48,63 @@ def build(
         Build(loaded, cluster, progress, limit=limit, stream=stream) as run,
     ):
         return run.run()
+
+
+def plan(
+    spec: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    source: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    scheduler: str | None = None,
+    limit: int | None = None,
+    stream: bool = False,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> PlanResult:
+    """What `build` with these arguments would read, keep and rebuild, and why. It writes nothing."""
+    from etl.pipeline.cluster import Cluster
+    from etl.pipeline.explain import explain
+    from etl.pipeline.plan import make_plan
+    from etl.spec.load import load_spec
+
+    loaded = load_spec(spec, source=source, output=output)
+    with Cluster(
+        workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
+    ) as cluster:
+        return explain(make_plan(loaded, cluster, progress or Progress(), limit=limit, stream=stream))
+
+
+def init(
+    path: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | None = None,
+    *,
+    target: str | None = None,
+    tokenizer: str | None = None,
+) -> "InitResult":
+    """Look at a sample of the data, and write a commented spec that builds. An existing file is never overwritten.
+
+    `target` is the column to predict, and `tokenizer` the one for text and conversations.
+    """
+    from etl.guess.init import write_spec
+
+    return write_spec(path, spec, target, tokenizer)
+
+
+def clean(
+    uri: str | os.PathLike[str],
+    *,
+    keep: int = 3,
+    grace: str | float = "24h",
+    dry_run: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> CleanResult:
+    """Remove all but the newest `keep` complete versions, the files that only those needed, and abandoned staging.
+
+    Nothing goes that was written, or that was still the newest version, within `grace`: seconds, or text such as `2d`.
+    """
+    from etl.pipeline.clean import clean as clean_store
+    from etl.storage.store import Store
+
+    return clean_store(Store(uri, storage_options), keep, grace, dry_run=dry_run)

@@ -68,16 +68,16 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * (seconds or 0)
 
 
-def _no_boolean(value: Any) -> Any:
+def no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not `{str(value).lower()}`")
     return value
 
 
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0)]
-Whole = Annotated[int, BeforeValidator(_no_boolean)]
+Whole = Annotated[int, BeforeValidator(no_boolean)]
 Count = Annotated[Whole, Field(gt=0)]
-Real = Annotated[float, BeforeValidator(_no_boolean)]
+Real = Annotated[float, BeforeValidator(no_boolean)]
 
 
 class Registry(Generic[T]):

@@ -1,6 +1,5 @@
 """`python -m etl.flows SPEC`: run the flow once. Without a configured Prefect server, it starts a temporary one."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -9,15 +8,7 @@ import typer
 from etl.errors import EtlError
 from etl.report.text import printable
 
-_DEFAULTS = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_SERVER_API_HOST": "127.0.0.1",
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    # The temporary server can take longer to start than Prefect waits by default.
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300",
-}
+from .settings import keep_quiet
 
 
 def run(
@@ -31,8 +22,7 @@ def run(
     stream: bool = False,
 ) -> None:
     """Build a dataset as a Prefect flow. The options are those of `etl build`."""
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    keep_quiet(embedded=True)
     from etl.spec.load import load_spec
 
     try:
@@ -41,7 +31,7 @@ def run(
         # Prefect reads its settings on import.
         from .build import build_dataset
 
-        build_dataset(spec, source, output, workers, memory, scheduler, limit, stream)
+        build_dataset(spec, source, output, workers, memory, scheduler, limit, stream, retries=0)
     except EtlError as error:
         print(printable(str(error)), file=sys.stderr)
         raise typer.Exit(error.exit_status) from None

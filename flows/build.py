@@ -1,9 +1,11 @@
 """The build as a Prefect flow, with a task for each stage. The stages are those that `etl build` runs."""
 
+import time
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
-from etl.errors import EtlError, require
+from etl.errors import EtlError, InputError, require
 
 require("prefect", "prefect")
 
@@ -13,19 +15,25 @@ from prefect.states import Failed  # noqa: E402
 
 from etl.pipeline.build import Build  # noqa: E402
 from etl.pipeline.cluster import Cluster  # noqa: E402
-from etl.progress import LineProgress  # noqa: E402
+from etl.pipeline.result import BuildResult  # noqa: E402
 from etl.report.text import build_text, printable  # noqa: E402
-from etl.spec.load import load_spec  # noqa: E402
+from etl.spec.load import LoadedSpec, load_spec  # noqa: E402
+from etl.storage.running import running_builds  # noqa: E402
+from etl.storage.store import Store  # noqa: E402
+
+from .news import RunProgress, announce, post_summary  # noqa: E402
+
+_WAIT_S = 5
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
-def _stage(build: Build, step: Callable[[Build], Any]) -> Any:
-    logger = get_run_logger()
-    build.progress = LineProgress(lambda text: logger.info("%s", printable(text)))
+def _stage(build: Build, name: str, step: Callable[[Build], Any]) -> Any:
+    assert isinstance(build.progress, RunProgress)
+    build.progress.enter(name, get_run_logger())
     try:
         return step(build)
     except EtlError as error:
-        return _failed(error)
+        return failed(error)
 
 
 @flow(name="etl-build", persist_result=False)
@@ -38,24 +46,56 @@ def build_dataset(
     scheduler: str | None = None,
     limit: int | None = None,
     stream: bool = False,
+    retries: int = 2,
+    retry_delay_s: float = 60,
 ) -> Any:
-    """Build the dataset that a spec describes. The parameters are those of `etl build`."""
-    try:
-        loaded = load_spec(spec, source=source, output=output)
-        with (
-            Cluster(workers=workers, memory=memory, scheduler=scheduler) as cluster,
-            Build(loaded, cluster, limit=limit, stream=stream) as build,
-        ):
-            for name, step in Build.stages():
-                # Asking the state for its result raises the error of a failed stage.
-                if (result := _stage.with_options(name=name)(build, step, return_state=True).result()) is not None:
-                    break
-    except EtlError as error:
-        return _failed(error)
-    get_run_logger().info("%s", build_text(result))
+    """Bring the dataset that a spec describes up to date. The parameters are those of `etl build`, and the last two.
+
+    A retry goes on from the work that is done. A fault in the spec or the data gets none.
+    """
+    logger, uri = get_run_logger(), None
+    for attempt in count():
+        try:
+            loaded = load_spec(spec, source=source, output=output)
+            uri = loaded.spec.output
+            with Cluster(workers=workers, memory=memory, scheduler=scheduler, named=loaded.spec.cluster) as cluster:
+                result = _attempt(loaded, cluster, limit, stream)
+            break
+        except EtlError as error:
+            if isinstance(error, InputError | ImportError) or attempt >= retries:
+                if uri is not None:
+                    post_summary(uri, "build", f"The build failed.\n\n{error}")
+                return failed(error)
+            logger.warning("%s\nTrying again in %g s.", printable(str(error)), retry_delay_s)
+            time.sleep(retry_delay_s)
+    logger.info("%s", build_text(result))
+    post_summary(result.uri, "build", build_text(result))
+    if result.built:
+        announce(result)
     return result
 
 
-def _failed(error: EtlError) -> Any:
+def failed(error: EtlError) -> Any:
     """A failed state with the message alone. Had the error been raised, Prefect would log its traceback."""
+    error.__cause__ = error.__context__ = None
     return Failed(message=printable(str(error)), data=error)
+
+
+def _attempt(loaded: LoadedSpec, cluster: Cluster, limit: int | None, stream: bool) -> BuildResult:
+    progress = RunProgress(loaded.spec.output, get_run_logger())
+    _wait_for_turn(Store(loaded.spec.output, loaded.spec.storage_options), progress)
+    with Build(loaded, cluster, progress, limit=limit, stream=stream) as build:
+        for name, step in Build.stages():
+            # Asking the state for its result raises the error of a failed stage.
+            if (result := _stage.with_options(name=name)(build, name, step, return_state=True).result()) is not None:
+                progress.complete()
+                return result
+    raise AssertionError("the stages go on until there is a result")
+
+
+def _wait_for_turn(store: Store, progress: RunProgress) -> None:
+    """A deployment's own limit knows nothing of other deployments, nor of `etl build`."""
+    if running_builds(store):
+        progress.note(f"Another build is at work in {store}. Waiting for it to end.")
+        while running_builds(store):
+            time.sleep(_WAIT_S)

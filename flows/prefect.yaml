@@ -1,4 +1,4 @@
-# A nightly build. docs/deployment.md shows how to deploy it and how to point it at your own spec.
+# A nightly build and a daily clean-up. docs/deployment.md shows how to deploy them for your own spec.
 name: shard-etl
 
 deployments:
@@ -11,6 +11,22 @@ deployments:
       - cron: "0 2 * * *"
         timezone: UTC
     # One run at a time. A run that is due while the last still goes on is cancelled: the next one catches up.
+    concurrency_limit:
+      limit: 1
+      collision_strategy: CANCEL_NEW
+    work_pool:
+      name: etl
+
+  - name: daily
+    description: Remove old versions and abandoned staging.
+    entrypoint: etl.flows.clean.clean_dataset
+    parameters:
+      spec: docs/examples/flights/flights.yaml
+      keep: 3
+      grace: 24h
+    schedules:
+      - cron: "0 14 * * *"
+        timezone: UTC
     concurrency_limit:
       limit: 1
       collision_strategy: CANCEL_NEW

@@ -1,31 +1,41 @@
 """The `etl` command. Each subcommand computes a result, and prints it as text or as JSON."""
 
+import importlib
 import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from etl import api
 from etl.cli.bars import shown_progress
+from etl.cli.shared import (
+    AsJson,
+    Limit,
+    Memory,
+    Output,
+    Scheduler,
+    Source,
+    SpecFile,
+    Stream,
+    Uri,
+    Workers,
+    reported,
+    show,
+)
 from etl.dataset import Dataset
-from etl.errors import EtlError, InputError
+from etl.errors import InputError
 from etl.reader.sizing import Sizing
-from etl.report import text
+from etl.report import changes, text
 from etl.report.overview import overview
 from etl.report.sample import sample
 from etl.report.verify import verify as verify_dataset
-from etl.storage.records import Record
 from etl.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Uri = Annotated[str, typer.Argument(metavar="URI", help="The dataset's folder.")]
 Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
 _AS_LOADER = "As the loader's option of this name."
 
@@ -46,25 +56,53 @@ def _root(
 
 
 @app.command()
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="The data: a file, a folder or a pattern.")],
+    spec: Annotated[str | None, typer.Option("-o", "--spec", metavar="SPEC", help="The file to write.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="For text: a model, folder or file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Look at the data, and write a commented spec that builds."""
+    with reported(as_json, "Nothing was written."):
+        result = api.init(path, spec, target=target, tokenizer=tokenizer)
+    show(result, changes.init_text(result), as_json)
+
+
+@app.command()
+def plan(
+    spec: SpecFile,
+    source: Source = None,
+    output: Output = None,
+    workers: Workers = None,
+    memory: Memory = None,
+    scheduler: Scheduler = None,
+    limit: Limit = None,
+    stream: Stream = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a build would read, keep and rebuild, and why. Writes nothing."""
+    with reported(as_json), shown_progress() as progress:
+        where: dict[str, Any] = {"workers": workers, "memory": memory, "scheduler": scheduler, "progress": progress}
+        result = api.plan(spec, source=source, output=output, limit=limit, stream=stream, **where)
+    show(result, changes.plan_text(result), as_json)
+
+
+@app.command()
 def build(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="The YAML spec.")],
-    source: Annotated[str | None, typer.Option(metavar="PATH", help="Read this, not the spec's source.")] = None,
-    output: Annotated[str | None, typer.Option(metavar="URI", help="Write here, not to the spec's output.")] = None,
-    workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Local worker processes. By default, as cores and memory allow.")
-    ] = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="For all processes, such as 2GiB. By default, half the machine's."),
-    ] = None,
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    limit: Annotated[int | None, typer.Option(metavar="ROWS", help="Build a sample from across the source.")] = None,
-    stream: Annotated[bool, typer.Option("--stream", help="Commit segments as they are built.")] = False,
+    spec: SpecFile,
+    source: Source = None,
+    output: Output = None,
+    workers: Workers = None,
+    memory: Memory = None,
+    scheduler: Scheduler = None,
+    limit: Limit = None,
+    stream: Stream = False,
     as_json: AsJson = False,
 ) -> None:
     """Build the dataset that a spec describes."""
     with (
-        _reported(as_json, "No complete version was published." if stream else "Nothing was published."),
+        reported(as_json, "No complete version was published." if stream else "Nothing was published."),
         shown_progress() as progress,
     ):
         result = api.build(
@@ -78,7 +116,7 @@ def build(
             stream=stream,
             progress=progress,
         )
-    _show(result, text.build_text(result), as_json)
+    show(result, text.build_text(result), as_json)
 
 
 @app.command()
@@ -103,7 +141,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's rows, splits, features and buckets. With a batch budget, also an epoch's steps and padding."""
-    with _reported(as_json):
+    with reported(as_json):
         budget = (batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         sizing = Sizing(*budget) if any(given is not None for given in (*budget, world_size)) else None
         if not sampled and (rows is not None or split is not None):
@@ -113,38 +151,71 @@ def inspect(
         if sampled:
             result = result.model_copy(update={"sample": sample(data, split or "train", 3 if rows is None else rows)})
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    _show(result, text.overview_text(result) + text.sample_text(result.sample, colour=colour), as_json)
+    show(result, text.overview_text(result) + text.sample_text(result.sample, colour=colour), as_json)
 
 
 @app.command()
 def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
     """Check every file of a dataset against its manifest."""
-    with _reported(as_json), shown_progress() as progress:
+    with reported(as_json), shown_progress() as progress:
         result = verify_dataset(Dataset(uri, version), progress)
-    _show(result, text.verdict_text(result), as_json)
+    show(result, text.verdict_text(result), as_json)
     raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def clean(
+    uri: Uri,
+    keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest complete versions stay.")] = 3,
+    grace: Annotated[str, typer.Option(metavar="TIME", help="Nothing goes that was in use so lately.")] = "24h",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old versions and abandoned staging."""
+    with reported(as_json):
+        result = api.clean(uri, keep=keep, grace=grace, dry_run=dry_run)
+    show(result, changes.clean_text(result), as_json)
+
+
+@app.command()
+def schedule(
+    spec: SpecFile,
+    cron: Annotated[str, typer.Option(metavar="RULE", help='When to build, such as "0 2 * * *".')],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of the rule.")] = "UTC",
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="By default, the dataset's.")] = None,
+    pool: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Prefect work pool. Without one, this command runs the builds.")
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="Also clean up daily, down to so many versions.")
+    ] = None,
+    source: Source = None,
+    output: Output = None,
+    workers: Workers = None,
+    memory: Memory = None,
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have the Prefect server at PREFECT_API_URL build the dataset on a schedule."""
+    with reported(as_json):
+        importlib.import_module("etl.flows.settings").keep_quiet()
+        given = {"source": source, "output": output, "workers": workers, "memory": memory, "scheduler": scheduler}
+        made = importlib.import_module("etl.flows.schedule").Schedule(spec, cron, timezone, name, pool, keep, given)
+        result = made.register()
+        show(result, changes.schedule_text(result), as_json)
+        if pool is None:
+            made.serve()
+
+
+@app.command()
+def schema(as_json: AsJson = True) -> None:
+    """Print the spec's JSON Schema, for an editor."""
+    from etl.spec.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
 
 
 def main() -> None:
     # A scheduler's polite kill should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="etl")
-
-
-def _show(result: Record, rendered: str, as_json: bool) -> None:
-    print(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else rendered)
-
-
-@contextmanager
-def _reported(as_json: bool, outcome: str = "") -> Iterator[None]:
-    """End with a message rather than a traceback. Any other exception is a bug, and keeps its traceback."""
-    try:
-        yield
-    except (EtlError, KeyboardInterrupt) as error:
-        message, status = (str(error), error.exit_status) if isinstance(error, EtlError) else ("Interrupted.", 1)
-        # Only a fault in the input is sure to have come before the commit.
-        lines = [message, outcome] if outcome and isinstance(error, InputError) else [message]
-        print(text.printable("\n".join(lines)), file=sys.stderr)
-        if as_json:
-            print(json.dumps({"error": message, "exit_status": status}))
-        raise typer.Exit(status) from None

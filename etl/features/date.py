@@ -15,13 +15,11 @@ from etl.features.ledger import Ledger
 from etl.features.number import Number
 from etl.options import OptionError
 from etl.spelling import words
-from etl.spelling.times import DAY_US, NO_TIME, as_array, read_times
+from etl.spelling.times import EARLIEST, LATEST, NO_TIME, as_array, read_times
 from etl.spelling.typed import is_number, is_time, only_reading
 from etl.storage.arrays import to_arrow, to_numpy, validity
 
 _MICROS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
-# From the year 1 to the year 9999.
-_EARLIEST, _LATEST = -719_162 * DAY_US, 2_932_897 * DAY_US
 _NAIVE = pa.timestamp("us")
 
 
@@ -146,7 +144,7 @@ class DateEncoder(Encoder):
             values = words.without(pc.utf8_trim_whitespace(values), words.MISSING_TEXT)
         micros, zoned = self._micros(field.name, values)
         given = ~to_numpy(pc.is_null(values, nan_is_null=True))
-        micros = np.where(given & (micros >= _EARLIEST) & (micros < _LATEST), micros, NO_TIME)
+        micros = np.where(given & (micros >= EARLIEST) & (micros < LATEST), micros, NO_TIME)
         unread = given & (micros == NO_TIME)
         ledger.reject(unread, "invalid date", lambda row: f"`{field.name}` holds `{_shown(values, row)}`")
         own = getattr(field.type, "tz", None)

@@ -1,6 +1,5 @@
 """What a build takes over from the fit of the version before it, and why it does not take the rest."""
 
-
 from etl.errors import InputError
 from etl.features.base import Encoder
 from etl.pipeline.binding import Binding, Settled

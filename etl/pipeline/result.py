@@ -54,3 +54,23 @@ class PlanResult(Record):
     features: dict[str, FeaturePlan]
     """Those that have something to fit."""
     notes: tuple[str, ...]
+
+
+class CleanResult(Record):
+    uri: str
+    dry_run: bool
+    versions_removed: tuple[int, ...]
+    versions_kept: tuple[int, ...]
+    staging_removed: int
+    """Folders of builds that did not end."""
+    files: int
+    size_bytes: int
+    notes: tuple[str, ...]
+
+
+class ScheduleResult(Record):
+    deployments: tuple[str, ...]
+    cron: str
+    timezone: str
+    pool: str | None
+    """None if the command itself serves them."""

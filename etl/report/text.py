@@ -29,9 +29,10 @@ def build_text(result: "BuildResult") -> str:
         head = f"Built version {result.version} of {result.uri} in {sum(result.stage_seconds.values()):.1f} s."
     else:
         head = f"Version {result.version} of {result.uri} is up to date. Nothing was written."
+    kept = f"It read {result.records_read:,} records, and kept {result.segments_kept} of {result.segments} segments."
 
-    return _paragraphs(
-        [head],
+    return paragraphs(
+        [head, *[kept] * (result.built and result.segments_kept > 0)],
         _accounts(result.accounts, result.examples),
         _splits(result.splits),
         [_times(result.stage_seconds)] if result.built else [],
@@ -49,7 +50,7 @@ def overview_text(overview: Overview) -> str:
         [name, feature.type, _batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
         for name, feature in overview.features.items()
     ]
-    return _paragraphs(
+    return paragraphs(
         [overview.uri, f"Version {overview.version} of {overview.versions[-1]}, built {overview.created}"],
         _accounts(overview.accounts, {}),
         [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
@@ -83,7 +84,7 @@ def verdict_text(verdict: Verdict) -> str:
     if verdict.ok:
         return f"{name} is sound: {verdict.rows:,} rows, {verdict.files:,} files, {format_size(verdict.size_bytes)}."
     advice = "Restore those files from a copy, or delete them and build again."
-    return _paragraphs(verdict.problems, [f"{name} is damaged. {advice}"])
+    return paragraphs(verdict.problems, [f"{name} is damaged. {advice}"])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:
@@ -162,5 +163,5 @@ def _some(values: Sequence[object]) -> str:
     return ", ".join(map(str, values[:_SHOWN])) + rest
 
 
-def _paragraphs(*paragraphs: Sequence[str]) -> str:
+def paragraphs(*paragraphs: Sequence[str]) -> str:
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))

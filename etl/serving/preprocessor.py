@@ -114,8 +114,12 @@ class Preprocessor:
         values = np.asarray(values if np.isscalar(values) or hasattr(values, "__len__") else list(values))
         if type(encoder).decode is not Encoder.decode:
             known = self._values(feature, None) if len(state.vocabularies) == 1 else None
-            if values.ndim != 1 or (text := encoder.decode([int(n) for n in values if n >= 0], known)) is None:
-                raise InputError(f"{self.store}: feature `{feature}` decodes one row at a time, with its tokenizer.")
+            if values.ndim != 1:
+                raise InputError(
+                    f"Feature `{feature}` decodes one row at a time, and the shape is {list(values.shape)}."
+                )
+            if (text := encoder.decode([int(n) for n in values if n >= 0], known)) is None:
+                raise InputError(f"{self.store}: feature `{feature}` has no tokenizer to decode with.")
             return text
         names = [file.name for file in state.vocabularies] or encoder.inputs.names
         if column is not None and column not in names:

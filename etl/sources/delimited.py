@@ -39,6 +39,17 @@ _TYPES = {
 _DOUBTFUL_FATES = {pa.string(): "which is kept as text", pa.null(): "and nothing else, so it is read as missing"}
 
 
+class DoubtError(InputError):
+    """A column could be read in two ways."""
+
+    def __init__(self, column: str, message: str) -> None:
+        super().__init__(column, message)
+        self.column = column
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class _Spelling(NamedTuple):
     """How one file spells one column. None stands for a doubt that only an option can settle."""
 
@@ -230,9 +241,10 @@ def _refuse_doubt(
 ) -> None:
     if any(differ):
         row = differ.index(True)
-        raise InputError(
+        raise DoubtError(
+            field.name,
             f"{file}, line {block.lines[row]}: `{cells[row].as_py()}` in column `{field.name}` could be either of "
-            f"{remedy} under `source`, or keep it as text with `types: {{{field.name}: string}}`."
+            f"{remedy} under `source`, or keep it as text with `types: {{{field.name}: string}}`.",
         )
 
 

@@ -14,7 +14,9 @@ from etl.errors import InputError, suggest
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
 _PATTERN = re.compile(r"[*?\[]")
-_DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|crc)|.*_\$folder\$|thumbs\.db", re.I)
+_DOCUMENT = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja|crc)|.*_\$folder\$|thumbs\.db", re.I
+)
 _TABLE_LAYOUTS = {
     "Delta Lake": re.compile(r"(^|/)_delta_log/"),
     "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),

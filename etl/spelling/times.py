@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 from etl.storage.arrays import to_arrow, to_numpy, validity
 
 DAY_US = 86_400_000_000
+# From the year 1 to the year 9999.
+EARLIEST, LATEST = -719_162 * DAY_US, 2_932_897 * DAY_US
 # In place of a time: the text spells none.
 NO_TIME = np.iinfo(np.int64).min
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_an_unchanged_source_writes_nothing_and_a_changed_one_makes_a_new_versio
     write(tmp_path / "raw" / "more.parquet", {"row": [0]})
     result = etl.build(spec_for(tmp_path, FEATURES), client=client)
     assert (result.built, result.version, result.splits["train"].rows) == (True, 2, 3)
-    assert "needs `version=1`" in result.notes[0]
+    assert "`vocabulary_version=1`" in result.notes[0]
     old = etl.Dataset(first.uri, version=1)
     assert (old.rows("train"), old.vocabulary("c"), verify(old).ok) == (2, [None, None, None, 1, 2], True)
     assert etl.build(spec_for(tmp_path, FEATURES, seed=1), client=client).version == 3
@@ -216,7 +217,11 @@ def test_an_interrupted_build_leaves_no_file_and_no_process(tmp_path):
     write(tmp_path / "raw" / "a", {"row": np.arange(3_000_000)})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, FEATURES)))
     command = [sys.executable, "-m", "etl", "build", tmp_path / "spec.yaml", "--workers", "1"]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell ignores Ctrl-C in its background jobs, and the tests may be one.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with psutil.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heeding
+    ) as process:
         assert process.stderr.readline().startswith("prepare")
         workers = process.children(recursive=True)
         # Ctrl-C reaches the whole process group.

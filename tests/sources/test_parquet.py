@@ -94,7 +94,8 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
     paths = sorted((real_data / "parquet-testing").rglob("*.parquet"))
     assert len(paths) > 50
     for path in paths:
-        found, expected = read(path), pq.ParquetFile(path).read()
+        expected = pq.ParquetFile(path).read()
+        found = read(path, expected.column_names)
         for ours, theirs in zip(found.columns, expected.columns, strict=True):
             # The texts are for NaN, which equals nothing.
             assert ours.equals(theirs.cast(ours.type)) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path

@@ -51,7 +51,7 @@ FAULTS = [
     # These show only against the data.
     ('"x*"', "x1, X2", 9, "feature `dense`: the source has no column `X2`. Did you mean `x2`?"),
     ('"x*"', "c", 9, "column `c` holds string, not numbers"),
-    ("column: c}", "column: items}", 11, "column `items` holds list<item: int64>, not single values"),
+    ("column: c}", "columns: [c, items]}", 11, "`items` gives lists, which need a feature of their own"),
     ("features:", "  by: user\nfeatures:", 6, "the source has no column `user`"),
     ("features:", "bucket: {feature: dense}\nfeatures:", 6, "feature `dense` has no length that varies"),
     ("  dense:", "  a: {type: copy, column: items}\n  a_length:", 8, "`a_length` is the batch key for the lengths"),

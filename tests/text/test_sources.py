@@ -81,7 +81,8 @@ def test_every_way_of_writing_json_gives_the_same_rows(tmp_path, data, size):
     file = file_of(tmp_path / "data", data)
     assert Json.recognises([file], data)
     rows, positions, bad = read(Json(), file, part_bytes=max(size, 40), chunk_bytes=size)
-    assert rows == [record | {"deep": f'{{"b":{record["n"]},"a":null}}'} for record in RECORDS]
+    spread = [{"deep": f'{{"b":{own["n"]},"a":null}}', "deep.b": own["n"], "deep.a": None} for own in RECORDS]
+    assert rows == [record | deep for record, deep in zip(RECORDS, spread, strict=True)]
     assert (len(set(positions)), bad) == (len(RECORDS), [])
 
 

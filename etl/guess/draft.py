@@ -1,0 +1,110 @@
+"""A spec in the making: its keys with a comment each, and how they are written as YAML."""
+
+import json
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+from etl.storage.records import Record
+
+_WIDTH = 116
+_PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
+_RESERVED = {"true", "false", "null", "yes", "no", "on", "off", "y", "n", "inf", "nan", "infinity"}
+
+
+class InitResult(Record):
+    spec: str
+    """The file that was written."""
+    format: str
+    files: int
+    sampled_rows: int
+    features: dict[str, dict[str, Any]]
+    left_out: dict[str, str]
+    """Columns, and why."""
+    remarks: tuple[str, ...]
+
+
+@dataclass
+class Draft:
+    keys: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    """Top-level ones beside `source` and `features`, each with its value and comment."""
+    source: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    features: dict[str, tuple[dict[str, Any], str]] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    template: str | None = None
+    """A chat template to write beside the spec."""
+
+    def add(self, wanted: str, options: dict[str, Any], why: str) -> str:
+        """Gives the name that the feature got."""
+        stem = re.sub(r"\W+", "_", wanted).strip("_") or "column"
+        names = (stem if number == 1 else f"{stem}_{number}" for number in range(1, len(self.features) + 3))
+        name = next(name for name in names if self._is_free(name))
+        self.features[name] = options, f"guess: {why}"
+        return name
+
+    def text(self, head: list[str]) -> str:
+        lines = [*head, "source:", *_entries(self.source, "  "), *_entries(self.keys, "")]
+        lines += ["features:", *_entries(self.features, "  ")]
+        if self.left_out:
+            lines += ["", "# Left out:"]
+            lines += [line for name, why in self.left_out.items() for line in comment(f"{name}: {why}", "", "  ")]
+        return "\n".join([*lines, ""])
+
+    def _is_free(self, name: str) -> bool:
+        # A feature whose length varies takes `<name>_length` too.
+        return not any(name in (own, f"{own}_length") or own == f"{name}_length" for own in self.features)
+
+
+def comment(text: str, indent: str = "", within: str = "") -> list[str]:
+    """A column's name or a value cannot end the comment, whatever it holds."""
+    flat = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    lines = textwrap.wrap(
+        flat, _WIDTH - len(indent), subsequent_indent=within, break_long_words=False, break_on_hyphens=False
+    )
+    return [f"{indent}# {within}{line}" for line in lines]
+
+
+def _entries(entries: dict[str, tuple[Any, str]], indent: str) -> list[str]:
+    lines = []
+    for key, (value, why) in entries.items():
+        lines += comment(why, indent)
+        line = f"{indent}{_flow(key)}: {_flow(value)}"
+        if len(line) <= _WIDTH or not isinstance(value, dict):
+            lines.append(_wrapped(f"{indent}{_flow(key)}: ", value))
+        else:
+            lines += [
+                f"{indent}{_flow(key)}:",
+                *(_wrapped(f"{indent}  {_flow(own)}: ", each) for own, each in value.items()),
+            ]
+    return lines
+
+
+def _wrapped(start: str, value: Any) -> str:
+    if not isinstance(value, list) or not value:
+        return start + _flow(value)
+    lines = [f"{start}[{_flow(value[0])}"]
+    for item in map(_flow, value[1:]):
+        if len(lines[-1]) + len(item) + 3 > _WIDTH:
+            lines[-1:] = [f"{lines[-1]},", " " * (len(start) + 1) + item]
+        else:
+            lines[-1] += f", {item}"
+    return "\n".join(lines) + "]"
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if _PLAIN.fullmatch(value) and value.lower() not in _RESERVED:
+        return value
+    return (
+        '"'
+        + "".join(
+            c if c.isprintable() and c not in '"\\' else f"\\{c}" if c in '"\\' else f"\\U{ord(c):08x}" for c in value
+        )
+        + '"'
+    )

@@ -1,0 +1,114 @@
+"""`etl clean`: removing old versions, the files that only they needed, and what builds have abandoned."""
+
+import re
+import time
+from collections.abc import Iterator
+
+from etl.errors import InputError
+from etl.features.state import FittedState
+from etl.options import parse_duration
+from etl.pipeline.result import CleanResult
+from etl.reader.arguments import whole
+from etl.storage.census import named_files
+from etl.storage.heartbeat import FOLDER, STAGING, all_beats
+from etl.storage.manifest import Manifest, list_versions, manifest_path, read_manifest, shards_of
+from etl.storage.records import get_record
+from etl.storage.running import running_builds
+from etl.storage.store import Store
+
+_DIGEST = "[0-9a-f]{16}"
+# No other name is ever removed.
+_WRITTEN = re.compile(
+    rf"shards/[\w-]+/\d{{3}}-\d{{6,}}-{_DIGEST}\.arrow|shards/list-{_DIGEST}\.json|rejected/rows-{_DIGEST}\.parquet"
+    rf"|fitted/((state|strata)-{_DIGEST}\.json|(vocabulary|summaries|counts)-{_DIGEST}\.arrow|asset-{_DIGEST}\.bin)"
+    rf"|inputs/(files-{_DIGEST}\.json|linked-{_DIGEST}\.parquet)"
+    r"|(fitted|inputs|rejected|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
+)
+_STAGED = re.compile(rf"{STAGING}/({_DIGEST})/.+")
+_BEAT = re.compile(rf"{FOLDER}/(({_DIGEST})\.json|\.draft-[0-9a-f]{{32}})")
+_LOT_FILES = 64
+
+
+def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> CleanResult:
+    whole("--keep", keep)
+    grace_s = _seconds(grace)
+    running = running_builds(store, grace_s)
+    files, versions = store.ages(), list_versions(store)
+    if not versions and not any(path.startswith(f"{STAGING}/") for path in files):
+        read_manifest(store)
+    old = {path for path, (_, changed) in files.items() if time.time() - changed >= grace_s}
+
+    staged: dict[str, list[str]] = {}
+    for path in files:
+        if match := _STAGED.fullmatch(path):
+            staged.setdefault(match[1], []).append(path)
+    busy = {name for beat in running for name in (beat.staging, beat.build)}
+    abandoned = [name for name, own in staged.items() if name not in busy and old.issuperset(own)]
+    doomed = [path for name in abandoned for path in staged[name]]
+    doomed += [
+        path
+        for path in sorted(old)
+        if (match := _BEAT.fullmatch(path)) and (match[2] not in busy if match[2] else not busy)
+    ]
+
+    removed, notes = [], []
+    if running:
+        # It may build on any file, and may write one that has the name of an old one.
+        notes.append("A build is running, or died within the grace period, so only abandoned staging was removed.")
+    else:
+        manifests = [read_manifest(store, version) for version in versions]
+        removed = _old_versions(manifests, keep, old)
+        needed = {path for own in manifests if own.version not in removed for path in _needed(store, own)}
+        doomed += [*map(manifest_path, removed), *(path for path in sorted(old - needed) if _WRITTEN.fullmatch(path))]
+    if not dry_run:
+        known = {beat.build for beat in all_beats(store) if f"{FOLDER}/{beat.build}.json" in files}
+        if (done := _remove(store, doomed, known, versions, removed)) < len(doomed):
+            notes.append("A build began meanwhile, so the rest was left for another time.")
+            doomed, removed = doomed[:done], [version for version in removed if manifest_path(version) in doomed[:done]]
+        for name in abandoned if done == len(doomed) and not notes else ():
+            store.remove_tree(f"{STAGING}/{name}")
+        store.remove_if_empty(FOLDER)
+        store.remove_if_empty(STAGING)
+    return CleanResult(
+        uri=str(store),
+        dry_run=dry_run,
+        versions_removed=tuple(removed),
+        versions_kept=tuple(version for version in versions if version not in removed),
+        staging_removed=len(abandoned),
+        files=len(doomed),
+        size_bytes=sum(files[path][0] for path in doomed),
+        notes=tuple(notes),
+    )
+
+
+def _seconds(grace: str | float) -> float:
+    try:
+        return parse_duration(grace if isinstance(grace, str) else f"{grace:f}s")
+    except ValueError as error:
+        raise InputError(f"--grace: {error}.") from None
+
+
+def _old_versions(manifests: list[Manifest], keep: int, old: set[str]) -> list[int]:
+    """A trainer may have opened a version until the next complete one came, so its grace begins then."""
+    complete = [own.version for own in manifests if own.complete]
+    replaced = [version for version in complete[: len(complete) - keep + 1] if manifest_path(version) in old]
+    return [own.version for own in manifests if len(complete) >= keep and own.version < max(replaced, default=0)]
+
+
+def _needed(store: Store, manifest: Manifest) -> Iterator[str]:
+    yield from (ref.path for ref in named_files(manifest))
+    yield from (shard.path for segment in manifest.segments for shard in shards_of(store, segment))
+    for state in {manifest.fit, *(segment.fit for segment in manifest.segments)} - {None}:
+        assert state is not None
+        yield from (ref.path for ref in get_record(store, state, FittedState).files())
+
+
+def _remove(store: Store, paths: list[str], builds: set[str], versions: list[int], removed: list[int]) -> int:
+    """In order, so that no manifest outlives a file of its own. Gives how many went before a new build showed."""
+    first_file = max((paths.index(manifest_path(version)) + 1 for version in removed), default=0)
+    starts = [*range(0, first_file, _LOT_FILES), *range(first_file, len(paths), _LOT_FILES)]
+    for start, stop in zip(starts, [*starts[1:], len(paths)], strict=False):
+        if {beat.build for beat in all_beats(store)} - builds or set(list_versions(store)) - set(versions):
+            return start
+        store.remove_all(paths[start:stop])
+    return len(paths)

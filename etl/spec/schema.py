@@ -1,0 +1,56 @@
+"""The spec as a JSON Schema, with every installed feature type and source format. It is for an editor's completion:
+the build checks more."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+
+from etl.features.registry import FEATURES
+from etl.options import no_boolean
+from etl.sources.registry import FORMATS
+from etl.spec.model import Source, Spec
+
+_KINDS = ["string", "number", "boolean", "array"]
+
+
+class _WithShortForms(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> JsonSchemaValue:
+        """What is converted before it is checked, as `2GiB` or a bare path is, may be written another way."""
+        strict = super().function_before_schema(schema)
+        if schema["function"]["function"] is no_boolean:
+            return strict
+        return {"anyOf": [strict, {"type": [kind for kind in _KINDS if kind != strict.get("type")]}]}
+
+
+def json_schema() -> dict[str, Any]:
+    features = {name: kind for name in FEATURES.names() if (kind := FEATURES.get(name))}
+    formats = {name: own for name in FORMATS.names() if (own := FORMATS.get(name))}
+    models: list[Any] = [Spec, Source, *features.values(), *formats.values()]
+    refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
+    definitions = shared["$defs"]
+
+    def definition(model: Any) -> dict[str, Any]:
+        return definitions[refs[model, "validation"]["$ref"].rpartition("/")[2]]
+
+    source = definition(Source)
+    options: dict[str, list[Any]] = {}
+    for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
+        options.setdefault(key, []).extend([option] * (option not in options.get(key, ())))
+    source["properties"] |= {key: own[0] if len(own) == 1 else {"anyOf": own} for key, own in options.items()}
+    source["properties"]["format"] = {
+        "enum": [*formats, None],
+        "description": source["properties"]["format"]["description"],
+    }
+    source["additionalProperties"] = False
+
+    spec = definition(Spec)
+    spec["properties"]["features"]["additionalProperties"] = {
+        "type": "object",
+        "required": ["type"],
+        "properties": {"type": {"enum": list(features)}},
+        "allOf": [
+            {"if": {"properties": {"type": {"const": name}}, "required": ["type"]}, "then": refs[kind, "validation"]}
+            for name, kind in features.items()
+        ],
+    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **spec, "title": "shard-etl spec", **shared}

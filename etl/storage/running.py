@@ -1,0 +1,23 @@
+"""Which builds are at work in a dataset's folder."""
+
+import time
+
+from etl.storage.heartbeat import FOLDER, INTERVAL_S, Beat, all_beats
+from etl.storage.store import Store
+
+# A heartbeat that stays the same for this long is of a build that was killed.
+WATCH_S = 6 * INTERVAL_S
+_PAUSE_S = 0.25
+
+
+def running_builds(store: Store, trusted_s: float = 0) -> list[Beat]:
+    """Those whose heartbeat is younger than `trusted_s`, or changes while it is watched. No two clocks need agree."""
+    first = {beat.build: beat for beat in all_beats(store)}
+    ages = store.ages(FOLDER) if first and trusted_s else {}
+    running = {build for build in first if time.time() - ages.get(f"{FOLDER}/{build}.json", (0, 0))[1] < trusted_s}
+    latest, deadline = first, time.monotonic() + WATCH_S
+    while latest.keys() - running and time.monotonic() < deadline:
+        time.sleep(_PAUSE_S)
+        latest = {beat.build: beat for beat in all_beats(store)}
+        running |= {build for build, beat in latest.items() if beat != first.get(build)}
+    return [beat for build, beat in latest.items() if build in running]

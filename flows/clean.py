@@ -1,0 +1,31 @@
+"""`etl clean` as a Prefect flow."""
+
+from typing import Any
+
+from etl.errors import EtlError, require
+
+require("prefect", "prefect")
+
+from prefect import flow, get_run_logger  # noqa: E402
+
+from etl.api import clean  # noqa: E402
+from etl.report.changes import clean_text  # noqa: E402
+from etl.spec.load import load_spec  # noqa: E402
+
+from .build import failed  # noqa: E402
+from .news import post_summary  # noqa: E402
+
+
+@flow(name="etl-clean", persist_result=False)
+def clean_dataset(
+    spec: str, output: str | None = None, keep: int = 3, grace: str = "24h", dry_run: bool = False
+) -> Any:
+    """Remove old versions and abandoned staging. It takes the spec, whose `storage_options` may be needed."""
+    try:
+        own = load_spec(spec, output=output).spec
+        result = clean(own.output, keep=keep, grace=grace, dry_run=dry_run, storage_options=own.storage_options)
+    except EtlError as error:
+        return failed(error)
+    get_run_logger().info("%s", clean_text(result))
+    post_summary(result.uri, "clean", clean_text(result))
+    return result

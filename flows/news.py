@@ -1,0 +1,81 @@
+"""What a run tells Prefect beside its log: its progress, a summary, and an event when it publishes."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+from uuid import UUID
+
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.events import emit_event
+
+from etl.pipeline.result import BuildResult
+from etl.progress import LineProgress
+from etl.report.text import printable
+from etl.storage.filesystems import without_secrets
+from etl.storage.store import checksum
+
+PUBLISHED = "shard-etl.dataset.published"
+_STAGE_ENDS = {"plan": 5.0, "prepare": 60.0, "fit": 70.0, "finish": 95.0, "commit": 100.0}
+
+
+def dataset_key(uri: str) -> str:
+    """A name for the dataset that Prefect takes as a key, and that no other has."""
+    place = without_secrets(uri)
+    stem = re.sub(r"[^a-z0-9]+", "-", place.rpartition("/")[2].lower()).strip("-")[:40]
+    return f"{stem or 'dataset'}-{checksum(place.encode(errors='surrogateescape'))[:8]}"
+
+
+class RunProgress(LineProgress):
+    """Lines in the run's log, and one progress artifact that goes through the stages."""
+
+    def __init__(self, uri: str, logger: Any) -> None:
+        super().__init__(lambda text: self.logger.info("%s", printable(text)))
+        self.logger = logger
+        self._artifact = _now(create_progress_artifact, 0.0, key=f"{dataset_key(uri)}-progress")
+        self._stage, self._sent_at = "plan", 0.0
+
+    def enter(self, stage: str, logger: Any) -> None:
+        self._stage, self.logger = stage, logger
+        self._send(0.0)
+
+    def advance(self, done: int) -> None:
+        super().advance(done)
+        # Other steps are short, and would make the bar go back.
+        if self._step == self._stage and time.monotonic() - self._sent_at >= self.interval_s:
+            self._send(done / max(self._total, 1))
+
+    def complete(self) -> None:
+        self._stage = "commit"
+        self._send(1.0)
+
+    def _send(self, share: float) -> None:
+        end, self._sent_at = _STAGE_ENDS[self._stage], time.monotonic()
+        start = max((own for own in _STAGE_ENDS.values() if own < end), default=0.0)
+        _now(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
+
+
+def post_summary(uri: str, kind: str, text: str) -> None:
+    """In a code block that nothing in the text can close, so that users' text stays text."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    _now(create_markdown_artifact, f"{fence}text\n{printable(text)}\n{fence}", key=f"{dataset_key(uri)}-{kind}")
+
+
+def announce(result: BuildResult) -> None:
+    emit_event(
+        event=PUBLISHED,
+        resource={
+            "prefect.resource.id": f"shard-etl.dataset.{dataset_key(result.uri)}",
+            "prefect.resource.name": result.uri,
+        },
+        payload={
+            "uri": result.uri,
+            "version": result.version,
+            "rows": {name: own.rows for name, own in result.splits.items()},
+        },
+    )
+
+
+def _now(call: Callable[..., Any], *arguments: Any, **options: Any) -> UUID:
+    """Prefect would give a coroutine on a thread that has an event loop, as the one that reports progress has."""
+    return call(*arguments, **options, _sync=True)
