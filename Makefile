@@ -7,7 +7,7 @@ FLIGHTS := docs/examples/flights
 export PREFECT_HOME ?= $(CURDIR)/out/prefect
 
 .DEFAULT_GOAL := help
-.PHONY: help etl test test-slow test-install lint check bench clean
+.PHONY: help etl up test test-slow test-install lint check bench clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -26,6 +26,12 @@ else
 	$(BIN)/python -m etl.flows $(FLIGHTS)/flights.yaml $(ARGS)
 	$(BIN)/python $(FLIGHTS)/train.py out/flights
 endif
+
+up: $(READY) ## Start Prefect, its worker and Dask on loopback, and schedule SPEC=... or the flights (flags in ARGS=...)
+ifndef SPEC
+	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/flights
+endif
+	$(BIN)/python infra/up.py "$(or $(SPEC),$(FLIGHTS)/flights.yaml)" $(ARGS)
 
 test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)

@@ -37,7 +37,7 @@ class Fitted:
         """A state of numbers as float64: an array for a list, and a list of arrays for a list of lists."""
         return {
             key: [np.array(own, np.float64) for own in values]
-            if values and isinstance(values[0], list)
+            if isinstance(values, list) and values and isinstance(values[0], list)
             else np.array(values, np.float64)
             for key, values in self.state.items()
         }

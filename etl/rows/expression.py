@@ -99,7 +99,9 @@ def _checked(text: str, available: Collection[str]) -> str:
     tokens = list(_TOKEN.finditer(text))
     outline = " ".join("?" if token.lastgroup == "quoted" else token[0].lower() for token in tokens)
     escaped = any(token.lastgroup == "quoted" and re.search(r"\\.$", token[0], re.S) for token in tokens)
-    prefixed = any(t.lastgroup == "quoted" and re.search(r"(?i)(^|\W)\w{1,2}$|&$", text[: t.start()]) for t in tokens)
+    prefixed = any(
+        t.lastgroup == "quoted" and re.search(r"(?i)(^|\W)([benqrx]|nq|br|rb)$|&$", text[: t.start()]) for t in tokens
+    )
     if _UNSAFE.search(outline) or escaped or prefixed:
         raise ExpressionError(f"`{text}` must be one plain expression, with closed quotes and no subquery or comment.")
     if _UNSTEADY.search(outline):

@@ -38,7 +38,7 @@ class Shaper:
         self.made: dict[str, pa.DataType] = {}
         """The columns that it adds or changes."""
         self.origins: dict[str, set[str]] = {}
-        """The source columns that each of those comes from."""
+        """The source columns that each of those comes from, as far as can be told without knowing the function."""
         self._read: dict[str, pa.DataType] = {}
         self._source, self._select, self._call = list(available), select, call
         self._maps, self._derived, self._filters = {}, {}, []
@@ -54,7 +54,7 @@ class Shaper:
                 made = applied(call, self._name, no_rows(self._given), None)
             self._taken = pa.schema((name, values.type) for name, values in made.items())
             for field in self._taken:
-                self._make(field.name, field.type, [field.name] if field.name in names else names)
+                self._make(field.name, field.type, [field.name] * (field.name in names))
         for name, text in rules.derive.items():
             with _at("derive", name):
                 self._derived[name] = own = self._expression(text)

@@ -72,17 +72,18 @@ class Transformer:
             hint = suggest(keys[0], self._wanted)
             raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
         ledger, shaper = Ledger(count, filters=False), self._shaper(function)
-        absent = self._wanted.keys() - given.keys() - shaper.made.keys()
-        absent |= {name for name, origins in shaper.origins.items() if not origins <= given.keys()}
+        as_read = CopyEncoder("", shaper.inputs, flat=False)
+        read = {field.name: self._converted(as_read, field, given, count)[0] for field in shaper.inputs}
+        made = {name: values for name, values in shaper.apply(read, ledger).items() if name in shaper.made}
+        lacking = read.keys() - given.keys()
+        absent = self._wanted.keys() - given.keys() - made.keys()
+        absent |= {n for n, own in made.items() if lacking & shaper.origins[n] or (lacking and own.null_count == count)}
         encoders = [
             encoder
             for encoder in self._encoders
             if (features is None or encoder.name in features)
             and not (encoder.optional and count and absent.issuperset(encoder.inputs.names))
         ]
-        as_read = CopyEncoder("", shaper.inputs, flat=False)
-        read = {field.name: self._converted(as_read, field, given, count)[0] for field in shaper.inputs}
-        made = {name: values for name, values in shaper.apply(read, ledger).items() if name in shaper.made}
         inputs, unknown = {}, {}
         for encoder in encoders:
             converted = [

@@ -1,11 +1,16 @@
+from collections import Counter
 from datetime import datetime
 from decimal import Decimal
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import etl
+from etl.pipeline.survey import Stratum
 from etl.vocabulary.values import canonical_text
 from tests.tables import ROW, build, spec_for, stored, write
 
@@ -70,3 +75,74 @@ def test_an_empty_split_is_mentioned_and_readable(client, tmp_path):
     spec = spec_for(tmp_path, ROW, split={"fractions": {"train": 0.999999, "test": 0.000001}})
     assert etl.build(spec, client=client).notes == ("The split `test` has no rows.",)
     assert list(etl.Dataset(spec["output"]).batches("test", batch_size=2)) == []
+
+
+def rows_by_split(data):
+    return {split: sorted(stored(data, split)["row"].to_pylist()) for split in data.splits}
+
+
+@pytest.mark.parametrize("kind", ["timestamp", "zoned", "date", "text"])
+def test_a_split_by_time_leaves_its_gap_and_its_cutoffs_never_move(client, tmp_path, kind):
+    def days(numbers):
+        times = pa.array(np.datetime64("2024-01-01", "s") + np.array(numbers) * 86_400)
+        kinds = {"zoned": pa.timestamp("ms", "UTC"), "date": pa.date32(), "text": pa.string()}
+        return {"row": numbers, "at": times.cast(kinds.get(kind, times.type))}
+
+    split = {"time": "at", "fractions": {"train": 0.8, "validation": 0.1, "test": 0.1}, "gap": "2d"}
+    first = build(client, tmp_path, ROW, days(list(range(0, 100, 2))), days(list(range(1, 100, 2))), split=split)
+    expected = {"train": list(range(78)), "validation": list(range(80, 88)), "test": list(range(90, 100))}
+    assert rows_by_split(first) == expected
+    assert first.filtered == {"in the gap before test": 2, "in the gap before validation": 2}
+    write(tmp_path / "raw" / "later", days(list(range(100, 500))))
+    for keys in ({}, {"update": "refit", "block_size": 999}):
+        assert rows_by_split(build(client, tmp_path, ROW, split=split, **keys)) == expected | {
+            "test": list(range(90, 500))
+        }
+    given = {"time": "at", "cutoffs": {"test": "2024-01-11"}}
+    assert rows_by_split(build(client, tmp_path, ROW, split=given))["train"] == list(range(10))
+
+
+def test_a_split_by_value(client, tmp_path):
+    split = {"column": "fold", "values": {"train": [0, 1], "test": 2}}
+    data = build(client, tmp_path, ROW, {"row": range(5), "fold": [0.0, 1.0, 2.0, 3.0, None]}, split=split)
+    assert (rows_by_split(data), data.filtered) == ({"train": [0, 1], "test": [2]}, {"`fold` is in no split": 2})
+
+
+def test_a_stratified_split_is_exact_for_each_value_and_moves_no_row_later(client, tmp_path):
+    labels = np.repeat(["a", "b", "c", None], [30_000, 1000, 10, 200])
+    parts = [{"row": np.arange(n, len(labels), 7), "y": labels[n::7]} for n in range(7)]
+    split = {"stratify": "y", "fractions": {"train": 0.7, "validation": 0.2, "test": 0.1}}
+    before = rows_by_split(build(client, tmp_path, ROW, *parts, split=split))
+    for name, share in split["fractions"].items():
+        assert Counter(labels[before[name]]) == {y: round(count * share) for y, count in Counter(labels).items()}
+    write(tmp_path / "raw" / "more", {"row": range(-10, 0), "y": ["new"] * 10})
+    (tmp_path / "raw" / "part-0.parquet").unlink()
+    for keys in ({}, {"block_size": 999}):
+        after = rows_by_split(build(client, tmp_path, ROW, split=split, **keys))
+        assert [sum(row < 0 for row in rows) for rows in after.values()] == [7, 2, 1]
+        assert all(
+            [row for row in after[name] if row >= 0] == [row for row in before[name] if row % 7] for name in after
+        )
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=6), st.floats(0.001, 0.999), st.integers(0, 99))
+def test_a_stratums_cut_is_exact_however_its_rows_are_merged(sizes, share, seed):
+    parts, bounds = [np.random.default_rng([seed, n]).random(size) for n, size in enumerate(sizes)], np.array([share])
+    [cut] = reduce(lambda a, b: a.merge(b, bounds), (Stratum.of(part, bounds) for part in parts)).cuts(bounds)
+    assert (np.concatenate(parts) < cut).sum() == int(share * sum(sizes) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        ({"time": "row", "by": "row", "fractions": {"train": 1}}, "give `by` or `time`, not both"),
+        ({"time": "row", "cutoffs": {"a": 5, "b": 2}}, "each must be later"),
+        ({"time": "row", "cutoffs": {"a": "2024-01-01"}}, "holds int64, so `2024-01-01` must be a number"),
+        ({"gap": 1, "fractions": {"train": 1}}, "it goes with `time`"),
+        ({"column": "row", "values": {"train": [1], "test": [1]}}, "listed twice"),
+        ({"stratify": "row", "fractions": {"train": 0.5, "test": 0.5}}, "more than 10,000 values"),
+    ],
+)
+def test_a_faulty_split_is_named(client, tmp_path, split, message):
+    with pytest.raises(etl.InputError, match=message):
+        build(client, tmp_path, ROW, {"row": range(10_001)}, split=split)

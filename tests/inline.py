@@ -1,0 +1,44 @@
+"""A cluster that runs its tasks in this process, and a store that acts as a bucket, for tests that patch their parts."""
+
+import cloudpickle
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from etl.pipeline.budget import Budget
+from etl.pipeline.build import Build
+from etl.pipeline.cluster import Cluster
+from etl.spec.load import load_spec
+
+
+class InlineCluster(Cluster):
+    def __init__(self, workers=2, task_bytes=256 << 20):
+        super().__init__(workers=1)
+        self._budget = Budget(workers, task_bytes)
+
+    def run(self, step, tasks, progress, weights=None, unit="tasks"):
+        return [cloudpickle.loads(cloudpickle.dumps(task))() for task in tasks]
+
+
+def build_inline(spec, **options):
+    with Build(load_spec(spec), InlineCluster(), **options) as run:
+        return run.run()
+
+
+class Bucket(LocalFileSystem):
+    """`bucket:///folder` is a folder that a build does not know to be local."""
+
+    protocol = "bucket"
+
+    def __init__(self, **options):
+        super().__init__(auto_mkdir=True)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("bucket://"))
+
+    def pipe_file(self, path, value, mode="overwrite", **options):
+        with self.open(path, "xb" if mode == "create" else "wb") as file:
+            file.write(value)
+
+
+fsspec.register_implementation("bucket", Bucket, clobber=True)

@@ -1,0 +1,107 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from itertools import islice
+
+import pytest
+
+import etl
+from etl.pipeline.build import Build
+from etl.pipeline.cluster import Cluster
+from etl.report.verify import verify
+from etl.spec.load import load_spec
+from etl.storage import heartbeat, running
+from tests.tables import ROW, build, snapshot, spec_for, write
+
+FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
+
+
+@pytest.fixture(autouse=True)
+def quick_beats(monkeypatch):
+    monkeypatch.setattr(heartbeat, "INTERVAL_S", 0.05)
+    monkeypatch.setattr(running, "WATCH_S", 1.5)
+
+
+@pytest.fixture
+def out(client, tmp_path):
+    """Four versions. The first segment is in all of them, and the second is rebuilt in each."""
+    build(client, tmp_path, FEATURES, {"row": [0]})
+    for night in range(1, 4):
+        write(tmp_path / "raw" / "latest", {"row": range(1, night + 1)})
+        build(client, tmp_path, FEATURES)
+    return tmp_path / "out"
+
+
+def age(folder, days=2):
+    for path in folder.rglob("*"):
+        os.utime(path, (time.time() - days * 86_400,) * 2)
+
+
+def files(folder):
+    return {path: content[0] for path, content in snapshot(folder).items() if content}
+
+
+def test_old_versions_go_and_nothing_that_is_needed_or_not_ours(out):
+    mine = [
+        "notes.txt",
+        "shards/train/mine.arrow",
+        "shards/train/copy-0123456789abcdef.arrow",
+        "_staging/mine/a",
+        "manifests/old.json",
+    ]
+    for name in mine:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("mine")
+    assert etl.clean(out, keep=1).files == 0
+    age(out)
+    before = files(out)
+    command = [sys.executable, "-m", "etl", "clean", out, "--keep", "2", "--dry-run", "--json"]
+    forecast = json.loads(subprocess.check_output(command))
+    assert files(out) == before
+    result = etl.clean(out, keep=2)
+    assert (result.versions_removed, result.versions_kept) == ((1, 2), (3, 4))
+    assert forecast["files"] == result.files == len(before) - len(files(out))
+    assert all((out / name).exists() for name in mine)
+    assert all(verify(etl.Dataset(out, version)).ok for version in (3, 4))
+    assert len(list(out.glob("shards/train/000-*"))) == 3
+    assert etl.clean(out, keep=2).files == 0
+
+
+def test_a_version_stays_for_the_grace_period_after_it_was_replaced(out):
+    age(out)
+    os.utime(out / "manifests" / "00000004.json")
+    assert etl.clean(out, keep=1).versions_kept == (3, 4)
+
+
+def test_a_running_build_is_left_alone_and_a_killed_ones_staging_goes(client, tmp_path, out):
+    write(tmp_path / "raw" / "new", {"row": [9]})
+    with Build(load_spec(spec_for(tmp_path, FEATURES)), Cluster(client=client)) as run:
+        for _, stage in islice(Build.stages(), 4):
+            stage(run)
+        age(out)
+        result = etl.clean(out, keep=1, grace=0)
+        assert (result.files, "A build is running" in result.notes[0]) == (0, True)
+        shutil.copytree(out, tmp_path / "killed", ignore=shutil.ignore_patterns(".draft-*"))
+        assert run.commit().version == 5
+    assert verify(etl.Dataset(out)).ok
+    assert etl.clean(tmp_path / "killed", keep=9).staging_removed == 0
+    assert etl.clean(tmp_path / "killed", keep=9, grace="0s").staging_removed == 1
+    assert not (tmp_path / "killed" / "_staging").exists()
+
+
+def test_what_is_no_dataset_or_is_damaged_is_refused(out, tmp_path):
+    before = files(tmp_path)
+    for arguments, message in [
+        ({"keep": 0}, "--keep"),
+        ({"grace": "soon"}, "--grace"),
+        ({"uri": tmp_path / "raw"}, "no dataset"),
+    ]:
+        with pytest.raises(etl.InputError, match=message):
+            etl.clean(**{"uri": out, "grace": 0} | arguments)
+    (out / "manifests" / "00000004.json").write_text("{")
+    with pytest.raises(etl.DatasetError):
+        etl.clean(out, keep=1, grace=0)
+    assert files(tmp_path).keys() == before.keys()
