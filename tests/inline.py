@@ -1,4 +1,4 @@
-"""A cluster that runs its tasks in this process, and a store that acts as a bucket, for tests that patch their parts."""
+"""A cluster that runs its tasks in this process, and a store that acts as a bucket, for tests that patch them."""
 
 import cloudpickle
 import fsspec

@@ -139,7 +139,9 @@ async def _fetch(future: distributed.Future) -> _Outcome:
     try:
         return _Outcome(*pickle.loads(await future))
     except Exception as error:
-        return _Outcome(None, error)
+        # Unless the task raised it, an OSError is the connection breaking while its result was on the way.
+        broken = isinstance(error, OSError) and future.status != "error"
+        return _Outcome(None, futures.CancelledError() if broken else error)
 
 
 def _execute(task: bytes, name: str, number: int) -> bytes:

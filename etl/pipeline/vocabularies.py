@@ -61,9 +61,9 @@ def _total(
     summed(job, share, table)
     for values, counts in (each for ref in history[share.slot] for each in read_entries(job, rule, ref)):
         table.add_to_known(values, counts)
-    wanted = table.counts() >= rule.min_count
-    wanted[:numbered] = True
-    entries = dictionary_of(table).filter(to_arrow(wanted))
+    entries, earned = dictionary_of(table), to_arrow(table.counts()[numbered:] >= rule.min_count)
+    new = entries[numbered:].filter(earned)
+    entries = pa.concat_batches([entries[:numbered], _most_frequent([new], rule.max_size or len(new))])
     return Entries.of_file(
         put(job.staging, "counts/total", ".arrow", table_to_bytes(entries), durable=False), len(entries)
     )

@@ -47,7 +47,7 @@ def size_at(store: Store, feature: str, sizes: Mapping[int, int], version: int) 
 def _older(store: Store, column: Column, version: int) -> Column:
     known = tuple(size_at(store, column.feature, history.sizes, version) for history in column.ids)
     stand_ins = tuple(_stand_ins(store, history, size) for history, size in zip(column.ids, known, strict=True))
-    return OlderColumn(**dict(column), known=known, stand_ins=stand_ins) if any(map(len, stand_ins)) else column
+    return OlderColumn(**vars(column), known=known, stand_ins=stand_ins) if any(map(len, stand_ins)) else column
 
 
 def _stand_ins(store: Store, history: IdHistory, known: int) -> np.ndarray:

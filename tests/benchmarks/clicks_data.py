@@ -21,14 +21,14 @@ def write_clicks(folder, rows):
         return
     folder.mkdir(parents=True, exist_ok=True)
     for start in range(0, rows, FILE_ROWS):
-        table = _table(np.arange(start, min(rows, start + FILE_ROWS)))
+        table = clicks_table(start, min(rows, start + FILE_ROWS))
         pq.write_table(table, folder / f"part-{start // FILE_ROWS:05}.parquet", row_group_size=GROUP_ROWS)
     (folder / "_SUCCESS").touch()
 
 
-def _table(ids):
-    rng, rows = np.random.default_rng(ids[0]), len(ids)
-    table = {"row_id": ids, "label": rng.binomial(1, 0.25, rows).astype(np.int8)}
+def clicks_table(start, stop):
+    rng, rows = np.random.default_rng(start), stop - start
+    table = {"row_id": np.arange(start, stop), "label": rng.binomial(1, 0.25, rows).astype(np.int8)}
     for n, name in enumerate(COUNTS):
         counts = np.exp(rng.normal(1 + n % 4, 1.5, rows)).astype(np.int64)
         table[name] = pa.array(counts, mask=rng.random(rows) < n % 4 / 10)

@@ -1,4 +1,4 @@
-"""Score one raw row from the last checkpoint, without the dataset: python predict.py CHECKPOINTS '{"site": "site-1"}'"""
+"""Score one raw row from the last checkpoint, without the dataset: python predict.py CHECKPOINTS ROW_AS_JSON"""
 
 import json
 import sys

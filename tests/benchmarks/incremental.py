@@ -1,0 +1,81 @@
+"""Add 1% to 10 million click rows, beside the full build. Also time `transform` on one of the rows."""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import sys
+import time
+
+import pyarrow.parquet as pq
+
+import etl
+from tests.benchmarks.clicks import FEATURES
+from tests.benchmarks.clicks_data import clicks_table, write_clicks
+from tests.benchmarks.measure import WORK, machine, measure, median
+
+HOME = WORK / "incremental"
+
+
+def build(source, output, *, afresh=False):
+    if afresh:
+        shutil.rmtree(output, ignore_errors=True)
+    (HOME / "spec.yaml").write_text(json.dumps({"source": str(source), "output": str(output), "features": FEATURES}))
+    os.sync()
+    return measure([sys.executable, "-m", "etl", "build", HOME / "spec.yaml", "--memory", "2GiB", "--json"])
+
+
+def hollow(path):
+    """An empty file of the same size and time in its place, so that a build which read it would fail."""
+    before = path.stat()
+    path.unlink()
+    with path.open("wb") as file:
+        file.truncate(before.st_size)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def one_row_ms(data, rows):
+    data.transform(rows[0])
+    times = []
+    for row in rows:
+        started = time.perf_counter()
+        data.transform(row)
+        times.append(1000 * (time.perf_counter() - started))
+    return statistics.median(times), statistics.quantiles(times, n=100)[-1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rows, source, output = options.rows, HOME / "raw", HOME / "out"
+    write_clicks(WORK / f"clicks-{rows}", rows)
+    write_clicks(HOME / "tiny", 1000)
+    tonight, runs = clicks_table(rows, rows + rows // 100), {"1,000 rows": [], "full": [], "1% more": []}
+    build(HOME / "tiny", output, afresh=True)
+    for _ in range(options.rounds):
+        shutil.rmtree(source, ignore_errors=True)
+        shutil.copytree(WORK / f"clicks-{rows}", source, copy_function=os.link)
+        runs["1,000 rows"].append(build(HOME / "tiny", output, afresh=True))
+        runs["full"].append(build(source, output, afresh=True))
+        for path in source.glob("*.parquet"):
+            hollow(path)
+        pq.write_table(tonight, source / "tonight.parquet")
+        runs["1% more"].append(build(source, output))
+        assert json.loads(runs["1% more"][-1].output)["records_read"] == len(tonight)
+
+    print(f"{rows:,} rows, medians of {options.rounds}; {machine()}")
+    tiny, full, more = medians = [median(own) for own in runs.values()]
+    for name, run in zip(runs, medians, strict=True):
+        print(f"{name:12}{run}")
+    share = (more.seconds - tiny.seconds) / (full.seconds - tiny.seconds)
+    print(f"Less the 1,000-row build, the addition takes {share:.1%}.")
+    typical, slowest = one_row_ms(etl.Dataset(output), tonight[:2000].to_pylist())
+    print(f"One row is transformed in {typical:.2f} ms, and 99 in 100 within {slowest:.2f} ms.")
+    shutil.rmtree(HOME)
+
+
+if __name__ == "__main__":
+    main()

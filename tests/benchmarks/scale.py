@@ -1,0 +1,269 @@
+"""A simulated build of 100 TB of clicks on 1,000 workers: tasks at once, staging requests, and the driver's memory.
+
+The driver's code is the real one. It plans all the source, which is a listing of made-up files, and takes a few
+segments through every stage. A model stands in for the workers: it is handed each task, counts the requests that the
+task would make, and gives back a result with the sizes of one unit that was really prepared.
+"""
+
+import argparse
+import pickle
+import resource
+import shutil
+import tempfile
+import uuid
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+import tests.loopback  # noqa: F401
+from etl.features.state import VocabularyFile
+from etl.pipeline import counts, maps, plan, prepare
+from etl.pipeline.budget import shared_budget
+from etl.pipeline.cluster import tasks_in_flight
+from etl.pipeline.commit import fitted_state, stage_state
+from etl.pipeline.course import Course
+from etl.pipeline.finish import _Done
+from etl.pipeline.fit import fit
+from etl.pipeline.layout import layout_of
+from etl.pipeline.merge import overlapping
+from etl.pipeline.runs import PIECE, Run, piece_bytes
+from etl.pipeline.sizes import fixed_bytes
+from etl.pipeline.workplace import Workplace
+from etl.progress import Progress
+from etl.sources.base import Probe
+from etl.sources.listing import SourceFile
+from etl.sources.parquet import Parquet
+from etl.spec.load import load_spec
+from etl.storage.manifest import Shard, Span
+from etl.storage.records import FileRef
+from tests.benchmarks.clicks import FEATURES
+from tests.benchmarks.clicks_data import clicks_table
+from tests.inline import InlineCluster
+
+WORKERS, WORKER_BYTES, FILE_BYTES, MAX_SIZE = 1000, 8 << 30, 1 << 30, 5_000_000
+UPLOAD_PART_BYTES, WORDS, ENTRY_BYTES = 8 << 20, 1 << 48, 20
+
+
+def ref(size_bytes, folder="staged"):
+    return {"path": f"{folder}/{uuid.uuid4().hex}", "size_bytes": int(size_bytes), "checksum": "0" * 16}
+
+
+class Model(InlineCluster):
+    """A method for each kind of task, under that task's name."""
+
+    def __init__(self, unit, summary):
+        budget = shared_budget([(1, WORKER_BYTES)] * WORKERS, None)
+        super().__init__(budget.workers, budget.task_bytes)
+        self.unit, self.summary, self.ranges = unit, summary, {}
+        [self.run_of_unit] = unit.runs
+        self.requests, self.bytes, self.tasks, self.largest_step, self.in_flight_bytes = Counter(), Counter(), 0, 0, 0
+
+    def run(self, step, tasks, progress, weights=None, unit="tasks"):
+        self.step, self.tasks, self.largest_step = step, self.tasks + len(tasks), max(self.largest_step, len(tasks))
+        if tasks:
+            held = min(len(tasks), tasks_in_flight(WORKERS))
+            self.in_flight_bytes = max(self.in_flight_bytes, held * len(pickle.dumps(tasks[0])))
+        # Through pickle, as from a worker, so that results share nothing in memory.
+        return [pickle.loads(pickle.dumps(self.result(task))) for task in tasks]
+
+    def result(self, task):
+        return getattr(self, task.func.__name__)(*task.args) if hasattr(self, task.func.__name__) else task()
+
+    def count(self, sizes):
+        self.requests[self.step] += len(sizes)
+        self.bytes[self.step] += int(sum(sizes))
+
+    def upload(self, size_bytes):
+        """With the two requests that frame a large one, and the one that removes the file."""
+        parts = -(-int(size_bytes) // UPLOAD_PART_BYTES) or 1
+        self.count([size_bytes / parts] * parts + [0] * (1 + 2 * (parts > 1)))
+
+    def merged_entries(self, share):
+        """Counted as if no two units had a value in common, in each column whose values keep coming."""
+        part = share.high - share.low
+        self.count([own.size_bytes for own in share.inputs])
+        endless = self.run_of_unit.dictionaries[share.slot][2] > self.run_of_unit.total_rows // 10
+        # Each input holds the values of a range of hashes, and the task takes its own part of those.
+        entries = [own.entries * min(1, part / self.ranges.get(own.path, 1 << 32)) for own in share.inputs]
+        return max(1, int(sum(entries) if endless else max(entries)))
+
+    def _in_turn(self, tasks):
+        return [self.result(task) for task in tasks]
+
+    def _prepare_unit(self, job, unit, counted, recalls):
+        run = self.run_of_unit
+        if recalls:
+            self.count([4000])
+        else:
+            for size_bytes in (run.files[0].size_bytes, self.summary.size_bytes, 4000):
+                self.upload(size_bytes)
+        file = run.files[0].model_copy(update={"path": f"runs/{uuid.uuid4().hex}"})
+        return replace(self.unit, runs=[replace(run, files=(file,))])
+
+    def _merge_lot(self, job, refs):
+        self.count([own.size_bytes for own in refs])
+        self.upload(self.summary.size_bytes)
+        return self.summary
+
+    _keep_summaries = _merge_lot
+
+    def _statistics(self, job, refs, names):
+        self.count([own.size_bytes for own in refs])
+        return self.statistics
+
+    def _scatter(self, job, share, count):
+        entries, path = self.merged_entries(share), uuid.uuid4().hex
+        self.upload(entries * ENTRY_BYTES)
+        self.ranges[path] = (share.high - share.low) // count
+        return [counts.Entries(path, 0, entries * ENTRY_BYTES // count, entries // count)] * count
+
+    def _keep_counts(self, job, share, most=None):
+        entries = min(self.merged_entries(share), most or 1 << 62)
+        self.upload(entries * ENTRY_BYTES)
+        return counts.Entries.of_file(FileRef(**ref(entries * ENTRY_BYTES)), entries)
+
+    def _total(self, job, share):
+        return self._keep_counts(job, share, MAX_SIZE)
+
+    def _rank(self, job, slot, parts, earlier, version):
+        values = min(MAX_SIZE, sum(part.entries for part in parts))
+        self.count([part.size_bytes for part in parts])
+        self.upload(values * ENTRY_BYTES)
+        rule = job.slots[slot].rule
+        return VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
+
+    def _map(self, job, slot, file, dictionaries):
+        self.count([file.size_bytes, *(own.size_bytes for own in dictionaries)])
+        self.upload(4 * sum(own.entries for own in dictionaries))
+        return uuid.uuid4().hex, []
+
+    def read_merged(self, job, runs, start, count):
+        """The maps, indexes and pieces that `Merge` would fetch, were the keys spread evenly."""
+        for lot in maps._neighbours([(run, run.maps) for run in runs if run.maps]):
+            self.count((4 * sum(run.map_sizes for run, _ in lot)).tolist())
+        files = [(file, run) for run in runs for file in run.files]
+        spans = np.array([(0, 0, file.rows, file.first, file.last) for file, _ in files], PIECE)
+        chosen, skip = overlapping(spans, start, count)
+        indexes = []
+        for file, run in (files[place] for place in chosen):
+            size_bytes = file.rows * fixed_bytes(run.schema.types)
+            index = np.zeros(-(-size_bytes // piece_bytes(job)), PIECE)
+            words, rows = np.linspace(file.first, file.last, len(index) + 1), np.linspace(0, file.rows, len(index) + 1)
+            index["first"], index["last"], index["rows"] = words[:-1], words[1:], np.diff(rows.round())
+            index["size_bytes"] = size_bytes // len(index)
+            indexes.append(index)
+        pieces = np.concatenate(indexes)
+        self.count([own.nbytes for own in indexes] + pieces["size_bytes"][overlapping(pieces, skip, count)[0]].tolist())
+
+    def _merge(self, job, fitted, runs, start, count):
+        self.read_merged(job, runs, start, count)
+        total, size_bytes = sum(run.total_rows for run in runs), count * fixed_bytes(self.finished.types)
+        self.upload(size_bytes)
+        own = {"rows": count, "first": WORDS * start // total, "last": WORDS * (start + count) // total - 1}
+        file = self.run_of_unit.files[0].model_copy(update=ref(size_bytes, "runs") | own | {"index_offset": size_bytes})
+        return Run((file,), self.finished, Counter({0: count}), Counter())
+
+    def _write_shards(self, job, fitted, runs, schema, name, cuts):
+        self.read_merged(job, runs, cuts[0].start, sum(cut.rows for cut in cuts))
+        for _ in cuts:
+            self.upload(300)
+        index = Span(offset=0, size_bytes=0, checksum="0" * 16)
+        place = {"split": "train", "index": index}
+        return [_Done(Shard(**ref(c.size_bytes), rows=c.rows, block_rows=c.block_rows, **place), set()) for c in cuts]
+
+
+def start(loaded, cluster):
+    made = plan.make_plan(loaded, cluster, Progress())
+    place, course = Workplace(made, None), Course(made, "0" * 16, None, False)
+    place.announce("0" * 16, None)
+    job = place.start_job("0" * 16, cluster)
+    course.lay_out(job, None)
+    return place, job, course, course.next_round(job, cluster, Progress())
+
+
+def real_unit(loaded):
+    """A unit's result, and what the fit makes of it."""
+    cluster = InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)
+    place, job, course, [segment] = start(loaded, cluster)
+    segment.prepare(cluster, Progress())
+    unit = prepare._prepare_unit(segment.job, segment.units[0], True, True)
+    segment.count(cluster, Progress(), holds_runs=True)
+    fitted = fit(job, [segment.tally], course.heritage, [], 1, cluster, Progress())
+    place.leave(resumable=False)
+    model = Model(unit, unit.summaries[0])
+    model.statistics = {name: own.state for name, own in fitted.features.items()}, None, {}
+    model.finished = layout_of(job, fitted).schema.append(unit.runs[0].schema.field("__order"))
+    return model
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--terabytes", type=float, default=100)
+    parser.add_argument("--segments", type=int, default=2, help="how many go through every stage")
+    options, folder, quiet = parser.parse_args(), Path(tempfile.mkdtemp()), Progress()
+    pq.write_table(clicks_table(0, 750_000), folder / "unit.parquet", row_group_size=750_000)
+    features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": MAX_SIZE}}
+    loaded = load_spec(
+        {"source": str(folder / "unit.parquet"), "output": f"bucket://{folder}/out", "features": features}
+    )
+    model = real_unit(loaded)
+
+    [real] = plan.list_files(loaded.spec.source.path, {}, "")
+    probe, groups = Parquet().probe(real, 0, {}), round(FILE_BYTES / real.size_bytes)
+    count = round(options.terabytes * 1e12 / (groups * real.size_bytes))
+    names = (f"day={n // 1000:04}/part-{n:06}.parquet" for n in range(count))
+    files = [
+        SourceFile(f"s3://bucket/clicks/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
+        for name in names
+    ]
+    plan.list_files, plan.format_of = lambda *_: files, lambda *_: "parquet"
+    Parquet.probe = lambda *_, **__: Probe(
+        probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
+    )
+    place, job, course, segments = start(loaded, model)
+    print(f"{options.terabytes:g} TB: {count:,} files, {course.units:,} units, {len(segments)} segments", flush=True)
+
+    tried, planning_tasks = segments[: options.segments], model.tasks
+    for segment in tried:
+        segment.prepare(model, quiet)
+        segment.count(model, quiet, holds_runs=False)
+    before, tallies = (
+        (model.requests.copy(), model.bytes.copy(), model.tasks),
+        [pickle.dumps(own.tally) for own in tried],
+    )
+    tallies = [pickle.loads(tallies[n % len(tried)]) for n in range(len(segments))]
+    fitted = fit(job, tallies, course.heritage, [], 1, model, quiet)
+    once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
+    state, layout = stage_state(job, fitted_state(job, fitted)), layout_of(job, fitted)
+    for segment in tried:
+        segment.finish(fitted, state, layout, model, quiet)
+        print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)
+    place.leave(resumable=False)
+    shutil.rmtree(folder)
+
+    def scaled(total, own):
+        return own + (total - own) * len(segments) / len(tried)
+
+    requests, sizes = (
+        {step: scaled(all_[step], own[step]) for step in all_}
+        for all_, own in zip((model.requests, model.bytes), once, strict=False)
+    )
+    for step, number in requests.items():
+        print(f"{step:32}{number:14,.0f} requests of {sizes[step] / number / 2**20:6.2f} MiB")
+    number = sum(requests.values())
+    print(f"{'all staging':32}{number:14,.0f} requests of {sum(sizes.values()) / number / 2**20:6.2f} MiB")
+    at_once = min(model.largest_step, tasks_in_flight(WORKERS))
+    tasks, held_mib = scaled(model.tasks, once[2]), model.in_flight_bytes / 2**20
+    print(f"{tasks:,.0f} tasks, at most {at_once:,} at once, which take {held_mib:.0f} MiB")
+    print(f"The driver's peak: {peak_bytes() / 2**30:.2f} GiB, the model's included.")
+
+
+if __name__ == "__main__":
+    main()
