@@ -1,6 +1,7 @@
 """Numbers: filled, clipped, transformed and scaled to float32."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from etl.options import Real
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.columns import Column
 
+_TABLE_SIZE = 1 << 14
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -118,7 +120,7 @@ class NumberEncoder(NumericEncoder):
         _fill_and_clip(columns.reshape(-1), *self._raw_steps)
         if transform in FIXED_TRANSFORMS:
             with np.errstate(all="ignore"):
-                FIXED_TRANSFORMS[transform][0](columns, out=columns)
+                _transform(columns.reshape(-1), transform)
         elif transform == "box-cox":
             columns[columns <= 0] = np.nan
         values = finite_rows(columns)
@@ -148,6 +150,31 @@ class TargetEncoder(NumberEncoder):
 
 def _of_column(fitted: Fitted, j: int) -> dict[str, Any]:
     return {key: values[j] for key, values in fitted.arrays.items()}
+
+
+def _transform(values: np.ndarray, name: str) -> None:
+    """In place. Most counts are small, and looking their logarithms up takes a tenth of the time."""
+    others = _look_up(values, _table_of(name))
+    values[others] = FIXED_TRANSFORMS[name][0](values[others])
+
+
+@cache
+def _table_of(name: str) -> np.ndarray:
+    return FIXED_TRANSFORMS[name][0](np.arange(_TABLE_SIZE, dtype=np.float64))
+
+
+@kernel
+def _look_up(values: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Replace each value that is an index by its entry, and give the places of the others."""
+    others, count = np.empty(len(values), np.int64), 0
+    for i in range(len(values)):
+        index = int(values[i]) if 0 <= values[i] < len(table) else 0
+        if values[i] == index:
+            values[i] = table[index]
+        else:
+            others[count] = i
+            count += 1
+    return others[:count]
 
 
 @kernel

@@ -139,8 +139,8 @@ def _write_shard(job: Job, merge: Merge, schema: pa.Schema, cut: _Cut, name: str
             number=cut.number,
             rows=cut.rows,
             block_rows=cut.block_rows,
-            ragged=[field.name for field in schema if is_ragged(field.type)],
             durable=False,
+            ragged=[field.name for field in schema if is_ragged(field.type)],
         )
     except BaseException:
         if not drained.is_set():
@@ -149,4 +149,5 @@ def _write_shard(job: Job, merge: Merge, schema: pa.Schema, cut: _Cut, name: str
         raise
     finally:
         drained.set()
+    job.shelf.start_syncing(shard.path)
     return memos.note(job, name, _Done, _Done(shard, with_nulls))

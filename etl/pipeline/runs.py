@@ -125,10 +125,18 @@ def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.n
 
 
 def stable_order(words: np.ndarray) -> np.ndarray:
-    """A stable argsort. NumPy's unstable one is several times faster, and as good unless two words are equal."""
-    order = np.argsort(words)
-    ordered = words[order]
-    return np.argsort(words, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
+    """A stable argsort. Sorting numbers is several times faster, so each word's place takes its lowest bits."""
+    if len(words) < 2:
+        return np.arange(len(words))
+    place_bits, lowest = (len(words) - 1).bit_length(), words.min()
+    dropped = max(0, int(words.max() - lowest).bit_length() + place_bits - 64)
+    marked = (words - lowest) >> np.uint64(dropped) << np.uint64(place_bits) | np.arange(len(words), dtype=np.uint64)
+    marked.sort()
+    order = (marked & np.uint64((1 << place_bits) - 1)).view(np.int64)
+    if dropped and ((marked[1:] ^ marked[:-1]) >> np.uint64(place_bits) == 0).any():
+        # Few are out of order, which a merge sort soon mends.
+        return order[np.argsort(words[order], kind="stable")]
+    return order
 
 
 class Stager:

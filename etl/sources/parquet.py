@@ -13,6 +13,7 @@ from etl.errors import InputError
 from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
+from etl.sources.parquet_strings import read_strings
 from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options, protocol_of
 
@@ -48,23 +49,31 @@ class Parquet(Format):
             metadata = pq.read_metadata(handle)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))])
             limit = _FIRST_ROWS
-            reader, settings = None, None
+            reader, settings, own = None, None, list[str]()
             for part in parts:
                 group = metadata.row_group(part.start)
                 wanted = _settings(file, group, request)
                 if reader is None or wanted != settings:
                     reader, settings = pq.ParquetFile(handle, metadata=metadata, **wanted), wanted
-                    columns = roots_of(request.schema.names, set(reader.schema_arrow.names))
+                    own = roots_of(request.schema.names, set(reader.schema_arrow.names))
+                position = first = int(firsts[part.start])
+                plain = [name for name in own if name not in wanted["read_dictionary"]]
+                strings = read_strings(file, reader, handle, part.start, first, plain, request)
+                columns = [name for name in own if not strings or name not in strings.names]
                 # Where the row group is heavier than the rows seen so far, its own average holds.
-                most = _rows_within(request, _size_bytes(group, columns), group.num_rows)
-                position = int(firsts[part.start])
+                size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
+                most = _rows_within(request, size_bytes, group.num_rows)
                 for rows in reader.iter_batches(min(limit, most), [part.start], columns, use_threads=False):
+                    if strings:
+                        arrays = [*rows.columns, *strings.arrays(position - first, len(rows))]
+                        rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *strings.names])
                     fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
                     limit = min(limit * _GROWTH, fitting)
                     reader.reader.set_batch_size(min(limit, most))
                     _check_indices(rows)
                     yield Records(rows, np.arange(position, position + rows.num_rows))
                     position += rows.num_rows
+                del strings
                 if position != firsts[part.stop]:
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
 

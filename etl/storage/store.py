@@ -154,6 +154,12 @@ class Store:
             finally:
                 hidden.unlink(missing_ok=True)
 
+    def start_syncing(self, path: str) -> None:
+        """Have the disk begin to write a file out, so that `adopt` need not wait for all of it."""
+        if self.is_local and hasattr(os, "posix_fadvise"):
+            with suppress(OSError), Path(self.uri(path)).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def sync_folders(self, paths: Iterable[str]) -> None:
         """Wait until the names of these files are on the disk."""
         for folder in {str(own) for path in paths for own in Path(path).parents} if self.is_local else ():

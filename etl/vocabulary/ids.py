@@ -10,7 +10,7 @@ from etl.errors import InputError
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.vocabulary.hashing import hash_buckets
 from etl.vocabulary.rule import REFUSED, VocabularyRule
-from etl.vocabulary.table import ValueTable
+from etl.vocabulary.table import ValueTable, kernels
 
 
 class Vocabulary:
@@ -81,7 +81,7 @@ def no_ids(prepared: pa.Array) -> pa.Array:
 
 def translated(staged: pa.Array, starts: np.ndarray, maps: np.ndarray) -> pa.Array:
     """Final ids for local ones. The map of vocabulary j begins at `starts[j]` in `maps`."""
-    return _shaped_like(staged, _translate(_id_matrix(staged), starts, maps))
+    return _shaped_like(staged, kernels().translate(_id_matrix(staged), starts, maps))
 
 
 def final_ids(prepared: pa.Array, vocabularies: Sequence[Vocabulary]) -> pa.Array:
@@ -112,16 +112,6 @@ def _shaped_like(array: pa.Array, ids: np.ndarray) -> pa.Array:
         return to_arrow(ids)
     offsets = offsets_of(array)
     return pa.ListArray.from_arrays(to_arrow(offsets - offsets[0]), to_arrow(ids[:, 0]))
-
-
-@kernel
-def _translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """Look column j of `ids` up in the map that begins at `starts[j]`."""
-    result = np.empty_like(ids)
-    for i in range(ids.shape[0]):
-        for j in range(ids.shape[1]):
-            result[i, j] = maps[np.uint64(starts[j] + ids[i, j])]
-    return result
 
 
 @kernel

@@ -148,6 +148,19 @@ def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray
 
 
 @compile_now
+def translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
+    """Look column j of `ids` up in the map that begins at `starts[j]`. A column at a time, so that one map is cached."""
+    result = np.empty_like(ids)
+    for j in range(ids.shape[1]):
+        start = starts[j]
+        for i in range(ids.shape[0]):
+            if i + _AHEAD < ids.shape[0]:
+                prefetch(maps, np.uint64(start + ids[i + _AHEAD, j]))
+            result[i, j] = maps[np.uint64(start + ids[i, j])]
+    return result
+
+
+@compile_now
 def rehash(old: np.ndarray, slots: np.ndarray) -> None:
     mask = np.uint64(len(slots) - 2)
     for i in range(0, len(old), 2):

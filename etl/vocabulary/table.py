@@ -1,5 +1,6 @@
 """A hash table that numbers and counts canonical values."""
 
+import importlib
 from functools import cache
 from types import ModuleType
 
@@ -24,7 +25,7 @@ def table_bytes(entries: int, value_bytes: int) -> int:
 
 def hashes_of(values: pa.Array) -> np.ndarray:
     """A stable 64-bit hash of each canonical value; 0 for a null."""
-    return _kernels().digest(*as_bytes(values))[1] * validity(values)
+    return kernels().digest(*as_bytes(values))[1] * validity(values)
 
 
 class ValueTable:
@@ -62,7 +63,7 @@ class ValueTable:
 
     def find_one(self, value: bytes) -> int:
         """The same for the bytes of one value."""
-        return _kernels().find_one(value, self._slots, self._heap, self._ends, self.size)
+        return kernels().find_one(value, self._slots, self._heap, self._ends, self.size)
 
     def values(self) -> pa.Array:
         """Entry n has id n + 1."""
@@ -82,10 +83,10 @@ class ValueTable:
             _expand(to_numpy(values.indices), present, known, ids)
             return ids
         data, offsets = as_bytes(values)
-        words, hashes = _kernels().digest(data, offsets)
+        words, hashes = kernels().digest(data, offsets)
         done = 0
         while True:
-            done, self.size = _kernels().number(
+            done, self.size = kernels().number(
                 data, offsets, present, words, hashes, self._slots, self._heap, self._ends, self.size, insert, done, ids
             )
             if done == len(values):
@@ -95,7 +96,7 @@ class ValueTable:
     def _grow(self, value_bytes: int) -> None:
         if self.size + 1 == len(self._ends):
             old, self._slots = self._slots, np.zeros(2 * len(self._slots), np.uint64)
-            _kernels().rehash(old, self._slots)
+            kernels().rehash(old, self._slots)
             self._ends = _extended(self._ends, 2 * self.size + 1)
             self._counts = _extended(self._counts, 2 * self.size + 1)
         needed = int(self._ends[self.size]) + value_bytes
@@ -106,11 +107,9 @@ class ValueTable:
 
 
 @cache
-def _kernels() -> ModuleType:
+def kernels() -> ModuleType:
     """Imported on use, since it loads numba."""
-    from etl.vocabulary import kernels
-
-    return kernels
+    return importlib.import_module("etl.vocabulary.kernels")
 
 
 def _extended(array: np.ndarray, size: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.merge import Merge
-from etl.pipeline.runs import Stager, staged_rows, write_sorted
+from etl.pipeline.runs import Stager, stable_order, staged_rows, write_sorted
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
 from etl.storage.store import Store
 
@@ -42,3 +42,8 @@ def test_row_sizes_of_nested_and_sliced_arrays():
     assert fixed_bytes([array.type, pa.list_(pa.float32(), 3), pa.bool_()]) == 4 + 8 + 12 + 1
     assert variable_bytes([array]).tolist() == [2 * 4 + 3, 0, 0]
     assert variable_bytes([pa.array([1.0])]) is None
+
+
+@given(st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9) | st.integers(2**63, 2**63 + 9)))
+def test_the_order_is_that_of_a_stable_sort(words):
+    assert stable_order(np.array(words, np.uint64)).tolist() == sorted(range(len(words)), key=words.__getitem__)

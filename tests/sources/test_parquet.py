@@ -3,6 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import etl
+from etl.sources import parquet_strings
 from etl.sources.base import Request
 from etl.sources.listing import list_files
 from etl.sources.parquet import Parquet
@@ -99,3 +100,33 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
         for ours, theirs in zip(found.columns, expected.columns, strict=True):
             # The texts are for NaN, which equals nothing.
             assert ours.equals(theirs.cast(ours.type)) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}])
+def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch, options):
+    texts = [None if n % 7 == 0 else "é" * (n % 20) + str(n) * (n % 3) for n in range(90_000)]
+    table = pa.table({"^a.*$": texts, "n": range(90_000), "b": pa.array(texts[::-1], pa.large_string())})
+    path, taken, short_cut = (
+        write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options),
+        [],
+        parquet_strings._read,
+    )
+    monkeypatch.setattr(parquet_strings, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
+    for columns in (table.column_names, ["b"]):
+        assert read(path, columns).to_pydict() == table.select(columns).to_pydict()
+    assert [bool(own) for own in taken] == [True] * 4
+
+
+def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
+    texts = [f"value {n}".encode() for n in range(40_000)]
+    table, options = (
+        pa.table({"s": pa.array(texts).view(pa.string())}),
+        {"compression": "none", "write_statistics": False},
+    )
+    path = write(tmp_path / "checked", table, write_page_checksum=True, **options)
+    path.write_bytes(path.read_bytes().replace(b"value 777", b"value 778", 1))
+    with pytest.raises(etl.InputError, match="damaged"):
+        read(path)
+    path = write(tmp_path / "plain", table, **options)
+    path.write_bytes(path.read_bytes().replace(b"value 777", b"value \xff77", 1))
+    assert read(path)["s"].cast(pa.binary()).to_pylist() == [*texts[:777], b"value \xff77", *texts[778:]]
