@@ -3,11 +3,13 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from uuid import UUID
 
+import httpx
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.events import emit_event
+from prefect.exceptions import PrefectException
 
 from etl.pipeline.result import BuildResult
 from etl.progress import LineProgress
@@ -52,7 +54,8 @@ class RunProgress(LineProgress):
     def _send(self, share: float) -> None:
         end, self._sent_at = _STAGE_ENDS[self._stage], time.monotonic()
         start = max((own for own in _STAGE_ENDS.values() if own < end), default=0.0)
-        _now(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
+        if self._artifact:
+            _now(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
 
 
 def post_summary(uri: str, kind: str, text: str) -> None:
@@ -76,6 +79,9 @@ def announce(result: BuildResult) -> None:
     )
 
 
-def _now(call: Callable[..., Any], *arguments: Any, **options: Any) -> UUID:
-    """Prefect would give a coroutine on a thread that has an event loop, as the one that reports progress has."""
-    return call(*arguments, **options, _sync=True)
+def _now(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """An artifact that does not arrive is no reason to fail a build."""
+    with suppress(httpx.HTTPError, PrefectException):
+        # Prefect would give a coroutine on a thread that has an event loop, as the one that reports progress has.
+        return call(*arguments, **options, _sync=True)
+    return None

@@ -19,7 +19,7 @@ from etl.pipeline.recipe import resolved
 from etl.sources.listing import list_files
 from etl.storage.census import files_of
 from etl.storage.columns import allowing_nulls
-from etl.storage.manifest import Manifest, Segment, publish_manifest, read_manifest, shards_of
+from etl.storage.manifest import Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
 from etl.version import VERSION
 
@@ -74,6 +74,9 @@ def manifest_of(
 
 
 def publish(job: Job, manifest: Manifest) -> Manifest:
+    # Its number may be free only because `etl clean` has removed the version that had it.
+    if (newest := max(list_versions(job.store), default=0)) > manifest.version:
+        raise lost_race(job, newest)
     # Manifest last: a crash before this line leaves nothing that a reader can see.
     if publish_manifest(job.store, manifest):
         return manifest

@@ -157,7 +157,7 @@ def _whole_reason(plan: Plan, last: Past, limit: int | None, stream: bool) -> st
         return "the last version is a sample"
     if manifest.first_version is not None and not stream:
         return "the last version was streamed, and is shuffled only within its segments"
-    if plan.spec.update == "refit" and (manifest.inherits_fit or changes):
+    if plan.spec.update == "refit" and (manifest.inherits_fit or changes or plan.newest is not manifest):
         return "`update` is `refit`"
     return changes[0] if changes and isinstance(plan.format, DerivingFormat) else None
 

@@ -50,6 +50,8 @@ def read_strings(
     if not few or group.num_rows < CHUNK_ROWS or request.may_stop or protocol_of(file.uri) != "file":
         return None
     texts = {field.name for field in reader.schema_arrow if field.type in (pa.string(), pa.large_string())} & set(names)
+    # To Polars, a name that starts so is a pattern.
+    texts -= {name for name in texts if name.startswith("^")}
     chosen, room = [], _CHUNKS_OF_ROOM * request.chunk_bytes
     for chunk in (own for own in map(group.column, range(group.num_columns)) if own.path_in_schema in texts):
         needed = chunk.total_uncompressed_size + _VALUE_BYTES * group.num_rows
@@ -64,7 +66,7 @@ def _read(file: SourceFile, names: list[str], first: int, count: int) -> Strings
 
     try:
         scan = pl.scan_parquet(file.uri, glob=False, hive_partitioning=False)
-        frame = scan.select(map(pl.nth, map(scan.collect_schema().names().index, names))).slice(first, count).collect()
+        frame = scan.select(names).slice(first, count).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, TypeError):
         return None
     return Strings(frame) if len(frame) == count and set(frame.dtypes) == {pl.String} else None

@@ -149,7 +149,7 @@ def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray
 
 @compile_now
 def translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """Look column j of `ids` up in the map that begins at `starts[j]`. A column at a time, so that one map is cached."""
+    """Look column j of `ids` up in the map that begins at `starts[j]`. By column, so that one map is in cache."""
     result = np.empty_like(ids)
     for j in range(ids.shape[1]):
         start = starts[j]

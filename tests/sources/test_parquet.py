@@ -105,7 +105,7 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}])
 def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch, options):
     texts = [None if n % 7 == 0 else "é" * (n % 20) + str(n) * (n % 3) for n in range(90_000)]
-    table = pa.table({"^a.*$": texts, "n": range(90_000), "b": pa.array(texts[::-1], pa.large_string())})
+    table = pa.table({"^a.*$": texts, "a": texts, "n": range(90_000), "b": pa.array(texts[::-1], pa.large_string())})
     path, taken, short_cut = (
         write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options),
         [],
