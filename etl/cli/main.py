@@ -1,6 +1,7 @@
 """The `etl` command. Each subcommand computes a result, and prints it as text or as JSON."""
 
 import importlib
+import io
 import json
 import os
 import signal
@@ -218,4 +219,7 @@ def schema(as_json: AsJson = True) -> None:
 def main() -> None:
     # A scheduler's polite kill should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A column's name may be more than the terminal's encoding can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="etl")

@@ -4,6 +4,7 @@ Each function leaves the way back on an exit stack.
 """
 
 import atexit
+import gc
 import inspect
 import logging
 import os
@@ -139,6 +140,8 @@ def _hang_up(client: distributed.Client) -> None:
 
 
 def _set_up_worker() -> None:
+    # Importing makes very many objects and no garbage, and the collector would go through them again and again.
+    gc.set_threshold(50_000)
     # Unloading the libraries in good order takes seconds, and a worker that has closed holds nothing of value.
     atexit.register(os._exit, 0)
     # Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead.

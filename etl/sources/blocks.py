@@ -24,6 +24,7 @@ from etl.spelling.words import nulled
 from etl.storage.arrays import offsets_of, to_numpy
 
 _BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 512 << 10, 4 << 20
+_TOTAL = re.compile(r"^\W*(grand )?totals?\W*$", re.I)
 _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 
@@ -109,6 +110,8 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     header = rf'^["{_SPACE}]*{_literal(names[0])}["{_SPACE}]*{mark}'
     if not len(lines) or (len(names) > 1 and pc.match_substring_regex(lines, header).true_count):
         return None
+    if _TOTAL.search(lines[-1].as_py().partition(dialect.delimiter)[0]):
+        return None
     body = lines.buffers()[2].slice(0, int(offsets_of(lines)[-1]))
     for extra in (0, 1):  # with a delimiter at the end of each line
         columns = _parsed(
@@ -184,10 +187,14 @@ def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], fir
         elif width > 1 and cells[:width] == names:
             bad.append(bad_line(line, "repeated header"))
         else:
-            good.append((line.position, cells))
+            good.append((line, cells))
+    else:
+        # A spreadsheet's last row may add up the others.
+        if good and good[-1][1] is cells and _TOTAL.search(good[-1][1][0] or "") and not all(good[-1][1][:width]):
+            bad.append(bad_line(good.pop()[0], "row of totals"))
     taken = max(taken, int(np.searchsorted(ends, size)))
     columns = [pa.array([cells[place] for _, cells in good], pa.string()) for place in places]
-    positions = np.array([position for position, _ in good], np.int64)
+    positions = np.array([line.position for line, _ in good], np.int64)
     return Block(columns, positions, bad, feed.offset + ends[taken], first + taken, bare)
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from etl.spelling import numbers, words
 from etl.spelling.times import NO_TIME, read_times
 
-MISSING = (*words.MISSING_TEXT, *words.DOUBTFUL)
+MISSING = (*words.MISSING_TEXT, *words.DOUBTFUL, *words.SPREADSHEET_ERRORS)
 NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
 _DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 MISSING_TEXT = ("", "N/A", "n/a", "#N/A", "<NA>", "NaN", "NULL", "null", "\\N", "?")
 # Among numbers, booleans or times these are missing too. In text they may be a country, a name or an answer.
 DOUBTFUL = ("NA", "na", "N/a", "nan", "NAN", "NaT", "Null", "None", "none", "NONE", "nil", "-", "--", ".")
+SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
 
 TRUE, FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
 

@@ -16,6 +16,9 @@ Options = Mapping[str, Any]
 
 _DRIVERS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+# A forked child empties fsspec's cache. Were it to finalize a filesystem, it would take the parent's connections out
+# of the event loop that they share, and the parent's next requests would wait until they time out.
+_never_finalized: dict[int, fsspec.AbstractFileSystem] = {}
 
 
 def protocol_of(uri: str) -> str:
@@ -63,7 +66,10 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
         given = settings.get("config_kwargs") or fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
         settings["config_kwargs"] = {"max_pool_connections": 64, **given}
     with store_errors(uri, options):
-        return driver(**settings), driver._strip_protocol(uri)
+        filesystem = driver(**settings)
+        if filesystem.async_impl and filesystem.cachable:
+            _never_finalized[id(filesystem)] = filesystem
+        return filesystem, driver._strip_protocol(uri)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -70,6 +71,8 @@ class Links:
             for uri in uris:
                 if uri is None or protocol_of(uri) == "file":
                     ahead.append(uri)
+                    if heads and uri and uri != previous:
+                        _read_soon(uri)
                 else:
                     ahead.append(ahead[-1] if uri == previous else pool.submit(self._remote, uri, heads))
                 previous = uri
@@ -174,6 +177,14 @@ def _local(path: str) -> Link:
     if not os.access(path, os.R_OK):
         return Link(path, fault="permission denied")
     return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}")
+
+
+def _read_soon(path: str) -> None:
+    """Have the disk fetch a file's start while those before it are decoded. Any fault shows when its turn comes."""
+    with suppress(OSError, ValueError, AttributeError):
+        if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                os.posix_fadvise(file.fileno(), 0, _HEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _without_dots(uri: str) -> str:

@@ -9,11 +9,14 @@ object to serve any range of it. `python -m tests.benchmarks.speech_epoch [local
 
 import io
 import json
+import shutil
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import soundfile
 import torch
@@ -26,6 +29,7 @@ from etl.torch import Loader
 from tests.benchmarks.measure import WORK, machine
 from tests.benchmarks.reader_clicks import verdict
 from tests.benchmarks.speech_data import spec_of, speech_manifest
+from tests.flows.services import s3_server
 from tests.servers import fresh_root, serving
 
 CLIPS, BATCH, DELAY_S, HOP = 500, 32, 0.05, 320
@@ -111,7 +115,8 @@ def main(half=None, rounds=3):
     passed = half == "remote" or compare("local", stores, rows, characters, int(rounds))
     if half != "local":
         with ExitStack() as stack:
-            endpoint = stack.enter_context(serving("tests.servers", "s3", niceness=19))
+            print("The store is", "MinIO" if shutil.which("minio") else "moto")
+            endpoint = stack.enter_context(s3_server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
             proxy = stack.enter_context(serving("tests.reader.proxy", endpoint, DELAY_S, niceness=19))
             paths = [[row["audio_filepath"] for row in rows], *(store.files() for store in stores[1:])]
             roots = [uploaded(*pair, fresh_root("s3", endpoint)) for pair in zip(stores, paths, strict=True)]

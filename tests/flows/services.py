@@ -51,7 +51,7 @@ def service(command, folder, environment):
 def s3_server(folder):
     """The address of MinIO, or of moto where that is absent."""
     if not (minio := shutil.which("minio")):
-        with serving("tests.servers", "s3") as endpoint:
+        with serving("tests.servers", "s3", niceness=19) as endpoint:
             yield endpoint
         return
     (folder / "data" / BUCKET).mkdir(parents=True)

@@ -32,7 +32,7 @@ def column(tmp_path, cells, **options):
         (["1\u00a0234,5", "\u22123"], [1234.5, -3]),
         (["1,234,567", "1,234"], [1234567, 1234]),
         (["1e3", "+.5", "-inf"], [1000, 0.5, -float("inf")]),
-        (["1", "NA", "n/a", "NULL", "-", "?", "#N/A", "nan"], [1, *[None] * 7]),
+        (["1", "NA", "n/a", "NULL", "-", "?", "#N/A", "nan", "#DIV/0!"], [1, *[None] * 8]),
         (["DE", "NA", "None", "N/A", "NULL", "?", '""'], ["DE", "NA", "None", *[None] * 4]),
         *(
             ([yes, no, ""], [True, False, None])
@@ -86,6 +86,12 @@ def test_a_doubt_is_refused_with_the_option_that_settles_it(tmp_path, cells, mes
         column(tmp_path, cells)
     for options, expected in [*settled, ({"types": {"x": "string"}}, cells)]:
         assert column(tmp_path, cells, **options) == expected
+
+
+@pytest.mark.parametrize("part_bytes", [1, 1 << 20])
+def test_a_last_row_of_totals_is_no_record(tmp_path, part_bytes):
+    rows, bad = read(tmp_path / "t.csv", "kind,note,n\nTotal,,1\nb,x,2\nTotal,,3\n\n", part_bytes)
+    assert ([row["n"] for row in rows], bad) == ([1, 2], [(4, "row of totals")])
 
 
 def test_a_files_other_columns_settle_a_doubt(tmp_path):

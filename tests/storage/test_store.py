@@ -1,8 +1,11 @@
 """What a Store promises, on local disk, S3 and GCS."""
 
 import errno
+import json
 import os
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +14,7 @@ import pytest
 from etl.errors import InputError, StoreError
 from etl.storage.filesystems import absolute, without_secrets
 from etl.storage.store import Store
+from tests.servers import fresh_root
 
 
 @pytest.fixture
@@ -151,3 +155,26 @@ def test_absolute(uri, start, expected):
 
 def test_secrets_are_left_out_of_messages():
     assert without_secrets("sftp://me:pa55@host/a?token=abc") == "sftp://me@host/a"
+
+
+FORKING = """
+import gc, json, os, sys, weakref
+from etl.storage.store import Store
+
+store = Store(sys.argv[1], json.loads(sys.argv[2]))
+store.write("a", b"1")
+held = weakref.ref(store.locate("a")[0])
+if os.fork() == 0:
+    store.read("a")
+    gc.collect()
+    os._exit(held() is None)
+print(os.wait()[1], store.read("a"))
+"""
+
+
+def test_a_forked_child_does_not_close_its_parents_connections(s3_endpoint):
+    root = fresh_root("s3", s3_endpoint)
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING, root.uri, json.dumps(root.options)], capture_output=True, text=True
+    )
+    assert (done.stdout, "different loop" in done.stderr) == ("0 b'1'\n", False)
