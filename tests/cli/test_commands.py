@@ -89,3 +89,13 @@ def test_verify_notices_a_change_anywhere_in_any_file(built):
             [problem] = json.loads(done.stdout)["problems"]
             assert (done.exit_code, problem.startswith(str(path))) == (1, True)
         path.write_bytes(sound)
+
+
+def test_plan_and_clean_say_what_they_would_do(spec, built):
+    assert "is up to date. A build would write nothing." in run("plan", spec).stdout
+    write(spec.parent / "raw" / "new", {"row": [1], "y": ["a"]})
+    planned = json.loads(run("plan", spec, "--json").stdout)
+    assert (planned["version"], [own["action"] for own in planned["segments"]]) == (2, ["keep", "add"])
+    assert run("clean", built.uri, "--dry-run").stdout.startswith("Nothing to remove")
+    assert run("clean", built.uri, "--grace", "soon").exit_code == 2
+    assert "features" in json.loads(run("schema").stdout)["properties"]
