@@ -213,7 +213,7 @@ def test_arguments_that_cannot_work_are_refused(tmp_path, options, message):
         etl.build(spec_for(tmp_path, ROW), **options)
 
 
-def test_an_interrupted_build_leaves_no_file_and_no_process(tmp_path):
+def test_an_interrupted_build_leaves_no_version_and_no_process(tmp_path):
     write(tmp_path / "raw" / "a", {"row": np.arange(3_000_000)})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, FEATURES)))
     command = [sys.executable, "-m", "etl", "build", tmp_path / "spec.yaml", "--workers", "1"]
@@ -230,4 +230,8 @@ def test_an_interrupted_build_leaves_no_file_and_no_process(tmp_path):
         assert (process.wait(), "Traceback" in said, said.endswith("Interrupted.\n")) == (1, False, True), said
     assert workers
     assert [left for left in psutil.wait_procs(workers, 20)[1] if left.status() != psutil.STATUS_ZOMBIE] == []
-    assert not (tmp_path / "out").exists()
+    # A unit that was finished in time stays, for the rerun.
+    assert {path.name for path in (tmp_path / "out").glob("*")} <= {"_staging"}
+    subprocess.run(command, check=True, capture_output=True)
+    assert np.array_equal(stored(etl.Dataset(tmp_path / "out"), by="row")["row"], np.arange(3_000_000))
+    assert not (tmp_path / "out" / "_staging").exists()
