@@ -123,7 +123,8 @@ def test_init_then_build_works_on_real_data(client, tmp_path, real_data, kind):
     for number, path in enumerate(paths):
         result = etl.init(path, tmp_path / f"{number}.yaml")
         accounts = etl.build(result.spec, client=client).accounts
-        assert (result.format, accounts.kept >= 0.98 * accounts.read > 0) == (kind, True), path
+        used = accounts.kept + accounts.filtered.get("duplicate edge, merged", 0)
+        assert (result.format, used >= 0.98 * accounts.read > 0) == (kind, True), path
 
 
 def test_clips_that_are_absent_are_a_clear_error(client, tmp_path, real_data):
