@@ -73,6 +73,8 @@ class FittedState(Record):
     rule_inputs: str | None = None
     # By source column: the texts that were read as a missing value.
     missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+    # By source column that was read from delimited text: how it was spelled.
+    habits: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
 
     def files(self) -> list[FileRef]:
         return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

@@ -32,6 +32,7 @@ def fitted_state(job: Job, fit: Fit) -> FittedState:
         rules=job.spec.dumped_rules("map", "function", "derive"),
         rule_inputs=schema_to_text(job.rule_inputs),
         missing={field.name: own for field in job.schema if (own := job.format.missing_spellings(field))},
+        habits=dict(job.habits),
     )
 
 

@@ -1,14 +1,22 @@
 """What a build takes over from the fit of the version before it, and why it does not take the rest."""
 
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+
 from etl.errors import InputError
 from etl.features.base import Encoder
 from etl.pipeline.binding import Binding, Settled
 from etl.pipeline.fit import Heritage, learns
 from etl.pipeline.past import Past
 from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SPLIT, Recipe, feature_part
+from etl.sources.base import Probe
 from etl.sources.schema import widen
 from etl.spec.model import Spec
 from etl.storage.records import schema_from_text
+
+_CONVERSION = re.compile(r"\b((try_|safe_)?cast|concat\w*|array_to_string)\s*\(|::|\|\|", re.IGNORECASE)
 
 
 def settled_columns(spec: Spec, recipe: Recipe, past: Past | None) -> Settled:
@@ -36,6 +44,9 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
             "freeze` would keep it. Build once with `update: refit`, or to another output."
         )
 
+    if spec.update != "refit" and RULES not in changed and past.state and past.state.rule_inputs:
+        _refuse_respelling(spec, binding, schema_from_text(past.state.rule_inputs))
+
     def reason(encoder: Encoder) -> str | None:
         if spec.update == "refit" or past.state is None:
             return "`update` is `refit`" if spec.update == "refit" else "a file of the last fit is missing"
@@ -49,6 +60,11 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
             return "the rules for its columns have changed"
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
         if earlier.names != encoder.inputs.names or any(widen(old, new) != new for old, new in pairs):
+            if spec.update == "freeze" and learns(encoder):
+                raise InputError(
+                    f"A column of feature `{encoder.name}` has another type now, which its fitted state does not hold, "
+                    "and `update: freeze` would keep it. Build once with `update: refit`, or to another output."
+                )
             return "its columns have changed"
         return None
 
@@ -67,6 +83,32 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
         buckets=past.manifest.buckets if same_lengths else None,
         refitted={encoder.name: why for encoder in fitting if (why := reasons[encoder.name])},
     )
+
+
+def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
+    """As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value."""
+    shaper = binding.shaper
+    widened = {
+        field.name: (old, field.type)
+        for field in shaper.inputs
+        if field.name in earlier.names and (old := earlier.field(field.name).type) not in (field.type, pa.null())
+        if not (pa.types.is_integer(old) and pa.types.is_integer(field.type))
+    }
+    for name, text in spec.derive.items():
+        if shaper.made[name] == pa.string() and _CONVERSION.search(text):
+            for column in sorted(shaper.origins[name] & widened.keys()):
+                old, new = widened[column]
+                raise InputError(
+                    f"Column `{column}` held {old} and now holds {new}, so `{name}` of `derive` may spell its values "
+                    f"differently. Mend the new files, or build with `update: refit` for new ids."
+                )
+
+
+def habits_of(binding: Binding, probes: Sequence[Probe], past: Past | None) -> dict[str, tuple[str, ...]]:
+    """Those of the columns that are read, in the files of this build or of an earlier one."""
+    every = [past.state.habits if past and past.state else {}, *(probe.habits for probe in probes if probe.habits)]
+    seen = {name: {own[name] for own in every if name in own} for name in binding.schema.names}
+    return {name: tuple(sorted({habit for each in own for habit in each})) for name, own in seen.items() if own}
 
 
 def stores_other_types(binding: Binding, past: Past) -> str | None:

@@ -57,7 +57,10 @@ class Past:
             state = get_record(self.store, self.manifest.fit, FittedState) if self.manifest.fit else None
         except DatasetError:
             return None
-        return state if state and self._has(state.files()) else None
+        return state if state and self.has(state.files()) else None
+
+    def has(self, refs: Sequence[FileRef]) -> bool:
+        return all(ref.path in self._present for ref in refs)
 
     def holds_any(self, files: Sequence[SourceFile]) -> bool:
         return any(str(file) in self._by_uri for file in files)
@@ -112,12 +115,9 @@ class Past:
     def _present(self) -> set[str]:
         return {path for folder in ("fitted", "inputs", "rejected", "shards") for path in self.store.files(folder)}
 
-    def _has(self, refs: Sequence[FileRef]) -> bool:
-        return all(ref.path in self._present for ref in refs)
-
     def _is_whole(self, segment: Segment) -> bool:
         try:
-            return self._has([*files_of(segment), *shards_of(self.store, segment)])
+            return self.has([*files_of(segment), *shards_of(self.store, segment)])
         except DatasetError:
             return False
 

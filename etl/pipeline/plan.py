@@ -16,7 +16,7 @@ from etl.options import OptionError
 from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.fit import Heritage
-from etl.pipeline.inherit import heritage_of, settled_columns, stores_other_types
+from etl.pipeline.inherit import habits_of, heritage_of, settled_columns, stores_other_types
 from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
@@ -27,7 +27,7 @@ from etl.rows.function import Loaded, RowFunction, load_function
 from etl.sources.base import Format, Probe, Probing
 from etl.sources.derived import DerivingFormat
 from etl.sources.detect import format_of
-from etl.sources.listing import SourceFile, list_files
+from etl.sources.listing import SourceFile, linked_twins, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
 from etl.sources.units import Unit, cut_units
@@ -77,6 +77,7 @@ class Plan:
     """None if the newest version is up to date."""
     heritage: Heritage = field(default_factory=Heritage)
     notes: list[str] = field(default_factory=list)
+    habits: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def works(self) -> list[Work]:
@@ -211,13 +212,18 @@ class _Planner:
         notes = [*binding.notes, *dict.fromkeys(guesses[name] for name in binding.schema.names if name in guesses)]
         if files and (absent := [name for name in binding.schema.names if name not in columns.found]):
             notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
+        if files and (twins := linked_twins(plan.files)):
+            notes.append(f"{twins[0]} and {twins[1]} are one file, through a link, so its rows are read twice.")
         heritage = heritage_of(spec, plan.recipe, binding, plan.past)
-        return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes)
+        habits = habits_of(binding, probes, plan.past)
+        return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes, habits=habits)
 
     def _works(self, group: Group, probes: dict[str, Probe], encoders: Sequence[Encoder]) -> Iterator[Work]:
         unit_bytes = min(encoder.unit_bytes for encoder in encoders)
         unit_rows = min((encoder.unit_rows for encoder in encoders if encoder.unit_rows), default=None)
-        strata = group.segments[0].strata if len(group.segments) == 1 else None
+        past, strata = self._plan.past, group.segments[0].strata if len(group.segments) == 1 else None
+        # Lost cuts are found again, and come out the same from the same files.
+        strata = strata if strata and past and past.has([strata]) else None
         most = None if self._as_one or isinstance(self._plan.format, DerivingFormat) else self._plan.spec.segment_size
         for files in _within(group.files if group.reason else [], probes, most):
             if units := cut_units(files, [probes[file.uri] for file in files], unit_bytes, unit_rows):

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from etl.errors import InputError, listed
 from etl.features.base import Encoder
+from etl.serving.spelled import Spelled, keys_in_other_case
 from etl.sources.nested import inner_values, root_of
 from etl.sources.schema import plain
-from etl.spelling.words import without
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
 
-def columns_of(rows: Any, wanted: Collection[str]) -> tuple[dict[str, Any], int, list[str]]:
+def columns_of(rows: Any, wanted: Collection[str], headed: Mapping[str, str]) -> tuple[dict[str, Any], int, list[str]]:
     """Those of the wanted columns that are there, each a list or an array; the number of rows; and all their keys."""
     if isinstance(rows, Mapping):
         rows = [rows]
@@ -34,7 +34,8 @@ def columns_of(rows: Any, wanted: Collection[str]) -> tuple[dict[str, Any], int,
         raise InputError(
             f"transform takes a dict, a list of dicts, or a pandas, Polars or Arrow table, not {type(rows).__name__}."
         )
-    known, given = set(names), {}
+    known = set(names)
+    given = {name: column(key) for name, key in keys_in_other_case(names, wanted, headed).items()}
     for name in wanted:
         if (root := root_of(name, known)) is not None:
             values = column(root) if root == name else _inner(column(root), name[len(root) + 1 :])
@@ -52,29 +53,28 @@ def plain_value(value: Any) -> Any:
 
 
 def convert(
-    encoder: Encoder, field: pa.Field, given: Any, count: int, missing: tuple[str, ...]
+    encoder: Encoder, field: pa.Field, given: Any, count: int, spelled: Spelled | None
 ) -> tuple[pa.Array, list[int]]:
-    """The column as the encoder takes it, and the rows whose value no column of its type could have held.
-
-    `missing` are the texts that the build's source read as a missing value.
-    """
+    """The column as the encoder takes it, and the rows whose value no column of its type could have held."""
     if given is None:
         return encoder.conform(pa.nulls(count, field.type), field.type), []
     if isinstance(given, list):
-        # NaN is how pandas spells a missing value in a column of any type.
-        floats = pa.types.is_floating(field.type)
-        given = [None if _is_missing(value, missing, floats) else value for value in given]
+        if not pa.types.is_floating(field.type):
+            # NaN is how pandas spells a missing value in a column of any type.
+            given = [None if type(value) is float and value != value else value for value in given]
+        if spelled:
+            given = list(map(spelled.value, given))
         if (own := encoder.from_python(given, field.type)) is not None:
             return own, []
     try:
-        return _conformed(encoder, field, _as_array(given, field.type), missing)
+        return _conformed(encoder, field, _as_array(given, field.type), spelled)
     except _CONVERSION_ERRORS:
         # Values of mixed types, or a bad one: go row by row.
         values = given if isinstance(given, list) else given.to_pylist()
     parts, misfits = [], []
     for row, value in enumerate(values):
         try:
-            part, misfit = _conformed(encoder, field, _as_array([value], field.type), missing)
+            part, misfit = _conformed(encoder, field, _as_array([value], field.type), spelled)
         except _CONVERSION_ERRORS:
             raise InputError(
                 f"Row {row}: column `{field.name}` held {field.type}, and {value!r:.80} is not that."
@@ -87,10 +87,6 @@ def convert(
             f"Column `{field.name}` mixes {listed(sorted(map(str, kinds)))}. Give every row the same kind."
         )
     return pa.concat_arrays([pa.nulls(1, *kinds) if part.null_count else part for part in parts]), misfits
-
-
-def _is_missing(value: Any, spellings: tuple[str, ...], floats: bool) -> bool:
-    return value in spellings if type(value) is str else type(value) is float and value != value and not floats
 
 
 def _of_pandas(series: Any) -> Any:
@@ -140,10 +136,10 @@ def _decoded(values: pa.Array) -> pa.Array:
 
 
 def _conformed(
-    encoder: Encoder, field: pa.Field, values: pa.Array, missing: tuple[str, ...]
+    encoder: Encoder, field: pa.Field, values: pa.Array, spelled: Spelled | None
 ) -> tuple[pa.Array, list[int]]:
-    if missing and values.type == pa.string():
-        values = without(values, missing)
+    if spelled:
+        values = spelled.values(values)
     if values.null_count == len(values):
         values = pa.nulls(len(values), field.type)
     if misfits := encoder.cannot_hold(values, field.type):

@@ -15,7 +15,8 @@ from etl.features.state import FittedState
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.shaper import Shaper
-from etl.serving.convert import columns_of, convert
+from etl.serving.convert import columns_of, convert, plain_value
+from etl.serving.spelled import Spelled, keys_in_other_case
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
 from etl.storage.store import Store
@@ -27,7 +28,10 @@ class Transformer:
         self._encoders = [feature.encoder(name, store) for name, feature in state.features.items()]
         self._inputs = {encoder.name: encoder.inputs.names for encoder in self._encoders}
         self._fitted = {name: feature.fitted for name, feature in state.features.items()}
-        self._missing = state.missing
+        self._spelled = {
+            name: Spelled(name, state.missing.get(name, ()), state.habits.get(name))
+            for name in (*state.missing, *state.habits)
+        }
         self._rules = validated(Rules, state.rules, f"{store}: the rules")
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
@@ -35,6 +39,7 @@ class Transformer:
         self._wanted = dict.fromkeys(
             [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
         )
+        self._headed = {name.casefold(): name for name in state.habits if name in self._wanted}
         loaded: dict[object, Vocabulary] = {}
         self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
         for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
@@ -47,6 +52,8 @@ class Transformer:
         """One row's batch without Arrow, which takes a fraction of the time. None if some value is not that plain."""
         if self._has_rules or self._wanted.keys().isdisjoint(row):
             return None
+        if self._headed and keys_in_other_case(row, self._wanted, self._headed):
+            return None
         batch: dict[str, Any] = {}
         for encoder in self._encoders:
             names = self._inputs[encoder.name]
@@ -55,11 +62,9 @@ class Transformer:
             if encoder.optional and row.keys().isdisjoint(names):
                 continue
             values = [row.get(name) for name in names]
-            if self._missing:
-                pairs = zip(names, values, strict=True)
-                values = [
-                    None if type(own) is str and own in self._missing.get(name, ()) else own for name, own in pairs
-                ]
+            if self._spelled:
+                pairs = zip(map(self._spelled.get, names), values, strict=True)
+                values = [spelled.value(plain_value(own)) if spelled else own for spelled, own in pairs]
             if not (own := encoder.encode_one(values, self._fitted[encoder.name], self._vocabularies[encoder.name])):
                 return None
             batch |= own
@@ -67,7 +72,7 @@ class Transformer:
 
     def __call__(self, rows: Any, features: Sequence[str] | None, function: RowFunction | None) -> pa.RecordBatch:
         """The rows as they would be stored. A column that is absent is missing in every row."""
-        given, count, keys = columns_of(rows, self._wanted)
+        given, count, keys = columns_of(rows, self._wanted, self._headed)
         if count and keys and not given:
             hint = suggest(keys[0], self._wanted)
             raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
@@ -108,7 +113,7 @@ class Transformer:
     def _converted(
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
     ) -> tuple[pa.Array, list[int]]:
-        return convert(encoder, field, given.get(field.name), count, self._missing.get(field.name, ()))
+        return convert(encoder, field, given.get(field.name), count, self._spelled.get(field.name))
 
     def _shaper(self, function: RowFunction | None) -> Shaper:
         if (named := self._rules.function) and not callable(function):

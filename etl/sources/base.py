@@ -46,6 +46,8 @@ class Probe:
     """By column: why it has its type, for whoever finds that unsuitable."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """By column: a guess that the user should hear of, if the column is read."""
+    habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each column of delimited text: how it is spelled, as far as `transform` must know."""
 
 
 def _run_here(step: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -180,7 +180,15 @@ class Delimited(TextFormat):
         if scan.dialect.numbered:
             remark = f"{file}: the first row looks like data and not like a header. `header: true` says otherwise."
             notes |= dict.fromkeys(names, remark)
-        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes)
+        if parts and not scan.dialect.numbered and len(names) < len(types):
+            cause = f"its header is {listed(names)}. If that is a row of data, name the `columns` under `source`."
+            notes |= {name: f"{file} has no column `{name}`: {cause}" for name in types.keys() - names}
+        habits = {
+            name: (words.PADDED,) * (words.PADDED in own.signs)
+            + (words.DECIMAL_COMMA,) * (types[name] == pa.float64() and spelling.decimal == ",")
+            for (name, own), spelling in zip(pairs, spellings, strict=True)
+        }
+        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes, habits)
 
     def _spelling(self, own: Evidence, shown: set[frozenset[str]], delimiter: str) -> _Spelling:
         """A column that leaves a doubt is spelled as the file's other columns are."""

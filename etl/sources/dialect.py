@@ -64,7 +64,9 @@ def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
         headed = [(cell or "").casefold() for cell in first.cells or ()] == [name.casefold() for name in given.columns]
     else:
         headed = not _is_data(first, body, given.mentioned)
-    end = first.line.position + first.line_count - 1 if headed else first.line.position - 1
+    if not headed:
+        titles = len(list(takewhile(lambda row: _is_no_record(row, rows[titles:]), rows[:titles])))
+    end = first.line.position + first.line_count - 1 if headed else rows[titles].line.position - 1
     if given.columns:
         return Dialect(encoding, delimiter, given.quoted, given.columns, end)
     if first.cells is None or len(first.cells) > MOST_COLUMNS:
@@ -103,6 +105,13 @@ def _is_title(row: Row, width: int) -> bool:
     cells = row.cells or [""]
     remark = len(cells) != width and row.line.text.startswith(("#", "sep="))
     return width > 1 and (remark or 2 * len(cells) < width or (bool(cells[0]) and not any(cells[1:])))
+
+
+def _is_no_record(row: Row, body: Sequence[Row]) -> bool:
+    """Without a header, what looks like a title may be a record with empty cells. Only its first cell can tell."""
+    below = Evidence.of(pa.array([own.cells[0] for own in body if own.cells], pa.string()))
+    misfit = below.is_typed and not below.merge(Evidence.of(pa.array((row.cells or [])[:1], pa.string()))).fits
+    return misfit or row.line.text.startswith(("#", "sep="))
 
 
 def _is_data(first: Row, body: Sequence[Row], mentioned: Collection[str]) -> bool:

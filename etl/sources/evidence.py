@@ -32,6 +32,8 @@ class Evidence(NamedTuple):
     def seeing(self, cells: pa.Array, missing: tuple[str, ...]) -> "Evidence":
         absent = words.among(cells, missing)
         signs = self.signs | (set(pc.unique(cells.filter(absent)).to_pylist()) & set(words.DOUBTFUL))
+        if pc.starts_with(cells, " ").true_count or pc.ends_with(cells, " ").true_count:
+            signs |= {words.PADDED}
         if not self.fits or not len(values := words.nulled(cells, absent).drop_null()):
             return Evidence(self.fits, signs)
         # A few values rule out most spellings, which the rest then need not be tried against.

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -61,6 +62,16 @@ def list_files(paths: Mapping[str, Sequence[str]], options: Options, output: str
             if file.split != split:
                 raise InputError(f"{file}: the file is in both the `{file.split}` and the `{split}` source.")
     return list(files.values())
+
+
+def linked_twins(files: Sequence[SourceFile]) -> tuple[SourceFile, SourceFile] | None:
+    """Two names of one local file, if there are any."""
+    local = [file for file in files if file.size_bytes and protocol_of(file.uri) == "file"]
+    alike, seen = Counter((file.size_bytes, file.stamp) for file in local), dict[str, SourceFile]()
+    for file in (file for file in local if alike[file.size_bytes, file.stamp] > 1):
+        if (first := seen.setdefault(os.path.realpath(file.uri), file)) is not file:
+            return first, file
+    return None
 
 
 def _expand(entry: str, options: Options, output: str) -> tuple[str, dict[str, tuple[int, str]]]:

@@ -14,7 +14,9 @@ MOST_COLUMNS = 100_000
 
 _EARLIER = "the dataset's last version"
 _REMEDY = "Rewrite one of the files, or leave the column out of the spec."
-_REMEDY_LATER = "Mend the file, declare the column's type if the format has `types`, or build with `update: refit`."
+_REMEDY_LATER = (
+    "Mend the file, declare the earlier type if the format has `types`, or build with `update: refit` for new ids."
+)
 
 
 class SourceSchema:

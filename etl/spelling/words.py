@@ -9,6 +9,9 @@ MISSING_TEXT = ("", "N/A", "n/a", "#N/A", "<NA>", "NaN", "NULL", "null", "\\N", 
 DOUBTFUL = ("NA", "na", "N/a", "nan", "NAN", "NaT", "Null", "None", "none", "NONE", "nil", "-", "--", ".")
 SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
 
+# Habits of a column of cells: a quoted one begins or ends with a space; its numbers have a decimal comma.
+PADDED, DECIMAL_COMMA = "padded", "decimal comma"
+
 TRUE, FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
 
 

@@ -71,10 +71,10 @@ def test_building_again_restores_a_deleted_shard(client, tmp_path):
 
 def test_nothing_is_visible_before_the_commit_and_the_leftovers_do_not_block_a_rerun(client, tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
-    staged(client, spec_for(tmp_path, FEATURES))
-    with pytest.raises(etl.InputError, match="no dataset here"):
-        etl.Dataset(tmp_path / "out")
-    assert build(client, tmp_path, FEATURES).rows("train") == 2
+    with staged(client, spec_for(tmp_path, FEATURES)):
+        with pytest.raises(etl.InputError, match="no dataset here"):
+            etl.Dataset(tmp_path / "out")
+        assert build(client, tmp_path, FEATURES).rows("train") == 2
 
 
 def test_of_two_racing_builds_the_loser_fails_unless_it_built_the_same(client, tmp_path):

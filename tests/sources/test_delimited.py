@@ -86,6 +86,18 @@ def test_a_quoted_tsv_is_unquoted(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("header", [None, False])
+@pytest.mark.parametrize("title", ["", "Sizes\n", "Sizes,,\n", "# by hand\n"])
+def test_without_a_header_a_sparse_first_row_is_no_title(tmp_path, header, title):
+    rows, bad = read(tmp_path / "t.csv", f"{title}1,,\n2,,\n3,3,7\n4,4,7\n5,5,7\n", header=header)
+    assert ([tuple(row.values()) for row in rows[:3]], bad) == ([(1, None, None), (2, None, None), (3, 3, 7)], [])
+
+
+def test_without_a_header_no_first_row_is_lost_in_silence(tmp_path):
+    rows, bad = read(tmp_path / "t.csv", "a\nb,,\nc,3,7\nd,4,7\ne,5,7\n")
+    assert ([row["column_1"] for row in rows], bad) == (list("bcde"), [(1, "malformed row")])
+
+
 def test_no_header_and_declared_types(tmp_path):
     found = read(tmp_path / "t", "1,007\n2,x\n", columns=["a", "b"], types={"a": "string", "b": "integer"})
     assert found == ([{"a": "1", "b": 7}], [(2, "field of the wrong type")])
