@@ -26,6 +26,16 @@ def eventually(probe, timeout_s=300):
     raise TimeoutError
 
 
+class Api(httpx.Client):
+    """Prefect answers 503 while its SQLite file is locked, and expects its clients to ask again."""
+
+    def send(self, request, **options):
+        ask = super().send
+        answer = eventually(lambda: (own := ask(request, **options)).status_code != 503 and own)
+        assert answer.is_success or answer.status_code == 404, f"{request.url}: {answer.status_code} {answer.text}"
+        return answer
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-import httpx
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +15,7 @@ import pytest
 import etl
 from etl.torch import Loader
 from tests.environments import ROOT
-from tests.flows.services import PYTHON, eventually, free_port, s3_server, service
+from tests.flows.services import PYTHON, Api, eventually, free_port, s3_server, service
 from tests.servers import fresh_root
 from tests.tables import ROW, build, shard_bytes, spec_for, write
 
@@ -33,7 +32,7 @@ def server(tmp_path_factory):
     url = f"http://127.0.0.1:{port}/api"
     environment = os.environ | {"PREFECT_HOME": str(home), "PREFECT_API_URL": url, "PREFECT_UI_ENABLED": "false"}
     command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
-    with service(command, home, environment), httpx.Client(base_url=url, trust_env=False, timeout=60) as api:
+    with service(command, home, environment), Api(base_url=url, trust_env=False, timeout=60) as api:
         eventually(lambda: api.get("/health").is_success)
         # Made through the API: `prefect work-pool create` has the server look the worker types up on the internet.
         from prefect.workers.process import ProcessWorker
@@ -235,7 +234,7 @@ def test_make_up_starts_everything_on_loopback_and_ctrl_c_ends_it(tmp_path):
     environment = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_WORKER_QUERY_SECONDS": "1"}
     with (
         service(command, tmp_path / "up", environment) as up,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/api", trust_env=False) as api,
+        Api(base_url=f"http://127.0.0.1:{port}/api", trust_env=False, timeout=60) as api,
     ):
         try:
             eventually(lambda: "Ctrl-C stops it all" in (tmp_path / "up" / "log").read_text() or up.poll() is not None)
