@@ -144,7 +144,7 @@ class Build:
     def finish(self) -> None:
         job, cluster = self._started_job, self._cluster
         with self._stage("finish"):
-            self._state = fitted_state(job, self._fit)
+            self._state = fitted_state(job, self._plan, self._fit)
             self._state_file = stage_state(job, self._state)
             [self._layout] = cluster.run("finish: columns", [partial(layout_of, job, self._fit)], Progress())
             self._course.check_layout(self._layout)

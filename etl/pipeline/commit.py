@@ -26,13 +26,13 @@ from etl.version import VERSION
 LIBRARIES = {"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__}
 
 
-def fitted_state(job: Job, fit: Fit) -> FittedState:
+def fitted_state(job: Job, plan: Plan, fit: Fit) -> FittedState:
     return FittedState(
         features=fit.features,
         rules=job.spec.dumped_rules("map", "function", "derive"),
         rule_inputs=schema_to_text(job.rule_inputs),
         missing={field.name: own for field in job.schema if (own := job.format.missing_spellings(field))},
-        habits=dict(job.habits),
+        habits=plan.habits,
     )
 
 

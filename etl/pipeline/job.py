@@ -56,8 +56,6 @@ class Job:
     function: RowFunction | None
     splits: tuple[str, ...]
     task_bytes: int
-    habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """How delimited text has spelled those source columns."""
     resumed: bool = False
     """An earlier attempt has left work."""
     closed_columns: bool = False

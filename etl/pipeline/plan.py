@@ -78,6 +78,7 @@ class Plan:
     heritage: Heritage = field(default_factory=Heritage)
     notes: list[str] = field(default_factory=list)
     habits: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """How delimited text has spelled the source columns that are read."""
 
     @property
     def works(self) -> list[Work]:

@@ -63,7 +63,6 @@ class Workplace:
             function=plan.function,
             splits=plan.splits,
             task_bytes=cluster.budget.task_bytes,
-            habits=plan.habits,
             resumed=self.holds_work(),
             closed_columns=len(plan.heritage.features) == len(features),
         )

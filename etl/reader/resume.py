@@ -5,7 +5,7 @@ from contextlib import suppress
 from etl.errors import InputError
 from etl.reader.catalog import Catalog
 from etl.reader.state import Identity
-from etl.storage.manifest import find_manifest, read_manifest
+from etl.storage.manifest import find_manifest
 
 
 def identity_of(catalog: Catalog) -> Identity:
@@ -24,14 +24,15 @@ def catalog_of(saved: Identity, last_segment: bool, current: Catalog, pinned: in
     remedy = "Open the dataset and split that it was saved from, or start without the state."
     if saved.split == current.split:
         if saved.version != current.version or last_segment != (current.segment is not None):
-            if saved.uri == str(store) and find_manifest(store, saved.version) is None:
+            manifest = find_manifest(store, saved.version)
+            if manifest is None and saved.uri == str(store):
                 remedy = (
                     f"Version {saved.version} is no longer there, so start without the state. `etl clean` keeps more "
                     "versions with a higher `--keep` or `--grace`."
                 )
-            with suppress(InputError):  # there is no such version, or it lacks the split
-                other = Catalog(store, read_manifest(store, saved.version), saved.split, last_segment=last_segment)
-                if other.content == saved.content:
+            with suppress(InputError):  # that version lacks the split
+                other = manifest and Catalog(store, manifest, saved.split, last_segment=last_segment)
+                if other and other.content == saved.content:
                     if pinned in (None, saved.version):
                         return other
                     remedy = f"Open the dataset with `version={saved.version}`, or start without the state."

@@ -1,5 +1,6 @@
 """The ways in which the source spelled a column, applied to a row that comes without its file."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -27,7 +28,8 @@ class Spelled:
         self._markers: set[float] = set()
         for text in missing:
             with suppress(ValueError):
-                self._markers.add(float(text))
+                if not math.isnan(number := float(text)):
+                    self._markers.add(number)
 
     def value(self, value: Any) -> Any:
         if type(value) is not str:

@@ -8,13 +8,14 @@ from itertools import islice, pairwise, takewhile
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.sources.cells import Row, rows_of
+from etl.sources.cells import Cells, Row, rows_of
 from etl.sources.decoded import Line, decoded_lines
 from etl.sources.evidence import Evidence
 from etl.sources.lines import TextFile, suffix_of
 from etl.sources.schema import MOST_COLUMNS
 
 DELIMITERS = "\t,;|"
+_REMARKS = ("#", "sep=")
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 2 << 20
 
 
@@ -65,7 +66,8 @@ def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
     else:
         headed = not _is_data(first, body, given.mentioned)
     if not headed:
-        titles = len(list(takewhile(lambda row: _is_no_record(row, rows[titles:]), rows[:titles])))
+        below = _evidence([row.cells[0] for row in rows[titles:] if row.cells])
+        titles = len(list(takewhile(lambda row: _is_no_record(row, below), rows[:titles])))
     end = first.line.position + first.line_count - 1 if headed else rows[titles].line.position - 1
     if given.columns:
         return Dialect(encoding, delimiter, given.quoted, given.columns, end)
@@ -103,15 +105,18 @@ def _delimiter(text: TextFile, lines: Sequence[Line]) -> str:
 def _is_title(row: Row, width: int) -> bool:
     """A line above the header: a remark, or one cell where the table has several."""
     cells = row.cells or [""]
-    remark = len(cells) != width and row.line.text.startswith(("#", "sep="))
+    remark = len(cells) != width and row.line.text.startswith(_REMARKS)
     return width > 1 and (remark or 2 * len(cells) < width or (bool(cells[0]) and not any(cells[1:])))
 
 
-def _is_no_record(row: Row, body: Sequence[Row]) -> bool:
+def _is_no_record(row: Row, below: Evidence) -> bool:
     """Without a header, what looks like a title may be a record with empty cells. Only its first cell can tell."""
-    below = Evidence.of(pa.array([own.cells[0] for own in body if own.cells], pa.string()))
-    misfit = below.is_typed and not below.merge(Evidence.of(pa.array((row.cells or [])[:1], pa.string()))).fits
-    return misfit or row.line.text.startswith(("#", "sep="))
+    misfit = below.is_typed and not below.merge(_evidence((row.cells or [])[:1])).fits
+    return misfit or row.line.text.startswith(_REMARKS)
+
+
+def _evidence(cells: Cells) -> Evidence:
+    return Evidence.of(pa.array(cells, pa.string()))
 
 
 def _is_data(first: Row, body: Sequence[Row], mentioned: Collection[str]) -> bool:
@@ -121,9 +126,9 @@ def _is_data(first: Row, body: Sequence[Row], mentioned: Collection[str]) -> boo
         return False
     below, fitting = [row.cells for row in body if row.cells and len(row.cells) >= len(cells)], []
     for place, cell in enumerate(cells):
-        own = Evidence.of(pa.array([row[place] for row in below], pa.string()))
+        own = _evidence([row[place] for row in below])
         if own.is_typed and cell:
-            if not own.merge(Evidence.of(pa.array([cell]))).fits:
+            if not own.merge(_evidence([cell])).fits:
                 return False
             fitting.append(cell)
     # Columns are often named by years, or by their own numbers.

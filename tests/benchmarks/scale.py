@@ -181,13 +181,13 @@ def start(loaded, cluster):
     place.announce("0" * 16, None)
     job = place.start_job("0" * 16, cluster)
     course.lay_out(job, None)
-    return place, job, course, course.next_round(job, cluster, Progress())
+    return made, place, job, course, course.next_round(job, cluster, Progress())
 
 
 def real_unit(loaded):
     """A unit's result, and what the fit makes of it."""
     cluster = InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)
-    place, job, course, [segment] = start(loaded, cluster)
+    _, place, job, course, [segment] = start(loaded, cluster)
     segment.prepare(cluster, Progress())
     unit = prepare._prepare_unit(segment.job, segment.units[0], True, True)
     segment.count(cluster, Progress(), holds_runs=True)
@@ -227,7 +227,7 @@ def main():
     Parquet.probe = lambda *_, **__: Probe(
         probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
     )
-    place, job, course, segments = start(loaded, model)
+    made, place, job, course, segments = start(loaded, model)
     print(f"{options.terabytes:g} TB: {count:,} files, {course.units:,} units, {len(segments)} segments", flush=True)
 
     tried, planning_tasks = segments[: options.segments], model.tasks
@@ -241,7 +241,7 @@ def main():
     tallies = [pickle.loads(tallies[n % len(tried)]) for n in range(len(segments))]
     fitted = fit(job, tallies, course.heritage, [], 1, model, quiet)
     once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
-    state, layout = stage_state(job, fitted_state(job, fitted)), layout_of(job, fitted)
+    state, layout = stage_state(job, fitted_state(job, made, fitted)), layout_of(job, fitted)
     for segment in tried:
         segment.finish(fitted, state, layout, model, quiet)
         print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)

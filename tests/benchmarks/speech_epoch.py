@@ -2,9 +2,10 @@
 
 The model convolves the waveform, and its class is the transcript's first letter.
 
-The remote store is moto behind a proxy, both at low priority since they stand for other machines. Loose files get two
-DataLoader workers, each of which fetches a batch's clips side by side. Shards are 8 MiB, since moto copies a whole
-object to serve any range of it. `python -m tests.benchmarks.speech_epoch [local|remote] [ROUNDS]` runs one half.
+The remote store is MinIO, or moto where that is absent, behind a proxy. moto and the proxy run at low priority, since
+they stand for other machines. Loose files get two DataLoader workers, each of which fetches a batch's clips side by
+side. Shards are 8 MiB, since moto copies a whole object to serve any range of it.
+`python -m tests.benchmarks.speech_epoch [local|remote] [ROUNDS]` runs one half.
 """
 
 import io
