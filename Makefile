@@ -7,7 +7,7 @@ FLIGHTS := docs/examples/flights
 export PREFECT_HOME ?= $(CURDIR)/out/prefect
 
 .DEFAULT_GOAL := help
-.PHONY: help etl up test test-slow test-install lint check bench clean
+.PHONY: help etl up test test-slow test-trainers test-install lint check bench clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -34,10 +34,13 @@ endif
 	$(BIN)/python infra/up.py "$(or $(SPEC),$(FLIGHTS)/flights.yaml)" $(ARGS)
 
 test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not trainer" $(ARGS)
 
 test-slow: $(READY) ## Run the tests that need servers or environments of their own, and the kill tests
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
+
+test-trainers: $(READY) ## Install each supported trainer in turn, and train with it (ETL_KEEP_ENVIRONMENTS=1 keeps them)
+	$(BIN)/python -m pytest tests/trainers -m trainer $(ARGS)
 
 test-install: $(READY) ## Install the last commit as a wheel and from git, and build with each
 	$(BIN)/python -m tests.installs

@@ -1,9 +1,11 @@
 """Virtual environments for peers and oracles whose dependencies would clash with ours. They are kept under out/."""
 
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +27,18 @@ def environment(name, requirements):
             _run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements])
             stamp.write_text(wanted)
     return python
+
+
+def discard(name):
+    """Delete an environment, unless ETL_KEEP_ENVIRONMENTS=1."""
+    if os.environ.get("ETL_KEEP_ENVIRONMENTS") != "1":
+        shutil.rmtree(ROOT / "out" / "environments" / name, ignore_errors=True)
+
+
+def declared(*extras):
+    """What pyproject.toml requires, with these extras. Installed beside a trainer, it shows that the two agree."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
 
 
 def _run(command):
