@@ -53,10 +53,9 @@ def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> S
 
 def _decodes(data: Dataset, feature: str) -> bool:
     try:
-        data.decode(feature, [])
+        return isinstance(data.decode(feature, []), str)
     except InputError:
         return False
-    return True
 
 
 def _documents(data: Dataset, column: Column, batch: dict[str, Any]) -> list[Document]:
