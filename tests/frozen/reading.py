@@ -1,0 +1,53 @@
+"""All that a dataset gives through the public API, as JSON data, and how two such readings are compared."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+FOLDER = Path(__file__).parent
+RELEASES = sorted(path.parent for path in FOLDER.glob("*/api.txt"))
+# git keeps no times. The frozen source files had this one, and a test that builds on gives it back to its copies.
+STAMP_NS = 1_700_000_000_000_000_000
+
+
+def plain(batch):
+    return {
+        key: {"dtype": str(own.dtype), "values": own.tolist()} if isinstance(own, np.ndarray) else own
+        for key, own in batch.items()
+    }
+
+
+def vocabularies(data):
+    return {
+        f"{name}/{file.name}": [data.vocabulary(name, file.name), data.frequencies(name, file.name).tolist()]
+        for name, feature in data.fitted_state.features.items()
+        for file in feature.vocabularies
+    }
+
+
+def read_all(data):
+    return {
+        "version": data.version,
+        "rows": {split: data.rows(split) for split in data.splits},
+        "rejected": data.rejected,
+        "filtered": data.filtered,
+        "features": {
+            name: [own.type, own.columns, own.dtype, list(own.shape), own.cardinalities]
+            for name, own in data.features.items()
+        },
+        "vocabularies": vocabularies(data),
+        "batches": {
+            split: [plain(batch) for batch in data.batches(split, batch_size=16, shuffle=False)]
+            for split in data.splits
+        },
+    }
+
+
+def nearly(value):
+    """Equal to `value` but for the last bits of its floats, which a logarithm on another CPU may change."""
+    if isinstance(value, dict):
+        return {key: nearly(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [nearly(own) for own in value]
+    return pytest.approx(value, rel=1e-5, abs=1e-5) if isinstance(value, float) else value

@@ -1,0 +1,130 @@
+"""What each release wrote, this one opens, resumes and builds on. `make.py` tells how the files came to be."""
+
+import json
+import os
+import shutil
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import etl
+from etl.cli.main import app
+from tests.frozen.make import table_part
+from tests.frozen.reading import RELEASES, STAMP_NS, nearly, plain, read_all, vocabularies
+from tests.tables import shard_bytes, stored, write
+
+
+def frozen(*kinds):
+    folders = [release / kind for release in RELEASES for kind in kinds]
+    return pytest.mark.parametrize("folder", folders, ids=[f"{own.parent.name}-{own.name}" for own in folders])
+
+
+EVERY_KIND = frozen("table", "csv", "chat", "text", "audio", "graph")
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def checked_out(folder, tmp_path, stamp_ns=STAMP_NS):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    for path in (copy / "raw").rglob("*"):
+        os.utime(path, ns=(stamp_ns, stamp_ns))
+    return copy
+
+
+@EVERY_KIND
+def test_it_reads_as_it_did(folder):
+    found, then = read_all(etl.Dataset(folder / "dataset")), expected(folder)
+    assert found == {key: then[key] for key in found}
+    assert all(found["rows"].values())
+
+
+@EVERY_KIND
+def test_it_verifies_and_can_be_inspected(folder):
+    verdict = json.loads(CliRunner().invoke(app, ["verify", str(folder / "dataset"), "--json"]).stdout)
+    assert (verdict["problems"], verdict["rows"]) == ([], sum(expected(folder)["rows"].values()))
+    shown = CliRunner().invoke(app, ["inspect", str(folder / "dataset"), "--sample", "--batch-size", "4"])
+    assert (shown.exit_code, "== Row 3" in shown.stdout) == (0, True)
+
+
+@frozen("table", "csv", "chat", "text", "audio")
+def test_the_dataset_and_its_saved_state_encode_new_rows_as_they_did(folder):
+    then = expected(folder)
+    for fitted in (etl.Dataset(folder / "dataset"), etl.Preprocessor(folder / "fitted")):
+        assert plain(fitted.transform(then["new_rows"])) == nearly(then["transformed"])
+
+
+@EVERY_KIND
+def test_the_saved_state_has_its_vocabularies(folder):
+    fitted, then = etl.Preprocessor(folder / "fitted"), expected(folder)
+    assert (fitted.version, vocabularies(fitted)) == (then["version"], then["vocabularies"])
+
+
+@EVERY_KIND
+def test_a_saved_loader_state_resumes(folder):
+    from etl.torch import Loader
+
+    then = expected(folder)
+    batches = etl.Dataset(folder / "dataset").batches("train", batch_size=2)
+    batches.load_state_dict(then["state"])
+    assert [plain(batch) for batch in batches] == then["resumed"] != []
+
+    loader = Loader(folder / "dataset", "train", batch_size=2)
+    loader.load_state_dict(then["state"])
+    assert [plain({key: own.numpy() for key, own in batch.items()}) for batch in loader] == then["resumed"]
+
+
+@EVERY_KIND
+def test_its_source_and_spec_still_give_these_rows(folder, tmp_path, client):
+    copy = checked_out(folder, tmp_path)
+    shutil.rmtree(copy / "dataset")
+    if folder.name == "table":
+        etl.build(copy / "spec.json", source=copy / "raw/day-1.parquet", client=client)
+    etl.build(copy / "spec.json", client=client)
+    found, then = read_all(etl.Dataset(copy / "dataset")), expected(folder)
+    assert found == nearly({key: then[key] for key in found})
+
+
+# Not audio: its list of clips names them where they were.
+@frozen("table", "csv", "chat", "text", "graph")
+def test_a_build_finds_it_up_to_date(folder, tmp_path, client):
+    result = etl.build(checked_out(folder, tmp_path) / "spec.json", client=client)
+    assert (result.built, result.version) == (False, expected(folder)["version"])
+
+
+@frozen("table")
+@pytest.mark.parametrize("times_kept", [True, False])
+def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, client, times_kept):
+    """Files with other times, as after a checkout, count as changed: their rows are built again, to the same end."""
+    copy = checked_out(folder, tmp_path, STAMP_NS + (not times_kept))
+    write(copy / "raw/day-3.parquet", table_part(90, 40))
+    result = etl.build(copy / "spec.json", client=client)
+    old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
+    assert (result.version, result.segments_kept, result.records_read) == ((3, 2, 40) if times_kept else (3, 0, 130))
+    assert not times_kept or shard_bytes(old).items() < shard_bytes(new).items()
+    assert new.features["dense"].statistics == old.features["dense"].statistics
+    for key, (values, _) in vocabularies(old).items():
+        assert vocabularies(new)[key][0][: len(values)] == values
+
+    raw = {row["row"]: row for row in pq.read_table(copy / "raw").to_pylist()}
+    cities = new.vocabulary("sparse", "city")
+    for split in old.splits:
+        before, after = ({row["row"]: row for row in stored(data, split).to_pylist()} for data in (old, new))
+        assert {number for number in after if number < 90} == set(before) < set(after)
+        for number, row in before.items():
+            assert all(
+                now == then or then == 2 for now, then in zip(after[number]["sparse"], row["sparse"], strict=True)
+            )
+            assert (after[number]["dense"], after[number]["label"]) == (nearly(row["dense"]), row["label"])
+        assert all(cities[row["sparse"][0]] in (None, raw[number]["city"]) for number, row in after.items())
+
+    # The counts of the frozen segments are added to the new one's.
+    counts = Counter(raw[number]["city"] for number in stored(new)["row"].to_pylist())
+    found = dict(zip(cities[3:], new.frequencies("sparse", "city")[3:].tolist(), strict=True))
+    assert found == {city: count for city, count in counts.items() if city and count >= 2}
+    assert "town-90" in found
+    older = etl.Dataset(copy / "dataset", vocabulary_version=1)
+    assert older.vocabulary("sparse", "city") == etl.Dataset(folder / "dataset", 1).vocabulary("sparse", "city")
