@@ -1,6 +1,6 @@
 """Raw data too big for memory in, training-ready shards out."""
 
-from etl.api import build, clean, init, plan
+from etl.api import build, clean, export, init, plan
 from etl.dataset import Dataset
 from etl.errors import (
     BudgetError,
@@ -31,6 +31,7 @@ __all__ = [
     "__version__",
     "build",
     "clean",
+    "export",
     "init",
     "plan",
 ]

@@ -1,10 +1,10 @@
-"""`etl.init`, `etl.plan`, `etl.build` and `etl.clean`.
+"""`etl.init`, `etl.plan`, `etl.build`, `etl.export` and `etl.clean`.
 
 Each imports its work on use, so that a trainer which only reads loads neither Dask nor a compiler.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from etl.pipeline.result import BuildResult, CleanResult, PlanResult
@@ -13,6 +13,8 @@ from etl.progress import Progress
 if TYPE_CHECKING:
     from distributed import Client
 
+    from etl.dataset import Dataset
+    from etl.exports.result import ExportResult
     from etl.guess.draft import InitResult
 
 
@@ -108,3 +110,52 @@ def clean(
     from etl.storage.store import Store
 
     return clean_store(Store(uri, storage_options), keep, grace, dry_run=dry_run)
+
+
+def export(
+    uri: "str | os.PathLike[str] | Dataset",
+    destination: str | os.PathLike[str],
+    to: str,
+    *,
+    version: int | None = None,
+    splits: Sequence[str] | None = None,
+    file_size: int | str = "256MiB",
+    world_size: int = 1,
+    audio_format: str = "flac",
+    spread: bool = False,
+    audio: str | None = None,
+    text: str | None = None,
+    max_seconds: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    destination_options: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    scheduler: str | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> "ExportResult":
+    """Write a dataset as `parquet`, `webdataset` or `nemo`, with a folder for each split. See docs/export.md.
+
+    `storage_options` reach the dataset, and `destination_options` the destination. It runs where `build` would.
+    Raises `etl.InputError` if the data does not fit the format. An export that fails leaves nothing.
+    """
+    from etl.exports.options import ExportOptions, opened
+    from etl.exports.run import run_export
+    from etl.pipeline.cluster import Cluster
+    from etl.storage.store import Store
+
+    data = opened(uri, storage_options, version)
+    options = ExportOptions.checked(
+        data,
+        to=to,
+        splits=splits,
+        file_size=file_size,
+        world_size=world_size,
+        audio_format=audio_format,
+        spread=spread,
+        audio=audio,
+        text=text,
+        max_seconds=max_seconds,
+    )
+    with Cluster(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster:
+        return run_export(data, Store(destination, destination_options), options, cluster, progress or Progress())

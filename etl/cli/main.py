@@ -12,6 +12,7 @@ import typer
 
 from etl import api
 from etl.cli.bars import shown_progress
+from etl.cli.export import export
 from etl.cli.shared import (
     AsJson,
     Limit,
@@ -162,6 +163,9 @@ def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
         result = verify_dataset(Dataset(uri, version), progress)
     show(result, text.verdict_text(result), as_json)
     raise typer.Exit(0 if result.ok else 1)
+
+
+app.command()(export)
 
 
 @app.command()

@@ -1,0 +1,134 @@
+"""The folder that an export goes to, where it appears complete or not at all.
+
+Files are written under `_staging/`, moved to their places when all exist, and followed by `_export.json`. A local
+folder that does not exist yet is made under a hidden name beside it, and so appears in one rename.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from etl.errors import DatasetError, EtlError, InputError, listed
+from etl.exports.result import ExportResult
+from etl.pipeline.output import absent_folders
+from etl.storage.filesystems import store_errors
+from etl.storage.heartbeat import STAGING
+from etl.storage.records import Record, load_json, validated
+from etl.storage.store import Store, sync_path
+
+RECORD = "_export.json"
+CLAIM = f"{STAGING}/export"
+
+
+class ExportRecord(Record):
+    identity: str
+    """A digest of the shards and the options."""
+    result: ExportResult
+    files: dict[str, int]
+    """The size of each."""
+
+
+class Destination:
+    def __init__(self, store: Store, identity: str) -> None:
+        self.store = self.work = store
+        self._identity = identity
+        if store.is_local:
+            folder = Path(store.root)
+            with store_errors(store.root):
+                if not folder.is_dir() and (folder.exists() or folder.is_symlink()):
+                    raise InputError(f"{store}: this is a file, and an export is a folder.")
+                if not folder.exists():
+                    self.work = Store(folder.with_name(f".{folder.name}.exporting"))
+        self._new_folders = absent_folders(self.work)
+
+    def finished(self) -> ExportResult | None:
+        """This very export, if it is there. Raises InputError if anything else is, but for its own unfinished work."""
+        work = self.work
+        found = {path: size for path, (size, _) in work.ages().items() if not _is_scrap(path)}
+        if RECORD in found:
+            record = self._record()
+            if record is None or record.identity != self._identity:
+                raise InputError(
+                    f"{work}: this holds an export of other data or with other options. "
+                    "Remove it, or choose another destination."
+                )
+            if changed := [path for path, size in record.files.items() if found.get(path) != size]:
+                raise InputError(
+                    f"{work}: this export has been changed, as {listed(changed, 3)} is missing or has another size. "
+                    "Remove it, and export again."
+                )
+            self._reveal()
+            return record.result
+        if CLAIM in found:
+            self._check_claim()
+        elif found:
+            raise InputError(
+                f"{work}: the folder is not empty ({listed(sorted(found), 3)}). Choose a new or an empty one."
+            )
+        return None
+
+    def claim(self, layout: str) -> Store:
+        """Where tasks write. It may hold the files of an attempt that was killed, if they had this layout."""
+        if not self.work.create(CLAIM, self._identity.encode()):
+            self._check_claim()
+        return Store(self.work.uri(f"{STAGING}/{layout}"), self.work.options)
+
+    def publish(self, staging: Store, result: ExportResult, files: Mapping[str, int]) -> None:
+        work = self.work
+        with suppress(FileNotFoundError), ThreadPoolExecutor(1 if work.is_local else 16) as pool:
+            list(pool.map(partial(work.adopt, staging), files))
+        work.sync_folders(files)
+        found = {path: size for path, (size, _) in work.ages().items()}
+        if lost := [path for path, size in files.items() if found.get(path) != size]:
+            raise EtlError(f"{work}: {listed(lost, 3)} went missing on the way. Is another export writing here?")
+        # An attempt that was killed as it moved its files may have cut them otherwise.
+        folders = tuple(f"{split}/" for split in result.splits)
+        work.remove_all([path for path in found if path.startswith(folders) and path not in files])
+        record = ExportRecord(identity=self._identity, result=result, files=dict(files))
+        work.write(RECORD, record.model_dump_json(indent=1).encode())
+        self._reveal()
+
+    def withdraw(self, files: list[str]) -> None:
+        """After a failure: remove what was written, unless it is all there."""
+        work = self.work
+        with suppress(EtlError):  # the store may be what failed
+            if self._record() is None:
+                work.remove_all(sorted(set(files) & set(work.files())))
+                for folder in sorted({str(own) for path in files for own in Path(path).parents[:-1]}, reverse=True):
+                    work.remove_if_empty(folder)
+                self._remove_staging()
+                for new in self._new_folders if work is self.store else (Path(work.root), *self._new_folders):
+                    with suppress(OSError):
+                        new.rmdir()
+
+    def _record(self) -> ExportRecord | None:
+        place = self.work.place(RECORD)
+        with suppress(FileNotFoundError, DatasetError):
+            return validated(ExportRecord, load_json(self.work.read(RECORD), place), place)
+        return None
+
+    def _check_claim(self) -> None:
+        if self.work.read(CLAIM) != self._identity.encode():
+            raise InputError(
+                f"{self.work}: this holds an unfinished export of other data or with other options. "
+                "If that is not running any more, remove the folder."
+            )
+
+    def _remove_staging(self) -> None:
+        # The claim last: without it, what is left would pass for somebody else's files.
+        self.work.remove_all([path for path in self.work.files(STAGING) if path != CLAIM])
+        self.work.remove_tree(STAGING)
+
+    def _reveal(self) -> None:
+        self._remove_staging()
+        if self.work is not self.store:
+            with store_errors(self.store.root):
+                Path(self.work.root).rename(self.store.root)
+                sync_path(Path(self.store.root).parent)
+
+
+def _is_scrap(path: str) -> bool:
+    """What a kill can leave of the claim before it exists."""
+    return path.startswith(f"{STAGING}/.")

@@ -1,0 +1,108 @@
+"""Stored rows as rows that mean the same without the manifest: unpacked, decoded, and with their labels."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from etl.dataset import Dataset
+from etl.errors import DatasetError
+from etl.exports.clips import clip_files, holds_samples
+from etl.reader.collate import collate
+from etl.reader.tokens import UNTRAINED, derived_keys, helpers_of
+from etl.storage.arrays import as_lists, to_arrow, to_numpy
+from etl.storage.codecs import lengths_of
+from etl.storage.columns import Column
+
+# Hugging Face's struct for a clip, which the `audio` feature reads too.
+CLIP = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_SLICE_BYTES = 4 << 20
+
+
+class PlainRows:
+    """Each column has the name and the values that it has in a batch, without padding."""
+
+    def __init__(self, data: Dataset, audio_format: str) -> None:
+        manifest = data.manifest
+        self._audio_format = audio_format
+        self._stored = manifest.columns
+        self._packed = next((column for column in self._stored if column.documents), None)
+        described = manifest.packing.columns if manifest.packing else manifest.columns
+        self.columns = [column for column in described if column.name not in helpers_of(described)]
+        self._token_types = {
+            name: _token_type(manifest.shard_schema.field(name).type, feature.cardinalities)
+            for name, feature in data.features.items()
+            if feature.type in ("text", "chat")
+        }
+        for column in self.columns:
+            if column.codec not in (None, "flac", "hold_last"):
+                raise DatasetError(f"Column `{column.name}` has the codec `{column.codec}`. Upgrade shard-etl.")
+        self.schema = self._converted(pa.RecordBatch.from_pylist([], manifest.shard_schema)).schema
+
+    def convert(self, blocks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        # One-hot vectors and Whisper's frames take thousands of times what is stored of them.
+        grown = sum(4 * math.prod(_grown_shape(column)) for column in self.columns if _grows(column))
+        for block in blocks:
+            step = max(1, _SLICE_BYTES // (grown + block.nbytes // len(block) + 1))
+            for start in range(0, len(block), step):
+                yield self._converted(block.slice(start, step))
+
+    def _converted(self, block: pa.RecordBatch) -> pa.RecordBatch:
+        stored = self._unpacked(block) if self._packed else dict(zip(block.schema.names, block.columns, strict=True))
+        arrays = {}
+        for column in self.columns:
+            values = stored[column.name]
+            if holds_samples(column):
+                files = clip_files(values, column, self._audio_format)
+                arrays[column.name] = pa.array([{"bytes": file, "path": None} for file in files], CLIP)
+            elif _grows(column):
+                arrays[column.name] = _grown(values, column)
+            elif column.name in self._token_types:
+                arrays |= _tokens(values, stored.get(column.mask or ""), column, self._token_types[column.name])
+            else:
+                arrays[column.name] = values
+        return pa.record_batch(arrays)
+
+    def _unpacked(self, block: pa.RecordBatch) -> dict[str, pa.Array]:
+        """A row for each document."""
+        packed = self._packed
+        assert packed is not None
+        lengths = to_numpy(block[packed.documents].flatten())
+        arrays = {}
+        for column in self._stored:
+            items = block[column.name].flatten()
+            joined = column.feature == packed.feature and column.name != packed.documents
+            arrays[column.name] = as_lists(items, lengths) if joined else items
+        return arrays
+
+
+def _token_type(stored: pa.DataType, cardinalities: list[int]) -> str:
+    """Signed, as labels need and as PyTorch computes with."""
+    size = cardinalities[0] if cardinalities else 1 << stored.value_type.bit_width
+    return "int32" if size <= 1 << 31 else "int64"
+
+
+def _tokens(values: pa.Array, trained: pa.Array | None, column: Column, dtype: str) -> dict[str, pa.Array]:
+    ids, lengths, keys = to_numpy(values.flatten()).astype(dtype), lengths_of(values), derived_keys(column)
+    found = {column.name: ids}
+    if "attention_mask" in keys:
+        found[keys["attention_mask"]] = np.ones(len(ids), np.int8)
+    if "labels" in keys:
+        untrained = ids.dtype.type(UNTRAINED)
+        found[keys["labels"]] = ids if trained is None else np.where(to_numpy(trained.flatten()), ids, untrained)
+    return {name: as_lists(to_arrow(items), lengths) for name, items in found.items()}
+
+
+def _grows(column: Column) -> bool:
+    return bool(column.one_hot) or column.codec == "hold_last"
+
+
+def _grown_shape(column: Column) -> tuple[int, ...]:
+    return (sum(column.one_hot) - len(column.one_hot),) if column.one_hot else column.shape
+
+
+def _grown(values: pa.Array, column: Column) -> pa.Array:
+    if not len(values):
+        return to_arrow(np.empty((0, *_grown_shape(column)), np.float32))
+    return to_arrow(collate(pa.record_batch({column.name: values}), [column])[column.name])
