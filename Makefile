@@ -20,11 +20,12 @@ $(READY): pyproject.toml infra/constraints.txt
 
 etl: $(READY) ## Build SPEC=... as a Prefect flow (flags in ARGS=...); with no SPEC, build real flights and train on them
 ifdef SPEC
-	$(BIN)/python -m etl.flows "$(SPEC)" $(ARGS)
+	$(BIN)/python -m etl.flows "$(SPEC)" --report out/report.html $(ARGS)
 else
 	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/flights
 	$(BIN)/python -m etl.flows $(FLIGHTS)/flights.yaml $(ARGS)
 	$(BIN)/python $(FLIGHTS)/train.py out/flights
+	$(BIN)/etl report out/flights -o out/report.html
 endif
 
 up: $(READY) ## Start Prefect, its worker and Dask on loopback, and schedule SPEC=... or the flights (flags in ARGS=...)

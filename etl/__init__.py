@@ -1,6 +1,6 @@
 """Raw data too big for memory in, training-ready shards out."""
 
-from etl.api import build, clean, export, init, plan
+from etl.api import build, clean, export, init, plan, write_report
 from etl.dataset import Dataset
 from etl.errors import (
     BudgetError,
@@ -34,4 +34,5 @@ __all__ = [
     "export",
     "init",
     "plan",
+    "write_report",
 ]

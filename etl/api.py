@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from etl.dataset import Dataset
     from etl.exports.result import ExportResult
     from etl.guess.draft import InitResult
+    from etl.report.summary import Report
 
 
 def build(
@@ -159,3 +160,21 @@ def export(
     )
     with Cluster(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster:
         return run_export(data, Store(destination, destination_options), options, cluster, progress or Progress())
+
+
+def write_report(
+    uri: str | os.PathLike[str],
+    file: str | os.PathLike[str] | None = None,
+    *,
+    version: int | None = None,
+    samples: int = 6,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Report":
+    """Write one HTML page about a dataset, with so many `samples` of its rows, and return the page's figures.
+
+    `file` is `NAME-report.html` in the working folder by default.
+    """
+    from etl.dataset import Dataset
+    from etl.report.page import write_page
+
+    return write_page(Dataset(uri, version, storage_options=storage_options), file, samples)

@@ -157,6 +157,22 @@ def inspect(
 
 
 @app.command()
+def report(
+    uri: Uri,
+    file: Annotated[
+        str | None, typer.Option("-o", "--file", metavar="FILE", help="The page. By default NAME-report.html.")
+    ] = None,
+    version: Version = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="How many rows to show whole.")] = 6,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page that shows what a dataset holds."""
+    with reported(as_json):
+        result = api.write_report(uri, file, version=version, samples=samples)
+    show(result, text.report_text(result), as_json)
+
+
+@app.command()
 def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
     """Check every file of a dataset against its manifest."""
     with reported(as_json), shown_progress() as progress:

@@ -4,6 +4,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from etl.options import format_size
+from etl.report.figures import counted
 from etl.report.text import paragraphs, table
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def init_text(result: "InitResult") -> str:
     ]
     left_out = [f"  {name}: {why}" for name, why in result.left_out.items()]
     return paragraphs(
-        [f"Wrote {result.spec}, for {_counted(result.files, 'file')} in the format {result.format}."],
+        [f"Wrote {result.spec}, for {counted(result.files, 'file')} in the format {result.format}."],
         table(["feature", "type", "columns"], features, left=3),
         ["Left out:", *left_out[: 2 * _SHOWN], *["  and more, as the spec says"] * (len(left_out) > 2 * _SHOWN)]
         if left_out
@@ -31,19 +32,19 @@ def init_text(result: "InitResult") -> str:
 
 
 def plan_text(result: "PlanResult") -> str:
-    reading = f"{_counted(result.files_to_read, 'file')} ({format_size(result.bytes_to_read)})"
+    reading = f"{counted(result.files_to_read, 'file')} ({format_size(result.bytes_to_read)})"
     head = f"A build would make version {result.version} of {result.uri}, reading {reading}."
     if result.up_to_date:
         head = f"Version {result.version} of {result.uri} is up to date. A build would write nothing."
     kept = [own for own in result.segments if own.action == "keep"]
     lines = [
-        f"{own.action}{_numbered(own.segments)}: {_counted(own.files, 'file')}, {format_size(own.size_bytes)}, "
+        f"{own.action}{_numbered(own.segments)}: {counted(own.files, 'file')}, {format_size(own.size_bytes)}, "
         f"since {own.reason}" + f" ({_some(list(own.first_files), own.files)})" * (own.action == "add")
         for own in result.segments
         if own.action != "keep"
     ]
     if kept:
-        files, size = _counted(sum(own.files for own in kept), "file"), format_size(sum(own.size_bytes for own in kept))
+        files, size = counted(sum(own.files for own in kept), "file"), format_size(sum(own.size_bytes for own in kept))
         numbers = tuple(number for own in kept for number in own.segments)
         lines.insert(0, f"keep{_numbered(numbers)}: {files}, {size}, unchanged")
     meanings = {"fit": "fit afresh", "extend": "keep its ids and add further ones", "keep": "keep its fitted state"}
@@ -57,10 +58,10 @@ def plan_text(result: "PlanResult") -> str:
 
 def clean_text(result: "CleanResult") -> str:
     verb, removed = "Would remove" if result.dry_run else "Removed", result.versions_removed
-    parts = [f"{_counted(len(removed), 'version')} ({_some(list(map(str, removed)))})"] * bool(removed)
-    parts += [f"the staging of {_counted(result.staging_removed, 'build')}"] * bool(result.staging_removed)
+    parts = [f"{counted(len(removed), 'version')} ({_some(list(map(str, removed)))})"] * bool(removed)
+    parts += [f"the staging of {counted(result.staging_removed, 'build')}"] * bool(result.staging_removed)
     among = f", with {' and '.join(parts)}" * bool(parts)
-    head = f"{verb} {_counted(result.files, 'file')} ({format_size(result.size_bytes)}) from {result.uri}{among}."
+    head = f"{verb} {counted(result.files, 'file')} ({format_size(result.size_bytes)}) from {result.uri}{among}."
     return paragraphs(
         [head if result.files else f"Nothing to remove from {result.uri}."],
         [f"Versions that stay: {_some(list(map(str, reversed(result.versions_kept))))}"] * bool(result.versions_kept),
@@ -75,10 +76,6 @@ def schedule_text(result: "ScheduleResult") -> str:
         [f"{name} cleans up once a day." for name in result.deployments[1:]],
         ["For a run now:", f"  prefect deployment run {shlex.quote(result.deployments[0])}"],
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _numbered(numbers: tuple[int, ...]) -> str:

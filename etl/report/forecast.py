@@ -1,5 +1,6 @@
 """What an epoch will be for a batch budget, with its buckets and without. No shard is read."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import lgamma
 
@@ -40,15 +41,15 @@ class Forecast(Record):
 
 
 @dataclass(frozen=True)
-class _Lengths:
+class Lengths:
     """The lengths of some rows: distinct, ascending, and how many rows have each."""
 
     lengths: np.ndarray
     counts: np.ndarray
 
-    def between(self, low: int, high: int) -> "_Lengths":
+    def between(self, low: int, high: int) -> "Lengths":
         chosen = (self.lengths >= low) & (self.lengths <= high)
-        return _Lengths(self.lengths[chosen], self.counts[chosen])
+        return Lengths(self.lengths[chosen], self.counts[chosen])
 
     def cells(self, batches: int) -> float:
         """The expected size, padding included, of the rows dealt at random into so many even batches."""
@@ -69,7 +70,7 @@ class _Lengths:
 def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Forecast:
     catalog = Catalog(data.store, data.manifest, split)
     column = catalog.bucket_column or next((own.name for own in catalog.columns if own.layout == "ragged"), None)
-    counted = _counted(data) if split == _COUNTED_SPLIT and catalog.bucket_column else None
+    counted = counted_lengths(data) if split == _COUNTED_SPLIT and catalog.bucket_column else None
     if counted is not None and counted.counts.sum() != sum(catalog.bucket_rows):
         counted = None
 
@@ -79,8 +80,8 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
             return 0, 0.0
         measured = [shard.lengths[column] for shard in bucket.shards]
         low, high = min(own.min for own in measured), max(own.max for own in measured)
-        own = _Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
-        cells = _Lengths(-(-own.lengths // sizing.multiple) * sizing.multiple, own.counts).cells(
+        own = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
+        cells = Lengths(-(-own.lengths // sizing.multiple) * sizing.multiple, own.counts).cells(
             min(batches, bucket.rows)
         )
         return sum(own.total for own in measured), cells
@@ -110,9 +111,11 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
     return result.model_copy(update=unbucketed)
 
 
-def _counted(data: Dataset) -> _Lengths | None:
+def counted_lengths(data: Dataset) -> Lengths | None:
+    """Those of the bucketed column's training rows, as the build counted them."""
     refs = [ref for segment in data.manifest.segments for ref in segment.summaries.get("statistics", ())]
-    tables = [table_from_bytes(get(data.store, ref)) for ref in refs]
+    with ThreadPoolExecutor(16) as pool:
+        tables = list(pool.map(lambda ref: table_from_bytes(get(data.store, ref)), refs))
     if not tables or not all(_LENGTHS in table.column_names for table in tables):
         return None
     lengths, counts = (
@@ -120,7 +123,7 @@ def _counted(data: Dataset) -> _Lengths | None:
         for name in (_LENGTHS, _COUNTS)
     )
     order = np.argsort(lengths)
-    return _Lengths(lengths[order], counts[order])
+    return Lengths(lengths[order], counts[order])
 
 
 def _share(items: int, cells: float) -> float | None:

@@ -66,7 +66,7 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
         accounts=manifest.accounts,
         splits=split_sizes(manifest.splits, shards),
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
-        buckets=_buckets(shards, data.splits, bucketed, rate) if bucketed else [],
+        buckets=bucket_overviews(shards, data.splits, bucketed, rate) if bucketed else [],
         rate=rate,
         forecasts=[forecast(data, split, sizing, ranks) for split in data.splits] if sizing else [],
         rejected_files=[data.store.place(ref.path) for segment in manifest.segments for ref in segment.rejected],
@@ -74,7 +74,7 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
     )
 
 
-def _buckets(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
+def bucket_overviews(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
     def place(shard: Shard) -> tuple[int, int]:
         return splits.index(shard.split), shard.bucket
 

@@ -45,7 +45,7 @@ def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> S
     documents, values = {}, {}
     for column in (column for column in columns if column.name not in helpers_of(columns)):
         if column.layout == "ragged" and column.name == column.feature and _decodes(data, column.name):
-            documents[column.name] = _documents(data, column, batch)
+            documents[column.name] = documents_of(data, column, batch)
         else:
             values[column.name] = _shortened(batch[column.name][0])
     return SampleRow(documents=documents, values=values)
@@ -58,7 +58,7 @@ def _decodes(data: Dataset, feature: str) -> bool:
         return False
 
 
-def _documents(data: Dataset, column: Column, batch: dict[str, Any]) -> list[Document]:
+def documents_of(data: Dataset, column: Column, batch: dict[str, Any]) -> list[Document]:
     ids, keys = batch[column.name][0], derived_keys(column)
     trained = batch[keys["labels"]][0] != UNTRAINED if "labels" in keys else np.zeros(len(ids), np.bool_)
     starts = np.flatnonzero(batch[keys["position_ids"]][0] == 0).tolist() if "position_ids" in keys else [0]

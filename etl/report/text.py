@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from etl.options import format_size
+from etl.report.figures import counted
 from etl.report.forecast import Forecast
 from etl.report.overview import FeatureOverview, Overview
 from etl.report.sample import SampleRow
@@ -14,6 +15,7 @@ from etl.storage.manifest import Accounts
 
 if TYPE_CHECKING:
     from etl.pipeline.result import BuildResult
+    from etl.report.summary import Report
 
 _SHOWN = 6
 _BUDGET_HINT = "For batch sizes and steps, add --max-seconds, --max-tokens or --batch-size, and --world-size."
@@ -40,6 +42,7 @@ def build_text(result: "BuildResult") -> str:
         [
             "Next:",
             f"  etl inspect {shlex.quote(result.uri)}",
+            f"  etl report {shlex.quote(result.uri)}",
             f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', batch_size=1024)",
         ],
     )
@@ -47,7 +50,7 @@ def build_text(result: "BuildResult") -> str:
 
 def overview_text(overview: Overview) -> str:
     features = [
-        [name, feature.type, _batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
+        [name, feature.type, batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
         for name, feature in overview.features.items()
     ]
     return paragraphs(
@@ -60,6 +63,13 @@ def overview_text(overview: Overview) -> str:
         [line for forecast in overview.forecasts for line in _forecast(forecast)],
         [_BUDGET_HINT] if overview.buckets and not overview.forecasts else [],
         [_times(overview.stage_seconds)] if overview.stage_seconds else [],
+    )
+
+
+def report_text(report: "Report") -> str:
+    return paragraphs(
+        [f"Note: {text}" for text in (*report.findings, *report.lacks)],
+        [f"Open the report on version {report.version} in a browser: {report.file}"],
     )
 
 
@@ -133,9 +143,6 @@ def _buckets(overview: Overview) -> list[str]:
 
 
 def _forecast(forecast: Forecast) -> list[str]:
-    def counted(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}"
-
     about = "at most" if forecast.padding_is_bound else "about"
     head = f"{forecast.split}: {counted(forecast.steps, 'step')} an epoch on {counted(forecast.world_size, 'rank')}"
     lines = [f"{head}." if forecast.padding is None else f"{head}, with {about} {forecast.padding:.1%} padding."]
@@ -151,7 +158,7 @@ def _times(stage_seconds: Mapping[str, float]) -> str:
     return "Time: " + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in stage_seconds.items())
 
 
-def _batch_entry(feature: FeatureOverview) -> str:
+def batch_entry(feature: FeatureOverview) -> str:
     if feature.layout == "object":
         return "list"
     axes = ["B", *(["length"] if feature.layout == "ragged" else []), *map(str, feature.shape)]

@@ -1,0 +1,85 @@
+"""How a version differs from the complete one before it."""
+
+from etl.dataset import Dataset
+from etl.errors import DatasetError
+from etl.report.distribution import Distribution, distribution
+from etl.report.readings import read
+from etl.report.version import Version
+from etl.storage.census import split_sizes
+from etl.storage.manifest import Segment, find_manifest, list_versions
+from etl.storage.records import Record
+
+BEFORE, NEW = "before", "new"
+
+
+class Drift(Record):
+    previous: int
+    rows_before: dict[str, int]
+    segments_kept: int
+    segments_new: int
+    refitted: list[str]
+    """Features whose ids, or statistics, are not the earlier version's. A model of that version cannot read them."""
+    new_ids: dict[str, int]
+    """By column: the values that have gained an id."""
+    exact: bool
+    distributions: list[Distribution]
+    """The training rows of the earlier version, as `before`, and those of the new segments, as `new`."""
+
+
+def drift(version: Version) -> Drift | None:
+    """None for a first version, and where the earlier one is gone, which `version.lacks` then says."""
+    data, manifest = version.data, version.manifest
+    first = manifest.first_version or manifest.version
+    earlier = (find_manifest(data.store, n) for n in reversed(list_versions(data.store)) if n < first)
+    try:
+        if previous := next((own for own in earlier if own and own.complete), None):
+            return _compared(
+                Version(Dataset(data.uri, previous.version, storage_options=data.storage_options)), version
+            )
+    except DatasetError as error:
+        version.lacks.append(f"The version before cannot be read, so there is no drift: {error}")
+        return None
+    if first > 1:
+        version.lacks.append("No earlier complete version is left, so there is no drift.")
+    return None
+
+
+def _compared(old: Version, new: Version) -> Drift:
+    known = {_identity(segment) for segment in old.manifest.segments}
+    kept = sum(_identity(segment) in known for segment in new.manifest.segments)
+    before, added = old.drawn("train"), new.drawn("train", lambda segment: _identity(segment) not in known)
+    earlier = {(own.column.name, own.name, own.kind): own for own in old.channels}
+    distributions = []
+    for channel in new.channels:
+        other = earlier.get((channel.column.name, channel.name, channel.kind))
+        if other and other.unit == channel.unit and (other.raw is None) == (channel.raw is None):
+            readings = read(other, {BEFORE: before}) | read(channel, {NEW: added})
+            if len(readings) == 2 and type(readings[BEFORE]) is type(readings[NEW]):
+                distributions.append(distribution(channel, readings))
+
+    refitted, new_ids = [], dict[str, int]()
+    for name, now in new.data.fitted_state.features.items():
+        if (then := old.data.fitted_state.features.get(name)) is None:
+            continue
+        pairs = list(zip(then.vocabularies, now.vocabularies, strict=False))
+        # A vocabulary's sizes begin at the version that fitted it.
+        if then.state != now.state or any(
+            first.path != second.path and min(second.sizes, default=0) > old.data.version for first, second in pairs
+        ):
+            refitted.append(name)
+        else:
+            new_ids |= {f"{name}/{b.name}": b.values - a.values for a, b in pairs if b.values > a.values}
+    return Drift(
+        previous=old.data.version,
+        rows_before={name: own.rows for name, own in split_sizes(old.manifest.splits, old.shards()).items()},
+        segments_kept=kept,
+        segments_new=len(new.segments) - kept,
+        refitted=refitted,
+        new_ids=new_ids,
+        exact=before.draw.exact and added.draw.exact,
+        distributions=sorted(distributions, key=lambda own: -own.distances[NEW].moved),
+    )
+
+
+def _identity(segment: Segment) -> object:
+    return segment.shard_list or tuple(shard.path for shard in segment.shards)

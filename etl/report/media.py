@@ -1,0 +1,52 @@
+"""A stored signal as something to hear and to see, with the standard library alone."""
+
+import io
+import struct
+import wave
+import zlib
+from base64 import b64encode
+
+import numpy as np
+
+_PEAKS = 160
+_WIDEST = 600
+# From quiet to loud.
+_COLOURS = np.array([[15, 23, 42], [37, 79, 160], [45, 180, 170], [250, 240, 150]])
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{b64encode(content).decode()}"
+
+
+def as_wav(samples: np.ndarray, rate: int) -> str:
+    """`samples` are from -1 to 1."""
+    sink = io.BytesIO()
+    with wave.open(sink, "wb") as file:
+        file.setparams((1, 2, rate, len(samples), "NONE", ""))
+        file.writeframes(np.clip((samples * 32768).round(), -32768, 32767).astype("<i2").tobytes())
+    return data_uri("audio/wav", sink.getvalue())
+
+
+def peaks(samples: np.ndarray) -> list[float]:
+    """The largest size in each of some equal stretches."""
+    return [round(float(np.abs(part).max(initial=0)), 4) for part in np.array_split(samples, _PEAKS)]
+
+
+def as_png(frames: np.ndarray) -> str:
+    """`[frames, bins]`, with time to the right and the first bin at the bottom."""
+    shown = np.nan_to_num(frames[:: -(-len(frames) // _WIDEST)].T[::-1].astype(np.float64))
+    low, high = np.quantile(shown, [0.01, 1])
+    levels = np.clip((shown - low) / (high - low or 1) * 255, 0, 255).astype(np.uint8)
+    palette = [np.interp(np.arange(256), np.linspace(0, 255, len(_COLOURS)), own) for own in _COLOURS.T]
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", *levels.shape[::-1], 8, 3, 0, 0, 0),
+        b"PLTE": np.stack(palette, axis=1).astype(np.uint8).tobytes(),
+        # Each line begins with its filter: none.
+        b"IDAT": zlib.compress(np.pad(levels, [(0, 0), (1, 0)]).tobytes()),
+        b"IEND": b"",
+    }
+    parts = [
+        struct.pack(">I", len(own)) + name + own + struct.pack(">I", zlib.crc32(name + own))
+        for name, own in chunks.items()
+    ]
+    return data_uri("image/png", b"\x89PNG\r\n\x1a\n" + b"".join(parts))

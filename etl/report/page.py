@@ -1,0 +1,76 @@
+"""The report as one HTML file. It has no script and fetches nothing, and every value in it is escaped."""
+
+import json
+import os
+import posixpath
+import re
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from etl.dataset import Dataset
+from etl.errors import InputError
+from etl.options import format_size
+from etl.reader.arguments import whole
+from etl.report import figures
+from etl.report.charts import chart
+from etl.report.findings import findings
+from etl.report.lengths import BATCH_ROWS
+from etl.report.summary import Report, summarize
+from etl.report.text import batch_entry, printable
+from etl.storage.filesystems import absolute, protocol_of
+from etl.storage.store import Store
+
+_MOST_SAMPLES = 100
+
+
+def write_page(data: Dataset, file: str | os.PathLike[str] | None, samples: int) -> Report:
+    if whole("samples", samples, 0) > _MOST_SAMPLES:
+        raise InputError(f"A report shows up to {_MOST_SAMPLES} samples, not {samples}.")
+    target = absolute(f"{_name(str(data.store))}-report.html" if file is None else file)
+    folder, name = posixpath.split(target)
+    store = Store(folder, data.storage_options if protocol_of(target) == protocol_of(data.uri) else None)
+    if not name.lower().endswith((".html", ".htm")):
+        raise InputError(f"{store.place(name)}: a report is one HTML file. Give a name that ends in .html.")
+    report = summarize(data, samples)
+    report = report.model_copy(update={"findings": tuple(findings(report)), "file": store.place(name)})
+    store.write(name, render(report).encode())
+    return report
+
+
+def render(report: Report) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("etl.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_spelled_out,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "figure": figures.figure,
+        "percent": figures.percent,
+        "counted": figures.counted,
+        "number": "{:,}".format,
+        "size": format_size,
+        "batch_entry": batch_entry,
+        # Every other part is code.
+        "parts": lambda text: re.split("`([^`]*)`", text),
+    }
+    return pages.get_template("report.html").render(
+        report=report,
+        name=_name(report.uri),
+        chart=chart,
+        batch_rows=BATCH_ROWS,
+        spec=json.dumps(report.spec, indent=2, ensure_ascii=False),
+    )
+
+
+def _name(uri: str) -> str:
+    return posixpath.basename(uri.rstrip("/")) or "dataset"
+
+
+def _spelled_out(value: Any) -> Any:
+    """Characters that cannot be seen, or that turn the text around, are shown as in the terminal."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

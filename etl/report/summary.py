@@ -1,0 +1,89 @@
+"""All that `etl report` shows, as data. It reads what the build stored, and a bounded sample of each split."""
+
+from typing import Any
+
+from etl.dataset import Dataset
+from etl.report.distribution import Distribution, distribution
+from etl.report.drift import Drift, drift
+from etl.report.examples import Example, examples
+from etl.report.lengths import Bucketing, Packs, bucketing, packs
+from etl.report.overview import FeatureOverview
+from etl.report.readings import read
+from etl.report.rejections import Rejected, rejections
+from etl.report.version import Version
+from etl.storage.census import SplitSize, split_sizes
+from etl.storage.manifest import Accounts
+from etl.storage.records import Record
+
+
+class SplitRead(SplitSize):
+    rows_read: int
+    """For the distributions."""
+    exact: bool
+    """Whether those are all its rows."""
+
+
+class Report(Record):
+    file: str = ""
+    """Where the page was written."""
+    uri: str
+    version: int
+    created: str
+    complete: bool
+    limit: int | None
+    segments: int
+    findings: tuple[str, ...] = ()
+    """What is worth a look."""
+    lacks: tuple[str, ...]
+    """What the report cannot show, and why."""
+    accounts: Accounts
+    rejected: dict[str, list[Rejected]]
+    splits: dict[str, SplitRead]
+    features: dict[str, FeatureOverview]
+    distributions: list[Distribution]
+    bucketing: Bucketing | None
+    packs: Packs | None
+    drift: Drift | None
+    examples: list[Example]
+    stage_seconds: dict[str, float]
+    libraries: dict[str, str]
+    spec: dict[str, Any]
+
+
+def summarize(data: Dataset, samples: int) -> Report:
+    manifest, version = data.manifest, Version(data)
+    # The others are compared with the first.
+    groups = {split: version.drawn(split) for split in sorted(data.splits, key=lambda split: split != "train")}
+    train, sizes = next(iter(groups.values())), split_sizes(data.splits, version.shards())
+    accounts, distributions = manifest.accounts, []
+    for channel in version.channels:
+        if readings := read(channel, groups):
+            missing = sum(segment.missing.get(channel.name, 0) for segment in manifest.segments)
+            distributions.append(distribution(channel, readings, missing / accounts.kept if missing else None))
+    changes = drift(version)
+    if not manifest.stage_seconds:
+        version.lacks.append("The manifest holds no times of the build.")
+    return Report(
+        uri=str(data.store),
+        version=data.version,
+        created=manifest.created,
+        complete=manifest.complete,
+        limit=manifest.limit,
+        segments=len(manifest.segments),
+        lacks=tuple(version.lacks),
+        accounts=accounts,
+        rejected=rejections(data),
+        splits={
+            split: SplitRead(**dict(sizes[split]), rows_read=len(own.draw.weights), exact=own.draw.exact)
+            for split, own in groups.items()
+        },
+        features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
+        distributions=distributions,
+        bucketing=bucketing(version, train),
+        packs=packs(version, groups),
+        drift=changes,
+        examples=examples(version, train.draw, samples),
+        stage_seconds=manifest.stage_seconds,
+        libraries=manifest.libraries,
+        spec=manifest.spec,
+    )
