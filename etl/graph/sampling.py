@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba import types
 
 from etl.compiled import compile_now
-from etl.vocabulary.kernels import intrinsic, mix, prefetch
+from etl.intrinsics import intrinsic, prefetch
+from etl.vocabulary.kernels import mix
 
 # An unsigned index spares numba its check for negative ones.
 _at = np.uint64

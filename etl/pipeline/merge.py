@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from etl.pipeline.gather import take_rows
+from etl.pipeline.gather import Pile
 from etl.pipeline.job import Job
-from etl.pipeline.runs import ORDER, Run, piece_bytes, piece_cuts, read_staged, stable_order
+from etl.pipeline.pieces import piece_from_bytes
+from etl.pipeline.runs import ORDER, SPAN, Run, piece_bytes, piece_cuts, read_staged
+from etl.pipeline.sorting import stable_order
 from etl.storage.arrays import to_numpy
 
 # Makes a piece of a run into finished rows, as many as it had.
@@ -16,12 +18,11 @@ Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
 
 _WINDOW_PIECES, _MOST_PIECES = 8, 1024
 _REQUESTS = 8
-_SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 
 
 def read_piece(job: Job, run: Run, path: str, piece: np.void) -> pa.RecordBatch:
     data = read_staged(job.staging, path, int(piece["offset"]), int(piece["size_bytes"]))
-    return pa.ipc.read_record_batch(data, run.schema)
+    return piece_from_bytes(data, run.schema)
 
 
 def overlapping(spans: np.ndarray, start: int, count: int) -> tuple[np.ndarray, int]:
@@ -42,7 +43,7 @@ class Merge:
     def __init__(self, job: Job, runs: Sequence[Run], start: int, count: int, finish: Finish) -> None:
         self._job, self._runs, self._finish = job, runs, finish
         every = [(number, file) for number, run in enumerate(runs) for file in run.files]
-        chosen, self._skip = overlapping(np.array([(f.rows, f.first, f.last) for _, f in every], _SPAN), start, count)
+        chosen, self._skip = overlapping(np.array([(f.rows, f.first, f.last) for _, f in every], SPAN), start, count)
         self._files = [every[place] for place in np.sort(chosen)]
         with ThreadPoolExecutor(1 if job.staging.is_local else _REQUESTS) as pool:
             indexes = list(pool.map(lambda own: own[1].pieces(job.staging), self._files))
@@ -52,7 +53,7 @@ class Merge:
         self._loaded = 0
         # By run: rows that were read, but that an unread piece may yet precede.
         self._waiting: list[list[tuple[pa.RecordBatch, np.ndarray]]] = [[] for _ in runs]
-        self._window: pa.RecordBatch | None = None
+        self._window: Pile | None = None
         self._order = np.zeros(0, np.int64)
 
     def take(self, count: int) -> pa.RecordBatch:
@@ -61,7 +62,7 @@ class Merge:
             self._advance()
         assert self._window is not None
         indices, self._order = self._order[:count], self._order[count:]
-        return take_rows(self._window, indices)
+        return self._window.take(indices)
 
     def pieces(self, count: int) -> Iterator[pa.RecordBatch]:
         """The next rows, cut into pieces for another run."""
@@ -82,7 +83,7 @@ class Merge:
         if self._loaded == len(self._pieces):
             raise RuntimeError("the runs hold fewer rows than were counted")
         wanted_bytes = piece_bytes(self._job) * max(_WINDOW_PIECES, len(self._runs) // 4)
-        sizes = self._pieces["size_bytes"][self._loaded : self._loaded + _MOST_PIECES]
+        sizes = self._pieces["loaded_bytes"][self._loaded : self._loaded + _MOST_PIECES]
         due = range(self._loaded, self._loaded + min(len(sizes), 1 + int(np.cumsum(sizes).searchsorted(wanted_bytes))))
         with ThreadPoolExecutor(_REQUESTS) as pool:
             for number, piece in (map if self._job.staging.is_local else pool.map)(self._fetched, due):
@@ -90,12 +91,12 @@ class Merge:
                 self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))
         self._loaded = due.stop
 
-        parts = [take_rows(self._window, self._order)] if self._window is not None and len(self._order) else []
+        parts = [self._window.take(self._order)] if self._window is not None and len(self._order) else []
         self._window = None
         parts += self._settled(self._pieces["first"][self._loaded] if self._loaded < len(self._pieces) else None)
         if parts:
-            self._window = pa.concat_batches(parts)
-            order = stable_order(to_numpy(self._window.column(ORDER)))
+            self._window = Pile(parts)
+            order = stable_order(self._window.column(ORDER))
             self._order, self._skip = order[self._skip :], max(0, self._skip - len(order))
 
     def _fetched(self, place: int) -> tuple[int, pa.RecordBatch]:

@@ -78,7 +78,7 @@ def _lots(job: Job, runs: list[Run]) -> list[list[Run]]:
 
 
 def _size_bytes(runs: Sequence[Run]) -> int:
-    return sum(file.index_offset for run in runs for file in run.files)
+    return sum(file.loaded_bytes for run in runs for file in run.files)
 
 
 def _stretches(job: Job, runs: Sequence[Run], pieces_a_worker: int) -> list[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """Runs: sorted rows staged in the store. The shuffle is an external merge sort of them.
 
-A run file is a sequence of pieces, each an Arrow IPC message of a few megabytes at most, and then an index of them.
+A run file is a sequence of pieces, each of a few megabytes at most, and then an index of them.
 """
 
 import uuid
@@ -14,10 +14,12 @@ import pyarrow as pa
 from pydantic import PlainSerializer, PlainValidator
 
 from etl.errors import StoreError
-from etl.pipeline.gather import take_rows
+from etl.pipeline.gather import Pile
 from etl.pipeline.job import Job
 from etl.pipeline.keys import groups_of
+from etl.pipeline.pieces import piece_to_bytes
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
+from etl.pipeline.sorting import stable_order
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
 from etl.storage.store import Draft, Store
@@ -27,7 +29,11 @@ T = TypeVar("T")
 # Columns staged beside the features: the word that orders a row, where it came from, and its variable bytes.
 ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
 
-PIECE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
+# Counted up whenever staged files change their form, so that no build resumes from those of another release.
+STAGING_FORMAT = 2
+
+SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
+PIECE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])
 # A request to a bucket takes long and is paid for, so pieces are larger there.
 _PIECE_BYTES, _REMOTE_PIECE_BYTES = 1 << 20, 4 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
@@ -39,6 +45,8 @@ Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(
 
 class RunFile(FileRef):
     index_offset: int
+    # Of its pieces in memory.
+    loaded_bytes: int
     largest_piece_bytes: int
     rows: int
     # The words of its first and last rows.
@@ -124,21 +132,6 @@ def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.n
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
-def stable_order(words: np.ndarray) -> np.ndarray:
-    """A stable argsort. Sorting numbers is several times faster, so each word's place takes its lowest bits."""
-    if len(words) < 2:
-        return np.arange(len(words))
-    place_bits, lowest = (len(words) - 1).bit_length(), words.min()
-    dropped = max(0, int(words.max() - lowest).bit_length() + place_bits - 64)
-    marked = (words - lowest) >> np.uint64(dropped) << np.uint64(place_bits) | np.arange(len(words), dtype=np.uint64)
-    marked.sort()
-    order = (marked & np.uint64((1 << place_bits) - 1)).view(np.int64)
-    if dropped and ((marked[1:] ^ marked[:-1]) >> np.uint64(place_bits) == 0).any():
-        # Few are out of order, which a merge sort soon mends.
-        return order[np.argsort(words[order], kind="stable")]
-    return order
-
-
 class Stager:
     """Holds rows until they fill their share of memory, then writes them as a sorted run."""
 
@@ -164,26 +157,19 @@ class Stager:
     def flush(self, dictionaries: Iterable[pa.RecordBatch] = ()) -> Run:
         with self._job.staging.draft("runs") as draft:
             spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
-            rows = self._take_rows()
-            order = stable_order(to_numpy(rows.column(ORDER)))
-            run = _write(draft, (take_rows(rows, part) for part in np.split(order, piece_cuts(self._job, rows, order))))
+            rows, self._held_bytes = Pile(self._held), 0
+            order = stable_order(rows.column(ORDER))
+            run = _write(draft, map(rows.take, np.split(order, piece_cuts(self._job, rows, order))))
         return replace(run, dictionaries=tuple(spans))
 
-    def _take_rows(self) -> pa.RecordBatch:
-        """All rows as one batch, joined a column at a time so that each is freed as it is copied."""
-        schema = self._held[0].schema
-        columns = [[rows.column(i) for rows in self._held] for i in range(len(schema))]
-        self._held, self._held_bytes = [], 0
-        return pa.RecordBatch.from_arrays([pa.concat_arrays(columns.pop(0)) for _ in schema], schema=schema)
 
-
-def piece_cuts(job: Job, rows: pa.RecordBatch, order: np.ndarray) -> np.ndarray:
+def piece_cuts(job: Job, rows: Pile, order: np.ndarray) -> np.ndarray:
     """Where to cut the rows, taken in this order, into pieces."""
     width, target = fixed_bytes(rows.schema.types), piece_bytes(job)
     if BYTES not in rows.schema.names:
         count = -(-len(order) // max(1, target // width))
         return np.arange(1, count) * len(order) // count
-    ends = np.cumsum(to_numpy(rows.column(BYTES))[order] + width)
+    ends = np.cumsum(rows.column(BYTES)[order] + width)
     return 1 + np.flatnonzero(np.diff(ends // target))
 
 
@@ -198,7 +184,11 @@ def _write(draft: Draft, pieces: Iterator[pa.RecordBatch]) -> Run:
     rows, sizes = Counter[int](), Counter[int]()
     for piece in pieces:
         words = to_numpy(piece.column(ORDER))
-        index.append((*append(draft, piece), piece.num_rows, words[0], words[-1]))
+        offset = draft.size_bytes
+        for part in piece_to_bytes(piece):
+            draft.write(part)
+        loaded_bytes = max(draft.size_bytes - offset, piece.get_total_buffer_size())
+        index.append((offset, draft.size_bytes - offset, loaded_bytes, piece.num_rows, words[0], words[-1]))
         groups = groups_of(words)
         starts = np.concatenate([[0], 1 + np.flatnonzero(groups[1:] != groups[:-1])])
         present = groups[starts].tolist()
@@ -216,7 +206,8 @@ def _write(draft: Draft, pieces: Iterator[pa.RecordBatch]) -> Run:
         size_bytes=draft.size_bytes,
         checksum=draft.checksum,
         index_offset=index_offset,
-        largest_piece_bytes=int(table["size_bytes"].max()),
+        loaded_bytes=int(table["loaded_bytes"].sum()),
+        largest_piece_bytes=int(table["loaded_bytes"].max()),
         rows=int(table["rows"].sum()),
         first=int(table["first"][0]),
         last=int(table["last"][-1]),

@@ -11,6 +11,7 @@ from etl.pipeline.commit import LIBRARIES
 from etl.pipeline.job import Job, pending_store, staging_store
 from etl.pipeline.output import absent_folders
 from etl.pipeline.plan import Plan
+from etl.pipeline.runs import STAGING_FORMAT
 from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
 from etl.storage.records import put, schema_to_text
 from etl.storage.store import Store
@@ -25,7 +26,8 @@ class Workplace:
         self.store = Store(plan.spec.output, plan.spec.storage_options)
         schemas = [self._binding.schema, *(encoder.inputs for encoder in self._binding.encoders)]
         parent = plan.past.manifest.version if plan.past else 0
-        self.folder = memos.digest(plan.recipe, [*map(schema_to_text, schemas)], plan.splits, parent, limit, LIBRARIES)
+        code = LIBRARIES, STAGING_FORMAT
+        self.folder = memos.digest(plan.recipe, [*map(schema_to_text, schemas)], plan.splits, parent, limit, code)
         self._staging = staging_store(plan.spec, self.folder)
         self._new_folders = absent_folders(self.store)
         self._heartbeat: Heartbeat | None = None

@@ -6,11 +6,13 @@ It is only a short cut. Whatever Polars cannot read, pyarrow reads or explains.
 import re
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import CHUNK_ROWS, Request
 from etl.sources.listing import SourceFile
+from etl.storage.arrays import to_arrow, validity
 from etl.storage.filesystems import protocol_of
 
 # Polars parses the footer for every row group, and takes 16 bytes a value beside the pages.
@@ -22,17 +24,34 @@ _WITHOUT_CHECKSUM = re.compile(rb"(\x15[\x80-\xff]*[\x00-\x7f]){3}[^\x15]", re.S
 
 class Strings:
     def __init__(self, frame: Any) -> None:
-        self.names: list[str] = frame.columns
-        self._frame = frame
-        self.size_bytes = sum(int(own.str.len_bytes().cast(int).sum()) + 4 * len(own) for own in frame)
-
-    def arrays(self, first: int, count: int) -> list[pa.Array]:
         import polars as pl
 
-        parts = (
-            own.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest()) for own in self._frame.slice(first, count)
-        )
-        return [part.cast(pa.string()) for part in parts]
+        self.names: list[str] = frame.columns
+        self._columns = [own.rechunk().to_arrow(compat_level=pl.CompatLevel.newest()) for own in frame]
+        self.size_bytes = sum(int(_views(own)[:, 0].sum(dtype=np.int64)) + 4 * len(own) for own in self._columns)
+
+    def arrays(self, first: int, count: int) -> list[pa.Array]:
+        return [plain_strings(own.slice(first, count)) for own in self._columns]
+
+
+def plain_strings(column: pa.Array) -> pa.Array:
+    """A column of string views as one of strings."""
+    from etl.sources.view_kernels import bytes_of_views, offsets_of_views
+
+    views, present = _views(column), validity(column)
+    offsets = offsets_of_views(views, present)
+    if offsets[-1] >> 31:
+        raise pa.ArrowCapacityError("a batch of strings passes 2 GiB")
+    data = bytes_of_views(views, np.array([own.address for own in column.buffers()[2:]], np.int64), offsets)
+    mask = to_arrow(present).buffers()[1] if column.null_count else None
+    buffers = [mask, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), len(column), buffers, column.null_count)
+
+
+def _views(column: pa.Array) -> np.ndarray:
+    views = np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), _VALUE_BYTES * column.offset)
+    views.flags.writeable = False
+    return views.reshape(-1, 4)
 
 
 def read_strings(

@@ -12,6 +12,8 @@ from etl.vocabulary.hashing import hash_buckets
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 from etl.vocabulary.table import ValueTable, kernels
 
+_TILE_ROWS = 128
+
 
 class Vocabulary:
     """Fitted values, ready to be looked up."""
@@ -118,7 +120,9 @@ def _shaped_like(array: pa.Array, ids: np.ndarray) -> pa.Array:
 def _interleave(columns: np.ndarray) -> np.ndarray:
     """The transpose, contiguous. NumPy's is several times slower on rows this short."""
     rows = np.empty((columns.shape[1], columns.shape[0]), columns.dtype)
-    for i in range(columns.shape[1]):
-        for j in range(columns.shape[0]):
-            rows[i, j] = columns[j, i]
+    for first in range(0, len(rows), _TILE_ROWS):
+        for j in range(len(columns)):
+            source, target = columns[j, first : first + _TILE_ROWS], rows[first : first + _TILE_ROWS, j]
+            for i in range(len(source)):
+                target[i] = source[i]
     return rows

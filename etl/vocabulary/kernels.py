@@ -4,49 +4,17 @@ A value is known by its length and one 64-bit word. Up to 8 bytes, the word is t
 word is a hash, and a match is confirmed on the bytes, so two different values never share an id.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic as typed_intrinsic
 
 from etl.compiled import compile_now
-
-# An intrinsic is called without its first parameter, which its declared type does not show.
-intrinsic: Any = typed_intrinsic
+from etl.intrinsics import load_word, prefetch, store_word
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
 _ONE = np.uint64(1)
 # How many values ahead a slot is fetched, to overlap the cache misses of a large table.
-_AHEAD = 16
-
-
-@intrinsic
-def _load(_: Any, data: Any, at: Any) -> Any:
-    """Eight bytes from any address."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        return builder.load(builder.bitcast(builder.gep(start, [arguments[1]]), ir.IntType(64).as_pointer()), align=1)
-
-    return types.uint64(data, types.int64), emit
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(start, [arguments[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])
-        return context.get_dummy_value()
-
-    return types.void(array, types.uint64), emit
+_AHEAD, _ROWS_AHEAD = 48, 4
 
 
 @compile_now
@@ -66,10 +34,10 @@ def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarra
         word = np.uint64(0)
         if end - start > 8:
             for at in range(start, end - 8, 8):
-                word = mix(word + _load(data, at) + _GOLDEN)
-            word += _load(data, end - 8)
+                word = mix(word + load_word(data, at) + _GOLDEN)
+            word += load_word(data, end - 8)
         elif end > start and start + 8 <= len(data):
-            word = _load(data, start) & (~np.uint64(0) >> np.uint64(64 - 8 * (end - start)))
+            word = load_word(data, start) & (~np.uint64(0) >> np.uint64(64 - 8 * (end - start)))
         else:
             for at in range(start, end):
                 word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
@@ -99,9 +67,8 @@ def number(
     Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
     """
     mask = np.uint64(len(slots) - 2)
-    for i in range(first, len(words)):
-        if i + _AHEAD < len(words):
-            prefetch(slots, hashes[i + _AHEAD] & mask)
+    for i in range(np.uint64(first), np.uint64(len(words))):
+        prefetch(slots, hashes[np.uint64(min(np.int64(i) + _AHEAD, len(words) - 1))] & mask)
         if not present[i]:
             ids[i] = 0
             continue
@@ -116,7 +83,7 @@ def number(
                 # The words are equal, so the last eight bytes are if those before them are.
                 stored, differs = np.int64(ends[(tag & _LOW) - _ONE]), np.uint64(0)
                 for k in range(0, length - 8, 8):
-                    differs |= _load(heap, stored + k) ^ _load(data, start + k)
+                    differs |= load_word(heap, stored + k) ^ load_word(data, start + k)
                 if differs == 0:
                     break
             at = (at + np.uint64(2)) & mask
@@ -126,13 +93,16 @@ def number(
         elif not insert:
             ids[i] = -1
         else:
-            end = np.int64(ends[size])
+            end = np.int64(ends[np.uint64(size)])
             if size + 1 == len(ends) or end + length > len(heap):
-                return i, size
-            for k in range(length):
-                heap[np.uint64(end + k)] = data[np.uint64(start + k)]
+                return np.int64(i), size
+            if length <= 8 and end + 8 <= len(heap):
+                store_word(heap, end, words[i])
+            else:
+                for k in range(length):
+                    heap[np.uint64(end + k)] = data[np.uint64(start + k)]
             size += 1
-            ends[size] = end + length
+            ends[np.uint64(size)] = end + length
             slots[at] = words[i]
             slots[at + _ONE] = np.uint64(length) << _HALF | np.uint64(size)
             ids[i] = size
@@ -148,15 +118,22 @@ def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray
 
 
 @compile_now
+def tally(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(ids)):
+        prefetch(counts, np.uint64(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]))
+        counts[np.uint32(ids[i])] += weights[i]
+
+
+@compile_now
 def translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """Look column j of `ids` up in the map that begins at `starts[j]`. By column, so that one map is in cache."""
+    """Look column j of `ids` up in the map that begins at `starts[j]`."""
     result = np.empty_like(ids)
-    for j in range(ids.shape[1]):
-        start = starts[j]
-        for i in range(ids.shape[0]):
-            if i + _AHEAD < ids.shape[0]:
-                prefetch(maps, np.uint64(start + ids[i + _AHEAD, j]))
-            result[i, j] = maps[np.uint64(start + ids[i, j])]
+    for i in range(len(ids)):
+        ahead = ids[min(i + max(_ROWS_AHEAD, _AHEAD // len(starts)), len(ids) - 1)]
+        for j in range(len(starts)):
+            prefetch(maps, np.uint64(starts[j] + ahead[j]))
+        for j in range(len(starts)):
+            result[i, j] = maps[np.uint64(starts[j] + ids[i, j])]
     return result
 
 

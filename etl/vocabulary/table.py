@@ -39,6 +39,7 @@ class ValueTable:
         self._ends = np.zeros(room + 1, np.int32)
         self._counts = np.zeros(room + 1, np.int64)
         self._heap = np.empty(8 * room, np.uint8)
+        self._dictionary: tuple[pa.Array | None, np.ndarray] = None, self._ends[:0]
 
     @property
     def size_bytes(self) -> int:
@@ -48,7 +49,7 @@ class ValueTable:
         """The values' ids, new ones included. Each adds its int64 weight to its count."""
         ids = self._number(values, out, insert=True)
         if weights is not None:
-            _tally(ids, weights, self._counts)
+            kernels().tally(ids, weights, self._counts)
         return ids
 
     def find(self, values: pa.Array) -> np.ndarray:
@@ -58,7 +59,7 @@ class ValueTable:
     def add_to_known(self, values: pa.Array, weights: np.ndarray) -> np.ndarray:
         """As `find`, and each value that is there adds its weight to its count."""
         ids = self.find(values)
-        _tally(np.maximum(ids, 0), weights, self._counts)
+        kernels().tally(np.maximum(ids, 0), weights, self._counts)
         return ids
 
     def find_one(self, value: bytes) -> int:
@@ -79,7 +80,11 @@ class ValueTable:
             return ids
         present = validity(values)
         if pa.types.is_dictionary(values.type):
-            known = self._number(values.dictionary, None, insert=insert)
+            dictionary, known = self._dictionary
+            # The batches of a row group each come with a copy of its dictionary.
+            if not (insert and dictionary is not None and dictionary.equals(values.dictionary)):
+                known = self._number(values.dictionary, None, insert=insert)
+                self._dictionary = (values.dictionary, known) if insert else self._dictionary
             _expand(to_numpy(values.indices), present, known, ids)
             return ids
         data, offsets = as_bytes(values)
@@ -116,12 +121,6 @@ def _extended(array: np.ndarray, size: int) -> np.ndarray:
     larger = np.zeros(size, array.dtype)
     larger[: len(array)] = array
     return larger
-
-
-@kernel
-def _tally(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
-    for i in range(len(ids)):
-        counts[np.uint32(ids[i])] += weights[i]
 
 
 @kernel

@@ -1,0 +1,75 @@
+"""Single machine operations that numba lacks, for use inside kernels. None of them checks its bounds."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as typed_intrinsic
+
+# An intrinsic is called without its first parameter, which its declared type does not show.
+intrinsic: Any = typed_intrinsic
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """To the entry that the first two arguments name: an array, and a place in it."""
+    return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+
+
+@intrinsic
+def load_word(_: Any, data: Any, at: Any) -> Any:
+    """Eight bytes from any place in an array of bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = _pointer(context, builder, signature, arguments)
+        return builder.load(builder.bitcast(place, ir.IntType(64).as_pointer()), align=1)
+
+    return types.uint64(data, types.int64), emit
+
+
+@intrinsic
+def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = _pointer(context, builder, signature, arguments)
+        builder.store(arguments[2], builder.bitcast(place, ir.IntType(64).as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.void(data, types.int64, types.uint64), emit
+
+
+@intrinsic
+def copy_from(_: Any, data: Any, at: Any, address: Any, size_bytes: Any) -> Any:
+    """Copy bytes from an address in memory to a place in an array of bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        source = builder.inttoptr(arguments[2], cgutils.voidptr_t)
+        cgutils.raw_memcpy(builder, _pointer(context, builder, signature, arguments), source, arguments[3], 1)
+        return context.get_dummy_value()
+
+    return types.void(data, types.int64, types.int64, types.int64), emit
+
+
+def _prefetch(context: Any, builder: Any, place: Any) -> Any:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [place, *map(cgutils.int32_t, (0, 3, 1))])
+    return context.get_dummy_value()
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Begin to fetch an entry into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = _pointer(context, builder, signature, arguments)
+        return _prefetch(context, builder, builder.bitcast(place, cgutils.voidptr_t))
+
+    return types.void(array, types.uint64), emit
+
+
+@intrinsic
+def prefetch_address(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _prefetch(context, builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), emit

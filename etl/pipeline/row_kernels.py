@@ -1,0 +1,143 @@
+"""Compiled loops that order, gather and squeeze staged rows."""
+
+import numpy as np
+
+from etl.compiled import compile_now
+from etl.intrinsics import copy_from, load_word, prefetch_address, store_word
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_AHEAD, _LINE_BYTES = 16, 64
+_CROWDED = 64
+
+
+@compile_now
+def order_of_spread(words: np.ndarray) -> np.ndarray:
+    """A stable argsort in linear time, for words that are spread evenly over their range. Empty for any others."""
+    low, shift = words.min(), np.uint64(0)
+    span = words.max() - low
+    while span >> shift >= np.uint64(len(words) // 2 + 2):
+        shift += np.uint64(1)
+    ends = np.zeros(np.int64(span >> shift) + 2, np.uint32)
+    for word in words:
+        ends[((word - low) >> shift) + np.uint64(1)] += 1
+    if ends.max() > _CROWDED:
+        return np.empty(0, np.int64)
+    for i in range(1, len(ends)):
+        ends[i] += ends[i - 1]
+    order, placed = np.empty(len(words), np.int64), np.empty_like(words)
+    for i in range(len(words)):
+        bin_ = (words[i] - low) >> shift
+        order[ends[bin_]], placed[ends[bin_]] = i, words[i]
+        ends[bin_] += 1
+    # Only the few words of a bin are still out of order.
+    for i in range(1, len(words)):
+        word, place, at = placed[i], order[i], i
+        while at > 0 and placed[at - 1] > word:
+            placed[at], order[at] = placed[at - 1], order[at - 1]
+            at -= 1
+        placed[at], order[at] = word, place
+    return order
+
+
+@compile_now
+def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_bytes: int) -> np.ndarray:
+    """Row n is at `origins[owner] + n * row_bytes`, and `owners` has the owner of each of the `indices`."""
+    data = np.empty(len(indices) * row_bytes, np.uint8)
+    for i in range(len(indices)):
+        ahead = min(i + _AHEAD, len(indices) - 1)
+        address = origins[owners[ahead]] + indices[ahead] * row_bytes
+        for step in range(0, min(row_bytes + _LINE_BYTES, 4 * _LINE_BYTES), _LINE_BYTES):
+            prefetch_address(address + min(step, row_bytes - 1))
+        copy_from(data, i * row_bytes, origins[owners[i]] + indices[i] * row_bytes, row_bytes)
+    return data
+
+
+@compile_now
+def varying_bytes(rows: np.ndarray) -> np.ndarray:
+    """For each byte of a row: nonzero unless it is the same in all rows."""
+    differences, first = np.zeros(rows.shape[1], np.uint8), rows[0].copy()
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(len(row)):
+            differences[j] |= row[j] ^ first[j]
+    return differences
+
+
+@compile_now
+def stretches_of(varying: np.ndarray) -> np.ndarray:
+    """Neighbouring bytes that vary, up to eight at a time: where in the row they start, and how many they are."""
+    stretches, count = np.zeros((len(varying), 2), np.int64), 0
+    for j in range(len(varying)):
+        if varying[j]:
+            if not count or stretches[count - 1].sum() < j or stretches[count - 1, 1] == 8:
+                stretches[count, 0] = j
+                count += 1
+            stretches[count - 1, 1] += 1
+    return stretches[:count]
+
+
+@compile_now
+def squeeze(data: np.ndarray, row_bytes: int, stretches: np.ndarray) -> np.ndarray:
+    """These stretches of each row, and eight bytes of zeros. Whole words are moved, and the next covers the excess."""
+    count, at = len(data) // row_bytes, 0
+    kept = np.empty(count * stretches[:, 1].sum() + 8, np.uint8)
+    # A word may reach past the end of the last row, so a copy stands in for that.
+    last = np.zeros(row_bytes + 8, np.uint8)
+    last[:row_bytes] = data[len(data) - row_bytes :]
+    for i in range(count - 1):
+        for k in range(len(stretches)):
+            store_word(kept, at, load_word(data, i * row_bytes + stretches[k, 0]))
+            at += stretches[k, 1]
+    for k in range(len(stretches)):
+        store_word(kept, at, load_word(last, stretches[k, 0]))
+        at += stretches[k, 1]
+    kept[at:] = 0
+    return kept
+
+
+@compile_now
+def restore(kept: np.ndarray, count: int, first: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    """The inverse of `squeeze`, given the first row."""
+    row_bytes, at = len(first), 0
+    data, padded = np.empty(count * row_bytes + 8, np.uint8), np.zeros(row_bytes + 8, np.uint8)
+    padded[:row_bytes] = first
+    masks, rests = np.empty(len(stretches), np.uint64), np.empty(len(stretches), np.uint64)
+    for k in range(len(stretches)):
+        masks[k] = ~np.uint64(0) >> np.uint64(64 - 8 * stretches[k, 1])
+        rests[k] = load_word(padded, stretches[k, 0]) & ~masks[k]
+    for i in range(count):
+        copy_from(data, i * row_bytes, np.int64(first.ctypes.data), row_bytes)
+        for k in range(len(stretches)):
+            store_word(data, i * row_bytes + stretches[k, 0], load_word(kept, at) & masks[k] | rests[k])
+            at += stretches[k, 1]
+    return data[: count * row_bytes]
+
+
+@compile_now
+def code(values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct unsigned values and each one's place among them. Both are empty if there are more than `most`."""
+    bits = 2
+    while 1 << bits < 4 * most:
+        bits += 1
+    slots, distinct = np.zeros(1 << bits, np.uint16), np.empty(most + 1, values.dtype)
+    codes, count, mask = np.empty(len(values), np.uint16), 0, np.uint64((1 << bits) - 1)
+    for i in range(len(values)):
+        word = np.uint64(values[i])
+        at = (word ^ word >> np.uint64(32)) * _GOLDEN >> np.uint64(64 - bits)
+        while slots[at] and distinct[slots[at]] != values[i]:
+            at = (at + np.uint64(1)) & mask
+        if not slots[at]:
+            if count == most:
+                return distinct[:0], codes[:0]
+            count += 1
+            slots[at], distinct[count] = count, values[i]
+        codes[i] = slots[at] - 1
+    return distinct[1 : count + 1], codes
+
+
+@compile_now
+def decode(distinct: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    values, last = np.empty(len(codes), distinct.dtype), np.uint64(len(distinct) - 1)
+    for i in range(len(codes)):
+        values[i] = distinct[min(np.uint64(codes[i]), last)]
+    return values
