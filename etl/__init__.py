@@ -1,7 +1,8 @@
 """Raw data too big for memory in, training-ready shards out."""
 
-from etl.api import build, clean, export, init, plan, write_report
-from etl.dataset import Dataset
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from etl.errors import (
     BudgetError,
     CheckError,
@@ -12,9 +13,13 @@ from etl.errors import (
     SpecError,
     StoreError,
 )
-from etl.pipeline.result import BuildResult
-from etl.serving.preprocessor import Preprocessor
 from etl.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from etl.api import build, clean, export, init, plan, write_report
+    from etl.dataset import Dataset
+    from etl.pipeline.result import BuildResult
+    from etl.serving.preprocessor import Preprocessor
 
 __all__ = [
     "BudgetError",
@@ -36,3 +41,18 @@ __all__ = [
     "plan",
     "write_report",
 ]
+
+# Imported on use, so that a process can make its settings before any library loads. The rest is in `etl.api`.
+_HOMES = {"Dataset": "dataset", "BuildResult": "pipeline.result", "Preprocessor": "serving.preprocessor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("api", "dataset"):
+        return importlib.import_module(f"etl.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'etl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"etl.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,20 @@
-"""`python -m etl`."""
+"""The `etl` command, and `python -m etl`."""
 
-from etl.cli.main import main
+import gc
+
+from etl.imports import COLLECT_AFTER
+
+
+def main() -> None:
+    gc.set_threshold(COLLECT_AFTER)
+    from etl.cli.main import main as run
+
+    try:
+        run()
+    finally:
+        # Or the collector would go through every library once more on the way out.
+        gc.freeze()
+
 
 if __name__ == "__main__":
     main()

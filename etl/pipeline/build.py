@@ -102,6 +102,7 @@ class Build:
                 assert plan.newest is not None
                 return build_result(self._store, plan.newest, None, 0, (), self._seconds)
             self._plan, self._course = plan, Course(plan, self.id, self._limit, self._stream)
+            self._cluster.expect(little=plan.is_little)
             self._notes += plan.notes
             self._place = Workplace(plan, self._limit)
             self._place.announce(self._course.build, self._course.first_version)

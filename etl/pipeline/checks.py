@@ -1,6 +1,6 @@
 """The spec's `checks`: held against the new segments before anything is published."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -149,7 +149,7 @@ def _check_values(
 ) -> list[str]:
     failures, name = [], rule.name
     if unknown is not None:
-        shares = _shares(job, rule, [values for values, _ in read_entries(job, rule, vocabulary)], new)
+        shares = _shares(job, rule, [values for values, _ in read_entries(job, rule, [vocabulary])], new)
         if shares is not None and shares[-1] > unknown:
             failures.append(f"unknown: {_share(shares[-1])} of `{name}` has no id, and the most is {_share(unknown)}.")
     for text, bounds in rates.items():
@@ -168,16 +168,12 @@ def _check_values(
     return failures
 
 
-def _entries(job: Job, rule: VocabularyRule, refs: list[FileRef]) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    return (each for ref in refs for each in read_entries(job, rule, ref))
-
-
 def _shares(job: Job, rule: VocabularyRule, values: Sequence[pa.Array], refs: list[FileRef]) -> np.ndarray | None:
     """Of each of the distinct values, and last of all others. None without any training value."""
     table, total = ValueTable(rule.value_type), 0
     for own in values:
         table.add(widened(own, rule))
-    for found, counts in _entries(job, rule, refs):
+    for found, counts in read_entries(job, rule, refs):
         table.add_to_known(found, counts)
         total += int(counts.sum())
     return np.append(table.counts(), total - table.counts().sum()) / total if total else None
@@ -186,8 +182,8 @@ def _shares(job: Job, rule: VocabularyRule, values: Sequence[pa.Array], refs: li
 def _commonest(job: Job, rule: VocabularyRule, refs: list[FileRef]) -> pa.Array:
     """Those that lead in some file, by their counts in all."""
     table = ValueTable(rule.value_type)
-    for values, counts in _entries(job, rule, refs):
+    for values, counts in read_entries(job, rule, refs):
         table.add(most_frequent(values, counts, _COMPARED)[0])
-    for values, counts in _entries(job, rule, refs):
+    for values, counts in read_entries(job, rule, refs):
         table.add_to_known(values, counts)
     return most_frequent(table.values(), table.counts(), _COMPARED)[0]

@@ -1,22 +1,25 @@
-"""The Dask cluster that a build runs on: a local one, one that the spec names, or one that is already running."""
+"""The Dask cluster that a build runs on: a local one, one that the spec names, or one that is already running.
+
+Dask is imported only when a task needs it, which those of a very small build do not.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import distributed
-
-from etl.errors import EtlError, InputError
-from etl.pipeline import launch
+from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.admission import Admission, Check
 from etl.pipeline.budget import Budget, local_budget, memory_bytes, shared_budget
-from etl.pipeline.connection import ClusterLostError, Connection
-from etl.pipeline.dispatch import Dispatch, report, tasks_in_flight
+from etl.pipeline.connection import RETRIES, ClusterLostError, Connection
 from etl.progress import Progress
 from etl.spec.cluster import NamedCluster
 
-__all__ = ["Cluster", "report", "tasks_in_flight"]
+if TYPE_CHECKING:
+    import distributed
+
+    from etl.pipeline.dispatch import Dispatch
 
 T = TypeVar("T")
 
@@ -35,19 +38,20 @@ class Cluster:
         workers: int | None = None,
         memory: int | str | None = None,
         scheduler: str | None = None,
-        client: distributed.Client | None = None,
+        client: "distributed.Client | None" = None,
         named: NamedCluster | None = None,
     ) -> None:
         choices = sum(choice is not None for choice in (workers, scheduler, client))
         if choices > 1:
             raise InputError("Give only one of --workers, --scheduler and a client: each chooses the cluster.")
-        if client is not None and (not isinstance(client, distributed.Client) or client.asynchronous):
+        if client is not None and not _is_usable(client):
             raise InputError("`client` must be a `distributed.Client` that is not asynchronous.")
         self._memory = None if memory is None else memory_bytes(memory)
         self._scheduler, self._given = scheduler, client
         self._named = None if choices else named
         self._is_local = scheduler is None and client is None and self._named is None
         self._budget = local_budget(workers, memory) if self._is_local else None
+        self._may_stay, self._stays = self._is_local and workers is None, False
         self._stack = ExitStack()
         self._connection: Connection | None = None
         self._admission: Admission | None = None
@@ -66,7 +70,7 @@ class Cluster:
         self._stack.close()
 
     @property
-    def client(self) -> distributed.Client:
+    def client(self) -> "distributed.Client":
         return self._connected().client
 
     @property
@@ -84,6 +88,10 @@ class Cluster:
             awaited = (self._named.workers or 0) - len(sizes) if self._named else 0
             self._budget = shared_budget(sizes + sizes[:1] * awaited, self._memory)
         return self._budget
+
+    def expect(self, *, little: bool) -> None:
+        """Little work is done in this process, sooner than workers would start, unless some were asked for."""
+        self._stays = little and self._may_stay and self._connection is None
 
     def require(self, check: Check) -> None:
         """See that every worker passes a check, now and as more join. A local cluster's need none."""
@@ -104,6 +112,10 @@ class Cluster:
         """The tasks' results, in order. At most `tasks_in_flight` are taken from `tasks` and unfinished at any time."""
         if not len(tasks):
             return []
+        if self._stays:
+            return _run_here(step, tasks, progress, weights or [1] * len(tasks), unit)
+        from etl.pipeline.dispatch import Dispatch
+
         connection = self._ready()
         dispatch = Dispatch(connection, step, tasks)
         self._unfinished.append(dispatch)
@@ -151,6 +163,8 @@ class Cluster:
 
     def _connected(self) -> Connection:
         if self._connection is None:
+            from etl.pipeline import launch
+
             if self._given is not None:
                 client = self._given
             elif self._scheduler is not None:
@@ -177,9 +191,36 @@ class Cluster:
             self._admission.admit()
 
 
+def _is_usable(client: object) -> bool:
+    import distributed
+
+    return isinstance(client, distributed.Client) and not client.asynchronous
+
+
+def _run_here(
+    step: str, tasks: Sequence[Callable[[], T]], progress: Progress, weights: Sequence[int], unit: str
+) -> list[T]:
+    results = []
+    progress.begin(step, sum(weights), unit)
+    try:
+        for task, done in zip(tasks, accumulate(weights), strict=True):
+            results.append(_retried(task))
+            progress.advance(done)
+    finally:
+        progress.end()
+    return results
+
+
+def _retried(task: Callable[[], T]) -> T:
+    for _ in range(RETRIES):
+        with suppress(StoreError):
+            return task()
+    return task()
+
+
 def _in_turn(tasks: Sequence[Callable[[], T]]) -> list[T]:
     return [task() for task in tasks]
 
 
-def _worker_size(dask_worker: distributed.Worker) -> tuple[int, int]:
+def _worker_size(dask_worker: "distributed.Worker") -> tuple[int, int]:
     return dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or 0

@@ -4,18 +4,20 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from typing import TypeVar
-
-import distributed
+from typing import TYPE_CHECKING, TypeVar
 
 from etl.errors import EtlError
 from etl.storage.filesystems import without_secrets
+
+if TYPE_CHECKING:
+    import distributed
 
 T = TypeVar("T")
 
 SILENCE_S = 120.0
 WORKERLESS_S = 600.0
 POLL_S = 0.2
+RETRIES = 2
 _PING_INTERVAL_S = 2.0
 
 
@@ -26,7 +28,7 @@ class ClusterLostError(EtlError):
 class Connection:
     """A client's calls, each of which ends with an answer or an error."""
 
-    def __init__(self, client: distributed.Client) -> None:
+    def __init__(self, client: "distributed.Client") -> None:
         self.client = client
         self.address = without_secrets(client.scheduler.address) if client.scheduler else "the Dask client"
         self.threads: dict[str, int] = {}

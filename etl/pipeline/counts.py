@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
 from etl.pipeline.runs import append, read_staged
 from etl.progress import Progress
+from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, table_from_bytes
 from etl.vocabulary.ids import widened
@@ -25,6 +26,7 @@ from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.table import ValueTable, hashes_of, table_bytes
 
 T = TypeVar("T")
+Slices = Iterator[tuple[pa.Array, np.ndarray]]
 
 MOST_INPUTS = 128
 _MOST_READINGS, _MOST_CUTS = 3, 64
@@ -77,19 +79,28 @@ def dictionary_of(table: ValueTable) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([table.values(), to_arrow(table.counts())], ["value", "count"])
 
 
-def read_entries(job: Job, rule: VocabularyRule, own: Entries | FileRef) -> Iterator[tuple[pa.Array, np.ndarray]]:
-    """Values and their counts, a slice at a time."""
+def read_each(job: Job, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Iterator[Slices]:
+    """For each input: its values and their counts, a slice at a time."""
+    sizes = [own.size_bytes for own in inputs]
+    for batches in fetched_ahead(partial(_batches, job, rule), inputs, sizes, job.ahead_bytes):
+        parts = (
+            batch.slice(first, _SLICE_VALUES) for batch in batches for first in range(0, len(batch), _SLICE_VALUES)
+        )
+        yield ((widened(part.column("value"), rule), to_numpy(part.column("count"))) for part in parts)
+
+
+def read_entries(job: Job, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Slices:
+    """The slices of all inputs, in turn."""
+    return chain.from_iterable(read_each(job, rule, inputs))
+
+
+def _batches(job: Job, rule: VocabularyRule, own: Entries | FileRef) -> list[pa.RecordBatch]:
     if isinstance(own, Entries) and own.file is None:
         data = read_staged(job.staging, own.path, own.offset, own.size_bytes)
-        batches = [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
-    else:
-        file = own if isinstance(own, FileRef) else own.file
-        assert file is not None
-        batches = table_from_bytes(get(job.home(file.path), file)).to_batches()
-    for batch in batches:
-        for first in range(0, len(batch), _SLICE_VALUES):
-            entries = batch.slice(first, _SLICE_VALUES)
-            yield widened(entries.column("value"), rule), to_numpy(entries.column("count"))
+        return [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
+    file = own if isinstance(own, FileRef) else own.file
+    assert file is not None
+    return table_from_bytes(get(job.home(file.path), file)).to_batches()
 
 
 def add_up(
@@ -123,10 +134,10 @@ def add_up(
 def summed(job: Job, share: Share, table: ValueTable | None = None) -> ValueTable:
     """The share's values that a training row has, added to `table` if one is given."""
     rule = job.slots[share.slot].rule
-    table = table or ValueTable(
-        rule.value_type, max((own.entries for own in share.inputs), default=0) // _MOST_READINGS
-    )
-    for values, counts in (each for own in share.inputs for each in read_entries(job, rule, own)):
+    # A long input shares few of its values with the others, and a short one most.
+    expected = sum(own.entries for own in share.inputs if own.entries > _SLICE_VALUES) // _MOST_READINGS
+    table = table or ValueTable(rule.value_type, expected)
+    for values, counts in read_entries(job, rule, share.inputs):
         wanted = (counts > 0) & share.holds(values)
         table.add(*((values, counts) if wanted.all() else (values.filter(to_arrow(wanted)), counts[wanted])))
     return table

@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,29 +15,21 @@ import distributed
 from distributed.protocol.pickle import dumps
 
 from etl.errors import EtlError, StoreError
-from etl.pipeline.connection import POLL_S, Connection
+from etl.pipeline.connection import POLL_S, RETRIES, Connection
+from etl.pipeline.reporting import reporter
 from etl.progress import Progress
 
 T = TypeVar("T")
 
 MOST_TASKS_IN_FLIGHT = 50_000
 _TASKS_A_THREAD = 3
-_RETRIES = 2
 _REPORT_INTERVAL_S = 0.25
 _STOP_WAIT_S = 60
-
-_reporter: ContextVar[Callable[[int], None] | None] = ContextVar("reporter", default=None)
 
 
 def tasks_in_flight(threads: int) -> int:
     """The most tasks that the scheduler holds at once, for a cluster with so many worker threads in all."""
     return min(_TASKS_A_THREAD * max(threads, 1), MOST_TASKS_IN_FLIGHT)
-
-
-def report(amount: int) -> None:
-    """Called in a task: this much more of its weight is done. A task that nobody waits for any longer ends here."""
-    if reporter := _reporter.get():
-        reporter(amount)
 
 
 class Dispatch(Generic[T]):
@@ -100,7 +91,7 @@ class Dispatch(Generic[T]):
     def _submit(self, number: int) -> None:
         # As bytes, so that the scheduler neither loads the task's libraries nor shows its credentials.
         call = (_execute, dumps(self._tasks[number]), self._name, number)
-        future = self._send(self._connection.client.submit, *call, key=(self._name, number), retries=_RETRIES)
+        future = self._send(self._connection.client.submit, *call, key=(self._name, number), retries=RETRIES)
         fetch = self._connection.start(partial(_fetch, future))
         self._flying[number] = future, fetch
         fetch.add_done_callback(lambda _: self._landed.put(number))
@@ -160,7 +151,7 @@ def _execute(task: bytes, name: str, number: int) -> bytes:
             reported_at = time.monotonic()
             worker.log_event(name, [number, done])
 
-    token = _reporter.set(send)
+    token = reporter.set(send)
     try:
         return dumps((pickle.loads(task)(), None))
     except StoreError as error:
@@ -171,7 +162,7 @@ def _execute(task: bytes, name: str, number: int) -> bytes:
         error.__cause__ = error.__context__ = None
         return dumps((None, error))
     finally:
-        _reporter.reset(token)
+        reporter.reset(token)
 
 
 def _holds(name: str, dask_worker: distributed.Worker) -> bool:

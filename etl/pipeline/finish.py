@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from etl.pipeline import memos
 from etl.pipeline.accounts import Books
-from etl.pipeline.cluster import Cluster, report
+from etl.pipeline.cluster import Cluster
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
@@ -20,6 +20,7 @@ from etl.pipeline.layout import Layout
 from etl.pipeline.maps import with_maps
 from etl.pipeline.merge import Merge
 from etl.pipeline.pack import pack
+from etl.pipeline.reporting import report
 from etl.pipeline.restage import narrow, regroup
 from etl.pipeline.runs import Run, discard, total
 from etl.pipeline.sizes import fixed_bytes
@@ -102,7 +103,7 @@ def _write_shards(job: Job, fit: Fit, runs: list[Run], schema: pa.Schema, name: 
     finisher = None if all(done.values()) else Finisher(job, fit, runs)
     # While one shard is being uploaded, the next is gathered.
     written: dict[_Cut, Future[_Done]] = {}
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:
         for stretch in (list(own) for known, own in groupby(cuts, lambda cut: bool(done[cut])) if not known):
             assert finisher is not None
             merge = Merge(job, runs, stretch[0].start, sum(cut.rows for cut in stretch), finisher)
@@ -149,5 +150,5 @@ def _write_shard(job: Job, merge: Merge, schema: pa.Schema, cut: _Cut, name: str
         raise
     finally:
         drained.set()
-    job.shelf.start_syncing(shard.path)
+    job.shelf.write_out(shard.path)
     return memos.note(job, name, _Done, _Done(shard, with_nulls))

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from etl.pipeline.sizes import fixed_bytes
 from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
 
 # Narrower columns, or fewer rows, are joined sooner than a kernel is loaded.
 _WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
+# Called so, it skips the layers of Python that take longer than a piece's worth of numbers.
+_TAKE = pc.get_function("array_take")
 
 
 class Pile:
@@ -81,7 +84,7 @@ def _held(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Scattered:
 
 
 def _take(column: pa.Array, picks: pa.Array) -> pa.Array:
-    return _take_lists(column, picks) if len(picks) and _holds_numbers(column) else column.take(picks)
+    return _take_lists(column, picks) if len(picks) and _holds_numbers(column) else _TAKE.call([column, picks])
 
 
 def _holds_numbers(column: pa.Array) -> bool:

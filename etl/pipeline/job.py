@@ -91,6 +91,11 @@ class Job:
         """Where shards are written. In a bucket that is their final place, since moving one would copy it."""
         return self.pending if self.store.is_local else self.store
 
+    @property
+    def ahead_bytes(self) -> int:
+        """How far a task reads ahead of its work. A disk does that itself."""
+        return 0 if self.store.is_local else self.task_bytes // 16
+
     def home(self, path: str) -> Store:
         """The store in which a task leaves a file with this path."""
         folder = path.partition("/")[0]

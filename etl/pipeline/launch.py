@@ -4,7 +4,6 @@ Each function leaves the way back on an exit stack.
 """
 
 import atexit
-import gc
 import inspect
 import logging
 import os
@@ -48,6 +47,10 @@ _SETTINGS = {
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
+    # Each wakes the event loop, which takes the interpreter from a task, for figures that nobody is shown.
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.tick.cycle": "10s",
+    "distributed.admin.system-monitor.interval": "5s",
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }
@@ -140,8 +143,6 @@ def _hang_up(client: distributed.Client) -> None:
 
 
 def _set_up_worker() -> None:
-    # Importing makes very many objects and no garbage, and the collector would go through them again and again.
-    gc.set_threshold(50_000)
     # Unloading the libraries in good order takes seconds, and a worker that has closed holds nothing of value.
     atexit.register(os._exit, 0)
     # Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead.
@@ -173,7 +174,7 @@ def _without_main_module() -> Iterator[None]:
     """Keep workers from running the user's script again, so that it needs no `__main__` guard."""
     main = sys.modules["__main__"]
     before = getattr(main, "__spec__", None)
-    main.__spec__ = ModuleSpec("__main__", None)
+    main.__spec__ = ModuleSpec("etl.pipeline.worker_main", None)
     try:
         yield
     finally:

@@ -10,10 +10,11 @@ import numpy as np
 
 from etl.features.state import VocabularyFile
 from etl.pipeline.cluster import Cluster
-from etl.pipeline.counts import Entries, read_entries
+from etl.pipeline.counts import Entries, read_each
 from etl.pipeline.job import Job
 from etl.pipeline.runs import Maps, Run, read_staged
 from etl.progress import Progress
+from etl.storage.ahead import fetched_ahead
 from etl.vocabulary.rule import REFUSED
 
 # Runs whose maps share a file and a task.
@@ -49,18 +50,21 @@ def load_maps(job: Job, runs: Sequence[Run]) -> tuple[np.ndarray, dict[str, np.n
     """The maps of these runs in one array, and by the path of a run's file, where each slot's map starts in it."""
     prepared = [(run, run.maps) for run in runs if run.maps]
     maps = np.empty(sum(int(run.map_sizes.sum()) for run, _ in prepared), np.int32)
-    starts, filled = dict[str, np.ndarray](), 0
+    starts, filled, reads = dict[str, np.ndarray](), 0, list[tuple[str, int, int, int]]()
     # Neighbouring runs of one lot are read with one request a slot.
     for lot in _neighbours(prepared):
         offsets = np.array([own.starts for _, own in lot], np.int64).reshape(len(lot), -1)
-        counts = sum(run.map_sizes for run, _ in lot)
+        counts = np.sum([run.map_sizes for run, _ in lot], axis=0)
         shifts = filled + np.cumsum(counts) - counts
-        for path, first, count, at in zip(lot[0][1].paths, offsets[0], counts, shifts, strict=True):  # type: ignore[arg-type]
-            maps[at : at + count] = np.frombuffer(
-                read_staged(job.staging, path, 4 * int(first), 4 * int(count)), np.int32
-            )
+        reads += zip(lot[0][1].paths, offsets[0].tolist(), counts.tolist(), shifts.tolist(), strict=True)
         starts |= {run.files[0].path: own - offsets[0] + shifts for (run, _), own in zip(lot, offsets, strict=True)}
         filled += int(np.sum(counts))
+
+    def read(span: tuple[str, int, int, int]) -> None:
+        path, first, count, at = span
+        maps[at : at + count] = np.frombuffer(read_staged(job.staging, path, 4 * first, 4 * count), np.int32)
+
+    list(fetched_ahead(read, reads, [4 * count for _, _, count, _ in reads], job.ahead_bytes))
     return maps, starts
 
 
@@ -82,8 +86,8 @@ def _map(job: Job, slot: int, file: VocabularyFile, dictionaries: list[Entries])
     vocabulary = file.vocabulary(rule, job.kept)
     path, refusing = f"maps/{uuid.uuid4().hex}", []
     with job.staging.draft("maps") as draft:
-        for place, dictionary in enumerate(dictionaries):
-            ids = [vocabulary.ids(values) for values, _ in read_entries(job, rule, dictionary)]
+        for place, slices in enumerate(read_each(job, rule, dictionaries)):
+            ids = [vocabulary.ids(values) for values, _ in slices]
             draft.write(np.concatenate([np.array([rule.missing_id], np.int32), *ids]))
             if any((part == REFUSED).any() for part in ids):
                 refusing.append(place)

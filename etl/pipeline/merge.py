@@ -1,7 +1,6 @@
 """Reading several runs as one sorted sequence, from any row on, in memory that does not depend on their length."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -11,18 +10,22 @@ from etl.pipeline.job import Job
 from etl.pipeline.pieces import piece_from_bytes
 from etl.pipeline.runs import ORDER, SPAN, Run, piece_bytes, piece_cuts, read_staged
 from etl.pipeline.sorting import stable_order
+from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import to_numpy
 
 # Makes a piece of a run into finished rows, as many as it had.
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
 
 _WINDOW_PIECES, _MOST_PIECES = 8, 1024
-_REQUESTS = 8
 
 
-def read_piece(job: Job, run: Run, path: str, piece: np.void) -> pa.RecordBatch:
-    data = read_staged(job.staging, path, int(piece["offset"]), int(piece["size_bytes"]))
-    return piece_from_bytes(data, run.schema)
+def read_pieces(job: Job, paths: Sequence[str], pieces: np.ndarray) -> Iterator[pa.Buffer]:
+    """The bytes of each piece, from the file whose path is at the same place."""
+
+    def read(place: int) -> pa.Buffer:
+        return read_staged(job.staging, paths[place], int(pieces["offset"][place]), int(pieces["size_bytes"][place]))
+
+    return fetched_ahead(read, range(len(pieces)), pieces["size_bytes"].tolist(), job.ahead_bytes)
 
 
 def overlapping(spans: np.ndarray, start: int, count: int) -> tuple[np.ndarray, int]:
@@ -44,12 +47,13 @@ class Merge:
         self._job, self._runs, self._finish = job, runs, finish
         every = [(number, file) for number, run in enumerate(runs) for file in run.files]
         chosen, self._skip = overlapping(np.array([(f.rows, f.first, f.last) for _, f in every], SPAN), start, count)
-        self._files = [every[place] for place in np.sort(chosen)]
-        with ThreadPoolExecutor(1 if job.staging.is_local else _REQUESTS) as pool:
-            indexes = list(pool.map(lambda own: own[1].pieces(job.staging), self._files))
+        files = [every[place] for place in np.sort(chosen)]
+        indexes = list(fetched_ahead(lambda own: own[1].pieces(job.staging), files, [0] * len(files), job.ahead_bytes))
         pieces = np.concatenate(indexes)
         chosen, self._skip = overlapping(pieces, self._skip, count)
-        self._pieces, self._owners = pieces[chosen], np.repeat(np.arange(len(indexes)), list(map(len, indexes)))[chosen]
+        owners = [files[place] for place in np.repeat(np.arange(len(files)), list(map(len, indexes)))[chosen]]
+        self._pieces, self._owners = pieces[chosen], [number for number, _ in owners]
+        self._data = read_pieces(job, [file.path for _, file in owners], self._pieces)
         self._loaded = 0
         # By run: rows that were read, but that an unread piece may yet precede.
         self._waiting: list[list[tuple[pa.RecordBatch, np.ndarray]]] = [[] for _ in runs]
@@ -85,10 +89,10 @@ class Merge:
         wanted_bytes = piece_bytes(self._job) * max(_WINDOW_PIECES, len(self._runs) // 4)
         sizes = self._pieces["loaded_bytes"][self._loaded : self._loaded + _MOST_PIECES]
         due = range(self._loaded, self._loaded + min(len(sizes), 1 + int(np.cumsum(sizes).searchsorted(wanted_bytes))))
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            for number, piece in (map if self._job.staging.is_local else pool.map)(self._fetched, due):
-                rows = self._finish(self._runs[number], piece)
-                self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))
+        for number in self._owners[due.start : due.stop]:
+            run = self._runs[number]
+            rows = self._finish(run, piece_from_bytes(next(self._data), run.schema))
+            self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))
         self._loaded = due.stop
 
         parts = [self._window.take(self._order)] if self._window is not None and len(self._order) else []
@@ -98,10 +102,6 @@ class Merge:
             self._window = Pile(parts)
             order = stable_order(self._window.column(ORDER))
             self._order, self._skip = order[self._skip :], max(0, self._skip - len(order))
-
-    def _fetched(self, place: int) -> tuple[int, pa.RecordBatch]:
-        number, file = self._files[self._owners[place]]
-        return number, read_piece(self._job, self._runs[number], file.path, self._pieces[place])
 
     def _settled(self, bound: np.uint64 | None) -> Iterator[pa.RecordBatch]:
         """The waiting rows below the bound, run by run."""

@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.pipeline.cluster import Cluster, report
+from etl.pipeline.cluster import Cluster
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import derived_keys, order_words, split_and_bucket
 from etl.pipeline.merge import Merge
+from etl.pipeline.reporting import report
 from etl.pipeline.runs import BYTES, ORDER, Run, Stager, discard, staged_rows, total
 from etl.progress import Progress
 from etl.spec.model import Pack

@@ -31,7 +31,7 @@ def piece_to_bytes(rows: pa.RecordBatch) -> list[np.ndarray | pa.Buffer | bytes]
     sizes = [memoryview(section).nbytes for section in sections]
     parts = [np.array([len(sizes), *sizes], np.int64)]
     for section, size in zip(sections, sizes, strict=True):
-        parts += [section, bytes(-size % 8)]
+        parts += [section, bytes(-size % 8)] if size % 8 else [section]
     return parts
 
 
@@ -55,10 +55,9 @@ def piece_from_bytes(data: pa.Buffer, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def _squeezed(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
-    if not (leaf := leaf_type(column.type)) or holds_nulls(column):
+    if column.get_total_buffer_size() < _LEAST_BYTES or not (leaf := leaf_type(column.type)) or holds_nulls(column):
         return None
-    rows = row_bytes_of(column)
-    if rows.size < _LEAST_BYTES or rows.shape[1] < _LEAST_ROW_BYTES:
+    if (rows := row_bytes_of(column)).size < _LEAST_BYTES or rows.shape[1] < _LEAST_ROW_BYTES:
         return None
     from etl.pipeline import row_kernels
 

@@ -39,6 +39,8 @@ from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
+# Work that takes less time than starting workers: of source, and of counts that earlier builds left.
+_LITTLE_BYTES, _LITTLE_ROWS, _LITTLE_HISTORY_BYTES = 4 << 20, 100_000, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,13 @@ class Plan:
     @property
     def units(self) -> list[Unit]:
         return [unit for work in self.works for unit in work.units]
+
+    @property
+    def is_little(self) -> bool:
+        units, segments = self.units, self.past.manifest.segments if self.past else ()
+        history = sum(ref.size_bytes for own in segments for refs in own.summaries.values() for ref in refs)
+        small = len(units) <= 1 and all(own.size_bytes <= _LITTLE_BYTES and own.rows <= _LITTLE_ROWS for own in units)
+        return small and history <= _LITTLE_HISTORY_BYTES and not isinstance(self.format, DerivingFormat)
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -182,7 +191,7 @@ def _regrouped(plan: Plan, groups: list[Group], reason: str, as_one: bool) -> li
 
 class _Planner:
     def __init__(self, plan: Plan, cluster: Cluster, progress: Progress, problems: Problems, as_one: bool) -> None:
-        self._plan, self._problems, self._as_one = plan, problems, as_one
+        self._plan, self._cluster, self._problems, self._as_one = plan, cluster, problems, as_one
         past, spec = plan.past, plan.spec
         remembers = past and spec.update != "refit" and past.manifest.recipe.get(SOURCE) == plan.recipe[SOURCE]
         known = past.manifest.source_schema if past and remembers else None
@@ -197,6 +206,7 @@ class _Planner:
     def planned(self, groups: list[Group]) -> Plan:
         plan, spec = self._plan, self._plan.spec
         files = [file for group in groups if group.reason for file in group.files]
+        self._cluster.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
         probes = plan.format.probe_all(files, self._probing)
         columns = SourceSchema(files, [probe.schema for probe in probes], self._probing.known)
         hints = {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()}

@@ -12,12 +12,13 @@ from etl.features.chunk import prepare_rows
 from etl.features.ledger import Ledger
 from etl.pipeline import memos, summaries
 from etl.pipeline.accounts import Bookkeeper, Books, total_books
-from etl.pipeline.cluster import Cluster, report
+from etl.pipeline.cluster import Cluster
 from etl.pipeline.counts import dictionary_of
 from etl.pipeline.intake import KEY, SPLIT, Intake
 from etl.pipeline.job import Job
 from etl.pipeline.keys import derived_keys, order_words
 from etl.pipeline.linked import Linker, lists_unchanged
+from etl.pipeline.reporting import report
 from etl.pipeline.runs import Run, Stager, staged_rows, total
 from etl.progress import Progress
 from etl.sources.units import Chunk, Unit
@@ -26,6 +27,9 @@ from etl.storage.records import FileRef
 from etl.vocabulary.ids import local_ids
 from etl.vocabulary.rule import REFUSED
 from etl.vocabulary.table import ValueTable
+
+# How many values each table held in the first run of the last unit. Beginning at that size saves growing them.
+_last_sizes: dict[str, list[int]] = {}
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,25 @@ def _prepare_unit(job: Job, unit: Unit, counted: bool, recalls: bool) -> Prepare
     return memos.note(job, name, Prepared, replace(work.close(), linked=linker.close()))
 
 
+def _note_sizes(job: Job, tables: list[ValueTable]) -> None:
+    _last_sizes.clear()
+    # Tables that began with much of a run's memory would leave it no room for rows.
+    if 4 * sum(table.size_bytes for table in tables) <= job.task_bytes:
+        _last_sizes[job.attempt] = [table.size for table in tables]
+
+
+def _new_tables(job: Job) -> list[ValueTable]:
+    sizes = _last_sizes.get(job.attempt) or [0] * len(job.slots)
+    return [ValueTable(slot.rule.value_type, size) for slot, size in zip(job.slots, sizes, strict=True)]
+
+
 class _UnitWork:
     def __init__(self, job: Job, unit: Unit, train: int) -> None:
         self._job, self._train = job, train
         files = {stretch.number: stretch.file for stretch in unit.stretches}
         self.bookkeeper = Bookkeeper(job, lambda number: str(files[number]))
         self._stager = Stager(job)
-        self._tables = [ValueTable(slot.rule.value_type) for slot in job.slots]
+        self._tables: list[ValueTable] = []
         self._summaries: summaries.Summaries | None = None
         self._runs: list[Run] = []
         self._inputs = {encoder.name: encoder.inputs.names for encoder in job.encoders}
@@ -88,6 +104,7 @@ class _UnitWork:
 
     def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
         job = self._job
+        self._tables = self._tables or _new_tables(job)
         ledger = Ledger(chunk.rows.num_rows)
         ledger.loaded = loaded
         rows = prepare_rows(job.encoders, {name: chunk.rows.select(own) for name, own in self._inputs.items()}, ledger)
@@ -125,8 +142,10 @@ class _UnitWork:
 
     def _flush(self) -> None:
         if self._stager:
+            if not self._runs:
+                _note_sizes(self._job, self._tables)
             self._runs.append(self._stager.flush(self._dictionaries()))
-        self._tables = [ValueTable(slot.rule.value_type) for slot in self._job.slots]
+        self._tables = []
 
     def _dictionaries(self) -> Iterator[pa.RecordBatch]:
         """Each table's content in slot order. A table is let go as it is written, to make room for the sort."""

@@ -13,12 +13,14 @@ import pyarrow as pa
 
 from etl.pipeline.accounts import Bookkeeper, Books, total_books
 from etl.pipeline.buckets import bucket_of
-from etl.pipeline.cluster import Cluster, report
+from etl.pipeline.cluster import Cluster
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import with_buckets
-from etl.pipeline.merge import Merge, read_piece
+from etl.pipeline.merge import Merge, read_pieces
+from etl.pipeline.pieces import piece_from_bytes
+from etl.pipeline.reporting import report
 from etl.pipeline.runs import ORDER, ORIGIN, Run, Stager, discard, piece_bytes, write_sorted
 from etl.progress import Progress
 from etl.storage.arrays import to_arrow, to_numpy
@@ -101,8 +103,9 @@ def _regroup(job: Job, fit: Fit, run: Run) -> tuple[list[Run], Books]:
     finisher, stager = Finisher(job, fit, [run]), Stager(job, share=0.9)
     [file] = run.files
     runs = []
-    for piece in file.pieces(job.staging):
-        arrays = finisher.with_final_ids(run, read_piece(job, run, file.path, piece))
+    pieces = file.pieces(job.staging)
+    for piece, data in zip(pieces, read_pieces(job, [file.path] * len(pieces), pieces), strict=True):
+        arrays = finisher.with_final_ids(run, piece_from_bytes(data, run.schema))
         if run.maps and run.maps.refusing:
             arrays = _without_refused(job, arrays, bookkeeper)
         rows = finisher.finished(arrays)

@@ -35,7 +35,7 @@ STAGING_FORMAT = 2
 SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 PIECE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])
 # A request to a bucket takes long and is paid for, so pieces are larger there.
-_PIECE_BYTES, _REMOTE_PIECE_BYTES = 1 << 20, 4 << 20
+_PIECE_BYTES, _REMOTE_PIECE_BYTES = 2 << 20, 8 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
 _RUN_BYTES = 256 << 20
 

@@ -11,6 +11,7 @@ from etl.pipeline import buckets
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
 from etl.progress import Progress
+from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
@@ -65,7 +66,9 @@ def stage(job: Job, summaries: Summaries) -> FileRef:
 
 
 def merged(job: Job, refs: Sequence[FileRef]) -> Summaries:
-    return reduce(partial(merge, job), (from_bytes(get(job.home(ref.path), ref)) for ref in refs))
+    sizes = [ref.size_bytes for ref in refs]
+    files = fetched_ahead(lambda ref: get(job.home(ref.path), ref), refs, sizes, job.ahead_bytes)
+    return reduce(partial(merge, job), map(from_bytes, files))
 
 
 def narrow(job: Job, refs: list[FileRef], cluster: Cluster, progress: Progress) -> list[FileRef]:

@@ -55,11 +55,11 @@ def _total(
     """Only a value of the new rows can newly earn an id, so the old counts are looked up and never held."""
     rule = job.slots[share.slot].rule
     table = ValueTable(rule.value_type)
-    for values, _ in read_entries(job, rule, earlier[share.slot]) if share.slot in earlier else ():
+    for values, _ in read_entries(job, rule, [earlier[share.slot]] if share.slot in earlier else []):
         table.add(values.filter(to_arrow(share.holds(values))))
     numbered = table.size
     summed(job, share, table)
-    for values, counts in (each for ref in history[share.slot] for each in read_entries(job, rule, ref)):
+    for values, counts in read_entries(job, rule, history[share.slot]):
         table.add_to_known(values, counts)
     entries, earned = dictionary_of(table), to_arrow(table.counts()[numbered:] >= rule.min_count)
     new = entries[numbered:].filter(earned)
@@ -79,7 +79,7 @@ def _rank(job: Job, slot: int, parts: list[Entries], earlier: VocabularyFile | N
         room = min((most - known.size for most in (rule.max_size, *ceilings) if most is not None), default=None)
     held = [dictionary_of(known).slice(0, 0)]
     count = size_bytes = needed = 0
-    for values, counts in (each for part in parts for each in read_entries(job, rule, part)):
+    for values, counts in read_entries(job, rule, parts):
         wanted = counts >= rule.min_count
         if known.size:
             wanted &= known.add_to_known(values, counts) < 0

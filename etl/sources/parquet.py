@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,14 @@ from etl.errors import InputError
 from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
+from etl.sources.parquet_remote import MOST_COPIED_BYTES, Remote, copied, ranges_of
 from etl.sources.parquet_strings import read_strings
 from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options, protocol_of
 
 _MAGIC = b"PAR1"
-# A remote file this small takes one request. A row group this small takes a few, made side by side.
+# A remote file this small takes one request.
 _WHOLE_FILE_BYTES = 1 << 20
-_WHOLE_GROUP_BYTES = 32 << 20
 # Read buffers: shared out among the columns, within these bounds.
 _BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
 # A dictionary's few bytes can decode to very many, so the first batch is small and the next follow what it showed.
@@ -45,46 +45,71 @@ class Parquet(Format):
             return Probe(reader.schema_arrow.remove_metadata(), [part for part in parts if part.rows])
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        with _opened(file, request.storage_options) as handle:
+        remote = Remote(file, request.storage_options)
+        with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
             metadata = pq.read_metadata(handle)
-            firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))])
-            limit = _FIRST_ROWS
-            reader, settings, own = None, None, list[str]()
-            for part in parts:
-                group = metadata.row_group(part.start)
-                wanted = _settings(file, group, request)
-                if reader is None or wanted != settings:
-                    reader, settings = pq.ParquetFile(handle, metadata=metadata, **wanted), wanted
-                    own = roots_of(request.schema.names, set(reader.schema_arrow.names))
-                position = first = int(firsts[part.start])
-                plain = [name for name in own if name not in wanted["read_dictionary"]]
-                strings = read_strings(file, reader, handle, part.start, first, plain, request)
-                columns = [name for name in own if not strings or name not in strings.names]
-                # Where the row group is heavier than the rows seen so far, its own average holds.
-                size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
-                most = _rows_within(request, size_bytes, group.num_rows)
-                for rows in reader.iter_batches(min(limit, most), [part.start], columns, use_threads=False):
-                    if strings:
-                        arrays = [*rows.columns, *strings.arrays(position - first, len(rows))]
-                        rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *strings.names])
-                    fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
-                    limit = min(limit * _GROWTH, fitting)
-                    reader.reader.set_batch_size(min(limit, most))
-                    _check_indices(rows)
+            columns = roots_of(request.schema.names, set(pq.ParquetFile(handle, metadata=metadata).schema_arrow.names))
+            path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
+            if isinstance(handle, pa.PythonFile) and not request.may_stop:
+                groups = [ranges_of(metadata.row_group(part.start), set(columns)) for part in parts]
+                if sum(end - start for own in groups for start, end in own) <= MOST_COPIED_BYTES:
+                    footer = remote.footer(metadata.serialized_size)
+                    copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
+                    path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
+            decoder = _Decoder(handle, path, metadata, columns, request)
+            firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
+            for place, part in enumerate(parts):
+                if copy:
+                    copy.wait(place)
+                position = firsts[part.start]
+                for rows in decoder.batches(part.start, position):
                     yield Records(rows, np.arange(position, position + rows.num_rows))
                     position += rows.num_rows
-                del strings
                 if position != firsts[part.stop]:
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
 
 
-def _settings(file: SourceFile, group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
+class _Decoder:
+    """Reads these columns of one row group after another. `path` is that of the file, or a copy, on a disk."""
+
+    def __init__(
+        self, handle: pa.NativeFile, path: str | None, metadata: pq.FileMetaData, columns: list[str], request: Request
+    ) -> None:
+        self._handle, self._path, self._metadata = handle, path, metadata
+        self._columns, self._request = columns, request
+        self._limit = _FIRST_ROWS
+        self._settings: dict[str, Any] = {}
+
+    def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
+        """The row group's rows begin at `first` in the file."""
+        group, request, strings = self._metadata.row_group(number), self._request, None
+        if (wanted := _settings(group, request)) != self._settings:
+            self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
+        if self._path:
+            plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
+            strings = read_strings(self._path, self._reader, self._handle, number, first, plain, request)
+        columns = [name for name in self._columns if not strings or name not in strings.names]
+        # Where the row group is heavier than the rows seen so far, its own average holds.
+        size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
+        most, done = _rows_within(request, size_bytes, group.num_rows), 0
+        for rows in self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False):
+            if strings:
+                arrays = [*rows.columns, *strings.arrays(done, len(rows))]
+                rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *strings.names])
+            fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
+            self._limit = min(self._limit * _GROWTH, fitting)
+            self._reader.reader.set_batch_size(min(self._limit, most))
+            _check_indices(rows)
+            done += len(rows)
+            yield rows
+
+
+def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
     # With pre-buffering, or without a buffer size, pyarrow loads each column of the row group whole.
-    whole = protocol_of(file.uri) != "file" and not request.may_stop and group.total_byte_size <= _WHOLE_GROUP_BYTES
     buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
     return {
-        "pre_buffer": whole,
-        "buffer_size": 0 if whole else buffer_bytes,
+        "pre_buffer": False,
+        "buffer_size": buffer_bytes,
         "page_checksum_verification": True,
         "read_dictionary": _dictionary_columns(group, request.dictionaries),
     }
@@ -133,14 +158,14 @@ def _check_indices(rows: pa.RecordBatch) -> None:
 
 
 @contextmanager
-def _opened(file: SourceFile, options: Options) -> Iterator[pa.NativeFile]:
+def _opened(file: SourceFile, options: Options, remote: Remote | None = None) -> Iterator[pa.NativeFile]:
     try:
         if protocol_of(file.uri) == "file":
             handle = pa.OSFile(os.fsencode(file.uri))
         elif file.size_bytes <= _WHOLE_FILE_BYTES:
             handle = pa.BufferReader(file.read(0, file.size_bytes, options))
         else:
-            handle = pa.PythonFile(_Remote(file, options), "r")
+            handle = pa.PythonFile(remote or Remote(file, options), "r")
         with handle:
             yield handle
     except FileNotFoundError:
@@ -161,27 +186,3 @@ def _diagnose(file: SourceFile, options: Options, error: Exception) -> str:
     if file.read(max(4, file.size_bytes - 4), file.size_bytes, options) != _MAGIC:
         return "the file is truncated: it starts as Parquet but has no footer. Was it still being written or copied?"
     return f"the Parquet file is damaged: {' '.join(str(error).split())}"
-
-
-class _Remote:
-    """A remote file whose failures stay StoreErrors on their way through pyarrow, apart from damage to the file."""
-
-    closed = False
-
-    def __init__(self, file: SourceFile, options: Options) -> None:
-        self._file, self._options, self._position = file, options, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int) -> bytes:
-        data = self._file.read(self._position, self._position + size, self._options)
-        self._position += len(data)
-        return data
-
-    def close(self) -> None:
-        self.closed = True

@@ -11,9 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import CHUNK_ROWS, Request
-from etl.sources.listing import SourceFile
 from etl.storage.arrays import to_arrow, validity
-from etl.storage.filesystems import protocol_of
 
 # Polars parses the footer for every row group, and takes 16 bytes a value beside the pages.
 _MOST_COLUMN_CHUNKS, _VALUE_BYTES = 4096, 16
@@ -55,7 +53,7 @@ def _views(column: pa.Array) -> np.ndarray:
 
 
 def read_strings(
-    file: SourceFile,
+    path: str,
     reader: pq.ParquetFile,
     handle: pa.NativeFile,
     number: int,
@@ -66,7 +64,7 @@ def read_strings(
     """As many of these columns of a row group as fit in a few chunks' memory. Its rows begin at `first`."""
     metadata, group = reader.metadata, reader.metadata.row_group(number)
     few = metadata.num_row_groups * metadata.num_columns <= _MOST_COLUMN_CHUNKS
-    if not few or group.num_rows < CHUNK_ROWS or request.may_stop or protocol_of(file.uri) != "file":
+    if not few or group.num_rows < CHUNK_ROWS or request.may_stop:
         return None
     texts = {field.name for field in reader.schema_arrow if field.type in (pa.string(), pa.large_string())} & set(names)
     # To Polars, a name that starts so is a pattern.
@@ -77,14 +75,14 @@ def read_strings(
         if needed <= room and _WITHOUT_CHECKSUM.match(handle.read_at(32, chunk.data_page_offset)):
             chosen.append(chunk.path_in_schema)
             room -= needed
-    return _read(file, chosen, first, group.num_rows) if chosen else None
+    return _read(path, chosen, first, group.num_rows) if chosen else None
 
 
-def _read(file: SourceFile, names: list[str], first: int, count: int) -> Strings | None:
+def _read(path: str, names: list[str], first: int, count: int) -> Strings | None:
     import polars as pl
 
     try:
-        scan = pl.scan_parquet(file.uri, glob=False, hive_partitioning=False)
+        scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
         frame = scan.select(names).slice(first, count).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, TypeError):
         return None

@@ -5,6 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+_NUMBERS = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+# By the id of the Arrow type, which is far quicker to look up than the type is to question.
+_DTYPES = {pa.from_numpy_dtype(np.dtype(name)).id: np.dtype(name) for name in _NUMBERS}
+
 
 def to_arrow(values: np.ndarray) -> pa.Array:
     """Numbers as an Arrow array; each axis after the first becomes a fixed-size list."""
@@ -21,19 +25,20 @@ def to_numpy(array: pa.Array, dtype: Any = None) -> np.ndarray:
 
     `dtype` reads the same bytes as another type of the same width.
     """
-    shape = [len(array)]
-    while pa.types.is_fixed_size_list(array.type):
-        size = array.type.list_size
-        shape.append(size)
-        array = array.values.slice(array.offset * size, len(array) * size)
-    if pa.types.is_boolean(array.type):
-        return _bits(array.buffers()[1], array.offset, len(array)).reshape(shape)
-    kind = np.dtype(dtype or _number_dtype(array.type))
-    if len(array) == 0:
+    count, first = len(array), array.offset
+    shape = [count]
+    while isinstance(array, pa.FixedSizeListArray):
+        shape.append(size := array.type.list_size)
+        array = array.values
+        count, first = count * size, first * size + array.offset
+    if isinstance(array, pa.BooleanArray):
+        return _bits(array.buffers()[1], first, count).reshape(shape)
+    kind = np.dtype(dtype) if dtype else _number_dtype(array.type)
+    if count == 0:
         return np.empty(shape, kind)
-    values = np.frombuffer(array.buffers()[1], kind, len(array), array.offset * kind.itemsize)
-    values.flags.writeable = False
-    return values.reshape(shape)
+    values = np.ndarray(shape, kind, array.buffers()[1], first * kind.itemsize)
+    values.setflags(write=False)
+    return values
 
 
 def as_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:
@@ -59,9 +64,9 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 def holds_nulls(array: pa.Array) -> bool:
     """Whether a column has a null that a batch would have to show. A null list is read as an empty one."""
-    items = array.flatten() if pa.types.is_list(array.type) or pa.types.is_large_list(array.type) else array
-    while pa.types.is_fixed_size_list(items.type) and not items.null_count:
-        items = items.flatten()
+    items = array.flatten() if type(array) in (pa.ListArray, pa.LargeListArray) else array
+    while isinstance(items, pa.FixedSizeListArray) and not items.null_count:
+        items = items.flatten() if items.values.null_count or items.values.type.num_fields else items.values
     return items.null_count > 0
 
 
@@ -72,6 +77,8 @@ def _bits(buffer: pa.Buffer | None, offset: int, count: int) -> np.ndarray:
     return np.unpackbits(packed, count=offset % 8 + count, bitorder="little")[offset % 8 :].view(np.bool_)
 
 
-def _number_dtype(kind: pa.DataType) -> str:
+def _number_dtype(kind: pa.DataType) -> np.dtype:
+    if (known := _DTYPES.get(kind.id)) is not None:
+        return known
     letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
-    return f"{letter}{kind.byte_width}"
+    return np.dtype(f"{letter}{kind.byte_width}")

@@ -154,11 +154,14 @@ class Store:
             finally:
                 hidden.unlink(missing_ok=True)
 
-    def start_syncing(self, path: str) -> None:
-        """Have the disk begin to write a file out, so that `adopt` need not wait for all of it."""
+    def write_out(self, path: str) -> None:
+        """Have the disk take a file now, so that `adopt` need not wait, and its cached pages can serve the next."""
         if self.is_local and hasattr(os, "posix_fadvise"):
-            with suppress(OSError), Path(self.uri(path)).open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            # A failed write is reported to the first that asks, so it must not be passed over here.
+            with store_errors(self.uri(path)), Path(self.uri(path)).open("rb") as file:
+                os.fdatasync(file.fileno())
+                with suppress(OSError):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def sync_folders(self, paths: Iterable[str]) -> None:
         """Wait until the names of these files are on the disk."""

@@ -22,9 +22,9 @@ import tests.loopback  # noqa: F401
 from etl.features.state import VocabularyFile
 from etl.pipeline import counts, maps, plan, prepare
 from etl.pipeline.budget import shared_budget
-from etl.pipeline.cluster import tasks_in_flight
 from etl.pipeline.commit import fitted_state, stage_state
 from etl.pipeline.course import Course
+from etl.pipeline.dispatch import tasks_in_flight
 from etl.pipeline.finish import _Done
 from etl.pipeline.fit import fit
 from etl.pipeline.layout import layout_of

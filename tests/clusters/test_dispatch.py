@@ -7,7 +7,9 @@ from functools import partial
 import pytest
 
 import etl
-from etl.pipeline.cluster import Cluster, report, tasks_in_flight
+from etl.pipeline.cluster import Cluster
+from etl.pipeline.dispatch import tasks_in_flight
+from etl.pipeline.reporting import report
 from etl.progress import Progress
 
 

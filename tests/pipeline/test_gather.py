@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.pipeline.gather import take_rows
+from etl.pipeline.gather import Pile
 
 SMALL = st.integers(0, 99)
 KINDS = [
@@ -22,4 +22,4 @@ def test_it_gives_the_bytes_that_arrow_does(kind, values, data):
     column = pa.array(data.draw(st.lists(values, min_size=2)), kind)
     rows = pa.record_batch({"lists": column, "n": range(len(column))}).slice(1)
     indices = np.array(data.draw(st.lists(st.integers(0, len(rows) - 1))), np.int64)
-    assert take_rows(rows, indices).serialize().equals(rows.take(indices).serialize())
+    assert Pile([rows]).take(indices).serialize().equals(rows.take(indices).serialize())

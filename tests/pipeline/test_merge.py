@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.merge import Merge
-from etl.pipeline.runs import Stager, stable_order, staged_rows, write_sorted
+from etl.pipeline.runs import Stager, staged_rows, write_sorted
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
+from etl.pipeline.sorting import stable_order
 from etl.storage.store import Store
 
 
@@ -16,7 +17,11 @@ from etl.storage.store import Store
 def test_a_merge_from_any_row_is_a_stable_sort(words, data):
     """So few distinct words make ties common, across pieces and across runs."""
     with tempfile.TemporaryDirectory() as folder:
-        job = SimpleNamespace(staging=Store(folder), task_bytes=256 * data.draw(st.integers(1, 400)))
+        job = SimpleNamespace(
+            staging=Store(folder),
+            ahead_bytes=data.draw(st.sampled_from([0, 2000])),
+            task_bytes=256 * data.draw(st.integers(1, 400)),
+        )
         runs, everything = [], []
         for own in words:
             names = ["x" * word + str(len(everything) + i) for i, word in enumerate(own)]

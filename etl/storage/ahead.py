@@ -1,0 +1,30 @@
+"""Making a bucket's requests side by side, and before their answers are needed."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+_REQUESTS = 16
+
+
+def fetched_ahead(
+    fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequence[int], room_bytes: int
+) -> Iterator[T]:
+    """`map(fetch, items)`, with later items under way as far as their `sizes` fit in the room. 0 needs no threads."""
+    if not room_bytes or len(items) < 2:
+        yield from map(fetch, items)
+        return
+    pool, waiting, sent = ThreadPoolExecutor(_REQUESTS), deque[Future[T]](), 0
+    try:
+        for number in range(len(items)):
+            while sent < len(items) and len(waiting) < 4 * _REQUESTS and (not waiting or sizes[sent] <= room_bytes):
+                waiting.append(pool.submit(fetch, items[sent]))
+                room_bytes, sent = room_bytes - sizes[sent], sent + 1
+            yield waiting.popleft().result()
+            room_bytes += sizes[number]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
