@@ -8,7 +8,7 @@ import pyarrow as pa
 from etl.errors import DatasetError
 from etl.exports.format import Format
 from etl.exports.parts import Part, read
-from etl.pipeline.dispatch import report
+from etl.pipeline.reporting import report
 from etl.storage.manifest import Shard
 from etl.storage.records import Record, load_json, validated
 from etl.storage.store import Store

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etl.features.base import Encoder, Fitted
 from etl.features.ledger import Ledger
-from etl.storage.arrays import offsets_of, to_arrow
+from etl.storage.arrays import offsets_of, safe_to_take, to_arrow
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,14 @@ def prepare_rows(encoders: Sequence[Encoder], inputs: Mapping[str, pa.RecordBatc
         ledger.reject(sizes == 0, "empty record", f"feature `{splitter}` found nothing in it")
     records = np.flatnonzero(ledger.kept)
     if len(records) < len(ledger.kept):
-        arrays = {name: array.take(to_arrow(records)) for name, array in arrays.items()}
+        arrays = {name: safe_to_take(array).take(to_arrow(records)) for name, array in arrays.items()}
     if splitter is None:
         return PreparedRows(arrays, records)
     sizes = sizes[records]
     parents = np.repeat(np.arange(len(records)), sizes)
     arrays = {
-        name: array.flatten() if name == splitter else array.take(to_arrow(parents)) for name, array in arrays.items()
+        name: array.flatten() if name == splitter else safe_to_take(array).take(to_arrow(parents))
+        for name, array in arrays.items()
     }
     return PreparedRows(arrays, records[parents], np.arange(len(parents)) - (np.cumsum(sizes) - sizes)[parents])
 

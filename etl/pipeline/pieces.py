@@ -26,10 +26,10 @@ def piece_to_bytes(rows: pa.RecordBatch) -> list[np.ndarray | pa.Buffer | bytes]
     squeezed = {number: own for number, column in enumerate(rows.columns) if (own := _squeezed(column))}
     plain = rows.select([n for n in range(rows.num_columns) if n not in squeezed]) if squeezed else rows
     sections = [plain.serialize()]
-    for number, (method, *own) in squeezed.items():
-        sections += [np.array([number, method], np.int64), *own]
+    for number, (method, table, body) in squeezed.items():
+        sections += [np.array([number, method], np.int64), table, body]
     sizes = [memoryview(section).nbytes for section in sections]
-    parts = [np.array([len(sizes), *sizes], np.int64)]
+    parts: list[np.ndarray | pa.Buffer | bytes] = [np.array([len(sizes), *sizes], np.int64)]
     for section, size in zip(sections, sizes, strict=True):
         parts += [section, bytes(-size % 8)] if size % 8 else [section]
     return parts

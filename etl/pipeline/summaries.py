@@ -12,7 +12,7 @@ from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
 from etl.progress import Progress
 from etl.storage.ahead import fetched_ahead
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
 # By feature. The length histogram of the bucketed one is under LENGTHS.
@@ -29,7 +29,7 @@ def summarize(job: Job, prepared: Mapping[str, pa.Array], training: np.ndarray) 
     for encoder in job.encoders:
         rows = prepared[encoder.name]
         if encoder.summarizes:
-            summaries[encoder.name] = encoder.summarize(rows if mask is None else rows.filter(mask))
+            summaries[encoder.name] = encoder.summarize(rows if mask is None else safe_to_take(rows).filter(mask))
         if job.spec.bucket and job.spec.bucket.feature == encoder.name:
             lengths = encoder.lengths(rows)
             assert lengths is not None

@@ -19,7 +19,7 @@ from etl.sources.lines import BY_OFFSET, NUMBERED_BYTES, ForwardFile
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
 from etl.sources.schema import plain
-from etl.storage.arrays import to_arrow
+from etl.storage.arrays import safe_to_take, to_arrow
 from etl.storage.filesystems import Options, without_secrets
 
 _FILE_MAGIC = b"ARROW1"
@@ -101,9 +101,13 @@ class Arrow(Format):
                 for first in range(0, len(rows), step):
                     # A copy: a slice would keep the whole message in memory.
                     picks = np.arange(first, min(first + step, len(rows)))
-                    yield Records(
-                        _without_views(rows.slice(first, step)).take(to_arrow(picks - first)), position + picks
+                    part = _without_views(rows.slice(first, step))
+                    part = (
+                        pa.RecordBatch.from_arrays(list(map(safe_to_take, part.columns)), schema=part.schema)
+                        if names
+                        else part
                     )
+                    yield Records(part.take(to_arrow(picks - first)), position + picks)
 
 
 class _Start:

@@ -62,6 +62,11 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
 
 
+def safe_to_take(array: pa.Array) -> pa.Array:
+    """pyarrow's `take` and `filter` misread a slice of fixed-size lists of fixed-size lists, so that is copied."""
+    return pa.concat_arrays([array]) if str(array.type).count("fixed_size_list") > 1 else array
+
+
 def holds_nulls(array: pa.Array) -> bool:
     """Whether a column has a null that a batch would have to show. A null list is read as an empty one."""
     items = array.flatten() if type(array) in (pa.ListArray, pa.LargeListArray) else array

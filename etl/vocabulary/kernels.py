@@ -67,8 +67,8 @@ def number(
     Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
     """
     mask = np.uint64(len(slots) - 2)
-    for i in range(np.uint64(first), np.uint64(len(words))):
-        prefetch(slots, hashes[np.uint64(min(np.int64(i) + _AHEAD, len(words) - 1))] & mask)
+    for i in range(max(first, 0), len(words)):
+        prefetch(slots, hashes[np.uint64(min(i + _AHEAD, len(words) - 1))] & mask)
         if not present[i]:
             ids[i] = 0
             continue
@@ -95,7 +95,7 @@ def number(
         else:
             end = np.int64(ends[np.uint64(size)])
             if size + 1 == len(ends) or end + length > len(heap):
-                return np.int64(i), size
+                return i, size
             if length <= 8 and end + 8 <= len(heap):
                 store_word(heap, end, words[i])
             else:

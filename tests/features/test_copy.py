@@ -3,6 +3,7 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
+from etl.storage.arrays import to_arrow
 from tests.tables import ROW, build, rejected, stored
 
 
@@ -41,3 +42,16 @@ def test_text_that_is_not_utf8_is_rejected_in_the_build_and_not_in_the_trainer(c
     data = build(client, tmp_path, ROW | {"text": {"type": "copy", "column": "text"}}, {"row": [0, 1, 2], "text": text})
     assert stored(data, by="row")["text"].to_pylist() == ["fine", "too"]
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(1, "invalid value")]
+
+
+def test_matrices_keep_their_values_when_a_long_arrow_batch_is_cut(client, tmp_path):
+    """pyarrow's `take` misreads a slice of nested fixed-size lists."""
+    values = np.arange(70_000 * 6, dtype=np.int32).reshape(-1, 2, 3)
+    table = pa.table({"row": range(len(values)), "matrix": to_arrow(values)})
+    (tmp_path / "raw").mkdir()
+    with pa.ipc.new_file(tmp_path / "raw" / "a.arrow", table.schema) as writer:
+        writer.write(table)
+    data = build(client, tmp_path, ROW | {"matrix": {"type": "copy", "column": "matrix"}}, filter="row % 5 > 0")
+    for batch in data.batches(batch_size=30_000):
+        assert (batch["matrix"] == values[batch["row"]]).all()
+    assert data.rows() == 56_000

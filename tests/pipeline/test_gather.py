@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.gather import Pile
+from etl.storage.arrays import to_arrow
 
 SMALL = st.integers(0, 99)
 KINDS = [
@@ -23,3 +24,20 @@ def test_it_gives_the_bytes_that_arrow_does(kind, values, data):
     rows = pa.record_batch({"lists": column, "n": range(len(column))}).slice(1)
     indices = np.array(data.draw(st.lists(st.integers(0, len(rows) - 1))), np.int64)
     assert Pile([rows]).take(indices).serialize().equals(rows.take(indices).serialize())
+
+
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=6), st.booleans(), st.integers(0, 99))
+def test_rows_of_many_batches_are_those_of_their_concatenation(counts, holes, seed):
+    rng, counts = np.random.default_rng(seed), [*counts, 4096]
+    kind = pa.list_(pa.field("element", pa.list_(pa.int16(), 7)), 3)
+
+    def batch(count):
+        wide = to_arrow(rng.integers(0, 999, (count + 2, 3, 7), np.int16)).view(kind)
+        wide = pa.concat_arrays([wide, pa.nulls(1, kind)])[1:] if holes else wide
+        return pa.record_batch({"wide": wide, "floats": to_arrow(rng.random((count + 2, 40))), "n": range(count + 2)})
+
+    batches = [batch(count).slice(2) for count in counts]
+    whole, indices = pa.concat_batches(batches), rng.integers(0, sum(counts), 500)
+    found = Pile(batches).take(indices)
+    assert found.schema == whole.schema
+    assert found.serialize().equals(whole.take(indices).serialize())

@@ -52,3 +52,10 @@ def test_row_sizes_of_nested_and_sliced_arrays():
 @given(st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9) | st.integers(2**63, 2**63 + 9)))
 def test_the_order_is_that_of_a_stable_sort(words):
     assert stable_order(np.array(words, np.uint64)).tolist() == sorted(range(len(words)), key=words.__getitem__)
+
+
+@given(st.sampled_from([1, 50, 9000, 2**20, 2**48]), st.sampled_from([1, 3, 2**16]), st.integers(0, 99))
+def test_many_words_are_sorted_stably_however_they_are_spread(keys, groups, seed):
+    rng = np.random.default_rng(seed)
+    words = rng.integers(0, keys, 60_000, np.uint64) | rng.integers(0, groups, 60_000, np.uint64) << np.uint64(48)
+    assert (stable_order(words) == np.argsort(words, kind="stable")).all()

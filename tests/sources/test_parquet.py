@@ -1,6 +1,8 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import etl
 from etl.sources import parquet_strings
@@ -130,3 +132,11 @@ def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_p
     path = write(tmp_path / "plain", table, **options)
     path.write_bytes(path.read_bytes().replace(b"value 777", b"value \xff77", 1))
     assert read(path)["s"].cast(pa.binary()).to_pylist() == [*texts[:777], b"value \xff77", *texts[778:]]
+
+
+@given(st.lists(st.none() | st.text(max_size=30), min_size=1), st.integers(0, 3))
+def test_views_become_the_same_strings(texts, skipped):
+    views = pa.concat_arrays([pa.array(own, pa.string_view()) for own in (texts, texts[::-1])])[skipped:]
+    plain = parquet_strings.plain_strings(views)
+    plain.validate(full=True)
+    assert plain.to_pylist() == (texts + texts[::-1])[skipped:]

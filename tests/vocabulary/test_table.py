@@ -60,3 +60,21 @@ def test_a_table_grows_through_many_doublings():
     assert (table.values().to_numpy()[ids - 1] == values).all()
     assert (table.counts() == np.bincount(values)[table.values().to_numpy()]).all()
     assert table.size == len(np.unique(values))
+
+
+@given(st.lists(st.tuples(st.booleans(), st.permutations("abc"), st.lists(st.none() | st.integers(0, 2)))))
+def test_dictionaries_that_repeat_or_change_give_the_ids_of_their_values(batches):
+    table, plain = ValueTable(pa.string()), ValueTable(pa.string())
+    for adds, values, indices in batches:
+        array = pa.DictionaryArray.from_arrays(pa.array(indices, pa.int32()), values)
+        if adds and array.null_count < len(array):
+            plain.add(array.dictionary)
+        assert (table.add if adds else table.find)(array).tolist() == plain.find(array.cast(pa.string())).tolist()
+
+
+@given(st.integers(0, 70), st.integers(1, 60))
+def test_ids_are_translated_each_by_its_own_map(rows, columns):
+    rng = np.random.default_rng(rows)
+    ids, maps = rng.integers(0, 5, (rows, columns), np.int32), rng.integers(0, 99, 5 * columns, np.int32)
+    starts = 5 * rng.permutation(columns)
+    assert (kernels.translate(ids, starts, maps) == maps[ids + starts]).all()
