@@ -52,12 +52,12 @@ class Settings:
         if spare := max(steps := self._steps(train)) - min(steps):
             notes.append(
                 f"Some ranks have up to {spare} more batches than others, and would wait for them forever. "
-                "`limit_train_batches` ends each epoch when the first rank runs out."
+                "`limit_train_batches` leaves those out of each epoch. A higher --max-seconds avoids it."
             )
         return notes
 
     def _classic(self, buckets: list[list[Part]]) -> tuple[dict[str, Any], dict[str, Any]]:
-        sizes = [self._batch_size(parts) for parts in buckets]
+        sizes = [self._even_batch_size(parts) for parts in buckets]
         dataset = self._tarred() | {"shuffle": True, "shuffle_n": _SHUFFLED_CLIPS, "tarred_shard_strategy": "scatter"}
         if len(buckets) == 1:
             dataset |= {"batch_size": sizes[0], "bucketing_batch_size": None} | _paths(buckets[0])
@@ -103,13 +103,23 @@ class Settings:
     def _batch_size(self, parts: Sequence[Part]) -> int:
         return max(1, math.floor(round(self._seconds / self._longest_s(parts), 6)))
 
+    def _shares(self, parts: Sequence[Part]) -> list[int]:
+        """Each rank's clips. It reads a run of the bucket's tars."""
+        tars = len(parts) // self._world_size
+        return [sum(part.rows for part in parts[first : first + tars]) for first in range(0, len(parts), tars)]
+
+    def _even_batch_size(self, parts: Sequence[Part]) -> int:
+        """Lowered by up to half, where the one clip that some ranks have more would be a batch of its own."""
+        most, shares = self._batch_size(parts), set(self._shares(parts))
+        even = (size for size in range(most, (most - 1) // 2, -1) if len({-(-own // size) for own in shares}) == 1)
+        return next(even, most)
+
     def _steps(self, buckets: list[list[Part]]) -> list[int]:
-        """Each rank's batches in an epoch. A rank reads a run of each bucket's tars."""
+        """Each rank's batches in an epoch."""
         steps = [0] * self._world_size
         for parts in buckets:
-            share, size = len(parts) // self._world_size, self._batch_size(parts)
-            for rank in range(self._world_size):
-                steps[rank] += -(-sum(part.rows for part in parts[rank * share : (rank + 1) * share]) // size)
+            size = self._even_batch_size(parts)
+            steps = [before + -(-own // size) for before, own in zip(steps, self._shares(parts), strict=True)]
         return steps
 
 

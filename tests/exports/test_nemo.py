@@ -1,6 +1,7 @@
 """NeMo's tars and manifests, read without NeMo. tests/trainers has them read with it."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ def entries_of(folder):
     return entries
 
 
-@pytest.mark.parametrize(("ranks", "kept"), [(1, 4), (9, 2)])
+@pytest.mark.parametrize(("ranks", "kept"), [(1, 4), (2, 4), (9, 2)])
 def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(client, speech, tmp_path, ranks, kept):
     result = etl.export(speech, tmp_path, "nemo", world_size=ranks, file_size="40KB", max_seconds=3, client=client)
     folders = sorted((tmp_path / "train").iterdir())
@@ -51,9 +52,20 @@ def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(client, speech, tmp_
     assert settings["export_dir"] == str(tmp_path)
     assert settings["model"]["labels"] == speech.vocabulary("transcript")[3:]
     sizes = settings["model"]["train_ds"]["bucketing_batch_size"]
-    assert sizes == [int(3 / longest) for longest in bounds[1::2]]
-    steps = sum(-(-(len(own) // ranks) // size) for own, size in zip(buckets, sizes, strict=True))
-    assert settings["trainer"]["limit_train_batches"] == steps
+    for size, longest in zip(sizes, bounds[1::2], strict=True):
+        assert int(3 / longest) / min(2, ranks) <= size <= int(3 / longest)
+    fewest, most = (
+        sum(math.ceil(rounded(len(own) / ranks) / size) for own, size in zip(buckets, sizes, strict=True))
+        for rounded in (math.floor, math.ceil)
+    )
+    assert settings["trainer"]["limit_train_batches"] == fewest == most
+
+
+def test_ranks_that_cannot_have_equal_batches_are_limited_and_told(client, tmp_path):
+    data = samples.speech(client, tmp_path, count=3)
+    result = etl.export(data, tmp_path / "tars", "nemo", world_size=2, max_seconds=0.01, client=client)
+    assert "limit_train_batches: 1\n" in result.settings
+    assert "up to 1 more batches" in result.notes[0]
 
 
 def test_text_is_decoded_without_special_tokens_and_any_character_can_be_a_label(client, tmp_path):
