@@ -1,6 +1,7 @@
 """Taking rows by index, from one batch or from many."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,13 @@ from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
 
 # Narrower columns, or fewer rows, are joined sooner than a kernel is loaded.
 _WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
+_LONG_BYTES = 4 << 10
 # Called so, it skips the layers of Python that take longer than a piece's worth of numbers.
 _TAKE = pc.get_function("array_take")
 
 
 class Pile:
-    """Batches whose rows are taken as if they were joined. Wide columns of numbers stay where they are."""
+    """Batches whose rows are taken as if they were joined. Wide rows of numbers stay where they are."""
 
     def __init__(self, batches: list[pa.RecordBatch]) -> None:
         """It empties `batches`, so that each column is freed as it is copied."""
@@ -26,7 +28,7 @@ class Pile:
         columns = [[rows.column(i) for rows in batches] for i in range(len(self.schema))]
         batches.clear()
         self._columns = [_held(columns.pop(0), counts) for _ in self.schema]
-        scattered = any(isinstance(own, _Scattered) for own in self._columns)
+        scattered = any(isinstance(own, _Rows) for own in self._columns)
         self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), counts * scattered)
 
     def column(self, name: str) -> np.ndarray:
@@ -37,12 +39,20 @@ class Pile:
         """Byte for byte what Arrow's `take` gives."""
         picks, owners = to_arrow(indices), self._owners[indices] if len(self._owners) else self._owners
         columns = [
-            own.take(owners, indices) if isinstance(own, _Scattered) else _take(own, picks) for own in self._columns
+            own.take(owners, indices) if isinstance(own, _Rows) else _TAKE.call([own, picks]) for own in self._columns
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
 
-class _Scattered:
+class _Rows(ABC):
+    """A column that is taken from faster than Arrow would."""
+
+    @abstractmethod
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        """`owners` has the batch of each of the rows."""
+
+
+class _WideRows(_Rows):
     def __init__(self, parts: Sequence[pa.Array], counts: np.ndarray) -> None:
         self._kind, self._parts = parts[0].type, [row_bytes_of(part) for part in parts]
         self._row_bytes = self._parts[0].shape[1]
@@ -53,6 +63,45 @@ class _Scattered:
         from etl.pipeline.row_kernels import gather
 
         return from_row_bytes(gather(self._origins, owners, indices, self._row_bytes), self._kind, len(indices))
+
+
+class _LongLists(_Rows):
+    """Each row is copied straight from its batch."""
+
+    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
+        self._kind, self._items, self._lengths = kind, items, lengths
+        sizes = np.array([len(own) for own in items])
+        self._starts, self._origins = np.cumsum(lengths) - lengths, np.cumsum(sizes) - sizes
+
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        starts, lengths = self._starts[indices] - self._origins[owners], self._lengths[indices]
+        spans = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        items = np.concatenate([self._items[0][:0], *(self._items[owner][start:stop] for owner, start, stop in spans)])
+        return _lists(self._kind, items, lengths)
+
+
+class _ShortLists(_Rows):
+    """By way of a view of each list as one string of bytes, where Arrow would go item by item."""
+
+    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
+        self._kind, self._items, self._lengths = kind, np.concatenate(items), lengths
+        bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)) * self._items[0].nbytes
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._items)]
+        self._strings = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers)
+
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        data, lengths = _TAKE.call([self._strings, to_arrow(indices)]).buffers()[2], self._lengths[indices]
+        items = np.ndarray((int(lengths.sum()), *self._items.shape[1:]), self._items.dtype, data or b"")
+        return _lists(self._kind, items, lengths)
+
+
+def _lists(kind: pa.DataType, items: np.ndarray, lengths: np.ndarray) -> pa.Array:
+    offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    if offsets[-1] >> 31:
+        raise pa.ArrowCapacityError("a batch of lists passes 2**31 items")
+    return pa.ListArray.from_arrays(
+        to_arrow(offsets.astype(np.int32)), to_arrow(items).view(kind.value_type), type=kind
+    )
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType | None:
@@ -76,32 +125,16 @@ def from_row_bytes(data: np.ndarray, kind: pa.DataType, count: int) -> pa.Array:
     )
 
 
-def _held(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Scattered:
-    wide = leaf_type(parts[0].type) and fixed_bytes([parts[0].type]) >= _WIDE_BYTES
-    if wide and counts.sum() >= _MANY_ROWS and not any(map(holds_nulls, parts)):
-        return _Scattered(parts, counts)
+def _held(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Rows:
+    kind = parts[0].type
+    if leaf_type(kind) and fixed_bytes([kind]) >= _WIDE_BYTES:
+        if counts.sum() >= _MANY_ROWS and not any(map(holds_nulls, parts)):
+            return _WideRows(parts, counts)
+    elif pa.types.is_list(kind) and (leaf_type(kind.value_type) or kind.value_type == pa.bool_()):
+        items = [part.flatten() for part in parts]
+        size_bytes = sum(map(len, items)) * fixed_bytes([kind.value_type])
+        if size_bytes and not any(part.null_count for part in parts) and not any(map(holds_nulls, items)):
+            shape = _LongLists if size_bytes >= _LONG_BYTES * counts.sum() else _ShortLists
+            lengths = np.concatenate([np.diff(offsets_of(part)) for part in parts])
+            return shape(kind, list(map(to_numpy, items)), lengths)
     return pa.concat_arrays(parts)
-
-
-def _take(column: pa.Array, picks: pa.Array) -> pa.Array:
-    return _take_lists(column, picks) if len(picks) and _holds_numbers(column) else _TAKE.call([column, picks])
-
-
-def _holds_numbers(column: pa.Array) -> bool:
-    if not pa.types.is_list(column.type) or column.null_count:
-        return False
-    return bool(leaf_type(column.type.value_type)) and len(column.values) > 0 and not holds_nulls(column.values)
-
-
-def _take_lists(column: pa.Array, picks: pa.Array) -> pa.Array:
-    """By way of a view of each list as one string of bytes. Arrow goes item by item, which for a clip is slow."""
-    items = to_numpy(column.values)
-    item_bytes = items[0].nbytes
-    if not item_bytes:
-        return column.take(picks)
-    bounds = pa.py_buffer(offsets_of(column).astype(np.int64) * item_bytes)
-    taken = pa.Array.from_buffers(pa.large_binary(), len(column), [None, bounds, pa.py_buffer(items)]).take(picks)
-    offsets = offsets_of(taken) // item_bytes
-    values = np.frombuffer(taken.buffers()[2] or b"", items.dtype, int(offsets[-1]) * items[0].size)
-    flat = to_arrow(values.reshape(-1, *items.shape[1:])).view(column.type.value_type)
-    return pa.ListArray.from_arrays(to_arrow(offsets.astype(np.int32)), flat, type=column.type)

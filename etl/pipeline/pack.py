@@ -16,6 +16,7 @@ from etl.errors import InputError
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
+from etl.pipeline.gather import Pile
 from etl.pipeline.job import Job
 from etl.pipeline.keys import derived_keys, order_words, split_and_bucket
 from etl.pipeline.merge import Merge
@@ -162,20 +163,21 @@ def _packs(options: Pack, rows: pa.RecordBatch, columns: Sequence[Column], group
     keys = derived_keys(to_numpy(rows[ORDER])[0], np.arange(count))
     words = order_words(np.full(count, split_and_bucket(group)[0]), keys)
     step = max(1, _ITEMS_AT_ONCE // options.length)
+    # A row that is cut may be far longer than these packs, so only whole ones are taken.
+    pile = Pile([rows.select([ORDER, *(own.name for own in columns if whole or own.feature != options.feature)])])
     for first in range(0, count, step):
         bounds = layout.bounds[first : first + step + 1]
         documents = slice(bounds[0], bounds[-1])
-        picks = to_arrow(layout.rows[documents])
+        picked = pile.take(layout.rows[documents])
         arrays = {}
         for column in columns:
-            values = rows[column.name]
             if column.feature != options.feature:
-                arrays[column.name] = _lists(values.take(picks), bounds)
+                arrays[column.name] = _lists(picked[column.name], bounds)
             elif whole:
-                arrays[column.name] = _lists(values.take(picks).flatten(), ends[bounds])
+                arrays[column.name] = _lists(picked[column.name].flatten(), ends[bounds])
             else:
                 # Copied, so that the window can go while its packs wait.
-                items = values.flatten().take(to_arrow(np.arange(ends[bounds[0]], ends[bounds[-1]], dtype=np.int32)))
+                items = pa.concat_arrays([rows[column.name].flatten()[ends[bounds[0]] : ends[bounds[-1]]]])
                 arrays[column.name] = _lists(items, ends[bounds])
         arrays[documents_column(options.feature)] = _lists(to_arrow(layout.lengths[documents].astype(np.int32)), bounds)
         yield staged_rows(arrays, words[first : first + step])

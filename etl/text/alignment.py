@@ -6,11 +6,10 @@ has changed the text, the tokens before each boundary are counted by tokenizing 
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from etl.compiled import kernel
 from etl.text.sequences import Sequences
 from etl.text.skeleton import Span
 from etl.text.tokenizer import Tokenizer
@@ -27,10 +26,12 @@ class Aligner:
         rows = self._tokenizer.encode(texts)
         trained, aligned = np.zeros(len(rows.ids), np.bool_), np.zeros(len(texts), np.bool_)
         if texts:
+            from etl.text.spelling_kernel import walk
+
             data = [text.encode() for text in texts]
             edges = [_byte_edges(*entry) for entry in zip(texts, data, spans, strict=True)]
             flat = np.array([edge for own in edges for edge in own], np.int64)
-            _walk(
+            walk(
                 rows.ids,
                 _offsets(rows.lengths),
                 *self._spellings,
@@ -92,54 +93,12 @@ def _offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    return np.frombuffer(b"".join(parts), np.uint8), _offsets(list(map(len, parts)))
+    """With eight bytes to spare, since the walk reads whole words."""
+    return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), _offsets(list(map(len, parts)))
 
 
 def _byte_edges(text: str, data: bytes, spans: Sequence[Span]) -> list[int]:
     edges = [edge for span in spans for edge in span]
     if len(text) == len(data):
         return edges
-    return np.cumsum([len(text[start:end].encode()) for start, end in pairwise([0, *edges])]).tolist()
-
-
-@kernel
-def _walk(
-    ids: np.ndarray,
-    id_offsets: np.ndarray,
-    spellings: np.ndarray,
-    spelling_offsets: np.ndarray,
-    texts: np.ndarray,
-    text_offsets: np.ndarray,
-    edges: np.ndarray,
-    edge_offsets: np.ndarray,
-    trained: np.ndarray,
-    aligned: np.ndarray,
-) -> None:
-    """Tokens must spell their text, but for a space that the tokenizer put in front or white space that it stripped."""
-    for row in range(len(aligned)):
-        base, end = text_offsets[row], text_offsets[row + 1]
-        at, edge, spelled, waiting = base, edge_offsets[row], True, id_offsets[row]
-        for token in range(id_offsets[row], id_offsets[row + 1]):
-            first, last = spelling_offsets[ids[token]], spelling_offsets[ids[token] + 1]
-            if first < last and spellings[first] == 32 and (at == end or texts[at] != 32):
-                first += 1
-            if first == last:
-                continue
-            while at < end and texts[at] != spellings[first] and (texts[at] == 32 or 9 <= texts[at] <= 13):
-                at += 1
-            if at + last - first > end:
-                spelled = False
-                break
-            for step in range(last - first):
-                spelled &= texts[at + step] == spellings[first + step]
-            while edge < edge_offsets[row + 1] and base + edges[edge + 1] <= at:
-                edge += 2
-            at += last - first
-            # A token that stands for no text goes with the next.
-            if edge < edge_offsets[row + 1] and base + edges[edge] < at:
-                for each in range(waiting, token + 1):
-                    trained[each] = True
-            waiting = token + 1
-        while at < end and (texts[at] == 32 or 9 <= texts[at] <= 13):
-            at += 1
-        aligned[row] = spelled and at == end
+    return list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.gather import Pile
-from etl.storage.arrays import to_arrow
+from etl.storage.arrays import as_lists, to_arrow
 
 SMALL = st.integers(0, 99)
 KINDS = [
@@ -41,3 +41,13 @@ def test_rows_of_many_batches_are_those_of_their_concatenation(counts, holes, se
     found = Pile(batches).take(indices)
     assert found.schema == whole.schema
     assert found.serialize().equals(whole.take(indices).serialize())
+
+
+@given(st.lists(st.lists(st.integers(0, 9000), max_size=5), min_size=1, max_size=4), st.sampled_from(["?", "i2"]))
+def test_long_lists_are_taken_from_their_batches(lengths, dtype):
+    rng = np.random.default_rng(0)
+    parts = [as_lists(to_arrow(rng.integers(0, 2, 7 + sum(own)).astype(dtype)), [7, *own])[1:] for own in lengths]
+    batches = [pa.record_batch({"clip": part}) for part in parts]
+    whole = pa.concat_batches(batches)
+    indices = rng.permutation(len(whole))
+    assert Pile(batches).take(indices).serialize().equals(whole.take(indices).serialize())
