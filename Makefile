@@ -54,7 +54,7 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 
 check: lint test ## Run the linters and the tests
 
-bench: $(READY) ## Run the clicks job beside DuckDB and Polars, or the benchmarks named in ARGS=... (ARGS=--list)
+bench: $(READY) ## Time every job beside its peers: ARGS=--full for the full size, ARGS=--list for other benchmarks
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 clean: ## Remove .venv and out/

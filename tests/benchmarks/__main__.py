@@ -1,9 +1,14 @@
-"""`make bench`: run the named benchmarks, each in a process of its own. With no name, the clicks job."""
+"""`make bench`: every job beside its peers, at the quick size or with `--full`. Names choose other benchmarks."""
 
+import argparse
 import ast
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.benchmarks.contest import RESULTS, recorded
+
+SUITE = ["clicks", "chat", "speech", "graph_walks", "reader_speed"]
 
 
 def benchmarks():
@@ -16,9 +21,25 @@ def benchmarks():
     }
 
 
-names, known = sys.argv[1:] or ["clicks"], benchmarks()
-if not set(names) <= set(known):
+known, parser = benchmarks(), argparse.ArgumentParser(prog="make bench", description=__doc__)
+parser.add_argument("names", nargs="*", help="benchmarks to run, at their full size")
+parser.add_argument("--full", action="store_true")
+parser.add_argument("--list", action="store_true")
+options = parser.parse_args()
+if options.list or not set(options.names) <= set(known):
     print("\n".join(f"{name:18}{summary}" for name, summary in known.items()))
-    sys.exit(names != ["--list"])
-for name in names:
-    subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}"], check=True)
+    sys.exit(not options.list)
+quick, failed = not (options.names or options.full), []
+if not options.names:
+    RESULTS.unlink(missing_ok=True)
+for name in options.names or SUITE:
+    print(f"\n=== {name}: {known[name]}", flush=True)
+    if subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}", *["--quick"] * quick]).returncode:
+        failed.append(name)
+if not options.names:
+    print(
+        "\nTimes as fast as the fastest peer" + (", at the quick size, where start-up weighs more:" if quick else ":")
+    )
+    for job, own in recorded().items():
+        print(f"{job:32}{own['ratio']:6.2f}  {own['peer']}")
+sys.exit(f"Failed, or short of a required figure: {', '.join(failed)}" if failed else 0)

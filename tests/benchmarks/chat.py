@@ -1,55 +1,29 @@
 """Template, mask, shuffle and pack 100,000 conversations, beside datasets and TRL."""
 
 import argparse
-import json
 import os
-import re
-import shutil
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 import etl
 import tests.loopback  # noqa: F401
-from tests.benchmarks.measure import WORK, machine, measure, median
+from tests.benchmarks.chat_data import LENGTH, chats_folder, spec_of
+from tests.benchmarks.contest import ahead, alternate, build_command, reading, sized, timed, verdict
+from tests.benchmarks.measure import WORK
 from tests.text.peers import MODEL, VARIABLES, peer_python, trl_templates
 
-LENGTH, FILES = 4096, 10
 OURS, OURS_OLD, PEER = "shard-etl, tokenizers 1.0", "shard-etl, tokenizers 0.23", "datasets + TRL"
 
 
-def write_chats(folder, rows):
-    """One to four exchanges of log-normal length, cut from the English of Python's own reference."""
-    if (folder / f"{FILES - 1}.parquet").exists():
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    words, chance = re.sub(r"[-=*+]{4,}", "", " ".join(topics.values())).split(), np.random.default_rng(0)
-
-    def turn(name, median_words):
-        count = 1 + min(1000, int(median_words * np.exp(0.9 * chance.normal())))
-        first = chance.integers(len(words) - count)
-        return {"from": name, "value": " ".join(words[first : first + count])}
-
-    for number in range(FILES):
-        exchanges = chance.integers(1, 5, rows // FILES)
-        talks = [[turn(*kind) for kind in [("human", 22), ("gpt", 60)] * count] for count in exchanges.tolist()]
-        pq.write_table(pa.table({"conversations": talks}), folder / f"{number}.parquet", row_group_size=5000)
-
-
 def contenders(source, output):
-    spec = WORK / "chat.yaml"
-    features = {"input_ids": {"type": "chat", "tokenizer": MODEL, "too_long": "truncate"}}
-    pack = {"feature": "input_ids", "length": LENGTH}
-    spec.write_text(json.dumps({"source": str(source), "output": str(output), "features": features, "pack": pack}))
     peer = [Path(__file__).with_name("chat_peer.py"), source, output, MODEL, trl_templates() / "smollm2_training.jinja"]
     return {
-        OURS: [sys.executable, "-m", "etl", "build", spec],
-        OURS_OLD: [peer_python(), "-m", "etl", "build", spec],
+        OURS: build_command(spec_of(source, output)),
+        OURS_OLD: build_command(spec_of(source, output), python=peer_python()),
         PEER: [peer_python(), *peer],
     }
 
@@ -65,41 +39,30 @@ def work_done(name, output):
     return len(ids) / len(table) / LENGTH, [np.bincount(ids), np.bincount(ids[trained.astype(np.bool_)])]
 
 
-def timed(command, output):
-    shutil.rmtree(output, ignore_errors=True)
-    os.sync()
-    return measure(command, env=os.environ | VARIABLES)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = argparse.ArgumentParser()
     parser.add_argument("--source", type=Path, help="a folder of ShareGPT Parquet files, in place of generated ones")
-    options = parser.parse_args()
-    source, warm, output = options.source or WORK / f"chat-{options.rows}", WORK / "chat-warm", WORK / "chat-output"
-    if not options.source:
-        write_chats(source, options.rows)
-    write_chats(warm, 100)
-    for command in contenders(warm, output).values():
-        timed(command, output)
+    options, output = sized(__doc__, parser, rows=(20_000, 100_000)), WORK / "chat-output"
+    source, variables = (
+        options.source.resolve() if options.source else chats_folder(options.rows),
+        os.environ | VARIABLES,
+    )
+    for command in contenders(chats_folder(100), output).values():
+        timed(command, output, env=variables)
+    fills, counts = {}, {}
 
-    runs, fills, expected = {}, {}, None
-    for turn in range(options.rounds):
-        for name, command in contenders(source.resolve(), output).items():
-            runs.setdefault(name, []).append(timed(command, output))
-            print(f"round {turn + 1}  {name:28}{runs[name][-1]}", flush=True)
-            if turn == 0:
-                fills[name], counts = work_done(name, output)
-                expected = expected or counts
-                np.testing.assert_equal(counts, expected, err_msg=name)
-    shutil.rmtree(output)
+    def check(name):
+        fills[name], counts[name] = work_done(name, output)
+        np.testing.assert_equal(counts[name], counts[OURS], err_msg=name)
+        print(f"{counts[name][0].sum():,} tokens, fill {fills[name]:.2%}")
+        if name == OURS:
+            print(f"The loader gives {reading(output, 'input_ids', 8) / 1e6:.0f} million tokens a second.")
 
-    print(f"\n{expected[0].sum():,} tokens, medians of {options.rounds}; {machine()}")
-    medians = {name: median(own) for name, own in runs.items()}
-    for name, run in medians.items():
-        print(f"{name:28}{run}  fill {fills[name]:.2%}  {medians[PEER].seconds / run.seconds:.2f} times the peer")
+    runs = alternate(contenders(source, output), output, options.rounds, check, ("parquet", source), env=variables)
+    met = ahead("Build chat, tokenizers 1.0", PEER, runs[PEER].seconds / runs[OURS].seconds, 5, options)
+    met &= ahead("Build chat, tokenizers 0.23", PEER, runs[PEER].seconds / runs[OURS_OLD].seconds, 1.2, options)
+    return verdict(f"a fill of {fills[OURS]:.2%}, at least 99.5%", fills[OURS] >= 0.995) and met
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

@@ -1,8 +1,5 @@
 """Fit, encode, shuffle and write 10 million click rows, beside DuckDB and Polars."""
 
-import argparse
-import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,34 +9,27 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import etl
-from tests.benchmarks.clicks_data import COUNTS, STRINGS, write_clicks
-from tests.benchmarks.measure import WORK, machine, measure, median
+from tests.benchmarks.clicks_data import COUNTS, STRINGS, clicks_folder, spec_of
+from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed
+from tests.benchmarks.measure import WORK
 from tests.environments import environment
 
-FEATURES = {
-    "dense": {"type": "number", "columns": ["I*"], "missing": 0, "transform": "log1p", "scale": "standard"},
-    "sparse": {"type": "category", "columns": ["C*"], "min_count": 5},
-    "label": {"type": "label", "column": "label"},
-    "row_id": {"type": "copy", "column": "row_id"},
-}
 PEERS = ["duckdb==2.0.1", "polars==2.2.0"]
 
 
 def contenders(source, output):
-    spec = WORK / "clicks.yaml"
-    spec.write_text(json.dumps({"source": str(source), "output": str(output), "features": FEATURES}))
     peer = [environment("tables", PEERS), Path(__file__).with_name("clicks_peers.py")]
     return {
-        "shard-etl": [sys.executable, "-m", "etl", "build", spec, "--memory", "2GiB"],
-        "duckdb": [*peer, "duckdb", source, output],
-        "polars": [*peer, "polars", source, output],
+        OURS: build_command(spec_of(source, output)),
+        "DuckDB": [*peer, "duckdb", source, output],
+        "Polars": [*peer, "polars", source, output],
     }
 
 
 def work_done(name, output):
     """What a contender wrote, in a form that is the same for all: ties may be ranked either way, so of the ids only
     their counts are compared."""
-    if name == "shard-etl":
+    if name == OURS:
         table = pa.concat_tables(
             pa.ipc.open_file(pa.memory_map(path)).read_all() for path in etl.Dataset(output).shards()
         )
@@ -53,7 +43,7 @@ def work_done(name, output):
     else:
         table = (
             pq.read_table(output / "rows")
-            if name == "duckdb"
+            if name == "DuckDB"
             else pa.ipc.open_file(pa.memory_map(str(output / "rows"))).read_all()
         )
 
@@ -72,42 +62,26 @@ def work_done(name, output):
     }
 
 
-def timed(command, output):
-    shutil.rmtree(output, ignore_errors=True)
-    output.mkdir()
-    # So that nobody waits for the disk on account of the run before.
-    os.sync()
-    return measure(command)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    source, warm, output = WORK / f"clicks-{options.rows}", WORK / "clicks-warm", WORK / "clicks-output"
-    write_clicks(source, options.rows)
-    write_clicks(warm, 50_000)
-    for command in contenders(warm, output).values():
+    options, output = sized(__doc__, rows=(2_000_000, 10_000_000)), WORK / "clicks-output"
+    source, expected = clicks_folder(options.rows), {}
+    for command in contenders(clicks_folder(500_000), output).values():
         timed(command, output)
 
-    runs, expected = {}, None
-    for turn in range(options.rounds):
-        for name, command in contenders(source, output).items():
-            runs.setdefault(name, []).append(timed(command, output))
-            print(f"round {turn + 1}  {name:10}{runs[name][-1]}", flush=True)
-            if turn == 0:
-                found = work_done(name, output)
-                expected = expected or found | {"every row once": options.rows, "shuffled": True}
-                for key, values in expected.items():
-                    np.testing.assert_allclose(found[key], values, atol=1e-5, rtol=0, err_msg=f"{name}: {key}")
-    shutil.rmtree(output)
+    def check(name):
+        found = work_done(name, output)
+        for key, values in (found | {"every row once": options.rows, "shuffled": True}).items():
+            np.testing.assert_allclose(
+                found[key], expected.setdefault(key, values), atol=1e-5, rtol=0, err_msg=f"{name}: {key}"
+            )
 
-    print(f"\n{options.rows:,} rows, medians of {options.rounds}; {machine()}")
-    medians = {name: median(own) for name, own in runs.items()}
-    for name, run in medians.items():
-        print(f"{name:10}{run}  {run.seconds / medians['shard-etl'].seconds:.2f} times our time")
+    runs = alternate(contenders(source, output), output, options.rounds, check, ("parquet", source))
+    peer = min(("DuckDB", "Polars"), key=lambda name: runs[name].seconds)
+    small = timed([*contenders(source, output)[OURS], "--memory", "1GiB"], output)
+    print(f"once     {OURS + ', --memory 1GiB':28}{small}")
+    shutil.rmtree(output)
+    return ahead("Build clicks", peer, runs[peer].seconds / runs[OURS].seconds, 1.5, options)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

@@ -1,9 +1,19 @@
 """A synthetic click log, shaped like Criteo's: a label, 13 counts and 26 hashed strings, with missing values."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tests.benchmarks.measure import WORK
+
+FEATURES = {
+    "dense": {"type": "number", "columns": ["I*"], "missing": 0, "transform": "log1p", "scale": "standard"},
+    "sparse": {"type": "category", "columns": ["C*"], "min_count": 5},
+    "label": {"type": "label", "column": "label"},
+    "row_id": {"type": "copy", "column": "row_id"},
+}
 COUNTS = [f"I{n}" for n in range(1, 14)]
 STRINGS = [f"C{n}" for n in range(1, 27)]
 # How many values each string column can take.
@@ -15,15 +25,24 @@ GROUP_ROWS, FILE_ROWS = 250_000, 1_000_000
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
-def write_clicks(folder, rows):
-    """Does nothing if the folder is complete."""
-    if (folder / "_SUCCESS").exists():
-        return
+def spec_of(source, output):
+    return {"source": str(source), "output": str(output), "features": FEATURES}
+
+
+def clicks_folder(rows):
+    """Written on first use."""
+    folder = WORK / f"clicks-{rows}"
+
+    def write(start):
+        if not (path := folder / f"part-{start // FILE_ROWS:05}.parquet").exists():
+            table = clicks_table(start, min(rows, start + FILE_ROWS))
+            pq.write_table(table, hidden := folder / f".{start}", row_group_size=GROUP_ROWS)
+            hidden.rename(path)
+
     folder.mkdir(parents=True, exist_ok=True)
-    for start in range(0, rows, FILE_ROWS):
-        table = clicks_table(start, min(rows, start + FILE_ROWS))
-        pq.write_table(table, folder / f"part-{start // FILE_ROWS:05}.parquet", row_group_size=GROUP_ROWS)
-    (folder / "_SUCCESS").touch()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, range(0, rows, FILE_ROWS)))
+    return folder
 
 
 def clicks_table(start, stop):

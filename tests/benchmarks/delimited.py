@@ -9,8 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import etl
-from tests.benchmarks.clicks import FEATURES
-from tests.benchmarks.clicks_data import clicks_table
+from tests.benchmarks.clicks_data import FEATURES, clicks_table
 from tests.benchmarks.measure import WORK, machine, measure
 
 

@@ -29,8 +29,12 @@ def edge_list(nodes=NODES, edges=EDGES):
     return path.with_suffix(".partial").replace(path)
 
 
-def spec_file(edges, output, **walks):
+def walks_spec(edges, output, **walks):
     source = {"path": str(edges), "format": "edges", "walks": {"length": LENGTH, **walks}}
+    return {"source": source, "output": str(output), "features": {"walk": {"type": "walk"}}}
+
+
+def spec_file(edges, output, **walks):
     path = WORK / "graph.yaml"
-    path.write_text(json.dumps({"source": source, "output": str(output), "features": {"walk": {"type": "walk"}}}))
+    path.write_text(json.dumps(walks_spec(edges, output, **walks)))
     return path

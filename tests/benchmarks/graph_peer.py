@@ -1,7 +1,7 @@
 """fastnode2vec, in its own environment. For each line `p q` on standard input, it prints its steps a CPU second.
 
 One figure is through its API, which gives names a walk at a time. The other calls its private kernel from a compiled
-loop, which is as fast as it can be made.
+loop, which is as fast as it can be made. A third is the share of its steps that go straight back.
 """
 
 import sys
@@ -29,6 +29,11 @@ def kernel_alone(p, q, starts):
     return compiled(graph.indptr, graph.indices, length, p, q, starts)
 
 
+def returns(p, q):
+    walks = np.array([_random_walk(graph.indptr, graph.indices, length, p, q, start) for start in starts[::4]])
+    return (walks[:, 2:] == walks[:, :-2]).mean()
+
+
 def rate(walker, p, q):
     walker(p, q, starts[:1])
     started = time.process_time()
@@ -40,4 +45,4 @@ with open(sys.argv[1]) as lines:  # noqa: PTH123
 length, starts = int(sys.argv[2]), np.arange(0, len(graph.node_names), 8)
 for line in sys.stdin:
     p, q = map(float, line.split())
-    print(rate(through_api, p, q), rate(kernel_alone, p, q), flush=True)
+    print(rate(through_api, p, q), rate(kernel_alone, p, q), returns(p, q), flush=True)

@@ -11,8 +11,7 @@ import time
 import pyarrow.parquet as pq
 
 import etl
-from tests.benchmarks.clicks import FEATURES
-from tests.benchmarks.clicks_data import clicks_table, write_clicks
+from tests.benchmarks.clicks_data import FEATURES, clicks_folder, clicks_table
 from tests.benchmarks.measure import WORK, machine, measure, median
 
 HOME = WORK / "incremental"
@@ -23,7 +22,9 @@ def build(source, output, *, afresh=False):
         shutil.rmtree(output, ignore_errors=True)
     (HOME / "spec.yaml").write_text(json.dumps({"source": str(source), "output": str(output), "features": FEATURES}))
     os.sync()
-    return measure([sys.executable, "-m", "etl", "build", HOME / "spec.yaml", "--memory", "2GiB", "--json"])
+    return measure(
+        [sys.executable, "-m", "etl", "build", HOME / "spec.yaml", "--memory", "2GiB", "--workers", "2", "--json"]
+    )
 
 
 def hollow(path):
@@ -51,14 +52,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rows, source, output = options.rows, HOME / "raw", HOME / "out"
-    write_clicks(WORK / f"clicks-{rows}", rows)
-    write_clicks(HOME / "tiny", 1000)
+    HOME.mkdir(parents=True, exist_ok=True)
     tonight, runs = clicks_table(rows, rows + rows // 100), {"1,000 rows": [], "full": [], "1% more": []}
-    build(HOME / "tiny", output, afresh=True)
+    build(clicks_folder(1000), output, afresh=True)
     for _ in range(options.rounds):
         shutil.rmtree(source, ignore_errors=True)
-        shutil.copytree(WORK / f"clicks-{rows}", source, copy_function=os.link)
-        runs["1,000 rows"].append(build(HOME / "tiny", output, afresh=True))
+        shutil.copytree(clicks_folder(rows), source, copy_function=os.link)
+        runs["1,000 rows"].append(build(clicks_folder(1000), output, afresh=True))
         runs["full"].append(build(source, output, afresh=True))
         for path in source.glob("*.parquet"):
             hollow(path)

@@ -56,8 +56,3 @@ def scratch():
 def measured(*arguments, python=sys.executable):
     """Run Python, and return the JSON on the last line that it prints."""
     return json.loads(measure([python, *map(str, arguments)], cwd=ROOT).output.splitlines()[-1])
-
-
-def verdict(text, met):
-    print(f"{text}: {'met' if met else 'MISSED'}", flush=True)
-    return met

@@ -9,23 +9,32 @@ import os
 import statistics
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
-from etl.storage.store import Store
-from tests.benchmarks.measure import WORK
-from tests.benchmarks.reader_clicks import BATCH, measured, scratch, verdict, write_clicks
-from tests.environments import TORCH, environment
+from etl.storage.store import Store, checksum
+from tests.benchmarks.contest import FLOOR, OURS, ahead, sized, verdict
+from tests.benchmarks.measure import WORK, measure
+from tests.benchmarks.reader_clicks import BATCH, measured, scratch, write_clicks
+from tests.environments import ROOT, TORCH, environment
 
-ROWS = 10_000_000
 PEERS_HOME = WORK / "reader-peers"
 PEERS_SCRIPT = Path(__file__).with_name("reader_peers.py")
-# Each loader, with the numbers of worker processes to try.
+ENVIRONMENTS = {
+    "readers": [TORCH, "datasets", "litdata", "webdataset"],
+    "ray": [TORCH, "ray[data]"],
+    # Mosaic imports torchvision, which needs its own release of torch, and 5 GB. The quick size leaves it out.
+    "mosaic": ["torch==2.14.1", "torchvision==0.29.1", "mosaicml-streaming"],
+}
+# Each loader, with its environment and the numbers of worker processes to try.
 PEERS = {
-    "datasets": (0, 2),
-    "datasets-unshuffled-torch": (0,),
-    "datasets-unshuffled-numpy": (0,),
-    "litdata": (0, 2),
-    "webdataset": (0, 2),
+    "datasets": ("readers", (0, 2)),
+    "datasets-unshuffled-torch": ("readers", (0,)),
+    "datasets-unshuffled-numpy": ("readers", (0,)),
+    "litdata": ("readers", (0, 2)),
+    "webdataset": ("readers", (0, 2)),
+    "ray-data": ("ray", (2,)),
+    "mosaic": ("mosaic", (0, 2)),
 }
 
 
@@ -35,51 +44,60 @@ def one_epoch(uri):
 
     began = time.perf_counter()
     rows = sum(len(batch["label"]) for batch in Loader(uri, batch_size=BATCH))
-    assert rows == ROWS
-    return rows / (time.perf_counter() - began)
+    return rows, time.perf_counter() - began
 
 
-def prepare_peers():
-    """The peers' environment and data, made once. Returns its Python."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(PEERS_HOME / "huggingface"))
-    python, ready = environment("readers", [TORCH, "datasets", "litdata", "webdataset"]), PEERS_HOME / "ready"
+def limit(uri):
+    """The seconds for only reading the shards and taking their checksums."""
+    began, buffer = time.perf_counter(), memoryview(bytearray(1 << 20))
+    for path in Path(uri).rglob("*.arrow"):
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                checksum(buffer[:size])
+    return time.perf_counter() - began
+
+
+@cache
+def python_of(name):
+    """An environment, with the data in the formats of its loaders. Both are made once."""
+    python, ready = environment(name, ENVIRONMENTS[name]), PEERS_HOME / f"{name}.ready"
     if not ready.exists():
-        measured(PEERS_SCRIPT, PEERS_HOME / "data", python=python)
+        measured(PEERS_SCRIPT, PEERS_HOME / "data", name, python=python)
         ready.touch()
     return python
 
 
-def main(rounds=3, peers=True):
-    python = prepare_peers() if peers else None
-    runs = {}
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--no-peers", action="store_true")
+    options, runs = sized(__doc__, parser, rows=(2_000_000, 10_000_000)), {}
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(PEERS_HOME / "huggingface"))
+    peers = {name: own for name, own in PEERS.items() if not (options.no_peers or (options.quick and name == "mosaic"))}
     with scratch() as folder:
-        uri = write_clicks(Store(folder), ROWS)
-        for _ in range(rounds):
-            runs.setdefault(("shard-etl", 0), []).append(measured("-m", __spec__.name, "--epoch", uri))
-            for name, choices in PEERS.items() if peers else ():
+        uri = write_clicks(Store(folder), options.rows)
+        for _ in range(options.rounds):
+            runs.setdefault((FLOOR, 0), []).append((options.rows / min(limit(uri), limit(uri)), 0))
+            for name, (home, choices) in {OURS: (None, (0,)), **peers}.items():
                 for workers in choices:
-                    rate = measured(PEERS_SCRIPT, PEERS_HOME / "data", name, workers, python=python)
-                    runs.setdefault((name, workers), []).append(rate)
+                    theirs = home and [python_of(home), PEERS_SCRIPT, PEERS_HOME / "data", name, str(workers)]
+                    run = measure(theirs or [sys.executable, "-m", __spec__.name, "--epoch", uri], cwd=ROOT)
+                    rows, seconds = json.loads(run.output.splitlines()[-1])
+                    assert home or rows == options.rows
+                    runs.setdefault((name, workers), []).append((rows / seconds, run.peak_bytes))
     best = {}
-    for (name, workers), rates in runs.items():
-        best[name] = max(best.get(name, 0), statistics.median(rates))
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"{name:28}{workers} workers {statistics.median(rates):14,.0f} rows/s ({spread})")
-    ours = best.pop("shard-etl")
-    met = verdict(f"{ours / 1e6:.1f}M rows/s on one core, at least 5M", ours >= 5e6)
-    if peers:
-        fastest = max(best, key=best.get)
-        met &= verdict(f"{ours / best[fastest]:.1f} times {fastest}, at least 8", ours >= 8 * best[fastest])
+    for (name, workers), own in runs.items():
+        rates, peaks = zip(*own, strict=True)
+        best[name] = max(best.get(name, 0), rate := statistics.median(rates))
+        spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
+        print(f"{name:28}{workers} workers {rate:14,.0f} rows/s {spread:30}{max(peaks) / 2**30:5.2f} GiB")
+    met = options.quick or verdict(f"{best[OURS] / 1e6:.1f}M rows/s on one core, at least 5M", best[OURS] >= 5e6)
+    if fastest := max(peers, key=best.get, default=None):
+        met &= ahead("Read clicks", fastest, best[OURS] / best[fastest], 8, options)
     return met
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--epoch", metavar="URI", help="time one epoch in this process")
-    given = parser.parse_args()
-    if given.epoch:
-        print(json.dumps(one_epoch(given.epoch)))
+    if sys.argv[1:2] == ["--epoch"]:
+        print(json.dumps(one_epoch(sys.argv[2])))
     else:
-        sys.exit(not main(given.rounds, not given.no_peers))
+        sys.exit(not main())

@@ -29,7 +29,7 @@ from etl.pipeline.finish import _Done
 from etl.pipeline.fit import fit
 from etl.pipeline.layout import layout_of
 from etl.pipeline.merge import overlapping
-from etl.pipeline.runs import PIECE, Run, piece_bytes
+from etl.pipeline.runs import PIECE, SPAN, Run, piece_bytes
 from etl.pipeline.sizes import fixed_bytes
 from etl.pipeline.workplace import Workplace
 from etl.progress import Progress
@@ -39,8 +39,7 @@ from etl.sources.parquet import Parquet
 from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
 from etl.storage.records import FileRef
-from tests.benchmarks.clicks import FEATURES
-from tests.benchmarks.clicks_data import clicks_table
+from tests.benchmarks.clicks_data import FEATURES, clicks_table
 from tests.inline import InlineCluster
 
 WORKERS, WORKER_BYTES, FILE_BYTES, MAX_SIZE = 1000, 8 << 30, 1 << 30, 5_000_000
@@ -145,7 +144,7 @@ class Model(InlineCluster):
         for lot in maps._neighbours([(run, run.maps) for run in runs if run.maps]):
             self.count((4 * sum(run.map_sizes for run, _ in lot)).tolist())
         files = [(file, run) for run in runs for file in run.files]
-        spans = np.array([(0, 0, file.rows, file.first, file.last) for file, _ in files], PIECE)
+        spans = np.array([(file.rows, file.first, file.last) for file, _ in files], SPAN)
         chosen, skip = overlapping(spans, start, count)
         indexes = []
         for file, run in (files[place] for place in chosen):
@@ -153,7 +152,7 @@ class Model(InlineCluster):
             index = np.zeros(-(-size_bytes // piece_bytes(job)), PIECE)
             words, rows = np.linspace(file.first, file.last, len(index) + 1), np.linspace(0, file.rows, len(index) + 1)
             index["first"], index["last"], index["rows"] = words[:-1], words[1:], np.diff(rows.round())
-            index["size_bytes"] = size_bytes // len(index)
+            index["size_bytes"] = size_bytes * file.index_offset // file.loaded_bytes // len(index)
             indexes.append(index)
         pieces = np.concatenate(indexes)
         self.count([own.nbytes for own in indexes] + pieces["size_bytes"][overlapping(pieces, skip, count)[0]].tolist())
@@ -161,8 +160,14 @@ class Model(InlineCluster):
     def _merge(self, job, fitted, runs, start, count):
         self.read_merged(job, runs, start, count)
         total, size_bytes = sum(run.total_rows for run in runs), count * fixed_bytes(self.finished.types)
+        # Finished rows are taken not to be squeezed at all.
         self.upload(size_bytes)
-        own = {"rows": count, "first": WORDS * start // total, "last": WORDS * (start + count) // total - 1}
+        own = {
+            "loaded_bytes": size_bytes,
+            "rows": count,
+            "first": WORDS * start // total,
+            "last": WORDS * (start + count) // total - 1,
+        }
         file = self.run_of_unit.files[0].model_copy(update=ref(size_bytes, "runs") | own | {"index_offset": size_bytes})
         return Run((file,), self.finished, Counter({0: count}), Counter())
 

@@ -1,61 +1,84 @@
-"""4,000 speech clips: the build beside lhotse's Shar export, and reading beside lhotse and loose files.
+"""4,000 speech clips: the build beside lhotse's Shar export, and reading beside lhotse and loose files."""
 
-`python -m tests.benchmarks.speech [build|read] [ROUNDS]` runs one half; `read` needs what `build` wrote.
-"""
-
+import io
 import json
-import os
 import shutil
 import statistics
 import sys
+import tarfile
 import time
 from pathlib import Path
 
-from tests.benchmarks.measure import WORK, machine, measure, median
-from tests.benchmarks.reader_clicks import verdict
+import pyarrow as pa
+import soundfile
+
+import etl
+from etl.storage.store import checksum
+from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
+from tests.benchmarks.measure import WORK, measure
 from tests.benchmarks.speech_data import RATE, spec_of, speech_manifest
 from tests.environments import TORCH, environment
 
-CLIPS, BATCH_SECONDS = 4000, 200
-OURS, SHAR = WORK / "speech-shards", WORK / "speech-shar"
+BATCH_SECONDS = 200
+SHARDS, SHAR = WORK / "speech-shards", WORK / "speech-shar"
 
 
 def speech_python():
     return environment("speech", [TORCH, "lhotse", "soundfile", "transformers", "urllib3"])
 
 
-def peer(job):
-    return measure([speech_python(), Path(__file__).with_name("speech_peers.py"), job, speech_manifest(CLIPS), SHAR])
+def peer(job, manifest, output):
+    return [speech_python(), Path(__file__).with_name("speech_peers.py"), job, manifest, output]
 
 
-def build(rounds):
-    spec = WORK / "speech.yaml"
-    spec.write_text(json.dumps(spec_of(speech_manifest(CLIPS), OURS)))
-    ours, theirs = [], []
-    for _ in range(rounds):
-        shutil.rmtree(OURS, ignore_errors=True)
-        ours.append(measure([sys.executable, "-m", "etl", "build", spec, "--workers", "2", "--memory", "2GiB"]))
-        shutil.rmtree(SHAR, ignore_errors=True)
-        theirs.append(peer("export"))
-        print(f"ours {ours[-1]}    lhotse {theirs[-1]}", flush=True)
-    inner_s = statistics.median(json.loads(run.output)["seconds"] for run in theirs)
-    print(f"etl build           {median(ours)}")
-    print(f"lhotse Shar export  {median(theirs)}  ({inner_s:.1f} s after its imports)")
-    ratio = median(theirs).seconds / median(ours).seconds
-    return verdict(f"the build is {ratio:.2f} times as fast as the export, at least 1", ratio >= 1)
+def work_done(name, output):
+    """A checksum of each clip's samples, by its number."""
+    if name == OURS:
+        tables = (pa.ipc.open_file(path).read_all() for path in etl.Dataset(output).shards())
+        rows = (row for table in tables for row in zip(table["row_id"], table["audio"], strict=True))
+        return {number.as_py(): checksum(clip.values.to_numpy()) for number, clip in rows}
+    found = {}
+    for path in output.glob("recording.*.tar"):
+        with tarfile.open(path) as tar:
+            for member in (own for own in tar if own.name.endswith(".wav")):
+                samples, _ = soundfile.read(io.BytesIO(tar.extractfile(member).read()), dtype="int16")
+                found[int(Path(member.name).stem)] = checksum(samples)
+    return found
+
+
+def build(options):
+    """It leaves what each contender wrote, for `read`."""
+    output, manifest, clips = WORK / "speech-output", speech_manifest(options.clips), {}
+
+    def contenders(source):
+        return {OURS: build_command(spec_of(source, output)), "lhotse": peer("export", source, output)}
+
+    def check(name):
+        clips[name] = work_done(name, output)
+        assert len(clips[name]) == options.clips
+        assert clips[name] == clips[OURS]
+        shutil.rmtree(kept := SHARDS if name == OURS else SHAR, ignore_errors=True)
+        output.rename(kept)
+
+    for command in contenders(speech_manifest(300)).values():
+        timed(command, output)
+    runs = alternate(contenders(manifest), output, options.rounds, check, ("clips", manifest))
+    return ahead("Build speech", "lhotse", runs["lhotse"].seconds / runs[OURS].seconds, 1, options)
 
 
 def our_epoch(seed):
     from etl.torch import Loader
 
     began, samples, cells = time.perf_counter(), 0, 0
-    for batch in Loader(OURS, max_seconds=BATCH_SECONDS, seed=seed):
+    for batch in Loader(SHARDS, max_seconds=BATCH_SECONDS, seed=seed):
         samples, cells = samples + int(batch["audio_length"].sum()), cells + batch["audio"].numel()
     return {"audio_s": samples / RATE, "seconds": time.perf_counter() - began, "padding": 1 - samples / cells}
 
 
-def read(rounds):
-    runs = [{"ours": our_epoch(seed), **json.loads(peer("read").output)} for seed in range(rounds)]
+def read(options):
+    theirs = peer("read", speech_manifest(options.clips), SHAR)
+    our_epoch(0)
+    runs = [{"ours": our_epoch(seed), **json.loads(measure(theirs).output)} for seed in range(options.rounds)]
     assert len({round(figures["audio_s"]) for run in runs for figures in run.values()}) == 1, runs
     speed = {name: statistics.median(run[name]["audio_s"] / run[name]["seconds"] for run in runs) for name in runs[0]}
     padding = {name: statistics.median(run[name]["padding"] for run in runs) for name in runs[0]}
@@ -65,19 +88,20 @@ def read(rounds):
     best, loose = speed["ours"] / max(map(speed.get, lhotse)), speed["ours"] / speed["loose files, 2 workers"]
     return all(
         [
-            verdict(f"{best:.1f} times lhotse's best, at least 4", best >= 4),
-            verdict(f"{loose:.1f} times loose files, at least 8", loose >= 8),
-            verdict("less padding than lhotse", padding["ours"] < min(map(padding.get, lhotse))),
+            ahead("Read speech", "lhotse", best, 4, options),
+            verdict(f"{loose:.1f} times loose files, at least 8", loose >= 8) or options.quick,
+            verdict("less padding than lhotse", padding["ours"] < min(map(padding.get, lhotse))) or options.quick,
         ]
     )
 
 
-def main(half=None, rounds=3):
-    # Otherwise every run would compile all of lhotse and torch again.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    print(machine())
-    return all([job(int(rounds)) for job in (build, read) if half in (None, job.__name__)])  # noqa: C419
+def main():
+    options = sized(__doc__, clips=(800, 4000))
+    met = [build(options), read(options)]
+    for folder in (SHARDS, SHAR):
+        shutil.rmtree(folder)
+    return all(met)
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*sys.argv[1:]))
+    sys.exit(not main())

@@ -67,10 +67,7 @@ def read(rows, shar):
 
 
 def export(rows, shar):
-    began = time.perf_counter()
-    shar.mkdir(parents=True)
     CutSet.from_cuts(cuts_of(rows)).to_shar(shar, fields={"recording": "wav"}, shard_size=500, num_jobs=2)
-    return {"seconds": time.perf_counter() - began}
 
 
 if __name__ == "__main__":
