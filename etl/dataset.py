@@ -7,6 +7,7 @@ from typing import Any
 
 from etl.errors import InputError, suggest
 from etl.features.state import FittedState
+from etl.frames import Framer
 from etl.reader.arguments import whole
 from etl.reader.batches import Batches
 from etl.serving.preprocessor import Preprocessor
@@ -81,6 +82,16 @@ class Dataset(Preprocessor):
         """NumPy batches, with the options and methods of `etl.torch.Loader` but for `device`."""
         own = {name: getattr(self, name) for name in ("version", "vocabulary_version", "storage_options")}
         return Batches(self.uri, split, **(own | options))
+
+    def frames(self, split: str = "train", *, rows: int = 65536, **options: Any) -> Batches:
+        """pandas frames of at most `rows` encoded rows, with the other options and the methods of `batches`.
+
+        A `columns` feature is spread under its source columns' names. `transform` gets the frame.
+        """
+        if "batch_size" in options:
+            raise InputError("`frames` takes `rows`, not `batch_size`.")
+        framer = Framer(self.features, self.manifest.columns, options.pop("transform", None))
+        return self.batches(split, batch_size=whole("rows", rows), transform=framer, **options)
 
     @cached_property
     def _saved(self) -> Saved:  # type: ignore[override]

@@ -1,0 +1,109 @@
+"""Batches as pandas frames, in which a feature of several columns is spread out again."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from etl.errors import InputError, MissingExtraError
+from etl.reader.tokens import derived_keys
+from etl.serving.preprocessor import FeatureInfo
+from etl.storage.columns import Column
+
+
+def place_names(features: Mapping[str, FeatureInfo]) -> dict[str, list[str]]:
+    """A name for each place of each batch entry of shape `[B, n]`. One that two want gets its entry's before it."""
+    wanted: dict[str, list[str]] = {}
+    for name, feature in features.items():
+        if names := _names(feature):
+            wanted[name] = names
+            if feature.options.get("indicator"):
+                wanted[f"{name}_missing"] = [f"{own}_missing" for own in names]
+    whole = [name for name in features if name not in wanted]
+    whole += [f"{name}_missing" for name in whole if features[name].options.get("indicator")]
+    uses = Counter([*whole, *(own for names in wanted.values() for own in names)])
+    return {key: [own if uses[own] == 1 else f"{key}_{own}" for own in names] for key, names in wanted.items()}
+
+
+def _names(feature: FeatureInfo) -> list[str]:
+    options = feature.options
+    if feature.layout == "object" and feature.type == "copy" and options.get("columns"):
+        return feature.columns
+    if feature.layout != "fixed" or len(feature.shape) != 1:
+        return []
+    if feature.type == "date":
+        sides = ("_sin", "_cos") if options.get("encoding", "cycle") == "cycle" else ("",)
+        parts = options.get("parts", ("month", "weekday", "hour"))
+        return [f"{column}_{part}{side}" for column in feature.columns for part in parts for side in sides]
+    hot = options.get("encoding") in ("one_hot", "multi_hot")
+    if options.get("columns") and not hot and feature.shape == (len(feature.columns),):
+        return feature.columns
+    return [f"{feature.name}_{place}" for place in range(feature.shape[0])]
+
+
+class Framer:
+    """Turns a batch into a frame, and then applies the user's `transform`."""
+
+    def __init__(
+        self,
+        features: Mapping[str, FeatureInfo],
+        columns: Sequence[Column] = (),
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise InputError(f"`transform` must be a function of a frame, not {transform!r}.")
+        self._names, self._transform = place_names(features), transform
+        self._ragged = [column for column in columns if column.layout == "ragged"]
+        _pandas()
+
+    def __call__(self, batch: Mapping[str, Any]) -> Any:
+        cells: dict[str, Any] = {}
+        unpadded = self._unpadded(batch)
+        for key, entry in batch.items():
+            for name, values in self._spread(key, unpadded.get(key, entry)):
+                if name in cells:
+                    raise InputError(f"Two columns of the frame would be named `{name}`. Rename the feature `{key}`.")
+                cells[name] = values
+        frame = _pandas().DataFrame(cells)
+        if getattr(batch, "filler", False):
+            frame = frame.iloc[:0]
+        return frame if self._transform is None else self._transform(frame)
+
+    def _spread(self, key: str, entry: Any) -> list[tuple[str, np.ndarray]]:
+        names = self._names.get(key)
+        if isinstance(entry, np.ndarray) and entry.ndim == 1:
+            return [(key, entry)]
+        if names is None:
+            return [(key, _objects(entry))]
+        if isinstance(entry, np.ndarray):
+            return list(zip(names, entry.T, strict=True))
+        return [(name, _objects([row[place] for row in entry])) for place, name in enumerate(names)]
+
+    def _unpadded(self, batch: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
+        """Entries of varying length, row by row. A pack whose batch tells no length keeps its padding."""
+        rows = {}
+        for column in (column for column in self._ragged if column.name in batch):
+            keys = dict(derived_keys(column))
+            if "length" in keys:
+                lengths = batch[keys.pop("length")]
+            elif "attention_mask" in keys:
+                lengths = batch[keys["attention_mask"]].sum(axis=1)
+            else:
+                continue
+            for key in (key for key in (column.name, *keys.values()) if key in batch):
+                rows[key] = [row[:length] for row, length in zip(batch[key], lengths, strict=True)]
+        return rows
+
+
+def _objects(values: Any) -> np.ndarray:
+    """One cell a row. Left to itself, pandas would turn integers with a null into floats."""
+    return np.fromiter(values, object, len(values))
+
+
+def _pandas() -> Any:
+    try:
+        import pandas as pd
+    except ModuleNotFoundError:
+        raise MissingExtraError("Frames need pandas, which is not installed: pip install pandas.") from None
+    return pd
