@@ -20,6 +20,25 @@ else:
 
 __all__ = ["Fetch", "Loader", "TensorBatch"]
 
+_THREADS = "It reads and collates on threads of its own; `fetch=Fetch(concurrency=...)` sets the requests in flight."
+_ORDER = "It orders rows and shares them among ranks itself: see `shuffle`, `seed`, `rank` and `world_size`."
+_PINNED = '`device="cuda"` pins each batch and copies it while the trainer computes.'
+# What takes the place of each argument of torch's DataLoader.
+_INSTEAD = {
+    **dict.fromkeys(("num_workers", "persistent_workers", "worker_init_fn", "multiprocessing_context"), _THREADS),
+    **dict.fromkeys(("sampler", "generator", "in_order"), _ORDER),
+    **dict.fromkeys(("pin_memory", "pin_memory_device"), _PINNED),
+    "batch_sampler": "Use `max_tokens` or `max_seconds`, with `bucket` in the spec.",
+    "collate_fn": "Batches come padded and stacked; `transform` can change each.",
+    "drop_last": "Rows are spread evenly over the steps, so the last batch is never small.",
+    "prefetch_factor": "Use `fetch=Fetch(ahead_bytes=...)`.",
+    "timeout": "Use `fetch=Fetch(timeout_s=...)`.",
+}
+
+
+class DataLoaderArgumentError(InputError, TypeError):
+    """An argument of torch's DataLoader. It is a TypeError too, as any unknown argument is."""
+
 
 class TensorBatch(Batch):
     """Tensors by name. Strings and other objects stay lists, and times stay NumPy arrays."""
@@ -46,6 +65,8 @@ class Loader(Batches):
         device: "torch.device | str | int | None" = None,
         **options: Any,
     ) -> None:
+        if foreign := [f"`{name}`: {_INSTEAD[name]}" for name in options if name in _INSTEAD]:
+            raise DataLoaderArgumentError("\n  ".join(["A Loader is not a DataLoader, so leave these out.", *foreign]))
         self.device = _usable(device)
         if not isinstance(uri, str | os.PathLike):
             if not hasattr(uri, "uri"):
