@@ -41,6 +41,11 @@ def declared(*extras):
     return [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
 
 
+def lowest(*extras):
+    """The same, each pinned to its floor."""
+    return [line.replace(">=", "==") for line in declared(*extras)]
+
+
 def _run(command):
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
