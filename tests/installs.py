@@ -47,6 +47,7 @@ def check(folder, requirement):
     run(folder, sys.executable, "-m", "venv", "venv")
     run(folder, "venv/bin/pip", "install", "--quiet", "--no-compile", requirement)
     run(folder, "venv/bin/etl", "build", "spec.yaml")
+    run(folder, "venv/bin/etl", "report", "out")
     run(folder, "venv/bin/python", "-c", READ)
     print(f"{requirement} builds and reads a dataset.")
 

@@ -102,12 +102,13 @@ def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any
             yield Channel("different values in a row", column, "variety")
         return
     unit = {"M": "time", "m": "seconds"}.get(np.dtype(column.dtype).kind, "")
+    scale = "the batch's scale" if info and own and info.type != "copy" else ""
     if not labels:
-        yield Channel(f"all {width:,} places", column, "numbers", unit=unit)
+        yield Channel(f"all {width:,} places", column, "numbers", unit=unit or scale)
     for place, label in enumerate(labels):
         inverts = info and isinstance(decoded, np.ndarray) and labels == info.columns
         raw = partial(data.decode, column.name, column=label) if inverts else None
-        yield Channel(label, column, "numbers", place, unit, raw)
+        yield Channel(label, column, "numbers", place, unit or ("" if raw else scale), raw)
 
 
 def _labels(info: FeatureInfo | None, column: Column, width: int) -> list[str]:

@@ -33,9 +33,8 @@ def drift(version: Version) -> Drift | None:
     earlier = (find_manifest(data.store, n) for n in reversed(list_versions(data.store)) if n < first)
     try:
         if previous := next((own for own in earlier if own and own.complete), None):
-            return _compared(
-                Version(Dataset(data.uri, previous.version, storage_options=data.storage_options)), version
-            )
+            old = Dataset(data.uri, previous.version, storage_options=data.storage_options)
+            return _compared(Version(old, version), version)
     except DatasetError as error:
         version.lacks.append(f"The version before cannot be read, so there is no drift: {error}")
         return None

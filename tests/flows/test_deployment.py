@@ -70,6 +70,15 @@ def test_the_cron_deployment_builds_what_the_command_builds(server, client, tmp_
     assert eventually(completed_tasks, 60) == ["plan", "prepare", "fit", "finish", "commit"]
 
 
+def test_one_run_can_end_by_naming_its_report(server, client, tmp_path):
+    write(tmp_path / "raw" / "a", {"row": range(100)})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
+    flags = ["--scheduler", client.scheduler.address, "--report", tmp_path / "report.html"]
+    done = run(server[1], sys.executable, "-m", "etl.flows", tmp_path / "spec.yaml", *flags)
+    assert done.stdout.endswith(f"in a browser: {tmp_path}/report.html\n"), done.stderr
+    assert "<title>out, version 1</title>" in (tmp_path / "report.html").read_text()
+
+
 def test_bad_input_fails_the_run_with_its_message_and_no_traceback(server, tmp_path):
     api, environment = server
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
