@@ -7,7 +7,7 @@ FLIGHTS := docs/examples/flights
 export PREFECT_HOME ?= $(CURDIR)/out/prefect
 
 .DEFAULT_GOAL := help
-.PHONY: help etl up test test-slow test-trainers test-install lint check bench clean
+.PHONY: help etl up test test-slow test-trainers test-install docs lint check bench clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -45,6 +45,9 @@ test-trainers: $(READY) ## Install each supported trainer in turn, and train wit
 
 test-install: $(READY) ## Install the last commit as a wheel and from git, and build with each
 	$(BIN)/python -m tests.installs
+
+docs: $(READY) ## Write the reference of the spec and the commands from the code
+	$(BIN)/python -m tests.docs.reference
 
 lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ class LogMel(Options):
     preset: Literal["whisper"] | None = None
     """Whisper's input, `[B, n_mels, 3000]`. It leaves only `n_mels` to choose."""
     n_mels: Annotated[Count, Field(le=1024)] = 80
+    """The bins of a frame."""
     win_length: Samples | None = None
     """25 ms unless given."""
     hop_length: Samples | None = None
@@ -28,6 +29,7 @@ class LogMel(Options):
     n_fft: Samples | None = None
     """The first power of two that holds the window, unless given."""
     fmin: Annotated[Real, Field(ge=0)] = 0.0
+    """The lowest frequency, in hertz."""
     fmax: Positive | None = None
     """Half the sample rate unless given."""
     scale: Literal["standard", "none"] | None = None
@@ -53,6 +55,7 @@ class Audio(ColumnFeature):
 
     type: Literal["audio"]
     sample_rate: Annotated[Count, Field(ge=4000, le=384_000)] = 16_000
+    """Clips at another rate are resampled, with soxr at its high quality."""
     channel: Literal["mix"] | Annotated[Whole, Field(ge=0)] = "mix"
     """The mean of all channels, or one of them, numbered from 0."""
     loudness_lufs: Annotated[Real, Field(ge=-70, le=0)] | None = None
@@ -73,7 +76,9 @@ class Audio(ColumnFeature):
     transcript_column: str | None = None
     """The text for the two filters below."""
     min_characters_per_second: Positive | None = None
+    """Filter out clips whose transcript is shorter than this for their length."""
     max_characters_per_second: Positive | None = None
+    """Filter out those whose transcript is longer."""
     limit_s: Annotated[Positive, Field(le=86_400)] = 600.0
     """A longer clip is rejected, as soon as so much of it has been decoded."""
 

@@ -29,6 +29,7 @@ class Bins(ColumnsFeature):
     edges: tuple[Real, ...] | None = Field(None, min_length=1)
     """Fixed edges between the bins, in place of fitted ones."""
     encoding: Literal["id", "one_hot"] = "id"
+    """The bin's id, or a vector with a 1 in its place."""
 
     @model_validator(mode="after")
     def _fixed_or_fitted(self) -> Self:

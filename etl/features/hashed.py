@@ -29,6 +29,7 @@ class Hash(ListsFeature):
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Of the hash."""
     encoding: Literal["id", "one_hot", "multi_hot"] = "id"
+    """The id, or a vector with a 1 in its place. `multi_hot` is `one_hot` for lists."""
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         items = self.item_field(inputs)
