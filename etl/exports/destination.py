@@ -13,7 +13,7 @@ from pathlib import Path
 from etl.errors import DatasetError, EtlError, InputError, listed
 from etl.exports.result import ExportResult
 from etl.pipeline.output import absent_folders
-from etl.storage.filesystems import store_errors
+from etl.storage.filesystems import protocol_of, store_errors
 from etl.storage.heartbeat import STAGING
 from etl.storage.records import Record, load_json, validated
 from etl.storage.store import Store, sync_path
@@ -34,13 +34,14 @@ class Destination:
     def __init__(self, store: Store, identity: str) -> None:
         self.store = self.work = store
         self._identity = identity
+        if protocol_of(store.root) == "memory":
+            raise InputError(f"{store}: each worker would write to a memory of its own. Give a folder or a bucket.")
         if store.is_local:
-            folder = Path(store.root)
-            with store_errors(store.root):
-                if not folder.is_dir() and (folder.exists() or folder.is_symlink()):
-                    raise InputError(f"{store}: this is a file, and an export is a folder.")
-                if not folder.exists():
-                    self.work = Store(folder.with_name(f".{folder.name}.exporting"))
+            folder, absent = Path(store.root), absent_folders(store)
+            if not (nearest := absent[-1].parent if absent else folder).is_dir():
+                raise InputError(f"{nearest}: this is a file, and an export needs a folder there.")
+            if absent:
+                self.work = Store(folder.with_name(f".{folder.name}.exporting"))
         self._new_folders = absent_folders(self.work)
 
     def finished(self) -> ExportResult | None:
@@ -71,7 +72,11 @@ class Destination:
 
     def claim(self, layout: str) -> Store:
         """Where tasks write. It may hold the files of an attempt that was killed, if they had this layout."""
-        if not self.work.create(CLAIM, self._identity.encode()):
+        try:
+            claimed = self.work.create(CLAIM, self._identity.encode())
+        except FileNotFoundError as error:
+            raise InputError(f"{self.store}: cannot be written: {error}") from None
+        if not claimed:
             self._check_claim()
         return Store(self.work.uri(f"{STAGING}/{layout}"), self.work.options)
 
@@ -130,5 +135,5 @@ class Destination:
 
 
 def _is_scrap(path: str) -> bool:
-    """What a kill can leave of the claim before it exists."""
-    return path.startswith(f"{STAGING}/.")
+    """What a kill can leave of the claim before it exists, and what other tools put in an empty folder."""
+    return path.startswith(f"{STAGING}/.") or path in (".DS_Store", ".gitignore", ".gitkeep")

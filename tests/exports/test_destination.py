@@ -15,6 +15,7 @@ from etl.cli.main import app
 from etl.storage.store import Store
 from tests.environments import ROOT
 from tests.exports.samples import contents
+from tests.servers import fresh_root
 from tests.tables import snapshot
 
 # Ends its process as the `count`-th call of a Store's method begins. Tasks run in that process too.
@@ -118,6 +119,12 @@ def test_a_killed_export_is_not_taken_for_complete_and_a_rerun_finishes_it(
     assert names_in(folder.parent) == ["killed"]
 
 
+def test_a_bucket_that_does_not_exist_is_named(client, table, s3_endpoint):
+    options = fresh_root("s3", s3_endpoint).options
+    with pytest.raises(etl.InputError, match=r"s3://misspelled/rows: .* bucket does not exist"):
+        etl.export(table, "s3://misspelled/rows", "parquet", destination_options=options, client=client)
+
+
 def test_a_place_that_holds_anything_else_is_left_alone(client, table, tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train/part-00000.parquet").write_text("mine")
@@ -125,6 +132,8 @@ def test_a_place_that_holds_anything_else_is_left_alone(client, table, tmp_path)
     for place, message in [
         (tmp_path, "is not empty"),
         (tmp_path / "train/part-00000.parquet", "this is a file"),
+        (tmp_path / "train/part-00000.parquet/a/b", "this is a file"),
+        ("memory://rows", "Give a folder or a bucket"),
         (table.uri, "the dataset's own folder"),
         (f"{table.uri}/shards/more", "the dataset's own folder"),
     ]:

@@ -24,7 +24,8 @@ class Model(lightning.LightningModule):
         self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), {"train": [], "validation": []}
 
     def configure_optimizers(self):
-        self.planned = len(self._train_dl.dataset) // self._train_dl.batch_size
+        if self.trainer.max_steps < 0:
+            self.planned = len(self._train_dl.dataset) // self._train_dl.batch_size
         return torch.optim.SGD(self.parameters())
 
     def training_step(self, batch):
@@ -33,6 +34,14 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch):
         self.seen["validation"].append(batch)
+
+    def test_step(self, batch):
+        self.seen.setdefault("test", []).append(batch)
+
+
+def quiet_trainer(**options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
 
 
 def tokens_by_clip(batches):
@@ -57,12 +66,25 @@ def spelled(numbers, alphabet=ALPHABET):
 
 def test_lightning_gets_four_tuples_with_the_models_own_ids(speech):
     model, changed = Model(), []
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", num_sanity_val_steps=0, **quiet)
+    trainer = quiet_trainer(max_epochs=1)
     trainer.fit(model, datamodule=SpeechData(speech, max_seconds=3, transform=lambda own: changed.append(1) or own))
     for split, batches in model.seen.items():
         assert tokens_by_clip(batches) == spelled(samples.batched_rows(speech, split))
     assert model.planned == len(model.seen["train"]) == len(changed)
+
+
+def test_a_streamed_build_is_followed_and_a_test_split_is_evaluated(client, tmp_path):
+    split = {"fractions": {"train": 0.7, "test": 0.3}}
+    features = {"transcript": {"type": "text", "tokenizer": "characters", "vocabulary": ALPHABET[::-1]}}
+    whole = samples.speech(client, tmp_path, features=features, count=12, split=split)
+    spec = whole.manifest.spec | {"output": str(tmp_path / "stream")}
+    data, model = etl.Dataset(etl.build(spec, stream=True, client=client).uri), Model()
+    module = SpeechData(data.uri, batch_size=1, follow=True)
+    trainer = quiet_trainer(max_steps=data.rows("train"))
+    trainer.fit(model, datamodule=module)
+    trainer.test(model, datamodule=module, verbose=False)
+    for split in ("train", "test"):
+        assert tokens_by_clip(model.seen[split]) == spelled(samples.batched_rows(data, split))
 
 
 @pytest.mark.parametrize(
