@@ -3,10 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from etl.dataset import Dataset
@@ -16,6 +18,7 @@ from etl.exports.format import Format, Sink
 from etl.exports.options import ExportOptions
 from etl.exports.parts import Part
 from etl.exports.rows import PlainRows
+from etl.frames import place_names
 from etl.storage.arrays import to_arrow
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -54,8 +57,7 @@ class Parquet(Format):
         arrays = []
         for name, values in zip(rows.schema.names, rows.columns, strict=True):
             if width := len(self._spread.get(name, ())):
-                items, starts = values.flatten(), np.arange(len(values)) * width
-                arrays += [items.take(to_arrow(starts + place)) for place in range(width)]
+                arrays += _places(values, width)
             else:
                 arrays.append(values)
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
@@ -71,6 +73,13 @@ class _File:
 
     def write(self, data: Any) -> None:
         self._sink.write(data)
+
+
+def _places(values: pa.Array, width: int) -> list[pa.Array]:
+    if values.null_count:
+        return [pc.list_element(values, place) for place in range(width)]
+    items, starts = values.flatten(), np.arange(len(values)) * width
+    return [items.take(to_arrow(starts + place)) for place in range(width)]
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -94,25 +103,17 @@ def _check_type(data: Dataset, field: pa.Field) -> None:
 
 
 def _spread_names(data: Dataset, rows: PlainRows) -> dict[str, list[str]]:
-    """By feature with a value for each of its `columns`: the names that they get."""
-    sources = {
-        name: feature.columns
-        for name, feature in data.features.items()
-        if feature.options.get("columns")
-        and pa.types.is_fixed_size_list(kind := rows.schema.field(name).type)
-        and kind.list_size == len(feature.columns)
-        and not any(column.one_hot for column in rows.columns if column.name == name)
-    }
-    if not sources:
-        raise InputError(
-            f"{data.store}: --spread has nothing to spread, as no feature has one value for each of its `columns`."
-        )
-
-    def counted(spread: dict[str, list[str]]) -> Counter[str]:
-        return Counter(own for name in rows.schema.names for own in spread.get(name, [name]))
-
-    uses = counted(sources)
-    spread = {name: [own if uses[own] == 1 else f"{name}_{own}" for own in names] for name, names in sources.items()}
-    if twice := [name for name, count in counted(spread).items() if count > 1]:
+    """The names of the columns that each row of n values becomes, which are those of `Dataset.frames`."""
+    features = data.features
+    if data.manifest.packing:
+        own = {column.name: column for column in rows.columns}
+        features = {
+            name: replace(feature, layout=own[name].layout, shape=own[name].shape) for name, feature in features.items()
+        }
+    spread = place_names(features)
+    if not spread:
+        raise InputError(f"{data.store}: --spread has nothing to spread, as no feature has several values a row.")
+    uses = Counter(own for name in rows.schema.names for own in spread.get(name, [name]))
+    if twice := [name for name, count in uses.items() if count > 1]:
         raise InputError(f"{data.store}: --spread would give two columns the name {listed(twice)}. Rename a feature.")
     return spread

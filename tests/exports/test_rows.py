@@ -41,7 +41,24 @@ def test_spread_columns_have_their_own_names(client, table, tmp_path):
     rows, expected = by_n(exported(client, table, tmp_path, "parquet", spread=True)), batched_rows(table, "train")
     for row in expected.values():
         row |= zip(["a", "b", "city", "size"], row.pop("dense") + row.pop("sparse"), strict=True)
+        row |= {f"hot_{place}": value for place, value in enumerate(row.pop("hot"))}
     assert rows == expected
+    assert [*rows[min(rows)], "steps_length"] == list(next(iter(table.frames())).columns)
+
+
+def test_the_columns_of_packed_documents_are_spread(client, tmp_path):
+    features = {"input_ids": {"type": "text", "column": "ids"}, "pair": {"type": "copy", "columns": ["n", "m"]}}
+    records = [{"ids": [n] * 3, "n": n, "m": -n} for n in range(5)]
+    data = talks.built(client, tmp_path, records, features, pack={"feature": "input_ids", "length": 8})
+    rows = exported(client, data, tmp_path, "parquet", spread=True)
+    assert sorted((row["input_ids"], row["n"], row["m"]) for row in rows) == [([n] * 3, n, -n) for n in range(5)]
+
+
+def test_a_null_row_is_spread_as_nulls(client, tmp_path):
+    source = {"n": range(3), "v": pa.array([[1, 2], None, [3, 4]], pa.list_(pa.float32(), 2))}
+    data = build(client, tmp_path, {name: {"type": "copy", "column": name} for name in source}, source)
+    rows = by_n(exported(client, data, tmp_path, "parquet", spread=True))
+    assert [(rows[n]["v_0"], rows[n]["v_1"]) for n in range(3)] == [(1, 2), (None, None), (3, 4)]
 
 
 def test_a_column_that_two_features_read_is_spread_under_both_names(client, tmp_path):
