@@ -109,7 +109,8 @@ def histogram(
     # All but one, which may be the mean that stands for missing values.
     whole = all(np.count_nonzero(own.values != own.values.round()) <= (len(own.values) > 2) for own in groups.values())
     logarithmic = not even and low >= 0 and first.quantile(0.75) - low < (high - low) / 8 and high > whole * _MOST_BINS
-    edges = _rising(low, high, whole) if logarithmic else _even(low, high, whole, bins)
+    least = min(own.values[own.values > 0].min(initial=high) for own in groups.values())
+    edges = _rising(low, least, high, whole) if logarithmic else _even(low, high, whole, bins)
     return Histogram(
         edges=edges,
         whole=whole and all(b - a == 1 for a, b in pairwise(edges)),
@@ -135,8 +136,9 @@ def _even(low: float, high: float, whole: bool, bins: int) -> list[float]:
     return [float(f"{n * step:.12g}") for n in range(floor(low / step), floor(high / step) + 2)]
 
 
-def _rising(low: float, high: float, whole: bool) -> list[float]:
-    start = max(low, 1 if whole else high / 1e4)
+def _rising(low: float, least: float, high: float, whole: bool) -> list[float]:
+    """`least` is the least value above zero."""
+    start = max(low, min(least, high / 10), 1 if whole else high / 1e4)
     powers = range(floor(log10(start)), ceil(log10(high)) + 2)
     steps = _LOG_STEPS if len(powers) < 10 else (1,)
     marks = [float(f"{step}e{power}") for power in powers for step in steps]

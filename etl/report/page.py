@@ -35,7 +35,10 @@ def write_page(data: Dataset, file: str | os.PathLike[str] | None, samples: int)
         raise InputError(f"{store.place(name)}: a report is one HTML file. Give a name that ends in .html.")
     report = summarize(data, samples)
     report = report.model_copy(update={"findings": tuple(findings(report)), "file": store.place(name)})
-    store.write(name, render(report).encode())
+    try:
+        store.write(name, render(report).encode())
+    except FileNotFoundError:
+        raise InputError(f"{store}: no file can be made here. Name another place for the report.") from None
     return report
 
 

@@ -59,3 +59,5 @@ def test_a_registered_type_that_splits_records(tmp_path):
     assert sorted(zip(*stored(data).to_pydict().values(), strict=True)) == [(0, 0), (0, 0), (0, 2), (2, 3)]
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(1, "no text")]
     assert sorted(next(iter(data.batches(batch_size=4)))["w"]) == [0, 0, 2, 3]
+    report = etl.write_report(data.uri, tmp_path / "report.html")
+    assert (report.distributions[1].histogram.spreads["train"].max, "not installed" in report.lacks[0]) == (3, True)
