@@ -168,5 +168,6 @@ def for_each_file(step: str, look: Callable[[SourceFile], T], files: Sequence[So
 
 
 def _look_at(look: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
-    with ThreadPoolExecutor(16 if files and protocol_of(files[0].uri) != "file" else 1) as pool:
-        return list(pool.map(look, files))
+    remote = bool(files) and protocol_of(files[0].uri) != "file"
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(look, files) if remote else map(look, files))

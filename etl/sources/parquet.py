@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,13 @@ _BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
 _FIRST_ROWS, _GROWTH = 64, 32
 # Each batch carries a copy of its dictionary, so only a small one pays.
 _DICTIONARY_BYTES = 128 << 10
+# Without a buffer size, pyarrow loads each column of a row group whole. With pre-buffering it always does.
+_WHOLE: dict[str, Any] = {
+    "pre_buffer": False,
+    "buffer_size": 0,
+    "page_checksum_verification": True,
+    "read_dictionary": [],
+}
 
 
 class Parquet(Format):
@@ -42,13 +50,16 @@ class Parquet(Format):
             reader = pq.ParquetFile(handle)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
-            return Probe(reader.schema_arrow.remove_metadata(), [part for part in parts if part.rows])
+            return Probe(
+                _shared(reader.schema_arrow.remove_metadata().serialize().to_pybytes()),
+                [part for part in parts if part.rows],
+            )
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         remote = Remote(file, request.storage_options)
         with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
-            metadata = pq.read_metadata(handle)
-            columns = roots_of(request.schema.names, set(pq.ParquetFile(handle, metadata=metadata).schema_arrow.names))
+            reader = pq.ParquetFile(handle, **_WHOLE)
+            metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
                 groups = [ranges_of(metadata.row_group(part.start), set(columns)) for part in parts]
@@ -56,7 +67,8 @@ class Parquet(Format):
                     footer = remote.footer(metadata.serialized_size)
                     copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
                     path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
-            decoder = _Decoder(handle, path, metadata, columns, request)
+                    reader = pq.ParquetFile(handle, metadata=metadata, **_WHOLE)
+            decoder = _Decoder(handle, path, reader, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
             for place, part in enumerate(parts):
                 if copy:
@@ -73,25 +85,28 @@ class _Decoder:
     """Reads these columns of one row group after another. `path` is that of the file, or a copy, on a disk."""
 
     def __init__(
-        self, handle: pa.NativeFile, path: str | None, metadata: pq.FileMetaData, columns: list[str], request: Request
+        self, handle: pa.NativeFile, path: str | None, reader: pq.ParquetFile, columns: list[str], request: Request
     ) -> None:
-        self._handle, self._path, self._metadata = handle, path, metadata
+        self._handle, self._path, self._metadata = handle, path, reader.metadata
         self._columns, self._request = columns, request
-        self._limit = _FIRST_ROWS
-        self._settings: dict[str, Any] = {}
+        self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
+        self._reader, self._settings = reader, _WHOLE
 
     def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
         """The row group's rows begin at `first` in the file."""
         group, request, strings = self._metadata.row_group(number), self._request, None
         if (wanted := _settings(group, request)) != self._settings:
             self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
-        if self._path:
+        if self._path and group.num_rows >= CHUNK_ROWS:
             plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
             strings = read_strings(self._path, self._reader, self._handle, number, first, plain, request)
         columns = [name for name in self._columns if not strings or name not in strings.names]
         # Where the row group is heavier than the rows seen so far, its own average holds.
         size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
         most, done = _rows_within(request, size_bytes, group.num_rows), 0
+        if self._is_flat:
+            # Without lists, no row is larger than its row group.
+            self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
         for rows in self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False):
             if strings:
                 arrays = [*rows.columns, *strings.arrays(done, len(rows))]
@@ -104,15 +119,17 @@ class _Decoder:
             yield rows
 
 
+@lru_cache(4)
+def _shared(serialized: bytes) -> pa.Schema:
+    """Files mostly have one schema, and one object is pickled once on its way to the driver."""
+    return pa.ipc.read_schema(pa.py_buffer(serialized))
+
+
 def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
-    # With pre-buffering, or without a buffer size, pyarrow loads each column of the row group whole.
+    if group.total_byte_size <= _LARGEST_BUFFER and group.num_rows < CHUNK_ROWS:
+        return _WHOLE
     buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
-    return {
-        "pre_buffer": False,
-        "buffer_size": buffer_bytes,
-        "page_checksum_verification": True,
-        "read_dictionary": _dictionary_columns(group, request.dictionaries),
-    }
+    return _WHOLE | {"buffer_size": buffer_bytes, "read_dictionary": _dictionary_columns(group, request.dictionaries)}
 
 
 def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
@@ -149,9 +166,10 @@ def _rows_within(request: Request, size_bytes: int, rows: int) -> int:
 
 def _check_indices(rows: pa.RecordBatch) -> None:
     """Dictionary indices come straight from the file, and compiled code will follow them."""
-    for column in rows.columns:
-        if pa.types.is_dictionary(column.type):
-            indices = to_numpy(column.indices, f"u{column.type.index_type.byte_width}")
+    for number, kind in enumerate(rows.schema.types):
+        if isinstance(kind, pa.DictionaryType):
+            column = rows.column(number)
+            indices = to_numpy(column.indices, f"u{kind.index_type.byte_width}")
             # What lies under a null is undefined, so this quick look can only clear a column.
             if indices.max(initial=0) >= len(column.dictionary):
                 column.validate(full=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from etl.sources.base import CHUNK_ROWS, Request
+from etl.sources.base import Request
 from etl.storage.arrays import to_arrow, validity
 
 # Polars parses the footer for every row group, and takes 16 bytes a value beside the pages.
@@ -64,7 +64,7 @@ def read_strings(
     """As many of these columns of a row group as fit in a few chunks' memory. Its rows begin at `first`."""
     metadata, group = reader.metadata, reader.metadata.row_group(number)
     few = metadata.num_row_groups * metadata.num_columns <= _MOST_COLUMN_CHUNKS
-    if not few or group.num_rows < CHUNK_ROWS or request.may_stop:
+    if not few or request.may_stop:
         return None
     texts = {field.name for field in reader.schema_arrow if field.type in (pa.string(), pa.large_string())} & set(names)
     # To Polars, a name that starts so is a pattern.

@@ -127,6 +127,8 @@ def plain(kind: pa.DataType) -> pa.DataType:
 
 def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionaries: frozenset[str]) -> pa.RecordBatch:
     """A file's rows in the source's schema: cast, with its partition values, and nulls for the columns it lacks."""
+    if rows.schema.equals(schema) and len(schema):
+        return rows
     own = dict(zip(rows.schema.names, rows.columns, strict=True))
     partitions = None
     columns = []

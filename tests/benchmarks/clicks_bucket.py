@@ -35,7 +35,7 @@ def main():
             run = measure(command, env=os.environ | {"AWS_ENDPOINT_URL": relay.endpoint})
             runs.setdefault(relay.delay_s, []).append(run)
             counts = dict(relay.counts)
-            print(f"{1000 * relay.delay_s:3.0f} ms {run}  {run.output.partition('Time: ')[2].strip()}", flush=True)
+            print(f"{1000 * relay.delay_s:3.0f} ms {run}  {run.stages}", flush=True)
             # A shard's name holds its checksum.
             built = etl.Dataset(f"{root.uri}/clicks-output", storage_options=root.options)
             assert [Path(path).name for path in built.shards()] == expected

@@ -48,7 +48,7 @@ def main():
         # The measurement leaves file-backed pages out, so the adjacency is added, whole and once.
         mapped = parse_size(re.search(r"of which (.*) is mapped", forecast)[1])
         peak = run.peak_bytes + mapped
-        print(f"\n{name}, --memory {memory}: {forecast}\n{re.search('Time: .*', run.output)[0]}")
+        print(f"\n{name}, --memory {memory}: {forecast}\n{run.stages}")
         print(f"{run.seconds:.1f} s, {run.cpu_seconds:.1f} CPU s, {peak >> 20} MiB with the adjacency", flush=True)
         if peak > parse_size(memory):
             sys.exit("That is over the budget.")

@@ -30,6 +30,11 @@ class Measured:
     """With them, so that a library is counted again for each process."""
     output: str = ""
 
+    @property
+    def stages(self):
+        """The times that `etl build` printed."""
+        return self.output.partition("Time: ")[2].partition("\n")[0]
+
     def __str__(self):
         return f"{self.seconds:6.1f} s  {self.cpu_seconds:6.1f} CPU s  {self.peak_bytes / 2**30:5.2f} GiB"
 

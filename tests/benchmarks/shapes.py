@@ -61,8 +61,7 @@ def run(shape, awkward):
     measured = timed(build_command({"source": str(SOURCE), "output": str(OUTPUT), **keys}), OUTPUT)
     data = etl.Dataset(OUTPUT)
     assert sum(map(data.rows, data.splits)) == sum(map(len, tables))
-    stages = measured.output.partition("Time: ")[2].strip()
-    print(f"{shape.__name__:14}{'awkward' if awkward else 'ordinary':9}{measured}  {stages}", flush=True)
+    print(f"{shape.__name__:14}{'awkward' if awkward else 'ordinary':9}{measured}  {measured.stages}", flush=True)
     return measured
 
 

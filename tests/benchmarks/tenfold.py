@@ -24,7 +24,7 @@ def run(job, multiple):
     spec, records = JOBS[job](multiple)
     measured = timed(build_command(spec), OUTPUT)
     assert etl.Dataset(OUTPUT).manifest.accounts.read == records
-    print(f"{job:8}{records:13,} records{measured}  {measured.output.partition('Time: ')[2].strip()}", flush=True)
+    print(f"{job:8}{records:13,} records{measured}  {measured.stages}", flush=True)
     shutil.rmtree(OUTPUT)
     return measured
 
