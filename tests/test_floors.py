@@ -1,0 +1,85 @@
+"""The package at the lowest release of each dependency that pyproject.toml allows. Trainers pin old ones."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import etl
+from tests.audio.sounds import built, corpus
+from tests.environments import ROOT, environment, lowest
+from tests.floors_job import reading
+from tests.servers import fresh_root
+from tests.tables import spec_for, stored, write
+from tests.text.talks import write_tokenizer
+from tests.trainers.language import build_chats
+
+pytestmark = pytest.mark.slow
+# Not torch, whose old releases come only with gigabytes of CUDA libraries, nor Prefect, which no trainer needs.
+FLOORS = lowest("text", "audio", "s3", "gcs")
+FEATURES = {
+    "id": {"type": "copy", "column": "id"},
+    "name": {"type": "copy", "column": "town"},
+    "dense": {"type": "number", "columns": ["a", "id"], "indicator": True},
+    "sparse": {"type": "category", "column": "town"},
+    "hot": {"type": "category", "column": "town", "encoding": "one_hot"},
+    "label": {"type": "label", "column": "odd"},
+}
+
+
+@pytest.fixture(scope="module")
+def there():
+    python = environment("lowest", [*FLOORS, "pytest", "hypothesis"])
+
+    def run(*arguments):
+        variables = os.environ | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT, env=variables)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def table(client, tmp_path_factory):
+    folder, ids = tmp_path_factory.mktemp("table"), np.arange(300)
+    columns = {"id": ids, "a": np.where(ids % 9, ids / 7, np.nan), "town": [f"t{n % 5}" for n in ids], "odd": ids % 2}
+    write(folder / "raw" / "rows.parquet", columns)
+    etl.build(spec_for(folder, FEATURES, block_size=1000), client=client)
+    return etl.Dataset(folder / "out")
+
+
+def test_every_dependency_has_a_floor():
+    assert [line for line in FLOORS if line.count("==") != 1 or "," in line] == []
+
+
+def test_old_releases_read_the_same_batches_from_each_store(there, client, table, s3_endpoint, gcs_endpoint, tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "tokenizer")
+    chats = build_chats(client, tmp_path / "chats", tokenizer, 90, pack={"feature": "input_ids", "length": 128})
+    manifest, _ = corpus(tmp_path / "clips", [0.1 + n / 100 for n in range(12)])
+    speech = built(client, manifest, tmp_path / "speech", {"storage": "flac"})
+    places = [[data.uri, {}] for data in (table, chats, speech)]
+    for root in (fresh_root("s3", s3_endpoint), fresh_root("gcs", gcs_endpoint)):
+        for path in (path for path in Path(table.uri).rglob("*") if path.is_file()):
+            root.store.write(path.relative_to(table.uri).as_posix(), path.read_bytes())
+        places.append([root.uri, root.options])
+    assert json.loads(there("-m", "tests.floors_job", json.dumps(places))) == [reading(*place) for place in places]
+
+
+def test_old_releases_pass_the_reader_s_own_tests(there, tmp_path):
+    files = [f"tests/reader/test_{name}.py" for name in ("collate", "order", "state")]
+    assert " passed" in there("-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", *files)
+
+
+def test_old_releases_build_and_serve_the_same_rows(there, table, tmp_path):
+    spec = spec_for(Path(table.uri).parent, FEATURES, output=tmp_path / "out", block_size=1000)
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    there("-m", "etl", "build", tmp_path / "spec.yaml", "--workers=1", "--memory=2GiB")
+    assert stored(etl.Dataset(tmp_path / "out")) == stored(table)
+    assert "dense" in there("-m", "etl", "inspect", tmp_path / "out")
+    assert "--memory" in there("-m", "etl", "build", "--help")
+    script = "import etl, sys; print(etl.Dataset(sys.argv[1]).transform({'a': 2, 'town': 't3'})['dense'].tolist())"
+    assert json.loads(there("-c", script, table.uri)) == table.transform({"a": 2, "town": "t3"})["dense"].tolist()
