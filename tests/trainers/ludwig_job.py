@@ -10,7 +10,7 @@ from etl.errors import InputError
 from etl.integrations import ludwig
 
 data = etl.Dataset(sys.argv[1])
-config = ludwig.features(data, targets=["label"]) | {"trainer": {"batch_size": 32}}
+config = ludwig.features(data, targets=["label"]) | {"trainer": {"batch_size": 32, "eval_batch_size": 32}}
 model = LudwigModel(config, backend="local")
 metadata, fed = ludwig.metadata(model, data), {}
 

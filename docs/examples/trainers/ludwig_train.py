@@ -18,7 +18,8 @@ parser.add_argument("--rows", type=int, default=65536)
 options = parser.parse_args()
 
 data = etl.Dataset(options.dataset)
-model = LudwigModel(ludwig.features(data) | {"trainer": {"batch_size": 256, "learning_rate": 0.01}}, backend="local")
+settings = {"batch_size": 256, "eval_batch_size": 4096, "learning_rate": 0.01}
+model = LudwigModel(ludwig.features(data) | {"trainer": settings}, backend="local")
 metadata = ludwig.metadata(model, data)
 frames, validation = data.frames("train", rows=options.rows), next(iter(data.frames("validation")))
 
