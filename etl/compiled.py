@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -16,6 +18,13 @@ def compile_now(function: Callable[..., Any]) -> Any:
         return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
     except RuntimeError:  # no folder can hold the cache
         return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view for a kernel that gets arrays of both kinds, and would otherwise be compiled for each mixture."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
 
 
 def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -10,7 +10,7 @@ from etl.features.base import Assets, ColumnFeature, Encoder, Fitted
 from etl.features.category import CategoryEncoder
 from etl.features.ledger import Ledger
 from etl.features.valued import value_type
-from etl.storage.arrays import validity
+from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 
@@ -44,7 +44,7 @@ class LabelEncoder(CategoryEncoder):
         return prepared
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
-        return {self.name: prepared.flatten().cast(pa.int64())}
+        return {self.name: to_arrow(to_numpy(prepared)[:, 0].astype(np.int64))}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary]) -> dict[str, Any] | None:
         found = super().encode_one(values, fitted, known)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from etl.compiled import kernel
+from etl.compiled import kernel, read_only
 from etl.errors import InputError, listed
 from etl.features.base import Assets, Encoder, Fitted, Summary
 from etl.features.ledger import Ledger
@@ -136,9 +136,7 @@ class NumberEncoder(NumericEncoder):
                     column[:] = options.reshaped(np.ascontiguousarray(column), own)
                 if options.by_quantiles:
                     column[:] = options.ranked(np.where(column == column, column, own["fill"]), own)
-        # Read-only whichever way they came: numba would compile once for each.
-        values.flags.writeable = False
-        columns = {self.name: _fill_and_scale(values, state["fill"], state["center"], state["spread"])}
+        columns = {self.name: _fill_and_scale(read_only(values), state["fill"], state["center"], state["spread"])}
         if self._indicator and absent is not None:
             columns[self._indicator] = absent
         return columns if options.column is None else {name: own[:, 0] for name, own in columns.items()}

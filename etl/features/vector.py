@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from etl.compiled import read_only
 from etl.features import moments
 from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Summary
 from etl.features.ledger import Ledger
@@ -85,9 +86,7 @@ class VectorEncoder(Encoder):
 
 class StandardVectors(VectorEncoder):
     def summarize(self, prepared: pa.Array) -> Summary:
-        values = to_numpy(prepared).astype(np.float64)
-        values.flags.writeable = False
-        return moments.measure(values)
+        return moments.measure(read_only(to_numpy(prepared).astype(np.float64)))
 
     def merge(self, first: Summary, second: Summary) -> Summary:
         return moments.merge(first, second)

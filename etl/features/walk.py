@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from etl.compiled import kernel
+from etl.compiled import kernel, read_only
 from etl.features.base import Assets, Encoder, Feature, Fitted, Summary
 from etl.features.ledger import Ledger
 from etl.options import OptionError
@@ -49,11 +49,7 @@ class WalkEncoder(Encoder):
         return {"nodes": nodes, "counts": counts}
 
     def merge(self, first: Summary, second: Summary) -> Summary:
-        # Read-only views, whichever they are: numba would compile once for each mixture.
-        arrays = [summary[key].view() for summary in (first, second) for key in ("nodes", "counts")]
-        for array in arrays:
-            array.flags.writeable = False
-        nodes, counts = _added(*arrays)
+        nodes, counts = _added(*(read_only(own[key]) for own in (first, second) for key in ("nodes", "counts")))
         return {"nodes": nodes, "counts": counts}
 
     def count_ids(self, summary: Summary, size: int) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from etl.errors import StoreError
-from etl.storage.store import Draft, Store
+from etl.storage.draft import Draft
+from etl.storage.store import Store
 
 
 class Span(NamedTuple):

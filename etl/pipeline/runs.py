@@ -21,8 +21,9 @@ from etl.pipeline.pieces import piece_to_bytes
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
 from etl.pipeline.sorting import stable_order
 from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.draft import Draft
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
-from etl.storage.store import Draft, Store
+from etl.storage.store import Store
 
 T = TypeVar("T")
 

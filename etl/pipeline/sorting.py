@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from etl.compiled import read_only
 from etl.pipeline.keys import groups_of
 
 # Fewer words are sorted sooner than a kernel is loaded.
@@ -25,6 +26,4 @@ def _order_in_group(words: np.ndarray) -> np.ndarray:
     """Keys are hashes, so they are spread evenly over whatever range of them is at hand."""
     from etl.pipeline.row_kernels import order_of_spread
 
-    words = words.view()
-    words.flags.writeable = False
-    return order if len(order := order_of_spread(words)) else np.argsort(words, kind="stable")
+    return order if len(order := order_of_spread(read_only(words))) else np.argsort(words, kind="stable")

@@ -4,37 +4,22 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.errors import InputError
-from etl.sources.base import CHUNK_ROWS, Format, Part, Probe, Records, Request
+from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
+from etl.sources.parquet_decoder import UNBUFFERED, Decoder
 from etl.sources.parquet_remote import MOST_COPIED_BYTES, Remote, copied, ranges_of
-from etl.sources.parquet_strings import read_strings
-from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options, protocol_of
 
 _MAGIC = b"PAR1"
 # A remote file this small takes one request.
 _WHOLE_FILE_BYTES = 1 << 20
-# Read buffers: shared out among the columns, within these bounds.
-_BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
-# A dictionary's few bytes can decode to very many, so the first batch is small and the next follow what it showed.
-_FIRST_ROWS, _GROWTH = 64, 32
-# Each batch carries a copy of its dictionary, so only a small one pays.
-_DICTIONARY_BYTES = 128 << 10
-# Without a buffer size, pyarrow loads each column of a row group whole. With pre-buffering it always does.
-_WHOLE: dict[str, Any] = {
-    "pre_buffer": False,
-    "buffer_size": 0,
-    "page_checksum_verification": True,
-    "read_dictionary": [],
-}
 
 
 class Parquet(Format):
@@ -58,7 +43,7 @@ class Parquet(Format):
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         remote = Remote(file, request.storage_options)
         with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
-            reader = pq.ParquetFile(handle, **_WHOLE)
+            reader = pq.ParquetFile(handle, **UNBUFFERED)
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
@@ -67,8 +52,8 @@ class Parquet(Format):
                     footer = remote.footer(metadata.serialized_size)
                     copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
                     path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
-                    reader = pq.ParquetFile(handle, metadata=metadata, **_WHOLE)
-            decoder = _Decoder(handle, path, reader, columns, request)
+                    reader = pq.ParquetFile(handle, metadata=metadata, **UNBUFFERED)
+            decoder = Decoder(handle, path, reader, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
             for place, part in enumerate(parts):
                 if copy:
@@ -81,98 +66,10 @@ class Parquet(Format):
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
 
 
-class _Decoder:
-    """Reads these columns of one row group after another. `path` is that of the file, or a copy, on a disk."""
-
-    def __init__(
-        self, handle: pa.NativeFile, path: str | None, reader: pq.ParquetFile, columns: list[str], request: Request
-    ) -> None:
-        self._handle, self._path, self._metadata = handle, path, reader.metadata
-        self._columns, self._request = columns, request
-        self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
-        self._reader, self._settings = reader, _WHOLE
-
-    def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
-        """The row group's rows begin at `first` in the file."""
-        group, request, strings = self._metadata.row_group(number), self._request, None
-        if (wanted := _settings(group, request)) != self._settings:
-            self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
-        if self._path and group.num_rows >= CHUNK_ROWS:
-            plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
-            strings = read_strings(self._path, self._reader, self._handle, number, first, plain, request)
-        columns = [name for name in self._columns if not strings or name not in strings.names]
-        # Where the row group is heavier than the rows seen so far, its own average holds.
-        size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
-        most, done = _rows_within(request, size_bytes, group.num_rows), 0
-        if self._is_flat:
-            # Without lists, no row is larger than its row group.
-            self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
-        for rows in self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False):
-            if strings:
-                arrays = [*rows.columns, *strings.arrays(done, len(rows))]
-                rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *strings.names])
-            fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
-            self._limit = min(self._limit * _GROWTH, fitting)
-            self._reader.reader.set_batch_size(min(self._limit, most))
-            _check_indices(rows)
-            done += len(rows)
-            yield rows
-
-
 @lru_cache(4)
 def _shared(serialized: bytes) -> pa.Schema:
     """Files mostly have one schema, and one object is pickled once on its way to the driver."""
     return pa.ipc.read_schema(pa.py_buffer(serialized))
-
-
-def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
-    if group.total_byte_size <= _LARGEST_BUFFER and group.num_rows < CHUNK_ROWS:
-        return _WHOLE
-    buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
-    return _WHOLE | {"buffer_size": buffer_bytes, "read_dictionary": _dictionary_columns(group, request.dictionaries)}
-
-
-def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
-    """The string columns that are stored as a small dictionary and indices, and are twice as fast to read as such."""
-    if group.num_rows < CHUNK_ROWS:
-        return []
-    return [
-        chunk.path_in_schema
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.path_in_schema in allowed
-        and chunk.physical_type == "BYTE_ARRAY"
-        and chunk.has_dictionary_page
-        and chunk.data_page_offset - chunk.dictionary_page_offset < _DICTIONARY_BYTES
-        # Plain pages take at least four bytes a value.
-        and chunk.total_uncompressed_size < 3 * chunk.num_values
-    ]
-
-
-def _size_bytes(group: pq.RowGroupMetaData, columns: list[str]) -> int:
-    if group.total_byte_size < _LARGEST_BUFFER:
-        return group.total_byte_size
-    wanted = set(columns)
-    chunks = map(group.column, range(group.num_columns))
-    return sum(
-        chunk.total_uncompressed_size
-        for chunk in chunks
-        if chunk.path_in_schema in wanted or chunk.path_in_schema.partition(".")[0] in wanted
-    )
-
-
-def _rows_within(request: Request, size_bytes: int, rows: int) -> int:
-    return max(1, min(request.chunk_rows, request.chunk_bytes * rows // max(size_bytes, 1)))
-
-
-def _check_indices(rows: pa.RecordBatch) -> None:
-    """Dictionary indices come straight from the file, and compiled code will follow them."""
-    for number, kind in enumerate(rows.schema.types):
-        if isinstance(kind, pa.DictionaryType):
-            column = rows.column(number)
-            indices = to_numpy(column.indices, f"u{kind.index_type.byte_width}")
-            # What lies under a null is undefined, so this quick look can only clear a column.
-            if indices.max(initial=0) >= len(column.dictionary):
-                column.validate(full=True)
 
 
 @contextmanager

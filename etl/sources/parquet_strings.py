@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from etl.compiled import read_only
 from etl.sources.base import Request
 from etl.storage.arrays import to_arrow, validity
 
@@ -48,8 +49,7 @@ def plain_strings(column: pa.Array) -> pa.Array:
 
 def _views(column: pa.Array) -> np.ndarray:
     views = np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), _VALUE_BYTES * column.offset)
-    views.flags.writeable = False
-    return views.reshape(-1, 4)
+    return read_only(views.reshape(-1, 4))
 
 
 def read_strings(

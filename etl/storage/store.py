@@ -1,6 +1,5 @@
 """A dataset's folder, on a disk or in a bucket. Every file in it appears whole or not at all."""
 
-import errno
 import os
 import shutil
 import tempfile
@@ -17,10 +16,8 @@ import pyarrow as pa
 import xxhash
 
 from etl.errors import StoreError
+from etl.storage.draft import NO_HARD_LINKS, Draft, sync_path
 from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
-
-_UPLOAD_PART_BYTES = 8 << 20
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
 
 
 def checksum(data: Any) -> str:
@@ -74,7 +71,7 @@ class Store:
         with store_errors(self.uri(path)):
             if self.is_local:
                 buffer = pa.allocate_buffer(size_bytes)
-                with Path(self.uri(path)).open("rb") as file:
+                with open(self.uri(path), "rb") as file:  # noqa: PTH123
                     file.seek(start)
                     return buffer.slice(0, file.readinto(buffer))
             filesystem, name = self.locate(path)
@@ -146,7 +143,7 @@ class Store:
                 try:
                     os.link(source, hidden)
                 except OSError as error:
-                    if error.errno not in _NO_HARD_LINKS:
+                    if error.errno not in NO_HARD_LINKS:
                         raise
                     Path(source).replace(hidden)
                 sync_path(hidden)
@@ -170,7 +167,7 @@ class Store:
                 sync_path(Path(self.uri(folder)))
 
     @contextmanager
-    def draft(self, folder: str) -> Iterator["Draft"]:
+    def draft(self, folder: str) -> Iterator[Draft]:
         """A file under construction, to be published in `folder`. Unless it is, nothing remains of it."""
         home = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
         with store_errors(str(home)):
@@ -204,87 +201,6 @@ class Store:
                 Path(self.uri(folder)).rmdir()
 
 
-class Draft:
-    """Bytes bound for the store, held in a hidden local file.
-
-    An fsspec file would publish what it has so far if an error closed it, and needs its name from the start.
-    """
-
-    def __init__(self, store: Store, path: Path) -> None:
-        self.size_bytes = 0
-        self._hash = xxhash.xxh3_64()
-        self._store = store
-        self._path = path
-        self._file = path.open("xb")
-
-    @property
-    def checksum(self) -> str:
-        return self._hash.hexdigest()
-
-    def write(self, data: Any) -> None:
-        self._hash.update(data)
-        try:
-            self.size_bytes += self._file.write(data)
-        except OSError as error:
-            raise StoreError(f"{self._path.parent}: {error.strerror}") from error
-
-    def publish(self, path: str, *, durable: bool = True) -> None:
-        """Give the file its name. A durable file also survives a power cut."""
-        store = self._store
-        with store_errors(store.uri(path)):
-            self._close(sync=durable and store.is_local)
-            if store.is_local:
-                self._path.replace(store.uri(path))
-                if durable:
-                    sync_path(self._path.parent)
-                return
-            filesystem, name = store.locate(path)
-            # The drivers' default parts take hundreds of megabytes of memory.
-            tuning = {"chunksize": _UPLOAD_PART_BYTES} if filesystem.async_impl else {}
-            if "s3" in filesystem.protocol:
-                tuning["max_concurrency"] = 3
-            filesystem.put_file(str(self._path), name, **tuning)
-
-    def link(self, path: str) -> bool:
-        """Publish on a local disk unless the name is taken."""
-        target = Path(self._store.uri(path))
-        with store_errors(str(target)):
-            self._close(sync=True)
-            try:
-                os.link(self._path, target)
-            except FileExistsError:
-                return False
-            except OSError as error:
-                if error.errno not in _NO_HARD_LINKS:
-                    raise
-                if not self._rename_under_lock(target):
-                    return False
-            sync_path(target.parent)
-        return True
-
-    def discard(self) -> None:
-        with suppress(OSError):
-            self._file.close()
-        self._path.unlink(missing_ok=True)
-
-    def _rename_under_lock(self, target: Path) -> bool:
-        """For mounts without hard links. The kernel drops the lock if its holder dies."""
-        import fcntl
-
-        with (target.parent / ".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if target.exists():
-                return False
-            self._path.replace(target)
-        return True
-
-    def _close(self, *, sync: bool) -> None:
-        self._file.flush()
-        if sync:
-            os.fsync(self._file.fileno())
-        self._file.close()
-
-
 def _changed_at(info: dict[str, Any]) -> float:
     """A file whose time the store does not tell counts as new."""
     changed = next((info[key] for key in ("mtime", "LastModified", "updated", "last_modified") if info.get(key)), None)
@@ -295,19 +211,6 @@ def _changed_at(info: dict[str, Any]) -> float:
 def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
     """The argument with which fsspec cancels a call to an asynchronous driver."""
     return {"timeout": timeout_s} if timeout_s and filesystem.async_impl else {}
-
-
-def sync_path(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        if not path.is_dir():  # some mounts cannot sync a folder
-            raise
 
 
 def _lost_race(error: BaseException | None) -> bool:

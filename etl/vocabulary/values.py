@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from etl.compiled import read_only
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 
 _EMPTY = np.frombuffer(b"", np.uint8)
@@ -65,9 +66,7 @@ def as_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         offsets = np.arange(values.offset, values.offset + len(values) + 1, dtype=np.int32) * values.type.byte_width
         buffer = values.buffers()[1]
     data = np.frombuffer(buffer, np.uint8) if buffer else _EMPTY
-    # One signature a kernel: numba would compile again for writable arrays.
-    data.flags.writeable = offsets.flags.writeable = False
-    return data, offsets
+    return read_only(data), read_only(offsets)
 
 
 def from_bytes(data: np.ndarray, offsets: np.ndarray, kind: pa.DataType) -> pa.Array:
