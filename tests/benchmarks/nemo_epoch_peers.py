@@ -46,7 +46,9 @@ def contenders(manifest, uri, folder, seconds):
         tarred = with_export(plain, folder / audio_format / "nemo.yaml")
         found[f"tarred and bucketed, {name}"] = changed(tarred, num_workers=workers)
     lhotse = with_export(plain, folder / "wav/nemo_lhotse.yaml")
-    del lhotse.trainer.limit_train_batches, lhotse.trainer.val_check_interval
+    # One pass ends the epoch. Without a whole number here, NeMo would ask this loader for a length.
+    lhotse.trainer.limit_train_batches = 10**9
+    del lhotse.trainer.val_check_interval
     found["tarred with Lhotse, WAV, 1 worker"] = changed(lhotse, force_finite=True)
     return found | {"our Loader": (plain, lambda: SpeechData(uri, max_seconds=seconds))}
 
