@@ -20,7 +20,7 @@ def note(name):
 
 
 # The first frame is too small to hold every value, or to give a mean.
-model.train_online(next(iter(data.frames(rows=2))), training_set_metadata=metadata)
+model.train_online(next(iter(data.frames(rows=5))), training_set_metadata=metadata)
 for name, feature in model.model.input_features.items():
     feature.register_forward_pre_hook(note(name))
 for frame in data.frames(rows=200):

@@ -104,7 +104,7 @@ def test_it_follows_a_streamed_build_for_max_steps(train, client, model, tmp_pat
     write_chats(tmp_path, 20)
     spec = chat_spec(tmp_path, model)
     etl.build(spec, client=client, stream=True)
-    off = {"test_datasets": None, "eval_strategy": "no"}
+    off = {"test_datasets": None, "eval_strategy": None}
     succeeded(train(spec["output"], "run", [], shard_etl={"follow": True}, max_steps=12, **off))
     state = json.loads((tmp_path / "run/checkpoint-12/etl_loader.json").read_text())["loader"]
     assert (state["epoch"], state["consumed"]) == (2, [8])
