@@ -32,7 +32,7 @@ class LineProgress(Progress):
 
     def begin(self, step: str, total: int, unit: str) -> None:
         self._step, self._total, self._unit, self._shown_at = step, total, unit, time.monotonic()
-        self.note(f"{step}: {total:,} {unit}")
+        self.note(f"{step}: {total:,} {unit.removesuffix('s') if total == 1 else unit}")
 
     def advance(self, done: int) -> None:
         if time.monotonic() - self._shown_at >= self.interval_s:

@@ -43,9 +43,15 @@ def build_text(result: "BuildResult") -> str:
             "Next:",
             f"  etl inspect {shlex.quote(result.uri)}",
             f"  etl report {shlex.quote(result.uri)}",
-            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', batch_size=1024)",
+            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', batch_size={_batch_size(result)})",
         ],
     )
+
+
+def _batch_size(result: BuildResult) -> int:
+    """One to start from: many rows of a table, and few packs or clips."""
+    splits = result.splits.values()
+    return 1024 if sum(own.size_bytes for own in splits) <= 2048 * sum(own.rows for own in splits) else 8
 
 
 def overview_text(overview: Overview) -> str:
