@@ -48,7 +48,7 @@ def build_text(result: "BuildResult") -> str:
     )
 
 
-def _batch_size(result: BuildResult) -> int:
+def _batch_size(result: "BuildResult") -> int:
     """One to start from: many rows of a table, and few packs or clips."""
     splits = result.splits.values()
     return 1024 if sum(own.size_bytes for own in splits) <= 2048 * sum(own.rows for own in splits) else 8
