@@ -43,7 +43,8 @@ def build_text(result: "BuildResult") -> str:
             "Next:",
             f"  etl inspect {shlex.quote(result.uri)}",
             f"  etl report {shlex.quote(result.uri)}",
-            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', batch_size={_batch_size(result)})",
+            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', "
+            f"batch_size={_batch_size(result)})",
         ],
     )
 

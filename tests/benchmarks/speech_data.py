@@ -2,6 +2,8 @@
 
 import json
 import string
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import soundfile
@@ -25,7 +27,8 @@ def speech_manifest(clips):
     """Written on first use. A smaller set is the start of a larger one, and shares its files."""
     manifest = WORK / "speech" / f"manifest-{clips}.jsonl"
     if not manifest.exists():
-        rows = [_clip(manifest.parent, number) for number in range(clips)]
+        with ThreadPoolExecutor(2) as pool:
+            rows = list(pool.map(partial(_clip, manifest.parent), range(clips)))
         manifest.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return manifest
 
