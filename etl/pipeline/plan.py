@@ -34,13 +34,15 @@ from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
+from etl.storage.arrays import has_matrices
 from etl.storage.manifest import Manifest
 from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
 # Work that takes less time than starting workers: of source, and of counts that earlier builds left.
-_LITTLE_BYTES, _LITTLE_ROWS, _LITTLE_HISTORY_BYTES = 4 << 20, 100_000, 32 << 20
+# So few rows are also read without Polars, whose threads would hang a fork of the calling process.
+_LITTLE_BYTES, _LITTLE_ROWS, _LITTLE_HISTORY_BYTES = 4 << 20, 30_000, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,10 @@ def _whole_reason(plan: Plan, last: Past, limit: int | None, stream: bool) -> st
     manifest, changes = last.manifest, [step.group.reason for step in plan.steps if step.group.reason]
     if changed := differences(manifest.recipe, plan.recipe):
         return f"the spec has changed in {', '.join(changed)}"
+    if manifest.libraries.get("shard-etl") == "0.1.0" and any(
+        map(has_matrices, schema_from_text(manifest.source_schema).types)
+    ):
+        return "release 0.1.0 could store wrong values for nested fixed-size lists"
     if last.state is None:
         return "a file of the last fit is missing"
     if manifest.limit is not None and (manifest.limit != limit or changes):

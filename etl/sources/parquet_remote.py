@@ -91,7 +91,9 @@ def copied(file: SourceFile, options: Options, footer: bytes, groups: Sequence[l
                 written = os.pwrite(local.fileno(), data, at)
                 data, at = data[written:], at + written
         except OSError as error:
-            raise StoreError(f"{local.name}: {error.strerror}. Set TMPDIR to a folder with more room.") from None
+            raise StoreError(
+                f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room."
+            ) from None
 
     def fetch(start: int, end: int) -> None:
         data = file.read(start, end, options)
@@ -99,11 +101,12 @@ def copied(file: SourceFile, options: Options, footer: bytes, groups: Sequence[l
             raise StoreError(f"{file}: the file changed while it was read, or its server ignores ranges.")
         put(data, start)
 
-    with tempfile.NamedTemporaryFile(prefix="etl-", suffix=".parquet") as local:
+    # It has no name, so that nothing remains of it if the process is killed.
+    with tempfile.TemporaryFile() as local:
         put(b"PAR1", 0)
         put(footer, file.size_bytes - len(footer))
         pool = ThreadPoolExecutor(_REQUESTS)
         try:
-            yield Copy(local.name, [[pool.submit(fetch, *span) for span in own] for own in groups])
+            yield Copy(f"/dev/fd/{local.fileno()}", [[pool.submit(fetch, *span) for span in own] for own in groups])
         finally:
             pool.shutdown(cancel_futures=True)

@@ -62,9 +62,13 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
 
 
+def has_matrices(kind: pa.DataType) -> bool:
+    return str(kind).count("fixed_size_list") > 1
+
+
 def safe_to_take(array: pa.Array) -> pa.Array:
     """pyarrow's `take` and `filter` misread a slice of fixed-size lists of fixed-size lists, so that is copied."""
-    return pa.concat_arrays([array]) if str(array.type).count("fixed_size_list") > 1 else array
+    return pa.concat_arrays([array]) if has_matrices(array.type) else array
 
 
 def holds_nulls(array: pa.Array) -> bool:

@@ -22,7 +22,7 @@ PEERS_HOME = WORK / "reader-peers"
 PEERS_SCRIPT = Path(__file__).with_name("reader_peers.py")
 ENVIRONMENTS = {
     "readers": [TORCH, "datasets", "litdata", "webdataset"],
-    "ray": [TORCH, "ray[data]"],
+    "ray": [TORCH, "ray[data]", "aiohttp"],
     # Mosaic imports torchvision, which needs its own release of torch, and 5 GB. The quick size leaves it out.
     "mosaic": ["torch==2.14.1", "torchvision==0.29.1", "mosaicml-streaming"],
 }

@@ -11,15 +11,21 @@ from etl.progress import Progress
 from tests.tables import ROW, shard_bytes, spec_for, write
 
 FEATURES = ROW | {"x": {"type": "number", "column": "x"}, "c": {"type": "category", "column": "c"}}
-BUILD = "import etl, json, sys; etl.build(json.loads(sys.argv[1])); print('distributed' in sys.modules)"
+BUILD = """
+import etl, json, sys
+name = etl.options.__name__
+etl.build(json.loads(sys.argv[1]))
+assert "polars" not in sys.modules, "its threads would hang a fork"
+print("distributed" in sys.modules, name)
+"""
 
 
-@pytest.mark.parametrize(("rows", "uses_dask"), [(1000, False), (100_001, True)])
+@pytest.mark.parametrize(("rows", "uses_dask"), [(30_000, False), (30_001, True)])
 def test_only_a_little_build_does_without_dask_and_the_bytes_are_the_same(client, tmp_path, rows, uses_dask):
-    write(tmp_path / "raw" / "a", {"row": range(rows), "x": range(rows), "c": [n % 7 for n in range(rows)]})
+    write(tmp_path / "raw" / "a", {"row": range(rows), "x": range(rows), "c": [str(n) for n in range(rows)]})
     alone, shared = (spec_for(tmp_path, FEATURES, output=name) for name in ("alone", "shared"))
     done = subprocess.run([sys.executable, "-c", BUILD, json.dumps(alone)], capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == str(uses_dask)
+    assert done.stdout.strip() == f"{uses_dask} etl.options"
     etl.build(shared, client=client)
     assert shard_bytes(etl.Dataset(alone["output"])) == shard_bytes(etl.Dataset(shared["output"]))
 

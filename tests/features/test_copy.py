@@ -3,6 +3,7 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
+from etl.pipeline.commit import LIBRARIES
 from etl.storage.arrays import to_arrow
 from tests.tables import ROW, build, rejected, stored
 
@@ -55,3 +56,12 @@ def test_matrices_keep_their_values_when_a_long_arrow_batch_is_cut(client, tmp_p
     for batch in data.batches(batch_size=30_000):
         assert (batch["matrix"] == values[batch["row"]]).all()
     assert data.rows() == 56_000
+
+
+def test_matrices_that_the_first_release_stored_are_built_again(client, tmp_path, monkeypatch):
+    table = {"row": [0, 1], "matrix": to_arrow(np.ones((2, 2, 3)))}
+    for name, features, rebuilt in [("a", ROW, False), ("b", {"matrix": {"type": "copy", "column": "matrix"}}, True)]:
+        with monkeypatch.context() as patch:
+            patch.setitem(LIBRARIES, "shard-etl", "0.1.0")
+            build(client, tmp_path / name, features, table)
+        assert [build(client, tmp_path / name, features).version for _ in range(2)] == [1 + rebuilt] * 2
