@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import CHUNK_ROWS, Request
-from etl.sources.parquet_strings import read_strings
+from etl.sources.parquet_polars import read_columns
 from etl.storage.arrays import to_numpy
 
 # Read buffers: shared out among the columns, within these bounds.
@@ -38,23 +38,23 @@ class Decoder:
 
     def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
         """The row group's rows begin at `first` in the file."""
-        group, request, strings = self._metadata.row_group(number), self._request, None
+        group, request, quick = self._metadata.row_group(number), self._request, None
         if (wanted := _settings(group, request)) != self._settings:
             self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
         if self._path and group.num_rows >= CHUNK_ROWS:
             plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
-            strings = read_strings(self._path, self._reader, self._handle, number, first, plain, request)
-        columns = [name for name in self._columns if not strings or name not in strings.names]
+            quick = read_columns(self._path, self._reader, self._handle, number, first, plain, request)
+        columns = [name for name in self._columns if not quick or name not in quick.names]
         # Where the row group is heavier than the rows seen so far, its own average holds.
-        size_bytes = _size_bytes(group, columns) + (strings.size_bytes if strings else 0)
+        size_bytes = _size_bytes(group, columns) + (quick.size_bytes if quick else 0)
         most, done = _rows_within(request, size_bytes, group.num_rows), 0
         if self._is_flat:
             # Without lists, no row is larger than its row group.
             self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
         for rows in self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False):
-            if strings:
-                arrays = [*rows.columns, *strings.arrays(done, len(rows))]
-                rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *strings.names])
+            if quick:
+                arrays = [*rows.columns, *quick.arrays(done, len(rows))]
+                rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *quick.names])
             fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
             self._limit = min(self._limit * _GROWTH, fitting)
             self._reader.reader.set_batch_size(min(self._limit, most))

@@ -185,7 +185,7 @@ class Store:
         self.remove_all(self.files(folder))
 
     def remove_all(self, paths: Sequence[str]) -> None:
-        with ThreadPoolExecutor(1 if self.is_local else 16) as pool:
+        with ThreadPoolExecutor(4 if self.is_local else 16) as pool:
             list(pool.map(self.remove, paths))
 
     def remove(self, path: str) -> None:

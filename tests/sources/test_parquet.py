@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.sources import parquet_strings
+from etl.sources import parquet_polars
 from etl.sources.base import Request
 from etl.sources.listing import list_files
 from etl.sources.parquet import Parquet
@@ -107,16 +107,24 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}])
 def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch, options):
     texts = [None if n % 7 == 0 else "é" * (n % 20) + str(n) * (n % 3) for n in range(90_000)]
-    table = pa.table({"^a.*$": texts, "a": texts, "n": range(90_000), "b": pa.array(texts[::-1], pa.large_string())})
+    table = pa.table(
+        {
+            "^a.*$": texts,
+            "a": texts,
+            "n": range(90_000),
+            "x": pa.array([None, -0.5] * 45_000, pa.float32()),
+            "b": pa.array(texts[::-1], pa.large_string()),
+        }
+    )
     path, taken, short_cut = (
         write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options),
         [],
-        parquet_strings._read,
+        parquet_polars._read,
     )
-    monkeypatch.setattr(parquet_strings, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
-    for columns in (table.column_names, ["b"]):
+    monkeypatch.setattr(parquet_polars, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
+    for columns in (table.column_names, ["b"], ["x", "n"]):
         assert read(path, columns).to_pydict() == table.select(columns).to_pydict()
-    assert [bool(own) for own in taken] == [True] * 4
+    assert [bool(own) for own in taken] == [True] * 6
 
 
 def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
@@ -137,6 +145,6 @@ def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_p
 @given(st.lists(st.none() | st.text(max_size=30), min_size=1), st.integers(0, 3))
 def test_views_become_the_same_strings(texts, skipped):
     views = pa.concat_arrays([pa.array(own, pa.string_view()) for own in (texts, texts[::-1])])[skipped:]
-    plain = parquet_strings.plain_strings(views)
+    plain = parquet_polars.plain_strings(views)
     plain.validate(full=True)
     assert plain.to_pylist() == (texts + texts[::-1])[skipped:]
