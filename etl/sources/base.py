@@ -19,7 +19,7 @@ from etl.storage.filesystems import protocol_of
 T = TypeVar("T")
 
 # Rows in a chunk, however narrow they are: enough to hide the cost of a Python call, few enough to stay in cache.
-CHUNK_ROWS = 1 << 15
+CHUNK_ROWS = 1 << 16
 # Up to this many files are looked at by the driver, which is quicker than waiting for a cluster, and by one task.
 _LOT_FILES = 256
 

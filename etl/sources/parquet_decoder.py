@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from etl.sources.base import CHUNK_ROWS, Request
+from etl.sources.base import Request
 from etl.sources.parquet_polars import read_columns
 from etl.storage.arrays import to_numpy
 
@@ -14,6 +14,8 @@ from etl.storage.arrays import to_numpy
 _BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
 # A dictionary's few bytes can decode to very many, so the first batch is small and the next follow what it showed.
 _FIRST_ROWS, _GROWTH = 64, 32
+# The short cuts pay only in a row group of so many rows.
+_MANY_ROWS = 1 << 15
 # Each batch carries a copy of its dictionary, so only a small one pays.
 _DICTIONARY_BYTES = 128 << 10
 # Without a buffer size, pyarrow loads each column of a row group whole. With pre-buffering it always does.
@@ -41,7 +43,7 @@ class Decoder:
         group, request, quick = self._metadata.row_group(number), self._request, None
         if (wanted := _settings(group, request)) != self._settings:
             self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
-        if self._path and group.num_rows >= CHUNK_ROWS:
+        if self._path and group.num_rows >= _MANY_ROWS:
             plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
             quick = read_columns(self._path, self._reader, self._handle, number, first, plain, request)
         columns = [name for name in self._columns if not quick or name not in quick.names]
@@ -64,7 +66,7 @@ class Decoder:
 
 
 def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
-    if group.total_byte_size <= _LARGEST_BUFFER and group.num_rows < CHUNK_ROWS:
+    if group.total_byte_size <= _LARGEST_BUFFER and group.num_rows < _MANY_ROWS:
         return UNBUFFERED
     buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
     return UNBUFFERED | {
@@ -75,7 +77,7 @@ def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
 
 def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
     """The string columns that are stored as a small dictionary and indices, and are twice as fast to read as such."""
-    if group.num_rows < CHUNK_ROWS:
+    if group.num_rows < _MANY_ROWS:
         return []
     return [
         chunk.path_in_schema

@@ -47,7 +47,7 @@ def test_text_that_is_not_utf8_is_rejected_in_the_build_and_not_in_the_trainer(c
 
 def test_matrices_keep_their_values_when_a_long_arrow_batch_is_cut(client, tmp_path):
     """pyarrow's `take` misreads a slice of nested fixed-size lists."""
-    values = np.arange(70_000 * 6, dtype=np.int32).reshape(-1, 2, 3)
+    values = np.arange(140_000 * 6, dtype=np.int32).reshape(-1, 2, 3)
     table = pa.table({"row": range(len(values)), "matrix": to_arrow(values)})
     (tmp_path / "raw").mkdir()
     with pa.ipc.new_file(tmp_path / "raw" / "a.arrow", table.schema) as writer:
@@ -55,7 +55,7 @@ def test_matrices_keep_their_values_when_a_long_arrow_batch_is_cut(client, tmp_p
     data = build(client, tmp_path, ROW | {"matrix": {"type": "copy", "column": "matrix"}}, filter="row % 5 > 0")
     for batch in data.batches(batch_size=30_000):
         assert (batch["matrix"] == values[batch["row"]]).all()
-    assert data.rows() == 56_000
+    assert data.rows() == 112_000
 
 
 def test_matrices_that_the_first_release_stored_are_built_again(client, tmp_path, monkeypatch):
