@@ -9,12 +9,15 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.reader.older import OlderColumn
 from etl.reader.tokens import derive, derived_keys, helpers_of
-from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
+from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
 from etl.storage.columns import Column
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
+# Gathering rows below this size waits mostly for memory, and a window below this size fits in a processor's cache.
+_NARROW_ROW_BYTES, _CACHED_BYTES = 512, 16 << 20
+_CACHE_LINE_BYTES = 64
 
 
 class Rows:
@@ -40,6 +43,13 @@ class Rows:
             self.values[name] = array if column.layout == "object" else _numbers(array, column)
             if isinstance(column, OlderColumn):
                 self.values[name] = column.known_ids(self.values[name])
+
+    def prefetch(self) -> None:
+        """Read narrow rows once in order, which brings them into the cache far sooner than gathering them does."""
+        for name, values in self.values.items():
+            narrow = isinstance(values, np.ndarray) and name not in self.lengths
+            if narrow and 0 < values.nbytes <= min(_NARROW_ROW_BYTES * len(values), _CACHED_BYTES):
+                values.reshape(-1).view(np.uint8)[::_CACHE_LINE_BYTES].max()
 
 
 # Rows, and the indices of those that a batch takes.
@@ -96,7 +106,7 @@ def padded(length: int, multiple: int) -> int:
 
 def _fixed(parts: Sequence[Part], column: Column) -> np.ndarray:
     stored = parts[0][0].values[column.name]
-    out = np.empty((sum(len(picks) for _, picks in parts), *stored.shape[1:]), column.dtype)
+    out = pooled((sum(len(picks) for _, picks in parts), *stored.shape[1:]), column.dtype)
     at = 0
     for rows, picks in parts:
         values, target = rows.values[column.name], out[at : at + len(picks)]

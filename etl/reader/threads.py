@@ -18,6 +18,8 @@ T = TypeVar("T")
 # Finished batches wait up to these limits, though two may always wait.
 _READY_BYTES = 8 << 20
 _READY_ITEMS = 256
+# A caller that has caught up lets batches gather for this long, since waking it for each would slow their making.
+_GATHER_S = 0.003
 
 _started: "weakref.WeakKeyDictionary[threading.Thread, tuple[int, weakref.WeakMethod]]" = weakref.WeakKeyDictionary()
 
@@ -73,7 +75,7 @@ class Ahead(Generic[T]):
         # delivered items a moment longer leaves the freeing to this thread.
         self._delivered: deque[T] = deque()
         self._changed = threading.Condition()
-        self._ended = self._closed = False
+        self._ended = self._closed = self._gathering = False
         self._error: BaseException | None = None
         self._process = os.getpid()
         _start("etl-collate", lambda: self._produce(source), self.close)
@@ -88,6 +90,10 @@ class Ahead(Generic[T]):
                 "Start a new pass in this process."
             )
         with self._changed:
+            if not (self._ready or self._ended):
+                self._gathering = True
+                self._changed.wait(_GATHER_S)
+                self._gathering = False
             self._changed.wait_for(lambda: self._ready or self._ended)
             if not self._ready:
                 raise self._error or StopIteration
@@ -115,7 +121,8 @@ class Ahead(Generic[T]):
                         break
                     self._ready.append(entry)
                     self._ready_bytes += entry[1]
-                    self._changed.notify()
+                    if not (self._gathering and self._has_room(0.5)):
+                        self._changed.notify()
                     self._changed.wait_for(lambda: self._has_room(1))
                     if self._closed:
                         break

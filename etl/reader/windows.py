@@ -108,7 +108,9 @@ class Windows:
         picks = self._orders[bucket].picks(window)
         blocks = list(map(self._fetcher.wait, window.blocks, held.requests))
         held.requests = []
-        held.opened = self._rows(blocks, *(block.shard.path for block in window.blocks)), picks
+        rows = self._rows(blocks, *(block.shard.path for block in window.blocks))
+        rows.prefetch()
+        held.opened = rows, picks
         return held.opened
 
     def _rows(self, blocks: list[pa.RecordBatch], *paths: str) -> Rows:

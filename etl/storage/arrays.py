@@ -1,5 +1,6 @@
 """Views between Arrow and NumPy. They copy nothing, and unlike pyarrow's own they never import pandas."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ def to_numpy(array: pa.Array, dtype: Any = None) -> np.ndarray:
     values = np.ndarray(shape, kind, array.buffers()[1], first * kind.itemsize)
     values.setflags(write=False)
     return values
+
+
+def pooled(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty` from Arrow's pool, which reuses memory where fresh bytes cost page faults."""
+    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def as_lists(items: pa.Array, lengths: np.ndarray) -> pa.Array:

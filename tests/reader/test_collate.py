@@ -42,11 +42,12 @@ def one(array, **changes):
     ],
 )
 def test_types_and_nulls(values, kind, expected, dtype, skip):
-    found = one(pa.array(values, kind).slice(skip))["x"]
+    stored = pa.array(values, kind).slice(skip)
+    found = one(stored)["x"]
     np.testing.assert_array_equal(found, np.array(expected, dtype)[skip:], strict=True)
     assert found.flags.writeable
     assert found.flags.c_contiguous
-    assert found.flags.owndata
+    assert not any(np.shares_memory(found, np.frombuffer(own, np.uint8)) for own in stored.buffers() if own)
 
 
 @given(

@@ -131,6 +131,6 @@ def test_reading_ahead_stops_at_its_limit_and_passed_blocks_are_freed(tmp_path):
     for batch in batches:
         if batch.step == 0:
             time.sleep(0.3)
-        # Besides the limit: 8 MiB of finished batches, and windows of 1 MiB in use.
+        # Besides the limit: 8 MiB of finished batches, and the windows and batches of 1 MiB in use.
         assert batches.stats.fetched_bytes < (batch.step + 4 + 8 + 4) * megabyte
-        assert pa.total_allocated_bytes() - before < (4 + 4) * megabyte
+        assert pa.total_allocated_bytes() - before < (4 + 8 + 6) * megabyte
