@@ -164,9 +164,8 @@ def _whole_reason(plan: Plan, last: Past, limit: int | None, stream: bool) -> st
     manifest, changes = last.manifest, [step.group.reason for step in plan.steps if step.group.reason]
     if changed := differences(manifest.recipe, plan.recipe):
         return f"the spec has changed in {', '.join(changed)}"
-    if manifest.libraries.get("shard-etl") == "0.1.0" and any(
-        map(has_matrices, schema_from_text(manifest.source_schema).types)
-    ):
+    schema = manifest.source_schema if manifest.libraries.get("shard-etl") == "0.1.0" else None
+    if schema and any(map(has_matrices, schema_from_text(schema).types)):
         return "release 0.1.0 could store wrong values for nested fixed-size lists"
     if last.state is None:
         return "a file of the last fit is missing"
