@@ -71,19 +71,18 @@ def gather(
 ) -> dict[str, Any]:
     """One batch. Its arrays are writable and contiguous, and share memory with nothing."""
     batch: dict[str, Any] = {}
-    lengths = {}
+    lengths: dict[str, np.ndarray] = {}
     for column in columns:
         name = column.name
         if column.codec is not None:
-            batch |= _decoded(parts, column, multiple)
+            batch[name], own = _decoded(parts, column, multiple)
+            lengths |= {} if own is None else {name: own}
         elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
         elif column.layout == "ragged":
             batch[name], lengths[name] = _ragged(parts, column, multiple)
         else:
-            batch[name] = [
-                item for rows, picks in parts for item in rows.values[name].take(to_arrow(picks)).to_pylist()
-            ]
+            batch[name] = _objects(parts, name)
         if column.one_hot:
             batch[name] = _one_hot(batch[name], column.one_hot)
     if not lengths:
@@ -134,21 +133,29 @@ def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.nd
     return out, lengths
 
 
-def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> dict[str, np.ndarray]:
-    name = column.name
+def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows, with their lengths if they are ragged."""
+    name, lengths = column.name, None
     encoded = [rows.values[name][pick] for rows, picks in parts for pick in picks.tolist()]
     if column.layout == "fixed":
-        batch = {name: np.empty((len(encoded), *column.shape), column.dtype)}
-        targets = list(batch[name])
+        out = np.empty((len(encoded), *column.shape), column.dtype)
+        targets = list(out)
     else:
         lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
         shape = (len(encoded), padded(int(lengths.max(initial=0)), multiple), *column.shape)
-        batch = {name: np.full(shape, column.pad, column.dtype), derived_keys(column)["length"]: lengths}
-        targets = [row[:length] for row, length in zip(batch[name], lengths.tolist(), strict=True)]
+        out = np.full(shape, column.pad, column.dtype)
+        targets = [row[:length] for row, length in zip(out, lengths.tolist(), strict=True)]
     decode_into(targets, encoded, column)
     for target in targets:
         _scale(target, column)
-    return batch
+    return out, lengths
+
+
+def _objects(parts: Sequence[Part], name: str) -> list[Any]:
+    try:
+        return [item for rows, picks in parts for item in rows.values[name].take(to_arrow(picks)).to_pylist()]
+    except OverflowError:
+        raise InputError(f"`{name}` holds a time that Python has no value for. Check its unit in the source.") from None
 
 
 def _copy_long_rows(

@@ -59,6 +59,17 @@ def test_eleven_clips_in_four_buckets_come_back_sample_for_sample(client, tmp_pa
     assert verify(data).ok
 
 
+@pytest.mark.parametrize("options", [{"storage": "flac"}, {"log_mel": "whisper"}], ids=str)
+def test_a_decoded_column_has_the_same_entries_beside_a_ragged_one(client, tmp_path, eleven, options):
+    spec = spec_of(eleven[0], tmp_path / "out", options)
+    spec["features"]["said"] = {"type": "text", "column": "text", "tokenizer": "characters"}
+    data = etl.Dataset(etl.build(spec, client=client).uri)
+    [alone], [beside] = (data.batches(batch_size=11, columns=names) for names in (["audio"], ["audio", "said"]))
+    assert ("audio_length" in alone) == ("storage" in options)
+    assert list(beside) == [*alone, "said", "said_length"]
+    assert all(np.array_equal(beside[name], entry) for name, entry in alone.items())
+
+
 def test_flac_is_smaller_and_any_decoder_reads_it(client, tmp_path):
     samples = save(tmp_path / "in/a.wav", (tone(2) * 20_000).astype(np.int16))
     data = built(client, tmp_path / "in", tmp_path / "out", {"column": "audio", "storage": "flac"}, ())

@@ -83,6 +83,11 @@ def test_a_null_is_an_error_where_the_type_has_no_value_for_it(values, tmp_path)
         list(Batches(make(tmp_path, pa.table({"x": values})), batch_size=2))
 
 
+def test_a_time_beyond_pythons_names_its_column():
+    with pytest.raises(InputError, match="`x` holds a time that Python has no value for"):
+        one(pa.array([[2**55]], pa.list_(pa.timestamp("ms"))))
+
+
 def test_the_reader_gives_what_collate_gives(tmp_path):
     rows = range(50)
     table = pa.table(
