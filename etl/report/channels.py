@@ -51,6 +51,8 @@ class Channel:
     in_order: bool = False
     """Whether the ids' order means something, as that of bins does."""
     is_text: bool = False
+    source: str | None = None
+    """The source's column, if it comes from just one."""
 
 
 def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
@@ -64,8 +66,17 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
             unit = "seconds" if column.rate else "tokens" if isinstance(decoded, str) else "items"
             found.append(Channel("length", column, "length", unit="frames" if column.layout == "fixed" else unit))
         if not (column.rate or column.codec):
-            found += _items(data, column, info, decoded)
+            found += (replace(own, source=_source(info, own)) for own in _items(data, column, info, decoded))
     return found
+
+
+def _source(info: FeatureInfo | None, channel: Channel) -> str | None:
+    if info is None or info.name != channel.column.name or not info.columns or channel.kind == "variety":
+        return None
+    if len(info.columns) == 1:
+        return info.columns[0]
+    each, left = divmod(prod(channel.column.shape), len(info.columns))
+    return None if channel.place is None or left else info.columns[channel.place // each]
 
 
 def _decoded(data: Dataset, info: FeatureInfo, lacks: list[str]) -> Any:
@@ -159,4 +170,7 @@ def _spans(edges: list[float]) -> list[str]:
     shown = [figure(edge) for edge in edges]
     if not shown:
         return ["any"]
+    for digits in range(5, 18):
+        if len(set(shown)) < len(set(edges)):
+            shown = [f"{edge:,.{digits}g}" for edge in edges]
     return [f"below {shown[0]}", *(f"{low} to {high}" for low, high in pairwise(shown)), f"from {shown[-1]}"]

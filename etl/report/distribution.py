@@ -64,6 +64,8 @@ class Distribution(Record):
     others: dict[str, float] = {}  # noqa: RUF012  (pydantic copies defaults)
     unknown: dict[str, float] = {}  # noqa: RUF012
     ids: int | None = None
+    source: str | None = None
+    """The source's column, if it comes from just one."""
     missing: float | None = None
     """The share of all kept records without a value in the source column. It is exact."""
     is_text: bool = False
@@ -80,6 +82,7 @@ def distribution(channel: Channel, readings: Mapping[str, Reading], missing: flo
         name=channel.name,
         unit=channel.unit,
         ids=channel.ids,
+        source=channel.source,
         missing=missing,
         is_text=channel.is_text,
         distances=_distances(readings),

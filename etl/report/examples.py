@@ -86,13 +86,19 @@ def _cell(channel: Channel, row: pa.RecordBatch) -> Cell:
     column = channel.column
     values = Rows([row], [column]).values[column.name]
     if channel.kind == "objects":
-        value = values[0].as_py()
-        names, count = [Name("missing", reserved=True) if value is None else Name(str(value))], 1
+        names, count = [_object(values[0])], 1
     else:
         values = places_of(values, channel.place).reshape(-1)
         names, count = _named(channel, values[:_MOST_ITEMS]), len(values)
     items = [(shortened(name.text, 200), name.reserved) for name in names]
     return Cell(feature=column.feature, name=channel.name, items=items, more=count - len(items))
+
+
+def _object(value: pa.Scalar) -> Name:
+    try:
+        return Name(str(value.as_py())) if value.is_valid else Name("missing", reserved=True)
+    except OverflowError:
+        return Name("a time out of range", reserved=True)
 
 
 def _named(channel: Channel, values: np.ndarray) -> list[Name]:

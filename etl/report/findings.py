@@ -45,9 +45,10 @@ def _of_columns(report: Report) -> Iterator[str]:
     columns = _features(report, report.distributions)
     unknown = {_name(own): most for own in columns if (most := max(own.unknown.values(), default=0)) > _UNKNOWN}
     yield from _listed("Many values have no id, and are read as unknown, in", unknown)
-    missing = {_name(own): own.missing for own in columns if own.missing and own.missing > _MISSING}
+    missing = {own.source: own.missing for own in columns if own.source and own.missing and own.missing > _MISSING}
     yield from _listed("Most values are missing in", missing)
-    constant = {_name(own): value for own in columns if _is_source(report, own) and (value := _only_value(own))}
+    # Lengths, indicators and the parts of a date may well be constant.
+    constant = {own.name: value for own in columns if own.name == own.source and (value := _only_value(own))}
     yield from _listed("Every training row that was read has one value in", constant)
     for split in report.splits:
         moved = {_name(own): found.moved for own in columns if (found := own.distances.get(split)) and found.notable}
@@ -59,11 +60,6 @@ def _features(report: Report, distributions: list[Distribution]) -> list[Distrib
     return [own for own in distributions if (feature := report.features.get(own.feature)) and feature.type != "copy"]
 
 
-def _is_source(report: Report, own: Distribution) -> bool:
-    """Lengths and indicators may well be constant."""
-    return own.name in report.features[own.feature].columns
-
-
 def _only_value(own: Distribution) -> str | None:
     if own.histogram and (spread := own.histogram.spreads.get("train")) and spread.min == spread.max:
         return figure(spread.min, own.unit)
@@ -71,7 +67,7 @@ def _only_value(own: Distribution) -> str | None:
 
 
 def _name(own: Distribution) -> str:
-    return f"{own.feature}: {own.name}" if own.name in ("length", "tokens") else own.name
+    return f"{own.feature}: {own.name}" if own.name in {"length", "tokens"} - {own.source} else own.name
 
 
 def _listed(start: str, found: Mapping[str, float | str]) -> Iterator[str]:

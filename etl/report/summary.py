@@ -58,7 +58,7 @@ def summarize(data: Dataset, samples: int) -> Report:
     accounts, distributions = manifest.accounts, []
     for channel in version.channels:
         if readings := read(channel, groups):
-            missing = sum(segment.missing.get(channel.name, 0) for segment in manifest.segments)
+            missing = sum(segment.missing.get(channel.source or "", 0) for segment in manifest.segments)
             distributions.append(distribution(channel, readings, missing / accounts.kept if missing else None))
     changes = drift(version)
     if not manifest.stage_seconds:

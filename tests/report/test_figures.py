@@ -286,3 +286,27 @@ def test_a_harmed_shard_is_named(tmp_path, harm):
     with pytest.raises(etl.DatasetError, match=f"{shard.name}: .*{harm}"):
         etl.write_report(copy, tmp_path / "report.html")
     assert not (tmp_path / "report.html").exists()
+
+
+def test_missing_values_belong_to_their_source_column_and_close_bins_stay_apart(client, tmp_path):
+    rows = {
+        "length": [1.0, None, None, None] * 10,
+        "tags": [["a"], ["a", "b"]] * 20,
+        "from": pa.array([0, None, None, None] * 10, pa.timestamp("s")),
+        "until": pa.array([0, 86_400] * 20, pa.timestamp("s")),
+        "x": [1.00005, 1.00015, 1.00025, 1.00035] * 10,
+        "far": pa.array([[2**55]] * 40, pa.list_(pa.timestamp("ms"))),
+    }
+    features = {
+        "size": {"type": "number", "column": "length"},
+        "tags": {"type": "category", "column": "tags"},
+        "when": {"type": "date", "columns": ["from", "until"], "parts": ["month", "weekday"]},
+        "x": {"type": "bins", "column": "x", "edges": [1.0001, 1.0002, 1.0003]},
+        "far": {"type": "copy", "column": "far"},
+    }
+    report = report_of(build(client, tmp_path, features, rows), tmp_path)
+    missing = {(own.feature, own.name.split(",")[0]): own.missing for own in report.distributions if own.missing}
+    assert missing == dict.fromkeys([("size", "length"), ("when", "from: month"), ("when", "from: weekday")], 0.75)
+    assert "Most values are missing in `length` (75%), `from` (75%)." in report.findings
+    bins = {head.value: head.shares["train"] for head in named(report.distributions, "x").heads}
+    assert bins == dict.fromkeys(["below 1.0001", "1.0001 to 1.0002", "1.0002 to 1.0003", "from 1.0003"], 0.25)
