@@ -38,6 +38,10 @@ class Format(ABC):
         """Further files, each of which is some of the parts' files end to end."""
         return {}
 
+    def descriptions(self, parts: Sequence[Part]) -> dict[str, str]:
+        """Files from which a consumer learns what the export holds, by name."""
+        return {}
+
     def settings(self, parts: Sequence[Part], destination: Store) -> dict[str, str]:
         """Files of settings for a trainer, by name. The first is also printed."""
         return {}

@@ -10,6 +10,7 @@ from etl.errors import InputError, suggest
 from etl.options import parse_size
 from etl.reader.arguments import seconds, whole
 from etl.storage.filesystems import Options
+from etl.storage.heartbeat import STAGING
 
 FORMATS = ("parquet", "webdataset", "nemo")
 AUDIO_FORMATS = ("flac", "wav")
@@ -84,6 +85,8 @@ def _splits(data: Dataset, given: Sequence[str] | None) -> tuple[str, ...]:
     wanted = data.splits if given is None else [given] if isinstance(given, str) else list(given)
     if not sum(map(data.rows, wanted)):
         raise InputError(f"{data.store}: there is nothing to export, as the chosen splits have no rows.")
+    if STAGING in wanted:
+        raise InputError(f"{data.store}: an export works in a folder `{STAGING}`, so no split can have that name.")
     return tuple(split for split in data.splits if split in wanted)
 
 

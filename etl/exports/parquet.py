@@ -22,6 +22,8 @@ from etl.frames import place_names
 from etl.storage.arrays import to_arrow
 
 _ROW_GROUP_BYTES = 16 << 20
+# `datasets` guesses splits from folders' names. It renames others, leaves them out, or merges them with one of these.
+_GUESSED_SPLITS = {"train", "validation", "test"}
 
 
 class Parquet(Format):
@@ -44,6 +46,19 @@ class Parquet(Format):
 
     def files(self, part: Part) -> list[str]:
         return [f"{part.folder}/part-{part.number:05}.parquet"]
+
+    def descriptions(self, parts: Sequence[Part]) -> dict[str, str]:
+        splits = list(dict.fromkeys(part.split for part in parts))
+        if _GUESSED_SPLITS.issuperset(splits):
+            return {}
+        entries: dict[str, dict[str, str]] = {}
+        for split in splits:
+            name = split.replace("-", "_")
+            while name != split and (name in splits or name in entries):
+                name += "_"
+            entries[name] = {"split": name, "path": f"{split}/*.parquet"}
+        configs = json.dumps([{"config_name": "default", "data_files": list(entries.values())}])
+        return {"README.md": f"---\nconfigs: {configs}\n---\n"}
 
     def write(self, part: Part, blocks: Iterable[pa.RecordBatch], sinks: Sequence[Sink]) -> int:
         rows = 0

@@ -1,6 +1,7 @@
 """An export from start to end: check that the data fits, cut it into files, write them on Dask, and publish."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -36,7 +37,7 @@ _SAMPLE_ROWS = 2048
 def run_export(
     data: Dataset, store: Store, options: ExportOptions, cluster: Cluster, progress: Progress
 ) -> ExportResult:
-    if f"{store.root}/".startswith(f"{data.store.root}/"):
+    if _resolved(store).startswith(_resolved(data.store)):
         raise InputError(f"{store}: this is within the dataset's own folder. Choose a destination outside it.")
     form = _FORMATS[options.to](data, options)
     shards = [shard for shard in all_shards(data.store, data.manifest) if shard.split in options.splits]
@@ -47,6 +48,7 @@ def run_export(
 
     parts = _parts(data, form, shards, options)
     joined, settings = form.joined(parts), form.settings(parts, store)
+    texts = settings | form.descriptions(parts)
     staging = destination.claim(_digest([(part.folder, part.rows) for part in parts]))
     try:
         cluster.require(partial(reaches_dataset, data.store, shards[0]))
@@ -56,7 +58,7 @@ def run_export(
         files = {path: size for own in written for path, size in own.files.items()}
         joins = [partial(join, staging, path, [(own, files[own]) for own in joined[path]]) for path in joined]
         files |= zip(joined, cluster.run("export: manifests", joins, progress), strict=True)
-        for path, text in settings.items():
+        for path, text in texts.items():
             staging.write(path, text.encode())
             files[path] = len(text.encode())
         result = ExportResult(
@@ -72,9 +74,13 @@ def run_export(
         destination.publish(staging, result, files)
     except BaseException:
         cluster.stop_tasks()
-        destination.withdraw([*(path for part in parts for path in form.files(part)), *joined, *settings])
+        destination.withdraw([*(path for part in parts for path in form.files(part)), *joined, *texts])
         raise
     return result
+
+
+def _resolved(store: Store) -> str:
+    return f"{os.path.realpath(store.root) if store.is_local else store.root}/"
 
 
 def _parts(data: Dataset, form: Format, shards: Sequence[Shard], options: ExportOptions) -> list[Part]:

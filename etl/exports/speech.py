@@ -46,6 +46,12 @@ class Transcript:
         self.name = _chosen(data, name, tokens + strings if name else unasked, "text", option)
         self.is_string = self.name in strings
         self._store, self._state = data.store, data.fitted_state.features[self.name]
+        accounts = data.manifest.accounts
+        if self._state.options.get("too_long") == "split" and accounts.stored > accounts.kept:
+            raise InputError(
+                f"{data.store}: `too_long: split` has cut `{self.name}` into pieces, each beside the whole clip. "
+                "NeMo needs whole transcripts: raise `max_length`, or choose another `too_long`."
+            )
         self._fitted = data.vocabulary(self.name) if self._state.vocabularies else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,8 +94,8 @@ class Transcript:
             return "".join(self._fitted[number] or UNKNOWN for number in ids)
         assert self.tokenizer is not None
         text = self.tokenizer.decode(ids)
-        if self.tokenizer.special_id("unk_token") in ids:
-            return text.replace(self.tokenizer.special["unk_token"], UNKNOWN)
+        if (unknown := self.tokenizer.unknown) and self.tokenizer.token_id(unknown) in ids:
+            return text.replace(unknown, UNKNOWN)
         return text
 
     @cached_property

@@ -61,6 +61,11 @@ class Tokenizer(ABC):
     def size(self) -> int:
         return len(self.tokens)
 
+    @property
+    def unknown(self) -> str | None:
+        """The token for what the vocabulary lacks."""
+        return self.special.get("unk_token")
+
     def special_id(self, name: str) -> int | None:
         return self.token_id(self.special[name]) if name in self.special else None
 
@@ -86,7 +91,7 @@ class HuggingFace(Tokenizer):
                 inner.no_truncation()
         except Exception as error:  # the 0.2x line raises nothing narrower
             raise OptionError("tokenizer", f"tokenizers {library.__version__} cannot load it: {error}") from None
-        self._inner, self.special = inner, special
+        self._inner, self._definition, self.special = inner, definition, special
         self._byte_level = bool(re.search(r'"type":\s*"ByteLevel"|"byte_level":\s*true', definition))
         bare, framed = (inner.encode("a", add_special_tokens=added).ids for added in (False, True))
         at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
@@ -112,6 +117,13 @@ class HuggingFace(Tokenizer):
     @property
     def markers(self) -> list[str]:
         return list(self._added.values())
+
+    @cached_property
+    def unknown(self) -> str | None:
+        if "unk_token" in self.special:
+            return self.special["unk_token"]
+        model = json.loads(self._definition)["model"]
+        return model.get("unk_token") if model.get("unk_id") is None else self.tokens[model["unk_id"]]
 
     def spellings(self) -> list[bytes]:
         if self._byte_level:

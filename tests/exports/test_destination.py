@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 import etl
@@ -16,7 +17,7 @@ from etl.storage.store import Store
 from tests.environments import ROOT
 from tests.exports.samples import contents
 from tests.servers import fresh_root
-from tests.tables import snapshot
+from tests.tables import build, snapshot
 
 # Ends its process as the `count`-th call of a Store's method begins. Tasks run in that process too.
 KILLED = """
@@ -169,3 +170,21 @@ def test_the_command_prints_rows_and_settings(client, speech, tmp_path):
     again = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     assert (again["written"], list(again["splits"])) == (False, ["train"])
     assert again["splits"]["train"]["rows"] == speech.rows("train")
+
+
+def test_a_link_does_not_hide_that_the_destination_is_in_the_dataset(client, table, tmp_path):
+    (tmp_path / "latest").symlink_to(table.uri)
+    for uri, destination in [(tmp_path / "latest", f"{table.uri}/copy"), (table, tmp_path / "latest/copy")]:
+        with pytest.raises(etl.InputError, match="within the dataset's own folder"):
+            etl.export(uri, destination, "parquet", client=client)
+
+
+def test_splits_that_would_be_lost_or_misread(client, tmp_path):
+    split = {"column": "n", "values": {"train": 0, "train-2": 1, "_staging": 2}}
+    data = build(client, tmp_path, {"n": {"type": "copy", "column": "n"}}, {"n": [0, 1, 2]}, split=split)
+    with pytest.raises(etl.InputError, match="no split can have that name"):
+        etl.export(data, tmp_path / "copy", "parquet", client=client)
+    result = etl.export(data, tmp_path / "copy", "parquet", splits=["train", "train-2"], client=client)
+    card = next(YAML(typ="safe").load_all((tmp_path / "copy/README.md").read_text()))
+    listed = {own["split"]: own["path"] for own in card["configs"][0]["data_files"]}
+    assert (listed, result.settings) == ({"train": "train/*.parquet", "train_2": "train-2/*.parquet"}, None)

@@ -109,3 +109,20 @@ def test_speech_that_does_not_fit_is_refused_with_the_reason(client, tmp_path, b
     with pytest.raises(etl.InputError, match=message):
         etl.export(data, tmp_path / "new" / "tars", "nemo", client=client, **options)
     assert not (tmp_path / "new").exists()
+
+
+def test_the_unknown_token_of_a_bare_tokenizer_is_marked(client, tmp_path):
+    model = {"type": "WordLevel", "vocab": {"[UNK]": 0, "clip": 1, "say": 2}, "unk_token": "[UNK]"}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    (tmp_path / "words.json").write_text(json.dumps(definition))
+    feature = {"type": "text", "column": "text", "tokenizer": str(tmp_path / "words.json")}
+    data = samples.speech(client, tmp_path, features={"transcript": feature}, count=1)
+    etl.export(data, tmp_path / "nemo", "nemo", client=client)
+    assert [entry["text"] for entry in entries_of(tmp_path / "nemo/train")] == ["clip \ufffd say"]
+
+
+def test_pieces_of_transcripts_are_refused(client, tmp_path):
+    feature = {"type": "text", "column": "text", "tokenizer": "characters", "max_length": 5, "too_long": "split"}
+    data = samples.speech(client, tmp_path, features={"transcript": feature}, count=3)
+    with pytest.raises(etl.InputError, match="has cut `transcript` into pieces"):
+        etl.export(data, tmp_path / "nemo", "nemo", client=client)

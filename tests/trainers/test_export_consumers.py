@@ -14,7 +14,7 @@ from tests.environments import ROOT
 from tests.exports import samples
 from tests.exports.samples import batched_rows, by_n
 from tests.servers import fresh_root
-from tests.tables import stored
+from tests.tables import build, stored
 from tests.trainers.export_requirements import CONSUMERS
 
 pytestmark = pytest.mark.trainer
@@ -69,6 +69,17 @@ def test_exports_are_read_with_the_rows_of_the_loader(run, client, tmp_path, mak
         own: batched_rows(plain, own) for own in data.splits
     }
     assert webdataset_rows(run, tmp_path / "webdataset") == batched_rows(plain, "train")
+
+
+def test_datasets_keeps_splits_of_any_name_apart(run, client, tmp_path):
+    names = ["train", "train2", "test", "test_ood", "dev", "x-y", "x_y", "no"]
+    split = {"column": "g", "values": {name: n for n, name in enumerate(names)}}
+    rows = {"n": range(80), "g": [n % 8 for n in range(80)]}
+    data = build(client, tmp_path, {"n": {"type": "copy", "column": "n"}}, rows, split=split)
+    etl.export(data, tmp_path / "parquet", "parquet", client=client)
+    result = "{split: sorted(rows['n']) for split, rows in exported.items()}"
+    expected = {"x_y_" if name == "x-y" else name: list(range(n, 80, 8)) for n, name in enumerate(names)}
+    assert run(["Parquet"], result, destination=tmp_path / "parquet") == expected
 
 
 def test_exported_clips_are_read_with_their_samples(run, client, tmp_path):
