@@ -104,7 +104,10 @@ class Dispatch(Generic[T]):
             raise
 
     def _result(self, number: int) -> T:
-        outcome = self._flying.pop(number)[1].result()
+        future, fetch = self._flying.pop(number)
+        outcome = fetch.result()
+        # Or its worker would hold the result until the next garbage collection here, and `stop` would wait for that.
+        future.release()
         if isinstance(outcome.error, distributed.KilledWorker):
             raise EtlError(
                 f"Workers kept dying in the step `{self._step}`, most likely killed for lack of memory. "

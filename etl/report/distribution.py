@@ -141,7 +141,7 @@ def _even(low: float, high: float, whole: bool, bins: int) -> list[float]:
 
 def _rising(low: float, least: float, high: float, whole: bool) -> list[float]:
     """`least` is the least value above zero."""
-    start = max(low, min(least, high / 10), 1 if whole else high / 1e4)
+    start = max(low, min(least, high / 10), max(1, high / 1e20) if whole else high / 1e4)
     powers = range(floor(log10(start)), ceil(log10(high)) + 2)
     steps = _LOG_STEPS if len(powers) < 10 else (1,)
     marks = [float(f"{step}e{power}") for power in powers for step in steps]

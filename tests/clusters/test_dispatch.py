@@ -1,5 +1,6 @@
 """Tasks on the shared workers: the window, the progress, and what a failure leaves running."""
 
+import gc
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -62,6 +63,19 @@ def test_after_a_failure_no_task_of_a_shared_cluster_still_writes(client, tmp_pa
     cluster.stop_tasks()
     assert not any(client.run(lambda dask_worker: len(dask_worker.state.executing)).values())
     assert cluster.run("after", [partial(pow, 2, 3)], Progress()) == [8]
+
+
+def test_workers_drop_a_failed_step_without_a_garbage_collection(client, tmp_path):
+    cluster = Cluster(client=client)
+    gc.disable()
+    try:
+        with pytest.raises(etl.InputError, match="no good") as caught:
+            cluster.run("dropped", [int, partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
+        cluster.stop_tasks()
+        held = client.run(lambda dask_worker: [str(key) for key in dask_worker.state.tasks])
+    finally:
+        gc.enable()
+    assert [key for keys in held.values() for key in keys if "dropped" in key] == [], caught
 
 
 def fail(folder, error):

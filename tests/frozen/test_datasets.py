@@ -25,7 +25,13 @@ EVERY_KIND = frozen("table", "csv", "chat", "text", "audio", "graph")
 
 
 def expected(folder):
-    return json.loads((folder / "expected.json").read_text())
+    correct = with_flac_lengths if folder.parts[-2:] == ("0.1.0", "audio") else None
+    return json.loads((folder / "expected.json").read_text(), object_hook=correct)
+
+
+def with_flac_lengths(entry):
+    """0.1.0 left out the lengths of a FLAC column beside another ragged one. `audio` holds the same clips."""
+    return entry | {"flac_length": entry["audio_length"]} if "audio_length" in entry else entry
 
 
 def checked_out(folder, tmp_path, stamp_ns=STAMP_NS):

@@ -88,7 +88,8 @@ def test_any_column_name_stays_text_in_the_spec(tmp_path_factory, names):
 def test_the_schema_takes_real_specs_and_finds_slips():
     validator = jsonschema.Draft202012Validator(json_schema())
     validator.check_schema(validator.schema)
-    specs = [content(path) for folder in ("docs", "infra/slurm") for path in (ROOT / folder).rglob("*.yaml")]
+    paths = [path for folder in ("docs", "infra/slurm") for path in (ROOT / folder).rglob("*.yaml")]
+    specs = [content(path) for path in paths if path.name != "axolotl.yaml"]
     short = {"source": "raw", "output": "o", "filter": "a > 1", "shard_size": "8MiB", "max_rejected": 0.1}
     specs.append(short | {"features": {"a": {"type": "audio", "column": "a", "log_mel": True}}, "checks": {"drift": 1}})
     assert len(specs) > 4

@@ -83,6 +83,7 @@ def test_two_processes_train_and_one_goes_on(data, tmp_path, monkeypatch, capsys
 @pytest.mark.parametrize("saved_at", ["mid-epoch", "the last step", "the second epoch"])
 def test_lightning_resumes_with_the_very_next_batch(data, tmp_path, saved_at):
     lightning = pytest.importorskip("lightning")
+    pytest.importorskip("torch").manual_seed(0)
     fit = runpy.run_path(str(EXAMPLES / "train_lightning.py"))["fit"]
     reference = Batches(data.uri, batch_size=64)
     expected = [ids([batch]) for _ in range(3) for batch in reference]
