@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import example, given
+from hypothesis import example as with_values
+from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
@@ -271,7 +272,7 @@ def test_odd_columns_and_an_empty_split(client, tmp_path):
 
 
 @given(st.lists(st.floats(-1e150, 1e150) | st.integers(0, 10**6), min_size=1, max_size=30), st.booleans())
-@example([0.0, 0.0, 1.0, 1e60], False)
+@with_values([0.0, 0.0, 1.0, 1e60], False)
 def test_any_numbers_get_a_histogram_that_can_be_drawn(values, even):
     found = histogram({"train": Numbers.of(np.array(values, float), np.ones(len(values)), len(values))}, even=even)
     assert (sorted(set(found.edges)), len(found.edges) <= 62) == (found.edges, True)
