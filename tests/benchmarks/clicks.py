@@ -63,7 +63,8 @@ def work_done(name, output):
 
 
 def main():
-    options, output = sized(__doc__, rows=(2_000_000, 10_000_000)), WORK / "clicks-output"
+    # One contender's rounds differ by more than the margin over the required figure, so three are too few.
+    options, output = sized(__doc__, rows=(2_000_000, 10_000_000), rounds=(1, 7)), WORK / "clicks-output"
     source, expected = clicks_folder(options.rows), {}
     for command in contenders(clicks_folder(500_000), output).values():
         timed(command, output)
