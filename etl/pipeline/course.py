@@ -95,7 +95,9 @@ class Course:
                 known = work.strata and get_record(job.store, work.strata, Cuts)
                 cuts = known or _surveyed(job, work.units, cluster, progress)
             inputs = put(job.pending, "inputs/files", ".json", inputs_data(work.files), durable=False)
-            segments.append(NewSegment(replace(job, inputs=inputs, cuts=cuts), work.units))
+            segments.append(
+                NewSegment(replace(job, inputs=inputs, rows=_most_rows(job, work.units), cuts=cuts), work.units)
+            )
         return segments
 
     def check_layout(self, layout: Layout) -> None:
@@ -150,6 +152,11 @@ class Course:
         if died.fingerprint == plan.fingerprint and stands and past.state:
             self.build, self.first_version, self._skipped = died.build, died.first_version, len(died.segments)
             self.advance(died, past.state)
+
+
+def _most_rows(job: Job, units: list[Unit]) -> int:
+    known = all(unit.rows for unit in units) and not any(own.splits_records for own in job.encoders)
+    return sum(unit.rows for unit in units) if known else 0
 
 
 def _surveyed(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -> Cuts:

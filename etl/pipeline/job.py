@@ -62,6 +62,8 @@ class Job:
     """An earlier build has chosen every feature's columns, so no pattern takes one that turns up now."""
     inputs: FileRef | None = None
     """The list of the source files of the segment at hand."""
+    rows: int = 0
+    """The most rows that it will stage, or 0 if that is not known."""
     cuts: Cuts = field(default_factory=Cuts)
     source_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a set-up job staged for the source's columns of ids."""

@@ -55,6 +55,8 @@ class Merge:
         self._pieces, self._owners = pieces[chosen], [number for number, _ in owners]
         self._data = read_pieces(job, [file.path for _, file in owners], self._pieces)
         self._loaded = 0
+        largest = piece_bytes(job, max(run.total_rows for run in runs))
+        self._window_bytes = max(_WINDOW_PIECES * largest, len(runs) // 4 * piece_bytes(job))
         # By run: rows that were read, but that an unread piece may yet precede.
         self._waiting: list[list[tuple[pa.RecordBatch, np.ndarray]]] = [[] for _ in runs]
         self._window: Pile | None = None
@@ -86,9 +88,9 @@ class Merge:
     def _advance(self) -> None:
         if self._loaded == len(self._pieces):
             raise RuntimeError("the runs hold fewer rows than were counted")
-        wanted_bytes = piece_bytes(self._job) * max(_WINDOW_PIECES, len(self._runs) // 4)
         sizes = self._pieces["loaded_bytes"][self._loaded : self._loaded + _MOST_PIECES]
-        due = range(self._loaded, self._loaded + min(len(sizes), 1 + int(np.cumsum(sizes).searchsorted(wanted_bytes))))
+        count = min(len(sizes), 1 + int(np.cumsum(sizes).searchsorted(self._window_bytes)))
+        due = range(self._loaded, self._loaded + count)
         for number in self._owners[due.start : due.stop]:
             run = self._runs[number]
             rows = self._finish(run, piece_from_bytes(next(self._data), run.schema))

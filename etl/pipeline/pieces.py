@@ -61,7 +61,7 @@ def _squeezed(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
         return None
     from etl.pipeline import row_kernels
 
-    varying, data = row_kernels.varying_bytes(rows), rows.reshape(-1)
+    varying, data = row_kernels.varying_bytes(rows if rows.shape[1] % 8 else rows.view(np.uint64)), rows.reshape(-1)
     kept = np.count_nonzero(varying) / len(varying)
     if pa.types.is_floating(leaf) and kept * leaf.byte_width > 3:
         values = data.view(f"u{leaf.byte_width}")

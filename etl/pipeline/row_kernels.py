@@ -54,13 +54,13 @@ def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_byt
 
 @compile_now
 def varying_bytes(rows: np.ndarray) -> np.ndarray:
-    """For each byte of a row: nonzero unless it is the same in all rows."""
-    differences, first = np.zeros(rows.shape[1], np.uint8), rows[0].copy()
+    """For each byte of a row: nonzero unless it is the same in all rows. Rows may be given as wider words."""
+    differences, first = np.zeros(rows.shape[1], rows.dtype), rows[0].copy()
     for i in range(len(rows)):
         row = rows[i]
         for j in range(len(row)):
             differences[j] |= row[j] ^ first[j]
-    return differences
+    return differences.view(np.uint8)
 
 
 @compile_now

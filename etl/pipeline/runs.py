@@ -107,8 +107,10 @@ def discard(job: Job, runs: Iterable[Run]) -> None:
     job.staging.remove_all([file.path for run in runs if run.maps is None for file in run.files])
 
 
-def piece_bytes(job: Job) -> int:
-    return min(_PIECE_BYTES if job.staging.is_local else _REMOTE_PIECE_BYTES, job.task_bytes // 256)
+def piece_bytes(job: Job, run_rows: int = 0) -> int:
+    """Larger pieces cost fewer calls. A run gets them while a piece of every run takes a tenth of a task's memory."""
+    least = min(_PIECE_BYTES if job.staging.is_local else _REMOTE_PIECE_BYTES, job.task_bytes // 256)
+    return max(least, min(3 * least, job.task_bytes * run_rows // (10 * job.rows))) if job.rows else least
 
 
 def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | None = None) -> pa.Buffer:
@@ -166,7 +168,7 @@ class Stager:
 
 def piece_cuts(job: Job, rows: Pile, order: np.ndarray) -> np.ndarray:
     """Where to cut the rows, taken in this order, into pieces."""
-    width, target = fixed_bytes(rows.schema.types), piece_bytes(job)
+    width, target = fixed_bytes(rows.schema.types), piece_bytes(job, len(order))
     if BYTES not in rows.schema.names:
         count = -(-len(order) // max(1, target // width))
         return np.arange(1, count) * len(order) // count

@@ -15,6 +15,8 @@ _HALF = np.uint64(32)
 _ONE = np.uint64(1)
 # How many values ahead a slot is fetched, to overlap the cache misses of a large table.
 _AHEAD, _ROWS_AHEAD = 48, 4
+# A table of so few ids stays in the cache, and fetching ahead would only cost time.
+_CACHED_IDS = 1 << 13
 
 
 @compile_now
@@ -120,18 +122,23 @@ def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray
 @compile_now
 def tally(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
     for i in range(len(ids)):
-        prefetch(counts, np.uint64(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]))
+        if len(counts) > 4 * _CACHED_IDS:
+            prefetch(counts, np.uint64(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]))
         counts[np.uint32(ids[i])] += weights[i]
 
 
 @compile_now
 def translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
     """Look column j of `ids` up in the map that begins at `starts[j]`."""
-    result = np.empty_like(ids)
+    result, large, count = np.empty_like(ids), np.empty(len(starts), np.uint64), 0
+    for j in range(len(starts)):
+        if len(ids) and ids[:_AHEAD, j].max() > _CACHED_IDS:
+            large[count], count = j, count + 1
+    rows_ahead = max(_ROWS_AHEAD, _AHEAD // max(count, 1))
     for i in range(len(ids)):
-        ahead = ids[min(i + max(_ROWS_AHEAD, _AHEAD // len(starts)), len(ids) - 1)]
-        for j in range(len(starts)):
-            prefetch(maps, np.uint64(starts[j] + ahead[j]))
+        ahead = np.uint64(min(i + rows_ahead, len(ids) - 1))
+        for k in range(count):
+            prefetch(maps, np.uint64(starts[large[k]] + ids[ahead, large[k]]))
         for j in range(len(starts)):
             result[i, j] = maps[np.uint64(starts[j] + ids[i, j])]
     return result

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.merge import Merge
-from etl.pipeline.runs import Stager, staged_rows, write_sorted
+from etl.pipeline.runs import Stager, piece_bytes, staged_rows, write_sorted
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
 from etl.pipeline.sorting import stable_order
 from etl.storage.store import Store
@@ -21,6 +21,7 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
             staging=Store(folder),
             ahead_bytes=data.draw(st.sampled_from([0, 2000])),
             task_bytes=256 * data.draw(st.integers(1, 400)),
+            rows=data.draw(st.sampled_from([0, sum(map(len, words))])),
         )
         runs, everything = [], []
         for own in words:
@@ -59,3 +60,12 @@ def test_many_words_are_sorted_stably_however_they_are_spread(keys, groups, seed
     rng = np.random.default_rng(seed)
     words = rng.integers(0, keys, 60_000, np.uint64) | rng.integers(0, groups, 60_000, np.uint64) << np.uint64(48)
     assert (stable_order(words) == np.argsort(words, kind="stable")).all()
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=1, max_size=300), st.integers(64 << 20, 8 << 30))
+def test_larger_pieces_add_at_most_a_tenth_of_a_task_to_a_merge(run_rows, task_bytes):
+    job = SimpleNamespace(staging=Store("."), task_bytes=task_bytes, rows=sum(run_rows))
+    least, sizes = piece_bytes(job), [piece_bytes(job, rows) for rows in run_rows]
+    assert least <= min(sizes)
+    assert sum(size for size in sizes if size > least) <= task_bytes / 10
+    assert piece_bytes(job, job.rows) == 3 * least

@@ -75,6 +75,7 @@ def test_dictionaries_that_repeat_or_change_give_the_ids_of_their_values(batches
 @given(st.integers(0, 70), st.integers(1, 60))
 def test_ids_are_translated_each_by_its_own_map(rows, columns):
     rng = np.random.default_rng(rows)
-    ids, maps = rng.integers(0, 5, (rows, columns), np.int32), rng.integers(0, 99, 5 * columns, np.int32)
-    starts = 5 * rng.permutation(columns)
+    size = 20_000
+    ids = rng.integers(0, rng.choice([5, size], columns), (rows, columns), np.int32)
+    starts, maps = size * rng.permutation(columns), rng.integers(0, 99, size * columns, np.int32)
     assert (kernels.translate(ids, starts, maps) == maps[ids + starts]).all()
