@@ -48,7 +48,8 @@ def regroup(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Pro
 
 def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress) -> list[Run]:
     while len(lots := _lots(job, runs)) > 1:
-        pieces = _size_bytes(runs) // piece_bytes(job) // cluster.budget.workers
+        due = [run for lot in lots if lot[1:] for run in lot]
+        pieces = _size_bytes(due) // piece_bytes(job) // cluster.budget.workers
         stretches = [
             (number, *stretch) for number, lot in enumerate(lots) if lot[1:] for stretch in _stretches(job, lot, pieces)
         ]
@@ -57,26 +58,35 @@ def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Prog
         parts: list[list[Run]] = [[] for _ in lots]
         for (number, _, _), run in zip(stretches, merged, strict=True):
             parts[number].append(run)
-        discard(job, [run for lot in lots if lot[1:] for run in lot])
+        discard(job, due)
         runs = [Run.joined(own) if own else lot[0] for lot, own in zip(lots, parts, strict=True)]
     return runs
 
 
 def _lots(job: Job, runs: list[Run]) -> list[list[Run]]:
-    """Consecutive runs that one task can merge. It holds each one's maps, and up to a few of its pieces."""
-    needs = [4 * int(run.map_sizes.sum()) + 2 * max(file.largest_piece_bytes for file in run.files) for run in runs]
-    if len(runs) <= _MOST_RUNS and sum(needs) <= 0.7 * job.task_bytes:
-        return [runs]
+    """A task holds each run's maps, and up to a few of its pieces. A merged run has no maps."""
+    maps = [4 * int(run.map_sizes.sum()) for run in runs]
+    pieces = [2 * max(file.largest_piece_bytes for file in run.files) for run in runs]
+    return [runs[lot.start : lot.stop] for lot in merge_lots(maps, pieces, int(0.7 * job.task_bytes))]
+
+
+def merge_lots(map_bytes: list[int], held_bytes: list[int], room_bytes: int) -> list[range]:
+    """Consecutive runs for a task each. Only as many are merged as it takes for one task to hold all that are left."""
+    needs = [maps + held for maps, held in zip(map_bytes, held_bytes, strict=True)]
+    count = len(needs)
+    runs_left, bytes_left = count, sum(needs)
     # With as many lots as each has runs, neither level has more requests to make than it must.
-    most, used_bytes = min(_MOST_RUNS, math.isqrt(len(runs)) + 1), 0
-    lots: list[list[Run]] = [[]]
-    for run, needed in zip(runs, needs, strict=True):
-        if len(lots[-1]) >= 2 and (used_bytes + needed > 0.7 * job.task_bytes or len(lots[-1]) == most):
-            lots.append([])
-            used_bytes = 0
-        lots[-1].append(run)
-        used_bytes += needed
-    return lots
+    most = min(_MOST_RUNS, math.isqrt(count) + 1)
+    lots, start = list[range](), 0
+    while start < count and (runs_left > _MOST_RUNS or bytes_left > room_bytes):
+        stop = min(start + 2, count)
+        while stop < min(start + most, count) and sum(needs[start : stop + 1]) <= room_bytes:
+            stop += 1
+        lots.append(range(start, stop))
+        runs_left -= stop - start - 1
+        bytes_left -= sum(needs[start:stop]) - max(held_bytes[start:stop])
+        start = stop
+    return [*lots, *(range(n, n + 1) for n in range(start, count))] if lots else [range(count)]
 
 
 def _size_bytes(runs: Sequence[Run]) -> int:

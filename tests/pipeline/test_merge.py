@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.pipeline.merge import Merge
+from etl.pipeline.restage import merge_lots
 from etl.pipeline.runs import Stager, piece_bytes, staged_rows, write_sorted
 from etl.pipeline.sizes import fixed_bytes, variable_bytes
 from etl.pipeline.sorting import stable_order
@@ -41,6 +42,24 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
             count = data.draw(st.integers(1, stop - at))
             assert merge.take(count)["name"].to_pylist() == expected[at : at + count]
             at += count
+
+
+def test_a_little_excess_merges_few_runs():
+    assert merge_lots([8] * 50, [4] * 50, 600) == [range(50)]
+    assert merge_lots([8] * 50, [4] * 50, 599) == [range(8), *(range(n, n + 1) for n in range(8, 50))]
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10)), min_size=1, max_size=400), st.integers(1, 9000))
+def test_merging_in_lots_keeps_the_order_and_the_room_and_comes_to_an_end(runs, room):
+    while True:
+        lots = merge_lots([maps for maps, _ in runs], [held for _, held in runs], room)
+        assert [n for lot in lots for n in lot] == list(range(len(runs)))
+        # Two runs are merged whatever they need.
+        assert all(len(lot) <= 2 or (len(lot) <= 256 and sum(sum(runs[n]) for n in lot) <= room) for lot in lots)
+        if len(lots) == 1:
+            break
+        assert len(lots) < len(runs)
+        runs = [(0, max(runs[n][1] for n in lot)) if lot[1:] else runs[lot[0]] for lot in lots]
 
 
 def test_row_sizes_of_nested_and_sliced_arrays():
