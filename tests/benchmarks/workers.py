@@ -14,11 +14,14 @@ OUTPUT = WORK / "workers-output"
 def build(rows, workers=None):
     command = build_command(spec_of(clicks_folder(rows), OUTPUT), *(["--workers", str(workers)] if workers else []))
     cores = sorted(os.sched_getaffinity(0))[:workers]
-    return timed(["taskset", "--cpu-list", ",".join(map(str, cores)), *command], OUTPUT)
+    measured = timed(["taskset", "--cpu-list", ",".join(map(str, cores)), *command], OUTPUT)
+    if rows > 1_000_000:
+        print(f"--workers {workers}              {measured}  {measured.stages}", flush=True)
+    return measured
 
 
 def main():
-    options = sized(__doc__, rows=(2_000_000, 50_000_000), rounds=(1, 1))
+    options = sized(__doc__, rows=(2_000_000, 50_000_000))
     build(1_000_000, 2)
     little, started = (median([build(1000, workers) for _ in range(5)]) for workers in (None, 2))
     print(f"1,000 rows               {little}\n1,000 rows, --workers 2  {started}", flush=True)
