@@ -15,7 +15,9 @@ help: ## List these commands
 $(READY): pyproject.toml infra/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c infra/constraints.txt -e ".[all,dev]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c infra/constraints.txt -e ".[all,dev]"
+	@# pip would compile on one core. Like pip, go on past files that are meant for other Python versions.
+	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@touch $@
 
 etl: $(READY) ## Build SPEC=... as a Prefect flow (flags in ARGS=...); with no SPEC, build real flights and train on them
