@@ -31,6 +31,8 @@ Slices = Iterator[tuple[pa.Array, np.ndarray]]
 MOST_INPUTS = 128
 _MOST_READINGS, _MOST_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
+# A sample is one of so many parts of a range.
+_SAMPLE_PARTS = 32
 
 
 class Entries(NamedTuple):
@@ -59,10 +61,18 @@ class Share:
     inputs: list[Entries]
     low: int = 0
     high: int = 1 << 32
+    density: tuple[float, float] | None = None
+    """If a sample was taken: the distinct values for each hash of the range, and their bytes."""
 
     @property
     def size_bytes(self) -> int:
         return sum(own.size_bytes for own in self.inputs)
+
+    @property
+    def estimate(self) -> tuple[int, int] | None:
+        """The distinct values and their bytes, with a tenth to spare."""
+        span = 1.1 * (self.high - self.low)
+        return self.density and (int(self.density[0] * span), int(self.density[1] * span))
 
     def holds(self, values: pa.Array) -> np.ndarray:
         if self.high - self.low == 1 << 32:
@@ -110,13 +120,17 @@ def add_up(
     ready: list[Share] = []
     while shares:
         wide = []
-        for share in shares:
+        for share in _sampled(job, shares, f"{step} in a sample", cluster, progress):
             count = _parts(job, share)
             if count <= _MOST_READINGS and len(share.inputs) <= MOST_INPUTS:
                 ready += share.cut(count)
             else:
                 wide.append((share, min(count, _MOST_CUTS), _lots(job, share.inputs)))
-        tasks = [partial(_scatter, job, replace(own, inputs=lot), count) for own, count, lots in wide for lot in lots]
+        tasks = [
+            partial(_scatter, job, replace(own, inputs=lot, density=None), count)
+            for own, count, lots in wide
+            for lot in lots
+        ]
         pieces, shares = iter(cluster.run(f"{step} by range", tasks, progress)), []
         for share, count, lots in wide:
             by_cut = zip(*[next(pieces) for _ in lots], strict=True)
@@ -134,13 +148,35 @@ def add_up(
 def summed(job: Job, share: Share, table: ValueTable | None = None) -> ValueTable:
     """The share's values that a training row has, added to `table` if one is given."""
     rule = job.slots[share.slot].rule
-    # A long input shares few of its values with the others, and a short one most.
-    expected = sum(own.entries for own in share.inputs if own.entries > _SLICE_VALUES) // _MOST_READINGS
-    table = table or ValueTable(rule.value_type, expected)
+    table = table or ValueTable(rule.value_type, _expected(share))
     for values, counts in read_entries(job, rule, share.inputs):
         wanted = (counts > 0) & share.holds(values)
         table.add(*((values, counts) if wanted.all() else (values.filter(to_arrow(wanted)), counts[wanted])))
     return table
+
+
+def _expected(share: Share) -> int:
+    if share.estimate:
+        return share.estimate[0]
+    # A long input shares few of its values with the others, and a short one most.
+    return sum(own.entries for own in share.inputs if own.entries > _SLICE_VALUES) // _MOST_READINGS
+
+
+def _sampled(job: Job, shares: list[Share], step: str, cluster: Cluster, progress: Progress) -> list[Share]:
+    """Inputs mostly have many values in common. Where that may save readings, a sample tells how many."""
+    due = [
+        number
+        for number, share in enumerate(shares)
+        if not share.density and 2 < _parts(job, share) <= _SAMPLE_PARTS and len(share.inputs) <= MOST_INPUTS
+    ]
+    found = dict(zip(due, cluster.run(step, [partial(_density, job, shares[n]) for n in due], progress), strict=True))
+    return [replace(share, density=found.get(number, share.density)) for number, share in enumerate(shares)]
+
+
+def _density(job: Job, share: Share) -> tuple[float, float]:
+    sample = share.cut(_SAMPLE_PARTS)[0]
+    table, span = summed(job, sample, ValueTable(job.slots[share.slot].rule.value_type)), sample.high - sample.low
+    return table.size / max(span, 1), table.values().nbytes / max(span, 1)
 
 
 def _range_hashes(values: pa.Array) -> np.ndarray:
@@ -149,9 +185,10 @@ def _range_hashes(values: pa.Array) -> np.ndarray:
 
 
 def _parts(job: Job, share: Share) -> int:
-    """Enough for each to fit in memory, even if no two inputs have a value in common."""
+    """Enough for each to fit in memory. Without a sample, no two inputs are taken to have a value in common."""
     free_bytes = max(job.task_bytes - max((own.size_bytes for own in share.inputs), default=0), job.task_bytes // 2)
-    needed = 1 + sum(own.table_bytes for own in share.inputs) // min(free_bytes, 1 << 32)
+    size_bytes = table_bytes(*share.estimate) if share.estimate else sum(own.table_bytes for own in share.inputs)
+    needed = 1 + size_bytes // min(free_bytes, 1 << 32)
     return min(needed, share.high - share.low)
 
 

@@ -113,6 +113,10 @@ class Model(InlineCluster):
         self.count([own.size_bytes for own in refs])
         return self.statistics
 
+    def _density(self, job, share):
+        entries, span = self.merged_entries(share), share.high - share.low
+        return entries / span, entries * (ENTRY_BYTES - 8) / span
+
     def _scatter(self, job, share, count):
         entries, path = self.merged_entries(share), uuid.uuid4().hex
         self.upload(entries * ENTRY_BYTES)
