@@ -64,10 +64,12 @@ def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Prog
 
 
 def _lots(job: Job, runs: list[Run]) -> list[list[Run]]:
-    """A task holds each run's maps, and up to a few of its pieces. A merged run has no maps."""
+    """Of each run a task holds the maps, a piece, a copy of it, and some of the next. A merged run has no maps."""
     maps = [4 * int(run.map_sizes.sum()) for run in runs]
-    pieces = [2 * max(file.largest_piece_bytes for file in run.files) for run in runs]
-    return [runs[lot.start : lot.stop] for lot in merge_lots(maps, pieces, int(0.7 * job.task_bytes))]
+    pieces = [5 * max(file.largest_piece_bytes for file in run.files) // 2 for run in runs]
+    # A task that packs also stages what it has packed.
+    room_bytes = int((0.8 if job.spec.pack else 0.95) * job.task_bytes) - job.ahead_bytes
+    return [runs[lot.start : lot.stop] for lot in merge_lots(maps, pieces, room_bytes)]
 
 
 def merge_lots(map_bytes: list[int], held_bytes: list[int], room_bytes: int) -> list[range]:
@@ -78,13 +80,19 @@ def merge_lots(map_bytes: list[int], held_bytes: list[int], room_bytes: int) -> 
     # With as many lots as each has runs, neither level has more requests to make than it must.
     most = min(_MOST_RUNS, math.isqrt(count) + 1)
     lots, start = list[range](), 0
-    while start < count and (runs_left > _MOST_RUNS or bytes_left > room_bytes):
-        stop = min(start + 2, count)
-        while stop < min(start + most, count) and sum(needs[start : stop + 1]) <= room_bytes:
+
+    def left_after(stop: int) -> tuple[int, int]:
+        return runs_left - (stop - start - 1), bytes_left - sum(needs[start:stop]) + max(held_bytes[start:stop])
+
+    def too_much(runs: int, size_bytes: int) -> bool:
+        return runs > _MOST_RUNS or size_bytes > room_bytes
+
+    while start < count and too_much(runs_left, bytes_left):
+        stop, end = min(start + 2, count), min(start + most, count)
+        while stop < end and too_much(*left_after(stop)) and sum(needs[start : stop + 1]) <= room_bytes:
             stop += 1
         lots.append(range(start, stop))
-        runs_left -= stop - start - 1
-        bytes_left -= sum(needs[start:stop]) - max(held_bytes[start:stop])
+        runs_left, bytes_left = left_after(stop)
         start = stop
     return [*lots, *(range(n, n + 1) for n in range(start, count))] if lots else [range(count)]
 

@@ -46,7 +46,8 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
 
 def test_a_little_excess_merges_few_runs():
     assert merge_lots([8] * 50, [4] * 50, 600) == [range(50)]
-    assert merge_lots([8] * 50, [4] * 50, 599) == [range(8), *(range(n, n + 1) for n in range(8, 50))]
+    assert merge_lots([8] * 50, [4] * 50, 599) == [range(2), *(range(n, n + 1) for n in range(2, 50))]
+    assert merge_lots([8] * 50, [4] * 50, 480) == [range(8), range(8, 11), *(range(n, n + 1) for n in range(11, 50))]
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10)), min_size=1, max_size=400), st.integers(1, 9000))
