@@ -123,7 +123,7 @@ class _UnitWork:
         }
         origins = chunk.origins[rows.records] if self._keeps_origins else None
         self._stager.add(staged_rows(arrays, order_words(splits, keys), origins))
-        if self._stager.is_full(sum(table.size_bytes for table in self._tables)):
+        if self._stager.is_full(sum(table.next_size_bytes for table in self._tables)):
             self._flush()
 
     def close(self) -> Prepared:

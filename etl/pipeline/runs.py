@@ -153,9 +153,11 @@ class Stager:
             # The sort takes three words a row.
             self._held_bytes += rows.get_total_buffer_size() + 12 * rows.num_rows
 
-    def is_full(self, other_bytes: int = 0) -> bool:
-        # Joining the rows doubles them for a moment, and freed memory is never reused perfectly.
-        return self._held_bytes >= _RUN_BYTES or 2.5 * (self._held_bytes + other_bytes) >= self._budget_bytes
+    def is_full(self, table_bytes: int = 0) -> bool:
+        # Joining the rows doubles them for a moment, but by then the tables are gone.
+        peak_bytes = self._held_bytes + max(self._held_bytes, table_bytes)
+        # Freed memory is never reused perfectly.
+        return self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
 
     def flush(self, dictionaries: Iterable[pa.RecordBatch] = ()) -> Run:
         with self._job.staging.draft("runs") as draft:

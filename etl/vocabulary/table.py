@@ -45,6 +45,12 @@ class ValueTable:
     def size_bytes(self) -> int:
         return self._slots.nbytes + self._ends.nbytes + self._counts.nbytes + self._heap.nbytes
 
+    @property
+    def next_size_bytes(self) -> int:
+        """A table that is nearly full is about to double."""
+        nearly_full = self.size > 0.75 * len(self._ends) or self._ends[self.size] > 0.75 * len(self._heap)
+        return self.size_bytes * (2 if nearly_full else 1)
+
     def add(self, values: pa.Array, weights: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """The values' ids, new ones included. Each adds its int64 weight to its count."""
         ids = self._number(values, out, insert=True)

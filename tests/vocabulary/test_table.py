@@ -79,3 +79,14 @@ def test_ids_are_translated_each_by_its_own_map(rows, columns):
     ids = rng.integers(0, rng.choice([5, size], columns), (rows, columns), np.int32)
     starts, maps = size * rng.permutation(columns), rng.integers(0, 99, size * columns, np.int32)
     assert (kernels.translate(ids, starts, maps) == maps[ids + starts]).all()
+
+
+def test_a_table_tells_before_it_doubles():
+    for width in (4, 40):
+        table, sizes = ValueTable(pa.string()), set()
+        for number in range(2000):
+            foretold = table.next_size_bytes
+            table.add(pa.array([f"{number:0{width}}"]))
+            assert table.size_bytes <= foretold
+            sizes.add(table.next_size_bytes / table.size_bytes)
+        assert sizes == {1, 2}
