@@ -11,7 +11,11 @@ Result = TypeVar("Result")
 
 
 def compile_now(function: Callable[..., Any]) -> Any:
-    """Cached on disk, and run without the interpreter lock, so that a busy worker still answers its scheduler."""
+    """Cached on disk, and run without the interpreter lock, so that a busy worker still answers its scheduler.
+
+    A kernel must not assign an array to a slice. That takes seconds to compile, and leaves cycles of exceptions which
+    hold the callers' frames, and so a whole task's rows.
+    """
     import numba
 
     try:

@@ -83,7 +83,7 @@ def squeeze(data: np.ndarray, row_bytes: int, stretches: np.ndarray) -> np.ndarr
     kept = np.empty(count * stretches[:, 1].sum() + 8, np.uint8)
     # A word may reach past the end of the last row, so a copy stands in for that.
     last = np.zeros(row_bytes + 8, np.uint8)
-    last[:row_bytes] = data[len(data) - row_bytes :]
+    copy_from(last, 0, np.int64(data.ctypes.data) + len(data) - row_bytes, row_bytes)
     for i in range(count - 1):
         for k in range(len(stretches)):
             store_word(kept, at, load_word(data, i * row_bytes + stretches[k, 0]))
@@ -100,7 +100,7 @@ def restore(kept: np.ndarray, count: int, first: np.ndarray, stretches: np.ndarr
     """The inverse of `squeeze`, given the first row."""
     row_bytes, at = len(first), 0
     data, padded = np.empty(count * row_bytes + 8, np.uint8), np.zeros(row_bytes + 8, np.uint8)
-    padded[:row_bytes] = first
+    copy_from(padded, 0, np.int64(first.ctypes.data), row_bytes)
     masks, rests = np.empty(len(stretches), np.uint64), np.empty(len(stretches), np.uint64)
     for k in range(len(stretches)):
         masks[k] = ~np.uint64(0) >> np.uint64(64 - 8 * stretches[k, 1])
