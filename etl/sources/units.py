@@ -1,4 +1,8 @@
-"""Units: the stretches of the source that one task reads. They depend on the input and the spec alone."""
+"""Units: the stretches of the source that one task reads. They depend on the input and the spec alone.
+
+A stream that died is taken up by skipping as many segments as it published, and those are cut from the units. So a
+release that cuts units otherwise must start such a stream again, or it would repeat and lose rows.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
