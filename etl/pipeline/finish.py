@@ -19,7 +19,7 @@ from etl.pipeline.keys import split_and_bucket
 from etl.pipeline.layout import Layout
 from etl.pipeline.maps import with_maps
 from etl.pipeline.merge import Merge
-from etl.pipeline.pack import pack
+from etl.pipeline.pack import MERGING_SHARE, pack
 from etl.pipeline.reporting import report
 from etl.pipeline.restage import narrow, regroup
 from etl.pipeline.runs import Run, discard, total
@@ -61,9 +61,10 @@ def finish(
     `name` stands for all that the shards depend on.
     """
     runs, books = regroup(job, fit, with_maps(job, fit.vocabularies, runs, cluster, progress), cluster, progress)
-    runs = narrow(job, fit, runs, cluster, progress)
     if layout.packing and runs:
-        runs = narrow(job, fit, pack(job, fit, runs, layout.packing.columns, cluster, progress), cluster, progress)
+        runs = narrow(job, fit, runs, cluster, progress, MERGING_SHARE)
+        runs = pack(job, fit, runs, layout.packing.columns, cluster, progress)
+    runs = narrow(job, fit, runs, cluster, progress)
     lots = _lots(list(_cuts(job, runs, layout.schema)), cluster.budget.workers)
     tasks = [partial(_write_shards, job, fit, runs, layout.schema, name, lot) for lot in lots]
     results = cluster.run("finish", tasks, progress, [sum(cut.rows for cut in lot) for lot in lots], "rows")

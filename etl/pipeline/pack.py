@@ -29,6 +29,8 @@ from etl.storage.columns import Column, describe
 
 # A window has at least this many items and packs, so that its one part-filled pack hardly counts.
 _WINDOW_ITEMS, _WINDOW_PACKS = 1 << 22, 256
+# Of a packing task's memory: for merging the rows, and for staging the packs. The rest is for a window.
+MERGING_SHARE, _STAGING_SHARE = 0.4, 0.4
 _SAMPLE_BYTES = 256 << 10
 _ITEMS_AT_ONCE = 1 << 19
 _TASKS_A_WORKER, _MOST_TASK_WINDOWS = 2, 64
@@ -140,7 +142,7 @@ def _windows(job: Job, fit: Fit, runs: list[Run]) -> list[_Window]:
 
 def _pack_windows(job: Job, fit: Fit, runs: list[Run], columns: Sequence[Column], windows: list[_Window]) -> list[Run]:
     merge = Merge(job, runs, windows[0].start, sum(window.rows for window in windows), Finisher(job, fit, runs))
-    stager, packed = Stager(job, share=0.5), []
+    stager, packed = Stager(job, share=_STAGING_SHARE), []
     for window in windows:
         for packs in _packs(_options(job), pa.concat_batches(list(merge.pieces(window.rows))), columns, window.group):
             stager.add(packs)

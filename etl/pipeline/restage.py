@@ -46,8 +46,9 @@ def regroup(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Pro
     return regrouped, total_books([books for _, books in results])
 
 
-def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress) -> list[Run]:
-    while len(lots := _lots(job, runs)) > 1:
+def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Progress, share: float = 0.85) -> list[Run]:
+    """Runs that a task can merge in this share of its memory."""
+    while len(lots := _lots(job, runs, share)) > 1:
         due = [run for lot in lots if lot[1:] for run in lot]
         pieces = _size_bytes(due) // piece_bytes(job) // cluster.budget.workers
         stretches = [
@@ -63,12 +64,11 @@ def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Prog
     return runs
 
 
-def _lots(job: Job, runs: list[Run]) -> list[list[Run]]:
+def _lots(job: Job, runs: list[Run], share: float) -> list[list[Run]]:
     """Of each run a task holds the maps, a piece, a copy of it, and some of the next. A merged run has no maps."""
     maps = [4 * int(run.map_sizes.sum()) for run in runs]
     pieces = [5 * max(file.largest_piece_bytes for file in run.files) // 2 for run in runs]
-    # A task that packs also stages what it has packed.
-    room_bytes = int((0.8 if job.spec.pack else 0.95) * job.task_bytes) - job.ahead_bytes
+    room_bytes = int(share * job.task_bytes) - job.ahead_bytes
     return [runs[lot.start : lot.stop] for lot in merge_lots(maps, pieces, room_bytes)]
 
 
