@@ -12,7 +12,7 @@ from etl.features.base import Assets, Encoder, Fitted, existing_column
 from etl.features.ledger import Ledger
 from etl.features.tokens import TokenEncoder, TokenFeature
 from etl.options import Count, OptionError, Whole
-from etl.storage.arrays import as_lists, to_arrow, to_numpy, validity
+from etl.storage.arrays import as_lists, from_values, to_arrow, to_numpy, validity
 from etl.text.files import tokenizer_files, vocabulary_file
 from etl.text.sequences import Sequences, id_dtype, ranges
 from etl.text.tokenizer import VOCABULARY, Tokenizer, code_points, load_tokenizer
@@ -185,7 +185,8 @@ class FittedCharacters(TextEncoder):
         present = np.zeros(rows.ids.max(initial=0) + 1, np.bool_)
         present[rows.ids] = True
         marks = dict(_MARKS.values())
-        values = pa.array([marks.get(point) or chr(point) for point in np.flatnonzero(present).tolist()], pa.string())
+        points = np.flatnonzero(present).tolist()
+        values = from_values([marks.get(point) or chr(point) for point in points], pa.string())
         return as_lists(values.take(to_arrow(np.cumsum(present, dtype=np.int32)[rows.ids] - 1)), rows.lengths)
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:

@@ -14,6 +14,7 @@ from etl.pipeline.job import Job
 from etl.progress import Progress
 from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Spec
+from etl.storage.arrays import from_values
 from etl.storage.filesystems import protocol_of
 from etl.storage.links import Links
 from etl.storage.records import FileRef, get, put
@@ -43,9 +44,10 @@ class Linker:
         if not self._stamps:
             return ()
         # Bytes, since a file's name need not be UTF-8.
-        uris = [uri.encode(errors="surrogateescape") for uri in self._stamps]
+        uris = from_values([uri.encode(errors="surrogateescape") for uri in self._stamps], pa.binary())
+        stamps = from_values(list(self._stamps.values()), pa.string())
         sink = pa.BufferOutputStream()
-        pq.write_table(pa.table({"uri": uris, "stamp": list(self._stamps.values())}), sink, compression="zstd")
+        pq.write_table(pa.Table.from_arrays([uris, stamps], ["uri", "stamp"]), sink, compression="zstd")
         return (put(self._job.pending, "inputs/linked", ".parquet", sink.getvalue(), durable=False),)
 
 

@@ -12,8 +12,10 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 from etl.sources.nested import DEEPEST
+from etl.storage.arrays import from_values
 
 _NONE = type(None)
+_FEW_VALUES = 1024
 
 
 def spread_objects(records: Sequence[dict[str, Any]], keys: Collection[str] | None) -> None:
@@ -43,7 +45,7 @@ def column_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array | None:
     try:
         if pa.types.is_integer(kind):
             values = [int(value) if type(value) is float else value for value in values]
-        return pa.array(values, kind)
+        return from_values(values, kind) if _few_and_plain(values, kind) else pa.array(values, kind)
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, UnicodeError):
         return None
 
@@ -60,12 +62,22 @@ def _exact_type(values: Sequence[Any]) -> pa.DataType | None:
     if kinds == {list}:
         inner = _exact_type(list(chain.from_iterable(filter(None, values))))
         return None if inner is None else pa.list_(inner)
-    if kinds == {int}:
-        return next((kind for kind in (pa.int64(), pa.uint64()) if column_of(values, kind) is not None), None)
     if kinds and kinds <= {int, float}:
-        return pa.float64() if column_of(values, pa.float64()) is not None else None
+        whole = [value for value in values if type(value) is int] or [0]
+        low, high = min(whole), max(whole)
+        if float in kinds:
+            return pa.float64() if max(-low, high) <= 2**53 else None
+        return pa.int64() if max(-low - 1, high) < 2**63 else pa.uint64() if low >= 0 and high < 2**64 else None
     plain = {frozenset[type](): pa.null(), frozenset({str}): pa.string(), frozenset({bool}): pa.bool_()}
     return plain.get(frozenset(kinds))
+
+
+def _few_and_plain(values: Sequence[Any], kind: pa.DataType) -> bool:
+    """pyarrow is quicker by the value, but first takes a third of a second to import pandas."""
+    if len(values) > _FEW_VALUES:
+        return False
+    # Only pyarrow refuses a whole number that a float cannot hold.
+    return kind in (pa.string(), pa.int64()) or (kind == pa.float64() and int not in map(type, values))
 
 
 def _suits(values: Sequence[Any], kind: pa.DataType) -> bool:

@@ -1,6 +1,7 @@
-"""Views between Arrow and NumPy. They copy nothing, and unlike pyarrow's own they never import pandas."""
+"""Views between Arrow and NumPy, which copy nothing. Unlike pyarrow's own conversions, none here imports pandas."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,22 @@ def to_arrow(values: np.ndarray) -> pa.Array:
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
+
+
+def from_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """`pa.array` for strings, bytes or numbers that the type holds exactly, and None. It copies them."""
+    absent = None in values
+    if kind in (pa.string(), pa.binary()):
+        parts = [value or b"" for value in values] if kind == pa.binary() else [(own or "").encode() for own in values]
+        offsets = np.append(0, np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts))))
+        if offsets[-1] >> 31:
+            raise pa.ArrowCapacityError("a batch of strings passes 2 GiB")
+        buffers = [offsets.astype(np.int32), b"".join(parts)]
+    else:
+        numbers = [0 if value is None else value for value in values] if absent else values
+        buffers = [np.array(numbers, _number_dtype(kind))]
+    mask = to_arrow(np.array([value is not None for value in values])).buffers()[1] if absent else None
+    return pa.Array.from_buffers(kind, len(values), [mask, *map(pa.py_buffer, buffers)])
 
 
 def to_numpy(array: pa.Array, dtype: Any = None) -> np.ndarray:

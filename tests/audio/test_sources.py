@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 import tarfile
 
 import pyarrow as pa
@@ -12,7 +14,19 @@ from etl.sources.base import Request
 from etl.sources.kaldi import Kaldi
 from etl.sources.listing import list_files
 from etl.storage.store import Store
-from tests.audio.sounds import RATE, built, corpus, encoded, noise, rejections, rows_of, same, save, write_lines
+from tests.audio.sounds import (
+    RATE,
+    built,
+    corpus,
+    encoded,
+    noise,
+    rejections,
+    rows_of,
+    same,
+    save,
+    spec_of,
+    write_lines,
+)
 
 AUDIO = {"column": "audio"}
 
@@ -58,6 +72,16 @@ def test_a_wrong_duration_in_the_manifest_changes_nothing(client, tmp_path):
     rows = [{"audio_filepath": "a.wav", "duration": claimed, "n": n} for n, claimed in enumerate([0.5, 99.0])]
     found = rows_of(built(client, write_lines(tmp_path / "m.json", rows), tmp_path / "out"))
     assert [same(row["audio"], samples) for row in found.values()] == [True, True]
+
+
+def test_neither_driver_nor_worker_spends_time_on_importing_pandas(tmp_path):
+    spec = spec_of(corpus(tmp_path, [0.1, 0.2, 0.3])[0], tmp_path / "out", bucket={"feature": "audio", "count": 2})
+    spec["features"]["text"] = {"type": "text", "column": "text", "tokenizer": "characters"}
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    command = [sys.executable, "-X", "importtime", "-m", "etl", "build", tmp_path / "spec.yaml", "--workers", "1"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = [line.rpartition("|")[2].strip() for line in lines]
+    assert (imported.count("pyarrow"), imported.count("pandas")) == (2, 0)
 
 
 def test_paths_start_at_each_rows_own_manifest(client, tmp_path):
