@@ -53,7 +53,8 @@ class Decoder:
         if self._is_flat:
             # Without lists, no row is larger than its row group.
             self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
-        for rows in self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False):
+        batches = self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False)
+        for rows in batches if columns else self._without_columns(group.num_rows, most):
             if quick:
                 arrays = [*rows.columns, *quick.arrays(done, len(rows))]
                 rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *quick.names])
@@ -63,6 +64,12 @@ class Decoder:
             _check_indices(rows)
             done += len(rows)
             yield rows
+
+    def _without_columns(self, rows: int, most: int) -> Iterator[pa.RecordBatch]:
+        """With no column to read, pyarrow would keep to the size of its first batch."""
+        while count := min(self._limit, most, rows):
+            rows -= count
+            yield pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
 
 
 def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:

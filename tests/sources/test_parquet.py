@@ -127,6 +127,17 @@ def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch
     assert [bool(own) for own in taken] == [True] * 6
 
 
+@pytest.mark.parametrize("columns", [["s"], ["s", "flag"], ["flag"]], ids="+".join)
+def test_batches_grow_to_full_size_whoever_decodes_the_columns(tmp_path, columns):
+    rows = range(100_000)
+    table = pa.table({"s": [str(n) for n in rows], "flag": [n % 3 == 0 for n in rows]}).select(columns)
+    [file] = list_files({"train": [str(write(tmp_path / "a", table))]}, {}, "/nowhere")
+    request = Request(table.schema, 1 << 20)
+    batches = [records.rows for records in Parquet().read(file, Parquet().probe(file, 0, {}).parts, request)]
+    assert pa.Table.from_batches(batches).select(columns).equals(table)
+    assert len(batches) <= 3 + len(table) // request.chunk_rows
+
+
 def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
     texts = [f"value {n}".encode() for n in range(40_000)]
     table, options = (
