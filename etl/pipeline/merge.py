@@ -8,7 +8,7 @@ import pyarrow as pa
 from etl.pipeline.gather import Pile
 from etl.pipeline.job import Job
 from etl.pipeline.pieces import piece_from_bytes
-from etl.pipeline.runs import ORDER, SPAN, Run, piece_bytes, piece_cuts, read_staged
+from etl.pipeline.runs import ORDER, SPAN, Run, RunFile, piece_bytes, piece_cuts, read_staged
 from etl.pipeline.sorting import stable_order
 from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import to_numpy
@@ -17,6 +17,14 @@ from etl.storage.arrays import to_numpy
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
 
 _WINDOW_PIECES, _MOST_PIECES = 8, 1024
+# For each row of a window: its place in the last order and in the new one, and the sort's own arrays.
+_SORTING_BYTES = 32
+
+
+def merging_bytes(file: RunFile) -> int:
+    """What a merge holds of a run: a piece, a copy of it, some of the next, and what it takes to sort its rows."""
+    piece_rows = file.rows * file.largest_piece_bytes // file.loaded_bytes
+    return 5 * file.largest_piece_bytes // 2 + _SORTING_BYTES * piece_rows
 
 
 def read_pieces(job: Job, paths: Sequence[str], pieces: np.ndarray) -> Iterator[pa.Buffer]:

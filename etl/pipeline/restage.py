@@ -18,7 +18,7 @@ from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
 from etl.pipeline.keys import with_buckets
-from etl.pipeline.merge import Merge, read_pieces
+from etl.pipeline.merge import Merge, merging_bytes, read_pieces
 from etl.pipeline.pieces import piece_from_bytes
 from etl.pipeline.reporting import report
 from etl.pipeline.runs import ORDER, ORIGIN, Run, Stager, discard, piece_bytes, write_sorted
@@ -65,9 +65,9 @@ def narrow(job: Job, fit: Fit, runs: list[Run], cluster: Cluster, progress: Prog
 
 
 def _lots(job: Job, runs: list[Run], share: float) -> list[list[Run]]:
-    """Of each run a task holds the maps, a piece, a copy of it, and some of the next. A merged run has no maps."""
+    """A merged run has no maps."""
     maps = [4 * int(run.map_sizes.sum()) for run in runs]
-    pieces = [5 * max(file.largest_piece_bytes for file in run.files) // 2 for run in runs]
+    pieces = [max(map(merging_bytes, run.files)) for run in runs]
     room_bytes = int(share * job.task_bytes) - job.ahead_bytes
     return [runs[lot.start : lot.stop] for lot in merge_lots(maps, pieces, room_bytes)]
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import etl
+from tests.benchmarks.contest import verdict
 from tests.benchmarks.measure import WORK, machine, measure
 
 FILE_ROWS = 5_000_000
@@ -36,10 +37,10 @@ def main():
         run = measure([sys.executable, "-m", "etl", "build", folder / "spec.yaml", "--memory", "2GiB"])
         assert etl.Dataset(folder / "out").vocabulary("user")[3:] == sorted(spelled(repeated).to_pylist())
         print(f"{values:,} distinct values, and the right {len(repeated):,} have an id; {machine()}")
-        print(f"{run}: {run.peak_bytes / 2**31:.0%} of the budget")
+        return verdict(f"{run}: {run.peak_bytes / 2**31:.0%} of the budget, at most all", run.peak_bytes <= 2 << 30)
     finally:
         shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())
