@@ -67,7 +67,9 @@ def _exact_type(values: Sequence[Any]) -> pa.DataType | None:
         low, high = min(whole), max(whole)
         if float in kinds:
             return pa.float64() if max(-low, high) <= 2**53 else None
-        return pa.int64() if max(-low - 1, high) < 2**63 else pa.uint64() if low >= 0 and high < 2**64 else None
+        if low >= -(2**63) and high < 2**63:
+            return pa.int64()
+        return pa.uint64() if low >= 0 and high < 2**64 else None
     plain = {frozenset[type](): pa.null(), frozenset({str}): pa.string(), frozenset({bool}): pa.bool_()}
     return plain.get(frozenset(kinds))
 
