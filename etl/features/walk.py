@@ -14,6 +14,10 @@ from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column
 
 _COLUMN = "walk"
+_CARRY = 256
+# What a node and its count take in the list.
+_LISTED_BYTES = 12
+_NO_BYTES = np.zeros(0, np.uint8)
 
 
 class Walk(Feature):
@@ -31,7 +35,10 @@ class Walk(Feature):
 
 
 class WalkEncoder(Encoder):
-    """Its summary is the visited nodes in order, each with its number of visits."""
+    """Its summary counts visits in two parts that add up: `low`, a byte for each node, and a sorted list for the rest.
+
+    At a byte a node, the tally of a large graph still fits the CPU's cache, and summaries are small and quick to add.
+    """
 
     id_column = _COLUMN
     unit_bytes = 16 << 20
@@ -42,36 +49,50 @@ class WalkEncoder(Encoder):
     def summarize(self, prepared: pa.Array) -> Summary:
         visits = to_numpy(prepared).reshape(-1)
         size = int(visits.max(initial=-1)) + 1
-        if size > 2 * len(visits):
+        if size > _LISTED_BYTES * len(visits):
             nodes, counts = np.unique(visits[visits >= 0], return_counts=True)
-        else:
-            nodes, counts = _tally(visits, size)
-        return {"nodes": nodes, "counts": counts}
+            return {"low": _NO_BYTES, "nodes": nodes, "counts": counts}
+        low, carries = _tally(visits, size)
+        nodes, counts = np.unique(carries, return_counts=True)
+        return {"low": low, "nodes": nodes, "counts": counts * _CARRY}
 
     def merge(self, first: Summary, second: Summary) -> Summary:
-        nodes, counts = _added(*(read_only(own[key]) for own in (first, second) for key in ("nodes", "counts")))
-        return {"nodes": nodes, "counts": counts}
+        short, long = sorted((_low(first), _low(second)), key=len)
+        low = long.copy()
+        low[: len(short)] += short
+        carries = np.flatnonzero(low[: len(short)] < short).astype(np.int32)
+        nodes, counts = carries, np.full(len(carries), _CARRY)
+        for own in (first, second):
+            nodes, counts = _added(*map(read_only, (nodes, counts, own["nodes"], own["counts"])))
+        return {"low": low, "nodes": nodes, "counts": counts}
 
     def count_ids(self, summary: Summary, size: int) -> np.ndarray:
-        counts = np.zeros(size, np.int64)
+        counts, low = np.zeros(size, np.int64), _low(summary)
         counts[summary["nodes"]] = summary["counts"]
+        counts[: len(low)] += low
         return counts
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         return super().describe(column, fitted).model_copy(update={"dtype": "int64", "pad": -1})
 
 
+def _low(summary: Summary) -> np.ndarray:
+    """The summaries that release 0.2 stored have the list alone."""
+    return summary.get("low", _NO_BYTES)
+
+
 @kernel
 def _tally(visits: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    seen = np.zeros(size + 1, np.int32)
-    for node in visits:
-        seen[np.uint32(node + 1)] += 1
-    nodes, counts = np.empty(size, np.int32), np.empty(size, np.int64)
+    """The low byte of each node's count, and a node for each time that its byte wrapped around."""
+    low, carries = np.zeros(size, np.uint8), np.empty(len(visits) // _CARRY, np.int32)
     found = 0
-    for node in range(size):
-        nodes[found], counts[found] = node, seen[node + 1]
-        found += seen[node + 1] > 0
-    return nodes[:found], counts[:found]
+    for node in visits:
+        if node >= 0:
+            low[np.uint32(node)] = count = (np.int64(low[np.uint32(node)]) + 1) % _CARRY
+            if count == 0:
+                carries[found] = node
+                found += 1
+    return low, carries[:found]
 
 
 @kernel

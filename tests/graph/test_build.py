@@ -16,6 +16,7 @@ import etl
 from etl.features.walk import WalkEncoder
 from etl.graph.adjacency import AdjacencyFile
 from etl.graph.skipgram import SkipGram
+from etl.pipeline import summaries
 from etl.progress import LineProgress
 from etl.report.verify import verify
 from etl.sources import edges as edges_source
@@ -207,14 +208,33 @@ def test_faults_in_the_spec(tmp_path, monkeypatch, client, source, message):
         etl.build(spec_of("e", "out") | {"source": {"path": "e", "format": "edges", **source}}, client=client)
 
 
-@pytest.mark.parametrize("nodes", [5, 300, 100_000])
-def test_visits_add_up_whether_they_are_dense_or_sparse(nodes):
-    encoder = WalkEncoder("walk", pa.schema([]))
-    walks = np.random.default_rng(0).integers(-1, nodes, (90, 4), np.int32)
+@pytest.mark.parametrize("nodes", [1, 5, 300, 100_000])
+@pytest.mark.parametrize("rows", [90, 20_000])
+def test_visits_add_up_whether_they_are_dense_or_sparse(nodes, rows):
+    encoder, random = WalkEncoder("walk", pa.schema([])), np.random.default_rng(0)
+    walks = random.integers(-1, nodes, (rows, 4), np.int32)
+    walks[random.random(walks.shape) < 0.3] = nodes // 2
     total = encoder.summarize(to_arrow(walks[:0]))
-    for own in np.split(walks, [3, 3, 70]):
+    for own in np.split(walks, [3, 3, 70, max(70, rows // 2)]):
         total = encoder.merge(total, encoder.summarize(to_arrow(own)))
+        total = summaries.from_bytes(summaries.to_bytes({"walk": total}).to_pybytes())["walk"]
     assert encoder.count_ids(total, nodes).tolist() == np.bincount(walks[walks >= 0], minlength=nodes).tolist()
+
+
+@pytest.mark.parametrize("first", [0, 1, 255, 256, 257, 511])
+@pytest.mark.parametrize("second", [0, 1, 255, 256, 257])
+def test_visits_carry_past_a_byte(first, second):
+    encoder = WalkEncoder("walk", pa.schema([]))
+    own = [encoder.summarize(to_arrow(np.full((count, 1), 2, np.int32))) for count in (first, second)]
+    assert encoder.count_ids(encoder.merge(*own), 4).tolist() == [0, 0, first + second, 0]
+
+
+def test_a_summary_of_listed_visits_alone_still_adds_up():
+    encoder = WalkEncoder("walk", pa.schema([]))
+    stored = {"nodes": np.array([0, 3], np.int32), "counts": np.array([700, 1])}
+    assert encoder.count_ids(stored, 4).tolist() == [700, 0, 0, 1]
+    new = encoder.summarize(to_arrow(np.array([[0, 1, -1]], np.int32)))
+    assert encoder.count_ids(encoder.merge(stored, new), 4).tolist() == [701, 1, 0, 1]
 
 
 def test_a_loader_resumes_with_the_same_pairs(tmp_path, client):
