@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 FOLDER = Path(__file__).parent
-RELEASES = sorted(path.parent for path in FOLDER.glob("*/api.txt"))
+RELEASES = sorted(FOLDER.glob("[0-9]*"))
 # git keeps no times. The frozen source files had this one, and a test that builds on gives it back to its copies.
 STAMP_NS = 1_700_000_000_000_000_000
 

@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 import etl
 from etl.cli.main import app
-from tests.frozen.make import table_part
+from tests.frozen.kinds import KINDS
 from tests.frozen.reading import RELEASES, STAMP_NS, nearly, plain, read_all, vocabularies
-from tests.tables import shard_bytes, stored, write
+from tests.tables import shard_bytes, stored
 
 
 def frozen(*kinds):
-    folders = [release / kind for release in RELEASES for kind in kinds]
+    folders = [folder for release in RELEASES for kind in kinds for folder in sorted(release.glob(f"{kind}*"))]
     return pytest.mark.parametrize("folder", folders, ids=[f"{own.parent.name}-{own.name}" for own in folders])
 
 
@@ -87,8 +87,8 @@ def test_a_saved_loader_state_resumes(folder):
 def test_its_source_and_spec_still_give_these_rows(folder, tmp_path, client):
     copy = checked_out(folder, tmp_path)
     shutil.rmtree(copy / "dataset")
-    if folder.name == "table":
-        etl.build(copy / "spec.json", source=copy / "raw/day-1.parquet", client=client)
+    for first_day in copy.glob("raw/day-1.*"):
+        etl.build(copy / "spec.json", source=first_day, client=client)
     etl.build(copy / "spec.json", client=client)
     found, then = read_all(etl.Dataset(copy / "dataset")), expected(folder)
     assert found == nearly({key: then[key] for key in found})
@@ -106,7 +106,7 @@ def test_a_build_finds_it_up_to_date(folder, tmp_path, client):
 def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, client, times_kept):
     """Files with other times, as after a checkout, count as changed: their rows are built again, to the same end."""
     copy = checked_out(folder, tmp_path, STAMP_NS + (not times_kept))
-    write(copy / "raw/day-3.parquet", table_part(90, 40))
+    KINDS["table"](copy, 3)
     result = etl.build(copy / "spec.json", client=client)
     old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
     assert (result.version, result.segments_kept, result.records_read) == ((3, 2, 40) if times_kept else (3, 0, 130))
@@ -134,3 +134,20 @@ def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, cli
     assert "town-90" in found
     older = etl.Dataset(copy / "dataset", vocabulary_version=1)
     assert older.vocabulary("sparse", "city") == etl.Dataset(folder / "dataset", 1).vocabulary("sparse", "city")
+
+
+@frozen("csv", "chat", "text", "audio", "graph")
+def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path, client):
+    copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]
+    KINDS[kind](copy, 3)
+    if folder.parts[-2:] == ("0.1.0", "audio"):  # its spec names one manifest
+        with (copy / "raw/manifest.jsonl").open("a") as manifest:
+            manifest.write((copy / "raw/day-3.jsonl").read_text())
+    result = etl.build(copy / "spec.json", client=client)
+    old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
+    assert (result.version, new.manifest.accounts.kept > old.manifest.accounts.kept) == (old.version + 1, True)
+    # A graph is rebuilt whole, and the frozen lists of clips name them where they were.
+    if kind not in ("graph", "audio"):
+        assert shard_bytes(old).items() < shard_bytes(new).items()
+    for split in old.splits if "row" in old.features else ():
+        assert set(stored(old, split)["row"].to_pylist()) <= set(stored(new, split)["row"].to_pylist())
