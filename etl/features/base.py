@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from etl.errors import suggest
 from etl.features.ledger import Ledger
@@ -17,6 +17,7 @@ from etl.options import OptionError, Options
 from etl.spelling.typed import read_as
 from etl.storage.arrays import offsets_of
 from etl.storage.columns import Column, describe
+from etl.version import REVISION
 from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
 
@@ -47,6 +48,17 @@ class Feature(Options, ABC):
     """A feature type's options, as written in the spec."""
 
     type: str
+    _revision: int = PrivateAttr(REVISION)
+
+    @property
+    def revision(self) -> int:
+        """Below `REVISION` where these options come from a fitted state that an earlier release stored."""
+        return self._revision
+
+    def at_revision(self, revision: int) -> Self:
+        options = self.model_copy()
+        options._revision = revision
+        return options
 
     @abstractmethod
     def inputs(self, available: Sequence[str]) -> list[str]:

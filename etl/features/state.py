@@ -49,6 +49,7 @@ class FeatureState(Record):
     assets: dict[str, FileRef] = {}  # noqa: RUF012
     state: dict[str, Any] = {}  # noqa: RUF012
     vocabularies: tuple[VocabularyFile, ...] = ()
+    revision: int = 1
 
     @property
     def fitted(self) -> Fitted:
@@ -63,7 +64,7 @@ class FeatureState(Record):
             )
         assets = {key: get(store, ref) for key, ref in self.assets.items()}
         options = validated(kind, self.options, f"{store}: feature `{name}`")
-        return options.encoder(name, schema_from_text(self.inputs), assets)
+        return options.at_revision(self.revision).encoder(name, schema_from_text(self.inputs), assets)
 
 
 class FittedState(Record):
@@ -75,6 +76,7 @@ class FittedState(Record):
     missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     # By source column that was read from delimited text: how it was spelled.
     habits: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+    revision: int = 1
 
     def files(self) -> list[FileRef]:
         return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

@@ -21,7 +21,7 @@ from etl.storage.census import files_of
 from etl.storage.columns import allowing_nulls
 from etl.storage.manifest import Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
-from etl.version import VERSION
+from etl.version import REVISION, VERSION
 
 LIBRARIES = {"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__}
 
@@ -33,6 +33,7 @@ def fitted_state(job: Job, plan: Plan, fit: Fit) -> FittedState:
         rule_inputs=schema_to_text(job.rule_inputs),
         missing={field.name: own for field in job.schema if (own := job.format.missing_spellings(field))},
         habits=plan.habits,
+        revision=REVISION,
     )
 
 

@@ -15,6 +15,7 @@ from etl.pipeline.runs import STAGING_FORMAT
 from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
 from etl.storage.records import put, schema_to_text
 from etl.storage.store import Store
+from etl.version import REVISION
 
 
 class Workplace:
@@ -45,6 +46,7 @@ class Workplace:
             cluster.require(partial(reaches_source, ends, plan.spec.source.storage_options))
         features = {
             encoder.name: FeatureState(
+                revision=REVISION,
                 options=plan.spec.features[encoder.name].model_dump(mode="json"),
                 inputs=schema_to_text(encoder.inputs),
                 assets={
