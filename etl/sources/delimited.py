@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from etl.errors import InputError, listed, suggest
-from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request
 from etl.sources.blocks import Block, Span, blocks_of
-from etl.sources.decoded import BLOCK_BYTES, Line, TextFormat
-from etl.sources.dialect import DELIMITERS, Dialect, Given, dialect_of, evenness
+from etl.sources.delimited_layout import DelimitedLayout, header_notes
+from etl.sources.dialect import Dialect
 from etl.sources.evidence import MISSING, NAIVE, ZONED, Evidence, type_of
-from etl.sources.lines import TextFile, suffix_of, text_start
+from etl.sources.lines import TextFile
 from etl.sources.listing import SourceFile
-from etl.sources.scan import Scan, scan_files
+from etl.sources.scan import Scan
 from etl.spelling import words
 from etl.spelling.numbers import DecimalMark, read_floats, read_integers
 from etl.spelling.times import NO_TIME, as_array, read_times
@@ -65,17 +64,9 @@ class _Layout:
     spellings: tuple[_Spelling, ...]
 
 
-class Delimited(TextFormat):
+class Delimited(DelimitedLayout):
     """Delimited text, also compressed with gzip, zstd or bzip2."""
 
-    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
-    """By default a tab, comma, semicolon or bar, whichever gives even rows."""
-    quoted: bool | None = None
-    """Whether double quotes enclose cells. By default they do, unless a file with tabs or bars shows otherwise."""
-    header: bool | None = None
-    """Whether the first row names the columns. By default it does, unless it looks like the rows below it."""
-    columns: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """The names of the columns, for files that have no header, or with `header: true` in place of theirs."""
     types: dict[str, CellType] = Field(default_factory=dict)
     """Types in place of those that the cells suggest. A row that differs is rejected. A `string` is kept as written."""
     missing: tuple[str, ...] | None = None
@@ -84,26 +75,6 @@ class Delimited(TextFormat):
     """The decimal mark, where the numbers do not show it."""
     day_first: bool | None = None
     """Whether 01/02/2024 is the first of February, where the dates do not show it."""
-
-    @field_validator("delimiter", mode="before")
-    @classmethod
-    def _usable(cls, delimiter: object) -> object:
-        if delimiter in ('"', "\n", "\r"):
-            raise ValueError("a quote or a line end cannot be the delimiter")
-        return "\t" if delimiter in ("\\t", "tab") else delimiter
-
-    @classmethod
-    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
-        if all(suffix_of(file) in ("csv", "tsv", "psv", "tab") for file in files):
-            return True
-        text = text_start(head)
-        lines = [Line(line, 0, 0, True) for line in text.split("\n")[:-1]]
-        # A few lines of prose can have a comma each by chance.
-        enough = len(lines) >= (8 if suffix_of(files[0]) in ("txt", "md") else 2)
-        return "\0" not in text and enough and max(evenness(lines, mark) for mark in DELIMITERS)[0] >= 0.9
-
-    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        return positions, [self.position_unit] * len(positions)
 
     def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
         if self.types.get(field.name) == "string":
@@ -116,26 +87,18 @@ class Delimited(TextFormat):
         return self.probe_all([file], Probing(part_bytes, storage_options))[0]
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
-        mentioned = {name.casefold(): name for name in (*probing.mentioned, *self.types, *probing.known.names)}
-        given = Given(self.delimiter, self.quoted is not False, self.columns, self.header, frozenset(mentioned))
-        found = for_each_file("find headers", partial(self._look, given, probing.storage_options), files, probing)
-        filled = [(file, *own) for file, own in zip(files, found, strict=True) if own]
         missing = self.missing_spellings(pa.field("", pa.null()))
-        scans = scan_files(filled, missing, probing, doubts=self.quoted is None)
-        names = _source_names([scan.dialect for scan in scans], mentioned)
+        scanned = self.scan(files, probing, missing, typed_columns=self.types)
         columns: dict[str, set[Evidence]] = {}
-        for own, scan in zip(names, scans, strict=True):
-            for name, evidence in zip(own, scan.columns, strict=True):
+        for _, scan, names in scanned:
+            for name, evidence in zip(names, scan.columns, strict=True):
                 columns.setdefault(name, set()).add(evidence)
         known = dict(zip(probing.known.names, probing.known.types, strict=True))
-        for name in self.types.keys() - columns.keys() - known.keys() if filled else ():
-            raise InputError(f"{filled[0][0]}: `types` names `{name}`, which is no column. {suggest(name, columns)}")
+        for name in self.types.keys() - columns.keys() - known.keys() if scanned else ():
+            raise InputError(f"{scanned[0].file}: `types` names `{name}`, which is no column. {suggest(name, columns)}")
         types = {name: type_of(own, known.get(name)) for name, own in columns.items()}
         types |= {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {
-            file.uri: self._probed(file, scan, own, types)
-            for (file, _, _), scan, own in zip(filled, scans, names, strict=True)
-        }
+        probes = {file.uri: self._probed(file, scan, names, types) for file, scan, names in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -150,11 +113,6 @@ class Delimited(TextFormat):
         for block in blocks_of(text, layout.dialect, span, places, request.chunk_bytes):
             records = self._records(file, block, wanted, [layout.spellings[place] for place in places])
             yield from records.in_slices(request.chunk_rows)
-
-    def _look(self, given: Given, options: Options, file: SourceFile) -> tuple[Dialect, bool] | None:
-        text = TextFile(file, options)
-        dialect = dialect_of(text, self.encoding_of(text, BLOCK_BYTES), given)
-        return (dialect, text.can_be_cut) if dialect else None
 
     def _probed(self, file: SourceFile, scan: Scan, names: tuple[str, ...], types: dict[str, pa.DataType]) -> Probe:
         pairs = list(zip(names, scan.columns, strict=True))
@@ -177,12 +135,7 @@ class Delimited(TextFormat):
             if self.missing is None and name not in self.types and (fate := _DOUBTFUL_FATES.get(types[name]))
             if (doubtful := sorted(own.signs.intersection(words.DOUBTFUL)))
         }
-        if scan.dialect.numbered:
-            remark = f"{file}: the first row looks like data and not like a header. `header: true` says otherwise."
-            notes |= dict.fromkeys(names, remark)
-        if parts and not scan.dialect.numbered and len(names) < len(types):
-            cause = f"its header is {listed(names)}. If that is a row of data, name the `columns` under `source`."
-            notes |= {name: f"{file} has no column `{name}`: {cause}" for name in types.keys() - names}
+        notes |= header_notes(file, scan, names, types)
         habits = {
             name: (words.PADDED,) * (words.PADDED in own.signs)
             + (words.DECIMAL_COMMA,) * (types[name] == pa.float64() and spelling.decimal == ",")
@@ -254,16 +207,3 @@ def _refuse_doubt(
             f"{file}, line {block.lines[row]}: `{cells[row].as_py()}` in column `{field.name}` could be either of "
             f"{remedy} under `source`, or keep it as text with `types: {{{field.name}: string}}`.",
         )
-
-
-def _source_names(dialects: Sequence[Dialect], mentioned: dict[str, str]) -> list[tuple[str, ...]]:
-    """Each file's column names, spelled as the spec or else the first file spells them."""
-    spelled, headed = dict(mentioned), {len(own.names): own for own in reversed(dialects) if not own.numbered}
-    chosen: dict[Dialect, tuple[str, ...]] = {}
-    for dialect in dict.fromkeys(dialects):
-        # A large file that was cut into several has its header in the first alone.
-        names = (headed.get(len(dialect.names), dialect) if dialect.numbered else dialect).names
-        folded = [name.casefold() for name in names]
-        distinct = len(set(folded)) == len(set(names))
-        chosen[dialect] = tuple(map(spelled.setdefault, folded, names)) if distinct else names
-    return [chosen[dialect] for dialect in dialects]
