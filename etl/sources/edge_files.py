@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from etl.errors import InputError
 from etl.graph.edges import EdgeBatch
 from etl.sources.base import BadRecord, Part, Request
+from etl.sources.decoded import UTF8, WRONG_ENCODING, transcoded
 from etl.sources.edge_fields import BLANKS, COMMENT, UNPAIRED, split_lines
 from etl.sources.edge_layout import NUMBER, EdgeColumns, Layout, named_layout, text_layout
 from etl.sources.lines import TextFile
@@ -35,14 +37,20 @@ class ReadEdges:
     comments: int = 0
 
 
+def is_parquet(file: SourceFile, options: Options) -> bool:
+    return Parquet.recognises([file], file.read(0, 4, options))
+
+
 class EdgeFile:
     """One file of edges. `layout` is None if it has none."""
 
-    def __init__(self, file: SourceFile, columns: EdgeColumns, weighted: bool | None, options: Options) -> None:
-        self._file, self._columns, self._options = file, columns, options
+    def __init__(
+        self, file: SourceFile, columns: EdgeColumns, weighted: bool | None, options: Options, encoding: str = UTF8
+    ) -> None:
+        self._file, self._columns, self._options, self._encoding = file, columns, options, encoding
         self._text: TextFile | None = None
         self.layout: Layout | None
-        if Parquet.recognises([file], file.read(0, 4, options)):
+        if is_parquet(file, options):
             self._probe = Parquet().probe(file, 0, options)
             self.layout = named_layout(str(file), self._probe.schema.names, columns, weighted)
             self._check_types(self.layout)
@@ -63,14 +71,14 @@ class EdgeFile:
             return
         before, skipped = 0, self.layout.skipped_lines if parts[0].start == 0 else 0
         for block in self._whole_lines(self._text, parts[0].start, parts[-1].stop, _BLOCK_BYTES):
-            read = _parse(block, self.layout, self._columns.comments, before, skipped)
+            read = _parse(transcoded(block, self._encoding), self.layout, self._columns.comments, before, skipped)
             before += read.lines
             yield read
 
     def _text_layout(self, text: TextFile, weighted: bool | None) -> Layout | None:
         sample = b""
         for block in self._whole_lines(text, 0, self._file.size_bytes, _SAMPLE_BYTES):
-            sample += block
+            sample += transcoded(block, self._encoding)
             # A few lines just after long comments would be a poor sample.
             if sample.count(b"\n") - sum(sample.count(b"\n" + mark.encode()) for mark in self._columns.comments) > 100:
                 layout = text_layout(str(self._file), sample.decode(errors="replace"), self._columns, weighted)
@@ -176,7 +184,7 @@ class _Sieve:
         """The sound edges, from names as bytes and weights as numbers or text."""
         for names, end in ((sources, "source"), (targets, "target")):
             self.reject(np.diff(offsets_of(names)) == 0, "missing node", lambda _: f"the {end} is empty")  # noqa: B023
-            self.reject(_not_utf8(names), "name is not UTF-8", lambda row: f"{names[row].as_py()!r:.80}")  # noqa: B023
+            self.reject(_not_utf8(names), WRONG_ENCODING, partial(_undecodable, names))
         weights = None if given is None else self._weights(given)
         self.bad.sort()
         if not self._kept.all():
@@ -209,6 +217,10 @@ def _parsed(texts: pa.Array) -> pa.Array:
         return texts.cast(pa.float64())
     sound = pc.match_substring_regex(texts, rf"^({NUMBER}|[+-]?(?i:inf|infinity))$")
     return pc.replace_substring_regex(pc.if_else(sound, texts, None), r"^\+", "").cast(pa.float64())
+
+
+def _undecodable(names: pa.Array, row: int) -> str:
+    return f"{names[row].as_py()!r:.80} is not valid in the file's encoding, and `encoding` names another"
 
 
 def _not_utf8(names: pa.Array) -> np.ndarray:

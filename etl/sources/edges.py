@@ -17,9 +17,10 @@ from etl.graph.arcs import Graph, build_adjacency
 from etl.graph.edges import DUPLICATE, EdgeRules
 from etl.graph.names import EdgeRun, RunWriter, number_nodes
 from etl.options import Count, OptionError, Options, Real
-from etl.sources.base import BadRecord, Part, Probe, Records, Request
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.decoded import Encoding, TextFormat
 from etl.sources.derived import Derived, DerivingFormat
-from etl.sources.edge_files import EdgeFile
+from etl.sources.edge_files import EdgeFile, is_parquet
 from etl.sources.edge_layout import EdgeColumns, Layout
 from etl.sources.lines import suffix_of
 from etl.sources.listing import SourceFile
@@ -77,11 +78,12 @@ class _ReadStretch:
     bad: list[FileRef] = field(default_factory=list)
 
 
-class Edges(EdgeColumns, DerivingFormat):
+class Edges(EdgeColumns, TextFormat, DerivingFormat):
     """A graph as text or Parquet with one edge a record. Its rows are walks, in the column `walk`."""
 
     id_columns: ClassVar[tuple[str, ...]] = (_COLUMN,)
     row_unit: ClassVar[str] = "walks"
+    position_unit: ClassVar[str] = "row"
 
     walks: Walks = Walks()
     """The graph's kind, and how it is walked."""
@@ -111,8 +113,22 @@ class Edges(EdgeColumns, DerivingFormat):
         return positions & (_ROW - 1), np.where(positions & _ROW, "row", "line").tolist()
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
-        parts = EdgeFile(file, self, self.walks.weighted, storage_options).parts(part_bytes)
-        return Probe(pa.schema({_COLUMN: pa.list_(pa.int32(), self.walks.length)}), parts)
+        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        options = probing.storage_options
+        binary = for_each_file("plan", partial(is_parquet, options=options), files, probing)
+        texts = [file for file, is_binary in zip(files, binary, strict=True) if not is_binary]
+        encodings = dict(zip((file.uri for file in texts), self.find_encodings(texts, probing), strict=True))
+        return for_each_file("plan", partial(self._probe, encodings, probing.part_bytes, options), files, probing)
+
+    def _probe(
+        self, encodings: dict[str, Encoding], part_bytes: int, options: StorageOptions, file: SourceFile
+    ) -> Probe:
+        encoding = encodings.get(file.uri, Encoding())
+        parts = EdgeFile(file, self, self.walks.weighted, options, encoding.name).parts(part_bytes)
+        schema = pa.schema({_COLUMN: pa.list_(pa.int32(), self.walks.length)})
+        return Probe(schema, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes([_COLUMN]))
 
     def set_up(self, units: list[Unit], seed: int, storage_options: StorageOptions, site: Site) -> Derived:
         walks = self.walks
@@ -211,7 +227,7 @@ def _stage(
 ) -> tuple[list[_ReadStretch], list[EdgeRun], Counter[str]]:
     writer, stretches = RunWriter(staging, rules, task_bytes), []
     for stretch in unit.stretches:
-        file = EdgeFile(stretch.file, source, source.walks.weighted, options)
+        file = EdgeFile(stretch.file, source, source.walks.weighted, options, stretch.parts[0].detail)
         if file.layout is None:
             raise InputError(f"{stretch.file}: the file changed during the build. Build again once it is complete.")
         stretches.append(tally := _ReadStretch(stretch.number, str(stretch.file), file.layout))

@@ -23,7 +23,12 @@ NUMBERED_BYTES = 8 << 20
 LONGEST_RECORD_BYTES = 256 << 20
 
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
-_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _HEAD_BYTES, _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 4 << 10, 64 << 10, 4 << 20
 _USUAL_COMPRESSION = 4
 

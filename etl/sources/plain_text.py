@@ -1,14 +1,16 @@
 """Plain text, in which a record is a line, a paragraph or a whole file."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request
-from etl.sources.lines import TextFile, line_places, suffix_of
+from etl.sources.base import Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.decoded import Line, TextFormat, undecodable
+from etl.sources.lines import TextFile, suffix_of
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
@@ -17,10 +19,8 @@ _SCHEMA = pa.schema({"text": pa.string(), "file": pa.string()})
 _LONGEST_BYTES = 32 << 20
 
 
-class PlainText(Format):
+class PlainText(TextFormat):
     """Text files, also compressed. They give the columns `text` and `file`, which is the path within the source."""
-
-    position_unit: ClassVar[str] = "line"
 
     record: Literal["line", "paragraph", "file"] = "line"
     """What one record is. Empty lines part paragraphs, and are never records."""
@@ -29,21 +29,28 @@ class PlainText(Format):
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         return all(suffix_of(file) in ("txt", "text", "md", "rst") for file in files)
 
-    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        return line_places(positions)
-
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        text = TextFile(file, storage_options)
-        if "\0" in text.head:
-            raise InputError(f"{file}: not a text file, or UTF-16 without a byte order mark. Save it as UTF-8.")
-        return Probe(_SCHEMA, text.parts(None if self.record == "file" else part_bytes))
+        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        cut = for_each_file("plan", partial(self._parts, probing.part_bytes, probing.storage_options), files, probing)
+        return [
+            Probe(_SCHEMA, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes(["text"]))
+            for parts, encoding in zip(cut, self.find_encodings(files, probing), strict=True)
+        ]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         text, block_bytes = TextFile(file, request.storage_options), request.chunk_bytes
         cut = {"line": _lines, "paragraph": _paragraphs, "file": _whole}[self.record]
         for records in cut(text, block_bytes, parts[0].start, parts[-1].stop):
             for first in range(0, len(records), request.chunk_rows):
-                yield _decoded(file, records[first : first + request.chunk_rows])
+                yield _decoded(file, records[first : first + request.chunk_rows], parts[0].detail)
+
+    def _parts(self, part_bytes: int, options: Options, file: SourceFile) -> list[Part]:
+        text = TextFile(file, options)
+        if "\0" in text.head:
+            raise InputError(f"{file}: not a text file, or UTF-16 without a byte order mark. Save it as UTF-8.")
+        return text.parts(None if self.record == "file" else part_bytes)
 
 
 # A record's position and bytes.
@@ -96,15 +103,15 @@ def _check_size(file: SourceFile, what: str, size_bytes: int, smaller: str) -> N
         )
 
 
-def _decoded(file: SourceFile, records: list[_Record]) -> Records:
+def _decoded(file: SourceFile, records: list[_Record], encoding: str) -> Records:
     texts, positions, bad = [], [], []
     for position, data in records:
         try:
-            texts.append(data.decode())
+            texts.append(data.decode(encoding))
             positions.append(position)
         except UnicodeDecodeError as error:
-            around = data[max(0, error.start - 30) : error.start + 30].decode(errors="backslashreplace")
-            bad.append(BadRecord(position, "not UTF-8", around))
+            around = data[max(0, error.start - 30) : error.start + 30].decode(encoding, "backslashreplace")
+            bad.append(undecodable(Line(around, 0, position, False), encoding))
     name = file.name.encode(errors="replace").decode()
     rows = pa.RecordBatch.from_arrays([pa.array(texts, pa.string()), pa.repeat(name, len(texts))], schema=_SCHEMA)
     return Records(rows, np.array(positions, np.int64), bad)

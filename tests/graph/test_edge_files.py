@@ -127,7 +127,7 @@ BAD_LINES = {
     b"a,b,1,5": "too many fields",
     b'"a,b,1': "unpaired quote",
     b'a",b,1': "unpaired quote",
-    b"caf\xe9,b,1": "name is not UTF-8",
+    b"caf\xe9,b,1": "wrong encoding",
     b"source,target,weight": "repeated header",
 }
 
@@ -135,7 +135,7 @@ BAD_LINES = {
 @pytest.mark.parametrize("part_bytes", [41, 47, 64, 101, 1 << 20])
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
 def test_a_bad_line_is_reported_with_its_number_wherever_the_file_is_cut(tmp_path, part_bytes, mark):
-    lines, wanted = [b"A title", b"source,target,weight"], [(1, "line above the header")]
+    lines, wanted = ["A title «in UTF-8»".encode(), b"source,target,weight"], [(1, "line above the header")]
     for number, (line, reason) in enumerate(BAD_LINES.items()):
         lines += [b"# comment", b"", b"n%d,m,2" % number, b"m,n%d,1" % number, line]
         wanted.append((len(lines), reason))
@@ -171,7 +171,7 @@ def test_a_decimal_comma_is_no_delimiter(tmp_path):
         ("# c\n1|2\n", {}, r"line 2: an edge needs two nodes, but '1\|2' is one field"),
         ("a b -1\n", {}, "(?s)no edges are left.*line 1: negative weight: '-1'"),
         ("a a\n", {"walks": {"self_loops": "drop"}}, "(?s)no edges are left.*1 filtered: self-loop"),
-        ("1 2\n".encode("utf-16-le"), {}, "neither text nor Parquet"),
+        ("1 2\n".encode("utf-16-le"), {}, "without a byte order mark"),
         pytest.param("1 2\n" + "3" * (3 << 20), {}, "longer than 1 MiB", id="long"),
         (gzip.compress(b"1 2\n" * 9, mtime=0)[:-12], {}, "damaged or cut off"),
         ({"a": [[1]], "b": [2]}, {}, "column `a` holds list"),

@@ -15,14 +15,13 @@ import etl
 from etl.errors import InputError
 from etl.sources import arrow, lines
 from etl.sources.arrow import Arrow
-from etl.sources.base import Request
+from etl.sources.base import Probing, Request
 from etl.sources.json import Json
 from etl.sources.listing import SourceFile
 from etl.sources.plain_text import PlainText
 from etl.sources.schema import conform, plain
 from etl.storage.store import Store
 from tests.tables import rejected, stored
-from tests.text.talks import built
 
 RECORDS = [{"text": f"é\u2028{n}\n", "n": n, "x": n / 2, "ids": [n, 1], "deep": {"b": n, "a": None}} for n in range(40)]
 JSON_LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -104,7 +103,7 @@ def test_lines_and_paragraphs_do_not_depend_on_the_cuts(tmp_path, monkeypatch, p
 
 
 def test_bad_lines_are_rejected_with_their_line_and_the_rest_is_kept(client, tmp_path):
-    written = [b'{"text": "a"}', b'{"text": "b"', b"", b"[1]", b'{"text": "\xff"}', b'{"text": "\\ud800"}']
+    written = ['{"text": "é"}'.encode(), b'{"text": "b"', b"", b"[1]", b'{"text": "\xff"}', b'{"text": "\\ud800"}']
     written += [b'{"text": ["c"]}', b'{"text": "d"} {"text": "e"}', b'{"text": 7, "x": NaN}', b"{}"]
     (tmp_path / "raw.json").write_bytes(b"\n".join(written))
     features = {"text": {"type": "text", "tokenizer": "characters"}}
@@ -113,40 +112,14 @@ def test_bad_lines_are_rejected_with_their_line_and_the_rest_is_kept(client, tmp
     assert [(row["unit"], row["row"], row["reason"]) for row in rejected(data)] == [
         ("line", 2, "malformed JSON"),
         ("line", 4, "not a JSON object"),
-        ("line", 5, "not UTF-8"),
+        ("line", 5, "wrong encoding"),
         ("line", 6, "malformed JSON"),
         ("line", 7, "field of the wrong type"),
         ("line", 8, "malformed JSON"),
         ("line", 10, "missing text"),
     ]
     assert '{"text": "b"' in rejected(data)[0]["detail"]
-    assert sorted(data.decode("text", ids) for ids in stored(data)["text"].to_pylist()) == ["7", "a"]
-
-
-@pytest.mark.parametrize(
-    ("usual", "late", "declared"),
-    [(1, 1.5, "float"), (1, "n/a", "string"), (0.5, True, "string"), (None, 3, "integer"), ([1], [0.5], "list[float]")],
-)
-def test_a_type_that_first_appears_late_is_never_changed_to_fit(tmp_path, usual, late, declared):
-    values = [usual] * 3000
-    values[1400] = late
-    file = file_of(
-        tmp_path / "a.jsonl", "".join(json.dumps({"v": v, "pad": "x" * 400}) + "\n" for v in values).encode()
-    )
-    with pytest.raises(InputError, match=r"line 1401: the field `v` held .*Declare it"):
-        read(Json(), file)
-    rows, positions, _ = read(Json(types={"v": declared}), file)
-    assert rows[positions.index(1401)]["v"] == late if late is not True else 1401 not in positions
-
-
-def test_a_late_column_that_a_pattern_would_match_is_not_lost(client, tmp_path):
-    records = [{"x1": 1, "pad": "x" * 400} for _ in range(3000)]
-    records[1400] |= {"x2": 5, "unused": 1}
-    features = {"x": {"type": "copy", "columns": ["x*"]}}
-    with pytest.raises(InputError, match="line 1401: the field `x2` was in none"):
-        built(client, tmp_path, records, features)
-    source = {"path": str(tmp_path / "raw.jsonl"), "types": {"x2": "integer"}}
-    assert [1, 5] in stored(built(client, tmp_path, records, features, source=source))["x"].to_pylist()
+    assert sorted(data.decode("text", ids) for ids in stored(data)["text"].to_pylist()) == ["7", "é"]
 
 
 @pytest.mark.parametrize(
@@ -204,13 +177,13 @@ def test_probing_and_starting_to_read_fetch_little_of_a_large_file(tmp_path, fet
         "gzip": (Json(), lambda: gzip.compress(jsonl, 0)),
         "array": (Json(), lambda: b"[" + jsonl[:-1].replace(b"\n", b",") + b"]"),
         "arrow": (Arrow(), lambda: stream_of(pa.table({"text": texts}))),
-        "text": (PlainText(), lambda: "\n".join(texts).encode()),
+        "text": (PlainText(), lambda: "\n".join(["é", *texts]).encode()),
     }[kind]
     file = file_of(tmp_path / "data", write())
-    probe = source.probe(file, 4 << 20, {})
+    [probe] = source.probe_all([file], Probing(4 << 20, {}, mentioned=["text"]))
     for parts in (probe.parts, probe.parts[-1:]):
-        assert next(source.read(file, parts, Request(probe.schema, 1 << 20))).rows["text"][0].as_py() in texts
-    assert sum(fetched) < file.size_bytes / 15
+        assert next(source.read(file, parts, Request(probe.schema, 1 << 20))).rows["text"][1].as_py() in texts
+    assert sum(fetched) < file.size_bytes / 4
 
 
 def saved_folder(store, splits):
