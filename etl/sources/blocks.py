@@ -19,12 +19,13 @@ from etl.sources.base import BadRecord
 from etl.sources.cells import Row, rows_of
 from etl.sources.decoded import Line, as_utf8, bad_line, decoded_line, undecodable
 from etl.sources.dialect import Dialect
+from etl.sources.header import is_total
 from etl.sources.lines import LONGEST_RECORD_BYTES, TextFile
 from etl.spelling.words import nulled
 from etl.storage.arrays import offsets_of, to_numpy
 
 _BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 512 << 10, 4 << 20
-_TOTAL = re.compile(r"^\W*(grand )?totals?\W*$", re.I)
+MALFORMED = "malformed row"
 _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 
@@ -37,8 +38,12 @@ class Block(NamedTuple):
     end: int
     end_line: int
     """The offset and the number of the line that follows."""
+    text: bytes
+    """The lines as the file has them."""
     bare_quotes: bool = False
     """Some quote looks like part of the text."""
+    backslash_quotes: bool = False
+    """Some row is malformed, and some quote follows a backslash."""
 
 
 class Span(NamedTuple):
@@ -57,7 +62,12 @@ def blocks_of(text: TextFile, dialect: Dialect, span: Span, places: Sequence[int
         feed.advance(passed)
         line += 1
     while data := feed.lines(0, min(size, span.stop - feed.offset) if text.can_be_cut else size):
-        block = _regular(data, dialect, places, feed.offset, line) or _by_line(feed, len(data), dialect, places, line)
+        stop = feed.offset + len(data)
+        all_data = stop <= (dialect.footer_offset or stop) and not any(
+            feed.offset <= offset < stop for offset in dialect.skipped_offsets
+        )
+        block = _regular(data, dialect, places, feed.offset, line) if all_data else None
+        block = block or _by_line(feed, len(data), dialect, places, line)
         feed.advance(block.end - feed.offset)
         line = block.end_line
         yield block
@@ -97,8 +107,10 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     numbers, end_line = np.arange(line, line + len(lines)), line + len(lines)
     quoted = dialect.quoted and b'"' in data
     if quoted:
-        edge = rf'(?:[^"{_SPACE}]|"")'
-        cell = rf'(?:"(?:{edge}(?:(?:[^"\n]|"")*{edge})?)?"|[^"{mark}\n]*)'
+        # Arrow drops a backslash wherever it stands, so those that escape nothing are left to `rows_of`.
+        special, escaped = ('"', '""') if dialect.escape == '"' else (r'"\\', r'\\["\\]')
+        edge = rf"(?:[^{special}{_SPACE}]|{escaped})"
+        cell = rf'(?:"(?:{edge}(?:(?:[^{special}\n]|{escaped})*{edge})?)?"|[^{special}{mark}\n]*)'
         if pc.match_substring_regex(lines, rf"^{cell}(?:{mark}{cell})*\r?\n?$").false_count:
             return None
     empty = rf'(?:[{_SPACE}]*|"")' if quoted else f"[{_SPACE}]*"
@@ -110,29 +122,31 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     header = rf'^["{_SPACE}]*{_literal(names[0])}["{_SPACE}]*{mark}'
     if not len(lines) or (len(names) > 1 and pc.match_substring_regex(lines, header).true_count):
         return None
-    if _TOTAL.search(lines[-1].as_py().partition(dialect.delimiter)[0]):
-        return None
     body = lines.buffers()[2].slice(0, int(offsets_of(lines)[-1]))
+    syntax = pa.csv.ParseOptions(
+        delimiter=dialect.delimiter,
+        quote_char='"' if quoted else False,
+        escape_char="\\" if quoted and dialect.escape == "\\" else False,
+        ignore_empty_lines=False,
+    )
     for extra in (0, 1):  # with a delimiter at the end of each line
-        columns = _parsed(
-            body, dialect.delimiter, quoted, len(names) + extra, [*places, *[len(names)] * extra], numbers
-        )
+        columns = _parsed(body, syntax, len(names) + extra, [*places, *[len(names)] * extra], numbers)
         if columns is not None and (not extra or columns.pop().null_count == len(lines)):
             if not data.isascii() or any(blank in data for blank in _blanks(dialect.delimiter)):
                 columns = [_trimmed(column) for column in columns]
-            return Block(columns, numbers, [], offset + len(raw), end_line)
+            return Block(columns, numbers, [], offset + len(raw), end_line, raw)
     return None
 
 
 def _parsed(
-    body: pa.Buffer, delimiter: str, quoted: bool, width: int, places: Sequence[int], lines: np.ndarray
+    body: pa.Buffer, syntax: pa.csv.ParseOptions, width: int, places: Sequence[int], lines: np.ndarray
 ) -> list[pa.Array] | None:
     wanted = [str(place) for place in dict.fromkeys(places or [0])]
     try:
         table = pa.csv.read_csv(
             pa.BufferReader(body),
             pa.csv.ReadOptions(column_names=list(map(str, range(width))), use_threads=False, block_size=len(body) + 1),
-            pa.csv.ParseOptions(delimiter=delimiter, quote_char='"' if quoted else False, ignore_empty_lines=False),
+            syntax,
             pa.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(wanted, pa.string()),
@@ -173,29 +187,33 @@ def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], fir
 
     names, width = list(dialect.names), len(dialect.names)
     good, bad, bare, taken = [], [], False, 0
-    for row in rows_of(lines(), dialect.delimiter, dialect.quoted, width):
+    for row in rows_of(lines(), dialect.delimiter, dialect.quoted, width, dialect.escape):
         line, cells, count = row
         if line.offset >= size:
             break
-        taken, bare = line.position - first + count, bare or _has_bare_quotes(row, dialect)
+        taken, offset = line.position - first + count, feed.offset + line.offset
+        if offset in dialect.skipped_offsets:
+            continue
+        bare = bare or _has_bare_quotes(row, dialect)
         if not line.sound:
             bad.append(undecodable(line, dialect.encoding))
         elif cells is None:
-            bad.append(bad_line(line, "malformed row", "a quote is stray or not closed"))
+            bad.append(bad_line(line, MALFORMED, "a quote is stray or not closed"))
         elif len(cells) < width or any(cells[width:]):
-            bad.append(bad_line(line, "malformed row", f"{len(cells)} cells for {width} columns"))
+            bad.append(bad_line(line, MALFORMED, f"{len(cells)} cells for {width} columns"))
         elif width > 1 and cells[:width] == names:
             bad.append(bad_line(line, "repeated header"))
+        elif dialect.footer_offset is not None and offset >= dialect.footer_offset:
+            bad.append(bad_line(line, "row of totals" if is_total(row) else "note below the table"))
         else:
             good.append((line, cells))
-    else:
-        # A spreadsheet's last row may add up the others.
-        if good and good[-1][1] is cells and _TOTAL.search(good[-1][1][0] or "") and not all(good[-1][1][:width]):
-            bad.append(bad_line(good.pop()[0], "row of totals"))
     taken = max(taken, int(np.searchsorted(ends, size)))
     columns = [pa.array([cells[place] for _, cells in good], pa.string()) for place in places]
     positions = np.array([line.position for line, _ in good], np.int64)
-    return Block(columns, positions, bad, feed.offset + ends[taken], first + taken, bare)
+    # A quote that fails in this block may do so on a line beyond it.
+    backslash = any(row.reason == MALFORMED for row in bad) and b'\\"' in feed.lines(0, ends[-1])
+    text = feed.lines(0, ends[taken])
+    return Block(columns, positions, bad, feed.offset + ends[taken], first + taken, text, bare, backslash)
 
 
 def _has_bare_quotes(row: Row, dialect: Dialect) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from etl.sources.decoded import Line
 
@@ -11,6 +11,11 @@ from etl.sources.decoded import Line
 LONGEST_QUOTE = 16 << 20
 
 Cells = list[str | None]
+Escape = Literal['"', "\\"]
+
+# The text of a quoted cell, by the character that escapes a quote in it.
+_QUOTED_TEXT = {'"': r'(?:[^"]++|"")*+', "\\": r'(?:[^"\\]++|\\["\\]?+)*+'}
+_BACKSLASHED = re.compile(r'\\(["\\])')
 
 
 class Row(NamedTuple):
@@ -21,12 +26,15 @@ class Row(NamedTuple):
     line_count: int = 1
 
 
-def rows_of(lines: Iterable[Line], delimiter: str, quoted: bool, width: int | None = None) -> Iterator[Row]:
+def rows_of(
+    lines: Iterable[Line], delimiter: str, quoted: bool, width: int | None = None, escape: Escape = '"'
+) -> Iterator[Row]:
     """The rows that are not blank. A quote that is never closed, or that makes a row of another `width`, spoils only
     its own line: those after it are read again."""
     blank, end = re.escape(" \t".replace(delimiter, "")), re.escape(delimiter)
-    cell = re.compile(rf'[{blank}]*+(?:"((?:[^"]++|"")*+)"[{blank}\r]*+|(?!")([^{end}]*+))(?:({end})|\Z)')
-    unclosed = re.compile(rf'[{blank}]*+"(?:[^"]++|"")*+\Z')
+    inside = re.compile(_QUOTED_TEXT[escape])
+    cell = re.compile(rf'[{blank}]*+(?:"({inside.pattern})"[{blank}\r]*+|(?!")([^{end}]*+))(?:({end})|\Z)')
+    unclosed = re.compile(rf'[{blank}]*+"{inside.pattern}\Z')
     source, again = iter(lines), deque[Line]()
 
     def following() -> Line | None:
@@ -37,7 +45,7 @@ def rows_of(lines: Iterable[Line], delimiter: str, quoted: bool, width: int | No
         at = 0
         while True:
             if match := cell.match(text, at):
-                cells.append(match[2].strip() or None if match[1] is None else match[1].replace('""', '"'))
+                cells.append(match[2].strip() or None if match[1] is None else _unescaped(match[1], escape))
                 if match[3] is None:
                     return cells
                 at = match.end()
@@ -45,7 +53,7 @@ def rows_of(lines: Iterable[Line], delimiter: str, quoted: bool, width: int | No
             if not unclosed.match(text, at):
                 return None
             parts, size = [text], len(text)
-            while len(parts) == 1 or '"' not in parts[-1].replace('""', ""):
+            while len(parts) == 1 or inside.fullmatch(parts[-1]):
                 if size > LONGEST_QUOTE or (more := following()) is None:
                     return None
                 taken.append(more)
@@ -66,3 +74,7 @@ def rows_of(lines: Iterable[Line], delimiter: str, quoted: bool, width: int | No
             yield Row(
                 line._replace(sound=all(own.sound for own in (line, *taken))) if taken else line, cells, 1 + len(taken)
             )
+
+
+def _unescaped(text: str, escape: Escape) -> str:
+    return text.replace('""', '"') if escape == '"' else _BACKSLASHED.sub(r"\1", text)

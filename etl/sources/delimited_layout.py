@@ -1,15 +1,17 @@
 """The layout of delimited files: the options for it, each file's dialect, and column names across files."""
 
 from abc import ABC
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field, field_validator
 
 from etl.errors import listed
+from etl.options import Count, Whole
 from etl.sources.base import Probing, for_each_file
+from etl.sources.cells import Escape
 from etl.sources.decoded import BLOCK_BYTES, Line, TextFormat
 from etl.sources.dialect import DELIMITERS, Dialect, Given, dialect_of, evenness
 from etl.sources.lines import TextFile, suffix_of, text_start
@@ -36,6 +38,10 @@ class DelimitedLayout(TextFormat, ABC):
     """Whether the first row names the columns. By default it does, unless it looks like the rows below it."""
     columns: tuple[str, ...] | None = Field(default=None, min_length=1)
     """The names of the columns, for files that have no header, or with `header: true` in place of theirs."""
+    skip_rows: Annotated[Whole, Field(ge=0)] | tuple[Count, ...] = 0
+    """Lines of each file to leave out: a count of leading lines, or a list of line numbers, which start at 1."""
+    escape: Escape | None = None
+    """What precedes a quote within a quoted cell: another quote, or a backslash. By default, whichever fits."""
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -58,14 +64,26 @@ class DelimitedLayout(TextFormat, ABC):
         return positions, [self.position_unit] * len(positions)
 
     def scan(
-        self, files: Sequence[SourceFile], probing: Probing, missing: tuple[str, ...], typed_columns: Collection[str]
+        self, files: Sequence[SourceFile], probing: Probing, missing: tuple[str, ...], typed_columns: Mapping[str, str]
     ) -> list[ScannedFile]:
         """The layout of each file that is not blank, and the evidence for its columns' types."""
         mentioned = {name.casefold(): name for name in (*probing.mentioned, *typed_columns, *probing.known.names)}
-        given = Given(self.delimiter, self.quoted is not False, self.columns, self.header, frozenset(mentioned))
+        given = Given(
+            delimiter=self.delimiter,
+            quoted=self.quoted is not False,
+            columns=self.columns,
+            header=self.header,
+            mentioned=frozenset(mentioned),
+            escape=self.escape,
+            skip_rows=self.skip_rows,
+            types={name.casefold(): kind for name, kind in typed_columns.items()},
+            missing=missing,
+        )
         found = for_each_file("find headers", partial(self._dialect, given, probing.storage_options), files, probing)
         filled = [(file, *layout) for file, layout in zip(files, found, strict=True) if layout]
-        scans = scan_files(filled, missing, probing, doubts=self.quoted is None)
+        scans = scan_files(
+            filled, missing, probing, detect_quoted=self.quoted is None, detect_escape=self.escape is None
+        )
         names = _source_names([scan.dialect for scan in scans], mentioned)
         return list(map(ScannedFile, (file for file, _, _ in filled), scans, names))
 
