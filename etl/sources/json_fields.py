@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
 from etl.errors import InputError
 from etl.sources.base import Part, Probing
@@ -23,6 +25,7 @@ from etl.storage.filesystems import Options
 _SAMPLE_BYTES, _SPOTS, _SPOT_BYTES = 256 << 10, 3, 16 << 10
 # An object with more distinct fields than this is a map, keyed by something like an id.
 _MOST_NESTED_FIELDS = 1000
+_SIMPLE_TYPES = (pa.int64(), pa.float64(), pa.bool_())
 _PATTERN = re.compile(r"[*?\[]")
 # No JSON writer escapes these characters.
 _PLAIN_KEY = re.compile(r"[\w -]+", re.ASCII)
@@ -119,7 +122,9 @@ def scan_open_fields(samples: Sequence[FileSample], words: Collection[str], prob
     )
     results = [Fields(dict(sample.fields.kinds), dict(sample.fields.first_texts)) for sample in samples]
     ranges = [(n, file_range) for n, sample in enumerate(samples) for file_range in sample.unscanned if names.words]
-    scan = partial(_scan, names, probing.storage_options)
+    types = {name: type_for(kinds[name]) for name in sorted(names.words) if name in kinds and "." not in name}
+    simple = pa.schema((name, kind) for name, kind in types.items() if kind in _SIMPLE_TYPES)
+    scan = partial(_scan, names, simple, probing.storage_options)
     scans = [(file_range, partial(scan, samples[n].encoding.name)) for n, file_range in ranges]
     for (n, _), fields in zip(ranges, scan_ranges("find types", scans, probing), strict=True):
         results[n].merge(fields)
@@ -167,29 +172,54 @@ def _sampled_fields(records: Sequence[dict[str, Any]], wanted: FieldNames) -> Fi
     return fields
 
 
-def _scan(names: FieldNames, options: Options, encoding: str, file_range: FileRange) -> Fields:
-    fields = Fields()
-    for parsed in _parse_if_named(TextFile(file_range.file, options), encoding, file_range, names):
-        records = parsed.records
-        top_level = set[str]().union(*records) if names.patterns else set()
-        spread_objects(records, names.parents)
-        if names.patterns:
-            for name, values in _values_by_field(records).items():
-                if names.matches(name, nested=name not in top_level):
-                    fields.add(name, values)
+def _scan(names: FieldNames, simple: pa.Schema, options: Options, encoding: str, file_range: FileRange) -> Fields:
+    """`simple` has the fields that the samples show as numbers or booleans."""
+    text, fields = TextFile(file_range.file, options), Fields()
+    keys = FieldNames(names.words - set(simple.names)).search_bytes()
+    if keys is None or is_document(text):
+        for parsed in parse_range(text, encoding, BLOCK_BYTES, file_range.start, file_range.stop):
+            _add_named(fields, parsed.records, names)
+        return fields
+    for lines in text.lines_within(BLOCK_BYTES, file_range.start, file_range.stop, numbered=False):
+        data = b"\n".join(lines.texts)
+        if any(key in data for key in keys) or (extremes := _extremes(data, simple)) is None:
+            _add_named(fields, parse_lines(lines, encoding).records, names)
             continue
-        for name in sorted(names.words):
-            if values := [record[name] for record in records if name in record]:
-                fields.add(name, values)
+        for name, values in extremes.items():
+            fields.add(name, values)
     return fields
 
 
-def _parse_if_named(text: TextFile, encoding: str, file_range: FileRange, names: FieldNames) -> Iterator[Parsed]:
-    """The records of a range, less the blocks of lines in which none of the names is written."""
-    if is_document(text) or (keys := names.search_bytes()) is None:
-        yield from parse_range(text, encoding, BLOCK_BYTES, file_range.start, file_range.stop)
+def _add_named(fields: Fields, records: Sequence[dict[str, Any]], names: FieldNames) -> None:
+    top_level = set[str]().union(*records) if names.patterns else set()
+    spread_objects(records, names.parents)
+    if names.patterns:
+        for name, values in _values_by_field(records).items():
+            if names.matches(name, nested=name not in top_level):
+                fields.add(name, values)
         return
-    for lines in text.lines_within(BLOCK_BYTES, file_range.start, file_range.stop, numbered=False):
-        data = b"".join(lines.texts)
-        if any(key in data for key in keys):
-            yield parse_lines(lines, encoding)
+    for name in sorted(names.words):
+        if values := [record[name] for record in records if name in record]:
+            fields.add(name, values)
+
+
+def _extremes(lines: bytes, schema: pa.Schema) -> dict[str, list[Any]] | None:
+    """Each field's least and greatest value, by Arrow's faster parser. None unless the types surely hold all values."""
+    if not len(schema):
+        return {}
+    # Arrow can crash on a block that starts with a bare `null`.
+    if not lines.startswith(b"{"):
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(lines),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = {name: table[name] for name in schema.names if table[name].null_count < len(table)}
+    extremes = {name: list(pc.min_max(column).as_py().values()) for name, column in columns.items()}
+    # Arrow rounds a large integer to a float without a word.
+    rounded = any(type(value) is float and abs(value) >= 2**53 for values in extremes.values() for value in values)
+    return None if rounded else extremes

@@ -48,7 +48,8 @@ class PlainText(TextFormat):
 
     def _parts(self, part_bytes: int, options: Options, file: SourceFile) -> list[Part]:
         text = TextFile(file, options)
-        if "\0" in text.head:
+        # In UTF-16 every space and line feed has a zero byte, whatever the script. A stray one is just a character.
+        if 2 * text.head.count("\0") > text.head.count(" ") + text.head.count("\n"):
             raise InputError(f"{file}: not a text file, or UTF-16 without a byte order mark. Save it as UTF-8.")
         return text.parts(None if self.record == "file" else part_bytes)
 

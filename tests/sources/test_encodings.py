@@ -70,6 +70,12 @@ def test_text_that_fits_no_candidate_asks_for_the_option(tmp_path, name):
         texts_of(tmp_path / name, WRITERS[name](texts).encode("cp1251"))
 
 
+def test_a_stray_zero_byte_is_text_and_utf16_without_a_mark_is_not(tmp_path):
+    assert texts_of(tmp_path / "a.txt", b"one two\0\nthree four") == (["one two\0", "three four"], [])
+    with pytest.raises(InputError, match="without a byte order mark"):
+        texts_of(tmp_path / "a.txt", "Здравствуйте товарищи\n".encode("utf-16-le"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("ascii_bytes", [(64 << 10) - 1, 2 << 20, (32 << 20) - 1])
 def test_the_first_accent_may_come_late_and_at_a_cut(tmp_path, encoding, ascii_bytes):

@@ -75,6 +75,16 @@ def test_a_build_reads_what_comes_late(tmp_path, late, options, expected):
     assert (len(table), table["v"][LATE].as_py()) == (ROWS, expected)
 
 
+@pytest.mark.parametrize("usual", [1, 2**60, 0.5, True])
+def test_a_late_value_gives_the_type_that_an_early_one_does(tmp_path, usual):
+    def type_in(records):
+        [probe] = Json().probe_all([file_of(tmp_path / "a", lines_of(records))], Probing(1 << 22, {}, mentioned=["x"]))
+        return probe.schema.field("x").type
+
+    for late in [-1, 1.0, "1", "true", False, None, nan, inf, 2**53 + 1, 2**63, 2**64, [1], {"a": 1}]:
+        assert type_in(with_late({"x": usual}, {"x": late})) == type_in([{"x": usual}, {"x": late}]), late
+
+
 def test_a_word_among_numbers_is_shown_and_a_declared_type_rejects_it(tmp_path):
     write(tmp_path, "a.jsonl", with_late({"x": 1}, {"x": "ask us"}))
     features = {"v": {"type": "number", "column": "x"}}
