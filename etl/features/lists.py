@@ -11,7 +11,13 @@ from pydantic import Field
 from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.spelling.literals import LIST_START, MalformedList, read_list
+from etl.spelling.words import nulled
+from etl.storage.arrays import as_lists, to_arrow, to_numpy
+
+# Most printed lists can be cut at their commas, which is much faster than parsing each.
+_SIMPLE_ITEM = r"""(?:'[^'\\,]*'|"[^"\\,]*"|-?\d+(?:\.\d*[1-9])?)"""
+_SIMPLE_LIST = rf"^\[(?:{_SIMPLE_ITEM}(?:, ?{_SIMPLE_ITEM})*)?\]$"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -39,7 +45,8 @@ class ListsFeature(ColumnsFeature, ABC):
     """A feature of single values, or of one `column` of lists."""
 
     separator: str | None = Field(None, min_length=1)
-    """Cut the column's text into a list here. A space stands for any white space."""
+    """Cut the column's text into a list here. A space stands for any white space. A list as Python, NumPy or JSON
+    prints it is read as such."""
     max_length: Count | None = None
     """Of a list, keep at most so many items."""
     keep: Literal["first", "last"] = "first"
@@ -73,13 +80,30 @@ class ListsFeature(ColumnsFeature, ABC):
 
     def _split(self, values: pa.Array, separator: str, ledger: Ledger) -> tuple[pa.Array, np.ndarray]:
         texts = values.cast(pa.string())
-        items, rows = split_texts(texts, separator)
-        # Python and JSON write a list of text with quotes. One that the separator cuts in two must not pass.
-        bracketed = to_numpy(pc.match_substring_regex(texts, r"^\s*\[").fill_null(False))[rows]
-        if bracketed.any():
-            whole = to_numpy(pc.match_substring_regex(items, r"""(?s)^(?:'[^\\]*'|"[^\\]*"|[^'"\[\]{}]*)$"""))
-            detail = f"an item of `{self.column}` is nested, or holds the separator or an escape"
-            ledger.reject(rows[bracketed & ~whole], "malformed list", detail)
-            unquoted = pc.replace_substring_regex(items, r"""(?s)^['"](.*)['"]$""", r"\1")
-            items = pc.if_else(to_arrow(bracketed), unquoted, items)
-        return items, np.bincount(rows, minlength=len(texts))
+        printed = pc.match_substring_regex(texts, LIST_START).fill_null(False)
+        if printed.true_count and separator == ",":
+            printed = pc.and_not(printed, pc.match_substring_regex(texts, _SIMPLE_LIST).fill_null(False))
+        # Revision 1 cut every text at the separator.
+        if not printed.true_count or self.revision == 1:
+            return _cut(texts, separator)
+        lists: list[list[str | None] | None] = [None] * len(texts)
+        faults: dict[int, str] = {}
+        rows = np.flatnonzero(to_numpy(printed)).tolist()
+        for row, text in zip(rows, texts.filter(printed).to_pylist(), strict=True):
+            try:
+                lists[row] = read_list(text, separator)
+            except MalformedList as error:
+                faults[row] = f"the list in `{self.column}` {error}"
+        ledger.reject(np.array(list(faults), np.int64), "malformed list", faults.__getitem__)
+        parsed = pa.array(lists, pa.list_(pa.string()))
+        return items_of(pc.coalesce(parsed, as_lists(*_cut(nulled(texts, parsed.is_valid()), separator))))
+
+
+def _cut(texts: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
+    """The items between separators, without their quotes if the text is in brackets, and each row's number of them."""
+    items, rows = split_texts(texts, separator)
+    bracketed = to_numpy(pc.match_substring_regex(texts, r"^\s*\[").fill_null(False))[rows]
+    if bracketed.any():
+        unquoted = pc.replace_substring_regex(items, r"""(?s)^['"](.*)['"]$""", r"\1")
+        items = pc.if_else(to_arrow(bracketed), unquoted, items)
+    return items, np.bincount(rows, minlength=len(texts))

@@ -332,7 +332,7 @@ def test_bad_lists_vectors_and_targets_are_rejected_with_their_reasons(client, t
         ("1 2 3", "a", 1.0),
         ("0,5 1,5", "a", 1.0),
         (None, "a", 1.0),
-        ("1 2", "['a, b']", 1.0),
+        ("1 2", "['a', ['b']]", 1.0),
         ("1 2", "a", None),
     ]
     features = ROW | {
