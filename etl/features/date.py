@@ -13,9 +13,18 @@ from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
 from etl.features.ids import FIRST_ID, id_columns
 from etl.features.ledger import Ledger
 from etl.features.number import Number
-from etl.options import OptionError
+from etl.options import OptionError, Whole
 from etl.spelling import words
-from etl.spelling.times import EARLIEST, LATEST, NO_TIME, as_array, read_times
+from etl.spelling.times import (
+    EARLIEST,
+    LATEST,
+    NO_TIME,
+    POSIX_EARLIEST_YEAR,
+    as_array,
+    century_question,
+    full_years,
+    read_times,
+)
 from etl.spelling.typed import is_number, is_time, only_reading
 from etl.storage.arrays import to_arrow, to_numpy, validity
 
@@ -78,6 +87,8 @@ class Date(ColumnsFeature):
     """For text in an unusual spelling, as `strptime` writes it, such as `%Y%m%d`."""
     day_first: bool | None = None
     """For text: whether 01/02/2024 is the first of February."""
+    earliest_year: Annotated[Whole, Field(ge=1000, le=9900)] | None = None
+    """For text: the first year that two digits stand for. Without it, 35 to 68 stop the build."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -104,6 +115,7 @@ class DateEncoder(Encoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
         super().__init__(name, inputs)
         self.options = options
+        self._earliest_year = POSIX_EARLIEST_YEAR if options.revision == 1 else options.earliest_year
         self._parts = [_PARTS[part] for part in options.parts if part in _PARTS] * len(inputs)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
@@ -165,8 +177,12 @@ class DateEncoder(Encoder):
             texts = values.cast(pa.string())
             values = pc.strptime(texts, options.format, "us", error_is_null=True)
             values, kind = _without_overflow(values, texts, options.format), values.type
+            if "%y" in options.format or "%D" in options.format:
+                values, doubtful = _in_century(values, self._earliest_year)
+                self._refuse_doubtful_century(name, texts, doubtful)
         elif kind == pa.string():
-            times = read_times(values)
+            times = read_times(values, self._earliest_year)
+            self._refuse_doubtful_century(name, values, times.doubtful_century)
             if options.day_first is None and (doubtful := np.flatnonzero(times.day_first != times.month_first)).size:
                 raise InputError(
                     f"Feature `{self.name}`: `{name}` holds dates such as `{values[doubtful[0]]}`, which some write "
@@ -186,6 +202,11 @@ class DateEncoder(Encoder):
         else:
             micros = to_numpy(values.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False))
         return np.where(validity(values), micros, NO_TIME), np.full(len(values), bool(getattr(kind, "tz", None)))
+
+    def _refuse_doubtful_century(self, name: str, texts: pa.Array, doubtful: np.ndarray) -> None:
+        if doubtful.any():
+            question = century_question(texts[doubtful.argmax()].as_py())
+            raise InputError(f"Feature `{self.name}`: in `{name}`, {question} among the feature's options.")
 
 
 class DateNumbers(DateEncoder):
@@ -209,6 +230,15 @@ class DateNumbers(DateEncoder):
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         return self._numbers.finish(prepared, fitted)
+
+
+def _in_century(times: pa.Array, earliest_year: int | None) -> tuple[pa.Array, np.ndarray]:
+    """Times whose year `strptime` read from two digits, moved by whole centuries, and which of them are in doubt."""
+    present, instants = validity(times), to_numpy(times.view(pa.int64()).fill_null(0)).astype("datetime64[us]")
+    months, years = instants.astype("datetime64[M]"), instants.astype("datetime64[Y]").astype(np.int64) + 1970
+    full, doubtful = full_years(years, earliest_year)
+    moved = (months + 12 * (full - years)) + (instants - months)
+    return as_array(np.where(present, moved.astype(np.int64), NO_TIME), times.type), doubtful & present
 
 
 def _without_overflow(times: pa.Array, texts: pa.Array, spelling: str) -> pa.Array:

@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from etl.compiled import kernel
+from etl.errors import InputError
 from etl.features import moments
 from etl.features.base import Encoder, Summary
 from etl.features.quantiles import Sketch
 from etl.options import OptionError
+from etl.spelling.amounts import NumberFormat
 from etl.spelling.typed import is_number, read_as
 from etl.storage.arrays import to_numpy, validity
 
@@ -21,6 +23,8 @@ _PLAIN = {int, float, bool, type(None)}
 
 def check_numbers(key: str, inputs: pa.Schema) -> None:
     for field in inputs:
+        if NumberFormat.of(field):
+            continue
         if not (is_number(field.type) or pa.types.is_boolean(field.type) or pa.types.is_null(field.type)):
             other = "date" if pa.types.is_temporal(field.type) else "vector" if field.type.num_fields else "category"
             raise OptionError(
@@ -37,13 +41,16 @@ class NumericEncoder(Encoder):
         super().__init__(name, inputs)
         self._sketched = len(inputs) if sketched else 0
         self._bins = min(_MOST_BINS, max(_FEWEST_BINS, _TOTAL_BINS // len(inputs)))
+        self._formats = {field.name: found for field in inputs if (found := NumberFormat.of(field))}
         kinds = inputs.types
         self._narrow = [(j, f"f{k.byte_width}") for j, k in enumerate(kinds) if k in (pa.float16(), pa.float32())]
 
     def columns_of(self, rows: pa.RecordBatch) -> np.ndarray:
         """`[columns, rows]`, with NaN for a null."""
         columns = np.empty((rows.num_columns, rows.num_rows))
-        for values, out in zip(rows.columns, columns, strict=True):
+        for name, values, out in zip(rows.schema.names, rows.columns, columns, strict=True):
+            if values.type == pa.string():
+                values = self._numbers(name, values)
             if pa.types.is_decimal(values.type) or pa.types.is_null(values.type):
                 values = values.cast(pa.float64())
             with np.errstate(all="ignore"):
@@ -51,6 +58,16 @@ class NumericEncoder(Encoder):
             if values.null_count:
                 _blank(out, validity(values))
         return columns
+
+    def _numbers(self, name: str, texts: pa.Array) -> pa.Array:
+        numbers, invalid = self._formats[name].read(texts)
+        # Planning has checked every value of a build, so this one was given to `transform`.
+        if invalid.any():
+            raise InputError(
+                f"Column `{name}` held {self._formats[name]}, and `{texts[invalid.argmax()].as_py()[:80]}` is not "
+                "plainly one of those. Give it as a number."
+            )
+        return numbers
 
     def columns_of_one(self, values: Sequence[Any]) -> np.ndarray | None:
         """The same for one row of Python's own numbers, and None for any other."""
@@ -83,6 +100,8 @@ class NumericEncoder(Encoder):
             return values.cast(kind) if values.type.scale <= kind.scale else values
         if pa.types.is_temporal(values.type):
             raise pa.ArrowInvalid("a time is not a number")
+        if values.type == kind == pa.string():
+            return values
         if values.type == pa.string():
             values = read_as(values, kind if pa.types.is_boolean(kind) else pa.float64())
         return values.cast(kind if pa.types.is_floating(kind) else pa.float64(), safe=False)

@@ -14,8 +14,16 @@ from etl.features.ledger import Ledger
 from etl.features.lists import is_list, items_of, split_texts
 from etl.features.numeric import check_numbers
 from etl.options import Count, OptionError
+from etl.spelling.amounts import NumberFormat
 from etl.spelling.numbers import read_floats
 from etl.storage.arrays import as_lists, to_arrow, to_numpy, validity
+
+# What Python and NumPy print around the numbers: `np.float32(0.5)`, `array([0.5], dtype=float32)` and `(0.5, 1)`.
+_WRAPPERS = (
+    r"np\.\w+\(([^()]*)\)",
+    r"(?s)^\s*array\((\[.*\])[^\]]*\)\s*$",
+    r"^\s*[({]([^(){}]*,[^(){}]*)[)}]\s*$",
+)
 
 
 class Vector(ColumnFeature):
@@ -31,9 +39,9 @@ class Vector(ColumnFeature):
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         kind = inputs.field(0).type
-        if is_list(kind):
+        if is_list(kind) and not NumberFormat.of(inputs.field(0)):
             check_numbers("column", pa.schema([(self.column, kind.value_type)]))
-        elif kind not in (pa.string(), pa.null()):
+        elif not is_list(kind) and kind not in (pa.string(), pa.null()):
             raise OptionError("column", f"column `{self.column}` holds {kind}, not lists of numbers.")
         fixed = kind.list_size if pa.types.is_fixed_size_list(kind) else None
         if not (size := self.size or fixed) or fixed not in (None, size):
@@ -47,11 +55,11 @@ class VectorEncoder(Encoder):
 
     def __init__(self, name: str, inputs: pa.Schema, options: Vector, size: int) -> None:
         super().__init__(name, inputs)
-        self.options, self._size = options, size
+        self.options, self._size, self._format = options, size, NumberFormat.of(inputs.field(0))
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         """A missing vector is all NaN."""
-        (items, lengths), size, column = _numbers(rows.column(0)), self._size, self.options.column
+        (items, lengths), size, column = _numbers(rows.column(0), self._format), self._size, self.options.column
         if self.options.missing == "reject":
             ledger.reject(lengths == 0, "missing vector", f"column `{column}` has no value")
         wrong = (lengths != size) & (lengths > 0)
@@ -80,6 +88,8 @@ class VectorEncoder(Encoder):
         if not (is_list(values.type) or pa.types.is_null(values.type)):
             raise pa.ArrowInvalid("not a list")
         items, lengths = items_of(values)
+        if self._format and items.type == pa.string():
+            items = self._format.read(items)[0]
         narrow = is_list(kind) and pa.types.is_floating(kind.value_type)
         return as_lists(items.cast(kind.value_type if narrow else pa.float64(), safe=False), lengths)
 
@@ -96,14 +106,26 @@ class StandardVectors(VectorEncoder):
         return {key: [own[key] for own in measured] for key in ("mean", "std")}
 
 
-def _numbers(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+def _numbers(values: pa.Array, number_format: NumberFormat | None) -> tuple[pa.Array, np.ndarray]:
     """The items as float64, and each row's number of them."""
-    if values.type != pa.string():
-        items, lengths = items_of(values)
+    items, lengths = vector_items(values)
+    if items.type != pa.string():
         return items.cast(pa.float64(), safe=False), lengths
+    if number_format:
+        return number_format.read(items)[0], lengths
+    return read_floats(pc.if_else(pc.match_substring(items, ","), "", items)), lengths
+
+
+def vector_items(vectors: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The items of lists, or of vectors that are written as text, and each row's number of them."""
+    if vectors.type != pa.string():
+        return items_of(vectors)
+    texts = vectors
+    if pc.match_substring_regex(texts, r"^\s*(?:[({]|array\(|\[np\.)").true_count:
+        for printed in _WRAPPERS:
+            texts = pc.replace_substring_regex(texts, printed, r"\1")
     # Not at every comma, so that `0,5 1,5` is refused and not read as four numbers.
-    spaced = pc.replace_substring_regex(values, r", |[;|]", " ")
+    spaced = pc.replace_substring_regex(texts, r",\s|[;|]", " ")
     commas = pc.replace_substring(spaced, ",", " ")
     items, rows = split_texts(pc.if_else(pc.match_substring(spaced, " "), spaced, commas), " ")
-    items = pc.if_else(pc.match_substring(items, ","), "", items)
-    return read_floats(items), np.bincount(rows, minlength=len(values))
+    return items, np.bincount(rows, minlength=len(texts))

@@ -8,8 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.features.lists import is_list, items_of
+from etl.features.vector import vector_items
 from etl.sources.clips import AUDIO_SUFFIXES
-from etl.spelling.times import EARLIEST, LATEST, NO_TIME, read_times
+from etl.spelling.amounts import read_amounts
+from etl.spelling.literals import LIST_START, MalformedList, read_list
+from etl.spelling.number_formats import INVALID, NoNumberFormat, examples_of, number_format
+from etl.spelling.numbers import has_twins, read_floats
+from etl.spelling.times import EARLIEST, LATEST, NO_TIME, POSIX_EARLIEST_YEAR, read_times
 from etl.spelling.typed import is_number, is_time
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
@@ -18,6 +23,7 @@ from etl.vocabulary.values import canonical, canonical_type
 _TELLING_ROWS = 50
 _MOST_CLASSES = 20
 _NAMES_ID = re.compile(r"(?i:(^|[\W_])(id|uuid|key|code|zip|postcode|type|index|idx)$)|[a-z](ID|Id|Code|Type)$")
+_NAMES_DOTTED_CODE = re.compile(r"(?i:(^|[\W_])(code|icd[\w-]*|diag(nosis)?[\W_]?\d*|version)$)|[a-z](Code|Version)$")
 _AUDIO_START = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xf2\xf3\xfa\xfb]|NIST_1A", re.S)
 
 
@@ -54,11 +60,13 @@ def guess_column(name: str, values: pa.Array) -> Guess:
     if is_number(kind):
         return _of_numbers(name, to_numpy(present.cast(pa.float64(), safe=False)), unique)
     if kind == pa.string():
-        return _of_text(values, present, distinct, unique)
+        return _of_numeric_text(name, present, distinct) or _of_text(values, present, distinct, unique)
     return Guess("out", "an id: nearly every value is different") if unique else Guess("category", "few values")
 
 
 def guess_target(values: pa.Array) -> Guess:
+    if values.type == pa.string() and _has_amounts(values):
+        return Guess("target", "amounts or percentages, so a regression; `type: label` would make classes")
     if is_number(values.type):
         numbers = to_numpy(values.drop_null().cast(pa.float64(), safe=False))
         numbers = numbers[np.isfinite(numbers)]
@@ -90,10 +98,60 @@ def _of_numbers(name: str, numbers: np.ndarray, unique: bool) -> Guess:
             return Guess("out", "an id: nearly every value is different")
         if _NAMES_ID.search(name):
             return Guess("category", "whole numbers named like ids or codes")
+    elif _NAMES_DOTTED_CODE.search(name) and not unique:
+        return Guess("category", "numbers named like codes")
+    return _by_skew(numbers)
+
+
+def _by_skew(numbers: np.ndarray) -> Guess:
     largest = np.abs(numbers).max()
     centred = numbers / (largest or 1) - (numbers / (largest or 1)).mean()
     skewed = numbers.min() >= 0 and (centred**3).mean() > 3 * centred.std() ** 3 and largest > 10
     return Guess("count", "numbers with a long tail") if skewed or largest > 1e150 else Guess("number", "numbers")
+
+
+def _has_amounts(texts: pa.Array) -> bool:
+    """Whether nearly all are numbers, and some of those have a unit, parentheses or grouped digits."""
+    amounts = read_amounts(texts)
+    numeric = amounts.present & ~amounts.invalid
+    decorated = (amounts.units != "") | to_numpy(pc.match_substring_regex(texts, r"^\s*\(|\d,\d{3}").fill_null(False))
+    return bool((numeric & decorated).any() and numeric.sum() >= 0.9 * amounts.present.sum())
+
+
+def _of_numeric_text(name: str, present: pa.Array, distinct: int) -> Guess | None:
+    """For money, percentages and dotted codes. Other digits are text for a reason, as `007` is."""
+    examples = examples_of(present)
+    if not _has_amounts(present):
+        if INVALID in examples or not has_twins(present) or not pc.any(pc.match_substring(present, ".")).as_py():
+            return None
+        if _NAMES_ID.search(name) or _NAMES_DOTTED_CODE.search(name) or 2 * distinct <= len(present):
+            return Guess("category", "codes that differ in their final zeros")
+    try:
+        found = number_format(examples, None, "A `number` feature takes it once its decimal mark is given.")
+    except NoNumberFormat as error:
+        return Guess("out", f"it {error}")
+    numbers = to_numpy(found.read(present)[0].drop_null())
+    return _by_skew(numbers[np.isfinite(numbers)])
+
+
+def _of_printed_lists(values: pa.Array, present: pa.Array) -> Guess | None:
+    if pc.match_substring_regex(present, LIST_START).false_count:
+        return None
+    lists: list[list[str | None]] = []
+    for text in present.to_pylist():
+        try:
+            if (items := read_list(text, ",")) is None:
+                return None
+            lists.append(items)
+        except MalformedList as error:
+            return Guess("out", f"a list in it {error}") if "..." in text else None
+    if not any(lists):
+        return None
+    numbers, lengths = vector_items(present)
+    sizes, fractions = np.unique(lengths[lengths > 0]), pc.any(pc.match_substring(numbers, ".")).as_py()
+    if fractions and len(sizes) == 1 and not read_floats(numbers).null_count:
+        return _vector(int(sizes[0]), values.null_count > 0 or not lengths.all())
+    return Guess("list", "lists in brackets", {"type": "category", "separator": ","})
 
 
 def _of_lists(values: pa.Array) -> Guess:
@@ -118,18 +176,18 @@ def _of_text(values: pa.Array, present: pa.Array, distinct: int, unique: bool) -
     def share(pattern: str) -> float:
         return pc.match_substring_regex(present, pattern).true_count / len(present)
 
-    times = read_times(present)
+    times = read_times(present, POSIX_EARLIEST_YEAR)
     if (np.maximum(times.day_first, times.month_first) != NO_TIME).all():
+        if read_times(present).doubtful_century.any():
+            return Guess("out", "its years may be in the 1900s or the 2000s: use `type: date` with `earliest_year`")
         fitting = [first for first in (True, False) if (times.reading(first) != NO_TIME).all()]
         if (times.day_first == times.month_first).all():
             return Guess("time" if times.timed.any() else "day", "dates")
         if len(fitting) == 1:
             return Guess("list", "dates as text", {"type": "date", "day_first": fitting[0]})
         return Guess("out", "its dates may be day first or month first: use `type: date` with `day_first`")
-    if share(r"^\[\s*-?\d*\.\d[^\[\]'\"]*\]$") == 1 and len(sizes := pc.unique(pc.count_substring(present, ","))) == 1:
-        return _vector(sizes[0].as_py() + 1, values.null_count > 0)
-    if share(r"^\[[^\[\]{}]*\]$") == 1:
-        return Guess("list", "lists in brackets", {"type": "category", "separator": ","})
+    if lists := _of_printed_lists(values, present):
+        return lists
     if share(r"^\s*[\[{]") == 1:
         return Guess("out", "it holds JSON, whose fields are taken one by one if it is an object")
     # A run of Chinese or Japanese has no spaces between its words.

@@ -1,7 +1,7 @@
 """Holding a spec against the source's columns: what is read, what the rules make of it, and each feature's encoder."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +11,10 @@ from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.pipeline.checks import check_names
+from etl.pipeline.number_columns import Formats, feature_formats, rule_formats, with_formats
 from etl.pipeline.pack import documents_column
 from etl.pipeline.splits import Divider
+from etl.pipeline.text_numbers import TextNumbers
 from etl.rows.expression import words_of
 from etl.rows.function import RowFunction
 from etl.rows.shaper import RuleError, Shaper
@@ -21,6 +23,8 @@ from etl.sources.derived import DerivingFormat
 from etl.sources.schema import SourceSchema
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
+from etl.spelling.amounts import NumberFormat
+from etl.spelling.number_formats import NoNumberFormat
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ class Settled:
 
     features: Mapping[str, list[str]]
     rules: list[str] | None = None
+    feature_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
+    """By column of text that a feature read as numbers: how it wrote them. New files must agree."""
+    rule_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
 
 
 def bind(
@@ -49,14 +56,11 @@ def bind(
     settled: Settled,
     hints: Mapping[str, str],
     problems: Problems,
+    text: TextNumbers | None = None,
 ) -> Binding:
     """`hints` say why a column has its type. A feature without `assets` has a fault that is noted already."""
-    try:
-        shaper = Shaper(spec, columns.names if settled.rules is None else settled.rules, columns.select, function)
-    except RuleError as error:
-        problems.add(error.path, str(error))
-        problems.check()
-        raise
+    formats = rule_formats(spec, columns, text, settled.rule_formats) if text else {}
+    shaper = _shaper(spec, columns, function, settled, formats, problems)
     made, notes = dict(shaper.made), []
     available = list(dict.fromkeys([*columns.names, *made]))
     if spec.downsample:
@@ -67,9 +71,8 @@ def bind(
             pa.field(name, made[name]) if name in made else columns.select([name]).field(0) for name in names
         )
 
-    encoders = []
+    inputs = {}
     for name, feature in spec.features.items():
-        chosen: list[str] = []
         try:
             chosen = feature.inputs([name] if spec.downsample and name == spec.downsample.weight else available)
             if name in settled.features and set(settled.features[name]) <= {*available, *made}:
@@ -77,9 +80,20 @@ def bind(
                     notes.append(f"Feature `{name}` leaves out the new column `{later[0]}` until `update: refit`.")
                 chosen = settled.features[name]
             if name in assets:
-                encoders.append(feature.encoder(name, select(chosen), assets[name]))
+                inputs[name] = select(chosen)
         except OptionError as error:
-            hint = next((hints[own] for own in chosen if own in hints and f"`{own}`" in error.message), "")
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
+    by_feature = feature_formats(spec, inputs, shaper, function, text, settled.feature_formats) if text else {}
+    encoders = []
+    for name, schema in inputs.items():
+        feature, formats = spec.features[name], by_feature.get(name, {})
+        try:
+            for column, found in formats.items():
+                if isinstance(found, NoNumberFormat):
+                    raise OptionError(getattr(feature, "input_key", "column"), f"column `{column}` {found}")
+            encoders.append(feature.encoder(name, with_formats(schema, formats), assets[name]))
+        except OptionError as error:
+            hint = next((hints[own] for own in schema.names if own in hints and f"`{own}`" in error.message), "")
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
     wanted = [name for encoder in encoders for name in encoder.inputs.names]
     if spec.split and spec.split.key and spec.split.basis is not None:
@@ -97,6 +111,31 @@ def bind(
     problems.check()
     read = dict.fromkeys([*(name for name in wanted if name not in made), *shaper.inputs.names])
     return Binding(columns.select(read), shaper, encoders, notes)
+
+
+def _shaper(
+    spec: Spec,
+    columns: SourceSchema,
+    function: RowFunction | None,
+    settled: Settled,
+    formats: Formats,
+    problems: Problems,
+) -> Shaper:
+    faults = {name: found for name, found in formats.items() if isinstance(found, NoNumberFormat)}
+    available = columns.names if settled.rules is None else settled.rules
+    try:
+        shaper = Shaper(spec, available, lambda names: with_formats(columns.select(names), formats), function)
+    except RuleError as error:
+        causes = [f" Column `{name}` {fault}" for name, fault in faults.items() if name in error.message]
+        problems.add(error.path, str(error) + "".join(causes))
+        problems.check()
+        raise
+    for name, fault in faults.items():
+        # A function may have made numbers of the column.
+        if shaper.made.get(name, pa.string()) == pa.string():
+            key = "filter" if spec.filter else "derive" if spec.derive else "downsample"
+            problems.add((key,), f"a rule computes with column `{name}`, which {fault}")
+    return shaper
 
 
 def mentioned_names(spec: Spec) -> list[str]:

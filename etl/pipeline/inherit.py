@@ -7,13 +7,19 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.features.base import Encoder
+from etl.features.category import Category
+from etl.features.cross import Cross
+from etl.features.hashed import Hash
+from etl.features.label import Label
 from etl.pipeline.binding import Binding, Settled
 from etl.pipeline.fit import Heritage, learns
 from etl.pipeline.past import Past
 from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SPLIT, Recipe, feature_part
-from etl.sources.base import Probe
+from etl.sources.base import Categorical, Probe
 from etl.sources.schema import widen
 from etl.spec.model import Spec
+from etl.spelling.amounts import NumberFormat
+from etl.spelling.words import CODES, YEARS_FROM
 from etl.storage.records import schema_from_text
 
 _CONVERSION = re.compile(r"\b((try_|safe_)?cast|concat\w*|array_to_string)\s*\(|::|\|\|", re.IGNORECASE)
@@ -29,7 +35,33 @@ def settled_columns(spec: Spec, recipe: Recipe, past: Past | None) -> Settled:
         if feature_part(name) in same
     }
     rules = past.state.rule_inputs if {RULES, FILTERS} <= same else None
-    return Settled(features, schema_from_text(rules).names if rules else None)
+    unchanged = [past.state.features[name].inputs for name in features] if RULES in same else []
+    return Settled(
+        features,
+        schema_from_text(rules).names if rules else None,
+        _number_formats(unchanged),
+        _number_formats([rules] if rules else []),
+    )
+
+
+def _number_formats(schemas: Sequence[str]) -> dict[str, NumberFormat]:
+    fields = (field for schema in schemas for field in schema_from_text(schema))
+    return {field.name: found for field in fields if (found := NumberFormat.of(field))}
+
+
+def categorical_columns(spec: Spec, past: Past | None) -> Categorical:
+    patterns = [spec.split.by] if spec.split and spec.split.by else []
+    for feature in spec.features.values():
+        if isinstance(feature, Category | Cross | Hash | Label):
+            patterns += [feature.column] if feature.column is not None else getattr(feature, "columns", ())
+    habits = past.state.habits if past and past.state else {}
+    return Categorical(patterns, {name for name, own in habits.items() if CODES in own})
+
+
+def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
+    """The types of the last version's columns, with text for the numbers that new files show to be codes."""
+    codes = {name for probe in probes for name, habits in probe.habits.items() if CODES in habits}
+    return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
 
 
 def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None) -> Heritage:
@@ -59,7 +91,7 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
             return "the rules for its columns have changed"
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
-        if earlier.names != encoder.inputs.names or any(widen(old, new) != new for old, new in pairs):
+        if earlier.names != encoder.inputs.names or not all(_holds_earlier(old, new) for old, new in pairs):
             if spec.update == "freeze" and learns(encoder):
                 raise InputError(
                     f"A column of feature `{encoder.name}` has another type now, which its fitted state does not hold, "
@@ -85,6 +117,11 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
     )
 
 
+def _holds_earlier(old: pa.DataType, new: pa.DataType) -> bool:
+    """Numbers become text when a later file shows them to be codes, and each keeps its id."""
+    return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string())
+
+
 def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
     """As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value."""
     shaper = binding.shaper
@@ -106,7 +143,14 @@ def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None
 
 def habits_of(binding: Binding, probes: Sequence[Probe], past: Past | None) -> dict[str, tuple[str, ...]]:
     """Those of the columns that are read, in the files of this build or of an earlier one."""
-    every = [past.state.habits if past and past.state else {}, *(probe.habits for probe in probes if probe.habits)]
+    latest = [probe.habits for probe in probes if probe.habits]
+    # These habits follow from the spec, which may have changed, and the files of this build state them afresh.
+    restated = {name for own in latest for name in own}
+    earlier = {
+        name: tuple(habit for habit in own if name not in restated or not habit.startswith((CODES, YEARS_FROM)))
+        for name, own in (past.state.habits if past and past.state else {}).items()
+    }
+    every = [earlier, *latest]
     seen = {name: {own[name] for own in every if name in own} for name in binding.schema.names}
     return {name: tuple(sorted({habit for each in own for habit in each})) for name, own in seen.items() if own}
 

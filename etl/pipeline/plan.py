@@ -16,7 +16,7 @@ from etl.options import OptionError
 from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.fit import Heritage
-from etl.pipeline.inherit import habits_of, heritage_of, settled_columns, stores_other_types
+from etl.pipeline.inherit import categorical_columns, habits_of, heritage_of, settled_columns, stores_other_types
 from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
@@ -206,6 +206,7 @@ class _Planner:
             lambda step, tasks: cluster.run(step if step == "plan" else f"plan: {step}", tasks, progress),
             schema_from_text(known) if known else pa.schema([]),
             mentioned_names(spec),
+            categorical=categorical_columns(spec, past if remembers else None),
         )
 
     def planned(self, groups: list[Group]) -> Plan:

@@ -10,9 +10,12 @@ import pyarrow as pa
 
 from etl.errors import InputError, listed
 from etl.features.base import Encoder
+from etl.features.numeric import NumericEncoder
 from etl.serving.spelled import Spelled, keys_in_other_case
 from etl.sources.nested import inner_values, root_of
 from etl.sources.schema import plain
+from etl.spelling.amounts import NumberFormat
+from etl.spelling.typed import is_number
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
@@ -140,6 +143,12 @@ def _conformed(
 ) -> tuple[pa.Array, list[int]]:
     if spelled:
         values = spelled.values(values)
+        if not isinstance(encoder, NumericEncoder):
+            spelled.check_codes(values)
+    if is_number(values.type) and (written := NumberFormat.of(field)):
+        # Features and rules read this column as the source wrote it.
+        texts = [written.write(own) if own is not None and own == own else None for own in values.to_pylist()]
+        values = pa.array(texts, pa.string())
     if values.null_count == len(values):
         values = pa.nulls(len(values), field.type)
     if misfits := encoder.cannot_hold(values, field.type):

@@ -11,8 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.errors import InputError, listed
+from etl.spelling.numbers import WHOLE_FLOAT, as_codes
+from etl.spelling.times import century_question, read_times, with_full_years
 from etl.spelling.typed import is_number
-from etl.spelling.words import DECIMAL_COMMA, PADDED, nulled, without
+from etl.spelling.words import (
+    CODES,
+    DECIMAL_COMMA,
+    MISSING,
+    MISSING_TEXT,
+    PADDED,
+    WHOLE_CODES,
+    YEARS_FROM,
+    nulled,
+    without,
+)
 
 _GROUPED = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 
@@ -21,7 +33,9 @@ class Spelled:
     """`habits` is None unless the column was read from delimited text."""
 
     def __init__(self, name: str, missing: tuple[str, ...], habits: Collection[str] | None) -> None:
-        self._name, self._missing = name, missing
+        self._codes, self._whole_codes = CODES in (habits or ()), WHOLE_CODES in (habits or ())
+        self._name, self._missing = name, MISSING if self._codes and missing == MISSING_TEXT else missing
+        self._earliest_year = next((h.removeprefix(YEARS_FROM) for h in habits or () if h.startswith(YEARS_FROM)), None)
         self._trims = habits is not None and PADDED not in habits
         self._groups = habits is not None and DECIMAL_COMMA in habits
         # Whoever has parsed the row gives a marker such as -999 as a number.
@@ -39,7 +53,7 @@ class Spelled:
             return None
         if self._groups and re.match(_GROUPED, text):
             raise self._doubt(text)
-        return text
+        return re.sub(WHOLE_FLOAT, r"\1", text) if self._codes else text
 
     def values(self, values: pa.Array) -> pa.Array:
         if is_number(values.type) and self._markers:
@@ -50,7 +64,23 @@ class Spelled:
         texts = without(pc.ascii_trim(values, " ") if self._trims else values, self._missing)
         if self._groups and len(doubtful := texts.filter(pc.match_substring_regex(texts, _GROUPED))):
             raise self._doubt(doubtful[0].as_py())
-        return texts
+        if self._earliest_year:
+            return with_full_years(texts, int(self._earliest_year))
+        if self._earliest_year == "" and (undated := read_times(texts).doubtful_century).any():
+            question = century_question(texts[undated.argmax()].as_py())
+            raise InputError(f"Column `{self._name}`: {question} under `source`, or give the year in full.")
+        return as_codes(texts) if self._codes else texts
+
+    def check_codes(self, values: pa.Array) -> None:
+        """Refuse floats that may have lost the digits which tell this column's codes apart."""
+        if self._codes and pa.types.is_floating(values.type):
+            for number in pc.unique(values).drop_null().to_pylist():
+                if math.isfinite(number) and (self._whole_codes or not number.is_integer()):
+                    raise InputError(
+                        f"Column `{self._name}` holds codes, in which 250.1 and 250.10 differ, so the float {number} "
+                        "could be any of several. Give it as text, as the file has it. If the column holds numbers, "
+                        f"build with `types: {{{self._name}: float}}` under `source`."
+                    )
 
     def _doubt(self, text: str) -> InputError:
         return InputError(

@@ -54,6 +54,14 @@ def _run_here(step: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     return [task() for task in tasks]
 
 
+class Categorical(NamedTuple):
+    """The columns whose values a spec uses as names, so that `250.1` and `250.10` must stay apart."""
+
+    patterns: Collection[str]
+    codes: Collection[str]
+    """Those that earlier builds read as codes."""
+
+
 @dataclass(frozen=True)
 class Probing:
     part_bytes: int
@@ -66,6 +74,8 @@ class Probing:
     """Words of the spec that may name columns."""
     sampled: bool = False
     """Only a sample will be read, so parts need not cover their file."""
+    categorical: Categorical | None = None
+    """None where there is no spec yet."""
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
 from etl.errors import InputError, listed, suggest
-from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request
+from etl.options import Whole
+from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request
 from etl.sources.blocks import Block, Span, blocks_of
 from etl.sources.delimited_layout import DelimitedLayout, header_notes
 from etl.sources.dialect import Dialect
-from etl.sources.evidence import MISSING, NAIVE, ZONED, Evidence, type_of
+from etl.sources.evidence import NAIVE, ZONED, Evidence, type_of
 from etl.sources.lines import TextFile
 from etl.sources.listing import SourceFile
 from etl.sources.scan import Scan
 from etl.spelling import words
-from etl.spelling.numbers import DecimalMark, read_floats, read_integers
-from etl.spelling.times import NO_TIME, as_array, read_times
+from etl.spelling.numbers import DecimalMark, as_codes, read_floats, read_integers
+from etl.spelling.times import NO_TIME, as_array, century_question, read_times
 from etl.spelling.typed import is_time
 from etl.storage.arrays import to_arrow, validity
 from etl.storage.filesystems import Options
@@ -54,6 +56,7 @@ class _Spelling(NamedTuple):
 
     decimal: DecimalMark | None
     day_first: bool | None
+    codes: bool
 
 
 @dataclass(frozen=True)
@@ -75,13 +78,15 @@ class Delimited(DelimitedLayout):
     """The decimal mark, where the numbers do not show it."""
     day_first: bool | None = None
     """Whether 01/02/2024 is the first of February, where the dates do not show it."""
+    earliest_year: Annotated[Whole, Field(ge=1000, le=9900)] | None = None
+    """The first year that two digits stand for: with 1930, 1/13/55 is in 1955. Without it, 35 to 68 stop the build."""
 
     def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
         if self.types.get(field.name) == "string":
             return ()
         if self.missing is not None:
             return ("", *self.missing)
-        return words.MISSING_TEXT if field.type == pa.string() else MISSING
+        return words.MISSING_TEXT if field.type == pa.string() else words.MISSING
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         return self.probe_all([file], Probing(part_bytes, storage_options))[0]
@@ -97,8 +102,22 @@ class Delimited(DelimitedLayout):
         for name in self.types.keys() - columns.keys() - known.keys() if scanned else ():
             raise InputError(f"{scanned[0].file}: `types` names `{name}`, which is no column. {suggest(name, columns)}")
         types = {name: type_of(own, known.get(name)) for name, own in columns.items()}
-        types |= {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {file.uri: self._probed(file, scan, names, types) for file, scan, names in scanned}
+        lossy = {
+            name
+            for _, scan, names in scanned
+            for name, evidence in zip(names, scan.columns, strict=True)
+            if evidence.could_be_codes(scan.dialect.delimiter)
+        }
+        codes = {
+            name
+            for name, own in columns.items()
+            if name not in self.types
+            and _holds_codes(
+                name, own, known.get(name), name in lossy or types[name] == pa.string(), probing.categorical
+            )
+        }
+        types |= dict.fromkeys(codes, pa.string()) | {name: _TYPES[kind] for name, kind in self.types.items()}
+        probes = {file.uri: self._probed(file, scan, names, types, codes) for file, scan, names in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -114,10 +133,14 @@ class Delimited(DelimitedLayout):
             records = self._records(file, block, wanted, [layout.spellings[place] for place in places])
             yield from records.in_slices(request.chunk_rows)
 
-    def _probed(self, file: SourceFile, scan: Scan, names: tuple[str, ...], types: dict[str, pa.DataType]) -> Probe:
+    def _probed(
+        self, file: SourceFile, scan: Scan, names: tuple[str, ...], types: dict[str, pa.DataType], codes: set[str]
+    ) -> Probe:
         pairs = list(zip(names, scan.columns, strict=True))
-        shown = {own.fits for name, own in pairs if types[name] == pa.float64() or is_time(types[name])}
-        spellings = tuple(self._spelling(own, shown, scan.dialect.delimiter) for own in scan.columns)
+        shown = {
+            own.fits for name, own in pairs if types[name] == pa.float64() or is_time(types[name]) or name in codes
+        }
+        spellings = tuple(self._spelling(own, shown, scan.dialect.delimiter, name in codes) for name, own in pairs)
         layout = _Layout(scan.dialect, {name: place for place, name in enumerate(names)}, spellings)
         parts = [
             Part(span.start, span.stop, size_bytes, rows, (layout, span.line))
@@ -132,18 +155,24 @@ class Delimited(DelimitedLayout):
         notes = {
             name: f"Column `{name}` holds {listed(doubtful)}, {fate}. `missing` under `source` says otherwise."
             for name, own in pairs
-            if self.missing is None and name not in self.types and (fate := _DOUBTFUL_FATES.get(types[name]))
+            if self.missing is None
+            and name not in self.types
+            and name not in codes
+            and (fate := _DOUBTFUL_FATES.get(types[name]))
             if (doubtful := sorted(own.signs.intersection(words.DOUBTFUL)))
         }
         notes |= header_notes(file, scan, names, types)
         habits = {
             name: (words.PADDED,) * (words.PADDED in own.signs)
             + (words.DECIMAL_COMMA,) * (types[name] == pa.float64() and spelling.decimal == ",")
+            + (words.CODES,) * spelling.codes
+            + (words.WHOLE_CODES,) * (spelling.codes and words.WHOLE_CODES in own.signs)
+            + (f"{words.YEARS_FROM}{self.earliest_year or ''}",) * is_time(types[name])
             for (name, own), spelling in zip(pairs, spellings, strict=True)
         }
         return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes, habits)
 
-    def _spelling(self, own: Evidence, shown: set[frozenset[str]], delimiter: str) -> _Spelling:
+    def _spelling(self, own: Evidence, shown: set[frozenset[str]], delimiter: str, codes: bool) -> _Spelling:
         """A column that leaves a doubt is spelled as the file's other columns are."""
 
         def choice(first: str, second: str, matters: bool) -> str | None:
@@ -157,12 +186,15 @@ class Delimited(DelimitedLayout):
         return _Spelling(
             self.decimal or (None if mark is None else "." if mark == "." else ","),
             self.day_first if self.day_first is not None or order is None else order == "day first",
+            codes,
         )
 
     def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], spellings: list[_Spelling]) -> Records:
         columns, misfits = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
         for field, cells, spelling in zip(fields, block.columns, spellings, strict=True):
-            cells = words.without(cells, self.missing_spellings(field))
+            cells = words.without(
+                cells, self.missing_spellings(field.with_type(pa.null()) if spelling.codes else field)
+            )
             columns[field.name] = values = self._values(file, block, field, cells, spelling)
             if values.null_count > cells.null_count:
                 for row in np.flatnonzero(validity(cells) & ~validity(values)).tolist():
@@ -178,6 +210,8 @@ class Delimited(DelimitedLayout):
     def _values(self, file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, own: _Spelling) -> pa.Array:
         """Null where a cell does not spell the field's type."""
         kind, scanned = field.type, field.name not in self.types and self.decimal is None
+        if own.codes:
+            return as_codes(cells)
         if kind == pa.int64():
             return read_integers(cells, checked=scanned)
         if kind == pa.bool_():
@@ -189,12 +223,30 @@ class Delimited(DelimitedLayout):
             return read_floats(cells, own.decimal or ".", checked=scanned)
         if not is_time(kind):
             return cells if kind == pa.string() else pa.nulls(len(cells))
-        times = read_times(cells)
+        times = read_times(cells, self.earliest_year)
+        if times.doubtful_century.any():
+            row = times.doubtful_century.argmax()
+            place = f"{file}, line {block.lines[row]}: in column `{field.name}`,"
+            raise DoubtError(field.name, f"{place} {century_question(cells[row].as_py())} under `source`.")
         if own.day_first is None:
             differ = (times.day_first != times.month_first).tolist()
             _refuse_doubt(file, block, field, cells, differ, "two dates. Set `day_first: true` or `day_first: false`")
         fitting = ~times.timed if kind == pa.date32() else times.zoned == (kind == ZONED)
         return as_array(np.where(fitting, times.reading(bool(own.day_first)), NO_TIME), kind)
+
+
+def _holds_codes(
+    name: str, files: set[Evidence], known: pa.DataType | None, lossy: bool, categorical: Categorical | None
+) -> bool:
+    """Whether a column of numbers is read as text. `lossy` says that no numeric type keeps all its values apart."""
+    if categorical and name in categorical.codes:
+        return True
+    numeric = all(own.holds(pa.int64()) or own.holds(pa.float64()) for own in files)
+    if not (lossy and numeric and known in (None, pa.null(), pa.int64(), pa.float64())):
+        return False
+    if categorical is None:
+        return any("twins" in own.signs for own in files)
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in categorical.patterns)
 
 
 def _refuse_doubt(

@@ -1,6 +1,6 @@
 """What a column's cells show of its type. Evidence merges, so parts of files are looked at side by side."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +8,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.spelling import numbers, words
-from etl.spelling.times import NO_TIME, read_times
+from etl.spelling.times import NO_TIME, POSIX_EARLIEST_YEAR, read_times
+from etl.spelling.words import MISSING
 
-MISSING = (*words.MISSING_TEXT, *words.DOUBTFUL, *words.SPREADSHEET_ERRORS)
 NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
 _DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")
 _ORDERS = frozenset({"day first", "month first"})
 _ALL = frozenset({"integer", "boolean", *_DECIMALS, *_ORDERS})
 _FIRST_LOOK = 32
+# Numbers as a program prints them, which a float gives back letter for letter but for a final `.0`.
+_SHORTEST = r"^-?(?:0|[1-9]\d{0,14})(?:\.0|\.\d*[1-9])?$"
+# By sign: spellings that a float forgets, and by which two codes may differ.
+_FORGOTTEN = {
+    "zero after point": r"\.\d+0$",
+    "forgotten digits": r",(?:\d|\d{3,})0$|^[-+]?\.|^\+|^-?0\.0{6}|(?:\d\.?){16,}$",
+    # An exponent with a sign, as in the `1.000e+00` of `numpy.savetxt`, is a program's number and no code.
+    words.WHOLE_CODES: r"^-?\d+\.00+$|\d[eE]\d",
+}
+_TWINS_LOOK = 1024
 
 
 class Evidence(NamedTuple):
@@ -47,6 +57,11 @@ class Evidence(NamedTuple):
     def is_typed(self) -> bool:
         return "value" in self.signs and bool(self.fits - {"boolean"})
 
+    def could_be_codes(self, delimiter: str) -> bool:
+        """Whether some value is a number in a spelling that a float would forget, such as `250.10` or `12E4`."""
+        grouped = delimiter == ";" and "," in self.fits  # `1.200` may be 1200
+        return any(sign in self.signs for sign in _FORGOTTEN if not (grouped and sign == "zero after point"))
+
     def holds(self, kind: pa.DataType) -> bool:
         """Whether every value is one of this type."""
         if kind in (pa.date32(), NAIVE, ZONED):
@@ -64,8 +79,12 @@ class Evidence(NamedTuple):
         if fits and pc.max(pc.binary_length(values)).as_py() <= 15:
             fits.update(_DECIMALS)
         else:
-            marks = [mark for mark in _DECIMALS if mark in self.fits]
-            fits.update(mark for mark in marks if _all_match(values, numbers.pattern(mark, lossless=True)))
+            shortest = "." in self.fits and self.signs.isdisjoint(_FORGOTTEN) and _all_match(values, _SHORTEST)
+            for mark in (mark for mark in _DECIMALS if mark in self.fits):
+                if (shortest and mark == ".") or _all_match(values, numbers.pattern(mark, lossless=True)):
+                    fits.add(mark)
+            if fits - {"integer"}:
+                signs.update(self._forgotten(values, shortest))
             if fits >= set(_DECIMALS):
                 signs.update(f"has {mark}" for mark in _DECIMALS if pc.any(pc.match_substring(values, mark)).as_py())
         if not fits and "boolean" in self.fits:
@@ -74,13 +93,30 @@ class Evidence(NamedTuple):
                 fits.add("boolean")
                 signs.update(f"says {word}" for word in seen)
         if not fits and self.fits & _ORDERS:
-            times = read_times(values)
+            times = read_times(values, POSIX_EARLIEST_YEAR)
             readings = {"day first": times.day_first, "month first": times.month_first}
             fits.update(order for order, micros in readings.items() if (micros != NO_TIME).all())
             shown = {"time": times.timed, "zone": times.zoned, "no zone": ~times.zoned}
             shown["order"] = times.day_first != times.month_first
             signs.update(sign for sign, where in shown.items() if np.any(where))
         return Evidence(self.fits & fits, frozenset(signs))
+
+    def _forgotten(self, numeric: pa.Array, shortest: bool) -> Iterator[str]:
+        """Signs of what a float would lose of these numbers."""
+        if shortest:
+            if pc.max(pc.binary_length(numeric)).as_py() > 16 or pc.starts_with(numeric, "0.000000").true_count:
+                yield "forgotten digits"
+            return
+        if "sampled" not in self.signs:
+            yield from ["twins"] * numbers.has_twins(numeric[:_TWINS_LOOK]) + ["sampled"] * (len(numeric) > _FIRST_LOOK)
+        if "," not in self.fits and not self.signs.isdisjoint(_FORGOTTEN):
+            # Only the sign of whole codes can still matter, and few values need its pattern.
+            data = np.frombuffer(numeric.buffers()[2], np.uint8)
+            if words.WHOLE_CODES in self.signs or data.max() <= ord("9"):
+                numeric = numeric.filter(pc.ends_with(numeric, "00"))
+        for sign, pattern in _FORGOTTEN.items():
+            if sign not in self.signs and pc.match_substring_regex(numeric, pattern).true_count:
+                yield sign
 
 
 def type_of(files: Iterable[Evidence], known: pa.DataType | None) -> pa.DataType:

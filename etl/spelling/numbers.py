@@ -15,6 +15,7 @@ _MINUS = "\u2212"
 
 # Only what a number holds without loss: `007`, `+49` and twenty digits stay text.
 PLAIN_INTEGER = r"^-?(?:0|[1-9]\d{0,17})$"
+WHOLE_FLOAT = r"^(-?\d+)\.0$"
 
 
 def pattern(mark: DecimalMark, *, lossless: bool) -> str:
@@ -47,6 +48,18 @@ def read_integers(texts: pa.Array, *, checked: bool = False) -> pa.Array:
         texts = nulled(texts, pc.invert(pc.match_substring_regex(texts, r"^[-+]?0*\d{1,18}$")))
         texts = pc.ascii_ltrim(texts, "+")
     return texts.cast(pa.int64())
+
+
+def as_codes(texts: pa.Array) -> pa.Array:
+    """The texts with `1` in place of `1.0`, which is how pandas writes whole numbers in a column with gaps."""
+    return pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1")
+
+
+def has_twins(texts: pa.Array) -> bool:
+    """Whether two codes are one number, as `250.1` and `250.10` are."""
+    codes = pc.unique(as_codes(texts))
+    values = read_floats(codes).drop_null()
+    return len(pc.unique(values)) < len(values)
 
 
 def _grouping(mark: DecimalMark) -> str:

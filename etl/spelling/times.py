@@ -14,9 +14,15 @@ EARLIEST, LATEST = -719_162 * DAY_US, 2_932_897 * DAY_US
 # In place of a time: the text spells none.
 NO_TIME = np.iinfo(np.int64).min
 
+# As `strptime` reads two digits: 69 is 1969, and 68 is 2068.
+POSIX_EARLIEST_YEAR = 1969
+# From here to 2068, a year written in two digits is as likely to be a birth date a century earlier.
+_FIRST_DOUBTFUL_YEAR = 2035
+
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS, 1) for size in (3, None)} | {"sept": 9}
 _ISO = r"^\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?$"
+_DAY_AND_MONTH = r"\d\d?/ ?\d\d?/ ?|(?:\d\d?[-/. ]+[A-Za-z]{3,9}|[A-Za-z]{3,9}[-/. ]+\d\d?)[-/., ]+"
 _ANY = (
     r"^(?P<a>\d{1,4}|[A-Za-z]{3,9})(?P<mark>[-/. ]) ?(?P<b>\d{1,2}|[A-Za-z]{3,9})(?:[-/.] ?|\.?,? )(?P<c>\d{1,4})"
     r"(?:(?:T|,? +)(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})\d{0,3})?)?"
@@ -32,20 +38,47 @@ class Times(NamedTuple):
     timed: np.ndarray
     """Whether it gives a time of day."""
     zoned: np.ndarray
+    doubtful_century: np.ndarray
+    """Whether it has a year of two digits that only `earliest_year` can place. It then has no time."""
 
     def reading(self, day_first: bool) -> np.ndarray:
         return self.day_first if day_first else self.month_first
 
 
-def read_times(texts: pa.Array) -> Times:
+def read_times(texts: pa.Array, earliest_year: int | None = None) -> Times:
+    """A year of two digits is one of the hundred from `earliest_year`."""
     if pc.all(pc.match_substring_regex(texts, _ISO), min_count=0).as_py():
         try:
             micros = np.where(validity(texts), to_numpy(texts.cast(pa.timestamp("us"))), NO_TIME)
-            return Times(micros, micros, _sizes(texts) > 10, np.zeros(len(texts), np.bool_))
+            never = np.zeros(len(texts), np.bool_)
+            return Times(micros, micros, _sizes(texts) > 10, never, never)
         except pa.ArrowInvalid:  # such as February 30th
             pass
     encoded = pc.dictionary_encode(texts.fill_null(""))
-    return Times(*(values[to_numpy(encoded.indices)] for values in _read_any(encoded.dictionary)))
+    return Times(*(values[to_numpy(encoded.indices)] for values in _read_any(encoded.dictionary, earliest_year)))
+
+
+def full_years(years: np.ndarray, earliest_year: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The years that end in the same two digits as these, and whether each one's century is in doubt."""
+    first = earliest_year or POSIX_EARLIEST_YEAR
+    full = first + (years - first) % 100
+    return full, (full >= _FIRST_DOUBTFUL_YEAR) & (earliest_year is None)
+
+
+def with_full_years(texts: pa.Array, earliest_year: int) -> pa.Array:
+    """The texts with four digits in place of a year's two."""
+    found = pc.extract_regex(texts, rf"^(?P<head>{_DAY_AND_MONTH})(?P<year>\d\d)(?P<tail>\D.*|)$")
+    head, year, tail = found.flatten()
+    full = to_arrow(full_years(_numbers(year.fill_null("")), earliest_year)[0]).cast(pa.string())
+    return pc.coalesce(pc.binary_join_element_wise(head, full, tail, ""), texts)
+
+
+def century_question(text: str) -> str:
+    """The middle of a message about a date with a doubtful century. The caller adds where the option goes."""
+    return (
+        f"`{text}` could be in the 1900s or the 2000s. Set `earliest_year` to the first year that two digits stand "
+        "for, such as 1930 for births or 2000 for expiry dates,"
+    )
 
 
 def as_array(micros: np.ndarray, kind: pa.DataType) -> pa.Array:
@@ -56,15 +89,16 @@ def as_array(micros: np.ndarray, kind: pa.DataType) -> pa.Array:
     return pc.if_else(to_arrow(known), values.view(own), pa.scalar(None, own)).cast(kind)
 
 
-def _read_any(texts: pa.Array) -> Times:
+def _read_any(texts: pa.Array, earliest_year: int | None) -> Times:
     found = pc.extract_regex(texts, _ANY)
     part = {field.name: values.fill_null("") for field, values in zip(found.type, found.flatten(), strict=True)}
     a, b, c = (_numbers(part[name]) for name in "abc")
     (a_month, b_month), (a_size, c_size) = (_months(part[name]) for name in "ab"), (_sizes(part[n]) for n in "ac")
     slashed, dotted, spaced = (to_numpy(pc.equal(part["mark"], mark)) for mark in "/. ")
     numeric, short = (a >= 0) & (b >= 0) & ~spaced, (a >= 0) & (a_size <= 2)
+    full, doubtful = full_years(c, earliest_year)
+    year = np.where(c_size == 4, c, np.where(c_size == 2, full, -1))
     # Two digits are a year only where they cannot be part of a version number.
-    year = np.where(c_size == 4, c, np.where(c_size == 2, c + np.where(c < 69, 2000, 1900), -1))
     day_month = numeric & short & ((c_size == 4) | slashed)
     cases = [numeric & (a_size == 4) & (c_size <= 2), (a_month > 0) & (b >= 0), (b_month > 0) & short, day_month]
 
@@ -90,7 +124,10 @@ def _read_any(texts: pa.Array) -> Times:
         return np.where(exists & sound, (first + days - 1) * DAY_US + clock, NO_TIME)
 
     # Dots part the day, the month and the year in this order wherever they are used.
-    return Times(reading(True), reading(dotted), timed, _sizes(part["zone"]) > 0)
+    readings = reading(True), reading(dotted)
+    doubtful &= (c_size == 2) & ~cases[0] & (np.maximum(*readings) != NO_TIME)
+    day_first, month_first = (np.where(doubtful, NO_TIME, micros) for micros in readings)
+    return Times(day_first, month_first, timed, _sizes(part["zone"]) > 0, doubtful)
 
 
 def _sizes(texts: pa.Array) -> np.ndarray:

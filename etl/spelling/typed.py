@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.spelling.numbers import read_floats
-from etl.spelling.times import DAY_US, NO_TIME, as_array, read_times
+from etl.spelling.times import DAY_US, NO_TIME, POSIX_EARLIEST_YEAR, as_array, read_times
 from etl.spelling.words import read_booleans
 
 
@@ -39,7 +39,7 @@ def only_reading(day_first: np.ndarray, month_first: np.ndarray) -> np.ndarray:
 
 
 def _times(texts: pa.Array, kind: pa.DataType, day_first: bool | None) -> pa.Array:
-    times, zone = read_times(texts), getattr(kind, "tz", None)
+    times, zone = read_times(texts, POSIX_EARLIEST_YEAR), getattr(kind, "tz", None)
     micros = only_reading(times.day_first, times.month_first) if day_first is None else times.reading(day_first)
     if pa.types.is_date(kind):
         micros = np.where(micros % DAY_US == 0, micros, NO_TIME)

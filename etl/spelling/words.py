@@ -8,9 +8,14 @@ MISSING_TEXT = ("", "N/A", "n/a", "#N/A", "<NA>", "NaN", "NULL", "null", "\\N", 
 # Among numbers, booleans or times these are missing too. In text they may be a country, a name or an answer.
 DOUBTFUL = ("NA", "na", "N/a", "nan", "NAN", "NaT", "Null", "None", "none", "NONE", "nil", "-", "--", ".")
 SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+MISSING = (*MISSING_TEXT, *DOUBTFUL, *SPREADSHEET_ERRORS)
 
 # Habits of a column of cells: a quoted one begins or ends with a space; its numbers have a decimal comma.
 PADDED, DECIMAL_COMMA = "padded", "decimal comma"
+# It holds codes that look like numbers; some of those are whole numbers in a longer spelling, such as `3.00` or `1e3`.
+CODES, WHOLE_CODES = "codes", "whole codes"
+# It holds dates. The option `earliest_year` follows, if it was given.
+YEARS_FROM = "years from "
 
 TRUE, FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
 

@@ -11,6 +11,7 @@ from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.vocabulary.hashing import hash_buckets
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 from etl.vocabulary.table import ValueTable, kernels
+from etl.vocabulary.values import canonical_text
 
 _TILE_ROWS = 128
 
@@ -50,6 +51,8 @@ class Vocabulary:
 
 def widened(values: pa.Array, rule: VocabularyRule) -> pa.Array:
     """Values that an earlier build stored, in the type that their column has by now."""
+    if pa.types.is_floating(values.type) and rule.value_type == pa.string():
+        return canonical_text(values)
     try:
         return values.cast(rule.value_type) if len(values) else pa.nulls(0, rule.value_type)
     except pa.ArrowException as error:
