@@ -128,7 +128,7 @@ def heading_rows(rows: Sequence[Row], missing: Collection[str]) -> dict[int, lis
         return {}
     repeated = [row.cells for row in leading]
     below = [row.cells for row in rows[len(leading) :] if row.cells and row.cells not in repeated]
-    found = {}
+    found: dict[int, list[int]] = {}
     for number, row in enumerate(leading):
         words, others = {}, 0
         for place, cell in enumerate(row.cells or ()):
