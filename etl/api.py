@@ -29,6 +29,7 @@ def build(
     scheduler: str | None = None,
     limit: int | None = None,
     stream: bool = False,
+    allow_shrink: bool = False,
     client: "Client | None" = None,
     progress: Progress | None = None,
 ) -> BuildResult:
@@ -37,6 +38,7 @@ def build(
     `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
     of `workers` processes that take `memory` in all, or on the cluster of `scheduler`, `client` or the spec.
     `limit` builds a sample of so many records, and `stream` commits segment after segment for `follow=True`.
+    `allow_shrink` publishes a version that has lost over half of the last one's records.
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
     from etl.pipeline.build import Build
@@ -48,7 +50,7 @@ def build(
         Cluster(
             workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
         ) as cluster,
-        Build(loaded, cluster, progress, limit=limit, stream=stream) as run,
+        Build(loaded, cluster, progress, limit=limit, stream=stream, allow_shrink=allow_shrink) as run,
     ):
         return run.run()
 

@@ -100,6 +100,9 @@ def build(
     scheduler: Scheduler = None,
     limit: Limit = None,
     stream: Stream = False,
+    allow_shrink: Annotated[
+        bool, typer.Option("--allow-shrink", help="Publish even if over half of the last version's records are gone.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build the dataset that a spec describes."""
@@ -116,6 +119,7 @@ def build(
             scheduler=scheduler,
             limit=limit,
             stream=stream,
+            allow_shrink=allow_shrink,
             progress=progress,
         )
     show(result, text.build_text(result), as_json)

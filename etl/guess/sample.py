@@ -14,9 +14,10 @@ from etl.sources.base import Format, Probing, Request
 from etl.sources.delimited import DoubtError
 from etl.sources.detect import format_of
 from etl.sources.lines import suffix_of, text_start
-from etl.sources.listing import SourceFile, list_files
+from etl.sources.listing import Listing, SourceFile, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
+from etl.sources.selection import select_files
 from etl.sources.units import Stretch, Unit, read_unit
 from etl.spec.split import TRAIN
 
@@ -50,11 +51,11 @@ def spread(items: Sequence[T], count: int) -> list[T]:
 
 def take_sample(path: str, output: str) -> Sample:
     sample = _choose(path, list_files({TRAIN: [path]}, {}, output))
+    kind = FORMATS.get(sample.format)
+    assert kind is not None
+    source = kind()
+    sample.files = select_files(Listing(sample.files), source, sample.format, {}).files
     if sample.format != "edges":
-        kind = FORMATS.get(sample.format)
-        assert kind is not None
-        source = kind()
-        sample.files = source.select(sample.files, {})
         _read(sample, source)
     return sample
 

@@ -14,6 +14,7 @@ from etl.pipeline import checks
 from etl.pipeline.accounts import total_books
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.commit import (
+    check_shrinking,
     check_source_unchanged,
     fitted_state,
     lost_race,
@@ -35,7 +36,7 @@ from etl.pipeline.workplace import Workplace
 from etl.progress import Progress
 from etl.sources.derived import DerivingFormat
 from etl.spec.load import LoadedSpec
-from etl.storage.manifest import find_manifest
+from etl.storage.manifest import Accounts, find_manifest
 from etl.storage.store import Store
 
 Stage = Callable[["Build"], BuildResult | None]
@@ -56,12 +57,14 @@ class Build:
         *,
         limit: int | None = None,
         stream: bool = False,
+        allow_shrink: bool = False,
     ) -> None:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InputError(f"--limit must be a whole number, 1 or more, not {limit!r}.")
         self.id = uuid.uuid4().hex[:16]
         self.progress = progress or Progress()
         self._loaded, self._cluster, self._limit, self._stream = loaded, cluster, limit, stream
+        self._allow_shrink = allow_shrink
         self._store = Store(loaded.spec.output, loaded.spec.storage_options)
         self._seconds: dict[str, float] = {}
         self._place: Workplace | None = None
@@ -162,12 +165,16 @@ class Build:
                 segment.close_books(self._set_up and (self._set_up.spent() if course.standing else self._set_up))
             self._books = total_books([self._books, *(segment.books for segment in self._round)])
             check_rejected(plan.spec.max_rejected, self._set_up.books if self._set_up else self._books)
-            segments = course.segments_with(self._round)
+            segments = course.segments_with(job, self._round)
             if course.is_last:
                 rows = sum(segment.accounts.stored for segment in segments)
                 checks.refuse(checks.check_counts(job.spec.checks, course.accounts_with(self._books), rows))
-            check_source_unchanged(plan)
-            put_in_place(job, [own.segment for own in self._round], [self._state_file, *self._state.files()])
+                if not self._allow_shrink:
+                    check_shrinking(plan, Accounts.total(segment.accounts for segment in segments))
+            check_source_unchanged(plan, course.checksums, self._cluster, self.progress)
+            relisted = {own.inputs for own in segments if own.inputs} - {own.inputs for own in course.standing}
+            others = [self._state_file, *self._state.files(), *filter(None, relisted)]
+            put_in_place(job, [own.segment for own in self._round], others)
             details = course.details() | {
                 "buckets": self._fit.buckets,
                 "fit": self._state_file,

@@ -11,15 +11,18 @@ import pyarrow as pa
 
 from etl.errors import EtlError, InputError
 from etl.features.state import FittedState
+from etl.pipeline.cluster import Cluster
 from etl.pipeline.fit import Fit
+from etl.pipeline.inputs import Checksums, content_checksums, with_companions
 from etl.pipeline.job import Job
 from etl.pipeline.layout import Layout
 from etl.pipeline.plan import Plan
-from etl.pipeline.recipe import resolved
+from etl.pipeline.recipe import SOURCE, resolved
+from etl.progress import Progress
 from etl.sources.listing import list_files
 from etl.storage.census import files_of
 from etl.storage.columns import allowing_nulls
-from etl.storage.manifest import Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
+from etl.storage.manifest import Accounts, Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
 from etl.version import REVISION, VERSION
 
@@ -92,18 +95,40 @@ def lost_race(job: Job, version: int) -> EtlError:
     return EtlError(f"{job.store}: another build published version {version} meanwhile. Build again.")
 
 
-def check_source_unchanged(plan: Plan) -> None:
+def check_source_unchanged(plan: Plan, checksums: Checksums, cluster: Cluster, progress: Progress) -> None:
     """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
-    if not (read := [each for work in plan.works for own in work.files for each in (own, *own.companions)]):
+    if not (read := [file for work in plan.works for file in with_companions(work.files)]):
         return
     source = plan.spec.source
-    now = {
-        file.uri: (file.size_bytes, file.stamp)
-        for file in list_files(source.path, source.storage_options, plan.spec.output)
-    }
-    for file in read:
-        if now.get(file.uri) != (file.size_bytes, file.stamp):
-            raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
+    now = {file.uri: file for file in list_files(source.path, source.storage_options, plan.spec.output)}
+    stamps = {uri: (file.size_bytes, file.stamp) for uri, file in now.items()}
+    changed = [file for file in read if stamps.get(file.uri) != (file.size_bytes, file.stamp)]
+    if not changed:
+        touched = [file for file in read if file.uri in checksums and now[file.uri].ctime_ns != file.ctime_ns]
+        found = content_checksums(cluster, progress, touched)
+        changed = [file for file in touched if found[file.uri] != checksums[file.uri]]
+    if changed:
+        raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
+
+
+def check_shrinking(plan: Plan, now: Accounts) -> None:
+    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
+    if plan.past is None:
+        return
+    last = plan.past.manifest
+    same_paths = last.spec["source"]["path"] == resolved(plan.spec, plan.format)["source"]["path"]  # type: ignore[index]
+    if not same_paths or last.recipe.get(SOURCE) != plan.recipe[SOURCE]:
+        return
+    # A changed filter or feature may well keep fewer rows, but has as many records to read.
+    counted = "kept" if last.recipe == plan.recipe else "read"
+    before, after = getattr(last.accounts, counted), getattr(now, counted)
+    if 2 * after < before:
+        causes = [step.group.reason for step in plan.steps if step.group.reason and step.group.numbers]
+        raise InputError(
+            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
+            f"names the same source. It is rebuilt since {causes[0]}. Restore the files, or, if the loss is meant, "
+            "build with --allow-shrink (`allow_shrink=True`)."
+        )
 
 
 def _content(manifest: Manifest) -> object:

@@ -1,5 +1,6 @@
 """The course of a build: the rounds in which it makes its segments, and what each version takes from the one before."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from etl.pipeline.accounts import Books
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.derive import SetUp
 from etl.pipeline.fit import Heritage, learns
+from etl.pipeline.inputs import content_checksums, inputs_data, with_companions
 from etl.pipeline.intake import request_of
 from etl.pipeline.job import Cuts, Job
 from etl.pipeline.layout import Layout
-from etl.pipeline.past import Past, inputs_data
+from etl.pipeline.past import Group, Past
 from etl.pipeline.plan import Plan, Work
 from etl.pipeline.recipe import RULES, feature_part
 from etl.pipeline.segment import NewSegment
@@ -37,6 +39,8 @@ class Course:
         self._before = plan.past.manifest if plan.past and self.standing else None
         self._rounds: list[list[Work]] = []
         self._done = self._skipped = 0
+        self.checksums: dict[str, str] = {}
+        """Of the source files that are read. A sample and a stream take none, since they must begin quickly."""
         if stream and (died := plan.newest) and not died.complete and died.limit == limit:
             self._take_up(died)
 
@@ -94,7 +98,9 @@ class Course:
             if split and split.stratify is not None:
                 known = work.strata and get_record(job.store, work.strata, Cuts)
                 cuts = known or _surveyed(job, work.units, cluster, progress)
-            inputs = put(job.pending, "inputs/files", ".json", inputs_data(work.files), durable=False)
+            if self._limit is None and not self._stream:
+                self.checksums |= content_checksums(cluster, progress, list(with_companions(work.files)))
+            inputs = put(job.pending, "inputs/files", ".json", inputs_data(work.files, self.checksums), durable=False)
             segments.append(
                 NewSegment(replace(job, inputs=inputs, rows=_most_rows(job, work.units), cuts=cuts), work.units)
             )
@@ -107,7 +113,7 @@ class Course:
                 f"are {self._before.shard_schema.types}. Mend the new files, or build with `update: refit`."
             )
 
-    def segments_with(self, new: list[NewSegment]) -> list[Segment]:
+    def segments_with(self, job: Job, new: list[NewSegment]) -> list[Segment]:
         """A segment that was rebuilt keeps its place."""
         built = iter(own.segment for own in new)
         if self._stream:
@@ -115,7 +121,7 @@ class Course:
         return [
             segment
             for step in self._plan.steps
-            for segment in ([next(built) for _ in step.works] if step.group.reason else step.group.segments)
+            for segment in ([next(built) for _ in step.works] if step.group.reason else _kept(job, step.group))
         ]
 
     def accounts_with(self, books: Books) -> Accounts:
@@ -148,10 +154,18 @@ class Course:
         plan = self._plan
         past = Past(Store(plan.spec.output, plan.spec.storage_options), died)
         # Clips are not listed with the source, so a stream of them starts again.
-        stands = not any(group.reason for group in past.groups(plan.files, lambda linked: not linked))
+        stands = not any(group.reason for group in past.groups(plan.files, lambda linked: not linked, lambda _: {}))
         if died.fingerprint == plan.fingerprint and stands and past.state:
             self.build, self.first_version, self._skipped = died.build, died.first_version, len(died.segments)
             self.advance(died, past.state)
+
+
+def _kept(job: Job, group: Group) -> Sequence[Segment]:
+    """Segments that stand, with their files' present ctimes, so that the next build need not compare the content."""
+    if group.checksums is None:
+        return group.segments
+    inputs = put(job.pending, "inputs/files", ".json", inputs_data(group.files, group.checksums), durable=False)
+    return [segment.model_copy(update={"inputs": inputs}) for segment in group.segments]
 
 
 def _most_rows(job: Job, units: list[Unit]) -> int:

@@ -11,7 +11,7 @@ from etl.errors import BudgetError
 from etl.features.base import Encoder, Summary
 from etl.features.state import VocabularyFile
 from etl.options import format_size
-from etl.pipeline.accounts import Bookkeeper, Books, total_books
+from etl.pipeline.accounts import Bookkeeper, Books, FileCounts, total_books
 from etl.pipeline.budget import DRIVER_BYTES, SMALLEST_TASK_BYTES, WORKER_BYTES
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
@@ -55,7 +55,7 @@ class SetUp:
         own = rows.accounts
         lost = {f"derived rows left out: {why}": count for why, count in (own.filtered | own.rejected).items()}
         accounts = Accounts(stored=own.stored, counters=own.counters | lost)
-        return total_books([self.books, Books(accounts, (), {})])
+        return total_books([self.books, Books(accounts, (), {}, {})])
 
 
 def set_up(
@@ -85,7 +85,8 @@ def set_up(
 
     names = {stretch.number: str(stretch.file) for unit in units for stretch in unit.stretches}
     rejected = site.run("list bad records", [partial(_reject, job, names, bad) for bad in derived.bad])
-    books = total_books([Books(derived.accounts, (), {}), *rejected])
+    usable = {names[number]: FileCounts(count) for number, count in derived.records.items()}
+    books = total_books([Books(derived.accounts, (), {}, usable), *rejected])
     check_rejected(job.spec.max_rejected, books)
     reading = replace(job, format=derived.format, task_bytes=task_bytes, source_vocabularies=derived.vocabularies)
     return SetUp(reading, derived, books)
@@ -106,6 +107,7 @@ def _reject(job: Job, names: dict[int, str], bad: Callable[[], Iterable[tuple[in
     bookkeeper, count = Bookkeeper(job, names.__getitem__), 0
     for number, records in bad():
         count += len(records)
+        bookkeeper.count_in_file(number, FileCounts(len(records)))
         bookkeeper.reject_unparsed([(number, record) for record in records])
     books = bookkeeper.close()
     return books._replace(accounts=books.accounts.model_copy(update={"read": count}))

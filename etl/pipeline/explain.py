@@ -1,8 +1,9 @@
 """`etl plan`: what a build would read, keep and rebuild, and why."""
 
 from etl.pipeline.fit import learns
+from etl.pipeline.inputs import with_companions
 from etl.pipeline.plan import Plan, Step
-from etl.pipeline.result import FeaturePlan, PlanResult, SegmentPlan
+from etl.pipeline.result import FeaturePlan, PlanResult, SegmentPlan, SkippedFiles
 from etl.storage.filesystems import without_secrets
 
 _NAMED_FILES = 3
@@ -24,6 +25,12 @@ def explain(plan: Plan) -> PlanResult:
         uri=without_secrets(plan.spec.output),
         up_to_date=plan.binding is None,
         version=newest + (plan.binding is not None),
+        files_listed=plan.selection.listed,
+        files_used=len({file.uri for file in with_companions(plan.files)}),
+        skipped=[
+            SkippedFiles(rule=rule, files=len(files), first_files=tuple(files[:_NAMED_FILES]))
+            for rule, files in plan.selection.skipped.items()
+        ],
         files_to_read=len(read),
         bytes_to_read=sum(file.size_bytes for file in read),
         units=len(plan.units),

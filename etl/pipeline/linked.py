@@ -67,7 +67,9 @@ def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
         uris = (uri.decode(errors="surrogateescape") for uri in listed["uri"])
         try:
             links = _links(spec).follow(uris, heads=False)
-            if any(link is None or link.stamp != stamp for link, stamp in zip(links, listed["stamp"], strict=True)):
+            if any(
+                link is None or not link.has_stamp(stamp) for link, stamp in zip(links, listed["stamp"], strict=True)
+            ):
                 return False
         except StoreError:
             # A signed address is listed without its signature. If the store is at fault, the build will say so.

@@ -1,22 +1,21 @@
 """The version that a build follows, held against the source as it is now: which of its segments still stand."""
 
-import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from etl.errors import DatasetError
 from etl.features.state import FittedState
+from etl.pipeline.inputs import Checksums, Described, with_companion_entries, with_companions
 from etl.sources.listing import SourceFile
 from etl.storage.census import files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
 from etl.storage.records import FileRef, get, get_record, load_json
 from etl.storage.store import Store
-
-Described = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,21 +28,14 @@ class Group:
     """The segments' places in their version, from 1."""
     reason: str | None = None
     """Why it must be built. None if it stands."""
+    checksums: Checksums | None = None
+    """Of the files, if the segment stands and its stored list lacks their present ctimes."""
 
 
 class _Held(NamedTuple):
     numbers: tuple[int, ...]
     segments: tuple[Segment, ...]
     files: list[Described]
-
-
-def describe_files(files: Sequence[SourceFile]) -> list[Described]:
-    described = [vars(file) | {"uri": str(file), "companions": describe_files(file.companions)} for file in files]
-    return [{key: value for key, value in file.items() if value != []} for file in described]
-
-
-def inputs_data(files: Sequence[SourceFile]) -> bytes:
-    return json.dumps(describe_files(files)).encode()
 
 
 class Past:
@@ -69,30 +61,60 @@ class Past:
         """A file keeps the name that keyed its rows, though the list of paths around it has changed."""
         return [replace(file, name=known["name"]) if (known := self._by_uri.get(str(file))) else file for file in files]
 
-    def groups(self, files: list[SourceFile], links_unchanged: Callable[[Sequence[FileRef]], bool]) -> list[Group]:
+    def groups(
+        self,
+        files: list[SourceFile],
+        links_unchanged: Callable[[Sequence[FileRef]], bool],
+        checksums_of: Callable[[Sequence[SourceFile]], Checksums],
+    ) -> list[Group]:
         """In the order of the segments, and then one of the files that are new, if any."""
         owners = {(own["split"], own["name"]): n for n, held in enumerate(self._held) for own in held.files}
         members: list[list[SourceFile]] = [[] for _ in range(len(self._held) + 1)]
         for file in files:
             members[owners.get((file.split, file.name), -1)].append(file)
-        groups = [
-            Group(own, held.segments, held.numbers, self._change(held, own, links_unchanged))
-            for held, own in zip(self._held, members, strict=False)
-        ]
+        groups = []
+        for held, own in zip(self._held, members, strict=False):
+            group = Group(own, held.segments, held.numbers, self._change(held, own, links_unchanged))
+            groups.append(group if group.reason else self._with_content_compared(group, held, checksums_of))
         return [*groups, Group(members[-1], reason="the files are new")] if members[-1] else groups
 
     def _change(
         self, held: _Held, files: list[SourceFile], links_unchanged: Callable[[Sequence[FileRef]], bool]
     ) -> str | None:
-        now = {(own["split"], own["name"]): own for own in describe_files(files)}
+        now = {(file.split, file.name): file for file in files}
+        linked = [ref for segment in held.segments for ref in segment.linked]
         for before in held.files:
-            after = now.get((before["split"], before["name"]))
-            if after is None or _stamps(after) != _stamps(before):
-                return f"{before['uri']} {'is gone' if after is None else 'has changed'}"
+            if (after := now.get((before["split"], before["name"]))) is None:
+                return f"{before['uri']} is gone"
+            stamps = [(entry["size_bytes"], entry["stamp"]) for entry in with_companion_entries([before])]
+            if stamps != [(file.size_bytes, file.stamp) for file in with_companions([after])]:
+                return f"{before['uri']} has changed"
+            if linked and before["uri"] != str(after):
+                return f"{before['uri']} has moved, and its rows may name other files now"
         if not held.files or not all(map(self._is_whole, held.segments)):
             return "a file of the segment is missing from the dataset"
-        linked = [ref for segment in held.segments for ref in segment.linked]
         return None if links_unchanged(linked) else "a file that its rows name has changed"
+
+    def _with_content_compared(
+        self, group: Group, held: _Held, checksums_of: Callable[[Sequence[SourceFile]], Checksums]
+    ) -> Group:
+        """For a group whose files have the sizes and stamps that they had."""
+        now = {(file.split, file.name): file for file in group.files}
+        files = with_companions([now[entry["split"], entry["name"]] for entry in held.files])
+        pairs = list(zip(with_companion_entries(held.files), files, strict=True))
+        touched = [(entry, file) for entry, file in pairs if entry.get("ctime_ns", 0) != file.ctime_ns]
+        found = checksums_of([file for entry, file in touched if "checksum" in entry])
+        # Releases up to 0.2.0 stored no ctime, so the version's own time stands in. It is cut to whole seconds.
+        built_ns = (datetime.fromisoformat(self.manifest.created).timestamp() + 1) * 1e9
+        for entry, file in touched:
+            if "ctime_ns" not in entry:
+                changed = entry["uri"] == str(file) and file.ctime_ns > built_ns
+            else:
+                changed = "checksum" not in entry or entry["checksum"] != found.get(file.uri)
+            if changed:
+                return replace(group, reason=f"{entry['uri']} has changed")
+        known = {file.uri: entry["checksum"] for entry, file in pairs if "checksum" in entry}
+        return replace(group, checksums=known) if touched else group
 
     @cached_property
     def _held(self) -> list[_Held]:
@@ -120,7 +142,3 @@ class Past:
             return self.has([*files_of(segment), *shards_of(self.store, segment)])
         except DatasetError:
             return False
-
-
-def _stamps(file: Described) -> object:
-    return file["size_bytes"], file["stamp"], [_stamps(own) for own in file.get("companions", ())]

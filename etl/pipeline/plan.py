@@ -17,19 +17,21 @@ from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.fit import Heritage
 from etl.pipeline.inherit import categorical_columns, habits_of, heritage_of, settled_columns, stores_other_types
+from etl.pipeline.inputs import content_checksums, describe_files
 from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
-from etl.pipeline.past import Group, Past, describe_files
-from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, recipe_of
+from etl.pipeline.past import Group, Past
+from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, format_name, recipe_of
 from etl.progress import Progress
 from etl.rows.function import Loaded, RowFunction, load_function
 from etl.sources.base import Format, Probe, Probing
 from etl.sources.derived import DerivingFormat
 from etl.sources.detect import format_of
-from etl.sources.listing import SourceFile, linked_twins, list_files
+from etl.sources.listing import SourceFile, list_source
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
+from etl.sources.selection import Selection, select_files
 from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
@@ -68,6 +70,7 @@ class Plan:
     spec: Spec
     format: Format
     files: list[SourceFile]
+    selection: Selection
     recipe: Recipe
     fingerprint: str
     assets: dict[str, Assets]
@@ -116,21 +119,26 @@ def make_plan(
 ) -> Plan:
     spec, problems = loaded.spec, loaded.problems()
     store, options = Store(spec.output, spec.storage_options), spec.source.storage_options
-    found = list_files(spec.source.path, options, spec.output)
+    listing = list_source(spec.source.path, options, spec.output)
     newest, complete = newest_manifests(store)
     if limit is not None and newest and newest.limit is None:
         raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
     last = Past(store, complete) if complete else None
-    source = _format(loaded, found, last)
-    files = source.select(found, options)
-    files = last.named(files) if last else files
+    source = _format(loaded, listing.files, last)
+    selection = select_files(listing, source, format_name(source), options)
+    files = last.named(selection.files) if last else selection.files
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     recipe = recipe_of(spec, source, assets, function and function.digest)
-    groups = last.groups(files, partial(links_unchanged, spec, store, cluster, progress)) if last else []
+    comparisons = (
+        partial(links_unchanged, spec, store, cluster, progress),
+        partial(content_checksums, cluster, progress),
+    )
+    groups = last.groups(files, *comparisons) if last else []
     plan = Plan(
         spec=spec,
         format=source,
         files=files,
+        selection=selection,
         recipe=recipe,
         fingerprint=digest(sorted(recipe.items()), describe_files(files)),
         assets=assets,
@@ -229,8 +237,8 @@ class _Planner:
         notes = [*binding.notes, *dict.fromkeys(guesses[name] for name in binding.schema.names if name in guesses)]
         if files and (absent := [name for name in binding.schema.names if name not in columns.found]):
             notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
-        if files and (twins := linked_twins(plan.files)):
-            notes.append(f"{twins[0]} and {twins[1]} are one file, through a link, so its rows are read twice.")
+        if empty := [str(file) for file in files if not by_uri[file.uri].parts]:
+            notes.append(f"These files have no rows: {listed(empty, 3)}.")
         heritage = heritage_of(spec, plan.recipe, binding, plan.past)
         habits = habits_of(binding, probes, plan.past)
         return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes, habits=habits)

@@ -42,11 +42,22 @@ class FeaturePlan(Record):
     reason: str
 
 
+class SkippedFiles(Record):
+    rule: str
+    files: int
+    first_files: tuple[str, ...]
+
+
 class PlanResult(Record):
     uri: str
     up_to_date: bool
     version: int
     """The one that a build would make, or that is up to date."""
+    files_listed: int
+    """All that the spec's paths lead to: `files_used`, and those `skipped`."""
+    files_used: int
+    """Those that rows come from, in this build or an earlier one, with their transcripts and the like."""
+    skipped: list[SkippedFiles]
     files_to_read: int
     bytes_to_read: int
     units: int

@@ -1,7 +1,6 @@
-"""A build that sets too many records aside fails, or that is left without training rows, since the
-cause is then seldom in the records."""
+"""Stopping a build whose loss of records is large or lopsided, since the cause is then seldom in the records."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from etl.errors import InputError
 from etl.pipeline.accounts import Books
@@ -9,28 +8,56 @@ from etl.spec.split import TRAIN
 from etl.storage.manifest import Segment, shards_of
 from etl.storage.store import Store
 
-# Real tables lack a few labels in a hundred, and a trial of ten rows may have a bad one.
-_DEFAULT_PERCENT, _ALWAYS_ALLOWED = 10, 10
+# A trial of ten rows may have a bad one, so a share applies only beyond this many records.
+_ALWAYS_ALLOWED = 10
+_UNREADABLE_PERCENT, _REJECTED_PERCENT = 1, 10
+_SMALLEST_JUDGED_FILE = 20
+# Such records were read rightly, and lack something. Real tables have a few in a hundred, as cancelled flights have
+# no delay. Any other reason suggests that the source is misunderstood or damaged.
+_READABLE = frozenset(
+    {
+        *("missing label", "missing target", "missing text", "missing time", "missing vector", "missing audio"),
+        *("empty text", "empty record", "nothing to train on", "too long", "audio too long", "unseen label"),
+    }
+)
+_REMEDY = "Fix the input, or set `max_rejected` in the spec. With `max_rejected: 100%` the dataset lists them all."
 
 
 def check_rejected(limit: int | str | None, books: Books) -> None:
-    """`limit` is a number of records, or a percentage of those read."""
-    accounts = books.accounts
-    rejected = sum(accounts.rejected.values())
-    if limit is None:
-        allowed = max(_ALWAYS_ALLOWED, accounts.read * _DEFAULT_PERCENT / 100)
-    else:
-        allowed = limit if isinstance(limit, int) else round(accounts.read * float(limit.removesuffix("%")) / 100, 6)
-    if rejected <= allowed:
+    """`limit` is a number of records, or a percentage of those read. It replaces all the default limits."""
+    read, rejected = books.accounts.read, books.accounts.rejected
+    if limit is not None:
+        allowed = limit if isinstance(limit, int) else round(read * float(limit.removesuffix("%")) / 100, 6)
+        _refuse_above(allowed, rejected, books, f"were rejected, which is more than `max_rejected` ({limit})")
         return
-    rule = f"{_DEFAULT_PERCENT}% by default" if limit is None else limit
+    unreadable = {reason: count for reason, count in rejected.items() if reason not in _READABLE}
+    for counts, percent, fate in (
+        (rejected, _REJECTED_PERCENT, "were rejected"),
+        (unreadable, _UNREADABLE_PERCENT, "could not be read"),
+    ):
+        finding = f"{fate}, which is more than the {percent}% that are allowed without `max_rejected`"
+        _refuse_above(max(_ALWAYS_ALLOWED, read * percent / 100), counts, books, finding)
+    _check_files(books)
+
+
+def _refuse_above(allowed: float, counts: Mapping[str, int], books: Books, finding: str) -> None:
+    if (lost := sum(counts.values())) > allowed:
+        head = f"{lost:,} of {books.accounts.read:,} records ({lost / books.accounts.read:.1%}) {finding}."
+        reasons = (f"  {count:,} {reason} (first: {books.examples[reason]})" for reason, count in counts.items())
+        raise InputError("\n".join([head, *reasons, _REMEDY]))
+
+
+def _check_files(books: Books) -> None:
     lines = [
-        f"{rejected:,} of {accounts.read:,} records ({rejected / accounts.read:.1%}) were rejected, "
-        f"which is more than `max_rejected` ({rule}).",
-        *(f"  {count:,} {reason} (first: {books.examples[reason]})" for reason, count in accounts.rejected.items()),
-        "Mend the input, or raise `max_rejected` in the spec. With `max_rejected: 100%` the dataset lists them all.",
+        f"{name}: {file.rejected:,} of its {file.read:,} records were rejected (first: {file.first_rejection})."
+        for name, file in books.files.items()
+        if file.read >= _SMALLEST_JUDGED_FILE and 2 * file.rejected > file.read
     ]
-    raise InputError("\n".join(lines))
+    if lines:
+        more = [f"And {len(lines) - 5:,} more files."] * (len(lines) > 5)
+        raise InputError(
+            "\n".join([*lines[:5], *more, f"A file that loses most of its records stops a build. {_REMEDY}"])
+        )
 
 
 def check_training_rows(store: Store, standing: Sequence[Segment], new_rows: int, books: Books) -> None:

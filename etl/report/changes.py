@@ -47,6 +47,11 @@ def plan_text(result: "PlanResult") -> str:
         files, size = counted(sum(own.files for own in kept), "file"), format_size(sum(own.size_bytes for own in kept))
         numbers = tuple(number for own in kept for number in own.segments)
         lines.insert(0, f"keep{_numbered(numbers)}: {files}, {size}, unchanged")
+    lines += [
+        f"skip {skipped.files:,} of {counted(result.files_listed, 'file')}: {skipped.rule} "
+        f"({_some(list(skipped.first_files), skipped.files)})"
+        for skipped in result.skipped
+    ]
     meanings = {"fit": "fit afresh", "extend": "keep its ids and add further ones", "keep": "keep its fitted state"}
     return paragraphs(
         [head],

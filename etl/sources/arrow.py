@@ -77,6 +77,13 @@ class Arrow(Format):
             raise InputError(f"{files[0]}: the saved dataset lists no data files.")
         return kept
 
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        names = (_STATE, _SPLITS, "dataset_info.json")
+        saved = (file for file in unread if posixpath.basename(file.uri) in names or file.uri.endswith(".arrow"))
+        return {file.uri: f"part of a saved dataset, and no data file that its {_STATE} lists" for file in saved}
+
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         with _diagnosed(file):
             start = _Start(file, Stream(file, storage_options))

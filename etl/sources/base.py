@@ -143,6 +143,12 @@ class Format(Options, ABC):
         """The files that hold records. A format whose layout has splits may assign them here."""
         return files
 
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: StorageOptions
+    ) -> dict[str, str]:
+        """By URI: why `select` left a file out. A file with no rule stops the build if it looks like data."""
+        return {file.uri: "the format does not read it" for file in unread}
+
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """Positions as a user is told them: numbers, and what each counts."""
         return positions, [self.position_unit] * len(positions)

@@ -1,5 +1,6 @@
 """A folder of audio clips, each a record, with transcripts beside them."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from pydantic import field_validator
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Part, Probe, Records, Request
-from etl.sources.decoded import TextFormat, decoded_lines, undecodable
+from etl.sources.decoded import BLOCK_BYTES, TextFormat, decoded_lines, undecodable
 from etl.sources.lines import TextFile, suffix_of
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
@@ -32,6 +33,20 @@ class Corpus(TextFormat):
 
     assign_splits: bool = True
     """Whether `dev` or `validation`, and `test`, go to their own splits where the source also has `train`."""
+
+    def clip_folder(self, table: SourceFile) -> str | None:
+        """Where the layout keeps the clips that a selected file names, if it has such a place."""
+        return None
+
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        clips = list(filter(is_audio, unread))
+        folders = {self.clip_folder(table) for table in selected}
+        if elsewhere := [clip for clip in clips if posixpath.dirname(clip.uri) not in folders]:
+            folders |= _named_folders(elsewhere, selected, storage_options)
+        rule = "a clip, which is read only if a row names it"
+        return {clip.uri: rule for clip in clips if posixpath.dirname(clip.uri) in folders}
 
     def with_splits(self, files: list[SourceFile], pattern: re.Pattern[str] = _SPLIT_FOLDER) -> list[SourceFile]:
         """Only if the spec gives no splits, and every file is in one: a class of sounds may be called `train` too."""
@@ -89,6 +104,13 @@ class Clips(Corpus):
             raise InputError(f"{files[0]}: neither this file nor any other has the extension of an audio file.")
         return self.with_splits(clips)
 
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        stems = {_stem(file.uri) for file in selected}
+        beside = (file for file in unread if _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems)
+        return {file.uri: "named after a clip, and not its transcript" for file in beside}
+
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         names = dict.fromkeys([*self._row(file), *(["text"] if file.companions else [])], pa.string())
         return Probe(pa.schema(names), [Part(0, 1, len(file.name), 1)])
@@ -134,6 +156,23 @@ class Clips(Corpus):
 
 def is_audio(file: SourceFile) -> bool:
     return suffix_of(file) in AUDIO_SUFFIXES and file.uri.rpartition(".")[2].lower() in AUDIO_SUFFIXES
+
+
+def _named_folders(clips: Sequence[SourceFile], tables: Sequence[SourceFile], options: Options) -> set[str]:
+    """The folders of which these tables name a clip, by its file name or with the folder's name before that."""
+    folders: dict[bytes, set[str]] = {}
+    for clip in clips:
+        folder, name = posixpath.split(clip.uri)
+        for key in (name, f"{posixpath.basename(folder)}/{name}", f"{posixpath.basename(folder)}/{_stem(name)}"):
+            folders.setdefault(os.fsencode(key), set()).add(folder)
+    named, wanted = set[str](), len({posixpath.dirname(clip.uri) for clip in clips})
+    for table in (each for file in tables for each in (file, *file.companions)):
+        for lines in TextFile(table, options).lines(BLOCK_BYTES, numbered=False):
+            for path in re.findall(rb"[^\s|]+", b"\n".join(lines.texts)):
+                named |= folders.pop(b"/".join(path.removeprefix(b"./").split(b"/")[-2:]), set())
+            if len(named) == wanted:
+                return named
+    return named
 
 
 def _stem(path: str) -> str:

@@ -16,7 +16,7 @@ from etl.sources.base import BadRecord, Part, Probe, Records, Request
 from etl.sources.clips import AUDIO_SUFFIXES, Corpus
 from etl.sources.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.delimited import Delimited
-from etl.sources.lines import TextFile, text_start
+from etl.sources.lines import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
@@ -74,6 +74,9 @@ class LibriSpeech(Utterances):
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
         return self.with_splits(named(files, r".*\.trans\.txt", "a `*.trans.txt` file"))
 
+    def clip_folder(self, table: SourceFile) -> str:
+        return posixpath.dirname(table.uri)
+
     def schema_of(self, file: SourceFile) -> pa.Schema:
         return pa.schema(dict.fromkeys(("audio", "id", "text", "speaker", "chapter"), pa.string()))
 
@@ -105,6 +108,9 @@ class LJSpeech(Utterances):
             "wavs/" in file.name for file in files
         )
         return self.with_splits(named(files, r"metadata\.csv" if whole else r".*\.(csv|txt)", "`metadata.csv`"))
+
+    def clip_folder(self, table: SourceFile) -> str:
+        return f"{posixpath.dirname(table.uri)}/wavs"
 
     def schema_of(self, file: SourceFile) -> pa.Schema:
         return pa.schema(dict.fromkeys(("audio", "id", "text", "original_text"), pa.string()))
@@ -144,6 +150,17 @@ class CommonVoice(Corpus):
                 or tables
             )
         return self.with_splits(tables, _VOICE_SPLIT)
+
+    def clip_folder(self, table: SourceFile) -> str:
+        return f"{posixpath.dirname(table.uri)}/clips"
+
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        releases = {posixpath.dirname(table.uri) for table in selected}
+        others = (file for file in unread if posixpath.dirname(file.uri) in releases and suffix_of(file) == "tsv")
+        rules = {file.uri: "a release's other table, which repeats clips or holds unchecked ones" for file in others}
+        return rules | super().skip_rules(unread, selected, storage_options)
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         probe = self._table.probe(file, part_bytes, storage_options)

@@ -25,6 +25,8 @@ class Derived:
     """What became of the files' records, but for those in `bad`."""
     stored_bytes: int
     """About how large the rows are."""
+    records: Mapping[int, int] = field(default_factory=dict)
+    """By the number of a file: its records, but for those in `bad`."""
     bad: Sequence[Callable[[], Iterable[tuple[int, Sequence[BadRecord]]]]] = ()
     """Each runs as a task, and gives records that could not be used, with the number of their file."""
     vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)

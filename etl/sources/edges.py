@@ -159,6 +159,9 @@ class Edges(EdgeColumns, TextFormat, DerivingFormat):
             "dead ends": graph.dead_ends,
             "comment lines": sum(stretch.comments for stretch in stretches),
         }
+        records = Counter[int]()
+        for stretch in stretches:
+            records[stretch.number] += stretch.records
         walker = self.model_copy()
         walker._adjacency, walker._seed = graph.file, seed
         return Derived(
@@ -171,6 +174,7 @@ class Edges(EdgeColumns, TextFormat, DerivingFormat):
                 counters=counters,
             ),
             stored_bytes=count * walks.length * 4,
+            records=records,
             bad=bad,
             vocabularies={_COLUMN: [own.names for own in ranges]},
             mapped_bytes=graph.file.size_bytes,

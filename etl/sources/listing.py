@@ -4,25 +4,21 @@ import os
 import posixpath
 import re
 import stat
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from etl.errors import InputError, suggest
+from etl.errors import InputError, StoreError, suggest
+from etl.sources import http
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
 _PATTERN = re.compile(r"[*?\[]")
-_DOCUMENT = re.compile(
-    r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja|crc)|.*_\$folder\$|thumbs\.db", re.I
-)
-_TABLE_LAYOUTS = {
-    "Delta Lake": re.compile(r"(^|/)_delta_log/"),
-    "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$"),
-    "Hudi": re.compile(r"(^|/)\.hoodie/"),
-}
+_DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
+_MARKER = re.compile(r".*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|~\$.*", re.I)
+# The end of the stamp of an object that GCS lists with `Content-Encoding: gzip`.
+GZIP_ENCODED = "/gzip"
 _STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -37,86 +33,118 @@ class SourceFile:
     """Changes when the content does: an ETag, a generation or a modification time."""
     companions: tuple["SourceFile", ...] = ()
     """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
+    ctime_ns: int = 0
+    """Of a local file: when its inode last changed. Unlike the modification time, no program can set it back."""
+    inode: tuple[int, int] | None = None
+    """Of a local file: its device and its number there, which all links to it share."""
 
     def __str__(self) -> str:
-        # A name that is not UTF-8 is spelled out, so that it can be printed and stored.
-        return without_secrets(self.uri).encode(errors="surrogateescape").decode(errors="backslashreplace")
+        return printable_uri(self.uri)
 
     def read(self, start: int, end: int, options: Options) -> bytes:
-        filesystem, path = open_filesystem(self.uri, options)
-        if min(end, self.size_bytes) <= start:
+        """A range of the bytes as they are stored."""
+        if (end := min(end, self.size_bytes)) <= start:
             return b""
-        with store_errors(self.uri):
-            return filesystem.cat_file(path, start=start, end=min(end, self.size_bytes))
+        if http.is_http(self.uri):
+            data = http.read_range(self.uri, self.stamp, start, end, options)
+        else:
+            filesystem, path = open_filesystem(self.uri, _as_stored(self.uri, options))
+            with store_errors(self.uri):
+                data = filesystem.cat_file(path, start=start, end=end)
+        if len(data) > end - start:
+            raise StoreError(
+                f"{self}: the store sent {len(data):,} bytes for a range of {end - start:,}. It ignores ranges, or "
+                "inflates an object that has `Content-Encoding: gzip`. Store the file without that header."
+            )
+        return data
+
+
+@dataclass
+class Listing:
+    files: list[SourceFile] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """By URI: the rule by which a file is not among `files`."""
+    by_path: dict[str, list[str]] = field(default_factory=dict)
+    """By path of the spec: the URIs of its `files`."""
+
+
+class _Status(NamedTuple):
+    size_bytes: int
+    stamp: str
+    ctime_ns: int = 0
+    inode: tuple[int, int] | None = None
+
+
+def printable_uri(uri: str) -> str:
+    # A name that is not UTF-8 is spelled out, so that it can be printed and stored.
+    return without_secrets(uri).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def list_source(paths: Mapping[str, Sequence[str]], options: Options, output: str) -> Listing:
+    """The files of each split, by name. `paths` are absolute. What lies in the output folder is never input."""
+    listing, files = Listing(), dict[str, SourceFile]()
+    for split, entries in paths.items():
+        found = [_expand(entry, options, output, listing.skipped) for entry in entries]
+        listing.by_path |= {entry: list(listed) for entry, (_, listed) in zip(entries, found, strict=True)}
+        root = _common_folder([folder for folder, _ in found])
+        for uri, status in sorted(item for _, listed in found for item in listed.items()):
+            name = without_secrets(uri)[len(without_secrets(root)) :].lstrip("/")
+            file = files.setdefault(uri, SourceFile(uri, name, split, **status._asdict()))
+            if file.split != split:
+                raise InputError(f"{file}: the file is in both the `{file.split}` and the `{split}` source.")
+    listing.files = list(files.values())
+    listing.skipped = {uri: rule for uri, rule in listing.skipped.items() if uri not in files}
+    return listing
 
 
 def list_files(paths: Mapping[str, Sequence[str]], options: Options, output: str) -> list[SourceFile]:
-    """The files of each split, by name. `paths` are absolute. What lies in the output folder is never input."""
-    files: dict[str, SourceFile] = {}
-    for split, entries in paths.items():
-        found = [_expand(entry, options, output) for entry in entries]
-        root = _common_folder([folder for folder, _ in found])
-        for uri, (size_bytes, stamp) in sorted(item for _, listed in found for item in listed.items()):
-            name = without_secrets(uri[len(root) :]).lstrip("/")
-            file = files.setdefault(uri, SourceFile(uri, name, split, size_bytes, stamp))
-            if file.split != split:
-                raise InputError(f"{file}: the file is in both the `{file.split}` and the `{split}` source.")
-    return list(files.values())
+    return list_source(paths, options, output).files
 
 
-def linked_twins(files: Sequence[SourceFile]) -> tuple[SourceFile, SourceFile] | None:
-    """Two names of one local file, if there are any."""
-    local = [file for file in files if file.size_bytes and protocol_of(file.uri) == "file"]
-    alike, seen = Counter((file.size_bytes, file.stamp) for file in local), dict[str, SourceFile]()
-    for file in (file for file in local if alike[file.size_bytes, file.stamp] > 1):
-        if (first := seen.setdefault(os.path.realpath(file.uri), file)) is not file:
-            return first, file
-    return None
+def _as_stored(uri: str, options: Options) -> Options:
+    """An object with `Content-Encoding: gzip` is listed at its compressed size, so it must not be inflated."""
+    if protocol_of(uri) not in ("gs", "gcs"):
+        return options
+    return {**options, "session_kwargs": {**options.get("session_kwargs", {}), "auto_decompress": False}}
 
 
-def _expand(entry: str, options: Options, output: str) -> tuple[str, dict[str, tuple[int, str]]]:
-    """The folder that names start from, and each file's size and stamp."""
+def _expand(entry: str, options: Options, output: str, skipped: dict[str, str]) -> tuple[str, dict[str, _Status]]:
+    """The folder that names start from, and the files to consider. The others are added to `skipped`."""
     place = without_secrets(entry)
     folder, everything = entry, dict(_below(entry, options))
     if entry in everything:
-        return posixpath.dirname(entry), everything
+        return posixpath.dirname(entry.partition("?")[0] if http.is_http(entry) else entry), everything
     magic = _PATTERN.search(entry)
-    if magic and not everything:
+    if magic and not everything and not http.is_http(entry):
         folder = posixpath.dirname(entry[: magic.start()])
         everything = dict(_matching(entry, options))
         if not everything:
             raise InputError(f"{place}: no file matches this pattern.")
     if not everything:
         raise InputError(_nothing_at(entry))
-    for layout, pattern in _TABLE_LAYOUTS.items():
-        if any(pattern.search(uri[len(folder) :]) for uri in everything):
-            raise InputError(
-                f"{place}: this is a {layout} table. Its loose files may hold deleted rows, so they are not read. "
-                "Export the current snapshot to Parquet."
-            )
-    outside = _outside(everything, output)
+    real = cache(lambda folder: f"{os.path.realpath(folder) if protocol_of(folder) == 'file' else folder}/")
+    outside = [uri for uri in everything if not real(posixpath.dirname(uri)).startswith(real(output))]
     if not outside:
         raise InputError(f"{place}: all its files are in the output folder. Give the output a folder of its own.")
-    kept = {uri: everything[uri] for uri in outside if not _is_marker(uri[len(folder) :])}
+    rules = dict.fromkeys(everything, "in the output folder") | {uri: _skip_rule(uri[len(folder) :]) for uri in outside}
+    skipped |= {uri: rule for uri, rule in rules.items() if rule}
+    kept = {uri: everything[uri] for uri in outside if not rules[uri]}
     if not kept:
         raise InputError(f"{place}: no data files here, only markers such as {posixpath.basename(min(everything))}.")
     return folder, kept
 
 
-def _outside(uris: Iterable[str], output: str) -> list[str]:
-    """The files that are not in the output folder, whatever links lead to either."""
-    real = cache(lambda folder: f"{os.path.realpath(folder) if protocol_of(folder) == 'file' else folder}/")
-    return [uri for uri in uris if not real(posixpath.dirname(uri)).startswith(real(output))]
-
-
-def _below(uri: str, options: Options) -> Iterator[tuple[str, tuple[int, str]]]:
+def _below(uri: str, options: Options) -> Iterator[tuple[str, _Status]]:
     """The file at `uri`, or every file below it."""
-    filesystem, path = open_filesystem(uri, options)
     if protocol_of(uri) == "file":
-        if os.path.lexists(path):
-            yield from _walk(path, frozenset())
+        if os.path.lexists(uri):
+            yield from _walk(uri, frozenset())
         return
     try:
+        if http.is_http(uri):
+            yield uri, _Status(*http.size_and_stamp(uri, options))
+            return
+        filesystem, path = open_filesystem(uri, options)
         with store_errors(uri):
             found = filesystem.find(path, detail=True)
             if not found and filesystem.isfile(path):
@@ -128,7 +156,7 @@ def _below(uri: str, options: Options) -> Iterator[tuple[str, tuple[int, str]]]:
             yield uri + name[len(path) :], _details(info)
 
 
-def _matching(pattern: str, options: Options) -> Iterator[tuple[str, tuple[int, str]]]:
+def _matching(pattern: str, options: Options) -> Iterator[tuple[str, _Status]]:
     filesystem, path = open_filesystem(pattern, options)
     prefix = pattern.removesuffix(path)
     try:
@@ -144,31 +172,38 @@ def _matching(pattern: str, options: Options) -> Iterator[tuple[str, tuple[int, 
             yield from _below(prefix + name.rstrip("/"), options)
 
 
-def _walk(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, tuple[int, str]]]:
+def _walk(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, _Status]]:
     """fsspec's own walk passes over linked folders and unreadable ones, which would lose their rows in silence."""
     try:
         status = Path(path).stat()
         identity = (status.st_dev, status.st_ino)
         if not stat.S_ISDIR(status.st_mode):
-            yield path, (status.st_size, str(status.st_mtime_ns))
+            # Some mounts of buckets number no inodes.
+            inode = identity if status.st_ino else None
+            yield path, _Status(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns, inode)
         elif identity not in ancestors:
             for child in Path(path).iterdir():
                 yield from _walk(str(child), ancestors | {identity})
     except OSError as error:
-        if not _is_marker(posixpath.basename(path)):
+        if not _skip_rule(posixpath.basename(path)):
             cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
             raise InputError(f"{path}: cannot be read: {cause}.") from None
 
 
-def _details(info: Mapping[str, Any]) -> tuple[int, str]:
-    return int(info["size"]), next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
+def _details(info: Mapping[str, Any]) -> _Status:
+    stamp = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
+    return _Status(int(info["size"]), stamp + GZIP_ENCODED * (info.get("contentEncoding") == "gzip"))
 
 
-def _is_marker(name: str) -> bool:
-    """What Spark and Hive also pass over, and the documents that people keep beside their data."""
+def _skip_rule(name: str) -> str:
+    """What Spark and Hive also pass over, and the documents that people keep beside their data. Empty for others."""
     *folders, last = name.split("/")
     hidden = any(folder.startswith(".") or (folder.startswith("_") and "=" not in folder) for folder in folders)
-    return hidden or last.startswith((".", "_")) or bool(_DOCUMENT.fullmatch(last))
+    if hidden or last.startswith((".", "_")):
+        return "the name, or a folder's, starts with `.` or `_`"
+    if _MARKER.fullmatch(last):
+        return "a checksum, or a marker that a program left"
+    return "a README, a licence, YAML or a template" if _DOCUMENT.fullmatch(last) else ""
 
 
 def _common_folder(folders: list[str]) -> str:

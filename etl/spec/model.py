@@ -101,7 +101,8 @@ class Spec(Rules):
     """What later builds do to the fitted state: give ids to further values, change nothing, or start over."""
     checks: Checks = Field(default_factory=Checks)
     max_rejected: Annotated[int | str | None, BeforeValidator(_rejection_limit)] = None
-    """A build that rejects more fails: a number of records, or a share such as `5%`. By default 10%, at least 10."""
+    """A build that rejects more fails: a number of records, or a share such as `5%`. It replaces the default limits:
+    1% that cannot be read, 10% in all, and half of any one file."""
     segment_size: Size = 1 << 40
     """About how many bytes of the source, decompressed, are shuffled together. A changed file rebuilds its segment."""
     shard_size: Size = 64 << 20

@@ -34,6 +34,10 @@ class Link:
     def __str__(self) -> str:
         return without_secrets(self.uri)
 
+    def has_stamp(self, stamp: str) -> bool:
+        """Releases up to 0.2.0 left the ctime out of a local file's stamp."""
+        return self.stamp == stamp or (protocol_of(self.uri) == "file" and self.stamp.startswith(f"{stamp}/"))
+
     def open(self) -> BinaryIO:
         if protocol_of(self.uri) == "file":
             return open(self.uri, "rb")  # noqa: PTH123
@@ -109,7 +113,9 @@ class Links:
         except FileNotFoundError:
             return Link(uri, fault="no such file")
         version = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
-        return Link(uri, size_bytes, f"{size_bytes}/{version}", head=data, options=options)
+        # More than was asked for is the whole file: its server ignores ranges, or has inflated it.
+        whole_bytes = len(data) if len(data) > wanted else size_bytes
+        return Link(uri, whole_bytes, f"{size_bytes}/{version}", head=data, options=options)
 
 
 class Ranges(io.RawIOBase):
@@ -176,7 +182,7 @@ def _local(path: str) -> Link:
         return Link(path, fault="not a file")
     if not os.access(path, os.R_OK):
         return Link(path, fault="permission denied")
-    return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}")
+    return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}")
 
 
 def _read_soon(path: str) -> None:

@@ -33,8 +33,9 @@ from etl.pipeline.runs import PIECE, SPAN, Run, piece_bytes
 from etl.pipeline.sizes import fixed_bytes
 from etl.pipeline.workplace import Workplace
 from etl.progress import Progress
+from etl.sources import selection
 from etl.sources.base import Probe
-from etl.sources.listing import SourceFile
+from etl.sources.listing import Listing, SourceFile
 from etl.sources.parquet import Parquet
 from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
@@ -224,7 +225,7 @@ def main():
     )
     model = real_unit(loaded)
 
-    [real] = plan.list_files(loaded.spec.source.path, {}, "")
+    [real] = plan.list_source(loaded.spec.source.path, {}, "").files
     probe, groups = Parquet().probe(real, 0, {}), round(FILE_BYTES / real.size_bytes)
     count = round(options.terabytes * 1e12 / (groups * real.size_bytes))
     names = (f"day={n // 1000:04}/part-{n:06}.parquet" for n in range(count))
@@ -232,7 +233,8 @@ def main():
         SourceFile(f"s3://bucket/clicks/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
         for name in names
     ]
-    plan.list_files, plan.format_of = lambda *_: files, lambda *_: "parquet"
+    plan.list_source, plan.format_of = lambda *_: Listing(files), lambda *_: "parquet"
+    selection.refuse_table_files = lambda *_: None
     Parquet.probe = lambda *_, **__: Probe(
         probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
     )

@@ -54,13 +54,6 @@ def test_lost_cuts_of_a_stratified_split_are_found_again(tmp_path):
     assert cuts.exists()
 
 
-def test_a_file_that_is_read_twice_through_a_link_is_named(tmp_path):
-    first = write(tmp_path / "raw" / "a", {"row": [1]})
-    (tmp_path / "raw" / "latest").symlink_to("a")
-    [note] = build_inline(spec_for(tmp_path, ROW)).notes
-    assert note.startswith(f"{first} and {first.with_name('latest')} are one file")
-
-
 def test_a_file_whose_header_lacks_a_column_is_named(tmp_path):
     add(tmp_path, "a.csv", "c,z\nq,x\n")
     add(tmp_path, "b.csv", "s,c\nt,b\n")

@@ -4,6 +4,8 @@ import pytest
 
 import etl
 from etl.errors import InputError, SpecError
+from tests.inline import build_inline
+from tests.tables import ROW, spec_for, write
 
 
 def build(client, folder, rows, bad, **more):
@@ -37,3 +39,46 @@ def test_rejections_after_the_fit_count(client, tmp_path):
 def test_an_unclear_limit_is_refused(client, tmp_path, limit):
     with pytest.raises(SpecError, match="neither a number of records"):
         build(client, tmp_path, 1, 0, max_rejected=limit)
+
+
+def lines_spec(folder, *files):
+    """Each file is a number of good lines and a number of bad ones."""
+    for number, (good, bad) in enumerate(files):
+        (folder / f"{number}.jsonl").write_text('{"row": 1}\n' * good + '{"row": \n' * bad)
+    return {"source": str(folder / "*.jsonl"), "output": str(folder / "out"), "features": ROW}
+
+
+@pytest.mark.parametrize(("records", "most"), [(2000, 20), (100, 10)])
+def test_over_one_record_in_a_hundred_that_cannot_be_read_stops_a_build(tmp_path, records, most):
+    with pytest.raises(InputError, match=rf"{most + 1} of {records:,} records"):
+        build_inline(lines_spec(tmp_path, (records - most - 1, most + 1)))
+    assert build_inline(lines_spec(tmp_path, (records - most, most))).accounts.stored == records - most
+
+
+@pytest.mark.parametrize(("good", "bad", "stops"), [(9, 11, True), (10, 10, False), (1, 18, False), (1, 19, True)])
+def test_a_file_that_loses_most_of_its_records_stops_a_build(tmp_path, good, bad, stops):
+    spec = lines_spec(tmp_path, (1500, 0), (good, bad), (1500, 0))
+    if stops:
+        with pytest.raises(InputError, match=rf"1.jsonl: {bad} of its 20 records .*line {good + 1}, malformed JSON"):
+            build_inline(spec)
+    assert build_inline(spec | {"max_rejected": 20} if stops else spec).accounts.stored == 3000 + good
+
+
+@pytest.mark.parametrize("last", [{"label": ["a"] * 200}, {"y": ["new"] * 200}], ids=["renamed", "unseen"])
+def test_a_day_whose_labels_are_lost_stops_a_build(tmp_path, last):
+    write(tmp_path / "train/day-1", {"y": ["a"] * 3000})
+    write(tmp_path / "test/day-2", {"y": ["a"] * 100})
+    write(tmp_path / "test/day-3", last)
+    source = {split: str(tmp_path / split) for split in ("train", "test")}
+    with pytest.raises(InputError, match="day-3: 200 of its 200 records"):
+        build_inline(spec_for(tmp_path, {"y": {"type": "label", "column": "y"}}, source))
+
+
+def test_so_does_one_list_of_edges(tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw/a.edges").write_text("".join(f"{n} {n + 1} 1\n" for n in range(3000)))
+    (tmp_path / "raw/b.edges").write_text("".join(f"{n} {n + 2} {1 if n < 5 else -1}\n" for n in range(25)))
+    spec = spec_for(tmp_path, {"walk": {"type": "walk"}})
+    spec["source"]["walks"] = {"length": 2, "per_node": 1}
+    with pytest.raises(InputError, match=r"b.edges: 20 of its 25 records"):
+        build_inline(spec)

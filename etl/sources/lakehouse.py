@@ -1,0 +1,50 @@
+"""Refusing the files of Delta Lake, Iceberg and Hudi tables, which may hold rows that the table has deleted."""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from etl.errors import InputError, StoreError
+from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
+
+_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
+
+
+def refuse_table_files(uris: Collection[str], options: Options) -> None:
+    """Look for a table's log in every folder above these files, however the spec came to name them."""
+    folders = {posixpath.dirname(uri) for uri in uris if uri.endswith((".parquet", ".orc", ".avro"))}
+    folders |= {os.path.realpath(folder) for folder in folders if protocol_of(folder) == "file"}
+    logs = sorted({log for folder in folders for log in _possible_logs(folder)})
+    with ThreadPoolExecutor(16) as pool:
+        for log, found in zip(logs, pool.map(lambda log: _is_log(log, options), logs), strict=True):
+            if found:
+                root, name = posixpath.split(log)
+                raise InputError(
+                    f"{without_secrets(root)}: this is a {_LOGS.get(name, 'Iceberg')} table. Its loose files may hold "
+                    "deleted rows, so they are not read. Export the current snapshot to Parquet."
+                )
+
+
+def _possible_logs(folder: str) -> Iterator[str]:
+    names = folder.split("/")
+    for depth in range(1 if protocol_of(folder) == "file" else 3, len(names) + 1):
+        # A partition folder is no table's root, and a bucket may have thousands.
+        if "=" not in names[depth - 1]:
+            root = "/".join(names[:depth])
+            yield from (f"{root}/{log}" for log in _LOGS)
+            if names[depth : depth + 1] == ["data"]:
+                yield f"{root}/metadata"
+
+
+def _is_log(uri: str, options: Options) -> bool:
+    filesystem, path = open_filesystem(uri, options)
+    # Credentials may reach the source and not the folders above it.
+    with suppress(FileNotFoundError, StoreError), store_errors(uri):
+        if posixpath.basename(uri) in _LOGS:
+            return bool(filesystem.isdir(path))
+        return any(map(_ICEBERG_METADATA.search, filesystem.ls(path, detail=False)))
+    return False

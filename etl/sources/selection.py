@@ -1,0 +1,104 @@
+"""Dividing the listed files into those that are read and those that a stated rule skips. Any other stops the build."""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from etl.errors import InputError
+from etl.sources.base import Format
+from etl.sources.clips import AUDIO_SUFFIXES, is_audio
+from etl.sources.hive import partition_values
+from etl.sources.lakehouse import refuse_table_files
+from etl.sources.lines import suffix_of, text_start
+from etl.sources.listing import Listing, SourceFile, printable_uri
+from etl.storage.filesystems import Options
+
+_CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
+_TABLES = ("csv", "tsv", "json", "jsonl", "scp")
+_CLIP_NAME = re.compile(rf"""[^\s"'/\\,;|]+\.(?:{"|".join(AUDIO_SUFFIXES)})(?![\w.])""", re.I)
+_HEAD_BYTES = 16 << 10
+_NAMED_FILES = 3
+
+
+@dataclass(frozen=True)
+class Selection:
+    files: list[SourceFile]
+    skipped: dict[str, list[str]]
+    """By rule: the files that it skips, as they are printed."""
+    listed: int
+    """All files that the spec's paths lead to: those read, with their companions, and those skipped."""
+
+
+def select_files(listing: Listing, source: Format, format_name: str, options: Options) -> Selection:
+    refuse_table_files([file.uri for file in listing.files], options)
+    files = every = source.select(listing.files, options)
+    rules = dict(listing.skipped)
+    if repeats := _repeats(files):
+        # A layout may assign its splits otherwise without them.
+        files = source.select([file for file in listing.files if file.uri not in repeats], options)
+        rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
+    read = _with_companions(files)
+    unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
+    rules |= source.skip_rules(unread, every, options) if unread else {}
+
+    names = {posixpath.basename(file.uri) for file in listing.files} if unread else set()
+    strays = [file for file in unread if file.uri not in rules and _holds_records(file, names, options)]
+    unused = [path for path, uris in listing.by_path.items() if not any(uri in read or uri in repeats for uri in uris)]
+    if strays or unused:
+        raise InputError(_left_out(list(map(printable_uri, unused)) or list(map(str, strays)), format_name))
+    rules |= {file.uri: f"no part of the format {format_name}" for file in unread if file.uri not in rules}
+    skipped: dict[str, list[str]] = {}
+    for uri in sorted(rules.keys() - read):
+        skipped.setdefault(rules[uri], []).append(printable_uri(uri))
+    return Selection(files, skipped, len(listing.files) + len(listing.skipped))
+
+
+def _with_companions(files: Iterable[SourceFile]) -> set[str]:
+    return {each.uri for file in files for each in (file, *file.companions)}
+
+
+def _repeats(files: Sequence[SourceFile]) -> set[str]:
+    """The further names of local files that several links lead to, with those of their companions."""
+    by_inode: dict[object, list[SourceFile]] = {}
+    for file in (file for file in files if file.inode and file.size_bytes):
+        key = tuple((each.inode, each.size_bytes, each.stamp) for each in (file, *file.companions))
+        by_inode.setdefault(key, []).append(file)
+    repeats = []
+    for names in (names for names in by_inode.values() if names[1:]):
+        # The real name is kept, since a link such as `latest` moves on.
+        names.sort(key=lambda file: (not os.path.realpath(file.uri).endswith(f"/{file.name}"), file.uri))
+        partitions = []
+        for file in names:
+            # Stores that keep equal content once give equal partitions one inode, and their rows differ all the same.
+            partition = partition_values(file)
+            if partitions and (not partition or partition in partitions):
+                if file.split != names[0].split:
+                    raise InputError(
+                        f"{file} and {names[0]} are one file, through a link, and so its rows would be in both "
+                        f"`{file.split}` and `{names[0].split}`. Leave one of them out."
+                    )
+                repeats.append(file)
+            partitions.append(partition)
+    repeated = {file.uri for file in repeats}
+    return _with_companions(repeats) - _with_companions(file for file in files if file.uri not in repeated)
+
+
+def _holds_records(file: SourceFile, listed_names: Collection[str], options: Options) -> bool:
+    """A table beside a corpus mostly describes that corpus. It is another one if it names clips that are elsewhere."""
+    suffix = suffix_of(file)
+    if suffix in _TABLES:
+        lines = text_start(file.read(0, _HEAD_BYTES, options)).splitlines()
+        named = _CLIP_NAME.findall("\n".join(lines[:-1] if file.size_bytes > 4096 else lines))
+        return bool(named) and not any(name in listed_names for name in named)
+    return bool(file.size_bytes) and (is_audio(file) or suffix in _CONTAINERS or file.uri.endswith(".tar.xz"))
+
+
+def _left_out(places: list[str], format_name: str) -> str:
+    others = f"\nNor do {', '.join(places[1:_NAMED_FILES])}" if places[1:] else ""
+    more = f" and {len(places) - _NAMED_FILES:,} more" if places[_NAMED_FILES:] else ""
+    return (
+        f"{places[0]}: this gives no rows, since the source is read in the format {format_name}. A source has one "
+        f"format: build the other data by itself, or leave it out of `path`.{others}{more}{'.' * bool(others)}"
+    )
