@@ -51,7 +51,7 @@ class Feature(Options, ABC):
     _revision: int = PrivateAttr(REVISION)
 
     @property
-    def revision(self) -> int:
+    def state_revision(self) -> int:
         """Below `REVISION` where these options come from a fitted state that an earlier release stored."""
         return self._revision
 

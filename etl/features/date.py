@@ -115,7 +115,7 @@ class DateEncoder(Encoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
         super().__init__(name, inputs)
         self.options = options
-        self._earliest_year = POSIX_EARLIEST_YEAR if options.revision == 1 else options.earliest_year
+        self._earliest_year = POSIX_EARLIEST_YEAR if options.state_revision == 1 else options.earliest_year
         self._parts = [_PARTS[part] for part in options.parts if part in _PARTS] * len(inputs)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:

@@ -84,7 +84,7 @@ class ListsFeature(ColumnsFeature, ABC):
         if printed.true_count and separator == ",":
             printed = pc.and_not(printed, pc.match_substring_regex(texts, _SIMPLE_LIST).fill_null(False))
         # Revision 1 cut every text at the separator.
-        if not printed.true_count or self.revision == 1:
+        if not printed.true_count or self.state_revision == 1:
             return _cut(texts, separator)
         lists: list[list[str | None] | None] = [None] * len(texts)
         faults: dict[int, str] = {}
