@@ -164,7 +164,8 @@ def _named_folders(clips: Sequence[SourceFile], tables: Sequence[SourceFile], op
     for clip in clips:
         folder, name = posixpath.split(clip.uri)
         for key in (name, f"{posixpath.basename(folder)}/{name}", f"{posixpath.basename(folder)}/{_stem(name)}"):
-            folders.setdefault(os.fsencode(key), set()).add(folder)
+            # Tables are cut at spaces, so a name with one is known by its last word.
+            folders.setdefault(os.fsencode(key).split()[-1], set()).add(folder)
     named, wanted = set[str](), len({posixpath.dirname(clip.uri) for clip in clips})
     for table in (each for file in tables for each in (file, *file.companions)):
         for lines in TextFile(table, options).lines(BLOCK_BYTES, numbered=False):

@@ -43,7 +43,7 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}
 
-    names = {posixpath.basename(file.uri) for file in listing.files} if unread else set()
+    names = {posixpath.basename(file.uri).rpartition(" ")[2] for file in listing.files} if unread else set()
     strays = [file for file in unread if file.uri not in rules and _holds_records(file, names, options)]
     unused = [path for path, uris in listing.by_path.items() if not any(uri in read or uri in repeats for uri in uris)]
     if strays or unused:
