@@ -11,6 +11,7 @@ from etl.errors import suggest
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.sources.schema import plain
+from etl.version import REVISION
 
 _TOKEN = re.compile(r"""(?P<quoted>'[^']*'|"[^"]*")|(?P<word>[^\W\d]\w*(?:\.[^\W\d]\w*)*)|\d[\w.]*|--|/\*|\S""")
 # Polars opens the files of a subquery while it parses, so one must never reach it. With comments, other ways of
@@ -25,10 +26,10 @@ class ExpressionError(ValueError):
 
 
 class Expression:
-    def __init__(self, text: str, available: Sequence[str]) -> None:
+    def __init__(self, text: str, available: Sequence[str], revision: int = REVISION) -> None:
         import polars as pl
 
-        self.text = text
+        self.text, self._revision = text, revision
         try:
             self._parsed = pl.sql_expr(_checked(text, set(available)))
             self.columns = list(dict.fromkeys(self._parsed.meta.root_names()))
@@ -43,12 +44,20 @@ class Expression:
         """Fix the types of its columns, and give that of its values."""
         import polars as pl
 
+        from etl.rows.steps import Steps
+
         self._schema = pa.schema((name, _widened(types[name])) for name in self.columns)
         try:
             frame = _frame(no_rows(self._schema))
-            if not self._parsed.meta.is_row_separable(schema=frame.schema):
+            # Polars also says no where a literal, such as the date 9999-12-31, is beyond the reach of nanoseconds.
+            in_micros = frame.with_columns(pl.selectors.datetime("ns").dt.cast_time_unit("us"))
+            if not self._parsed.meta.is_row_separable(schema=in_micros.schema):
                 raise ExpressionError(f"`{self.text}` looks at other rows, and an expression sees one at a time.")
+            # Datasets of revision 1 hold the results of Polars' own arithmetic.
+            self._steps = Steps(self._parsed, frame.schema) if self._revision > 1 else None
             self.type = plain(self._computed(no_rows(self._schema)).type)
+        except RecursionError:
+            raise ExpressionError("the expression is nested too deeply. Compute its parts with `derive`.") from None
         except (pl.exceptions.PolarsError, pa.ArrowException) as error:
             raise ExpressionError(f"`{self.text}` cannot be computed: {_first_line(error)}.") from None
         return self.type
@@ -83,8 +92,9 @@ class Expression:
     def _computed(self, rows: pa.RecordBatch) -> pa.Array:
         import polars as pl
 
-        values = _frame(rows).with_columns(self._parsed.alias("__value"))["__value"].rechunk()
-        return values.to_arrow(compat_level=pl.CompatLevel.oldest())
+        frame = _frame(rows)
+        values = self._steps(frame) if self._steps else frame.with_columns(self._parsed.alias("__value"))["__value"]
+        return values.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
 def words_of(text: str) -> list[str]:
@@ -123,4 +133,4 @@ def _frame(rows: pa.RecordBatch) -> Any:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")[:200]
+    return re.sub(r" in column '(__step\d+|literal)'", "", str(error).partition("\n")[0]).rstrip(".")[:200]

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.features.ledger import Ledger
+from etl.spelling.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, widen_floats
 from etl.spelling.typed import is_number, read_as
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
@@ -20,8 +22,11 @@ class ValueMap:
     Raises ValueError if the mapping does not suit the column.
     """
 
-    def __init__(self, field: pa.Field, mapping: Mapping[str, Scalar]) -> None:
-        self._name = field.name
+    def __init__(self, field: pa.Field, mapping: Mapping[str, Scalar], revision: int) -> None:
+        self._name, self._exact = field.name, revision > 1
+        if not self._exact and field.type in NARROW_FLOATS:
+            # Revision 1 compared the keys as float64.
+            field = field.with_type(pa.float64())
         self._old = listed_values(field, list(mapping))
         if len(pc.unique(self._old)) < len(self._old):
             raise ValueError("two of the keys are the same value")
@@ -29,16 +34,39 @@ class ValueMap:
         self._keeps = self._new.type in (kind, pa.null()) or (is_number(kind) and is_number(self._new.type))
         widens = self._keeps and self._new.type == pa.float64()
         self.type = kind if self._keeps and not widens else self._new.type
+        try:
+            self._new = self._new.cast(self.type)
+        except pa.ArrowInvalid:
+            raise ValueError(f"column `{field.name}` holds {field.type}, and a new value does not fit that") from None
 
     def __call__(self, values: pa.Array, ledger: Ledger) -> pa.Array:
-        values = canonical(values)
+        given, values = values, canonical(values)
         places = pc.index_in(values, self._old)
-        mapped = self._new.cast(self.type).take(places)
+        mapped = self._new.take(places)
         if self._keeps:
-            return pc.if_else(places.is_valid(), mapped, values.cast(self.type, safe=False))
+            kept = values.cast(self.type, safe=False)
+            if self._exact and self.type == pa.float64() and given.type != self.type:
+                kept = self._as_floats(given, kept, places.is_null(), ledger)
+            return pc.if_else(places.is_valid(), mapped, kept)
         unlisted = to_numpy(pc.and_(places.is_null(), values.is_valid()))
         ledger.reject(unlisted, "unmapped value", lambda row: f"`{self._name}` holds `{str(values[row])[:80]}`")
         return mapped
+
+    def _as_floats(self, given: pa.Array, rounded: pa.Array, stays: pa.Array, ledger: Ledger) -> pa.Array:
+        """Numbers of another type as float64. A row is rejected if its integer `stays`, and would change."""
+        if given.type in NARROW_FLOATS:
+            return canonical(widen_floats(given))
+        if pa.types.is_decimal(given.type):
+            # Arrow's direct cast can miss the nearest float.
+            return given.cast(pa.string()).cast(pa.float64())
+        large = pc.and_(stays, pc.greater_equal(pc.abs(rounded), float(EXACT_INTEGERS))).fill_null(False)
+        changed = [row for row in np.flatnonzero(to_numpy(large)) if given[row].as_py() != rounded[row].as_py()]
+        ledger.reject(
+            np.array(changed, np.int64),
+            "inexact value",
+            lambda row: f"`{self._name}` holds {given[row]}, which the floats that `map` gives cannot hold",
+        )
+        return rounded
 
 
 def listed_values(field: pa.Field, texts: list[str]) -> pa.Array:
@@ -50,7 +78,10 @@ def listed_values(field: pa.Field, texts: list[str]) -> pa.Array:
             read_as(pa.array([text]), kind)
         except pa.ArrowException:
             raise ValueError(f"column `{field.name}` holds {field.type}, and `{text}` is not that") from None
-    return canonical(read_as(pa.array(texts, pa.string()), kind))
+    values = read_as(pa.array(texts, pa.string()), kind)
+    if field.type in NARROW_FLOATS:
+        values = pa.array([nearest(value, field.type) for value in values.to_pylist()], kind)
+    return canonical(values)
 
 
 def _column(values: list[Scalar], old: pa.DataType) -> pa.Array:
@@ -62,4 +93,7 @@ def _column(values: list[Scalar], old: pa.DataType) -> pa.Array:
             return read_as(texts, pa.float64() if is_number(old) else old)
     if len(kinds) > 1:
         raise ValueError("the new values must be all text, all numbers or all booleans")
-    return pa.array(values)
+    try:
+        return pa.array(values, old if old == pa.uint64() and {type(v) for v in values} <= {int, type(None)} else None)
+    except (OverflowError, pa.ArrowInvalid):
+        raise ValueError("a new value does not fit the column's type") from None

@@ -15,6 +15,7 @@ from etl.rows.expression import Expression
 from etl.rows.function import RowFunction, applied, name_of
 from etl.rows.mapping import ValueMap
 from etl.rows.rules import Rules
+from etl.version import REVISION
 
 # A row's values by column.
 Columns = dict[str, pa.Array]
@@ -33,7 +34,12 @@ class Shaper:
     """`select` gives the types of the `available` source columns. Raises RuleError if the rules do not suit them."""
 
     def __init__(
-        self, rules: Rules, available: Sequence[str], select: Callable[[list[str]], pa.Schema], call: RowFunction | None
+        self,
+        rules: Rules,
+        available: Sequence[str],
+        select: Callable[[list[str]], pa.Schema],
+        call: RowFunction | None,
+        revision: int = REVISION,
     ) -> None:
         self.made: dict[str, pa.DataType] = {}
         """The columns that it adds or changes."""
@@ -41,10 +47,12 @@ class Shaper:
         """The source columns that each of those comes from, as far as can be told without knowing the function."""
         self._read: dict[str, pa.DataType] = {}
         self._source, self._select, self._call = list(available), select, call
+        self._revision = revision
         self._maps, self._derived, self._filters = {}, {}, []
         for name, mapping in rules.map.items():
             with _at("map", name):
-                self._maps[name] = ValueMap(self._fields([existing_column("map", name, available)]).field(0), mapping)
+                column = self._fields([existing_column("map", name, available)]).field(0)
+                self._maps[name] = ValueMap(column, mapping, revision)
             self._make(name, self._maps[name].type, [name])
         if rules.function and call:
             self._name = name_of(rules.function.call)
@@ -69,9 +77,11 @@ class Shaper:
         del self._select
 
     @classmethod
-    def for_inputs(cls, rules: Rules, inputs: pa.Schema, call: RowFunction | None) -> "Shaper":
+    def for_inputs(
+        cls, rules: Rules, inputs: pa.Schema, call: RowFunction | None, revision: int = REVISION
+    ) -> "Shaper":
         """The same again, from the `inputs` of the first."""
-        return cls(rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call)
+        return cls(rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision)
 
     def apply(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> Columns:
         """The columns with those that it makes. Filtered rows are noted in the ledger."""
@@ -101,7 +111,7 @@ class Shaper:
         self.made[name] = kind
 
     def _expression(self, text: str) -> Expression:
-        expression = Expression(text, [*self._source, *self.made])
+        expression = Expression(text, [*self._source, *self.made], self._revision)
         expression.bind({field.name: field.type for field in self._fields(expression.columns)})
         return expression
 
