@@ -12,6 +12,7 @@ from etl.features.ids import FIRST_ID, as_one_hot, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numeric import NumericEncoder, check_numbers, finite_rows, sketch_of
 from etl.options import Count, OptionError, Real
+from etl.spelling.floats import EXACT_INTEGERS, nearest
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.columns import Column
 
@@ -60,7 +61,10 @@ class BinsEncoder(NumericEncoder):
             bounds, error = sketch_of(summary, j).quantiles(levels) if self._sketched else (even, 0.0)
             inner = np.unique(bounds[1:-1])
             # An edge at the lowest value would leave the first bin empty.
-            edges.append(list(self.options.edges or inner[inner > measured["min"]].tolist()))
+            fitted = inner[inner > measured["min"]].tolist()
+            edges.append(
+                [_lowest_equal(edge, self.inputs.field(j).type) for edge in self.options.edges or ()] or fitted
+            )
             errors.append(error)
         return {"edges": edges, "quantile_error": errors, "cardinalities": [FIRST_ID + len(own) + 1 for own in edges]}
 
@@ -72,3 +76,8 @@ class BinsEncoder(NumericEncoder):
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         plain = super().describe(column, fitted)
         return as_one_hot(plain, tuple(fitted.state["cardinalities"])) if self.options.encoding == "one_hot" else plain
+
+
+def _lowest_equal(edge: float, kind: pa.DataType) -> float:
+    """A fixed edge, lowered to what a column of narrow floats stores for it. An integer is taken exactly."""
+    return edge if edge == int(edge) and abs(edge) < EXACT_INTEGERS else min(edge, nearest(edge, kind))

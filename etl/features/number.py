@@ -14,6 +14,7 @@ from etl.features.ledger import Ledger
 from etl.features.numeric import NumericEncoder, check_numbers, finite_rows, sketch_of
 from etl.features.scaling import FIXED_TRANSFORMS, Scaling
 from etl.options import Real
+from etl.spelling.floats import nearest
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.columns import Column
 
@@ -54,11 +55,14 @@ class NumberEncoder(NumericEncoder):
         self.options, self._missing = options, missing
         self._indicator = f"{name}_missing" if indicator else None
         low, high = options.clip
-        self._raw_steps = (
+        steps = (
             np.nan if isinstance(missing, str) else float(missing),
             -np.inf if low is None else float(low),
             np.inf if high is None else float(high),
         )
+        # By column: the constant and the bounds, as the column would store them. Revision 1 took them as float64.
+        kinds = inputs.types if options.revision > 1 else [pa.float64()] * len(inputs)
+        self._raw_steps = np.array([[nearest(step, kind) for step in steps] for kind in kinds])
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         values, absent = self._prepared(self.columns_of(rows))
@@ -79,8 +83,9 @@ class NumberEncoder(NumericEncoder):
         columns = []
         for j, (name, measured) in enumerate(self.measures(summary).items()):
             sketch = sketch_of(summary, j) if self._sketched else None
+            fill = "median" if self._missing == "median" else "mean"
             with np.errstate(all="ignore"):
-                columns.append(self.options.fitted(measured, sketch, "median" if self._missing == "median" else "mean"))
+                columns.append(self.options.fitted(measured, sketch, fill, self.inputs.field(j).type))
             if not np.isfinite([columns[-1]["mean"], columns[-1]["std"]]).all():
                 raise InputError(
                     f"Column `{name}` of feature `{self.name}` ranges from {measured['min']:g} to {measured['max']:g}, "
@@ -117,7 +122,7 @@ class NumberEncoder(NumericEncoder):
     def _prepared(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """By row: the values, and with an indicator, which of them are filled in."""
         absent, transform = np.isnan(columns).T if self._indicator else None, self.options.transform
-        _fill_and_clip(columns.reshape(-1), *self._raw_steps)
+        _fill_and_clip(columns, self._raw_steps)
         if transform in FIXED_TRANSFORMS:
             with np.errstate(all="ignore"):
                 _transform(columns.reshape(-1), transform)
@@ -176,11 +181,13 @@ def _look_up(values: np.ndarray, table: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _fill_and_clip(values: np.ndarray, constant: float, low: float, high: float) -> None:
-    for i in range(len(values)):
-        value = values[i] if values[i] == values[i] else constant
-        value = low if value < low else value
-        values[i] = high if value > high else value
+def _fill_and_clip(columns: np.ndarray, steps: np.ndarray) -> None:
+    for j in range(len(columns)):
+        values, constant, low, high = columns[j], steps[j, 0], steps[j, 1], steps[j, 2]
+        for i in range(len(values)):
+            value = values[i] if values[i] == values[i] else constant
+            value = low if value < low else value
+            values[i] = high if value > high else value
 
 
 @kernel

@@ -41,7 +41,7 @@ class Sketch:
         within = (neighbours - (ends[bins] - count)) / np.maximum(count - 1, 1)
         below, above = np.where(within == 1, self.high[bins], self.low[bins] + width * within)
         # A bin's first and last values are known exactly.
-        error = float(np.max(width * ((within > 0) & (within < 1))))
+        error = float(np.max(width * ((within > 0) & (within < 1)), initial=0.0))
         return np.maximum.accumulate(below + (above - below) * (ranks - neighbours[0])), error
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Field, model_validator
 
 from etl.features import curves
@@ -15,6 +16,8 @@ from etl.options import OptionError, Real
 
 FIXED_TRANSFORMS = {"log1p": (np.log1p, np.expm1), "log": (np.log, np.exp), "sqrt": (np.sqrt, np.square)}
 _QUANTILE_LEVELS = 1000
+# Values that differ by no more than this share of their size differ by rounding alone. float32 has few digits to spare.
+_ROUNDING, _FLOAT32_ROUNDING = 16 * float(np.finfo(np.float64).eps), 2 * float(np.finfo(np.float32).eps)
 
 Level = Annotated[Real, Field(ge=0, le=1)]
 State = Mapping[str, Any]
@@ -46,9 +49,17 @@ class Scaling(ColumnsFeature, ABC):
     def by_quantiles(self) -> bool:
         return self.scale in ("quantile", "quantile_normal")
 
-    def fitted(self, measured: State, sketch: Sketch | None, fill: str) -> dict[str, Any]:
-        """`measured` has `count`, `mean`, `std`, `min` and `max`. `fill` names what replaces a missing value."""
-        state = dict(measured)
+    def fitted(self, measured: State, sketch: Sketch | None, fill: str, kind: pa.DataType) -> dict[str, Any]:
+        """The state of a column of type `kind`.
+
+        `measured` has `count`, `mean`, `std`, `min` and `max`. `fill` names what replaces a missing value.
+        """
+        # Integers and decimals are not rounded, so the least difference between them is real.
+        rounded = pa.types.is_floating(kind)
+        state, constant = dict(measured), rounded and self._is_constant(measured, kind)
+        if sketch is not None and constant:
+            highest = np.full_like(sketch.high, measured["max"])
+            sketch = replace(sketch, low=highest, high=highest)
         if sketch is not None and self.reshapes:
             sketch = self._fit_shape(state, sketch)
         scales = {"standard": (state["mean"], state["std"]), "minmax": (state["min"], state["max"] - state["min"])}
@@ -60,7 +71,9 @@ class Scaling(ColumnsFeature, ABC):
                 state["quantiles"], error = knots.tolist(), max(error, knot_error)
             state |= {"median": float(median), "quantile_error": max(error, state.get("quantile_error", 0))}
         center, spread = scales.get(self.scale, (0.0, 1.0))
-        return state | {"fill": state[fill], "center": center, "spread": spread or 1.0}
+        if constant or spread <= rounded * _ROUNDING * abs(center):
+            spread = 1.0
+        return state | {"fill": state[fill], "center": center, "spread": spread}
 
     def reshaped(self, values: np.ndarray, state: State) -> np.ndarray:
         if self.clip_quantiles:
@@ -84,6 +97,12 @@ class Scaling(ColumnsFeature, ABC):
         if self.transform in curves.POWERS:
             return curves.POWERS[self.transform][1](values, state["power"])
         return FIXED_TRANSFORMS[self.transform][1](values) if self.transform in FIXED_TRANSFORMS else values
+
+    def _is_constant(self, measured: State, kind: pa.DataType) -> bool:
+        """Whether the raw values differ by rounding alone, as 0.3 and 0.1 + 0.2 do."""
+        ends = np.array([measured["min"], measured["max"]])
+        low, high = FIXED_TRANSFORMS[self.transform][1](ends) if self.transform in FIXED_TRANSFORMS else ends
+        return bool(high - low <= (_FLOAT32_ROUNDING if kind == pa.float32() else _ROUNDING) * abs(high) < np.inf)
 
     def _fit_shape(self, state: dict[str, Any], sketch: Sketch) -> Sketch:
         """Puts the shape and the statistics of the reshaped values in `state`, and gives the sketch of those."""

@@ -1,6 +1,7 @@
 """Which split a row of the `train` source goes to. Stored datasets rest on this, so it must never change."""
 
 import math
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from etl.pipeline.job import Cuts
 from etl.pipeline.keys import draws, salt
 from etl.rows.mapping import listed_values
 from etl.spec.split import Split
+from etl.spelling.floats import nearest
 from etl.spelling.times import NO_TIME, read_times
 from etl.spelling.typed import is_number, is_time, only_reading, read_as
 from etl.storage.arrays import to_numpy, validity
@@ -54,7 +56,9 @@ class Divider:
             return self.bounds.searchsorted(split_draws(basis, seed), "right")
         if split.stratify is not None:
             names, places = strata_of(values)
-            bounds = np.array([cuts.strata.get(name, self.bounds) for name in names]).reshape(-1, len(self.bounds))
+            bounds = np.array([cuts.strata.get(name, self.bounds) for name in names]).reshape(
+                len(names), len(self.bounds)
+            )
             return (split_draws(keys, seed)[:, None] >= bounds[places]).sum(axis=1)
         if split.column is not None:
             found = self._owners[to_numpy(pc.index_in(canonical(values), self._values).fill_null(-1))]
@@ -64,7 +68,10 @@ class Divider:
         detail = f"`{split.time}` has no value, or none that is plainly a time"
         ledger.reject(own & np.isnan(times), "missing time", detail)
         found = cutoffs[:-1].searchsorted(times, "right")
-        for number, name in enumerate(split.names[1:]):
+        if split.cutoffs and pa.types.is_integer(values.type):
+            # As floats, integers above 2**53 would equal a cut-off that they only come near.
+            found = np.sum([to_numpy(values) >= math.ceil(Decimal(text)) for text in split.cutoffs.values()], axis=0)
+        for number, name in enumerate(split.names[1:] if self._gap else ()):
             ledger.filter(own & (found == number) & (times >= cutoffs[number] - self._gap), f"in the gap before {name}")
         return found
 
@@ -76,6 +83,9 @@ class Divider:
             return np.where(micros == NO_TIME, np.nan, micros)
         if is_time(kind):
             values = values.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False).view(pa.int64())
+        elif pa.types.is_decimal(kind):
+            # Arrow's direct cast can miss the nearest float, which is what a cut-off is read as.
+            values = values.cast(pa.string())
         numbers = to_numpy(values.cast(pa.float64(), safe=False))
         return np.where(validity(values) & np.isfinite(numbers), numbers, np.nan)
 
@@ -84,7 +94,7 @@ class Divider:
         kind = self._field.type
         try:
             if is_number(kind):
-                value = float(text)
+                value = float(text) if key == "gap" else nearest(float(text), kind)
             elif key == "gap":
                 value = parse_duration(text) * 1e6
             else:
