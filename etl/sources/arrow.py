@@ -18,6 +18,7 @@ from etl.sources.ipc import END, MARK, RECORD_BATCH, SCHEMA, Header, Stream
 from etl.sources.lines import BY_OFFSET, NUMBERED_BYTES, ForwardFile
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
+from etl.sources.pandas_index import range_index
 from etl.sources.schema import plain
 from etl.storage.arrays import safe_to_take, to_arrow
 from etl.storage.filesystems import Options, without_secrets
@@ -86,11 +87,13 @@ class Arrow(Format):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         with _diagnosed(file):
-            start = _Start(file, Stream(file, storage_options))
+            start = _Start(file, stream := Stream(file, storage_options))
+            index = range_index(start.schema, lambda: stream.rows_between(start.first.offset, file.size_bytes))
         size = file.size_bytes
         count = 0 if start.first.kind == END else -(-size // part_bytes) if start.can_be_cut else 1
         cuts = [size * i // count for i in range(count)] + [size]
-        return Probe(start.schema.remove_metadata(), [Part(a, b, b - a) for a, b in pairwise(cuts)])
+        schema = start.schema.append(index.field) if index else start.schema
+        return Probe(schema.remove_metadata(), [Part(a, b, b - a, detail=index) for a, b in pairwise(cuts)])
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         with _diagnosed(file):
@@ -101,9 +104,14 @@ class Arrow(Format):
             else:
                 batches = _through(ForwardFile(file, request.storage_options, start.offset, read_ahead=True))
             names = roots_of(request.schema.names, set(start.schema.names))
+            index = parts[0].detail if parts[0].detail and parts[0].detail.name in request.schema.names else None
+            # A position far into the file is a byte offset, so the rows before these parts must be counted.
+            row = Stream(file, request.storage_options).rows_between(start.first.offset, parts[0].start) if index else 0
             for position, whole in batches:
                 rows = whole.select(names)
                 rows.validate(full=True)
+                if index:
+                    rows, row = index.added_to(rows, row), row + len(rows)
                 step = max(1, min(request.chunk_rows, request.chunk_bytes * len(rows) // max(1, rows.nbytes)))
                 for first in range(0, len(rows), step):
                     # A copy: a slice would keep the whole message in memory.

@@ -96,6 +96,13 @@ class Stream:
         if header is None or (header.kind != END and not self.batch_at(offset)):
             raise pa.ArrowInvalid(f"no whole record batch at or after byte {offset}")
 
+    def rows_between(self, offset: int, stop: int) -> int:
+        """The rows of the record batches that start from the message at `offset` until before `stop`."""
+        rows = 0
+        while offset < stop and (header := self.header(offset)) and header.kind != END:
+            rows, offset = rows + header.rows, header.end
+        return rows
+
     def message(self, header: Header) -> pa.Buffer:
         size = header.end - header.offset
         if size > _MAPPED_BYTES and protocol_of(self._file.uri) == "file":

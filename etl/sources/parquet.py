@@ -13,8 +13,10 @@ from etl.errors import InputError
 from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
+from etl.sources.pandas_index import range_index
 from etl.sources.parquet_decoder import UNBUFFERED, Decoder
 from etl.sources.parquet_remote import MOST_COPIED_BYTES, Remote, copied, ranges_of
+from etl.sources.parquet_times import int96_unit, with_ranges
 from etl.storage.filesystems import Options, protocol_of
 
 _MAGIC = b"PAR1"
@@ -32,19 +34,26 @@ class Parquet(Format):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         with _opened(file, storage_options) as handle:
-            reader = pq.ParquetFile(handle)
+            reader = _reader(handle)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
+            schema = with_ranges(reader.schema_arrow, reader.metadata)
+            if index := range_index(schema, lambda: reader.metadata.num_rows):
+                schema = schema.append(index.field)
             return Probe(
-                _shared(reader.schema_arrow.remove_metadata().serialize().to_pybytes()),
-                [part for part in parts if part.rows],
+                _shared(schema.remove_metadata().serialize().to_pybytes()), [part for part in parts if part.rows]
             )
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         remote = Remote(file, request.storage_options)
         with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
-            reader = pq.ParquetFile(handle, **UNBUFFERED)
+            reader = _reader(handle)
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
+            index = (
+                range_index(reader.schema_arrow, lambda: metadata.num_rows)
+                if len(columns) < len(request.schema)
+                else None
+            )
             path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
                 groups = [ranges_of(metadata.row_group(part.start), set(columns)) for part in parts]
@@ -52,7 +61,7 @@ class Parquet(Format):
                     footer = remote.footer(metadata.serialized_size)
                     copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
                     path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
-                    reader = pq.ParquetFile(handle, metadata=metadata, **UNBUFFERED)
+                    reader = _reader(handle, metadata)
             decoder = Decoder(handle, path, reader, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
             for place, part in enumerate(parts):
@@ -60,10 +69,18 @@ class Parquet(Format):
                     copy.wait(place)
                 position = firsts[part.start]
                 for rows in decoder.batches(part.start, position):
-                    yield Records(rows, np.arange(position, position + rows.num_rows))
+                    positions = np.arange(position, position + rows.num_rows)
+                    yield Records(index.added_to(rows, position) if index else rows, positions)
                     position += rows.num_rows
                 if position != firsts[part.stop]:
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
+
+
+def _reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    reader = pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit="us", **UNBUFFERED)
+    if (unit := int96_unit(reader.metadata)) == "us":
+        return reader
+    return pq.ParquetFile(handle, metadata=reader.metadata, coerce_int96_timestamp_unit=unit, **UNBUFFERED)
 
 
 @lru_cache(4)

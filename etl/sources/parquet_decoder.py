@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from etl.sources.base import Request
 from etl.sources.parquet_polars import read_columns
+from etl.sources.parquet_times import int96_unit
 from etl.storage.arrays import to_numpy
 
 # Read buffers: shared out among the columns, within these bounds.
@@ -36,13 +37,16 @@ class Decoder:
         self._handle, self._path, self._metadata = handle, path, reader.metadata
         self._columns, self._request = columns, request
         self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
-        self._reader, self._settings = reader, UNBUFFERED
+        self._reader, self._settings, self._int96_unit = reader, UNBUFFERED, int96_unit(reader.metadata)
 
     def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
         """The row group's rows begin at `first` in the file."""
         group, request, quick = self._metadata.row_group(number), self._request, None
         if (wanted := _settings(group, request)) != self._settings:
-            self._reader, self._settings = pq.ParquetFile(self._handle, metadata=self._metadata, **wanted), wanted
+            self._settings = wanted
+            self._reader = pq.ParquetFile(
+                self._handle, metadata=self._metadata, coerce_int96_timestamp_unit=self._int96_unit, **wanted
+            )
         if self._path and group.num_rows >= _MANY_ROWS:
             plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
             quick = read_columns(self._path, self._reader, self._handle, number, first, plain, request)

@@ -9,8 +9,11 @@ from etl.errors import InputError
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
+from etl.spelling.floats import NARROW_FLOATS, widen_floats
 
 MOST_COLUMNS = 100_000
+# The metadata by which a format marks a column that may hold times outside the years 1677 to 2262.
+BEYOND_NANOSECONDS = {b"etl.times": b"beyond nanoseconds"}
 
 _EARLIER = "the dataset's last version"
 _REMEDY = "Rewrite one of the files, or leave the column out of the spec."
@@ -31,10 +34,11 @@ class SourceSchema:
         self.found: set[str] = set()
         """The columns that these files have."""
         self._repeated: dict[str, SourceFile] = {}
+        self._distant_times: set[str] = set()
         partitions: dict[str, dict[str | None, SourceFile]] = {}
         previous, names = None, Counter[str]()
         for file, schema in zip(files, schemas, strict=True):
-            if previous is None or not schema.equals(previous):
+            if previous is None or not schema.equals(previous, check_metadata=True):
                 previous, names = schema, Counter(schema.names)
                 _check_limits(file, schema)
                 for field in schema:
@@ -43,6 +47,8 @@ class SourceSchema:
                     for name, own in [(field.name, kind), *inner]:
                         self._types.setdefault(name, {}).setdefault(own, file)
                         self.found.add(name)
+                        if field.metadata == BEYOND_NANOSECONDS:
+                            self._distant_times.add(name)
                     if names[field.name] > 1:
                         self._repeated.setdefault(field.name, file)
             for name, value in partition_values(file).items():
@@ -76,7 +82,18 @@ class SourceSchema:
                     + (_REMEDY_LATER if types[other] == _EARLIER else _REMEDY)
                 )
             unified = wider
-        return unified
+        return _in_microseconds(unified) if name in self._distant_times and len(types) > 1 else unified
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    """A plain type with microseconds in place of nanoseconds in its timestamps."""
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        return pa.timestamp("us", kind.tz)
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _in_microseconds(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_in_microseconds(kind.key_type), _in_microseconds(kind.item_type))
+    return pa.list_(_in_microseconds(kind.value_type)) if pa.types.is_list(kind) else kind
 
 
 def _check_limits(file: SourceFile, schema: pa.Schema) -> None:
@@ -141,6 +158,8 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)
                 values = pa.nulls(rows.num_rows, field.type) if text is None else pa.repeat(text, rows.num_rows)
+            if values.type in NARROW_FLOATS and field.type != values.type and pa.types.is_floating(field.type):
+                values = widen_floats(values)
             stays_encoded = field.name in dictionaries and values.type == pa.dictionary(pa.int32(), field.type)
             columns.append(values if stays_encoded or values.type == field.type else values.cast(field.type))
         except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:

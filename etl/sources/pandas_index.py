@@ -1,0 +1,40 @@
+"""The index of a pandas frame, where pandas stored it as a range in a file's metadata and not as a column."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from etl.storage.arrays import to_arrow
+
+
+class RangeIndex(NamedTuple):
+    name: str
+    values: range
+
+    @property
+    def field(self) -> pa.Field:
+        return pa.field(self.name, pa.int64())
+
+    def added_to(self, rows: pa.RecordBatch, first: int) -> pa.RecordBatch:
+        """The rows with the index as a column. They begin at row `first` of the file."""
+        values = self.values[first] + self.values.step * np.arange(len(rows)) if len(rows) else np.zeros(0, np.int64)
+        return pa.RecordBatch.from_arrays([*rows.columns, to_arrow(values)], [*rows.schema.names, self.name])
+
+
+def range_index(schema: pa.Schema, count_rows: Callable[[], int]) -> RangeIndex | None:
+    """The file's index, if it has a name that no column has.
+
+    As in pandas, a range of another length than the file is ignored: it describes a table that the rows were cut from.
+    """
+    try:
+        [index] = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+        length = len(values)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    if name is None or str(name) in schema.names or length != count_rows():
+        return None
+    return RangeIndex(str(name), values)

@@ -1,0 +1,44 @@
+"""Parquet's times outside the years 1677 to 2262, which are all that a count of nanoseconds reaches."""
+
+import base64
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.sources.schema import BEYOND_NANOSECONDS
+
+_NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3}
+
+
+def int96_unit(metadata: pq.FileMetaData) -> str:
+    """The unit to read INT96 times in: microseconds, as Spark has, unless Arrow wrote the file from nanoseconds."""
+    stored = (metadata.metadata or {}).get(b"ARROW:schema")
+    if stored is None or not any(column.physical_type == "INT96" for column in metadata.schema):
+        return "us"
+    types = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types
+    return "ns" if set(re.findall(r"timestamp\[(\w+)", str(types))) == {"ns"} else "us"
+
+
+def with_ranges(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
+    """The schema with a mark on each column that may hold a time beyond the reach of nanoseconds."""
+    timed = [number for number, kind in enumerate(schema.types) if re.search(r"timestamp\[[mu]s", str(kind))]
+    distant = [
+        metadata.schema.column(n).path for n in range(metadata.num_columns) if timed and _is_distant(metadata, n)
+    ]
+    for number in timed:
+        field = schema.field(number)
+        if any(path == field.name or path.startswith(f"{field.name}.") for path in distant):
+            schema = schema.set(number, field.with_metadata(BEYOND_NANOSECONDS))
+    return schema
+
+
+def _is_distant(metadata: pq.FileMetaData, number: int) -> bool:
+    column = metadata.schema.column(number)
+    if column.logical_type.type != "TIMESTAMP":
+        # INT96 has no statistics that could tell.
+        return column.physical_type == "INT96"
+    step = _NANOSECONDS.get(json.loads(column.logical_type.to_json())["timeUnit"], 0)
+    every = (metadata.row_group(group).column(number).statistics for group in range(metadata.num_row_groups))
+    return any(each and each.has_min_max and max(-each.min_raw, each.max_raw) * step >= 2**63 for each in every)
