@@ -139,9 +139,10 @@ class Preprocessor:
         """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
 
         `rows` is a dict, a list of dicts, or a pandas, Polars or Arrow table. Labels, targets and copies whose columns
-        are absent are left out; any other absent column is a missing value. No row is dropped: filters are skipped,
-        and a row that a build would reject raises InputError. `features` names the only ones to encode, as where a
-        clip has no transcript yet. `function` is the one that the spec had, if any.
+        are absent are left out, and so is a label or target that any row lacks. Any other absent column is a missing
+        value, unless a key nearly spells it, which raises InputError. No row is dropped: filters are skipped, and a
+        row that a build would reject raises InputError. `features` names the only ones to encode, as where a clip
+        has no transcript yet. `function` is the one that the spec had, if any.
         """
         if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):
             raise InputError(f"`features` must be a list of one or more names, not {features!r}.")

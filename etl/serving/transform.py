@@ -1,22 +1,27 @@
 """Encoding raw rows with a fitted state, exactly as the build encoded its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from etl.errors import InputError, listed, suggest
 from etl.features.base import Encoder
 from etl.features.chunk import finish_rows, prepare_rows
 from etl.features.copy import CopyEncoder
+from etl.features.label import LabelEncoder
 from etl.features.ledger import Ledger
+from etl.features.number import TargetEncoder
 from etl.features.state import FittedState
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.shaper import Shaper
 from etl.serving.convert import columns_of, convert, plain_value
+from etl.serving.misspelled import KeyCheck
 from etl.serving.spelled import Spelled, keys_in_other_case
+from etl.spelling.floats import NARROW_FLOATS, widen_floats
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
 from etl.storage.store import Store
@@ -40,6 +45,9 @@ class Transformer:
             [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
         )
         self._headed = {name.casefold(): name for name in state.habits if name in self._wanted}
+        self._revision, self._similar = state.revision, getattr(state, "similar_columns", ())
+        self._keys = self._key_check(self._wanted)
+        self._labels = {encoder.name for encoder in self._encoders if isinstance(encoder, LabelEncoder | TargetEncoder)}
         loaded: dict[object, Vocabulary] = {}
         self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
         for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
@@ -54,6 +62,7 @@ class Transformer:
             return None
         if self._headed and keys_in_other_case(row, self._wanted, self._headed):
             return None
+        self._keys.check_row(row)
         batch: dict[str, Any] = {}
         for encoder in self._encoders:
             names = self._inputs[encoder.name]
@@ -62,6 +71,8 @@ class Transformer:
             if encoder.optional and row.keys().isdisjoint(names):
                 continue
             values = [row.get(name) for name in names]
+            if encoder.name in self._labels and any(value is None for value in values):
+                continue
             if self._spelled:
                 pairs = zip(map(self._spelled.get, names), values, strict=True)
                 values = [spelled.value(plain_value(own)) if spelled else own for spelled, own in pairs]
@@ -76,6 +87,10 @@ class Transformer:
         if count and keys and not given:
             hint = suggest(keys[0], self._wanted)
             raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
+        if features is None:
+            self._keys.check_rows(rows)
+        else:
+            self._key_check([column for name in features for column in self._inputs[name]]).check_rows(rows)
         ledger, shaper = Ledger(count, filters=False), self._shaper(function)
         as_read = CopyEncoder("", shaper.inputs, flat=False)
         read = {field.name: self._converted(as_read, field, given, count)[0] for field in shaper.inputs}
@@ -97,6 +112,7 @@ class Transformer:
             ]
             inputs[encoder.name] = pa.RecordBatch.from_arrays([values for values, _ in converted], encoder.inputs.names)
             unknown[encoder.name] = [misfits for _, misfits in converted]
+        encoders = [each for each in encoders if not (each.name in self._labels and _has_missing(inputs[each.name]))]
 
         prepared = prepare_rows(encoders, inputs, ledger)
         if ledger.rejections:
@@ -113,7 +129,15 @@ class Transformer:
     def _converted(
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
     ) -> tuple[pa.Array, list[int]]:
-        return convert(encoder, field, given.get(field.name), count, self._spelled.get(field.name))
+        values = given.get(field.name)
+        if self._revision > 1 and field.type == pa.float64() and getattr(values, "type", None) in NARROW_FLOATS:
+            # As the build reads a float32 file beside float64 ones.
+            values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+        return convert(encoder, field, values, count, self._spelled.get(field.name))
+
+    def _key_check(self, columns: Iterable[str]) -> KeyCheck:
+        # Revision 1 did not record the source's similar columns, which would be taken for typos.
+        return KeyCheck(columns, [*self._wanted, *self._similar], self._headed, typos=self._revision > 1)
 
     def _shaper(self, function: RowFunction | None) -> Shaper:
         if (named := self._rules.function) and not callable(function):
@@ -124,7 +148,7 @@ class Transformer:
         if function is not None and not named:
             raise InputError("These rows were built without a `function`, so `transform` takes none.")
         if function not in self._shapers:
-            self._shapers = {function: Shaper.for_inputs(self._rules, self._rule_inputs, function)}
+            self._shapers = {function: Shaper.for_inputs(self._rules, self._rule_inputs, function, self._revision)}
         return self._shapers[function]
 
     def _ids(self, encoder: Encoder, values: pa.Array, unknown: list[list[int]], records: np.ndarray) -> pa.Array:
@@ -138,6 +162,10 @@ class Transformer:
             if rule.unknown_id < 0 and len(refused := refused_rows(ids, number)):
                 raise _rejected(records[refused[0]], rule.refusal, f"no training row had this value of `{rule.name}`")
         return ids
+
+
+def _has_missing(rows: pa.RecordBatch) -> bool:
+    return any(pc.any(pc.is_null(values, nan_is_null=True)).as_py() for values in rows.columns)
 
 
 def _rejected(row: int, reason: str, detail: str) -> InputError:
