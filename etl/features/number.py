@@ -61,7 +61,7 @@ class NumberEncoder(NumericEncoder):
             np.inf if high is None else float(high),
         )
         # By column: the constant and the bounds, as the column would store them. Revision 1 took them as float64.
-        kinds = inputs.types if options.revision > 1 else [pa.float64()] * len(inputs)
+        kinds = inputs.types if options.state_revision > 1 else [pa.float64()] * len(inputs)
         self._raw_steps = np.array([[nearest(step, kind) for step in steps] for kind in kinds])
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
