@@ -57,7 +57,7 @@ class Audio(ColumnFeature):
     sample_rate: Annotated[Count, Field(ge=4000, le=384_000)] = 16_000
     """Clips at another rate are resampled, with soxr at its high quality."""
     channel: Literal["mix"] | Annotated[Whole, Field(ge=0)] = "mix"
-    """The mean of all channels, or one of them, numbered from 0."""
+    """The mean of all channels, or one of them, numbered from 0. Where the channels cancel, `mix` is the loudest."""
     loudness_lufs: Annotated[Real, Field(ge=-70, le=0)] | None = None
     """Bring each clip to this loudness, or as near as its peak allows."""
     storage: Literal["pcm16", "flac"] = "pcm16"
@@ -81,6 +81,8 @@ class Audio(ColumnFeature):
     """Filter out those whose transcript is longer."""
     limit_s: Annotated[Positive, Field(le=86_400)] = 600.0
     """A longer clip is rejected, as soon as so much of it has been decoded."""
+    channel_column: str | None = "channel_selector"
+    """Each row's channel, which overrides `channel`. The default is used if the source has it."""
 
     @field_validator("log_mel", mode="before")
     @classmethod
@@ -129,7 +131,7 @@ class Audio(ColumnFeature):
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         names = super().inputs(available)
-        for key in ("offset_column", "duration_column", "transcript_column"):
+        for key in ("offset_column", "duration_column", "transcript_column", "channel_column"):
             name = getattr(self, key)
             if name is not None and (name in available or name != Audio.model_fields[key].default):
                 names.append(existing_column(key, name, available))
@@ -151,11 +153,12 @@ class Audio(ColumnFeature):
             ("offset_column", numbers, "seconds"),
             ("duration_column", numbers, "seconds"),
             ("transcript_column", (pa.types.is_string,), "text"),
+            ("channel_column", (*numbers, pa.types.is_string, pa.types.is_list), "channels"),
         ):
             if (column := getattr(self, key)) in inputs.names:
                 kind = inputs.field(column).type
                 if not any(test(kind) for test in (pa.types.is_null, *tests)):
-                    remedy = f" If it means something else, set `{key}: null`." if wanted == "seconds" else ""
+                    remedy = f" If it means something else, set `{key}: null`." if wanted != "text" else ""
                     raise OptionError(key, f"column `{column}` holds {kind}, not {wanted}.{remedy}")
         if self.log_mel:
             return (WhisperEncoder if self.log_mel.preset else MelEncoder)(name, inputs, self)

@@ -2,38 +2,51 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json
 
-from etl.audio.decode import BadAudio, Wanted, decode, from_samples
+from etl.audio.decode import decode, from_samples
+from etl.audio.wanted import BadAudio, TooLong, Wanted, rounding_s
 from etl.storage.arrays import to_numpy
 from etl.storage.links import Link, Links
+
+_SIDES = {"A": 0, "B": 1}
+_MOST_CHANNELS = 1024
 
 
 @dataclass(frozen=True)
 class Clip:
     place: str
     """How a message names it."""
-    content: Link | pa.Buffer | tuple[np.ndarray, int] | None
-    offset_s: float | None
-    duration_s: float | None
+    content: Link | pa.Buffer | tuple[pa.Array, int] | None
+    offset_s: float | None = None
+    duration_s: float | None = None
+    channel: Any = None
+    """The row's channel, as the source spells it."""
 
     def samples(self, wanted: Wanted) -> np.ndarray:
-        """Raises BadAudio and TooLong."""
+        """The row's stretch and channel. Raises BadAudio, TooLong and ChannelsCancel."""
         if self.offset_s is not None:
             if not (0 <= self.offset_s < 1e9 and 0 <= (self.duration_s or 0) < 1e9):
                 raise BadAudio(
                     "bad offset or duration", f"the offset is {self.offset_s}, the duration {self.duration_s}"
                 )
             wanted = replace(wanted, offset_s=self.offset_s, duration_s=self.duration_s)
+        if self.channel is not None:
+            wanted = _with_channel(wanted, self.channel)
         content = self.content
         if content is None:
             raise BadAudio("missing audio", "the row has no clip")
         if isinstance(content, tuple):
-            return from_samples(content[0], content[1], wanted)
+            return from_samples(_frames(content[0], wanted), content[1], wanted)
         if isinstance(content, Link) and content.fault:
             raise BadAudio("missing audio", content.fault)
         try:
@@ -43,6 +56,25 @@ class Clip:
         with file:
             return decode(file, wanted)
 
+    def already_cut(self, wanted: Wanted) -> np.ndarray | None:
+        """All the samples, if they are the row's segment: they last its duration, and have no room for its offset."""
+        offset_s, duration_s = self.offset_s, self.duration_s
+        if not (offset_s and duration_s and offset_s > 0 and 0 < duration_s < 1e9):
+            return None
+        slack_s = rounding_s(duration_s)
+        if (duration_s - slack_s) * wanted.rate > wanted.most_samples:
+            raise TooLong
+        try:
+            longest = round((duration_s + slack_s) * wanted.rate)
+            samples = replace(self, offset_s=None).samples(replace(wanted, most_samples=longest))
+        except TooLong:
+            return None
+        if not duration_s - slack_s <= len(samples) / wanted.rate < offset_s + duration_s - 0.001:
+            return None
+        if len(samples) > wanted.most_samples:
+            raise TooLong
+        return samples
+
 
 def holds_clips(kind: pa.DataType) -> bool:
     if not pa.types.is_struct(kind):
@@ -50,7 +82,10 @@ def holds_clips(kind: pa.DataType) -> bool:
     fields = {field.name: field.type for field in kind}
     if "array" in fields:
         array, rate = fields["array"], fields.get("sampling_rate", pa.null())
-        return pa.types.is_list(array) and pa.types.is_floating(array.value_type) and pa.types.is_integer(rate)
+        if not (_is_list(array) and pa.types.is_integer(rate)):
+            return False
+        sample = array.value_type.value_type if _is_list(array.value_type) else array.value_type
+        return pa.types.is_floating(sample) or pa.types.is_integer(sample)
     return (
         not fields.keys().isdisjoint(("bytes", "path"))
         and fields.get("bytes", pa.null()) in (pa.binary(), pa.null())
@@ -59,7 +94,12 @@ def holds_clips(kind: pa.DataType) -> bool:
 
 
 def clips_of(
-    values: pa.Array, offsets: pa.Array | None, durations: pa.Array | None, links: Links, prefix: str
+    values: pa.Array,
+    offsets: pa.Array | None,
+    durations: pa.Array | None,
+    channels: pa.Array | None,
+    links: Links,
+    prefix: str,
 ) -> Iterator[Clip]:
     if pa.types.is_struct(values.type):
         fields = dict(zip((field.name for field in values.type), values.flatten(), strict=True))
@@ -68,21 +108,87 @@ def clips_of(
     nothing = [None] * len(values)
     paths = fields["path"].to_pylist() if "path" in fields else nothing
     inline = [_inline(fields, row) for row in range(len(values))]
+    for row, path in enumerate(paths):
+        if path and path.startswith('{"'):
+            paths[row], inline[row] = _json_clip(path)
     uris = (links.locate(row, path, prefix) if path and inline[row] is None else None for row, path in enumerate(paths))
     starts, lengths = (nothing if times is None else _seconds(times) for times in (offsets, durations))
+    selected = nothing if channels is None else [value if value == value else None for value in channels.to_pylist()]
     for row, link in enumerate(links.follow(uris)):
-        yield Clip(str(link or paths[row] or ""), link or inline[row], starts[row], lengths[row])
+        yield Clip(str(link or paths[row] or ""), link or inline[row], starts[row], lengths[row], selected[row])
 
 
-def _inline(fields: dict[str, pa.Array], row: int) -> pa.Buffer | tuple[np.ndarray, int] | None:
+def _inline(fields: dict[str, pa.Array], row: int) -> pa.Buffer | tuple[pa.Array, int] | None:
     if "bytes" in fields and (data := fields["bytes"][row]).is_valid:
         return data.as_buffer()
     if "array" in fields and (samples := fields["array"][row]).is_valid:
-        filled = samples.values.fill_null(math.nan) if samples.values.null_count else samples.values
-        return to_numpy(filled).astype(np.float32, copy=False), fields["sampling_rate"][row].as_py() or 0
+        return samples.values, fields["sampling_rate"][row].as_py() or 0
     return None
+
+
+def _json_clip(text: str) -> tuple[str | None, pa.Buffer | tuple[pa.Array, int] | None]:
+    """The path and the samples of an audio struct that is written as JSON. Neither, if it is no such struct."""
+    with suppress(ValueError, TypeError, OverflowError):
+        clip = pa.array([{name: value for name, value in from_json(text).items() if value is not None}])
+        if holds_clips(clip.type):
+            fields = dict(zip(clip.type.names, clip.flatten(), strict=True))
+            return str(fields["path"][0].as_py()) if "path" in fields else None, _inline(fields, 0)
+    return None, None
 
 
 def _seconds(times: pa.Array) -> list[float | None]:
     """pandas writes NaN where it has no value."""
     return [None if time is None or time != time else float(time) for time in times.to_pylist()]
+
+
+def _with_channel(wanted: Wanted, value: Any) -> Wanted:
+    # A column of several types comes as text, so every value is read from its text.
+    text = str(value).strip()
+    if not text:
+        return wanted
+    if text.lower() in ("average", "mix"):
+        return replace(wanted, channel=None)
+    if text.upper() in _SIDES:
+        return replace(wanted, channel=_SIDES[text.upper()], mono_matches=True)
+    with suppress(ValueError):
+        numbers = [float(item) for item in re.sub(r"^\[(.*)\]$", r"\1", text).split(",")]
+        if all(number >= 0 and number.is_integer() for number in numbers):
+            channels = tuple(map(int, numbers))
+            return replace(wanted, channel=channels if channels[1:] else channels[0])
+    raise BadAudio("bad channel", f"{value!r:.40} is not a number from 0, a list of numbers, `A`, `B` or `average`")
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _frames(array: pa.Array, wanted: Wanted) -> np.ndarray:
+    """An `array` of samples as float32 frames by channels. Of two axes, the shorter is the channels."""
+    shape = (len(array), 1)
+    if _is_list(array.type):
+        lengths = pc.unique(pc.list_value_length(array)).to_pylist() or [1]
+        if len(lengths) > 1 or None in lengths or min(len(array), lengths[0]) > _MOST_CHANNELS:
+            raise BadAudio("undecodable audio", "its array is not a few channels of one length")
+        shape, array = (len(array), lengths[0]), array.flatten()
+    if not len(array):
+        return np.zeros((0, 1), np.float32)
+    if array.null_count:
+        array = array.cast(pa.float64(), safe=False).fill_null(math.nan)
+    frames = _full_scale(to_numpy(array), wanted).reshape(shape)
+    return frames.T if shape[0] <= shape[1] else frames
+
+
+def _full_scale(values: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """Samples as float32 from -1 to 1. JSON and Python widen 16-bit integers, so the type does not give their depth."""
+    floats = values.astype(np.float32, copy=False)
+    peak = max(floats.max(), -floats.min())
+    if values.dtype.kind == "f" and (wanted.legacy or not 1 < peak < math.inf or (floats % 1).any()):
+        return floats
+    if values.dtype.itemsize == 1 or values.dtype == np.uint16:
+        half = np.float32(1 << 8 * values.dtype.itemsize - 1)
+        return floats / half - (values.dtype.kind == "u")
+    if peak <= 1 << 15:
+        return floats / np.float32(1 << 15)
+    if 1 << 23 < peak <= 1 << 31:
+        return floats / np.float32(1 << 31)
+    raise BadAudio("undecodable audio", f"its integers reach {peak:,.0f}, which does not tell their depth. Give floats")

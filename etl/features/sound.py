@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from etl.audio.decode import BadAudio, TooLong, Wanted
 from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
+from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
 from etl.features import moments
 from etl.features.audio import Audio
 from etl.features.base import Fitted, Summary
@@ -19,7 +19,7 @@ from etl.features.loading import LoadingEncoder
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.storage.codecs import ENCODED, encode_flac, lengths_of
 from etl.storage.columns import Column
-from etl.storage.links import Links
+from etl.storage.links import Link, Links
 
 _FULL_SCALE = 32768
 
@@ -41,6 +41,8 @@ class Sound:
 
 class SoundEncoder(LoadingEncoder[Sound]):
     stores_input_types = False
+    # JSON gives an audio struct as text, and so too a list among channels that are numbers.
+    reads_nested = True
     unit_bytes = 32 << 20
     chunk_bytes = 8 << 20
 
@@ -52,6 +54,8 @@ class SoundEncoder(LoadingEncoder[Sound]):
         kind = inputs.field(options.column).type
         if kind == pa.string() or (pa.types.is_struct(kind) and kind.get_field_index("array") < 0):
             self.unit_rows = 256
+        self._legacy = options.state_revision < 2
+        self._may_be_cut = kind != pa.string() and not self._legacy
 
     @abstractmethod
     def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
@@ -60,11 +64,10 @@ class SoundEncoder(LoadingEncoder[Sound]):
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[Sound]:
         options = self.options
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        offsets, durations, texts = (
-            None if name is None else columns.get(name)
-            for name in (options.offset_column, options.duration_column, options.transcript_column)
-        )
-        for row, clip in enumerate(clips_of(columns[options.column], offsets, durations, links, options.prefix)):
+        names = (options.offset_column, options.duration_column, options.channel_column, options.transcript_column)
+        offsets, durations, channels, texts = (None if name is None else columns.get(name) for name in names)
+        clips = clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
+        for row, clip in enumerate(clips):
             yield self._sound(clip, "" if texts is None else texts[row].as_py() or "", filters)
 
     def assemble(self, items: Sequence[Sound], ledger: Ledger) -> pa.Array:
@@ -86,7 +89,19 @@ class SoundEncoder(LoadingEncoder[Sound]):
     def array(self, offsets: pa.Array, values: np.ndarray, items: Sequence[Sound]) -> pa.Array:
         return pa.ListArray.from_arrays(offsets, to_arrow(values))
 
+    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
+        # Arrow converts only NumPy arrays of one dimension.
+        if values and all(isinstance(value, dict) and getattr(value.get("array"), "ndim", 0) == 2 for value in values):
+            clips = pa.array([value | {"array": list(value["array"])} for value in values])
+            return clips if holds_clips(clips.type) else None
+        return None
+
     def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
+        if pa.types.is_list(kind):
+            return values
+        if self.options.channel_column in self.inputs.names and kind == pa.string() and not holds_clips(values.type):
+            # A column of channels in several spellings is text.
+            return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
         # A clip may come in any of its forms, whichever the build had, and whole seconds may now have fractions.
         if not holds_clips(kind):
             return values.cast(pa.float64(), safe=False)
@@ -99,8 +114,14 @@ class SoundEncoder(LoadingEncoder[Sound]):
         filter_s = options.max_duration_s if filters else None
         most_s = min(self.limit_s, filter_s or self.limit_s)
         channel = None if options.channel == "mix" else options.channel
+        wanted = Wanted(rate, channel, int(round(most_s * rate, 3)), legacy=self._legacy)
+        remarks: list[str] = []
         try:
-            samples = clip.samples(Wanted(rate, channel, int(round(most_s * rate, 3))))
+            try:
+                samples = self._samples(clip, wanted)
+            except ChannelsCancel as error:
+                samples = self._samples(replace(clip, channel=error.loudest), wanted)
+                remarks.append("clips had channels that cancel each other, so only the loudest was kept")
         except BadAudio as error:
             return Sound(rejected=(error.reason, f"{clip.place}: {error.detail}" if clip.place else error.detail))
         except TooLong:
@@ -109,10 +130,18 @@ class SoundEncoder(LoadingEncoder[Sound]):
             return Sound(rejected=("audio too long", f"{clip.place}: {self.too_long}" if clip.place else self.too_long))
         if filters and (reason := self._unwanted(len(samples) / rate, len(text))):
             return Sound(filtered=reason)
-        remarks: list[str] = []
         if options.loudness_lufs is not None:
             samples = _levelled(_floats(samples), rate, options.loudness_lufs, remarks)
         return Sound(self.encode(samples, remarks), len(samples), remarks=remarks)
+
+    def _samples(self, clip: Clip, wanted: Wanted) -> np.ndarray:
+        # Tools that pack segments into tars or Parquet often keep the offset that each had in its recording.
+        if self._may_be_cut and clip.offset_s and not isinstance(clip.content, Link):
+            if clip.duration_s is None and self.options.offset_column == "offset":
+                clip = replace(clip, offset_s=None)
+            elif (samples := clip.already_cut(wanted)) is not None:
+                return samples
+        return clip.samples(wanted)
 
     def _unwanted(self, seconds: float, characters: int) -> str | None:
         options = self.options

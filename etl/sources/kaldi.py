@@ -1,4 +1,4 @@
-"""Kaldi data directories: `wav.scp`, and `text`, `utt2spk` and `segments` where they exist."""
+"""Kaldi data directories: `wav.scp`, and `text`, `utt2spk`, `segments` and `reco2file_and_channel` where they exist."""
 
 import math
 import posixpath
@@ -18,12 +18,16 @@ from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
 _TABLES = {"text": "text", "utt2spk": "speaker"}
+_CHANNELS = "reco2file_and_channel"
+# That table numbers the sides of a call from 1, where the fifth field of `segments` numbers channels from 0.
+_SIDES = {"A": "A", "B": "B", "1": "A", "2": "B"}
 # A table this small is read whole. A larger one is searched, since Kaldi keeps them sorted.
 _SEARCHED_BYTES = 256 << 10
 
 
 class Kaldi(Utterances):
-    """The columns are `audio`, `id`, `text` and `speaker`, and with segments `recording`, `offset` and `duration`."""
+    """The columns are `audio`, `id`, `text` and `speaker`, with segments also `recording`, `offset` and `duration`,
+    and `channel_selector` where the tables name channels."""
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -38,21 +42,28 @@ class Kaldi(Utterances):
             # Kaldi's scripts leave copies of the tables in split4/1/ and the like.
             if not re.search(r"(^|/)split\d+(utt)?/\d+/wav\.scp$", scp.name):
                 folder = posixpath.dirname(scp.uri)
-                tables = [by_uri.get(f"{folder}/{name}") for name in ("segments", "wav.scp", *_TABLES)]
+                tables = [by_uri.get(f"{folder}/{name}") for name in ("segments", "wav.scp", *_TABLES, _CHANNELS)]
                 first, *others = filter(None, tables)
                 chosen.append(replace(first, companions=tuple(others)))
         return self.with_splits(chosen)
 
     def schema_of(self, file: SourceFile) -> pa.Schema:
         tables = _companions(file)
-        names = ["audio", "id", *(column for name, column in _TABLES.items() if name in tables)]
+        names = ["audio", "id", *(column for name, column in _TABLES.items() if name in tables), "channel_selector"]
         times = {"recording": pa.string(), "offset": pa.float64(), "duration": pa.float64()}
         return pa.schema(dict.fromkeys(names, pa.string()) | (times if "wav.scp" in tables else {}))
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         probe = super().probe(file, part_bytes, storage_options)
         others = {name: self.encoding_of(TextFile(table, storage_options)) for name, table in _companions(file).items()}
-        return replace(probe, parts=[part._replace(detail=part.detail | others) for part in probe.parts])
+        schema = probe.schema
+        if _CHANNELS not in others and not ("wav.scp" in others and self._has_fifth_field(file, storage_options)):
+            schema = schema.remove(schema.get_field_index("channel_selector"))
+        return replace(probe, schema=schema, parts=[part._replace(detail=part.detail | others) for part in probe.parts])
+
+    def _has_fifth_field(self, segments: SourceFile, storage_options: Options) -> bool:
+        text = TextFile(segments, storage_options)
+        return any(len(line.text.split()) == 5 for line in decoded_lines(text, self.encoding_of(text)))
 
     def utterances(
         self, file: SourceFile, lines: list[Line], part: Part, request: Request
@@ -69,9 +80,11 @@ class Kaldi(Utterances):
             for name, column in _TABLES.items()
             if name in tables and column in request.schema.names
         ]
-        if "wav.scp" in tables:
-            recordings = look_up("wav.scp", (row["recording"] for row in rows if isinstance(row, dict)))
-            joins.append(("audio", "recording", recordings, part.detail["wav.scp"]))
+        recording = "recording" if "wav.scp" in tables else "id"
+        for name, column in (("wav.scp", "audio"), (_CHANNELS, "file_and_side")):
+            if name in tables:
+                entries = look_up(name, (row[recording] for row in rows if isinstance(row, dict)))
+                joins.append((column, recording, entries, part.detail[name]))
 
         def joined(line: Line, row: Utterance) -> Utterance | BadRecord:
             for column, key, table, encoding in joins:
@@ -94,13 +107,14 @@ def _recording(line: Line) -> Utterance | BadRecord:
 
 def _segment(line: Line) -> Utterance | BadRecord:
     try:
-        key, recording, first, last = line.text.split()
+        key, recording, first, last, *channel = line.text.split()
         start, end = float(first), float(last)
     except ValueError:
         start = end = math.nan
-    if not (0 <= start < end < math.inf or (start >= 0 and end == -1)):
-        return bad_line(line, "malformed row", "expected `utterance recording start end`")
-    return {"id": key, "recording": recording, "offset": start, "duration": None if end == -1 else end - start}
+    if not (0 <= start < end < math.inf or (start >= 0 and end == -1)) or channel[1:]:
+        return bad_line(line, "malformed row", "expected `utterance recording start end`, and at most a channel")
+    row = {"id": key, "recording": recording, "offset": start, "duration": None if end == -1 else end - start}
+    return row | {"channel_selector": channel[0] if channel else None}
 
 
 def _checked(line: Line, row: Utterance) -> Utterance | BadRecord:
@@ -112,6 +126,10 @@ def _checked(line: Line, row: Utterance) -> Utterance | BadRecord:
         return bad_line(line._replace(text=path), "shell command", remedy)
     if re.search(r"\.ark:\d+(\[.*\])?$", path):
         return bad_line(line._replace(text=path), "Kaldi archive", "only audio files are read")
+    if "file_and_side" in row and not row.get("channel_selector"):
+        row["channel_selector"] = _SIDES.get("".join(row["file_and_side"].split()[1:]).upper())
+        if row["channel_selector"] is None:
+            return bad_line(line, "bad channel", f"{_CHANNELS} has `{row['file_and_side']}`, not a file and A or B")
     return row
 
 

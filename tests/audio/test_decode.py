@@ -12,7 +12,8 @@ import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.audio.decode import BadAudio, TooLong, Wanted, decode
+from etl.audio.decode import decode
+from etl.audio.wanted import BadAudio, TooLong, Wanted
 from tests.audio.sounds import RATE, encoded, noise, tone
 
 WHOLE = Wanted(RATE, None, 600 * RATE)

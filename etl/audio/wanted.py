@@ -1,0 +1,65 @@
+"""The stretch and channel that a row asks of an audio file, and the ways in which decoding it can fail."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+# A damaged header can claim any rate, and the resampler's memory follows the ratio.
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
+
+# Frames by channels, and their rate.
+Block = tuple[np.ndarray, int]
+BLOCK_VALUES = 1 << 18
+
+
+class BadAudio(Exception):
+    """`reason` is one of a few fixed phrases."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+class TooLong(Exception):
+    """Decoding stopped at the limit."""
+
+
+class ChannelsCancel(Exception):
+    """The channels are out of phase, so their mean is nearly silent."""
+
+    def __init__(self, loudest: int) -> None:
+        super().__init__(loudest)
+        self.loudest = loudest
+
+
+@dataclass(frozen=True)
+class Wanted:
+    rate: int
+    channel: int | tuple[int, ...] | None
+    """One channel, or the mean of several. None is the mean of all."""
+    most_samples: int
+    offset_s: float = 0.0
+    duration_s: float | None = None
+    mono_matches: bool = False
+    """A mono file counts as `channel`, as when each side of a call was saved by itself."""
+    legacy: bool = False
+    """Decode as revision 1 did, which kept truncated clips and cancelled channels, and let libsndfile seek in Ogg."""
+
+    def frames(self, rate: int) -> tuple[int, float]:
+        """The first frame wanted of a file at this rate, and how many."""
+        return round(self.offset_s * rate), math.inf if self.duration_s is None else round(self.duration_s * rate)
+
+
+def rounding_s(duration_s: float) -> float:
+    """How far a duration in a manifest may be from the audio's length, and still count as rounded."""
+    return min(0.5, max(0.05, duration_s / 4))
+
+
+def check_rate(rate: int) -> None:
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+        raise BadAudio("undecodable audio", f"its sample rate is {rate} Hz")
+
+
+def truncated() -> BadAudio:
+    return BadAudio("truncated audio", "the file is cut off before the end that it declares")
