@@ -43,6 +43,13 @@ class Draft:
         self.features[name] = options, f"guess: {why}"
         return name
 
+    def require(self, column: str, missing: int, rows: int, *, text: bool = False) -> None:
+        """Filter out the rows that lack a label or a text, if the sample has any."""
+        if missing:
+            conditions, why = self.keys.get("filter", ([], "guess: rows with nothing to train on are left out"))
+            condition = f"length({quoted(column)}) > 0" if text else f"{quoted(column)} is not null"
+            self.keys["filter"] = [*conditions, condition], f"{why}. {missing:,} of {rows:,} lack `{column}`"
+
     def text(self, head: list[str]) -> str:
         lines = [*head, "source:", *_entries(self.source, "  "), *_entries(self.keys, "")]
         lines += ["features:", *_entries(self.features, "  ")]
@@ -54,6 +61,11 @@ class Draft:
     def _is_free(self, name: str) -> bool:
         # A feature whose length varies takes `<name>_length` too.
         return not any(name in (own, f"{own}_length") or own == f"{name}_length" for own in self.features)
+
+
+def quoted(column: str) -> str:
+    """A column's name in an expression, where it could otherwise be taken for a keyword."""
+    return '"' + column.replace('"', '""') + '"'
 
 
 def comment(text: str, indent: str = "", within: str = "") -> list[str]:
@@ -101,6 +113,8 @@ def _flow(value: Any) -> str:
         return json.dumps(value)
     if _PLAIN.fullmatch(value) and value.lower() not in _RESERVED:
         return value
+    if '"' in value and value.isprintable():
+        return "'" + value.replace("'", "''") + "'"
     return (
         '"'
         + "".join(

@@ -1,7 +1,6 @@
 """From a sample to a spec's features: for a graph, conversations, speech, a corpus of text, or a table."""
 
-import math
-from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.errors import InputError, suggest
-from etl.features.ledger import Ledger
-from etl.features.registry import FEATURES
+from etl.features.chat import Chat
 from etl.guess.columns import Guess, guess_column, guess_target
 from etl.guess.draft import Draft
 from etl.guess.sample import Sample, spread
+from etl.guess.speech import audio_column, draft_speech, speaker_split
+from etl.guess.trial import Trial, missing_texts, remark_on_rejections, try_feature
 from etl.options import OptionError
 from etl.text.files import TEMPLATE
 
@@ -41,9 +41,10 @@ TOOLS_TEMPLATE = r"""{% if tools %}
 """
 
 _UNSHOWN = "left out by the template"
-_TRANSCRIPTS = ("text", "sentence", "transcript", "transcription", "normalized_text")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_SPLIT_ROWS, _TRIAL_ROWS = 100, 300
+_SPLIT_ROWS, _TRIAL_ROWS, _LONGEST_ROWS = 100, 300, 20
+_FRACTIONS = {"train": 0.9, "validation": 0.1}
+_SHORTEST_PACK, _LONGEST_PACK = 2048, 131_072
 _GROUPS: dict[str, tuple[str, dict[str, Any], str]] = {
     "number": ("numbers", {"type": "number"}, "numbers. A missing one gets the mean, and all are standardised"),
     "count": ("counts", {"type": "number", "transform": "log1p"}, "numbers with a long tail, so their logarithm"),
@@ -60,10 +61,12 @@ def draft_features(draft: Draft, sample: Sample, target: str | None, tokenizer: 
         walks = {"length": 80, "per_node": 10, "p": 1, "q": 1, "directed": False}
         draft.source["walks"] = walks, "guess: the graph is undirected. The rest is node2vec's usual setting"
         draft.add("walk", {"type": "walk"}, "two ids a line are a list of edges")
-        return
-    columns = {name: sample.rows[name].combine_chunks() for name in sample.rows.column_names}
-    draft.left_out |= sample.unreadable
-    _Drafter(draft, sample, columns, tokenizer, spec).draft_all(_target(target, columns, sample))
+    else:
+        columns = {name: sample.rows[name].combine_chunks() for name in sample.rows.column_names}
+        draft.left_out |= sample.unreadable
+        _Drafter(draft, sample, columns, tokenizer, spec).draft_all(_target(target, columns, sample))
+    if tokenizer and not any("tokenizer" in options for options, _ in draft.features.values()):
+        sample.remarks.append("--tokenizer is not used, since no column was taken for text.")
 
 
 def _target(target: str | None, columns: dict[str, pa.Array], sample: Sample) -> str | None:
@@ -88,7 +91,6 @@ class _Drafter:
         self._template = spec.with_suffix(".jinja").name
         self._tokenizer = tokenizer or TOKENIZER
         self._own_tokenizer = "" if tokenizer else ". Put your model's `tokenizer` here"
-        self._rejected = sample.bad_share
 
     def draft_all(self, target: str | None) -> None:
         draft, rest = self._draft, {name: values for name, values in self._columns.items() if name != target}
@@ -96,10 +98,10 @@ class _Drafter:
         texts = [name for name, guess in guesses.items() if guess.kind == "text"]
         if self._sample.format == "text" and "text" in rest:
             texts = ["text"]
-        if audio := next(
-            (name for name in ("audio", *guesses) if name in rest and guesses[name].kind == "audio"), None
-        ):
-            self._leave_out(rest, self._speech(audio, rest), "only the sound and its transcript are taken")
+        if audio := audio_column(rest, guesses):
+            tokenizer = None if self._own_tokenizer else self._tokenizer
+            used = draft_speech(draft, self._sample, audio, rest, tokenizer)
+            self._leave_out(rest, used, "only the sound and its transcript are taken")
         elif used := self._chat(rest):
             self._leave_out(rest, used, "only the conversation is taken")
         elif target is None and (texts == ["text"] or (texts and len(rest) == 1)):
@@ -116,11 +118,12 @@ class _Drafter:
                 name, {"type": "copy", "column": name}, "no column could be encoded, so this one is kept as it is"
             )
         if len({file.split for file in self._sample.files}) == 1 and len(self._sample.rows) >= _SPLIT_ROWS:
-            split = {"fractions": {"train": 0.9, "validation": 0.1}} | ({"stratify": target} if stratum else {})
+            split = {"fractions": _FRACTIONS} | ({"stratify": target} if stratum else {})
             draft.keys["split"] = split, "guess: rows are independent. If not, split `by` a column, or by `time`"
-        if self._rejected > 0.05:
-            limit = f"{min(100, 10 + 10 * math.ceil(10 * self._rejected))}%"
-            draft.keys["max_rejected"] = limit, f"guess: {self._rejected:.0%} of the sample would be rejected"
+            if audio:
+                draft.keys |= speaker_split(rest, _FRACTIONS)
+        if self._sample.bad_share:
+            self._sample.remarks.append(f"{self._sample.bad_share:.1%} of the sample's records cannot be read.")
 
     def _leave_out(self, columns: dict[str, pa.Array], used: list[str], why: str) -> None:
         roots = (name for name in columns if name not in used and name.partition(".")[0] in (name, ""))
@@ -131,22 +134,13 @@ class _Drafter:
         values = self._columns[name]
         guess = guess_target(values)
         if guess.kind in ("label", "target"):
-            self._draft.add(guess.kind, {"type": guess.kind, "column": name}, guess.why)
-            self._rejected += pc.is_null(values, nan_is_null=True).true_count / len(values)
+            feature = self._draft.add(guess.kind, {"type": guess.kind, "column": name}, guess.why)
+            missing = pc.is_null(values, nan_is_null=True)
+            self._draft.require(name, missing.true_count, len(values))
+            self._try(feature, self._sample.rows.filter(pc.invert(missing)))
         else:
             self._draft.add("target", {"type": "copy", **guess.options, "column": name}, guess.why)
         return guess.kind == "label" and "binary" not in str(values.type) and len(pc.unique(values)) <= 1000
-
-    def _speech(self, audio: str, columns: dict[str, pa.Array]) -> list[str]:
-        draft = self._draft
-        name = draft.add("audio", {"type": "audio", "column": audio, "sample_rate": 16_000}, "sound, wanted at 16 kHz")
-        count = max(1, min(30, len(self._sample.rows) // 20))
-        draft.keys["bucket"] = {"feature": name, "count": count}, "Clips of like length go together, to save padding"
-        spoken = (own for own in _TRANSCRIPTS if own in columns and columns[own].type == pa.string())
-        if text := next((own for own in spoken if 2 * columns[own].null_count < len(columns[own])), None):
-            draft.add("transcript", {"type": "text", "column": text, "tokenizer": "characters"}, "the transcripts")
-            self._rejected += columns[text].null_count / len(columns[text])
-        return [audio, str(text), "offset", "duration"]
 
     def _chat(self, columns: dict[str, pa.Array]) -> list[str]:
         turns = any(_holds_turns(columns[name]) for name in _CONVERSATIONS if name in columns)
@@ -156,25 +150,30 @@ class _Drafter:
         why = "conversations, of which the replies are trained"
         if turns and "chosen" in columns:
             options["field_output"], why = "chosen", "conversations with a preferred reply, which is trained"
-        used, reasons, lengths = self._trial(options)
-        if reasons[_UNSHOWN] and self._own_tokenizer:
+        # The longest conversations decide the length of a pack.
+        sizes = sum(_characters(values) for values in columns.values())
+        picks = sorted({*spread(range(len(self._sample.rows)), _TRIAL_ROWS), *np.argsort(sizes)[-_LONGEST_ROWS:]})
+        rows = self._sample.rows.take(picks)
+        trial = self._try_chat(options, rows)
+        if _UNSHOWN in trial.rejected and self._own_tokenizer:
             options["template"], self._draft.template = self._template, TOOLS_TEMPLATE
             why += f". The tokenizer's template has no tool calls, so {self._template} stands in"
-            used, reasons, lengths = self._trial(options)
-        length = int(np.clip(2 ** np.ceil(np.log2(np.quantile(lengths, 0.99) + 1)), 2048, 131_072))
-        if reasons:
-            self._rejected += reasons.total() / min(_TRIAL_ROWS, len(self._sample.rows))
-            why += ". A trial rejected " + ", ".join(f"{count} as {reason}" for reason, count in reasons.items())
+            trial = self._try_chat(options, rows)
         name = self._draft.add("input_ids", options, why + self._own_tokenizer)
-        why = "guess: the model's context. Nearly all conversations fit, and longer ones are rejected"
+        remark_on_rejections(self._sample, name, trial)
+        length = int(np.clip(1 << max(0, trial.longest - 1).bit_length(), _SHORTEST_PACK, _LONGEST_PACK))
+        if trial.longest > length:
+            self._sample.remarks.append(f"A conversation of {trial.longest:,} tokens will be rejected as too long.")
+        why = f"guess: the model's context. The longest in the sample has about {trial.longest:,} tokens"
         self._draft.keys["pack"] = {"feature": name, "length": length}, why
-        return used
+        return trial.columns
 
     def _corpus(self, column: str) -> list[str]:
         options = {"type": "text", "column": column, "tokenizer": self._tokenizer, "eos": True}
         name = self._draft.add("input_ids", options, f"text to pre-train on{self._own_tokenizer}")
         pack = {"feature": name, "length": 2048, "strategy": "concatenate"}
         self._draft.keys["pack"] = pack, "guess: the model's context. Documents are joined, and cut to it"
+        self._draft.require(column, missing_texts(self._columns[column]), len(self._sample.rows), text=True)
         if self._sample.format == "text":
             self._draft.source["record"] = "paragraph", "guess: empty lines part the documents. Or `line`, or `file`"
         return [column]
@@ -202,27 +201,33 @@ class _Drafter:
                 draft.left_out[column] = "free text with gaps. `type: text` takes it once `derive` has filled those"
             elif guess.kind == "out":
                 draft.left_out[column] = f"{guess.why}. {self._sample.hints.get(column, '')}".strip(" .")
+        for name, (options, _) in draft.features.items():
+            if "tokenizer" not in options:
+                self._try(name, self._sample.rows)
         self._sample.remarks += [
             f"Column `{column}`: {hint}" for column, hint in self._sample.hints.items() if column not in draft.left_out
         ]
 
-    def _trial(self, options: dict[str, Any]) -> tuple[list[str], Counter[str], np.ndarray]:
-        """The columns that a chat feature reads, and of a few records, those rejected by reason and the lengths."""
-        kind = FEATURES.get("chat")
-        assert kind is not None
-        feature, table = kind.model_validate(options | {"template": None}), self._sample.rows
+    def _try(self, feature: str, rows: pa.Table) -> None:
+        # The build reports options that do not suit a column, with their line in the spec.
+        with suppress(OptionError):
+            remark_on_rejections(self._sample, feature, try_feature(self._draft.features[feature][0], rows))
+
+    def _try_chat(self, options: dict[str, Any], rows: pa.Table) -> Trial:
+        template = {TEMPLATE: self._draft.template.encode()} if self._draft.template else {}
         try:
-            used = feature.inputs(table.column_names)
-            rows = table.select(used).take(spread(range(len(table)), _TRIAL_ROWS)).combine_chunks().to_batches()[0]
-            assets = feature.assets(self._folder)
-            assets |= {TEMPLATE: self._draft.template.encode()} if self._draft.template else {}
-            encoder, ledger = feature.encoder("trial", rows.schema, assets), Ledger(len(rows))
+            return try_feature(options | {"template": None}, rows, self._folder, template)
         except OptionError as error:
             if error.key != "tokenizer" or not self._own_tokenizer:
                 raise InputError(f"These look like conversations, but {error.message}") from None
             self._sample.remarks.append(f"The conversations were not tried: {error.message}")
-            return used, Counter(), np.array([4000])
-        lengths = encoder.lengths(encoder.prepare(rows, ledger))
-        assert lengths is not None
-        reasons = sum((Counter({own.reason: len(own.rows)}) for own in ledger.rejections), Counter[str]())
-        return used, reasons, lengths
+        # Without the tokenizer, a token is taken to be three characters.
+        columns = Chat.model_validate(options | {"template": None}).inputs(rows.column_names)
+        return Trial(columns, len(rows), longest=int(np.max(sum(_characters(rows[name]) for name in columns))) // 3)
+
+
+def _characters(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """About how much text each row holds."""
+    if not (pa.types.is_list(values.type) or values.type == pa.string()):
+        return np.zeros(len(values), np.int64)
+    return np.array([len(str(value)) for value in values.to_pylist()])
