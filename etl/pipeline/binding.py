@@ -56,10 +56,10 @@ def bind(
     settled: Settled,
     hints: Mapping[str, str],
     problems: Problems,
-    text: TextNumbers | None = None,
+    text: TextNumbers,
 ) -> Binding:
     """`hints` say why a column has its type. A feature without `assets` has a fault that is noted already."""
-    formats = rule_formats(spec, columns, text, settled.rule_formats) if text else {}
+    formats = rule_formats(spec, columns, text, settled.rule_formats)
     shaper = _shaper(spec, columns, function, settled, formats, problems)
     made, notes = dict(shaper.made), []
     available = list(dict.fromkeys([*columns.names, *made]))
@@ -83,10 +83,10 @@ def bind(
                 inputs[name] = select(chosen)
         except OptionError as error:
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
-    by_feature = feature_formats(spec, inputs, shaper, function, text, settled.feature_formats) if text else {}
+    by_feature = feature_formats(spec, inputs, shaper, function, text, settled.feature_formats)
     encoders = []
     for name, schema in inputs.items():
-        feature, formats = spec.features[name], by_feature.get(name, {})
+        feature, formats = spec.features[name], by_feature[name]
         try:
             for column, found in formats.items():
                 if isinstance(found, NoNumberFormat):

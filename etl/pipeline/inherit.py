@@ -15,6 +15,7 @@ from etl.pipeline.binding import Binding, Settled
 from etl.pipeline.fit import Heritage, learns
 from etl.pipeline.past import Past
 from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SPLIT, Recipe, feature_part
+from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
 from etl.sources.schema import widen
 from etl.spec.model import Spec
@@ -45,8 +46,7 @@ def settled_columns(spec: Spec, recipe: Recipe, past: Past | None) -> Settled:
 
 
 def _number_formats(schemas: Sequence[str]) -> dict[str, NumberFormat]:
-    fields = (field for schema in schemas for field in schema_from_text(schema))
-    return {field.name: found for field in fields if (found := NumberFormat.of(field))}
+    return formats_of(field for schema in schemas for field in schema_from_text(schema))
 
 
 def categorical_columns(spec: Spec, past: Past | None) -> Categorical:

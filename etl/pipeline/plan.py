@@ -16,13 +16,21 @@ from etl.options import OptionError
 from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.fit import Heritage
-from etl.pipeline.inherit import categorical_columns, habits_of, heritage_of, settled_columns, stores_other_types
+from etl.pipeline.inherit import (
+    categorical_columns,
+    habits_of,
+    heritage_of,
+    known_types,
+    settled_columns,
+    stores_other_types,
+)
 from etl.pipeline.inputs import content_checksums, describe_files
 from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
-from etl.pipeline.past import Group, Past
+from etl.pipeline.past import Group, Past, describe_files
 from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, format_name, recipe_of
+from etl.pipeline.text_numbers import TextNumbers
 from etl.progress import Progress
 from etl.rows.function import Loaded, RowFunction, load_function
 from etl.sources.base import Format, Probe, Probing
@@ -30,7 +38,6 @@ from etl.sources.derived import DerivingFormat
 from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile, list_source
 from etl.sources.registry import FORMATS
-from etl.sources.schema import SourceSchema
 from etl.sources.selection import Selection, select_files
 from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
@@ -222,10 +229,11 @@ class _Planner:
         files = [file for group in groups if group.reason for file in group.files]
         self._cluster.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
         probes = plan.format.probe_all(files, self._probing)
-        columns = SourceSchema(files, [probe.schema for probe in probes], self._probing.known)
+        columns = SourceSchema(files, [probe.schema for probe in probes], known_types(self._probing.known, probes))
         hints = {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()}
         settled = settled_columns(spec, plan.recipe, plan.past)
-        binding = bind(spec, plan.format, columns, plan.assets, plan.function, settled, hints, self._problems)
+        text = TextNumbers(plan.format, files, probes, self._probing)
+        binding = bind(spec, plan.format, columns, plan.assets, plan.function, settled, hints, self._problems, text)
 
         by_uri = dict(zip((file.uri for file in files), probes, strict=True))
         steps = [Step(group, list(self._works(group, by_uri, binding.encoders))) for group in groups]

@@ -1,7 +1,7 @@
 """Expressions that compute with a column of text such as `$3.17`, which they then read as numbers."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,10 @@ _CONTEXT_TOKENS = 12
 def used_as_numbers(text: str, names: Collection[str]) -> list[str]:
     """Those of the columns that the expression orders, computes with, or compares with a number."""
     return list(dict.fromkeys(name for _, name in _uses(text, names)))
+
+
+def formats_of(fields: Iterable[pa.Field]) -> dict[str, NumberFormat]:
+    return {field.name: found for field in fields if (found := NumberFormat.of(field))}
 
 
 class NumericTextExpression:

@@ -14,6 +14,7 @@ from etl.options import OptionError
 from etl.rows.expression import Expression
 from etl.rows.function import RowFunction, applied, name_of
 from etl.rows.mapping import ValueMap
+from etl.rows.numeric_text import NumericTextExpression, formats_of, used_as_numbers
 from etl.rows.rules import Rules
 from etl.version import REVISION
 
@@ -45,7 +46,7 @@ class Shaper:
         """The columns that it adds or changes."""
         self.origins: dict[str, set[str]] = {}
         """The source columns that each of those comes from, as far as can be told without knowing the function."""
-        self._read: dict[str, pa.DataType] = {}
+        self._read: dict[str, pa.Field] = {}
         self._source, self._select, self._call = list(available), select, call
         self._revision = revision
         self._maps, self._derived, self._filters = {}, {}, []
@@ -65,14 +66,14 @@ class Shaper:
                 self._make(field.name, field.type, [field.name] * (field.name in names))
         for name, text in rules.derive.items():
             with _at("derive", name):
-                self._derived[name] = own = self._expression(text)
+                self._derived[name] = own = self._reading_numbers(text)
             self._make(name, own.type, own.columns)
         for number, text in enumerate(rules.filter):
             with _at("filter", number):
                 self._filters.append(self._condition(text))
         with _at("downsample", "where"):
             self._thinned = self._condition(where) if rules.downsample and (where := rules.downsample.where) else None
-        self.inputs = pa.schema(self._read.items())
+        self.inputs = pa.schema(self._read.values())
         """The source columns that it reads."""
         del self._select
 
@@ -103,8 +104,8 @@ class Shaper:
 
     def _fields(self, names: Sequence[str]) -> pa.Schema:
         """These columns as they are by now."""
-        self._read |= {field.name: field.type for field in self._select([n for n in names if n not in self.made])}
-        return pa.schema((name, self.made[name] if name in self.made else self._read[name]) for name in names)
+        self._read |= {field.name: field for field in self._select([n for n in names if n not in self.made])}
+        return pa.schema((name, self.made[name] if name in self.made else self._read[name].type) for name in names)
 
     def _make(self, name: str, kind: pa.DataType, origins: Sequence[str]) -> None:
         self.origins[name] = {source for own in origins for source in self.origins.get(own, {own})}
@@ -115,8 +116,18 @@ class Shaper:
         expression.bind({field.name: field.type for field in self._fields(expression.columns)})
         return expression
 
-    def _condition(self, text: str) -> Expression:
-        if (expression := self._expression(text)).type != pa.bool_():
+    def _reading_numbers(self, text: str) -> Expression | NumericTextExpression:
+        """The expression, with numbers in place of the source's text such as `$3.17` where it computes with that."""
+        used = self._fields(used_as_numbers(text, set(self._source) - self._derived.keys()))
+        texts = [field.name for field in used if field.type == pa.string() and field.name in self._read]
+        if not (formats := formats_of(self._read[name] for name in texts)):
+            return self._expression(text)
+        expression = NumericTextExpression(text, [*self._source, *self.made], formats)
+        expression.bind({field.name: field.type for field in self._fields(expression.columns)})
+        return expression
+
+    def _condition(self, text: str) -> Expression | NumericTextExpression:
+        if (expression := self._reading_numbers(text)).type != pa.bool_():
             raise ValueError(f"`{text}` gives {expression.type}, not true or false.")
         return expression
 
