@@ -130,7 +130,8 @@ def _read(sample: Sample, source: Format) -> None:
     probes = source.probe_all(files, Probing(_PART_BYTES, {}, sampled=large))
     columns, fields = SourceSchema(files, [probe.schema for probe in probes]), {}
     sample.hints = {name: hint for probe in probes for name, hint in probe.hints.items()}
-    sample.remarks += dict.fromkeys(note for probe in probes for note in probe.notes.values())
+    notes = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
+    sample.remarks += dict.fromkeys(notes.values())
     for name in columns.names:
         try:
             fields[name] = columns.select([name]).field(0)

@@ -143,6 +143,9 @@ def mentioned_names(spec: Spec) -> list[str]:
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
     keyed = [own.model_dump() for own in (spec.function, *spec.features.values()) if own]
     named = [value for own in keyed for key, value in own.items() if "column" in key or key.startswith("field_")]
+    # A chat feature finds these by itself.
+    chat = ["messages", "conversations", "conversation", "instruction", "output"]
+    named += chat * any(feature.type == "chat" for feature in spec.features.values())
     basis = spec.split and spec.split.basis
     return [*(word for text in conditions for word in words_of(text)), *_texts([list(spec.map), basis, named])]
 

@@ -49,9 +49,9 @@ class Cluster:
         self._memory = None if memory is None else memory_bytes(memory)
         self._scheduler, self._given = scheduler, client
         self._named = None if choices else named
-        self._is_local = scheduler is None and client is None and self._named is None
-        self._budget = local_budget(workers, memory) if self._is_local else None
-        self._may_stay, self._stays = self._is_local and workers is None, False
+        self.is_local = scheduler is None and client is None and self._named is None
+        self._budget = local_budget(workers, memory) if self.is_local else None
+        self._may_stay, self._stays = self.is_local and workers is None, False
         self._stack = ExitStack()
         self._connection: Connection | None = None
         self._admission: Admission | None = None
@@ -95,7 +95,7 @@ class Cluster:
 
     def require(self, check: Check) -> None:
         """See that every worker passes a check, now and as more join. A local cluster's need none."""
-        if not self._is_local:
+        if not self.is_local:
             self._ready()
             assert self._admission is not None
             self._admission.require(check)
@@ -156,7 +156,7 @@ class Cluster:
 
     def stop_tasks(self) -> None:
         """After a failure: see that no task is still writing. Dask cannot interrupt one, but its process can end."""
-        if self._is_local:
+        if self.is_local:
             self.close()
         while self._unfinished:
             self._unfinished.pop().stop()
@@ -179,7 +179,7 @@ class Cluster:
     def _ready(self) -> Connection:
         """The connection, with the workers that it has now checked. An adaptive cluster may have none as yet."""
         connection = self._connected()
-        if self._admission is None and not self._is_local:
+        if self._admission is None and not self.is_local:
             self._admission = Admission(connection)
         if not connection.threads:
             connection.count_workers()

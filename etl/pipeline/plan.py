@@ -28,16 +28,18 @@ from etl.pipeline.inputs import content_checksums, describe_files
 from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
-from etl.pipeline.past import Group, Past, describe_files
+from etl.pipeline.past import Group, Past
 from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, format_name, recipe_of
 from etl.pipeline.text_numbers import TextNumbers
 from etl.progress import Progress
 from etl.rows.function import Loaded, RowFunction, load_function
-from etl.sources.base import Format, Probe, Probing
+from etl.sources.base import WHOLE_FILE, Format, Probe, Probing
+from etl.sources.decoded import TextFormat
 from etl.sources.derived import DerivingFormat
 from etl.sources.detect import format_of
-from etl.sources.listing import SourceFile, list_source
+from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile, list_source
 from etl.sources.registry import FORMATS
+from etl.sources.schema import SourceSchema
 from etl.sources.selection import Selection, select_files
 from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
@@ -49,6 +51,8 @@ from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
+# Reading, decoding, parsing and staging a line of text take up to so many times its size.
+_COPIES_OF_A_LINE, _SHORT_FILE_BYTES = 12, 16 << 10
 # Work that takes less time than starting workers: of source, and of counts that earlier builds left.
 # So few rows are also read without Polars, whose threads would hang a fork of the calling process.
 _LITTLE_BYTES, _LITTLE_ROWS, _LITTLE_HISTORY_BYTES = 4 << 20, 30_000, 32 << 20
@@ -228,6 +232,15 @@ class _Planner:
         plan, spec = self._plan, self._plan.spec
         files = [file for group in groups if group.reason for file in group.files]
         self._cluster.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
+        # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
+        large = any(file.size_bytes > _SHORT_FILE_BYTES for file in files)
+        if isinstance(plan.format, TextFormat) and (self._cluster.is_local or large):
+            longest = min(self._cluster.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
+            groups = [
+                replace(group, files=[replace(file, longest_line_bytes=longest) for file in group.files])
+                for group in groups
+            ]
+            files = [file for group in groups if group.reason for file in group.files]
         probes = plan.format.probe_all(files, self._probing)
         columns = SourceSchema(files, [probe.schema for probe in probes], known_types(self._probing.known, probes))
         hints = {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()}
@@ -242,7 +255,10 @@ class _Planner:
                 f"{plan.files[0]}: the file has no rows" + (", nor has any other." if plan.files[1:] else ".")
             )
         guesses = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
-        notes = [*binding.notes, *dict.fromkeys(guesses[name] for name in binding.schema.names if name in guesses)]
+        notes = [
+            *binding.notes,
+            *dict.fromkeys(guesses[name] for name in (WHOLE_FILE, *binding.schema.names) if name in guesses),
+        ]
         if files and (absent := [name for name in binding.schema.names if name not in columns.found]):
             notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
         if empty := [str(file) for file in files if not by_uri[file.uri].parts]:

@@ -18,6 +18,7 @@ from etl.storage.filesystems import protocol_of
 
 T = TypeVar("T")
 
+WHOLE_FILE = ""
 # Rows in a chunk, however narrow they are: enough to hide the cost of a Python call, few enough to stay in cache.
 CHUNK_ROWS = 1 << 16
 # Up to this many files are looked at by the driver, which is quicker than waiting for a cluster, and by one task.
@@ -45,7 +46,7 @@ class Probe:
     hints: Mapping[str, str] = field(default_factory=dict)
     """By column: why it has its type, for whoever finds that unsuitable."""
     notes: Mapping[str, str] = field(default_factory=dict)
-    """By column: a guess that the user should hear of, if the column is read."""
+    """By column: a guess that the user should hear of, if the column is read. Or under WHOLE_FILE, in any case."""
     habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each column of delimited text: how it is spelled, as far as `transform` must know."""
 

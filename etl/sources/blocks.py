@@ -14,13 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from etl.errors import InputError
 from etl.sources.base import BadRecord
 from etl.sources.cells import Row, rows_of
 from etl.sources.decoded import Line, as_utf8, bad_line, decoded_line, undecodable
 from etl.sources.dialect import Dialect
 from etl.sources.header import is_total
-from etl.sources.lines import LONGEST_RECORD_BYTES, TextFile
+from etl.sources.lines import TextFile
 from etl.spelling.words import nulled
 from etl.storage.arrays import offsets_of, to_numpy
 
@@ -85,8 +84,7 @@ class Feed:
         searched = skip + size - 1
         while size > 0 and (end := self._held.find(b"\n", searched)) < 0:
             searched = max(searched, len(self._held))
-            if searched - skip - size > LONGEST_RECORD_BYTES:
-                raise InputError(f"{self._file}: a line is longer than {LONGEST_RECORD_BYTES >> 20} MiB.")
+            self._file.check_line(searched - skip - size)
             if (more := next(self._blocks, None)) is None:
                 return bytes(self._held[skip:])
             self._held += more

@@ -4,7 +4,9 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +14,7 @@ import pyarrow as pa
 from pydantic import field_validator
 
 from etl.errors import InputError
-from etl.sources.base import BadRecord, Part, Probe, Records, Request
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
 from etl.sources.decoded import BLOCK_BYTES, TextFormat, decoded_lines, undecodable
 from etl.sources.lines import TextFile, suffix_of
 from etl.sources.listing import SourceFile
@@ -110,6 +112,19 @@ class Clips(Corpus):
         stems = {_stem(file.uri) for file in selected}
         beside = (file for file in unread if _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems)
         return {file.uri: "named after a clip, and not its transcript" for file in beside}
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        probes = super().probe_all(files, probing)
+        if self.encoding or probing.sampled:
+            return probes
+        notes = for_each_file("find encodings", partial(self._encoding_notes, probing.storage_options), files, probing)
+        return [replace(probe, notes=note) if note else probe for probe, note in zip(probes, notes, strict=True)]
+
+    def _encoding_notes(self, options: Options, clip: SourceFile) -> dict[str, str]:
+        # A transcript that fits no encoding is rejected when it is read.
+        with suppress(InputError):
+            return self.find_encoding(TextFile(clip.companions[0], options)).notes if clip.companions else {}
+        return {}
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         names = dict.fromkeys([*self._row(file), *(["text"] if file.companions else [])], pa.string())

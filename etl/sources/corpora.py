@@ -40,10 +40,12 @@ class Utterances(Corpus):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         text = TextFile(file, storage_options)
-        encoding = self.encoding_of(text)
+        encoding = self.find_encoding(text)
         # Small parts, since each line stands for a clip to decode. Their detail is encodings, by a companion's name.
         parts = text.parts(min(part_bytes, 32 << 10))
-        return Probe(self.schema_of(file), [part._replace(detail={"": encoding}) for part in parts])
+        return Probe(
+            self.schema_of(file), [part._replace(detail={"": encoding.name}) for part in parts], notes=encoding.notes
+        )
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         text, encoding = TextFile(file, request.storage_options), parts[0].detail[""]

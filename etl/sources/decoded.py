@@ -3,7 +3,7 @@
 import codecs
 import re
 from abc import ABC
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import ClassVar, NamedTuple
 
@@ -12,7 +12,7 @@ from pydantic import field_validator
 
 from etl.encoding import detect_encoding
 from etl.errors import InputError
-from etl.sources.base import BadRecord, Format, Probing, for_each_file
+from etl.sources.base import WHOLE_FILE, BadRecord, Format, Probing, for_each_file
 from etl.sources.lines import TextFile, line_places
 from etl.sources.listing import SourceFile
 from etl.sources.ranges import FileRange, ranges_of, scan_ranges
@@ -34,9 +34,10 @@ class Encoding(NamedTuple):
     note: str = ""
     """For the user, if the encoding is a guess other than Unicode."""
 
-    def notes(self, columns: Iterable[str]) -> dict[str, str]:
+    @property
+    def notes(self) -> dict[str, str]:
         """For `Probe.notes`."""
-        return dict.fromkeys(columns, self.note) if self.note else {}
+        return {WHOLE_FILE: self.note} if self.note else {}
 
 
 # None stands for ASCII. An error is a value, since it counts only if no earlier range of the file gave an encoding.

@@ -13,12 +13,11 @@ from etl.errors import InputError, listed, suggest
 from etl.options import Whole
 from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request
 from etl.sources.blocks import Block, Span, blocks_of
-from etl.sources.delimited_layout import DelimitedLayout, header_notes
+from etl.sources.delimited_layout import DelimitedLayout, ScannedFile, header_notes
 from etl.sources.dialect import Dialect
 from etl.sources.evidence import NAIVE, ZONED, Evidence, type_of
 from etl.sources.lines import TextFile
 from etl.sources.listing import SourceFile
-from etl.sources.scan import Scan
 from etl.spelling import words
 from etl.spelling.numbers import DecimalMark, as_codes, read_floats, read_integers
 from etl.spelling.times import NO_TIME, as_array, century_question, read_times
@@ -95,7 +94,7 @@ class Delimited(DelimitedLayout):
         missing = self.missing_spellings(pa.field("", pa.null()))
         scanned = self.scan(files, probing, missing, typed_columns=self.types)
         columns: dict[str, set[Evidence]] = {}
-        for _, scan, names in scanned:
+        for _, scan, names, _ in scanned:
             for name, evidence in zip(names, scan.columns, strict=True):
                 columns.setdefault(name, set()).add(evidence)
         known = dict(zip(probing.known.names, probing.known.types, strict=True))
@@ -104,7 +103,7 @@ class Delimited(DelimitedLayout):
         types = {name: type_of(own, known.get(name)) for name, own in columns.items()}
         lossy = {
             name
-            for _, scan, names in scanned
+            for _, scan, names, _ in scanned
             for name, evidence in zip(names, scan.columns, strict=True)
             if evidence.could_be_codes(scan.dialect.delimiter)
         }
@@ -117,7 +116,7 @@ class Delimited(DelimitedLayout):
             )
         }
         types |= dict.fromkeys(codes, pa.string()) | {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {file.uri: self._probed(file, scan, names, types, codes) for file, scan, names in scanned}
+        probes = {each.file.uri: self._probed(each, types, codes) for each in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -133,9 +132,8 @@ class Delimited(DelimitedLayout):
             records = self._records(file, block, wanted, [layout.spellings[place] for place in places])
             yield from records.in_slices(request.chunk_rows)
 
-    def _probed(
-        self, file: SourceFile, scan: Scan, names: tuple[str, ...], types: dict[str, pa.DataType], codes: set[str]
-    ) -> Probe:
+    def _probed(self, scanned: ScannedFile, types: dict[str, pa.DataType], codes: set[str]) -> Probe:
+        file, scan, names, encoding = scanned
         pairs = list(zip(names, scan.columns, strict=True))
         shown = {
             own.fits for name, own in pairs if types[name] == pa.float64() or is_time(types[name]) or name in codes
@@ -161,7 +159,7 @@ class Delimited(DelimitedLayout):
             and (fate := _DOUBTFUL_FATES.get(types[name]))
             if (doubtful := sorted(own.signs.intersection(words.DOUBTFUL)))
         }
-        notes |= header_notes(file, scan, names, types)
+        notes |= header_notes(file, scan, names, types) | encoding.notes
         habits = {
             name: (words.PADDED,) * (words.PADDED in own.signs)
             + (words.DECIMAL_COMMA,) * (types[name] == pa.float64() and spelling.decimal == ",")

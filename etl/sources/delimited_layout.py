@@ -12,7 +12,7 @@ from etl.errors import listed
 from etl.options import Count, Whole
 from etl.sources.base import Probing, for_each_file
 from etl.sources.cells import Escape
-from etl.sources.decoded import BLOCK_BYTES, Line, TextFormat
+from etl.sources.decoded import UTF8, Encoding, Line, TextFormat
 from etl.sources.dialect import DELIMITERS, Dialect, Given, dialect_of, evenness
 from etl.sources.lines import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
@@ -25,6 +25,7 @@ class ScannedFile(NamedTuple):
     scan: Scan
     names: tuple[str, ...]
     """The file's column names, spelled as in the source's schema."""
+    encoding: Encoding
 
 
 class DelimitedLayout(TextFormat, ABC):
@@ -79,19 +80,26 @@ class DelimitedLayout(TextFormat, ABC):
             types={name.casefold(): kind for name, kind in typed_columns.items()},
             missing=missing,
         )
-        found = for_each_file("find headers", partial(self._dialect, given, probing.storage_options), files, probing)
+        encodings = dict(zip((file.uri for file in files), self.find_encodings(files, probing), strict=True))
+        # Every task is sent these, so the usual case is left out.
+        others = {uri: encoding.name for uri, encoding in encodings.items() if encoding.name != UTF8}
+        found = for_each_file("find headers", partial(_dialect, given, others, probing.storage_options), files, probing)
         filled = [(file, *layout) for file, layout in zip(files, found, strict=True) if layout]
         scans = scan_files(
             filled, missing, probing, detect_quoted=self.quoted is None, detect_escape=self.escape is None
         )
         names = _source_names([scan.dialect for scan in scans], mentioned)
-        return list(map(ScannedFile, (file for file, _, _ in filled), scans, names))
+        scanned = zip((file for file, _, _ in filled), scans, names, strict=True)
+        return [ScannedFile(file, scan, columns, encodings[file.uri]) for file, scan, columns in scanned]
 
-    def _dialect(self, given: Given, options: Options, file: SourceFile) -> tuple[Dialect, bool] | None:
-        """A file's dialect, and whether the file can be cut into byte ranges. None if it is blank."""
-        text = TextFile(file, options)
-        dialect = dialect_of(text, self.encoding_of(text, BLOCK_BYTES), given)
-        return (dialect, text.can_be_cut) if dialect else None
+
+def _dialect(
+    given: Given, encodings: Mapping[str, str], options: Options, file: SourceFile
+) -> tuple[Dialect, bool] | None:
+    """A file's dialect, and whether the file can be cut into byte ranges. None if it is blank."""
+    text = TextFile(file, options)
+    dialect = dialect_of(text, encodings.get(file.uri, UTF8), given)
+    return (dialect, text.can_be_cut) if dialect else None
 
 
 def header_notes(file: SourceFile, scan: Scan, names: Sequence[str], all_names: Collection[str]) -> dict[str, str]:

@@ -128,7 +128,7 @@ class Edges(EdgeColumns, TextFormat, DerivingFormat):
         encoding = encodings.get(file.uri, Encoding())
         parts = EdgeFile(file, self, self.walks.weighted, options, encoding.name).parts(part_bytes)
         schema = pa.schema({_COLUMN: pa.list_(pa.int32(), self.walks.length)})
-        return Probe(schema, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes([_COLUMN]))
+        return Probe(schema, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes)
 
     def set_up(self, units: list[Unit], seed: int, storage_options: StorageOptions, site: Site) -> Derived:
         walks = self.walks

@@ -59,7 +59,7 @@ class Json(TextFormat):
             if (names := tuple(fields.kinds | self.types)) not in schemas:
                 schemas[names] = pa.schema((name, types[name]) for name in names)
             hints = _hints(file, fields, numeric - self.types.keys())
-            probes.append(Probe(schemas[names], sampled.parts, hints, sampled.encoding.notes(names)))
+            probes.append(Probe(schemas[names], sampled.parts, hints, sampled.encoding.notes))
         return probes
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:

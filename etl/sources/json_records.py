@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from etl.errors import InputError
 from etl.sources.base import BadRecord
 from etl.sources.decoded import UTF8, Line, transcoded, undecodable
-from etl.sources.lines import LONGEST_RECORD_BYTES, Lines, TextFile
+from etl.sources.lines import Lines, TextFile
 
 # An array, or objects that are spread over several lines each.
 _DOCUMENT = re.compile(r"\s*(\[|\{[ \t\r]*\n\s*\")")
@@ -116,8 +116,7 @@ def _values(text: TextFile, encoding: str, block_bytes: int) -> Iterator[Parsed]
             parsed = Parsed()
         if ended:
             return
-        if len(held) - at > LONGEST_RECORD_BYTES:
-            raise InputError(f"{text.file}, line {line}: a record is larger than {LONGEST_RECORD_BYTES >> 20} MiB.")
+        text.file.check_line(len(held) - at)
         # What is held at least doubles, so that a long record is parsed only a few times.
         more = [held[at:]]
         while not ended and sum(map(len, more[1:])) <= len(more[0]):

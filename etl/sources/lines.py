@@ -20,7 +20,6 @@ from etl.storage.filesystems import Options
 # reading all that comes before, so there it is the line's offset, with this bit set.
 BY_OFFSET = 1 << 39
 NUMBERED_BYTES = 8 << 20
-LONGEST_RECORD_BYTES = 256 << 20
 
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
 _ENCODINGS = {
@@ -145,8 +144,7 @@ class TextFile:
                 texts[0], unended = b"".join([*unended, texts[0]]), []
                 yield texts
             unended.append(rest)
-            if sum(map(len, unended)) > LONGEST_RECORD_BYTES:
-                raise InputError(f"{self.file}: a line is longer than {LONGEST_RECORD_BYTES >> 20} MiB.")
+            self.file.check_line(sum(map(len, unended)))
         if last := b"".join(unended):
             yield [last]
 

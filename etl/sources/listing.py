@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etl.errors import InputError, StoreError, suggest
+from etl.options import format_size
 from etl.sources import http
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
+LONGEST_LINE_BYTES = 256 << 20
 _PATTERN = re.compile(r"[*?\[]")
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
 _MARKER = re.compile(r".*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|~\$.*", re.I)
@@ -37,9 +39,18 @@ class SourceFile:
     """Of a local file: when its inode last changed. Unlike the modification time, no program can set it back."""
     inode: tuple[int, int] | None = None
     """Of a local file: its device and its number there, which all links to it share."""
+    longest_line_bytes: int = LONGEST_LINE_BYTES
+    """The longest record of text that may be read from it. A build lowers this to fit its memory."""
 
     def __str__(self) -> str:
         return printable_uri(self.uri)
+
+    def check_line(self, size_bytes: int) -> None:
+        if size_bytes > self.longest_line_bytes:
+            remedy = ", or raise --memory or lower --workers" * (self.longest_line_bytes < LONGEST_LINE_BYTES)
+            raise InputError(
+                f"{self}: a line or record is longer than {format_size(self.longest_line_bytes)}. Split it{remedy}."
+            )
 
     def read(self, start: int, end: int, options: Options) -> bytes:
         """A range of the bytes as they are stored."""

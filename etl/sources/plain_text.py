@@ -35,7 +35,7 @@ class PlainText(TextFormat):
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         cut = for_each_file("plan", partial(self._parts, probing.part_bytes, probing.storage_options), files, probing)
         return [
-            Probe(_SCHEMA, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes(["text"]))
+            Probe(_SCHEMA, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes)
             for parts, encoding in zip(cut, self.find_encodings(files, probing), strict=True)
         ]
 

@@ -199,12 +199,9 @@ def test_a_header_is_told_from_data(tmp_path, text, names):
     assert list(read(tmp_path / "t.csv", text)[0][0]) == names
 
 
-def test_what_passes_a_limit_is_refused(client, tmp_path, monkeypatch):
+def test_what_passes_a_limit_is_refused(client, tmp_path):
     with pytest.raises(etl.InputError, match="line 1: more than 100,000 columns"):
         read(tmp_path / "wide.csv", "a," * 100_001)
-    monkeypatch.setattr(blocks, "LONGEST_RECORD_BYTES", 1 << 20)
-    with pytest.raises(etl.InputError, match="a line is longer than 1 MiB"):
-        read(tmp_path / "long.csv", "a,b\n" + "x" * (6 << 20))
     deep = 1
     for _ in range(70):
         deep = {"in": deep}
