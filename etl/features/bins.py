@@ -1,5 +1,7 @@
 """Numbers as the ids of the intervals that they fall in."""
 
+from contextlib import suppress
+from decimal import Decimal
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -79,5 +81,9 @@ class BinsEncoder(NumericEncoder):
 
 
 def _lowest_equal(edge: float, kind: pa.DataType) -> float:
-    """A fixed edge, lowered to what a column of narrow floats stores for it. An integer is taken exactly."""
+    """A fixed edge, lowered to the float64 that a narrow float or a decimal of its value is cast to."""
+    if pa.types.is_decimal(kind):
+        with suppress(pa.ArrowInvalid):  # if the type cannot hold the edge, no value equals it
+            return min(edge, pa.array([Decimal(str(edge))], kind).cast(pa.float64())[0].as_py())
+    # An integer is taken exactly, as in rules.
     return edge if edge == int(edge) and abs(edge) < EXACT_INTEGERS else min(edge, nearest(edge, kind))

@@ -13,7 +13,7 @@ from etl.pipeline.job import Cuts
 from etl.pipeline.keys import draws, salt
 from etl.rows.mapping import listed_values
 from etl.spec.split import Split
-from etl.spelling.floats import nearest
+from etl.spelling.floats import nearest, widen_floats
 from etl.spelling.times import NO_TIME, read_times
 from etl.spelling.typed import is_number, is_time, only_reading, read_as
 from etl.storage.arrays import to_numpy, validity
@@ -84,8 +84,7 @@ class Divider:
         if is_time(kind):
             values = values.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False).view(pa.int64())
         elif pa.types.is_decimal(kind):
-            # Arrow's direct cast can miss the nearest float, which is what a cut-off is read as.
-            values = values.cast(pa.string())
+            values = widen_floats(values)
         numbers = to_numpy(values.cast(pa.float64(), safe=False))
         return np.where(validity(values) & np.isfinite(numbers), numbers, np.nan)
 

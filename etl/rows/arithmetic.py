@@ -37,6 +37,9 @@ def exact_operation(name: str, operation: _Operation, operands: Sequence[Operand
     expressions = [operand.expression for operand in operands]
     numeric = all(operand.dtype.is_numeric() for operand in operands)
     if name in _COMPARISONS:
+        if sum(own.dtype == pl.String for own in operands) == sum(own.dtype.is_numeric() for own in operands) == 1:
+            # Polars would compare a decimal as text, in which 10 comes before 9.5.
+            raise pl.exceptions.ComputeError("text is compared with a number. Quote the number, or `cast` the text")
         return _compared(operation, *operands) if numeric else operation(*_dates_as_times(operands))
     if name == "IsIn" and operands[0].dtype.is_numeric() and operands[1].literal is not None:
         return _in_list(operation, *operands)

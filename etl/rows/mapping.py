@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.features.ledger import Ledger
-from etl.spelling.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, widen_floats
+from etl.spelling.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, needs_widening, widen_floats
 from etl.spelling.typed import is_number, read_as
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
@@ -54,11 +54,8 @@ class ValueMap:
 
     def _as_floats(self, given: pa.Array, rounded: pa.Array, stays: pa.Array, ledger: Ledger) -> pa.Array:
         """Numbers of another type as float64. A row is rejected if its integer `stays`, and would change."""
-        if given.type in NARROW_FLOATS:
+        if needs_widening(given.type):
             return canonical(widen_floats(given))
-        if pa.types.is_decimal(given.type):
-            # Arrow's direct cast can miss the nearest float.
-            return given.cast(pa.string()).cast(pa.float64())
         large = pc.and_(stays, pc.greater_equal(pc.abs(rounded), float(EXACT_INTEGERS))).fill_null(False)
         changed = [row for row in np.flatnonzero(to_numpy(large)) if given[row].as_py() != rounded[row].as_py()]
         ledger.reject(

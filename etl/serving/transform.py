@@ -21,7 +21,7 @@ from etl.rows.shaper import Shaper
 from etl.serving.convert import columns_of, convert, plain_value
 from etl.serving.misspelled import KeyCheck
 from etl.serving.spelled import Spelled, keys_in_other_case
-from etl.spelling.floats import NARROW_FLOATS, widen_floats
+from etl.spelling.floats import needs_widening, widen_floats
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
 from etl.storage.store import Store
@@ -130,7 +130,7 @@ class Transformer:
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
     ) -> tuple[pa.Array, list[int]]:
         values = given.get(field.name)
-        if self._revision > 1 and field.type == pa.float64() and getattr(values, "type", None) in NARROW_FLOATS:
+        if self._revision > 1 and field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
             # As the build reads a float32 file beside float64 ones.
             values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
         return convert(encoder, field, values, count, self._spelled.get(field.name))

@@ -9,7 +9,7 @@ from etl.errors import InputError
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
-from etl.spelling.floats import NARROW_FLOATS, widen_floats
+from etl.spelling.floats import needs_widening, widen_floats
 
 MOST_COLUMNS = 100_000
 # The metadata by which a format marks a column that may hold times outside the years 1677 to 2262.
@@ -158,7 +158,7 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)
                 values = pa.nulls(rows.num_rows, field.type) if text is None else pa.repeat(text, rows.num_rows)
-            if values.type in NARROW_FLOATS and field.type != values.type and pa.types.is_floating(field.type):
+            if needs_widening(values.type) and field.type != values.type and pa.types.is_floating(field.type):
                 values = widen_floats(values)
             stays_encoded = field.name in dictionaries and values.type == pa.dictionary(pa.int32(), field.type)
             columns.append(values if stays_encoded or values.type == field.type else values.cast(field.type))

@@ -18,8 +18,18 @@ def nearest(number: float, kind: pa.DataType) -> float:
     return rounded if rounded and np.isfinite(rounded) else number
 
 
+def needs_widening(kind: pa.DataType) -> bool:
+    """Whether a plain cast to float64 can miss the number that a value prints as. Arrow's does for decimals too."""
+    return kind in NARROW_FLOATS or pa.types.is_decimal(kind)
+
+
 def widen_floats(values: pa.Array) -> pa.Array:
-    """Narrow floats as the float64 numbers that they print as: 0.7, not 0.699999988. Whole numbers stay exact."""
+    """Narrow floats or decimals as the float64 numbers that they print as: 0.7, not 0.699999988.
+
+    Whole numbers stay exact.
+    """
+    if pa.types.is_decimal(values.type):
+        return values.cast(pa.string()).cast(pa.float64())
     exact = values.cast(pa.float64())
     if values.type == pa.float16():
         # Arrow prints a float16 with the digits of a float32.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +56,16 @@ def test_files_of_float32_and_float64_hold_the_same_numbers(tmp_path):
     found = stored(data, by="row").to_pydict()
     assert found["x"] == [None, 0.7, 2.0**30] * 2
     assert found["id"] == data.transform(pa.table(parts[0]))["id"].tolist() * 2
+
+
+@pytest.mark.parametrize("scale", [2, 10])
+def test_decimals_match_bin_edges_and_the_floats_of_other_files(tmp_path, scale):
+    floats = [n / 100 for n in range(300)]
+    values = pa.array([Decimal(str(number)) for number in floats], pa.decimal128(20, scale))
+    features = ROW | copies("mixed") | {"bins": {"type": "bins", "column": "x", "edges": floats}}
+    first, second = {"row": range(300), "x": values, "mixed": values}, {"row": [300], "mixed": [0.5]}
+    found = stored(built(tmp_path, features, first, second), by="row").to_pydict()
+    assert (found["bins"], found["mixed"]) == ([*range(3, 303), 1], [*floats, 0.5])
 
 
 def test_map_changes_no_integer_that_it_does_not_list(tmp_path):

@@ -103,7 +103,7 @@ def test_a_value_means_the_same_everywhere(tmp_path, kind):
     features |= {
         "numbers": {"type": "number", "columns": names, "scale": "none", "missing": -5, "clip": [-1e19, 1e20]},
         "bins": {"type": "bins", "columns": names, "edges": EDGES},
-        "ids": {"type": "category", "columns": [name for name in names if name not in SPELLED]},
+        "ids": {"type": "category", "columns": [name for name in names if name not in (*SPELLED, "decimal")]},
         "year": {"type": "date", "column": "time", "parts": ["year"], "encoding": "number", "scale": "none"},
     }
     data = built(tmp_path, kind, features, derive=derive, filter="row >= 0")

@@ -106,3 +106,9 @@ def test_an_expression_gives(text, x, expected):
 def test_a_literal_beyond_float64_is_refused():
     with pytest.raises(ExpressionError, match="too large"):
         computed("x < 1e999", x=[1.0])
+
+
+@pytest.mark.parametrize("text", ["x > 9.5", "9 = x", "x between 0.5 and 1.5"])
+def test_text_is_not_compared_with_a_number(text):
+    with pytest.raises(ExpressionError, match="cannot be computed"):
+        computed(text, x=["10"])
