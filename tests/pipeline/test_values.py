@@ -87,7 +87,7 @@ def built(folder, kind, features, **keys):
     spec = spec_for(folder, features, **keys)
     if kind == "csv":
         # Over 18 digits are taken for an id, and stay text unless a type is given.
-        spec["source"]["types"] = {"int64": "integer", "uint64": "float"}
+        spec["source"]["types"] = {"int64": "float", "uint64": "float"}
     return etl.Dataset(build_inline(spec).uri)
 
 
@@ -95,7 +95,7 @@ def exact(name):
     return [None if value is None or value != value else Decimal(str(value)) for value in NUMBERS[name][1]]
 
 
-@pytest.mark.parametrize("kind", ["parquet", "large parquet", "arrow", "jsonl", "json"])
+@pytest.mark.parametrize("kind", ["parquet", "large parquet", "arrow", "csv", "jsonl", "json"])
 def test_a_value_means_the_same_everywhere(tmp_path, kind):
     given, names = write_table(tmp_path / "raw", kind), list(NUMBERS)
     derive = {f"{name}_{rule}": text.format(f'"{name}"') for name in names for rule, (text, *_) in RULES.items()}
@@ -126,7 +126,7 @@ def test_a_value_means_the_same_everywhere(tmp_path, kind):
         assert (values if isinstance(values, list) else values.tolist()) == found[name], name
 
 
-@pytest.mark.parametrize("kind", ["parquet", "arrow", "jsonl", "json"])
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "csv", "jsonl", "json"])
 def test_rows_are_chosen_by_the_same_values_everywhere(tmp_path, kind):
     write_table(tmp_path / "raw", kind)
     keys = {
