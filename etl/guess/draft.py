@@ -43,13 +43,6 @@ class Draft:
         self.features[name] = options, f"guess: {why}"
         return name
 
-    def require(self, column: str, missing: int, rows: int, *, text: bool = False) -> None:
-        """Filter out the rows that lack a label or a text, if the sample has any."""
-        if missing:
-            conditions, why = self.keys.get("filter", ([], "guess: rows with nothing to train on are left out"))
-            condition = f"length({quoted(column)}) > 0" if text else f"{quoted(column)} is not null"
-            self.keys["filter"] = [*conditions, condition], f"{why}. {missing:,} of {rows:,} lack `{column}`"
-
     def text(self, head: list[str]) -> str:
         lines = [*head, "source:", *_entries(self.source, "  "), *_entries(self.keys, "")]
         lines += ["features:", *_entries(self.features, "  ")]

@@ -14,7 +14,7 @@ from etl.guess.columns import Guess, guess_column, guess_target
 from etl.guess.draft import Draft
 from etl.guess.sample import Sample, spread
 from etl.guess.speech import audio_column, draft_speech, speaker_split
-from etl.guess.trial import Trial, missing_texts, remark_on_rejections, try_feature
+from etl.guess.trial import Trial, filter_missing, remark_on_rejections, try_feature
 from etl.options import OptionError
 from etl.text.files import TEMPLATE
 
@@ -122,8 +122,6 @@ class _Drafter:
             draft.keys["split"] = split, "guess: rows are independent. If not, split `by` a column, or by `time`"
             if audio:
                 draft.keys |= speaker_split(rest, _FRACTIONS)
-        if self._sample.bad_share:
-            self._sample.remarks.append(f"{self._sample.bad_share:.1%} of the sample's records cannot be read.")
 
     def _leave_out(self, columns: dict[str, pa.Array], used: list[str], why: str) -> None:
         roots = (name for name in columns if name not in used and name.partition(".")[0] in (name, ""))
@@ -136,7 +134,7 @@ class _Drafter:
         if guess.kind in ("label", "target"):
             feature = self._draft.add(guess.kind, {"type": guess.kind, "column": name}, guess.why)
             missing = pc.is_null(values, nan_is_null=True)
-            self._draft.require(name, missing.true_count, len(values))
+            filter_missing(self._draft, self._sample, name)
             self._try(feature, self._sample.rows.filter(pc.invert(missing)))
         else:
             self._draft.add("target", {"type": "copy", **guess.options, "column": name}, guess.why)
@@ -173,7 +171,7 @@ class _Drafter:
         name = self._draft.add("input_ids", options, f"text to pre-train on{self._own_tokenizer}")
         pack = {"feature": name, "length": 2048, "strategy": "concatenate"}
         self._draft.keys["pack"] = pack, "guess: the model's context. Documents are joined, and cut to it"
-        self._draft.require(column, missing_texts(self._columns[column]), len(self._sample.rows), text=True)
+        filter_missing(self._draft, self._sample, column, text=True)
         if self._sample.format == "text":
             self._draft.source["record"] = "paragraph", "guess: empty lines part the documents. Or `line`, or `file`"
         return [column]

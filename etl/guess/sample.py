@@ -2,15 +2,17 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
 from etl.guess.edges import looks_like_edges
-from etl.sources.base import Format, Probing, Request
+from etl.sources.base import BadRecord, Format, Probing, Request
 from etl.sources.delimited import DoubtError
 from etl.sources.detect import format_of
 from etl.sources.lines import suffix_of, text_start
@@ -18,7 +20,7 @@ from etl.sources.listing import Listing, SourceFile, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import select_files
-from etl.sources.units import Stretch, Unit, read_unit
+from etl.sources.units import Stretch, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 
 T = TypeVar("T")
@@ -41,7 +43,9 @@ class Sample:
     unreadable: dict[str, str] = field(default_factory=dict)
     """Columns that could not be read, and why."""
     hints: dict[str, str] = field(default_factory=dict)
-    bad_share: float = 0.0
+    file_numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """For each of the rows: its file's place among the `read_files`."""
+    read_files: list[SourceFile] = field(default_factory=list)
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -126,6 +130,7 @@ def _read(sample: Sample, source: Format) -> None:
     files = spread(
         [file for file in sample.files if file.split == TRAIN] or sample.files, 1024 if source.tiny_files else _FILES
     )
+    sample.read_files = files
     large = sum(file.size_bytes for file in files) > _BYTES
     probes = source.probe_all(files, Probing(_PART_BYTES, {}, sampled=large))
     columns, fields = SourceSchema(files, [probe.schema for probe in probes]), {}
@@ -153,15 +158,23 @@ def _read(sample: Sample, source: Format) -> None:
 
 
 def _read_parts(sample: Sample, source: Format, parts: list[Stretch], request: Request) -> None:
-    batches, bad = [], 0
+    batches, origins, bad = [], [], list[tuple[int, BadRecord]]()
     for part in parts:
         size_bytes = 0
         for chunk in read_unit(source, Unit([replace(part, take=_ROWS // len(parts))]), request):
             batches.append(chunk.rows)
-            bad, size_bytes = bad + len(chunk.bad), size_bytes + chunk.rows.nbytes
+            origins.append(chunk.origins)
+            bad += chunk.bad
+            size_bytes += chunk.rows.nbytes
             if size_bytes > _BYTES // len(parts):
                 break
     sample.rows = pa.Table.from_batches(batches, request.schema)
-    sample.bad_share = bad / max(1, bad + len(sample.rows))
     if not len(sample.rows):
         raise InputError(f"{parts[0].file}: no row could be read as {sample.format}.")
+    sample.file_numbers = split_origins(np.concatenate(origins))[0]
+    for reason, count in Counter(record.reason for _, record in bad).items():
+        number, first = next(pair for pair in bad if pair[1].reason == reason)
+        sample.remarks.append(
+            f"{count:,} of the sample's {len(bad) + len(sample.rows):,} records cannot be read: {reason} "
+            f"({sample.read_files[number].name}: {first.detail})."
+        )

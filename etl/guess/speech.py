@@ -15,7 +15,7 @@ from etl.features.clips import clips_of, holds_clips
 from etl.guess.columns import Guess
 from etl.guess.draft import Draft, quoted
 from etl.guess.sample import Sample, spread
-from etl.guess.trial import missing_texts, remark_on_rejections, try_feature
+from etl.guess.trial import filter_missing, remark_on_rejections, try_feature
 from etl.options import OptionError
 from etl.pipeline.splits import split_draws
 from etl.spelling.typed import is_number, is_time
@@ -54,7 +54,7 @@ def draft_speech(
     if text := next((column for column in texts if 2 * columns[column].null_count < len(columns[column])), None):
         transcript = {"type": "text", "column": text, "tokenizer": tokenizer or "characters"}
         draft.add("transcript", transcript, "the transcripts")
-        draft.require(text, missing_texts(columns[text]), len(sample.rows), text=True)
+        filter_missing(draft, sample, text, text=True)
 
     rows = sample.rows.take(spread(range(len(sample.rows)), _TRIAL_CLIPS))
     segment_columns, rows = _draft_segments(draft, sample, options, columns, rows)

@@ -11,8 +11,13 @@ from etl.features.base import Assets
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
 from etl.features.registry import FEATURES
+from etl.guess.draft import Draft, quoted
 from etl.guess.sample import Sample
 from etl.storage.links import Links
+
+# A build rejects up to 10% of its records, and the sample's share is an estimate.
+_FILTERED_SHARE = 0.08
+_SMALLEST_JUDGED_FILE = 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,28 @@ def remark_on_rejections(sample: Sample, feature: str, trial: Trial) -> None:
     ]
 
 
-def missing_texts(values: pa.Array) -> int:
-    """The number of texts that are null or empty."""
-    return int(pc.equal(pc.binary_length(values), 0).fill_null(True).true_count)
+def filter_missing(draft: Draft, sample: Sample, column: str, *, text: bool = False) -> None:
+    """Filter out the rows that lack a label or a text, if they are too many for a build to reject.
+
+    A filter would also hide a file that has lost the column, so none is written where a build needs none, or where the
+    sample shows such a file.
+    """
+    values = sample.rows[column]
+    absent = pc.equal(pc.binary_length(values), 0).fill_null(True) if text else pc.is_null(values, nan_is_null=True)
+    missing = absent.to_numpy()
+    if not missing.any():
+        return
+    finding = f"{missing.sum():,} of {len(missing):,} rows lack `{column}`"
+    rows, lacking = np.bincount(sample.file_numbers), np.bincount(sample.file_numbers, missing)
+    lost = np.flatnonzero((rows >= _SMALLEST_JUDGED_FILE) & (2 * lacking > rows))
+    condition = f"length({quoted(column)}) > 0" if text else f"{quoted(column)} is not null"
+    if len(lost) and len(lost) < np.count_nonzero(rows):
+        sample.remarks.append(
+            f"{finding}, among them most of {sample.read_files[lost[0]].name}, so a build will stop. If that is as it "
+            f"should be, add `filter: {condition}`."
+        )
+    elif missing.mean() > _FILTERED_SHARE:
+        conditions, why = draft.keys.get("filter", ([], "guess: rows with nothing to train on are left out"))
+        draft.keys["filter"] = [*conditions, condition], f"{why}. {finding}"
+    else:
+        sample.remarks.append(f"{finding}. A build rejects them, and lists them.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from etl.features.base import Assets, Encoder, existing_column
+from etl.features.base import Assets, ColumnsFeature, Encoder, existing_column
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.options import OptionError
@@ -75,7 +75,10 @@ def bind(
     for name, feature in spec.features.items():
         try:
             chosen = feature.inputs([name] if spec.downsample and name == spec.downsample.weight else available)
-            if name in settled.features and set(settled.features[name]) <= {*available, *made}:
+            earlier = set(settled.features.get(name, chosen))
+            # A column that tells how to read a row, such as a clip's `offset`, is taken whenever it first appears.
+            gains = earlier <= set(chosen) and not isinstance(feature, ColumnsFeature)
+            if name in settled.features and earlier <= {*available, *made} and not gains:
                 if later := [column for column in chosen if column not in settled.features[name]]:
                     notes.append(f"Feature `{name}` leaves out the new column `{later[0]}` until `update: refit`.")
                 chosen = settled.features[name]

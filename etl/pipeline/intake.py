@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.pipeline.job import Job
 from etl.pipeline.keys import Keyer, draws, salt
@@ -72,6 +73,7 @@ class Intake:
 
 def _would_read(job: Job, name: str) -> bool:
     known = [*job.schema.names, *(column for encoder in job.encoders for column in encoder.inputs.names)]
-    if name in known or job.closed_columns:
-        return False
-    return any(name in feature.inputs([*known, name]) for feature in job.spec.features.values())
+    features = (
+        own for own in job.spec.features.values() if not (job.closed_columns and isinstance(own, ColumnsFeature))
+    )
+    return name not in known and any(name in feature.inputs([*known, name]) for feature in features)

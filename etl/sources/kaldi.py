@@ -47,6 +47,14 @@ class Kaldi(Utterances):
                 chosen.append(replace(first, companions=tuple(others)))
         return self.with_splits(chosen)
 
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        folders = tuple(f"{posixpath.dirname(table.uri)}/" for table in selected)
+        tables = (file for file in unread if file.uri.startswith(folders) and file.uri.endswith(".scp"))
+        rules = {file.uri: "a list of features, or a copy that Kaldi's scripts made" for file in tables}
+        return rules | super().skip_rules(unread, selected, storage_options)
+
     def schema_of(self, file: SourceFile) -> pa.Schema:
         tables = _companions(file)
         names = ["audio", "id", *(column for name, column in _TABLES.items() if name in tables), "channel_selector"]
@@ -55,7 +63,11 @@ class Kaldi(Utterances):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         probe = super().probe(file, part_bytes, storage_options)
-        others = {name: self.encoding_of(TextFile(table, storage_options)) for name, table in _companions(file).items()}
+        found = {
+            name: self.find_encoding(TextFile(table, storage_options)) for name, table in _companions(file).items()
+        }
+        others = {name: encoding.name for name, encoding in found.items()}
+        probe = replace(probe, notes=next((own.notes for own in found.values() if own.note), probe.notes))
         schema = probe.schema
         if _CHANNELS not in others and not ("wav.scp" in others and self._has_fifth_field(file, storage_options)):
             schema = schema.remove(schema.get_field_index("channel_selector"))

@@ -69,6 +69,11 @@ class WebDataset(Format):
         # Indexes and lists of sizes are often kept beside the tars.
         return [file for file in files if _is_tar(file)] or files
 
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        return {}
+
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         # A tar with all its clips before all its transcripts would seem to lack a column. Reading on finds the cause.
         for file in files[:1]:

@@ -109,3 +109,26 @@ def test_the_pack_holds_the_longest_conversation(tmp_path):
         write_lines(tmp_path / "t.jsonl", talks), tokenizer=write_tokenizer(tmp_path / "tokenizer")
     )
     assert (data.rejected, data.manifest.spec["pack"]["length"]) == ({}, 8192)
+
+
+def labelled_days(tmp_path, labels_by_day):
+    (tmp_path / "raw").mkdir()
+    for day, labels in enumerate(labels_by_day):
+        lines = (f"{row % 7 / 3},{label}\n" for row, label in enumerate(labels))
+        (tmp_path / f"raw/{day}.csv").write_text("x,y\n" + "".join(lines))
+    return etl.init(tmp_path / "raw", tmp_path / "spec.yaml", target="y")
+
+
+def test_a_day_without_labels_is_not_filtered_away(tmp_path):
+    result = labelled_days(tmp_path, [["a", "b"] * 20] * 2 + [[""] * 40])
+    assert any("most of 2.csv" in remark for remark in result.remarks)
+    with pytest.raises(etl.InputError, match="missing label"):
+        etl.build(result.spec)
+
+
+def test_a_few_missing_labels_get_no_filter_that_would_hide_such_a_day_later(tmp_path):
+    result = labelled_days(tmp_path, [["a", "b"] * 200 + [""] * 12])
+    assert etl.build(result.spec).accounts.rejected == {"missing label": 12}
+    (tmp_path / "raw/1.csv").write_text("x,label\n" + "0.5,a\n" * 40)
+    with pytest.raises(etl.InputError, match=r"1\.csv"):
+        etl.build(result.spec)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import etl
 from etl.cli.main import app
 from etl.pipeline import inputs
-from tests.audio.sounds import corpus, noise, rows_of, same, save, spec_of
+from tests.audio.sounds import corpus, noise, rows_of, same, save, spec_of, write_lines
 from tests.inline import build_inline
 from tests.tables import ROW, spec_for, stored, write
 
@@ -106,3 +106,13 @@ def test_rows_that_an_unchanged_filter_now_drops_count_as_lost(tmp_path):
     write(tmp_path / "raw/a", {"row": range(-8, 2)})
     with pytest.raises(etl.InputError, match="from 10 records in version 1 to 2"):
         build_inline(spec)
+
+
+def test_an_offset_that_only_a_later_manifest_has_is_applied(tmp_path):
+    manifest, [samples] = corpus(tmp_path / "raw", [0.2])
+    spec = spec_of(tmp_path / "raw/*.json", tmp_path / "out")
+    build_inline(spec)
+    segment = {"audio_filepath": "clips/0.wav", "offset": 0.1, "duration": 0.05, "n": 1}
+    write_lines(manifest.with_name("more.json"), [segment])
+    found = rows_of(etl.Dataset(build_inline(spec).uri))
+    assert (same(found[0]["audio"], samples), same(found[1]["audio"], samples[1600:2400])) == (True, True)
