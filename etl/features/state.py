@@ -77,6 +77,8 @@ class FittedState(Record):
     # By source column that was read from delimited text: how it was spelled.
     habits: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     revision: int = 1
+    # Source columns that are not read, and whose names `transform` would otherwise take for typos.
+    similar_columns: tuple[str, ...] = ()
 
     def files(self) -> list[FileRef]:
         return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

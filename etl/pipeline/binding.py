@@ -34,6 +34,8 @@ class Binding:
     shaper: Shaper
     encoders: list[Encoder]
     notes: list[str]
+    available: list[str]
+    """The names of all source columns."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def bind(
     check_names(spec.checks, encoders, problems)
     problems.check()
     read = dict.fromkeys([*(name for name in wanted if name not in made), *shaper.inputs.names])
-    return Binding(columns.select(read), shaper, encoders, notes)
+    return Binding(columns.select(read), shaper, encoders, notes, columns.names)
 
 
 def _shaper(

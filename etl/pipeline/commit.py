@@ -19,6 +19,7 @@ from etl.pipeline.layout import Layout
 from etl.pipeline.plan import Plan
 from etl.pipeline.recipe import SOURCE, resolved
 from etl.progress import Progress
+from etl.serving.misspelled import similar_names
 from etl.sources.listing import list_files
 from etl.storage.census import files_of
 from etl.storage.columns import allowing_nulls
@@ -30,6 +31,8 @@ LIBRARIES = {"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__vers
 
 
 def fitted_state(job: Job, plan: Plan, fit: Fit) -> FittedState:
+    assert plan.binding is not None
+    earlier = plan.past.state.similar_columns if plan.past and plan.past.state else ()
     return FittedState(
         features=fit.features,
         rules=job.spec.dumped_rules("map", "function", "derive"),
@@ -37,6 +40,7 @@ def fitted_state(job: Job, plan: Plan, fit: Fit) -> FittedState:
         missing={field.name: own for field in job.schema if (own := job.format.missing_spellings(field))},
         habits=plan.habits,
         revision=REVISION,
+        similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), job.schema.names),
     )
 
 

@@ -45,7 +45,7 @@ class Transformer:
             [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
         )
         self._headed = {name.casefold(): name for name in state.habits if name in self._wanted}
-        self._revision, self._similar = state.revision, getattr(state, "similar_columns", ())
+        self._revision, self._similar = state.revision, state.similar_columns
         self._keys = self._key_check(self._wanted)
         self._labels = {encoder.name for encoder in self._encoders if isinstance(encoder, LabelEncoder | TargetEncoder)}
         loaded: dict[object, Vocabulary] = {}

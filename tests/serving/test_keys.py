@@ -37,7 +37,7 @@ def test_an_absent_column_beside_a_near_name_is_an_error(data, key, name):
     assert name in data.transform(row | {name: None})
 
 
-@pytest.mark.parametrize("key", ["f2", "request", 5])
+@pytest.mark.parametrize("key", ["f2", "request", 5, "prices"])
 def test_other_keys_are_ignored(data, key):
     assert list(data.transform({"user_id": "a", key: 1})) == ["price", "f1", "user_id"]
 
