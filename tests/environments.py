@@ -43,7 +43,7 @@ def declared(*extras):
 
 def lowest(*extras):
     """The same, each pinned to its floor."""
-    return [line.replace(">=", "==") for line in declared(*extras)]
+    return [line.partition(",")[0].replace(">=", "==") for line in declared(*extras)]
 
 
 def _run(command):

@@ -64,7 +64,8 @@ def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
     return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
 
 
-def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None) -> Heritage:
+def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None, misread: set[str]) -> Heritage:
+    """`misread` are the columns whose values an earlier release may have got wrong."""
     if past is None:
         return Heritage()
     changed = {part for part, own in recipe.items() if past.manifest.recipe.get(part) != own}
@@ -98,6 +99,9 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None)
                     "and `update: freeze` would keep it. Build once with `update: refit`, or to another output."
                 )
             return "its columns have changed"
+        sources = {source for name in earlier.names for source in (name, *binding.shaper.origins.get(name, ()))}
+        if spec.update != "freeze" and not encoder.vocabularies and not misread.isdisjoint(sources):
+            return "its statistics may hold wrong values"
         return None
 
     reasons = {encoder.name: reason(encoder) for encoder in binding.encoders}
@@ -160,6 +164,9 @@ def stores_other_types(binding: Binding, past: Past) -> str | None:
     for encoder in binding.encoders if past.state else ():
         assert past.state is not None
         earlier = schema_from_text(past.state.features[encoder.name].inputs)
-        if encoder.stores_input_types and earlier != encoder.inputs:
+        # Among float64 values, a float32 counts as the number that it prints as, which is not quite the same one.
+        pairs = zip(earlier.types, encoder.inputs.types, strict=False)
+        widened = any(old in (pa.float16(), pa.float32()) and new != old for old, new in pairs)
+        if widened or (encoder.stores_input_types and earlier != encoder.inputs):
             return f"a column of feature `{encoder.name}` has a wider type now"
     return None

@@ -55,7 +55,18 @@ class Past:
         return all(ref.path in self._present for ref in refs)
 
     def holds_any(self, files: Sequence[SourceFile]) -> bool:
-        return any(str(file) in self._by_uri for file in files)
+        return any(self.holds_uri(str(file)) for file in files)
+
+    def holds_uri(self, uri: str) -> bool:
+        return uri in self._by_uri
+
+    def holds_file(self, file: SourceFile) -> bool:
+        """Wherever the source lies now."""
+        return (file.split, file.name) in self._owners
+
+    @property
+    def file_count(self) -> int:
+        return len(self._owners)
 
     def named(self, files: list[SourceFile]) -> list[SourceFile]:
         """A file keeps the name that keyed its rows, though the list of paths around it has changed."""
@@ -68,10 +79,9 @@ class Past:
         checksums_of: Callable[[Sequence[SourceFile]], Checksums],
     ) -> list[Group]:
         """In the order of the segments, and then one of the files that are new, if any."""
-        owners = {(own["split"], own["name"]): n for n, held in enumerate(self._held) for own in held.files}
         members: list[list[SourceFile]] = [[] for _ in range(len(self._held) + 1)]
         for file in files:
-            members[owners.get((file.split, file.name), -1)].append(file)
+            members[self._owners.get((file.split, file.name), -1)].append(file)
         groups = []
         for held, own in zip(self._held, members, strict=False):
             group = Group(own, held.segments, held.numbers, self._change(held, own, links_unchanged))
@@ -128,6 +138,10 @@ class Past:
         together = groupby(enumerate(self.manifest.segments, 1), lambda pair: pair[1].inputs)
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(held, [list(own) for _, own in together]))
+
+    @cached_property
+    def _owners(self) -> dict[tuple[str, str], int]:
+        return {(own["split"], own["name"]): n for n, held in enumerate(self._held) for own in held.files}
 
     @cached_property
     def _by_uri(self) -> dict[str, Described]:

@@ -15,6 +15,7 @@ from etl.features.base import Assets, Encoder
 from etl.options import OptionError
 from etl.pipeline.binding import Binding, bind, mentioned_names
 from etl.pipeline.cluster import Cluster
+from etl.pipeline.corrections import Correction, find_corrections
 from etl.pipeline.fit import Heritage
 from etl.pipeline.inherit import (
     categorical_columns,
@@ -45,7 +46,6 @@ from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
-from etl.storage.arrays import has_matrices
 from etl.storage.manifest import Manifest
 from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
@@ -97,6 +97,11 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     habits: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """How delimited text has spelled the source columns that are read."""
+    corrections: list[Correction] = field(default_factory=list)
+
+    @property
+    def correction_reason(self) -> str:
+        return "an earlier release could " + "; and ".join(dict.fromkeys(each.fault for each in self.corrections))
 
     @property
     def works(self) -> list[Work]:
@@ -159,6 +164,10 @@ def make_plan(
         past=last if last and last.manifest.limit is None else None,
         steps=[Step(group) for group in groups],
     )
+    if plan.past and not problems:
+        cluster.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
+        found = find_corrections(plan.past, source, replace(selection, files=files), _probing(plan, cluster, progress))
+        plan = replace(plan, corrections=found)
     whole = _whole_reason(plan, last, limit, stream) if last else "there is no version yet"
     stands = whole is None and newest is complete
     if stands and not problems and not any(group.reason for group in groups):
@@ -183,9 +192,8 @@ def _whole_reason(plan: Plan, last: Past, limit: int | None, stream: bool) -> st
     manifest, changes = last.manifest, [step.group.reason for step in plan.steps if step.group.reason]
     if changed := differences(manifest.recipe, plan.recipe):
         return f"the spec has changed in {', '.join(changed)}"
-    schema = manifest.source_schema if manifest.libraries.get("shard-etl") == "0.1.0" else None
-    if schema and any(map(has_matrices, schema_from_text(schema).types)):
-        return "release 0.1.0 could store wrong values for nested fixed-size lists"
+    if plan.corrections:
+        return plan.correction_reason
     if last.state is None:
         return "a file of the last fit is missing"
     if manifest.limit is not None and (manifest.limit != limit or changes):
@@ -213,20 +221,25 @@ def _regrouped(plan: Plan, groups: list[Group], reason: str, as_one: bool) -> li
     return [Group(plan.files, numbers=numbers, reason=reason)]
 
 
+def _probing(plan: Plan, cluster: Cluster, progress: Progress) -> Probing:
+    past, spec = plan.past, plan.spec
+    remembers = past and spec.update != "refit" and past.manifest.recipe.get(SOURCE) == plan.recipe[SOURCE]
+    known = schema_from_text(text) if past and remembers and (text := past.manifest.source_schema) else []
+    retyped = {name for correction in plan.corrections if correction.retyped for name in correction.columns}
+    return Probing(
+        PART_BYTES,
+        spec.source.storage_options,
+        lambda step, tasks: cluster.run(step if step == "plan" else f"plan: {step}", tasks, progress),
+        pa.schema(field for field in known if field.name not in retyped),
+        mentioned_names(spec),
+        categorical=categorical_columns(spec, past if remembers else None),
+    )
+
+
 class _Planner:
     def __init__(self, plan: Plan, cluster: Cluster, progress: Progress, problems: Problems, as_one: bool) -> None:
         self._plan, self._cluster, self._problems, self._as_one = plan, cluster, problems, as_one
-        past, spec = plan.past, plan.spec
-        remembers = past and spec.update != "refit" and past.manifest.recipe.get(SOURCE) == plan.recipe[SOURCE]
-        known = past.manifest.source_schema if past and remembers else None
-        self._probing = Probing(
-            PART_BYTES,
-            spec.source.storage_options,
-            lambda step, tasks: cluster.run(step if step == "plan" else f"plan: {step}", tasks, progress),
-            schema_from_text(known) if known else pa.schema([]),
-            mentioned_names(spec),
-            categorical=categorical_columns(spec, past if remembers else None),
-        )
+        self._probing = _probing(plan, cluster, progress)
 
     def planned(self, groups: list[Group]) -> Plan:
         plan, spec = self._plan, self._plan.spec
@@ -263,7 +276,10 @@ class _Planner:
             notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
         if empty := [str(file) for file in files if not by_uri[file.uri].parts]:
             notes.append(f"These files have no rows: {listed(empty, 3)}.")
-        heritage = heritage_of(spec, plan.recipe, binding, plan.past)
+        if plan.corrections:
+            notes.append(f"All rows are built again, since {plan.correction_reason}.")
+        misread = {name for correction in plan.corrections for name in correction.columns}
+        heritage = heritage_of(spec, plan.recipe, binding, plan.past, misread)
         habits = habits_of(binding, probes, plan.past)
         return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes, habits=habits)
 

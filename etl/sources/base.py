@@ -49,6 +49,8 @@ class Probe:
     """By column: a guess that the user should hear of, if the column is read. Or under WHOLE_FILE, in any case."""
     habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each column of delimited text: how it is spelled, as far as `transform` must know."""
+    unparsed_rows: int = 0
+    """Of delimited text: the rows that will be rejected whichever columns are read."""
 
 
 def _run_here(step: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:

@@ -168,7 +168,7 @@ class Delimited(DelimitedLayout):
             + (f"{words.YEARS_FROM}{self.earliest_year or ''}",) * is_time(types[name])
             for (name, own), spelling in zip(pairs, spellings, strict=True)
         }
-        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes, habits)
+        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes, habits, scan.bad_rows)
 
     def _spelling(self, own: Evidence, shown: set[frozenset[str]], delimiter: str, codes: bool) -> _Spelling:
         """A column that leaves a doubt is spelled as the file's other columns are."""

@@ -52,6 +52,7 @@ class Scan:
     bare_quotes: bool
     backslash_quotes: bool
     malformed_rows: int
+    bad_rows: int
 
 
 class _Range(NamedTuple):
@@ -170,7 +171,7 @@ def _scan(own: _Range, missing: tuple[str, ...], part_bytes: int, options: Optio
         start += len(Feed(text, start - 1, start, 64 << 10).lines(0, 1)) - 1
     columns, oddities = [Evidence()] * len(own.dialect.names), dict[int, tuple[int, str]]()
     pieces: list[Piece] = []
-    end, line, bare, backslash, malformed, tail = start, 1, False, False, 0, b""
+    end, line, bare, backslash, malformed, bad, tail = start, 1, False, False, 0, 0, b""
     for block in blocks_of(text, own.dialect, Span(start, own.stop, 1), range(len(columns)), part_bytes):
         for place, cells in enumerate(block.columns):
             before, columns[place] = columns[place], columns[place].seeing(cells, missing)
@@ -185,6 +186,7 @@ def _scan(own: _Range, missing: tuple[str, ...], part_bytes: int, options: Optio
         end, line, bare = block.end, block.end_line, bare or block.bare_quotes
         backslash, tail = backslash or block.backslash_quotes, (tail + block.text[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         malformed += sum(row.reason == MALFORMED for row in block.bad)
+        bad += len(block.bad)
         if sampled and end - start >= _SPOT_BYTES:
             break
     else:
@@ -193,7 +195,7 @@ def _scan(own: _Range, missing: tuple[str, ...], part_bytes: int, options: Optio
             # The footer's words have counted towards the columns' types.
             with_footer = own._replace(dialect=replace(own.dialect, footer_offset=offset))
             return _scan(with_footer, missing, part_bytes, options, sampled)
-    return Scan(own.dialect, pieces, columns, oddities, start, end, line - 1, bare, backslash, malformed)
+    return Scan(own.dialect, pieces, columns, oddities, start, end, line - 1, bare, backslash, malformed, bad)
 
 
 def _footer_offset(tail: bytes, end: int, dialect: Dialect) -> int | None:
@@ -234,4 +236,5 @@ def _joined(first: Scan, second: Scan) -> Scan:
         bare_quotes=first.bare_quotes or (second.bare_quotes and second.start == first.end),
         backslash_quotes=first.backslash_quotes or second.backslash_quotes,
         malformed_rows=first.malformed_rows + second.malformed_rows,
+        bad_rows=first.bad_rows + second.bad_rows,
     )

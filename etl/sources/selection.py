@@ -15,6 +15,7 @@ from etl.sources.lines import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile, printable_uri
 from etl.storage.filesystems import Options
 
+LINK_RULE = "a link to a file that is read under another name"
 _CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
 _TABLES = ("csv", "tsv", "json", "jsonl", "scp")
 _CLIP_NAME = re.compile(rf"""[^\s"'/\\,;|]+\.(?:{"|".join(AUDIO_SUFFIXES)})(?![\w.])""", re.I)
@@ -38,7 +39,7 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
     if repeats := _repeats(files):
         # A layout may assign its splits otherwise without them.
         files = source.select([file for file in listing.files if file.uri not in repeats], options)
-        rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
+        rules |= dict.fromkeys(repeats, LINK_RULE)
     read = _with_companions(files)
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}

@@ -1,5 +1,7 @@
 """All that a dataset gives through the public API, as JSON data, and how two such readings are compared."""
 
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,13 @@ FOLDER = Path(__file__).parent
 RELEASES = sorted(FOLDER.glob("[0-9]*"))
 # git keeps no times. The frozen source files had this one, and a test that builds on gives it back to its copies.
 STAMP_NS = 1_700_000_000_000_000_000
+
+
+def checked_out(folder, tmp_path, stamp_ns=STAMP_NS):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    for path in (copy / "raw").rglob("*"):
+        os.utime(path, ns=(stamp_ns, stamp_ns))
+    return copy
 
 
 def plain(batch):

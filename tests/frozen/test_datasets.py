@@ -1,7 +1,6 @@
 """What each release wrote, this one opens, resumes and builds on. `make.py` tells how the files came to be."""
 
 import json
-import os
 import shutil
 from collections import Counter
 
@@ -12,7 +11,7 @@ from typer.testing import CliRunner
 import etl
 from etl.cli.main import app
 from tests.frozen.kinds import KINDS
-from tests.frozen.reading import RELEASES, STAMP_NS, nearly, plain, read_all, vocabularies
+from tests.frozen.reading import RELEASES, STAMP_NS, checked_out, nearly, plain, read_all, vocabularies
 from tests.tables import shard_bytes, stored
 
 
@@ -32,13 +31,6 @@ def expected(folder):
 def with_flac_lengths(entry):
     """0.1.0 left out the lengths of a FLAC column beside another ragged one. `audio` holds the same clips."""
     return entry | {"flac_length": entry["audio_length"]} if "audio_length" in entry else entry
-
-
-def checked_out(folder, tmp_path, stamp_ns=STAMP_NS):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    for path in (copy / "raw").rglob("*"):
-        os.utime(path, ns=(stamp_ns, stamp_ns))
-    return copy
 
 
 @EVERY_KIND

@@ -1,0 +1,36 @@
+"""A dataset that release 0.2.0 stored wrongly serves what it holds, until its next build puts it right."""
+
+import pyarrow.parquet as pq
+import pytest
+
+import etl
+from tests.frozen.faults import FAULTS
+from tests.frozen.reading import FOLDER, checked_out, nearly
+from tests.tables import stored
+
+FROZEN = FOLDER / "0.2.0/faults"
+
+
+def values(data):
+    return sorted(stored(data)["v"].to_pylist(), key=lambda value: (value is None, value))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_next_build_redoes_it_once_and_says_why(name, tmp_path):
+    copy, (_, _, says, right) = checked_out(FROZEN / name, tmp_path), FAULTS[name]
+    assert values(etl.Dataset(copy / "dataset")) != nearly(right)
+    [segment] = etl.plan(copy / "spec.json").segments
+    assert (segment.action, says in segment.reason) == ("rebuild", True)
+    result = etl.build(copy / "spec.json")
+    assert any(says in note for note in result.notes)
+    assert values(etl.Dataset(copy / "dataset")) == nearly(right)
+    assert not etl.build(copy / "spec.json").built
+
+
+@pytest.mark.parametrize(
+    "name", ["nan_in_derive", "float32_in_map", "float32_at_an_edge", "near_constant", "cancelling_channels"]
+)
+def test_until_then_transform_gives_the_stored_values(name):
+    data = etl.Dataset(FROZEN / name / "dataset")
+    [batch] = data.batches(batch_size=10)
+    assert sorted(data.transform(pq.read_table(FROZEN / name / "raw/a"))["v"].tolist()) == sorted(batch["v"].tolist())
