@@ -5,11 +5,17 @@ import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
+from etl.masking import without_secrets
+
 
 class EtlError(Exception):
     """A failure that the command line reports without a traceback."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        # Here, so that no message can quote an address with its password, whoever writes it.
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(EtlError, ValueError):

@@ -9,7 +9,7 @@ from etl.errors import EtlError, InputError, require
 
 require("prefect", "prefect")
 
-from prefect import flow, get_run_logger, task  # noqa: E402
+from prefect import get_run_logger, task  # noqa: E402
 from prefect.cache_policies import NO_CACHE  # noqa: E402
 from prefect.states import Failed  # noqa: E402
 
@@ -22,6 +22,7 @@ from etl.storage.running import running_builds  # noqa: E402
 from etl.storage.store import Store  # noqa: E402
 
 from .news import RunProgress, announce, post_summary  # noqa: E402
+from .parameters import masked_flow  # noqa: E402
 
 _WAIT_S = 5
 
@@ -36,7 +37,7 @@ def _stage(build: Build, name: str, step: Callable[[Build], Any]) -> Any:
         return failed(error)
 
 
-@flow(name="etl-build", persist_result=False)
+@masked_flow("etl-build")
 def build_dataset(
     spec: str,
     source: str | None = None,

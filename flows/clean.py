@@ -6,7 +6,7 @@ from etl.errors import EtlError, require
 
 require("prefect", "prefect")
 
-from prefect import flow, get_run_logger  # noqa: E402
+from prefect import get_run_logger  # noqa: E402
 
 from etl.api import clean  # noqa: E402
 from etl.report.changes import clean_text  # noqa: E402
@@ -14,9 +14,10 @@ from etl.spec.load import load_spec  # noqa: E402
 
 from .build import failed  # noqa: E402
 from .news import post_summary  # noqa: E402
+from .parameters import masked_flow  # noqa: E402
 
 
-@flow(name="etl-clean", persist_result=False)
+@masked_flow("etl-clean")
 def clean_dataset(
     spec: str, output: str | None = None, keep: int = 3, grace: str = "24h", dry_run: bool = False
 ) -> Any:

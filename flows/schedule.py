@@ -15,11 +15,11 @@ from prefect.exceptions import ObjectNotFound  # noqa: E402
 from prefect.settings import get_current_settings  # noqa: E402
 from prefect.types.entrypoint import EntrypointType  # noqa: E402
 
+from etl.masking import has_secrets  # noqa: E402
 from etl.pipeline.cluster import Cluster  # noqa: E402
 from etl.pipeline.result import ScheduleResult  # noqa: E402
 from etl.reader.arguments import whole  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
-from etl.storage.credentials import has_secrets, redacted  # noqa: E402
 from etl.storage.filesystems import absolute, without_secrets  # noqa: E402
 
 from .build import build_dataset  # noqa: E402
@@ -79,7 +79,7 @@ class Schedule:
             ) from None
         except (httpx.HTTPError, DeploymentApplyError, RuntimeError) as error:
             raise EtlError(
-                f"{without_secrets(url)}: Prefect did not take the schedule: {redacted(str(error), url)}"
+                f"{without_secrets(url)}: Prefect did not take the schedule: {without_secrets(str(error), url)}"
             ) from None
         names = tuple(f"{own.flow_name}/{own.name}" for own in self._deployments)
         return ScheduleResult(deployments=names, cron=self._cron, timezone=self._timezone, pool=self._pool)

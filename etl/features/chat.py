@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import Field, JsonValue, model_validator
 from pydantic_core import to_json
 
-from etl.errors import listed, require, suggest
+from etl.errors import InputError, listed, require, suggest
 from etl.features.base import Assets, Encoder, Fitted, existing_column
 from etl.features.ledger import Ledger
 from etl.features.tokens import TokenEncoder, TokenFeature
@@ -149,6 +149,7 @@ class ChatEncoder(TokenEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Chat, tokenizer: Tokenizer, assets: Assets) -> None:
         super().__init__(name, inputs, options, tokenizer, tokenizer.size)
         require("jinja2", "text")
+        from etl.text.budget import BudgetExceeded
         from etl.text.spans import SpanFinder
         from etl.text.template import ChatTemplate
 
@@ -162,19 +163,24 @@ class ChatEncoder(TokenEncoder):
                 raise OptionError("roles_to_train", f"there is no role `{role}`. {suggest(role, known)}")
         roles = {"assistant" if known[role] == "function_call" else known[role] for role in options.roles_to_train}
         variables = tokenizer.special | options.chat_template_kwargs
-        finders = {
-            file: SpanFinder(
-                ChatTemplate(assets[file].decode(), variables, options.date),
-                roles,
-                options.train_on_eos,
-                tokenizer.markers,
-            )
-            for file in (TEMPLATE, TOOL_TEMPLATE)
-            if file == TEMPLATE or (file in assets and "tools" in self._fields)
-        }
+        try:
+            finders = {
+                file: SpanFinder(
+                    ChatTemplate(assets[file].decode(), variables, options.date),
+                    roles,
+                    options.train_on_eos,
+                    tokenizer.markers,
+                )
+                for file in (TEMPLATE, TOOL_TEMPLATE)
+                if file == TEMPLATE or (file in assets and "tools" in self._fields)
+            }
+        except BudgetExceeded as error:
+            raise OptionError("template", str(error)) from None
         self._plain, self._with_tools = finders[TEMPLATE], finders.get(TOOL_TEMPLATE, finders[TEMPLATE])
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        from etl.text.budget import BudgetExceeded
+
         columns = [self.python_values(rows.column(name), ledger, to_python) for name in self._fields.values()]
         texts, spans = [""] * rows.num_rows, [[] for _ in range(rows.num_rows)]  # type: ignore[var-annotated]
         quoted = np.zeros(rows.num_rows, np.int64)
@@ -191,6 +197,8 @@ class ChatEncoder(TokenEncoder):
                     quoted[row] = sum(type(f.get("arguments")) is str for m in messages for f in functions_of(m))
             except BadConversation as error:
                 ledger.reject(np.array([row]), error.reason, error.detail.encode(errors="replace").decode())
+            except BudgetExceeded as error:
+                raise InputError(f"Feature `{self.name}`: {error}") from None
         tokens, unaligned = self._aligner.encode(texts, spans)
         ledger.reject(unaligned, "trained spans unclear", "the tokens cannot be matched to the text")
         self.apply_limits(tokens.lengths, ledger)

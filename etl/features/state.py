@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic import field_serializer
 
 from etl.errors import DatasetError
 from etl.features.base import Encoder, Fitted
 from etl.features.registry import FEATURES
+from etl.options import OptionError
 from etl.storage.arrays import to_numpy
+from etl.storage.credentials import masked_options, masked_spec
 from etl.storage.records import FileRef, Record, get, schema_from_text, table_from_bytes, validated
 from etl.storage.store import Store
 from etl.vocabulary.ids import Vocabulary, widened
@@ -51,6 +54,11 @@ class FeatureState(Record):
     vocabularies: tuple[VocabularyFile, ...] = ()
     revision: int = 1
 
+    @field_serializer("options")
+    def _without_secrets(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Only what is written is masked: a build's encoders may need the password of an address."""
+        return masked_options(options)
+
     @property
     def fitted(self) -> Fitted:
         return Fitted(self.state, tuple(vocabulary.cardinality for vocabulary in self.vocabularies))
@@ -64,7 +72,10 @@ class FeatureState(Record):
             )
         assets = {key: get(store, ref) for key, ref in self.assets.items()}
         options = validated(kind, self.options, f"{store}: feature `{name}`")
-        return options.at_revision(self.revision).encoder(name, schema_from_text(self.inputs), assets)
+        try:
+            return options.at_revision(self.revision).encoder(name, schema_from_text(self.inputs), assets)
+        except OptionError as error:
+            raise DatasetError(f"{store}: feature `{name}`: {error.message}") from None
 
 
 class FittedState(Record):
@@ -79,6 +90,10 @@ class FittedState(Record):
     revision: int = 1
     # Source columns that are not read, and whose names `transform` would otherwise take for typos.
     similar_columns: tuple[str, ...] = ()
+
+    @field_serializer("rules")
+    def _without_secrets(self, rules: dict[str, Any]) -> dict[str, Any]:
+        return masked_spec(rules)
 
     def files(self) -> list[FileRef]:
         return [ref for feature in self.features.values() for ref in (*feature.assets.values(), *feature.vocabularies)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from etl.dataset import Dataset
 from etl.errors import InputError, listed
+from etl.masking import without_secrets
 from etl.reader.batch import Batch
 from etl.torch import Loader
 
@@ -25,7 +26,7 @@ class Shards:
         self.uri, self.split, self.options = os.fspath(uri), split, options
 
     def __repr__(self) -> str:
-        return f"Shards({self.uri!r}, {self.split!r})"
+        return f"Shards({without_secrets(self.uri)!r}, {self.split!r})"
 
     def __bool__(self) -> bool:
         return True

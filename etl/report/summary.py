@@ -12,6 +12,7 @@ from etl.report.readings import read
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
 from etl.storage.census import SplitSize, split_sizes
+from etl.storage.credentials import masked_spec
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
 
@@ -85,5 +86,6 @@ def summarize(data: Dataset, samples: int) -> Report:
         examples=examples(version, train.draw, samples),
         stage_seconds=manifest.stage_seconds,
         libraries=manifest.libraries,
-        spec=manifest.spec,
+        # Release 0.2.0 stored some addresses with their secrets.
+        spec=masked_spec(manifest.spec),
     )

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.masking import has_password_or_signature, without_secrets
 from etl.sources.schema import plain
+from etl.storage.credentials import masked_call
 from etl.storage.filesystems import absolute, open_filesystem, store_errors
 from etl.storage.store import checksum
 
@@ -26,7 +28,7 @@ class Loaded(NamedTuple):
 
 def name_of(call: str | RowFunction) -> str:
     if isinstance(call, str):
-        return call
+        return masked_call(call)
     return f"{getattr(call, '__module__', '')}:{getattr(call, '__qualname__', type(call).__name__)}"
 
 
@@ -36,21 +38,22 @@ def load_function(call: str | RowFunction, folder: str) -> Loaded:
         return Loaded(call, checksum(_code_of(call)))
     place, _, name = call.rpartition(":")
     try:
-        if place.endswith(".py"):
+        if without_secrets(place).endswith(".py"):
             filesystem, path = open_filesystem(uri := absolute(place, folder))
             with store_errors(uri):
                 code = filesystem.cat_file(path)
             # No process can import this module, so its functions travel to the workers as code.
             module = types.ModuleType("spec_function")
-            exec(compile(code, uri, "exec"), vars(module))
+            exec(compile(code, without_secrets(uri), "exec"), vars(module))
             found = getattr(module, name)
         else:
             found = pkgutil.resolve_name(call)
             code = Path(inspect.getfile(pkgutil.resolve_name(place))).read_bytes()
     except Exception as error:  # importing runs the user's code
-        raise ValueError(f"`{call}` cannot be loaded: {type(error).__name__}: {error}") from None
+        cause = without_secrets(str(error), place)
+        raise ValueError(f"`{name_of(call)}` cannot be loaded: {type(error).__name__}: {cause}") from None
     if not callable(found):
-        raise ValueError(f"`{call}` is not a function")
+        raise ValueError(f"`{name_of(call)}` is not a function")
     return Loaded(found, checksum(code))
 
 
@@ -87,6 +90,7 @@ def _code_of(call: Any) -> bytes:
         text = inspect.getsource(call if code else type(call))
     except (OSError, TypeError):
         text, bound = code.co_code.hex() if code else name_of(call), [*bound, *(code.co_consts if code else ())]
+    bound = [without_secrets(v) if isinstance(v, str) and has_password_or_signature(v) else v for v in bound]
     return repr([text, [own for own in bound if isinstance(own, int | float | str | bytes)]]).encode()
 
 

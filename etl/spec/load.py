@@ -14,8 +14,9 @@ from etl.options import OptionError
 from etl.sources.registry import FORMATS
 from etl.spec.model import Pack, Source, Spec
 from etl.spec.problems import Problems
-from etl.spec.yaml_file import KeyPath, read_yaml
-from etl.storage.filesystems import absolute, without_secrets
+from etl.spec.secrets import check_secrets
+from etl.spec.yaml_file import KeyPath, read_yaml, shown_key
+from etl.storage.filesystems import absolute, protocol_of, without_secrets
 
 Location = str | os.PathLike[str]
 
@@ -51,8 +52,10 @@ def load_spec(
     if isinstance(spec, Mapping):
         content, lines, name, folder = spec, {}, "spec", absolute(".")
     else:
-        name, folder = without_secrets(os.fspath(spec)), posixpath.dirname(absolute(spec))
-        content, lines = read_yaml(absolute(spec), name)
+        name, uri = without_secrets(os.fspath(spec)), absolute(spec)
+        # A signature may hold a slash.
+        folder = posixpath.dirname(uri.partition("?")[0] if protocol_of(uri) in ("http", "https") else uri)
+        content, lines = read_yaml(uri, name)
     if not isinstance(content, Mapping):
         raise SpecError(f"{name}:1: a spec has the keys `source`, `output` and `features`, and this file has no keys.")
     content = dict(content)
@@ -63,6 +66,9 @@ def load_spec(
         content["output"] = absolute(output)
 
     problems = Problems(name, lines)
+    check_secrets(content, problems)
+    # Further messages could quote what was found.
+    problems.check()
     if isinstance(features := content.get("features"), Mapping):
         content["features"] = {key: _feature(str(key), options, problems) for key, options in features.items()}
     checked = problems.validate(Spec, content)
@@ -129,4 +135,5 @@ def _check_format(source: Mapping[str, Any], problems: Problems) -> None:
         known = [*Source.model_fields, *(key for kind in kinds if kind for key in kind.model_fields)]
         for key in extra:
             if key not in known:
-                problems.add(("source", key), f"unknown option `{key}` in `source`. {suggest(str(key), known)}")
+                hint = suggest(str(key), known)
+                problems.add(("source", key), f"unknown option `{shown_key(key)}` in `source`. {hint}")

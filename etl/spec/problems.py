@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from etl.errors import SpecError, suggest
+from etl.masking import without_secrets
 from etl.options import OptionError
-from etl.spec.yaml_file import KeyPath
+from etl.spec.yaml_file import KeyPath, shown_key
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -33,7 +34,7 @@ class Problems:
     def add(self, path: KeyPath, message: str) -> None:
         known = (path[:size] for size in range(len(path), 0, -1) if path[:size] in self._lines)
         line = self._lines.get(next(known, ()), 1 if self._lines else 0)
-        place = f"{self._name}:{line}" if line else ".".join([self._name, *map(str, path)])
+        place = f"{self._name}:{line}" if line else ".".join([self._name, *map(shown_key, path)])
         self._found[line, f"{place}: {message}"] = None
 
     def __bool__(self) -> bool:
@@ -42,7 +43,9 @@ class Problems:
     def check(self) -> None:
         """Raise what has been found, if anything."""
         if self._found:
-            raise SpecError("\n".join(message for _, message in sorted(self._found, key=lambda found: found[0])))
+            messages = (message for _, message in sorted(self._found, key=lambda found: found[0]))
+            # The error being handled, if any, may quote a secret.
+            raise SpecError("\n".join(messages)) from None
 
     def validate(self, model: type[Model], content: Any, path: KeyPath = (), owner: str = "") -> Model | None:
         """The model, or None with its faults noted. `owner` ends the phrase "unknown option `x` ..."."""
@@ -59,7 +62,7 @@ class Problems:
                 hint = suggest(str(keys[-1]), _model_at(model, keys[:-1]).model_fields)
                 meant.add((keys[:-1], hint))
                 where = f" in `{keys[-2]}`" if len(keys) > 1 else owner
-                self.add(path + keys, f"unknown option `{keys[-1]}`{where}. {hint}")
+                self.add(path + keys, f"unknown option `{shown_key(keys[-1])}`{where}. {hint}")
         for keys, group in by_key.items():
             self._explain(
                 path + keys, group, misspelt=(keys[:-1], f"Did you mean `{(path + keys or ('',))[-1]}`?") in meant
@@ -69,7 +72,7 @@ class Problems:
     def _explain(self, path: KeyPath, group: list[Any], *, misspelt: bool) -> None:
         """One message for the faults of one key. There are several where it has several forms."""
         first = group[0]
-        key = next((part for part in reversed(path) if isinstance(part, str)), "the spec")
+        key = shown_key(next((part for part in reversed(path) if isinstance(part, str)), "the spec"))
         cause = first.get("ctx", {}).get("error")
         # A list also counts as too short when its only item was refused, which has a message of its own.
         if first["type"] == "extra_forbidden" or (first["type"] == "too_short" and first["input"] and not group[1:]):
@@ -99,7 +102,7 @@ class Problems:
 def _shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
-    return "nothing" if value is None else f"`{str(value)[:80]}`"
+    return "nothing" if value is None else f"`{without_secrets(str(value))[:80]}`"
 
 
 def _keys(model: type[BaseModel], location: KeyPath) -> KeyPath:

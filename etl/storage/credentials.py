@@ -1,55 +1,64 @@
-"""Keeping credentials out of messages that others wrote: a driver's error may quote an address or an option."""
+"""Keeping secrets out of the options that a dataset stores and that its digests are made from."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote, unquote
 
-MASK = "***"
+from etl.masking import MASK, has_secrets, without_secrets
 
-_SECRET_NAME = re.compile(
-    r"secret|token|passw|passphrase|credential|signature|auth|key$|connection_string|cookie", re.I
+__all__ = ["has_secrets", "redacted"]
+
+# These name columns, or hold text that rows are compared with or made of. Masking would change what rows become.
+_DATA_OPTION = re.compile(r"(\w+_)?columns?|field_\w+|missing|types|special_tokens|chat_template_kwargs")
+_SECRET_OPTION = re.compile(
+    r"(\w+_)?(password|passphrase|secret|secret_key|api_?key|access_key|(access|auth|api|hf)_token|credentials"
+    r"|storage_options)",
+    re.I,
 )
-_SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "PREFECT_API_KEY")
-_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):([^/\s]*)@")
-_QUERY = re.compile(r"(\b[A-Za-z][\w+.-]*://[^\s?'\"]*)\?([^\s/?='\"]+=[^\s'\"]*)")
-# Masking a shorter value would garble the message, and give the value away by its gaps.
-_SHORTEST = 6
 
 
 def redacted(text: str, uri: str = "", options: Mapping[str, Any] | None = None) -> str:
-    """The text less the password and query of any address in it, and the secrets of `uri` and `options`."""
-    text = _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
-    secrets = {*_in_address(uri), *_in_options(options or {}), *(os.getenv(name, "") for name in _SECRET_VARIABLES)}
-    forms = {form for secret in secrets for form in (secret, unquote(secret), quote(secret, safe=""))}
-    for form in sorted(forms, key=len, reverse=True):
-        if len(form) >= _SHORTEST:
-            text = text.replace(form, MASK)
-    return text
+    return without_secrets(text, uri, options)
 
 
-def has_secrets(uri: str) -> bool:
-    """Whether an address holds a password or a query, which is where a signature goes."""
-    return any(_in_address(uri))
+def is_data_option(key: str, value: Any) -> bool:
+    """Whether an option of a feature or a format is stored as written. Any other may hold an address."""
+    return bool(_DATA_OPTION.fullmatch(key)) or (key == "vocabulary" and not isinstance(value, str))
 
 
-def _in_address(uri: str) -> Iterator[str]:
-    yield from (match[2] for match in _PASSWORD.finditer(uri))
-    for match in _QUERY.finditer(uri):
-        yield from (pair.partition("=")[2] for pair in match[2].split("&"))
+def masked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a feature or a format, as JSON values, without secrets."""
+    return {
+        key: value if is_data_option(key, value) else _masked(value, bool(_SECRET_OPTION.fullmatch(key)))
+        for key, value in options.items()
+    }
 
 
-def _in_options(value: Any, secret: bool = False) -> Iterator[str]:
+def masked_call(call: str) -> str:
+    """`file.py:name`, where the file may be an address whose query comes before the name."""
+    place, colon, name = call.rpartition(":")
+    return without_secrets(place) + colon + name if name.isidentifier() else without_secrets(call)
+
+
+def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec or some of its keys, as JSON values, without secrets. The text of rules stays as written."""
+    masked = dict(spec)
+    if "source" in spec:
+        masked["source"] = masked_options(spec["source"])
+    if "output" in spec:
+        masked["output"] = without_secrets(spec["output"])
+    if "features" in spec:
+        masked["features"] = {name: masked_options(options) for name, options in spec["features"].items()}
+    if spec.get("function"):
+        masked["function"] = spec["function"] | {"call": masked_call(spec["function"]["call"])}
+    return masked
+
+
+def _masked(value: Any, is_secret: bool) -> Any:
     if isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _in_options(inner, secret or bool(_SECRET_NAME.search(str(name))))
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _in_options(inner, secret)
-    elif isinstance(value, str):
-        yield from _in_address(value)
-        # Such as a job script's `export API_TOKEN=...`.
-        yield from (given for name, given in re.findall(r"(\w+)=['\"]?([^\s'\"]+)", value) if _SECRET_NAME.search(name))
-        if secret:
-            yield value
+        return {key: _masked(inner, is_secret or bool(_SECRET_OPTION.fullmatch(key))) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(inner, is_secret) for inner in value]
+    if isinstance(value, str):
+        return MASK if is_secret else without_secrets(value)
+    return value

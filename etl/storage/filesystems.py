@@ -10,12 +10,14 @@ from typing import Any
 import fsspec
 
 from etl.errors import EtlError, InputError, StoreError, require
-from etl.storage.credentials import redacted
+from etl.masking import has_secrets
+from etl.masking import without_secrets as without_secrets
 
 Options = Mapping[str, Any]
 
 _DRIVERS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_CHAINED = re.compile(r"(\w+::)+[\w+.-]+://")
 # A forked child empties fsspec's cache. Were it to finalize a filesystem, it would take the parent's connections out
 # of the event loop that they share, and the parent's next requests would wait until they time out.
 _never_finalized: dict[int, fsspec.AbstractFileSystem] = {}
@@ -31,18 +33,12 @@ def absolute(uri: str | os.PathLike[str], start: str | os.PathLike[str] = ".") -
     text, folder = os.fspath(uri), os.fspath(start)
     if protocol_of(text) != "file":
         return text.rstrip("/")
+    if _CHAINED.match(text):
+        raise InputError(f"{text}: chained addresses cannot be opened. Give only the part after `::`.")
     path = Path(text.removeprefix("file://")).expanduser()
     if protocol_of(folder) != "file" and not path.is_absolute():
         return f"{folder.rstrip('/')}/{text}".rstrip("/")
     return os.path.normpath(Path(folder).absolute() / path)
-
-
-def without_secrets(uri: str) -> str:
-    """The URI less any password and query string, for messages and manifests."""
-    if protocol_of(uri) == "file":
-        return uri
-    uri = re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1@", uri)
-    return re.sub(r"\?[^/?=]+=.*", "", uri)
 
 
 def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -77,18 +73,24 @@ def store_errors(uri: str, options: Options | None = None) -> Iterator[None]:
     """Turn a driver's failure into a StoreError that names the place. A missing file stays FileNotFoundError."""
     try:
         yield
-    except (FileNotFoundError, EtlError):
+    except EtlError:
+        raise
+    except FileNotFoundError:
+        if has_secrets(uri):
+            raise FileNotFoundError(without_secrets(uri)) from None
         raise
     except Exception as error:  # botocore, aiohttp and gcsfs share no narrower base class
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         if isinstance(error, TimeoutError) and not cause:
             cause = "timed out: the store did not answer"
-        raise StoreError(f"{without_secrets(uri)}: {redacted(cause, uri, options) or type(error).__name__}") from error
+        message = f"{without_secrets(uri)}: {without_secrets(cause, uri, options) or type(error).__name__}"
+        # A traceback would print the driver's own error, unmasked.
+        raise StoreError(message) from (None if has_secrets([uri, options]) else error)
 
 
 def is_refusal(error: StoreError) -> bool:
     """Whether the store understood a request and turned it down, so that asking again is pointless."""
-    cause: BaseException | None = error
+    cause: BaseException | None = error.__cause__ or error.__context__
     while cause is not None:
         response = getattr(cause, "response", None)
         if isinstance(response, dict):  # botocore

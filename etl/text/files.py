@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from etl.encoding import detect_encoding
 from etl.errors import require
 from etl.options import OptionError
 from etl.storage.filesystems import absolute, open_filesystem, protocol_of, store_errors, without_secrets
@@ -70,10 +72,7 @@ def read_file(key: str, name: str, folder: str) -> str:
     data = _read(place)
     if data is None:
         raise OptionError(key, f"there is no file {without_secrets(place)}.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise OptionError(key, f"{without_secrets(place)} is not UTF-8.") from None
+    return _text(data, key, without_secrets(place))
 
 
 def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str) -> bytes:
@@ -81,7 +80,7 @@ def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str)
     content: Any = given
     if isinstance(given, str):
         text = read_file("vocabulary", given, folder)
-        if given.lower().endswith(".json"):
+        if without_secrets(given).lower().endswith(".json"):
             try:
                 content = json.loads(text)
             except ValueError as error:
@@ -115,6 +114,15 @@ def _read(place: str) -> bytes | None:
             return filesystem.cat_file(path)
     except FileNotFoundError:
         return None
+
+
+def _text(data: bytes, key: str, name: str) -> str:
+    encoding = detect_encoding(data)
+    with suppress(UnicodeDecodeError):
+        # UTF-16 without a byte order mark passes for UTF-8 with a NUL beside every letter.
+        if encoding and (text := data.decode(encoding)).count("\0") <= 1:
+            return text.removeprefix("\ufeff")
+    raise OptionError(key, f"the encoding of {name} is not clear. Save the file as UTF-8.")
 
 
 def _first(fetch: Fetch, *names: str) -> bytes | None:
@@ -188,7 +196,7 @@ def _definition(definition: bytes, config: Mapping[str, Any], fetch: Fetch) -> b
 def _templates(fetch: Fetch, config: Mapping[str, Any]) -> dict[str, bytes]:
     if (own := fetch(TEMPLATE)) is not None:
         found = {TEMPLATE: own, TOOL_TEMPLATE: fetch(f"additional_chat_templates/{TOOL_TEMPLATE}")}
-        return {name: data for name, data in found.items() if data is not None}
+        return {name: _text(data, "tokenizer", name).encode() for name, data in found.items() if data is not None}
     listed = config.get("chat_template") or []
     named = {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
     return {

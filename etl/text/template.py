@@ -11,13 +11,21 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
-from jinja2.compiler import CodeGenerator, Frame
+from jinja2.compiler import Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from etl.options import OptionError
+from etl.text.budget import (
+    BUDGET,
+    INTERNAL_LINE,
+    Budget,
+    BudgetedCompiler,
+    BudgetedSandbox,
+    count_nodes,
+    reserve_result,
+)
 from etl.text.skeleton import StandIn
 
 Message = dict[str, Any]
@@ -27,6 +35,8 @@ RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeErr
 
 # In place of a loop's depth, for the two ends of a `generation` block.
 _OPEN, _CLOSE = -1, -2
+# Up to so many characters, the rendered text is not worth counting against the budget.
+_SHORT_TEXT = 1 << 16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
@@ -48,32 +58,35 @@ class Rendering(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-        environment.filters["tojson"] = _to_json
+        environment = _Sandbox(
+            {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
         try:
             tree = environment.parse(source)
             self.names = {name.name for name in tree.find_all(nodes.Name)}
+            self._nodes = count_nodes(tree)
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise OptionError("template", f"line {error.lineno} of the template: {error.message}") from None
+        except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja makes
+            raise OptionError("template", "the template is nested too deeply.") from None
         self._source = source
         self.variables = {
             **environment.globals,
             "raise_exception": _refuse,
-            "strftime_now": lambda pattern: today.strftime(pattern),
+            "strftime_now": lambda pattern: _strftime(today, pattern),
             "dict": lambda *items, **more: dict(*items, **more),
             "documents": None,
             **variables,
         }
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> Rendering:
-        """Raises one of RENDER_ERRORS."""
-        return self._joined(self._pieces(self._template, messages, tools, prompt))
+        """Raises one of RENDER_ERRORS, or BudgetExceeded."""
+        return self._render(self._template, messages, tools, prompt)
 
     def render_stand_ins(self, messages: list[Message]) -> Rendering:
         """For messages whose content is a StandIn. Also raises Inspected."""
-        pieces = self._pieces(self._passing, messages, None, False)
-        return self._joined(piece.written if type(piece) is StandIn else piece for piece in pieces)
+        return self._render(self._passing, messages, None, False)
 
     @cached_property
     def _passing(self) -> Template:
@@ -82,11 +95,19 @@ class ChatTemplate:
         template.root_render_func.__globals__["str"] = lambda value: value if type(value) is StandIn else str(value)
         return template
 
-    def _pieces(self, template: Template, messages: list[Message], tools: Any, prompt: bool) -> Iterator[Any]:
+    def _render(self, template: Template, messages: list[Message], tools: Any, prompt: bool) -> Rendering:
         variables = {**self.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        return template.root_render_func(template.new_context(variables, shared=True))
+        budget = Budget(self._nodes, len(self._source), variables)
+        token = BUDGET.set(budget)
+        try:
+            pieces: Iterator[Any] = template.root_render_func(template.new_context(variables, shared=True))
+            if template is not self._template:
+                pieces = (piece.written if type(piece) is StandIn else piece for piece in pieces)
+            return self._joined(pieces, budget)
+        finally:
+            BUDGET.reset(token)
 
-    def _joined(self, pieces: Iterator[Any]) -> Rendering:
+    def _joined(self, pieces: Iterator[Any], budget: Budget) -> Rendering:
         texts, turns, tagged = [], [], []
         # By depth, the message that a loop is at, or else that of the loop around it.
         current: list[Message] = [{}]
@@ -95,6 +116,8 @@ class ChatTemplate:
             if type(piece) is not tuple:
                 texts.append(piece)
                 at += len(piece)
+                if at > _SHORT_TEXT:
+                    budget.reserve(at)
                 continue
             depth, item = piece
             before = current[-1]
@@ -112,7 +135,7 @@ class ChatTemplate:
         return Rendering("".join(texts), turns, tagged)
 
 
-class _Compiler(CodeGenerator):
+class _Compiler(BudgetedCompiler):
     """Yields `(depth, item)` at each step of a loop and `(depth, None)` after it.
 
     What a macro or a block writes becomes a value that the template may work on, so nothing is added there.
@@ -128,7 +151,9 @@ class _Compiler(CodeGenerator):
         item: nodes.Expr = nodes.Const(None)
         if isinstance(node.target, nodes.Name):
             item = nodes.Name(node.target.name, "load")
-            if isinstance(node.iter, nodes.Call) and node.iter.node == nodes.Name("range", "load"):
+            # The budget has put a filter around what is looped over.
+            items = node.iter.node if isinstance(node.iter, nodes.Filter) else node.iter
+            if isinstance(items, nodes.Call) and items.node == nodes.Name("range", "load"):
                 _note_lookups(node.body, item, self._depth)
         node.body.insert(0, _note(self._depth, item))
         super().visit_For(node, frame)
@@ -150,7 +175,7 @@ class _Generation(Extension):
         return nodes.Scope([_note(_OPEN, nodes.Const(None)), *body, _note(_CLOSE, nodes.Const(None))], lineno=line)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Sandbox(BudgetedSandbox):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -163,7 +188,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _note(depth: int, item: nodes.Expr) -> nodes.ExprStmt:
-    return nodes.ExprStmt(nodes.Tuple([nodes.Const(depth), item], "load"), lineno=1)
+    return nodes.ExprStmt(nodes.Tuple([nodes.Const(depth), item], "load", lineno=INTERNAL_LINE), lineno=1)
 
 
 def _note_lookups(body: list[nodes.Node], counter: nodes.Expr, depth: int) -> None:
@@ -183,6 +208,11 @@ def _to_json(
 ) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _strftime(today: date, pattern: str) -> str:
+    reserve_result("format", pattern, [])
+    return today.strftime(pattern)
 
 
 def _refuse(message: str) -> None:

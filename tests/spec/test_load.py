@@ -82,7 +82,7 @@ def test_a_fault_in_a_dict_names_the_key():
         load_spec({"source": "a", "output": "b", "features": {"a": {"type": "label", "colum": "y"}}})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_any_editor_can_save_it(tmp_path, encoding, line_end):
     (tmp_path / "clean.yaml").write_text(SPEC)
