@@ -118,6 +118,7 @@ def test_a_secret_is_stored_and_shown_nowhere(tmp_path, host, form):
     assert (data.rows("train"), sum(data.rejected.values())) == (199, 1)
     data.save_fitted(made / "fitted")
     etl.write_report(made / "out", made / "report.html")
+    run("export", made / "out", made / "exported", "--to", "parquet")
     shown += [run("plan", tmp_path / "spec.yaml"), run("inspect", made / "out"), run("inspect", made / "out", "--json")]
     assert "CANARY" not in "".join(shown)
     assert files_with_canary(made) == []

@@ -125,6 +125,9 @@ class _Converter:
     def _scalar(self, node: Node) -> Any:
         """Scalars keep their spelling: in a spec, 2024-01-01 or 007 may well be a folder or a column."""
         kind = str(node.tag).removeprefix(_STANDARD_TAG)
+        # Text copied from a web page has these. YAML takes `key: value` with one for a single piece of text.
+        if not node.style and re.search(r"^-?\xa0|:\xa0|\xa0$", node.value):
+            self._refuse(node, "there is a no-break space (U+00A0) here. Type an ordinary space, or quote the text.")
         if kind == "bool":
             return _BOOLEANS.get(node.value.lower(), node.value)
         # A number only if it reads back the same. Where an option is a number, pydantic parses the text.

@@ -28,6 +28,7 @@ def refusal(tmp_path, text):
         ("!x seed: 1", "YAML tags"),
         ("seed: !!int [1]", "YAML tags"),
         ("seed: !!bool maybe", "`seed`: expected"),
+        ("map: {a:\xa0b}", "there is a no-break space"),
         ("seed: =", "`seed`: expected"),
         ("map: {<<: 1}", "`<<` merges a mapping"),
         ("map: &a [*a]", "the spec is nested"),
