@@ -122,7 +122,7 @@ class _Converter:
                 pairs.setdefault(text, entry)
         return pairs
 
-    def _scalar(self, node: Node) -> Any:
+    def _scalar(self, node: ScalarNode) -> Any:
         """Scalars keep their spelling: in a spec, 2024-01-01 or 007 may well be a folder or a column."""
         kind = str(node.tag).removeprefix(_STANDARD_TAG)
         # Text copied from a web page has these. YAML takes `key: value` with one for a single piece of text.
