@@ -19,7 +19,7 @@ from etl.sources.lines import TextFile
 from etl.sources.listing import GZIP_ENCODED, SourceFile
 from etl.sources.ranges import FileRange, ranges_of, scan_ranges
 from etl.sources.schema import SourceSchema, widen
-from etl.sources.selection import LINK_RULE, Selection
+from etl.sources.selection import Selection
 from etl.storage.arrays import has_matrices
 from etl.storage.filesystems import Options
 from etl.storage.records import schema_from_text
@@ -51,8 +51,8 @@ def find_corrections(past: Past, source: Format, selection: Selection, probing: 
 
 
 def _in_listing(past: Past, selection: Selection) -> Iterator[Correction]:
-    if any(map(past.holds_uri, selection.skipped.get(LINK_RULE, ()))):
-        yield Correction("read a file twice, through a link")
+    if any(past.holds_uri(uri) for uris in selection.skipped.values() for uri in uris):
+        yield Correction("read a backup, or read a file twice through a link")
     if any(file.stamp.endswith(GZIP_ENCODED) for file in selection.files):
         yield Correction("read only part of an object with `Content-Encoding: gzip`")
     if reasons := [reason for reason in _READ_NOW if reason in past.manifest.accounts.rejected]:

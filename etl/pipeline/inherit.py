@@ -14,7 +14,7 @@ from etl.features.label import Label
 from etl.pipeline.binding import Binding, Settled
 from etl.pipeline.fit import Heritage, learns
 from etl.pipeline.past import Past
-from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SPLIT, Recipe, feature_part
+from etl.pipeline.recipe import BUCKET, FILTERS, RULES, SOURCE, SPLIT, Recipe, feature_part
 from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
 from etl.sources.schema import widen
@@ -92,7 +92,9 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None,
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
             return "the rules for its columns have changed"
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
-        if earlier.names != encoder.inputs.names or not all(_holds_earlier(old, new) for old, new in pairs):
+        if earlier.names != encoder.inputs.names or not all(
+            _holds_earlier(old, new, SOURCE in changed) for old, new in pairs
+        ):
             if spec.update == "freeze" and learns(encoder):
                 raise InputError(
                     f"A column of feature `{encoder.name}` has another type now, which its fitted state does not hold, "
@@ -121,9 +123,10 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None,
     )
 
 
-def _holds_earlier(old: pa.DataType, new: pa.DataType) -> bool:
-    """Numbers become text when a later file shows them to be codes, and each keeps its id."""
-    return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string())
+def _holds_earlier(old: pa.DataType, new: pa.DataType, declared: bool) -> bool:
+    """Numbers become text when a later file shows them to be codes, and each keeps its id. Not so where
+    the spec has `declared` them text, which spells `007` otherwise."""
+    return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string() and not declared)
 
 
 def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:

@@ -20,6 +20,7 @@ _READABLE = frozenset(
         *("empty text", "empty record", "nothing to train on", "too long", "audio too long", "unseen label"),
     }
 )
+_NOT_DATA = ("row of totals", "note below the table", "repeated header")
 _REMEDY = "Fix the input, or set `max_rejected` in the spec. With `max_rejected: 100%` the dataset lists them all."
 
 
@@ -30,6 +31,8 @@ def check_rejected(limit: int | str | None, books: Books) -> None:
         allowed = limit if isinstance(limit, int) else round(read * float(limit.removesuffix("%")) / 100, 6)
         _refuse_above(allowed, rejected, books, f"were rejected, which is more than `max_rejected` ({limit})")
         return
+    # What stands around a table is listed among the rejected records, and is no loss.
+    rejected = {reason: count for reason, count in rejected.items() if reason not in _NOT_DATA}
     unreadable = {reason: count for reason, count in rejected.items() if reason not in _READABLE}
     for counts, percent, fate in (
         (rejected, _REJECTED_PERCENT, "were rejected"),

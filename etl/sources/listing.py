@@ -18,7 +18,11 @@ from etl.storage.filesystems import Options, open_filesystem, protocol_of, store
 LONGEST_LINE_BYTES = 256 << 20
 _PATTERN = re.compile(r"[*?\[]")
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
-_MARKER = re.compile(r".*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|~\$.*", re.I)
+_MARKER = re.compile(
+    r".*\.(crc|md5|sha\d+)|(md5|sha\d+)sums(\.txt)?|.*:zone\.identifier|.*_\$folder\$|thumbs\.db|desktop\.ini|~\$.*",
+    re.I,
+)
+_LEFTOVER = re.compile(r".*(~|\.(bak|orig|swp|tmp|part|partial|crdownload))", re.I)
 # The end of the stamp of an object that GCS lists with `Content-Encoding: gzip`.
 GZIP_ENCODED = "/gzip"
 _STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
@@ -214,6 +218,8 @@ def _skip_rule(name: str) -> str:
         return "the name, or a folder's, starts with `.` or `_`"
     if _MARKER.fullmatch(last):
         return "a checksum, or a marker that a program left"
+    if _LEFTOVER.fullmatch(last):
+        return "a backup, or a download that has not ended"
     return "a README, a licence, YAML or a template" if _DOCUMENT.fullmatch(last) else ""
 
 

@@ -15,7 +15,6 @@ from etl.sources.lines import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile, printable_uri
 from etl.storage.filesystems import Options
 
-LINK_RULE = "a link to a file that is read under another name"
 _CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
 _TABLES = ("csv", "tsv", "json", "jsonl", "scp")
 _CLIP_NAME = re.compile(rf"""[^\s"'/\\,;|]+\.(?:{"|".join(AUDIO_SUFFIXES)})(?![\w.])""", re.I)
@@ -39,8 +38,9 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
     if repeats := _repeats(files):
         # A layout may assign its splits otherwise without them.
         files = source.select([file for file in listing.files if file.uri not in repeats], options)
-        rules |= dict.fromkeys(repeats, LINK_RULE)
+        rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
     read = _with_companions(files)
+    _refuse_compressed_copies(files)
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}
 
@@ -84,6 +84,17 @@ def _repeats(files: Sequence[SourceFile]) -> set[str]:
             partitions.append(partition)
     repeated = {file.uri for file in repeats}
     return _with_companions(repeats) - _with_companions(file for file in files if file.uri not in repeated)
+
+
+def _refuse_compressed_copies(files: Sequence[SourceFile]) -> None:
+    uris = {file.uri for file in files}
+    for file in files:
+        plain, _, suffix = file.uri.rpartition(".")
+        if suffix in ("gz", "zst", "bz2") and plain in uris:
+            raise InputError(
+                f"{file}: {posixpath.basename(plain)} lies beside it, so the rows would be read twice. Remove one, or "
+                "choose the files with a pattern."
+            )
 
 
 def _holds_records(file: SourceFile, listed_names: Collection[str], options: Options) -> bool:

@@ -137,7 +137,7 @@ def test_a_state_from_before_a_refit_is_read_with_the_ids_of_its_version(client,
     data = samples.speech(client, tmp_path, count=4, update="refit")
     state = SpeechLoader(data.uri, model=Model(), batch_size=2).state_dict()
     write_lines(tmp_path / "manifest.json", [{"audio_filepath": "clips/0.wav", "text": "zzzx", "n": 0}])
-    etl.build(data.manifest.spec, client=client)
+    etl.build(data.manifest.spec, client=client, allow_shrink=True)
     loader = SpeechLoader(data.uri, model=Model(), batch_size=2)
     assert tokens_by_clip(loader) == {0: [0, 0, 0, 2]}
     loader.load_state_dict(state)

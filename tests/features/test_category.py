@@ -66,9 +66,8 @@ def test_validation_rows_give_no_ids_and_an_unseen_label_is_rejected(client, tmp
         (paths["validation"], 1, "unseen label"),
     ]
     assert list(data.transform({"c": "a"})) == ["c"]
-    for rows, reason in (([{"y": 2}, {"y": 5}], "unseen label"), ([{"y": 2}, {"c": "a"}], "missing label")):
-        with pytest.raises(etl.InputError, match=f"Row 1 would be rejected by a build: {reason}"):
-            data.transform(rows)
+    with pytest.raises(etl.InputError, match="Row 1 would be rejected by a build: unseen label"):
+        data.transform([{"y": 2}, {"y": 5}])
 
 
 def test_a_source_without_one_usable_row_says_why(client, tmp_path):

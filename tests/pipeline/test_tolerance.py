@@ -82,3 +82,11 @@ def test_so_does_one_list_of_edges(tmp_path):
     spec["source"]["walks"] = {"length": 2, "per_node": 1}
     with pytest.raises(InputError, match=r"b.edges: 20 of its 25 records"):
         build_inline(spec)
+
+
+def test_a_row_of_totals_in_every_small_file_is_no_loss(tmp_path):
+    (tmp_path / "raw").mkdir()
+    for day in range(14):
+        (tmp_path / f"raw/{day}.csv").write_text("shop,row\na,1\nb,2\nc,3\nTotal,6\n")
+    accounts = build_inline(spec_for(tmp_path, ROW)).accounts
+    assert (accounts.stored, accounts.rejected) == (42, {"row of totals": 14})

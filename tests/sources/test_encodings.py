@@ -82,7 +82,7 @@ def test_the_first_accent_may_come_late_and_at_a_cut(tmp_path, encoding, ascii_b
     start = ((b"x" * 999 + b"\n") * (ascii_bytes // 1000 + 1))[-ascii_bytes:]
     file = file_of(tmp_path / "a.txt", start + "élan and a café au lait\n".encode(encoding))
     [probe] = PlainText().probe_all([file], Probing(4 << 20, {}))
-    assert ("cp1252, which gives `élan`" in probe.notes["text"]) if encoding == "cp1252" else not probe.notes
+    assert ("cp1252, which gives `élan`" in "".join(probe.notes.values())) if encoding == "cp1252" else not probe.notes
 
 
 @pytest.mark.parametrize(("encoding", "options"), [("cp1252", {}), ("cp850", {"encoding": "cp850"})])

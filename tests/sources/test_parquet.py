@@ -97,7 +97,8 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
     paths = sorted((real_data / "parquet-testing").rglob("*.parquet"))
     assert len(paths) > 50
     for path in paths:
-        expected = pq.ParquetFile(path).read()
+        # In nanoseconds, pyarrow's default, Spark's distant times wrap around.
+        expected = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
         found = read(path, expected.column_names)
         for ours, theirs in zip(found.columns, expected.columns, strict=True):
             # The texts are for NaN, which equals nothing.

@@ -202,3 +202,12 @@ def test_an_object_with_content_encoding_gzip_gives_all_its_rows(tmp_path, s3_en
     filesystem.pipe_file(path, gzip.compress(lines.encode()), ContentEncoding="gzip")
     spec = spec_for(tmp_path, ROW) | {"source": {"path": root.uri, "storage_options": root.options}}
     assert stored(etl.Dataset(build_inline(spec).uri), by="row")["row"].to_pylist() == list(range(2000))
+
+
+def test_backups_and_unfinished_downloads_add_no_rows(tmp_path):
+    for name in ("a.csv", "a.csv~", "a.csv.bak", "b.csv.part", "MD5SUMS", "a.csv:Zone.Identifier"):
+        text(tmp_path / "raw" / name, "row\n1\n2\n")
+    assert build_inline(spec_for(tmp_path, ROW)).accounts.read == 2
+    (tmp_path / "raw/a.csv.gz").write_bytes(gzip.compress(b"row\n1\n2\n"))
+    with pytest.raises(etl.InputError, match="would be read twice"):
+        etl.plan(spec_for(tmp_path, ROW))

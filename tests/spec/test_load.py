@@ -50,7 +50,7 @@ FAULTS = [
     ("features:", "bucket: {feature: dens}\nfeatures:", 6, "there is no feature `dens`. Did you mean `dense`?"),
     # These show only against the data.
     ('"x*"', "x1, X2", 9, "feature `dense`: the source has no column `X2`. Did you mean `x2`?"),
-    ('"x*"', "c", 9, "column `c` holds string, not numbers"),
+    ('"x*"', "c", 9, "not numbers. Use `type: category`"),
     ("column: c}", "columns: [c, items]}", 11, "`items` gives lists, which need a feature of their own"),
     ("features:", "  by: user\nfeatures:", 6, "the source has no column `user`"),
     ("features:", "bucket: {feature: dense}\nfeatures:", 6, "feature `dense` has no length that varies"),

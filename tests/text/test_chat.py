@@ -233,11 +233,14 @@ def test_without_pack_buckets_group_conversations_by_length(client, tmp_path, to
         assert batch["talk"].size <= 2000
 
 
-def test_tools_that_first_appear_late_in_a_file_stop_the_build(client, tmp_path, tokenizer):
+def test_tools_that_first_appear_late_in_a_file_are_rendered(client, tmp_path, tokenizer):
     records = [{"messages": TWO} for _ in range(9000)]
     records[4000]["tools"] = [{"name": "f"}]
-    with pytest.raises(InputError, match=r'line 4001: the field `tools` was in none.*types: \{"tools": "json"\}'):
-        built(client, tmp_path, records, {"input_ids": {"type": "chat", "tokenizer": tokenizer}})
+    (tmp_path / "t.jinja").write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML)
+    chat = {"type": "chat", "tokenizer": tokenizer, "template": str(tmp_path / "t.jinja")}
+    [batch] = built(client, tmp_path, records, {"input_ids": chat}).batches(batch_size=9000)
+    lengths = batch["attention_mask"].sum(axis=1)
+    assert (lengths > lengths.min()).sum() == 1
 
 
 @pytest.mark.parametrize(
