@@ -130,6 +130,8 @@ def test_the_password_of_a_prefix_reaches_the_clips_and_no_file(tmp_path, host):
     feature = {"type": "audio", "column": "clip", "prefix": f"http://me:CANARY1@{host}"}
     build_inline({"source": source, "output": tmp_path / "out", "features": {"audio": feature}})
     assert etl.Dataset(tmp_path / "out").rows("train") == 200
+    rotated = {"audio": feature | {"prefix": f"http://me:CANARY2@{host}"}}
+    assert not build_inline({"source": source, "output": tmp_path / "out", "features": rotated}).built
     assert files_with_canary(tmp_path) == []
 
 
@@ -147,6 +149,7 @@ def test_a_secret_that_an_earlier_release_stored_is_not_passed_on(tmp_path, host
     etl.write_report(tmp_path / "out", tmp_path / "made" / "report.html")
     assert "CANARY" not in run("inspect", tmp_path / "out", "--json")
     assert files_with_canary(tmp_path / "made") == []
+    assert not build_inline(spec_with("password", host, "CANARY2", tmp_path / "out")).built
 
 
 def specs_with_text_in_each_key(text):

@@ -10,9 +10,9 @@ from etl.errors import InputError
 from etl.guess.draft import Draft, InitResult, comment
 from etl.guess.features import draft_features
 from etl.guess.sample import take_sample
+from etl.masking import has_secrets
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
-from etl.storage.credentials import has_secrets
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
 
 # Hidden, so that a source in the same folder passes over it.

@@ -21,7 +21,6 @@ import distributed
 
 from etl.errors import EtlError, InputError, SpecError
 from etl.spec.cluster import NamedCluster
-from etl.storage.credentials import redacted
 from etl.storage.filesystems import without_secrets
 
 _LOOPBACK = "127.0.0.1:0"
@@ -87,10 +86,11 @@ def connect(stack: ExitStack, scheduler: str) -> distributed.Client:
     try:
         client = distributed.Client(scheduler, set_as_default=False)
     except ValueError as error:
-        cause = redacted(str(error), scheduler)
+        cause = without_secrets(str(error), scheduler)
         raise InputError(f"{place}: not a scheduler's address, such as tcp://host:8786 ({cause}).") from None
     except OSError as error:
-        raise EtlError(f"{place}: no Dask scheduler answers here ({redacted(str(error), scheduler)}).") from None
+        cause = without_secrets(str(error), scheduler)
+        raise EtlError(f"{place}: no Dask scheduler answers here ({cause}).") from None
     stack.callback(_hang_up, client)
     return client
 
@@ -110,7 +110,7 @@ def start_named(stack: ExitStack, named: NamedCluster) -> distributed.Client:
         while isinstance(cause, RuntimeError) and isinstance(cause.__cause__, Exception):
             cause = cause.__cause__
         failure = SpecError if isinstance(cause, TypeError | ValueError) else EtlError
-        finding = redacted(f"{type(cause).__name__}: {cause}", options=named.options)
+        finding = without_secrets(f"{type(cause).__name__}: {cause}", named.options)
         raise failure(f"cluster: `{named.kind}` did not start: {finding}") from None
     stack.callback(_hang_up, client)
     return client

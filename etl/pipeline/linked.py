@@ -1,6 +1,7 @@
 """The files that rows name. A build lists them with their stamps, so that the next notices one that changed."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -15,7 +16,7 @@ from etl.progress import Progress
 from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Spec
 from etl.storage.arrays import from_values
-from etl.storage.filesystems import protocol_of
+from etl.storage.filesystems import protocol_of, without_secrets
 from etl.storage.links import Links
 from etl.storage.records import FileRef, get, put
 from etl.storage.store import Store
@@ -62,9 +63,16 @@ def links_unchanged(spec: Spec, store: Store, cluster: Cluster, progress: Progre
 
 def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
     """Whether every file in these lists is as it was, or still absent."""
+    # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
+    logins = {without_secrets(own): own for own in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
+
+    def with_login(uri: str) -> str:
+        server = "/".join(uri.split("/", 3)[:3])
+        return logins.get(server, server) + uri[len(server) :]
+
     for ref in refs:
         listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
-        uris = (uri.decode(errors="surrogateescape") for uri in listed["uri"])
+        uris = (with_login(uri.decode(errors="surrogateescape")) for uri in listed["uri"])
         try:
             links = _links(spec).follow(uris, heads=False)
             if any(

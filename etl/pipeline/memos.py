@@ -33,7 +33,7 @@ def unit_digest(unit: Unit) -> str:
     stretches = [
         [
             [
-                (file.uri, file.name, file.split, file.size_bytes, file.stamp, file.ctime_ns)
+                (str(file), file.name, file.split, file.size_bytes, file.stamp, file.ctime_ns)
                 for file in (own.file, *own.file.companions)
             ],
             [own.number, own.skip, own.take, *((part.start, part.stop) for part in own.parts)],

@@ -30,7 +30,7 @@ from etl.pipeline.linked import links_unchanged
 from etl.pipeline.memos import digest
 from etl.pipeline.output import newest_manifests
 from etl.pipeline.past import Group, Past
-from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, format_name, recipe_of
+from etl.pipeline.recipe import SOURCE, SPLIT, Recipe, differences, format_name, recipe_of, unmasked_recipe
 from etl.pipeline.text_numbers import TextNumbers
 from etl.progress import Progress
 from etl.rows.function import Loaded, RowFunction, load_function
@@ -145,6 +145,9 @@ def make_plan(
     files = last.named(selection.files) if last else selection.files
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     recipe = recipe_of(spec, source, assets, function and function.digest)
+    if complete:
+        earlier = unmasked_recipe(complete.spec, spec, source, assets, function and function.digest)
+        complete.recipe.update({part: recipe[part] for part in earlier if complete.recipe.get(part) == earlier[part]})
     comparisons = (
         partial(links_unchanged, spec, store, cluster, progress),
         partial(content_checksums, cluster, progress),

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from etl.masking import MASK, has_secrets, without_secrets
-
-__all__ = ["has_secrets", "redacted"]
+from etl.masking import MASK, without_secrets
 
 # These name columns, or hold text that rows are compared with or made of. Masking would change what rows become.
 _DATA_OPTION = re.compile(r"(\w+_)?columns?|field_\w+|missing|types|special_tokens|chat_template_kwargs")
@@ -15,10 +13,6 @@ _SECRET_OPTION = re.compile(
     r"|storage_options)",
     re.I,
 )
-
-
-def redacted(text: str, uri: str = "", options: Mapping[str, Any] | None = None) -> str:
-    return without_secrets(text, uri, options)
 
 
 def is_data_option(key: str, value: Any) -> bool:
