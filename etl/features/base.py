@@ -14,11 +14,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from etl.errors import suggest
 from etl.features.ledger import Ledger
 from etl.options import OptionError, Options
-from etl.spelling.typed import read_as
-from etl.storage.arrays import offsets_of
-from etl.storage.columns import Column, describe
 from etl.version import REVISION
-from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
 
 # What an encoder has learned from some training rows: flat arrays of numbers by name, so that it stores as Arrow.
@@ -80,33 +76,42 @@ class Feature(Options, ABC):
         """The encoder for inputs of these types. Raises OptionError if they do not suit it."""
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What an encoder asks of the pipeline."""
+
+    statistics: bool = True
+    """Training rows are summarized for it. An encoder that has no `fit` can turn this off."""
+    optional: bool = False
+    """`transform` leaves the feature out when its columns are absent, as labels are at inference."""
+    splits_records: bool = False
+    """`prepare` returns a list for each record, and each item becomes a row."""
+    dictionaries: bool = False
+    """`prepare` accepts dictionary arrays in place of strings, which a source may find cheaper to give."""
+    nested: bool = False
+    """`prepare` accepts an object or a list as JSON text, where the source has no other type for it."""
+    stores_input_types: bool = True
+    """The stored columns change when an input is widened, as from int32 to int64, so all segments are then rebuilt."""
+    unit_bytes: int = 128 << 20
+    """The decoded source bytes in a unit. Lower this and `chunk_bytes` where a byte is costly."""
+    chunk_bytes: int = 16 << 20
+    """The decoded source bytes in one call of `prepare`."""
+    unit_rows: int | None = None
+    """About the most rows in a unit, where a row is costly however few its bytes, as one that names a file is."""
+
+
 class Encoder(ABC):
-    """A feature at work. Rows pass through `prepare` before the fit and through `finish` after it.
+    """Encodes one feature. Rows pass through `prepare` before the fit and through `finish` after it.
 
     Both must accept zero rows, give the same Arrow type every time, and treat a row alike whatever its neighbours.
+    `etl.features.protocols` has what else an encoder may do.
     """
 
+    needs = Needs()
     # With vocabularies, `prepare` returns canonical values: a struct with a field for each vocabulary, or a list of
     # values of a single one. The pipeline counts and numbers them, and `finish` gets int32 ids: a fixed-size list
     # for a struct, a list for a list.
     vocabularies: tuple[VocabularyRule, ...] = ()
-    # An input column that holds ids already. The source supplies their vocabulary, and `count_ids` its counts.
-    id_column: str | None = None
-    # `prepare` returns a list a record, and each item becomes a row of its own.
-    splits_records = False
-    # `transform` leaves the feature out when its columns are absent, as labels are at inference.
-    optional = False
-    # `prepare` accepts dictionary arrays in place of strings, which a source may find cheaper to give.
-    reads_dictionaries = False
-    # `prepare` accepts an object or a list as JSON text, where the source has no other type for it.
-    reads_nested = False
-    # The stored columns may change when an input is widened, as from int32 to int64. All segments are then rebuilt.
-    stores_input_types = True
-    # Decoded source bytes in a unit, and in a chunk handed to `prepare`. Lower them where a byte is costly.
-    unit_bytes = 128 << 20
-    chunk_bytes = 16 << 20
-    # About the most rows in a unit, where a row is costly however few its bytes, as one that names a file is.
-    unit_rows: int | None = None
 
     def __init__(self, name: str, inputs: pa.Schema) -> None:
         self.name = name
@@ -115,10 +120,6 @@ class Encoder(ABC):
     @abstractmethod
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         """All the work that needs no statistics. Gives an entry for every row; bad rows are noted in the ledger."""
-
-    @property
-    def summarizes(self) -> bool:
-        return type(self).summarize is not Encoder.summarize
 
     def summarize(self, prepared: pa.Array) -> Summary:
         """A summary of these training rows."""
@@ -132,67 +133,9 @@ class Encoder(ABC):
         """The state to encode with, as JSON data."""
         return {}
 
-    def measures(self, summary: Summary) -> dict[str, dict[str, Any]]:
-        """By column of numbers: the `count`, `mean` and `std` of the summarized rows, by which drift is judged."""
-        return {}
-
-    def count_ids(self, summary: Summary, size: int) -> np.ndarray:
-        """With an `id_column`: how often each of its `size` ids occurs in the summarized rows, as int64."""
-        raise NotImplementedError
-
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         """The columns to store. One has the feature's name."""
         return {self.name: prepared}
-
-    def encode_one(
-        self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary], /
-    ) -> dict[str, Any] | None:
-        """A short cut for `transform`: one row's batch entries from a value an input. None takes the long way."""
-        return None
-
-    def invert(self, values: np.ndarray, column: int, fitted: Fitted) -> np.ndarray | None:
-        """One input column's raw values for these finished ones, if they can be had."""
-        return None
-
-    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        """How the reader turns a stored column into a batch entry."""
-        return describe(column.name, self.name, column.type)
-
-    def describe_packed(self, column: Column) -> Column:
-        """The description of its own column once rows are packed."""
-        return column
-
-    def reserved_names(self, *, packed: bool) -> list[str]:
-        """Its further columns and batch keys, which no feature may be named."""
-        return []
-
-    def given_vocabulary(self) -> list[Any] | None:
-        """By id, the values of a vocabulary that came with the options and was not fitted."""
-        return None
-
-    def decode(self, ids: list[int], vocabulary: Sequence[Any] | None) -> str | None:
-        """The text that these ids stand for, if any. `vocabulary` is the fitted one."""
-        return None
-
-    def notes(self, fitted: Fitted) -> list[str]:
-        """What the user should hear about the fit, in the build's summary."""
-        return []
-
-    def lengths(self, prepared: pa.Array) -> np.ndarray | None:
-        """The length that each row will have once finished, or None if the feature's length does not vary."""
-        return np.diff(offsets_of(prepared)) if pa.types.is_list(prepared.type) else None
-
-    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
-        """Python values given to `transform` as an array, where Arrow's own conversion would change them."""
-        return None
-
-    def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
-        """Values given to `transform`, as `prepare` takes them. `kind` is the type that the column had in the build."""
-        return read_as(values, kind) if values.type == pa.string() else values.cast(kind)
-
-    def cannot_hold(self, values: pa.Array, kind: pa.DataType) -> list[int]:
-        """Rows given to `transform` whose value is sound but unknown: no column of type `kind` could hold it."""
-        return []
 
 
 class ColumnFeature(Feature, ABC):

@@ -13,6 +13,7 @@ from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
 from etl.features.ids import FIRST_ID, as_one_hot, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numeric import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.protocols import plain_column
 from etl.options import Count, OptionError, Real
 from etl.spelling.floats import EXACT_INTEGERS, nearest
 from etl.storage.arrays import to_arrow, to_numpy
@@ -76,7 +77,7 @@ class BinsEncoder(NumericEncoder):
         return {self.name: id_columns(np.stack(bins, axis=1), values == values, flat=self.options.column is not None)}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = super().describe(column, fitted)
+        plain = plain_column(self, column)
         return as_one_hot(plain, tuple(fitted.state["cardinalities"])) if self.options.encoding == "one_hot" else plain
 
 

@@ -13,6 +13,7 @@ from etl.features.base import Assets, Encoder, Fitted, Summary
 from etl.features.ids import as_one_hot
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
+from etl.features.protocols import plain_column
 from etl.features.valued import ValueEncoder, value_type
 from etl.options import Count, OptionError, Options
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
@@ -74,7 +75,7 @@ class Category(Numbering, ListsFeature):
 
 
 class CategoryEncoder(ValueEncoder):
-    reads_dictionaries = True
+    needs = replace(ValueEncoder.needs, dictionaries=True)
 
     def __init__(
         self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], *, flat: bool, hot: bool = False
@@ -111,7 +112,7 @@ class CategoryEncoder(ValueEncoder):
         return {self.name: np.array(ids if self._flat else [ids], np.int32)}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = super().describe(column, fitted)
+        plain = plain_column(self, column)
         return as_one_hot(plain, fitted.cardinalities) if self._hot else plain
 
     def notes(self, fitted: Fitted) -> list[str]:
@@ -121,7 +122,7 @@ class CategoryEncoder(ValueEncoder):
 
 
 class ListEncoder(CategoryEncoder):
-    reads_dictionaries = False
+    needs = replace(CategoryEncoder.needs, dictionaries=False)
 
     def __init__(self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], options: Category) -> None:
         super().__init__(name, inputs, rules, flat=False, hot=options.encoding != "id")
@@ -136,6 +137,8 @@ class ListEncoder(CategoryEncoder):
 
 
 class FrequencyEncoder(CategoryEncoder):
+    needs = replace(CategoryEncoder.needs, statistics=True)
+
     def summarize(self, prepared: pa.Array) -> Summary:
         missing = [column.null_count for column in prepared.flatten()]
         return {"rows": np.array([len(prepared)], np.int64), "missing": np.array(missing, np.int64)}

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -143,7 +144,7 @@ class Chat(TokenFeature):
 
 
 class ChatEncoder(TokenEncoder):
-    reads_nested = True
+    needs = replace(TokenEncoder.needs, nested=True)
     masked = True
 
     def __init__(self, name: str, inputs: pa.Schema, options: Chat, tokenizer: Tokenizer, assets: Assets) -> None:

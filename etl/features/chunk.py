@@ -23,7 +23,7 @@ class PreparedRows:
 def prepare_rows(encoders: Sequence[Encoder], inputs: Mapping[str, pa.RecordBatch], ledger: Ledger) -> PreparedRows:
     """Each feature's prepared array, for the records that no feature turned away. `inputs` is by feature."""
     arrays = {encoder.name: encoder.prepare(inputs[encoder.name], ledger) for encoder in encoders}
-    splitter = next((encoder.name for encoder in encoders if encoder.splits_records), None)
+    splitter = next((encoder.name for encoder in encoders if encoder.needs.splits_records), None)
     if splitter is not None:
         sizes = np.diff(offsets_of(arrays[splitter]))
         ledger.reject(sizes == 0, "empty record", f"feature `{splitter}` found nothing in it")

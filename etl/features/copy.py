@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import to_json
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs
 from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.storage.arrays import to_arrow
@@ -31,8 +31,7 @@ class Copy(ColumnsFeature):
 
 
 class CopyEncoder(Encoder):
-    optional = True
-    reads_nested = True
+    needs = Needs(statistics=False, optional=True, nested=True)
 
     def __init__(self, name: str, inputs: pa.Schema, *, flat: bool) -> None:
         super().__init__(name, inputs)

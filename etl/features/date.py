@@ -1,6 +1,7 @@
 """Dates and times as their parts: on a circle, as ids, or as scaled numbers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from pydantic import AfterValidator, Field, model_validator
 
 from etl.errors import InputError
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Summary
 from etl.features.ids import FIRST_ID, id_columns
 from etl.features.ledger import Ledger
 from etl.features.number import Number
@@ -110,7 +111,7 @@ class Date(ColumnsFeature):
 
 
 class DateEncoder(Encoder):
-    stores_input_types = False
+    needs = Needs(statistics=False, stores_input_types=False)
 
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
         super().__init__(name, inputs)
@@ -210,6 +211,8 @@ class DateEncoder(Encoder):
 
 
 class DateNumbers(DateEncoder):
+    needs = replace(DateEncoder.needs, statistics=True)
+
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
         super().__init__(name, inputs, options)
         self._names = [f"{column}: {part}" for column in inputs.names for part in options.parts]

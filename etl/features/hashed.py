@@ -1,5 +1,6 @@
 """Values as the ids of their hashes. Nothing is fitted, so any number of values fits in memory."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from etl.features.base import Assets, Encoder, Fitted, Summary
 from etl.features.ids import FIRST_ID, as_one_hot, id_columns
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
+from etl.features.protocols import plain_column
 from etl.features.valued import ValueEncoder, value_type
 from etl.options import Count, Whole
 from etl.storage.arrays import as_lists, validity
@@ -43,7 +45,8 @@ class HashEncoder(ValueEncoder):
 
     def __init__(self, name: str, inputs: pa.Schema, options: Hash, *, of_lists: bool) -> None:
         super().__init__(name, inputs)
-        self.options, self._of_lists, self.reads_dictionaries = options, of_lists, not of_lists
+        self.options, self._of_lists = options, of_lists
+        self.needs = replace(self.needs, dictionaries=not of_lists)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         options = self.options
@@ -56,7 +59,7 @@ class HashEncoder(ValueEncoder):
         return {"cardinalities": [FIRST_ID + self.options.buckets] * len(self.inputs)}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = super().describe(column, fitted)
+        plain = plain_column(self, column)
         return plain if self.options.encoding == "id" else as_one_hot(plain, tuple(fitted.state["cardinalities"]))
 
 

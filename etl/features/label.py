@@ -1,6 +1,7 @@
 """Class labels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -35,8 +36,7 @@ class Label(ColumnFeature):
 
 
 class LabelEncoder(CategoryEncoder):
-    optional = True
-    reads_dictionaries = False
+    needs = replace(CategoryEncoder.needs, optional=True, dictionaries=False)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         prepared = super().prepare(rows, ledger)

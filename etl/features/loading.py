@@ -47,7 +47,7 @@ def loaded_slices(
     if not streams or not rows.num_rows:
         yield 0, rows.num_rows, {}
         return
-    most_bytes = min(encoder.chunk_bytes for encoder in encoders)
+    most_bytes = min(encoder.needs.chunk_bytes for encoder in encoders)
     stop = 0
     while (start := stop) < rows.num_rows:
         loaded: dict[str, list[Sized]] = {name: [] for name in streams}

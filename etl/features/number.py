@@ -1,6 +1,7 @@
 """Numbers: filled, clipped, transformed and scaled to float32."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from etl.errors import InputError, listed
 from etl.features.base import Assets, Encoder, Fitted, Summary
 from etl.features.ledger import Ledger
 from etl.features.numeric import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.protocols import plain_column
 from etl.features.scaling import FIXED_TRANSFORMS, Scaling
 from etl.options import Real
 from etl.spelling.floats import nearest
@@ -106,7 +108,7 @@ class NumberEncoder(NumericEncoder):
         return {name: own.astype(np.float32, copy=False) for name, own in self._finished(row, absent, fitted).items()}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        return super().describe(column, fitted).model_copy(update={"dtype": "float32"})
+        return plain_column(self, column).model_copy(update={"dtype": "float32"})
 
     def reserved_names(self, *, packed: bool) -> list[str]:
         return [self._indicator] if self._indicator else []
@@ -148,7 +150,7 @@ class NumberEncoder(NumericEncoder):
 
 
 class TargetEncoder(NumberEncoder):
-    optional = True
+    needs = replace(NumberEncoder.needs, optional=True)
 
 
 def _of_column(fitted: Fitted, j: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from etl.compiled import kernel
 from etl.errors import InputError
 from etl.features import moments
-from etl.features.base import Encoder, Summary
+from etl.features.base import Encoder, Needs, Summary
 from etl.features.quantiles import Sketch
 from etl.options import OptionError
 from etl.spelling.amounts import NumberFormat
@@ -35,7 +35,7 @@ def check_numbers(key: str, inputs: pa.Schema) -> None:
 class NumericEncoder(Encoder):
     """Rows are staged as float64, with NaN for missing: float32 would lose a small spread around a large mean."""
 
-    stores_input_types = False
+    needs = Needs(stores_input_types=False)
 
     def __init__(self, name: str, inputs: pa.Schema, *, sketched: bool) -> None:
         super().__init__(name, inputs)

@@ -12,10 +12,11 @@ from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
 from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
 from etl.features import moments
 from etl.features.audio import Audio
-from etl.features.base import Fitted, Summary
+from etl.features.base import Fitted, Needs, Summary
 from etl.features.clips import Clip, clips_of, holds_clips
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
+from etl.features.protocols import plain_column
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.storage.codecs import ENCODED, encode_flac, lengths_of
 from etl.storage.columns import Column
@@ -40,11 +41,8 @@ class Sound:
 
 
 class SoundEncoder(LoadingEncoder[Sound]):
-    stores_input_types = False
     # JSON gives an audio struct as text, and so too a list among channels that are numbers.
-    reads_nested = True
-    unit_bytes = 32 << 20
-    chunk_bytes = 8 << 20
+    needs = Needs(statistics=False, nested=True, stores_input_types=False, unit_bytes=32 << 20, chunk_bytes=8 << 20)
 
     def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
         super().__init__(name, inputs)
@@ -53,7 +51,7 @@ class SoundEncoder(LoadingEncoder[Sound]):
         self.too_long = f"it lasts more than `limit_s`, {options.limit_s:g} s"
         kind = inputs.field(options.column).type
         if kind == pa.string() or (pa.types.is_struct(kind) and kind.get_field_index("array") < 0):
-            self.unit_rows = 256
+            self.needs = replace(self.needs, unit_rows=256)
         self._legacy = options.state_revision < 2
         self._may_be_cut = kind != pa.string() and not self._legacy
 
@@ -205,6 +203,8 @@ class FramesEncoder(SoundEncoder):
 
 
 class MelEncoder(FramesEncoder):
+    needs = replace(FramesEncoder.needs, statistics=True)
+
     def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
         return self.mel.log(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
 
@@ -227,7 +227,7 @@ class MelEncoder(FramesEncoder):
         return {self.name: pa.ListArray.from_arrays(to_arrow(offsets - offsets[0]), to_arrow(scaled))}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        return super().describe(column, fitted).model_copy(update={"rate": self.mel.rate / self.mel.hop_length})
+        return plain_column(self, column).model_copy(update={"rate": self.mel.rate / self.mel.hop_length})
 
 
 class WhisperEncoder(FramesEncoder):

@@ -128,7 +128,7 @@ class TextEncoder(TokenEncoder):
         if self.limits.too_long == "truncate":
             ledger.count("truncated tokens", np.maximum(documents.lengths - room, 0))
             documents = documents.cut(documents.starts, np.minimum(documents.lengths, room))
-        elif self.splits_records:
+        elif self.needs.splits_records:
             counts = np.maximum(1, -(-documents.lengths // room))
             before = ranges(np.zeros_like(counts), counts) * room
             lengths = np.minimum(np.repeat(documents.lengths, counts) - before, room)
@@ -142,7 +142,7 @@ class TextEncoder(TokenEncoder):
         for token in self._suffix:
             documents = documents.framed(token, everyone, front=False)
         array = self.as_arrow(documents)
-        return as_lists(array, counts) if self.splits_records else array
+        return as_lists(array, counts) if self.needs.splits_records else array
 
     def ended(self, documents: Sequences, token: int) -> Sequences:
         return documents.framed(token, np.ones(len(documents.lengths), np.bool_), front=False)

@@ -2,6 +2,7 @@
 
 from abc import ABC
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from etl.errors import InputError
-from etl.features.base import Encoder, Feature, Fitted
+from etl.features.base import Encoder, Feature, Fitted, Needs
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError, Whole
 from etl.storage.arrays import as_lists, offsets_of, to_arrow
@@ -57,12 +58,8 @@ class TokenEncoder(Encoder, ABC):
 
     # Whether only some tokens are trained.
     masked = False
-    # A transcript is a label, and absent at inference.
-    optional = True
-    stores_input_types = False
-    # Tokenizing takes many times the memory and time of reading.
-    unit_bytes = 16 << 20
-    chunk_bytes = 1 << 20
+    # A transcript is a label, and absent at inference. Tokenizing takes many times the memory and time of reading.
+    needs = Needs(statistics=False, optional=True, stores_input_types=False, unit_bytes=16 << 20, chunk_bytes=1 << 20)
 
     def __init__(
         self, name: str, inputs: pa.Schema, options: TokenFeature, tokenizer: Tokenizer | None, size: int | None
@@ -73,7 +70,7 @@ class TokenEncoder(Encoder, ABC):
         self.limits = options
         self.tokenizer = tokenizer
         self.size = size
-        self.splits_records = options.too_long == "split"
+        self.needs = replace(self.needs, splits_records=options.too_long == "split")
 
     def apply_limits(self, lengths: np.ndarray, ledger: Ledger) -> None:
         """Turn away the records that are too short, or too long and not to be cut."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from etl.features.base import Encoder
+from etl.features.base import Encoder, Needs
 from etl.features.lists import is_list, items_of
 from etl.options import OptionError
 from etl.spelling.typed import is_number, read_as
@@ -21,7 +21,7 @@ def value_type(key: str, field: pa.Field) -> pa.DataType:
 
 
 class ValueEncoder(Encoder):
-    stores_input_types = False
+    needs = Needs(statistics=False, stores_input_types=False)
     # Whether `prepare` turns values into text, so that their type matters only to how they are spelled.
     as_text = False
 

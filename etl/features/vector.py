@@ -1,5 +1,6 @@
 """Lists of numbers that all have one length, such as embeddings."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from etl.compiled import read_only
 from etl.features import moments
-from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Summary
+from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Needs, Summary
 from etl.features.ledger import Ledger
 from etl.features.lists import is_list, items_of, split_texts
 from etl.features.numeric import check_numbers
@@ -50,8 +51,7 @@ class Vector(ColumnFeature):
 
 
 class VectorEncoder(Encoder):
-    stores_input_types = False
-    reads_nested = True
+    needs = Needs(statistics=False, stores_input_types=False, nested=True)
 
     def __init__(self, name: str, inputs: pa.Schema, options: Vector, size: int) -> None:
         super().__init__(name, inputs)
@@ -95,6 +95,8 @@ class VectorEncoder(Encoder):
 
 
 class StandardVectors(VectorEncoder):
+    needs = replace(VectorEncoder.needs, statistics=True)
+
     def summarize(self, prepared: pa.Array) -> Summary:
         return moments.measure(read_only(to_numpy(prepared).astype(np.float64)))
 

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from etl.compiled import kernel, read_only
-from etl.features.base import Assets, Encoder, Feature, Fitted, Summary
+from etl.features.base import Assets, Encoder, Feature, Fitted, Needs, Summary
 from etl.features.ledger import Ledger
+from etl.features.protocols import plain_column
 from etl.options import OptionError
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column
@@ -41,7 +42,7 @@ class WalkEncoder(Encoder):
     """
 
     id_column = _COLUMN
-    unit_bytes = 16 << 20
+    needs = Needs(unit_bytes=16 << 20)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         return rows.column(0)
@@ -73,7 +74,7 @@ class WalkEncoder(Encoder):
         return counts
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        return super().describe(column, fitted).model_copy(update={"dtype": "int64", "pad": -1})
+        return plain_column(self, column).model_copy(update={"dtype": "int64", "pad": -1})
 
 
 def _low(summary: Summary) -> np.ndarray:

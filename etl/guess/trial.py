@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from etl.features.base import Assets
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
+from etl.features.protocols import row_lengths
 from etl.features.registry import FEATURES
 from etl.guess.draft import Draft, quoted
 from etl.guess.sample import Sample
@@ -45,7 +46,7 @@ def try_feature(
     encoder = feature.encoder("trial", batch.schema, {**feature.assets(folder), **(assets or {})})
     if isinstance(encoder, LoadingEncoder):
         ledger.loaded = {encoder.name: list(encoder.load(batch, links or Links(), filters=True))}
-    lengths = encoder.lengths(encoder.prepare(batch, ledger))
+    lengths = row_lengths(encoder, encoder.prepare(batch, ledger))
     rejected: dict[str, tuple[int, str]] = {}
     for rejection in ledger.rejections:
         detail = rejection.detail(int(rejection.rows[0])) if callable(rejection.detail) else rejection.detail

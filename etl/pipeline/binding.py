@@ -9,6 +9,7 @@ import pyarrow as pa
 from etl.features.base import Assets, ColumnsFeature, Encoder, existing_column
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.features.protocols import CountsIds, ReservesNames, row_lengths
 from etl.options import OptionError
 from etl.pipeline.checks import check_names
 from etl.pipeline.number_columns import Formats, feature_formats, rule_formats, with_formats
@@ -185,7 +186,7 @@ def _check_shared(encoders: list[Encoder], problems: Problems) -> None:
 
 
 def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
-    for encoder in [encoder for encoder in encoders if encoder.splits_records][1:]:
+    for encoder in [encoder for encoder in encoders if encoder.needs.splits_records][1:]:
         problems.add(("features", encoder.name), "only one feature can split records into several rows.")
     for encoder in encoders:
         clash = f"{encoder.name}_length"
@@ -194,7 +195,8 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
                 ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
             )
         packed = spec.pack is not None and spec.pack.feature == encoder.name
-        for name in [*encoder.reserved_names(packed=packed), *[documents_column(encoder.name)] * packed]:
+        reserved = encoder.reserved_names(packed=packed) if isinstance(encoder, ReservesNames) else []
+        for name in [*reserved, *[documents_column(encoder.name)] * packed]:
             if name in spec.features:
                 problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
         if spec.pack and not packed and _length_varies(encoder):
@@ -209,7 +211,7 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
 def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
     given = source.id_columns if isinstance(source, DerivingFormat) else ()
     for encoder in encoders:
-        if encoder.id_column is not None and encoder.id_column not in given:
+        if isinstance(encoder, CountsIds) and encoder.id_column not in given:
             problems.add(
                 ("features", encoder.name),
                 f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
@@ -219,4 +221,4 @@ def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problem
 
 def _length_varies(encoder: Encoder) -> bool:
     prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
-    return encoder.lengths(prepared.flatten() if encoder.splits_records else prepared) is not None
+    return row_lengths(encoder, prepared.flatten() if encoder.needs.splits_records else prepared) is not None

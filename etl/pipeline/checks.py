@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from etl.errors import CheckError, suggest
 from etl.features.base import Encoder, matching
+from etl.features.protocols import Measures
 from etl.pipeline import summaries
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.counts import read_entries
@@ -33,7 +34,7 @@ _COMPARED = 25
 def check_names(checks: Checks, encoders: Sequence[Encoder], problems: Problems) -> None:
     """A check of nothing would always pass."""
     counted = [rule.name for encoder in encoders for rule in encoder.vocabularies]
-    measured = [name for own in encoders if type(own).measures is not Encoder.measures for name in own.inputs.names]
+    measured = [name for own in encoders if isinstance(own, Measures) for name in own.inputs.names]
     known = {"missing": [name for own in encoders for name in own.inputs.names], "unknown": counted}
     for key, names in (known | {"drift": counted + measured}).items():
         for pattern in getattr(checks, key):
@@ -124,7 +125,7 @@ def _share(share: float) -> str:
 
 def _check_means(job: Job, old: list[FileRef], new: list[FileRef]) -> list[str]:
     failures, before, after = [], summaries.merged(job, old), summaries.merged(job, new)
-    for encoder in (encoder for encoder in job.encoders if encoder.name in before):
+    for encoder in (encoder for encoder in job.encoders if isinstance(encoder, Measures) and encoder.name in before):
         then, now = encoder.measures(before[encoder.name]), encoder.measures(after[encoder.name])
         for name, most in _limits(job.spec.checks.drift, list(now)).items():
             first, second = then[name], now[name]

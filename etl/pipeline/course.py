@@ -169,7 +169,7 @@ def _kept(job: Job, group: Group) -> Sequence[Segment]:
 
 
 def _most_rows(job: Job, units: list[Unit]) -> int:
-    known = all(unit.rows for unit in units) and not any(own.splits_records for own in job.encoders)
+    known = all(unit.rows for unit in units) and not any(own.needs.splits_records for own in job.encoders)
     return sum(unit.rows for unit in units) if known else 0
 
 

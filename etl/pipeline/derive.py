@@ -8,7 +8,8 @@ from typing import TypeVar
 import pyarrow as pa
 
 from etl.errors import BudgetError
-from etl.features.base import Encoder, Summary
+from etl.features.base import Summary
+from etl.features.protocols import CountsIds
 from etl.features.state import VocabularyFile
 from etl.options import format_size
 from etl.pipeline.accounts import Bookkeeper, Books, FileCounts, total_books
@@ -92,9 +93,8 @@ def set_up(
     return SetUp(reading, derived, books)
 
 
-def source_vocabulary(job: Job, encoder: Encoder, summary: Summary) -> VocabularyFile:
+def source_vocabulary(job: Job, encoder: CountsIds, summary: Summary) -> VocabularyFile:
     """The values that the source gave for the encoder's ids, with their counts in the training rows."""
-    assert encoder.id_column is not None
     parts = (table_from_bytes(get(job.staging, ref)) for ref in job.source_vocabularies[encoder.id_column])
     values = pa.concat_tables(parts).column("value").combine_chunks()
     counts = to_arrow(encoder.count_ids(summary, len(values)))

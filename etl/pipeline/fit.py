@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from etl.features.base import Encoder
+from etl.features.protocols import CountsIds
 from etl.features.state import FeatureState, VocabularyFile
 from etl.pipeline import summaries
 from etl.pipeline.buckets import best_edges
@@ -39,7 +40,7 @@ class Heritage:
 
 
 def learns(encoder: Encoder) -> bool:
-    return encoder.summarizes or bool(encoder.vocabularies)
+    return encoder.needs.statistics or bool(encoder.vocabularies)
 
 
 def fit(
@@ -88,5 +89,5 @@ def _statistics(
         lengths = merged[summaries.LENGTHS]
         edges = best_edges(lengths["length"], lengths["count"], wanted.count)
         buckets = Buckets(column=wanted.feature, edges=tuple(edges))
-    given = {own.name: source_vocabulary(job, own, merged[own.name]) for own in encoders if own.id_column}
+    given = {own.name: source_vocabulary(job, own, merged[own.name]) for own in encoders if isinstance(own, CountsIds)}
     return states, buckets, given

@@ -11,6 +11,7 @@ from etl.features.category import Category
 from etl.features.cross import Cross
 from etl.features.hashed import Hash
 from etl.features.label import Label
+from etl.features.protocols import CountsIds
 from etl.pipeline.binding import Binding, Settled
 from etl.pipeline.fit import Heritage, learns
 from etl.pipeline.past import Past
@@ -85,7 +86,7 @@ def heritage_of(spec: Spec, recipe: Recipe, binding: Binding, past: Past | None,
             return "`update` is `refit`" if spec.update == "refit" else "a file of the last fit is missing"
         if encoder.name not in before or feature_part(encoder.name) in changed:
             return "its options have changed" if encoder.name in before else ""
-        if SPLIT in changed or encoder.id_column:
+        if SPLIT in changed or isinstance(encoder, CountsIds):
             return "the split has changed" if SPLIT in changed else "its ids come from the source"
         earlier, read = schema_from_text(before[encoder.name].inputs), past.state.rules
         touched = {*binding.shaper.made, *read.get("map", ()), *read.get("derive", ())}
@@ -170,6 +171,6 @@ def stores_other_types(binding: Binding, past: Past) -> str | None:
         # Among float64 values, a float32 counts as the number that it prints as, which is not quite the same one.
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
         widened = any(old in (pa.float16(), pa.float32()) and new != old for old, new in pairs)
-        if widened or (encoder.stores_input_types and earlier != encoder.inputs):
+        if widened or (encoder.needs.stores_input_types and earlier != encoder.inputs):
             return f"a column of feature `{encoder.name}` has a wider type now"
     return None

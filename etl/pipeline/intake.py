@@ -24,11 +24,11 @@ KEY, SPLIT = "__key", "__split"
 
 def request_of(job: Job) -> Request:
     shaped = {*job.rule_inputs.names, (job.spec.split and job.spec.split.basis) or ""}
-    plain = {name for encoder in job.encoders if not encoder.reads_dictionaries for name in encoder.inputs.names}
-    flat = {name for encoder in job.encoders if not encoder.reads_nested for name in encoder.inputs.names}
+    plain = {name for encoder in job.encoders if not encoder.needs.dictionaries for name in encoder.inputs.names}
+    flat = {name for encoder in job.encoders if not encoder.needs.nested for name in encoder.inputs.names}
     return Request(
         job.schema,
-        min(encoder.chunk_bytes for encoder in job.encoders),
+        min(encoder.needs.chunk_bytes for encoder in job.encoders),
         frozenset(field.name for field in job.schema if field.type == pa.string()) - plain - shaped,
         job.spec.source.storage_options,
         nested=frozenset(job.schema.names) - flat,

@@ -7,6 +7,7 @@ import pyarrow as pa
 from etl.features.base import Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.features.protocols import Describes, plain_column
 from etl.features.state import FeatureState
 from etl.pipeline.fit import Fit
 from etl.pipeline.job import Job
@@ -31,12 +32,13 @@ def layout_of(job: Job, fit: Fit) -> Layout:
     for encoder in job.encoders:
         feature = fit.features[encoder.name]
         prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
-        prepared = prepared.flatten() if encoder.splits_records else prepared
+        prepared = prepared.flatten() if encoder.needs.splits_records else prepared
         for name, values in encoder.finish(
             no_ids(prepared) if encoder.vocabularies else prepared, feature.fitted
         ).items():
             fields.append(pa.field(name, values.type))
-            column = _giving_way(encoder.describe(fields[-1], feature.fitted), job)
+            described = isinstance(encoder, Describes) and encoder.describe(fields[-1], feature.fitted)
+            column = _giving_way(described or plain_column(encoder, fields[-1]), job)
             columns.append(
                 column.model_copy(update={"ids": _histories(encoder, feature) if name == encoder.name else ()})
             )

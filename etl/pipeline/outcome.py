@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from etl.features.protocols import Reports
 from etl.pipeline.accounts import Books
 from etl.pipeline.fit import Fit
 from etl.pipeline.plan import Plan
@@ -45,7 +46,8 @@ def build_result(
 
 def fit_notes(plan: Plan, fit: Fit) -> list[str]:
     assert plan.binding is not None
-    notes = [note for encoder in plan.binding.encoders for note in encoder.notes(fit.features[encoder.name].fitted)]
+    reporting = [encoder for encoder in plan.binding.encoders if isinstance(encoder, Reports)]
+    notes = [note for encoder in reporting for note in encoder.notes(fit.features[encoder.name].fitted)]
     if plan.past is None:
         return notes
     version = plan.past.manifest.version

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.features.protocols import Packs
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.finisher import Finisher
 from etl.pipeline.fit import Fit
@@ -95,7 +96,8 @@ def packed_columns(job: Job, schema: pa.Schema, columns: Sequence[Column]) -> tu
             field = pa.field(field.name, pa.list_(field.type))
             column = describe(field.name, column.feature, field.type).model_copy(update={"ids": column.ids})
         elif column.name == name:
-            column = encoder.describe_packed(column).model_copy(update={"documents": documents_column(name)})
+            column = encoder.describe_packed(column) if isinstance(encoder, Packs) else column
+            column = column.model_copy(update={"documents": documents_column(name)})
         fields.append(field)
         described.append(column)
     fields.append(pa.field(documents_column(name), pa.list_(pa.int32())))

@@ -287,8 +287,8 @@ class _Planner:
         return replace(plan, steps=steps, binding=binding, heritage=heritage, notes=notes, habits=habits)
 
     def _works(self, group: Group, probes: dict[str, Probe], encoders: Sequence[Encoder]) -> Iterator[Work]:
-        unit_bytes = min(encoder.unit_bytes for encoder in encoders)
-        unit_rows = min((encoder.unit_rows for encoder in encoders if encoder.unit_rows), default=None)
+        unit_bytes = min(encoder.needs.unit_bytes for encoder in encoders)
+        unit_rows = min((encoder.needs.unit_rows for encoder in encoders if encoder.needs.unit_rows), default=None)
         past, strata = self._plan.past, group.segments[0].strata if len(group.segments) == 1 else None
         # Lost cuts are found again, and come out the same from the same files.
         strata = strata if strata and past and past.has([strata]) else None

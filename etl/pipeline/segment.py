@@ -89,7 +89,9 @@ class NewSegment:
         job = self.job
         self.books = set_up.books_with(self.books) if set_up else self.books
         accounts = self.books.accounts
-        reshaped = isinstance(job.format, DerivingFormat) or set_up or any(own.splits_records for own in job.encoders)
+        reshaped = (
+            isinstance(job.format, DerivingFormat) or set_up or any(own.needs.splits_records for own in job.encoders)
+        )
         if not accounts.balanced or not (reshaped or job.spec.pack or accounts.stored == accounts.kept):
             raise RuntimeError(f"the accounts do not balance: {accounts}")
         self.segment = self.segment.model_copy(update={"accounts": accounts, "rejected": self.books.rejected})

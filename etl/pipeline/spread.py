@@ -38,8 +38,8 @@ class Spread:
         ]
         self._stretches = [stretch for _, stretch in sorted(ranked, key=lambda pair: pair[0])]
         self._record_bytes = self._measure_record()
-        unit_bytes = min(encoder.unit_bytes for encoder in encoders)
-        caps = [encoder.unit_rows or UNIT_ROWS for encoder in encoders]
+        unit_bytes = min(encoder.needs.unit_bytes for encoder in encoders)
+        caps = [encoder.needs.unit_rows or UNIT_ROWS for encoder in encoders]
         self._unit_records = max(1, min(*caps, int(unit_bytes / self._record_bytes)))
 
     def limit(self, records: int) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.features.base import Summary
+from etl.features.protocols import row_lengths
 from etl.pipeline import buckets
 from etl.pipeline.cluster import Cluster
 from etl.pipeline.job import Job
@@ -28,10 +29,10 @@ def summarize(job: Job, prepared: Mapping[str, pa.Array], training: np.ndarray) 
     summaries = {}
     for encoder in job.encoders:
         rows = prepared[encoder.name]
-        if encoder.summarizes:
+        if encoder.needs.statistics:
             summaries[encoder.name] = encoder.summarize(rows if mask is None else safe_to_take(rows).filter(mask))
         if job.spec.bucket and job.spec.bucket.feature == encoder.name:
-            lengths = encoder.lengths(rows)
+            lengths = row_lengths(encoder, rows)
             assert lengths is not None
             summaries[LENGTHS] = buckets.histogram(lengths[training])
     return summaries

@@ -11,6 +11,7 @@ import pyarrow as pa
 from etl.errors import InputError, listed
 from etl.features.base import Encoder
 from etl.features.numeric import NumericEncoder
+from etl.features.protocols import HasUnknowns, ReadsPython, conformed
 from etl.serving.spelled import Spelled, keys_in_other_case
 from etl.sources.nested import inner_values, root_of
 from etl.sources.schema import plain
@@ -60,14 +61,14 @@ def convert(
 ) -> tuple[pa.Array, list[int]]:
     """The column as the encoder takes it, and the rows whose value no column of its type could have held."""
     if given is None:
-        return encoder.conform(pa.nulls(count, field.type), field.type), []
+        return conformed(encoder, pa.nulls(count, field.type), field.type), []
     if isinstance(given, list):
         if not pa.types.is_floating(field.type):
             # NaN is how pandas spells a missing value in a column of any type.
             given = [None if type(value) is float and value != value else value for value in given]
         if spelled:
             given = list(map(spelled.value, given))
-        if (own := encoder.from_python(given, field.type)) is not None:
+        if isinstance(encoder, ReadsPython) and (own := encoder.from_python(given, field.type)) is not None:
             return own, []
     try:
         return _conformed(encoder, field, _as_array(given, field.type), spelled)
@@ -151,10 +152,10 @@ def _conformed(
         values = pa.array(texts, pa.string())
     if values.null_count == len(values):
         values = pa.nulls(len(values), field.type)
-    if misfits := encoder.cannot_hold(values, field.type):
+    if misfits := encoder.cannot_hold(values, field.type) if isinstance(encoder, HasUnknowns) else []:
         # Any value will do in their place, since their ids are overwritten.
         listed_values = values.to_pylist()
         for row in misfits:
             listed_values[row] = 0
         values = pa.array(listed_values, values.type)
-    return encoder.conform(values, field.type), misfits
+    return conformed(encoder, values, field.type), misfits

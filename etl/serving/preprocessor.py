@@ -10,6 +10,7 @@ import numpy as np
 
 from etl.errors import InputError, listed, suggest
 from etl.features.base import Encoder
+from etl.features.protocols import Decodes, Inverts
 from etl.features.state import FeatureState, FittedState, VocabularyFile
 from etl.reader.collate import collate
 from etl.reader.older import as_of, size_at
@@ -86,7 +87,8 @@ class Preprocessor:
         from etl.vocabulary.values import to_python
 
         state = self._feature(feature)
-        if "cardinalities" in state.state and (given := self._encoder(feature).given_vocabulary()) is not None:
+        encoder = self._encoder(feature) if "cardinalities" in state.state else None
+        if isinstance(encoder, Decodes) and (given := encoder.given_vocabulary()) is not None:
             return given
         file = self._vocabulary_file(feature, column)
         return ([None] * file.first_id + to_python(file.read(self.store)))[: self._size(feature, file)]
@@ -112,7 +114,7 @@ class Preprocessor:
         state, encoder = self._feature(feature), self._encoder(feature)
         values = ids.detach().cpu().tolist() if hasattr(ids, "detach") else ids
         values = np.asarray(values if np.isscalar(values) or hasattr(values, "__len__") else list(values))
-        if type(encoder).decode is not Encoder.decode:
+        if isinstance(encoder, Decodes):
             known = self._values(feature, None) if len(state.vocabularies) == 1 else None
             if values.ndim != 1:
                 raise InputError(
@@ -207,7 +209,8 @@ class Preprocessor:
     def _decoded(self, feature: str, names: list[str], column: str, values: np.ndarray) -> np.ndarray:
         encoder, state = self._encoder(feature), self._feature(feature)
         if not state.vocabularies or self.features[feature].dtype == "float32":
-            raw = encoder.invert(values.astype(np.float64).reshape(-1), names.index(column), state.fitted)
+            flat = values.astype(np.float64).reshape(-1)
+            raw = encoder.invert(flat, names.index(column), state.fitted) if isinstance(encoder, Inverts) else None
             if raw is None:
                 raise InputError(f"{self.store}: feature `{feature}` keeps too little of its values to give them back.")
             return raw.reshape(values.shape)

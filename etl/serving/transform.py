@@ -14,6 +14,7 @@ from etl.features.copy import CopyEncoder
 from etl.features.label import LabelEncoder
 from etl.features.ledger import Ledger
 from etl.features.number import TargetEncoder
+from etl.features.protocols import EncodesOne
 from etl.features.state import FittedState
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
@@ -32,6 +33,7 @@ class Transformer:
     def __init__(self, state: FittedState, store: Store) -> None:
         self._encoders = [feature.encoder(name, store) for name, feature in state.features.items()]
         self._inputs = {encoder.name: encoder.inputs.names for encoder in self._encoders}
+        self._encode_one = {each.name: each.encode_one for each in self._encoders if isinstance(each, EncodesOne)}
         self._fitted = {name: feature.fitted for name, feature in state.features.items()}
         self._spelled = {
             name: Spelled(name, state.missing.get(name, ()), state.habits.get(name))
@@ -68,7 +70,7 @@ class Transformer:
             names = self._inputs[encoder.name]
             if any("." in name and name not in row for name in names):
                 return None
-            if encoder.optional and row.keys().isdisjoint(names):
+            if encoder.needs.optional and row.keys().isdisjoint(names):
                 continue
             values = [row.get(name) for name in names]
             if encoder.name in self._labels and any(value is None for value in values):
@@ -76,7 +78,8 @@ class Transformer:
             if self._spelled:
                 pairs = zip(map(self._spelled.get, names), values, strict=True)
                 values = [spelled.value(plain_value(own)) if spelled else own for spelled, own in pairs]
-            if not (own := encoder.encode_one(values, self._fitted[encoder.name], self._vocabularies[encoder.name])):
+            encode = self._encode_one.get(encoder.name)
+            if not (encode and (own := encode(values, self._fitted[encoder.name], self._vocabularies[encoder.name]))):
                 return None
             batch |= own
         return batch
@@ -102,7 +105,7 @@ class Transformer:
             encoder
             for encoder in self._encoders
             if (features is None or encoder.name in features)
-            and not (encoder.optional and count and absent.issuperset(encoder.inputs.names))
+            and not (encoder.needs.optional and count and absent.issuperset(encoder.inputs.names))
         ]
         inputs, unknown = {}, {}
         for encoder in encoders:

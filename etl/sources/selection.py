@@ -70,7 +70,7 @@ def _repeats(files: Sequence[SourceFile]) -> set[str]:
     for names in (names for names in by_inode.values() if names[1:]):
         # The real name is kept, since a link such as `latest` moves on.
         names.sort(key=lambda file: (not os.path.realpath(file.uri).endswith(f"/{file.name}"), file.uri))
-        partitions = []
+        partitions: list[object] = []
         for file in names:
             # Stores that keep equal content once give equal partitions one inode, and their rows differ all the same.
             partition = partition_values(file)

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
@@ -28,7 +29,7 @@ IN_BUCKET = {Bucket: ["cat_file", "pipe_file", "put_file", "cp_file", "find", "i
 
 @pytest.fixture
 def night(tmp_path, monkeypatch):
-    monkeypatch.setattr(CopyEncoder, "unit_rows", 60)
+    monkeypatch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_rows=60))
     monkeypatch.setattr(heartbeat, "INTERVAL_S", 1000)
     # Nothing here cuts the power, and the disk's time would be most of the test's.
     monkeypatch.setattr(os, "fsync", lambda _: None)

@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -59,7 +60,7 @@ def until(pipe, step=None):
 
 
 def test_seeded_kills_tear_no_version_and_lose_no_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(CopyEncoder, "unit_rows", victims.UNIT_ROWS)
+    monkeypatch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_rows=victims.UNIT_ROWS))
     night = Night(tmp_path, files=8, rows=victims.UNIT_ROWS, shard_size="64KiB")
     machines, chance, kills, reused = Machines(tmp_path / "scratch"), random.Random(0), Counter(), 0
     try:

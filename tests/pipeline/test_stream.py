@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -41,7 +42,7 @@ KEYS = {"bucket": {"feature": "items", "count": 2}, "block_size": 1000}
 def small_units():
     """Segments are sized from units, in the driver: this makes the first one 100 rows."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CopyEncoder, "unit_rows", 400)
+        patch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_rows=400))
         yield
 
 

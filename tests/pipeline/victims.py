@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import tempfile
+from dataclasses import replace
 
 import dask
 import distributed
@@ -50,7 +51,7 @@ def driver(spec, address, pipe):
         def begin(self, step, total, unit):
             pipe.send(step)
 
-    CopyEncoder.unit_rows = UNIT_ROWS
+    CopyEncoder.needs = replace(CopyEncoder.needs, unit_rows=UNIT_ROWS)
     try:
         pipe.send(etl.build(spec, scheduler=address, progress=Steps()))
     except etl.EtlError as error:

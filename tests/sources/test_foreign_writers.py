@@ -1,5 +1,6 @@
 """What Spark and pandas store in ways of their own: INT96 times, and an index that is a range."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import etl
+from etl.features.copy import CopyEncoder
 from tests.inline import build_inline
 from tests.tables import ROW, spec_for, stored, write
 
@@ -78,7 +80,7 @@ def test_a_named_range_index_is_a_column(tmp_path, kind):
 
 
 def test_a_range_index_counts_on_through_the_parts_of_an_arrow_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("etl.features.base.Encoder.unit_bytes", 1 << 14)
+    monkeypatch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_bytes=1 << 14))
     (tmp_path / "raw").mkdir()
     frame = pd.DataFrame({"row": np.arange(8000)}, pd.RangeIndex(8000, name="user"))
     frame.to_feather(tmp_path / "raw" / "a.feather", compression="uncompressed", chunksize=300)

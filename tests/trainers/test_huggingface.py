@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_stand_ins_count_neither_in_training_nor_in_evaluation(jobs, data):
 
 
 def test_it_trains_while_the_build_runs_and_resumes_after_it(jobs, client, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(CopyEncoder, "unit_rows", 120)
+    monkeypatch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_rows=120))
     write_chats(tmp_path, 100, files=10)
     spec = chat_spec(tmp_path, model)
     spec["features"]["id"] = {"type": "copy", "column": "id"}
