@@ -106,7 +106,7 @@ def clips_of(
     else:
         fields = {"path" if values.type == pa.string() else "bytes": values}
     nothing = [None] * len(values)
-    paths = fields["path"].to_pylist() if "path" in fields else nothing
+    paths: list[Any] = fields["path"].to_pylist() if "path" in fields else nothing
     inline = [_inline(fields, row) for row in range(len(values))]
     for row, path in enumerate(paths):
         if path and path.startswith('{"'):
