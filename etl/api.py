@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
     from etl.dataset import Dataset
     from etl.exports.result import ExportResult
-    from etl.guess.draft import InitResult
     from etl.report.summary import Report
+    from etl.scaffold.draft import InitResult
 
 
 def build(
@@ -42,12 +42,12 @@ def build(
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
     from etl.pipeline.build import Build
-    from etl.pipeline.cluster import Cluster
+    from etl.pipeline.cluster.executor import Executor
     from etl.spec.load import load_spec
 
     loaded = load_spec(spec, source=source, output=output)
     with (
-        Cluster(
+        Executor(
             workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
         ) as cluster,
         Build(loaded, cluster, progress, limit=limit, stream=stream, allow_shrink=allow_shrink) as run,
@@ -69,13 +69,13 @@ def plan(
     progress: Progress | None = None,
 ) -> PlanResult:
     """What `build` with these arguments would read, keep and rebuild, and why. It writes nothing."""
-    from etl.pipeline.cluster import Cluster
+    from etl.pipeline.cluster.executor import Executor
     from etl.pipeline.explain import explain
-    from etl.pipeline.plan import make_plan
+    from etl.pipeline.plan.plan import make_plan
     from etl.spec.load import load_spec
 
     loaded = load_spec(spec, source=source, output=output)
-    with Cluster(
+    with Executor(
         workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
     ) as cluster:
         return explain(make_plan(loaded, cluster, progress or Progress(), limit=limit, stream=stream))
@@ -92,7 +92,7 @@ def init(
 
     `target` is the column to predict, and `tokenizer` the one for text and conversations.
     """
-    from etl.guess.init import write_spec
+    from etl.scaffold.init import write_spec
 
     return write_spec(path, spec, target, tokenizer)
 
@@ -144,7 +144,7 @@ def export(
     """
     from etl.exports.options import ExportOptions, opened
     from etl.exports.run import run_export
-    from etl.pipeline.cluster import Cluster
+    from etl.pipeline.cluster.executor import Executor
     from etl.storage.store import Store
 
     data = opened(uri, storage_options, version)
@@ -160,7 +160,7 @@ def export(
         text=text,
         max_seconds=max_seconds,
     )
-    with Cluster(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster:
+    with Executor(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster:
         return run_export(data, Store(destination, destination_options), options, cluster, progress or Progress())
 
 

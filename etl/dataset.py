@@ -12,9 +12,9 @@ from etl.reader.arguments import whole
 from etl.reader.batches import Batches
 from etl.serving.preprocessor import Preprocessor
 from etl.serving.saved import Saved
-from etl.storage.census import all_shards
 from etl.storage.columns import Column
 from etl.storage.filesystems import Options
+from etl.storage.inventory import all_shards
 from etl.storage.manifest import Shard, read_manifest
 from etl.storage.records import get_record
 from etl.storage.store import Store

@@ -8,7 +8,7 @@ import typer
 
 from etl.api import write_report
 from etl.errors import EtlError
-from etl.report.text import printable, report_text
+from etl.report.terminal.text import printable, report_text
 
 from .settings import keep_quiet
 

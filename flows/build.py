@@ -14,9 +14,9 @@ from prefect.cache_policies import NO_CACHE  # noqa: E402
 from prefect.states import Failed  # noqa: E402
 
 from etl.pipeline.build import Build  # noqa: E402
-from etl.pipeline.cluster import Cluster  # noqa: E402
+from etl.pipeline.cluster.executor import Executor  # noqa: E402
 from etl.pipeline.result import BuildResult  # noqa: E402
-from etl.report.text import build_text, printable  # noqa: E402
+from etl.report.terminal.text import build_text, printable  # noqa: E402
 from etl.spec.load import LoadedSpec, load_spec  # noqa: E402
 from etl.storage.running import running_builds  # noqa: E402
 from etl.storage.store import Store  # noqa: E402
@@ -59,7 +59,7 @@ def build_dataset(
         try:
             loaded = load_spec(spec, source=source, output=output)
             uri = loaded.spec.output
-            with Cluster(workers=workers, memory=memory, scheduler=scheduler, named=loaded.spec.cluster) as cluster:
+            with Executor(workers=workers, memory=memory, scheduler=scheduler, named=loaded.spec.cluster) as cluster:
                 result = _attempt(loaded, cluster, limit, stream)
             break
         except EtlError as error:
@@ -82,7 +82,7 @@ def failed(error: EtlError) -> Any:
     return Failed(message=printable(str(error)), data=error)
 
 
-def _attempt(loaded: LoadedSpec, cluster: Cluster, limit: int | None, stream: bool) -> BuildResult:
+def _attempt(loaded: LoadedSpec, cluster: Executor, limit: int | None, stream: bool) -> BuildResult:
     progress = RunProgress(loaded.spec.output, get_run_logger())
     _wait_for_turn(Store(loaded.spec.output, loaded.spec.storage_options), progress)
     with Build(loaded, cluster, progress, limit=limit, stream=stream) as build:

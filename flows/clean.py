@@ -9,7 +9,7 @@ require("prefect", "prefect")
 from prefect import get_run_logger  # noqa: E402
 
 from etl.api import clean  # noqa: E402
-from etl.report.changes import clean_text  # noqa: E402
+from etl.report.terminal.changes import clean_text  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 
 from .build import failed  # noqa: E402

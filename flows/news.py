@@ -13,7 +13,7 @@ from prefect.exceptions import PrefectException
 
 from etl.pipeline.result import BuildResult
 from etl.progress import LineProgress
-from etl.report.text import printable
+from etl.report.terminal.text import printable
 from etl.storage.filesystems import without_secrets
 from etl.storage.store import checksum
 

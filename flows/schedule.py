@@ -16,7 +16,7 @@ from prefect.settings import get_current_settings  # noqa: E402
 from prefect.types.entrypoint import EntrypointType  # noqa: E402
 
 from etl.masking import has_secrets  # noqa: E402
-from etl.pipeline.cluster import Cluster  # noqa: E402
+from etl.pipeline.cluster.executor import Executor  # noqa: E402
 from etl.pipeline.result import ScheduleResult  # noqa: E402
 from etl.reader.arguments import whole  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
@@ -52,7 +52,7 @@ class Schedule:
             parameters[key] = parameters[key] if key == "scheduler" else absolute(parameters[key])
         output = load_spec(spec, source=given.get("source"), output=given.get("output")).spec.output
         # It starts nothing, and refuses options that do not go together.
-        Cluster(**{key: given.get(key) for key in ("workers", "memory", "scheduler")})
+        Executor(**{key: given.get(key) for key in ("workers", "memory", "scheduler")})
         self._cron, self._timezone, self._pool = cron, timezone, pool
         self._name = name or dataset_key(output)
         self._deployments = [self._deployment(build_dataset, cron, parameters)]

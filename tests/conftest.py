@@ -25,9 +25,9 @@ def real_data():
 @pytest.fixture(scope="session")
 def client():
     """Two real Dask worker processes, shared so that each test need not start its own."""
-    from etl.pipeline.cluster import Cluster
+    from etl.pipeline.cluster.executor import Executor
 
-    with Cluster(workers=2, memory="3GiB") as cluster:
+    with Executor(workers=2, memory="3GiB") as cluster:
         yield cluster.client
 
 

@@ -30,8 +30,8 @@ def environment(name, requirements):
 
 
 def discard(name):
-    """Delete an environment, unless ETL_KEEP_ENVIRONMENTS=1."""
-    if os.environ.get("ETL_KEEP_ENVIRONMENTS") != "1":
+    """Delete an environment, unless ETL__ENVIRONMENTS=1."""
+    if os.environ.get("ETL__ENVIRONMENTS") != "1":
         shutil.rmtree(ROOT / "out" / "environments" / name, ignore_errors=True)
 
 

@@ -6,11 +6,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from etl.pipeline.budget import Budget
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.spec.load import load_spec
 
 
-class InlineCluster(Cluster):
+class InlineCluster(Executor):
     def __init__(self, workers=2, task_bytes=256 << 20):
         super().__init__(workers=1)
         self._budget = Budget(workers, task_bytes)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 import etl
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.spec.load import load_spec
 
 
@@ -35,7 +35,7 @@ def build(client, folder, features, *parts, **keys):
 
 def build_cramped(client, spec, task_bytes, progress=None):
     """A build with far less memory a task than the command line allows, so that little data takes every path."""
-    with Cluster(client=client) as cluster:
+    with Executor(client=client) as cluster:
         cluster._budget = replace(cluster.budget, task_bytes=task_bytes)
         with Build(load_spec(spec), cluster, progress) as run:
             run.run()

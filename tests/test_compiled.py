@@ -5,7 +5,8 @@ import sys
 SCRIPT = """
 import gc, weakref
 import numpy as np
-from etl.pipeline.row_kernels import restore, squeeze
+from etl.shuffle.kernels import restore
+from etl.shuffle.kernels import squeeze
 
 def task():
     rows, stretches = np.arange(32, dtype=np.uint8), np.array([[0, 8]])

@@ -8,7 +8,7 @@ from rich import progress as rich
 from rich.console import Console
 
 from etl.progress import LineProgress, Progress
-from etl.report.text import printable
+from etl.report.terminal.text import printable
 
 
 class _Bars(Progress):

@@ -9,7 +9,7 @@ from etl.cli.bars import shown_progress
 from etl.cli.shared import AsJson, Memory, Scheduler, Uri, Workers, reported, show
 from etl.exports.result import ExportResult
 from etl.options import format_size
-from etl.report.text import paragraphs, table
+from etl.report.terminal.text import paragraphs, table
 
 
 def export(

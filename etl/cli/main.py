@@ -29,11 +29,11 @@ from etl.cli.shared import (
 )
 from etl.dataset import Dataset
 from etl.errors import InputError
-from etl.reader.sizing import Sizing
-from etl.report import changes, text
-from etl.report.overview import overview
-from etl.report.sample import sample
-from etl.report.verify import verify as verify_dataset
+from etl.reader.epoch.sizing import Sizing
+from etl.report.inspect.overview import overview
+from etl.report.inspect.sample import sample
+from etl.report.inspect.verify import verify as verify_dataset
+from etl.report.terminal import changes, text
 from etl.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

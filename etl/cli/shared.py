@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from etl.errors import EtlError, InputError
-from etl.report.text import printable
+from etl.report.terminal.text import printable
 from etl.storage.records import Record
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -10,19 +10,19 @@ from typing import Any
 from etl.dataset import Dataset
 from etl.errors import InputError
 from etl.exports.destination import CLAIM, Destination
-from etl.exports.format import Format
-from etl.exports.nemo import Nemo
+from etl.exports.formats.base import Format
+from etl.exports.formats.nemo import Nemo
+from etl.exports.formats.parquet import Parquet
+from etl.exports.formats.webdataset import WebDataset
 from etl.exports.options import ExportOptions
-from etl.exports.parquet import Parquet
 from etl.exports.parts import Part, Piece, cut, read
 from etl.exports.result import ExportedSplit, ExportResult
 from etl.exports.tasks import Written, join, reaches_dataset, write_part
-from etl.exports.webdataset import WebDataset
-from etl.pipeline.admission import reaches_output
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.preflight import reaches_output
 from etl.progress import Progress
-from etl.storage.census import all_shards
 from etl.storage.heartbeat import STAGING
+from etl.storage.inventory import all_shards
 from etl.storage.manifest import Shard
 from etl.storage.store import Store, checksum
 
@@ -35,7 +35,7 @@ _SAMPLE_ROWS = 2048
 
 
 def run_export(
-    data: Dataset, store: Store, options: ExportOptions, cluster: Cluster, progress: Progress
+    data: Dataset, store: Store, options: ExportOptions, cluster: Executor, progress: Progress
 ) -> ExportResult:
     if _resolved(store).startswith(_resolved(data.store)):
         raise InputError(f"{store}: this is within the dataset's own folder. Choose a destination outside it.")

@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 import pyarrow as pa
 
 from etl.errors import DatasetError
-from etl.exports.format import Format
+from etl.exports.formats.base import Format
 from etl.exports.parts import Part, read
-from etl.pipeline.reporting import report
+from etl.pipeline.cluster.reporting import report
 from etl.storage.manifest import Shard
 from etl.storage.records import Record, load_json, validated
 from etl.storage.store import Store

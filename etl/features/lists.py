@@ -11,8 +11,8 @@ from pydantic import Field
 from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError
-from etl.spelling.literals import LIST_START, MalformedList, read_list
-from etl.spelling.words import nulled
+from etl.parsing.literals import LIST_START, MalformedList, read_list
+from etl.parsing.words import nulled
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
 
 # Most printed lists can be cut at their commas, which is much faster than parsing each.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.features.base import Encoder, Fitted, Summary
-from etl.spelling.typed import read_as
+from etl.parsing.typed import read_as
 from etl.storage.arrays import offsets_of
 from etl.storage.columns import Column, describe
 from etl.vocabulary.ids import Vocabulary

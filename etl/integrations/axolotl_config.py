@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from etl.errors import InputError
 from etl.integrations.shards import Shards
 from etl.reader.fetch import Fetch
-from etl.storage.census import all_shards
+from etl.storage.inventory import all_shards
 
 _IN_THE_SPEC = "The build does that: "
 # Keys that would do nothing, or harm, once axolotl no longer prepares the rows.

@@ -9,8 +9,8 @@ from etl.features.state import FittedState
 from etl.options import parse_duration
 from etl.pipeline.result import CleanResult
 from etl.reader.arguments import whole
-from etl.storage.census import named_files
 from etl.storage.heartbeat import FOLDER, STAGING, all_beats
+from etl.storage.inventory import named_files
 from etl.storage.manifest import Manifest, list_versions, manifest_path, read_manifest, shards_of
 from etl.storage.records import get_record
 from etl.storage.running import running_builds

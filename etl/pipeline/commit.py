@@ -11,18 +11,18 @@ import pyarrow as pa
 
 from etl.errors import EtlError, InputError
 from etl.features.state import FittedState
-from etl.pipeline.cluster import Cluster
-from etl.pipeline.fit import Fit
-from etl.pipeline.inputs import Checksums, content_checksums, with_companions
-from etl.pipeline.job import Job
-from etl.pipeline.layout import Layout
-from etl.pipeline.plan import Plan
-from etl.pipeline.recipe import SOURCE, resolved
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.context import BuildContext
+from etl.pipeline.finish.schema import ShardSchema
+from etl.pipeline.fit.fit import Fit
+from etl.pipeline.plan.fingerprint import SOURCE, resolved
+from etl.pipeline.plan.inputs import Checksums, content_checksums, with_sidecars
+from etl.pipeline.plan.plan import Plan
 from etl.progress import Progress
 from etl.serving.misspelled import similar_names
 from etl.sources.listing import list_files
-from etl.storage.census import files_of
 from etl.storage.columns import allowing_nulls
+from etl.storage.inventory import files_of
 from etl.storage.manifest import Accounts, Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
 from etl.version import REVISION, VERSION
@@ -30,40 +30,45 @@ from etl.version import REVISION, VERSION
 LIBRARIES = {"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__}
 
 
-def fitted_state(job: Job, plan: Plan, fit: Fit) -> FittedState:
+def fitted_state(context: BuildContext, plan: Plan, fit: Fit) -> FittedState:
     assert plan.binding is not None
-    earlier = plan.past.state.similar_columns if plan.past and plan.past.state else ()
+    earlier = plan.previous.state.similar_columns if plan.previous and plan.previous.state else ()
     return FittedState(
         features=fit.features,
-        rules=job.spec.dumped_rules("map", "function", "derive"),
-        rule_inputs=schema_to_text(job.rule_inputs),
-        missing={field.name: own for field in job.schema if (own := job.format.missing_spellings(field))},
+        rules=context.spec.dumped_rules("map", "function", "derive"),
+        rule_inputs=schema_to_text(context.rule_inputs),
+        missing={field.name: own for field in context.schema if (own := context.format.missing_spellings(field))},
         habits=plan.habits,
         revision=REVISION,
-        similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), job.schema.names),
+        similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), context.schema.names),
     )
 
 
-def stage_state(job: Job, state: FittedState) -> FileRef:
+def stage_state(context: BuildContext, state: FittedState) -> FileRef:
     text = json.dumps(state.model_dump(mode="json"), indent=1, allow_nan=False)
-    return put(job.pending, "fitted/state", ".json", text.encode(), durable=False)
+    return put(context.pending, "fitted/state", ".json", text.encode(), durable=False)
 
 
-def put_in_place(job: Job, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
+def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
     """The pending files that these new segments and `others` need. No reader sees them yet."""
     needed = {ref.path for ref in [*others, *(ref for segment in segments for ref in files_of(segment))]}
-    if job.shelf is job.pending:
-        needed |= {shard.path for segment in segments for shard in shards_of(job.kept, segment)}
-    pending = set(job.pending.files())
+    if context.shard_store is context.pending:
+        needed |= {shard.path for segment in segments for shard in shards_of(context.dataset_store, segment)}
+    pending = set(context.pending.files())
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda path: job.store.adopt(job.pending, path), sorted(needed & pending)))
+        list(pool.map(lambda path: context.store.adopt(context.pending, path), sorted(needed & pending)))
         # The rest is from an earlier version. Asking for a size fails if it is gone.
-        list(pool.map(job.store.size, sorted(needed - pending)))
-    job.store.sync_folders(needed & pending)
+        list(pool.map(context.store.size, sorted(needed - pending)))
+    context.store.sync_folders(needed & pending)
 
 
 def manifest_of(
-    job: Job, plan: Plan, layout: Layout, with_nulls: set[str], segments: Sequence[Segment], details: Mapping[str, Any]
+    context: BuildContext,
+    plan: Plan,
+    layout: ShardSchema,
+    with_nulls: set[str],
+    segments: Sequence[Segment],
+    details: Mapping[str, Any],
 ) -> Manifest:
     """`details` are further keys."""
     return Manifest(
@@ -72,8 +77,8 @@ def manifest_of(
         fingerprint=plan.fingerprint,
         recipe=plan.recipe,
         spec=resolved(plan.spec, plan.format),
-        source_schema=schema_to_text(job.schema),
-        splits=job.splits,
+        source_schema=schema_to_text(context.schema),
+        splits=context.splits,
         arrow_schema=schema_to_text(layout.schema),
         columns=tuple(allowing_nulls(column) if column.name in with_nulls else column for column in layout.columns),
         packing=layout.packing,
@@ -82,26 +87,26 @@ def manifest_of(
     )
 
 
-def publish(job: Job, manifest: Manifest) -> Manifest:
+def publish(context: BuildContext, manifest: Manifest) -> Manifest:
     # Its number may be free only because `etl clean` has removed the version that had it.
-    if (newest := max(list_versions(job.store), default=0)) > manifest.version:
-        raise lost_race(job, newest)
+    if (newest := max(list_versions(context.store), default=0)) > manifest.version:
+        raise lost_race(context, newest)
     # Manifest last: a crash before this line leaves nothing that a reader can see.
-    if publish_manifest(job.store, manifest):
+    if publish_manifest(context.store, manifest):
         return manifest
-    winner = read_manifest(job.store, manifest.version)
+    winner = read_manifest(context.store, manifest.version)
     if not manifest.complete or _content(winner) != _content(manifest):
-        raise lost_race(job, winner.version)
+        raise lost_race(context, winner.version)
     return winner
 
 
-def lost_race(job: Job, version: int) -> EtlError:
-    return EtlError(f"{job.store}: another build published version {version} meanwhile. Build again.")
+def lost_race(context: BuildContext, version: int) -> EtlError:
+    return EtlError(f"{context.store}: another build published version {version} meanwhile. Build again.")
 
 
-def check_source_unchanged(plan: Plan, checksums: Checksums, cluster: Cluster, progress: Progress) -> None:
+def check_source_unchanged(plan: Plan, checksums: Checksums, executor: Executor, progress: Progress) -> None:
     """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
-    if not (read := [file for work in plan.works for file in with_companions(work.files)]):
+    if not (read := [file for work in plan.works for file in with_sidecars(work.files)]):
         return
     source = plan.spec.source
     now = {file.uri: file for file in list_files(source.path, source.storage_options, plan.spec.output)}
@@ -109,7 +114,7 @@ def check_source_unchanged(plan: Plan, checksums: Checksums, cluster: Cluster, p
     changed = [file for file in read if stamps.get(file.uri) != (file.size_bytes, file.stamp)]
     if not changed:
         touched = [file for file in read if file.uri in checksums and now[file.uri].ctime_ns != file.ctime_ns]
-        found = content_checksums(cluster, progress, touched)
+        found = content_checksums(executor, progress, touched)
         changed = [file for file in touched if found[file.uri] != checksums[file.uri]]
     if changed:
         raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
@@ -117,9 +122,9 @@ def check_source_unchanged(plan: Plan, checksums: Checksums, cluster: Cluster, p
 
 def check_shrinking(plan: Plan, now: Accounts) -> None:
     """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
-    if plan.past is None:
+    if plan.previous is None:
         return
-    last = plan.past.manifest
+    last = plan.previous.manifest
     same_paths = last.spec["source"]["path"] == resolved(plan.spec, plan.format)["source"]["path"]  # type: ignore[index]
     if not same_paths or last.recipe.get(SOURCE) != plan.recipe[SOURCE]:
         return

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from etl.accounting import RowAudit
 from etl.errors import InputError
 from etl.features.state import FittedState
-from etl.pipeline import memos
-from etl.pipeline.accounts import Books
-from etl.pipeline.cluster import Cluster
+from etl.pipeline import checkpoints
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.context import BuildContext, SplitBoundaries
 from etl.pipeline.derive import SetUp
-from etl.pipeline.fit import Heritage, learns
-from etl.pipeline.inputs import content_checksums, inputs_data, with_companions
-from etl.pipeline.intake import request_of
-from etl.pipeline.job import Cuts, Job
-from etl.pipeline.layout import Layout
-from etl.pipeline.past import Group, Past
-from etl.pipeline.plan import Plan, Work
-from etl.pipeline.recipe import RULES, feature_part
+from etl.pipeline.finish.schema import ShardSchema
+from etl.pipeline.fit.fit import ReusedFit, learns
+from etl.pipeline.plan.diff import Group, PreviousVersion
+from etl.pipeline.plan.fingerprint import RULES, feature_part
+from etl.pipeline.plan.inputs import content_checksums, inputs_data, with_sidecars
+from etl.pipeline.plan.plan import Plan, Work
+from etl.pipeline.plan.sampler import InputSampler
+from etl.pipeline.prepare.read import request_of
+from etl.pipeline.prepare.split_boundaries import find_boundaries
 from etl.pipeline.segment import NewSegment
-from etl.pipeline.spread import Spread
-from etl.pipeline.survey import survey
 from etl.progress import Progress
 from etl.sources.units import Unit
 from etl.storage.manifest import Accounts, Manifest, Segment
@@ -33,10 +33,10 @@ class Course:
         self._plan, self._limit, self._stream = plan, limit, stream
         self.build, self.version = build, plan.newest.version + 1 if plan.newest else 1
         self.first_version = self.version if stream else None
-        self.heritage, self._cutoffs = plan.heritage, plan.cutoffs
+        self.reused, self._cutoffs = plan.reused, plan.cutoffs
         self.standing = [own for step in plan.steps if not step.group.reason for own in step.group.segments]
         self.kept = len(self.standing)
-        self._before = plan.past.manifest if plan.past and self.standing else None
+        self._before = plan.previous.manifest if plan.previous and self.standing else None
         self._rounds: list[list[Work]] = []
         self._done = self._skipped = 0
         self.checksums: dict[str, str] = {}
@@ -64,16 +64,16 @@ class Course:
     @property
     def comparable(self) -> Manifest | None:
         """The last version, if its summaries mean the same today."""
-        past, recipe = self._plan.past, self._plan.recipe
-        if past is None:
+        previous, recipe = self._plan.previous, self._plan.recipe
+        if previous is None:
             return None
         before, now = (
             {part: own for part, own in each.items() if part == RULES or part.startswith(feature_part(""))}
-            for each in (past.manifest.recipe, recipe)
+            for each in (previous.manifest.recipe, recipe)
         )
-        return past.manifest if before == now else None
+        return previous.manifest if before == now else None
 
-    def lay_out(self, job: Job, set_up: SetUp | None) -> None:
+    def lay_out(self, context: BuildContext, set_up: SetUp | None) -> None:
         plan = self._plan
         works = [replace(plan.works[0], units=set_up.derived.units)] if set_up else plan.works
         if not works or (self._limit is None and not self._stream):
@@ -81,39 +81,45 @@ class Course:
             return
         assert plan.binding is not None
         [whole], encoders = works, plan.binding.encoders
-        spread = Spread(job.format, whole.units, request_of(job), encoders)
+        spread = InputSampler(context.format, whole.units, request_of(context), encoders)
         if self._limit is not None:
             spread.limit(self._limit)
         fitted = bool(plan.spec.bucket) or any(map(learns, encoders))
         parts = spread.segments(fitted=fitted) if self._stream else [spread.whole()]
         self._rounds = [[replace(whole, units=units)] for units in parts]
 
-    def next_round(self, job: Job, cluster: Cluster, progress: Progress) -> list[NewSegment]:
-        works, split = self._rounds[self._done], job.spec.split
+    def next_round(self, context: BuildContext, executor: Executor, progress: Progress) -> list[NewSegment]:
+        works, split = self._rounds[self._done], context.spec.split
         if split and split.time is not None and self._cutoffs is None:
-            self._cutoffs = _surveyed(job, [unit for work in works for unit in work.units], cluster, progress).times
+            self._cutoffs = _surveyed(
+                context, [unit for work in works for unit in work.units], executor, progress
+            ).times
         segments = []
         for work in works:
-            cuts = Cuts(times=self._cutoffs or ())
+            cuts = SplitBoundaries(times=self._cutoffs or ())
             if split and split.stratify is not None:
-                known = work.strata and get_record(job.store, work.strata, Cuts)
-                cuts = known or _surveyed(job, work.units, cluster, progress)
+                known = work.strata and get_record(context.store, work.strata, SplitBoundaries)
+                cuts = known or _surveyed(context, work.units, executor, progress)
             if self._limit is None and not self._stream:
-                self.checksums |= content_checksums(cluster, progress, list(with_companions(work.files)))
-            inputs = put(job.pending, "inputs/files", ".json", inputs_data(work.files, self.checksums), durable=False)
+                self.checksums |= content_checksums(executor, progress, list(with_sidecars(work.files)))
+            inputs = put(
+                context.pending, "inputs/files", ".json", inputs_data(work.files, self.checksums), durable=False
+            )
             segments.append(
-                NewSegment(replace(job, inputs=inputs, rows=_most_rows(job, work.units), cuts=cuts), work.units)
+                NewSegment(
+                    replace(context, inputs=inputs, rows=_most_rows(context, work.units), boundaries=cuts), work.units
+                )
             )
         return segments
 
-    def check_layout(self, layout: Layout) -> None:
+    def check_layout(self, layout: ShardSchema) -> None:
         if self._before and not self._before.shard_schema.equals(layout.schema):
             raise InputError(
                 f"The new rows would be stored as {layout.schema.types}, and those of version {self._before.version} "
                 f"are {self._before.shard_schema.types}. Mend the new files, or build with `update: refit`."
             )
 
-    def segments_with(self, job: Job, new: list[NewSegment]) -> list[Segment]:
+    def segments_with(self, context: BuildContext, new: list[NewSegment]) -> list[Segment]:
         """A segment that was rebuilt keeps its place."""
         built = iter(own.segment for own in new)
         if self._stream:
@@ -121,17 +127,17 @@ class Course:
         return [
             segment
             for step in self._plan.steps
-            for segment in ([next(built) for _ in step.works] if step.group.reason else _kept(job, step.group))
+            for segment in ([next(built) for _ in step.works] if step.group.reason else _kept(context, step.group))
         ]
 
-    def accounts_with(self, books: Books) -> Accounts:
+    def accounts_with(self, audit: RowAudit) -> Accounts:
         """Of all that the build has read, in this attempt or, as a stream, before it died."""
-        return Accounts.total([books.accounts, *(own.accounts for own in self.standing[: self._skipped])])
+        return Accounts.total([audit.accounts, *(own.accounts for own in self.standing[: self._skipped])])
 
     def details(self) -> dict[str, Any]:
         """Keys of the next manifest."""
         assert self._plan.binding is not None
-        inherited = self._plan.heritage
+        inherited = self._plan.reused
         learned = any(learns(own) and own.name in inherited.features for own in self._plan.binding.encoders)
         return {
             "build": self.build,
@@ -147,33 +153,35 @@ class Course:
         """The later segments of a stream change nothing in the fit."""
         self.version, self._done, self._before = manifest.version + 1, len(manifest.segments), manifest
         self.standing, self._cutoffs = list(manifest.segments), manifest.cutoffs
-        self.heritage = Heritage(state.features, buckets=manifest.buckets)
+        self.reused = ReusedFit(state.features, buckets=manifest.buckets)
 
     def _take_up(self, died: Manifest) -> None:
         """A stream that died goes on where it was, under its own name, if its input is the same."""
         plan = self._plan
-        past = Past(Store(plan.spec.output, plan.spec.storage_options), died)
+        previous = PreviousVersion(Store(plan.spec.output, plan.spec.storage_options), died)
         # Clips are not listed with the source, so a stream of them starts again.
-        stands = not any(group.reason for group in past.groups(plan.files, lambda linked: not linked, lambda _: {}))
-        if died.fingerprint == plan.fingerprint and stands and past.state:
+        stands = not any(group.reason for group in previous.groups(plan.files, lambda linked: not linked, lambda _: {}))
+        if died.fingerprint == plan.fingerprint and stands and previous.state:
             self.build, self.first_version, self._skipped = died.build, died.first_version, len(died.segments)
-            self.advance(died, past.state)
+            self.advance(died, previous.state)
 
 
-def _kept(job: Job, group: Group) -> Sequence[Segment]:
+def _kept(context: BuildContext, group: Group) -> Sequence[Segment]:
     """Segments that stand, with their files' present ctimes, so that the next build need not compare the content."""
     if group.checksums is None:
         return group.segments
-    inputs = put(job.pending, "inputs/files", ".json", inputs_data(group.files, group.checksums), durable=False)
+    inputs = put(context.pending, "inputs/files", ".json", inputs_data(group.files, group.checksums), durable=False)
     return [segment.model_copy(update={"inputs": inputs}) for segment in group.segments]
 
 
-def _most_rows(job: Job, units: list[Unit]) -> int:
-    known = all(unit.rows for unit in units) and not any(own.needs.splits_records for own in job.encoders)
+def _most_rows(context: BuildContext, units: list[Unit]) -> int:
+    known = all(unit.rows for unit in units) and not any(own.needs.splits_records for own in context.encoders)
     return sum(unit.rows for unit in units) if known else 0
 
 
-def _surveyed(job: Job, units: list[Unit], cluster: Cluster, progress: Progress) -> Cuts:
-    name = f"survey-{memos.units_digest(units)}"
-    known = memos.recall(job, name, Cuts) if job.resumed else None
-    return known or memos.note(job, name, Cuts, survey(job, units, cluster, progress))
+def _surveyed(context: BuildContext, units: list[Unit], executor: Executor, progress: Progress) -> SplitBoundaries:
+    name = f"survey-{checkpoints.units_digest(units)}"
+    known = checkpoints.load(context, name, SplitBoundaries) if context.resumed else None
+    return known or checkpoints.save(
+        context, name, SplitBoundaries, find_boundaries(context, units, executor, progress)
+    )

@@ -1,8 +1,8 @@
 """`etl plan`: what a build would read, keep and rebuild, and why."""
 
-from etl.pipeline.fit import learns
-from etl.pipeline.inputs import with_companions
-from etl.pipeline.plan import Plan, Step
+from etl.pipeline.fit.fit import learns
+from etl.pipeline.plan.inputs import with_sidecars
+from etl.pipeline.plan.plan import Plan, Step
 from etl.pipeline.result import FeaturePlan, PlanResult, SegmentPlan, SkippedFiles
 from etl.storage.filesystems import without_secrets
 
@@ -13,11 +13,11 @@ def explain(plan: Plan) -> PlanResult:
     newest = plan.newest.version if plan.newest else 0
     features = {}
     for encoder in plan.binding.encoders if plan.binding else ():
-        if learns(encoder) and encoder.name not in plan.heritage.features:
-            reason = plan.heritage.refitted.get(encoder.name, "it has no fitted state yet")
+        if learns(encoder) and encoder.name not in plan.reused.features:
+            reason = plan.reused.refitted.get(encoder.name, "it has no fitted state yet")
             features[encoder.name] = FeaturePlan(action="fit", reason=reason)
         elif learns(encoder):
-            grows = plan.heritage.grows and any(rule.grows for rule in encoder.vocabularies)
+            grows = plan.reused.grows and any(rule.grows for rule in encoder.vocabularies)
             reason = f"`update` is `{plan.spec.update}`"
             features[encoder.name] = FeaturePlan(action="extend" if grows else "keep", reason=reason)
     read = [file for work in plan.works for file in work.files]
@@ -26,7 +26,7 @@ def explain(plan: Plan) -> PlanResult:
         up_to_date=plan.binding is None,
         version=newest + (plan.binding is not None),
         files_listed=plan.selection.listed,
-        files_used=len({file.uri for file in with_companions(plan.files)}),
+        files_used=len({file.uri for file in with_sidecars(plan.files)}),
         skipped=[
             SkippedFiles(rule=rule, files=len(files), first_files=tuple(files[:_NAMED_FILES]))
             for rule, files in plan.selection.skipped.items()

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from etl.storage.census import SplitSize
+from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from etl.accounting import RowAudit
 from etl.errors import InputError
-from etl.pipeline.accounts import Books
 from etl.spec.split import TRAIN
 from etl.storage.manifest import Segment, shards_of
 from etl.storage.store import Store
@@ -24,12 +24,12 @@ _NOT_DATA = ("row of totals", "note below the table", "repeated header")
 _REMEDY = "Fix the input, or set `max_rejected` in the spec. With `max_rejected: 100%` the dataset lists them all."
 
 
-def check_rejected(limit: int | str | None, books: Books) -> None:
+def check_rejected(limit: int | str | None, audit: RowAudit) -> None:
     """`limit` is a number of records, or a percentage of those read. It replaces all the default limits."""
-    read, rejected = books.accounts.read, books.accounts.rejected
+    read, rejected = audit.accounts.read, audit.accounts.rejected
     if limit is not None:
         allowed = limit if isinstance(limit, int) else round(read * float(limit.removesuffix("%")) / 100, 6)
-        _refuse_above(allowed, rejected, books, f"were rejected, which is more than `max_rejected` ({limit})")
+        _refuse_above(allowed, rejected, audit, f"were rejected, which is more than `max_rejected` ({limit})")
         return
     # What stands around a table is listed among the rejected records, and is no loss.
     rejected = {reason: count for reason, count in rejected.items() if reason not in _NOT_DATA}
@@ -39,21 +39,21 @@ def check_rejected(limit: int | str | None, books: Books) -> None:
         (unreadable, _UNREADABLE_PERCENT, "could not be read"),
     ):
         finding = f"{fate}, which is more than the {percent}% that are allowed without `max_rejected`"
-        _refuse_above(max(_ALWAYS_ALLOWED, read * percent / 100), counts, books, finding)
-    _check_files(books)
+        _refuse_above(max(_ALWAYS_ALLOWED, read * percent / 100), counts, audit, finding)
+    _check_files(audit)
 
 
-def _refuse_above(allowed: float, counts: Mapping[str, int], books: Books, finding: str) -> None:
+def _refuse_above(allowed: float, counts: Mapping[str, int], audit: RowAudit, finding: str) -> None:
     if (lost := sum(counts.values())) > allowed:
-        head = f"{lost:,} of {books.accounts.read:,} records ({lost / books.accounts.read:.1%}) {finding}."
-        reasons = (f"  {count:,} {reason} (first: {books.examples[reason]})" for reason, count in counts.items())
+        head = f"{lost:,} of {audit.accounts.read:,} records ({lost / audit.accounts.read:.1%}) {finding}."
+        reasons = (f"  {count:,} {reason} (first: {audit.examples[reason]})" for reason, count in counts.items())
         raise InputError("\n".join([head, *reasons, _REMEDY]))
 
 
-def _check_files(books: Books) -> None:
+def _check_files(audit: RowAudit) -> None:
     lines = [
         f"{name}: {file.rejected:,} of its {file.read:,} records were rejected (first: {file.first_rejection})."
-        for name, file in books.files.items()
+        for name, file in audit.files.items()
         if file.read >= _SMALLEST_JUDGED_FILE and 2 * file.rejected > file.read
     ]
     if lines:
@@ -63,14 +63,14 @@ def _check_files(books: Books) -> None:
         )
 
 
-def check_training_rows(store: Store, standing: Sequence[Segment], new_rows: int, books: Books) -> None:
+def check_training_rows(store: Store, standing: Sequence[Segment], new_rows: int, audit: RowAudit) -> None:
     if new_rows or any(shard.split == TRAIN for segment in standing for shard in shards_of(store, segment)):
         return
-    accounts = books.accounts
+    accounts = audit.accounts
     lines = [f"No training rows are left of the {accounts.read:,} read, so nothing can be fitted."]
     lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
     lines += [
-        f"  {count:,} rejected: {reason} ({books.examples[reason]})" for reason, count in accounts.rejected.items()
+        f"  {count:,} rejected: {reason} ({audit.examples[reason]})" for reason, count in accounts.rejected.items()
     ]
     if accounts.kept:
         lines.append(f"  {accounts.kept:,} fell into other splits")

@@ -8,10 +8,10 @@ import numpy as np
 
 from etl.reader.catalog import Catalog
 from etl.reader.collate import gather
+from etl.reader.epoch.ranks import Ranks
+from etl.reader.epoch.state import State
+from etl.reader.epoch.steps import Step, Steps
 from etl.reader.fetch import Fetcher, Source
-from etl.reader.ranks import Ranks
-from etl.reader.state import State
-from etl.reader.steps import Step, Steps
 from etl.reader.tokens import helpers_of
 from etl.reader.windows import Windows
 from etl.storage.columns import Column

@@ -12,16 +12,16 @@ from etl.reader.arguments import whole
 from etl.reader.batch import Batch, Finish, Maker
 from etl.reader.catalog import Catalog
 from etl.reader.collate import batch_keys
+from etl.reader.epoch.order import window_blocks
+from etl.reader.epoch.ranks import agreed_manifest, find_ranks
+from etl.reader.epoch.sizing import Sizing
+from etl.reader.epoch.state import State, parse_state
+from etl.reader.epoch.steps import Steps
 from etl.reader.fetch import Fetch, Source
 from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
 from etl.reader.older import as_of
-from etl.reader.order import window_blocks
-from etl.reader.ranks import agreed_manifest, find_ranks
 from etl.reader.resume import catalog_of, identity_of
-from etl.reader.sizing import Sizing
-from etl.reader.state import State, parse_state
 from etl.reader.stats import Stats
-from etl.reader.steps import Steps
 from etl.reader.threads import Ahead
 from etl.reader.tokens import CU_SEQ_LENS
 from etl.storage.filesystems import Options

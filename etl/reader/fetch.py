@@ -19,7 +19,7 @@ from etl.errors import DatasetError, InputError, StoreError
 from etl.reader.arguments import seconds, whole
 from etl.reader.cache import DiskCache
 from etl.reader.catalog import Catalog
-from etl.reader.order import Block
+from etl.reader.epoch.order import Block
 from etl.reader.stats import Stats
 from etl.reader.threads import Workers
 from etl.storage.filesystems import is_refusal

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from etl.errors import InputError
 from etl.reader.catalog import Catalog
-from etl.reader.state import Identity
+from etl.reader.epoch.state import Identity
 from etl.storage.manifest import find_manifest
 
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 from etl.errors import DatasetError, InputError
 from etl.reader.catalog import Catalog
 from etl.reader.collate import Part, Rows
+from etl.reader.epoch.order import Lanes, Window
+from etl.reader.epoch.ranks import Ranks
+from etl.reader.epoch.state import State
+from etl.reader.epoch.steps import Run, Step, Steps, share, turns, usual_lanes
 from etl.reader.fetch import Fetcher
-from etl.reader.order import Lanes, Window
-from etl.reader.ranks import Ranks
-from etl.reader.state import State
-from etl.reader.steps import Run, Step, Steps, share, turns, usual_lanes
 from etl.storage.columns import Column
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from etl.report.distribution import Histogram
+from etl.report.columns.distribution import Histogram
 from etl.report.figures import brief, figure, percent
 
 _MARGIN, _TOP, _AXIS = 14, 14, 18

@@ -2,10 +2,10 @@
 
 from etl.dataset import Dataset
 from etl.errors import DatasetError
-from etl.report.distribution import Distribution, distribution
-from etl.report.readings import read
+from etl.report.columns.distribution import Distribution, distribution
+from etl.report.columns.readings import read
 from etl.report.version import Version
-from etl.storage.census import split_sizes
+from etl.storage.inventory import split_sizes
 from etl.storage.manifest import Segment, find_manifest, list_versions
 from etl.storage.records import Record
 

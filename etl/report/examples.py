@@ -7,11 +7,11 @@ from pydantic import Field
 from etl.errors import MissingExtraError
 from etl.reader.collate import Rows, collate
 from etl.report import media
-from etl.report.channels import Channel, Name
+from etl.report.columns.channels import Channel, Name
+from etl.report.columns.readings import on_raw_scale, places_of
 from etl.report.draw import Draw
 from etl.report.figures import figure, shortened
-from etl.report.readings import on_raw_scale, places_of
-from etl.report.sample import Document, Piece, documents_of
+from etl.report.inspect.sample import Document, Piece, documents_of
 from etl.report.version import Version
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column

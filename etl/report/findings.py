@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from etl.report.distribution import Distribution
+from etl.report.columns.distribution import Distribution
 from etl.report.drift import NEW
 from etl.report.figures import figure, percent
 from etl.report.lengths import BATCH_ROWS

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from etl.report.distribution import Histogram, histogram
-from etl.report.forecast import Lengths, counted_lengths
-from etl.report.overview import BucketOverview, bucket_overviews
-from etl.report.readings import Drawn, Numbers
+from etl.report.columns.distribution import Histogram, histogram
+from etl.report.columns.readings import Drawn, Numbers
+from etl.report.inspect.forecast import Lengths, counted_lengths
+from etl.report.inspect.overview import BucketOverview, bucket_overviews
 from etl.report.version import Version
 from etl.storage.records import Record
 

@@ -18,7 +18,7 @@ from etl.report.charts import chart
 from etl.report.findings import findings
 from etl.report.lengths import BATCH_ROWS
 from etl.report.summary import Report, summarize
-from etl.report.text import batch_entry, printable
+from etl.report.terminal.text import batch_entry, printable
 from etl.storage.filesystems import absolute, protocol_of
 from etl.storage.store import Store
 

@@ -3,16 +3,16 @@
 from typing import Any
 
 from etl.dataset import Dataset
-from etl.report.distribution import Distribution, distribution
+from etl.report.columns.distribution import Distribution, distribution
+from etl.report.columns.readings import read
 from etl.report.drift import Drift, drift
 from etl.report.examples import Example, examples
+from etl.report.inspect.overview import FeatureOverview
 from etl.report.lengths import Bucketing, Packs, bucketing, packs
-from etl.report.overview import FeatureOverview
-from etl.report.readings import read
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
-from etl.storage.census import SplitSize, split_sizes
 from etl.storage.credentials import masked_spec
+from etl.storage.inventory import SplitSize, split_sizes
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from etl.dataset import Dataset
 from etl.report import draw
-from etl.report.channels import channels_of
-from etl.report.readings import Drawn
+from etl.report.columns.channels import channels_of
+from etl.report.columns.readings import Drawn
 from etl.storage.manifest import Segment, Shard, shards_of
 
 # Of one feature. Further columns are counted, and not drawn.

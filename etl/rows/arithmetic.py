@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import polars as pl
 import pyarrow as pa
 
-from etl.spelling.floats import EXACT_INTEGERS, nearest
+from etl.parsing.floats import EXACT_INTEGERS, nearest
 
 _COMPARISONS = {"Eq", "NotEq", "Lt", "LtEq", "Gt", "GtEq", "EqValidity", "NotEqValidity", "EqMissing", "NotEqMissing"}
 _SUMS_AND_PRODUCTS = {"Plus", "Minus", "Mul", "Multiply", "Abs", "Negate"}

@@ -44,7 +44,7 @@ class Expression:
         """Fix the types of its columns, and give that of its values."""
         import polars as pl
 
-        from etl.rows.steps import Steps
+        from etl.rows.operations import Steps
 
         self._schema = pa.schema((name, _widened(types[name])) for name in self.columns)
         try:

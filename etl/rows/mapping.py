@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.features.ledger import Ledger
-from etl.spelling.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, needs_widening, widen_floats
-from etl.spelling.typed import is_number, read_as
+from etl.parsing.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, needs_widening, widen_floats
+from etl.parsing.typed import is_number, read_as
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
 

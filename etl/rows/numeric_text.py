@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from etl.features.ledger import Ledger
+from etl.parsing.amounts import NumberFormat
 from etl.rows.expression import Expression
-from etl.spelling.amounts import NumberFormat
 
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[^\W\d]\w*(?:\.[^\W\d]\w*)*|\.?\d[\w.]*|<=>|<>|[<>!=]=|::|\|\||\S""")
 # These patterns match an outline of the tokens around a column, in which `'` is any text and `0` any number.

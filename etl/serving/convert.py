@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from etl.errors import InputError, listed
 from etl.features.base import Encoder
-from etl.features.numeric import NumericEncoder
+from etl.features.numbers.base import NumericEncoder
 from etl.features.protocols import HasUnknowns, ReadsPython, conformed
-from etl.serving.spelled import Spelled, keys_in_other_case
+from etl.parsing.amounts import NumberFormat
+from etl.parsing.typed import is_number
+from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.sources.nested import inner_values, root_of
 from etl.sources.schema import plain
-from etl.spelling.amounts import NumberFormat
-from etl.spelling.typed import is_number
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
@@ -57,7 +57,7 @@ def plain_value(value: Any) -> Any:
 
 
 def convert(
-    encoder: Encoder, field: pa.Field, given: Any, count: int, spelled: Spelled | None
+    encoder: Encoder, field: pa.Field, given: Any, count: int, spelled: TextParser | None
 ) -> tuple[pa.Array, list[int]]:
     """The column as the encoder takes it, and the rows whose value no column of its type could have held."""
     if given is None:
@@ -140,7 +140,7 @@ def _decoded(values: pa.Array) -> pa.Array:
 
 
 def _conformed(
-    encoder: Encoder, field: pa.Field, values: pa.Array, spelled: Spelled | None
+    encoder: Encoder, field: pa.Field, values: pa.Array, spelled: TextParser | None
 ) -> tuple[pa.Array, list[int]]:
     if spelled:
         values = spelled.values(values)

@@ -9,20 +9,20 @@ import pyarrow.compute as pc
 
 from etl.errors import InputError, listed, suggest
 from etl.features.base import Encoder
+from etl.features.categories.label import LabelEncoder
 from etl.features.chunk import finish_rows, prepare_rows
 from etl.features.copy import CopyEncoder
-from etl.features.label import LabelEncoder
 from etl.features.ledger import Ledger
-from etl.features.number import TargetEncoder
+from etl.features.numbers.number import TargetEncoder
 from etl.features.protocols import EncodesOne
 from etl.features.state import FittedState
+from etl.parsing.floats import needs_widening, widen_floats
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
-from etl.rows.shaper import Shaper
+from etl.rows.transforms import RowTransforms
 from etl.serving.convert import columns_of, convert, plain_value
 from etl.serving.misspelled import KeyCheck
-from etl.serving.spelled import Spelled, keys_in_other_case
-from etl.spelling.floats import needs_widening, widen_floats
+from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
 from etl.storage.store import Store
@@ -36,13 +36,13 @@ class Transformer:
         self._encode_one = {each.name: each.encode_one for each in self._encoders if isinstance(each, EncodesOne)}
         self._fitted = {name: feature.fitted for name, feature in state.features.items()}
         self._spelled = {
-            name: Spelled(name, state.missing.get(name, ()), state.habits.get(name))
+            name: TextParser(name, state.missing.get(name, ()), state.habits.get(name))
             for name in (*state.missing, *state.habits)
         }
         self._rules = validated(Rules, state.rules, f"{store}: the rules")
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
-        self._shapers: dict[RowFunction | None, Shaper] = {}
+        self._shapers: dict[RowFunction | None, RowTransforms] = {}
         self._wanted = dict.fromkeys(
             [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
         )
@@ -142,7 +142,7 @@ class Transformer:
         # Revision 1 did not record the source's similar columns, which would be taken for typos.
         return KeyCheck(columns, [*self._wanted, *self._similar], self._headed, typos=self._revision > 1)
 
-    def _shaper(self, function: RowFunction | None) -> Shaper:
+    def _shaper(self, function: RowFunction | None) -> RowTransforms:
         if (named := self._rules.function) and not callable(function):
             raise InputError(
                 f"These rows were built with the function `{named.call}`, which is never loaded from a dataset. "
@@ -151,7 +151,9 @@ class Transformer:
         if function is not None and not named:
             raise InputError("These rows were built without a `function`, so `transform` takes none.")
         if function not in self._shapers:
-            self._shapers = {function: Shaper.for_inputs(self._rules, self._rule_inputs, function, self._revision)}
+            self._shapers = {
+                function: RowTransforms.for_inputs(self._rules, self._rule_inputs, function, self._revision)
+            }
         return self._shapers[function]
 
     def _ids(self, encoder: Encoder, values: pa.Array, unknown: list[list[int]], records: np.ndarray) -> pa.Array:

@@ -37,7 +37,7 @@ class SourceFile:
     size_bytes: int
     stamp: str
     """Changes when the content does: an ETag, a generation or a modification time."""
-    companions: tuple["SourceFile", ...] = ()
+    sidecars: tuple["SourceFile", ...] = ()
     """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
     ctime_ns: int = 0
     """Of a local file: when its inode last changed. Unlike the modification time, no program can set it back."""

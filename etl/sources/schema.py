@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.parsing.floats import needs_widening, widen_floats
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
-from etl.spelling.floats import needs_widening, widen_floats
 
 MOST_COLUMNS = 100_000
 # The metadata by which a format marks a column that may hold times outside the years 1677 to 2262.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from etl.errors import InputError
 from etl.sources.base import Format
-from etl.sources.clips import AUDIO_SUFFIXES, is_audio
 from etl.sources.hive import partition_values
 from etl.sources.lakehouse import refuse_table_files
-from etl.sources.lines import suffix_of, text_start
+from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile, printable_uri
+from etl.sources.media.clips import AUDIO_SUFFIXES, is_audio
 from etl.storage.filesystems import Options
 
 _CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
@@ -39,7 +39,7 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
         # A layout may assign its splits otherwise without them.
         files = source.select([file for file in listing.files if file.uri not in repeats], options)
         rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
-    read = _with_companions(files)
+    read = _with_sidecars(files)
     _refuse_compressed_copies(files)
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}
@@ -56,15 +56,15 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
     return Selection(files, skipped, len(listing.files) + len(listing.skipped))
 
 
-def _with_companions(files: Iterable[SourceFile]) -> set[str]:
-    return {each.uri for file in files for each in (file, *file.companions)}
+def _with_sidecars(files: Iterable[SourceFile]) -> set[str]:
+    return {each.uri for file in files for each in (file, *file.sidecars)}
 
 
 def _repeats(files: Sequence[SourceFile]) -> set[str]:
     """The further names of local files that several links lead to, with those of their companions."""
     by_inode: dict[object, list[SourceFile]] = {}
     for file in (file for file in files if file.inode and file.size_bytes):
-        key = tuple((each.inode, each.size_bytes, each.stamp) for each in (file, *file.companions))
+        key = tuple((each.inode, each.size_bytes, each.stamp) for each in (file, *file.sidecars))
         by_inode.setdefault(key, []).append(file)
     repeats = []
     for names in (names for names in by_inode.values() if names[1:]):
@@ -83,7 +83,7 @@ def _repeats(files: Sequence[SourceFile]) -> set[str]:
                 repeats.append(file)
             partitions.append(partition)
     repeated = {file.uri for file in repeats}
-    return _with_companions(repeats) - _with_companions(file for file in files if file.uri not in repeated)
+    return _with_sidecars(repeats) - _with_sidecars(file for file in files if file.uri not in repeated)
 
 
 def _refuse_compressed_copies(files: Sequence[SourceFile]) -> None:

@@ -30,7 +30,7 @@ _TINY_FILE_THREADS = 32
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FileRange:
     number: int
     """The file's place in the source's list."""
     file: SourceFile
@@ -42,7 +42,7 @@ class Stretch:
 
 @dataclass
 class Unit:
-    stretches: list[Stretch] = field(default_factory=list)
+    ranges: list[FileRange] = field(default_factory=list)
     size_bytes: int = 0
     rows: int = 0
     share: int = 0
@@ -87,33 +87,33 @@ def _gathered(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: 
     for number, (file, probe) in enumerate(zip(files, probes, strict=True)):
         for part in probe.parts:
             unit = units[-1]
-            continues = bool(unit.stretches) and unit.stretches[-1].number == number
+            continues = bool(unit.ranges) and unit.ranges[-1].number == number
             full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > unit_rows
-            if unit.stretches and (full or (not continues and len(unit.stretches) == UNIT_FILES)):
+            if unit.ranges and (full or (not continues and len(unit.ranges) == UNIT_FILES)):
                 units.append(unit := Unit())
                 continues = False
             if not continues:
-                unit.stretches.append(Stretch(number, file, []))
-            unit.stretches[-1].parts.append(part)
+                unit.ranges.append(FileRange(number, file, []))
+            unit.ranges[-1].parts.append(part)
             unit.size_bytes += part.size_bytes
             unit.rows += part.rows or 0
-    return [unit for unit in units if unit.stretches]
+    return [unit for unit in units if unit.ranges]
 
 
 def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
     """The unit in chunks. Small batches are joined, so that tiny files cost the features no more than a large one."""
     held: list[Chunk] = []
     held_rows = held_bytes = 0
-    for stretch, batches in _own_records(source, unit, request):
+    for file_range, batches in _own_records(source, unit, request):
         for records in batches:
-            rows = conform(records.rows, stretch.file, request.schema, request.dictionaries)
-            origins = records.positions.astype(np.uint64) | np.uint64(stretch.number << POSITION_BITS)
+            rows = conform(records.rows, file_range.file, request.schema, request.dictionaries)
+            origins = records.positions.astype(np.uint64) | np.uint64(file_range.number << POSITION_BITS)
             size_bytes = rows.get_total_buffer_size()
             overflows = held_rows + rows.num_rows > request.chunk_rows or held_bytes + size_bytes > request.chunk_bytes
             if held and overflows:
                 yield _joined(held, request.schema)
                 held, held_rows, held_bytes = [], 0, 0
-            held.append(Chunk(rows, origins, [(stretch.number, bad) for bad in records.bad]))
+            held.append(Chunk(rows, origins, [(file_range.number, bad) for bad in records.bad]))
             held_rows += rows.num_rows + len(records.bad)
             held_bytes += size_bytes
             if 8 * held_rows >= request.chunk_rows or 2 * held_bytes >= request.chunk_bytes:
@@ -123,18 +123,18 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
         yield _joined(held, request.schema)
 
 
-def _own_records(source: Format, unit: Unit, request: Request) -> Iterator[tuple[Stretch, Iterable[Records]]]:
-    streams: Iterable[Iterable[Records]] = (_records_of(source, own, request) for own in unit.stretches)
-    if source.tiny_files and protocol_of(unit.stretches[0].file.uri) != "file":
+def _own_records(source: Format, unit: Unit, request: Request) -> Iterator[tuple[FileRange, Iterable[Records]]]:
+    streams: Iterable[Iterable[Records]] = (_records_of(source, own, request) for own in unit.ranges)
+    if source.tiny_files and protocol_of(unit.ranges[0].file.uri) != "file":
         with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:
             streams = list(pool.map(list, streams))
-    for stretch, stream in zip(unit.stretches, streams, strict=True):
-        yield stretch, stream if unit.shares == 1 else _share_of(stream, unit)
+    for file_range, stream in zip(unit.ranges, streams, strict=True):
+        yield file_range, stream if unit.shares == 1 else _share_of(stream, unit)
 
 
-def _records_of(source: Format, stretch: Stretch, request: Request) -> Iterator[Records]:
-    stream = source.read(stretch.file, stretch.parts, replace(request, may_stop=stretch.take is not None))
-    first, stop = stretch.skip, math.inf if stretch.take is None else stretch.skip + stretch.take
+def _records_of(source: Format, file_range: FileRange, request: Request) -> Iterator[Records]:
+    stream = source.read(file_range.file, file_range.parts, replace(request, may_stop=file_range.take is not None))
+    first, stop = file_range.skip, math.inf if file_range.take is None else file_range.skip + file_range.take
     for records in stream:
         count = records.rows.num_rows + len(records.bad)
         if first <= 0 and count <= stop:

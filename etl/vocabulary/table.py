@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from etl.compiled import kernel
 from etl.errors import BudgetError
-from etl.storage.arrays import to_numpy, validity
+from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.vocabulary.values import as_bytes, from_bytes
 
 # The most that a value takes beside its own bytes: slots, an offset and a count, in the old arrays and the new
@@ -134,3 +134,8 @@ def _expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np
     """Ids for a dictionary array, from those of its dictionary."""
     for i in range(len(indices)):
         ids[i] = known[np.uint32(indices[i] * present[i])] * present[i]
+
+
+def dictionary_of(table: ValueTable) -> pa.RecordBatch:
+    """A table's values with their counts."""
+    return pa.RecordBatch.from_arrays([table.values(), to_arrow(table.counts())], ["value", "count"])

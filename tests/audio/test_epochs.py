@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from etl.cli.main import app
 from etl.errors import InputError
-from etl.reader.sizing import Sizing
-from etl.report.forecast import forecast
+from etl.reader.epoch.sizing import Sizing
+from etl.report.inspect.forecast import forecast
 from tests.audio.sounds import built, noise, save, write_lines
 
 RATE = 4000

@@ -13,12 +13,12 @@ import etl
 from etl.audio.loudness import loudness
 from etl.audio.mel import Mel
 from etl.errors import InputError, MissingExtraError, SpecError
-from etl.features.audio import Audio
+from etl.features.audio.options import Audio
 from etl.features.loading import loaded_slices
-from etl.pipeline.cluster import Cluster
-from etl.pipeline.plan import make_plan
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.plan.plan import make_plan
 from etl.progress import Progress
-from etl.report.verify import verify
+from etl.report.inspect.verify import verify
 from etl.spec.load import load_spec
 from etl.storage.links import Links
 from tests.audio.sounds import (
@@ -209,7 +209,7 @@ def test_many_clips_make_many_units_and_the_same_bytes_at_any_workers_and_memory
         "sample_rate": 8000,
         "log_mel": {"n_mels": 8},
     }
-    assert len(make_plan(load_spec(spec), Cluster(client=client), Progress()).units) >= 3
+    assert len(make_plan(load_spec(spec), Executor(client=client), Progress()).units) >= 3
     etl.build(spec, client=client)
     etl.build(spec, output=tmp_path / "b", workers=1, memory="520MiB")
     first, second = (etl.Dataset(tmp_path / name) for name in "ab")

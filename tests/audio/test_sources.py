@@ -11,8 +11,8 @@ import soundfile
 
 from etl.errors import InputError
 from etl.sources.base import Request
-from etl.sources.kaldi import Kaldi
 from etl.sources.listing import list_files
+from etl.sources.media.kaldi import Kaldi
 from etl.storage.store import Store
 from tests.audio.sounds import (
     RATE,

@@ -20,23 +20,26 @@ import pyarrow.parquet as pq
 
 import tests.loopback  # noqa: F401
 from etl.features.state import VocabularyFile
-from etl.pipeline import counts, maps, plan, prepare
 from etl.pipeline.budget import shared_budget
+from etl.pipeline.cluster.dispatch import tasks_in_flight
 from etl.pipeline.commit import fitted_state, stage_state
 from etl.pipeline.course import Course
-from etl.pipeline.dispatch import tasks_in_flight
-from etl.pipeline.finish import _Done
-from etl.pipeline.fit import fit
-from etl.pipeline.layout import layout_of
-from etl.pipeline.merge import overlapping
-from etl.pipeline.runs import PIECE, SPAN, Run, piece_bytes
-from etl.pipeline.sizes import fixed_bytes
-from etl.pipeline.workplace import Workplace
+from etl.pipeline.finish import id_maps
+from etl.pipeline.finish.schema import shard_schema_of
+from etl.pipeline.finish.shards import _Done
+from etl.pipeline.fit import counts
+from etl.pipeline.fit.fit import fit
+from etl.pipeline.plan import plan
+from etl.pipeline.prepare import prepare
+from etl.pipeline.staging import StagingArea
 from etl.progress import Progress
+from etl.shuffle.merge import overlapping
+from etl.shuffle.runs import PIECE, SPAN, Run, piece_bytes
+from etl.shuffle.sizes import fixed_bytes
 from etl.sources import selection
 from etl.sources.base import Probe
 from etl.sources.listing import Listing, SourceFile
-from etl.sources.parquet import Parquet
+from etl.sources.parquet.format import Parquet
 from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
 from etl.storage.records import FileRef
@@ -93,7 +96,7 @@ class Model(InlineCluster):
     def _in_turn(self, tasks):
         return [self.result(task) for task in tasks]
 
-    def _prepare_unit(self, job, unit, counted, recalls):
+    def _prepare_unit(self, context, unit, counted, recalls):
         run = self.run_of_unit
         if recalls:
             self.count([4000])
@@ -103,50 +106,50 @@ class Model(InlineCluster):
         file = run.files[0].model_copy(update={"path": f"runs/{uuid.uuid4().hex}"})
         return replace(self.unit, runs=[replace(run, files=(file,))])
 
-    def _merge_lot(self, job, refs):
+    def _merge_lot(self, context, refs):
         self.count([own.size_bytes for own in refs])
         self.upload(self.summary.size_bytes)
         return self.summary
 
     _keep_summaries = _merge_lot
 
-    def _statistics(self, job, refs, names):
+    def _statistics(self, context, refs, names):
         self.count([own.size_bytes for own in refs])
         return self.statistics
 
-    def _density(self, job, share):
+    def _density(self, context, share):
         entries, span = self.merged_entries(share), share.high - share.low
         return entries / span, entries * (ENTRY_BYTES - 8) / span
 
-    def _scatter(self, job, share, count):
+    def _scatter(self, context, share, count):
         entries, path = self.merged_entries(share), uuid.uuid4().hex
         self.upload(entries * ENTRY_BYTES)
         self.ranges[path] = (share.high - share.low) // count
         return [counts.Entries(path, 0, entries * ENTRY_BYTES // count, entries // count)] * count
 
-    def _keep_counts(self, job, share, most=None):
+    def _keep_counts(self, context, share, most=None):
         entries = min(self.merged_entries(share), most or 1 << 62)
         self.upload(entries * ENTRY_BYTES)
         return counts.Entries.of_file(FileRef(**ref(entries * ENTRY_BYTES)), entries)
 
-    def _total(self, job, share):
-        return self._keep_counts(job, share, MAX_SIZE)
+    def _total(self, context, share):
+        return self._keep_counts(context, share, MAX_SIZE)
 
-    def _rank(self, job, slot, parts, earlier, version):
+    def _rank(self, context, slot, parts, earlier, version):
         values = min(MAX_SIZE, sum(part.entries for part in parts))
         self.count([part.size_bytes for part in parts])
         self.upload(values * ENTRY_BYTES)
-        rule = job.slots[slot].rule
+        rule = context.slots[slot].rule
         return VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
 
-    def _map(self, job, slot, file, dictionaries):
+    def _map(self, context, slot, file, dictionaries):
         self.count([file.size_bytes, *(own.size_bytes for own in dictionaries)])
         self.upload(4 * sum(own.entries for own in dictionaries))
         return uuid.uuid4().hex, []
 
-    def read_merged(self, job, runs, start, count):
+    def read_merged(self, context, runs, start, count):
         """The maps, indexes and pieces that `Merge` would fetch, were the keys spread evenly."""
-        for lot in maps._neighbours([(run, run.maps) for run in runs if run.maps]):
+        for lot in id_maps._neighbours([(run, run.maps) for run in runs if run.maps]):
             self.count((4 * sum(run.map_sizes for run, _ in lot)).tolist())
         files = [(file, run) for run in runs for file in run.files]
         spans = np.array([(file.rows, file.first, file.last) for file, _ in files], SPAN)
@@ -154,7 +157,7 @@ class Model(InlineCluster):
         indexes = []
         for file, run in (files[place] for place in chosen):
             size_bytes = file.rows * fixed_bytes(run.schema.types)
-            index = np.zeros(-(-size_bytes // piece_bytes(job)), PIECE)
+            index = np.zeros(-(-size_bytes // piece_bytes(context)), PIECE)
             words, rows = np.linspace(file.first, file.last, len(index) + 1), np.linspace(0, file.rows, len(index) + 1)
             index["first"], index["last"], index["rows"] = words[:-1], words[1:], np.diff(rows.round())
             index["size_bytes"] = size_bytes * file.index_offset // file.loaded_bytes // len(index)
@@ -162,8 +165,8 @@ class Model(InlineCluster):
         pieces = np.concatenate(indexes)
         self.count([own.nbytes for own in indexes] + pieces["size_bytes"][overlapping(pieces, skip, count)[0]].tolist())
 
-    def _merge(self, job, fitted, runs, start, count):
-        self.read_merged(job, runs, start, count)
+    def _merge(self, context, fitted, runs, start, count):
+        self.read_merged(context, runs, start, count)
         total, size_bytes = sum(run.total_rows for run in runs), count * fixed_bytes(self.finished.types)
         # Finished rows are taken not to be squeezed at all.
         self.upload(size_bytes)
@@ -176,8 +179,8 @@ class Model(InlineCluster):
         file = self.run_of_unit.files[0].model_copy(update=ref(size_bytes, "runs") | own | {"index_offset": size_bytes})
         return Run((file,), self.finished, Counter({0: count}), Counter())
 
-    def _write_shards(self, job, fitted, runs, schema, name, cuts):
-        self.read_merged(job, runs, cuts[0].start, sum(cut.rows for cut in cuts))
+    def _write_shards(self, context, fitted, runs, schema, name, cuts):
+        self.read_merged(context, runs, cuts[0].start, sum(cut.rows for cut in cuts))
         for _ in cuts:
             self.upload(300)
         index = Span(offset=0, size_bytes=0, checksum="0" * 16)
@@ -187,25 +190,25 @@ class Model(InlineCluster):
 
 def start(loaded, cluster):
     made = plan.make_plan(loaded, cluster, Progress())
-    place, course = Workplace(made, None), Course(made, "0" * 16, None, False)
+    place, course = StagingArea(made, None), Course(made, "0" * 16, None, False)
     place.announce("0" * 16, None)
-    job = place.start_job("0" * 16, cluster)
-    course.lay_out(job, None)
-    return made, place, job, course, course.next_round(job, cluster, Progress())
+    context = place.start_job("0" * 16, cluster)
+    course.lay_out(context, None)
+    return made, place, context, course, course.next_round(context, cluster, Progress())
 
 
 def real_unit(loaded):
     """A unit's result, and what the fit makes of it."""
     cluster = InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)
-    _, place, job, course, [segment] = start(loaded, cluster)
+    _, place, context, course, [segment] = start(loaded, cluster)
     segment.prepare(cluster, Progress())
-    unit = prepare._prepare_unit(segment.job, segment.units[0], True, True)
+    unit = prepare._prepare_unit(segment.context, segment.units[0], True, True)
     segment.count(cluster, Progress(), holds_runs=True)
-    fitted = fit(job, [segment.tally], course.heritage, [], 1, cluster, Progress())
+    fitted = fit(context, [segment.tally], course.reused, [], 1, cluster, Progress())
     place.leave(resumable=False)
     model = Model(unit, unit.summaries[0])
     model.statistics = {name: own.state for name, own in fitted.features.items()}, None, {}
-    model.finished = layout_of(job, fitted).schema.append(unit.runs[0].schema.field("__order"))
+    model.finished = shard_schema_of(context, fitted).schema.append(unit.runs[0].schema.field("__order"))
     return model
 
 
@@ -238,7 +241,7 @@ def main():
     Parquet.probe = lambda *_, **__: Probe(
         probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
     )
-    made, place, job, course, segments = start(loaded, model)
+    made, place, context, course, segments = start(loaded, model)
     print(f"{options.terabytes:g} TB: {count:,} files, {course.units:,} units, {len(segments)} segments", flush=True)
 
     tried, planning_tasks = segments[: options.segments], model.tasks
@@ -250,9 +253,9 @@ def main():
         [pickle.dumps(own.tally) for own in tried],
     )
     tallies = [pickle.loads(tallies[n % len(tried)]) for n in range(len(segments))]
-    fitted = fit(job, tallies, course.heritage, [], 1, model, quiet)
+    fitted = fit(context, tallies, course.reused, [], 1, model, quiet)
     once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
-    state, layout = stage_state(job, fitted_state(job, made, fitted)), layout_of(job, fitted)
+    state, layout = stage_state(context, fitted_state(context, made, fitted)), shard_schema_of(context, fitted)
     for segment in tried:
         segment.finish(fitted, state, layout, model, quiet)
         print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)

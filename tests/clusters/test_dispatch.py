@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 import etl
-from etl.pipeline.cluster import Cluster
-from etl.pipeline.dispatch import tasks_in_flight
-from etl.pipeline.reporting import report
+from etl.pipeline.cluster.dispatch import tasks_in_flight
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.reporting import report
 from etl.progress import Progress
 
 
@@ -34,7 +34,7 @@ def test_tasks_are_made_on_demand_and_the_scheduler_holds_only_a_window(client):
             held.append(len(client.cluster.scheduler.tasks))
             return partial(pow, number, 2)
 
-    assert Cluster(client=client).run("square", Squares(), progress) == [number**2 for number in range(60)]
+    assert Executor(client=client).run("square", Squares(), progress) == [number**2 for number in range(60)]
     assert (len(ahead), max(ahead)) == (60, tasks_in_flight(2))
     # A result is let go in a message of its own, which may trail the next task.
     assert max(held) <= 2 * tasks_in_flight(2)
@@ -57,7 +57,7 @@ def refuse(folder):
 
 
 def test_after_a_failure_no_task_of_a_shared_cluster_still_writes(client, tmp_path):
-    cluster = Cluster(client=client)
+    cluster = Executor(client=client)
     with pytest.raises(etl.InputError, match="no good"):
         cluster.run("write", [partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
     cluster.stop_tasks()
@@ -66,7 +66,7 @@ def test_after_a_failure_no_task_of_a_shared_cluster_still_writes(client, tmp_pa
 
 
 def test_workers_drop_a_failed_step_without_a_garbage_collection(client, tmp_path):
-    cluster = Cluster(client=client)
+    cluster = Executor(client=client)
     gc.disable()
     try:
         with pytest.raises(etl.InputError, match="no good") as caught:
@@ -87,5 +87,5 @@ def fail(folder, error):
 @pytest.mark.parametrize(("error", "tries"), [(etl.StoreError("x"), 3), (etl.SpecError("x"), 1), (KeyError("x"), 3)])
 def test_a_task_is_tried_again_unless_the_input_is_at_fault(client, tmp_path, error, tries):
     with pytest.raises(type(error)):
-        Cluster(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
+        Executor(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
     assert len((tmp_path / "tries").read_text()) == tries

@@ -4,7 +4,7 @@ import distributed
 import pytest
 
 import etl
-from etl.pipeline import admission
+from etl.pipeline.cluster import preflight
 from etl.storage.store import Store
 from tests.tables import ROW, build, shard_bytes, snapshot, spec_for, write
 
@@ -60,7 +60,7 @@ def test_a_worker_that_does_not_reach_the_output_is_refused(client, tmp_path):
             etl.build(spec_for(tmp_path, ROW) | {"output": "/proc/self/cwd/private"}, client=client)
     assert not (tmp_path / "private").exists()
     Store(tmp_path).write("shared", b"")
-    assert client.submit(admission.reaches_output, Store(tmp_path), "shared", "").result() is None
+    assert client.submit(preflight.reaches_output, Store(tmp_path), "shared", "").result() is None
 
 
 def test_a_local_cluster_listens_on_loopback_alone(client):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import etl
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
 from tests.tables import ROW, shard_bytes, spec_for, write
 
@@ -32,7 +32,7 @@ def test_only_a_little_build_does_without_dask_and_the_bytes_are_the_same(client
 
 def test_a_cluster_that_was_asked_for_gets_even_little_work(client):
     for options, here in [({}, True), ({"workers": 1}, False), ({"client": client}, False)]:
-        with Cluster(**options) as cluster:
+        with Executor(**options) as cluster:
             cluster.expect(little=True)
             assert (cluster.run("step", [os.getpid], Progress()) == [os.getpid()]) is here
 
@@ -45,7 +45,7 @@ def test_a_failing_store_is_asked_again_without_workers_too():
             raise failures.pop()
         return "done"
 
-    with Cluster() as cluster:
+    with Executor() as cluster:
         cluster.expect(little=True)
         with pytest.raises(etl.StoreError, match="busy"):
             cluster.run("step", [task], Progress())

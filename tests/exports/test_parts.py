@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.exports.nemo import duration_of
+from etl.exports.formats.nemo import duration_of
 from etl.exports.parts import Group, cut, read
 from etl.storage.store import Store
 from tests.reader.datasets import numbered, write_shards

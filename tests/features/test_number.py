@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sklearn import preprocessing
 
 import etl
-from etl.features import moments
-from etl.features.quantiles import Sketch
+from etl.features.numbers import moments
+from etl.features.numbers.quantiles import Sketch
 from tests.tables import ROW, build, stored
 
 SCALERS = {

@@ -94,7 +94,8 @@ import etl
 from etl.flows.build import build_dataset
 from etl.flows.clean import clean_dataset
 from etl.pipeline.build import Build
-from etl.storage.heartbeat import Beat, Heartbeat
+from etl.storage.heartbeat import Beat
+from etl.storage.heartbeat import Heartbeat
 from etl.storage.store import Store
 
 spec, output, scheduler = sys.argv[1:]

@@ -30,9 +30,9 @@ DOCUMENTED = {
     "etl.options": "OptionError",
     "etl.progress": "Progress",
     "etl.pipeline.result": "CleanResult PlanResult ScheduleResult",
-    "etl.guess.draft": "InitResult",
-    "etl.report.overview": "Overview",
-    "etl.report.verify": "Verdict",
+    "etl.scaffold.draft": "InitResult",
+    "etl.report.inspect.overview": "Overview",
+    "etl.report.inspect.verify": "Verdict",
 }
 # A line that ends so is a demand on the user. A later release may drop one, and may add none to what exists.
 REQUIRED = " is required"

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy import stats
 
 from etl.sources.base import Request
-from etl.sources.edges import Edges
+from etl.sources.edges.format import Edges
 from etl.sources.listing import list_files
 from etl.sources.units import cut_units, read_unit
 from etl.storage.arrays import to_numpy

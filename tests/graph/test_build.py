@@ -16,10 +16,10 @@ import etl
 from etl.features.walk import WalkEncoder
 from etl.graph.adjacency import AdjacencyFile
 from etl.graph.skipgram import SkipGram
-from etl.pipeline import summaries
+from etl.pipeline.prepare import summaries
 from etl.progress import LineProgress
-from etl.report.verify import verify
-from etl.sources import edges as edges_source
+from etl.report.inspect.verify import verify
+from etl.sources.edges import format as edges_source
 from etl.storage.arrays import to_arrow
 from etl.storage.store import Store
 from tests.environments import ROOT

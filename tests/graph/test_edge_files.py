@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.errors import InputError
-from etl.sources.edge_fields import BLANKS, UNPAIRED, split_lines
-from etl.sources.edge_layout import _fields
+from etl.sources.edges.columns import _fields
+from etl.sources.edges.fields import BLANKS, UNPAIRED, split_lines
 from tests.graph.graphs import SetUpGraph
 
 PATH = {("1", "20"), ("20", "300"), ("300", "1")}

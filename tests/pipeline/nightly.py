@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import etl
-from etl.report.verify import verify
+from etl.report.inspect.verify import verify
 from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, spec_for, write
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.pipeline.buckets import best_edges
+from etl.pipeline.fit.buckets import best_edges
 from tests.tables import ROW, build, stored, write
 
 

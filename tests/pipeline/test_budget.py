@@ -10,7 +10,7 @@ from etl.options import parse_size
 from etl.pipeline import budget
 from etl.sources.base import Request
 from etl.sources.listing import list_files
-from etl.sources.parquet import Parquet
+from etl.sources.parquet.format import Parquet
 from tests.benchmarks.giant_row_group import build_and_measure, write_giant
 from tests.benchmarks.measure import measure
 from tests.tables import ROW, spec_for, write

@@ -10,8 +10,8 @@ import pytest
 
 import etl
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
-from etl.report.verify import verify
+from etl.pipeline.cluster.executor import Executor
+from etl.report.inspect.verify import verify
 from etl.spec.load import load_spec
 from etl.storage import heartbeat, running
 from tests.tables import ROW, build, snapshot, spec_for, write
@@ -78,7 +78,7 @@ def test_a_version_stays_for_the_grace_period_after_it_was_replaced(out):
 
 def test_a_running_build_is_left_alone_and_a_killed_ones_staging_goes(client, tmp_path, out):
     write(tmp_path / "raw" / "new", {"row": [9]})
-    with Build(load_spec(spec_for(tmp_path, FEATURES)), Cluster(client=client)) as run:
+    with Build(load_spec(spec_for(tmp_path, FEATURES)), Executor(client=client)) as run:
         for _, stage in islice(Build.stages(), 4):
             stage(run)
         age(out)

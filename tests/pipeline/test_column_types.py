@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import etl
-from etl.pipeline.sizes import fixed_bytes, variable_bytes
+from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.sources.schema import widen
 
 MAP = pa.map_(pa.string(), pa.int64())

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from etl.pipeline.counts import Entries, Share, add_up, summed
+from etl.pipeline.fit.counts import Entries, HashRange, add_up, summed
 from etl.progress import Progress
 from etl.storage.records import put, table_to_bytes
 from etl.storage.store import Store
@@ -37,7 +37,7 @@ class Noting(InlineCluster):
 def test_counts_are_exact_and_values_in_common_save_readings(tmp_path, inputs, distinct, steps, most_shares):
     rng, store, expected, files = np.random.default_rng(0), Store(tmp_path), Counter(), []
     rule = SimpleNamespace(value_type=pa.string())
-    job = SimpleNamespace(
+    context = SimpleNamespace(
         slots=[SimpleNamespace(rule=rule)], staging=store, home=lambda _: store, task_bytes=TASK_BYTES, ahead_bytes=0
     )
     for _ in range(inputs):
@@ -46,7 +46,7 @@ def test_counts_are_exact_and_values_in_common_save_readings(tmp_path, inputs, d
         data = table_to_bytes(pa.record_batch({"value": list(own), "count": list(own.values())}))
         files.append(Entries.of_file(put(store, "counts/own", ".arrow", data, durable=False), len(own)))
     cluster = Noting()
-    tables = add_up(job, [Share(0, files)], summed, "add", cluster, Progress())[0]
+    tables = add_up(context, [HashRange(0, files)], summed, "add", cluster, Progress())[0]
     found = [pair for own in tables for pair in zip(own.values().to_pylist(), own.counts().tolist(), strict=True)]
     assert sorted(found) == sorted(expected.items())
     assert cluster.steps == steps

@@ -11,8 +11,8 @@ import pytest
 
 import etl
 from etl.features.copy import CopyEncoder
-from etl.pipeline import finish, prepare
 from etl.pipeline.build import Build
+from etl.pipeline.prepare import prepare
 from etl.spec.load import load_spec
 from etl.storage import heartbeat, store
 from etl.storage.filesystems import store_errors
@@ -110,7 +110,7 @@ def counted(monkeypatch, module, name):
 @pytest.mark.parametrize(("stages", "units", "shards"), [(1, 2, 2), (2, 0, 2), (3, 0, 2), (4, 0, 0)])
 def test_a_rerun_does_only_the_work_that_is_missing(night, monkeypatch, stages, units, shards):
     broken_off(night.fresh(), stages)
-    read, written = counted(monkeypatch, prepare, "Intake"), counted(monkeypatch, finish, "write_shard")
+    read, written = counted(monkeypatch, prepare, "Intake"), counted(monkeypatch, shards, "write_shard")
     build_inline(night.spec("out"))
     assert (len(read), len(written), night.whole_version()) == (units, shards, 2)
     assert not (night.folder / "out" / "_staging").exists()

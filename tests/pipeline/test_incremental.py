@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import etl
-from etl.report.changes import plan_text
-from etl.report.verify import verify
+from etl.report.inspect.verify import verify
+from etl.report.terminal.changes import plan_text
 from tests.inline import build_inline
 from tests.tables import ROW, build, build_cramped, shard_bytes, snapshot, spec_for, stored, write
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import etl
 from etl.cli.main import app
-from etl.pipeline import inputs
+from etl.pipeline.plan import inputs
 from tests.audio.sounds import corpus, noise, rows_of, same, save, spec_of, write_lines
 from tests.inline import build_inline
 from tests.tables import ROW, spec_for, stored, write

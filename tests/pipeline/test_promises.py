@@ -6,7 +6,7 @@ import pytest
 import xxhash
 
 import etl
-from etl.pipeline import restage
+from etl.pipeline.finish import rewrite
 from etl.progress import LineProgress
 from tests.tables import ROW, build, build_cramped, shard_bytes, spec_for, stored, write
 
@@ -80,7 +80,7 @@ def test_same_bytes_when_every_step_has_to_spill(mixed, client, tmp_path, monkey
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
     roomy = build(client, tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
     steps = []
-    monkeypatch.setattr(restage, "_MOST_RUNS", 2)
+    monkeypatch.setattr(rewrite, "_MOST_RUNS", 2)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
     cramped = build_cramped(client, spec, 3_000_000, LineProgress(steps.append))
     assert sum(step.startswith("finish: merge runs") and " of " not in step for step in steps) > 1

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.pipeline.survey import Stratum
+from etl.pipeline.prepare.split_boundaries import Stratum
 from etl.vocabulary.values import canonical_text
 from tests.tables import ROW, build, spec_for, stored, write
 

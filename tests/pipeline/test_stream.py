@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 import etl
 from etl.features.copy import CopyEncoder
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
-from etl.report.verify import verify
+from etl.report.inspect.verify import verify
 from etl.sources.base import BadRecord, Part, Records, Request
-from etl.sources.units import Stretch, _records_of
+from etl.sources.units import FileRange, _records_of
 from etl.spec.load import load_spec
 from tests.reader.datasets import ids
 from tests.tables import shard_bytes, spec_for, stored, write
@@ -59,7 +59,7 @@ def write_source(folder, kind="parquet"):
 @contextmanager
 def paused_build(client, folder, **keys):
     """A streaming build, and a function that has it commit one more segment."""
-    with Build(load_spec(spec_for(folder, ID, **keys)), Cluster(client=client), stream=True) as run:
+    with Build(load_spec(spec_for(folder, ID, **keys)), Executor(client=client), stream=True) as run:
         stages = (stage(run) for _, stage in Build.stages())
         next(stages)
         yield run, lambda: list(islice(stages, 4))[-1]
@@ -83,7 +83,7 @@ def test_a_stretch_counts_bad_records_with_the_good(batches, skip, take):
                 bad = [BadRecord(number, "", "") for number, good in own if not good]
                 yield Records(pa.record_batch({"n": positions}), positions, bad)
 
-    found = list(_records_of(Source(), Stretch(0, None, [Part(0, 1, 0)], skip, take), Request(pa.schema([]), 1)))
+    found = list(_records_of(Source(), FileRange(0, None, [Part(0, 1, 0)], skip, take), Request(pa.schema([]), 1)))
     assert all(records.rows["n"].to_pylist() == records.positions.tolist() for records in found)
     seen = sorted(n for records in found for n in [*records.positions, *(bad.position for bad in records.bad)])
     assert seen == list(range(sum(map(len, batches))))[skip:][:take]

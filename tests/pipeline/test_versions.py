@@ -18,9 +18,9 @@ import pytest
 
 import etl
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
-from etl.report.verify import verify
+from etl.report.inspect.verify import verify
 from etl.spec.load import load_spec
 from tests.tables import ROW, build, build_cramped, rejected, shard_bytes, snapshot, spec_for, stored, write
 
@@ -29,7 +29,7 @@ FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
 
 def staged(client, spec):
     """A build that has only its commit left."""
-    run = Build(load_spec(spec), Cluster(client=client))
+    run = Build(load_spec(spec), Executor(client=client))
     for _, stage in islice(Build.stages(), 4):
         stage(run)
     return run
@@ -108,7 +108,7 @@ def test_a_worker_killed_during_each_stage_changes_no_byte(client, tmp_path):
                 killed.append(min(cluster.client.run(os.getpid).values()))
                 threading.Timer(0.05, os.kill, [killed[-1], signal.SIGKILL]).start()
 
-    with Cluster(workers=2, memory="2GiB") as cluster:
+    with Executor(workers=2, memory="2GiB") as cluster:
         etl.build(spec_for(tmp_path, ROW, output="again", shard_size="1MiB"), client=cluster.client, progress=Killer())
     assert len(set(killed)) == 2
     assert shard_bytes(etl.Dataset(tmp_path / "again")) == expected

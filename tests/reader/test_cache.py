@@ -16,7 +16,8 @@ from tests.reader.datasets import ids, make, numbered
 
 WRITER = """
 import sys
-from etl.reader.batches import Batches, Fetch
+from etl.reader.batches import Batches
+from etl.reader.batches import Fetch
 uri, folder, seed = sys.argv[1:]
 batches = Batches(uri, batch_size=50, seed=int(seed), fetch=Fetch(cache_dir=folder, cache_bytes=20_000))
 for _ in range(4):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.reader import shuffle
 from etl.reader.batches import Batches
-from etl.reader.steps import Step, share, usual_lanes
+from etl.reader.epoch import shuffle
+from etl.reader.epoch.steps import Step, share, usual_lanes
 from etl.storage.manifest import Shard, Span
 from etl.storage.store import Store, checksum
 from tests.reader.datasets import make, publish, sequences

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.report import draw, entries
+from etl.report import draw
 from etl.report.charts import chart
-from etl.report.distribution import histogram
-from etl.report.readings import Numbers
+from etl.report.columns import entries
+from etl.report.columns.distribution import histogram
+from etl.report.columns.readings import Numbers
 from etl.storage.store import Store
 from tests.frozen.reading import RELEASES
 from tests.tables import ROW, build, spec_for, stored, write

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import etl
 from etl.errors import InputError
 from etl.sources.base import Request
-from etl.sources.delimited import Delimited
+from etl.sources.csv.format import Delimited
 from etl.sources.listing import list_files
 
 CLEAN = "id,name,size\n1,café,1.5\n2,b c,\n"

@@ -9,9 +9,9 @@ import pytest
 
 import etl
 from etl.errors import InputError
-from etl.sources import scan
 from etl.sources.base import Probing, Request
-from etl.sources.delimited import Delimited
+from etl.sources.csv import scan
+from etl.sources.csv.format import Delimited
 from etl.sources.listing import list_files
 from tests.sources.test_delimited import read
 

@@ -11,8 +11,8 @@ import etl
 from etl.encoding import detect_encoding
 from etl.errors import InputError
 from etl.sources.base import Probing
-from etl.sources.json import Json
-from etl.sources.plain_text import PlainText
+from etl.sources.lines.json import Json
+from etl.sources.lines.text import PlainText
 from tests.graph.test_edge_files import read as read_graph
 from tests.inline import build_inline
 from tests.tables import stored

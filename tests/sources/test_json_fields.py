@@ -10,7 +10,7 @@ import pytest
 import etl
 from etl.errors import SpecError
 from etl.sources.base import Probing
-from etl.sources.json import Json
+from etl.sources.lines.json import Json
 from tests.inline import build_inline
 from tests.tables import stored
 from tests.text.test_sources import file_of, read

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.sources.json_values import column_of, type_of
+from etl.sources.lines.json_types import column_of, type_of
 
 EDGES = [sign * 2**bits + step for sign in (1, -1) for bits in (0, 53, 63, 64) for step in (-1, 0, 1)]
 

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.sources import parquet_polars
 from etl.sources.base import Request
 from etl.sources.listing import list_files
-from etl.sources.parquet import Parquet
+from etl.sources.parquet import polars_decode
+from etl.sources.parquet.format import Parquet
 from etl.sources.schema import SourceSchema
 from etl.sources.units import cut_units, read_unit
 from tests.tables import ROW, build, shard_bytes, stored, write
@@ -120,9 +120,9 @@ def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch
     path, taken, short_cut = (
         write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options),
         [],
-        parquet_polars._read,
+        polars_decode._read,
     )
-    monkeypatch.setattr(parquet_polars, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
+    monkeypatch.setattr(polars_decode, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
     for columns in (table.column_names, ["b"], ["x", "n"]):
         assert read(path, columns).to_pydict() == table.select(columns).to_pydict()
     assert [bool(own) for own in taken] == [True] * 6
@@ -157,6 +157,6 @@ def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_p
 @given(st.lists(st.none() | st.text(max_size=30), min_size=1), st.integers(0, 3))
 def test_views_become_the_same_strings(texts, skipped):
     views = pa.concat_arrays([pa.array(own, pa.string_view()) for own in (texts, texts[::-1])])[skipped:]
-    plain = parquet_polars.plain_strings(views)
+    plain = polars_decode.plain_strings(views)
     plain.validate(full=True)
     assert plain.to_pylist() == (texts + texts[::-1])[skipped:]

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import etl
-from etl.sources import parquet, parquet_polars
 from etl.sources.listing import SourceFile
+from etl.sources.parquet import format, polars_decode
 from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, stored, write
 
@@ -43,10 +43,10 @@ def built(source, output):
 @pytest.mark.parametrize("most_copied", [1 << 30, 0])
 def test_a_remote_file_gives_the_same_rows_and_keeps_its_unread_columns(source, tmp_path, monkeypatch, most_copied):
     local, fetched, read = built(str(source), tmp_path / "local"), [], SourceFile.read
-    monkeypatch.setattr(parquet, "MOST_COPIED_BYTES", most_copied)
+    monkeypatch.setattr(format, "MOST_COPIED_BYTES", most_copied)
     monkeypatch.setattr(SourceFile, "read", lambda *given: fetched.append(read(*given)) or fetched[-1])
-    short_cuts, short_cut = [], parquet_polars._read
-    monkeypatch.setattr(parquet_polars, "_read", lambda *given: short_cuts.append(short_cut(*given)) or short_cuts[-1])
+    short_cuts, short_cut = [], polars_decode._read
+    monkeypatch.setattr(polars_decode, "_read", lambda *given: short_cuts.append(short_cut(*given)) or short_cuts[-1])
     remote = built(f"bucket://{source}", tmp_path / "remote")
     assert [bool(own) for own in short_cuts] == [True] * (3 if most_copied else 0)
     assert stored(remote, by="row")["inner"].to_pylist() == list(range(0, -ROWS, -1))

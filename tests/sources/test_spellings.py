@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.sources import blocks, scan
-from etl.spelling.times import read_times
+from etl.parsing.times import read_times
+from etl.sources.csv import blocks, scan
 from tests.sources.test_delimited import read
 from tests.tables import build, rejected, spec_for, stored, write
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 
 import etl
-from etl.features.chat import Chat
 from etl.features.ledger import Ledger
+from etl.features.tokens.chat import Chat
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import etl
 from etl.cli.main import app
 from etl.errors import InputError, SpecError
-from etl.pipeline.pack import best_fit
+from etl.pipeline.finish.pack import best_fit
 from tests.tables import ROW, build, build_cramped, shard_bytes, spec_for, stored, write
 from tests.text.talks import built, random_talks, said, write_lines, write_tokenizer
 

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import etl
 from etl.errors import InputError
-from etl.sources import arrow, lines
-from etl.sources.arrow import Arrow
+from etl.sources.arrow import format
+from etl.sources.arrow.format import Arrow
 from etl.sources.base import Probing, Request
-from etl.sources.json import Json
+from etl.sources.lines.json import Json
+from etl.sources.lines.text import PlainText
 from etl.sources.listing import SourceFile
-from etl.sources.plain_text import PlainText
 from etl.sources.schema import conform, plain
 from etl.storage.store import Store
 from tests.tables import rejected, stored
@@ -87,7 +87,7 @@ def test_every_way_of_writing_json_gives_the_same_rows(tmp_path, data, size):
 
 @given(st.lists(st.sampled_from(["a", "bé", " ", "\n", "\n", "\r\n"]), max_size=40), st.integers(1, 30))
 def test_lines_and_paragraphs_do_not_depend_on_the_cuts(tmp_path, monkeypatch, pieces, part_bytes):
-    monkeypatch.setattr(lines, "NUMBERED_BYTES", 20)
+    monkeypatch.setattr("etl.sources.lines.file.NUMBERED_BYTES", 20)
     text = "a\n" + "".join(pieces)
     file = file_of(tmp_path / "a.txt", text.encode())
     listed = [line if line.strip() else "" for line in text.replace("\r\n", "\n").split("\n")]
@@ -145,7 +145,7 @@ def test_a_damaged_file_stops_the_build(tmp_path, source, data, message):
 @pytest.mark.parametrize("part_bytes", [1000, 5000, 1 << 20])
 @pytest.mark.parametrize("options", [{}, {"rows": 3000}, {"writer": pa.ipc.new_file}, {"compression": "zstd"}])
 def test_an_arrow_stream_is_read_from_any_byte(tmp_path, monkeypatch, part_bytes, options):
-    monkeypatch.setattr(arrow, "NUMBERED_BYTES", 20_000)
+    monkeypatch.setattr(format, "NUMBERED_BYTES", 20_000)
     file = file_of(tmp_path / "a.arrow", stream_of(TABLE, **options))
     rows, positions, _ = read(Arrow(), file, part_bytes, chunk_bytes=2000)
     assert rows == TABLE.to_pylist()
@@ -160,7 +160,7 @@ def test_arrow_dictionaries_and_views_are_read(tmp_path):
 
 
 def test_no_part_passes_over_a_damaged_arrow_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow, "NUMBERED_BYTES", 1000)
+    monkeypatch.setattr(format, "NUMBERED_BYTES", 1000)
     data = bytearray(stream_of(TABLE))
     at = len(stream_of(TABLE.slice(0, 1500))) - 8
     data[at : at + 4] = b"oops"

@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 from etl.errors import InputError, SpecError
-from etl.features.text import Text
+from etl.features.tokens.text import Text
 from tests.tables import ROW, build, rejected, stored
 from tests.text.talks import built, random_talks, write_tokenizer
 

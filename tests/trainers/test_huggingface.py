@@ -13,7 +13,7 @@ import pytest
 import etl
 from etl.features.copy import CopyEncoder
 from etl.pipeline.build import Build
-from etl.pipeline.cluster import Cluster
+from etl.pipeline.cluster.executor import Executor
 from etl.spec.load import load_spec
 from tests.tables import build, stored
 from tests.text.talks import write_tokenizer
@@ -142,7 +142,7 @@ def test_it_trains_while_the_build_runs_and_resumes_after_it(jobs, client, model
     spec["features"]["id"] = {"type": "copy", "column": "id"}
     arguments = ACCUMULATING | SAVING | {"max_steps": 14}
     job = {"data": spec["output"], "shards": {"follow": True}, "arguments": arguments}
-    with ThreadPoolExecutor(1) as pool, Build(load_spec(spec), Cluster(client=client), stream=True) as run:
+    with ThreadPoolExecutor(1) as pool, Build(load_spec(spec), Executor(client=client), stream=True) as run:
         stages = (stage(run) for _, stage in Build.stages())
         list(islice(stages, 5))
         assert 4 * WINDOW <= etl.Dataset(spec["output"], version=1).rows() < 100, "it must hold one step, and not all"

@@ -1,0 +1,132 @@
+"""Counting a task's records, and writing down the rejected ones."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.features.ledger import Ledger
+from etl.sources.base import BadRecord, Format
+from etl.sources.units import POSITION_BITS, Chunk, split_origins
+from etl.storage.arrays import to_arrow
+from etl.storage.manifest import Accounts
+from etl.storage.records import FileRef, put
+from etl.storage.store import Store
+
+_SCHEMA = pa.schema(
+    {"file": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string(), "unit": pa.string()}
+)
+_FILE_BYTES = 8 << 20
+
+
+class FileCounts(NamedTuple):
+    read: int = 0
+    rejected: int = 0
+    first_rejection: str = ""
+
+    def plus(self, later: "FileCounts") -> "FileCounts":
+        first = self.first_rejection or later.first_rejection
+        return FileCounts(self.read + later.read, self.rejected + later.rejected, first)
+
+
+class RowAudit(NamedTuple):
+    accounts: Accounts
+    rejected: tuple[FileRef, ...]
+    examples: dict[str, str]
+    """For each reason of rejection, where it first applied."""
+    files: dict[str, FileCounts]
+
+
+class RowAuditor:
+    """Counts one task's records, and lists the rejected ones in the `pending` store."""
+
+    def __init__(self, pending: Store, source: Format, file_name: Callable[[int], str]) -> None:
+        self._pending, self._source, self._file_name = pending, source, file_name
+        self._read = self._kept = 0
+        self._filtered, self._rejected, self._counters = Counter[str](), Counter[str](), Counter[str]()
+        self._examples: dict[str, str] = {}
+        self._by_file: dict[int, FileCounts] = {}
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+        self._files: list[FileRef] = []
+
+    def enter(self, chunk: Chunk, ledger: Ledger, *, final: bool = True) -> None:
+        """Unless `final`, the kept records will be entered again."""
+        kept = int(np.count_nonzero(ledger.kept))
+        self._read += len(chunk.origins) + len(chunk.bad) - (0 if final else kept)
+        self._kept += kept if final else 0
+        if not final:
+            self._count_read(chunk)
+        self._filtered.update(ledger.filtered)
+        self._counters.update(ledger.counters())
+        self.reject_unparsed(chunk.bad)
+        for rejection in ledger.rejections:
+            self.reject(chunk.origins[rejection.rows], rejection.reason, rejection.details())
+
+    def count_in_file(self, number: int, counts: FileCounts) -> None:
+        self._by_file[number] = self._by_file.get(number, FileCounts()).plus(counts)
+
+    def _count_read(self, chunk: Chunk) -> None:
+        read, origins, start = Counter(number for number, _ in chunk.bad), chunk.origins, 0
+        # File numbers rise, so each file's records are found by one search.
+        while start < len(origins):
+            number = int(origins[start]) >> POSITION_BITS
+            stop = int(origins.searchsorted(np.uint64((number + 1) << POSITION_BITS)))
+            read[number], start = read[number] + stop - start, stop
+        for number, count in read.items():
+            self.count_in_file(number, FileCounts(count))
+
+    def reject_unparsed(self, records: Sequence[tuple[int, BadRecord]]) -> None:
+        """Records that the source could not parse, each with the number of its file."""
+        for reason in dict.fromkeys(bad.reason for _, bad in records):
+            own = [(number, bad) for number, bad in records if bad.reason == reason]
+            origins = np.array([number << POSITION_BITS | bad.position for number, bad in own], np.uint64)
+            self.reject(origins, reason, [bad.detail for _, bad in own])
+
+    def reject(self, origins: np.ndarray, reason: str, details: list[str] | str) -> None:
+        numbers, positions = split_origins(origins)
+        positions, units = self._source.places(positions.astype(np.int64))
+        distinct, firsts, inverse, counts = np.unique(
+            numbers, return_index=True, return_inverse=True, return_counts=True
+        )
+        names = pa.array([self._file_name(number) for number in distinct.tolist()]).take(to_arrow(inverse))
+        texts = pa.repeat(details, len(origins)) if isinstance(details, str) else pa.array(details, pa.string())
+        columns = [names, to_arrow(positions), pa.repeat(reason, len(origins)), texts, pa.array(units, pa.string())]
+        self._held.append(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+        self._held_bytes += self._held[-1].nbytes
+        self._rejected[reason] += len(origins)
+        place = f"{names[0]}, {units[0]} {positions[0]}"
+        self._examples.setdefault(reason, f"{place}: {texts[0]}" if str(texts[0]) else place)
+        for number, row, count in zip(distinct.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            first = f"{units[row]} {positions[row]}, {reason}" + (f": {texts[row]}" if str(texts[row]) else "")
+            self.count_in_file(number, FileCounts(0, count, first))
+        if self._held_bytes >= _FILE_BYTES:
+            self._flush()
+
+    def close(self) -> RowAudit:
+        self._flush()
+        accounts = Accounts(
+            read=self._read, kept=self._kept, filtered=self._filtered, rejected=self._rejected, counters=self._counters
+        )
+        # A clip is a file of one record, and there may be millions.
+        files = {self._file_name(number): counts for number, counts in self._by_file.items() if counts.read != 1}
+        return RowAudit(accounts, tuple(self._files), self._examples, files)
+
+    def _flush(self) -> None:
+        if self._held:
+            sink = pa.BufferOutputStream()
+            pq.write_table(pa.Table.from_batches(self._held), sink)
+            self._files.append(put(self._pending, "rejected/rows", ".parquet", sink.getvalue(), durable=False))
+            self._held, self._held_bytes = [], 0
+
+
+def total_audit(parts: list[RowAudit]) -> RowAudit:
+    examples = {reason: example for part in reversed(parts) for reason, example in part.examples.items()}
+    files: dict[str, FileCounts] = {}
+    for name, counts in (pair for part in parts for pair in part.files.items()):
+        files[name] = files[name].plus(counts) if name in files else counts
+    rejected = tuple(ref for part in parts for ref in part.rejected)
+    return RowAudit(Accounts.total(part.accounts for part in parts), rejected, examples, files)

@@ -1,0 +1,268 @@
+"""The encoders of the `audio` feature: one way to load a clip, and four to store it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
+from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
+from etl.features.audio.clips import Clip, clips_of, holds_clips
+from etl.features.audio.options import Audio
+from etl.features.base import Fitted, Needs, Summary
+from etl.features.ledger import Ledger
+from etl.features.loading import LoadingEncoder
+from etl.features.numbers import moments
+from etl.features.protocols import plain_column
+from etl.storage.arrays import offsets_of, to_arrow, to_numpy
+from etl.storage.codecs import ENCODED, encode_flac, lengths_of
+from etl.storage.columns import Column
+from etl.storage.links import Link, Links
+
+_FULL_SCALE = 32768
+
+
+@dataclass(frozen=True)
+class Sound:
+    """What became of a clip."""
+
+    values: np.ndarray | None = None
+    samples: int = 0
+    rejected: tuple[str, str] | None = None
+    filtered: str | None = None
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def size_bytes(self) -> int:
+        return 0 if self.values is None else self.values.nbytes
+
+
+class SoundEncoder(LoadingEncoder[Sound]):
+    # JSON gives an audio struct as text, and so too a list among channels that are numbers.
+    needs = Needs(statistics=False, nested=True, stores_input_types=False, unit_bytes=32 << 20, chunk_bytes=8 << 20)
+
+    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+        super().__init__(name, inputs)
+        self.options = options
+        self.limit_s = options.limit_s
+        self.too_long = f"it lasts more than `limit_s`, {options.limit_s:g} s"
+        kind = inputs.field(options.column).type
+        if kind == pa.string() or (pa.types.is_struct(kind) and kind.get_field_index("array") < 0):
+            self.needs = replace(self.needs, unit_rows=256)
+        self._legacy = options.state_revision < 2
+        self._may_be_cut = kind != pa.string() and not self._legacy
+
+    @abstractmethod
+    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+        """What is kept of a clip, given as int16 or float32."""
+
+    def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[Sound]:
+        options = self.options
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        names = (options.offset_column, options.duration_column, options.channel_column, options.transcript_column)
+        offsets, durations, channels, texts = (None if name is None else columns.get(name) for name in names)
+        clips = clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
+        for row, clip in enumerate(clips):
+            yield self._sound(clip, "" if texts is None else texts[row].as_py() or "", filters)
+
+    def assemble(self, items: Sequence[Sound], ledger: Ledger) -> pa.Array:
+        for row, item in enumerate(items):
+            if item.rejected:
+                ledger.reject(np.array([row]), *item.rejected)
+            elif item.filtered:
+                ledger.filter(np.array([row]), item.filtered)
+        for remark in sorted({remark for item in items for remark in item.remarks}):
+            ledger.count(remark, np.array([remark in item.remarks for item in items]))
+        offsets = np.cumsum([0, *(0 if item.values is None else len(item.values) for item in items)])
+        values = np.concatenate([self.nothing(), *(item.values for item in items if item.values is not None)])
+        return self.array(to_arrow(offsets.astype(np.int32)), values, items)
+
+    @abstractmethod
+    def nothing(self) -> np.ndarray:
+        """What `encode` would give for no samples."""
+
+    def array(self, offsets: pa.Array, values: np.ndarray, items: Sequence[Sound]) -> pa.Array:
+        return pa.ListArray.from_arrays(offsets, to_arrow(values))
+
+    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
+        # Arrow converts only NumPy arrays of one dimension.
+        if values and all(isinstance(value, dict) and getattr(value.get("array"), "ndim", 0) == 2 for value in values):
+            clips = pa.array([value | {"array": list(value["array"])} for value in values])
+            return clips if holds_clips(clips.type) else None
+        return None
+
+    def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
+        if pa.types.is_list(kind):
+            return values
+        if self.options.channel_column in self.inputs.names and kind == pa.string() and not holds_clips(values.type):
+            # A column of channels in several spellings is text.
+            return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
+        # A clip may come in any of its forms, whichever the build had, and whole seconds may now have fractions.
+        if not holds_clips(kind):
+            return values.cast(pa.float64(), safe=False)
+        if not holds_clips(values.type) and not (pa.types.is_null(kind) and pa.types.is_floating(values.type)):
+            raise pa.ArrowInvalid("not a clip")
+        return values
+
+    def _sound(self, clip: Clip, text: str, filters: bool) -> Sound:
+        options, rate = self.options, self.options.sample_rate
+        filter_s = options.max_duration_s if filters else None
+        most_s = min(self.limit_s, filter_s or self.limit_s)
+        channel = None if options.channel == "mix" else options.channel
+        wanted = Wanted(rate, channel, int(round(most_s * rate, 3)), legacy=self._legacy)
+        remarks: list[str] = []
+        try:
+            try:
+                samples = self._samples(clip, wanted)
+            except ChannelsCancel as error:
+                samples = self._samples(replace(clip, channel=error.loudest), wanted)
+                remarks.append("clips had channels that cancel each other, so only the loudest was kept")
+        except BadAudio as error:
+            return Sound(rejected=(error.reason, f"{clip.place}: {error.detail}" if clip.place else error.detail))
+        except TooLong:
+            if most_s == filter_s:
+                return Sound(filtered=f"longer than {most_s:g} s")
+            return Sound(rejected=("audio too long", f"{clip.place}: {self.too_long}" if clip.place else self.too_long))
+        if filters and (reason := self._unwanted(len(samples) / rate, len(text))):
+            return Sound(filtered=reason)
+        if options.loudness_lufs is not None:
+            samples = _levelled(_floats(samples), rate, options.loudness_lufs, remarks)
+        return Sound(self.encode(samples, remarks), len(samples), remarks=remarks)
+
+    def _samples(self, clip: Clip, wanted: Wanted) -> np.ndarray:
+        # Tools that pack segments into tars or Parquet often keep the offset that each had in its recording.
+        if self._may_be_cut and clip.offset_s and not isinstance(clip.content, Link):
+            if clip.duration_s is None and self.options.offset_column == "offset":
+                clip = replace(clip, offset_s=None)
+            elif (samples := clip.already_cut(wanted)) is not None:
+                return samples
+        return clip.samples(wanted)
+
+    def _unwanted(self, seconds: float, characters: int) -> str | None:
+        options = self.options
+        if (least := options.min_duration_s) and seconds < least:
+            return f"shorter than {least:g} s"
+        if (least := options.min_characters_per_second) and characters / seconds < least:
+            return f"fewer than {least:g} characters a second"
+        if (most := options.max_characters_per_second) and characters / seconds > most:
+            return f"more than {most:g} characters a second"
+        return None
+
+
+class PcmEncoder(SoundEncoder):
+    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+        if samples.dtype == np.int16:
+            return samples
+        if max(samples.max(), -samples.min()) > 1:
+            remarks.append("clips had samples beyond full scale, which were clipped")
+        return np.rint(np.clip(samples, -1, (_FULL_SCALE - 1) / _FULL_SCALE) * _FULL_SCALE).astype(np.int16)
+
+    def nothing(self) -> np.ndarray:
+        return np.zeros(0, np.int16)
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        return Column(
+            name=self.name,
+            feature=self.name,
+            layout="ragged",
+            dtype="float32",
+            scale=1 / _FULL_SCALE,
+            rate=self.options.sample_rate,
+            codec="flac" if self.options.storage == "flac" else None,
+        )
+
+
+class FlacEncoder(PcmEncoder):
+    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+        return np.frombuffer(encode_flac(super().encode(samples, remarks), self.options.sample_rate), np.uint8)
+
+    def nothing(self) -> np.ndarray:
+        return np.zeros(0, np.uint8)
+
+    def array(self, offsets: pa.Array, values: np.ndarray, items: Sequence[Sound]) -> pa.Array:
+        files = pa.Array.from_buffers(pa.binary(), len(items), [None, offsets.buffers()[1], pa.py_buffer(values)])
+        lengths = to_arrow(np.array([item.samples for item in items], np.int32))
+        return pa.StructArray.from_arrays([lengths, files], fields=list(ENCODED))
+
+    def lengths(self, prepared: pa.Array) -> np.ndarray:
+        return lengths_of(prepared)
+
+
+class FramesEncoder(SoundEncoder):
+    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+        super().__init__(name, inputs, options)
+        assert options.log_mel is not None
+        self.mel = options.log_mel.mel(options.sample_rate)
+        self.scaled = options.log_mel.scale != "none"
+
+    def nothing(self) -> np.ndarray:
+        return np.zeros((0, self.mel.n_mels), np.float32)
+
+
+class MelEncoder(FramesEncoder):
+    needs = replace(FramesEncoder.needs, statistics=True)
+
+    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+        return self.mel.log(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
+
+    def summarize(self, prepared: pa.Array) -> Summary:
+        return moments.measure(to_numpy(prepared.flatten()))
+
+    def merge(self, first: Summary, second: Summary) -> Summary:
+        return moments.merge(first, second)
+
+    def fit(self, summary: Summary) -> dict[str, Any]:
+        deviation = np.sqrt(summary["squares"] / np.maximum(summary["count"], 1))
+        return {"frames": int(summary["count"][0]), "mean": summary["mean"].tolist(), "std": deviation.tolist()}
+
+    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
+        if not self.scaled:
+            return {self.name: prepared}
+        mean, deviation = (np.array(fitted.state[key], np.float32) for key in ("mean", "std"))
+        scaled = (to_numpy(prepared.flatten()) - mean) / np.where(deviation > 0, deviation, np.float32(1))
+        offsets = offsets_of(prepared)
+        return {self.name: pa.ListArray.from_arrays(to_arrow(offsets - offsets[0]), to_arrow(scaled))}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        return plain_column(self, column).model_copy(update={"rate": self.mel.rate / self.mel.hop_length})
+
+
+class WhisperEncoder(FramesEncoder):
+    """Whisper always takes 30 s, but only the frames that hear the clip are stored."""
+
+    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+        super().__init__(name, inputs, options)
+        if self.limit_s > WHISPER_SECONDS:
+            self.limit_s = WHISPER_SECONDS
+            self.too_long = f"Whisper takes {WHISPER_SECONDS} s at most. `max_duration_s` filters such clips out"
+
+    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+        return self.mel.whisper(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
+
+    def lengths(self, prepared: pa.Array) -> None:
+        return None
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        shape = (self.mel.n_mels, WHISPER_FRAMES)
+        return Column(
+            name=self.name, feature=self.name, layout="fixed", dtype="float32", shape=shape, codec="hold_last"
+        )
+
+
+def _floats(samples: np.ndarray) -> np.ndarray:
+    return samples / np.float32(_FULL_SCALE) if samples.dtype == np.int16 else samples
+
+
+def _levelled(samples: np.ndarray, rate: int, target_lufs: float, remarks: list[str]) -> np.ndarray:
+    from etl.audio.loudness import loudness
+
+    if (measured := loudness(samples, rate)) is None:
+        remarks.append("clips were silent, and keep their loudness")
+        return samples
+    gain = 10 ** ((target_lufs - measured) / 20)
+    if gain > (room := (_FULL_SCALE - 1) / _FULL_SCALE / float(max(samples.max(), -samples.min()))):
+        remarks.append("clips stay below the target loudness, so that their peaks are not clipped")
+    return samples * np.float32(min(gain, room))

@@ -1,0 +1,1 @@
+"""The feature types that give values ids."""

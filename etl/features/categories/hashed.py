@@ -1,0 +1,69 @@
+"""Values as the ids of their hashes. Nothing is fitted, so any number of values fits in memory."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from etl.features.base import Assets, Encoder, Fitted, Summary
+from etl.features.categories.base import ValueEncoder, value_type
+from etl.features.ids import FIRST_ID, as_one_hot, id_columns
+from etl.features.ledger import Ledger
+from etl.features.lists import ListsFeature
+from etl.features.protocols import plain_column
+from etl.options import Count, Whole
+from etl.storage.arrays import as_lists, validity
+from etl.storage.columns import Column
+from etl.vocabulary.hashing import hash_buckets
+from etl.vocabulary.values import canonical
+
+Buckets = Annotated[Count, Field(le=2**31 - 1 - FIRST_ID)]
+
+
+class Hash(ListsFeature):
+    """Hash the values of columns: 0 padding, 1 missing, then 2 plus MurmurHash3 of the text, modulo `buckets`."""
+
+    type: Literal["hash"]
+    buckets: Buckets
+    """How many ids the values are spread over."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    """Of the hash."""
+    encoding: Literal["id", "one_hot", "multi_hot"] = "id"
+    """The id, or a vector with a 1 in its place. `multi_hot` is `one_hot` for lists."""
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        items = self.item_field(inputs)
+        for field in inputs if items is None else [items]:
+            value_type(self.input_key, field)
+        return HashEncoder(name, inputs, self, of_lists=items is not None)
+
+
+class HashEncoder(ValueEncoder):
+    as_text = True
+
+    def __init__(self, name: str, inputs: pa.Schema, options: Hash, *, of_lists: bool) -> None:
+        super().__init__(name, inputs)
+        self.options, self._of_lists = options, of_lists
+        self.needs = replace(self.needs, dictionaries=not of_lists)
+
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        options = self.options
+        if not self._of_lists:
+            return hashed(rows.columns, options.buckets, options.seed, flat=options.column is not None)
+        items, lengths = options.listed_items(rows.column(0), ledger)
+        return as_lists(hashed([items], options.buckets, options.seed, flat=True), lengths)
+
+    def fit(self, summary: Summary) -> dict[str, Any]:
+        return {"cardinalities": [FIRST_ID + self.options.buckets] * len(self.inputs)}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        plain = plain_column(self, column)
+        return plain if self.options.encoding == "id" else as_one_hot(plain, tuple(fitted.state["cardinalities"]))
+
+
+def hashed(columns: list[pa.Array], buckets: int, seed: int, *, flat: bool) -> pa.Array:
+    values = [canonical(column) for column in columns]
+    ids = np.stack([hash_buckets(own, buckets, seed) for own in values], axis=1)
+    return id_columns(ids, np.stack([validity(own) for own in values], axis=1), flat=flat)

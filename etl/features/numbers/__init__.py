@@ -1,0 +1,1 @@
+"""The feature types that read numbers and dates."""

@@ -1,0 +1,90 @@
+"""Numbers as the ids of the intervals that they fall in."""
+
+from contextlib import suppress
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, model_validator
+
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
+from etl.features.ids import FIRST_ID, as_one_hot, id_columns
+from etl.features.ledger import Ledger
+from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.protocols import plain_column
+from etl.options import Count, OptionError, Real
+from etl.parsing.floats import EXACT_INTEGERS, nearest
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.columns import Column
+
+_USUAL_COUNT = 10
+
+
+class Bins(ColumnsFeature):
+    """Cut numbers into bins: 0 padding, 1 missing, then from 2 in rising order. An edge belongs to the bin above it."""
+
+    type: Literal["bins"]
+    count: Annotated[Count, Field(ge=2, le=10_000)] | None = None
+    """The most bins to fit, 10 by default. Equal edges become one."""
+    strategy: Literal["quantile", "uniform"] | None = None
+    """Whether fitted bins hold equally many training rows, the default, or are equally wide."""
+    edges: tuple[Real, ...] | None = Field(None, min_length=1)
+    """Fixed edges between the bins, in place of fitted ones."""
+    encoding: Literal["id", "one_hot"] = "id"
+    """The bin's id, or a vector with a 1 in its place."""
+
+    @model_validator(mode="after")
+    def _fixed_or_fitted(self) -> Self:
+        if self.edges and (self.count or self.strategy):
+            raise OptionError("edges", "fixed `edges` need neither `count` nor `strategy`. Remove one or the other.")
+        if any(low >= high for low, high in pairwise(self.edges or ())):
+            raise OptionError("edges", "each edge must be above the one before.")
+        return self
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        check_numbers(self.input_key, inputs)
+        return BinsEncoder(name, inputs, self)
+
+
+class BinsEncoder(NumericEncoder):
+    def __init__(self, name: str, inputs: pa.Schema, options: Bins) -> None:
+        super().__init__(name, inputs, sketched=not options.edges and options.strategy != "uniform")
+        self.options = options
+
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        return to_arrow(finite_rows(self.columns_of(rows)))
+
+    def fit(self, summary: Summary) -> dict[str, Any]:
+        levels = np.linspace(0, 1, (self.options.count or _USUAL_COUNT) + 1)
+        edges, errors = [], []
+        for j, measured in enumerate(self.measures(summary).values()):
+            even = measured["min"] * (1 - levels) + measured["max"] * levels
+            bounds, error = sketch_of(summary, j).quantiles(levels) if self._sketched else (even, 0.0)
+            inner = np.unique(bounds[1:-1])
+            # An edge at the lowest value would leave the first bin empty.
+            fitted = inner[inner > measured["min"]].tolist()
+            edges.append(
+                [_lowest_equal(edge, self.inputs.field(j).type) for edge in self.options.edges or ()] or fitted
+            )
+            errors.append(error)
+        return {"edges": edges, "quantile_error": errors, "cardinalities": [FIRST_ID + len(own) + 1 for own in edges]}
+
+    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
+        values = to_numpy(prepared)
+        bins = [edges.searchsorted(own, "right") for edges, own in zip(fitted.arrays["edges"], values.T, strict=True)]
+        return {self.name: id_columns(np.stack(bins, axis=1), values == values, flat=self.options.column is not None)}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        plain = plain_column(self, column)
+        return as_one_hot(plain, tuple(fitted.state["cardinalities"])) if self.options.encoding == "one_hot" else plain
+
+
+def _lowest_equal(edge: float, kind: pa.DataType) -> float:
+    """A fixed edge, lowered to the float64 that a narrow float or a decimal of its value is cast to."""
+    if pa.types.is_decimal(kind):
+        with suppress(pa.ArrowInvalid):  # if the type cannot hold the edge, no value equals it
+            return min(edge, pa.array([Decimal(str(edge))], kind).cast(pa.float64())[0].as_py())
+    # An integer is taken exactly, as in rules.
+    return edge if edge == int(edge) and abs(edge) < EXACT_INTEGERS else min(edge, nearest(edge, kind))

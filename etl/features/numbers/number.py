@@ -1,0 +1,202 @@
+"""Numbers: filled, clipped, transformed and scaled to float32."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from etl.compiled import kernel, read_only
+from etl.errors import InputError, listed
+from etl.features.base import Assets, Encoder, Fitted, Summary
+from etl.features.ledger import Ledger
+from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.numbers.scaling import FIXED_TRANSFORMS, Scaling
+from etl.features.protocols import plain_column
+from etl.options import Real
+from etl.parsing.floats import nearest
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.columns import Column
+
+_TABLE_SIZE = 1 << 14
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Number(Scaling):
+    """Scale numeric columns to float32."""
+
+    type: Literal["number"]
+    missing: Literal["mean", "median", "drop"] | Real = "mean"
+    """What replaces a missing value: a constant on the raw scale, or a statistic. `drop` filters the row out."""
+    indicator: bool = False
+    """Also give `<name>_missing`, which is 1 where a value was filled in."""
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        check_numbers(self.input_key, inputs)
+        return NumberEncoder(name, inputs, self, self.missing, indicator=self.indicator)
+
+
+class Target(Scaling):
+    """A regression target, scaled as a number is. A row without one is rejected. `decode` scales predictions back."""
+
+    type: Literal["target"]
+
+    def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
+        check_numbers(self.input_key, inputs)
+        return TargetEncoder(name, inputs, self, "reject")
+
+
+class NumberEncoder(NumericEncoder):
+    def __init__(
+        self, name: str, inputs: pa.Schema, options: Scaling, missing: str | float, *, indicator: bool = False
+    ) -> None:
+        sketched = missing == "median" or options.scale == "robust" or options.by_quantiles or options.reshapes
+        super().__init__(name, inputs, sketched=sketched)
+        self.options, self._missing = options, missing
+        self._indicator = f"{name}_missing" if indicator else None
+        low, high = options.clip
+        steps = (
+            np.nan if isinstance(missing, str) else float(missing),
+            -np.inf if low is None else float(low),
+            np.inf if high is None else float(high),
+        )
+        # By column: the constant and the bounds, as the column would store them. Revision 1 took them as float64.
+        kinds = inputs.types if options.state_revision > 1 else [pa.float64()] * len(inputs)
+        self._raw_steps = np.array([[nearest(step, kind) for step in steps] for kind in kinds])
+
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        values, absent = self._prepared(self.columns_of(rows))
+        if self._missing in ("drop", "reject"):
+            for name, own in zip(rows.schema.names, np.isnan(values).T, strict=True):
+                if self._missing == "drop":
+                    ledger.filter(own, f"missing {name}")
+                else:
+                    ledger.reject(own, "missing target", f"column `{name}` has no value that the transform takes")
+        if absent is None:
+            return to_arrow(values)
+        return pa.StructArray.from_arrays([to_arrow(values), to_arrow(absent)], ["values", "absent"])
+
+    def matrix(self, prepared: pa.Array) -> np.ndarray:
+        return to_numpy(prepared.field(0) if self._indicator else prepared)
+
+    def fit(self, summary: Summary) -> dict[str, Any]:
+        columns = []
+        for j, (name, measured) in enumerate(self.measures(summary).items()):
+            sketch = sketch_of(summary, j) if self._sketched else None
+            fill = "median" if self._missing == "median" else "mean"
+            with np.errstate(all="ignore"):
+                columns.append(self.options.fitted(measured, sketch, fill, self.inputs.field(j).type))
+            if not np.isfinite([columns[-1]["mean"], columns[-1]["std"]]).all():
+                raise InputError(
+                    f"Column `{name}` of feature `{self.name}` ranges from {measured['min']:g} to {measured['max']:g}, "
+                    "too wide for its variance to be computed. Bound it with `clip`, or use `transform: log1p`."
+                )
+        return {key: [column[key] for column in columns] for key in columns[0]}
+
+    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
+        absent = to_numpy(prepared.field(1)) if self._indicator else None
+        return {name: to_arrow(own) for name, own in self._finished(self.matrix(prepared), absent, fitted).items()}
+
+    def encode_one(self, values: Sequence[Any], fitted: Fitted, _: Sequence[Any]) -> dict[str, np.ndarray] | None:
+        if (columns := self.columns_of_one(values)) is None:
+            return None
+        row, absent = self._prepared(columns)
+        if self._missing == "reject" and np.isnan(row).any():
+            return None
+        return {name: own.astype(np.float32, copy=False) for name, own in self._finished(row, absent, fitted).items()}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        return plain_column(self, column).model_copy(update={"dtype": "float32"})
+
+    def reserved_names(self, *, packed: bool) -> list[str]:
+        return [self._indicator] if self._indicator else []
+
+    def invert(self, values: np.ndarray, column: int, fitted: Fitted) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self.options.unscaled(values, _of_column(fitted, column))
+
+    def notes(self, fitted: Fitted) -> list[str]:
+        empty = [name for name, count in zip(self.inputs.names, fitted.state["count"], strict=True) if not count]
+        return [f"Feature `{self.name}`: no training row has a value in {listed(empty)}."] if empty else []
+
+    def _prepared(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """By row: the values, and with an indicator, which of them are filled in."""
+        absent, transform = np.isnan(columns).T if self._indicator else None, self.options.transform
+        _fill_and_clip(columns, self._raw_steps)
+        if transform in FIXED_TRANSFORMS:
+            with np.errstate(all="ignore"):
+                _transform(columns.reshape(-1), transform)
+        elif transform == "box-cox":
+            columns[columns <= 0] = np.nan
+        values = finite_rows(columns)
+        return values, None if absent is None else (absent | np.isnan(values)).astype(np.uint8)
+
+    def _finished(self, values: np.ndarray, absent: np.ndarray | None, fitted: Fitted) -> dict[str, np.ndarray]:
+        options, state = self.options, fitted.arrays
+        if options.reshapes or options.by_quantiles:
+            values = values.copy()
+            for j, column in enumerate(values.T):
+                own = _of_column(fitted, j)
+                with np.errstate(over="ignore"):
+                    column[:] = options.reshaped(np.ascontiguousarray(column), own)
+                if options.by_quantiles:
+                    column[:] = options.ranked(np.where(column == column, column, own["fill"]), own)
+        columns = {self.name: _fill_and_scale(read_only(values), state["fill"], state["center"], state["spread"])}
+        if self._indicator and absent is not None:
+            columns[self._indicator] = absent
+        return columns if options.column is None else {name: own[:, 0] for name, own in columns.items()}
+
+
+class TargetEncoder(NumberEncoder):
+    needs = replace(NumberEncoder.needs, optional=True)
+
+
+def _of_column(fitted: Fitted, j: int) -> dict[str, Any]:
+    return {key: values[j] for key, values in fitted.arrays.items()}
+
+
+def _transform(values: np.ndarray, name: str) -> None:
+    """In place. Most counts are small, and looking their logarithms up takes a tenth of the time."""
+    others = _look_up(values, _table_of(name))
+    values[others] = FIXED_TRANSFORMS[name][0](values[others])
+
+
+@cache
+def _table_of(name: str) -> np.ndarray:
+    return FIXED_TRANSFORMS[name][0](np.arange(_TABLE_SIZE, dtype=np.float64))
+
+
+@kernel
+def _look_up(values: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Replace each value that is an index by its entry, and give the places of the others."""
+    others, count = np.empty(len(values), np.int64), 0
+    for i in range(len(values)):
+        index = int(values[i]) if 0 <= values[i] < len(table) else 0
+        if values[i] == index:
+            values[i] = table[index]
+        else:
+            others[count] = i
+            count += 1
+    return others[:count]
+
+
+@kernel
+def _fill_and_clip(columns: np.ndarray, steps: np.ndarray) -> None:
+    for j in range(len(columns)):
+        values, constant, low, high = columns[j], steps[j, 0], steps[j, 1], steps[j, 2]
+        for i in range(len(values)):
+            value = values[i] if values[i] == values[i] else constant
+            value = low if value < low else value
+            values[i] = high if value > high else value
+
+
+@kernel
+def _fill_and_scale(values: np.ndarray, fill: np.ndarray, center: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    scaled = np.empty(values.shape, np.float32)
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            value = ((values[i, j] if values[i, j] == values[i, j] else fill[j]) - center[j]) / spread[j]
+            scaled[i, j] = min(max(value, -_FLOAT32_MAX), _FLOAT32_MAX)
+    return scaled

@@ -1,0 +1,1 @@
+"""The feature types that tokenize text."""

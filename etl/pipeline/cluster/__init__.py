@@ -1,0 +1,1 @@
+"""Running a build's tasks, in this process or on Dask."""

@@ -1,0 +1,206 @@
+"""One step's tasks on their way through Dask: a window of them at a time, with their progress and their errors."""
+
+import pickle
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import distributed
+from distributed.protocol.pickle import dumps
+
+from etl.errors import EtlError, StoreError
+from etl.pipeline.cluster.connection import POLL_S, RETRIES, Connection
+from etl.pipeline.cluster.reporting import reporter
+from etl.progress import Progress
+
+T = TypeVar("T")
+
+MOST_TASKS_IN_FLIGHT = 50_000
+_TASKS_A_THREAD = 3
+_REPORT_INTERVAL_S = 0.25
+_STOP_WAIT_S = 60
+
+
+def tasks_in_flight(threads: int) -> int:
+    """The most tasks that the scheduler holds at once, for a cluster with so many worker threads in all."""
+    return min(_TASKS_A_THREAD * max(threads, 1), MOST_TASKS_IN_FLIGHT)
+
+
+class Dispatch(Generic[T]):
+    """A task is taken from its sequence only when its turn comes, so the sequence may make them on demand."""
+
+    def __init__(self, connection: Connection, step: str, tasks: Sequence[Callable[[], T]]) -> None:
+        self._connection, self._step, self._tasks = connection, step, tasks
+        self._name = f"{step.replace(' ', '-')}-{uuid.uuid4().hex[:12]}"
+        self._flying: dict[int, tuple[distributed.Future, futures.Future[_Outcome]]] = {}
+        self._landed: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def run(self, progress: Progress, weights: Sequence[int] | None, unit: str, between: Callable[[], None]) -> list[T]:
+        """The results, in order. `between` is called often, and may raise."""
+        connection, count = self._connection, len(self._tasks)
+        tally = _Tally(weights, progress)
+        results: list[Any] = [None] * count
+        sent = 0
+        progress.begin(self._step, count if weights is None else sum(weights), unit)
+        try:
+            self._send(connection.client.subscribe_topic, self._name, lambda event: tally.set(*event[1]))
+            while sent < count or self._flying:
+                room = tasks_in_flight(sum(connection.threads.values())) - len(self._flying)
+                for _ in range(min(room, count - sent)):
+                    tally.open(sent)
+                    self._submit(sent)
+                    sent += 1
+                with suppress(queue.Empty):
+                    number = self._landed.get(timeout=POLL_S)
+                    results[number] = self._result(number)
+                    tally.finish(number)
+                connection.check()
+                between()
+        finally:
+            tally.close()
+            progress.end()
+            with suppress(Exception):  # the scheduler may be what failed
+                connection.client.unsubscribe_topic(self._name)
+        return results
+
+    def stop(self) -> None:
+        """Withdraw the tasks that are left, and wait until those that had started have ended."""
+        connection, left = self._connection, self.forget()
+        deadline = time.monotonic() + _STOP_WAIT_S
+        if left:
+            with suppress(EtlError):
+                connection.ask(partial(connection.client.cancel, left))
+                held = partial(connection.client.run, _holds, self._name, on_error="ignore")
+                while any(connection.ask(held).values()) and time.monotonic() < deadline:
+                    time.sleep(POLL_S / 4)
+
+    def forget(self) -> list[distributed.Future]:
+        """Stop waiting for the tasks that are left."""
+        flying, self._flying = self._flying.values(), {}
+        for _, fetch in flying:
+            with suppress(RuntimeError):  # the client's loop may have closed
+                fetch.cancel()
+        return [future for future, _ in flying]
+
+    def _submit(self, number: int) -> None:
+        # As bytes, so that the scheduler neither loads the task's libraries nor shows its credentials.
+        call = (_execute, dumps(self._tasks[number]), self._name, number)
+        future = self._send(self._connection.client.submit, *call, key=(self._name, number), retries=RETRIES)
+        fetch = self._connection.start(partial(_fetch, future))
+        self._flying[number] = future, fetch
+        fetch.add_done_callback(lambda _: self._landed.put(number))
+
+    def _send(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except Exception:  # Dask raises a bare Exception for a client that has closed
+            self._connection.check()
+            raise
+
+    def _result(self, number: int) -> T:
+        future, fetch = self._flying.pop(number)
+        outcome = fetch.result()
+        # Or its worker would hold the result until the next garbage collection here, and `stop` would wait for that.
+        future.release()
+        if isinstance(outcome.error, distributed.KilledWorker):
+            raise EtlError(
+                f"Workers kept dying in the step `{self._step}`, most likely killed for lack of memory. "
+                "Set --memory to what the machine really has free."
+            )
+        if isinstance(outcome.error, futures.CancelledError):
+            raise self._connection.lost("it dropped the build's tasks")
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value
+
+
+class _Outcome(NamedTuple):
+    value: Any
+    error: BaseException | None
+
+
+class _AbandonedError(Exception):
+    """The build that asked for this task has failed, or was killed."""
+
+
+async def _fetch(future: distributed.Future) -> _Outcome:
+    try:
+        return _Outcome(*pickle.loads(await future))
+    except Exception as error:
+        # Unless the task raised it, an OSError is the connection breaking while its result was on the way.
+        broken = isinstance(error, OSError) and future.status != "error"
+        return _Outcome(None, futures.CancelledError() if broken else error)
+
+
+def _execute(task: bytes, name: str, number: int) -> bytes:
+    """On a worker. A fault in the input comes back as a value, since a retry cannot help."""
+    done, reported_at = 0, time.monotonic()
+    worker = distributed.get_worker()
+    own = worker.state.tasks.get((name, number))
+
+    def send(amount: int) -> None:
+        nonlocal done, reported_at
+        done += amount
+        # Dask cannot interrupt a task, and only marks it.
+        if own is not None and own.state == "cancelled":
+            raise _AbandonedError
+        if time.monotonic() - reported_at >= _REPORT_INTERVAL_S:
+            reported_at = time.monotonic()
+            worker.log_event(name, [number, done])
+
+    token = reporter.set(send)
+    try:
+        return dumps((pickle.loads(task)(), None))
+    except StoreError as error:
+        # Dask logs the chain of causes, and a driver's own message may quote a signed address.
+        error.__cause__ = error.__context__ = None
+        raise
+    except EtlError as error:
+        error.__cause__ = error.__context__ = None
+        return dumps((None, error))
+    finally:
+        reporter.reset(token)
+
+
+def _holds(name: str, dask_worker: distributed.Worker) -> bool:
+    """Whether the worker runs a task of this step, or has yet to hear that it need not."""
+    return any(isinstance(key, tuple) and key[0] == name for key in dask_worker.state.tasks)
+
+
+class _Tally:
+    """How much is done. A task's own reports come on another thread, and can arrive after its result."""
+
+    def __init__(self, weights: Sequence[int] | None, progress: Progress) -> None:
+        self._weights, self._progress = weights, progress
+        self._open: dict[int, int] = {}
+        self._total = 0
+        self._lock = threading.RLock()
+
+    def open(self, number: int) -> None:
+        self._open[number] = 0
+
+    def set(self, number: int, done: int) -> None:
+        with self._lock:
+            if number in self._open:
+                gain = max(0, min(done, self._weight(number)) - self._open[number])
+                self._open[number] += gain
+                self._total += gain
+                self._progress.advance(self._total)
+
+    def finish(self, number: int) -> None:
+        with self._lock:
+            self.set(number, self._weight(number))
+            del self._open[number]
+
+    def close(self) -> None:
+        with self._lock:
+            self._open.clear()
+
+    def _weight(self, number: int) -> int:
+        return 1 if self._weights is None else self._weights[number]

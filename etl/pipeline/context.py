@@ -1,0 +1,175 @@
+"""What every task of a build is told."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from etl.features.base import Encoder
+from etl.features.state import FeatureState
+from etl.rows.function import RowFunction
+from etl.rows.transforms import RowTransforms
+from etl.sources.base import Format
+from etl.spec.model import Spec
+from etl.storage.heartbeat import STAGING
+from etl.storage.records import FileRef, Record
+from etl.storage.store import Store
+from etl.vocabulary.rule import VocabularyRule
+
+# Making an encoder may mean loading a tokenizer, so a worker keeps the tools of the build that it last worked for.
+_tools: dict[str, tuple[list[Encoder], RowTransforms]] = {}
+
+
+class SplitBoundaries(Record):
+    """Where a split that depends on the data divides the rows. Once found, they never move."""
+
+    times: tuple[float, ...] = ()
+    strata: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
+
+
+class VocabularySlot(NamedTuple):
+    """One vocabulary of the build, under the first feature that has it."""
+
+    feature: str
+    rule: VocabularyRule
+
+    @property
+    def counts_key(self) -> str:
+        return f"counts/{self.feature}/{self.rule.name}"
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    attempt: str
+    """This run of the build."""
+    folder: str
+    """Its folder in the staging area, which a rerun finds again."""
+    spec: Spec = field(repr=False)
+    format: Format
+    schema: pa.Schema
+    """The source columns that are read."""
+    features: dict[str, FeatureState]
+    """As planned: options, inputs and assets."""
+    rule_inputs: pa.Schema
+    function: RowFunction | None
+    splits: tuple[str, ...]
+    task_bytes: int
+    resumed: bool = False
+    """An earlier attempt has left work."""
+    closed_columns: bool = False
+    """An earlier build has chosen every feature's columns, so no pattern takes one that turns up now."""
+    inputs: FileRef | None = None
+    """The list of the source files of the segment at hand."""
+    rows: int = 0
+    """The most rows that it will stage, or 0 if that is not known."""
+    boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
+    source_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
+    """What a set-up job staged for the source's columns of ids."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.spec.output, self.spec.storage_options)
+
+    @cached_property
+    def staging(self) -> Store:
+        return staging_store(self.spec, self.folder)
+
+    @cached_property
+    def pending(self) -> Store:
+        return pending_store(self.spec, self.folder)
+
+    @cached_property
+    def dataset_store(self) -> Store:
+        """For reading the dataset's files, whether they are still pending or not."""
+        return _Layered(self.pending, self.store)
+
+    @property
+    def shard_store(self) -> Store:
+        """Where shards are written. In a bucket that is their final place, since moving one would copy it."""
+        return self.pending if self.store.is_local else self.store
+
+    @property
+    def ahead_bytes(self) -> int:
+        """How far a task reads ahead of its work. A disk does that itself."""
+        return 0 if self.store.is_local else self.task_bytes // 16
+
+    def store_for(self, path: str) -> Store:
+        """The store in which a task leaves a file with this path."""
+        folder = path.partition("/")[0]
+        return (
+            self.shard_store if folder == "shards" else self.dataset_store if folder in _KEPT_FOLDERS else self.staging
+        )
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return self._tools()[0]
+
+    @property
+    def transforms(self) -> RowTransforms:
+        return self._tools()[1]
+
+    def remember(self, encoders: list[Encoder], transforms: RowTransforms) -> None:
+        _tools.clear()
+        _tools[self.attempt] = encoders, transforms
+
+    @property
+    def slots(self) -> list[VocabularySlot]:
+        return self._slots[0]
+
+    @property
+    def slots_of(self) -> dict[str, list[int]]:
+        """By feature that has vocabularies: the place of each among the `slots`."""
+        return self._slots[1]
+
+    @cached_property
+    def _slots(self) -> tuple[list[VocabularySlot], dict[str, list[int]]]:
+        slots: list[VocabularySlot] = []
+        places: dict[object, int] = {}
+        of: dict[str, list[int]] = {}
+        for encoder in self.encoders:
+            for rule in encoder.vocabularies:
+                place = places.setdefault(rule.shared or (encoder.name, rule.name), len(slots))
+                if place == len(slots):
+                    slots.append(VocabularySlot(encoder.name, rule))
+                elif not rule.grows:
+                    slots[place] = slots[place]._replace(rule=replace(slots[place].rule, grows=False))
+                of.setdefault(encoder.name, []).append(place)
+        return slots, of
+
+    def _tools(self) -> tuple[list[Encoder], RowTransforms]:
+        if (tools := _tools.get(self.attempt)) is None:
+            encoders = [feature.encoder(name, self.dataset_store) for name, feature in self.features.items()]
+            self.remember(*(tools := (encoders, RowTransforms.for_inputs(self.spec, self.rule_inputs, self.function))))
+        return tools
+
+
+_KEPT_FOLDERS = ("fitted", "inputs", "rejected")
+
+
+class _Layered(Store):
+    def __init__(self, pending: Store, store: Store) -> None:
+        super().__init__(pending.root, pending.options)
+        self._below = store
+
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        try:
+            return super().read(path, start, end)
+        except FileNotFoundError:
+            return self._below.read(path, start, end)
+
+    def place(self, path: str) -> str:
+        return self._below.place(path)
+
+
+def staging_store(spec: Spec, folder: str) -> Store:
+    return Store(f"{spec.output}/{STAGING}/{folder}", spec.storage_options)
+
+
+def pending_store(spec: Spec, folder: str) -> Store:
+    """Files bound for the dataset, under the paths that they will have there. The commit puts them in place."""
+    return Store(f"{spec.output}/{STAGING}/{folder}/pending", spec.storage_options)

@@ -1,0 +1,1 @@
+"""The finish stage: merge the runs, apply the fitted state, and write shards."""

@@ -1,0 +1,54 @@
+"""Length buckets whose edges give the least padding."""
+
+import numpy as np
+
+from etl.compiled import kernel
+
+
+def best_edges(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:
+    """The longest length in each bucket but the last, chosen so that padding every row to the longest in its
+    bucket adds the least. `lengths` are distinct and ascending."""
+    buckets = min(buckets, len(lengths))
+    if buckets < 2:
+        return []
+    before = np.concatenate([[0], np.cumsum(counts)])
+    lengths = lengths.astype(np.int64)
+    return lengths[_best_cuts(lengths, before, buckets) - 1].tolist()
+
+
+def bucket_of(lengths: np.ndarray, edges: tuple[int, ...]) -> np.ndarray:
+    return np.searchsorted(np.array(edges, np.int64), lengths)
+
+
+def _best_cuts(lengths: np.ndarray, before: np.ndarray, buckets: int) -> np.ndarray:
+    """How many distinct lengths lie before each bucket but the first."""
+    cost = np.concatenate([[0], lengths * before[1:]])
+    choices = np.zeros((buckets, len(lengths) + 1), np.int32)
+    for made in range(1, buckets):
+        cost = _add_bucket(lengths, before, cost, made, choices[made])
+    cuts = [len(lengths)]
+    for made in range(buckets - 1, 0, -1):
+        cuts.append(choices[made, cuts[-1]])
+    return np.array(cuts[:0:-1])
+
+
+@kernel
+def _add_bucket(lengths: np.ndarray, before: np.ndarray, cost: np.ndarray, made: int, choice: np.ndarray) -> np.ndarray:
+    """`cost[n]` is the least padded size of the first n lengths in `made` buckets. Returns that for one more.
+
+    The best start of the new bucket never falls as n grows, so solving the middle n halves the search on each side.
+    """
+    best = np.zeros_like(cost)
+    todo = [(made + 1, len(lengths), made, len(lengths) - 1)]
+    while todo:
+        low, high, earliest, latest = todo.pop()
+        if low <= high:
+            n, chosen = (low + high) // 2, earliest
+            for start in range(earliest, min(latest, n - 1) + 1):
+                size = cost[start] + lengths[n - 1] * (before[n] - before[start])
+                if start == earliest or size < best[n]:
+                    best[n], chosen = size, start
+            choice[n] = chosen
+            todo.append((low, n - 1, earliest, chosen))
+            todo.append((n + 1, high, chosen, latest))
+    return best

@@ -1,0 +1,226 @@
+"""Holding a spec against the source's columns: what is read, what the rules make of it, and each feature's encoder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from etl.features.base import Assets, ColumnsFeature, Encoder, existing_column
+from etl.features.chunk import no_rows
+from etl.features.ledger import Ledger
+from etl.features.protocols import CountsIds, ReservesNames, row_lengths
+from etl.options import OptionError
+from etl.parsing.amounts import NumberFormat
+from etl.parsing.number_formats import NoNumberFormat
+from etl.pipeline.finish.pack import documents_column
+from etl.pipeline.fit.checks import check_names
+from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
+from etl.pipeline.plan.text_numbers import TextNumbers
+from etl.pipeline.prepare.splits import SplitAssigner
+from etl.rows.expression import words_of
+from etl.rows.function import RowFunction
+from etl.rows.transforms import RowTransforms, RuleError
+from etl.sources.base import Format
+from etl.sources.derived import DerivingFormat
+from etl.sources.schema import SourceSchema
+from etl.spec.model import Spec
+from etl.spec.problems import Problems
+
+
+@dataclass(frozen=True)
+class Binding:
+    schema: pa.Schema
+    """The source columns that are read."""
+    transforms: RowTransforms
+    encoders: list[Encoder]
+    notes: list[str]
+    available: list[str]
+    """The names of all source columns."""
+
+
+@dataclass(frozen=True)
+class PinnedColumns:
+    """The columns that an earlier build chose. A pattern is not expanded again, so a batch keeps its shape."""
+
+    features: Mapping[str, list[str]]
+    rules: list[str] | None = None
+    feature_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
+    """By column of text that a feature read as numbers: how it wrote them. New files must agree."""
+    rule_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
+
+
+def bind(
+    spec: Spec,
+    source: Format,
+    columns: SourceSchema,
+    assets: Mapping[str, Assets],
+    function: RowFunction | None,
+    pinned: PinnedColumns,
+    hints: Mapping[str, str],
+    problems: Problems,
+    text: TextNumbers,
+) -> Binding:
+    """`hints` say why a column has its type. A feature without `assets` has a fault that is noted already."""
+    formats = rule_formats(spec, columns, text, pinned.rule_formats)
+    transforms = _transforms(spec, columns, function, pinned, formats, problems)
+    made, notes = dict(transforms.made), []
+    available = list(dict.fromkeys([*columns.names, *made]))
+    if spec.downsample:
+        made[spec.downsample.weight] = pa.float32()
+
+    def select(names: Sequence[str]) -> pa.Schema:
+        return pa.schema(
+            pa.field(name, made[name]) if name in made else columns.select([name]).field(0) for name in names
+        )
+
+    inputs = {}
+    for name, feature in spec.features.items():
+        try:
+            chosen = feature.inputs([name] if spec.downsample and name == spec.downsample.weight else available)
+            earlier = set(pinned.features.get(name, chosen))
+            # A column that tells how to read a row, such as a clip's `offset`, is taken whenever it first appears.
+            gains = earlier <= set(chosen) and not isinstance(feature, ColumnsFeature)
+            if name in pinned.features and earlier <= {*available, *made} and not gains:
+                if later := [column for column in chosen if column not in pinned.features[name]]:
+                    notes.append(f"Feature `{name}` leaves out the new column `{later[0]}` until `update: refit`.")
+                chosen = pinned.features[name]
+            if name in assets:
+                inputs[name] = select(chosen)
+        except OptionError as error:
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
+    by_feature = feature_formats(spec, inputs, transforms, function, text, pinned.feature_formats)
+    encoders = []
+    for name, schema in inputs.items():
+        feature, formats = spec.features[name], by_feature[name]
+        try:
+            for column, found in formats.items():
+                if isinstance(found, NoNumberFormat):
+                    raise OptionError(getattr(feature, "input_key", "column"), f"column `{column}` {found}")
+            encoders.append(feature.encoder(name, with_formats(schema, formats), assets[name]))
+        except OptionError as error:
+            hint = next((hints[own] for own in schema.names if own in hints and f"`{own}`" in error.message), "")
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
+    wanted = [name for encoder in encoders for name in encoder.inputs.names]
+    if spec.split and spec.split.key and spec.split.basis is not None:
+        try:
+            wanted.append(existing_column(spec.split.key, spec.split.basis, available))
+            SplitAssigner(spec.split, select(wanted[-1:]).field(0))
+        except OptionError as error:
+            problems.add(("split", error.key), f"`{error.key}`: {error.message}")
+    problems.check()
+    _check_together(spec, encoders, problems)
+    _check_weights(spec, encoders, problems)
+    _check_shared(encoders, problems)
+    _check_id_columns(source, encoders, problems)
+    check_names(spec.checks, encoders, problems)
+    problems.check()
+    read = dict.fromkeys([*(name for name in wanted if name not in made), *transforms.inputs.names])
+    return Binding(columns.select(read), transforms, encoders, notes, columns.names)
+
+
+def _transforms(
+    spec: Spec,
+    columns: SourceSchema,
+    function: RowFunction | None,
+    pinned: PinnedColumns,
+    formats: Formats,
+    problems: Problems,
+) -> RowTransforms:
+    faults = {name: found for name, found in formats.items() if isinstance(found, NoNumberFormat)}
+    available = columns.names if pinned.rules is None else pinned.rules
+    try:
+        transforms = RowTransforms(
+            spec, available, lambda names: with_formats(columns.select(names), formats), function
+        )
+    except RuleError as error:
+        causes = [f" Column `{name}` {fault}" for name, fault in faults.items() if name in error.message]
+        problems.add(error.path, str(error) + "".join(causes))
+        problems.check()
+        raise
+    for name, fault in faults.items():
+        # A function may have made numbers of the column.
+        if transforms.made.get(name, pa.string()) == pa.string():
+            key = "filter" if spec.filter else "derive" if spec.derive else "downsample"
+            problems.add((key,), f"a rule computes with column `{name}`, which {fault}")
+    return transforms
+
+
+def mentioned_names(spec: Spec) -> list[str]:
+    """Words of the spec that may name columns. Of two spellings of one name, the later wins."""
+    conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
+    keyed = [own.model_dump() for own in (spec.function, *spec.features.values()) if own]
+    named = [value for own in keyed for key, value in own.items() if "column" in key or key.startswith("field_")]
+    # A chat feature finds these by itself.
+    chat = ["messages", "conversations", "conversation", "instruction", "output"]
+    named += chat * any(feature.type == "chat" for feature in spec.features.values())
+    basis = spec.split and spec.split.basis
+    return [*(word for text in conditions for word in words_of(text)), *_texts([list(spec.map), basis, named])]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner)
+
+
+def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
+    name = spec.downsample and spec.downsample.weight
+    if (spec.split and name and spec.split.basis == name) or any(
+        own.name != name and name in own.inputs.names for own in encoders
+    ):
+        problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")
+
+
+def _check_shared(encoders: list[Encoder], problems: Problems) -> None:
+    first: dict[str | None, tuple[str, object]] = {}
+    for encoder in encoders:
+        for rule in (rule for rule in encoder.vocabularies if rule.shared):
+            limits = replace(rule, name="", grows=True)
+            if (other := first.setdefault(rule.shared, (encoder.name, limits)))[1] != limits:
+                problems.add(
+                    ("features", encoder.name, "shared"),
+                    f"feature `{encoder.name}` shares a vocabulary with `{other[0]}`, so it needs the same "
+                    "`min_count`, `max_size` and `oov_buckets`.",
+                )
+
+
+def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
+    for encoder in [encoder for encoder in encoders if encoder.needs.splits_records][1:]:
+        problems.add(("features", encoder.name), "only one feature can split records into several rows.")
+    for encoder in encoders:
+        clash = f"{encoder.name}_length"
+        if clash in spec.features and _length_varies(encoder):
+            problems.add(
+                ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
+            )
+        packed = spec.pack is not None and spec.pack.feature == encoder.name
+        reserved = encoder.reserved_names(packed=packed) if isinstance(encoder, ReservesNames) else []
+        for name in [*reserved, *[documents_column(encoder.name)] * packed]:
+            if name in spec.features:
+                problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
+        if spec.pack and not packed and _length_varies(encoder):
+            problems.add(
+                ("features", encoder.name),
+                f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
+            )
+        if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
+            problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
+
+
+def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
+    given = source.id_columns if isinstance(source, DerivingFormat) else ()
+    for encoder in encoders:
+        if isinstance(encoder, CountsIds) and encoder.id_column not in given:
+            problems.add(
+                ("features", encoder.name),
+                f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
+                "`type: copy` keeps them as they are.",
+            )
+
+
+def _length_varies(encoder: Encoder) -> bool:
+    prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
+    return row_lengths(encoder, prepared.flatten() if encoder.needs.splits_records else prepared) is not None

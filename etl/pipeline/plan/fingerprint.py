@@ -1,0 +1,100 @@
+"""The recipe: digests of the parts of a spec that decide what is stored. Defaults are left out, so that a release
+which adds an option rebuilds nothing. So are secrets, so that a new password rebuilds nothing either."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from etl.features.base import Assets
+from etl.options import Options
+from etl.pipeline.checkpoints import digest
+from etl.sources.base import Format
+from etl.sources.registry import FORMATS
+from etl.spec.model import Spec
+from etl.storage.credentials import masked_options, masked_spec
+from etl.storage.store import checksum
+
+Fingerprints = dict[str, str]
+
+SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
+_NAMES = {
+    SOURCE: "the options of `source`",
+    RULES: "`map`, `function` or `derive`",
+    FILTERS: "`filter` or `downsample`",
+}
+
+
+def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None) -> Fingerprints:
+    """`function` is a digest of its code."""
+    own = spec.model_dump(mode="json", exclude_defaults=True)
+    features = {
+        feature_part(name): [masked_options(_given(feature)), _checksums(assets.get(name, {}))]
+        for name, feature in spec.features.items()
+    }
+    parts = {
+        SOURCE: [format_name(source), masked_options(_given(source))],
+        SPLIT: [own.get("split"), spec.seed if spec.split and spec.split.is_random else None],
+        RULES: [spec.dumped_rules("map", "function", "derive"), function],
+        FILTERS: spec.dumped_rules("filter", "downsample"),
+        **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
+        **{key: own.get(key) for key in (BUCKET, "pack")},
+        **features,
+    }
+    return {name: digest(part) for name, part in parts.items()}
+
+
+def unmasked_recipe(
+    stored: Mapping[str, Any], spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None
+) -> Fingerprints:
+    """The digests that release 0.2.0 made of this spec, if only its secrets differ from those in the `stored` one.
+
+    That release digested secrets too. Where a manifest has one of these digests, the part has not changed.
+    """
+
+    def with_stored_secrets(options: dict[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+        now, before = masked_options(options), masked_options(earlier)
+        return options | {key: earlier[key] for key in now if key in before and now[key] == before[key]}
+
+    parts: dict[str, Any] = {
+        feature_part(name): [
+            with_stored_secrets(_given(feature), stored.get("features", {}).get(name, {})),
+            _checksums(assets.get(name, {})),
+        ]
+        for name, feature in spec.features.items()
+    }
+    parts[SOURCE] = [format_name(source), with_stored_secrets(_given(source), stored.get("source", {}))]
+    rules = spec.dumped_rules("map", "function", "derive")
+    if "function" in rules and stored.get("function"):
+        rules["function"] = with_stored_secrets(rules["function"], stored["function"])
+        parts[RULES] = [rules, function]
+    return {name: digest(part) for name, part in parts.items()}
+
+
+def feature_part(name: str) -> str:
+    return f"features/{name}"
+
+
+def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
+    """The parts that differ, as a user knows them."""
+    changed = [part for part in after | before if before.get(part) != after.get(part)]
+    return [
+        _NAMES.get(part) or f"feature `{part[9:]}`" if "/" in part or part in _NAMES else f"`{part}`"
+        for part in changed
+    ]
+
+
+def format_name(source: Format) -> str:
+    return next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
+
+
+def resolved(spec: Spec, source: Format) -> dict[str, object]:
+    """The spec with every default filled in, and without secrets."""
+    options = {"path": spec.source.path, "format": format_name(source), **source.model_dump(mode="json")}
+    return masked_spec(spec.model_dump(mode="json") | {"source": options})
+
+
+def _given(options: Options) -> dict[str, Any]:
+    return options.model_dump(mode="json", exclude_defaults=True)
+
+
+def _checksums(assets: Assets) -> dict[str, str]:
+    return {key: checksum(data) for key, data in assets.items()}

@@ -1,0 +1,180 @@
+"""What a build takes over from the fit of the version before it, and why it does not take the rest."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.features.base import Encoder
+from etl.features.categories.category import Category
+from etl.features.categories.cross import Cross
+from etl.features.categories.hashed import Hash
+from etl.features.categories.label import Label
+from etl.features.protocols import CountsIds
+from etl.parsing.amounts import NumberFormat
+from etl.parsing.words import CODES, YEARS_FROM
+from etl.pipeline.fit.fit import ReusedFit, learns
+from etl.pipeline.plan.bind import Binding, PinnedColumns
+from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
+from etl.rows.numeric_text import formats_of
+from etl.sources.base import Categorical, Probe
+from etl.sources.schema import widen
+from etl.spec.model import Spec
+from etl.storage.records import schema_from_text
+
+_CONVERSION = re.compile(r"\b((try_|safe_)?cast|concat\w*|array_to_string)\s*\(|::|\|\|", re.IGNORECASE)
+
+
+def pinned_columns(spec: Spec, recipe: Fingerprints, previous: PreviousVersion | None) -> PinnedColumns:
+    if previous is None or previous.state is None or spec.update == "refit":
+        return PinnedColumns({})
+    same = {part for part, own in recipe.items() if previous.manifest.recipe.get(part) == own}
+    features = {
+        name: schema_from_text(feature.inputs).names
+        for name, feature in previous.state.features.items()
+        if feature_part(name) in same
+    }
+    rules = previous.state.rule_inputs if {RULES, FILTERS} <= same else None
+    unchanged = [previous.state.features[name].inputs for name in features] if RULES in same else []
+    return PinnedColumns(
+        features,
+        schema_from_text(rules).names if rules else None,
+        _number_formats(unchanged),
+        _number_formats([rules] if rules else []),
+    )
+
+
+def _number_formats(schemas: Sequence[str]) -> dict[str, NumberFormat]:
+    return formats_of(field for schema in schemas for field in schema_from_text(schema))
+
+
+def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categorical:
+    patterns = [spec.split.by] if spec.split and spec.split.by else []
+    for feature in spec.features.values():
+        if isinstance(feature, Category | Cross | Hash | Label):
+            patterns += [feature.column] if feature.column is not None else getattr(feature, "columns", ())
+    habits = previous.state.habits if previous and previous.state else {}
+    return Categorical(patterns, {name for name, own in habits.items() if CODES in own})
+
+
+def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
+    """The types of the last version's columns, with text for the numbers that new files show to be codes."""
+    codes = {name for probe in probes for name, habits in probe.habits.items() if CODES in habits}
+    return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
+
+
+def reused_fit(
+    spec: Spec, recipe: Fingerprints, binding: Binding, previous: PreviousVersion | None, misread: set[str]
+) -> ReusedFit:
+    """`misread` are the columns whose values an earlier release may have got wrong."""
+    if previous is None:
+        return ReusedFit()
+    changed = {part for part, own in recipe.items() if previous.manifest.recipe.get(part) != own}
+    before = previous.state.features if previous.state else {}
+    fitting = [encoder for encoder in binding.encoders if learns(encoder)]
+    if spec.update == "freeze" and SPLIT in changed and fitting:
+        raise InputError(
+            "The split has changed, so the fitted state holds rows that may no longer be training rows, and `update: "
+            "freeze` would keep it. Build once with `update: refit`, or to another output."
+        )
+
+    if spec.update != "refit" and RULES not in changed and previous.state and previous.state.rule_inputs:
+        _refuse_respelling(spec, binding, schema_from_text(previous.state.rule_inputs))
+
+    def reason(encoder: Encoder) -> str | None:
+        if spec.update == "refit" or previous.state is None:
+            return "`update` is `refit`" if spec.update == "refit" else "a file of the last fit is missing"
+        if encoder.name not in before or feature_part(encoder.name) in changed:
+            return "its options have changed" if encoder.name in before else ""
+        if SPLIT in changed or isinstance(encoder, CountsIds):
+            return "the split has changed" if SPLIT in changed else "its ids come from the source"
+        earlier, read = schema_from_text(before[encoder.name].inputs), previous.state.rules
+        touched = {*binding.transforms.made, *read.get("map", ()), *read.get("derive", ())}
+        if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
+            return "the rules for its columns have changed"
+        pairs = zip(earlier.types, encoder.inputs.types, strict=False)
+        if earlier.names != encoder.inputs.names or not all(
+            _holds_earlier(old, new, SOURCE in changed) for old, new in pairs
+        ):
+            if spec.update == "freeze" and learns(encoder):
+                raise InputError(
+                    f"A column of feature `{encoder.name}` has another type now, which its fitted state does not hold, "
+                    "and `update: freeze` would keep it. Build once with `update: refit`, or to another output."
+                )
+            return "its columns have changed"
+        sources = {source for name in earlier.names for source in (name, *binding.transforms.origins.get(name, ()))}
+        if spec.update != "freeze" and not encoder.vocabularies and not misread.isdisjoint(sources):
+            return "its statistics may hold wrong values"
+        return None
+
+    reasons = {encoder.name: reason(encoder) for encoder in binding.encoders}
+    shared = {encoder.name: {rule.shared for rule in encoder.vocabularies} - {None} for encoder in binding.encoders}
+    fresh = {group for name, groups in shared.items() if reasons[name] is not None for group in groups}
+    reasons |= {
+        n: "it shares a vocabulary with a feature that changed"
+        for n, own in shared.items()
+        if own & fresh and reasons[n] is None
+    }
+    same_lengths = spec.bucket and BUCKET not in changed and reasons[spec.bucket.feature] is None
+    return ReusedFit(
+        features={name: before[name] for name, why in reasons.items() if why is None},
+        grows=spec.update == "extend",
+        buckets=previous.manifest.buckets if same_lengths else None,
+        refitted={encoder.name: why for encoder in fitting if (why := reasons[encoder.name])},
+    )
+
+
+def _holds_earlier(old: pa.DataType, new: pa.DataType, declared: bool) -> bool:
+    """Numbers become text when a later file shows them to be codes, and each keeps its id. Not so where
+    the spec has `declared` them text, which spells `007` otherwise."""
+    return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string() and not declared)
+
+
+def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
+    """As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value."""
+    transforms = binding.transforms
+    widened = {
+        field.name: (old, field.type)
+        for field in transforms.inputs
+        if field.name in earlier.names and (old := earlier.field(field.name).type) not in (field.type, pa.null())
+        if not (pa.types.is_integer(old) and pa.types.is_integer(field.type))
+    }
+    for name, text in spec.derive.items():
+        if transforms.made[name] == pa.string() and _CONVERSION.search(text):
+            for column in sorted(transforms.origins[name] & widened.keys()):
+                old, new = widened[column]
+                raise InputError(
+                    f"Column `{column}` held {old} and now holds {new}, so `{name}` of `derive` may spell its values "
+                    f"differently. Mend the new files, or build with `update: refit` for new ids."
+                )
+
+
+def parse_options_of(
+    binding: Binding, probes: Sequence[Probe], previous: PreviousVersion | None
+) -> dict[str, tuple[str, ...]]:
+    """Those of the columns that are read, in the files of this build or of an earlier one."""
+    latest = [probe.habits for probe in probes if probe.habits]
+    # These habits follow from the spec, which may have changed, and the files of this build state them afresh.
+    restated = {name for own in latest for name in own}
+    earlier = {
+        name: tuple(habit for habit in own if name not in restated or not habit.startswith((CODES, YEARS_FROM)))
+        for name, own in (previous.state.habits if previous and previous.state else {}).items()
+    }
+    every = [earlier, *latest]
+    seen = {name: {own[name] for own in every if name in own} for name in binding.schema.names}
+    return {name: tuple(sorted({habit for each in own for habit in each})) for name, own in seen.items() if own}
+
+
+def stores_other_types(binding: Binding, previous: PreviousVersion) -> str | None:
+    """Why no stored segment can stand beside a new one, if that is so."""
+    for encoder in binding.encoders if previous.state else ():
+        assert previous.state is not None
+        earlier = schema_from_text(previous.state.features[encoder.name].inputs)
+        # Among float64 values, a float32 counts as the number that it prints as, which is not quite the same one.
+        pairs = zip(earlier.types, encoder.inputs.types, strict=False)
+        widened = any(old in (pa.float16(), pa.float32()) and new != old for old, new in pairs)
+        if widened or (encoder.needs.stores_input_types and earlier != encoder.inputs):
+            return f"a column of feature `{encoder.name}` has a wider type now"
+    return None

@@ -1,0 +1,90 @@
+"""The files that rows name. A build lists them with their stamps, so that the next notices one that changed."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.errors import StoreError
+from etl.features.loading import loaded_slices
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.context import BuildContext
+from etl.progress import Progress
+from etl.sources.units import POSITION_BITS, Chunk, Unit
+from etl.spec.model import Spec
+from etl.storage.arrays import from_values
+from etl.storage.filesystems import protocol_of, without_secrets
+from etl.storage.links import Links
+from etl.storage.records import FileRef, get, put
+from etl.storage.store import Store
+
+# Up to this many lists are checked here, which is quicker than waiting for a cluster.
+_LISTS_A_TASK = 64
+
+
+class LinkedFiles:
+    """Loads what one unit's rows name."""
+
+    def __init__(self, context: BuildContext, unit: Unit) -> None:
+        self._context = context
+        self._folders = {file_range.number: posixpath.dirname(file_range.file.uri) for file_range in unit.ranges}
+        self._stamps: dict[str, str] = {}
+
+    def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
+        """The chunk, cut so that what each part loads fits in memory."""
+        links = _links(self._context.spec, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
+            bad = [] if start else chunk.bad
+            yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded
+        self._stamps |= links.stamps
+
+    def close(self) -> tuple[FileRef, ...]:
+        if not self._stamps:
+            return ()
+        # Bytes, since a file's name need not be UTF-8.
+        uris = from_values([uri.encode(errors="surrogateescape") for uri in self._stamps], pa.binary())
+        stamps = from_values(list(self._stamps.values()), pa.string())
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.Table.from_arrays([uris, stamps], ["uri", "stamp"]), sink, compression="zstd")
+        return (put(self._context.pending, "inputs/linked", ".parquet", sink.getvalue(), durable=False),)
+
+
+def links_unchanged(spec: Spec, store: Store, executor: Executor, progress: Progress, refs: Sequence[FileRef]) -> bool:
+    if len(refs) <= _LISTS_A_TASK:
+        return lists_unchanged(spec, store, refs)
+    lots = [refs[start : start + _LISTS_A_TASK] for start in range(0, len(refs), _LISTS_A_TASK)]
+    return all(
+        executor.run("plan: linked files", [partial(lists_unchanged, spec, store, lot) for lot in lots], progress)
+    )
+
+
+def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
+    """Whether every file in these lists is as it was, or still absent."""
+    # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
+    logins = {without_secrets(own): own for own in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
+
+    def with_login(uri: str) -> str:
+        server = "/".join(uri.split("/", 3)[:3])
+        return logins.get(server, server) + uri[len(server) :]
+
+    for ref in refs:
+        listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
+        uris = (with_login(uri.decode(errors="surrogateescape")) for uri in listed["uri"])
+        try:
+            links = _links(spec).follow(uris, heads=False)
+            if any(
+                link is None or not link.has_stamp(stamp) for link, stamp in zip(links, listed["stamp"], strict=True)
+            ):
+                return False
+        except StoreError:
+            # A signed address is listed without its signature. If the store is at fault, the build will say so.
+            return False
+    return True
+
+
+def _links(spec: Spec, folder_of: Callable[[int], str] | None = None) -> Links:
+    protocols = (protocol_of(path) for paths in spec.source.path.values() for path in paths)
+    return Links(folder_of, spec.source.storage_options, next((name for name in protocols if name != "file"), "file"))

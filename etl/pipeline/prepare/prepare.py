@@ -1,0 +1,161 @@
+"""The prepare stage: read each unit once, do the work that needs no statistics, and stage the rows as sorted runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from etl.accounting import RowAudit, RowAuditor, total_audit
+from etl.features.chunk import prepare_rows
+from etl.features.ledger import Ledger
+from etl.pipeline import checkpoints
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.reporting import report
+from etl.pipeline.context import BuildContext
+from etl.pipeline.prepare import summaries
+from etl.pipeline.prepare.linked_files import LinkedFiles, lists_unchanged
+from etl.pipeline.prepare.read import KEY, SPLIT, RecordReader
+from etl.progress import Progress
+from etl.shuffle.keys import derived_keys, order_words
+from etl.shuffle.runs import Run, RunWriter, staged_rows, total
+from etl.sources.units import Chunk, Unit
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.records import FileRef
+from etl.vocabulary.ids import local_ids
+from etl.vocabulary.rule import REFUSED
+from etl.vocabulary.table import ValueTable, dictionary_of
+
+# How many values each table held in the first run of the last unit. Beginning at that size saves growing them.
+_last_sizes: dict[str, list[int]] = {}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    runs: list[Run]
+    summaries: list[FileRef]
+    audit: RowAudit
+    missing: dict[str, int]
+    """By column that a feature reads: the kept records without a value."""
+    linked: tuple[FileRef, ...] = ()
+    """Lists of the files that rows named."""
+    reused: int = 0
+    """The units that an earlier attempt had prepared."""
+
+
+def prepare(
+    context: BuildContext, units: list[Unit], executor: Executor, progress: Progress, *, again: bool = False
+) -> Prepared:
+    """`again` says that this attempt has prepared the units already, and only needs their results back."""
+    counted = all(unit.rows for unit in units)
+    weights = [unit.rows if counted else 1 for unit in units]
+    tasks = [partial(_prepare_unit, context, unit, counted, context.resumed or again) for unit in units]
+    parts = executor.run("prepare", tasks, Progress() if again else progress, weights, "rows" if counted else "units")
+    return Prepared(
+        [run for part in parts for run in part.runs],
+        [ref for part in parts for ref in part.summaries],
+        total_audit([part.audit for part in parts]),
+        dict(total(Counter(part.missing) for part in parts)),
+        tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
+        sum(part.reused for part in parts),
+    )
+
+
+def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, recalls: bool) -> Prepared:
+    name = f"unit-{checkpoints.digest(checkpoints.unit_digest(unit), context.boundaries.model_dump())}"
+    if (
+        recalls
+        and (known := checkpoints.load(context, name, Prepared))
+        and lists_unchanged(context.spec, context.dataset_store, known.linked)
+    ):
+        return replace(known, reused=1)
+    reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
+    work = _UnitWork(context, unit, reader.train)
+    for read, ledger, kept in reader.chunks():
+        work.auditor.enter(read, ledger, final=False)
+        for chunk, loaded in linked_files.slices(kept):
+            work.add(chunk, loaded)
+            report(len(chunk.origins) * counted)
+        report((len(read.origins) - len(kept.origins)) * counted)
+    return checkpoints.save(context, name, Prepared, replace(work.close(), linked=linked_files.close()))
+
+
+def _note_sizes(context: BuildContext, tables: list[ValueTable]) -> None:
+    _last_sizes.clear()
+    # Tables that began with much of a run's memory would leave it no room for rows.
+    if 4 * sum(table.size_bytes for table in tables) <= context.task_bytes:
+        _last_sizes[context.attempt] = [table.size for table in tables]
+
+
+def _new_tables(context: BuildContext) -> list[ValueTable]:
+    sizes = _last_sizes.get(context.attempt) or [0] * len(context.slots)
+    return [ValueTable(slot.rule.value_type, size) for slot, size in zip(context.slots, sizes, strict=True)]
+
+
+class _UnitWork:
+    def __init__(self, context: BuildContext, unit: Unit, train: int) -> None:
+        self._context, self._train = context, train
+        files = {file_range.number: file_range.file for file_range in unit.ranges}
+        self.auditor = RowAuditor(context.pending, context.format, lambda number: str(files[number]))
+        self._stager = RunWriter(context)
+        self._tables: list[ValueTable] = []
+        self._summaries: summaries.Summaries | None = None
+        self._runs: list[Run] = []
+        self._inputs = {encoder.name: encoder.inputs.names for encoder in context.encoders}
+        self._missing = dict.fromkeys((name for names in self._inputs.values() for name in names), 0)
+        # A row that may yet be rejected must know where it came from.
+        self._keeps_origins = any(slot.rule.unknown_id == REFUSED for slot in context.slots)
+
+    def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
+        context = self._context
+        self._tables = self._tables or _new_tables(context)
+        ledger = Ledger(chunk.rows.num_rows)
+        ledger.loaded = loaded
+        rows = prepare_rows(
+            context.encoders, {name: chunk.rows.select(own) for name, own in self._inputs.items()}, ledger
+        )
+        self.auditor.enter(chunk, ledger)
+        self._count_missing(chunk.rows, None if ledger.kept.all() else to_arrow(ledger.kept))
+        keys, splits = (to_numpy(chunk.rows.column(name))[rows.records] for name in (KEY, SPLIT))
+        if rows.pieces is not None:
+            keys = derived_keys(keys, rows.pieces)
+        training = splits == self._train
+
+        latest = summaries.summarize(context, rows.arrays, training)
+        self._summaries = latest if self._summaries is None else summaries.merge(context, self._summaries, latest)
+        arrays = rows.arrays | {
+            name: local_ids(rows.arrays[name], [self._tables[slot] for slot in slots], training)
+            for name, slots in context.slots_of.items()
+        }
+        origins = chunk.origins[rows.records] if self._keeps_origins else None
+        self._stager.add(staged_rows(arrays, order_words(splits, keys), origins))
+        if self._stager.is_full(sum(table.next_size_bytes for table in self._tables)):
+            self._flush()
+
+    def close(self) -> Prepared:
+        self._flush()
+        refs = [] if self._summaries is None else [summaries.stage(self._context, self._summaries)]
+        return Prepared(self._runs, refs, self.auditor.close(), self._missing)
+
+    def _count_missing(self, rows: pa.RecordBatch, kept: pa.Array | None) -> None:
+        for name in self._missing:
+            values = rows.column(name)
+            if kept is None and not pa.types.is_floating(values.type):
+                self._missing[name] += values.null_count
+            else:
+                absent = pc.is_null(values, nan_is_null=True)
+                self._missing[name] += (absent if kept is None else pc.and_(absent, kept)).true_count
+
+    def _flush(self) -> None:
+        if self._stager:
+            if not self._runs:
+                _note_sizes(self._context, self._tables)
+            self._runs.append(self._stager.flush(self._dictionaries()))
+        self._tables = []
+
+    def _dictionaries(self) -> Iterator[pa.RecordBatch]:
+        """Each table's content in slot order. A table is let go as it is written, to make room for the sort."""
+        while self._tables:
+            yield dictionary_of(self._tables.pop(0))

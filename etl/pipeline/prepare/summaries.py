@@ -1,0 +1,96 @@
+"""Summaries of the training rows: taken over fixed chunks, stored as Arrow, and merged in a fixed tree."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+
+from etl.features.base import Summary
+from etl.features.protocols import row_lengths
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.context import BuildContext
+from etl.progress import Progress
+from etl.storage.ahead import fetched_ahead
+from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
+from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
+
+# By feature. The length histogram of the bucketed one is under LENGTHS.
+Summaries = dict[str, Summary]
+LENGTHS = "__lengths"
+
+# Floating-point sums depend on their order, so the tree depends on the number of units alone.
+_FAN_IN = 16
+
+
+def histogram(lengths: np.ndarray) -> Summary:
+    distinct, counts = np.unique(lengths.astype(np.int64), return_counts=True)
+    return {"length": distinct, "count": counts}
+
+
+def merge_histograms(first: Summary, second: Summary) -> Summary:
+    lengths = np.concatenate([first["length"], second["length"]])
+    distinct, places = np.unique(lengths, return_inverse=True)
+    counts = np.zeros(len(distinct), np.int64)
+    np.add.at(counts, places, np.concatenate([first["count"], second["count"]]))
+    return {"length": distinct, "count": counts}
+
+
+def summarize(context: BuildContext, prepared: Mapping[str, pa.Array], training: np.ndarray) -> Summaries:
+    mask = None if training.all() else to_arrow(training)
+    summaries = {}
+    for encoder in context.encoders:
+        rows = prepared[encoder.name]
+        if encoder.needs.statistics:
+            summaries[encoder.name] = encoder.summarize(rows if mask is None else safe_to_take(rows).filter(mask))
+        if context.spec.bucket and context.spec.bucket.feature == encoder.name:
+            lengths = row_lengths(encoder, rows)
+            assert lengths is not None
+            summaries[LENGTHS] = histogram(lengths[training])
+    return summaries
+
+
+def merge(context: BuildContext, first: Summaries, second: Summaries) -> Summaries:
+    merges = {encoder.name: encoder.merge for encoder in context.encoders} | {LENGTHS: merge_histograms}
+    return {name: merges[name](summary, second[name]) for name, summary in first.items()}
+
+
+def to_bytes(summaries: Summaries) -> pa.Buffer:
+    """One row, with a list for each array, in a column named `feature/key`."""
+    columns = {
+        f"{name}/{key}": pa.ListArray.from_arrays(to_arrow(np.array([0, len(values)], np.int32)), to_arrow(values))
+        for name, summary in summaries.items()
+        for key, values in summary.items()
+    }
+    return table_to_bytes(pa.RecordBatch.from_arrays(list(columns.values()), list(columns)))
+
+
+def from_bytes(data: bytes) -> Summaries:
+    table = table_from_bytes(data)
+    summaries: Summaries = {}
+    for column, values in zip(table.column_names, table.columns, strict=True):
+        name, _, key = column.rpartition("/")
+        summaries.setdefault(name, {})[key] = to_numpy(values.chunk(0).flatten())
+    return summaries
+
+
+def stage(context: BuildContext, summaries: Summaries) -> FileRef:
+    return put(context.staging, "summaries/part", ".arrow", to_bytes(summaries), durable=False)
+
+
+def merged(context: BuildContext, refs: Sequence[FileRef]) -> Summaries:
+    sizes = [ref.size_bytes for ref in refs]
+    files = fetched_ahead(lambda ref: get(context.store_for(ref.path), ref), refs, sizes, context.ahead_bytes)
+    return reduce(partial(merge, context), map(from_bytes, files))
+
+
+def narrow(context: BuildContext, refs: list[FileRef], executor: Executor, progress: Progress) -> list[FileRef]:
+    """Merge until few enough are left for one task."""
+    while len(refs) > _FAN_IN:
+        lots = [refs[start : start + _FAN_IN] for start in range(0, len(refs), _FAN_IN)]
+        refs = executor.run("fit: merge summaries", [partial(_merge_lot, context, lot) for lot in lots], progress)
+    return refs
+
+
+def _merge_lot(context: BuildContext, refs: list[FileRef]) -> FileRef:
+    return stage(context, merged(context, refs))

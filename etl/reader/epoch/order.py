@@ -1,0 +1,126 @@
+"""The order of a bucket's rows in one epoch: blocks permuted, cut into lanes, and shuffled a window at a time.
+
+It depends on the manifest and on `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from etl.reader.catalog import Bucket
+from etl.reader.epoch import shuffle
+from etl.reader.epoch.state import Order
+from etl.storage.manifest import Shard
+
+
+class Block(NamedTuple):
+    shard: Shard
+    number: int
+
+    @property
+    def rows(self) -> int:
+        return min(self.shard.block_rows, self.shard.rows - self.number * self.shard.block_rows)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Rows `start` to `stop` of a lane, and the blocks that hold them."""
+
+    lane: int
+    start: int
+    stop: int
+    blocks: tuple[Block, ...]
+    # The place of its first block among the bucket's permuted blocks.
+    first: int
+    # An estimate that needs no footer.
+    size_bytes: int
+
+
+def window_blocks(buckets: Sequence[Bucket]) -> int:
+    """Rows of one segment are shuffled already, so a window grows only to mix segments. Each bucket keeps one open."""
+    segments = max(len(bucket.segment_blocks) for bucket in buckets)
+    return min(max(4, 2 * segments), 32 if len(buckets) == 1 else 8)
+
+
+class Lanes:
+    """One bucket's lanes. The first `rows % lanes` of them have one row more than the rest."""
+
+    def __init__(self, bucket: Bucket, number: int, order: Order) -> None:
+        self._bucket = bucket
+        self._order = order
+        self._key = shuffle.derive(0, order.seed, order.epoch, number)
+        counts = np.array([shard.blocks for shard in bucket.shards], np.int64)
+        self._shard_ends = np.cumsum(counts)
+        rows = np.repeat(np.array([shard.block_rows for shard in bucket.shards], np.int64), counts)
+        rows[self._shard_ends - 1] = [Block(shard, shard.blocks - 1).rows for shard in bucket.shards]
+        self._blocks = self._permute() if order.shuffle else np.arange(len(rows))
+        self._ends = np.cumsum(rows[self._blocks])
+        self._permutation = lru_cache(2)(partial(shuffle.permutation, key=shuffle.derive(self._key, shuffle.WINDOW)))
+
+    def rows(self, lane: int) -> int:
+        return self._start(lane + 1) - self._start(lane)
+
+    def window(self, lane: int, row: int) -> Window:
+        """The window that holds a lane's row."""
+        start, stop = self._start(lane), self._start(lane + 1)
+        head, here, tail = self._ends.searchsorted([start, start + row, stop - 1], side="right").tolist()
+        first = here - (here - head) % self._order.window_blocks
+        last = min(first + self._order.window_blocks - 1, tail)
+        blocks = tuple(self._block(place) for place in range(first, last + 1))
+        return Window(
+            lane=lane,
+            start=max(self._before(first), start) - start,
+            stop=min(self._before(last + 1), stop) - start,
+            blocks=blocks,
+            first=first,
+            size_bytes=sum(block.shard.size_bytes * block.rows // block.shard.rows for block in blocks),
+        )
+
+    def picks(self, window: Window) -> np.ndarray:
+        """The window's rows in order, as indices into its blocks laid end to end."""
+        origin = self._before(window.first) - self._start(window.lane)
+        start, stop = window.start - origin, window.stop - origin
+        if not self._order.shuffle:
+            return np.arange(start, stop)
+        # Sorting afresh would cost a tenth of the reader's time on narrow rows. Windows hold different rows, so those
+        # of one size can share the epoch's permutation, each starting at a place of its own.
+        turn = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % (stop - start)
+        shared = self._permutation(stop - start)
+        picks = np.concatenate([shared[turn:], shared[:turn]])
+        total = self._before(window.first + len(window.blocks)) - self._before(window.first)
+        if stop - start == total:
+            return picks
+        # A block that lanes share is dealt out at random, or a small dataset would give a rank the same rows forever.
+        rows, at = np.arange(total), 0
+        for place, block in enumerate(window.blocks, window.first):
+            if at < start or at + block.rows > stop:
+                dealt = shuffle.permutation(block.rows, shuffle.derive(self._key, shuffle.CUT, place))
+                rows[at : at + block.rows] = at + dealt
+            at += block.rows
+        return rows[start:stop][picks]
+
+    def _permute(self) -> np.ndarray:
+        """Each segment's blocks at random, spread evenly over the epoch so that any stretch has all in proportion."""
+        blocks, times, first = [], [], 0
+        for segment, count in enumerate(self._bucket.segment_blocks):
+            blocks.append(first + shuffle.permutation(count, shuffle.derive(self._key, shuffle.BLOCKS, segment)))
+            jitter = shuffle.fractions(count, shuffle.derive(self._key, shuffle.SEGMENTS, segment))
+            times.append((np.arange(count) + jitter) / count)
+            first += count
+        return np.concatenate(blocks)[np.argsort(np.concatenate(times), kind="stable")]
+
+    def _start(self, lane: int) -> int:
+        rows, extra = divmod(self._bucket.rows, self._order.lanes)
+        return lane * rows + min(lane, extra)
+
+    def _before(self, place: int) -> int:
+        return int(self._ends[place - 1]) if place else 0
+
+    def _block(self, place: int) -> Block:
+        block = int(self._blocks[place])
+        owner = int(self._shard_ends.searchsorted(block, side="right"))
+        shard = self._bucket.shards[owner]
+        return Block(shard, block - int(self._shard_ends[owner]) + shard.blocks)

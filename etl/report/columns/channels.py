@@ -1,0 +1,176 @@
+"""The series of values that a version's shards hold, one a source column, and how each reads on the raw scale.
+
+They are told from the manifest's columns and the fitted state, so a feature type from another package has them too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from etl.dataset import Dataset
+from etl.errors import DatasetError, InputError, MissingExtraError
+from etl.reader.tokens import helpers_of
+from etl.report.columns.entries import Entries
+from etl.report.figures import figure
+from etl.serving.preprocessor import FeatureInfo
+from etl.storage.columns import Column
+
+MISSING, UNKNOWN = "missing", "unknown"
+# A vector with more places than this is one series.
+_MOST_PLACES = 16
+_MOST_NAMED = 500
+
+
+class Name(NamedTuple):
+    text: str
+    reserved: bool = False
+    training_count: int | None = None
+
+
+@dataclass(frozen=True)
+class Channel:
+    name: str
+    column: Column
+    kind: Literal["numbers", "ids", "objects", "length", "variety"]
+    """`variety` is the number of different ids in a row."""
+    place: int | None = None
+    """In the column's last axis. None takes all places as one series."""
+    unit: str = ""
+    raw: Callable[[np.ndarray], np.ndarray] | None = None
+    """Of numbers: back to the source's scale."""
+    names: Callable[[Sequence[int]], list[Name]] | None = None
+    most_named: int | None = _MOST_NAMED
+    """How many ids it is cheap to name."""
+    reserved_below: int = 0
+    ids: int | None = None
+    in_order: bool = False
+    """Whether the ids' order means something, as that of bins does."""
+    is_text: bool = False
+    source: str | None = None
+    """The source's column, if it comes from just one."""
+
+
+def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
+    """`lacks` gains a sentence for each feature that cannot be decoded here."""
+    manifest, found = data.manifest, []
+    unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
+    for column in (column for column in manifest.columns if column.name not in helpers_of(manifest.columns)):
+        info = data.features.get(column.feature)
+        decoded = _decoded(data, info, lacks) if info and info.name == column.name else None
+        if unpacked.get(column.name, column).layout == "ragged" or column.codec:
+            unit = "seconds" if column.rate else "tokens" if isinstance(decoded, str) else "items"
+            found.append(Channel("length", column, "length", unit="frames" if column.layout == "fixed" else unit))
+        if not (column.rate or column.codec):
+            found += (replace(own, source=_source(info, own)) for own in _items(data, column, info, decoded))
+    return found
+
+
+def _source(info: FeatureInfo | None, channel: Channel) -> str | None:
+    if info is None or info.name != channel.column.name or not info.columns or channel.kind == "variety":
+        return None
+    if len(info.columns) == 1:
+        return info.columns[0]
+    each, left = divmod(prod(channel.column.shape), len(info.columns))
+    return None if channel.place is None or left else info.columns[channel.place // each]
+
+
+def _decoded(data: Dataset, info: FeatureInfo, lacks: list[str]) -> Any:
+    """What `decode` makes of no values: text, or an array of numbers. None if the feature needs none or has none."""
+    if data.fitted_state.features[info.name].vocabularies and "tokenizer" not in info.options:
+        return None
+    try:
+        return data.decode(info.name, [], info.columns[0] if info.columns else None)
+    except InputError:
+        return None
+    except (MissingExtraError, DatasetError) as error:
+        if isinstance(error, DatasetError) and "not installed" not in str(error):
+            raise
+        # Signals are shown as they are stored in any case.
+        if info.type != "audio":
+            cause = str(error).removeprefix(f"{data.store}: ")
+            lacks.append(f"`{info.name}` is shown as it is stored, and not decoded: {cause}")
+        return None
+
+
+def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any) -> Iterator[Channel]:
+    if column.layout == "object":
+        yield Channel(column.name, column, "objects")
+        return
+    own, width = info is not None and info.name == column.name, prod(column.shape)
+    labels = _labels(info, column, width)
+    if info and own and info.cardinalities and np.dtype(column.dtype).kind in "iu":
+        apart = len(info.cardinalities) == width
+        for place, size in enumerate(info.cardinalities if apart else info.cardinalities[:1]):
+            name = "tokens" if isinstance(decoded, str) else labels[place] if apart and labels else column.name
+            plain = Channel(name, column, "ids", place if apart else None, ids=size, is_text=isinstance(decoded, str))
+            yield _named(data, info, plain, place)
+        if not apart and column.layout == "fixed":
+            yield Channel("different values in a row", column, "variety")
+        return
+    unit = {"M": "time", "m": "seconds"}.get(np.dtype(column.dtype).kind, "")
+    scale = "the batch's scale" if info and own and info.type != "copy" else ""
+    if not labels:
+        yield Channel(f"all {width:,} places", column, "numbers", unit=unit or scale)
+    for place, label in enumerate(labels):
+        inverts = info and isinstance(decoded, np.ndarray) and labels == info.columns
+        raw = partial(data.decode, column.name, column=label) if inverts else None
+        yield Channel(label, column, "numbers", place, unit or ("" if raw else scale), raw)
+
+
+def _labels(info: FeatureInfo | None, column: Column, width: int) -> list[str]:
+    """A name for each place of the column, or none if it has too many."""
+    sources = info.columns if info else []
+    if info and (parts := info.options.get("parts")):
+        sources = [f"{name}: {part}" for name in sources for part in parts]
+        sources = sources if len(sources) == width else [f"{name}, {own}" for name in sources for own in ("sin", "cos")]
+    if len(sources) == width:
+        return sources if info and info.name == column.name else [f"{column.name}: {name}" for name in sources]
+    return [column.name] if width == 1 else [f"{column.name}[{n}]" for n in range(width) if width <= _MOST_PLACES]
+
+
+def _named(data: Dataset, info: FeatureInfo, channel: Channel, place: int) -> Channel:
+    if files := data.fitted_state.features[info.name].vocabularies:
+        entries = Entries(data.store, files[place])
+        most = None if entries.is_small else _MOST_NAMED
+        return replace(channel, names=partial(_values, entries), most_named=most, reserved_below=files[place].first_id)
+    if channel.is_text:
+        return replace(channel, names=lambda ids: [Name(data.decode(info.name, [number])) for number in ids])
+    if "tokenizer" in info.options:
+        return replace(channel, names=lambda ids: [Name(f"id {number}") for number in ids])
+    spans = _spans(info.statistics["edges"][place]) if "edges" in info.statistics else None
+    # Other packages' types may reserve other ids, or none.
+    reserved = 2 if info.type in ("bins", "hash", "cross", "date") else 0
+
+    def names(ids: Sequence[int]) -> list[Name]:
+        return [_reserved(n) if n < reserved else Name(spans[n - reserved] if spans else f"id {n}") for n in ids]
+
+    return replace(channel, names=names, reserved_below=reserved, in_order=info.type in ("bins", "date"))
+
+
+def _values(entries: Entries, ids: Sequence[int]) -> list[Name]:
+    first = entries.file.first_id
+    found = iter(entries.take([number for number in ids if number >= first]))
+    return [_reserved(number) if number < first else _value(*next(found)) for number in ids]
+
+
+def _value(value: Any, count: int) -> Name:
+    return Name(str(value), training_count=count)
+
+
+def _reserved(number: int) -> Name:
+    return Name({-1: "dead end", 0: "padding", 1: MISSING}.get(number, UNKNOWN), reserved=True)
+
+
+def _spans(edges: list[float]) -> list[str]:
+    shown = [figure(edge) for edge in edges]
+    if not shown:
+        return ["any"]
+    for digits in range(5, 18):
+        if len(set(shown)) < len(set(edges)):
+            shown = [f"{edge:,.{digits}g}" for edge in edges]
+    return [f"below {shown[0]}", *(f"{low} to {high}" for low, high in pairwise(shown)), f"from {shown[-1]}"]

@@ -1,0 +1,1 @@
+"""What `etl inspect` and `etl verify` compute."""

@@ -1,0 +1,130 @@
+"""What an epoch will be for a batch budget, with its buckets and without. No shard is read."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from math import lgamma
+
+import numpy as np
+
+from etl.dataset import Dataset
+from etl.reader.catalog import Bucket, Catalog
+from etl.reader.epoch.sizing import Sizing
+from etl.storage.arrays import to_numpy
+from etl.storage.records import Record, get, table_from_bytes
+
+# The split whose lengths a build counts, and the columns of its summaries that hold the counts.
+_COUNTED_SPLIT, _LENGTHS, _COUNTS = "train", "__lengths/length", "__lengths/count"
+
+
+class BucketForecast(Record):
+    bucket: int
+    batch_size: int
+    """The most rows in one rank's batch."""
+    steps: int
+    padding: float | None
+
+
+class Forecast(Record):
+    split: str
+    world_size: int
+    steps: int
+    """Exactly what `len(loader)` will be."""
+    padding: float | None
+    """The share of the batches that is padding, in the bucketed column, or else the first whose length varies."""
+    padding_is_bound: bool
+    """Whether the paddings are upper bounds. Otherwise they are expected values, from the count of each length."""
+    buckets: list[BucketForecast]
+    unbucketed_steps: int | None = None
+    """With the same budget, had the dataset no buckets."""
+    unbucketed_padding: float | None = None
+    """Without buckets, in random batches that hold as many rows on average."""
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The lengths of some rows: distinct, ascending, and how many rows have each."""
+
+    lengths: np.ndarray
+    counts: np.ndarray
+
+    def between(self, low: int, high: int) -> "Lengths":
+        chosen = (self.lengths >= low) & (self.lengths <= high)
+        return Lengths(self.lengths[chosen], self.counts[chosen])
+
+    def cells(self, batches: int) -> float:
+        """The expected size, padding included, of the rows dealt at random into so many even batches."""
+        rows = int(self.counts.sum())
+        size, larger = divmod(rows, batches)
+        return (batches - larger) * size * self._longest(size) + larger * (size + 1) * self._longest(size + 1)
+
+    def _longest(self, drawn: int) -> float:
+        """The expected longest of so many rows, drawn without replacement."""
+        upto = np.cumsum(self.counts)
+        if not 0 < drawn <= upto[-1]:
+            return 0.0
+        # The chance that all come from the first n rows is C(n, drawn) / C(rows, drawn).
+        ways = np.array([lgamma(n + 1) - lgamma(n - drawn + 1) if n >= drawn else -np.inf for n in upto.tolist()])
+        return float(np.diff(np.exp(ways - ways[-1]), prepend=0) @ self.lengths)
+
+
+def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Forecast:
+    catalog = Catalog(data.store, data.manifest, split)
+    column = catalog.bucket_column or next((own.name for own in catalog.columns if own.layout == "ragged"), None)
+    counted = counted_lengths(data) if split == _COUNTED_SPLIT and catalog.bucket_column else None
+    if counted is not None and counted.counts.sum() != sum(catalog.bucket_rows):
+        counted = None
+
+    def padding(bucket: Bucket, batches: int) -> tuple[int, float]:
+        """Its items, and their size with padding."""
+        if column is None or not bucket.rows:
+            return 0, 0.0
+        measured = [shard.lengths[column] for shard in bucket.shards]
+        low, high = min(own.min for own in measured), max(own.max for own in measured)
+        own = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
+        cells = Lengths(-(-own.lengths // sizing.multiple) * sizing.multiple, own.counts).cells(
+            min(batches, bucket.rows)
+        )
+        return sum(own.total for own in measured), cells
+
+    sizes = sizing.batch_sizes(catalog, catalog.columns)
+    steps = [-(-rows // (size * world_size)) for rows, size in zip(catalog.bucket_rows, sizes, strict=True)]
+    padded = [padding(bucket, count * world_size) for bucket, count in zip(catalog.buckets, steps, strict=True)]
+    result = Forecast(
+        split=split,
+        world_size=world_size,
+        steps=sum(steps),
+        padding=_share(sum(items for items, _ in padded), sum(cells for _, cells in padded)),
+        padding_is_bound=counted is None,
+        buckets=[
+            BucketForecast(bucket=number, batch_size=size, steps=count, padding=_share(*own))
+            for number, (size, count, own) in enumerate(zip(sizes, steps, padded, strict=True))
+            if count
+        ],
+    )
+    if catalog.bucket_column is None or not result.steps:
+        return result
+    whole = Bucket([shard for bucket in catalog.buckets for shard in bucket.shards], [], sum(catalog.bucket_rows))
+    unbucketed = {
+        "unbucketed_steps": -(-whole.rows // (min(own.batch_size for own in result.buckets) * world_size)),
+        "unbucketed_padding": _share(*padding(whole, result.steps * world_size)),
+    }
+    return result.model_copy(update=unbucketed)
+
+
+def counted_lengths(data: Dataset) -> Lengths | None:
+    """Those of the bucketed column's training rows, as the build counted them."""
+    refs = [ref for segment in data.manifest.segments for ref in segment.summaries.get("statistics", ())]
+    with ThreadPoolExecutor(16) as pool:
+        tables = list(pool.map(lambda ref: table_from_bytes(get(data.store, ref)), refs))
+    if not tables or not all(_LENGTHS in table.column_names for table in tables):
+        return None
+    lengths, counts = (
+        np.concatenate([to_numpy(table.column(name).chunk(0).flatten()) for table in tables])
+        for name in (_LENGTHS, _COUNTS)
+    )
+    order = np.argsort(lengths)
+    return Lengths(lengths[order], counts[order])
+
+
+def _share(items: int, cells: float) -> float | None:
+    return max(0.0, 1 - items / cells) if cells else None

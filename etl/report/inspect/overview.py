@@ -1,0 +1,93 @@
+"""What `etl inspect` shows. It reads the manifest and the fitted state, and no shard."""
+
+from itertools import groupby
+from typing import Any
+
+from etl.dataset import Dataset
+from etl.reader.arguments import whole
+from etl.reader.epoch.sizing import Sizing
+from etl.report.inspect.forecast import Forecast, forecast
+from etl.report.inspect.sample import SampleRow
+from etl.storage.inventory import SplitSize, all_shards, split_sizes
+from etl.storage.manifest import Accounts, Shard, list_versions
+from etl.storage.records import Record
+
+
+class FeatureOverview(Record):
+    type: str
+    columns: list[str]
+    layout: str
+    dtype: str | None
+    shape: tuple[int, ...]
+    cardinalities: list[int]
+    statistics: dict[str, Any]
+
+
+class BucketOverview(Record):
+    split: str
+    bucket: int
+    rows: int
+    min_length: int
+    max_length: int
+    items: int
+    hours: float | None
+    """If the bucketed column is a signal."""
+
+
+class Overview(Record):
+    uri: str
+    version: int
+    versions: list[int]
+    created: str
+    accounts: Accounts
+    splits: dict[str, SplitSize]
+    features: dict[str, FeatureOverview]
+    buckets: list[BucketOverview]
+    rate: float | None
+    """The bucketed column's items a second, if it is a signal."""
+    forecasts: list[Forecast]
+    """One a split, if a batch budget was given."""
+    rejected_files: list[str]
+    stage_seconds: dict[str, float]
+    sample: tuple[SampleRow, ...] = ()
+
+
+def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -> Overview:
+    manifest = data.manifest
+    shards = all_shards(data.store, manifest)
+    bucketed = manifest.buckets.column if manifest.buckets else None
+    rate = next((column.rate for column in manifest.columns if column.name == bucketed), None)
+    ranks = whole("--world-size", world_size)
+    return Overview(
+        uri=str(data.store),
+        version=data.version,
+        versions=list_versions(data.store),
+        created=manifest.created,
+        accounts=manifest.accounts,
+        splits=split_sizes(manifest.splits, shards),
+        features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
+        buckets=bucket_overviews(shards, data.splits, bucketed, rate) if bucketed else [],
+        rate=rate,
+        forecasts=[forecast(data, split, sizing, ranks) for split in data.splits] if sizing else [],
+        rejected_files=[data.store.place(ref.path) for segment in manifest.segments for ref in segment.rejected],
+        stage_seconds=manifest.stage_seconds,
+    )
+
+
+def bucket_overviews(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
+    def place(shard: Shard) -> tuple[int, int]:
+        return splits.index(shard.split), shard.bucket
+
+    groups = [(key, list(own)) for key, own in groupby(sorted(shards, key=place), place)]
+    return [
+        BucketOverview(
+            split=splits[split],
+            bucket=bucket,
+            rows=sum(shard.rows for shard in own),
+            min_length=min(shard.lengths[column].min for shard in own),
+            max_length=max(shard.lengths[column].max for shard in own),
+            items=(items := sum(shard.lengths[column].total for shard in own)),
+            hours=items / rate / 3600 if rate else None,
+        )
+        for (split, bucket), own in groups
+    ]

@@ -1,0 +1,181 @@
+"""Results as plain text, for the terminal and for logs. Nothing in it is markup, so users' text stays text."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from etl.options import format_size
+from etl.report.figures import counted
+from etl.report.inspect.forecast import Forecast
+from etl.report.inspect.overview import FeatureOverview, Overview
+from etl.report.inspect.sample import SampleRow
+from etl.report.inspect.verify import Verdict
+from etl.storage.inventory import SplitSize
+from etl.storage.manifest import Accounts
+
+if TYPE_CHECKING:
+    from etl.pipeline.result import BuildResult
+    from etl.report.summary import Report
+
+_SHOWN = 6
+_BUDGET_HINT = "For batch sizes and steps, add --max-seconds, --max-tokens or --batch-size, and --world-size."
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a file's name or a value cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def build_text(result: "BuildResult") -> str:
+    if result.built:
+        head = f"Built version {result.version} of {result.uri} in {sum(result.stage_seconds.values()):.1f} s."
+    else:
+        head = f"Version {result.version} of {result.uri} is up to date. Nothing was written."
+    kept = f"It read {result.records_read:,} records, and kept {result.segments_kept} of {result.segments} segments."
+
+    return paragraphs(
+        [head, *[kept] * (result.built and result.segments_kept > 0)],
+        _accounts(result.accounts, result.examples),
+        _splits(result.splits),
+        [_times(result.stage_seconds)] if result.built else [],
+        [f"Note: {note}" for note in result.notes],
+        [
+            "Next:",
+            f"  etl inspect {shlex.quote(result.uri)}",
+            f"  etl report {shlex.quote(result.uri)}",
+            f"  from etl.torch import Loader; loader = Loader({result.uri!r}, 'train', "
+            f"batch_size={_batch_size(result)})",
+        ],
+    )
+
+
+def _batch_size(result: "BuildResult") -> int:
+    """One to start from: many rows of a table, and few packs or clips."""
+    splits = result.splits.values()
+    return 1024 if sum(own.size_bytes for own in splits) <= 2048 * sum(own.rows for own in splits) else 8
+
+
+def overview_text(overview: Overview) -> str:
+    features = [
+        [name, feature.type, batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
+        for name, feature in overview.features.items()
+    ]
+    return paragraphs(
+        [overview.uri, f"Version {overview.version} of {overview.versions[-1]}, built {overview.created}"],
+        _accounts(overview.accounts, {}),
+        [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
+        _splits(overview.splits),
+        table(["feature", "type", "in a batch", "source columns", "ids"], features, left=5),
+        _buckets(overview),
+        [line for forecast in overview.forecasts for line in _forecast(forecast)],
+        [_BUDGET_HINT] if overview.buckets and not overview.forecasts else [],
+        [_times(overview.stage_seconds)] if overview.stage_seconds else [],
+    )
+
+
+def report_text(report: "Report") -> str:
+    return paragraphs(
+        [f"Note: {text}" for text in (*report.findings, *report.lacks)],
+        [f"Open the report on version {report.version} in a browser: {report.file}"],
+    )
+
+
+def sample_text(rows: Sequence[SampleRow], *, colour: bool) -> str:
+    """To follow the overview. Without colour, brackets mark what is trained."""
+    before, after = ("\x1b[32m", "\x1b[0m") if colour else ("⟦", "⟧")
+    lines = []
+    for number, row in enumerate(rows, 1):
+        lines += ["", f"== Row {number}", *(printable(f"{name}: {value}") for name, value in row.values.items())]
+        for name, documents in row.documents.items():
+            for document in documents:
+                trained = f", {document.trained_tokens:,} trained" if document.trained_tokens else ""
+                pieces = (
+                    before + printable(p.text) + after if p.trained else printable(p.text) for p in document.pieces
+                )
+                lines += [printable(f"-- {name}: {document.tokens:,} tokens{trained}"), "".join(pieces)]
+    return "".join(f"\n{line}" for line in lines)
+
+
+def verdict_text(verdict: Verdict) -> str:
+    name = f"Version {verdict.version} of {verdict.uri}"
+    if verdict.ok:
+        return f"{name} is sound: {verdict.rows:,} rows, {verdict.files:,} files, {format_size(verdict.size_bytes)}."
+    advice = "Restore those files from a copy, or delete them and build again."
+    return paragraphs(verdict.problems, [f"{name} is damaged. {advice}"])
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:
+    """Aligned lines. The first `left` columns are text, and the rest numbers."""
+    lines = [header, *rows]
+    widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(line)).rstrip()
+        for line in lines
+    ]
+
+
+def _accounts(accounts: Accounts, examples: Mapping[str, str]) -> list[str]:
+    filtered, rejected = sum(accounts.filtered.values()), sum(accounts.rejected.values())
+    lines = [f"Rows in: {accounts.read:,}   out: {accounts.stored:,}   rejected: {rejected:,}   filtered: {filtered:,}"]
+    if accounts.stored != accounts.kept:
+        lines.append(f"  {accounts.kept:,} kept records became {accounts.stored:,} rows")
+    for reason, count in accounts.rejected.items():
+        lines.append(
+            f"  {count:,} rejected: {reason}" + (f" (first: {examples[reason]})" if reason in examples else "")
+        )
+    lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
+    return lines + [f"  {count:,} {name}" for name, count in accounts.counters.items()]
+
+
+def _splits(splits: Mapping[str, SplitSize]) -> list[str]:
+    rows = [[name, f"{size.rows:,}", f"{size.shards:,}", format_size(size.size_bytes)] for name, size in splits.items()]
+    return table(["split", "rows", "shards", "size"], rows)
+
+
+def _buckets(overview: Overview) -> list[str]:
+    rate = overview.rate
+    planned = {(forecast.split, own.bucket): own for forecast in overview.forecasts for own in forecast.buckets}
+    rows = []
+    for bucket in overview.buckets:
+        low, high = bucket.min_length, bucket.max_length
+        span = f"{low / rate:,.2f} to {high / rate:,.2f}" if rate else f"{low:,} to {high:,}"
+        row = [bucket.split, str(bucket.bucket), span, f"{bucket.rows:,}", *([f"{bucket.hours:,.3f}"] if rate else [])]
+        if own := planned.get((bucket.split, bucket.bucket)):
+            rows.append([*row, f"{own.batch_size:,}", f"{own.steps:,}", f"{own.padding or 0:.1%}"])
+        else:
+            rows.append([*row, f"{1 - bucket.items / (bucket.rows * high) if high else 0:.1%}"])
+    header = ["split", "bucket", *(["seconds", "rows", "hours"] if rate else ["lengths", "rows"])]
+    header += ["batch size", "steps", "padding"] if planned else ["most padding"]
+    return table(header, rows, left=3) if rows else []
+
+
+def _forecast(forecast: Forecast) -> list[str]:
+    about = "at most" if forecast.padding_is_bound else "about"
+    head = f"{forecast.split}: {counted(forecast.steps, 'step')} an epoch on {counted(forecast.world_size, 'rank')}"
+    lines = [f"{head}." if forecast.padding is None else f"{head}, with {about} {forecast.padding:.1%} padding."]
+    if forecast.unbucketed_steps is not None:
+        lines.append(
+            f"  Without buckets: {counted(forecast.unbucketed_steps, 'step')} within this budget, "
+            f"or {about} {forecast.unbucketed_padding or 0:.1%} padding in batches of as many rows."
+        )
+    return lines
+
+
+def _times(stage_seconds: Mapping[str, float]) -> str:
+    return "Time: " + ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in stage_seconds.items())
+
+
+def batch_entry(feature: FeatureOverview) -> str:
+    if feature.layout == "object":
+        return "list"
+    axes = ["B", *(["length"] if feature.layout == "ragged" else []), *map(str, feature.shape)]
+    return f"{feature.dtype} [{', '.join(axes)}]"
+
+
+def _some(values: Sequence[object]) -> str:
+    rest = f" and {len(values) - _SHOWN} more" if len(values) > _SHOWN else ""
+    return ", ".join(map(str, values[:_SHOWN])) + rest
+
+
+def paragraphs(*paragraphs: Sequence[str]) -> str:
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))

@@ -1,0 +1,90 @@
+"""Writing the spec, and the schema with which an editor completes it."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from etl.errors import InputError
+from etl.masking import has_secrets
+from etl.scaffold.draft import Draft, InitResult, comment
+from etl.scaffold.features import draft_features
+from etl.scaffold.sample import take_sample
+from etl.spec.schema import json_schema
+from etl.spec.split import TRAIN
+from etl.storage.filesystems import absolute, protocol_of, without_secrets
+
+# Hidden, so that a source in the same folder passes over it.
+SCHEMA_FILE = ".shard-etl.schema.json"
+
+
+def write_spec(
+    path: str | os.PathLike[str], spec: str | os.PathLike[str] | None, target: str | None, tokenizer: str | None
+) -> InitResult:
+    source = absolute(path)
+    if has_secrets(source):
+        raise InputError(
+            f"{without_secrets(source)}: a spec is no place for a password or a signature. Use a provider chain."
+        )
+    named = next(part for part in [*reversed(source.split("/")), "data"] if re.match(r"\w[^*?\[]*$", part))
+    stem = re.sub(r"[^\w-]+", "_", named.partition(".")[0])
+    if spec is not None and protocol_of(os.fspath(spec)) != "file":
+        raise InputError(f"{without_secrets(os.fspath(spec))}: the spec is written to a local file, to be edited.")
+    file = Path(f"{stem}.yaml" if spec is None else spec)
+    if os.path.lexists(file):
+        raise _exists(file)
+    folder = absolute(file.parent)
+    output = f"datasets/{stem if spec is None else file.stem}"
+    sample, draft = take_sample(source, absolute(output, folder)), Draft()
+    paths = {split: [_from(folder, own) for own in listed] for split, listed in sample.paths.items()}
+    short = {split: own[0] if len(own) == 1 else own for split, own in paths.items()}
+    draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
+    draft.source["format"] = sample.format, ""
+    draft.keys["output"] = output, ""
+    if tokenizer is not None and Path(tokenizer).exists():
+        tokenizer = _from(folder, absolute(tokenizer))
+    draft_features(draft, sample, target, tokenizer, file)
+
+    looked = (
+        f"{len(sample.rows):,} rows of " * bool(len(sample.rows))
+        + f"{len(sample.files):,} file{'s' * (len(sample.files) != 1)}"
+    )
+    head = [
+        f"# yaml-language-server: $schema={SCHEMA_FILE}",
+        f"# Written by `etl init` from {looked}. Check each guess.",
+    ]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        template = file.with_suffix(".jinja")
+        if draft.template and not (template.is_file() and template.read_bytes() == draft.template.encode()):
+            with template.open("x", encoding="utf-8") as sink:
+                sink.write(draft.template)
+        with file.open("x", encoding="utf-8") as sink:
+            sink.write(draft.text([*head, *(line for remark in sample.remarks for line in comment(remark))]))
+    except FileExistsError as error:
+        raise _exists(Path(error.filename)) from None
+    except OSError as error:
+        raise InputError(f"{file}: the spec cannot be written there: {error.strerror}.") from None
+    with suppress(OSError), (file.parent / SCHEMA_FILE).open("x", encoding="utf-8") as sink:
+        json.dump(json_schema(), sink)
+    return InitResult(
+        spec=str(file),
+        format=sample.format,
+        files=len(sample.files),
+        sampled_rows=len(sample.rows),
+        features={name: options for name, (options, _) in draft.features.items()},
+        left_out=draft.left_out,
+        remarks=tuple(sample.remarks),
+    )
+
+
+def _exists(file: Path) -> InputError:
+    return InputError(f"{file}: the file exists, and is never overwritten. Name another with -o.")
+
+
+def _from(folder: str, path: str) -> str:
+    """Relative, where the two may well be moved together."""
+    if protocol_of(path) != "file" or (relative := os.path.relpath(path, folder)).startswith("../../"):
+        return path
+    return f"./{relative}" if relative.startswith("~") else relative

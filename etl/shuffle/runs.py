@@ -1,0 +1,227 @@
+"""Runs: sorted rows staged in the store. The shuffle is an external merge sort of them.
+
+A run file is a sequence of pages, each of a few megabytes at most, and then an index of them.
+"""
+
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic import PlainSerializer, PlainValidator
+
+from etl.errors import StoreError
+from etl.shuffle.codec import page_to_bytes
+from etl.shuffle.context import TaskContext
+from etl.shuffle.keys import groups_of
+from etl.shuffle.sizes import fixed_bytes, variable_bytes
+from etl.shuffle.sorting import stable_order
+from etl.shuffle.take import RowBuffer
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.draft import Draft
+from etl.storage.records import FileRef, schema_from_text, schema_to_text
+from etl.storage.store import Store
+
+T = TypeVar("T")
+
+# Columns staged beside the features: the word that orders a row, where it came from, and its variable bytes.
+ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
+
+# Counted up whenever staged files change their form, so that no build resumes from those of another release.
+STAGING_FORMAT = 3
+
+SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
+PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])
+# A request to a bucket takes long and is paid for, so pages are larger there.
+_PAGE_BYTES, _REMOTE_PAGE_BYTES = 2 << 20, 8 << 20
+# Beyond this, a longer run saves little and sorts more slowly.
+_RUN_BYTES = 256 << 20
+
+
+Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
+
+
+class RunFile(FileRef):
+    index_offset: int
+    # Of its pages in memory.
+    loaded_bytes: int
+    largest_page_bytes: int
+    rows: int
+    # The words of its first and last rows.
+    first: int
+    last: int
+
+    def pages(self, staging: Store) -> np.ndarray:
+        return np.frombuffer(read_staged(staging, self.path, self.index_offset), PAGE)
+
+
+class Maps(NamedTuple):
+    """By slot: the file that holds a run's map, and the entry at which it starts there."""
+
+    paths: tuple[str, ...]
+    starts: tuple[int, ...]
+    refusing: bool
+    """Whether the run holds a value that is refused."""
+
+
+@dataclass(frozen=True)
+class Run:
+    files: tuple[RunFile, ...]
+    """In order: each continues where the one before ends."""
+    schema: Schema
+    rows: Counter[int]
+    """By group."""
+    variable_bytes: Counter[int]
+    dictionaries: tuple[tuple[int, int, int], ...] = ()
+    """The offset, size and entries of each slot's values and counts, which are in the run's one file."""
+    maps: Maps | None = None
+    """Of a run whose rows are yet to be finished."""
+
+    @property
+    def map_sizes(self) -> np.ndarray:
+        return np.array([entries + 1 for _, _, entries in self.dictionaries], np.int64)
+
+    @property
+    def total_rows(self) -> int:
+        return sum(self.rows.values())
+
+    @classmethod
+    def joined(cls, runs: Sequence["Run"]) -> "Run":
+        """Finished runs that follow one another in order, as one."""
+        files = tuple(file for run in runs for file in run.files)
+        return cls(files, runs[0].schema, total(run.rows for run in runs), total(run.variable_bytes for run in runs))
+
+
+def total(counters: Iterable[Counter[T]]) -> Counter[T]:
+    summed = Counter[T]()
+    for counter in counters:
+        summed.update(counter)
+    return summed
+
+
+def discard(context: TaskContext, runs: Iterable[Run]) -> None:
+    """Remove runs that a later pass made. The prepared ones stay until their segment is finished, for a rerun."""
+    context.staging.remove_all([file.path for run in runs if run.maps is None for file in run.files])
+
+
+def page_bytes(context: TaskContext, run_rows: int = 0) -> int:
+    """Larger pages cost fewer calls. A run gets them while a page of every run takes a tenth of a task's memory."""
+    least = min(_PAGE_BYTES if context.staging.is_local else _REMOTE_PAGE_BYTES, context.task_bytes // 256)
+    return max(least, min(3 * least, context.task_bytes * run_rows // (10 * context.rows))) if context.rows else least
+
+
+def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | None = None) -> pa.Buffer:
+    try:
+        data = staging.read(path, start, None if size_bytes is None else start + size_bytes)
+    except FileNotFoundError:
+        raise StoreError(
+            f"{staging.place(path)}: a staged file is gone. Every worker must reach the same output folder, "
+            "and neither another build of this spec nor anything else may clear it meanwhile."
+        ) from None
+    if size_bytes is not None and len(data) != size_bytes:
+        raise StoreError(f"{staging.place(path)}: a staged file is cut off.")
+    return pa.py_buffer(data)
+
+
+def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.ndarray | None = None) -> pa.RecordBatch:
+    columns = {**arrays, ORDER: to_arrow(order)}
+    if origins is not None:
+        columns[ORIGIN] = to_arrow(origins)
+    if (sizes := variable_bytes(arrays.values())) is not None:
+        columns[BYTES] = to_arrow(sizes)
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+class RunWriter:
+    """Holds rows until they fill their share of memory, then writes them as a sorted run."""
+
+    def __init__(self, context: TaskContext, *, share: float = 1.0) -> None:
+        self._context = context
+        self._budget_bytes = int(context.task_bytes * share)
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        if rows.num_rows:
+            self._held.append(rows)
+            # The sort takes three words a row.
+            self._held_bytes += rows.get_total_buffer_size() + 12 * rows.num_rows
+
+    def is_full(self, table_bytes: int = 0) -> bool:
+        # Joining the rows doubles them for a moment, but by then the tables are gone.
+        peak_bytes = self._held_bytes + max(self._held_bytes, table_bytes)
+        # Freed memory is never reused perfectly.
+        return self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
+
+    def flush(self, dictionaries: Iterable[pa.RecordBatch] = ()) -> Run:
+        with self._context.staging.draft("runs") as draft:
+            spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
+            rows, self._held_bytes = RowBuffer(self._held), 0
+            order = stable_order(rows.column(ORDER))
+            run = _write(draft, map(rows.take, np.split(order, page_cuts(self._context, rows, order))))
+        return replace(run, dictionaries=tuple(spans))
+
+
+def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray) -> np.ndarray:
+    """Where to cut the rows, taken in this order, into pages."""
+    width, target = fixed_bytes(rows.schema.types), page_bytes(context, len(order))
+    if BYTES not in rows.schema.names:
+        count = -(-len(order) // max(1, target // width))
+        return np.arange(1, count) * len(order) // count
+    ends = np.cumsum(rows.column(BYTES)[order] + width)
+    return 1 + np.flatnonzero(np.diff(ends // target))
+
+
+def write_sorted(context: TaskContext, pages: Iterator[pa.RecordBatch]) -> Run:
+    """A run of pages that are in order already."""
+    with context.staging.draft("runs") as draft:
+        return _write(draft, pages)
+
+
+def _write(draft: Draft, pages: Iterator[pa.RecordBatch]) -> Run:
+    index = []
+    rows, sizes = Counter[int](), Counter[int]()
+    for page in pages:
+        words = to_numpy(page.column(ORDER))
+        offset = draft.size_bytes
+        for part in page_to_bytes(page):
+            draft.write(part)
+        loaded_bytes = max(draft.size_bytes - offset, page.get_total_buffer_size())
+        index.append((offset, draft.size_bytes - offset, loaded_bytes, page.num_rows, words[0], words[-1]))
+        groups = groups_of(words)
+        starts = np.concatenate([[0], 1 + np.flatnonzero(groups[1:] != groups[:-1])])
+        present = groups[starts].tolist()
+        rows.update(dict(zip(present, np.diff(starts, append=len(words)).tolist(), strict=True)))
+        if BYTES in page.schema.names:
+            sizes.update(
+                dict(zip(present, np.add.reduceat(to_numpy(page.column(BYTES)), starts).tolist(), strict=True))
+            )
+    table = np.array(index, PAGE)
+    index_offset = draft.size_bytes
+    draft.write(table.tobytes())
+    file = RunFile(
+        # A name of its own for every attempt: a retried task cannot disturb a file that is being read.
+        path=f"runs/{uuid.uuid4().hex}",
+        size_bytes=draft.size_bytes,
+        checksum=draft.checksum,
+        index_offset=index_offset,
+        loaded_bytes=int(table["loaded_bytes"].sum()),
+        largest_page_bytes=int(table["loaded_bytes"].max()),
+        rows=int(table["rows"].sum()),
+        first=int(table["first"][0]),
+        last=int(table["last"][-1]),
+    )
+    draft.publish(file.path, durable=False)
+    return Run((file,), page.schema, rows, sizes)
+
+
+def append(draft: Draft, batch: pa.RecordBatch) -> tuple[int, int]:
+    offset = draft.size_bytes
+    draft.write(batch.serialize())
+    return offset, draft.size_bytes - offset

@@ -1,0 +1,140 @@
+"""Taking rows by index, from one batch or from many."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from etl.shuffle.sizes import fixed_bytes
+from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
+
+# Narrower columns, or fewer rows, are joined sooner than a kernel is loaded.
+_WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
+_LONG_BYTES = 4 << 10
+# Called so, it skips the layers of Python that take longer than a page's worth of numbers.
+_TAKE = pc.get_function("array_take")
+
+
+class RowBuffer:
+    """Batches whose rows are taken as if they were joined. Wide rows of numbers stay where they are."""
+
+    def __init__(self, batches: list[pa.RecordBatch]) -> None:
+        """It empties `batches`, so that each column is freed as it is copied."""
+        self.schema = batches[0].schema
+        counts = np.array([len(rows) for rows in batches])
+        columns = [[rows.column(i) for rows in batches] for i in range(len(self.schema))]
+        batches.clear()
+        self._columns = [_held(columns.pop(0), counts) for _ in self.schema]
+        scattered = any(isinstance(own, _Rows) for own in self._columns)
+        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), counts * scattered)
+
+    def column(self, name: str) -> np.ndarray:
+        """One of single numbers."""
+        return to_numpy(self._columns[self.schema.get_field_index(name)])
+
+    def take(self, indices: np.ndarray) -> pa.RecordBatch:
+        """Byte for byte what Arrow's `take` gives."""
+        picks, owners = to_arrow(indices), self._owners[indices] if len(self._owners) else self._owners
+        columns = [
+            own.take(owners, indices) if isinstance(own, _Rows) else _TAKE.call([own, picks]) for own in self._columns
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+
+
+class _Rows(ABC):
+    """A column that is taken from faster than Arrow would."""
+
+    @abstractmethod
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        """`owners` has the batch of each of the rows."""
+
+
+class _WideRows(_Rows):
+    def __init__(self, parts: Sequence[pa.Array], counts: np.ndarray) -> None:
+        self._kind, self._parts = parts[0].type, [row_bytes_of(part) for part in parts]
+        self._row_bytes = self._parts[0].shape[1]
+        addresses = np.array([part.ctypes.data for part in self._parts], np.int64)
+        self._origins = addresses - (np.cumsum(counts) - counts) * self._row_bytes
+
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        from etl.shuffle.kernels import gather
+
+        return from_row_bytes(gather(self._origins, owners, indices, self._row_bytes), self._kind, len(indices))
+
+
+class _LongLists(_Rows):
+    """Each row is copied straight from its batch."""
+
+    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
+        self._kind, self._items, self._lengths = kind, items, lengths
+        sizes = np.array([len(own) for own in items])
+        self._starts, self._origins = np.cumsum(lengths) - lengths, np.cumsum(sizes) - sizes
+
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        starts, lengths = self._starts[indices] - self._origins[owners], self._lengths[indices]
+        spans = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        items = np.concatenate([self._items[0][:0], *(self._items[owner][start:stop] for owner, start, stop in spans)])
+        return _lists(self._kind, items, lengths)
+
+
+class _ShortLists(_Rows):
+    """By way of a view of each list as one string of bytes, where Arrow would go item by item."""
+
+    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
+        self._kind, self._items, self._lengths = kind, np.concatenate(items), lengths
+        bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)) * self._items[0].nbytes
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._items)]
+        self._strings = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers)
+
+    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
+        data, lengths = _TAKE.call([self._strings, to_arrow(indices)]).buffers()[2], self._lengths[indices]
+        items = np.ndarray((int(lengths.sum()), *self._items.shape[1:]), self._items.dtype, data or b"")
+        return _lists(self._kind, items, lengths)
+
+
+def _lists(kind: pa.DataType, items: np.ndarray, lengths: np.ndarray) -> pa.Array:
+    offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+    if offsets[-1] >> 31:
+        raise pa.ArrowCapacityError("a batch of lists passes 2**31 items")
+    return pa.ListArray.from_arrays(
+        to_arrow(offsets.astype(np.int32)), to_arrow(items).view(kind.value_type), type=kind
+    )
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType | None:
+    """Of numbers, or fixed-size lists of them: the type of one number."""
+    while pa.types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    return kind if pa.types.is_integer(kind) or pa.types.is_floating(kind) else None
+
+
+def row_bytes_of(column: pa.Array) -> np.ndarray:
+    """A column that has a `leaf_type`, as `[rows, bytes]`."""
+    values = to_numpy(column)
+    return values.reshape(len(column), math.prod(values.shape[1:])).view(np.uint8)
+
+
+def from_row_bytes(data: np.ndarray, kind: pa.DataType, count: int) -> pa.Array:
+    if not pa.types.is_fixed_size_list(kind):
+        return pa.Array.from_buffers(kind, count, [None, pa.py_buffer(data)])
+    return pa.Array.from_buffers(
+        kind, count, [None], children=[from_row_bytes(data, kind.value_type, count * kind.list_size)]
+    )
+
+
+def _held(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Rows:
+    kind = parts[0].type
+    if leaf_type(kind) and fixed_bytes([kind]) >= _WIDE_BYTES:
+        if counts.sum() >= _MANY_ROWS and not any(map(holds_nulls, parts)):
+            return _WideRows(parts, counts)
+    elif pa.types.is_list(kind) and (leaf_type(kind.value_type) or kind.value_type == pa.bool_()):
+        items = [part.flatten() for part in parts]
+        size_bytes = sum(map(len, items)) * fixed_bytes([kind.value_type])
+        if size_bytes and not any(part.null_count for part in parts) and not any(map(holds_nulls, items)):
+            shape = _LongLists if size_bytes >= _LONG_BYTES * counts.sum() else _ShortLists
+            lengths = np.concatenate([np.diff(offsets_of(part)) for part in parts])
+            return shape(kind, list(map(to_numpy, items)), lengths)
+    return pa.concat_arrays(parts)

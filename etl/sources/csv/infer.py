@@ -1,0 +1,137 @@
+"""What a column's cells show of its type. TypeCandidates merges, so parts of files are looked at side by side."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from etl.parsing import numbers, words
+from etl.parsing.times import NO_TIME, POSIX_EARLIEST_YEAR, read_times
+from etl.parsing.words import MISSING
+
+NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
+
+_DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")
+_ORDERS = frozenset({"day first", "month first"})
+_ALL = frozenset({"integer", "boolean", *_DECIMALS, *_ORDERS})
+_FIRST_LOOK = 32
+# Numbers as a program prints them, which a float gives back letter for letter but for a final `.0`.
+_SHORTEST = r"^-?(?:0|[1-9]\d{0,14})(?:\.0|\.\d*[1-9])?$"
+# By sign: spellings that a float forgets, and by which two codes may differ.
+_FORGOTTEN = {
+    "zero after point": r"\.\d+0$",
+    "forgotten digits": r",(?:\d|\d{3,})0$|^[-+]?\.|^\+|^-?0\.0{6}|(?:\d\.?){16,}$",
+    # An exponent with a sign, as in the `1.000e+00` of `numpy.savetxt`, is a program's number and no code.
+    words.WHOLE_CODES: r"^-?\d+\.00+$|\d[eE]\d",
+}
+_TWINS_LOOK = 1024
+
+
+class TypeCandidates(NamedTuple):
+    fits: frozenset[str] = _ALL
+    """The spellings that every value has: `integer`, `boolean`, either decimal mark, either order of day and month."""
+    signs: frozenset[str] = frozenset()
+    """What some cell showed."""
+
+    @classmethod
+    def of(cls, cells: pa.Array, missing: tuple[str, ...] = MISSING) -> "TypeCandidates":
+        return cls().seeing(cells, missing)
+
+    def seeing(self, cells: pa.Array, missing: tuple[str, ...]) -> "TypeCandidates":
+        absent = words.among(cells, missing)
+        signs = self.signs | (set(pc.unique(cells.filter(absent)).to_pylist()) & set(words.DOUBTFUL))
+        if pc.starts_with(cells, " ").true_count or pc.ends_with(cells, " ").true_count:
+            signs |= {words.PADDED}
+        if not self.fits or not len(values := words.nulled(cells, absent).drop_null()):
+            return TypeCandidates(self.fits, signs)
+        # A few values rule out most spellings, which the rest then need not be tried against.
+        seen = TypeCandidates(self.fits, signs | {"value"})._narrowed(values[:_FIRST_LOOK])
+        return seen._narrowed(values[_FIRST_LOOK:]) if seen.fits and len(values) > _FIRST_LOOK else seen
+
+    def merge(self, other: "TypeCandidates") -> "TypeCandidates":
+        return TypeCandidates(self.fits & other.fits, self.signs | other.signs)
+
+    @property
+    def is_typed(self) -> bool:
+        return "value" in self.signs and bool(self.fits - {"boolean"})
+
+    def could_be_codes(self, delimiter: str) -> bool:
+        """Whether some value is a number in a spelling that a float would forget, such as `250.10` or `12E4`."""
+        grouped = delimiter == ";" and "," in self.fits  # `1.200` may be 1200
+        return any(sign in self.signs for sign in _FORGOTTEN if not (grouped and sign == "zero after point"))
+
+    def holds(self, kind: pa.DataType) -> bool:
+        """Whether every value is one of this type."""
+        if kind in (pa.date32(), NAIVE, ZONED):
+            ruled_out = {pa.date32(): "time", NAIVE: "zone", ZONED: "no zone"}[kind]
+            return bool(self.fits & _ORDERS) and ruled_out not in self.signs
+        needed: Iterable[str] = {pa.int64(): ["integer"], pa.float64(): _DECIMALS, pa.bool_(): ["boolean"]}.get(
+            kind, ()
+        )
+        return kind == pa.string() or not self.fits.isdisjoint(needed)
+
+    def _narrowed(self, values: pa.Array) -> "TypeCandidates":
+        fits, signs = set[str](), set(self.signs)
+        if "integer" in self.fits and _all_match(values, numbers.PLAIN_INTEGER):
+            fits.add("integer")
+        if fits and pc.max(pc.binary_length(values)).as_py() <= 15:
+            fits.update(_DECIMALS)
+        else:
+            shortest = "." in self.fits and self.signs.isdisjoint(_FORGOTTEN) and _all_match(values, _SHORTEST)
+            for mark in (mark for mark in _DECIMALS if mark in self.fits):
+                if (shortest and mark == ".") or _all_match(values, numbers.pattern(mark, lossless=True)):
+                    fits.add(mark)
+            if fits - {"integer"}:
+                signs.update(self._forgotten(values, shortest))
+            if fits >= set(_DECIMALS):
+                signs.update(f"has {mark}" for mark in _DECIMALS if pc.any(pc.match_substring(values, mark)).as_py())
+        if not fits and "boolean" in self.fits:
+            seen = set(pc.unique(pc.ascii_lower(values)).to_pylist())
+            if seen <= {*words.TRUE, *words.FALSE}:
+                fits.add("boolean")
+                signs.update(f"says {word}" for word in seen)
+        if not fits and self.fits & _ORDERS:
+            times = read_times(values, POSIX_EARLIEST_YEAR)
+            readings = {"day first": times.day_first, "month first": times.month_first}
+            fits.update(order for order, micros in readings.items() if (micros != NO_TIME).all())
+            shown = {"time": times.timed, "zone": times.zoned, "no zone": ~times.zoned}
+            shown["order"] = times.day_first != times.month_first
+            signs.update(sign for sign, where in shown.items() if np.any(where))
+        return TypeCandidates(self.fits & fits, frozenset(signs))
+
+    def _forgotten(self, numeric: pa.Array, shortest: bool) -> Iterator[str]:
+        """Signs of what a float would lose of these numbers."""
+        if shortest:
+            if pc.max(pc.binary_length(numeric)).as_py() > 16 or pc.starts_with(numeric, "0.000000").true_count:
+                yield "forgotten digits"
+            return
+        if "sampled" not in self.signs:
+            yield from ["twins"] * numbers.has_twins(numeric[:_TWINS_LOOK]) + ["sampled"] * (len(numeric) > _FIRST_LOOK)
+        if "," not in self.fits and not self.signs.isdisjoint(_FORGOTTEN):
+            # Only the sign of whole codes can still matter, and few values need its pattern.
+            data = np.frombuffer(numeric.buffers()[2], np.uint8)
+            if words.WHOLE_CODES in self.signs or data.max() <= ord("9"):
+                numeric = numeric.filter(pc.ends_with(numeric, "00"))
+        for sign, pattern in _FORGOTTEN.items():
+            if sign not in self.signs and pc.match_substring_regex(numeric, pattern).true_count:
+                yield sign
+
+
+def type_of(files: Iterable[TypeCandidates], known: pa.DataType | None) -> pa.DataType:
+    """The narrowest type that holds the column in every file, each in its own spelling. A `known` one is kept."""
+    own = set(files)
+    signs = frozenset[str]().union(*(evidence.signs for evidence in own))
+    if "value" not in signs:
+        return known or pa.null()
+    # One of `yes` and `no` alone may be Norway, and `F` a grade.
+    said = {sign.removeprefix("says ") for sign in signs}
+    pairs = zip(words.TRUE, words.FALSE, strict=True)
+    boolean = bool(said & {"true", "false"}) or any(said >= set(pair) for pair in pairs)
+    kinds = [*[known] * bool(known), pa.int64(), pa.float64(), *[pa.bool_()] * boolean, pa.date32(), NAIVE, ZONED]
+    return next((kind for kind in kinds if all(evidence.holds(kind) for evidence in own)), pa.string())
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    return pc.match_substring_regex(values, pattern).false_count == 0

@@ -1,0 +1,1 @@
+"""Text files as lines: plain text and JSON."""

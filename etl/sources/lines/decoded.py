@@ -1,0 +1,195 @@
+"""Formats that are lines of text in some encoding."""
+
+import codecs
+import re
+from abc import ABC
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import field_validator
+
+from etl.encoding import detect_encoding
+from etl.errors import InputError
+from etl.sources.base import WHOLE_FILE, BadRecord, Format, Probing, for_each_file
+from etl.sources.lines.file import TextFile, line_places
+from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options
+
+BLOCK_BYTES = 1 << 20
+UTF8 = "utf-8"
+WRONG_ENCODING = "wrong encoding"
+
+_CONTEXT_BYTES = 2 << 10
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_SAMPLE_WORD = re.compile(r"\w{0,20}[^\0-\x7f\s](?:\w|[^\0-\x7f\s]){0,20}")
+
+
+class Encoding(NamedTuple):
+    """How one file is decoded."""
+
+    name: str = UTF8
+    note: str = ""
+    """For the user, if the encoding is a guess other than Unicode."""
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """For `Probe.notes`."""
+        return {WHOLE_FILE: self.note} if self.note else {}
+
+
+# None stands for ASCII. An error is a value, since it counts only if no earlier range of the file gave an encoding.
+_Detected = Encoding | InputError | None
+
+
+class Line(NamedTuple):
+    text: str
+    """Without its line feed, but with any carriage return."""
+    offset: int
+    position: int
+    sound: bool
+    """Whether it is valid in its encoding."""
+
+
+class TextFormat(Format, ABC):
+    position_unit: ClassVar[str] = "line"
+
+    encoding: str | None = None
+    """Of files without a byte order mark. By default UTF-8 or Windows-1252, whichever a file is found to be."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            if name is not None and b"a\n,".decode(name, "replace") != "a\n,":
+                raise ValueError(f"`{name}` is read only from files with a byte order mark, and then needs no option")
+        except LookupError:
+            raise ValueError(f"`{name}` is not an encoding that Python knows") from None
+        return name
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return line_places(positions)
+
+    def encoding_of(self, text: TextFile, within_bytes: int | None = None) -> str:
+        return self.find_encoding(text, within_bytes).name
+
+    def find_encoding(self, text: TextFile, within_bytes: int | None = None) -> Encoding:
+        """From the file's first block that is not ASCII. UTF-8 if there is none, or none starts `within_bytes`."""
+        return _checked(self._encoding_at_start(text, within_bytes))
+
+    def find_encodings(self, files: Sequence[SourceFile], probing: Probing) -> list[Encoding]:
+        """As `find_encoding`, but large files that start as ASCII are searched on the cluster."""
+        options = probing.storage_options
+        starts = for_each_file("find encodings", partial(self._open_and_detect, options), files, probing)
+        found = {file.uri: encoding for file, (encoding, _) in zip(files, starts, strict=True) if encoding}
+        ranges = [] if probing.sampled else [file_range for _, ranges in starts for file_range in ranges]
+        scans = [(file_range, partial(_detect_in_range, options)) for file_range in ranges]
+        for file_range, encoding in zip(ranges, scan_ranges("find encodings", scans, probing), strict=True):
+            if encoding:
+                found.setdefault(file_range.file.uri, encoding)
+        return [_checked(found.get(file.uri)) for file in files]
+
+    def _open_and_detect(self, options: Options, file: SourceFile) -> tuple[_Detected, list[ByteRange]]:
+        """With the ranges that are still to be searched."""
+        text = TextFile(file, options)
+        encoding = self._encoding_at_start(text, BLOCK_BYTES)
+        done = encoding or (text.can_be_cut and file.size_bytes <= BLOCK_BYTES)
+        return encoding, [] if done else ranges_of(file, text.can_be_cut)
+
+    def _encoding_at_start(self, text: TextFile, within_bytes: int | None) -> _Detected:
+        if text.has_mark:
+            return Encoding()
+        if self.encoding:
+            return Encoding(codecs.lookup(self.encoding).name.removesuffix("-sig"))
+        if 8 * text.head.count("\0") > len(text.head):
+            return InputError(f"{text.file}: this is not text, or it is UTF-16 without a byte order mark.")
+        return _detect(text, 0, within_bytes)
+
+
+def _checked(found: _Detected) -> Encoding:
+    if isinstance(found, InputError):
+        raise found
+    return found or Encoding()
+
+
+def _detect_in_range(options: Options, file_range: ByteRange) -> _Detected:
+    text = TextFile(file_range.file, options)
+    return _detect(text, file_range.start, file_range.stop if text.can_be_cut else None)
+
+
+def _detect(text: TextFile, start: int, stop: int | None) -> _Detected:
+    if not (sample := _first_non_ascii(text, start, stop)):
+        return None
+    if (name := detect_encoding(sample)) is None:
+        return InputError(
+            f"{text.file}: the text is not UTF-8, and not clearly Windows-1252. Name its `encoding` under `source`, as "
+            "in `encoding: cp1252` or `encoding: shift_jis`. With `encoding: utf-8`, damaged records are rejected."
+        )
+    if name == "utf_8":
+        return Encoding()
+    word = _SAMPLE_WORD.search(sample.decode(name))
+    example = f", which gives `{word[0]}`" if word else ""
+    remedy = "If that is wrong, set `encoding` under `source`."
+    return Encoding(name, f"{text.file} is not UTF-8, and is read as {name}{example}. {remedy}")
+
+
+def _first_non_ascii(text: TextFile, start: int, stop: int | None) -> bytes:
+    """About a block of text from just before the first byte that is not ASCII. Empty if none comes before `stop`."""
+    blocks, offset = text.blocks(BLOCK_BYTES, start, stop), start
+    for block in blocks:
+        if not block.isascii() and (first := _NOT_ASCII.search(block)):
+            sample = block[max(0, first.start() - _CONTEXT_BYTES) :]
+            while len(sample) < BLOCK_BYTES and (more := next(blocks, None)):
+                sample += more
+            if len(sample) <= _CONTEXT_BYTES:
+                return sample
+            # The library judges a long text by a few places, which must not all be ASCII.
+            return b"\n".join(line for line in sample.split(b"\n") if not line.isascii())
+        offset += len(block)
+        if stop is not None and offset >= stop:
+            break
+    return b""
+
+
+def decoded_lines(text: TextFile, encoding: str, start: int = 0, *, numbered: bool = True) -> Iterator[Line]:
+    """The lines from a byte on, to the end of the file."""
+    for lines in text.lines(BLOCK_BYTES, start, numbered=numbered):
+        for data, offset, position in zip(lines.texts, lines.offsets.tolist(), lines.positions.tolist(), strict=True):
+            yield decoded_line(data, encoding, offset, position)
+
+
+def decoded_line(data: bytes, encoding: str, offset: int, position: int) -> Line:
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return Line(data.decode(encoding), offset, position, True)
+    except UnicodeDecodeError:
+        return Line(data.decode(encoding, "replace"), offset, position, False)
+
+
+def as_utf8(data: bytes, encoding: str) -> bytes | None:
+    """Whole lines at once, or None if they must be decoded one by one."""
+    if encoding == UTF8 and data.isascii():
+        return data
+    try:
+        return data.decode(encoding).encode()
+    except UnicodeError:
+        return None
+
+
+def transcoded(data: bytes, encoding: str) -> bytes:
+    """Whole lines as UTF-8, for a parser of bytes. What is invalid in their encoding comes out as invalid UTF-8."""
+    if encoding == UTF8:
+        return data
+    return as_utf8(data, encoding) or data.decode(encoding, "replace").encode().replace("\ufffd".encode(), b"\xff")
+
+
+def bad_line(line: Line, reason: str, finding: str = "") -> BadRecord:
+    shown = line.text.strip()
+    shown = shown if len(shown) <= 120 else f"{shown[:120]}..."
+    return BadRecord(line.position, reason, f"{finding}: {shown}" if finding else shown)
+
+
+def undecodable(line: Line, encoding: str) -> BadRecord:
+    return bad_line(line, WRONG_ENCODING, f"the file is read as {encoding}, and `encoding` names another")

@@ -1,0 +1,1 @@
+"""Audio clips, speech corpora and WebDataset tars."""

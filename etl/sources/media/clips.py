@@ -1,0 +1,195 @@
+"""A folder of audio clips, each a record, with transcripts beside them."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic import field_validator
+
+from etl.errors import InputError
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.lines.decoded import BLOCK_BYTES, TextFormat, decoded_lines, undecodable
+from etl.sources.lines.file import TextFile, suffix_of
+from etl.sources.listing import SourceFile
+from etl.storage.filesystems import Options
+
+AUDIO_SUFFIXES = frozenset(
+    "aac aif aifc aiff amr au caf flac m4a mka mp3 mp4 oga ogg opus sph w64 wav wave webm wma wv".split()  # noqa: SIM905
+)
+
+_COLUMNS = ("audio", "id", "folder", "name")
+_TRANSCRIPT_SUFFIXES = (".txt", ".lab")
+_LONGEST_TRANSCRIPT_BYTES = 16 << 20
+_SPLIT_FOLDER = re.compile(r"(?:^|/)(train|dev|val|valid|validation|test)(?:[-_][^/]*|\d*)/", re.I)
+
+
+class Corpus(TextFormat):
+    """A layout of speech data, which may have its splits in the names of its folders."""
+
+    assign_splits: bool = True
+    """Whether `dev` or `validation`, and `test`, go to their own splits where the source also has `train`."""
+
+    def clip_folder(self, table: SourceFile) -> str | None:
+        """Where the layout keeps the clips that a selected file names, if it has such a place."""
+        return None
+
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        clips = list(filter(is_audio, unread))
+        folders = {self.clip_folder(table) for table in selected}
+        if elsewhere := [clip for clip in clips if posixpath.dirname(clip.uri) not in folders]:
+            folders |= _named_folders(elsewhere, selected, storage_options)
+        rule = "a clip, which is read only if a row names it"
+        return {clip.uri: rule for clip in clips if posixpath.dirname(clip.uri) in folders}
+
+    def with_splits(self, files: list[SourceFile], pattern: re.Pattern[str] = _SPLIT_FOLDER) -> list[SourceFile]:
+        """Only if the spec gives no splits, and every file is in one: a class of sounds may be called `train` too."""
+        found = [match[1].lower() if (match := pattern.search(file.name)) else None for file in files]
+        if not self.assign_splits or None in found or "train" not in found or any(f.split != "train" for f in files):
+            return files
+        splits = [name if name in ("train", "test") else "validation" for name in found]
+        assigned = [replace(file, split=str(split)) for file, split in zip(files, splits, strict=True)]
+        return sorted(assigned, key=lambda file: ("train", "validation", "test").index(file.split))
+
+
+class Clips(Corpus):
+    """Audio files, told by their extensions. The columns are `audio`, `id`, `folder`, `name` and `text`."""
+
+    position_unit: ClassVar[str] = "clip"
+    tiny_files: ClassVar[bool] = True
+
+    transcript_suffix: str | None = None
+    """What a transcript's name has in place of its clip's extension. By default `.txt`, or else `.lab`."""
+    name_pattern: str | None = None
+    """A regular expression to search each `id` for. Its named groups become columns of text."""
+
+    @field_validator("name_pattern")
+    @classmethod
+    def _names_columns(cls, pattern: str | None) -> str | None:
+        try:
+            groups = re.compile(pattern).groupindex if pattern is not None else {"": 0}
+        except re.error as error:
+            raise ValueError(f"this is not a regular expression ({error})") from None
+        if not groups or not groups.keys().isdisjoint(_COLUMNS):
+            raise ValueError(f"name its groups, as in `(?P<speaker>[a-z]+)_`, but not {', '.join(_COLUMNS)}")
+        return pattern
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        stems = [_stem(file.uri) for file in files if is_audio(file)]
+        own = set(stems)
+        # What is named after a clip goes with it, whatever it is.
+        others = sum(_stem(file.uri) not in own and _stem(_stem(file.uri)) not in own for file in files)
+        return len(stems) > others
+
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return positions + 1, [self.position_unit] * len(positions)
+
+    def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
+        by_uri = {file.uri: file for file in files}
+        suffixes = (self.transcript_suffix,) if self.transcript_suffix else _TRANSCRIPT_SUFFIXES
+        clips = []
+        for file in filter(is_audio, files):
+            if re.search("[\udc80-\udcff]", file.uri):
+                raise InputError(f"{file.uri!a}: the file's name is not UTF-8. Rename it.")
+            beside = (by_uri.get(stem + suffix) for suffix in suffixes for stem in (_stem(file.uri), file.uri))
+            clips.append(replace(file, sidecars=tuple(filter(None, beside))[:1]))
+        if not clips:
+            raise InputError(f"{files[0]}: neither this file nor any other has the extension of an audio file.")
+        return self.with_splits(clips)
+
+    def skip_rules(
+        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
+    ) -> dict[str, str]:
+        stems = {_stem(file.uri) for file in selected}
+        beside = (file for file in unread if _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems)
+        return {file.uri: "named after a clip, and not its transcript" for file in beside}
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        probes = super().probe_all(files, probing)
+        if self.encoding or probing.sampled:
+            return probes
+        notes = for_each_file("find encodings", partial(self._encoding_notes, probing.storage_options), files, probing)
+        return [replace(probe, notes=note) if note else probe for probe, note in zip(probes, notes, strict=True)]
+
+    def _encoding_notes(self, options: Options, clip: SourceFile) -> dict[str, str]:
+        # A transcript that fits no encoding is rejected when it is read.
+        with suppress(InputError):
+            return self.find_encoding(TextFile(clip.sidecars[0], options)).notes if clip.sidecars else {}
+        return {}
+
+    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        names = dict.fromkeys([*self._row(file), *(["text"] if file.sidecars else [])], pa.string())
+        return Probe(pa.schema(names), [Part(0, 1, len(file.name), 1)])
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        row, bad = self._row(file), None
+        if file.sidecars and "text" in request.schema.names:
+            text = self._transcript(file.sidecars[0], request.storage_options)
+            row["text"], bad = (text, None) if isinstance(text, str) else (None, text)
+        wanted = [name for name in row if name in request.schema.names] or ["audio"]
+        rows = pa.RecordBatch.from_arrays([pa.array([row[name]], pa.string()) for name in wanted], wanted)
+        yield Records(rows.slice(0, 0), np.zeros(0, np.int64), [bad]) if bad else Records(rows, np.zeros(1, np.int64))
+
+    def _row(self, file: SourceFile) -> dict[str, str | None]:
+        folder, name = posixpath.split(str(file))
+        row: dict[str, str | None] = dict(
+            zip(
+                _COLUMNS,
+                (posixpath.basename(file.uri), _stem(file.name), posixpath.basename(folder), _stem(name)),
+                strict=True,
+            )
+        )
+        if self.name_pattern:
+            pattern = re.compile(self.name_pattern)
+            row |= (
+                match.groupdict() if (match := pattern.search(_stem(file.name))) else dict.fromkeys(pattern.groupindex)
+            )
+        return row
+
+    def _transcript(self, file: SourceFile, options: Options) -> str | BadRecord:
+        if file.size_bytes > _LONGEST_TRANSCRIPT_BYTES:
+            return BadRecord(0, "transcript too long", f"{file} has {file.size_bytes:,} bytes")
+        text = TextFile(file, options)
+        try:
+            encoding = self.encoding_of(text)
+        except InputError as error:
+            return BadRecord(0, "wrong encoding", str(error))
+        lines = list(decoded_lines(text, encoding))
+        if damaged := next((line for line in lines if not line.sound), None):
+            return undecodable(damaged, encoding)._replace(position=0)
+        return " ".join(filter(None, (line.text.strip() for line in lines)))
+
+
+def is_audio(file: SourceFile) -> bool:
+    return suffix_of(file) in AUDIO_SUFFIXES and file.uri.rpartition(".")[2].lower() in AUDIO_SUFFIXES
+
+
+def _named_folders(clips: Sequence[SourceFile], tables: Sequence[SourceFile], options: Options) -> set[str]:
+    """The folders of which these tables name a clip, by its file name or with the folder's name before that."""
+    folders: dict[bytes, set[str]] = {}
+    for clip in clips:
+        folder, name = posixpath.split(clip.uri)
+        for key in (name, f"{posixpath.basename(folder)}/{name}", f"{posixpath.basename(folder)}/{_stem(name)}"):
+            # Tables are cut at spaces, so a name with one is known by its last word.
+            folders.setdefault(os.fsencode(key).split()[-1], set()).add(folder)
+    named, wanted = set[str](), len({posixpath.dirname(clip.uri) for clip in clips})
+    for table in (each for file in tables for each in (file, *file.sidecars)):
+        for lines in TextFile(table, options).lines(BLOCK_BYTES, numbered=False):
+            for path in re.findall(rb"[^\s|]+", b"\n".join(lines.texts)):
+                named |= folders.pop(b"/".join(path.removeprefix(b"./").split(b"/")[-2:]), set())
+            if len(named) == wanted:
+                return named
+    return named
+
+
+def _stem(path: str) -> str:
+    return posixpath.splitext(path)[0]

@@ -1,0 +1,120 @@
+"""Parquet files. A part is a row group, and it is streamed however large it is."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.errors import InputError
+from etl.sources.base import Format, Part, Probe, Records, Request
+from etl.sources.listing import SourceFile
+from etl.sources.nested import roots_of
+from etl.sources.pandas_index import range_index
+from etl.sources.parquet.remote import MOST_COPIED_BYTES, Remote, copied, ranges_of
+from etl.sources.parquet.row_groups import UNBUFFERED, Decoder
+from etl.sources.parquet.times import int96_unit, with_ranges
+from etl.storage.filesystems import Options, protocol_of
+
+_MAGIC = b"PAR1"
+# A remote file this small takes one request.
+_WHOLE_FILE_BYTES = 1 << 20
+
+
+class Parquet(Format):
+    """Parquet files, whatever their names."""
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        # The name counts too, so that a damaged first file is reported as such.
+        return head.startswith(_MAGIC) or any(file.name.lower().endswith(".parquet") for file in files)
+
+    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        with _opened(file, storage_options) as handle:
+            reader = _reader(handle)
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
+            schema = with_ranges(reader.schema_arrow, reader.metadata)
+            if index := range_index(schema, lambda: reader.metadata.num_rows):
+                schema = schema.append(index.field)
+            return Probe(
+                _shared(schema.remove_metadata().serialize().to_pybytes()), [part for part in parts if part.rows]
+            )
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        remote = Remote(file, request.storage_options)
+        with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
+            reader = _reader(handle)
+            metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
+            index = (
+                range_index(reader.schema_arrow, lambda: metadata.num_rows)
+                if len(columns) < len(request.schema)
+                else None
+            )
+            path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
+            if isinstance(handle, pa.PythonFile) and not request.may_stop:
+                groups = [ranges_of(metadata.row_group(part.start), set(columns)) for part in parts]
+                if sum(end - start for own in groups for start, end in own) <= MOST_COPIED_BYTES:
+                    footer = remote.footer(metadata.serialized_size)
+                    copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
+                    path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
+                    reader = _reader(handle, metadata)
+            decoder = Decoder(handle, path, reader, columns, request)
+            firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
+            for place, part in enumerate(parts):
+                if copy:
+                    copy.wait(place)
+                position = firsts[part.start]
+                for rows in decoder.batches(part.start, position):
+                    positions = np.arange(position, position + rows.num_rows)
+                    yield Records(index.added_to(rows, position) if index else rows, positions)
+                    position += rows.num_rows
+                if position != firsts[part.stop]:
+                    raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
+
+
+def _reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    reader = pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit="us", **UNBUFFERED)
+    if (unit := int96_unit(reader.metadata)) == "us":
+        return reader
+    return pq.ParquetFile(handle, metadata=reader.metadata, coerce_int96_timestamp_unit=unit, **UNBUFFERED)
+
+
+@lru_cache(4)
+def _shared(serialized: bytes) -> pa.Schema:
+    """Files mostly have one schema, and one object is pickled once on its way to the driver."""
+    return pa.ipc.read_schema(pa.py_buffer(serialized))
+
+
+@contextmanager
+def _opened(file: SourceFile, options: Options, remote: Remote | None = None) -> Iterator[pa.NativeFile]:
+    try:
+        if protocol_of(file.uri) == "file":
+            handle = pa.OSFile(os.fsencode(file.uri))
+        elif file.size_bytes <= _WHOLE_FILE_BYTES:
+            handle = pa.BufferReader(file.read(0, file.size_bytes, options))
+        else:
+            handle = pa.PythonFile(remote or Remote(file, options), "r")
+        with handle:
+            yield handle
+    except FileNotFoundError:
+        raise InputError(f"{file}: the file was removed during the build.") from None
+    except PermissionError:
+        raise InputError(f"{file}: cannot be read: permission denied.") from None
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise InputError(f"{file}: {_diagnose(file, options, error)}") from None
+
+
+def _diagnose(file: SourceFile, options: Options, error: Exception) -> str:
+    if file.size_bytes == 0:
+        return "the file is empty (0 bytes). Write it again, or remove it."
+    if file.read(0, 4, options) != _MAGIC:
+        return "not a Parquet file. Move it away, or choose the files with a pattern such as `*.parquet`."
+    if file.read(max(4, file.size_bytes - 4), file.size_bytes, options) != _MAGIC:
+        return "the file is truncated: it starts as Parquet but has no footer. Was it still being written or copied?"
+    return f"the Parquet file is damaged: {' '.join(str(error).split())}"

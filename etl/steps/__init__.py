@@ -1,0 +1,1 @@
+"""Steps: work across rows, which comes between reading the source and encoding."""

@@ -1,0 +1,91 @@
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etl.pipeline.finish.rewrite import merge_lots
+from etl.shuffle.merge import Merge
+from etl.shuffle.runs import RunWriter, page_bytes, staged_rows, write_sorted
+from etl.shuffle.sizes import fixed_bytes, variable_bytes
+from etl.shuffle.sorting import stable_order
+from etl.storage.store import Store
+
+
+@given(st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=60), min_size=1, max_size=5), st.data())
+def test_a_merge_from_any_row_is_a_stable_sort(words, data):
+    """So few distinct words make ties common, across pages and across runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        context = SimpleNamespace(
+            staging=Store(folder),
+            ahead_bytes=data.draw(st.sampled_from([0, 2000])),
+            task_bytes=256 * data.draw(st.integers(1, 400)),
+            rows=data.draw(st.sampled_from([0, sum(map(len, words))])),
+        )
+        runs, everything = [], []
+        for own in words:
+            names = ["x" * word + str(len(everything) + i) for i, word in enumerate(own)]
+            everything += zip(own, names, strict=True)
+            stager = RunWriter(context)
+            stager.add(staged_rows({"name": pa.array(names)}, np.array(own, np.uint64)))
+            runs.append(stager.flush())
+        expected = [name for _, name in sorted(everything, key=lambda pair: pair[0])]
+        if data.draw(st.booleans()):
+            count = sum(map(len, words[:2]))
+            runs[:2] = [write_sorted(context, Merge(context, runs[:2], 0, count, lambda _, rows: rows).pages(count))]
+        at = data.draw(st.integers(0, len(expected) - 1))
+        stop = data.draw(st.integers(at + 1, len(expected)))
+        merge = Merge(context, runs, at, stop - at, lambda _, rows: rows)
+        while at < stop:
+            count = data.draw(st.integers(1, stop - at))
+            assert merge.take(count)["name"].to_pylist() == expected[at : at + count]
+            at += count
+
+
+def test_a_little_excess_merges_few_runs():
+    assert merge_lots([8] * 50, [4] * 50, 600) == [range(50)]
+    assert merge_lots([8] * 50, [4] * 50, 599) == [range(2), *(range(n, n + 1) for n in range(2, 50))]
+    assert merge_lots([8] * 50, [4] * 50, 480) == [range(8), range(8, 11), *(range(n, n + 1) for n in range(11, 50))]
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10)), min_size=1, max_size=400), st.integers(1, 9000))
+def test_merging_in_lots_keeps_the_order_and_the_room_and_comes_to_an_end(runs, room):
+    while True:
+        lots = merge_lots([maps for maps, _ in runs], [held for _, held in runs], room)
+        assert [n for lot in lots for n in lot] == list(range(len(runs)))
+        # Two runs are merged whatever they need.
+        assert all(len(lot) <= 2 or (len(lot) <= 256 and sum(sum(runs[n]) for n in lot) <= room) for lot in lots)
+        if len(lots) == 1:
+            break
+        assert len(lots) < len(runs)
+        runs = [(0, max(runs[n][1] for n in lot)) if lot[1:] else runs[lot[0]] for lot in lots]
+
+
+def test_row_sizes_of_nested_and_sliced_arrays():
+    array = pa.array([{"a": ["skipped"], "b": 0}, {"a": ["xy", "z"], "b": 1}, None, {"a": [], "b": 2}]).slice(1)
+    assert fixed_bytes([array.type, pa.list_(pa.float32(), 3), pa.bool_()]) == 4 + 8 + 12 + 1
+    assert variable_bytes([array]).tolist() == [2 * 4 + 3, 0, 0]
+    assert variable_bytes([pa.array([1.0])]) is None
+
+
+@given(st.lists(st.integers(0, 2**64 - 1) | st.integers(0, 9) | st.integers(2**63, 2**63 + 9)))
+def test_the_order_is_that_of_a_stable_sort(words):
+    assert stable_order(np.array(words, np.uint64)).tolist() == sorted(range(len(words)), key=words.__getitem__)
+
+
+@given(st.sampled_from([1, 50, 9000, 2**20, 2**48]), st.sampled_from([1, 3, 2**16]), st.integers(0, 99))
+def test_many_words_are_sorted_stably_however_they_are_spread(keys, groups, seed):
+    rng = np.random.default_rng(seed)
+    words = rng.integers(0, keys, 60_000, np.uint64) | rng.integers(0, groups, 60_000, np.uint64) << np.uint64(48)
+    assert (stable_order(words) == np.argsort(words, kind="stable")).all()
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=1, max_size=300), st.integers(64 << 20, 8 << 30))
+def test_larger_pages_add_at_most_a_tenth_of_a_task_to_a_merge(run_rows, task_bytes):
+    context = SimpleNamespace(staging=Store("."), task_bytes=task_bytes, rows=sum(run_rows))
+    least, sizes = page_bytes(context), [page_bytes(context, rows) for rows in run_rows]
+    assert least <= min(sizes)
+    assert sum(size for size in sizes if size > least) <= task_bytes / 10
+    assert page_bytes(context, context.rows) == 3 * least
