@@ -49,13 +49,7 @@ _HOMES = {"Dataset": "dataset", "BuildResult": "pipeline.result", "Preprocessor"
 def __getattr__(name: str) -> Any:
     if name in __all__:
         return getattr(importlib.import_module(f"etl.{_HOMES.get(name, 'api')}"), name)
-    if not name.startswith("_"):
-        # With these come the submodules that a program may reach as attributes.
-        for home in ("api", *_HOMES.values()):
-            importlib.import_module(f"etl.{home}")
-    if name not in globals():
-        raise AttributeError(f"module 'etl' has no attribute {name!r}")
-    return globals()[name]
+    raise AttributeError(f"module 'etl' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

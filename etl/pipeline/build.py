@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from etl.accounting import total_audit
 from etl.errors import EtlError, InputError, StoreError
@@ -34,7 +34,6 @@ from etl.pipeline.staging import StagingArea
 from etl.pipeline.summary import build_result, fit_notes
 from etl.pipeline.tolerance import check_rejected, check_training_rows
 from etl.progress import Progress
-from etl.sources.derived import DerivingFormat
 from etl.spec.load import LoadedSpec
 from etl.storage.manifest import Accounts, find_manifest
 from etl.storage.store import Store
@@ -105,7 +104,7 @@ class Build:
                 assert plan.newest is not None
                 return build_result(self._store, plan.newest, None, 0, (), self._seconds)
             self._plan, self._course = plan, Course(plan, self.id, self._limit, self._stream)
-            self._executor.expect(little=plan.is_little)
+            self._executor.for_work(small=plan.is_little)
             self._notes += plan.notes
             self._place = StagingArea(plan, self._limit)
             self._place.announce(self._course.build, self._course.first_version)
@@ -203,9 +202,9 @@ class Build:
     def _start_job(self) -> BuildContext:
         assert self._place is not None
         plan, context = self._plan, self._place.start_job(self.id, self._executor)
-        if not isinstance(plan.format, DerivingFormat):
+        if not plan.row_steps:
             return context
-        self._set_up = set_up(context, plan.format, plan.units, self._limit, self._executor, self.progress)
+        self._set_up = set_up(context, plan, self._limit, self._executor, self.progress)
         self._notes += self._set_up.derived.notes
         return self._set_up.context
 
@@ -246,3 +245,17 @@ class Build:
                 "or the store may be gone. Build again."
             ) from None
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
+
+
+def run_build(
+    loaded: LoadedSpec,
+    executor: Executor,
+    progress: Progress | None = None,
+    *,
+    limit: int | None = None,
+    stream: bool = False,
+    allow_shrink: bool = False,
+    run_stage: Callable[[str, Callable[[], Any]], Any] = lambda name, stage: stage(),
+) -> BuildResult:
+    with Build(loaded, executor, progress, limit=limit, stream=stream, allow_shrink=allow_shrink) as build:
+        return next(result for name, stage in Build.stages() if (result := run_stage(name, partial(stage, build))))

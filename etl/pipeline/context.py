@@ -65,8 +65,8 @@ class BuildContext:
     rows: int = 0
     """The most rows that it will stage, or 0 if that is not known."""
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
-    source_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
-    """What a set-up job staged for the source's columns of ids."""
+    step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
+    """What a step staged for its columns of ids."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}

@@ -75,7 +75,7 @@ class Course:
 
     def lay_out(self, context: BuildContext, set_up: SetUp | None) -> None:
         plan = self._plan
-        works = [replace(plan.works[0], units=set_up.derived.units)] if set_up else plan.works
+        works = [replace(plan.works[0], units=set_up.derived.rows.units)] if set_up else plan.works
         if not works or (self._limit is None and not self._stream):
             self._rounds = [works]
             return

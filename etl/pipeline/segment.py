@@ -14,7 +14,6 @@ from etl.pipeline.fit.statistics import SegmentStats, tally
 from etl.pipeline.prepare.linked_files import lists_unchanged
 from etl.pipeline.prepare.prepare import Prepared, prepare
 from etl.progress import Progress
-from etl.sources.derived import DerivingFormat
 from etl.sources.units import Unit
 from etl.storage.manifest import Segment, Shard, with_shards
 from etl.storage.records import FileRef, put
@@ -95,11 +94,7 @@ class NewSegment:
         context = self.context
         self.audit = set_up.books_with(self.audit) if set_up else self.audit
         accounts = self.audit.accounts
-        reshaped = (
-            isinstance(context.format, DerivingFormat)
-            or set_up
-            or any(own.needs.splits_records for own in context.encoders)
-        )
+        reshaped = set_up or any(own.needs.splits_records for own in context.encoders)
         if not accounts.balanced or not (reshaped or context.spec.pack or accounts.stored == accounts.kept):
             raise RuntimeError(f"the accounts do not balance: {accounts}")
         self.segment = self.segment.model_copy(update={"accounts": accounts, "rejected": self.audit.rejected})

@@ -33,7 +33,7 @@ def test_only_a_little_build_does_without_dask_and_the_bytes_are_the_same(client
 def test_a_cluster_that_was_asked_for_gets_even_little_work(client):
     for options, here in [({}, True), ({"workers": 1}, False), ({"client": client}, False)]:
         with Executor(**options) as cluster:
-            cluster.expect(little=True)
+            cluster.for_work(small=True)
             assert (cluster.run("step", [os.getpid], Progress()) == [os.getpid()]) is here
 
 
@@ -46,7 +46,7 @@ def test_a_failing_store_is_asked_again_without_workers_too():
         return "done"
 
     with Executor() as cluster:
-        cluster.expect(little=True)
+        cluster.for_work(small=True)
         with pytest.raises(etl.StoreError, match="busy"):
             cluster.run("step", [task], Progress())
         assert cluster.run("step", [task], Progress()) == ["done"]

@@ -89,9 +89,10 @@ class Executor:
             self._budget = shared_budget(sizes + sizes[:1] * awaited, self._memory)
         return self._budget
 
-    def expect(self, *, little: bool) -> None:
+    def for_work(self, *, small: bool) -> "Executor":
         """Little work is done in this process, sooner than workers would start, unless some were asked for."""
-        self._stays = little and self._may_stay and self._connection is None
+        self._stays = small and self._may_stay and self._connection is None
+        return self
 
     def require(self, check: Check) -> None:
         """See that every worker passes a check, now and as more join. A local cluster's need none."""

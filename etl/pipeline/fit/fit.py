@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from etl.features.base import Encoder
+import pyarrow as pa
+
+from etl.features.base import Encoder, Summary
 from etl.features.protocols import CountsIds
 from etl.features.state import FeatureState, VocabularyFile
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
-from etl.pipeline.derive import source_vocabulary
 from etl.pipeline.fit.buckets import best_edges
 from etl.pipeline.fit.statistics import SegmentStats
 from etl.pipeline.fit.vocabularies import fit_vocabularies
 from etl.pipeline.prepare import summaries
 from etl.progress import Progress
+from etl.storage.arrays import to_arrow
 from etl.storage.manifest import Buckets, Segment
-from etl.storage.records import FileRef
+from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,16 @@ def _statistics(
         edges = best_edges(lengths["length"], lengths["count"], wanted.count)
         buckets = Buckets(column=wanted.feature, edges=tuple(edges))
     given = {
-        own.name: source_vocabulary(context, own, merged[own.name]) for own in encoders if isinstance(own, CountsIds)
+        own.name: _step_vocabulary(context, own, merged[own.name]) for own in encoders if isinstance(own, CountsIds)
     }
     return states, buckets, given
+
+
+def _step_vocabulary(context: BuildContext, encoder: CountsIds, summary: Summary) -> VocabularyFile:
+    """The values that a step gave for the encoder's ids, with their counts in the training rows."""
+    parts = (table_from_bytes(get(context.staging, ref)) for ref in context.step_vocabularies[encoder.id_column])
+    values = pa.concat_tables(parts).column("value").combine_chunks()
+    counts = to_arrow(encoder.count_ids(summary, len(values)))
+    data = table_to_bytes(pa.RecordBatch.from_arrays([values, counts], ["value", "count"]))
+    ref = put(context.pending, "fitted/vocabulary", ".arrow", data, durable=False)
+    return VocabularyFile(**dict(ref), name=encoder.id_column, first_id=0, values=len(values))

@@ -21,8 +21,6 @@ from etl.pipeline.prepare.splits import SplitAssigner
 from etl.rows.expression import words_of
 from etl.rows.function import RowFunction
 from etl.rows.transforms import RowTransforms, RuleError
-from etl.sources.base import Format
-from etl.sources.derived import DerivingFormat
 from etl.sources.schema import SourceSchema
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
@@ -52,7 +50,7 @@ class PinnedColumns:
 
 def bind(
     spec: Spec,
-    source: Format,
+    id_columns: Sequence[str],
     columns: SourceSchema,
     assets: Mapping[str, Assets],
     function: RowFunction | None,
@@ -112,7 +110,7 @@ def bind(
     _check_together(spec, encoders, problems)
     _check_weights(spec, encoders, problems)
     _check_shared(encoders, problems)
-    _check_id_columns(source, encoders, problems)
+    _check_id_columns(id_columns, encoders, problems)
     check_names(spec.checks, encoders, problems)
     problems.check()
     read = dict.fromkeys([*(name for name in wanted if name not in made), *transforms.inputs.names])
@@ -210,8 +208,7 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
             problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
 
 
-def _check_id_columns(source: Format, encoders: list[Encoder], problems: Problems) -> None:
-    given = source.id_columns if isinstance(source, DerivingFormat) else ()
+def _check_id_columns(given: Sequence[str], encoders: list[Encoder], problems: Problems) -> None:
     for encoder in encoders:
         if isinstance(encoder, CountsIds) and encoder.id_column not in given:
             problems.add(

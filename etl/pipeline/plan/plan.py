@@ -43,7 +43,6 @@ from etl.pipeline.prepare.linked_files import links_unchanged
 from etl.progress import Progress
 from etl.rows.function import Loaded, RowFunction, load_function
 from etl.sources.base import WHOLE_FILE, Format, Probe, Probing
-from etl.sources.derived import DerivingFormat
 from etl.sources.detect import format_of
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile, list_source
@@ -54,6 +53,8 @@ from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
+from etl.steps import base
+from etl.steps.registry import steps_for
 from etl.storage.manifest import Manifest
 from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
@@ -111,6 +112,12 @@ class Plan:
     def correction_reason(self) -> str:
         return "an earlier release could " + "; and ".join(dict.fromkeys(each.fault for each in self.corrections))
 
+    step_inputs: pa.Schema = None
+
+    @property
+    def row_steps(self) -> list[base.Step]:
+        return steps_for(self.format)
+
     @property
     def works(self) -> list[Work]:
         return [work for step in self.steps for work in step.works]
@@ -124,7 +131,7 @@ class Plan:
         units, segments = self.units, self.previous.manifest.segments if self.previous else ()
         history = sum(ref.size_bytes for own in segments for refs in own.summaries.values() for ref in refs)
         small = len(units) <= 1 and all(own.size_bytes <= _LITTLE_BYTES and own.rows <= _LITTLE_ROWS for own in units)
-        return small and history <= _LITTLE_HISTORY_BYTES and not isinstance(self.format, DerivingFormat)
+        return small and history <= _LITTLE_HISTORY_BYTES and not self.row_steps
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -176,7 +183,7 @@ def make_plan(
         steps=[Step(group) for group in groups],
     )
     if plan.previous and not problems:
-        executor.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
+        executor.for_work(small=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
         found = find_corrections(
             plan.previous, source, replace(selection, files=files), _probing(plan, executor, progress)
         )
@@ -215,7 +222,7 @@ def _whole_reason(plan: Plan, last: PreviousVersion, limit: int | None, stream: 
         return "the last version was streamed, and is shuffled only within its segments"
     if plan.spec.update == "refit" and (manifest.inherits_fit or changes or plan.newest is not manifest):
         return "`update` is `refit`"
-    return changes[0] if changes and isinstance(plan.format, DerivingFormat) else None
+    return changes[0] if changes and plan.row_steps else None
 
 
 def _rebuilds_all(plan: Plan, stream: bool) -> str | None:
@@ -243,7 +250,11 @@ def _regrouped(plan: Plan, groups: list[Group], reason: str, as_one: bool) -> li
 def _probing(plan: Plan, executor: Executor, progress: Progress) -> Probing:
     previous, spec = plan.previous, plan.spec
     remembers = previous and spec.update != "refit" and previous.manifest.recipe.get(SOURCE) == plan.recipe[SOURCE]
-    known = schema_from_text(text) if previous and remembers and (text := previous.manifest.source_schema) else []
+    known = (
+        schema_from_text(text)
+        if previous and remembers and not plan.row_steps and (text := previous.manifest.source_schema)
+        else []
+    )
     retyped = {name for correction in plan.corrections if correction.retyped for name in correction.columns}
     return Probing(
         PART_BYTES,
@@ -263,7 +274,7 @@ class _Planner:
     def planned(self, groups: list[Group]) -> Plan:
         plan, spec = self._plan, self._plan.spec
         files = [file for group in groups if group.reason for file in group.files]
-        self._executor.expect(little=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
+        self._executor.for_work(small=sum(file.size_bytes for file in files) <= _LITTLE_BYTES)
         # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
         large = any(file.size_bytes > _SHORT_FILE_BYTES for file in files)
         if isinstance(plan.format, TextFormat) and (self._executor.is_local or large):
@@ -275,10 +286,24 @@ class _Planner:
             files = [file for group in groups if group.reason for file in group.files]
         probes = plan.format.probe_all(files, self._probing)
         columns = SourceSchema(files, [probe.schema for probe in probes], known_types(self._probing.known, probes))
+        step_inputs = None
+        for step in plan.row_steps:
+            step_inputs = columns.select(columns.names)
+            columns = SourceSchema(files[:1], [step.schema(step_inputs)])
         hints = {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()}
         pinned = pinned_columns(spec, plan.recipe, plan.previous)
         text = TextNumbers(plan.format, files, probes, self._probing)
-        binding = bind(spec, plan.format, columns, plan.assets, plan.function, pinned, hints, self._problems, text)
+        binding = bind(
+            spec,
+            [name for step in plan.row_steps for name in step.id_columns],
+            columns,
+            plan.assets,
+            plan.function,
+            pinned,
+            hints,
+            self._problems,
+            text,
+        )
 
         by_uri = dict(zip((file.uri for file in files), probes, strict=True))
         steps = [Step(group, list(self._works(group, by_uri, binding.encoders))) for group in groups]
@@ -300,7 +325,9 @@ class _Planner:
         misread = {name for correction in plan.corrections for name in correction.columns}
         reused = reused_fit(spec, plan.recipe, binding, plan.previous, misread)
         habits = parse_options_of(binding, probes, plan.previous)
-        return replace(plan, steps=steps, binding=binding, reused=reused, notes=notes, habits=habits)
+        return replace(
+            plan, steps=steps, binding=binding, reused=reused, notes=notes, habits=habits, step_inputs=step_inputs
+        )
 
     def _works(self, group: Group, probes: dict[str, Probe], encoders: Sequence[Encoder]) -> Iterator[Work]:
         unit_bytes = min(encoder.needs.unit_bytes for encoder in encoders)
@@ -308,7 +335,7 @@ class _Planner:
         previous, strata = self._plan.previous, group.segments[0].strata if len(group.segments) == 1 else None
         # Lost cuts are found again, and come out the same from the same files.
         strata = strata if strata and previous and previous.has([strata]) else None
-        most = None if self._as_one or isinstance(self._plan.format, DerivingFormat) else self._plan.spec.segment_size
+        most = None if self._as_one or self._plan.row_steps else self._plan.spec.segment_size
         for files in _within(group.files if group.reason else [], probes, most):
             if units := cut_units(files, [probes[file.uri] for file in files], unit_bytes, unit_rows):
                 yield Work(files, units, strata)
