@@ -22,6 +22,17 @@ def real_data():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def builds_in_this_process():
+    """A build that is given no workers, scheduler or client starts no cluster, however large it is."""
+    from etl.pipeline.cluster.executor import Executor
+
+    for_work = Executor.for_work
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Executor, "for_work", lambda self, small: for_work(self, small=True))
+        yield
+
+
 @pytest.fixture(scope="session")
 def client():
     """Two real Dask worker processes, shared so that each test need not start its own."""

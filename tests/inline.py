@@ -5,7 +5,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from etl.pipeline.budget import Budget
-from etl.pipeline.build import Build
+from etl.pipeline.build import run_build
 from etl.pipeline.cluster.executor import Executor
 from etl.spec.load import load_spec
 
@@ -20,8 +20,7 @@ class InlineCluster(Executor):
 
 
 def build_inline(spec, **options):
-    with Build(load_spec(spec), InlineCluster(), **options) as run:
-        return run.run()
+    return run_build(load_spec(spec), InlineCluster(), **options)
 
 
 class Bucket(LocalFileSystem):

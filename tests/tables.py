@@ -1,15 +1,14 @@
 """Writing small sources, building them, and reading the shards back with nothing but pyarrow."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import etl
-from etl.pipeline.build import Build
-from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.build import run_build
 from etl.spec.load import load_spec
+from tests.inline import InlineCluster
 
 
 def write(path, columns, **options):
@@ -24,21 +23,18 @@ def spec_for(folder, features, source="raw", output="out", **keys):
     return {"source": {"path": path}, "output": str(Path(folder) / output), "features": features, **keys}
 
 
-def build(client, folder, features, *parts, **keys):
+def build(folder, features, *parts, **keys):
     """Write each part as a file of the source, and build that."""
     for number, part in enumerate(parts):
         write(Path(folder) / "raw" / f"part-{number}.parquet", part)
     spec = spec_for(folder, features, **keys)
-    etl.build(spec, client=client)
+    etl.build(spec)
     return etl.Dataset(spec["output"])
 
 
-def build_cramped(client, spec, task_bytes, progress=None):
+def build_cramped(spec, task_bytes, progress=None):
     """A build with far less memory a task than the command line allows, so that little data takes every path."""
-    with Executor(client=client) as cluster:
-        cluster._budget = replace(cluster.budget, task_bytes=task_bytes)
-        with Build(load_spec(spec), cluster, progress) as run:
-            run.run()
+    run_build(load_spec(spec), InlineCluster(task_bytes=task_bytes), progress)
     return etl.Dataset(spec["output"])
 
 

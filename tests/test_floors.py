@@ -44,11 +44,11 @@ def there():
 
 
 @pytest.fixture(scope="module")
-def table(client, tmp_path_factory):
+def table(tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("table"), np.arange(300)
     columns = {"id": ids, "a": np.where(ids % 9, ids / 7, np.nan), "town": [f"t{n % 5}" for n in ids], "odd": ids % 2}
     write(folder / "raw" / "rows.parquet", columns)
-    etl.build(spec_for(folder, FEATURES, block_size=1000), client=client)
+    etl.build(spec_for(folder, FEATURES, block_size=1000))
     return etl.Dataset(folder / "out")
 
 
@@ -56,11 +56,11 @@ def test_every_dependency_has_a_floor():
     assert [line for line in FLOORS if line.count("==") != 1 or "," in line] == []
 
 
-def test_old_releases_read_the_same_batches_from_each_store(there, client, table, s3_endpoint, gcs_endpoint, tmp_path):
+def test_old_releases_read_the_same_batches_from_each_store(there, table, s3_endpoint, gcs_endpoint, tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer")
-    chats = build_chats(client, tmp_path / "chats", tokenizer, 90, pack={"feature": "input_ids", "length": 128})
+    chats = build_chats(tmp_path / "chats", tokenizer, 90, pack={"feature": "input_ids", "length": 128})
     manifest, _ = corpus(tmp_path / "clips", [0.1 + n / 100 for n in range(12)])
-    speech = built(client, manifest, tmp_path / "speech", {"storage": "flac"})
+    speech = built(manifest, tmp_path / "speech", {"storage": "flac"})
     places = [[data.uri, {}] for data in (table, chats, speech)]
     for root in (fresh_root("s3", s3_endpoint), fresh_root("gcs", gcs_endpoint)):
         for path in (path for path in Path(table.uri).rglob("*") if path.is_file()):

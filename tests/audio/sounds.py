@@ -61,8 +61,8 @@ def spec_of(source, output, audio=None, copies=("n",), **more):
     }
 
 
-def built(client, source, output, audio=None, copies=("n",), **more):
-    etl.build(spec_of(source, output, audio, copies, **more), client=client)
+def built(source, output, audio=None, copies=("n",), **more):
+    etl.build(spec_of(source, output, audio, copies, **more))
     return etl.Dataset(output, storage_options=more.get("storage_options"))
 
 

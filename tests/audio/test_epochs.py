@@ -15,13 +15,11 @@ from tests.audio.sounds import built, noise, save, write_lines
 RATE = 4000
 
 
-def dataset(client, folder, durations, count=8, **more):
+def dataset(folder, durations, count=8, **more):
     save(folder / "all.wav", noise(max(durations), rate=RATE), RATE)
     rows = [{"audio_filepath": "all.wav", "offset": 0, "duration": s, "n": n} for n, s in enumerate(durations)]
     bucket = {"feature": "audio", "count": count} if count else None
-    return built(
-        client, write_lines(folder / "m.json", rows), folder / "out", {"sample_rate": RATE}, bucket=bucket, **more
-    )
+    return built(write_lines(folder / "m.json", rows), folder / "out", {"sample_rate": RATE}, bucket=bucket, **more)
 
 
 def usual_durations():
@@ -29,9 +27,9 @@ def usual_durations():
 
 
 @pytest.fixture(scope="module")
-def skewed(client, tmp_path_factory):
+def skewed(tmp_path_factory):
     return dataset(
-        client, tmp_path_factory.mktemp("skewed"), usual_durations(), split={"fractions": {"train": 0.9, "test": 0.1}}
+        tmp_path_factory.mktemp("skewed"), usual_durations(), split={"fractions": {"train": 0.9, "test": 0.1}}
     )
 
 
@@ -53,8 +51,8 @@ def test_the_forecast_is_what_the_loader_does(skewed, budget, world_size):
     assert (told.padding, told.padding_is_bound) == (pytest.approx(padding(batches), abs=0.01), False)
 
 
-def test_the_forecast_without_buckets_is_what_such_a_dataset_does(client, tmp_path, skewed):
-    plain = dataset(client, tmp_path, usual_durations(), None, split={"fractions": {"train": 0.9, "test": 0.1}})
+def test_the_forecast_without_buckets_is_what_such_a_dataset_does(tmp_path, skewed):
+    plain = dataset(tmp_path, usual_durations(), None, split={"fractions": {"train": 0.9, "test": 0.1}})
     told = forecast(skewed, "train", Sizing(max_seconds=8), 1)
     assert (
         told.unbucketed_steps
@@ -97,10 +95,8 @@ def test_a_quadratic_cost_shrinks_only_long_batches(skewed):
         skewed.batches(batch_size=2, quadratic_seconds=2)
 
 
-def test_a_rare_long_clip_costs_one_step(client, tmp_path):
-    usual, rare = (
-        dataset(client, tmp_path / name, usual_durations() + more) for name, more in (("a", []), ("b", [58.0]))
-    )
+def test_a_rare_long_clip_costs_one_step(tmp_path):
+    usual, rare = (dataset(tmp_path / name, usual_durations() + more) for name, more in (("a", []), ("b", [58.0])))
     batches = list(rare.batches(max_seconds=60))
     assert len(batches) <= len(usual.batches(max_seconds=60)) + 1
     assert max(batch["audio"].size for batch in batches) <= 60 * RATE

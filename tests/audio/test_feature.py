@@ -46,9 +46,9 @@ def eleven(tmp_path_factory):
 
 
 @pytest.mark.parametrize("storage", ["pcm16", "flac"])
-def test_eleven_clips_in_four_buckets_come_back_sample_for_sample(client, tmp_path, eleven, storage):
+def test_eleven_clips_in_four_buckets_come_back_sample_for_sample(tmp_path, eleven, storage):
     manifest, clips = eleven
-    data = built(client, manifest, tmp_path / "out", {"storage": storage}, bucket=BUCKETS)
+    data = built(manifest, tmp_path / "out", {"storage": storage}, bucket=BUCKETS)
     found = rows_of(data)
     assert [same(found[n]["audio"], clip) for n, clip in enumerate(clips)] == [True] * 11
     batches = list(data.batches(max_seconds=2, pad_to_multiple_of=160))
@@ -60,19 +60,19 @@ def test_eleven_clips_in_four_buckets_come_back_sample_for_sample(client, tmp_pa
 
 
 @pytest.mark.parametrize("options", [{"storage": "flac"}, {"log_mel": "whisper"}], ids=str)
-def test_a_decoded_column_has_the_same_entries_beside_a_ragged_one(client, tmp_path, eleven, options):
+def test_a_decoded_column_has_the_same_entries_beside_a_ragged_one(tmp_path, eleven, options):
     spec = spec_of(eleven[0], tmp_path / "out", options)
     spec["features"]["said"] = {"type": "text", "column": "text", "tokenizer": "characters"}
-    data = etl.Dataset(etl.build(spec, client=client).uri)
+    data = etl.Dataset(etl.build(spec).uri)
     [alone], [beside] = (data.batches(batch_size=11, columns=names) for names in (["audio"], ["audio", "said"]))
     assert ("audio_length" in alone) == ("storage" in options)
     assert list(beside) == [*alone, "said", "said_length"]
     assert all(np.array_equal(beside[name], entry) for name, entry in alone.items())
 
 
-def test_flac_is_smaller_and_any_decoder_reads_it(client, tmp_path):
+def test_flac_is_smaller_and_any_decoder_reads_it(tmp_path):
     samples = save(tmp_path / "in/a.wav", (tone(2) * 20_000).astype(np.int16))
-    data = built(client, tmp_path / "in", tmp_path / "out", {"column": "audio", "storage": "flac"}, ())
+    data = built(tmp_path / "in", tmp_path / "out", {"column": "audio", "storage": "flac"}, ())
     [row] = pa.ipc.open_file(data.shards()[0]).read_all()["audio"].to_pylist()
     (tmp_path / "row.flac").write_bytes(row["encoded"])
     assert np.array_equal(soundfile.read(tmp_path / "row.flac", dtype="int16")[0], samples)
@@ -82,9 +82,9 @@ def test_flac_is_smaller_and_any_decoder_reads_it(client, tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, {"storage": "flac", "sample_rate": 8000}, {"log_mel": True}, {"log_mel": "whisper"}], ids=str
 )
-def test_transform_equals_the_shards_for_every_form_of_clip(client, tmp_path, eleven, options):
+def test_transform_equals_the_shards_for_every_form_of_clip(tmp_path, eleven, options):
     manifest, clips = eleven
-    data = built(client, manifest, tmp_path / "out", options | {"min_duration_s": 0.12})
+    data = built(manifest, tmp_path / "out", options | {"min_duration_s": 0.12})
     stored, path = rows_of(data)[3]["audio"], manifest.parent / "clips/3.wav"
     forms = [str(path), path, path.read_bytes(), {"bytes": path.read_bytes(), "path": None}]
     for form in [*forms, {"array": clips[3] / 32768, "sampling_rate": RATE}]:
@@ -96,20 +96,20 @@ def test_transform_equals_the_shards_for_every_form_of_clip(client, tmp_path, el
         data.transform([{"audio_filepath": path}, {"audio_filepath": path.read_bytes()}])
 
 
-def test_a_clip_is_transformed_without_its_transcript(client, tmp_path, eleven):
+def test_a_clip_is_transformed_without_its_transcript(tmp_path, eleven):
     spec = spec_of(eleven[0], tmp_path / "out")
     spec["features"]["transcript"] = {"type": "text", "tokenizer": "characters"}
-    etl.build(spec, client=client)
+    etl.build(spec)
     batch = etl.Dataset(tmp_path / "out").transform({"audio_filepath": encoded(noise(0.1))}, features=["audio"])
     assert list(batch) == ["audio", "audio_length"]
 
 
-def test_log_mel_is_scaled_by_the_training_split_alone(client, tmp_path, eleven):
+def test_log_mel_is_scaled_by_the_training_split_alone(tmp_path, eleven):
     manifest, clips = eleven
     loud = save(tmp_path / "loud.wav", tone(1), subtype="FLOAT")
     held_out = write_lines(tmp_path / "test.json", [{"audio_filepath": "loud.wav", "n": 0}])
     source = {"path": {"train": str(manifest), "test": str(held_out)}}
-    data = built(client, source, tmp_path / "out", {"log_mel": {"n_mels": 40}}, bucket=BUCKETS)
+    data = built(source, tmp_path / "out", {"log_mel": {"n_mels": 40}}, bucket=BUCKETS)
     mel = Mel(RATE, 40, 512, 400, 160, 0, 8000)
     frames = np.concatenate([mel.log(clip / 32768) for clip in clips]).astype(np.float64)
     expected = (mel.log(loud) - frames.mean(axis=0)) / frames.std(axis=0)
@@ -118,13 +118,13 @@ def test_log_mel_is_scaled_by_the_training_split_alone(client, tmp_path, eleven)
 
 
 @pytest.mark.parametrize("seconds", [0.01, 1.234, 29.99, 30])
-def test_the_whisper_preset_equals_its_definition(client, tmp_path, seconds):
+def test_the_whisper_preset_equals_its_definition(tmp_path, seconds):
     import torch
 
     samples = save(tmp_path / "in/a.wav", noise(seconds) // np.int16(1 + int(seconds)))
     save(tmp_path / "in/long.wav", noise(30.01))
     options = {"column": "audio", "log_mel": {"preset": "whisper", "n_mels": 128}}
-    data = built(client, tmp_path / "in", tmp_path / "out", options, ())
+    data = built(tmp_path / "in", tmp_path / "out", options, ())
     whole = torch.from_numpy(np.pad(samples / 32768, (0, 30 * RATE - len(samples))))
     power = (
         torch.stft(whole, 400, 160, window=torch.hann_window(400, dtype=torch.float64), return_complex=True)[
@@ -138,20 +138,20 @@ def test_the_whisper_preset_equals_its_definition(client, tmp_path, seconds):
     assert data.rejected == {"audio too long": 1}
 
 
-def test_loudness_is_levelled_but_never_clipped(client, tmp_path):
+def test_loudness_is_levelled_but_never_clipped(tmp_path):
     click = np.concatenate([tone(1, level=0.001), np.float32([0.9]), tone(1, level=0.001)])
     for name, samples in {"quiet": tone(1, level=0.01), "loud": tone(1), "click": click, "silent": 0 * click}.items():
         save(tmp_path / f"in/{name}.wav", samples, subtype="FLOAT")
-    data = built(client, tmp_path / "in", tmp_path / "out", {"column": "audio", "loudness_lufs": -23}, ("name",))
+    data = built(tmp_path / "in", tmp_path / "out", {"column": "audio", "loudness_lufs": -23}, ("name",))
     found = {name: row["audio"] for name, row in rows_of(data, "name").items()}
     assert [loudness(found[name], RATE) for name in ("quiet", "loud")] == pytest.approx([-23, -23], abs=0.01)
     assert (found["click"].max(), found["silent"].any()) == (32767 / 32768, False)
     assert list(data.manifest.accounts.counters.values()) == [1, 1]
 
 
-def test_filters_count_their_reasons(client, tmp_path, eleven):
+def test_filters_count_their_reasons(tmp_path, eleven):
     paced = {"transcript_column": "text", "min_characters_per_second": 6.5, "max_characters_per_second": 25}
-    data = built(client, eleven[0], tmp_path / "out", {"min_duration_s": 0.15, "max_duration_s": 1.0, **paced})
+    data = built(eleven[0], tmp_path / "out", {"min_duration_s": 0.15, "max_duration_s": 1.0, **paced})
     assert sorted(rows_of(data)) == [3, 4, 5, 6, 7]
     assert data.filtered == {
         "shorter than 0.15 s": 1,
@@ -161,7 +161,7 @@ def test_filters_count_their_reasons(client, tmp_path, eleven):
     }
 
 
-def test_bad_clips_are_rejected_with_path_and_reason(client, tmp_path):
+def test_bad_clips_are_rejected_with_path_and_reason(tmp_path):
     save(tmp_path / "good.wav", noise(1))
     save(tmp_path / "long.wav", noise(1.01))
     (tmp_path / "empty.wav").touch()
@@ -169,7 +169,7 @@ def test_bad_clips_are_rejected_with_path_and_reason(client, tmp_path):
     os.mkfifo(tmp_path / "pipe.wav")
     names = ["good.wav", "gone.wav", "empty.wav", "junk.wav", "long.wav", "pipe.wav", "nul\0.wav", "no://a.wav", None]
     manifest = write_lines(tmp_path / "m.json", [{"audio_filepath": name, "n": 0} for name in names])
-    data = built(client, manifest, tmp_path / "out", {"limit_s": 1})
+    data = built(manifest, tmp_path / "out", {"limit_s": 1})
     found = sorted(rejections(data), key=lambda row: row["row"])
     reasons = ["missing audio", "empty audio", "undecodable audio", "audio too long", *["missing audio"] * 4]
     assert [(row["row"], row["reason"]) for row in found] == list(enumerate(reasons, 2))
@@ -177,12 +177,12 @@ def test_bad_clips_are_rejected_with_path_and_reason(client, tmp_path):
     assert data.rows() == 1
 
 
-def test_a_replaced_or_restored_clip_is_a_changed_input(client, tmp_path):
+def test_a_replaced_or_restored_clip_is_a_changed_input(tmp_path):
     manifest, clips = corpus(tmp_path, [0.1, 0.1])
     (tmp_path / "clips/1.wav").unlink()
 
     def rebuilt():
-        data = built(client, manifest, tmp_path / "out")
+        data = built(manifest, tmp_path / "out")
         return data.version, rows_of(data)
 
     assert [rebuilt()[0] for _ in range(2)] == [1, 1]
@@ -244,18 +244,18 @@ def test_a_chunk_ends_when_its_clips_fill_it(tmp_path):
         ({"log_mel": True, "storage": "flac"}, "Remove `storage`"),
     ],
 )
-def test_faulty_options_are_named(client, tmp_path, eleven, options, message):
+def test_faulty_options_are_named(tmp_path, eleven, options, message):
     with pytest.raises(SpecError, match=re.escape(message)):
-        built(client, eleven[0], tmp_path / "out", options)
+        built(eleven[0], tmp_path / "out", options)
 
 
-def test_the_missing_extra_is_named(client, tmp_path, eleven, monkeypatch):
+def test_the_missing_extra_is_named(tmp_path, eleven, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(MissingExtraError, match=r"shard-etl\[audio\]"):
-        built(client, eleven[0], tmp_path / "out")
+        built(eleven[0], tmp_path / "out")
 
 
-def test_the_example_learns_spoken_digits(client, tmp_path, real_data):
+def test_the_example_learns_spoken_digits(tmp_path, real_data):
     example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/spoken_digits.py"))
-    etl.build(example["spec"](str(real_data / "audio/fsdd"), str(tmp_path / "out")), client=client)
+    etl.build(example["spec"](str(real_data / "audio/fsdd"), str(tmp_path / "out")))
     assert example["train"](etl.Dataset(tmp_path / "out"), epochs=5) > 0.85

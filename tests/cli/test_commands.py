@@ -27,8 +27,8 @@ def spec(tmp_path):
 
 
 @pytest.fixture
-def built(spec, client):
-    return etl.Dataset(etl.build(spec, client=client).uri)
+def built(spec):
+    return etl.Dataset(etl.build(spec).uri)
 
 
 def test_build_prints_plain_progress_and_a_summary(spec, client):

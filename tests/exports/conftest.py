@@ -4,10 +4,10 @@ from tests.exports import samples
 
 
 @pytest.fixture(scope="session")
-def table(client, tmp_path_factory):
-    return samples.table(client, tmp_path_factory.mktemp("table"))
+def table(tmp_path_factory):
+    return samples.table(tmp_path_factory.mktemp("table"))
 
 
 @pytest.fixture(scope="session")
-def speech(client, tmp_path_factory):
-    return samples.bucketed_speech(client, tmp_path_factory.mktemp("speech"))
+def speech(tmp_path_factory):
+    return samples.bucketed_speech(tmp_path_factory.mktemp("speech"))

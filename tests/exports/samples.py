@@ -23,7 +23,7 @@ SMALL = {"block_size": "4KB", "shard_size": "16KB"}
 CLIP_SAMPLES = [1001, *np.random.default_rng(0).integers(800, 8000, 46).tolist(), 40_000]
 
 
-def table(client, folder, rows=600):
+def table(folder, rows=600):
     chance = np.random.default_rng(1)
     source = {
         "n": range(rows),
@@ -42,7 +42,7 @@ def table(client, folder, rows=600):
         "label": {"type": "label", "column": "y"},
     }
     features |= {name: {"type": "copy", "column": name} for name in ("n", "remark", "steps")}
-    return build(client, folder, features, source, split=SPLIT, **SMALL)
+    return build(folder, features, source, split=SPLIT, **SMALL)
 
 
 ODD = {
@@ -59,17 +59,17 @@ ODD = {
 }
 
 
-def odd_types(client, folder):
-    return build(client, folder, {name: {"type": "copy", "column": name} for name in ODD}, ODD)
+def odd_types(folder):
+    return build(folder, {name: {"type": "copy", "column": name} for name in ODD}, ODD)
 
 
-def chat(client, folder, **keys):
+def chat(folder, **keys):
     records = [{"messages": talk, "n": n} for n, talk in enumerate(talks.random_talks(80))]
     features = {
         "input_ids": {"type": "chat", "tokenizer": talks.write_tokenizer(folder / "tokenizer")},
         "n": {"type": "copy", "column": "n"},
     }
-    return talks.built(client, folder, records, features, split=SPLIT, **SMALL, **keys)
+    return talks.built(folder, records, features, split=SPLIT, **SMALL, **keys)
 
 
 def said(n):
@@ -80,7 +80,7 @@ def clip(n):
     return noise(CLIP_SAMPLES[n] / 16_000, n)
 
 
-def speech(client, folder, audio=None, features=None, count=None, **keys):
+def speech(folder, audio=None, features=None, count=None, **keys):
     """Clip `n` has the samples `clip(n)` and the text `said(n)`. A feature given as None is left out."""
     rows = []
     for n in range(count or len(CLIP_SAMPLES)):
@@ -98,11 +98,11 @@ def speech(client, folder, audio=None, features=None, count=None, **keys):
         "block_size": "32KB",
         "shard_size": "128KB",
     }
-    return etl.Dataset(etl.build(spec | keys, client=client).uri)
+    return etl.Dataset(etl.build(spec | keys).uri)
 
 
-def bucketed_speech(client, folder):
-    return speech(client, folder, split=SPLIT, bucket={"feature": "audio", "count": 4})
+def bucketed_speech(folder):
+    return speech(folder, split=SPLIT, bucket={"feature": "audio", "count": 4})
 
 
 def batched_rows(data, split):

@@ -67,21 +67,19 @@ def test_every_store_gets_the_same_bytes_and_a_rerun_writes_nothing(client, spee
         etl.export(speech, store_root.uri, "nemo", **remote)
 
 
-def test_a_damaged_shard_is_named_and_leaves_nothing(client, table, store_root, tmp_path):
+def test_a_damaged_shard_is_named_and_leaves_nothing(table, store_root, tmp_path):
     shutil.copytree(table.uri, tmp_path / "copy")
     shard = Path(etl.Dataset(tmp_path / "copy").shards("validation")[-1])
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
     with pytest.raises(etl.DatasetError, match=f"{shard.name}: block . is damaged"):
-        etl.export(
-            tmp_path / "copy", f"{store_root.uri}/a/b", "parquet", destination_options=store_root.options, client=client
-        )
+        etl.export(tmp_path / "copy", f"{store_root.uri}/a/b", "parquet", destination_options=store_root.options)
     assert store_root.store.files() == []
     assert names_in(tmp_path) == ["copy"]
 
 
-def test_a_store_that_fails_while_files_are_moved_leaves_an_empty_folder(client, table, tmp_path, monkeypatch):
+def test_a_store_that_fails_while_files_are_moved_leaves_an_empty_folder(table, tmp_path, monkeypatch):
     real = Store.adopt
 
     def adopt(store, other, path):
@@ -91,16 +89,14 @@ def test_a_store_that_fails_while_files_are_moved_leaves_an_empty_folder(client,
 
     monkeypatch.setattr(Store, "adopt", adopt)
     with pytest.raises(etl.StoreError, match="no space left"):
-        etl.export(table, tmp_path, "parquet", client=client)
+        etl.export(table, tmp_path, "parquet")
     assert names_in(tmp_path) == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize(("method", "count"), [("write", 3), ("adopt", 2), ("remove_tree", 1)])
-def test_a_killed_export_is_not_taken_for_complete_and_a_rerun_finishes_it(
-    client, table, tmp_path, exists, method, count
-):
+def test_a_killed_export_is_not_taken_for_complete_and_a_rerun_finishes_it(table, tmp_path, exists, method, count):
     folder = tmp_path / "exports" / "killed"
     (folder if exists else folder.parent).mkdir(parents=True)
     killed = subprocess.run([sys.executable, "-c", KILLED, table.uri, folder, method, str(count)], cwd=ROOT)
@@ -109,24 +105,24 @@ def test_a_killed_export_is_not_taken_for_complete_and_a_rerun_finishes_it(
     assert (folder / "_export.json").exists() == (exists and method == "remove_tree")
     assert (folder / "train").exists() == (exists and method != "write")
     with pytest.raises(etl.InputError, match="of other data or with other options"):
-        etl.export(table, folder, "webdataset", client=client)
+        etl.export(table, folder, "webdataset")
 
     early = {path.stat().st_ino for path in folder.parent.rglob("train/part-00000.parquet")}
-    etl.export(table, folder, "parquet", file_size="8KB", client=client)
-    etl.export(table, tmp_path / "whole", "parquet", file_size="8KB", client=client)
+    etl.export(table, folder, "parquet", file_size="8KB")
+    etl.export(table, tmp_path / "whole", "parquet", file_size="8KB")
     assert early == {(folder / "train/part-00000.parquet").stat().st_ino}
     assert contents(folder).keys() == contents(tmp_path / "whole").keys()
     assert rows_only(contents(folder)) == rows_only(contents(tmp_path / "whole"))
     assert names_in(folder.parent) == ["killed"]
 
 
-def test_a_bucket_that_does_not_exist_is_named(client, table, s3_endpoint):
+def test_a_bucket_that_does_not_exist_is_named(table, s3_endpoint):
     options = fresh_root("s3", s3_endpoint).options
     with pytest.raises(etl.InputError, match=r"s3://misspelled/rows: .* bucket does not exist"):
-        etl.export(table, "s3://misspelled/rows", "parquet", destination_options=options, client=client)
+        etl.export(table, "s3://misspelled/rows", "parquet", destination_options=options)
 
 
-def test_a_place_that_holds_anything_else_is_left_alone(client, table, tmp_path):
+def test_a_place_that_holds_anything_else_is_left_alone(table, tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train/part-00000.parquet").write_text("mine")
     before = snapshot(tmp_path), snapshot(table.uri)
@@ -139,7 +135,7 @@ def test_a_place_that_holds_anything_else_is_left_alone(client, table, tmp_path)
         (f"{table.uri}/shards/more", "the dataset's own folder"),
     ]:
         with pytest.raises(etl.InputError, match=message):
-            etl.export(table, place, "parquet", client=client)
+            etl.export(table, place, "parquet")
     assert (snapshot(tmp_path), snapshot(table.uri)) == before
 
 
@@ -172,19 +168,19 @@ def test_the_command_prints_rows_and_settings(client, speech, tmp_path):
     assert again["splits"]["train"]["rows"] == speech.rows("train")
 
 
-def test_a_link_does_not_hide_that_the_destination_is_in_the_dataset(client, table, tmp_path):
+def test_a_link_does_not_hide_that_the_destination_is_in_the_dataset(table, tmp_path):
     (tmp_path / "latest").symlink_to(table.uri)
     for uri, destination in [(tmp_path / "latest", f"{table.uri}/copy"), (table, tmp_path / "latest/copy")]:
         with pytest.raises(etl.InputError, match="within the dataset's own folder"):
-            etl.export(uri, destination, "parquet", client=client)
+            etl.export(uri, destination, "parquet")
 
 
-def test_splits_that_would_be_lost_or_misread(client, tmp_path):
+def test_splits_that_would_be_lost_or_misread(tmp_path):
     split = {"column": "n", "values": {"train": 0, "train-2": 1, "_staging": 2}}
-    data = build(client, tmp_path, {"n": {"type": "copy", "column": "n"}}, {"n": [0, 1, 2]}, split=split)
+    data = build(tmp_path, {"n": {"type": "copy", "column": "n"}}, {"n": [0, 1, 2]}, split=split)
     with pytest.raises(etl.InputError, match="no split can have that name"):
-        etl.export(data, tmp_path / "copy", "parquet", client=client)
-    result = etl.export(data, tmp_path / "copy", "parquet", splits=["train", "train-2"], client=client)
+        etl.export(data, tmp_path / "copy", "parquet")
+    result = etl.export(data, tmp_path / "copy", "parquet", splits=["train", "train-2"])
     card = next(YAML(typ="safe").load_all((tmp_path / "copy/README.md").read_text()))
     listed = {own["split"]: own["path"] for own in card["configs"][0]["data_files"]}
     assert (listed, result.settings) == ({"train": "train/*.parquet", "train_2": "train-2/*.parquet"}, None)

@@ -29,8 +29,8 @@ def entries_of(folder):
 
 
 @pytest.mark.parametrize(("ranks", "kept"), [(1, 4), (2, 4), (9, 2)])
-def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(client, speech, tmp_path, ranks, kept):
-    result = etl.export(speech, tmp_path, "nemo", world_size=ranks, file_size="40KB", max_seconds=3, client=client)
+def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(speech, tmp_path, ranks, kept):
+    result = etl.export(speech, tmp_path, "nemo", world_size=ranks, file_size="40KB", max_seconds=3)
     folders = sorted((tmp_path / "train").iterdir())
     buckets = [entries_of(folder) for folder in folders]
     # Buckets with fewer clips than there are ranks join a neighbour.
@@ -61,14 +61,14 @@ def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(client, speech, tmp_
     assert settings["trainer"]["limit_train_batches"] == fewest == most
 
 
-def test_ranks_that_cannot_have_equal_batches_are_limited_and_told(client, tmp_path):
-    data = samples.speech(client, tmp_path, count=3)
-    result = etl.export(data, tmp_path / "tars", "nemo", world_size=2, max_seconds=0.01, client=client)
+def test_ranks_that_cannot_have_equal_batches_are_limited_and_told(tmp_path):
+    data = samples.speech(tmp_path, count=3)
+    result = etl.export(data, tmp_path / "tars", "nemo", world_size=2, max_seconds=0.01)
     assert "limit_train_batches: 1\n" in result.settings
     assert "up to 1 more batches" in result.notes[0]
 
 
-def test_text_is_decoded_without_special_tokens_and_any_character_can_be_a_label(client, tmp_path):
+def test_text_is_decoded_without_special_tokens_and_any_character_can_be_a_label(tmp_path):
     text = 'n y "$\\\u2028\x85🙂#:'
     save(tmp_path / "a.wav", noise(1))
     row = {"audio_filepath": "a.wav", "text": text, "offset": 0.5, "duration": 0.25}
@@ -80,11 +80,11 @@ def test_text_is_decoded_without_special_tokens_and_any_character_can_be_a_label
         **{name: {"type": "copy", "column": name} for name in ("text", "offset")},
     }
     source = write_lines(tmp_path / "manifest.json", [row])
-    uri = etl.build({"source": str(source), "output": str(tmp_path / "out"), "features": features}, client=client).uri
+    uri = etl.build({"source": str(source), "output": str(tmp_path / "out"), "features": features}).uri
     with pytest.raises(etl.InputError, match="Name one with --text: `letters`, `pieces`"):
-        etl.export(uri, tmp_path / "none", "nemo", client=client)
+        etl.export(uri, tmp_path / "none", "nemo")
     for name in ("text", "pieces", "letters"):
-        result = etl.export(uri, tmp_path / name, "nemo", text=name, client=client)
+        result = etl.export(uri, tmp_path / name, "nemo", text=name)
         [entry] = entries_of(tmp_path / name / "train")
         assert (entry["text"], entry["duration"], entry["source_offset"]) == (text, 0.25, 0.5)
         assert "offset" not in entry
@@ -104,25 +104,25 @@ def test_text_is_decoded_without_special_tokens_and_any_character_can_be_a_label
         ({}, {"audio": "n"}, "no feature `n` that holds audio"),
     ],
 )
-def test_speech_that_does_not_fit_is_refused_with_the_reason(client, tmp_path, build, options, message):
-    data = samples.speech(client, tmp_path, count=2, **build)
+def test_speech_that_does_not_fit_is_refused_with_the_reason(tmp_path, build, options, message):
+    data = samples.speech(tmp_path, count=2, **build)
     with pytest.raises(etl.InputError, match=message):
-        etl.export(data, tmp_path / "new" / "tars", "nemo", client=client, **options)
+        etl.export(data, tmp_path / "new" / "tars", "nemo", **options)
     assert not (tmp_path / "new").exists()
 
 
-def test_the_unknown_token_of_a_bare_tokenizer_is_marked(client, tmp_path):
+def test_the_unknown_token_of_a_bare_tokenizer_is_marked(tmp_path):
     model = {"type": "WordLevel", "vocab": {"[UNK]": 0, "clip": 1, "say": 2}, "unk_token": "[UNK]"}
     definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
     (tmp_path / "words.json").write_text(json.dumps(definition))
     feature = {"type": "text", "column": "text", "tokenizer": str(tmp_path / "words.json")}
-    data = samples.speech(client, tmp_path, features={"transcript": feature}, count=1)
-    etl.export(data, tmp_path / "nemo", "nemo", client=client)
+    data = samples.speech(tmp_path, features={"transcript": feature}, count=1)
+    etl.export(data, tmp_path / "nemo", "nemo")
     assert [entry["text"] for entry in entries_of(tmp_path / "nemo/train")] == ["clip \ufffd say"]
 
 
-def test_pieces_of_transcripts_are_refused(client, tmp_path):
+def test_pieces_of_transcripts_are_refused(tmp_path):
     feature = {"type": "text", "column": "text", "tokenizer": "characters", "max_length": 5, "too_long": "split"}
-    data = samples.speech(client, tmp_path, features={"transcript": feature}, count=3)
+    data = samples.speech(tmp_path, features={"transcript": feature}, count=3)
     with pytest.raises(etl.InputError, match="has cut `transcript` into pieces"):
-        etl.export(data, tmp_path / "nemo", "nemo", client=client)
+        etl.export(data, tmp_path / "nemo", "nemo")

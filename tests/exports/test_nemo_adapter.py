@@ -73,12 +73,12 @@ def test_lightning_gets_four_tuples_with_the_models_own_ids(speech):
     assert model.planned == len(model.seen["train"]) == len(changed)
 
 
-def test_a_streamed_build_is_followed_and_a_test_split_is_evaluated(client, tmp_path):
+def test_a_streamed_build_is_followed_and_a_test_split_is_evaluated(tmp_path):
     split = {"fractions": {"train": 0.7, "test": 0.3}}
     features = {"transcript": {"type": "text", "tokenizer": "characters", "vocabulary": ALPHABET[::-1]}}
-    whole = samples.speech(client, tmp_path, features=features, count=12, split=split)
+    whole = samples.speech(tmp_path, features=features, count=12, split=split)
     spec = whole.manifest.spec | {"output": str(tmp_path / "stream")}
-    data, model = etl.Dataset(etl.build(spec, stream=True, client=client).uri), Model()
+    data, model = etl.Dataset(etl.build(spec, stream=True).uri), Model()
     module = SpeechData(data.uri, batch_size=1, follow=True)
     trainer = quiet_trainer(max_steps=data.rows("train"))
     trainer.fit(model, datamodule=module)
@@ -95,14 +95,14 @@ def test_a_streamed_build_is_followed_and_a_test_split_is_evaluated(client, tmp_
         {"type": "copy", "column": "text"},
     ],
 )
-def test_any_form_of_transcript_gives_the_same_ids(client, tmp_path, transcript):
-    data = samples.speech(client, tmp_path, features={"transcript": transcript}, count=4)
+def test_any_form_of_transcript_gives_the_same_ids(tmp_path, transcript):
+    data = samples.speech(tmp_path, features={"transcript": transcript}, count=4)
     assert tokens_by_clip(SpeechLoader(data.uri, model=Model(), batch_size=3)) == spelled(range(4))
     if transcript["type"] == "text":
         assert sorted(labels(data)) == sorted(" acilpsyé0123")
 
 
-def test_a_subword_model_gets_its_tokenizers_ids_whichever_the_build_used(client, tmp_path):
+def test_a_subword_model_gets_its_tokenizers_ids_whichever_the_build_used(tmp_path):
     file = io.BytesIO()
     texts = map(samples.said, range(40))
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=file, vocab_size=26, minloglevel=2)
@@ -113,7 +113,7 @@ def test_a_subword_model_gets_its_tokenizers_ids_whichever_the_build_used(client
         "input_ids": {"type": "text", "tokenizer": str(tmp_path / "own.model"), "bos": True, "eos": True},
         "made": {"type": "text", "column": "ids"},
     }
-    data = samples.speech(client, tmp_path, features=features, count=5)
+    data = samples.speech(tmp_path, features=features, count=5)
     for text in ("transcript", "input_ids"):
         found = tokens_by_clip(SpeechLoader(data, model=model, text=text, batch_size=2))
         assert found == {n: pieces.encode(samples.said(n)) for n in range(5)}
@@ -133,11 +133,11 @@ def test_a_model_that_does_not_fit_is_refused_before_training(speech):
     assert tokens_by_clip(loader) == spelled(samples.batched_rows(speech, "train"), plain)
 
 
-def test_a_state_from_before_a_refit_is_read_with_the_ids_of_its_version(client, tmp_path):
-    data = samples.speech(client, tmp_path, count=4, update="refit")
+def test_a_state_from_before_a_refit_is_read_with_the_ids_of_its_version(tmp_path):
+    data = samples.speech(tmp_path, count=4, update="refit")
     state = SpeechLoader(data.uri, model=Model(), batch_size=2).state_dict()
     write_lines(tmp_path / "manifest.json", [{"audio_filepath": "clips/0.wav", "text": "zzzx", "n": 0}])
-    etl.build(data.manifest.spec, client=client, allow_shrink=True)
+    etl.build(data.manifest.spec, allow_shrink=True)
     loader = SpeechLoader(data.uri, model=Model(), batch_size=2)
     assert tokens_by_clip(loader) == {0: [0, 0, 0, 2]}
     loader.load_state_dict(state)

@@ -12,14 +12,14 @@ LABEL = ROW | {"y": {"type": "label", "column": "y"}}
 RESERVED = [None] * 3
 
 
-def test_ids_go_by_falling_count_then_by_value(client, tmp_path):
+def test_ids_go_by_falling_count_then_by_value(tmp_path):
     columns = {
         "n": [10, 2, 2, 10, 7, 7, 7, None, 99],
         "s": ["b", "", "", "b", "é", "é", "é", None, "z"],
         "d": [date(2020, 1, day) for day in (2, 1, 1, 2, 3, 3, 3)] + [None, date(2020, 1, 9)],
     }
     features = ROW | {"c": {"type": "category", "columns": ["n", "s", "d"], "min_count": 2}}
-    data = build(client, tmp_path, features, columns | {"row": range(9)})
+    data = build(tmp_path, features, columns | {"row": range(9)})
     assert stored(data, by="row")["c"].to_pylist() == [[i] * 3 for i in (5, 4, 4, 5, 3, 3, 3, 1, 2)]
     assert data.vocabulary("c", "n") == [*RESERVED, 7, 2, 10]
     assert data.vocabulary("c", "s") == [*RESERVED, "é", "", "b"]
@@ -28,17 +28,17 @@ def test_ids_go_by_falling_count_then_by_value(client, tmp_path):
         data.vocabulary("c")
 
 
-def test_1_in_one_file_and_1_point_0_in_the_next_share_an_id(client, tmp_path):
+def test_1_in_one_file_and_1_point_0_in_the_next_share_an_id(tmp_path):
     parts = {"row": [0, 1], "c": [1, 0]}, {"row": [2, 3, 4, 5], "c": [1.0, -0.0, float("nan"), 2.5]}
-    data = build(client, tmp_path, CATEGORY, *parts)
+    data = build(tmp_path, CATEGORY, *parts)
     assert stored(data, by="row")["c"].to_pylist() == [4, 3, 4, 3, 1, 5]
     assert repr(data.vocabulary("c")[3:]) == "[0, 1, 2.5]"
 
 
-def test_transform_takes_a_value_in_any_of_its_forms(client, tmp_path):
+def test_transform_takes_a_value_in_any_of_its_forms(tmp_path):
     features = {name: {"type": "category", "column": name} for name in ("int", "text", "single", "flag")}
     columns = {"int": [0, 7], "text": ["0", "7"], "single": pa.array([0.1, 7], pa.float32()), "flag": [False, True]}
-    data = build(client, tmp_path, features, columns)
+    data = build(tmp_path, features, columns)
     given = [7, 7.0, "7", np.int8(7), 7.5, 1e30, float("nan"), None, 8]
     batch = data.transform([{"int": value, "text": value} for value in given])
     assert batch["int"].tolist() == batch["text"].tolist() == [4, 4, 4, 4, 2, 2, 1, 1, 2]
@@ -53,12 +53,12 @@ def test_transform_takes_a_value_in_any_of_its_forms(client, tmp_path):
         data.transform({"Text": "7"})
 
 
-def test_validation_rows_give_no_ids_and_an_unseen_label_is_rejected(client, tmp_path):
+def test_validation_rows_give_no_ids_and_an_unseen_label_is_rejected(tmp_path):
     paths = {
         "train": str(write(tmp_path / "a", {"row": [0, 1, 2, 3], "c": list("aabz"), "y": [10, 2, 2, None]})),
         "validation": str(write(tmp_path / "b", {"row": [4, 5, 6, 7], "c": list("bbbz"), "y": [2, 5, 10, 10]})),
     }
-    data = build(client, tmp_path, CATEGORY | LABEL, source=paths)
+    data = build(tmp_path, CATEGORY | LABEL, source=paths)
     assert (data.vocabulary("c"), data.vocabulary("y")) == ([*RESERVED, "a", "b"], [2, 10])
     assert stored(data, "validation", by="row").to_pydict() == {"row": [4, 6, 7], "c": [4, 4, 2], "y": [0, 1, 1]}
     assert [(row["file"], row["row"], row["reason"]) for row in rejected(data)] == [
@@ -70,27 +70,27 @@ def test_validation_rows_give_no_ids_and_an_unseen_label_is_rejected(client, tmp
         data.transform([{"y": 2}, {"y": 5}])
 
 
-def test_a_source_without_one_usable_row_says_why(client, tmp_path):
+def test_a_source_without_one_usable_row_says_why(tmp_path):
     with pytest.raises(etl.InputError, match=r"(?s)No training rows.*2 rejected: missing label.*part-0.parquet, row 0"):
-        build(client, tmp_path, LABEL, {"row": [0, 1], "y": pa.nulls(2)})
+        build(tmp_path, LABEL, {"row": [0, 1], "y": pa.nulls(2)})
 
 
 @pytest.mark.parametrize("option", [{"min_count": 2}, {"max_size": 10}], ids=["min_count", "max_size"])
-def test_the_exact_top_ten_of_two_million_unique_values_in_little_memory(client, tmp_path, option):
+def test_the_exact_top_ten_of_two_million_unique_values_in_little_memory(tmp_path, option):
     frequent = np.repeat(-np.arange(1, 11), np.arange(2, 12))
     write(tmp_path / "raw" / "a", {"c": np.random.default_rng(0).permutation(np.r_[np.arange(2_000_000), frequent])})
-    data = build_cramped(client, spec_for(tmp_path, {"c": {"type": "category", "column": "c", **option}}), 64 << 20)
+    data = build_cramped(spec_for(tmp_path, {"c": {"type": "category", "column": "c", **option}}), 64 << 20)
     assert data.vocabulary("c") == RESERVED + list(range(-10, 0))
     assert np.bincount(stored(data)["c"]).tolist() == [0, 0, 2_000_000, *range(11, 1, -1)]
 
 
-def test_dictionary_pages_and_plain_pages_give_the_same_ids(client, tmp_path):
+def test_dictionary_pages_and_plain_pages_give_the_same_ids(tmp_path):
     rng = np.random.default_rng(0)
     words = pa.array([f"w{n}" for n in rng.zipf(2, 70_000)], mask=rng.random(70_000) < 0.2)
     found = []
     for dictionary in (True, False):
         write(tmp_path / str(dictionary) / "raw" / "a", {"row": range(70_000), "c": words}, use_dictionary=dictionary)
-        data = build(client, tmp_path / str(dictionary), CATEGORY)
+        data = build(tmp_path / str(dictionary), CATEGORY)
         found.append(stored(data, by="row")["c"])
     assert found[0] == found[1]
     vocabulary = data.vocabulary("c")

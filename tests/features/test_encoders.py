@@ -84,9 +84,9 @@ def table():
 
 
 @pytest.fixture(scope="module")
-def data(client, tmp_path_factory, table):
+def data(tmp_path_factory, table):
     split = {"fractions": {"train": 0.8, "test": 0.2}}
-    return build(client, tmp_path_factory.mktemp("all"), ROW | FEATURES, table[:1000], table[1000:], split=split)
+    return build(tmp_path_factory.mktemp("all"), ROW | FEATURES, table[:1000], table[1000:], split=split)
 
 
 @pytest.fixture(scope="module")
@@ -324,7 +324,7 @@ def test_dates_in_other_forms(options, value, expected):
     assert found == expected
 
 
-def test_bad_lists_vectors_and_targets_are_rejected_with_their_reasons(client, tmp_path):
+def test_bad_lists_vectors_and_targets_are_rejected_with_their_reasons(tmp_path):
     rows = [
         ("[1, 2.5]", "['a', \"b\"]", 1.0),
         ("3 4", "b,c", 2.0),
@@ -340,7 +340,7 @@ def test_bad_lists_vectors_and_targets_are_rejected_with_their_reasons(client, t
         "l": {"type": "category", "column": "l", "separator": ","},
         "y": {"type": "target", "column": "y", "scale": "minmax"},
     }
-    data = build(client, tmp_path, features, dict(zip("vly", zip(*rows, strict=True), strict=True), row=range(8)))
+    data = build(tmp_path, features, dict(zip("vly", zip(*rows, strict=True), strict=True), row=range(8)))
     reasons = ["wrong vector size", "invalid vector", "missing vector", "malformed list", "missing target"]
     assert [row["reason"] for row in rejected(data)] == reasons
     batch = next(iter(data.batches(batch_size=8)))

@@ -22,15 +22,15 @@ SCALERS = {
 FINITE = st.floats(-1e12, 1e12)
 
 
-def encode(client, folder, *parts, **options):
+def encode(folder, *parts, **options):
     """The encoded column in source order, and the dataset."""
     starts = np.cumsum([0, *map(len, parts)])
     tables = [{"row": range(start, start + len(part)), "x": part} for start, part in zip(starts, parts, strict=False)]
-    data = build(client, folder, ROW | {"x": {"type": "number", "column": "x", **options}}, *tables)
+    data = build(folder, ROW | {"x": {"type": "number", "column": "x", **options}}, *tables)
     return stored(data, by="row")["x"].to_pylist(), data
 
 
-def test_every_scale_and_fill_equals_scikit_learn(client, tmp_path):
+def test_every_scale_and_fill_equals_scikit_learn(tmp_path):
     rng = np.random.default_rng(0)
     rows = 9000
     values = np.c_[rng.lognormal(size=rows), rng.poisson(2, rows), 1.7e9 + rng.normal(size=rows)]
@@ -42,7 +42,7 @@ def test_every_scale_and_fill_equals_scikit_learn(client, tmp_path):
         for fill in ("mean", "median")
     }
     parts = table.slice(0, 5000), table.slice(5000)
-    data = build(client, tmp_path, ROW | features, *parts, split={"fractions": {"train": 0.7, "test": 0.3}})
+    data = build(tmp_path, ROW | features, *parts, split={"fractions": {"train": 0.7, "test": 0.3}})
     batches = {split: next(iter(data.batches(split, batch_size=rows))) for split in data.splits}
     training = values[batches["train"]["row"]]
     for name, options in features.items():
@@ -55,37 +55,37 @@ def test_every_scale_and_fill_equals_scikit_learn(client, tmp_path):
             np.testing.assert_allclose(batch[name], expected, rtol=1e-6, atol=1e-5, err_msg=name)
 
 
-def test_the_median_is_that_of_all_files_together(client, tmp_path):
-    encoded, _ = encode(client, tmp_path, [-1, 0, 0], [0, 1, 1, None], missing="median", scale="none")
+def test_the_median_is_that_of_all_files_together(tmp_path):
+    encoded, _ = encode(tmp_path, [-1, 0, 0], [0, 1, 1, None], missing="median", scale="none")
     assert encoded == [-1, 0, 0, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize("scale", ["standard", "minmax", "robust", "quantile"])
-def test_a_constant_column_gives_zeros(client, tmp_path, scale):
-    assert encode(client, tmp_path, [0.1] * 7, [0.1, None, 0.1], scale=scale)[0] == [0] * 10
+def test_a_constant_column_gives_zeros(tmp_path, scale):
+    assert encode(tmp_path, [0.1] * 7, [0.1, None, 0.1], scale=scale)[0] == [0] * 10
 
 
-def test_infinity_is_missing(client, tmp_path):
-    encoded, data = encode(client, tmp_path, [1, 3, float("inf")])
+def test_infinity_is_missing(tmp_path):
+    encoded, data = encode(tmp_path, [1, 3, float("inf")])
     statistics = data.features["x"].statistics
     assert (encoded, statistics["mean"], statistics["count"]) == ([-1, 1, 0], [2], [2])
 
 
-def test_the_order_is_fill_clip_transform_then_statistics(client, tmp_path):
+def test_the_order_is_fill_clip_transform_then_statistics(tmp_path):
     raw = [None, float("nan"), 4, 1000, float("inf"), -9]
-    encoded, _ = encode(client, tmp_path, raw, missing=16, clip=[None, 100], transform="sqrt", scale="none")
+    encoded, _ = encode(tmp_path, raw, missing=16, clip=[None, 100], transform="sqrt", scale="none")
     assert encoded == [4, 4, 2, 10, 10, 6]
 
 
-def test_drop_filters_in_a_build_and_fills_in_transform(client, tmp_path):
-    encoded, data = encode(client, tmp_path, [1, None, 3], missing="drop")
+def test_drop_filters_in_a_build_and_fills_in_transform(tmp_path):
+    encoded, data = encode(tmp_path, [1, None, 3], missing="drop")
     assert (encoded, data.filtered, data.rejected) == ([-1, 1], {"missing x": 1}, {})
     assert data.transform([{"x": None}, {"x": 2.5}, {"x": "4"}])["x"].tolist() == [0, 0.5, 2]
     with pytest.raises(etl.InputError, match=r"Row 1: column `x` held int64, and 'many' is not that"):
         data.transform([{"x": 1}, {"x": "many"}])
 
 
-def test_every_numeric_type_is_read(client, tmp_path):
+def test_every_numeric_type_is_read(tmp_path):
     columns = {
         "flag": [True, None],
         "money": [Decimal("1.25"), None],
@@ -95,15 +95,15 @@ def test_every_numeric_type_is_read(client, tmp_path):
         "nothing": pa.nulls(2),
     }
     features = ROW | {"x": {"type": "number", "columns": list(columns), "scale": "none", "missing": -1}}
-    data = build(client, tmp_path, features, columns | {"row": [0, 1]})
+    data = build(tmp_path, features, columns | {"row": [0, 1]})
     expected = [[1, 1.25, 0.5, np.float32(0.1), 2.0**63, -1], [-1] * 6]
     assert stored(data, by="row")["x"].to_pylist() == expected
     assert data.transform(pa.table(columns).to_pylist())["x"].tolist() == expected
 
 
-def test_a_range_too_wide_for_a_variance_is_refused(client, tmp_path):
+def test_a_range_too_wide_for_a_variance_is_refused(tmp_path):
     with pytest.raises(etl.InputError, match=r"Column `x` of feature `x` ranges from -1e\+300 to 1e\+300"):
-        encode(client, tmp_path, [1e300, -1e300])
+        encode(tmp_path, [1e300, -1e300])
 
 
 @given(st.lists(st.lists(FINITE | st.just(np.nan), max_size=20), min_size=1, max_size=5))

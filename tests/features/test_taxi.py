@@ -25,7 +25,7 @@ def whole(data, split):
 
 
 @pytest.fixture(scope="module")
-def taxi(real_data, client, tmp_path_factory):
+def taxi(real_data, tmp_path_factory):
     """The dataset of the files as they are, the raw rows, and for each split which raw row each stored one is."""
     folder, first, frames = tmp_path_factory.mktemp("taxi"), 0, []
     for path in sorted((real_data / "tables" / "taxi").glob("green_*.parquet")):
@@ -34,8 +34,8 @@ def taxi(real_data, client, tmp_path_factory):
         write(folder / "raw" / path.name, table.append_column("row", [np.arange(first, first + len(table))]))
         first += len(table)
         frames.append(table.to_pandas())
-    twin = build(client, folder, ROW, split=SPLIT, output="twin")
-    data = build(client, folder, FEATURES, source=real_data / "tables" / "taxi" / "green_*.parquet", split=SPLIT)
+    twin = build(folder, ROW, split=SPLIT, output="twin")
+    data = build(folder, FEATURES, source=real_data / "tables" / "taxi" / "green_*.parquet", split=SPLIT)
     return (
         data,
         pd.concat(frames, ignore_index=True),
@@ -75,7 +75,7 @@ def test_categories_equal_scikit_learn(taxi, column):
         np.testing.assert_array_equal(whole(data, split)["categorical"][:, CATEGORIES.index(column)], expected)
 
 
-def test_nothing_from_validation_rows_reaches_the_fit(taxi, client):
+def test_nothing_from_validation_rows_reaches_the_fit(taxi):
     data, _, rows, folder = taxi
     for path in (folder / "raw").iterdir():
         frame = pq.read_table(path).to_pandas()
@@ -84,7 +84,7 @@ def test_nothing_from_validation_rows_reaches_the_fit(taxi, client):
         frame.loc[held_out, "store_and_fwd_flag"] = "poison"
         (folder / "poisoned").mkdir(exist_ok=True)
         frame.to_parquet(folder / "poisoned" / path.name)
-    poisoned = build(client, folder, FEATURES, source="poisoned", output="poisoned-out", split=SPLIT)
+    poisoned = build(folder, FEATURES, source="poisoned", output="poisoned-out", split=SPLIT)
     assert poisoned.features["continuous"].statistics == data.features["continuous"].statistics
     assert (whole(poisoned, "validation")["categorical"] == 2).all()
     train = [{key: shard for key, shard in shard_bytes(one).items() if key[0] == "train"} for one in (poisoned, data)]

@@ -76,30 +76,30 @@ def test_a_saved_loader_state_resumes(folder):
 
 
 @EVERY_KIND
-def test_its_source_and_spec_still_give_these_rows(folder, tmp_path, client):
+def test_its_source_and_spec_still_give_these_rows(folder, tmp_path):
     copy = checked_out(folder, tmp_path)
     shutil.rmtree(copy / "dataset")
     for first_day in copy.glob("raw/day-1.*"):
-        etl.build(copy / "spec.json", source=first_day, client=client)
-    etl.build(copy / "spec.json", client=client)
+        etl.build(copy / "spec.json", source=first_day)
+    etl.build(copy / "spec.json")
     found, then = read_all(etl.Dataset(copy / "dataset")), expected(folder)
     assert found == nearly({key: then[key] for key in found})
 
 
 # Not audio: its list of clips names them where they were.
 @frozen("table", "csv", "chat", "text", "graph")
-def test_a_build_finds_it_up_to_date(folder, tmp_path, client):
-    result = etl.build(checked_out(folder, tmp_path) / "spec.json", client=client)
+def test_a_build_finds_it_up_to_date(folder, tmp_path):
+    result = etl.build(checked_out(folder, tmp_path) / "spec.json")
     assert (result.built, result.version) == (False, expected(folder)["version"])
 
 
 @frozen("table")
 @pytest.mark.parametrize("times_kept", [True, False])
-def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, client, times_kept):
+def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, times_kept):
     """Files with other times, as after a checkout, count as changed: their rows are built again, to the same end."""
     copy = checked_out(folder, tmp_path, STAMP_NS + (not times_kept))
     KINDS["table"](copy, 3)
-    result = etl.build(copy / "spec.json", client=client)
+    result = etl.build(copy / "spec.json")
     old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
     assert (result.version, result.segments_kept, result.records_read) == ((3, 2, 40) if times_kept else (3, 0, 130))
     assert not times_kept or shard_bytes(old).items() < shard_bytes(new).items()
@@ -129,13 +129,13 @@ def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, cli
 
 
 @frozen("csv", "chat", "text", "audio", "graph")
-def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path, client):
+def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
     copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]
     KINDS[kind](copy, 3)
     if folder.parts[-2:] == ("0.1.0", "audio"):  # its spec names one manifest
         with (copy / "raw/manifest.jsonl").open("a") as manifest:
             manifest.write((copy / "raw/day-3.jsonl").read_text())
-    result = etl.build(copy / "spec.json", client=client)
+    result = etl.build(copy / "spec.json")
     old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
     assert (result.version, new.manifest.accounts.kept > old.manifest.accounts.kept) == (old.version + 1, True)
     # A graph is rebuilt whole, and the frozen lists of clips name them where they were.

@@ -43,14 +43,14 @@ def random_edges(nodes, count):
     return [(f"n{a}", f"n{b}", round(random.random(), 2) + 0.1) for a, b in random.integers(nodes, size=(count, 2))]
 
 
-def test_walks_names_and_frequencies(tmp_path, client, monkeypatch):
+def test_walks_names_and_frequencies(tmp_path, monkeypatch):
     monkeypatch.setattr(edges_source, "_UNIT_BYTES", 64 << 10)
     edges, said = random_edges(30, 70), []
     spec = spec_of(
         write_edges(tmp_path / "e", edges), tmp_path / "out", length=9, per_node=1500, p=3, q=0.5, directed=True
     )
     spec["split"] = {"fractions": {"train": 0.9, "validation": 0.1}}
-    result = etl.build(spec, client=client, progress=LineProgress(said.append))
+    result = etl.build(spec, progress=LineProgress(said.append))
     data, plain = etl.Dataset(tmp_path / "out"), plain_graph(edges, directed=True)
     names, train = data.vocabulary("walk"), walks_of(data)
     walks = np.concatenate([train, walks_of(data, "validation")])
@@ -71,17 +71,17 @@ def test_walks_names_and_frequencies(tmp_path, client, monkeypatch):
     assert sum(size.size_bytes for size in result.splits.values()) == pytest.approx(walks.size * 4, rel=0.01)
 
     said.clear()
-    assert not etl.build(spec, client=client, progress=LineProgress(said.append)).built
+    assert not etl.build(spec, progress=LineProgress(said.append)).built
     assert said == []
     assert not (tmp_path / "out" / "_staging").exists()
 
 
-def test_every_edge_record_is_accounted_for(tmp_path, client):
+def test_every_edge_record_is_accounted_for(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "a.txt").write_text("# c\na b 1\nb a 2\nb c -1\nc c 1\nc d 0\n\nb d x\nb e 1\n")
     pq.write_table(pa.table({"a": ["e", None], "b": ["f", "f"], "weight": [1, 1]}), tmp_path / "in" / "b.parquet")
     spec = spec_of(tmp_path / "in", tmp_path / "out", per_node=2, self_loops="drop")
-    result = etl.build(spec, client=client)
+    result = etl.build(spec)
     assert result.accounts.model_dump() == {
         "read": 9,
         "kept": 3,
@@ -97,9 +97,7 @@ def test_every_edge_record_is_accounted_for(tmp_path, client):
 
     said = []
     with pytest.raises(etl.InputError, match="line 4: '-1'"):
-        etl.build(
-            spec | {"max_rejected": 0}, output=tmp_path / "strict", client=client, progress=LineProgress(said.append)
-        )
+        etl.build(spec | {"max_rejected": 0}, output=tmp_path / "strict", progress=LineProgress(said.append))
     assert not any(line.startswith("prepare") for line in said)
     assert not (tmp_path / "strict").exists()
 
@@ -122,12 +120,12 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
     assert built("parts", "c", workers=1, memory="520MiB") == first
 
 
-def test_a_sample_and_a_stream_hold_the_same_walks(tmp_path, client):
+def test_a_sample_and_a_stream_hold_the_same_walks(tmp_path):
     spec, said = spec_of(write_edges(tmp_path / "e", random_edges(400, 900)), tmp_path / "all", length=100, q=2), []
     spec["source"]["walks"]["per_node"] = 80
-    whole = etl.build(spec, client=client)
-    sample = etl.build(spec, output=tmp_path / "few", limit=50, client=client, progress=LineProgress(said.append))
-    stream = etl.build(spec, output=tmp_path / "stream", stream=True, client=client)
+    whole = etl.build(spec)
+    sample = etl.build(spec, output=tmp_path / "few", limit=50, progress=LineProgress(said.append))
+    stream = etl.build(spec, output=tmp_path / "stream", stream=True)
     walks = [sorted(map(bytes, walks_of(etl.Dataset(result.uri)))) for result in (whole, sample, stream)]
     assert (stream.accounts, walks[2]) == (whole.accounts, walks[0])
     assert stream.version > 1
@@ -175,14 +173,14 @@ def test_a_machine_fetches_one_copy_and_keeps_it_while_it_is_used(tmp_path, monk
     assert copies() == []
 
 
-def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path, client):
+def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path):
     spec = spec_of(
         write_edges(tmp_path / "e", [(0, n) for n in range(130_000)]), tmp_path / "out", per_node=1, length=5
     )
     with pytest.raises(etl.BudgetError, match=r"130,000 walks.*needs 8[45]\d MiB.*Raise --memory"):
-        etl.build(spec, client=client, memory="641MiB")
+        etl.build(spec, memory="641MiB")
     assert not (tmp_path / "out").exists()
-    assert etl.build(spec, client=client, memory="670MiB").accounts.stored == 130_000
+    assert etl.build(spec, memory="670MiB").accounts.stored == 130_000
 
 
 @pytest.mark.parametrize(
@@ -198,14 +196,14 @@ def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path, client)
         ({"path": "w.parquet", "format": "parquet"}, "does not say what the ids in `walk` stand for"),
     ],
 )
-def test_faults_in_the_spec(tmp_path, monkeypatch, client, source, message):
+def test_faults_in_the_spec(tmp_path, monkeypatch, source, message):
     monkeypatch.chdir(tmp_path)
     Path("e").write_text("1 2\n")
     Path("empty").write_text("# nothing\n")
     pq.write_table(pa.table({"a": [1], "b": [2]}), "t.parquet")
     pq.write_table(pa.table({"walk": [[1, 2]]}), "w.parquet")
     with pytest.raises(etl.InputError, match=message):
-        etl.build(spec_of("e", "out") | {"source": {"path": "e", "format": "edges", **source}}, client=client)
+        etl.build(spec_of("e", "out") | {"source": {"path": "e", "format": "edges", **source}})
 
 
 @pytest.mark.parametrize("nodes", [1, 5, 300, 100_000])
@@ -237,11 +235,11 @@ def test_a_summary_of_listed_visits_alone_still_adds_up():
     assert encoder.count_ids(encoder.merge(stored, new), 4).tolist() == [701, 1, 0, 1]
 
 
-def test_a_loader_resumes_with_the_same_pairs(tmp_path, client):
+def test_a_loader_resumes_with_the_same_pairs(tmp_path):
     torch = pytest.importorskip("torch")
     from etl.torch import Loader
 
-    etl.build(spec_of(write_edges(tmp_path / "e", random_edges(20, 50)), tmp_path / "out", length=6), client=client)
+    etl.build(spec_of(write_edges(tmp_path / "e", random_edges(20, 50)), tmp_path / "out", length=6))
     data = etl.Dataset(tmp_path / "out")
     first, second = (Loader(data, batch_size=32, transform=SkipGram(data.frequencies("walk"))) for _ in range(2))
     batches = iter(first)
@@ -268,14 +266,14 @@ def macro_f1(folder):
 
 
 @pytest.fixture
-def run_example(communities, client, monkeypatch):
+def run_example(communities, monkeypatch):
     def run(trainer):
         pytest.importorskip(trainer)
         monkeypatch.setattr(sys, "argv", ["node2vec.py", *communities, "--trainer", trainer])
         runpy.run_path(str(EXAMPLES / "node2vec.py"), run_name="__main__")
 
     build = etl.build
-    monkeypatch.setattr(etl, "build", lambda spec, workers, **options: build(spec, client=client, **options))
+    monkeypatch.setattr(etl, "build", lambda spec, workers, **options: build(spec, **options))
     return run
 
 

@@ -38,10 +38,10 @@ FEATURES = {
 
 
 @pytest.fixture(scope="module")
-def data(client, tmp_path_factory):
+def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frames")
     text = {"input_ids": {"type": "text", "column": "said", "tokenizer": write_tokenizer(folder / "tokenizer")}}
-    return build(client, folder, FEATURES | text, RAW | {"said": ["z" * (1 + n % 5) for n in range(ROWS)]})
+    return build(folder, FEATURES | text, RAW | {"said": ["z" * (1 + n % 5) for n in range(ROWS)]})
 
 
 def test_each_value_lands_under_its_own_name(data):

@@ -38,7 +38,7 @@ def tokens(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def data(client, tmp_path_factory, tokens):
+def data(tmp_path_factory, tokens):
     features = {
         "id": {"type": "copy", "column": "id"},
         "dense": {"type": "number", "columns": ["a", "id"]},
@@ -50,12 +50,12 @@ def data(client, tmp_path_factory, tokens):
         "label": {"type": "label", "column": "town"},
         "amount": {"type": "target", "column": "a"},
     }
-    return build(client, tmp_path_factory.mktemp("data"), features | tokens, RAW)
+    return build(tmp_path_factory.mktemp("data"), features | tokens, RAW)
 
 
 @pytest.fixture(scope="module")
-def packed(client, tmp_path_factory, tokens):
-    return build(client, tmp_path_factory.mktemp("packed"), tokens, RAW, pack={"feature": "input_ids", "length": 16})
+def packed(tmp_path_factory, tokens):
+    return build(tmp_path_factory.mktemp("packed"), tokens, RAW, pack={"feature": "input_ids", "length": 16})
 
 
 def shapes(batch):

@@ -24,7 +24,7 @@ def test_no_other_edges_pad_less(histogram, buckets):
     )
 
 
-def test_each_shard_holds_one_bucket_and_the_edges_come_from_training_rows(client, tmp_path):
+def test_each_shard_holds_one_bucket_and_the_edges_come_from_training_rows(tmp_path):
     def part(lengths, first):
         return {"row": range(first, first + len(lengths)), "x": pa.array([[7] * n for n in lengths])}
 
@@ -33,7 +33,7 @@ def test_each_shard_holds_one_bucket_and_the_edges_come_from_training_rows(clien
         "test": str(write(tmp_path / "test", part([0, 3, 900], 1000))),
     }
     features = ROW | {"x": {"type": "copy", "column": "x"}}
-    data = build(client, tmp_path, features, source=paths, bucket={"feature": "x", "count": 3})
+    data = build(tmp_path, features, source=paths, bucket={"feature": "x", "count": 3})
     assert data.manifest.buckets.edges == (2, 11)
     found = [
         (shard.split, shard.bucket, shard.rows, shard.lengths["x"].min, shard.lengths["x"].max)

@@ -49,16 +49,16 @@ def night(rows=100, **changes):
         ),
     ],
 )
-def test_a_failed_check_says_what_moved_and_publishes_nothing(client, tmp_path, tonight, message):
-    build(client, tmp_path, FEATURES, night(), checks=CHECKS)
+def test_a_failed_check_says_what_moved_and_publishes_nothing(tmp_path, tonight, message):
+    build(tmp_path, FEATURES, night(), checks=CHECKS)
     write(tmp_path / "raw" / "tonight", pa.table(tonight))
     before = snapshot(tmp_path)
     with pytest.raises(etl.CheckError) as caught:
-        build(client, tmp_path, FEATURES, checks=CHECKS)
+        build(tmp_path, FEATURES, checks=CHECKS)
     assert str(caught.value) == f"The data fails 1 check of the spec:\n  {message}"
     assert snapshot(tmp_path) == before
     write(tmp_path / "raw" / "tonight", night())
-    assert build(client, tmp_path, FEATURES, checks=CHECKS).version == 2
+    assert build(tmp_path, FEATURES, checks=CHECKS).version == 2
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_failed_check_says_what_moved_and_publishes_nothing(client, tmp_path, 
         ({"rejected": 5}, "`5` is not a share"),
     ],
 )
-def test_a_check_that_could_never_fail_is_a_fault_in_the_spec(client, tmp_path, checks, message):
+def test_a_check_that_could_never_fail_is_a_fault_in_the_spec(tmp_path, checks, message):
     write(tmp_path / "raw" / "a", night())
     with pytest.raises(etl.SpecError, match=message):
-        etl.build(spec_for(tmp_path, FEATURES, checks=checks), client=client)
+        etl.build(spec_for(tmp_path, FEATURES, checks=checks))

@@ -26,12 +26,12 @@ def quick_beats(monkeypatch):
 
 
 @pytest.fixture
-def out(client, tmp_path):
+def out(tmp_path):
     """Four versions. The first segment is in all of them, and the second is rebuilt in each."""
-    build(client, tmp_path, FEATURES, {"row": [0]})
+    build(tmp_path, FEATURES, {"row": [0]})
     for night in range(1, 4):
         write(tmp_path / "raw" / "latest", {"row": range(1, night + 1)})
-        build(client, tmp_path, FEATURES)
+        build(tmp_path, FEATURES)
     return tmp_path / "out"
 
 

@@ -13,7 +13,7 @@ from etl.sources.schema import widen
 MAP = pa.map_(pa.string(), pa.int64())
 
 
-def test_maps_are_copied_at_any_depth(client, tmp_path):
+def test_maps_are_copied_at_any_depth(tmp_path):
     maps = [[("a", 1), ("bc", None)], None, []]
     columns = {
         "id": pa.array(range(3)),
@@ -23,7 +23,7 @@ def test_maps_are_copied_at_any_depth(client, tmp_path):
     }
     pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
     features = {name: {"type": "copy", "column": name} for name in columns}
-    etl.build({"source": tmp_path / "rows.parquet", "output": tmp_path / "out", "features": features}, client=client)
+    etl.build({"source": tmp_path / "rows.parquet", "output": tmp_path / "out", "features": features})
 
     [batch] = etl.Dataset(tmp_path / "out").batches("train", batch_size=3)
     for name in ("flat", "inner", "listed"):
@@ -49,7 +49,7 @@ def test_integers_widen_to_a_decimal_that_holds_them(bits, signed):
     assert decimals.cast(kind).to_pylist() == [Decimal("1.125")]
 
 
-def test_transform_takes_any_encoding_and_keeps_nanoseconds(client, tmp_path):
+def test_transform_takes_any_encoding_and_keeps_nanoseconds(tmp_path):
     text = pa.array(["a", None, "b"])
     columns = {
         "large": text.cast(pa.large_string()),
@@ -62,7 +62,7 @@ def test_transform_takes_any_encoding_and_keeps_nanoseconds(client, tmp_path):
     table = pa.table(columns)
     pq.write_table(table, tmp_path / "rows.parquet")
     features = {"ids": {"type": "category", "columns": ["*"]}}
-    etl.build({"source": tmp_path / "rows.parquet", "output": tmp_path / "out", "features": features}, client=client)
+    etl.build({"source": tmp_path / "rows.parquet", "output": tmp_path / "out", "features": features})
 
     data = etl.Dataset(tmp_path / "out")
     for rows in (table, table.to_pylist()):

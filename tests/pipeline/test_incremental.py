@@ -31,17 +31,17 @@ def batch_of(data, **options):
 
 
 @pytest.fixture
-def first(client, tmp_path):
-    data = build(client, tmp_path, FEATURES, FIRST)
+def first(tmp_path):
+    data = build(tmp_path, FEATURES, FIRST)
     write(tmp_path / "raw" / "second", SECOND)
     return data
 
 
-def test_a_new_file_is_a_new_segment_and_no_old_file_is_read(client, tmp_path, first):
-    plan = etl.plan(spec_for(tmp_path, FEATURES), client=client)
+def test_a_new_file_is_a_new_segment_and_no_old_file_is_read(tmp_path, first):
+    plan = etl.plan(spec_for(tmp_path, FEATURES))
     assert [(own.action, own.files, own.records) for own in plan.segments] == [("keep", 1, 5), ("add", 1, 6)]
     assert {name: own.action for name, own in plan.features.items()} == {"x": "keep", "c": "extend", "y": "extend"}
-    result = etl.build(spec_for(tmp_path, FEATURES), client=client)
+    result = etl.build(spec_for(tmp_path, FEATURES))
     assert (result.version, result.records_read, result.segments_kept, result.segments) == (2, 6, 1, 2)
 
     data = etl.Dataset(result.uri)
@@ -53,21 +53,21 @@ def test_a_new_file_is_a_new_segment_and_no_old_file_is_read(client, tmp_path, f
     assert data.transform(pa.table(SECOND))["c"].tolist() == batch_of(data)["c"][5:]
     assert verify(data).ok
     before = snapshot(tmp_path)
-    assert not etl.build(spec_for(tmp_path, FEATURES), client=client).built
+    assert not etl.build(spec_for(tmp_path, FEATURES)).built
     assert snapshot(tmp_path) == before
 
 
-def test_last_nights_model_reads_tonights_rows(client, tmp_path):
+def test_last_nights_model_reads_tonights_rows(tmp_path):
     features = FEATURES | {
         "spread": {"type": "category", "columns": ["c", "y"], "oov_buckets": 50},
         "items": {"type": "category", "column": "c", "separator": "e"},
         "hot": {"type": "category", "column": "c", "encoding": "one_hot"},
     }
-    first = build(client, tmp_path, features, FIRST)
+    first = build(tmp_path, features, FIRST)
     write(tmp_path / "raw" / "second", SECOND)
-    build(client, tmp_path, features)
+    build(tmp_path, features)
     write(tmp_path / "raw" / "third", {"row": [200], "c": ["once"], "y": [1]})
-    build(client, tmp_path, features)
+    build(tmp_path, features)
     # It needs nothing of version 1 itself.
     expected = first.transform(pa.table(SECOND), features=["c", "spread", "items", "hot"])
     cardinalities = {name: own.cardinalities for name, own in first.features.items()}
@@ -88,32 +88,32 @@ def test_last_nights_model_reads_tonights_rows(client, tmp_path):
     assert older.transform({"c": "new"})["c"].tolist() == [2]
     assert [len(etl.Dataset(first.uri, vocabulary_version=n).vocabulary("c")) for n in (1, 2, 3)] == [5, 7, 8]
 
-    build(client, tmp_path, features, update="refit")
+    build(tmp_path, features, update="refit")
     with pytest.raises(
         etl.InputError, match="fitted afresh in version 4, so they mean nothing to a model of version 3"
     ):
         etl.Dataset(first.uri).batches(batch_size=1, vocabulary_version=3)
 
 
-def test_freeze_changes_nothing_and_refit_equals_a_first_build(client, tmp_path, first):
-    frozen = build(client, tmp_path, FEATURES, update="freeze")
+def test_freeze_changes_nothing_and_refit_equals_a_first_build(tmp_path, first):
+    frozen = build(tmp_path, FEATURES, update="freeze")
     assert (frozen.manifest.fit, frozen.rejected) == (first.manifest.fit, {"unseen label": 1})
     with pytest.raises(etl.InputError, match="`update: freeze` would keep it"):
-        build(client, tmp_path, FEATURES, update="freeze", split={"fractions": {"train": 0.9, "test": 0.1}})
-    refitted, fresh = (build(client, tmp_path, FEATURES, update="refit", output=name) for name in ("out", "fresh"))
+        build(tmp_path, FEATURES, update="freeze", split={"fractions": {"train": 0.9, "test": 0.1}})
+    refitted, fresh = (build(tmp_path, FEATURES, update="refit", output=name) for name in ("out", "fresh"))
     assert (refitted.version, len(refitted.manifest.segments), shard_bytes(refitted)) == (3, 1, shard_bytes(fresh))
-    assert not etl.build(spec_for(tmp_path, FEATURES, update="refit"), client=client).built
+    assert not etl.build(spec_for(tmp_path, FEATURES, update="refit")).built
 
 
-def test_changed_and_deleted_files_rebuild_only_their_segments(client, tmp_path, first):
-    build(client, tmp_path, FEATURES)
+def test_changed_and_deleted_files_rebuild_only_their_segments(tmp_path, first):
+    build(tmp_path, FEATURES)
     for name in ("third-a", "third-b"):
         write(tmp_path / "raw" / name, {"row": [200 + (name == "third-b")], "c": ["a"], "y": [1]})
-    third = build(client, tmp_path, FEATURES)
+    third = build(tmp_path, FEATURES)
     (tmp_path / "raw" / "part-0.parquet").unlink()
     write(tmp_path / "raw" / "third-b", {"row": [300, 301], "c": ["a", "b"], "y": [1, 1]})
     before = snapshot(tmp_path)
-    said = plan_text(etl.plan(spec_for(tmp_path, FEATURES), client=client))
+    said = plan_text(etl.plan(spec_for(tmp_path, FEATURES)))
     assert snapshot(tmp_path) == before
     for line in (
         "keep segment 2: 1 file",
@@ -123,14 +123,14 @@ def test_changed_and_deleted_files_rebuild_only_their_segments(client, tmp_path,
         "third-b has changed",
     ):
         assert line in said
-    data = build(client, tmp_path, FEATURES)
+    data = build(tmp_path, FEATURES)
     assert data.manifest.segments[0] == third.manifest.segments[1]
     assert batch_of(data)["row"] == [*range(100, 106), 200, 300, 301]
     assert (data.vocabulary("c"), data.frequencies("c")[3:].tolist()) == (third.vocabulary("c"), [2, 2, 3, 1])
 
     for name in ("third-a", "third-b"):
         (tmp_path / "raw" / name).unlink()
-    result = etl.build(spec_for(tmp_path, FEATURES), client=client)
+    result = etl.build(spec_for(tmp_path, FEATURES))
     assert (result.built, result.records_read, result.accounts.stored) == (True, 0, 6)
     assert verify(etl.Dataset(result.uri)).ok
 
@@ -148,10 +148,10 @@ def test_changed_and_deleted_files_rebuild_only_their_segments(client, tmp_path,
         ({"split": {"fractions": {"train": 0.99, "test": 0.01}}}, {"x", "c", "y"}),
     ],
 )
-def test_a_changed_spec_rebuilds_what_it_must(client, tmp_path, first, keys, refitted):
-    before = build(client, tmp_path, FEATURES)
+def test_a_changed_spec_rebuilds_what_it_must(tmp_path, first, keys, refitted):
+    before = build(tmp_path, FEATURES)
     spec = spec_for(tmp_path, FEATURES) | keys
-    plan, result = etl.plan(spec, client=client), etl.build(spec, client=client)
+    plan, result = etl.plan(spec), etl.build(spec)
     assert result.built != plan.up_to_date == (refitted is None)
     assert {name for name, own in plan.features.items() if own.action == "fit"} == (refitted or set())
     data = etl.Dataset(result.uri)
@@ -161,25 +161,25 @@ def test_a_changed_spec_rebuilds_what_it_must(client, tmp_path, first, keys, ref
     assert (data.vocabulary("c") == before.vocabulary("c")) == ("c" not in (refitted or ()))
 
 
-def test_types_may_widen_and_a_pattern_takes_no_new_column(client, tmp_path):
+def test_types_may_widen_and_a_pattern_takes_no_new_column(tmp_path):
     features = ROW | {"c": {"type": "category", "columns": ["c*"]}}
-    first = build(client, tmp_path, features, {"row": pa.array([0, 1], pa.int32()), "c1": [7, 8], "c2": pa.nulls(2)})
+    first = build(tmp_path, features, {"row": pa.array([0, 1], pa.int32()), "c1": [7, 8], "c2": pa.nulls(2)})
     write(
         tmp_path / "raw" / "b", {"row": pa.array([2, 3], pa.int32()), "c1": [8.0, 0.5], "c2": ["x", None], "c3": [1, 1]}
     )
-    result = etl.build(spec_for(tmp_path, features), client=client)
+    result = etl.build(spec_for(tmp_path, features))
     assert (result.segments_kept, "leaves out the new column `c3`" in result.notes[0]) == (1, True)
     assert batch_of(etl.Dataset(first.uri))["c"] == [[3, 1], [4, 1], [4, 3], [5, 1]]
     # A copy is stored in its own type, which every shard must share.
     write(tmp_path / "raw" / "c", {"row": [2**40], "c1": [7]})
-    data = build(client, tmp_path, features)
+    data = build(tmp_path, features)
     assert (len(data.manifest.segments), batch_of(data)["c"]) == (1, [[3, 1], [4, 1], [4, 3], [5, 1], [3, 1]])
     write(tmp_path / "raw" / "d", {"row": [5], "c1": ["text"]})
     with pytest.raises(etl.InputError, match="holds string, but double in the dataset's last version"):
-        build(client, tmp_path, features)
+        build(tmp_path, features)
 
 
-def test_a_later_csv_is_read_in_the_types_of_the_first(client, tmp_path):
+def test_a_later_csv_is_read_in_the_types_of_the_first(tmp_path):
     (tmp_path / "raw").mkdir()
     features = ROW | {"c": {"type": "category", "columns": ["zip", "member"]}}
     for name, text in {
@@ -187,26 +187,26 @@ def test_a_later_csv_is_read_in_the_types_of_the_first(client, tmp_path):
         "b.csv": "ROW,Zip,member\n2,10115,no\n",
     }.items():
         (tmp_path / "raw" / name).write_text(text)
-        data = build(client, tmp_path, features)
+        data = build(tmp_path, features)
     assert (len(data.manifest.segments), batch_of(data)["c"]) == (2, [[3, 4], [4, 3], [4, 3]])
 
 
-def test_rows_keep_their_splits_when_the_list_of_paths_grows_or_the_source_moves(client, tmp_path):
+def test_rows_keep_their_splits_when_the_list_of_paths_grows_or_the_source_moves(tmp_path):
     keys = {"split": {"fractions": {"train": 0.5, "test": 0.5}}}
     days = [str(write(tmp_path / f"day{n}" / "a", {"row": range(100 * n, 100 * n + 100)}).parent) for n in range(2)]
-    before = set(stored(build(client, tmp_path, ROW, source=days[:1], **keys), "test")["row"].to_pylist())
+    before = set(stored(build(tmp_path, ROW, source=days[:1], **keys), "test")["row"].to_pylist())
     for more in ({}, {"block_size": 999}):
-        data = build(client, tmp_path, ROW, source=days, **keys, **more)
+        data = build(tmp_path, ROW, source=days, **keys, **more)
         assert {row for row in stored(data, "test")["row"].to_pylist() if row < 100} == before
-    build(client, tmp_path, ROW, source="day0", output="other")
+    build(tmp_path, ROW, source="day0", output="other")
     shutil.move(tmp_path / "day0", tmp_path / "moved")
-    assert not etl.build(spec_for(tmp_path, ROW, source="moved", output="other"), client=client).built
+    assert not etl.build(spec_for(tmp_path, ROW, source="moved", output="other")).built
 
 
-def test_batches_are_mixed_though_each_segment_holds_one_label(client, tmp_path):
+def test_batches_are_mixed_though_each_segment_holds_one_label(tmp_path):
     for label in range(4):
         write(tmp_path / "raw" / str(label), {"row": np.arange(20_000) + 20_000 * label, "y": [label] * 20_000})
-        data = build(client, tmp_path, ROW | {"y": FEATURES["y"]}, block_size=4000)
+        data = build(tmp_path, ROW | {"y": FEATURES["y"]}, block_size=4000)
     shares = np.array(
         [np.bincount(batch["y"], minlength=4) / len(batch["y"]) for batch in data.batches(batch_size=512)]
     )
@@ -214,13 +214,13 @@ def test_batches_are_mixed_though_each_segment_holds_one_label(client, tmp_path)
     assert np.abs(shares - 0.25).max() < 0.15
 
 
-def test_a_source_beyond_segment_size_is_fitted_as_one(client, tmp_path):
+def test_a_source_beyond_segment_size_is_fitted_as_one(tmp_path):
     parts = [
         {"row": np.arange(9000) + 9000 * n, "c": np.random.default_rng(n).zipf(1.1, 9000) % 50_000} for n in range(6)
     ]
     features = ROW | {"x": FEATURES["x"], "c": FEATURES["c"] | {"max_size": 500}}
-    whole = build(client, tmp_path, features, *parts)
-    cut = build_cramped(client, spec_for(tmp_path, features, output="cut", segment_size=300_000), 400_000)
+    whole = build(tmp_path, features, *parts)
+    cut = build_cramped(spec_for(tmp_path, features, output="cut", segment_size=300_000), 400_000)
     assert len(cut.manifest.segments) > 2
     assert stored(cut, by="row").equals(stored(whole, by="row"))
     assert cut.frequencies("c").tolist() == whole.frequencies("c").tolist()

@@ -63,8 +63,8 @@ def mixed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def reference(mixed, client):
-    return build(client, mixed[0], FEATURES, **KEYS)
+def reference(mixed):
+    return build(mixed[0], FEATURES, **KEYS)
 
 
 def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
@@ -75,14 +75,14 @@ def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
 
 
 @pytest.mark.parametrize("bucket", [{}, {"bucket": {"feature": "items", "count": 5}}], ids=["plain", "bucketed"])
-def test_same_bytes_when_every_step_has_to_spill(mixed, client, tmp_path, monkeypatch, bucket):
+def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, monkeypatch, bucket):
     # A short vocabulary, since a task this small could not hold the whole one.
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
-    roomy = build(client, tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
+    roomy = build(tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
     steps = []
     monkeypatch.setattr(rewrite, "_MOST_RUNS", 2)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
-    cramped = build_cramped(client, spec, 3_000_000, LineProgress(steps.append))
+    cramped = build_cramped(spec, 3_000_000, LineProgress(steps.append))
     assert sum(step.startswith("finish: merge runs") and " of " not in step for step in steps) > 1
     assert len(cramped.manifest.segments[0].summaries["counts/sparse/code"]) > 1
     assert shard_bytes(cramped) == shard_bytes(roomy)
@@ -126,12 +126,12 @@ def test_copies_come_back_unchanged(mixed, reference):
     assert rows.select(names).to_pylist() == mixed[1].take(rows["row"]).select(names).to_pylist()
 
 
-def test_a_source_sorted_by_label_is_mixed_in_every_block(client, tmp_path):
+def test_a_source_sorted_by_label_is_mixed_in_every_block(tmp_path):
     rows, rate = 400_000, 0.25
     table = pa.table({"row": np.arange(rows), "y": np.arange(rows) >= rows * (1 - rate)})
     parts = [table.slice(start, 50_000) for start in range(0, rows, 50_000)]
     features = ROW | {"y": {"type": "label", "column": "y"}}
-    data = build(client, tmp_path, features, *parts, shard_size="1MiB", block_size="32KiB")
+    data = build(tmp_path, features, *parts, shard_size="1MiB", block_size="32KiB")
     blocks = stored(data).to_batches()
     assert len(blocks) > 150
     scores = [(b["y"].to_numpy().mean() - rate) / np.sqrt(rate * (1 - rate) / b.num_rows) for b in blocks]
@@ -142,23 +142,23 @@ def test_a_source_sorted_by_label_is_mixed_in_every_block(client, tmp_path):
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.01
 
 
-def test_5000_tiny_files_and_one_large_file_give_shards_of_the_same_size(client, tmp_path):
+def test_5000_tiny_files_and_one_large_file_give_shards_of_the_same_size(tmp_path):
     table = pa.table({"row": np.arange(50_000)})
     write(tmp_path / "one" / "all.parquet", table)
     for number in range(5000):
         write(tmp_path / "many" / f"{number}.parquet", table.slice(10 * number, 10))
     sizes = {}
     for source in ("one", "many"):
-        data = build(client, tmp_path, ROW, source=source, output=f"{source}-out", shard_size="60KB")
+        data = build(tmp_path, ROW, source=source, output=f"{source}-out", shard_size="60KB")
         sizes[source] = [(shard.rows, shard.size_bytes) for shard in data.manifest.segments[0].shards]
         assert stored(data, by="row").equals(table)
     assert sizes["one"] == sizes["many"]
     assert {rows for rows, _ in sizes["one"]} == {7142, 7143}
 
 
-def test_the_order_is_pinned_and_follows_the_seed_but_not_the_folder(client, tmp_path):
+def test_the_order_is_pinned_and_follows_the_seed_but_not_the_folder(tmp_path):
     def order(folder, seed):
-        return stored(build(client, tmp_path / folder, ROW, {"row": range(8)}, seed=seed))["row"].to_pylist()
+        return stored(build(tmp_path / folder, ROW, {"row": range(8)}, seed=seed))["row"].to_pylist()
 
     def plain_key(seed, row):
         word = (xxhash.xxh3_64_intdigest(b"part-0.parquet", seed) + (row + 1) * 0x9E3779B97F4A7C15) % 2**64

@@ -21,22 +21,22 @@ def split_of(data, column="row"):
     return {value: split for split in data.splits for value in stored(data, split)[column].to_pylist()}
 
 
-def test_fractions_hold_and_rows_stay_put_when_files_are_added(client, tmp_path):
+def test_fractions_hold_and_rows_stay_put_when_files_are_added(tmp_path):
     rows = 40_000
-    first = build(client, tmp_path, ROW, {"row": range(rows)}, split={"fractions": FRACTIONS})
+    first = build(tmp_path, ROW, {"row": range(rows)}, split={"fractions": FRACTIONS})
     for split, share in FRACTIONS.items():
         assert abs(first.rows(split) - rows * share) < 4 * np.sqrt(rows * share * (1 - share))
     write(tmp_path / "raw" / "a-new-file.parquet", {"row": range(rows, rows + 100)})
-    assert split_of(first).items() < split_of(build(client, tmp_path, ROW, split={"fractions": FRACTIONS})).items()
+    assert split_of(first).items() < split_of(build(tmp_path, ROW, split={"fractions": FRACTIONS})).items()
 
 
-def test_equal_values_share_a_split_whatever_their_type_or_file(client, tmp_path):
+def test_equal_values_share_a_split_whatever_their_type_or_file(tmp_path):
     users = np.arange(6000) % 300
     found = []
     for name, values in {"int": users.astype("int16"), "float": users[::-1] * 1.0, "text": users.astype(str)}.items():
         table = pa.table({"user": values, "row": values.astype(float).astype(int)})
         parts = table.slice(0, 1234), table.slice(1234)
-        data = build(client, tmp_path / name, ROW, *parts, split={"fractions": FRACTIONS, "by": "user"})
+        data = build(tmp_path / name, ROW, *parts, split={"fractions": FRACTIONS, "by": "user"})
         groups = [set(stored(data, split)["row"].to_pylist()) for split in FRACTIONS]
         assert sum(map(len, groups)) == 300
         assert all(abs(len(group) / 300 - share) < 0.1 for group, share in zip(groups, FRACTIONS.values(), strict=True))
@@ -57,23 +57,23 @@ def test_the_text_that_decides_a_split_survives_widening(values, text):
     assert canonical_text(values).to_pylist() == text
 
 
-def test_a_source_that_is_split_already_can_be_split_further(client, tmp_path):
+def test_a_source_that_is_split_already_can_be_split_further(tmp_path):
     paths = {
         "test": str(write(tmp_path / "b" / "part.parquet", {"row": range(1000, 1100), "x": [100.0] * 100})),
         "train": [str(write(tmp_path / "a" / "part.parquet", {"row": range(1000), "x": [1.0] * 1000}).parent)],
     }
     features = ROW | {"x": {"type": "number", "column": "x"}}
-    data = build(client, tmp_path, features, source=paths, split={"fractions": {"train": 0.5, "dev": 0.5}})
+    data = build(tmp_path, features, source=paths, split={"fractions": {"train": 0.5, "dev": 0.5}})
     assert data.splits == ["train", "dev", "test"]
     assert sorted(stored(data, "test")["row"].to_pylist()) == list(range(1000, 1100))
     assert 400 < data.rows("dev") == 1000 - data.rows("train") < 600
     assert data.features["x"].statistics["mean"] == [1.0]
 
 
-def test_an_empty_split_is_mentioned_and_readable(client, tmp_path):
+def test_an_empty_split_is_mentioned_and_readable(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
     spec = spec_for(tmp_path, ROW, split={"fractions": {"train": 0.999999, "test": 0.000001}})
-    assert etl.build(spec, client=client).notes == ("The split `test` has no rows.",)
+    assert etl.build(spec).notes == ("The split `test` has no rows.",)
     assert list(etl.Dataset(spec["output"]).batches("test", batch_size=2)) == []
 
 
@@ -82,43 +82,41 @@ def rows_by_split(data):
 
 
 @pytest.mark.parametrize("kind", ["timestamp", "zoned", "date", "text"])
-def test_a_split_by_time_leaves_its_gap_and_its_cutoffs_never_move(client, tmp_path, kind):
+def test_a_split_by_time_leaves_its_gap_and_its_cutoffs_never_move(tmp_path, kind):
     def days(numbers):
         times = pa.array(np.datetime64("2024-01-01", "s") + np.array(numbers) * 86_400)
         kinds = {"zoned": pa.timestamp("ms", "UTC"), "date": pa.date32(), "text": pa.string()}
         return {"row": numbers, "at": times.cast(kinds.get(kind, times.type))}
 
     split = {"time": "at", "fractions": {"train": 0.8, "validation": 0.1, "test": 0.1}, "gap": "2d"}
-    first = build(client, tmp_path, ROW, days(list(range(0, 100, 2))), days(list(range(1, 100, 2))), split=split)
+    first = build(tmp_path, ROW, days(list(range(0, 100, 2))), days(list(range(1, 100, 2))), split=split)
     expected = {"train": list(range(78)), "validation": list(range(80, 88)), "test": list(range(90, 100))}
     assert rows_by_split(first) == expected
     assert first.filtered == {"in the gap before test": 2, "in the gap before validation": 2}
     write(tmp_path / "raw" / "later", days(list(range(100, 500))))
     for keys in ({}, {"update": "refit", "block_size": 999}):
-        assert rows_by_split(build(client, tmp_path, ROW, split=split, **keys)) == expected | {
-            "test": list(range(90, 500))
-        }
+        assert rows_by_split(build(tmp_path, ROW, split=split, **keys)) == expected | {"test": list(range(90, 500))}
     given = {"time": "at", "cutoffs": {"test": "2024-01-11"}}
-    assert rows_by_split(build(client, tmp_path, ROW, split=given))["train"] == list(range(10))
+    assert rows_by_split(build(tmp_path, ROW, split=given))["train"] == list(range(10))
 
 
-def test_a_split_by_value(client, tmp_path):
+def test_a_split_by_value(tmp_path):
     split = {"column": "fold", "values": {"train": [0, 1], "test": 2}}
-    data = build(client, tmp_path, ROW, {"row": range(5), "fold": [0.0, 1.0, 2.0, 3.0, None]}, split=split)
+    data = build(tmp_path, ROW, {"row": range(5), "fold": [0.0, 1.0, 2.0, 3.0, None]}, split=split)
     assert (rows_by_split(data), data.filtered) == ({"train": [0, 1], "test": [2]}, {"`fold` is in no split": 2})
 
 
-def test_a_stratified_split_is_exact_for_each_value_and_moves_no_row_later(client, tmp_path):
+def test_a_stratified_split_is_exact_for_each_value_and_moves_no_row_later(tmp_path):
     labels = np.repeat(["a", "b", "c", None], [30_000, 1000, 10, 200])
     parts = [{"row": np.arange(n, len(labels), 7), "y": labels[n::7]} for n in range(7)]
     split = {"stratify": "y", "fractions": {"train": 0.7, "validation": 0.2, "test": 0.1}}
-    before = rows_by_split(build(client, tmp_path, ROW, *parts, split=split))
+    before = rows_by_split(build(tmp_path, ROW, *parts, split=split))
     for name, share in split["fractions"].items():
         assert Counter(labels[before[name]]) == {y: round(count * share) for y, count in Counter(labels).items()}
     write(tmp_path / "raw" / "more", {"row": range(-10, 0), "y": ["new"] * 10})
     (tmp_path / "raw" / "part-0.parquet").unlink()
     for keys in ({}, {"block_size": 999}):
-        after = rows_by_split(build(client, tmp_path, ROW, split=split, **keys))
+        after = rows_by_split(build(tmp_path, ROW, split=split, **keys))
         assert [sum(row < 0 for row in rows) for rows in after.values()] == [7, 2, 1]
         assert all(
             [row for row in after[name] if row >= 0] == [row for row in before[name] if row % 7] for name in after
@@ -143,6 +141,6 @@ def test_a_stratums_cut_is_exact_however_its_rows_are_merged(sizes, share, seed)
         ({"stratify": "row", "fractions": {"train": 0.5, "test": 0.5}}, "more than 10,000 values"),
     ],
 )
-def test_a_faulty_split_is_named(client, tmp_path, split, message):
+def test_a_faulty_split_is_named(tmp_path, split, message):
     with pytest.raises(etl.InputError, match=message):
-        build(client, tmp_path, ROW, {"row": range(10_001)}, split=split)
+        build(tmp_path, ROW, {"row": range(10_001)}, split=split)

@@ -66,10 +66,10 @@ def paused_build(client, folder, **keys):
 
 
 @pytest.fixture(scope="module")
-def streamed(client, tmp_path_factory, small_units):
+def streamed(tmp_path_factory, small_units):
     folder = tmp_path_factory.mktemp("streamed")
     write_source(folder)
-    return etl.build(spec_for(folder, FEATURES, **KEYS), client=client, stream=True), folder
+    return etl.build(spec_for(folder, FEATURES, **KEYS), stream=True), folder
 
 
 @given(st.lists(st.lists(st.booleans(), max_size=6), max_size=4), st.integers(0, 12), st.none() | st.integers(1, 12))
@@ -90,27 +90,25 @@ def test_a_stretch_counts_bad_records_with_the_good(batches, skip, take):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
-def test_a_limit_reads_so_many_rows_from_across_the_source(client, tmp_path, kind):
+def test_a_limit_reads_so_many_rows_from_across_the_source(tmp_path, kind):
     write_source(tmp_path, kind)
     for limit in (50, 1199, 5000):
-        result = etl.build(spec_for(tmp_path, ID), client=client, limit=limit)
+        result = etl.build(spec_for(tmp_path, ID), limit=limit)
         rows = stored(etl.Dataset(result.uri))["id"].to_pylist()
         assert result.accounts.read == len(set(rows)) == min(limit, ROWS)
         assert {row // 300 for row in rows} == {0, 1, 2, 3}
-    assert not etl.build(spec_for(tmp_path, ID), client=client, limit=5000).built
-    assert etl.build(spec_for(tmp_path, ID), client=client).built
+    assert not etl.build(spec_for(tmp_path, ID), limit=5000).built
+    assert etl.build(spec_for(tmp_path, ID)).built
     with pytest.raises(etl.InputError, match="holds a full build"):
-        etl.build(spec_for(tmp_path, ID), client=client, limit=50)
+        etl.build(spec_for(tmp_path, ID), limit=50)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
-def test_segments_grow_and_hold_every_row_once_in_the_split_that_it_would_have_anyway(client, tmp_path, kind):
+def test_segments_grow_and_hold_every_row_once_in_the_split_that_it_would_have_anyway(tmp_path, kind):
     write_source(tmp_path, kind)
     split = {"fractions": {"train": 0.9, "test": 0.1}}
     data, plain = (
-        etl.Dataset(
-            etl.build(spec_for(tmp_path, ID, split=split, output=f"out-{stream}"), client=client, stream=stream).uri
-        )
+        etl.Dataset(etl.build(spec_for(tmp_path, ID, split=split, output=f"out-{stream}"), stream=stream).uri)
         for stream in (True, False)
     )
     sizes = [segment.accounts.read for segment in data.manifest.segments]
@@ -120,7 +118,7 @@ def test_segments_grow_and_hold_every_row_once_in_the_split_that_it_would_have_a
     assert {row // 300 for row in stored(etl.Dataset(data.uri, version=1))["id"].to_pylist()} == {0, 1, 2, 3}
 
 
-def test_the_fit_is_the_first_segments_and_the_build_says_so(streamed, client):
+def test_the_fit_is_the_first_segments_and_the_build_says_so(streamed):
     result, folder = streamed
     data, first = etl.Dataset(result.uri), stored(etl.Dataset(result.uri, version=1))["id"].to_numpy()
     assert f"fitted on the first segment alone, {len(first)} rows" in " ".join(result.notes)
@@ -131,12 +129,12 @@ def test_the_fit_is_the_first_segments_and_the_build_says_so(streamed, client):
     assert (again["x"].tolist(), again["c"].tolist()) == (rows["x"].to_pylist(), rows["c"].to_pylist())
     assert verify(data).ok
     assert not (folder / "out" / "_staging").exists()
-    assert not etl.build(spec_for(folder, FEATURES, **KEYS), client=client, stream=True).built
-    twin = etl.build(spec_for(folder, FEATURES, output="twin", **KEYS), client=client, stream=True, memory="700MiB")
+    assert not etl.build(spec_for(folder, FEATURES, **KEYS), stream=True).built
+    twin = etl.build(spec_for(folder, FEATURES, output="twin", **KEYS), stream=True, memory="700MiB")
     assert shard_bytes(etl.Dataset(twin.uri)) == shard_bytes(data)
 
 
-def test_a_loader_trains_on_segments_as_they_land_in_the_order_that_a_latecomer_sees(client, tmp_path):
+def test_a_loader_trains_on_segments_as_they_land_in_the_order_that_a_latecomer_sees(tmp_path):
     write_source(tmp_path)
     started = threading.Event()
 
@@ -151,7 +149,7 @@ def test_a_loader_trains_on_segments_as_they_land_in_the_order_that_a_latecomer_
 
     with ThreadPoolExecutor() as pool:
         trainer = pool.submit(train)
-        with paused_build(client, tmp_path) as (_, commit_one):
+        with paused_build(tmp_path) as (_, commit_one):
             assert commit_one() is None
             assert started.wait(60)
             with pytest.raises(etl.InputError, match="no version is complete yet"):
@@ -195,7 +193,7 @@ def test_following_resumes_exactly_at_every_step_and_on_other_ranks(streamed):
     assert ids(left_early) == second_epoch
 
 
-def test_a_follower_reports_a_build_that_failed_died_or_was_replaced(client, tmp_path):
+def test_a_follower_reports_a_build_that_failed_died_or_was_replaced(tmp_path):
     write_source(tmp_path)
 
     def read(folder):
@@ -205,7 +203,7 @@ def test_a_follower_reports_a_build_that_failed_died_or_was_replaced(client, tmp
         return len(ids(seen)), str(caught.value).partition(": ")[2]
 
     assert read("out") == (0, "no dataset here, and no `etl build --stream` started within 0.2 s.")
-    with paused_build(client, tmp_path) as (_, commit_one):
+    with paused_build(tmp_path) as (_, commit_one):
         commit_one()
         # What `kill -9` leaves: a heartbeat that no longer changes.
         shutil.copytree(tmp_path / "out", tmp_path / "killed", ignore=shutil.ignore_patterns(".draft-*"))
@@ -214,7 +212,7 @@ def test_a_follower_reports_a_build_that_failed_died_or_was_replaced(client, tmp
     assert read("killed") == (rows, "the build has died after 1 segment: no sign of life for 0.2 s. Build again.")
 
     early = Batches(tmp_path / "out", batch_size=16, follow=True)
-    assert etl.build(spec_for(tmp_path, ID), client=client).version == 2
+    assert etl.build(spec_for(tmp_path, ID)).version == 2
     with pytest.raises(etl.EtlError, match="another has written version 2"):
         list(early)
     assert len(Batches(tmp_path / "out", batch_size=16, follow=True)) == ROWS / 16

@@ -35,24 +35,24 @@ def staged(client, spec):
     return run
 
 
-def test_an_unchanged_source_writes_nothing_and_a_changed_one_makes_a_new_version(client, tmp_path):
-    first = build(client, tmp_path, FEATURES, {"row": [1, 2]})
+def test_an_unchanged_source_writes_nothing_and_a_changed_one_makes_a_new_version(tmp_path):
+    first = build(tmp_path, FEATURES, {"row": [1, 2]})
     before = snapshot(tmp_path)
-    assert not etl.build(spec_for(tmp_path, FEATURES), client=client).built
+    assert not etl.build(spec_for(tmp_path, FEATURES)).built
     assert snapshot(tmp_path) == before
     assert not (tmp_path / "out" / "_staging").exists()
 
     write(tmp_path / "raw" / "more.parquet", {"row": [0]})
-    result = etl.build(spec_for(tmp_path, FEATURES), client=client)
+    result = etl.build(spec_for(tmp_path, FEATURES))
     assert (result.built, result.version, result.splits["train"].rows) == (True, 2, 3)
     assert "`vocabulary_version=1`" in result.notes[0]
     old = etl.Dataset(first.uri, version=1)
     assert (old.rows("train"), old.vocabulary("c"), verify(old).ok) == (2, [None, None, None, 1, 2], True)
-    assert etl.build(spec_for(tmp_path, FEATURES, seed=1), client=client).version == 3
+    assert etl.build(spec_for(tmp_path, FEATURES, seed=1)).version == 3
 
 
-def test_a_copied_folder_is_a_working_dataset(client, tmp_path):
-    expected = stored(build(client, tmp_path / "first", FEATURES, {"row": [5, 6]}))
+def test_a_copied_folder_is_a_working_dataset(tmp_path):
+    expected = stored(build(tmp_path / "first", FEATURES, {"row": [5, 6]}))
     shutil.copytree(tmp_path / "first" / "out", tmp_path / "copy")
     shutil.rmtree(tmp_path / "first")
     data = etl.Dataset(tmp_path / "copy")
@@ -61,25 +61,25 @@ def test_a_copied_folder_is_a_working_dataset(client, tmp_path):
     assert data.transform({"row": 6})["c"].tolist() == [4]
 
 
-def test_building_again_restores_a_deleted_shard(client, tmp_path):
-    data = build(client, tmp_path, FEATURES, {"row": [1, 2]})
+def test_building_again_restores_a_deleted_shard(tmp_path):
+    data = build(tmp_path, FEATURES, {"row": [1, 2]})
     Path(data.shards("train")[0]).unlink()
     assert not verify(data).ok
-    build(client, tmp_path, FEATURES)
+    build(tmp_path, FEATURES)
     assert verify(data).ok
 
 
-def test_nothing_is_visible_before_the_commit_and_the_leftovers_do_not_block_a_rerun(client, tmp_path):
+def test_nothing_is_visible_before_the_commit_and_the_leftovers_do_not_block_a_rerun(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
-    with staged(client, spec_for(tmp_path, FEATURES)):
+    with staged(spec_for(tmp_path, FEATURES)):
         with pytest.raises(etl.InputError, match="no dataset here"):
             etl.Dataset(tmp_path / "out")
-        assert build(client, tmp_path, FEATURES).rows("train") == 2
+        assert build(tmp_path, FEATURES).rows("train") == 2
 
 
-def test_of_two_racing_builds_the_loser_fails_unless_it_built_the_same(client, tmp_path):
+def test_of_two_racing_builds_the_loser_fails_unless_it_built_the_same(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
-    first, twin, other = (staged(client, spec_for(tmp_path, FEATURES, seed=seed)) for seed in (0, 0, 1))
+    first, twin, other = (staged(spec_for(tmp_path, FEATURES, seed=seed)) for seed in (0, 0, 1))
     with first, twin:
         assert first.commit().version == twin.commit().version == 1
     with pytest.raises(etl.EtlError, match="another build published version 1"), other:
@@ -87,9 +87,9 @@ def test_of_two_racing_builds_the_loser_fails_unless_it_built_the_same(client, t
     assert verify(etl.Dataset(tmp_path / "out")).ok
 
 
-def test_a_file_replaced_during_the_build_is_noticed(client, tmp_path):
+def test_a_file_replaced_during_the_build_is_noticed(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
-    run = staged(client, spec_for(tmp_path, FEATURES))
+    run = staged(spec_for(tmp_path, FEATURES))
     write(tmp_path / "raw" / "a", {"row": [1, 2, 3]})
     with pytest.raises(etl.InputError, match="raw/a: the file changed during the build"), run:
         run.commit()
@@ -98,7 +98,7 @@ def test_a_file_replaced_during_the_build_is_noticed(client, tmp_path):
 
 def test_a_worker_killed_during_each_stage_changes_no_byte(client, tmp_path):
     parts = [{"row": np.arange(600_000) + n * 600_000} for n in range(2)]
-    expected = shard_bytes(build(client, tmp_path, ROW, *parts, shard_size="1MiB"))
+    expected = shard_bytes(build(tmp_path, ROW, *parts, shard_size="1MiB"))
     killed = []
 
     class Killer(Progress):
@@ -114,21 +114,21 @@ def test_a_worker_killed_during_each_stage_changes_no_byte(client, tmp_path):
     assert shard_bytes(etl.Dataset(tmp_path / "again")) == expected
 
 
-def test_secrets_reach_no_stored_file(client, tmp_path):
+def test_secrets_reach_no_stored_file(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1]})
     spec = spec_for(tmp_path, FEATURES, storage_options={"secret": "hunter2"})
     spec["source"]["storage_options"] = {"token": "hunter2"}
-    etl.build(spec, client=client)
+    etl.build(spec)
     assert not [path for path, file in snapshot(tmp_path / "out").items() if file and b"hunter2" in file[0]]
     manifest = json.loads((tmp_path / "out" / "manifests" / "00000001.json").read_text())
     assert manifest["spec"]["features"]["c"]["min_count"] == 1
 
 
-def test_a_vocabulary_that_cannot_fit_is_refused_with_the_remedy(client, tmp_path):
+def test_a_vocabulary_that_cannot_fit_is_refused_with_the_remedy(tmp_path):
     write(tmp_path / "raw" / "a", {"row": range(50_000)})
     before = snapshot(tmp_path)
     with pytest.raises(etl.BudgetError, match=r"`row` would have 50,000 values.*Raise `min_count` or set `max_size`"):
-        build_cramped(client, spec_for(tmp_path, FEATURES), 2_000_000)
+        build_cramped(spec_for(tmp_path, FEATURES), 2_000_000)
     assert snapshot(tmp_path) == before
 
 
@@ -177,30 +177,30 @@ BAD_INPUTS = {
 
 
 @pytest.mark.parametrize("case", BAD_INPUTS)
-def test_bad_input_is_named_and_touches_nothing(client, tmp_path, case):
+def test_bad_input_is_named_and_touches_nothing(tmp_path, case):
     spoil, message = BAD_INPUTS[case]
     write(tmp_path / "raw" / "a.parquet", {"row": [1, 2**60 + 1]})
     spoil(tmp_path)
     before = snapshot(tmp_path)
     with pytest.raises(etl.InputError) as caught:
-        etl.build(spec_for(tmp_path, FEATURES), client=client)
+        etl.build(spec_for(tmp_path, FEATURES))
     assert message in str(caught.value)
     assert snapshot(tmp_path) == before
 
 
-def test_a_failed_build_leaves_the_last_version_as_it_was(client, tmp_path):
-    build(client, tmp_path, FEATURES, {"row": [1, 2]})
+def test_a_failed_build_leaves_the_last_version_as_it_was(tmp_path):
+    build(tmp_path, FEATURES, {"row": [1, 2]})
     damaged_page(tmp_path)
     before = snapshot(tmp_path)
     with pytest.raises(etl.InputError, match="damaged"):
-        build(client, tmp_path, FEATURES)
+        build(tmp_path, FEATURES)
     assert snapshot(tmp_path) == before
 
 
-def test_a_file_name_need_not_be_utf8(client, tmp_path):
+def test_a_file_name_need_not_be_utf8(tmp_path):
     path = write(tmp_path / "raw" / "a", {"row": [1, None]})
     path.rename(path.with_name(os.fsdecode(b"caf\xe9")))
-    data = build(client, tmp_path, {"y": {"type": "label", "column": "row"}})
+    data = build(tmp_path, {"y": {"type": "label", "column": "row"}})
     assert (data.rows(), [row["file"] for row in rejected(data)]) == (1, [f"{tmp_path}/raw/caf\\xe9"])
 
 

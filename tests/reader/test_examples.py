@@ -23,7 +23,7 @@ CHANCE_LOSS = 0.69
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory, client):
+def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     a, b = np.random.default_rng(0).normal(size=(2, 1500))
     pq.write_table(pa.table({"id": range(1500), "a": a, "b": b, "above": a > b}), folder / "raw.parquet")
@@ -33,7 +33,7 @@ def data(tmp_path_factory, client):
         "label": {"type": "label", "column": "above"},
     }
     spec = {"source": {"path": str(folder / "raw.parquet")}, "output": str(folder / "data"), "features": features}
-    etl.build(spec | {"split": {"fractions": {"train": 0.8, "validation": 0.2}}}, client=client)
+    etl.build(spec | {"split": {"fractions": {"train": 0.8, "validation": 0.2}}})
     return etl.Dataset(folder / "data")
 
 

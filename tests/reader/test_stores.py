@@ -15,7 +15,7 @@ from etl.storage.manifest import read_manifest
 from tests.reader.datasets import ids, job, lockstep, make, numbered
 
 
-def test_a_dataset_is_built_from_the_store_and_read_back(store_root, client):
+def test_a_dataset_is_built_from_the_store_and_read_back(store_root):
     lengths = np.random.default_rng(0).geometric(0.05, 600).tolist()
     lists = [[row + 1] * length for row, length in enumerate(lengths)]
     table = pa.table({"id": range(600), "x": lists, "colour": ["red", "red", "blue"] * 200})
@@ -35,7 +35,7 @@ def test_a_dataset_is_built_from_the_store_and_read_back(store_root, client):
         },
         "bucket": {"feature": "x", "count": 4},
     }
-    etl.build(spec, client=client)
+    etl.build(spec)
 
     readers = job(uri, 2, max_tokens=400, storage_options=options)
     head = list(islice(lockstep(readers), 5))

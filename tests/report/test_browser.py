@@ -64,7 +64,7 @@ def test_each_kind_shows_its_sections_and_fits_the_window(opened, kind, sections
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_users_text_stays_text(opened, client, tmp_path):
+def test_users_text_stays_text(opened, tmp_path):
     name = MARKUP.replace("/", "")
     messages = [talks.said(MARKUP, f"{MARKUP}\u202e"), talks.said(MARKUP, MARKUP), [{"role": MARKUP, "content": "?"}]]
     write(tmp_path / "raw" / name, {MARKUP: [MARKUP] * 3, "messages": messages})
@@ -73,7 +73,7 @@ def test_users_text_stays_text(opened, client, tmp_path):
         "kind": {"type": "category", "column": MARKUP},
         "copy": {"type": "copy", "column": MARKUP},
     }
-    page = opened(etl.build(spec_for(tmp_path, features, output=f"out{name}"), client=client).uri)
+    page = opened(etl.build(spec_for(tmp_path, features, output=f"out{name}")).uri)
     assert page.locator("#injected, img, script").count() == 0
     assert page.title() == f"out{name}, version 1"
     assert page.locator("figcaption b").all_inner_texts().count(MARKUP) == 1
@@ -84,12 +84,12 @@ def test_users_text_stays_text(opened, client, tmp_path):
     assert MARKUP in page.inner_text("#findings")
 
 
-def test_a_clip_plays_as_it_was_stored(opened, client, tmp_path):
+def test_a_clip_plays_as_it_was_stored(opened, tmp_path):
     manifest, [clip] = sounds.corpus(tmp_path, [0.25])
     spec = sounds.spec_of(manifest, tmp_path / "out")
     spec["features"]["mel"] = spec["features"]["audio"] | {"log_mel": {"n_mels": 20}}
     spec["features"]["whisper"] = spec["features"]["audio"] | {"log_mel": "whisper"}
-    page = opened(Path(etl.build(spec, client=client).uri))
+    page = opened(Path(etl.build(spec).uri))
     heard = page.eval_on_selector(
         "audio",
         """async audio => {

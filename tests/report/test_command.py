@@ -53,9 +53,9 @@ def test_bad_arguments_write_nothing(tmp_path, monkeypatch, arguments, message):
     assert (done.exit_code, message in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
 
 
-def test_a_value_cannot_drive_the_terminal(client, tmp_path):
+def test_a_value_cannot_drive_the_terminal(tmp_path):
     name = "\x1b[2Jc"
-    data = build(client, tmp_path, {"c": {"type": "category", "column": name}}, {name: ["[red]\x1b]0;title\x07"] * 2})
+    data = build(tmp_path, {"c": {"type": "category", "column": name}}, {name: ["[red]\x1b]0;title\x07"] * 2})
     said = command(data.uri, "-o", tmp_path / "report.html").stdout
     assert r"`\x1b[2Jc` ([red]\x1b]0;title\x07)" in said
 

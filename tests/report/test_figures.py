@@ -57,10 +57,10 @@ def shares(distribution, group):
 
 
 @pytest.fixture(scope="module")
-def table(client, tmp_path_factory):
+def table(tmp_path_factory):
     """The dataset, and the source's rows in each split."""
     source = sales(20_000)
-    data = build(client, tmp_path_factory.mktemp("sales"), FEATURES, source, split=SPLIT, block_size="4KiB")
+    data = build(tmp_path_factory.mktemp("sales"), FEATURES, source, split=SPLIT, block_size="4KiB")
     return data, {split: pa.table(source).take(stored(data, split)["row"]).to_pydict() for split in data.splits}
 
 
@@ -131,12 +131,12 @@ def test_a_large_split_is_sampled_within_a_budget(table, tmp_path, monkeypatch, 
     assert 'class="basis sampled"' in Path(report.file).read_text()
 
 
-def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(client, tmp_path, monkeypatch):
+def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(tmp_path, monkeypatch):
     old, new = sales(9000), sales(1000, 9000, dearer=3, cities=("Rome", "Lima", "Kyiv", None))
-    first = build(client, tmp_path, FEATURES, old, block_size="4KiB")
+    first = build(tmp_path, FEATURES, old, block_size="4KiB")
     assert report_of(first, tmp_path).drift is None
     write(tmp_path / "raw" / "later.parquet", new)
-    etl.build(spec := spec_for(tmp_path, FEATURES, block_size="4KiB"), client=client)
+    etl.build(spec := spec_for(tmp_path, FEATURES, block_size="4KiB"))
 
     report = report_of(first, tmp_path)
     drift = report.drift
@@ -157,7 +157,7 @@ def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(client, tmp_pa
     assert sum(rows.shares["train"][rows.edges.index(9000) :]) == pytest.approx(0.1)
 
     # The same rows under another fit have not drifted. The ids come out as they were, and the scalers do not.
-    etl.build(spec | {"update": "refit"}, client=client)
+    etl.build(spec | {"update": "refit"})
     drift = report_of(first, tmp_path).drift
     assert (drift.previous, drift.segments_kept, drift.refitted) == (2, 0, ["dense"])
     assert max(own.distances["new"].moved for own in drift.distributions) < 0.001
@@ -167,9 +167,9 @@ def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(client, tmp_pa
 
 
 @pytest.mark.parametrize("spell", [lambda n: f"value-{n}" * (1 + n % 3), lambda n: n * 7], ids=["text", "numbers"])
-def test_only_parts_of_a_large_vocabulary_are_fetched(client, tmp_path, bytes_read, spell):
+def test_only_parts_of_a_large_vocabulary_are_fetched(tmp_path, bytes_read, spell):
     values = [*map(spell, range(100_000)), *[spell(77)] * 500]
-    data = build(client, tmp_path, {"c": {"type": "category", "column": "c"}}, {"c": values})
+    data = build(tmp_path, {"c": {"type": "category", "column": "c"}}, {"c": values})
     [file], vocabulary, ids = (
         data.fitted_state.features["c"].vocabularies,
         data.vocabulary("c"),
@@ -182,7 +182,7 @@ def test_only_parts_of_a_large_vocabulary_are_fetched(client, tmp_path, bytes_re
     assert (head.value, head.training_count) == (str(spell(77)), 501)
 
 
-def test_lengths_and_padding_are_those_of_real_batches(client, tmp_path):
+def test_lengths_and_padding_are_those_of_real_batches(tmp_path):
     lengths = np.random.default_rng(0).geometric(0.08, 6000)
     rows = {"items": [[1] * length for length in lengths]}
     features = {"items": {"type": "copy", "column": "items"}}
@@ -191,8 +191,8 @@ def test_lengths_and_padding_are_those_of_real_batches(client, tmp_path):
         batches = list(data.batches(batch_size=32))
         return 1 - lengths.sum() / sum(batch["items"].size for batch in batches)
 
-    plain = build(client, tmp_path, features, rows, output="plain")
-    bucketed = build(client, tmp_path, features, bucket={"feature": "items", "count": 5})
+    plain = build(tmp_path, features, rows, output="plain")
+    bucketed = build(tmp_path, features, bucket={"feature": "items", "count": 5})
     found = report_of(bucketed, tmp_path).bucketing
     assert (found.exact, found.edges) == (True, list(bucketed.manifest.buckets.edges))
     assert (found.padding, found.unbucketed_padding) == pytest.approx((padding(bucketed), padding(plain)), abs=0.015)
@@ -200,13 +200,13 @@ def test_lengths_and_padding_are_those_of_real_batches(client, tmp_path):
     assert report_of(plain, tmp_path).findings[-1].endswith("padding in `items`. Try `bucket` in the spec.")
 
 
-def test_packs_and_trained_tokens(client, tmp_path):
+def test_packs_and_trained_tokens(tmp_path):
     records = [{"messages": talks.said(f"Question {n}?", "Reply " * (1 + n % 5) + str(n)), "n": n} for n in range(60)]
     features = {
         "input_ids": {"type": "chat", "tokenizer": talks.write_tokenizer(tmp_path / "tokenizer")},
         "n": {"type": "copy", "column": "n"},
     }
-    data = talks.built(client, tmp_path, records, features, pack={"feature": "input_ids", "length": 200})
+    data = talks.built(tmp_path, records, features, pack={"feature": "input_ids", "length": 200})
     report, packs = report_of(data, tmp_path), stored(data)["input_ids"].to_pylist()
     tokens = sum(map(len, packs))
     assert dict(report.packs.splits["train"]) == {
@@ -234,7 +234,7 @@ def test_every_frozen_dataset_has_a_report(folder, tmp_path):
     assert (report.lacks, len(report.examples) > 3) == ((), True)
 
 
-def test_odd_columns_and_an_empty_split(client, tmp_path):
+def test_odd_columns_and_an_empty_split(tmp_path):
     columns = {
         "same": [2.5] * 4,
         "absent": pa.array([None] * 4, pa.float64()),
@@ -255,7 +255,7 @@ def test_odd_columns_and_an_empty_split(client, tmp_path):
         "cycle": {"type": "date", "column": "at"},
         "year": {"type": "date", "column": "day", "parts": ["year"], "encoding": "number"},
     }
-    data = build(client, tmp_path, features, columns, split={"fractions": {"train": 0.999999, "test": 0.000001}})
+    data = build(tmp_path, features, columns, split={"fractions": {"train": 0.999999, "test": 0.000001}})
     report = report_of(data, tmp_path)
     assert {own.feature for own in report.distributions} == set(features) - {"absent", "blob", "nested"}
     assert shares(next(own for own in report.distributions if own.feature == "flag"), "train") == {
@@ -291,7 +291,7 @@ def test_a_harmed_shard_is_named(tmp_path, harm):
     assert not (tmp_path / "report.html").exists()
 
 
-def test_missing_values_belong_to_their_source_column_and_close_bins_stay_apart(client, tmp_path):
+def test_missing_values_belong_to_their_source_column_and_close_bins_stay_apart(tmp_path):
     rows = {
         "length": [1.0, None, None, None] * 10,
         "tags": [["a"], ["a", "b"]] * 20,
@@ -307,7 +307,7 @@ def test_missing_values_belong_to_their_source_column_and_close_bins_stay_apart(
         "x": {"type": "bins", "column": "x", "edges": [1.0001, 1.0002, 1.0003]},
         "far": {"type": "copy", "column": "far"},
     }
-    report = report_of(build(client, tmp_path, features, rows), tmp_path)
+    report = report_of(build(tmp_path, features, rows), tmp_path)
     missing = {(own.feature, own.name.split(",")[0]): own.missing for own in report.distributions if own.missing}
     assert missing == dict.fromkeys([("size", "length"), ("when", "from: month"), ("when", "from: weekday")], 0.75)
     assert "Most values are missing in `length` (75%), `from` (75%)." in report.findings

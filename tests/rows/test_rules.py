@@ -19,7 +19,7 @@ def copies(*names):
     return {name.replace(".", "_"): {"type": "copy", "column": name} for name in names}
 
 
-def test_derived_columns_and_filters_equal_sqlites(client, tmp_path):
+def test_derived_columns_and_filters_equal_sqlites(tmp_path):
     chance = np.random.default_rng(0)
     table = pa.table(
         {
@@ -35,7 +35,7 @@ def test_derived_columns_and_filters_equal_sqlites(client, tmp_path):
         "kind": "case when a > 0 then upper(s) else s || '!' end",
     }
     conditions = ["a <> 7", "s in ('it''s', 'Select') or a between 0 and 50"]
-    data = build(client, tmp_path, ROW | copies(*derive), table, derive=derive, filter=conditions)
+    data = build(tmp_path, ROW | copies(*derive), table, derive=derive, filter=conditions)
 
     database = sqlite3.connect(":memory:")
     database.execute('create table t (row, a, "the b", s)')
@@ -82,14 +82,14 @@ def test_ordinary_spellings_pass_the_guard(text):
     assert expression.holds({"s": pa.array(["x", "zz", None])}, Ledger(3)).tolist() == [True, False, False]
 
 
-def test_a_row_for_which_an_expression_fails_is_rejected_alone(client, tmp_path):
+def test_a_row_for_which_an_expression_fails_is_rejected_alone(tmp_path):
     texts = [str(n) if n % 40 else "n/a" for n in range(100)]
-    data = build(client, tmp_path, ROW | copies("n"), {"row": range(100), "s": texts}, derive={"n": "cast(s as int)"})
+    data = build(tmp_path, ROW | copies("n"), {"row": range(100), "s": texts}, derive={"n": "cast(s as int)"})
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(n, "expression failed") for n in (0, 40, 80)]
     assert stored(data)["n"].to_pylist() == stored(data)["row"].to_pylist()
 
 
-def test_values_are_mapped_in_place_or_to_another_kind(client, tmp_path):
+def test_values_are_mapped_in_place_or_to_another_kind(tmp_path):
     table = {
         "row": range(4),
         "age": [30, -999, 1, 50],
@@ -97,18 +97,18 @@ def test_values_are_mapped_in_place_or_to_another_kind(client, tmp_path):
         "ok": ["y", "n", None, "eh"],
     }
     mapping = {"age": {-999: None, 1: 0.5}, "city": {"NYC": "New York", "ny": "New York"}, "ok": {"y": 1.0, "n": 0.0}}
-    data = build(client, tmp_path, ROW | copies("age", "city", "ok"), table, map=mapping)
+    data = build(tmp_path, ROW | copies("age", "city", "ok"), table, map=mapping)
     expected = {"row": [0, 1, 2], "age": [30, None, 0.5], "city": ["New York", "Paris", None], "ok": [1, 0, None]}
     assert stored(data, by="row").to_pydict() == expected
     assert [(row["reason"], row["detail"]) for row in rejected(data)] == [("unmapped value", "`ok` holds `eh`")]
     assert data.transform({"city": "ny"}) == {"city": ["New York"]}
 
 
-def test_downsampling_thins_only_training_rows_and_its_weights_make_good(client, tmp_path):
+def test_downsampling_thins_only_training_rows_and_its_weights_make_good(tmp_path):
     table = {"row": range(20_000), "y": np.arange(20_000) % 10 == 0}
     keys = {"split": {"fractions": {"train": 0.5, "test": 0.5}}}
-    whole = build(client, tmp_path, ROW | copies("y"), table, output="whole", **keys)
-    data = build(client, tmp_path, ROW | copies("y"), downsample={"where": "not y", "keep": 0.25}, **keys)
+    whole = build(tmp_path, ROW | copies("y"), table, output="whole", **keys)
+    data = build(tmp_path, ROW | copies("y"), downsample={"where": "not y", "keep": 0.25}, **keys)
     train, before = stored(data).to_pandas(), stored(whole).to_pandas()
     assert stored(data, "test")["row"].equals(stored(whole, "test")["row"])
     assert set(stored(data, "test")["weight"].to_pylist()) == {1}
@@ -128,11 +128,11 @@ def double(rows):
 """
 
 
-def test_a_function_runs_in_the_build_and_is_never_loaded_from_the_dataset(client, tmp_path):
+def test_a_function_runs_in_the_build_and_is_never_loaded_from_the_dataset(tmp_path):
     mark, file = tmp_path / "loaded", tmp_path / "shaping.py"
     file.write_text(FUNCTION.format(mark=str(mark), factor=2))
     keys = {"function": f"{file}:double", "derive": {"more": "twice + 1"}}
-    data = build(client, tmp_path, ROW | copies("more"), {"row": [0, 1], "x": [5, 6]}, **keys)
+    data = build(tmp_path, ROW | copies("more"), {"row": [0, 1], "x": [5, 6]}, **keys)
     assert stored(data, by="row")["more"].to_pylist() == [11, 13]
     mark.unlink()
     with pytest.raises(etl.InputError, match=r"shaping\.py:double`, which is never loaded from a dataset"):
@@ -141,9 +141,9 @@ def test_a_function_runs_in_the_build_and_is_never_loaded_from_the_dataset(clien
     assert "shaping" not in sys.modules
     assert data.transform({"x": 1}, function=lambda rows: {"twice": pc.multiply(rows["x"], 2)})["more"].tolist() == [3]
 
-    assert not etl.build(spec_for(tmp_path, ROW | copies("more"), **keys), client=client).built
+    assert not etl.build(spec_for(tmp_path, ROW | copies("more"), **keys)).built
     file.write_text(FUNCTION.format(mark=str(mark), factor=3))
-    assert stored(build(client, tmp_path, ROW | copies("more"), **keys), by="row")["more"].to_pylist() == [16, 19]
+    assert stored(build(tmp_path, ROW | copies("more"), **keys), by="row")["more"].to_pylist() == [16, 19]
 
 
 @pytest.mark.parametrize(
@@ -163,16 +163,16 @@ def test_a_function_runs_in_the_build_and_is_never_loaded_from_the_dataset(clien
         ({"downsample": {"keep": 0.5, "weight": "row"}, "features": {"r": ROW["row"]}}, "a column is named `row` too"),
     ],
 )
-def test_faulty_rules_are_named(client, tmp_path, keys, message):
+def test_faulty_rules_are_named(tmp_path, keys, message):
     write(tmp_path / "raw" / "a", {"row": [0, 1]})
     with pytest.raises(etl.InputError) as caught:
-        etl.build(spec_for(tmp_path, ROW) | keys, client=client)
+        etl.build(spec_for(tmp_path, ROW) | keys)
     assert message in str(caught.value)
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "jsonl"])
-def test_nested_fields_are_read_by_dotted_name(client, tmp_path, kind):
+def test_nested_fields_are_read_by_dotted_name(tmp_path, kind):
     rows = [
         {"row": 0, "user": {"age": 30, "home": {"city": "Oslo"}}},
         {"row": 1, "user": {"age": None, "home": None}},
@@ -186,21 +186,19 @@ def test_nested_fields_are_read_by_dotted_name(client, tmp_path, kind):
         with pa.ipc.new_file(path, table.schema) as writer:
             writer.write(table)
     features = ROW | copies("user.home.city", "older") | {"n": {"type": "number", "columns": ["user.a*"]}}
-    data = build(client, tmp_path, features, derive={"older": "user.age + 1.0"})
+    data = build(tmp_path, features, derive={"older": "user.age + 1.0"})
     found = stored(data, by="row").to_pydict()
     assert (found["user_home_city"], found["older"]) == (["Oslo", None, None], [31, None, None])
     for given in (rows, table, [{"user.home.city": "Oslo"}, {}, {}]):
         assert data.transform(given)["user_home_city"] == ["Oslo", None, None]
 
 
-def test_a_dotted_name_through_a_list_gives_a_list(client, tmp_path):
+def test_a_dotted_name_through_a_list_gives_a_list(tmp_path):
     rows = [
         {"row": 0, "cart": [{"sku": "a"}, {"sku": "b"}]},
         {"row": 1, "cart": None},
         {"row": 2, "cart": [{"sku": "b"}]},
     ]
-    data = build(
-        client, tmp_path, ROW | {"skus": {"type": "category", "column": "cart.sku"}}, pa.Table.from_pylist(rows)
-    )
+    data = build(tmp_path, ROW | {"skus": {"type": "category", "column": "cart.sku"}}, pa.Table.from_pylist(rows))
     assert stored(data, by="row")["skus"].to_pylist() == [[4, 3], [], [3]]
     assert data.transform(rows)["skus"].tolist() == [[4, 3], [0, 0], [3, 0]]

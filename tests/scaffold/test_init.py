@@ -22,7 +22,7 @@ def content(path):
     return read_yaml(str(path), "spec")[0]
 
 
-def test_columns_are_told_apart_and_the_spec_builds(client, tmp_path):
+def test_columns_are_told_apart_and_the_spec_builds(tmp_path):
     chance, rows = np.random.default_rng(0), 400
     write(
         tmp_path / "shop" / "a.parquet",
@@ -58,7 +58,7 @@ def test_columns_are_told_apart_and_the_spec_builds(client, tmp_path):
     assert text.count("# guess: ") == len(result.features) + 1
     assert all(f"#   {name}: {why[:20]}" in text for name, why in result.left_out.items())
     jsonschema.validate(content(tmp_path / "shop.yaml"), json.loads((tmp_path / ".shard-etl.schema.json").read_text()))
-    built = etl.build(tmp_path / "shop.yaml", client=client)
+    built = etl.build(tmp_path / "shop.yaml")
     assert (built.accounts.stored, built.splits["validation"].rows) == (rows, 40)
 
 
@@ -116,19 +116,19 @@ REAL = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", REAL)
-def test_init_then_build_works_on_real_data(client, tmp_path, real_data, kind):
+def test_init_then_build_works_on_real_data(tmp_path, real_data, kind):
     paths = [path for pattern in REAL[kind] for path in real_data.glob(pattern)]
     # That file has no rows.
     paths = [path for path in paths if path.name != "column_chunk_key_value_metadata.parquet"]
     assert len(paths) >= len(REAL[kind])
     for number, path in enumerate(paths):
         result = etl.init(path, tmp_path / f"{number}.yaml")
-        accounts = etl.build(result.spec, client=client).accounts
+        accounts = etl.build(result.spec).accounts
         used = accounts.kept + accounts.filtered.get("duplicate edge, merged", 0)
         assert (result.format, used >= 0.98 * accounts.read > 0) == (kind, True), path
 
 
-def test_clips_that_are_absent_are_a_clear_error(client, tmp_path, real_data):
+def test_clips_that_are_absent_are_a_clear_error(tmp_path, real_data):
     result = etl.init(real_data / "audio/speech/common_voice", tmp_path / "voice.yaml")
     with pytest.raises(etl.InputError, match=r"common_voice.tsv, line 2: .*\.mp3: no such file"):
-        etl.build(result.spec, client=client)
+        etl.build(result.spec)

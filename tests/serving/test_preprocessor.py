@@ -42,8 +42,8 @@ TABLE = pa.table(
 
 
 @pytest.fixture(scope="module")
-def data(client, tmp_path_factory):
-    return build(client, tmp_path_factory.mktemp("served"), FEATURES, TABLE)
+def data(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("served"), FEATURES, TABLE)
 
 
 def described(batch):
@@ -109,8 +109,8 @@ def test_a_saved_state_serves_alone_and_starts_no_cluster(data, tmp_path):
     assert described(copy.transform(TABLE)) == described(data.transform(TABLE))
 
 
-def test_saving_replaces_only_a_fitted_state(data, client, tmp_path):
-    other = build(client, tmp_path, {"c": {"type": "category", "column": "id"}}, TABLE)
+def test_saving_replaces_only_a_fitted_state(data, tmp_path):
+    other = build(tmp_path, {"c": {"type": "category", "column": "id"}}, TABLE)
     other.save_fitted(tmp_path / "twice")
     for folder in ("twice", "once"):
         data.save_fitted(tmp_path / folder)
@@ -124,10 +124,9 @@ def test_saving_replaces_only_a_fitted_state(data, client, tmp_path):
     assert snapshot(tmp_path) == before
 
 
-def test_a_row_of_a_csv_is_encoded_as_the_build_read_it(client, tmp_path):
+def test_a_row_of_a_csv_is_encoded_as_the_build_read_it(tmp_path):
     (tmp_path / "raw").write_text("job,age,member,day\nclerk,31,Yes,5 Jan 2024\n?,NA,No,6 Jan 2024\n")
     data = build(
-        client,
         tmp_path,
         {"c": {"type": "category", "columns": ["job", "member", "day"]}, "n": {"type": "number", "column": "age"}},
     )
@@ -135,11 +134,11 @@ def test_a_row_of_a_csv_is_encoded_as_the_build_read_it(client, tmp_path):
     assert (batch["c"].tolist(), batch["n"].tolist()) == ([[1, 3, 4]], [0])
 
 
-def test_adult_needs_only_a_spec(client, tmp_path, real_data):
+def test_adult_needs_only_a_spec(tmp_path, real_data):
     shutil.copy(EXAMPLES / "adult" / "adult.yaml", tmp_path)
     for name in ("adult.data", "adult.test"):
         (tmp_path / name).symlink_to(real_data / "tables" / "adult" / name)
-    data = etl.Dataset(etl.build(tmp_path / "adult.yaml", client=client).uri)
+    data = etl.Dataset(etl.build(tmp_path / "adult.yaml").uri)
     train, test = (next(iter(data.batches(split, batch_size=40_000))) for split in ("train", "test"))
     assert (len(train["label"]), len(test["label"]), data.rejected) == (32_561, 16_281, {})
     assert data.manifest.segments[0].missing["occupation"] == 1843 + 966
@@ -149,14 +148,14 @@ def test_adult_needs_only_a_spec(client, tmp_path, real_data):
     assert score >= 0.85
 
 
-def test_the_clicks_example_trains_resumes_and_predicts(client, tmp_path):
+def test_the_clicks_example_trains_resumes_and_predicts(tmp_path):
     def run(script, *arguments):
         command = [sys.executable, EXAMPLES / "clicks" / script, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)
         return done.stdout + done.stderr
 
     run("generate.py", tmp_path / "raw", 100_000)
-    etl.build(EXAMPLES / "clicks" / "clicks.yaml", source=tmp_path / "raw", output=tmp_path / "out", client=client)
+    etl.build(EXAMPLES / "clicks" / "clicks.yaml", source=tmp_path / "raw", output=tmp_path / "out")
     training = ["train.py", tmp_path / "out", tmp_path / "run", "--batch-size", 1000, "--every", 20]
     assert "Stopped after step 50" in run(*training, "--stop", 50)
     said = run(*training)

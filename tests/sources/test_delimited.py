@@ -118,11 +118,11 @@ def test_csv_spectrum(real_data):
         assert read(path, types=dict.fromkeys(expected[0], "string")) == (expected, []), path.name
 
 
-def test_a_file_without_an_extension_builds(client, tmp_path):
+def test_a_file_without_an_extension_builds(tmp_path):
     (tmp_path / "table").write_text(CLEAN + "3,d,4\n" * 20 + "broken\n")
     features = {"size": {"type": "number", "column": "size"}, "name": {"type": "category", "column": "name"}}
     spec = {"source": str(tmp_path / "table"), "output": str(tmp_path / "out"), "features": features}
-    result = etl.build(spec, client=client)
+    result = etl.build(spec)
     assert result.accounts.stored == 22
     assert result.examples["malformed row"].endswith("table, line 24: 1 cells for 3 columns: broken")
     assert pa.array(etl.Dataset(tmp_path / "out").vocabulary("name")).drop_null().to_pylist() == ["d", "b c", "café"]

@@ -30,7 +30,7 @@ def read(path, columns=None):
     )
 
 
-def test_a_folder_a_glob_a_list_and_a_trailing_slash_read_alike(client, tmp_path):
+def test_a_folder_a_glob_a_list_and_a_trailing_slash_read_alike(tmp_path):
     parts = [str(write(tmp_path / "raw" / f"part{n}", {"row": range(10 * n, 10 * n + 10)})) for n in range(3)]
     forms = [
         [f"{tmp_path}/raw"],
@@ -39,7 +39,7 @@ def test_a_folder_a_glob_a_list_and_a_trailing_slash_read_alike(client, tmp_path
         [f"file://{tmp_path}/raw"],
         parts[::-1],
     ]
-    built = [build(client, tmp_path, ROW, source=form, output=f"out{n}") for n, form in enumerate(forms)]
+    built = [build(tmp_path, ROW, source=form, output=f"out{n}") for n, form in enumerate(forms)]
     assert stored(built[0], by="row")["row"].to_pylist() == list(range(30))
     assert all(shard_bytes(data) == shard_bytes(built[0]) for data in built)
 

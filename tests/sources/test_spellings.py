@@ -151,7 +151,7 @@ def test_arrows_parser_and_any_cut_give_what_the_plain_parser_does(tmp_path_fact
         assert found == read(path, **options)
 
 
-def test_a_large_file_is_scanned_on_the_cluster_and_a_late_surprise_has_its_line(client, tmp_path, monkeypatch):
+def test_a_large_file_is_scanned_on_the_cluster_and_a_late_surprise_has_its_line(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "RANGE_BYTES", 1 << 20)
     rows = [
         [n, "" if n < 150_000 else "late", f"one\n{n},,three,4" if n % 1000 == 0 else "x" * 40, n]
@@ -162,15 +162,15 @@ def test_a_large_file_is_scanned_on_the_cluster_and_a_late_surprise_has_its_line
         csv.writer(file).writerows([["row", "late", "note", "n"], *rows[:199_000], ["short"], *rows[199_000:]])
     features = {name: {"type": "copy", "column": name} for name in ("row", "late", "note")}
     with pytest.raises(etl.SpecError, match=r"It is text because .*raw, line 190194 holds `oops`. With `types"):
-        build(client, tmp_path, features | {"n": {"type": "number", "column": "n"}})
-    data = build(client, tmp_path, features)
+        build(tmp_path, features | {"n": {"type": "number", "column": "n"}})
+    data = build(tmp_path, features)
     assert [(row["row"], row["unit"], row["reason"]) for row in rejected(data)] == [(199_201, "line", "malformed row")]
     assert list(zip(*stored(data, by="row").to_pydict().values(), strict=True)) == [
         (n, a or None, b) for n, a, b, _ in rows
     ]
 
 
-def test_files_are_typed_together_and_headers_may_differ_in_case_or_be_absent(client, tmp_path):
+def test_files_are_typed_together_and_headers_may_differ_in_case_or_be_absent(tmp_path):
     (tmp_path / "raw").mkdir()
     for name, text in {
         "a": "Row,ZIP,Country\n0,10115,NA\n",
@@ -180,7 +180,6 @@ def test_files_are_typed_together_and_headers_may_differ_in_case_or_be_absent(cl
         (tmp_path / "raw" / f"{name}.csv").write_text(text)
     result = etl.build(
         spec_for(tmp_path, {name: {"type": "copy", "column": name} for name in ("row", "Zip", "country")}),
-        client=client,
     )
     found = stored(etl.Dataset(result.uri), by="row").to_pydict()
     assert (found["Zip"], found["country"]) == (["10115", "01067", "5", "6"], ["NA", "DE", "FR", "FR"])
@@ -199,7 +198,7 @@ def test_a_header_is_told_from_data(tmp_path, text, names):
     assert list(read(tmp_path / "t.csv", text)[0][0]) == names
 
 
-def test_what_passes_a_limit_is_refused(client, tmp_path):
+def test_what_passes_a_limit_is_refused(tmp_path):
     with pytest.raises(etl.InputError, match="line 1: more than 100,000 columns"):
         read(tmp_path / "wide.csv", "a," * 100_001)
     deep = 1
@@ -207,7 +206,7 @@ def test_what_passes_a_limit_is_refused(client, tmp_path):
         deep = {"in": deep}
     write(tmp_path / "raw" / "a", pa.table({"deep": [deep], "x": [1]}), store_schema=False)
     with pytest.raises(etl.InputError, match="`deep` is nested more than 64 levels"):
-        build(client, tmp_path, {"x": {"type": "copy", "column": "x"}})
+        build(tmp_path, {"x": {"type": "copy", "column": "x"}})
 
 
 def test_the_expected_values_of_parquets_delta_encodings(real_data):

@@ -66,10 +66,10 @@ def write_lines(path, records):
     return path
 
 
-def built(client, folder, records, features, **keys):
+def built(folder, records, features, **keys):
     source = write_lines(folder / "raw.jsonl", records)
     spec = {"source": str(source), "output": str(folder / "out"), "features": features, **keys}
-    return etl.Dataset(etl.build(spec, client=client).uri)
+    return etl.Dataset(etl.build(spec).uri)
 
 
 def encode_chat(records, **options):

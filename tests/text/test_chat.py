@@ -185,15 +185,15 @@ def test_a_normalizer_that_changes_the_text_does_not_move_the_mask(tmp_path):
     )
 
 
-def test_parquet_and_json_and_transform_give_the_same_rows(client, tmp_path, tokenizer):
+def test_parquet_and_json_and_transform_give_the_same_rows(tmp_path, tokenizer):
     other = {
         "role": "assistant",
         "tool_calls": [{"type": "function", "function": {"name": "g", "arguments": {"m": 2}}}],
     }
     records = [{"messages": talk, "row": row} for row, talk in enumerate([[TWO[0], CALL], [TWO[0], other], TWO])]
     features = {"input_ids": {"type": "chat", "tokenizer": tokenizer}, **ROW}
-    from_json = built(client, tmp_path / "json", records, features)
-    from_parquet = build(client, tmp_path, features, pa.Table.from_pylist(records))
+    from_json = built(tmp_path / "json", records, features)
+    from_parquet = build(tmp_path, features, pa.Table.from_pylist(records))
     assert stored(from_json, by="row") == stored(from_parquet, by="row")
     [batch] = from_json.batches(batch_size=3)
     order = batch["row"].argsort()
@@ -203,10 +203,10 @@ def test_parquet_and_json_and_transform_give_the_same_rows(client, tmp_path, tok
         from_json.transform({"messages": said("Q")})
 
 
-def test_batches_have_the_keys_of_hugging_face_and_a_filler_has_no_labels(client, tmp_path):
+def test_batches_have_the_keys_of_hugging_face_and_a_filler_has_no_labels(tmp_path):
     folder = tmp_path / "tokenizer"
     features = {"input_ids": {"type": "chat", "tokenizer": write_tokenizer(folder)}}
-    data = built(client, tmp_path, [{"messages": said("Q", "A")}, {"messages": TWO}], features)
+    data = built(tmp_path, [{"messages": said("Q", "A")}, {"messages": TWO}], features)
     # The dataset has its own copy.
     (folder / "tokenizer.json").unlink()
     [batch] = data.batches(batch_size=2)
@@ -221,10 +221,10 @@ def test_batches_have_the_keys_of_hugging_face_and_a_filler_has_no_labels(client
     assert data.manifest.shard_schema.types == [pa.list_(pa.uint16()), pa.list_(pa.bool_())]
 
 
-def test_without_pack_buckets_group_conversations_by_length(client, tmp_path, tokenizer):
+def test_without_pack_buckets_group_conversations_by_length(tmp_path, tokenizer):
     records = [{"messages": talk} for talk in [*random_talks(200), said("Q " * 400, "A")]]
     features = {"talk": {"type": "chat", "tokenizer": tokenizer, "max_length": 500, "too_long": "truncate"}}
-    data = built(client, tmp_path, records, features, bucket={"feature": "talk", "count": 5})
+    data = built(tmp_path, records, features, bucket={"feature": "talk", "count": 5})
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(201, "nothing to train on")]
     edges = [0, *data.manifest.buckets.edges, 500]
     for batch in data.batches(max_tokens=2000):
@@ -233,12 +233,12 @@ def test_without_pack_buckets_group_conversations_by_length(client, tmp_path, to
         assert batch["talk"].size <= 2000
 
 
-def test_tools_that_first_appear_late_in_a_file_are_rendered(client, tmp_path, tokenizer):
+def test_tools_that_first_appear_late_in_a_file_are_rendered(tmp_path, tokenizer):
     records = [{"messages": TWO} for _ in range(9000)]
     records[4000]["tools"] = [{"name": "f"}]
     (tmp_path / "t.jinja").write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML)
     chat = {"type": "chat", "tokenizer": tokenizer, "template": str(tmp_path / "t.jinja")}
-    [batch] = built(client, tmp_path, records, {"input_ids": chat}).batches(batch_size=9000)
+    [batch] = built(tmp_path, records, {"input_ids": chat}).batches(batch_size=9000)
     lengths = batch["attention_mask"].sum(axis=1)
     assert (lengths > lengths.min()).sum() == 1
 
@@ -255,7 +255,7 @@ def test_tools_that_first_appear_late_in_a_file_are_rendered(client, tmp_path, t
         ({}, {"labels": {"type": "copy", "column": "row"}}, "needs the name `labels`"),
     ],
 )
-def test_faulty_options_are_named(client, tmp_path, tokenizer, options, others, message):
+def test_faulty_options_are_named(tmp_path, tokenizer, options, others, message):
     features = {"input_ids": {"type": "chat", "tokenizer": tokenizer, **options}, **others}
     with pytest.raises(SpecError, match=message):
-        built(client, tmp_path, [{"messages": TWO, "row": 1}], features)
+        built(tmp_path, [{"messages": TWO, "row": 1}], features)

@@ -87,11 +87,11 @@ def as_openai(record):
 
 
 @pytest.fixture(scope="module")
-def packed(client, tmp_path_factory):
+def packed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
     features = {"input_ids": {"type": "chat", "tokenizer": write_tokenizer(folder / "tokenizer")}}
     records = [{"messages": talk} for talk in random_talks(16, longest=5)]
-    return built(client, folder, records, features, pack={"feature": "input_ids", "length": 300})
+    return built(folder, records, features, pack={"feature": "input_ids", "length": 300})
 
 
 @pytest.fixture(scope="module")
@@ -143,18 +143,18 @@ def test_ids_and_masks_equal_those_of_transformers(oracle, family):
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
-def test_text_is_tokenized_and_truncated_as_by_transformers(client, tmp_path, oracle, name):
+def test_text_is_tokenized_and_truncated_as_by_transformers(tmp_path, oracle, name):
     features = {"x": {"type": "text", "tokenizer": name, "max_length": 32, "too_long": "truncate"}}
     records = [{"text": text, "row": row} for row, text in enumerate(TEXTS)]
-    data = built(client, tmp_path, records, features | {"row": {"type": "copy", "column": "row"}})
+    data = built(tmp_path, records, features | {"row": {"type": "copy", "column": "row"}})
     assert stored(data, by="row")["x"].to_pylist() == oracle[1][name]
 
 
-def test_a_folder_from_save_to_disk_gives_its_splits(client, tmp_path, oracle):
+def test_a_folder_from_save_to_disk_gives_its_splits(tmp_path, oracle):
     folder = Path(oracle[0]["save"]["folder"])
     assert list(folder.glob("train/cache-*.arrow"))
     features = {"messages": {"type": "copy", "column": "messages"}}
-    etl.build({"source": str(folder), "output": str(tmp_path / "out"), "features": features}, client=client)
+    etl.build({"source": str(folder), "output": str(tmp_path / "out"), "features": features})
     data = etl.Dataset(tmp_path / "out")
     for split, rows in SAVED.items():
         assert sorted(stored(data, split).to_pylist(), key=str) == sorted(rows, key=str)
@@ -169,10 +169,10 @@ def test_a_packed_batch_has_the_losses_of_its_conversations_run_alone(oracle, pa
     assert np.abs(np.subtract(found["leaking"], found["alone"])).max() > 0.5
 
 
-def test_the_fine_tuning_example_learns(client, tmp_path, oracle, packed):
+def test_the_fine_tuning_example_learns(tmp_path, oracle, packed):
     example = ROOT / "docs" / "examples" / "finetune"
     source = write_lines(tmp_path / "chats.jsonl", [{"messages": talk} for talk in random_talks(50)])
-    assert etl.build(example / "chat.yaml", source=source, output=tmp_path / "out", client=client).accounts.kept == 50
+    assert etl.build(example / "chat.yaml", source=source, output=tmp_path / "out").accounts.kept == 50
     options = [
         "--model",
         oracle[0]["losses"]["model"],

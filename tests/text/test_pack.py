@@ -44,10 +44,10 @@ def test_best_fit_fills_as_the_plain_rule_does(lengths):
     assert [sum(lengths[row] for row in layout.rows[a:b]) for a, b in pairwise(layout.bounds)] == sums
 
 
-def test_packs_hold_whole_conversations_and_no_label_crosses_into_one(client, tmp_path, chat):
+def test_packs_hold_whole_conversations_and_no_label_crosses_into_one(tmp_path, chat):
     records = [{"messages": talk, "row": row} for row, talk in enumerate([*random_talks(300), said("Q", "A " * 500)])]
     split = {"fractions": {"train": 0.8, "test": 0.2}}
-    data = built(client, tmp_path, records, chat | ROW, pack={"feature": "input_ids", "length": 512}, split=split)
+    data = built(tmp_path, records, chat | ROW, pack={"feature": "input_ids", "length": 512}, split=split)
     assert data.rejected == {"too long": 1}
     alone, seen = data.transform(records[:-1]), []
     for batch in (b for split in data.splits for b in data.batches(split, max_tokens=2048, cu_seq_lens=True)):
@@ -68,10 +68,10 @@ def test_packs_hold_whole_conversations_and_no_label_crosses_into_one(client, tm
     assert sorted(seen) == list(range(300))
 
 
-def test_concatenating_cuts_full_rows_and_loses_no_token(client, tmp_path):
+def test_concatenating_cuts_full_rows_and_loses_no_token(tmp_path):
     lengths = np.random.default_rng(0).integers(1, 200, 300)
     pack = {"feature": "input_ids", "length": 64, "strategy": "concatenate"}
-    data = build(client, tmp_path, IDS, documents(lengths), pack=pack)
+    data = build(tmp_path, IDS, documents(lengths), pack=pack)
     rows = stored(data)["input_ids"].to_pylist()
     assert sorted(map(len, rows))[1:] == [64] * (lengths.sum() // 64)
     assert np.array_equal(np.bincount(np.concatenate(rows)), lengths)
@@ -82,12 +82,12 @@ def test_concatenating_cuts_full_rows_and_loses_no_token(client, tmp_path):
         assert np.array_equal(labels, np.where(starts, -100, ids))
 
 
-def test_several_windows_are_tight_and_shuffled_and_the_same_in_any_memory(client, tmp_path):
+def test_several_windows_are_tight_and_shuffled_and_the_same_in_any_memory(tmp_path):
     lengths = np.minimum(np.random.default_rng(0).lognormal(5.5, 0.8, 27_000).astype(int) + 1, 2048)
     write(tmp_path / "raw" / "a.parquet", documents(lengths), row_group_size=5000)
     keys = {"pack": {"feature": "input_ids", "length": 2048}, "shard_size": "4MiB"}
-    data = etl.Dataset(etl.build(spec_for(tmp_path, IDS | ROW, **keys), client=client).uri)
-    cramped = build_cramped(client, spec_for(tmp_path, IDS | ROW, output="cramped", **keys), 4 << 20)
+    data = etl.Dataset(etl.build(spec_for(tmp_path, IDS | ROW, **keys)).uri)
+    cramped = build_cramped(spec_for(tmp_path, IDS | ROW, output="cramped", **keys), 4 << 20)
     assert shard_bytes(cramped) == shard_bytes(data)
     assert lengths.sum() > 2 << 22
     assert lengths.sum() / data.rows() / 2048 > 0.995
@@ -96,18 +96,16 @@ def test_several_windows_are_tight_and_shuffled_and_the_same_in_any_memory(clien
     assert abs(np.corrcoef([lengths[pack].max() for pack in packs], range(len(packs)))[0, 1]) < 0.06
 
 
-def test_chat_shards_are_the_same_in_any_memory(client, tmp_path, chat):
+def test_chat_shards_are_the_same_in_any_memory(tmp_path, chat):
     write_lines(tmp_path / "raw" / "a.jsonl", [{"messages": talk} for talk in random_talks(3000)])
     keys = {"pack": {"feature": "input_ids", "length": 777}, "block_size": "30KiB"}
-    built_twice = [
-        build_cramped(client, spec_for(tmp_path, chat, output=str(n), **keys), n) for n in (1 << 19, 1 << 28)
-    ]
+    built_twice = [build_cramped(spec_for(tmp_path, chat, output=str(n), **keys), n) for n in (1 << 19, 1 << 28)]
     assert shard_bytes(built_twice[0]) == shard_bytes(built_twice[1])
 
 
-def test_inspect_marks_the_trained_tokens_and_spells_out_control_characters(client, tmp_path, chat):
+def test_inspect_marks_the_trained_tokens_and_spells_out_control_characters(tmp_path, chat):
     records = [{"messages": said("Q\x1b[2J", "[b]A"), "row": 7}] * 2
-    data = built(client, tmp_path, records, chat | ROW, pack={"feature": "input_ids", "length": 100})
+    data = built(tmp_path, records, chat | ROW, pack={"feature": "input_ids", "length": 100})
     shown = CliRunner().invoke(app, ["inspect", data.uri, "--sample"]).stdout
     assert shown.count("Q\\x1b[2J<|end|>\n<|start|>assistant\n⟦[b]A<|end|>\n⟧") == 2
     assert "row: [7 7]" in shown
@@ -126,11 +124,11 @@ def test_inspect_marks_the_trained_tokens_and_spells_out_control_characters(clie
         ({"input_ids": {"type": "chat", "tokenizer": "x"}}, {"strategy": "concatenate"}, "would cut conversations"),
     ],
 )
-def test_what_cannot_be_packed_is_refused(client, tmp_path, features, pack, message):
+def test_what_cannot_be_packed_is_refused(tmp_path, features, pack, message):
     with pytest.raises(SpecError, match=message):
-        build(client, tmp_path, features, documents([3]), pack={"feature": "input_ids", "length": 10} | pack)
+        build(tmp_path, features, documents([3]), pack={"feature": "input_ids", "length": 10} | pack)
 
 
-def test_boundaries_need_packed_rows(client, tmp_path):
+def test_boundaries_need_packed_rows(tmp_path):
     with pytest.raises(InputError, match="needs a packed column"):
-        build(client, tmp_path, IDS, documents([3])).batches(batch_size=1, cu_seq_lens=True)
+        build(tmp_path, IDS, documents([3])).batches(batch_size=1, cu_seq_lens=True)

@@ -102,12 +102,12 @@ def test_lines_and_paragraphs_do_not_depend_on_the_cuts(tmp_path, monkeypatch, p
         assert found == read(PlainText(record=record), file)
 
 
-def test_bad_lines_are_rejected_with_their_line_and_the_rest_is_kept(client, tmp_path):
+def test_bad_lines_are_rejected_with_their_line_and_the_rest_is_kept(tmp_path):
     written = ['{"text": "é"}'.encode(), b'{"text": "b"', b"", b"[1]", b'{"text": "\xff"}', b'{"text": "\\ud800"}']
     written += [b'{"text": ["c"]}', b'{"text": "d"} {"text": "e"}', b'{"text": 7, "x": NaN}', b"{}"]
     (tmp_path / "raw.json").write_bytes(b"\n".join(written))
     features = {"text": {"type": "text", "tokenizer": "characters"}}
-    etl.build({"source": tmp_path / "raw.json", "output": tmp_path / "out", "features": features}, client=client)
+    etl.build({"source": tmp_path / "raw.json", "output": tmp_path / "out", "features": features})
     data = etl.Dataset(tmp_path / "out")
     assert [(row["unit"], row["row"], row["reason"]) for row in rejected(data)] == [
         ("line", 2, "malformed JSON"),
@@ -204,21 +204,19 @@ def test_a_saved_folder_is_read_alike_from_every_store(client, tmp_path, store_r
     assert [stored(data, split, "n")["n"].to_pylist() for split in ("train", "test")] == [[*range(3000)], [*range(5)]]
 
 
-def test_an_incomplete_saved_folder_is_refused(client, tmp_path):
+def test_an_incomplete_saved_folder_is_refused(tmp_path):
     spec = {"output": tmp_path / "out", "features": {"n": {"type": "copy", "column": "n"}}}
     source = saved_folder(Store(tmp_path), {"train_sft": TABLE})
     with pytest.raises(InputError, match="none of the splits `train_sft` is named `train`"):
-        etl.build(spec | {"source": source}, client=client)
+        etl.build(spec | {"source": source})
     Path(source["path"], "train_sft", "data-00000-of-00001.arrow").unlink()
     with pytest.raises(InputError, match=r"lists data-00000-of-00001\.arrow, which is not there"):
-        etl.build(spec | {"source": {"path": {"train": f"{source['path']}/train_sft"}}}, client=client)
+        etl.build(spec | {"source": {"path": {"train": f"{source['path']}/train_sft"}}})
 
 
-def test_real_text_by_paragraph_comes_back_whole(client, tmp_path, real_data):
+def test_real_text_by_paragraph_comes_back_whole(tmp_path, real_data):
     path = real_data / "text" / "tinyshakespeare.txt"
     features = {"text": {"type": "copy", "column": "text"}}
-    etl.build(
-        {"source": {"path": path, "record": "paragraph"}, "output": tmp_path, "features": features}, client=client
-    )
+    etl.build({"source": {"path": path, "record": "paragraph"}, "output": tmp_path, "features": features})
     expected = sorted(part.strip("\n") for part in path.read_text().split("\n\n"))
     assert sorted(stored(etl.Dataset(tmp_path))["text"].to_pylist()) == expected

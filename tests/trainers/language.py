@@ -31,10 +31,10 @@ def chat_spec(folder, tokenizer, output=None, **keys):
     } | keys
 
 
-def build_chats(client, folder, tokenizer, count, **keys):
+def build_chats(folder, tokenizer, count, **keys):
     write_chats(folder, count)
     spec = chat_spec(folder, tokenizer, split={"fractions": {"train": 0.8, "validation": 0.2}}, **keys)
-    etl.build(spec, client=client)
+    etl.build(spec)
     return etl.Dataset(spec["output"])
 
 

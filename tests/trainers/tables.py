@@ -20,9 +20,9 @@ INPUTS = {
 LABEL, PRICE = {"label": {"type": "label", "column": "kind"}}, {"price": {"type": "target", "column": "price"}}
 
 
-def build_flights(client, folder):
+def build_flights(folder):
     subprocess.run([sys.executable, FLIGHTS / "to_parquet.py", folder / "raw"], check=True)
-    etl.build(FLIGHTS / "flights.yaml", source=str(folder / "raw"), output=str(folder / "data"), client=client)
+    etl.build(FLIGHTS / "flights.yaml", source=str(folder / "raw"), output=str(folder / "data"))
     return etl.Dataset(folder / "data")
 
 
@@ -30,13 +30,13 @@ def price_of(size, town):
     return 1000 * size + 20_000 * (town == "north")
 
 
-def build_sales(client, folder, targets):
+def build_sales(folder, targets):
     chance, rows = np.random.default_rng(0), 1500
     size, town = chance.uniform(20, 120, rows), chance.choice(["north", "south", " south"], rows)
     price = price_of(size, town)
     columns = {"serial": np.arange(rows), "size.m2": size, "town": town, "floor": chance.integers(0, 9, rows)}
     columns |= {"price": price, "kind": np.where(price > 80_000, "dear", "cheap")}
-    return build(client, folder, INPUTS | targets, columns, split={"fractions": {"train": 0.8, "validation": 0.2}})
+    return build(folder, INPUTS | targets, columns, split={"fractions": {"train": 0.8, "validation": 0.2}})
 
 
 def sale(size, town):

@@ -27,10 +27,10 @@ def model(trainer, tmp_path_factory):
 
 
 @pytest.fixture
-def upload(client, model, tmp_path):
+def upload(model, tmp_path):
     def build_into(root, **keys):
         write_chats(tmp_path, 120)
-        etl.build(chat_spec(tmp_path, model, split=SPLIT, **keys), client=client)
+        etl.build(chat_spec(tmp_path, model, split=SPLIT, **keys))
         for path in (path for path in (tmp_path / "data").rglob("*") if path.is_file()):
             root.store.write(path.relative_to(tmp_path / "data").as_posix(), path.read_bytes())
         shutil.rmtree(tmp_path / "data")
@@ -100,10 +100,10 @@ def test_two_ranks_learn_from_packs_in_gcs(train, upload, gcs_endpoint, tmp_path
     assert json.loads((end / "etl_loader.json").read_text())["loader"]["lanes"] == 2
 
 
-def test_it_follows_a_streamed_build_for_max_steps(train, client, model, tmp_path):
+def test_it_follows_a_streamed_build_for_max_steps(train, model, tmp_path):
     write_chats(tmp_path, 20)
     spec = chat_spec(tmp_path, model)
-    etl.build(spec, client=client, stream=True)
+    etl.build(spec, stream=True)
     off = {"test_datasets": None, "eval_strategy": None}
     succeeded(train(spec["output"], "run", [], shard_etl={"follow": True}, max_steps=12, **off))
     state = json.loads((tmp_path / "run/checkpoint-12/etl_loader.json").read_text())["loader"]

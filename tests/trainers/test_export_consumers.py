@@ -39,14 +39,14 @@ def run(install_trainer, tmp_path_factory):
     return run
 
 
-def packed_chat(client, folder):
+def packed_chat(folder):
     """With the rows that its export must hold."""
-    packed = samples.chat(client, folder / "packed", pack={"feature": "input_ids", "length": 1024})
-    return packed, samples.chat(client, folder / "plain")
+    packed = samples.chat(folder / "packed", pack={"feature": "input_ids", "length": 1024})
+    return packed, samples.chat(folder / "plain")
 
 
-def table(client, folder):
-    return (samples.table(client, folder),) * 2
+def table(folder):
+    return (samples.table(folder),) * 2
 
 
 def webdataset_rows(run, destination):
@@ -58,10 +58,10 @@ def webdataset_rows(run, destination):
 
 
 @pytest.mark.parametrize("make", [table, packed_chat])
-def test_exports_are_read_with_the_rows_of_the_loader(run, client, tmp_path, make):
-    data, plain = make(client, tmp_path)
+def test_exports_are_read_with_the_rows_of_the_loader(run, tmp_path, make):
+    data, plain = make(tmp_path)
     for to in ("parquet", "webdataset"):
-        etl.export(data, tmp_path / to, to, world_size=3, client=client)
+        etl.export(data, tmp_path / to, to, world_size=3)
     found = run(
         ["Parquet"], "{split: list(rows) for split, rows in exported.items()}", destination=tmp_path / "parquet"
     )
@@ -71,21 +71,21 @@ def test_exports_are_read_with_the_rows_of_the_loader(run, client, tmp_path, mak
     assert webdataset_rows(run, tmp_path / "webdataset") == batched_rows(plain, "train")
 
 
-def test_datasets_keeps_splits_of_any_name_apart(run, client, tmp_path):
+def test_datasets_keeps_splits_of_any_name_apart(run, tmp_path):
     names = ["train", "train2", "test", "test_ood", "dev", "x-y", "x_y", "no"]
     split = {"column": "g", "values": {name: n for n, name in enumerate(names)}}
     rows = {"n": range(80), "g": [n % 8 for n in range(80)]}
-    data = build(client, tmp_path, {"n": {"type": "copy", "column": "n"}}, rows, split=split)
-    etl.export(data, tmp_path / "parquet", "parquet", client=client)
+    data = build(tmp_path, {"n": {"type": "copy", "column": "n"}}, rows, split=split)
+    etl.export(data, tmp_path / "parquet", "parquet")
     result = "{split: sorted(rows['n']) for split, rows in exported.items()}"
     expected = {"x_y_" if name == "x-y" else name: list(range(n, 80, 8)) for n, name in enumerate(names)}
     assert run(["Parquet"], result, destination=tmp_path / "parquet") == expected
 
 
-def test_exported_clips_are_read_with_their_samples(run, client, tmp_path):
-    data = samples.bucketed_speech(client, tmp_path)
+def test_exported_clips_are_read_with_their_samples(run, tmp_path):
+    data = samples.bucketed_speech(tmp_path)
     for to in ("parquet", "webdataset"):
-        etl.export(data, tmp_path / to, to, client=client)
+        etl.export(data, tmp_path / to, to)
     result = "(repr((train := exported['train']).features['audio']), train.data.to_pylist())"
     kind, rows = run(["Parquet"], result, destination=tmp_path / "parquet")
     assert kind.startswith("Audio(sampling_rate=16000")
@@ -98,8 +98,8 @@ def test_exported_clips_are_read_with_their_samples(run, client, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["disk", "s3"])
-def test_the_recipes_read_the_stored_rows(run, client, tmp_path, place, request):
-    data = samples.table(client, tmp_path)
+def test_the_recipes_read_the_stored_rows(run, tmp_path, place, request):
+    data = samples.table(tmp_path)
     rows, uri, variables = stored(data), data.uri, {}
     if place == "s3":
         endpoint = request.getfixturevalue("s3_endpoint")

@@ -40,8 +40,8 @@ def model(trainer, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def data(client, model, tmp_path_factory):
-    data = build_chats(client, tmp_path_factory.mktemp("chats"), model, 80)
+def data(model, tmp_path_factory):
+    data = build_chats(tmp_path_factory.mktemp("chats"), model, 80)
     assert data.rows("train") % 2 == data.rows("validation") % 2 == 1, "two ranks would need no stand-in"
     assert -(-data.rows("train") // 2) % WINDOW, "no step would be short"
     return data
@@ -162,20 +162,20 @@ def test_it_trains_while_the_build_runs_and_resumes_after_it(jobs, client, model
             assert ours["weights"] == theirs["weights"]
 
 
-def test_a_classifier_gets_its_label_and_no_column_that_it_lacks(jobs, client, model, tmp_path):
+def test_a_classifier_gets_its_label_and_no_column_that_it_lacks(jobs, model, tmp_path):
     features = {
         "input_ids": {"type": "text", "tokenizer": str(model)},
         "label": {"type": "label", "column": "kind"},
         "note": {"type": "copy", "column": "text"},
     }
     rows = {"text": [f"{n} {'ab'[n % 2] * 4}" for n in range(200)], "kind": [n % 2 for n in range(200)]}
-    data = build(client, tmp_path, features, rows)
+    data = build(tmp_path, features, rows)
     job = {"data": data.uri, "kind": "SequenceClassification", "arguments": {"num_train_epochs": 2}}
     losses = column(jobs(classifier=job)["classifier"][0], "loss")
     assert losses[-1] < 0.1 < 0.5 < losses[0]
 
 
-def test_what_would_train_wrongly_is_refused(jobs, client, model, data, tmp_path):
+def test_what_would_train_wrongly_is_refused(jobs, model, data, tmp_path):
     brief = {"arguments": {"max_steps": 2, "per_device_train_batch_size": 2} | SAVING}
     other = tmp_path / "other"
     write_tokenizer(other)
@@ -183,7 +183,7 @@ def test_what_would_train_wrongly_is_refused(jobs, client, model, data, tmp_path
     vocabulary = definition["model"]["vocab"]
     vocabulary["x"], vocabulary["y"] = vocabulary["y"], vocabulary["x"]
     (other / "tokenizer.json").write_text(json.dumps(definition))
-    packed = build_chats(client, tmp_path / "packs", model, 40, pack={"feature": "input_ids", "length": 256})
+    packed = build_chats(tmp_path / "packs", model, 40, pack={"feature": "input_ids", "length": 256})
     foreign = {"resume": str(tmp_path / "listed/checkpoint-1")}
     results = jobs(
         listed=brief | {"odd": "list"},
@@ -192,7 +192,7 @@ def test_what_would_train_wrongly_is_refused(jobs, client, model, data, tmp_path
         packed=brief | {"data": packed.uri},
         elsewhere=brief | {"resume": str(tmp_path / "packed/checkpoint-1")},
         cached={"data": packed.uri, "arguments": {"use_cache": True}},
-        tokens=brief | {"data": build_chats(client, tmp_path / "swapped", other, 20).uri},
+        tokens=brief | {"data": build_chats(tmp_path / "swapped", other, 20).uri},
         collator=brief | {"odd": "collator"},
     )
     assert [results[name][0]["steps"] for name in ("listed", "ignoring", "packed")] == [2, 2, 2]

@@ -34,23 +34,23 @@ def learn(trainer, tmp_path):
     return run
 
 
-def test_the_example_learns_real_flights_and_scores_raw_rows(learn, client, tmp_path):
-    data = build_flights(client, tmp_path)
+def test_the_example_learns_real_flights_and_scores_raw_rows(learn, tmp_path):
+    data = build_flights(tmp_path)
     chance = chance_loss(data, "late")
     losses, predicted = learn(data, TWO_FLIGHTS, "--epochs=1")
     assert losses[0] < 0.6 * chance
     assert predicted == {"late": [True, False]}
 
 
-def test_a_regression_predicts_on_the_raw_scale(learn, client, tmp_path):
+def test_a_regression_predicts_on_the_raw_scale(learn, tmp_path):
     rows = [(40, "north"), (100, "south")]
-    losses, predicted = learn(build_sales(client, tmp_path, PRICE), [sale(*row) for row in rows], "--epochs=30")
+    losses, predicted = learn(build_sales(tmp_path, PRICE), [sale(*row) for row in rows], "--epochs=30")
     assert losses[-1] < losses[0] / 10
     assert predicted["price"] == pytest.approx([price_of(*row) for row in rows], rel=0.1)
 
 
-def test_the_network_gets_the_shards_values_unchanged(trainer, client, tmp_path):
-    data = build_sales(client, tmp_path, LABEL)
+def test_the_network_gets_the_shards_values_unchanged(trainer, tmp_path):
+    data = build_sales(tmp_path, LABEL)
     result = json.loads(trainer.run("-m", "tests.trainers.ludwig_job", data.uri, cwd=tmp_path).splitlines()[-1])
     fed = zip(*(result["fed"][name] for name in ("serial", "size_m2", "town", "floor")), strict=True)
     assert sorted(fed) == sorted((*row["dense"], *row["sparse"]) for row in stored(data).to_pylist())

@@ -39,14 +39,14 @@ def spec(folder, output, **more):
 
 
 @pytest.fixture(scope="module")
-def folder(client, tmp_path_factory):
+def folder(tmp_path_factory):
     folder, rows = tmp_path_factory.mktemp("nemo"), []
     for n in range(CLIPS):
         text, samples = utterance(n)
         save(folder / f"clips/{n}.wav", samples)
         rows.append({"audio_filepath": f"clips/{n}.wav", "text": text, "n": n})
     write_lines(folder / "manifest.json", rows)
-    etl.build(spec(folder, "out", bucket={"feature": "audio", "count": 3}), client=client)
+    etl.build(spec(folder, "out", bucket={"feature": "audio", "count": 3}))
     (folder / "tokenizer").mkdir()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(row["text"] for row in rows),
@@ -123,7 +123,7 @@ def test_two_ranks_share_each_epoch(run, folder):
 def test_nemos_own_loaders_read_an_export_with_the_settings_that_it_prints(run, folder, client):
     options = {"to": "nemo", "max_seconds": SECONDS, "file_size": "512KiB", "client": client}
     etl.export(folder / "out", folder / "tars", **options)
-    etl.export(etl.build(spec(folder, "plain"), client=client).uri, folder / "flat", audio_format="wav", **options)
+    etl.export(etl.build(spec(folder, "plain")).uri, folder / "flat", audio_format="wav", **options)
     [found] = run("exported")
     for name in ("buckets", "flat"):
         assert clips_in(found[name]["train"]) == source_clips(folder, "train")
@@ -133,8 +133,8 @@ def test_nemos_own_loaders_read_an_export_with_the_settings_that_it_prints(run, 
     assert falls(found["lhotse"]["losses"])
 
 
-def test_two_ranks_share_an_export(run, folder, client):
-    etl.export(folder / "out", folder / "shared", "nemo", max_seconds=SECONDS, world_size=2, client=client)
+def test_two_ranks_share_an_export(run, folder):
+    etl.export(folder / "out", folder / "shared", "nemo", max_seconds=SECONDS, world_size=2)
     first, second = run("exported_ranks")
     assert len(first["train"]) == len(second["train"])
     assert clips_in(first["train"] + second["train"]) == source_clips(folder, "train")

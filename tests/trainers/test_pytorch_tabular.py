@@ -20,8 +20,8 @@ def trainer(install_trainer):
 
 
 @pytest.fixture(scope="module")
-def sales(client, tmp_path_factory):
-    return build_sales(client, tmp_path_factory.mktemp("sales"), LABEL)
+def sales(tmp_path_factory):
+    return build_sales(tmp_path_factory.mktemp("sales"), LABEL)
 
 
 @pytest.fixture
@@ -37,8 +37,8 @@ def serials(data):
     return sorted(row[0] for row in stored(data)["dense"].to_pylist())
 
 
-def test_the_example_learns_real_flights_and_scores_raw_rows_without_the_dataset(trainer, run, client, tmp_path):
-    data = build_flights(client, tmp_path)
+def test_the_example_learns_real_flights_and_scores_raw_rows_without_the_dataset(trainer, run, tmp_path):
+    data = build_flights(tmp_path)
     printed = trainer.run(EXAMPLES / "tabular_train.py", data.uri, tmp_path / "run", "--epochs=1", cwd=tmp_path)
     loss, chance = float(re.search(r"validation loss: (.+)", printed)[1]), chance_loss(data, "late")
     print(f"validation loss {loss:.3f}, against {chance:.3f} by chance")
@@ -65,8 +65,8 @@ def test_two_ranks_share_an_epoch(run, sales, tmp_path):
     assert sorted(serial for rank in seen for batch in rank for serial in batch) == serials(sales)
 
 
-def test_a_regression_predicts_on_the_raw_scale(run, client, tmp_path):
-    data = build_sales(client, tmp_path, LABEL | PRICE)
+def test_a_regression_predicts_on_the_raw_scale(run, tmp_path):
+    data = build_sales(tmp_path, LABEL | PRICE)
     losses = run(*JOB, "regression", data.uri, tmp_path / "raw", tmp_path / "model")
     print(losses)
     assert max(losses.values()) < 0.05
