@@ -1,7 +1,7 @@
 """A shard file: an Arrow IPC file whose footer lists each block's range and checksum."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from etl.storage.store import Store, checksum
 INDEX_KEY = "etl.blocks"
 # Room for `[offset,size,"checksum"],` with 13 digits for each number.
 _INDEX_ENTRY_BYTES = 50
+_REQUEST_BYTES = 8 << 20
 
 
 def write_shard(
@@ -76,6 +77,54 @@ def write_shard(
         index=span,
         lengths={name: _measure(np.concatenate(parts)) for name, parts in lengths.items()},
     )
+
+
+def read_blocks(
+    store: Store, shard: Shard, schema: pa.Schema, numbers: Iterable[int] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the blocks with the given `numbers`, in that order. A missing or damaged file is a `DatasetError`.
+
+    Without `numbers`, yield every block, and then check the whole file against the manifest's checksum.
+    """
+    place, index = store.place(shard.path), shard.index
+    whole = numbers is None
+    digest, position = xxhash.xxh3_64(), 0
+    try:
+        # One request serves the footer and the blocks of a small file.
+        content = memoryview(store.read(shard.path)) if whole and shard.size_bytes <= _REQUEST_BYTES else None
+
+        def read(start: int, end: int) -> memoryview:
+            return memoryview(store.read(shard.path, start, end)) if content is None else content[start:end]
+
+        spans = parse_index(read(index.offset, index.offset + index.size_bytes), shard, place)
+        for request in _requests(spans, range(len(spans)) if numbers is None else numbers):
+            start = position if whole else spans[request[0]].offset
+            position = spans[request[-1]].offset + spans[request[-1]].size_bytes
+            data = read(start, position)
+            if whole:
+                digest.update(data)
+            for number in request:
+                span = spans[number]
+                yield parse_block(data[span.offset - start :][: span.size_bytes], shard, number, span, schema, place)
+        if whole:
+            digest.update(read(position, shard.size_bytes))
+            if digest.hexdigest() != shard.checksum:
+                raise DatasetError(f"{place}: the file is damaged (its checksum differs from the manifest's).")
+    except FileNotFoundError:
+        raise DatasetError(f"{place}: the file is missing.") from None
+
+
+def _requests(spans: Sequence[Span], numbers: Iterable[int]) -> Iterator[list[int]]:
+    """Group consecutive block numbers, up to `_REQUEST_BYTES` a group."""
+    request: list[int] = []
+    for number in numbers:
+        end = spans[number].offset + spans[number].size_bytes
+        if request and (number != request[-1] + 1 or end - spans[request[0]].offset > _REQUEST_BYTES):
+            yield request
+            request = []
+        request.append(number)
+    if request:
+        yield request
 
 
 def parse_index(data: Any, shard: Shard, place: str) -> list[Span]:

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from etl.storage.shard import write_shard
+from etl.errors import DatasetError
+from etl.storage.shard import read_blocks, write_shard
 from etl.storage.store import Store
 from tests.reader.datasets import sequences, write_shards
 
@@ -38,3 +39,20 @@ def test_blocks_that_do_not_add_up_leave_no_file(tmp_path, rows, given_rows):
     with pytest.raises(RuntimeError, match="rows"):
         write_shard(store, TABLE.to_batches(given_rows), schema=TABLE.schema, rows=rows, block_rows=4, **place)
     assert store.files() == []
+
+
+@pytest.mark.parametrize("request_bytes", [1, 1 << 20])
+def test_read_blocks_gives_the_blocks_asked_for_and_finds_damage(tmp_path, monkeypatch, request_bytes):
+    monkeypatch.setattr("etl.storage.shard._REQUEST_BYTES", request_bytes)
+    store = Store(tmp_path)
+    (shard,) = write_shards(store, TABLE)
+    blocks = TABLE.combine_chunks().to_batches(shard.block_rows)
+    assert list(read_blocks(store, shard, TABLE.schema)) == blocks
+    for numbers in ([], [1, 2], [0, 2], [2, 0]):
+        assert list(read_blocks(store, shard, TABLE.schema, numbers)) == [blocks[number] for number in numbers]
+    store.write(shard.path, b"?" + store.read(shard.path)[1:])
+    with pytest.raises(DatasetError, match="the file is damaged"):
+        list(read_blocks(store, shard, TABLE.schema))
+    store.remove(shard.path)
+    with pytest.raises(DatasetError, match="the file is missing"):
+        list(read_blocks(store, shard, TABLE.schema, [0]))
