@@ -41,18 +41,15 @@ def build(
     `allow_shrink` publishes a version that has lost over half of the last one's records.
     Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
     """
-    from etl.pipeline.build import Build
+    from etl.pipeline.build import run_build
     from etl.pipeline.cluster.executor import Executor
     from etl.spec.load import load_spec
 
     loaded = load_spec(spec, source=source, output=output)
-    with (
-        Executor(
-            workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
-        ) as cluster,
-        Build(loaded, cluster, progress, limit=limit, stream=stream, allow_shrink=allow_shrink) as run,
-    ):
-        return run.run()
+    with Executor(
+        workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
+    ) as executor:
+        return run_build(loaded, executor, progress, limit=limit, stream=stream, allow_shrink=allow_shrink)
 
 
 def plan(

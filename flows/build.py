@@ -13,7 +13,7 @@ from prefect import get_run_logger, task  # noqa: E402
 from prefect.cache_policies import NO_CACHE  # noqa: E402
 from prefect.states import Failed  # noqa: E402
 
-from etl.pipeline.build import Build  # noqa: E402
+from etl.pipeline.build import run_build  # noqa: E402
 from etl.pipeline.cluster.executor import Executor  # noqa: E402
 from etl.pipeline.result import BuildResult  # noqa: E402
 from etl.report.terminal.text import build_text, printable  # noqa: E402
@@ -25,16 +25,6 @@ from .news import RunProgress, announce, post_summary  # noqa: E402
 from .parameters import masked_flow  # noqa: E402
 
 _WAIT_S = 5
-
-
-@task(cache_policy=NO_CACHE, persist_result=False)
-def _stage(build: Build, name: str, step: Callable[[Build], Any]) -> Any:
-    assert isinstance(build.progress, RunProgress)
-    build.progress.enter(name, get_run_logger())
-    try:
-        return step(build)
-    except EtlError as error:
-        return failed(error)
 
 
 @masked_flow("etl-build")
@@ -85,13 +75,26 @@ def failed(error: EtlError) -> Any:
 def _attempt(loaded: LoadedSpec, cluster: Executor, limit: int | None, stream: bool) -> BuildResult:
     progress = RunProgress(loaded.spec.output, get_run_logger())
     _wait_for_turn(Store(loaded.spec.output, loaded.spec.storage_options), progress)
-    with Build(loaded, cluster, progress, limit=limit, stream=stream) as build:
-        for name, step in Build.stages():
-            # Asking the state for its result raises the error of a failed stage.
-            if (result := _stage.with_options(name=name)(build, name, step, return_state=True).result()) is not None:
-                progress.complete()
-                return result
-    raise AssertionError("the stages go on until there is a result")
+
+    def run_stage(name: str, function: Callable[[], Any]) -> Any:
+        values = []
+
+        # The task takes and returns nothing, because Prefect walks through every parameter and result.
+        @task(name=name, cache_policy=NO_CACHE, persist_result=False)
+        def stage() -> Any:
+            progress.enter(name, get_run_logger())
+            try:
+                values.append(function())
+            except EtlError as error:
+                return failed(error)
+
+        # Asking the state for its result raises the error of a failed stage.
+        stage(return_state=True).result()
+        return values[0]
+
+    result = run_build(loaded, cluster, progress, limit=limit, stream=stream, run_stage=run_stage)
+    progress.complete()
+    return result
 
 
 def _wait_for_turn(store: Store, progress: RunProgress) -> None:

@@ -93,19 +93,19 @@ import sys, threading, time
 import etl
 from etl.flows.build import build_dataset
 from etl.flows.clean import clean_dataset
-from etl.pipeline.build import Build
+from etl.pipeline.fit import checks
 from etl.storage.heartbeat import Beat
 from etl.storage.heartbeat import Heartbeat
 from etl.storage.store import Store
 
 spec, output, scheduler = sys.argv[1:]
-fit = Build.fit
+refuse = checks.refuse
 
-def failing_once(build):
-    Build.fit = fit
+def failing_once(failures):
+    checks.refuse = refuse
     raise etl.StoreError("the store is away")
 
-Build.fit = failing_once
+checks.refuse = failing_once
 other = Heartbeat(Store(output), Beat(build="0" * 16))
 threading.Timer(6, other.stop).start()
 result = build_dataset(spec, scheduler=scheduler, retry_delay_s=0)
