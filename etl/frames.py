@@ -27,18 +27,13 @@ def place_names(features: Mapping[str, FeatureInfo]) -> dict[str, list[str]]:
 
 
 def _names(feature: FeatureInfo) -> list[str]:
-    options = feature.options
-    if feature.layout == "object" and feature.type == "copy" and options.get("columns"):
-        return feature.columns
+    names = ["_".join(output) for output in feature.outputs]
+    if feature.layout == "object" and feature.kind == "copy":
+        return names
     if feature.layout != "fixed" or len(feature.shape) != 1:
         return []
-    if feature.type == "date":
-        sides = ("_sin", "_cos") if options.get("encoding", "cycle") == "cycle" else ("",)
-        parts = options.get("parts", ("month", "weekday", "hour"))
-        return [f"{column}_{part}{side}" for column in feature.columns for part in parts for side in sides]
-    hot = options.get("encoding") in ("one_hot", "multi_hot")
-    if options.get("columns") and not hot and feature.shape == (len(feature.columns),):
-        return feature.columns
+    if feature.shape == (len(names),):
+        return names
     return [f"{feature.name}_{place}" for place in range(feature.shape[0])]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from etl.vocabulary.rule import VocabularyRule
 # What an encoder has learned from some training rows: flat arrays of numbers by name, so that it stores as Arrow.
 Summary = dict[str, np.ndarray]
 Assets = Mapping[str, bytes]
+Kind = Literal["input", "label", "target", "copy", "text", "chat", "audio"]
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,28 @@ class Fitted:
         }
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a feature type declares about itself, so that no caller needs to know the type by name."""
+
+    kind: Kind = "input"
+    """The feature's part in training. Trainers, exports and reports choose features by it."""
+    categorical: bool = False
+    """Input values are names, so a source keeps codes such as `250.10` as text."""
+    numeric: Literal["values", "items"] | None = None
+    """Text is parsed as numbers: each value as one number, or as a list of items."""
+    default_columns: tuple[str, ...] = ()
+    """The columns that the feature looks for when its options name none."""
+    reserved_ids: int = 0
+    """How many of the lowest ids stand for padding and missing values, where there is no vocabulary."""
+    ordered_ids: bool = False
+    """The order of the ids has a meaning, as that of bins has."""
+
+
 class Feature(Options, ABC):
     """A feature type's options, as written in the spec."""
 
+    traits: ClassVar[Traits] = Traits()
     type: str
     _revision: int = PrivateAttr(REVISION)
 
@@ -59,6 +79,19 @@ class Feature(Options, ABC):
     @abstractmethod
     def inputs(self, available: Sequence[str]) -> list[str]:
         """The source columns that it reads, out of those available. Raises OptionError."""
+
+    def named_columns(self) -> list[str]:
+        """The column names and patterns in the options whose key contains `column` or starts with `field_`."""
+        values = [value for key, value in self.model_dump().items() if "column" in key or key.startswith("field_")]
+        groups = [value if isinstance(value, list | tuple) else [value] for value in values]
+        return [name for group in groups for name in group if isinstance(name, str)]
+
+    def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
+        """Name each position of a `[B, n]` batch entry: its input column, then any parts, as in `("day", "hour")`.
+
+        Positions are numbered instead unless there are exactly n names.
+        """
+        return []
 
     def assets(self, folder: str) -> dict[str, bytes]:
         """Files that it needs, such as a tokenizer, by name. Relative paths in the options start at `folder`.
@@ -165,6 +198,9 @@ class ColumnsFeature(Feature, ABC):
     @property
     def input_key(self) -> str:
         return "column" if self.columns is None else "columns"
+
+    def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
+        return [(column,) for column in columns] if self.columns else []
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         if self.column is not None:

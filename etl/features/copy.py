@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import to_json
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Traits
 from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.storage.arrays import to_arrow
@@ -16,6 +16,7 @@ from etl.storage.arrays import to_arrow
 class Copy(ColumnsFeature):
     """Keep columns as they are. Several must have one type, and become a fixed-size list."""
 
+    traits = Traits(kind="copy")
     type: Literal["copy"]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:

@@ -1,6 +1,6 @@
 """The feature types. A package adds its own through the entry point group `etl.features`."""
 
-from etl.features.base import Feature
+from etl.features.base import Feature, Traits
 from etl.options import Registry
 
 FEATURES: Registry[Feature] = Registry(
@@ -22,3 +22,8 @@ FEATURES: Registry[Feature] = Registry(
         "walk": "etl.features.walk:Walk",
     },
 )
+
+
+def traits_of(type_name: str) -> Traits:
+    """The traits of a feature type, or the defaults if its package is not installed."""
+    return (FEATURES.get(type_name) or Feature).traits

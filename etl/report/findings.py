@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from etl.features.registry import traits_of
 from etl.report.columns.distribution import Distribution
 from etl.report.drift import NEW
 from etl.report.figures import figure, percent
@@ -57,7 +58,8 @@ def _of_columns(report: Report) -> Iterator[str]:
 
 def _features(report: Report, distributions: list[Distribution]) -> list[Distribution]:
     """Copies are mostly keys and times, which are meant to differ."""
-    return [own for own in distributions if (feature := report.features.get(own.feature)) and feature.type != "copy"]
+    compared = {name for name, feature in report.features.items() if traits_of(feature.type).kind != "copy"}
+    return [own for own in distributions if own.feature in compared]
 
 
 def _only_value(own: Distribution) -> str | None:

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from etl.errors import InputError, listed
 from etl.features.base import Encoder
-from etl.features.numbers.base import NumericEncoder
 from etl.features.protocols import HasUnknowns, ReadsPython, conformed
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.typed import is_number
@@ -144,8 +143,7 @@ def _conformed(
 ) -> tuple[pa.Array, list[int]]:
     if spelled:
         values = spelled.values(values)
-        if not isinstance(encoder, NumericEncoder):
-            spelled.check_codes(values)
+        spelled.check_codes(values)
     if is_number(values.type) and (written := NumberFormat.of(field)):
         # Features and rules read this column as the source wrote it.
         texts = [written.write(own) if own is not None and own == own else None for own in values.to_pylist()]

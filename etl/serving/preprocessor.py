@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from etl.errors import InputError, listed, suggest
-from etl.features.base import Encoder
+from etl.features.base import ColumnsFeature, Encoder, Kind, Traits
 from etl.features.protocols import Decodes, Inverts
+from etl.features.registry import FEATURES, traits_of
 from etl.features.state import FeatureState, FittedState, VocabularyFile
 from etl.reader.collate import collate
 from etl.reader.older import as_of, size_at
@@ -24,6 +25,13 @@ from etl.storage.store import Store
 if TYPE_CHECKING:
     from etl.rows.function import RowFunction
     from etl.serving.transform import Transformer
+
+
+class _NotInstalled(ColumnsFeature):
+    """Describes a stored feature whose type comes from a package that is not installed."""
+
+    def encoder(self, *_: Any) -> Encoder:  # type: ignore[override]
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,21 @@ class FeatureInfo:
     statistics: dict[str, Any] = field(repr=False)
     """The fitted state. For numbers: `mean`, `std`, `min`, `max` and others, each a list by column."""
     options: dict[str, Any] = field(repr=False)
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.type)
+
+    @property
+    def kind(self) -> Kind:
+        """`label`, `target`, `copy`, `text`, `chat` or `audio`, and `input` for any other feature."""
+        return self.traits.kind
+
+    @property
+    def outputs(self) -> list[tuple[str, ...]]:
+        """The names that `Feature.outputs` gives to the positions of the batch entry."""
+        # Not validated, so that a dataset with the options of a later release can still be read.
+        return (FEATURES.get(self.type) or _NotInstalled).model_construct(**self.options).outputs(self.columns)
 
     @property
     def embedding_sizes(self) -> list[int]:

@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +35,7 @@ class TextParser:
 
     def __init__(self, name: str, missing: tuple[str, ...], habits: Collection[str] | None) -> None:
         self._codes, self._whole_codes = CODES in (habits or ()), WHOLE_CODES in (habits or ())
+        self._refuses_floats = self._codes
         self._name, self._missing = name, MISSING if self._codes and missing == MISSING_TEXT else missing
         self._earliest_year = next((h.removeprefix(YEARS_FROM) for h in habits or () if h.startswith(YEARS_FROM)), None)
         self._trims = habits is not None and PADDED not in habits
@@ -44,6 +46,12 @@ class TextParser:
             with suppress(ValueError):
                 if not math.isnan(number := float(text)):
                     self._markers.add(number)
+
+    def for_numbers(self) -> Self:
+        """The parser for a feature that reads the column as numbers, where 250.1 and 250.10 are equal."""
+        parser = copy(self)
+        parser._refuses_floats = False
+        return parser
 
     def value(self, value: Any) -> Any:
         if type(value) is not str:
@@ -73,7 +81,7 @@ class TextParser:
 
     def check_codes(self, values: pa.Array) -> None:
         """Refuse floats that may have lost the digits which tell this column's codes apart."""
-        if self._codes and pa.types.is_floating(values.type):
+        if self._refuses_floats and pa.types.is_floating(values.type):
             for number in pc.unique(values).drop_null().to_pylist():
                 if math.isfinite(number) and (self._whole_codes or not number.is_integer()):
                     raise InputError(

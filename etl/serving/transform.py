@@ -9,12 +9,11 @@ import pyarrow.compute as pc
 
 from etl.errors import InputError, listed, suggest
 from etl.features.base import Encoder
-from etl.features.categories.label import LabelEncoder
 from etl.features.chunk import finish_rows, prepare_rows
 from etl.features.copy import CopyEncoder
 from etl.features.ledger import Ledger
-from etl.features.numbers.number import TargetEncoder
 from etl.features.protocols import EncodesOne
+from etl.features.registry import traits_of
 from etl.features.state import FittedState
 from etl.parsing.floats import needs_widening, widen_floats
 from etl.rows.function import RowFunction
@@ -49,7 +48,8 @@ class Transformer:
         self._headed = {name.casefold(): name for name in state.habits if name in self._wanted}
         self._revision, self._similar = state.revision, state.similar_columns
         self._keys = self._key_check(self._wanted)
-        self._labels = {encoder.name for encoder in self._encoders if isinstance(encoder, LabelEncoder | TargetEncoder)}
+        self._traits = {name: traits_of(feature.options["type"]) for name, feature in state.features.items()}
+        self._labels = {name for name, traits in self._traits.items() if traits.kind in ("label", "target")}
         loaded: dict[object, Vocabulary] = {}
         self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
         for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
@@ -136,7 +136,9 @@ class Transformer:
         if self._revision > 1 and field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
             # As the build reads a float32 file beside float64 ones.
             values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
-        return convert(encoder, field, values, count, self._spelled.get(field.name))
+        parser = self._spelled.get(field.name)
+        numeric = encoder.name in self._traits and self._traits[encoder.name].numeric == "values"
+        return convert(encoder, field, values, count, parser.for_numbers() if parser and numeric else parser)
 
     def _key_check(self, columns: Iterable[str]) -> KeyCheck:
         # Revision 1 did not record the source's similar columns, which would be taken for typos.

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from etl.audio.mel import WHISPER_RATE, Mel
 from etl.errors import require
-from etl.features.base import Assets, ColumnFeature, Encoder, existing_column
+from etl.features.base import Assets, ColumnFeature, Encoder, Traits, existing_column
 from etl.options import Count, OptionError, Options, Real, Whole
 
 Positive = Annotated[Real, Field(gt=0)]
@@ -53,6 +53,7 @@ class LogMel(Options):
 class Audio(ColumnFeature):
     """Decode clips to mono at one rate. The column holds paths, a file's bytes, or Hugging Face's audio struct."""
 
+    traits = Traits(kind="audio")
     type: Literal["audio"]
     sample_rate: Annotated[Count, Field(ge=4000, le=384_000)] = 16_000
     """Clips at another rate are resampled, with soxr at its high quality."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from etl.errors import listed
-from etl.features.base import Assets, Encoder, Fitted, Summary
+from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
 from etl.features.ids import as_one_hot
 from etl.features.ledger import Ledger
@@ -44,6 +44,7 @@ class Numbering(Options):
 class Category(Numbering, ListsFeature):
     """Number the values of columns: 0 padding, 1 missing, 2 unknown or too rare, then from 3 by falling count."""
 
+    traits = Traits(categorical=True)
     type: Literal["category"]
     encoding: Literal["id", "one_hot", "multi_hot", "frequency"] = "id"
     """`multi_hot` is `one_hot` for lists. `frequency` gives the value's share of the training rows."""

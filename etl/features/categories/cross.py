@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import model_validator
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
 from etl.features.categories.category import Numbering
 from etl.features.categories.hashed import Buckets, hashed
@@ -19,6 +19,7 @@ from etl.vocabulary.values import canonical_text
 class Cross(Numbering, ColumnsFeature):
     """One id for each combination of the columns' values, numbered as a category is, or hashed."""
 
+    traits = Traits(categorical=True, reserved_ids=FIRST_ID)
     type: Literal["cross"]
     buckets: Buckets | None = None
     """Hash the combinations over so many ids, as `hash` does, and fit no vocabulary."""

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from etl.features.base import Assets, Encoder, Fitted, Summary
+from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
 from etl.features.ids import FIRST_ID, as_one_hot, id_columns
 from etl.features.ledger import Ledger
@@ -25,6 +25,7 @@ Buckets = Annotated[Count, Field(le=2**31 - 1 - FIRST_ID)]
 class Hash(ListsFeature):
     """Hash the values of columns: 0 padding, 1 missing, then 2 plus MurmurHash3 of the text, modulo `buckets`."""
 
+    traits = Traits(categorical=True, reserved_ids=FIRST_ID)
     type: Literal["hash"]
     buckets: Buckets
     """How many ids the values are spread over."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from etl.features.base import Assets, ColumnFeature, Encoder, Fitted
+from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Traits
 from etl.features.categories.base import value_type
 from etl.features.categories.category import CategoryEncoder
 from etl.features.ledger import Ledger
@@ -19,6 +19,7 @@ from etl.vocabulary.rule import REFUSED, VocabularyRule
 class Label(ColumnFeature):
     """Number classes from 0 in sorted order. A row whose label is missing, or unseen in training, is rejected."""
 
+    traits = Traits(kind="label", categorical=True)
     type: Literal["label"]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:

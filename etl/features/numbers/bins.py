@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary, Traits
 from etl.features.ids import FIRST_ID, as_one_hot, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
@@ -25,6 +25,7 @@ _USUAL_COUNT = 10
 class Bins(ColumnsFeature):
     """Cut numbers into bins: 0 padding, 1 missing, then from 2 in rising order. An edge belongs to the bin above it."""
 
+    traits = Traits(numeric="values", reserved_ids=FIRST_ID, ordered_ids=True)
     type: Literal["bins"]
     count: Annotated[Count, Field(ge=2, le=10_000)] | None = None
     """The most bins to fit, 10 by default. Equal edges become one."""

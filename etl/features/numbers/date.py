@@ -1,6 +1,6 @@
 """Dates and times as their parts: on a circle, as ids, or as scaled numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pydantic import AfterValidator, Field, model_validator
 
 from etl.errors import InputError
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Summary
+from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Summary, Traits
 from etl.features.ids import FIRST_ID, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numbers.number import Number
@@ -71,6 +71,7 @@ Zone = Annotated[str, Field(min_length=1), AfterValidator(_known_zone)]
 class Date(ColumnsFeature):
     """Parts of dates and times, column by column and in the order of `parts`."""
 
+    traits = Traits(reserved_ids=FIRST_ID, ordered_ids=True)
     type: Literal["date"]
     parts: tuple[PartName, ...] = Field(("month", "weekday", "hour"), min_length=1)
     """Monday is weekday 0, `week` is ISO's, and `timestamp` is seconds since 1970."""
@@ -99,6 +100,10 @@ class Date(ColumnsFeature):
             if self.scale:
                 raise OptionError("scale", "only `encoding: number` is scaled.")
         return self
+
+    def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
+        sides = [("sin",), ("cos",)] if self.encoding == "cycle" else [()]
+        return [(column, part, *side) for column in columns for part in self.parts for side in sides]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         for field in inputs:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from etl.compiled import kernel, read_only
 from etl.errors import InputError, listed
-from etl.features.base import Assets, Encoder, Fitted, Summary
+from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.ledger import Ledger
 from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
 from etl.features.numbers.scaling import FIXED_TRANSFORMS, Scaling
@@ -27,6 +27,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 class Number(Scaling):
     """Scale numeric columns to float32."""
 
+    traits = Traits(numeric="values")
     type: Literal["number"]
     missing: Literal["mean", "median", "drop"] | Real = "mean"
     """What replaces a missing value: a constant on the raw scale, or a statistic. `drop` filters the row out."""
@@ -41,6 +42,7 @@ class Number(Scaling):
 class Target(Scaling):
     """A regression target, scaled as a number is. A row without one is rejected. `decode` scales predictions back."""
 
+    traits = Traits(kind="target", numeric="values")
     type: Literal["target"]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:

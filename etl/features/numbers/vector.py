@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from etl.compiled import read_only
-from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Needs, Summary
+from etl.features.base import Assets, ColumnFeature, Encoder, Fitted, Needs, Summary, Traits
 from etl.features.ledger import Ledger
 from etl.features.lists import is_list, items_of, split_texts
 from etl.features.numbers import moments
@@ -30,6 +30,7 @@ _WRAPPERS = (
 class Vector(ColumnFeature):
     """float32 `[B, size]`, from lists of numbers or from text such as `[0.5, 1]` or `0.5 1`."""
 
+    traits = Traits(numeric="items")
     type: Literal["vector"]
     size: Annotated[Count, Field(le=1 << 20)] | None = None
     """The vectors' length, unless the column's type fixes it. A row with another is rejected."""

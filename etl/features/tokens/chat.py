@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, model_validator
 from pydantic_core import to_json
 
 from etl.errors import InputError, listed, require, suggest
-from etl.features.base import Assets, Encoder, Fitted, existing_column
+from etl.features.base import Assets, Encoder, Fitted, Traits, existing_column
 from etl.features.ledger import Ledger
 from etl.features.tokens.base import TokenEncoder, TokenFeature
 from etl.options import OptionError
@@ -39,6 +39,7 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 class Chat(TokenFeature):
     """Render conversations with a chat template, tokenize them, and train on the replies."""
 
+    traits = Traits(kind="chat", default_columns=(*_USUAL_COLUMNS, "instruction", "output"))
     type: Literal["chat"]
     tokenizer: str
     """A model on the Hugging Face Hub, a folder, or a tokenizer.json."""

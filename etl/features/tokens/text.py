@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import model_validator
 
-from etl.features.base import Assets, Encoder, Fitted, existing_column
+from etl.features.base import Assets, Encoder, Fitted, Traits, existing_column
 from etl.features.ledger import Ledger
 from etl.features.tokens.base import TokenEncoder, TokenFeature
 from etl.options import Count, OptionError, Whole
@@ -28,6 +28,7 @@ _MARKS = {"bos_token": (0x110000, "<s>"), "eos_token": (0x110001, "</s>")}
 class Text(TokenFeature):
     """Tokenize a column of text, or take the token ids that a column holds."""
 
+    traits = Traits(kind="text")
     type: Literal["text"]
     column: str = "text"
     """The source column: text, or lists of token ids."""

@@ -91,7 +91,7 @@ def _decoded(data: Dataset, info: FeatureInfo, lacks: list[str]) -> Any:
         if isinstance(error, DatasetError) and "not installed" not in str(error):
             raise
         # Signals are shown as they are stored in any case.
-        if info.type != "audio":
+        if info.kind != "audio":
             cause = str(error).removeprefix(f"{data.store}: ")
             lacks.append(f"`{info.name}` is shown as it is stored, and not decoded: {cause}")
         return None
@@ -113,7 +113,7 @@ def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any
             yield Channel("different values in a row", column, "variety")
         return
     unit = {"M": "time", "m": "seconds"}.get(np.dtype(column.dtype).kind, "")
-    scale = "the batch's scale" if info and own and info.type != "copy" else ""
+    scale = "the batch's scale" if info and own and info.kind != "copy" else ""
     if not labels:
         yield Channel(f"all {width:,} places", column, "numbers", unit=unit or scale)
     for place, label in enumerate(labels):
@@ -124,10 +124,8 @@ def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any
 
 def _labels(info: FeatureInfo | None, column: Column, width: int) -> list[str]:
     """A name for each place of the column, or none if it has too many."""
-    sources = info.columns if info else []
-    if info and (parts := info.options.get("parts")):
-        sources = [f"{name}: {part}" for name in sources for part in parts]
-        sources = sources if len(sources) == width else [f"{name}, {own}" for name in sources for own in ("sin", "cos")]
+    sources = [f"{name}: {', '.join(parts)}" if parts else name for name, *parts in info.outputs] if info else []
+    sources = sources or (info.columns if info else [])
     if len(sources) == width:
         return sources if info and info.name == column.name else [f"{column.name}: {name}" for name in sources]
     return [column.name] if width == 1 else [f"{column.name}[{n}]" for n in range(width) if width <= _MOST_PLACES]
@@ -143,13 +141,12 @@ def _named(data: Dataset, info: FeatureInfo, channel: Channel, place: int) -> Ch
     if "tokenizer" in info.options:
         return replace(channel, names=lambda ids: [Name(f"id {number}") for number in ids])
     spans = _spans(info.statistics["edges"][place]) if "edges" in info.statistics else None
-    # Other packages' types may reserve other ids, or none.
-    reserved = 2 if info.type in ("bins", "hash", "cross", "date") else 0
+    reserved = info.traits.reserved_ids
 
     def names(ids: Sequence[int]) -> list[Name]:
         return [_reserved(n) if n < reserved else Name(spans[n - reserved] if spans else f"id {n}") for n in ids]
 
-    return replace(channel, names=names, reserved_below=reserved, in_order=info.type in ("bins", "date"))
+    return replace(channel, names=names, reserved_below=reserved, in_order=info.traits.ordered_ids)
 
 
 def _values(entries: Entries, ids: Sequence[int]) -> list[Name]:
