@@ -33,11 +33,19 @@ class FileCounts(NamedTuple):
 
 
 class RowAudit(NamedTuple):
+    """What became of some records: their counts, the lists of the rejected ones, and both by file."""
+
     accounts: Accounts
     rejected: tuple[FileRef, ...]
     examples: dict[str, str]
     """For each reason of rejection, where it first applied."""
     files: dict[str, FileCounts]
+
+    def followed_by(self, later: "RowAudit") -> "RowAudit":
+        """A step's audit, with that of its rows. The records stay the source's, and lost rows become counters."""
+        lost = later.accounts.filtered | later.accounts.rejected
+        counters = later.accounts.counters | {f"derived rows left out: {why}": count for why, count in lost.items()}
+        return total_audit([self, RowAudit(Accounts(stored=later.accounts.stored, counters=counters), (), {}, {})])
 
 
 class RowAuditor:
@@ -54,7 +62,7 @@ class RowAuditor:
         self._files: list[FileRef] = []
 
     def enter(self, chunk: Chunk, ledger: Ledger, *, final: bool = True) -> None:
-        """Unless `final`, the kept records will be entered again."""
+        """Count a chunk's records. Unless `final`, the kept ones are entered again once the features have seen them."""
         kept = int(np.count_nonzero(ledger.kept))
         self._read += len(chunk.origins) + len(chunk.bad) - (0 if final else kept)
         self._kept += kept if final else 0
@@ -80,11 +88,11 @@ class RowAuditor:
             self.count_in_file(number, FileCounts(count))
 
     def reject_unparsed(self, records: Sequence[tuple[int, BadRecord]]) -> None:
-        """Records that the source could not parse, each with the number of its file."""
+        """Reject records that the source could not parse, each with the number of its file."""
         for reason in dict.fromkeys(bad.reason for _, bad in records):
-            own = [(number, bad) for number, bad in records if bad.reason == reason]
-            origins = np.array([number << POSITION_BITS | bad.position for number, bad in own], np.uint64)
-            self.reject(origins, reason, [bad.detail for _, bad in own])
+            alike = [(number, bad) for number, bad in records if bad.reason == reason]
+            origins = np.array([number << POSITION_BITS | bad.position for number, bad in alike], np.uint64)
+            self.reject(origins, reason, [bad.detail for _, bad in alike])
 
     def reject(self, origins: np.ndarray, reason: str, details: list[str] | str) -> None:
         numbers, positions = split_origins(origins)

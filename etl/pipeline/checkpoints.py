@@ -1,7 +1,7 @@
-"""Memos: a finished piece of work notes its result in the staging folder, so that a rerun can skip it.
+"""Checkpoints: finished work saves its result in the staging folder, so that a rerun can skip it.
 
-A memo's name is a digest of all that the work depends on. One from an earlier attempt counts only if the files that
-it names are all there.
+A checkpoint's name is a digest of all that the work depends on. One from an earlier attempt is used only if the files
+that it names are intact.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from etl.storage.store import checksum
 
 T = TypeVar("T")
 
-FOLDER = "memos"
+FOLDER = "checkpoints"
 _READ_BYTES = 4 << 20
 
 
@@ -34,11 +34,16 @@ def unit_digest(unit: Unit) -> str:
         [
             [
                 (str(file), file.name, file.split, file.size_bytes, file.stamp, file.ctime_ns)
-                for file in (own.file, *own.file.sidecars)
+                for file in (file_range.file, *file_range.file.sidecars)
             ],
-            [own.number, own.skip, own.take, *((part.start, part.stop) for part in own.parts)],
+            [
+                file_range.number,
+                file_range.skip,
+                file_range.take,
+                *((part.start, part.stop) for part in file_range.parts),
+            ],
         ]
-        for own in unit.ranges
+        for file_range in unit.ranges
     ]
     return digest(ranges, unit.share, unit.shares)
 
@@ -57,12 +62,12 @@ def load(context: BuildContext, name: str, kind: type[T]) -> T | None:
     try:
         attempt, _, data = context.staging.read(f"{FOLDER}/{name}").partition(b"\n")
         value = _adapter(kind).validate_json(data)  # type: ignore[arg-type]
-    except (FileNotFoundError, ValueError):  # a power cut can leave half a memo
+    except (FileNotFoundError, ValueError):  # a power cut can leave half a checkpoint
         return None
     if attempt == context.attempt.encode():
         return value
     with ThreadPoolExecutor(2 if context.store.is_local else 16) as pool:
-        return value if all(pool.map(lambda ref: _is_sound(context, ref), list(files_in(value)))) else None
+        return value if all(pool.map(lambda ref: _is_intact(context, ref), list(files_in(value)))) else None
 
 
 def files_in(value: Any) -> Iterator[FileRef]:
@@ -80,7 +85,7 @@ def _adapter(kind: type[T]) -> TypeAdapter[T]:
     return TypeAdapter(kind)
 
 
-def _is_sound(context: BuildContext, ref: FileRef) -> bool:
+def _is_intact(context: BuildContext, ref: FileRef) -> bool:
     """An object in a bucket is whole. Staged files on a disk are not synced, so a power cut can leave holes in them."""
     store, content = context.store_for(ref.path), xxhash.xxh3_64()
     try:

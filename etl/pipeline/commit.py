@@ -1,56 +1,143 @@
-"""The commit stage: put the immutable files in place, then create the manifest."""
+"""The commit stage: run the last checks, put the immutable files in place, and then create the manifest."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
+from etl.accounting import total_audit
 from etl.errors import EtlError, InputError
-from etl.features.state import FittedState
-from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
-from etl.pipeline.finish.schema import ShardSchema
-from etl.pipeline.fit.fit import Fit
+from etl.pipeline.fit import checks
+from etl.pipeline.fit.fit import Fit, learns
+from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.fingerprint import SOURCE, resolved
-from etl.pipeline.plan.inputs import Checksums, content_checksums, with_sidecars
+from etl.pipeline.plan.inputs import content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
-from etl.progress import Progress
-from etl.serving.misspelled import similar_names
-from etl.sources.listing import list_files
+from etl.pipeline.stages import Build, Finished, PreparedSegment
+from etl.pipeline.staging import LIBRARIES
+from etl.pipeline.tolerance import check_rejected
+from etl.sources.listing import with_sidecars
 from etl.storage.columns import allowing_nulls
 from etl.storage.inventory import files_of
 from etl.storage.manifest import Accounts, Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
-from etl.version import REVISION, VERSION
-
-LIBRARIES = {"shard-etl": VERSION, "pyarrow": pa.__version__, "numpy": np.__version__}
+from etl.storage.store import Store
 
 
-def fitted_state(context: BuildContext, plan: Plan, fit: Fit) -> FittedState:
-    assert plan.binding is not None
-    earlier = plan.previous.state.similar_columns if plan.previous and plan.previous.state else ()
-    return FittedState(
-        features=fit.features,
-        rules=context.spec.dumped_rules("map", "function", "derive"),
-        rule_inputs=schema_to_text(context.rule_inputs),
-        missing={field.name: own for field in context.schema if (own := context.format.missing_spellings(field))},
-        habits=plan.habits,
-        revision=REVISION,
-        similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), context.schema.names),
+def commit_version(
+    build: Build,
+    base: Base,
+    commit: Commit,
+    prepared: list[PreparedSegment],
+    fitted: Fit,
+    finished: Finished,
+    stage_seconds: dict[str, float],
+    *,
+    allow_shrink: bool,
+) -> Manifest:
+    plan, context = build.plan, build.context
+    records = total_audit([base.audit, finished.audit])
+    check_rejected(plan.spec.max_rejected, records)
+    refreshed, new = _refreshed_inputs(plan, context), iter(finished.segments)
+    segments = [_with_inputs(kept, refreshed) if kept else next(new) for kept in base.segments] + list(new)
+    if commit.is_last:
+        version = Accounts.total(segment.accounts for segment in segments)
+        checks.refuse(
+            checks.check_counts(plan.spec.checks, Accounts.total([records.accounts, base.resumed]), version.stored)
+        )
+        if not allow_shrink:
+            _check_shrinking(plan, version)
+    _check_source_unchanged(build, prepared)
+    _put_in_place(context, finished.segments, [finished.state_file, *finished.state.files(), *refreshed.values()])
+
+    # A column that has nulls in any segment keeps the layout that can show them.
+    earlier = base.parent.columns if base.parent else ()
+    with_nulls = finished.with_nulls | {column.name for column in earlier if column.layout == "object"}
+    by_time = prepared and plan.spec.split and plan.spec.split.time is not None
+    reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)
+    schema = finished.schema
+    manifest = Manifest(
+        version=base.version,
+        complete=commit.is_last,
+        first_version=base.first_version,
+        limit=plan.limit,
+        build=base.build,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        libraries=LIBRARIES,
+        fingerprint=plan.fingerprint,
+        recipe=plan.fingerprints,
+        spec=resolved(plan.spec, plan.snapshot.format),
+        source_schema=schema_to_text(context.schema),
+        cutoffs=prepared[0].context.boundaries.times if by_time else base.cutoffs,
+        inherits_fit=reuses_fit or plan.reused.buckets is not None,
+        splits=context.splits,
+        arrow_schema=schema_to_text(schema.schema),
+        columns=tuple(allowing_nulls(column) if column.name in with_nulls else column for column in schema.columns),
+        buckets=fitted.buckets,
+        packing=schema.packing,
+        fit=finished.state_file,
+        segments=tuple(segments),
+        stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
     )
+    return _publish(context.store, manifest)
 
 
-def stage_state(context: BuildContext, state: FittedState) -> FileRef:
-    text = json.dumps(state.model_dump(mode="json"), indent=1, allow_nan=False)
-    return put(context.pending, "fitted/state", ".json", text.encode(), durable=False)
+def lost_race(store: Store, version: int) -> EtlError:
+    return EtlError(f"{store}: another build published version {version} meanwhile. Build again.")
 
 
-def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
-    """The pending files that these new segments and `others` need. No reader sees them yet."""
+def _refreshed_inputs(plan: Plan, context: BuildContext) -> dict[FileRef | None, FileRef]:
+    """New lists of files for kept segments whose ctimes have moved, so that later builds need not compare content."""
+    return {
+        group.stored[0].inputs: put(
+            context.pending, "inputs/files", ".json", inputs_data(group.files, group.checksums), durable=False
+        )
+        for group in plan.groups
+        if not group.reason and group.checksums is not None
+    }
+
+
+def _with_inputs(segment: Segment, refreshed: dict[FileRef | None, FileRef]) -> Segment:
+    return segment.model_copy(update={"inputs": refreshed.get(segment.inputs, segment.inputs)})
+
+
+def _check_shrinking(plan: Plan, now: Accounts) -> None:
+    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
+    if plan.previous is None or not plan.is_unchanged(SOURCE):
+        return
+    last = plan.previous.manifest
+    if last.spec["source"]["path"] != resolved(plan.spec, plan.snapshot.format)["source"]["path"]:
+        return
+    # A changed filter or feature may well keep fewer rows, but has as many records to read.
+    counted = "kept" if last.recipe == plan.fingerprints else "read"
+    before, after = getattr(last.accounts, counted), getattr(now, counted)
+    if 2 * after < before:
+        cause = next(group.reason for group in plan.groups if group.reason and group.numbers)
+        raise InputError(
+            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
+            f"names the same source. It is rebuilt since {cause}. Restore the files, or, if the loss is meant, "
+            "build with --allow-shrink (`allow_shrink=True`)."
+        )
+
+
+def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> None:
+    """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
+    if not (read := [file for segment in build.plan.segments for file in with_sidecars(segment.files)]):
+        return
+    now = {file.uri: file for file in build.plan.source.current_files()}
+    stamps = {uri: (file.size_bytes, file.stamp) for uri, file in now.items()}
+    changed = [file for file in read if stamps.get(file.uri) != (file.size_bytes, file.stamp)]
+    if not changed:
+        checksums = {uri: checksum for segment in prepared for uri, checksum in segment.checksums.items()}
+        touched = [file for file in read if file.uri in checksums and now[file.uri].ctime_ns != file.ctime_ns]
+        found = content_checksums(build.executor, build.progress, touched)
+        changed = [file for file in touched if found[file.uri] != checksums[file.uri]]
+    if changed:
+        raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
+
+
+def _put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
+    """Move the pending files of the new segments, and `others`, into the dataset. No reader sees them yet."""
     needed = {ref.path for ref in [*others, *(ref for segment in segments for ref in files_of(segment))]}
     if context.shard_store is context.pending:
         needed |= {shard.path for segment in segments for shard in shards_of(context.dataset_store, segment)}
@@ -62,82 +149,17 @@ def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Ite
     context.store.sync_folders(needed & pending)
 
 
-def manifest_of(
-    context: BuildContext,
-    plan: Plan,
-    layout: ShardSchema,
-    with_nulls: set[str],
-    segments: Sequence[Segment],
-    details: Mapping[str, Any],
-) -> Manifest:
-    """`details` are further keys."""
-    return Manifest(
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        libraries=LIBRARIES,
-        fingerprint=plan.fingerprint,
-        recipe=plan.recipe,
-        spec=resolved(plan.spec, plan.format),
-        source_schema=schema_to_text(context.schema),
-        splits=context.splits,
-        arrow_schema=schema_to_text(layout.schema),
-        columns=tuple(allowing_nulls(column) if column.name in with_nulls else column for column in layout.columns),
-        packing=layout.packing,
-        segments=tuple(segments),
-        **details,
-    )
-
-
-def publish(context: BuildContext, manifest: Manifest) -> Manifest:
-    # Its number may be free only because `etl clean` has removed the version that had it.
-    if (newest := max(list_versions(context.store), default=0)) > manifest.version:
-        raise lost_race(context, newest)
+def _publish(store: Store, manifest: Manifest) -> Manifest:
+    # The version's number may be free only because `etl clean` has removed the version that had it.
+    if (newest := max(list_versions(store), default=0)) > manifest.version:
+        raise lost_race(store, newest)
     # Manifest last: a crash before this line leaves nothing that a reader can see.
-    if publish_manifest(context.store, manifest):
+    if publish_manifest(store, manifest):
         return manifest
-    winner = read_manifest(context.store, manifest.version)
+    winner = read_manifest(store, manifest.version)
     if not manifest.complete or _content(winner) != _content(manifest):
-        raise lost_race(context, winner.version)
+        raise lost_race(store, winner.version)
     return winner
-
-
-def lost_race(context: BuildContext, version: int) -> EtlError:
-    return EtlError(f"{context.store}: another build published version {version} meanwhile. Build again.")
-
-
-def check_source_unchanged(plan: Plan, checksums: Checksums, executor: Executor, progress: Progress) -> None:
-    """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
-    if not (read := [file for work in plan.works for file in with_sidecars(work.files)]):
-        return
-    source = plan.spec.source
-    now = {file.uri: file for file in list_files(source.path, source.storage_options, plan.spec.output)}
-    stamps = {uri: (file.size_bytes, file.stamp) for uri, file in now.items()}
-    changed = [file for file in read if stamps.get(file.uri) != (file.size_bytes, file.stamp)]
-    if not changed:
-        touched = [file for file in read if file.uri in checksums and now[file.uri].ctime_ns != file.ctime_ns]
-        found = content_checksums(executor, progress, touched)
-        changed = [file for file in touched if found[file.uri] != checksums[file.uri]]
-    if changed:
-        raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
-
-
-def check_shrinking(plan: Plan, now: Accounts) -> None:
-    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
-    if plan.previous is None:
-        return
-    last = plan.previous.manifest
-    same_paths = last.spec["source"]["path"] == resolved(plan.spec, plan.format)["source"]["path"]  # type: ignore[index]
-    if not same_paths or last.recipe.get(SOURCE) != plan.recipe[SOURCE]:
-        return
-    # A changed filter or feature may well keep fewer rows, but has as many records to read.
-    counted = "kept" if last.recipe == plan.recipe else "read"
-    before, after = getattr(last.accounts, counted), getattr(now, counted)
-    if 2 * after < before:
-        causes = [step.group.reason for step in plan.steps if step.group.reason and step.group.numbers]
-        raise InputError(
-            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
-            f"names the same source. It is rebuilt since {causes[0]}. Restore the files, or, if the loss is meant, "
-            "build with --allow-shrink (`allow_shrink=True`)."
-        )
 
 
 def _content(manifest: Manifest) -> object:

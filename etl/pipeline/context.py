@@ -18,8 +18,8 @@ from etl.storage.records import FileRef, Record
 from etl.storage.store import Store
 from etl.vocabulary.rule import VocabularyRule
 
-# Making an encoder may mean loading a tokenizer, so a worker keeps the tools of the build that it last worked for.
-_tools: dict[str, tuple[list[Encoder], RowTransforms]] = {}
+# Making an encoder may load a tokenizer, so a worker keeps the encoders and rules of its last build.
+_loaded: dict[str, tuple[list[Encoder], RowTransforms]] = {}
 
 
 class SplitBoundaries(Record):
@@ -45,13 +45,13 @@ class BuildContext:
     attempt: str
     """This run of the build."""
     folder: str
-    """Its folder in the staging area, which a rerun finds again."""
+    """The build's folder in the staging area, which a rerun finds again."""
     spec: Spec = field(repr=False)
     format: Format
     schema: pa.Schema
     """The source columns that are read."""
     features: dict[str, FeatureState]
-    """As planned: options, inputs and assets."""
+    """Each feature's options, inputs and assets, without a fit."""
     rule_inputs: pa.Schema
     function: RowFunction | None
     splits: tuple[str, ...]
@@ -63,7 +63,7 @@ class BuildContext:
     inputs: FileRef | None = None
     """The list of the source files of the segment at hand."""
     rows: int = 0
-    """The most rows that it will stage, or 0 if that is not known."""
+    """The most rows that the segment will stage, or 0 if that is not known."""
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a step staged for its columns of ids."""
@@ -77,7 +77,7 @@ class BuildContext:
 
     @cached_property
     def staging(self) -> Store:
-        return staging_store(self.spec, self.folder)
+        return Store(f"{self.spec.output}/{STAGING}/{self.folder}", self.spec.storage_options)
 
     @cached_property
     def pending(self) -> Store:
@@ -101,21 +101,21 @@ class BuildContext:
     def store_for(self, path: str) -> Store:
         """The store in which a task leaves a file with this path."""
         folder = path.partition("/")[0]
-        return (
-            self.shard_store if folder == "shards" else self.dataset_store if folder in _KEPT_FOLDERS else self.staging
-        )
+        if folder == "shards":
+            return self.shard_store
+        return self.dataset_store if folder in ("fitted", "inputs", "rejected") else self.staging
 
     @property
     def encoders(self) -> list[Encoder]:
-        return self._tools()[0]
+        return self._loaded()[0]
 
     @property
     def transforms(self) -> RowTransforms:
-        return self._tools()[1]
+        return self._loaded()[1]
 
     def remember(self, encoders: list[Encoder], transforms: RowTransforms) -> None:
-        _tools.clear()
-        _tools[self.attempt] = encoders, transforms
+        _loaded.clear()
+        _loaded[self.attempt] = encoders, transforms
 
     @property
     def slots(self) -> list[VocabularySlot]:
@@ -123,14 +123,14 @@ class BuildContext:
 
     @property
     def slots_of(self) -> dict[str, list[int]]:
-        """By feature that has vocabularies: the place of each among the `slots`."""
+        """By feature that has vocabularies: the index of each in `slots`."""
         return self._slots[1]
 
     @cached_property
     def _slots(self) -> tuple[list[VocabularySlot], dict[str, list[int]]]:
         slots: list[VocabularySlot] = []
         places: dict[object, int] = {}
-        of: dict[str, list[int]] = {}
+        by_feature: dict[str, list[int]] = {}
         for encoder in self.encoders:
             for rule in encoder.vocabularies:
                 place = places.setdefault(rule.shared or (encoder.name, rule.name), len(slots))
@@ -138,20 +138,19 @@ class BuildContext:
                     slots.append(VocabularySlot(encoder.name, rule))
                 elif not rule.grows:
                     slots[place] = slots[place]._replace(rule=replace(slots[place].rule, grows=False))
-                of.setdefault(encoder.name, []).append(place)
-        return slots, of
+                by_feature.setdefault(encoder.name, []).append(place)
+        return slots, by_feature
 
-    def _tools(self) -> tuple[list[Encoder], RowTransforms]:
-        if (tools := _tools.get(self.attempt)) is None:
+    def _loaded(self) -> tuple[list[Encoder], RowTransforms]:
+        if (loaded := _loaded.get(self.attempt)) is None:
             encoders = [feature.encoder(name, self.dataset_store) for name, feature in self.features.items()]
-            self.remember(*(tools := (encoders, RowTransforms.for_inputs(self.spec, self.rule_inputs, self.function))))
-        return tools
-
-
-_KEPT_FOLDERS = ("fitted", "inputs", "rejected")
+            self.remember(*(loaded := (encoders, RowTransforms.for_inputs(self.spec, self.rule_inputs, self.function))))
+        return loaded
 
 
 class _Layered(Store):
+    """Reads a file from the pending store, or else from the dataset."""
+
     def __init__(self, pending: Store, store: Store) -> None:
         super().__init__(pending.root, pending.options)
         self._below = store
@@ -164,10 +163,6 @@ class _Layered(Store):
 
     def place(self, path: str) -> str:
         return self._below.place(path)
-
-
-def staging_store(spec: Spec, folder: str) -> Store:
-    return Store(f"{spec.output}/{STAGING}/{folder}", spec.storage_options)
 
 
 def pending_store(spec: Spec, folder: str) -> Store:

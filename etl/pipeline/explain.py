@@ -1,54 +1,60 @@
 """`etl plan`: what a build would read, keep and rebuild, and why."""
 
 from etl.pipeline.fit.fit import learns
-from etl.pipeline.plan.inputs import with_sidecars
-from etl.pipeline.plan.plan import Plan, Step
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.diff import FileGroup
+from etl.pipeline.plan.plan import Plan
 from etl.pipeline.result import FeaturePlan, PlanResult, SegmentPlan, SkippedFiles
-from etl.storage.filesystems import without_secrets
+from etl.sources.listing import with_sidecars
 
 _NAMED_FILES = 3
 
 
-def explain(plan: Plan) -> PlanResult:
-    newest = plan.newest.version if plan.newest else 0
-    features = {}
-    for encoder in plan.binding.encoders if plan.binding else ():
-        if learns(encoder) and encoder.name not in plan.reused.features:
-            reason = plan.reused.refitted.get(encoder.name, "it has no fitted state yet")
-            features[encoder.name] = FeaturePlan(action="fit", reason=reason)
-        elif learns(encoder):
-            grows = plan.reused.grows and any(rule.grows for rule in encoder.vocabularies)
-            reason = f"`update` is `{plan.spec.update}`"
-            features[encoder.name] = FeaturePlan(action="extend" if grows else "keep", reason=reason)
-    read = [file for work in plan.works for file in work.files]
+def explain(found: Comparison) -> PlanResult:
+    plan, newest = found if isinstance(found, Plan) else None, found.newest.version if found.newest else 0
+    read = [file for segment in plan.segments for file in segment.files] if plan else []
     return PlanResult(
-        uri=without_secrets(plan.spec.output),
-        up_to_date=plan.binding is None,
-        version=newest + (plan.binding is not None),
-        files_listed=plan.selection.listed,
-        files_used=len({file.uri for file in with_sidecars(plan.files)}),
+        uri=str(found.store),
+        up_to_date=plan is None,
+        version=newest + 1 if plan else newest,
+        files_listed=found.snapshot.listed,
+        files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}),
         skipped=[
             SkippedFiles(rule=rule, files=len(files), first_files=tuple(files[:_NAMED_FILES]))
-            for rule, files in plan.selection.skipped.items()
+            for rule, files in found.snapshot.skipped.items()
         ],
         files_to_read=len(read),
         bytes_to_read=sum(file.size_bytes for file in read),
-        units=len(plan.units),
-        segments=[_segment(step) for step in plan.steps],
-        features=features,
-        notes=tuple(plan.notes),
+        units=len(plan.units) if plan else 0,
+        segments=[_explain_group(group) for group in found.groups],
+        features=_explain_features(plan) if plan else {},
+        notes=tuple(plan.notes) if plan else (),
     )
 
 
-def _segment(step: Step) -> SegmentPlan:
-    group, units = step.group, [unit for work in step.works for unit in work.units]
+def _explain_features(plan: Plan) -> dict[str, FeaturePlan]:
+    features = {}
+    for encoder in filter(learns, plan.binding.encoders):
+        if encoder.name not in plan.reused.features:
+            reason = plan.reused.refitted.get(encoder.name, "it has no fitted state yet")
+            features[encoder.name] = FeaturePlan(action="fit", reason=reason)
+        else:
+            grows = plan.reused.grows and any(rule.grows for rule in encoder.vocabularies)
+            reason = f"`update` is `{plan.spec.update}`"
+            features[encoder.name] = FeaturePlan(action="extend" if grows else "keep", reason=reason)
+    return features
+
+
+def _explain_group(group: FileGroup) -> SegmentPlan:
+    units = [unit for segment in group.new for unit in segment.units]
+    records = sum(unit.rows for unit in units) if all(unit.rows for unit in units) else None
     if group.reason is None:
         action, reason = "keep", "its files are unchanged"
-    elif step.works:
+        records = sum(segment.accounts.read for segment in group.stored)
+    elif group.new:
         action, reason = "rebuild" if group.numbers else "add", group.reason
     else:
         action, reason = ("drop", group.reason) if group.numbers else ("skip", "the files have no rows")
-    counted = sum(unit.rows for unit in units) if all(unit.rows for unit in units) else None
     return SegmentPlan(
         action=action,  # type: ignore[arg-type]
         reason=reason,
@@ -56,5 +62,5 @@ def _segment(step: Step) -> SegmentPlan:
         files=len(group.files),
         first_files=tuple(map(str, group.files[:_NAMED_FILES])),
         size_bytes=sum(file.size_bytes for file in group.files),
-        records=sum(own.accounts.read for own in group.segments) if action == "keep" else counted,
+        records=records,
     )

@@ -1,4 +1,4 @@
-"""The output folder: making sure that it is ours, and leaving it as it was after a failure."""
+"""Check that the output folder is empty or holds a dataset, and find its newest versions."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ _OURS = re.compile(
 def newest_manifests(store: Store) -> tuple[Manifest | None, Manifest | None]:
     """The output's latest version, and its latest complete one. Refuses a folder that holds something else."""
     if protocol_of(store.root) == "memory":
-        raise InputError(f"{store}: workers are processes of their own, and cannot share this. Give a folder.")
+        raise InputError(f"{store}: workers are separate processes, and cannot share this. Give a folder.")
     if store.is_local:
         blocker = next(path for path in (Path(store.root), *Path(store.root).parents) if _exists(path))
         if not blocker.is_dir():
@@ -29,7 +29,9 @@ def newest_manifests(store: Store) -> tuple[Manifest | None, Manifest | None]:
     if versions := list_versions(store):
         manifests = (read_manifest(store, version) for version in reversed(versions))
         newest = next(manifests)
-        return newest, newest if newest.complete else next((own for own in manifests if own.complete), None)
+        return newest, newest if newest.complete else next(
+            (manifest for manifest in manifests if manifest.complete), None
+        )
     if foreign := next((path for path in store.files() if not _OURS.fullmatch(path)), None):
         raise InputError(
             f"{store}: the output folder holds something other than a dataset ({foreign or 'it is a file'}). "

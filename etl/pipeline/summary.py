@@ -1,32 +1,36 @@
-"""What to tell of a version that was built, or found up to date."""
+"""What `etl build` tells about the version that it built, or found up to date."""
 
 from collections.abc import Sequence
 
 from etl.accounting import RowAudit
 from etl.features.protocols import Reports
-from etl.pipeline.fit.fit import Fit
+from etl.pipeline.fit.fit import Fit, learns
+from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.result import BuildResult
+from etl.pipeline.stages import Build, PreparedSegment
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Manifest, shards_of
 from etl.storage.store import Store
 
 
 def build_result(
-    store: Store, manifest: Manifest, audit: RowAudit | None, kept: int, notes: Sequence[str], seconds: dict[str, float]
+    store: Store,
+    manifest: Manifest,
+    seconds: dict[str, float],
+    audit: RowAudit | None = None,
+    kept_segments: int = 0,
+    notes: Sequence[str] = (),
 ) -> BuildResult:
-    """Without books, nothing was built. `kept` is the number of segments that stood."""
-    sizes, items = {split: [0, 0, 0] for split in manifest.splits}, 0
-    for shard in (shard for segment in manifest.segments for shard in shards_of(store, segment)):
-        sizes[shard.split] = [
-            sum(pair) for pair in zip(sizes[shard.split], (shard.rows, 1, shard.size_bytes), strict=True)
-        ]
-        items += shard.lengths[manifest.packing.column].total if manifest.packing else 0
-    own = [f"The split `{name}` has no rows." for name, (rows, _, _) in sizes.items() if not rows]
+    """`audit` has the records that the build read. It is None if the version was up to date."""
+    shards = [shard for segment in manifest.segments for shard in shards_of(store, segment)]
+    by_split = {split: [shard for shard in shards if shard.split == split] for split in manifest.splits}
+    remarks = [f"The split `{split}` has no rows." for split, held in by_split.items() if not held]
     if packing := manifest.packing:
-        own.append(f"Packs of {packing.length:,} are {items / manifest.accounts.stored / packing.length:.2%} full.")
+        fill = sum(shard.lengths[packing.column].total for shard in shards) / manifest.accounts.stored / packing.length
+        remarks.append(f"Packs of {packing.length:,} are {fill:.2%} full.")
     if manifest.limit is not None:
-        own.append(f"This is a sample: --limit {manifest.limit}.")
+        remarks.append(f"This is a sample: --limit {manifest.limit}.")
     return BuildResult(
         uri=str(store),
         version=manifest.version,
@@ -34,25 +38,52 @@ def build_result(
         accounts=manifest.accounts,
         records_read=audit.accounts.read if audit else 0,
         segments=len(manifest.segments),
-        segments_kept=kept if audit else len(manifest.segments),
+        segments_kept=kept_segments if audit else len(manifest.segments),
         splits={
-            name: SplitSize(rows=rows, shards=count, size_bytes=size) for name, (rows, count, size) in sizes.items()
+            split: SplitSize(
+                rows=sum(shard.rows for shard in held),
+                shards=len(held),
+                size_bytes=sum(shard.size_bytes for shard in held),
+            )
+            for split, held in by_split.items()
         },
         examples=audit.examples if audit else {},
-        notes=(*own, *notes),
-        stage_seconds={stage: round(own, 3) for stage, own in seconds.items()},
+        notes=(*remarks, *notes),
+        stage_seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
     )
 
 
-def fit_notes(plan: Plan, fit: Fit) -> list[str]:
-    assert plan.binding is not None
-    reporting = [encoder for encoder in plan.binding.encoders if isinstance(encoder, Reports)]
+def resume_notes(prepared: Sequence[PreparedSegment]) -> list[str]:
+    resumed, units = sum(segment.resumed_units for segment in prepared), sum(len(segment.units) for segment in prepared)
+    return [f"An earlier attempt had prepared {resumed:,} of {units:,} units."] if resumed else []
+
+
+def fit_notes(build: Build, base: Base, commit: Commit, prepared: Sequence[PreparedSegment], fit: Fit) -> list[str]:
+    """Notes on the fit of a run's first commit. A stream's later commits change nothing in it."""
+    if base.audit.accounts.read:
+        return []
+    plan, encoders = build.plan, build.context.encoders
+    reporting = [encoder for encoder in encoders if isinstance(encoder, Reports)]
     notes = [note for encoder in reporting for note in encoder.notes(fit.features[encoder.name].fitted)]
-    if plan.previous is None:
-        return notes
-    version = plan.previous.manifest.version
-    for reason in dict.fromkeys(plan.reused.refitted.values()):
-        names = ", ".join(f"`{name}`" for name, own in plan.reused.refitted.items() if own == reason)
+    if plan.previous:
+        notes += _id_notes(plan, fit, plan.previous.manifest.version)
+    fresh = [
+        f"`{encoder.name}`" for encoder in encoders if learns(encoder) and encoder.name not in base.reused.features
+    ]
+    if fit.buckets and not base.reused.buckets:
+        fresh.append("the buckets")
+    if fresh and not commit.is_last:
+        rows = sum(segment.stats.rows for segment in prepared)
+        notes.append(f"--stream: {', '.join(fresh)} fitted on the first segment alone, {rows:,} rows.")
+        build.progress.note(notes[-1])
+    return notes
+
+
+def _id_notes(plan: Plan, fit: Fit, version: int) -> list[str]:
+    """What a model that was trained on `version` needs in order to go on."""
+    notes, refitted = [], plan.reused.refitted
+    for reason in dict.fromkeys(refitted.values()):
+        names = ", ".join(f"`{name}`" for name in refitted if refitted[name] == reason)
         notes.append(f"Fitted afresh, since {reason}: {names}. A model of version {version} needs `version={version}`.")
     grown = {
         file.path: file.values - before.values

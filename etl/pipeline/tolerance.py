@@ -63,8 +63,8 @@ def _check_files(audit: RowAudit) -> None:
         )
 
 
-def check_training_rows(store: Store, standing: Sequence[Segment], new_rows: int, audit: RowAudit) -> None:
-    if new_rows or any(shard.split == TRAIN for segment in standing for shard in shards_of(store, segment)):
+def check_training_rows(store: Store, kept: Sequence[Segment], new_rows: int, audit: RowAudit) -> None:
+    if new_rows or any(shard.split == TRAIN for segment in kept for shard in shards_of(store, segment)):
         return
     accounts = audit.accounts
     lines = [f"No training rows are left of the {accounts.read:,} read, so nothing can be fitted."]

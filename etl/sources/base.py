@@ -1,4 +1,4 @@
-"""What a source format implements. The pipeline knows formats only through this."""
+"""What a source and a source format implement. The pipeline knows them only through this."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,15 +18,16 @@ from etl.storage.filesystems import protocol_of
 
 T = TypeVar("T")
 
+# The key in `Probe.notes` of a note about the file rather than about a column.
 WHOLE_FILE = ""
 # Rows in a chunk, however narrow they are: enough to hide the cost of a Python call, few enough to stay in cache.
 CHUNK_ROWS = 1 << 16
-# Up to this many files are looked at by the driver, which is quicker than waiting for a cluster, and by one task.
-_LOT_FILES = 256
+# The files that one task probes. The driver probes up to this many itself, which is quicker than starting a cluster.
+_FILES_PER_TASK = 256
 
 
 class Part(NamedTuple):
-    """A stretch of a file that can be read by itself. What `start` and `stop` count is the format's affair."""
+    """A range of a file that can be read by itself. The format decides what `start` and `stop` count."""
 
     start: int
     stop: int
@@ -39,18 +40,18 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """What planning learns of a file without reading it through."""
+    """What planning learns about a file: its columns, and its parts."""
 
     schema: pa.Schema
     parts: list[Part]
     hints: Mapping[str, str] = field(default_factory=dict)
-    """By column: why it has its type, for whoever finds that unsuitable."""
+    """By column: why it has its type. An error about the type quotes this."""
     notes: Mapping[str, str] = field(default_factory=dict)
-    """By column: a guess that the user should hear of, if the column is read. Or under WHOLE_FILE, in any case."""
+    """By column: a guess to tell the user if the column is read. A note under WHOLE_FILE is always told."""
     habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each column of delimited text: how it is spelled, as far as `transform` must know."""
+    """By column of delimited text: the parse options that `transform` must apply too."""
     unparsed_rows: int = 0
-    """Of delimited text: the rows that will be rejected whichever columns are read."""
+    """The rows of delimited text that will be rejected whichever columns are read."""
 
 
 def _run_here(step: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -67,10 +68,12 @@ class Categorical(NamedTuple):
 
 @dataclass(frozen=True)
 class Probing:
+    """What a format is told when it probes files."""
+
     part_bytes: int
     storage_options: StorageOptions
     run: Callable[[str, Sequence[Callable[[], Any]]], list[Any]] = _run_here
-    """Runs a step's tasks, on the cluster if there is one."""
+    """Runs tasks under a name, on the cluster if there is one."""
     known: pa.Schema = field(default_factory=lambda: pa.schema([]))
     """The types that earlier builds gave their columns."""
     mentioned: Collection[str] = ()
@@ -83,6 +86,8 @@ class Probing:
 
 @dataclass(frozen=True)
 class Request:
+    """What a format is asked to read."""
+
     schema: pa.Schema
     """The columns wanted, with the types that they will be cast to. A file gives those that it has."""
     chunk_bytes: int
@@ -114,9 +119,9 @@ class Records:
 
     rows: pa.RecordBatch
     positions: np.ndarray
-    """Where each is in its file, as int64 below 2**40. It keys the shuffle, so it must not depend on the parts."""
+    """Each row's place in its file, as int64 below 2**40. It keys the shuffle, so it must not depend on the parts."""
     bad: Sequence[BadRecord] = ()
-    """Records among them that could not be parsed."""
+    """The records in the same range that could not be parsed."""
 
     def in_slices(self, most: int) -> Iterator["Records"]:
         if len(self.rows) <= most:
@@ -125,12 +130,12 @@ class Records:
         for first in range(0, len(self.rows), most):
             picks = np.arange(first, min(first + most, len(self.rows)))
             low, high = self.positions[first] if first else -1, self.positions[first + most :][:1]
-            bad = [own for own in self.bad if low <= own.position and (not len(high) or own.position < high[0])]
-            yield Records(self.rows.take(to_arrow(picks)), self.positions[picks], bad)
+            between = [bad for bad in self.bad if low <= bad.position and (not len(high) or bad.position < high[0])]
+            yield Records(self.rows.take(to_arrow(picks)), self.positions[picks], between)
 
 
 class Format(Options, ABC):
-    """A source format, with the options that it adds to `source`."""
+    """A source format, with the options that it adds to `source`. It implements `probe` or `probe_all`, and `read`."""
 
     # What a position counts, for messages and for the files of rejected records.
     position_unit: ClassVar[str] = "row"
@@ -161,7 +166,7 @@ class Format(Options, ABC):
         return ()
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
-        """For a format whose files must be judged together."""
+        """A probe for each file. A format whose files must be judged together overrides this."""
         probe = partial(self.probe, part_bytes=probing.part_bytes, storage_options=probing.storage_options)
         probes = for_each_file("plan", probe, files, probing)
         # Files mostly share a schema, and sharing the object too saves memory.
@@ -170,20 +175,46 @@ class Format(Options, ABC):
                 probes[i] = replace(probes[i], schema=probes[i - 1].schema)
         return probes
 
-    @abstractmethod
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
         """A file's columns, and its parts, of about `part_bytes` where it can be cut freely. Raises InputError."""
+        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
 
     @abstractmethod
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         """Consecutive parts, streamed in bounded memory. The cuts must depend on the file and the request alone."""
 
 
-def for_each_file(step: str, look: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:
-    if len(files) <= _LOT_FILES:
+@dataclass(frozen=True)
+class Snapshot:
+    """A source's content at one moment."""
+
+    format: Format
+    files: list[SourceFile]
+    skipped: dict[str, list[str]]
+    """By rule: the files that it skips, as they are printed."""
+    listed: int
+    """The number of files that the spec leads to: those read, with their sidecars, and those skipped."""
+
+
+class Source(ABC):
+    """Where a build's records come from. A table or a database would give the files of one of its versions."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """The files to build from. Raises InputError."""
+
+    @abstractmethod
+    def current_files(self) -> list[SourceFile]:
+        """The files as they are now, by which the commit tells whether one changed while it was read."""
+
+
+def for_each_file(name: str, look: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:
+    """The result of `look` for each file. Many files are spread over the cluster, in tasks called `name`."""
+    if len(files) <= _FILES_PER_TASK:
         return _look_at(look, files)
-    lots = [partial(_look_at, look, files[start : start + _LOT_FILES]) for start in range(0, len(files), _LOT_FILES)]
-    return [found for lot in probing.run(step, lots) for found in lot]
+    starts = range(0, len(files), _FILES_PER_TASK)
+    tasks = [partial(_look_at, look, files[start : start + _FILES_PER_TASK]) for start in starts]
+    return [found for results in probing.run(name, tasks) for found in results]
 
 
 def _look_at(look: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:

@@ -1,4 +1,4 @@
-"""From the paths in a spec to the files that they stand for."""
+"""List the files that a spec's paths name."""
 
 import os
 import posixpath
@@ -32,7 +32,7 @@ _STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modi
 class SourceFile:
     uri: str
     name: str
-    """Its path within the source. It keys the shuffle, so moving the source changes nothing."""
+    """The file's path within the source. It keys the shuffle, so moving the source changes nothing."""
     split: str
     size_bytes: int
     stamp: str
@@ -40,18 +40,18 @@ class SourceFile:
     sidecars: tuple["SourceFile", ...] = ()
     """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
     ctime_ns: int = 0
-    """Of a local file: when its inode last changed. Unlike the modification time, no program can set it back."""
+    """When a local file's inode last changed. Unlike the modification time, no program can set this back."""
     inode: tuple[int, int] | None = None
-    """Of a local file: its device and its number there, which all links to it share."""
+    """A local file's device and inode number, which all links to it share."""
     longest_line_bytes: int = LONGEST_LINE_BYTES
-    """The longest record of text that may be read from it. A build lowers this to fit its memory."""
+    """The longest record of text that may be read from the file. A build lowers this to fit its memory."""
 
     def __str__(self) -> str:
         return printable_uri(self.uri)
 
     def check_line(self, size_bytes: int) -> None:
         if size_bytes > self.longest_line_bytes:
-            remedy = ", or raise --memory or lower --workers" * (self.longest_line_bytes < LONGEST_LINE_BYTES)
+            remedy = ", or raise --memory or lower --workers" if self.longest_line_bytes < LONGEST_LINE_BYTES else ""
             raise InputError(
                 f"{self}: a line or record is longer than {format_size(self.longest_line_bytes)}. Split it{remedy}."
             )
@@ -88,6 +88,10 @@ class _Status(NamedTuple):
     stamp: str
     ctime_ns: int = 0
     inode: tuple[int, int] | None = None
+
+
+def with_sidecars(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
+    return (member for file in files for member in (file, *file.sidecars))
 
 
 def printable_uri(uri: str) -> str:
@@ -211,7 +215,7 @@ def _details(info: Mapping[str, Any]) -> _Status:
 
 
 def _skip_rule(name: str) -> str:
-    """What Spark and Hive also pass over, and the documents that people keep beside their data. Empty for others."""
+    """The rule that skips a file, or an empty string. Spark and Hive skip such names too."""
     *folders, last = name.split("/")
     hidden = any(folder.startswith(".") or (folder.startswith("_") and "=" not in folder) for folder in folders)
     if hidden or last.startswith((".", "_")):

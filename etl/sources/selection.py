@@ -1,18 +1,19 @@
-"""Dividing the listed files into those that are read and those that a stated rule skips. Any other stops the build."""
+"""A source of files. Each listed file is read or is skipped by a stated rule, and any other stops the build."""
 
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from etl.errors import InputError
-from etl.sources.base import Format
+from etl.sources.base import Format, Snapshot, Source
 from etl.sources.hive import partition_values
 from etl.sources.lakehouse import refuse_table_files
 from etl.sources.lines.file import suffix_of, text_start
-from etl.sources.listing import Listing, SourceFile, printable_uri
+from etl.sources.listing import Listing, SourceFile, list_source, printable_uri, with_sidecars
 from etl.sources.media.clips import AUDIO_SUFFIXES, is_audio
+from etl.sources.registry import FORMATS
 from etl.storage.filesystems import Options
 
 _CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
@@ -23,15 +24,26 @@ _NAMED_FILES = 3
 
 
 @dataclass(frozen=True)
-class Selection:
-    files: list[SourceFile]
-    skipped: dict[str, list[str]]
-    """By rule: the files that it skips, as they are printed."""
-    listed: int
-    """All files that the spec's paths lead to: those read, with their companions, and those skipped."""
+class FileSource(Source):
+    paths: Mapping[str, Sequence[str]]
+    options: Options
+    output: str
+    choose_format: Callable[[list[SourceFile]], Format]
+
+    def snapshot(self) -> Snapshot:
+        listing = list_source(self.paths, self.options, self.output)
+        source = self.choose_format(listing.files)
+        return select_files(listing, source, name_of_format(source), self.options)
+
+    def current_files(self) -> list[SourceFile]:
+        return list_source(self.paths, self.options, self.output).files
 
 
-def select_files(listing: Listing, source: Format, format_name: str, options: Options) -> Selection:
+def name_of_format(source: Format) -> str:
+    return next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
+
+
+def select_files(listing: Listing, source: Format, format_name: str, options: Options) -> Snapshot:
     refuse_table_files([file.uri for file in listing.files], options)
     files = every = source.select(listing.files, options)
     rules = dict(listing.skipped)
@@ -39,7 +51,7 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
         # A layout may assign its splits otherwise without them.
         files = source.select([file for file in listing.files if file.uri not in repeats], options)
         rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
-    read = _with_sidecars(files)
+    read = _uris(files)
     _refuse_compressed_copies(files)
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}
@@ -53,18 +65,18 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
     skipped: dict[str, list[str]] = {}
     for uri in sorted(rules.keys() - read):
         skipped.setdefault(rules[uri], []).append(printable_uri(uri))
-    return Selection(files, skipped, len(listing.files) + len(listing.skipped))
+    return Snapshot(source, files, skipped, len(listing.files) + len(listing.skipped))
 
 
-def _with_sidecars(files: Iterable[SourceFile]) -> set[str]:
-    return {each.uri for file in files for each in (file, *file.sidecars)}
+def _uris(files: Sequence[SourceFile]) -> set[str]:
+    return {file.uri for file in with_sidecars(files)}
 
 
 def _repeats(files: Sequence[SourceFile]) -> set[str]:
-    """The further names of local files that several links lead to, with those of their companions."""
+    """The further names of local files that several links lead to, with those of their sidecars."""
     by_inode: dict[object, list[SourceFile]] = {}
     for file in (file for file in files if file.inode and file.size_bytes):
-        key = tuple((each.inode, each.size_bytes, each.stamp) for each in (file, *file.sidecars))
+        key = tuple((part.inode, part.size_bytes, part.stamp) for part in with_sidecars([file]))
         by_inode.setdefault(key, []).append(file)
     repeats = []
     for names in (names for names in by_inode.values() if names[1:]):
@@ -83,7 +95,7 @@ def _repeats(files: Sequence[SourceFile]) -> set[str]:
                 repeats.append(file)
             partitions.append(partition)
     repeated = {file.uri for file in repeats}
-    return _with_sidecars(repeats) - _with_sidecars(file for file in files if file.uri not in repeated)
+    return _uris(repeats) - _uris([file for file in files if file.uri not in repeated])
 
 
 def _refuse_compressed_copies(files: Sequence[SourceFile]) -> None:

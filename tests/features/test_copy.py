@@ -3,8 +3,8 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
-from etl.pipeline import commit
-from etl.pipeline.commit import LIBRARIES
+from etl.pipeline import stages
+from etl.pipeline.staging import LIBRARIES
 from etl.storage.arrays import to_arrow
 from tests.tables import ROW, build, rejected, stored
 
@@ -64,6 +64,6 @@ def test_matrices_that_the_first_release_stored_are_built_again(tmp_path, monkey
     for name, features, rebuilt in [("a", ROW, False), ("b", {"matrix": {"type": "copy", "column": "matrix"}}, True)]:
         with monkeypatch.context() as patch:
             patch.setitem(LIBRARIES, "shard-etl", "0.1.0")
-            patch.setattr(commit, "REVISION", 1)
+            patch.setattr(stages, "REVISION", 1)
             build(tmp_path / name, features, table)
         assert [build(tmp_path / name, features).version for _ in range(2)] == [1 + rebuilt] * 2

@@ -4,16 +4,13 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import islice
 
 import pytest
 
 import etl
-from etl.pipeline.build import Build
-from etl.pipeline.cluster.executor import Executor
 from etl.report.inspect.verify import verify
-from etl.spec.load import load_spec
 from etl.storage import heartbeat, running
+from tests.paused import PausedBuild
 from tests.tables import ROW, build, snapshot, spec_for, write
 
 FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
@@ -76,16 +73,14 @@ def test_a_version_stays_for_the_grace_period_after_it_was_replaced(out):
     assert etl.clean(out, keep=1).versions_kept == (3, 4)
 
 
-def test_a_running_build_is_left_alone_and_a_killed_ones_staging_goes(client, tmp_path, out):
+def test_a_running_build_is_left_alone_and_a_killed_ones_staging_goes(tmp_path, out):
     write(tmp_path / "raw" / "new", {"row": [9]})
-    with Build(load_spec(spec_for(tmp_path, FEATURES)), Executor(client=client)) as run:
-        for _, stage in islice(Build.stages(), 4):
-            stage(run)
+    with PausedBuild(spec_for(tmp_path, FEATURES), 4) as run:
         age(out)
         result = etl.clean(out, keep=1, grace=0)
         assert (result.files, "A build is running" in result.notes[0]) == (0, True)
         shutil.copytree(out, tmp_path / "killed", ignore=shutil.ignore_patterns(".draft-*"))
-        assert run.commit().version == 5
+        assert run.advance(1).version == 5
     assert verify(etl.Dataset(out)).ok
     assert etl.clean(tmp_path / "killed", keep=9).staging_removed == 0
     assert etl.clean(tmp_path / "killed", keep=9, grace="0s").staging_removed == 1

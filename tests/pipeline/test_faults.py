@@ -4,19 +4,19 @@ import errno
 import os
 import threading
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 import etl
 from etl.features.copy import CopyEncoder
-from etl.pipeline.build import Build
+from etl.pipeline.finish import shards as shard_writing
 from etl.pipeline.prepare import prepare
-from etl.spec.load import load_spec
 from etl.storage import heartbeat, store
 from etl.storage.filesystems import store_errors
-from tests.inline import Bucket, InlineCluster, build_inline
+from tests.inline import Bucket, build_inline
+from tests.paused import PausedBuild
 from tests.pipeline.nightly import Night
 from tests.tables import shard_bytes, snapshot, write
 
@@ -95,10 +95,7 @@ def test_each_operation_fails_in_turn(night, place, manner):
 
 def broken_off(spec, stages, **options):
     """What a store that goes away after so many stages leaves."""
-    with pytest.raises(etl.StoreError), Build(load_spec(spec), InlineCluster(), **options) as run:  # noqa: PT012
-        for _, stage in islice(Build.stages(), stages):
-            stage(run)
-        raise etl.StoreError("gone")
+    PausedBuild(spec, stages, **options).fail(etl.StoreError("gone"))
 
 
 def counted(monkeypatch, module, name):
@@ -110,7 +107,7 @@ def counted(monkeypatch, module, name):
 @pytest.mark.parametrize(("stages", "units", "shards"), [(1, 2, 2), (2, 0, 2), (3, 0, 2), (4, 0, 0)])
 def test_a_rerun_does_only_the_work_that_is_missing(night, monkeypatch, stages, units, shards):
     broken_off(night.fresh(), stages)
-    read, written = counted(monkeypatch, prepare, "Intake"), counted(monkeypatch, shards, "write_shard")
+    read, written = counted(monkeypatch, prepare, "RecordReader"), counted(monkeypatch, shard_writing, "write_shard")
     build_inline(night.spec("out"))
     assert (len(read), len(written), night.whole_version()) == (units, shards, 2)
     assert not (night.folder / "out" / "_staging").exists()
@@ -120,7 +117,7 @@ def test_a_rerun_does_only_the_work_that_is_missing(night, monkeypatch, stages, 
 def test_staged_files_that_a_power_cut_has_holed_are_made_again(night, stages):
     broken_off(night.fresh(), stages)
     staged = [path for path in sorted((night.folder / "out" / "_staging").rglob("*")) if path.is_file()]
-    for path in [path for path in staged if path.parent.name != "memos"][::2]:
+    for path in [path for path in staged if path.parent.name != "checkpoints"][::2]:
         path.write_bytes(bytes(path.stat().st_size))
     build_inline(night.spec("out"))
     assert night.whole_version() == 2
@@ -129,7 +126,7 @@ def test_staged_files_that_a_power_cut_has_holed_are_made_again(night, stages):
 def test_a_rerun_reads_again_only_a_file_that_has_changed_since(night, monkeypatch):
     broken_off(night.fresh(), 4)
     write(night.folder / "raw" / "02", {"row": [1001], "c": [1], "y": [1], "items": [[1]]})
-    read = counted(monkeypatch, prepare, "Intake")
+    read = counted(monkeypatch, prepare, "RecordReader")
     assert (build_inline(night.spec("out")).records_read, len(read)) <= (61, 2)
     again = build_inline(night.fresh("again"))
     assert shard_bytes(etl.Dataset(night.folder / "out")) == shard_bytes(etl.Dataset(again.uri))
@@ -148,11 +145,9 @@ def test_a_stream_that_died_goes_on_from_its_last_segment(night):
 
 
 def test_a_twin_that_loses_its_staging_to_the_winner_says_so(night):
-    with Build(load_spec(night.fresh()), InlineCluster()) as slow:
-        slow.plan()
-        slow.prepare()
+    with PausedBuild(night.fresh(), 2) as slow:
         build_inline(night.spec("out"))
         with pytest.raises(etl.EtlError, match="another build published version 2"):
-            slow.fit()
+            slow.advance(2)
     assert night.whole_version() == 2
     assert not Path(night.folder, "out", "_staging").exists()

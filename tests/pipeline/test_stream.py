@@ -17,14 +17,12 @@ from hypothesis import strategies as st
 
 import etl
 from etl.features.copy import CopyEncoder
-from etl.pipeline.build import Build
-from etl.pipeline.cluster.executor import Executor
 from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 from etl.report.inspect.verify import verify
 from etl.sources.base import BadRecord, Part, Records, Request
 from etl.sources.units import FileRange, _records_of
-from etl.spec.load import load_spec
+from tests.paused import PausedBuild
 from tests.reader.datasets import ids
 from tests.tables import shard_bytes, spec_for, stored, write
 
@@ -57,12 +55,10 @@ def write_source(folder, kind="parquet"):
 
 
 @contextmanager
-def paused_build(client, folder, **keys):
-    """A streaming build, and a function that has it commit one more segment."""
-    with Build(load_spec(spec_for(folder, ID, **keys)), Executor(client=client), stream=True) as run:
-        stages = (stage(run) for _, stage in Build.stages())
-        next(stages)
-        yield run, lambda: list(islice(stages, 4))[-1]
+def paused_build(folder, **keys):
+    """A streaming build, as a function that has it commit one more segment."""
+    with PausedBuild(spec_for(folder, ID, **keys), 1, stream=True) as run:
+        yield lambda: run.advance(4)
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +145,7 @@ def test_a_loader_trains_on_segments_as_they_land_in_the_order_that_a_latecomer_
 
     with ThreadPoolExecutor() as pool:
         trainer = pool.submit(train)
-        with paused_build(tmp_path) as (_, commit_one):
+        with paused_build(tmp_path) as commit_one:
             assert commit_one() is None
             assert started.wait(60)
             with pytest.raises(etl.InputError, match="no version is complete yet"):
@@ -203,7 +199,7 @@ def test_a_follower_reports_a_build_that_failed_died_or_was_replaced(tmp_path):
         return len(ids(seen)), str(caught.value).partition(": ")[2]
 
     assert read("out") == (0, "no dataset here, and no `etl build --stream` started within 0.2 s.")
-    with paused_build(tmp_path) as (_, commit_one):
+    with paused_build(tmp_path) as commit_one:
         commit_one()
         # What `kill -9` leaves: a heartbeat that no longer changes.
         shutil.copytree(tmp_path / "out", tmp_path / "killed", ignore=shutil.ignore_patterns(".draft-*"))

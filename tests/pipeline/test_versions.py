@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,22 +16,18 @@ import pyarrow as pa
 import pytest
 
 import etl
-from etl.pipeline.build import Build
 from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
 from etl.report.inspect.verify import verify
-from etl.spec.load import load_spec
+from tests.paused import PausedBuild
 from tests.tables import ROW, build, build_cramped, rejected, shard_bytes, snapshot, spec_for, stored, write
 
 FEATURES = ROW | {"c": {"type": "category", "column": "row"}}
 
 
-def staged(client, spec):
+def staged(spec):
     """A build that has only its commit left."""
-    run = Build(load_spec(spec), Executor(client=client))
-    for _, stage in islice(Build.stages(), 4):
-        stage(run)
-    return run
+    return PausedBuild(spec, 4)
 
 
 def test_an_unchanged_source_writes_nothing_and_a_changed_one_makes_a_new_version(tmp_path):
@@ -81,9 +76,9 @@ def test_of_two_racing_builds_the_loser_fails_unless_it_built_the_same(tmp_path)
     write(tmp_path / "raw" / "a", {"row": [1, 2]})
     first, twin, other = (staged(spec_for(tmp_path, FEATURES, seed=seed)) for seed in (0, 0, 1))
     with first, twin:
-        assert first.commit().version == twin.commit().version == 1
+        assert first.advance(1).version == twin.advance(1).version == 1
     with pytest.raises(etl.EtlError, match="another build published version 1"), other:
-        other.commit()
+        other.advance(1)
     assert verify(etl.Dataset(tmp_path / "out")).ok
 
 
@@ -92,7 +87,7 @@ def test_a_file_replaced_during_the_build_is_noticed(tmp_path):
     run = staged(spec_for(tmp_path, FEATURES))
     write(tmp_path / "raw" / "a", {"row": [1, 2, 3]})
     with pytest.raises(etl.InputError, match="raw/a: the file changed during the build"), run:
-        run.commit()
+        run.advance(1)
     assert not (tmp_path / "out" / "manifests").exists()
 
 

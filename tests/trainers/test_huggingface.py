@@ -5,16 +5,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import pytest
 
 import etl
 from etl.features.copy import CopyEncoder
-from etl.pipeline.build import Build
-from etl.pipeline.cluster.executor import Executor
-from etl.spec.load import load_spec
+from tests.paused import PausedBuild
 from tests.tables import build, stored
 from tests.text.talks import write_tokenizer
 from tests.trainers import requirements
@@ -142,14 +139,12 @@ def test_it_trains_while_the_build_runs_and_resumes_after_it(jobs, client, model
     spec["features"]["id"] = {"type": "copy", "column": "id"}
     arguments = ACCUMULATING | SAVING | {"max_steps": 14}
     job = {"data": spec["output"], "shards": {"follow": True}, "arguments": arguments}
-    with ThreadPoolExecutor(1) as pool, Build(load_spec(spec), Executor(client=client), stream=True) as run:
-        stages = (stage(run) for _, stage in Build.stages())
-        list(islice(stages, 5))
+    with ThreadPoolExecutor(1) as pool, PausedBuild(spec, 5, stream=True) as run:
         assert 4 * WINDOW <= etl.Dataset(spec["output"], version=1).rows() < 100, "it must hold one step, and not all"
         training = pool.submit(jobs, 2, whole=job | {"signal": str(tmp_path / "stepped")})
         while not ((tmp_path / "stepped").exists() or training.done()):
             time.sleep(0.1)
-        next(result for result in stages if result is not None)
+        assert run.advance(1000).built
     whole = training.result()["whole"]
     assert whole[0]["steps"] == 14
     steps = [unpadded(step) for step in zip(*(rank["seen"] for rank in whole), strict=True)]

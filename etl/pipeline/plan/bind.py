@@ -1,8 +1,7 @@
-"""Holding a spec against the source's columns: what is read, what the rules make of it, and each feature's encoder."""
+"""Bind a spec to the source's columns: what is read, what the rules make of it, and each feature's encoder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import pyarrow as pa
 
@@ -44,7 +43,7 @@ class PinnedColumns:
     features: Mapping[str, list[str]]
     rules: list[str] | None = None
     feature_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
-    """By column of text that a feature read as numbers: how it wrote them. New files must agree."""
+    """By column of text that a feature read as numbers: their format. New files must agree."""
     rule_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
 
 
@@ -59,7 +58,7 @@ def bind(
     problems: Problems,
     text: TextNumbers,
 ) -> Binding:
-    """`hints` say why a column has its type. A feature without `assets` has a fault that is noted already."""
+    """`hints` say why a column has its type. A feature without `assets` has an error that is noted already."""
     formats = rule_formats(spec, columns, text, pinned.rule_formats)
     transforms = _transforms(spec, columns, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
@@ -97,7 +96,9 @@ def bind(
                     raise OptionError(getattr(feature, "input_key", "column"), f"column `{column}` {found}")
             encoders.append(feature.encoder(name, with_formats(schema, formats), assets[name]))
         except OptionError as error:
-            hint = next((hints[own] for own in schema.names if own in hints and f"`{own}`" in error.message), "")
+            hint = next(
+                (hints[column] for column in schema.names if column in hints and f"`{column}`" in error.message), ""
+            )
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
     wanted = [name for encoder in encoders for name in encoder.inputs.names]
     if spec.split and spec.split.key and spec.split.basis is not None:
@@ -107,7 +108,7 @@ def bind(
         except OptionError as error:
             problems.add(("split", error.key), f"`{error.key}`: {error.message}")
     problems.check()
-    _check_together(spec, encoders, problems)
+    _check_combinations(spec, encoders, problems)
     _check_weights(spec, encoders, problems)
     _check_shared(encoders, problems)
     _check_id_columns(id_columns, encoders, problems)
@@ -125,49 +126,42 @@ def _transforms(
     formats: Formats,
     problems: Problems,
 ) -> RowTransforms:
-    faults = {name: found for name, found in formats.items() if isinstance(found, NoNumberFormat)}
+    unparsable = {name: found for name, found in formats.items() if isinstance(found, NoNumberFormat)}
     available = columns.names if pinned.rules is None else pinned.rules
     try:
         transforms = RowTransforms(
             spec, available, lambda names: with_formats(columns.select(names), formats), function
         )
     except RuleError as error:
-        causes = [f" Column `{name}` {fault}" for name, fault in faults.items() if name in error.message]
+        causes = [f" Column `{name}` {finding}" for name, finding in unparsable.items() if name in error.message]
         problems.add(error.path, str(error) + "".join(causes))
         problems.check()
         raise
-    for name, fault in faults.items():
+    for name, finding in unparsable.items():
         # A function may have made numbers of the column.
         if transforms.made.get(name, pa.string()) == pa.string():
             key = "filter" if spec.filter else "derive" if spec.derive else "downsample"
-            problems.add((key,), f"a rule computes with column `{name}`, which {fault}")
+            problems.add((key,), f"a rule computes with column `{name}`, which {finding}")
     return transforms
 
 
 def mentioned_names(spec: Spec) -> list[str]:
-    """Words of the spec that may name columns. Of two spellings of one name, the later wins."""
+    """Words of the spec that may name columns. If a name occurs in two cases, the later wins."""
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
-    keyed = [own.model_dump() for own in (spec.function, *spec.features.values()) if own]
-    named = [value for own in keyed for key, value in own.items() if "column" in key or key.startswith("field_")]
-    # A chat feature finds these by itself.
-    chat = ["messages", "conversations", "conversation", "instruction", "output"]
-    named += chat * any(feature.type == "chat" for feature in spec.features.values())
-    basis = spec.split and spec.split.basis
-    return [*(word for text in conditions for word in words_of(text)), *_texts([list(spec.map), basis, named])]
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _texts(inner)
+    named = [
+        *spec.map,
+        *filter(None, [spec.split and spec.split.basis]),
+        *((spec.function and spec.function.columns) or ()),
+    ]
+    for feature in spec.features.values():
+        named += [*feature.traits.default_columns, *feature.named_columns()]
+    return [*(word for text in conditions for word in words_of(text)), *named]
 
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
     name = spec.downsample and spec.downsample.weight
     if (spec.split and name and spec.split.basis == name) or any(
-        own.name != name and name in own.inputs.names for own in encoders
+        encoder.name != name and name in encoder.inputs.names for encoder in encoders
     ):
         problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")
 
@@ -185,7 +179,7 @@ def _check_shared(encoders: list[Encoder], problems: Problems) -> None:
                 )
 
 
-def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
+def _check_combinations(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
     for encoder in [encoder for encoder in encoders if encoder.needs.splits_records][1:]:
         problems.add(("features", encoder.name), "only one feature can split records into several rows.")
     for encoder in encoders:
@@ -196,7 +190,7 @@ def _check_together(spec: Spec, encoders: list[Encoder], problems: Problems) -> 
             )
         packed = spec.pack is not None and spec.pack.feature == encoder.name
         reserved = encoder.reserved_names(packed=packed) if isinstance(encoder, ReservesNames) else []
-        for name in [*reserved, *[documents_column(encoder.name)] * packed]:
+        for name in [*reserved, documents_column(encoder.name)] if packed else reserved:
             if name in spec.features:
                 problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
         if spec.pack and not packed and _length_varies(encoder):

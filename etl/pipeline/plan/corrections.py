@@ -14,12 +14,11 @@ import pyarrow as pa
 
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.rows.numeric_text import used_as_numbers
-from etl.sources.base import Format, Probe, Probing
+from etl.sources.base import Format, Probe, Probing, Snapshot
 from etl.sources.lines.file import TextFile
 from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
 from etl.sources.listing import GZIP_ENCODED, SourceFile
 from etl.sources.schema import SourceSchema, widen
-from etl.sources.selection import Selection
 from etl.storage.arrays import has_matrices
 from etl.storage.filesystems import Options
 from etl.storage.records import schema_from_text
@@ -42,20 +41,22 @@ class Correction:
     """Whether their stored types may be wrong too."""
 
 
-def find_corrections(
-    previous: PreviousVersion, source: Format, selection: Selection, probing: Probing
-) -> list[Correction]:
+def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Probing) -> list[Correction]:
     if previous.state is None or previous.state.revision == REVISION:
         return []
-    files = [file for file in selection.files if previous.holds_file(file)]
-    found = [*_in_listing(previous, selection), *_in_rules(previous), *_in_features(previous)]
-    return [*found, *_in_files(previous, source, files, replace(probing, known=pa.schema([])))] if files else found
+    files = [file for file in snapshot.files if previous.has_file(file)]
+    found = [*_in_listing(previous, snapshot), *_in_rules(previous), *_in_features(previous)]
+    return (
+        [*found, *_in_files(previous, snapshot.format, files, replace(probing, known=pa.schema([])))]
+        if files
+        else found
+    )
 
 
-def _in_listing(previous: PreviousVersion, selection: Selection) -> Iterator[Correction]:
-    if any(previous.holds_uri(uri) for uris in selection.skipped.values() for uri in uris):
+def _in_listing(previous: PreviousVersion, snapshot: Snapshot) -> Iterator[Correction]:
+    if any(previous.has_uri(uri) for uris in snapshot.skipped.values() for uri in uris):
         yield Correction("read a backup, or read a file twice through a link")
-    if any(file.stamp.endswith(GZIP_ENCODED) for file in selection.files):
+    if any(file.stamp.endswith(GZIP_ENCODED) for file in snapshot.files):
         yield Correction("read only part of an object with `Content-Encoding: gzip`")
     if reasons := [reason for reason in _READ_NOW if reason in previous.manifest.accounts.rejected]:
         yield Correction(f"reject records as `{reasons[0]}` that can be read")
@@ -174,8 +175,8 @@ def _scales_rounding(state: dict[str, list[float]]) -> bool:
 
 def _have_bare_nan(files: Sequence[SourceFile], probing: Probing) -> bool:
     options = probing.storage_options
-    ranges = [each for file in files for each in ranges_of(file, TextFile(file, options).can_be_cut)]
-    return any(scan_ranges("look for NaN", [(each, partial(_has_bare_nan, options)) for each in ranges], probing))
+    ranges = [part for file in files for part in ranges_of(file, TextFile(file, options).can_be_cut)]
+    return any(scan_ranges("look for NaN", [(part, partial(_has_bare_nan, options)) for part in ranges], probing))
 
 
 def _has_bare_nan(options: Options, part: ByteRange) -> bool:

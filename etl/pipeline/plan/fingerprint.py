@@ -1,5 +1,8 @@
-"""The recipe: digests of the parts of a spec that decide what is stored. Defaults are left out, so that a release
-which adds an option rebuilds nothing. So are secrets, so that a new password rebuilds nothing either."""
+"""Fingerprints of the parts of a spec that decide what is stored. The manifest keeps them as `recipe`.
+
+Defaults are left out, so that a release which adds an option rebuilds nothing. So are secrets, so that a new password
+rebuilds nothing either.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +11,7 @@ from etl.features.base import Assets
 from etl.options import Options
 from etl.pipeline.checkpoints import digest
 from etl.sources.base import Format
-from etl.sources.registry import FORMATS
+from etl.sources.selection import name_of_format
 from etl.spec.model import Spec
 from etl.storage.credentials import masked_options, masked_spec
 from etl.storage.store import checksum
@@ -24,25 +27,25 @@ _NAMES = {
 
 
 def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None) -> Fingerprints:
-    """`function` is a digest of its code."""
-    own = spec.model_dump(mode="json", exclude_defaults=True)
+    """`function` is a digest of the code of the spec's `function`."""
+    given = _given(spec)
     features = {
         feature_part(name): [masked_options(_given(feature)), _checksums(assets.get(name, {}))]
         for name, feature in spec.features.items()
     }
     parts = {
-        SOURCE: [format_name(source), masked_options(_given(source))],
-        SPLIT: [own.get("split"), spec.seed if spec.split and spec.split.is_random else None],
+        SOURCE: [name_of_format(source), masked_options(_given(source))],
+        SPLIT: [given.get("split"), spec.seed if spec.split and spec.split.is_random else None],
         RULES: [spec.dumped_rules("map", "function", "derive"), function],
         FILTERS: spec.dumped_rules("filter", "downsample"),
         **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
-        **{key: own.get(key) for key in (BUCKET, "pack")},
+        **{key: given.get(key) for key in (BUCKET, "pack")},
         **features,
     }
     return {name: digest(part) for name, part in parts.items()}
 
 
-def unmasked_recipe(
+def unmasked_fingerprints(
     stored: Mapping[str, Any], spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None
 ) -> Fingerprints:
     """The digests that release 0.2.0 made of this spec, if only its secrets differ from those in the `stored` one.
@@ -61,7 +64,7 @@ def unmasked_recipe(
         ]
         for name, feature in spec.features.items()
     }
-    parts[SOURCE] = [format_name(source), with_stored_secrets(_given(source), stored.get("source", {}))]
+    parts[SOURCE] = [name_of_format(source), with_stored_secrets(_given(source), stored.get("source", {}))]
     rules = spec.dumped_rules("map", "function", "derive")
     if "function" in rules and stored.get("function"):
         rules["function"] = with_stored_secrets(rules["function"], stored["function"])
@@ -74,7 +77,7 @@ def feature_part(name: str) -> str:
 
 
 def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
-    """The parts that differ, as a user knows them."""
+    """The names, for a message, of the spec's parts that differ."""
     changed = [part for part in after | before if before.get(part) != after.get(part)]
     return [
         _NAMES.get(part) or f"feature `{part[9:]}`" if "/" in part or part in _NAMES else f"`{part}`"
@@ -82,13 +85,9 @@ def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
     ]
 
 
-def format_name(source: Format) -> str:
-    return next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
-
-
-def resolved(spec: Spec, source: Format) -> dict[str, object]:
+def resolved(spec: Spec, source: Format) -> dict[str, Any]:
     """The spec with every default filled in, and without secrets."""
-    options = {"path": spec.source.path, "format": format_name(source), **source.model_dump(mode="json")}
+    options = {"path": spec.source.path, "format": name_of_format(source), **source.model_dump(mode="json")}
     return masked_spec(spec.model_dump(mode="json") | {"source": options})
 
 

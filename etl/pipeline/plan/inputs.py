@@ -14,10 +14,10 @@ import xxhash
 from etl.errors import InputError
 from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
-from etl.sources.listing import SourceFile
+from etl.sources.listing import SourceFile, with_sidecars
 from etl.storage.store import checksum
 
-Described = dict[str, Any]
+FileEntry = dict[str, Any]
 Checksums = Mapping[str, str]
 """By URI."""
 
@@ -26,8 +26,8 @@ _RANGE_BYTES = 64 << 20
 _BUFFER_BYTES = 1 << 20
 
 
-def describe_files(files: Sequence[SourceFile]) -> list[Described]:
-    """What a version's fingerprint covers."""
+def describe_files(files: Sequence[SourceFile]) -> list[FileEntry]:
+    """The entries that a version's fingerprint covers."""
     return [
         {"uri": str(file), "name": file.name, "split": file.split, "size_bytes": file.size_bytes, "stamp": file.stamp}
         | ({"companions": describe_files(file.sidecars)} if file.sidecars else {})
@@ -43,16 +43,12 @@ def inputs_data(files: Sequence[SourceFile], checksums: Checksums) -> bytes:
     return json.dumps(described).encode()
 
 
-def with_sidecars(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    return (each for file in files for each in (file, *file.sidecars))
-
-
-def with_sidecar_entries(entries: Sequence[Described]) -> Iterator[Described]:
-    return (each for entry in entries for each in (entry, *entry.get("companions", ())))
+def with_sidecar_entries(entries: Sequence[FileEntry]) -> Iterator[FileEntry]:
+    return (member for entry in entries for member in (entry, *entry.get("companions", ())))
 
 
 def content_checksums(executor: Executor, progress: Progress, files: Sequence[SourceFile]) -> dict[str, str]:
-    """Of the local files among these. An object in a bucket gets a new stamp whenever it is written."""
+    """The local files' checksums, by URI. An object in a bucket gets a new stamp whenever it is written."""
     local = {file.uri: file for file in files if file.ctime_ns}.values()
     ranges = [(file, start) for file in local for start in range(0, max(file.size_bytes, 1), _RANGE_BYTES)]
     tasks = [partial(_range_checksum, file, start) for file, start in ranges]

@@ -1,4 +1,4 @@
-"""What a build takes over from the fit of the version before it, and why it does not take the rest."""
+"""Decide which of the previous version's fitted state a build reuses, and why it fits the rest afresh."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,6 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.features.base import Encoder
-from etl.features.categories.category import Category
-from etl.features.categories.cross import Cross
-from etl.features.categories.hashed import Hash
-from etl.features.categories.label import Label
 from etl.features.protocols import CountsIds
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.words import CODES, YEARS_FROM
@@ -27,10 +23,10 @@ from etl.storage.records import schema_from_text
 _CONVERSION = re.compile(r"\b((try_|safe_)?cast|concat\w*|array_to_string)\s*\(|::|\|\|", re.IGNORECASE)
 
 
-def pinned_columns(spec: Spec, recipe: Fingerprints, previous: PreviousVersion | None) -> PinnedColumns:
+def pinned_columns(spec: Spec, fingerprints: Fingerprints, previous: PreviousVersion | None) -> PinnedColumns:
     if previous is None or previous.state is None or spec.update == "refit":
         return PinnedColumns({})
-    same = {part for part, own in recipe.items() if previous.manifest.recipe.get(part) == own}
+    same = {part for part, value in fingerprints.items() if previous.manifest.recipe.get(part) == value}
     features = {
         name: schema_from_text(feature.inputs).names
         for name, feature in previous.state.features.items()
@@ -52,11 +48,11 @@ def _number_formats(schemas: Sequence[str]) -> dict[str, NumberFormat]:
 
 def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categorical:
     patterns = [spec.split.by] if spec.split and spec.split.by else []
-    for feature in spec.features.values():
-        if isinstance(feature, Category | Cross | Hash | Label):
-            patterns += [feature.column] if feature.column is not None else getattr(feature, "columns", ())
+    patterns += [
+        name for feature in spec.features.values() if feature.traits.categorical for name in feature.named_columns()
+    ]
     habits = previous.state.habits if previous and previous.state else {}
-    return Categorical(patterns, {name for name, own in habits.items() if CODES in own})
+    return Categorical(patterns, {name for name, options in habits.items() if CODES in options})
 
 
 def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
@@ -66,12 +62,12 @@ def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
 
 
 def reused_fit(
-    spec: Spec, recipe: Fingerprints, binding: Binding, previous: PreviousVersion | None, misread: set[str]
+    spec: Spec, fingerprints: Fingerprints, binding: Binding, previous: PreviousVersion | None, misread: set[str]
 ) -> ReusedFit:
     """`misread` are the columns whose values an earlier release may have got wrong."""
     if previous is None:
         return ReusedFit()
-    changed = {part for part, own in recipe.items() if previous.manifest.recipe.get(part) != own}
+    changed = {part for part, value in fingerprints.items() if previous.manifest.recipe.get(part) != value}
     before = previous.state.features if previous.state else {}
     fitting = [encoder for encoder in binding.encoders if learns(encoder)]
     if spec.update == "freeze" and SPLIT in changed and fitting:
@@ -81,7 +77,7 @@ def reused_fit(
         )
 
     if spec.update != "refit" and RULES not in changed and previous.state and previous.state.rule_inputs:
-        _refuse_respelling(spec, binding, schema_from_text(previous.state.rule_inputs))
+        _refuse_changed_text(spec, binding, schema_from_text(previous.state.rule_inputs))
 
     def reason(encoder: Encoder) -> str | None:
         if spec.update == "refit" or previous.state is None:
@@ -113,9 +109,9 @@ def reused_fit(
     shared = {encoder.name: {rule.shared for rule in encoder.vocabularies} - {None} for encoder in binding.encoders}
     fresh = {group for name, groups in shared.items() if reasons[name] is not None for group in groups}
     reasons |= {
-        n: "it shares a vocabulary with a feature that changed"
-        for n, own in shared.items()
-        if own & fresh and reasons[n] is None
+        name: "it shares a vocabulary with a feature that changed"
+        for name, groups in shared.items()
+        if groups & fresh and reasons[name] is None
     }
     same_lengths = spec.bucket and BUCKET not in changed and reasons[spec.bucket.feature] is None
     return ReusedFit(
@@ -127,12 +123,12 @@ def reused_fit(
 
 
 def _holds_earlier(old: pa.DataType, new: pa.DataType, declared: bool) -> bool:
-    """Numbers become text when a later file shows them to be codes, and each keeps its id. Not so where
-    the spec has `declared` them text, which spells `007` otherwise."""
+    """Whether ids stay when a column's type changes. They do when a later file shows numbers to be codes, but not
+    when the spec has `declared` them text, since `007` is then another value."""
     return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string() and not declared)
 
 
-def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
+def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
     """As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value."""
     transforms = binding.transforms
     widened = {
@@ -146,29 +142,30 @@ def _refuse_respelling(spec: Spec, binding: Binding, earlier: pa.Schema) -> None
             for column in sorted(transforms.origins[name] & widened.keys()):
                 old, new = widened[column]
                 raise InputError(
-                    f"Column `{column}` held {old} and now holds {new}, so `{name}` of `derive` may spell its values "
-                    f"differently. Mend the new files, or build with `update: refit` for new ids."
+                    f"Column `{column}` held {old} and now holds {new}, so `{name}` of `derive` may write its values "
+                    f"differently. Fix the new files, or build with `update: refit` for new ids."
                 )
 
 
 def parse_options_of(
     binding: Binding, probes: Sequence[Probe], previous: PreviousVersion | None
 ) -> dict[str, tuple[str, ...]]:
-    """Those of the columns that are read, in the files of this build or of an earlier one."""
+    """The parse options of the columns that are read, in the files of this build or of an earlier one."""
     latest = [probe.habits for probe in probes if probe.habits]
-    # These habits follow from the spec, which may have changed, and the files of this build state them afresh.
-    restated = {name for own in latest for name in own}
-    earlier = {
-        name: tuple(habit for habit in own if name not in restated or not habit.startswith((CODES, YEARS_FROM)))
-        for name, own in (previous.state.habits if previous and previous.state else {}).items()
-    }
-    every = [earlier, *latest]
-    seen = {name: {own[name] for own in every if name in own} for name in binding.schema.names}
-    return {name: tuple(sorted({habit for each in own for habit in each})) for name, own in seen.items() if own}
+    restated = {name for by_column in latest for name in by_column}
+    options: dict[str, set[str]] = {}
+    for name, stored in (previous.state.habits if previous and previous.state else {}).items():
+        # These options follow from the spec, which may have changed, so the files of this build state them afresh.
+        options[name] = {
+            option for option in stored if name not in restated or not option.startswith((CODES, YEARS_FROM))
+        }
+    for name, found in (pair for by_column in latest for pair in by_column.items()):
+        options.setdefault(name, set()).update(found)
+    return {name: tuple(sorted(options[name])) for name in binding.schema.names if name in options}
 
 
 def stores_other_types(binding: Binding, previous: PreviousVersion) -> str | None:
-    """Why no stored segment can stand beside a new one, if that is so."""
+    """Why the stored segments cannot be kept beside a new one, if that is so."""
     for encoder in binding.encoders if previous.state else ():
         assert previous.state is not None
         earlier = schema_from_text(previous.state.features[encoder.name].inputs)

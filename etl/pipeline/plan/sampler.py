@@ -1,6 +1,6 @@
-"""Taking the source a little at a time, from all across it: for `--limit`, and for the segments of `--stream`.
+"""Sample ranges from across the source, for `--limit` and for the segments of `--stream`.
 
-Like units, all of it follows from the input and the spec alone.
+Like units, the ranges follow from the input and the spec alone.
 """
 
 from collections import deque
@@ -24,7 +24,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class InputSampler:
-    """The source's parts, in an order of which every beginning covers the whole source evenly."""
+    """Orders the source's ranges so that any prefix samples the whole source."""
 
     def __init__(self, source: Format, units: Sequence[Unit], request: Request, encoders: Sequence[Encoder]) -> None:
         self._source, self._request = source, request
@@ -34,9 +34,9 @@ class InputSampler:
                 replace(file_range, parts=[part]) for part in file_range.parts
             )
         ranked = [
-            (turn / len(own), own[place])
-            for own in by_split.values()
-            for turn, place in enumerate(sorted(range(len(own)), key=lambda place: place * _GOLDEN % 1))
+            (turn / len(ranges), ranges[place])
+            for ranges in by_split.values()
+            for turn, place in enumerate(sorted(range(len(ranges)), key=lambda place: place * _GOLDEN % 1))
         ]
         self._ranges = [file_range for _, file_range in sorted(ranked, key=lambda pair: pair[0])]
         self._record_bytes = self._measure_record()
@@ -63,7 +63,7 @@ class InputSampler:
         return self._units(self._ranges)
 
     def segments(self, *, fitted: bool) -> list[list[Unit]]:
-        """Small ones first, so that training starts soon, and each next is built while the last is trained on."""
+        """The units of each segment. Small segments come first, so that training starts soon."""
         waiting, segments = deque(self._ranges), []
         first = _FIRST_FITTED_SEGMENT_UNITS if fitted else _FIRST_SEGMENT_UNITS
         size = max(min(_FEWEST_RECORDS, self._unit_records // 4), int(first * self._unit_records), _PLACES)
@@ -83,7 +83,7 @@ class InputSampler:
         return segments
 
     def _records(self, file_range: FileRange) -> int:
-        """Exact where the format or a count tells, and otherwise a guess that only sizes the work."""
+        """A range's records: exact where the format or a count tells, and otherwise a guess that sizes the work."""
         if file_range.take is not None:
             return file_range.take
         [part] = file_range.parts
@@ -102,7 +102,7 @@ class InputSampler:
         return units if counted else [replace(unit, rows=0) for unit in units]
 
     def _counted(self, most: int) -> Iterator[tuple[FileRange, int]]:
-        """Each stretch with its records, counted up to `most`. Where the format does not tell, they are read."""
+        """Each range with its records, counted up to `most`. Where the format does not tell, they are read."""
 
         def count(file_range: FileRange) -> int:
             if (rows := file_range.parts[0].rows) is not None:
@@ -112,8 +112,8 @@ class InputSampler:
 
         ranges = iter(self._ranges)
         with ThreadPoolExecutor(_PLACES) as pool:
-            while lot := list(islice(ranges, _PLACES)):
-                yield from zip(lot, pool.map(count, lot), strict=True)
+            while batch := list(islice(ranges, _PLACES)):
+                yield from zip(batch, pool.map(count, batch), strict=True)
 
     def _measure_record(self) -> float:
         """A record's bytes in the source, from the parts' sizes if they are counted and else from the first few."""

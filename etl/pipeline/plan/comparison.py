@@ -1,0 +1,181 @@
+"""The first half of planning: take a snapshot of the source, and compare it and the spec with the previous version."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.features.base import Assets
+from etl.options import OptionError
+from etl.pipeline.checkpoints import digest
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.output import newest_manifests
+from etl.pipeline.plan.bind import mentioned_names
+from etl.pipeline.plan.corrections import Correction, find_corrections
+from etl.pipeline.plan.diff import FileGroup, PreviousVersion
+from etl.pipeline.plan.fingerprint import SOURCE, Fingerprints, differences, spec_fingerprints, unmasked_fingerprints
+from etl.pipeline.plan.inputs import content_checksums, describe_files
+from etl.pipeline.plan.reuse import categorical_columns
+from etl.pipeline.prepare.linked_files import links_unchanged
+from etl.progress import Progress
+from etl.rows.function import Loaded, RowFunction, load_function
+from etl.sources.base import Format, Probing, Snapshot, Source
+from etl.sources.detect import format_of
+from etl.sources.listing import SourceFile
+from etl.sources.registry import FORMATS
+from etl.sources.selection import FileSource
+from etl.spec.load import LoadedSpec
+from etl.spec.model import Spec
+from etl.spec.problems import Problems
+from etl.steps.base import Step
+from etl.steps.registry import steps_for
+from etl.storage.manifest import Manifest
+from etl.storage.records import schema_from_text
+from etl.storage.store import Store
+
+PART_BYTES = 4 << 20
+# So little source is read sooner than workers start.
+SMALL_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Comparison:
+    spec: Spec
+    limit: int | None
+    stream: bool
+    store: Store
+    source: Source
+    snapshot: Snapshot
+    steps: list[Step]
+    assets: dict[str, Assets]
+    function: RowFunction | None
+    fingerprints: Fingerprints
+    newest: Manifest | None
+    """The latest version, complete or not."""
+    previous: PreviousVersion | None
+    """The version to build on: the latest complete one, unless that is a sample."""
+    groups: list[FileGroup]
+    corrections: list[Correction]
+    rebuild_reason: str | None = None
+    """Why no segment can be kept, whatever the files hold."""
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(sorted(self.fingerprints.items()), describe_files(self.snapshot.files))
+
+    @property
+    def correction_reason(self) -> str:
+        return "an earlier release could " + "; and ".join(dict.fromkeys(found.fault for found in self.corrections))
+
+    def is_unchanged(self, part: str) -> bool:
+        """Whether the previous version has the same fingerprint for this part of the spec."""
+        return self.previous is not None and self.previous.manifest.recipe.get(part) == self.fingerprints.get(part)
+
+    def probing(self, executor: Executor, progress: Progress) -> Probing:
+        previous = self.previous if self.spec.update != "refit" and self.is_unchanged(SOURCE) else None
+        # After a step, the manifest has the step's columns and not the source's.
+        stored = previous.manifest.source_schema if previous and not self.steps else None
+        retyped = {name for correction in self.corrections if correction.retyped for name in correction.columns}
+        return Probing(
+            PART_BYTES,
+            self.spec.source.storage_options,
+            lambda name, tasks: executor.run(name if name == "plan" else f"plan: {name}", tasks, progress),
+            pa.schema(field for field in (schema_from_text(stored) if stored else ()) if field.name not in retyped),
+            mentioned_names(self.spec),
+            categorical=categorical_columns(self.spec, previous),
+        )
+
+
+def compare(
+    loaded: LoadedSpec, problems: Problems, executor: Executor, progress: Progress, limit: int | None, stream: bool
+) -> Comparison:
+    spec, store = loaded.spec, Store(loaded.spec.output, loaded.spec.storage_options)
+    newest, complete = newest_manifests(store)
+    if limit is not None and newest and newest.limit is None:
+        raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
+    last = PreviousVersion(store, complete) if complete else None
+    source = FileSource(spec.source.path, spec.source.storage_options, spec.output, partial(_format, loaded, last))
+    snapshot = source.snapshot()
+    assets, function = _assets(loaded, problems), _function(loaded, problems)
+    fingerprinted = spec, snapshot.format, assets, function.digest if function else None
+    fingerprints, groups = spec_fingerprints(*fingerprinted), []
+    executor = executor.for_work(small=sum(file.size_bytes for file in snapshot.files) <= SMALL_BYTES)
+    if last:
+        stored = last.manifest.recipe
+        unmasked = unmasked_fingerprints(last.manifest.spec, *fingerprinted)
+        stored.update({part: fingerprints[part] for part in unmasked if stored.get(part) == unmasked[part]})
+        snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
+        links = partial(links_unchanged, spec, store, executor, progress)
+        groups = last.compare(snapshot.files, links, partial(content_checksums, executor, progress))
+    found = Comparison(
+        spec=spec,
+        limit=limit,
+        stream=stream,
+        store=store,
+        source=source,
+        snapshot=snapshot,
+        steps=steps_for(snapshot.format),
+        assets=assets,
+        function=function.call if function else None,
+        fingerprints=fingerprints,
+        newest=newest,
+        # A sample's fit is no good for more than that sample.
+        previous=last if last and last.manifest.limit is None else None,
+        groups=groups,
+        corrections=[],
+    )
+    if found.previous and not problems:
+        corrections = find_corrections(found.previous, snapshot, found.probing(executor, progress))
+        found = replace(found, corrections=corrections)
+    return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
+
+
+def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:
+    manifest, changes = last.manifest, [group.reason for group in found.groups if group.reason]
+    if changed := differences(manifest.recipe, found.fingerprints):
+        return f"the spec has changed in {', '.join(changed)}"
+    if found.corrections:
+        return found.correction_reason
+    if last.state is None:
+        return "a file of the last fit is missing"
+    if manifest.limit is not None and (manifest.limit != found.limit or changes or found.newest is not manifest):
+        return "the last version is a sample"
+    if manifest.first_version is not None and not found.stream:
+        return "the last version was streamed, and is shuffled only within its segments"
+    if found.spec.update == "refit" and (manifest.inherits_fit or changes or found.newest is not manifest):
+        return "`update` is `refit`"
+    return changes[0] if changes and found.steps else None
+
+
+def _format(loaded: LoadedSpec, last: PreviousVersion | None, files: list[SourceFile]) -> Format:
+    """The format that the spec names, or that the dataset was built from, or that the files seem to have."""
+    source, problems = loaded.spec.source, loaded.problems()
+    earlier = last.manifest.spec.get("source", {}) if last and any(last.has_uri(str(file)) for file in files) else {}
+    name = source.format or earlier.get("format") or format_of(files, source.storage_options, source.model_extra or ())
+    kind = FORMATS.get(name)
+    if kind is None:
+        raise InputError(f"The dataset was built from the format `{name}`, which is not installed here.")
+    checked = problems.validate(kind, source.model_extra, ("source",), f" for the format {name}")
+    problems.check()
+    assert checked is not None
+    return checked
+
+
+def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:
+    assets: dict[str, Assets] = {}
+    for name, feature in loaded.spec.features.items():
+        try:
+            assets[name] = feature.assets(loaded.folder)
+        except OptionError as error:
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
+    return assets
+
+
+def _function(loaded: LoadedSpec, problems: Problems) -> Loaded | None:
+    try:
+        return load_function(named.call, loaded.folder) if (named := loaded.spec.function) else None
+    except ValueError as error:
+        problems.add(("function",), f"`function`: {error}.")
+        problems.check()
+        raise
