@@ -1,81 +1,71 @@
 """`etl.init`, `etl.plan`, `etl.build`, `etl.export` and `etl.clean`.
 
-Each imports its work on use, so that a trainer which only reads loads neither Dask nor a compiler.
+Each function imports its work when called, so a trainer that only reads loads neither Dask nor a compiler.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from etl.dataset import Dataset
+from etl.exports.options import FILE_OPTIONS, ExportOptions, opened
 from etl.pipeline.result import BuildResult, CleanResult, PlanResult
 from etl.progress import Progress
+from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
+from etl.storage.store import Store
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from etl.dataset import Dataset
     from etl.exports.result import ExportResult
     from etl.report.summary import Report
     from etl.scaffold.draft import InitResult
 
 
+@RunOptions.as_keywords()
 def build(
     spec: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    source: str | os.PathLike[str] | None = None,
-    output: str | os.PathLike[str] | None = None,
-    workers: int | None = None,
-    memory: int | str | None = None,
-    scheduler: str | None = None,
-    limit: int | None = None,
-    stream: bool = False,
-    allow_shrink: bool = False,
     client: "Client | None" = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> BuildResult:
     """Bring the dataset that a spec describes up to date, doing only the work that is missing.
 
     `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
     of `workers` processes that take `memory` in all, or on the cluster of `scheduler`, `client` or the spec.
-    `limit` builds a sample of so many records, and `stream` commits segment after segment for `follow=True`.
+    `limit` builds a sample of that many records, and `stream` commits segment after segment for `follow=True`.
     `allow_shrink` publishes a version that has lost over half of the last one's records.
-    Raises `etl.InputError` for a fault in the spec or the data, and then publishes nothing.
+    Raises `etl.InputError` for an error in the spec or the data, and then publishes nothing.
     """
     from etl.pipeline.build import run_build
-    from etl.pipeline.cluster.executor import Executor
+    from etl.pipeline.cluster.dask_executor import open_executor
     from etl.spec.load import load_spec
 
-    loaded = load_spec(spec, source=source, output=output)
-    with Executor(
-        workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
-    ) as executor:
-        return run_build(loaded, executor, progress, limit=limit, stream=stream, allow_shrink=allow_shrink)
+    run = RunOptions.checked(**options)
+    loaded = load_spec(spec, source=run.source, output=run.output)
+    with open_executor(run, client, loaded.spec.cluster) as executor:
+        return run_build(loaded, executor, progress, limit=run.limit, stream=run.stream, allow_shrink=run.allow_shrink)
 
 
+@RunOptions.as_keywords()
 def plan(
     spec: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    source: str | os.PathLike[str] | None = None,
-    output: str | os.PathLike[str] | None = None,
-    workers: int | None = None,
-    memory: int | str | None = None,
-    scheduler: str | None = None,
-    limit: int | None = None,
-    stream: bool = False,
     client: "Client | None" = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> PlanResult:
-    """What `build` with these arguments would read, keep and rebuild, and why. It writes nothing."""
-    from etl.pipeline.cluster.executor import Executor
+    """Say what `build` with these arguments would read, keep and rebuild, and why. Writes nothing."""
+    from etl.pipeline.cluster.dask_executor import open_executor
     from etl.pipeline.explain import explain
     from etl.pipeline.plan.plan import make_plan
     from etl.spec.load import load_spec
 
-    loaded = load_spec(spec, source=source, output=output)
-    with Executor(
-        workers=workers, memory=memory, scheduler=scheduler, client=client, named=loaded.spec.cluster
-    ) as cluster:
-        return explain(make_plan(loaded, cluster, progress or Progress(), limit=limit, stream=stream))
+    run = RunOptions.checked(**options)
+    loaded = load_spec(spec, source=run.source, output=run.output)
+    with open_executor(run, client, loaded.spec.cluster) as executor:
+        return explain(make_plan(loaded, executor, progress or Progress(), limit=run.limit, stream=run.stream))
 
 
 def init(
@@ -104,61 +94,40 @@ def clean(
 ) -> CleanResult:
     """Remove all but the newest `keep` complete versions, the files that only those needed, and abandoned staging.
 
-    Nothing goes that was written, or that was still the newest version, within `grace`: seconds, or text such as `2d`.
+    Whatever was written, or was still the newest version, within `grace` is kept. That is seconds, or text like `2d`.
     """
     from etl.pipeline.clean import clean as clean_store
-    from etl.storage.store import Store
 
     return clean_store(Store(uri, storage_options), keep, grace, dry_run=dry_run)
 
 
+@ExportOptions.as_keywords("splits", *FILE_OPTIONS)
+@RunOptions.as_keywords(*CLUSTER_OPTIONS)
 def export(
-    uri: "str | os.PathLike[str] | Dataset",
+    uri: str | os.PathLike[str] | Dataset,
     destination: str | os.PathLike[str],
     to: str,
     *,
     version: int | None = None,
-    splits: Sequence[str] | None = None,
-    file_size: int | str = "256MiB",
-    world_size: int = 1,
-    audio_format: str = "flac",
-    spread: bool = False,
-    audio: str | None = None,
-    text: str | None = None,
-    max_seconds: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
     destination_options: Mapping[str, Any] | None = None,
-    workers: int | None = None,
-    memory: int | str | None = None,
-    scheduler: str | None = None,
     client: "Client | None" = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> "ExportResult":
     """Write a dataset as `parquet`, `webdataset` or `nemo`, with a folder for each split. See docs/export.md.
 
-    `storage_options` reach the dataset, and `destination_options` the destination. It runs where `build` would.
+    `storage_options` reach the dataset, and `destination_options` the destination. The cluster is chosen as in `build`.
     Raises `etl.InputError` if the data does not fit the format. An export that fails leaves nothing.
     """
-    from etl.exports.options import ExportOptions, opened
     from etl.exports.run import run_export
-    from etl.pipeline.cluster.executor import Executor
-    from etl.storage.store import Store
+    from etl.pipeline.cluster.dask_executor import open_executor
 
+    run = RunOptions.checked(**{name: options.pop(name, None) for name in CLUSTER_OPTIONS})
     data = opened(uri, storage_options, version)
-    options = ExportOptions.checked(
-        data,
-        to=to,
-        splits=splits,
-        file_size=file_size,
-        world_size=world_size,
-        audio_format=audio_format,
-        spread=spread,
-        audio=audio,
-        text=text,
-        max_seconds=max_seconds,
-    )
-    with Executor(workers=workers, memory=memory, scheduler=scheduler, client=client) as cluster:
-        return run_export(data, Store(destination, destination_options), options, cluster, progress or Progress())
+    wanted = ExportOptions.checked(to=to, **options).for_dataset(data)
+    with open_executor(run, client) as executor:
+        return run_export(data, Store(destination, destination_options), wanted, executor, progress or Progress())
 
 
 def write_report(
@@ -169,11 +138,10 @@ def write_report(
     samples: int = 6,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Report":
-    """Write one HTML page about a dataset, with so many `samples` of its rows, and return the page's figures.
+    """Write one HTML page about a dataset, with `samples` of its rows shown whole, and return the page's figures.
 
     `file` is `NAME-report.html` in the working folder by default.
     """
-    from etl.dataset import Dataset
     from etl.report.page import write_page
 
     return write_page(Dataset(uri, version, storage_options=storage_options), file, samples)

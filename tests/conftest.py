@@ -24,22 +24,31 @@ def real_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def builds_in_this_process():
-    """A build that is given no workers, scheduler or client starts no cluster, however large it is."""
-    from etl.pipeline.cluster.executor import Executor
+    """A build or export that is given no workers, scheduler or client starts no cluster, however large it is."""
+    from etl.pipeline.cluster import dask_executor
+    from etl.pipeline.cluster.executor import RETRIES
+    from tests.inline import InlineCluster
 
-    for_work = Executor.for_work
+    open_executor = dask_executor.open_executor
+
+    def open_in_process(options, client=None, named=None):
+        executor = open_executor(options, client, named)
+        if executor.is_local and options.workers is None:
+            return InlineCluster(executor.budget.workers, executor.budget.task_bytes, RETRIES)
+        return executor
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Executor, "for_work", lambda self, small: for_work(self, small=True))
+        patch.setattr(dask_executor, "open_executor", open_in_process)
         yield
 
 
 @pytest.fixture(scope="session")
 def client():
     """Two real Dask worker processes, shared so that each test need not start its own."""
-    from etl.pipeline.cluster.executor import Executor
+    from etl.pipeline.cluster.dask_executor import DaskExecutor
 
-    with Executor(workers=2, memory="3GiB") as cluster:
-        yield cluster.client
+    with DaskExecutor(workers=2, memory="3GiB") as executor:
+        yield executor.client
 
 
 @pytest.fixture(scope="session")

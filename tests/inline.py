@@ -1,4 +1,6 @@
-"""A cluster that runs its tasks in this process, and a store that acts as a bucket, for tests that patch them."""
+"""An executor that runs its tasks in this process, and a store that acts as a bucket, for tests that patch them."""
+
+from functools import partial
 
 import cloudpickle
 import fsspec
@@ -6,17 +8,23 @@ from fsspec.implementations.local import LocalFileSystem
 
 from etl.pipeline.budget import Budget
 from etl.pipeline.build import run_build
-from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.executor import LocalExecutor
 from etl.spec.load import load_spec
 
 
-class InlineCluster(Executor):
-    def __init__(self, workers=2, task_bytes=256 << 20):
-        super().__init__(workers=1)
-        self._budget = Budget(workers, task_bytes)
+class InlineCluster(LocalExecutor):
+    """Pickles each task and its result, as Dask would. By default it retries nothing, so an injected error shows."""
+
+    def __init__(self, workers=2, task_bytes=256 << 20, retries=0):
+        super().__init__(Budget(workers, task_bytes), retries)
 
     def run(self, step, tasks, progress, weights=None, unit="tasks"):
-        return [cloudpickle.loads(cloudpickle.dumps(task))() for task in tasks]
+        return super().run(step, [partial(_run_pickled, task) for task in tasks], progress, weights, unit)
+
+
+def _run_pickled(task):
+    result = cloudpickle.loads(cloudpickle.dumps(task))()
+    return cloudpickle.loads(cloudpickle.dumps(result))
 
 
 def build_inline(spec, **options):

@@ -13,32 +13,20 @@ import typer
 from etl import api
 from etl.cli.bars import shown_progress
 from etl.cli.export import export
-from etl.cli.shared import (
-    AsJson,
-    Limit,
-    Memory,
-    Output,
-    Scheduler,
-    Source,
-    SpecFile,
-    Stream,
-    Uri,
-    Workers,
-    reported,
-    show,
-)
+from etl.cli.shared import AsJson, SpecFile, Uri, Version, flags, reported, show
 from etl.dataset import Dataset
 from etl.errors import InputError
+from etl.pipeline.result import ScheduleResult
 from etl.reader.epoch.sizing import Sizing
 from etl.report.inspect.overview import overview
 from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify as verify_dataset
 from etl.report.terminal import changes, text
+from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
 from etl.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
 _AS_LOADER = "As the loader's option of this name."
 
 
@@ -72,56 +60,21 @@ def init(
 
 
 @app.command()
-def plan(
-    spec: SpecFile,
-    source: Source = None,
-    output: Output = None,
-    workers: Workers = None,
-    memory: Memory = None,
-    scheduler: Scheduler = None,
-    limit: Limit = None,
-    stream: Stream = False,
-    as_json: AsJson = False,
-) -> None:
+@flags(RunOptions, "source", "output", *CLUSTER_OPTIONS, "limit", "stream")
+def plan(spec: SpecFile, *, as_json: AsJson = False, **options: Any) -> None:
     """Say what a build would read, keep and rebuild, and why. Writes nothing."""
     with reported(as_json), shown_progress() as progress:
-        where: dict[str, Any] = {"workers": workers, "memory": memory, "scheduler": scheduler, "progress": progress}
-        result = api.plan(spec, source=source, output=output, limit=limit, stream=stream, **where)
+        result = api.plan(spec, progress=progress, **options)
     show(result, changes.plan_text(result), as_json)
 
 
 @app.command()
-def build(
-    spec: SpecFile,
-    source: Source = None,
-    output: Output = None,
-    workers: Workers = None,
-    memory: Memory = None,
-    scheduler: Scheduler = None,
-    limit: Limit = None,
-    stream: Stream = False,
-    allow_shrink: Annotated[
-        bool, typer.Option("--allow-shrink", help="Publish even if over half of the last version's records are gone.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+@flags(RunOptions)
+def build(spec: SpecFile, *, as_json: AsJson = False, **options: Any) -> None:
     """Build the dataset that a spec describes."""
-    with (
-        reported(as_json, "No complete version was published." if stream else "Nothing was published."),
-        shown_progress() as progress,
-    ):
-        result = api.build(
-            spec,
-            source=source,
-            output=output,
-            workers=workers,
-            memory=memory,
-            scheduler=scheduler,
-            limit=limit,
-            stream=stream,
-            allow_shrink=allow_shrink,
-            progress=progress,
-        )
+    outcome = "No complete version was published." if options["stream"] else "Nothing was published."
+    with reported(as_json, outcome), shown_progress() as progress:
+        result = api.build(spec, progress=progress, **options)
     show(result, text.build_text(result), as_json)
 
 
@@ -203,6 +156,7 @@ def clean(
 
 
 @app.command()
+@flags(RunOptions, "source", "output", *CLUSTER_OPTIONS)
 def schedule(
     spec: SpecFile,
     cron: Annotated[str, typer.Option(metavar="RULE", help='When to build, such as "0 2 * * *".')],
@@ -214,22 +168,19 @@ def schedule(
     keep: Annotated[
         int | None, typer.Option(metavar="N", help="Also clean up daily, down to so many versions.")
     ] = None,
-    source: Source = None,
-    output: Output = None,
-    workers: Workers = None,
-    memory: Memory = None,
-    scheduler: Scheduler = None,
+    *,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Have the Prefect server at PREFECT_API_URL build the dataset on a schedule."""
     with reported(as_json):
         importlib.import_module("etl.flows.settings").keep_quiet()
-        given = {"source": source, "output": output, "workers": workers, "memory": memory, "scheduler": scheduler}
-        made = importlib.import_module("etl.flows.schedule").Schedule(spec, cron, timezone, name, pool, keep, given)
-        result = made.register()
+        flows = importlib.import_module("etl.flows.schedule")
+        deployments = flows.make_deployments(spec, RunOptions.checked(**options), cron, timezone, name, pool, keep)
+        result = ScheduleResult(deployments=flows.register(deployments, pool), cron=cron, timezone=timezone, pool=pool)
         show(result, changes.schedule_text(result), as_json)
         if pool is None:
-            made.serve()
+            flows.serve(deployments)
 
 
 @app.command()
@@ -241,7 +192,7 @@ def schema(as_json: AsJson = True) -> None:
 
 
 def main() -> None:
-    # A scheduler's polite kill should clean up as Ctrl-C does.
+    # SIGTERM, as a job scheduler sends it, should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A column's name may be more than the terminal's encoding can show.

@@ -2,30 +2,31 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from pydantic.fields import FieldInfo
 
 from etl.errors import EtlError, InputError
 from etl.report.terminal.text import printable
+from etl.spec.run_options import CallOptions, Function, flag_of
 from etl.storage.records import Record
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Uri = Annotated[str, typer.Argument(metavar="URI", help="The dataset's folder.")]
 SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="The YAML spec.")]
-Source = Annotated[str | None, typer.Option(metavar="PATH", help="Read this, not the spec's source.")]
-Output = Annotated[str | None, typer.Option(metavar="URI", help="Write here, not to the spec's output.")]
-Workers = Annotated[
-    int | None, typer.Option(metavar="N", help="Local worker processes. By default, as cores and memory allow.")
-]
-Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="For all processes, such as 2GiB. By default, half the machine's.")
-]
-Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
-Limit = Annotated[int | None, typer.Option(metavar="ROWS", help="Build a sample from across the source.")]
-Stream = Annotated[bool, typer.Option("--stream", help="Commit segments as they are built.")]
+Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
+
+
+def flags(model: type[CallOptions], *names: str) -> Callable[[Function], Function]:
+    """Give a command the fields `names` of `model`, or all of them, as flags. They arrive in its `**options`."""
+
+    def annotate(name: str, kind: Any, field: FieldInfo) -> Any:
+        return Annotated[kind, typer.Option(flag_of(name), metavar=field.title, help=field.description)]
+
+    return model.as_keywords(*names, annotate=annotate)
 
 
 def show(result: Record, rendered: str, as_json: bool) -> None:
@@ -39,7 +40,7 @@ def reported(as_json: bool, outcome: str = "") -> Iterator[None]:
         yield
     except (EtlError, KeyboardInterrupt) as error:
         message, status = (str(error), error.exit_status) if isinstance(error, EtlError) else ("Interrupted.", 1)
-        # Only a fault in the input is sure to have come before the commit.
+        # Only an error in the input is sure to have come before the commit.
         lines = [message, outcome] if outcome and isinstance(error, InputError) else [message]
         print(printable("\n".join(lines)), file=sys.stderr)
         if as_json:

@@ -1,76 +1,87 @@
-"""What an export is asked for, checked before anything is written."""
+"""The options of an export, validated before anything is written."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from etl.dataset import Dataset
 from etl.errors import InputError, suggest
-from etl.options import parse_size
-from etl.reader.arguments import seconds, whole
+from etl.options import Real, parse_size
+from etl.spec.run_options import CallOptions, Positive, SizeText, flag_of, must_be
 from etl.storage.filesystems import Options
 from etl.storage.heartbeat import STAGING
 
 FORMATS = ("parquet", "webdataset", "nemo")
-AUDIO_FORMATS = ("flac", "wav")
 _ONLY_FOR = {"spread": "parquet", "audio": "nemo", "text": "nemo", "max_seconds": "nemo"}
+FILE_OPTIONS = ("file_size", "world_size", "audio_format", *_ONLY_FOR)
+
+Seconds = Annotated[Real, Field(gt=0), must_be("a number of seconds above 0")]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
-@dataclass(frozen=True)
-class ExportOptions:
+class ExportOptions(CallOptions):
     to: str
-    splits: tuple[str, ...]
-    file_bytes: int
-    world_size: int
-    audio_format: str
-    spread: bool
-    audio: str | None
-    text: str | None
-    max_seconds: float | None
+    splits: Names | None = None
+    file_size: SizeText = Field("256MiB", title="SIZE", description="About the most that one file holds.")
+    world_size: Positive = Field(1, title="N", description="Make files that so many ranks share evenly.")
+    audio_format: str = Field("flac", title="FORMAT", description="Of clips: flac or wav.")
+    spread: bool = Field(False, description="parquet: give each of a feature's `columns` a column of its own.")
+    audio: str | None = Field(None, title="FEATURE", description="nemo: the clips, if several could be.")
+    text: str | None = Field(None, title="FEATURE", description="nemo: the transcripts, likewise.")
+    max_seconds: Seconds | None = Field(
+        None, title="S", description="nemo: the audio in a batch, for the settings. 200 by default."
+    )
 
+    @field_validator("to")
     @classmethod
-    def checked(
-        cls,
-        data: Dataset,
-        *,
-        to: str,
-        splits: Sequence[str] | None,
-        file_size: int | str,
-        world_size: int,
-        audio_format: str,
-        spread: bool,
-        audio: str | None,
-        text: str | None,
-        max_seconds: float | None,
-    ) -> Self:
+    def _known_format(cls, to: str) -> str:
+        if to not in FORMATS:
+            raise ValueError(f"there is no format `{to}`. {suggest(to, FORMATS)}")
+        return to
+
+    @field_validator("audio_format")
+    @classmethod
+    def _known_audio_format(cls, name: str) -> str:
+        if name not in ("flac", "wav"):
+            raise ValueError(f"`{name}` is neither `flac` nor `wav`")
+        return name
+
+    @field_validator("file_size")
+    @classmethod
+    def _large_enough(cls, size: str) -> str:
+        if parse_size(size) < 1024:
+            raise ValueError(f"{parse_size(size)} bytes is too small. Write it with a unit, like `256MiB`")
+        return size
+
+    @model_validator(mode="after")
+    def _fit_the_format(self) -> Self:
+        for name, needed in _ONLY_FOR.items():
+            if getattr(self, name) and needed != self.to:
+                raise ValueError(f"{flag_of(name)} goes with `--to {needed}`, not with `{self.to}`")
+        return self
+
+    def for_dataset(self, data: Dataset) -> Self:
+        """Check that `data` can be exported, and return these options with `splits` filled in, in its order."""
         if data.vocabulary_version is not None:
             raise InputError("An export has the ids as they are stored. Give a Dataset without `vocabulary_version`.")
-        if to not in FORMATS:
-            raise InputError(f"--to: there is no format `{to}`. {suggest(str(to), FORMATS)}")
-        if audio_format not in AUDIO_FORMATS:
-            raise InputError(f"--audio-format: `{audio_format}` is neither `flac` nor `wav`.")
-        options = cls(
-            to=to,
-            splits=_splits(data, splits),
-            file_bytes=_file_bytes(file_size),
-            world_size=whole("--world-size", world_size),
-            audio_format=audio_format,
-            spread=bool(spread),
-            audio=audio,
-            text=text,
-            max_seconds=None if max_seconds is None else seconds("--max-seconds", max_seconds),
-        )
-        for name, own in _ONLY_FOR.items():
-            if getattr(options, name) and own != to:
-                raise InputError(f"--{name.replace('_', '-')} goes with `--to {own}`, not with `{to}`.")
-        return options
+        wanted = data.splits if self.splits is None else self.splits
+        if not sum(map(data.rows, wanted)):
+            raise InputError(f"{data.store}: there is nothing to export, as the chosen splits have no rows.")
+        if STAGING in wanted:
+            raise InputError(f"{data.store}: an export works in a folder `{STAGING}`, so no split can have that name.")
+        return self.model_copy(update={"splits": tuple(split for split in data.splits if split in wanted)})
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The options as `_export.json` digests them. Changing a key or the order would orphan finished exports."""
+        first = {"to": self.to, "splits": self.splits, "file_bytes": parse_size(self.file_size)}
+        return first | self.model_dump(exclude={"to", "splits", "file_size"})
 
 
 def opened(
     uri: str | os.PathLike[str] | Dataset, storage_options: Options | None = None, version: int | None = None
 ) -> Dataset:
-    """The dataset at a URI, or a given one, with any of its settings replaced."""
+    """Open the dataset at `uri`. A `Dataset` is opened again, with `storage_options` and `version` if given."""
     if not isinstance(uri, Dataset):
         return Dataset(uri, version, storage_options=storage_options)
     return Dataset(
@@ -79,22 +90,3 @@ def opened(
         vocabulary_version=uri.vocabulary_version,
         storage_options=storage_options or uri.storage_options,
     )
-
-
-def _splits(data: Dataset, given: Sequence[str] | None) -> tuple[str, ...]:
-    wanted = data.splits if given is None else [given] if isinstance(given, str) else list(given)
-    if not sum(map(data.rows, wanted)):
-        raise InputError(f"{data.store}: there is nothing to export, as the chosen splits have no rows.")
-    if STAGING in wanted:
-        raise InputError(f"{data.store}: an export works in a folder `{STAGING}`, so no split can have that name.")
-    return tuple(split for split in data.splits if split in wanted)
-
-
-def _file_bytes(size: int | str) -> int:
-    try:
-        size_bytes = parse_size(size)
-    except ValueError as error:
-        raise InputError(f"--file-size: {error}.") from None
-    if size_bytes < 1024:
-        raise InputError(f"--file-size: {size_bytes} bytes is too small. Write it with a unit, like `256MiB`.")
-    return size_bytes

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from etl.exports.options import ExportOptions
 from etl.exports.parts import Part, Piece, cut, read
 from etl.exports.result import ExportedSplit, ExportResult
 from etl.exports.tasks import Written, join, reaches_dataset, write_part
+from etl.options import parse_size
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.preflight import reaches_output
 from etl.progress import Progress
@@ -39,10 +39,12 @@ def run_export(
 ) -> ExportResult:
     if _resolved(store).startswith(_resolved(data.store)):
         raise InputError(f"{store}: this is within the dataset's own folder. Choose a destination outside it.")
-    form = _FORMATS[options.to](data, options)
-    shards = [shard for shard in all_shards(data.store, data.manifest) if shard.split in options.splits]
+    form, splits = _FORMATS[options.to](data, options), options.splits or ()
+    shards = [shard for shard in all_shards(data.store, data.manifest) if shard.split in splits]
     fit = data.manifest.fit
-    destination = Destination(store, _digest([asdict(options), fit and fit.checksum, [own.path for own in shards]]))
+    destination = Destination(
+        store, _digest([options.fingerprint(), fit and fit.checksum, [own.path for own in shards]])
+    )
     if finished := destination.finished():
         return finished.model_copy(update={"written": False, "destination": str(store)})
 
@@ -67,7 +69,7 @@ def run_export(
             uri=str(data.store),
             version=data.version,
             written=True,
-            splits={split: _totals(split, parts, written, files) for split in options.splits},
+            splits={split: _totals(split, parts, written, files) for split in splits},
             settings=next(iter(settings.values()), None),
             notes=tuple(form.notes),
         )
@@ -84,9 +86,9 @@ def _resolved(store: Store) -> str:
 
 
 def _parts(data: Dataset, form: Format, shards: Sequence[Shard], options: ExportOptions) -> list[Part]:
-    stored_bytes = options.file_bytes / _growth(data, form, shards)
+    stored_bytes = parse_size(options.file_size) / _growth(data, form, shards)
     parts = []
-    for split in options.splits:
+    for split in options.splits or ():
         if own := [shard for shard in shards if shard.split == split]:
             parts += cut(form.groups(split, own), stored_bytes, options.world_size)
     return parts

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from etl.errors import BudgetError, InputError
+from etl.errors import BudgetError
 from etl.options import format_size, parse_size
 
 # What a process takes before it holds any rows: the interpreter and its libraries, and in a worker the chunk being
@@ -27,11 +27,9 @@ class Budget:
 
 
 def local_budget(workers: int | None, memory: int | str | None) -> Budget:
-    total = available_memory() // 2 if memory is None else memory_bytes(memory)
+    total = available_memory() // 2 if memory is None else parse_size(memory)
     if workers is None:
         workers = max(1, min(available_cores(), (total - DRIVER_BYTES) // (WORKER_BYTES + _USEFUL_TASK_BYTES)))
-    if workers < 1:
-        raise InputError(f"--workers must be at least 1, not {workers}.")
     task_bytes = (total - DRIVER_BYTES) // workers - WORKER_BYTES
     if task_bytes < SMALLEST_TASK_BYTES:
         needed = DRIVER_BYTES + workers * (WORKER_BYTES + SMALLEST_TASK_BYTES)
@@ -49,7 +47,7 @@ def shared_budget(workers: list[tuple[int, int]], memory: int | str | None) -> B
     """
     slots = sum(threads for threads, _ in workers)
     if memory is not None:
-        workers = [(threads, memory_bytes(memory) * threads // slots) for threads, _ in workers]
+        workers = [(threads, parse_size(memory) * threads // slots) for threads, _ in workers]
     # Dask restarts a worker at 95% of its limit, and by default pauses it at 80%.
     share = 0.8 if memory is None else 1
     task_bytes = min(
@@ -61,13 +59,6 @@ def shared_budget(workers: list[tuple[int, int]], memory: int | str | None) -> B
             "threads. Give the cluster's workers more memory or fewer threads."
         )
     return Budget(slots, task_bytes)
-
-
-def memory_bytes(memory: int | str) -> int:
-    try:
-        return parse_size(memory)
-    except ValueError as error:
-        raise InputError(f"--memory: {error}.") from None
 
 
 def available_cores() -> int:

@@ -19,13 +19,10 @@ from etl.options import Count, OptionError, Options, Size, Whole
 from etl.rows.rules import Rules, one_or_more
 from etl.spec.checks import Checks
 from etl.spec.cluster import NamedCluster
+from etl.spec.run_options import path_text
 from etl.spec.split import TRAIN, Split, SplitName, with_train
 
 MOST_BUCKETS = 1000
-
-
-def _path_text(path: Any) -> Any:
-    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def _rejection_limit(limit: Any) -> Any:
@@ -38,7 +35,7 @@ def _rejection_limit(limit: Any) -> Any:
     raise ValueError(f"`{limit}` is neither a number of records, such as `100`, nor a share, such as `5%`")
 
 
-PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(path_text)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(one_or_more), Field(min_length=1)]
 
 

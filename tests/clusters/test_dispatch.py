@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 import etl
+from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.pipeline.cluster.dispatch import tasks_in_flight
-from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.progress import Progress
 
@@ -34,7 +34,7 @@ def test_tasks_are_made_on_demand_and_the_scheduler_holds_only_a_window(client):
             held.append(len(client.cluster.scheduler.tasks))
             return partial(pow, number, 2)
 
-    assert Executor(client=client).run("square", Squares(), progress) == [number**2 for number in range(60)]
+    assert DaskExecutor(client=client).run("square", Squares(), progress) == [number**2 for number in range(60)]
     assert (len(ahead), max(ahead)) == (60, tasks_in_flight(2))
     # A result is let go in a message of its own, which may trail the next task.
     assert max(held) <= 2 * tasks_in_flight(2)
@@ -57,21 +57,21 @@ def refuse(folder):
 
 
 def test_after_a_failure_no_task_of_a_shared_cluster_still_writes(client, tmp_path):
-    cluster = Executor(client=client)
+    executor = DaskExecutor(client=client)
     with pytest.raises(etl.InputError, match="no good"):
-        cluster.run("write", [partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
-    cluster.stop_tasks()
+        executor.run("write", [partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
+    executor.stop_tasks()
     assert not any(client.run(lambda dask_worker: len(dask_worker.state.executing)).values())
-    assert cluster.run("after", [partial(pow, 2, 3)], Progress()) == [8]
+    assert executor.run("after", [partial(pow, 2, 3)], Progress()) == [8]
 
 
 def test_workers_drop_a_failed_step_without_a_garbage_collection(client, tmp_path):
-    cluster = Executor(client=client)
+    executor = DaskExecutor(client=client)
     gc.disable()
     try:
         with pytest.raises(etl.InputError, match="no good") as caught:
-            cluster.run("dropped", [int, partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
-        cluster.stop_tasks()
+            executor.run("dropped", [int, partial(refuse, tmp_path), partial(endless, tmp_path, 1)], Progress())
+        executor.stop_tasks()
         held = client.run(lambda dask_worker: [str(key) for key in dask_worker.state.tasks])
     finally:
         gc.enable()
@@ -85,7 +85,7 @@ def fail(folder, error):
 
 
 @pytest.mark.parametrize(("error", "tries"), [(etl.StoreError("x"), 3), (etl.SpecError("x"), 1), (KeyError("x"), 3)])
-def test_a_task_is_tried_again_unless_the_input_is_at_fault(client, tmp_path, error, tries):
+def test_a_task_is_tried_again_unless_the_input_is_invalid(client, tmp_path, error, tries):
     with pytest.raises(type(error)):
-        Executor(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
+        DaskExecutor(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
     assert len((tmp_path / "tries").read_text()) == tries

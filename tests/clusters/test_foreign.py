@@ -10,7 +10,7 @@ from tests.tables import ROW, build, shard_bytes, snapshot, spec_for, write
 
 
 def test_a_cluster_class_named_in_the_spec_builds_the_same(client, tmp_path):
-    expected = build(client, tmp_path, ROW, {"row": range(100)}, output="expected")
+    expected = build(tmp_path, ROW, {"row": range(100)}, output="expected")
     options = {"n_workers": 0, "threads_per_worker": 1, "memory_limit": "1GiB", "env": {"API_TOKEN": "hunter2"}}
     named = {"class": "distributed.LocalCluster", "workers": 1, "options": options}
     data = etl.Dataset(etl.build(spec_for(tmp_path, ROW, cluster=named)).uri)
@@ -26,7 +26,7 @@ def test_a_cluster_class_named_in_the_spec_builds_the_same(client, tmp_path):
         ({"class": "distributed.LocalCluster", "options": "token=hunter2"}, "expected keys with values"),
     ],
 )
-def test_a_faulty_cluster_is_a_fault_in_the_spec(tmp_path, named, message):
+def test_an_invalid_cluster_is_an_error_in_the_spec(tmp_path, named, message):
     write(tmp_path / "raw" / "a", {"row": [1]})
     with pytest.raises(etl.SpecError, match=message) as caught:
         etl.build(spec_for(tmp_path, ROW, cluster=named))

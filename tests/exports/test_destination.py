@@ -22,7 +22,7 @@ from tests.tables import build, snapshot
 # Ends its process as the `count`-th call of a Store's method begins. Tasks run in that process too.
 KILLED = """
 import os, signal, sys
-import etl, etl.pipeline.cluster.executor
+import etl, etl.pipeline.cluster.dask_executor
 from etl.storage.store import Store
 from tests.inline import InlineCluster
 
@@ -36,7 +36,7 @@ def fatal(*arguments, **options):
     return real(*arguments, **options)
 
 setattr(Store, method, fatal)
-etl.pipeline.cluster.executor.Executor = lambda **_: InlineCluster()
+etl.pipeline.cluster.dask_executor.open_executor = lambda *_: InlineCluster()
 etl.export(uri, destination, "parquet", file_size="8KB")
 """
 

@@ -48,7 +48,7 @@ def run(environment, *command):
 
 def test_the_cron_deployment_builds_what_the_command_builds(server, client, tmp_path):
     api, environment = server
-    expected = build(client, tmp_path, ROW, {"row": range(100)}, output="direct")
+    expected = build(tmp_path, ROW, {"row": range(100)}, output="direct")
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
     done = run(environment, *PREFECT, "--no-prompt", "deploy", "--prefect-file", "flows/prefect.yaml", "--all")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -65,9 +65,9 @@ def test_the_cron_deployment_builds_what_the_command_builds(server, client, tmp_
     def completed_tasks():
         query = {"flow_runs": {"id": {"any_": [run_id]}}, "sort": "EXPECTED_START_TIME_ASC"}
         tasks = [task for task in api.post("/task_runs/filter", json=query).json() if task["state_type"] == "COMPLETED"]
-        return len(tasks) >= 5 and [task["name"].partition("-")[0] for task in tasks]
+        return len(tasks) >= 6 and [task["name"].partition("-")[0] for task in tasks]
 
-    assert eventually(completed_tasks, 60) == ["plan", "prepare", "fit", "finish", "commit"]
+    assert eventually(completed_tasks, 60) == ["build", "plan", "prepare", "fit", "finish", "commit"]
 
 
 def test_one_run_can_end_by_naming_its_report(server, client, tmp_path):
@@ -114,7 +114,7 @@ print(build_dataset(spec, source="/nowhere/```<b>", retry_delay_s=0, return_stat
 """
 
 
-def test_a_run_waits_its_turn_and_a_retry_resumes_but_not_after_a_fault_in_the_input(server, client, tmp_path):
+def test_a_run_waits_its_turn_and_a_retry_resumes_but_not_after_an_error_in_the_input(server, client, tmp_path):
     api, environment = server
     write(tmp_path / "raw" / "a", {"row": range(100)})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
@@ -124,9 +124,34 @@ def test_a_run_waits_its_turn_and_a_retry_resumes_but_not_after_a_fault_in_the_i
     assert done.stdout.splitlines() == ["('An earlier attempt had prepared 1 of 1 units.',) (1,)", "FAILED"], (
         done.stderr
     )
-    assert (done.stderr.count("Trying again"), done.stderr.count("Waiting for it to end")) == (1, 1)
+    assert (done.stderr.count("Retry 1/2 will start"), done.stderr.count("Waiting for it to end")) == (1, 1)
+    assert "RolledBack" not in done.stderr
+    assert "Traceback" not in done.stderr
     texts = [own["data"] for own in api.post("/artifacts/filter").json() if own["type"] == "markdown"]
     assert "````text\nThe build failed.\n\n/nowhere/```<b>: no such file or folder.\n````" in texts
+
+
+def test_a_password_in_an_address_of_the_spec_reaches_no_log_or_artifact(server, tmp_path):
+    api, environment = server
+    write(tmp_path / "raw" / "a", {"text": ["a"]})
+    address = f"http://me:hunter2@127.0.0.1:{free_port()}"
+    text = {"type": "text", "column": "text"}
+    specs = {
+        "function": spec_for(tmp_path, {"t": text | {"tokenizer": "bytes"}}, function=f"{address}/rules.py:clean"),
+        "tokenizer": spec_for(tmp_path, {"t": text | {"tokenizer": f"{address}/tokenizer.json"}}),
+    }
+    for name, spec in specs.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(spec))
+    script = (
+        "import sys; from etl.flows.build import build_dataset\n"
+        "for spec in sys.argv[1:]: print(build_dataset(spec, retries=1, retry_delay_s=0, return_state=True).message)"
+    )
+    done = run(environment, sys.executable, "-c", script, *(tmp_path / f"{name}.yaml" for name in specs))
+    assert all(name in done.stdout for name in ("function", "tokenizer.json")), done.stdout + done.stderr
+    eventually(lambda: "tokenizer.json" in api.post("/logs/filter", json={"sort": "TIMESTAMP_DESC"}).text, 60)
+    recorded = [api.post("/logs/filter", json={"sort": "TIMESTAMP_DESC"}).text]
+    recorded += [api.post(f"/{kind}/filter").text for kind in ("artifacts", "flow_runs", "task_runs")]
+    assert not [text for text in (done.stdout, done.stderr, *recorded) if "hunter2" in text]
 
 
 def test_scheduled_runs_on_a_separate_cluster_build_only_the_new_file(server, tmp_path):
@@ -213,7 +238,7 @@ def test_scheduled_runs_on_a_separate_cluster_build_only_the_new_file(server, tm
         (["--cron", "0 2 * * *", "--source", "https://me:hunter2@127.0.0.1:9/raw"], "cannot hold a password"),
     ],
 )
-def test_a_faulty_schedule_is_refused(server, tmp_path, arguments, message):
+def test_an_invalid_schedule_is_refused(server, tmp_path, arguments, message):
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
     done = run(server[1], *PYTHON, "etl", "schedule", tmp_path / "spec.yaml", *arguments)
     assert (done.returncode, message in done.stderr, "hunter2" in done.stderr) == (2, True, False), done.stderr

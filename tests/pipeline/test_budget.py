@@ -66,7 +66,7 @@ def test_a_limit_on_an_enclosing_cgroup_counts(tmp_path):
             "4 workers need 1.4 GiB, and the budget is 1.0 GiB. Raise --memory, or lower",
         ),
         ({"memory": "lots"}, "--memory: `lots` is not a size"),
-        ({"workers": 0}, "--workers must be at least 1"),
+        ({"workers": 0}, "--workers: must be a whole number, 1 or more"),
         ({"workers": 1, "scheduler": "tcp://127.0.0.1:1"}, "only one of"),
     ],
 )

@@ -37,7 +37,7 @@ class Nemo(Format):
                 f"{data.store}: a NeMo manifest holds text, and `{self._transcript.name}` has ids but no tokenizer "
                 "to decode them with. Give the feature its `tokenizer`, or name another with --text."
             )
-        if "train" in options.splits and 0 < data.rows("train") < options.world_size:
+        if "train" in (options.splits or ()) and 0 < data.rows("train") < options.world_size:
             raise InputError(
                 f"{data.store}: each of {options.world_size} ranks needs a tar, and there are {data.rows('train')} "
                 "training clips. Lower --world-size."

@@ -15,7 +15,8 @@ import distributed
 from distributed.protocol.pickle import dumps
 
 from etl.errors import EtlError, StoreError
-from etl.pipeline.cluster.connection import POLL_S, RETRIES, Connection
+from etl.pipeline.cluster.connection import POLL_S, Connection
+from etl.pipeline.cluster.executor import RETRIES
 from etl.pipeline.cluster.reporting import reporter
 from etl.progress import Progress
 

@@ -7,12 +7,10 @@ from typing import Any
 
 from etl.errors import EtlError, listed
 from etl.pipeline.cluster.connection import Connection
+from etl.pipeline.cluster.executor import Check
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options, open_filesystem, store_errors
 from etl.storage.store import Store
-
-Check = Callable[[], str | None]
-"""Runs on a worker, and says what is wrong there, if anything."""
 
 # Tasks are pickled, and the last two also decide the bytes of a shard.
 _ON_SCHEDULER = ("etl", "distributed")
@@ -34,7 +32,7 @@ class WorkerPreflight:
     def require(self, check: Check) -> None:
         self._checks.append(check)
 
-    def admit(self) -> None:
+    def check_workers(self) -> None:
         """Raise if a worker fails a check. It costs nothing while no worker and no check is new."""
         due = [worker for worker in self._connection.threads if self._passed.get(worker) != len(self._checks)]
         if new := [worker for worker in due if worker not in self._passed]:
