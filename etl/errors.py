@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
-from etl.masking import without_secrets
+from etl.masking import masked_message
 
 
 class EtlError(Exception):
@@ -14,18 +14,18 @@ class EtlError(Exception):
     exit_status = 1
 
     def __init__(self, *args: object) -> None:
-        # Here, so that no message can quote an address with its password, whoever writes it.
-        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
+        # Masked here, so that no message can quote an address with its password, whoever writes it.
+        super().__init__(*(masked_message(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(EtlError, ValueError):
-    """A fault in what the user gave: a path, a file, a row or an argument. Trying again will not help."""
+    """An error in what the user gave: a path, a file, a row or an argument. Trying again will not help."""
 
     exit_status = 2
 
 
 class SpecError(InputError):
-    """A fault in the spec."""
+    """An error in the spec."""
 
 
 class BudgetError(InputError):

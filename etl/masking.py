@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 MASK = "***"
 
-# With one slash too, which is what remains of an address that was taken for a local path.
+# One slash also matches, which is what remains of an address that was taken for a local path.
 _SCHEME = re.compile(r"(?<![A-Za-z0-9+.-])([A-Za-z0-9+.-]{2,}://|(?:https?|s3a?|gcs|gs|s?ftp):/)")
 _QUERY = re.compile(r"(?:https?://[^?\n]*(?=\?\S)|://[^\n]*?(?=\?[^\s/?=]+=))(\?\S*)", re.I)
 _FRAGMENT = re.compile(r"https?://[^#\s]*(#[^\s/=]+=\S*)", re.I)
@@ -16,8 +16,10 @@ _USER = re.compile(r"[^/:?\s\[]*:(?!\s)")
 _PORT = re.compile(r"[^/:]*:\d+(?:/|\?\w+=|[:.,)`'\"]*(?:\s|$))")
 _HOST = re.compile(r"(?:localhost|[\w-]+(?:\.[\w-]+)+|\[[\w:.]+\]|[\w-]+(?=:\d))(?::\d+)?(?![^/?\s]*@)")
 _BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs")
-# Here the user name is an account or a container, which tells two places apart. Elsewhere it may be a token.
+# In these schemes the user name is an account or a container, so it is kept. In others it may be a token.
 _ACCOUNT_SCHEMES = ("ssh", "sftp", "ftp", "smb", "hdfs", "webhdfs", "abfs", "abfss", "az", "wasb", "wasbs", "oci")
+# `me:12/ab@host/` is a login whose password has a slash, or else a host, a port and a path with an `@`.
+_LOGIN_OR_PORT = re.compile(r"(?<=://)[^/:?\s\[]*:\d+/\S*@(?=[\w.:\[\]-]+/)")
 _UNMISTAKABLE = re.compile(r"\w://\w[\w.@-]*:[^\s/@]*\w[^\s/@]*@\w|[?&](?:sig|[\w-]*signature|access_token)=%?\w", re.I)
 
 _SECRET_NAME = re.compile(
@@ -32,7 +34,7 @@ def without_secrets(text: str, *given: Any) -> str:
     """An address or a message, less the login and the query of every address in it.
 
     `given` are the addresses and options that the message's author was handed. Their secrets, and those of the
-    environment, are masked wherever they stand, since a driver may quote a part of an address or an option alone.
+    environment, are masked wherever they appear, since a driver may quote a part of an address or an option alone.
     """
     if ":/" in text:
         text = _split_secrets(text)[0]
@@ -43,6 +45,11 @@ def without_secrets(text: str, *given: Any) -> str:
             if len(form) >= _SHORTEST:
                 text = text.replace(form, MASK)
     return text
+
+
+def masked_message(text: str) -> str:
+    """`without_secrets`, and also what only may be a login. A stored address keeps that, as it identifies a file."""
+    return _LOGIN_OR_PORT.sub(f"{MASK}@", without_secrets(text))
 
 
 def has_secrets(given: Any) -> bool:
@@ -59,15 +66,15 @@ def _split_secrets(text: str) -> tuple[str, list[str]]:
     """The text without logins and queries, and what was taken out."""
     secrets: list[str] = []
     parts = _SCHEME.split(text)
-    for place in range(1, len(parts), 2):
-        scheme, _, slashes = parts[place].lower().partition(":")
-        rest = parts[place + 1]
+    for index in range(1, len(parts), 2):
+        scheme, _, slashes = parts[index].lower().partition(":")
+        rest = parts[index + 1]
         login = rest[: _login_length(scheme, rest)]
         user, colon, password = login.removesuffix("@").partition(":")
         keeps_user = scheme in _ACCOUNT_SCHEMES
         if colon or (login and slashes == "//" and not keeps_user):
             secrets += [password] if keeps_user else [user, password, *re.split("[/?#@]", password)]
-            parts[place + 1] = f"{user}@" * keeps_user + rest[len(login) :]
+            parts[index + 1] = f"{user}@" * keeps_user + rest[len(login) :]
 
     def without_query(match: re.Match[str]) -> str:
         query, address = match[1], match[0].removesuffix(match[1])

@@ -21,6 +21,7 @@ from etl.features.registry import FEATURES
 from etl.masking import without_secrets
 from etl.sources.registry import FORMATS
 from etl.spec.model import Spec
+from etl.storage.store import Store
 from tests.inline import build_inline
 from tests.text.talks import CHATML, said, write_lines, write_tokenizer
 
@@ -135,6 +136,18 @@ def test_the_password_of_a_prefix_reaches_the_clips_and_no_file(tmp_path, host):
     assert files_with_canary(tmp_path) == []
 
 
+def test_the_staging_of_a_failed_build_holds_no_secret(tmp_path, host, monkeypatch):
+    def refuse(*_):
+        raise etl.StoreError("the store is away")
+
+    monkeypatch.setattr(Store, "adopt", refuse)
+    for form in FORMS:
+        with pytest.raises(etl.StoreError, match="away"):
+            etl.build(spec_with(form, host, "CANARY1", tmp_path / form))
+        assert Store(tmp_path / form).files("_staging")
+    assert files_with_canary(tmp_path) == []
+
+
 def build_as_release_0_2_0(spec, monkeypatch):
     """That release stored and digested the addresses of features and of the function as they were given."""
     with monkeypatch.context() as patch:
@@ -224,6 +237,17 @@ def test_a_failed_request_shows_no_secret(tmp_path, host, form, path):
 )
 def test_an_address_loses_its_secrets_and_nothing_else(given, shown):
     assert without_secrets(given) == shown
+
+
+@pytest.mark.parametrize("login", ["me:12/CANARY", "first.last:1/a/CANARY", "me:12/a@CANARY"])
+def test_an_error_hides_a_password_that_reads_as_a_port_and_a_path(login):
+    assert str(etl.EtlError(f"http://{login}@a.org/b: no answer")) == "http://***@a.org/b: no answer"
+
+
+def test_a_failed_request_hides_such_a_password_too(tmp_path, host):
+    # The server's own host and port play the login, so that the request goes nowhere else.
+    spec = spec_with("password", host, "CANARY1", tmp_path / "out") | {"source": f"http://{host}/CANARY@{host}/a.csv"}
+    assert "CANARY" not in failure_of(etl.plan, spec)
 
 
 def test_a_chained_address_is_refused_and_makes_no_folder(tmp_path, monkeypatch):
