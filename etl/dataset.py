@@ -8,7 +8,7 @@ from typing import Any
 from etl.errors import InputError, suggest
 from etl.features.state import FittedState
 from etl.frames import Framer
-from etl.reader.arguments import whole
+from etl.reader.arguments import Count, checked
 from etl.reader.batches import Batches
 from etl.serving.preprocessor import Preprocessor
 from etl.serving.saved import Saved
@@ -21,7 +21,7 @@ from etl.storage.store import Store
 
 
 class Dataset(Preprocessor):
-    """The newest complete version at `uri`, or the one asked for. It never changes under the reader.
+    """The newest complete version at `uri`, or the one asked for. Later builds do not change it.
 
     With `vocabulary_version`, ids that are newer than that version become "unknown", for a model that is as old.
     """
@@ -36,9 +36,7 @@ class Dataset(Preprocessor):
     ) -> None:
         self.store = Store(uri, storage_options)
         self.manifest = read_manifest(self.store, version)
-        self.vocabulary_version = (
-            None if vocabulary_version is None else whole("vocabulary_version", vocabulary_version)
-        )
+        self.vocabulary_version = checked("vocabulary_version", vocabulary_version, Count | None)
 
     @property
     def uri(self) -> str:
@@ -63,7 +61,7 @@ class Dataset(Preprocessor):
 
     @property
     def filtered(self) -> dict[str, int]:
-        """Sound records that the spec left out, by reason."""
+        """Valid records that the spec left out, by reason."""
         return self.manifest.accounts.filtered
 
     def rows(self, split: str = "train") -> int:
@@ -80,8 +78,8 @@ class Dataset(Preprocessor):
 
     def batches(self, split: str = "train", **options: Any) -> Batches:
         """NumPy batches, with the options and methods of `etl.torch.Loader` but for `device`."""
-        own = {name: getattr(self, name) for name in ("version", "vocabulary_version", "storage_options")}
-        return Batches(self.uri, split, **(own | options))
+        defaults = {name: getattr(self, name) for name in ("version", "vocabulary_version", "storage_options")}
+        return Batches(self.uri, split, **(defaults | options))
 
     def frames(self, split: str = "train", *, rows: int = 65536, **options: Any) -> Batches:
         """pandas frames of at most `rows` encoded rows, with the other options and the methods of `batches`.
@@ -91,7 +89,7 @@ class Dataset(Preprocessor):
         if "batch_size" in options:
             raise InputError("`frames` takes `rows`, not `batch_size`.")
         framer = Framer(self.features, self.manifest.columns, options.pop("transform", None))
-        return self.batches(split, batch_size=whole("rows", rows), transform=framer, **options)
+        return self.batches(split, batch_size=checked("rows", rows, Count), transform=framer, **options)
 
     @cached_property
     def _saved(self) -> Saved:  # type: ignore[override]

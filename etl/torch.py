@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from etl.errors import InputError, require
-from etl.reader.batch import Batch, Finish
+from etl.reader.batch import Batch, Hooks
 from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 
@@ -37,7 +37,7 @@ _INSTEAD = {
 
 
 class DataLoaderArgumentError(InputError, TypeError):
-    """An argument of torch's DataLoader. It is a TypeError too, as any unknown argument is."""
+    """An argument of torch's DataLoader was given. This is also a TypeError, as for any unknown argument."""
 
 
 class TensorBatch(Batch):
@@ -65,9 +65,11 @@ class Loader(Batches):
         device: "torch.device | str | int | None" = None,
         **options: Any,
     ) -> None:
-        if foreign := [f"`{name}`: {_INSTEAD[name]}" for name in options if name in _INSTEAD]:
-            raise DataLoaderArgumentError("\n  ".join(["A Loader is not a DataLoader, so leave these out.", *foreign]))
-        self.device = _usable(device)
+        if unsupported := [f"`{name}`: {_INSTEAD[name]}" for name in options if name in _INSTEAD]:
+            raise DataLoaderArgumentError(
+                "\n  ".join(["A Loader is not a DataLoader, so leave these out.", *unsupported])
+            )
+        self.device = _checked_device(device)
         if not isinstance(uri, str | os.PathLike):
             if not hasattr(uri, "uri"):
                 raise InputError(f"A Loader reads a dataset's path or URI, or an `etl.Dataset`, not {uri!r}.")
@@ -82,7 +84,7 @@ class Loader(Batches):
         """Lightning, and loops written for DistributedSampler, call `loader.sampler.set_epoch`."""
         return self
 
-    def _finish(self) -> Finish:
+    def _hooks(self) -> Hooks:
         def on_host(batch: Batch) -> Any:
             tensors = TensorBatch({name: _tensor(entry) for name, entry in batch.items()})
             vars(tensors).update(vars(batch))
@@ -90,10 +92,10 @@ class Loader(Batches):
 
         if self.device.type == "cuda":
             transfer = _CudaTransfer(self.device)
-            return Finish(lambda batch: transfer.start(on_host(batch)), transfer.receive)
+            return Hooks(lambda batch: transfer.start(on_host(batch)), transfer.receive)
         if self.device.type == "cpu":
-            return Finish(on_host, lambda batch: batch)
-        return Finish(on_host, lambda batch: _map_tensors(batch, lambda tensor: tensor.to(self.device)))
+            return Hooks(on_host)
+        return Hooks(on_host, lambda batch: _map_tensors(batch, lambda tensor: tensor.to(self.device)))
 
 
 class _CudaTransfer:
@@ -109,7 +111,7 @@ class _CudaTransfer:
         self._stream = torch.cuda.Stream(self._device)
 
     def start(self, batch: Any) -> "tuple[Any, list[torch.Tensor], torch.cuda.Event]":
-        """On the reader's thread."""
+        """Start copying a batch to the device. This runs on the reader's thread."""
         copies = []
 
         def copy(tensor: "torch.Tensor") -> "torch.Tensor":
@@ -117,14 +119,14 @@ class _CudaTransfer:
             copies.append(staged.to(self._device, non_blocking=True))
             return copies[-1]
 
-        # For good, not in a `with`: going back to device 0 would create a context there.
+        # Not in a `with`: switching back to device 0 would create a context there.
         torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
             moved = _map_tensors(batch, copy)
         return moved, copies, self._stream.record_event()
 
     def receive(self, started: "tuple[Any, list[torch.Tensor], torch.cuda.Event]") -> Any:
-        """On the caller's thread. Its stream waits for the copies; the thread itself does not."""
+        """Make the caller's stream wait for the copies, without blocking the caller's thread."""
         batch, copies, done = started
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(done)
@@ -133,7 +135,7 @@ class _CudaTransfer:
         return batch
 
 
-def _usable(device: "torch.device | str | int | None") -> "torch.device":
+def _checked_device(device: "torch.device | str | int | None") -> "torch.device":
     try:
         chosen = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
@@ -151,7 +153,7 @@ def _tensor(entry: Any) -> Any:
 
 
 def _map_tensors(value: Any, change: "Callable[[torch.Tensor], torch.Tensor]") -> Any:
-    """The value with each tensor changed, through the dicts, lists and tuples that a transform may return."""
+    """Apply `change` to each tensor in the dicts, lists and tuples that a transform may return."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):

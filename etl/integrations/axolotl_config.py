@@ -29,7 +29,7 @@ _REFUSED = {
     ),
 }
 _PARALLEL = ("tensor_parallel_size", "context_parallel_size")
-_OF_A_DATASET = ("type", "data_files", "name", "shards", "revision")
+_DATASET_OPTIONS = ("type", "data_files", "name", "shards", "revision")
 
 
 class Reading(BaseModel):
@@ -58,8 +58,8 @@ def check(config: Mapping[str, Any]) -> None:
         entries = config.get(key) or []
         if len(entries) > 1:
             problems.append(f"`{key}`: Give one. A spec's `source.path` can list several sources.")
-        for own in (own for entry in entries for own in _OF_A_DATASET if entry.get(own)):
-            problems.append(f"`{key}`: Leave `{own}` out. A built dataset needs only `path` and `split`.")
+        for option in (option for entry in entries for option in _DATASET_OPTIONS if entry.get(option)):
+            problems.append(f"`{key}`: Leave `{option}` out. A built dataset needs only `path` and `split`.")
     if not config.get("datasets"):
         problems.append("`datasets`: Give the built dataset's path or URI as the `path` of one entry.")
     if (config.get("shard_etl") or {}).get("follow") and not config.get("max_steps"):
@@ -93,8 +93,8 @@ def check_rows(shards: Shards, version: int, sequence_len: int) -> None:
     data = shards.dataset(version)
     if "input_ids" not in data.features:
         raise InputError(f"{shards} has no feature `input_ids`. Give that name to the spec's `text` or `chat` feature.")
-    own = [shard for shard in all_shards(data.store, data.manifest) if shard.split == shards.split]
-    if (longest := max((shard.lengths["input_ids"].max for shard in own), default=0)) > sequence_len:
+    in_split = [shard for shard in all_shards(data.store, data.manifest) if shard.split == shards.split]
+    if (longest := max((shard.lengths["input_ids"].max for shard in in_split), default=0)) > sequence_len:
         raise InputError(
             f"{shards} has a row of {longest:,} tokens, and `sequence_len` is {sequence_len:,}. "
             "Raise that, or lower `max_length` or the pack's `length` in the spec."

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on our Loader, whose place is saved with each checkpoint. docs/trainers.md is the manual."""
+"""Hugging Face's Trainer on our Loader, whose position is saved with each checkpoint. See docs/trainers.md."""
 
 import json
 import math
@@ -22,8 +22,8 @@ STATE_FILE = "etl_loader.json"
 _HOOKS = ("_inner_training_loop", "_init_training_state", "_run_epoch", "_get_num_items_in_batch", "_save_checkpoint")
 
 
-class _Place(transformers.TrainerCallback):
-    """The training loader, and where it stood at the last optimizer step. Trainer may have read further since."""
+class _LoaderPosition(transformers.TrainerCallback):
+    """The training loader, and its position at the last optimizer step. Trainer may have read further since."""
 
     def __init__(self) -> None:
         self.loader: Loader | None = None
@@ -52,9 +52,9 @@ class ShardsMixin(transformers.Trainer):
                 "It is tested with 5.16 and 5.27."
             )
         super().__init__(*args, **kwargs)
-        self._place = _Place()
-        # First, so that the others see the right epoch.
-        self.callback_handler.callbacks.insert(0, self._place)
+        self._position = _LoaderPosition()
+        # This callback goes first, so that the others see the right epoch.
+        self.callback_handler.callbacks.insert(0, self._position)
         self._eval_loaders: dict[Shards, Loader] = {}
         self._resume_from: str | None = None
         self._resumed_step: int | None = None
@@ -89,15 +89,15 @@ class ShardsMixin(transformers.Trainer):
     def _eval_loader(self, shards: Shards) -> Loader:
         if self.args.batch_eval_metrics:
             raise InputError("`batch_eval_metrics` works only on accelerate's own loaders. Turn it off for `Shards`.")
-        # Kept, so that a run's evaluations are all of one version.
+        # Loaders are kept, so that all evaluations of a run read one version.
         if shards not in self._eval_loaders:
             self._eval_loaders[shards] = self._open(shards, self.args.eval_batch_size, shuffle=False)
         return self._eval_loaders[shards]
 
     def _open(self, shards: Shards, batch_size: int, **defaults: Any) -> Loader:
         _check_collator(self.data_collator)
-        by_hand = shards.options.get("world_size") is not None
-        if not by_hand and self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+        ranks_given = shards.options.get("world_size") is not None
+        if not ranks_given and self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise InputError(
                 f"{shards}: with tensor, context or sequence parallelism, give it the data-parallel `rank` and "
                 "`world_size`."
@@ -105,7 +105,7 @@ class ShardsMixin(transformers.Trainer):
         self._set_signature_columns_if_needed()
         accepted = self._signature_columns if self.args.remove_unused_columns else None
         loader = shards.loader(batch_size, accepted=accepted, **defaults)
-        if not by_hand and loader.world_size != self.args.world_size:
+        if not ranks_given and loader.world_size != self.args.world_size:
             raise InputError(
                 f"{shards}: the launcher started {loader.world_size} processes, and Trainer counts "
                 f"{self.args.world_size}, so they would not share gradients. Without GPUs, set `use_cpu=True`."
@@ -132,7 +132,7 @@ class ShardsMixin(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         loader = dataloader.loader if isinstance(dataloader, Endless) else dataloader
-        self._place.loader = self._place.epoch = self._resumed_step = None
+        self._position.loader = self._position.epoch = self._resumed_step = None
         epochs, updates, *middle, max_steps = super().set_initial_training_values(args, dataloader)
         if not isinstance(loader, Loader):
             return epochs, updates, *middle, max_steps
@@ -145,12 +145,12 @@ class ShardsMixin(transformers.Trainer):
                 else:
                     # On other ranks or another batch size, the steps so far are not what these rows would take now.
                     max_steps += done - ((loader.epoch + 1) * updates - left)
-        self._place.loader, self._place.state = loader, loader.state_dict()
+        self._position.loader, self._position.state = loader, loader.state_dict()
         return epochs, updates, *middle, max_steps
 
     def _init_training_state(self, max_steps: int, updates: int, epochs: int, *rest: Any) -> tuple[int, int]:
         epoch, skipped = super()._init_training_state(max_steps, updates, epochs, *rest)
-        if (loader := self._place.loader) is None:
+        if (loader := self._position.loader) is None:
             return epoch, skipped
         if self.state.global_step >= max_steps:
             return epochs, 0
@@ -161,21 +161,21 @@ class ShardsMixin(transformers.Trainer):
         if isinstance(loader, Loader):
             loader.set_epoch(loop["epoch"])
             left = loader.steps_left
-            self._place.epoch = loop["epoch"], loader.step + left
+            self._position.epoch = loop["epoch"], loader.step + left
             loop["steps_in_epoch"] = left
             loop["num_update_steps_per_epoch"] = math.ceil(left / self.args.gradient_accumulation_steps)
         super()._run_epoch(**loop)
 
     def _save_checkpoint(self, model: Any, trial: Any, **options: Any) -> Any:
-        # Before the rest, so that no checkpoint is complete, or is pushed to the Hub, without it.
-        if self._place.loader is not None and self.args.should_save:
+        # The loader's state is written first, so that no checkpoint is complete, or pushed to the Hub, without it.
+        if self._position.loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
             folder.mkdir(parents=True, exist_ok=True)
-            saved = {"global_step": self.state.global_step, "loader": self._place.state}
+            saved = {"global_step": self.state.global_step, "loader": self._position.state}
             (folder / STATE_FILE).write_text(json.dumps(saved, indent=2))
         return super()._save_checkpoint(model, trial, **options)
 
-    # Stand-in rows. A rank that has one must run the step, so that collectives match, and give it no weight.
+    # Filler rows. A rank that has one must run the step, so that collectives match, and give it no weight.
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         counted = [
@@ -221,13 +221,13 @@ class ShardsMixin(transformers.Trainer):
     def _gather_rows(self, data: Any) -> Any:
         """All ranks' real rows. A loss comes repeated to the nominal batch size, and leaves with one entry a row."""
         counts = self.accelerator.gather(torch.tensor([self._eval_rows], device=self.args.device))
-        places = torch.arange(int(counts.max()), device=counts.device)
-        real = (places < counts[:, None]).flatten()
+        positions = torch.arange(int(counts.max()), device=counts.device)
+        real = (positions < counts[:, None]).flatten()
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.ndim == 0:
                 return self.accelerator.gather(tensor)
-            return self.accelerator.gather(tensor[places % len(tensor)])[real]
+            return self.accelerator.gather(tensor[positions % len(tensor)])[real]
 
         return recursively_apply(gather, data)
 
@@ -237,7 +237,7 @@ class ShardsTrainer(ShardsMixin, transformers.Trainer):
 
 
 def _restore(loader: Loader, checkpoint: Path) -> int:
-    """Move the loader to a checkpoint's place. Returns its optimizer step."""
+    """Move the loader to a checkpoint's position. Returns its optimizer step."""
     path = checkpoint / STATE_FILE
     remedy = "Set `ignore_data_skip=True` to resume the model and read the data from the start of an epoch."
     try:
@@ -259,7 +259,7 @@ def _is_filler(batch: Any) -> bool:
 
 
 def _with_a_loss(batch: Any) -> Any:
-    """A stand-in has no trained token, and a mean over none is NaN, which no weight turns into zero."""
+    """A filler row has no trained token, and a mean over none is NaN, which no weight turns into zero."""
     labels, ids = (batch.get("labels"), batch.get("input_ids")) if _is_filler(batch) else (None, None)
     if labels is None or ids is None or labels.shape != ids.shape or (labels != UNTRAINED).any():
         return batch
@@ -283,10 +283,10 @@ def _check_collator(collator: Any) -> None:
 
 
 def _check_tokens(shards: Shards, tokens: list[str | None], tokenizer: Any) -> None:
-    theirs = {number: token for token, number in tokenizer.get_vocab().items()}
+    trainer_tokens = {number: token for token, number in tokenizer.get_vocab().items()}
     for number, token in enumerate(tokens):
-        if token is not None and theirs.get(number) != token:
+        if token is not None and trainer_tokens.get(number) != token:
             raise InputError(
                 f"{shards} was built with another tokenizer: its id {number} is {token!r}, and the trainer's is "
-                f"{theirs.get(number)!r}. Build it with the model's tokenizer."
+                f"{trainer_tokens.get(number)!r}. Build it with the model's tokenizer."
             )

@@ -70,10 +70,10 @@ def _described(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 def _entries(data: Preprocessor, described: Sequence[Any]) -> list[Entry]:
     """The batch entries that a config's features read."""
-    wanted = {own["column"] for own in described}
+    wanted = {feature["column"] for feature in described}
     entries = [entry for entry in tabular_entries(data) if wanted & set(map(_sanitized, entry.names))]
     if unknown := sorted(wanted - set(map(_sanitized, names_of(entries)))):
-        raise InputError(f"{data.store}: Ludwig's config reads {listed(unknown)}, which are no numbers or ids here.")
+        raise InputError(f"{data.store}: Ludwig's config reads {listed(unknown)}, which are not numbers or ids here.")
     return entries
 
 

@@ -1,6 +1,6 @@
 """Train a NeMo speech recogniser from shards: `trainer.fit(model, datamodule=SpeechData(uri, max_seconds=200))`.
 
-It imports Lightning and not NeMo. docs/nemo.md is the manual.
+This module imports Lightning and not NeMo. docs/nemo.md is the manual.
 """
 
 import os
@@ -99,8 +99,8 @@ class SpeechData(LightningDataModule):
 
     def _loader(self, split: str, options: dict[str, Any]) -> SpeechLoader:
         assert self.trainer is not None
-        own: dict[str, Any] = {"model": self.trainer.lightning_module, "device": self.trainer.strategy.root_device}
-        return SpeechLoader(self._uri, split, **(own | options))
+        defaults: dict[str, Any] = {"model": self.trainer.lightning_module, "device": self.trainer.strategy.root_device}
+        return SpeechLoader(self._uri, split, **(defaults | options))
 
 
 class _Epoch:
@@ -147,7 +147,7 @@ class _Model:
 
 
 class _Tuples:
-    """From the batches of one version to NeMo's."""
+    """Converts the batches of one version to NeMo's tuples."""
 
     def __init__(
         self, model: _Model, audio: str | None, text: str | None, transform: Callable[[Any], Any] | None
@@ -165,7 +165,7 @@ class _Tuples:
         transcript = Transcript(data, self._names[1], "`text=`")
         self._place = f"{data.store}: `{transcript.name}`"
         if transcript.is_fitted:
-            # Now, and not hours into an epoch.
+            # Fail on an unknown character now, and not hours into an epoch.
             model.encode("".join(transcript.characters() or ()), self._place)
         same = transcript.tokenizer is not None and transcript.tokenizer.tokens == model.tokens
         self._keeps_ids = same or transcript.is_bare_ids

@@ -40,8 +40,10 @@ class ShardsDataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         if not isinstance(data, Dataset):
-            own = {name: options.pop(name, None) for name in ("version", "vocabulary_version", "storage_options")}
-            data = Dataset(data, **own)
+            dataset_options = {
+                name: options.pop(name, None) for name in ("version", "vocabulary_version", "storage_options")
+            }
+            data = Dataset(data, **dataset_options)
         if validation is not None and not data.rows(validation):
             raise InputError(f"{data.store}: the split `{validation}` has no rows. Pass another as `validation`.")
         self.fitted: Preprocessor = data
@@ -81,7 +83,7 @@ class ShardsDataModule(pl.LightningDataModule):
             output_dim=sum(classes) or len(ours.target),
             output_cardinality=classes or None,
             categorical_cardinality=sizes,
-            # Its own rule for widths.
+            # PyTorch Tabular's own rule for widths.
             embedding_dims=config.get("embedding_dims") or [(size, min(50, (size + 1) // 2)) for size in sizes],
         )
         if (given := [size for size, _ in self._inferred_config.embedding_dims]) != sizes:
@@ -161,7 +163,7 @@ def fit(
     pl.seed_everything(model.config.seed)
     module = model.prepare_model(data, **options)
     model._prepare_for_training(module, data, list(callbacks))
-    # Its checkpoints hold the config as objects, which Lightning 2.6 no longer loads unless told to.
+    # The checkpoints hold the config as objects, which Lightning 2.6 no longer loads unless told to.
     trust = {"weights_only": False} if "weights_only" in inspect.signature(model.trainer.fit).parameters else {}
     model.trainer.fit(module.train(), datamodule=data, ckpt_path=resume_from, **trust)
     model._is_fitted = True

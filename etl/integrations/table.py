@@ -20,7 +20,7 @@ class Entry:
     key: str
     feature: str
     names: tuple[str, ...]
-    """Of its places, as in `Dataset.frames`."""
+    """The name of each position, as in `Dataset.frames`."""
     cardinalities: tuple[int, ...] = ()
 
 
@@ -41,10 +41,10 @@ class Table:
             for name in (name for name in names or () if name not in features):
                 raise InputError(f"{data.store}: there is no feature `{name}`. {suggest(name, features)}")
         if targets is None:
-            targets = [name for name, feature in features.items() if feature.type in _TASKS]
+            targets = [name for name, feature in features.items() if feature.kind in _TASKS]
         if inputs is None:
-            inputs = [name for name, feature in features.items() if feature.type not in (*_TASKS, "copy")]
-        kinds = {features[name].type for name in targets}
+            inputs = [name for name, feature in features.items() if feature.kind not in (*_TASKS, "copy")]
+        kinds = {features[name].kind for name in targets}
         if len(kinds) != 1 or not kinds <= _TASKS.keys():
             raise InputError(
                 f"{data.store}: the model predicts features of type `label`, or of type `target`, and was given "
@@ -52,17 +52,17 @@ class Table:
             )
         if not inputs or set(inputs) & set(targets):
             raise InputError(f"{data.store}: `inputs` must name one or more features, and none that is predicted.")
-        places = place_names(features)
-        for name in (name for name in inputs if not _entries(features[name], places)):
+        position_names = place_names(features)
+        for name in (name for name in inputs if not _entries(features[name], position_names)):
             raise InputError(
                 f"{data.store}: feature `{name}` ({features[name].type}) is not a fixed number of floats or ids, so a "
                 "tabular model cannot take it. Name the others in `inputs`."
             )
-        entries = [entry for name in inputs for entry in _entries(features[name], places)]
+        entries = [entry for name in inputs for entry in _entries(features[name], position_names)]
         return cls(
             continuous=tuple(entry for entry in entries if not entry.cardinalities),
             categorical=tuple(entry for entry in entries if entry.cardinalities),
-            targets=tuple(entry for name in targets for entry in _entries(features[name], places)),
+            targets=tuple(entry for name in targets for entry in _entries(features[name], position_names)),
             task=_TASKS[kinds.pop()],
         )
 
@@ -82,7 +82,7 @@ class Table:
             groups["target"] = self.targets, np.int64 if self.task == "classification" else np.float32
         return {
             name: np.concatenate(
-                [np.empty((rows, 0), dtype), *(np.asarray(batch[own.key]).reshape(rows, -1) for own in entries)],
+                [np.empty((rows, 0), dtype), *(np.asarray(batch[entry.key]).reshape(rows, -1) for entry in entries)],
                 axis=1,
                 dtype=dtype,
             )
@@ -92,8 +92,8 @@ class Table:
 
 def tabular_entries(data: Preprocessor) -> list[Entry]:
     """The entries of all features that a tabular model could take."""
-    places = place_names(data.features)
-    return [entry for feature in data.features.values() for entry in _entries(feature, places)]
+    position_names = place_names(data.features)
+    return [entry for feature in data.features.values() for entry in _entries(feature, position_names)]
 
 
 def names_of(entries: Sequence[Entry]) -> list[str]:
@@ -108,12 +108,12 @@ def _features(entries: Sequence[Entry]) -> list[str]:
     return list(dict.fromkeys(entry.feature for entry in entries))
 
 
-def _entries(feature: FeatureInfo, places: Mapping[str, list[str]]) -> list[Entry]:
+def _entries(feature: FeatureInfo, position_names: Mapping[str, list[str]]) -> list[Entry]:
     name = feature.name
     if feature.layout == "fixed" and len(feature.shape) <= 1:
         if (feature.dtype or "").startswith("float"):
             keys = [name, f"{name}_missing"] if feature.options.get("indicator") else [name]
-            return [Entry(key, name, tuple(places.get(key, [key]))) for key in keys]
-        if len(feature.cardinalities) == len(names := places.get(name, [name])):
+            return [Entry(key, name, tuple(position_names.get(key, [key]))) for key in keys]
+        if len(feature.cardinalities) == len(names := position_names.get(name, [name])):
             return [Entry(name, name, tuple(names), tuple(feature.cardinalities))]
     return []

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from etl.errors import InputError
-from etl.reader.arguments import whole
-from etl.reader.batch import Batch, Finish, Maker
+from etl.reader.arguments import Count, Index, Integer, checked
+from etl.reader.batch import Batch, BatchBuilder, Hooks
 from etl.reader.catalog import Catalog
 from etl.reader.collate import batch_keys
 from etl.reader.epoch.order import window_blocks
@@ -17,12 +17,12 @@ from etl.reader.epoch.ranks import agreed_manifest, find_ranks
 from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.state import State, parse_state
 from etl.reader.epoch.steps import Steps
-from etl.reader.fetch import Fetch, Source
+from etl.reader.fetch import Fetch, FetchState
 from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
 from etl.reader.older import as_of
 from etl.reader.resume import catalog_of, identity_of
 from etl.reader.stats import Stats
-from etl.reader.threads import Ahead
+from etl.reader.threads import Prefetcher
 from etl.reader.tokens import CU_SEQ_LENS
 from etl.storage.filesystems import Options
 from etl.storage.manifest import Manifest, read_manifest
@@ -68,30 +68,30 @@ class Batches:
         if fetch is not None and not isinstance(fetch, Fetch):
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
         self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
-        self._names, self._transform, self._mask_key = columns, transform, mask_key
-        self._boundaries = bool(cu_seq_lens)
+        self._column_names, self._transform, self._mask_key = columns, transform, mask_key
+        self._cu_seq_lens = bool(cu_seq_lens)
         self._ranks = find_ranks(rank, world_size)
-        self._lanes = self._ranks.world_size if lanes is None else whole("lanes", lanes)
-        self._pinned = None if version is None else whole("version", version)
+        self._lanes = checked("lanes", lanes, Count | None) or self._ranks.world_size
+        self._pinned = checked("version", version, Count | None)
         self._vocabulary_version = vocabulary_version
-        self._source = Source(fetch or Fetch())
-        store = Store(uri, storage_options, timeout_s=self._source.options.timeout_s)
-        newest = (
-            partial(first_manifest, store, self._source.options.silence_s) if follow else partial(read_manifest, store)
-        )
+        fetch = fetch or Fetch()
+        self._fetch_state, self._silence_s = FetchState(fetch), fetch.silence_s
+        store = Store(uri, storage_options, timeout_s=fetch.timeout_s)
+        newest = partial(first_manifest, store, fetch.silence_s) if follow else partial(read_manifest, store)
         manifest = agreed_manifest(store, self._pinned, self._ranks, newest)
         self._follows = follow
         if follow and manifest.first_version is not None:
-            # The version only names the build, which goes on through later ones.
+            # The version only identifies the build, whose later segments are in later versions.
             self._pinned = None
-            self._use(self._segment(store, manifest, split, 0))
+            self._use_catalog(self._segment_catalog(store, manifest, split, 0))
         else:
-            self._use(Catalog(store, manifest, split))
-        # Counts the moves that end a pass in progress.
-        self._moves = 0
+            self._use_catalog(Catalog(store, manifest, split))
+        # Counts the calls of `_seek`, which end any pass in progress.
+        self._seeks = 0
         # Where the last pass began, until it reaches the epoch's end.
         self._pass_start: tuple[Catalog, State] | None = None
-        self._move(self._epoch_start(0, split == "train" if shuffle is None else shuffle, whole("seed", seed, None)))
+        shuffle = split == "train" if shuffle is None else shuffle
+        self._seek(self._epoch_start(0, shuffle, checked("seed", seed, Integer)))
 
     @property
     def version(self) -> int:
@@ -112,7 +112,7 @@ class Batches:
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress. It goes up as an epoch's last batch is delivered."""
+        """The epoch in progress. The number goes up as an epoch's last batch is delivered."""
         return self._start.epoch
 
     @property
@@ -123,94 +123,96 @@ class Batches:
     @property
     def steps_left(self) -> int:
         """Batches still to come in this epoch."""
-        self._check_countable()
+        self._check_has_length()
         return self._start.step + len(self._steps(self._start)) - self._step
 
     @property
     def stats(self) -> Stats:
-        return self._source.stats
+        return self._fetch_state.stats
 
     def __len__(self) -> int:
         """The steps of a whole epoch. A resume does not shorten it, as trainers ask once and keep the answer."""
         self._ranks.check_current()
-        self._check_countable()
+        self._check_has_length()
         return len(self._steps(self._epoch_start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the epoch. After a pass that was left early, the next begins where that one began."""
+        """Yield the rest of the epoch. After a pass that was left early, the next begins where that one began."""
         self._ranks.check_current()
         catalog, self._start = self._pass_start = self._pass_start or (self._catalog, self._start)
-        self._use(catalog)
-        moves, asked = self._moves, time.perf_counter()
-        while (yield from self._read_catalog(moves, asked)):
-            asked = time.perf_counter()
-            self._check_unmoved(moves)
+        self._use_catalog(catalog)
+        seeks, asked_at = self._seeks, time.perf_counter()
+        while (yield from self._read_catalog(seeks, asked_at)):
+            asked_at = time.perf_counter()
+            self._check_no_seek(seeks)
             start, catalog = self._start, self._catalog
-            self._use(self._segment(catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments)))
-            self._place(
+            self._use_catalog(
+                self._segment_catalog(catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments))
+            )
+            self._set_start(
                 self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update={"step": self._step})
             )
 
-    def _read_catalog(self, moves: int, asked: float) -> Generator[Any, None, bool]:
-        """The rest of the current catalog. Returns whether the epoch goes on, in a segment that follows it."""
-        clock = asked
+    def _read_catalog(self, seeks: int, asked_at: float) -> Generator[Any, None, bool]:
+        """Yield the rest of the current catalog. Returns whether the epoch continues in a later segment."""
+        clock = asked_at
         start, stats = self._start, self.stats
-        goes_on = self._catalog.segment is not None and not self._catalog.manifest.complete
-        steps, finish, consumed = self._steps(start), self._finish(), list(start.consumed)
+        continues = self._catalog.segment is not None and not self._catalog.manifest.complete
+        steps, hooks, consumed = self._steps(start), self._hooks(), list(start.consumed)
         last = start.step + len(steps)
         if not steps:
-            if not goes_on:
+            if not continues:
                 self._end_epoch(start)
-            return goes_on
-        options = self._sizing.multiple, self._boundaries, self._mask_key
-        maker = Maker(self._catalog, self._columns, self._source, self._ranks, *options)
-        with closing(Ahead(maker.batches(start, steps, finish.prepare))) as ahead:
+            return continues
+        options = self._sizing.multiple, self._cu_seq_lens, self._mask_key
+        builder = BatchBuilder(self._catalog, self._columns, self._fetch_state, self._ranks, *options)
+        with closing(Prefetcher(builder.batches(start, steps, hooks.prepare))) as prefetcher:
             for number in range(start.step + 1, last + 1):
-                self._check_unmoved(moves)
-                made = next(ahead)
-                batch = finish.deliver(made.prepared)
-                consumed[made.step.bucket] = made.step.stop
+                self._check_no_seek(seeks)
+                ready = next(prefetcher)
+                batch = hooks.deliver(ready.prepared)
+                consumed[ready.step.bucket] = ready.step.stop
                 self._start, self._step, self._consumed = start, number, consumed
-                if number == last and not goes_on:
+                if number == last and not continues:
                     self._end_epoch(start)
                 now = time.perf_counter()
                 stats.batches += 1
-                stats.rows += made.rows
-                stats.items += made.items
-                stats.padding_items += made.padding_items
-                stats.waited_s += now - asked
+                stats.rows += ready.rows
+                stats.items += ready.items
+                stats.padding_items += ready.padding_items
+                stats.waited_s += now - asked_at
                 stats.elapsed_s += now - clock
                 clock = now
                 yield batch
-                asked = time.perf_counter()
-        return goes_on
+                asked_at = time.perf_counter()
+        return continues
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Choosing that of a loaded state keeps the place in it."""
+        """Choose the epoch of the next pass. Choosing the epoch of a loaded state keeps the position in it."""
         start = self._start
-        if whole("epoch", epoch, least=0) == start.epoch:
+        if (epoch := checked("epoch", epoch, Index)) == start.epoch:
             return
-        chosen = self._epoch_start(int(epoch), start.shuffle, start.seed)
+        chosen = self._epoch_start(epoch, start.shuffle, start.seed)
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
             chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
         elif self._follows and (catalog := self._catalog).manifest.first_version is not None:
             store, manifest, split = catalog.store, catalog.manifest, catalog.split
             if epoch == 0:
-                self._use(self._segment(store, manifest, split, 0))
+                self._use_catalog(self._segment_catalog(store, manifest, split, 0))
             else:
-                self._use(Catalog(store, last_manifest(store, manifest, self._source.options.silence_s), split))
-            chosen = self._epoch_start(int(epoch), start.shuffle, start.seed)
-        self._move(chosen)
+                self._use_catalog(Catalog(store, last_manifest(store, manifest, self._silence_s), split))
+            chosen = self._epoch_start(epoch, start.shuffle, start.seed)
+        self._seek(chosen)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last delivered batch, as JSON data. It is the same on every rank."""
+        """The position after the last delivered batch, as JSON data. It is the same on every rank."""
         between = self._start.between_epochs and not self._step
-        place = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
-        return self._start.model_copy(update=place).model_dump(mode="json")
+        position = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
+        return self._start.model_copy(update=position).model_dump(mode="json")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved place, with its version and seed, on any number of ranks and with any batch size."""
+        """Resume from a saved state, with its version and seed, on any number of ranks and with any batch size."""
         saved = parse_state(state)
         catalog = catalog_of(saved.dataset, saved.segment is not None, self._catalog, self._pinned)
         rows = catalog.bucket_rows
@@ -218,14 +220,14 @@ class Batches:
             done > most for done, most in zip(saved.consumed, rows, strict=True)
         ):
             raise InputError(f"The loader state is damaged: `consumed` does not fit buckets of {list(rows)} rows.")
-        self._use(catalog)
+        self._use_catalog(catalog)
         if saved.between_epochs:
             saved = self._epoch_start(saved.epoch, saved.shuffle, saved.seed, between=True)
-        self._move(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
+        self._seek(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
         self._resumed = True
 
-    def _finish(self) -> Finish:
-        return Finish(self._transformed, lambda batch: batch)
+    def _hooks(self) -> Hooks:
+        return Hooks(self._transformed)
 
     def _transformed(self, batch: Batch) -> Any:
         if self._transform is None:
@@ -235,31 +237,30 @@ class Batches:
             raise InputError("`transform` returned None. It must return the batch: dropping one would unbalance ranks.")
         return batch.holding(result) if type(result) is dict else result
 
-    def _use(self, catalog: Catalog) -> None:
+    def _use_catalog(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
-        columns = as_of(catalog.store, catalog.select(self._names), self._vocabulary_version)
-        if self._boundaries and (CU_SEQ_LENS in batch_keys(columns) or not any(column.documents for column in columns)):
+        columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
+        keys = batch_keys(columns)
+        if self._cu_seq_lens and (CU_SEQ_LENS in keys or not any(column.documents for column in columns)):
             raise InputError("`cu_seq_lens` needs a packed column, and no feature of that name.")
-        if self._mask_key is not None and (
-            not isinstance(self._mask_key, str) or self._mask_key in batch_keys(columns)
-        ):
+        if self._mask_key is not None and (not isinstance(self._mask_key, str) or self._mask_key in keys):
             raise InputError(f"`mask_key` must be a name that the batch does not have yet, not {self._mask_key!r}.")
         self._batch_sizes = self._sizing.batch_sizes(catalog, columns)
         self._catalog, self._columns = catalog, columns
 
-    def _segment(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
-        """A segment of the build that is followed, once it is there."""
-        manifest = manifest_of_segment(store, known, number, self._source.options.silence_s)
+    def _segment_catalog(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
+        """Wait for a segment of the build that is followed, and return its catalog."""
+        manifest = manifest_of_segment(store, known, number, self._silence_s)
         return Catalog(store, manifest, split, last_segment=True)
 
-    def _check_countable(self) -> None:
+    def _check_has_length(self) -> None:
         if self._catalog.segment is not None:
             raise TypeError(
                 "While a loader follows a build, its first epoch has no known length. Train for a number of steps."
             )
 
-    def _check_unmoved(self, moves: int) -> None:
-        if moves != self._moves:
+    def _check_no_seek(self, seeks: int) -> None:
+        if seeks != self._seeks:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
     def _steps(self, state: State) -> Steps:
@@ -283,16 +284,16 @@ class Batches:
 
     def _end_epoch(self, start: State) -> None:
         if (catalog := self._catalog).segment is not None:
-            self._use(Catalog(catalog.store, catalog.manifest, catalog.split))
+            self._use_catalog(Catalog(catalog.store, catalog.manifest, catalog.split))
         self._pass_start = None
-        self._place(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
+        self._set_start(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
 
-    def _move(self, start: State) -> None:
-        self._moves += 1
+    def _seek(self, start: State) -> None:
+        self._seeks += 1
         self._pass_start = None
-        self._place(start)
+        self._set_start(start)
 
-    def _place(self, start: State) -> None:
+    def _set_start(self, start: State) -> None:
         """Make `start` the beginning of the next pass."""
         self._start, self._step, self._resumed = start, start.step, False
         self._consumed = list(start.consumed)

@@ -20,7 +20,7 @@ _LOCK_WAIT_S = 2.0
 
 
 class DiskCache:
-    """Keeps its entries within `limit_bytes`, dropping those used longest ago. It touches no other file.
+    """Keeps its entries within `limit_bytes`, evicting the least recently used. Other files are left alone.
 
     Writers take turns under a file lock, which the kernel releases if its holder dies. Readers need no lock.
     """
@@ -37,7 +37,7 @@ class DiskCache:
             ) from None
 
     def get(self, span: Span) -> bytes | None:
-        """The verified bytes. A damaged entry counts as absent."""
+        """Return the verified bytes, or None if the entry is absent or damaged."""
         path = self._path(span)
         try:
             data = path.read_bytes()
@@ -52,20 +52,20 @@ class DiskCache:
         if span.size_bytes > self._limit_bytes:
             return
         try:
-            with self._ledger() as ledger:
-                self._add(ledger, self._path(span), data)
+            with self._locked_usage() as usage:
+                self._add(usage, self._path(span), data)
         except OSError as error:
             if not self._warned:
                 self._warned = True
                 warnings.warn(f"{self._folder}: a block was not cached: {error.strerror or error}", stacklevel=1)
 
-    def _add(self, ledger: BinaryIO, path: Path, data: Any) -> None:
-        # The ledger is written first and so can only overstate; a listing corrects it before anything is dropped.
-        recorded = ledger.read().strip()
+    def _add(self, usage: BinaryIO, path: Path, data: Any) -> None:
+        # The total is written first, so it can only be too high. A listing corrects it before any eviction.
+        recorded = usage.read().strip()
         used = int(recorded) if recorded.isdigit() else self._limit_bytes
         if used + len(data) > self._limit_bytes:
             used = self._make_room(len(data))
-        os.pwrite(ledger.fileno(), f"{used + len(data):20}".encode(), 0)
+        os.pwrite(usage.fileno(), f"{used + len(data):20}".encode(), 0)
         incoming = self._folder / "etl-incoming"
         try:
             incoming.write_bytes(data)
@@ -75,7 +75,7 @@ class DiskCache:
             raise
 
     def _make_room(self, size_bytes: int) -> int:
-        """Returns the bytes that remain in use."""
+        """Evict entries until `size_bytes` more fit. Returns the bytes that remain in use."""
         entries = []
         for entry in os.scandir(self._folder):
             if _ENTRY.fullmatch(entry.name):
@@ -91,25 +91,25 @@ class DiskCache:
         return used
 
     @contextmanager
-    def _ledger(self) -> Iterator[BinaryIO]:
-        """The locked file that counts the bytes in use."""
+    def _locked_usage(self) -> Iterator[BinaryIO]:
+        """Open and lock the file that holds the total of bytes in use."""
         import fcntl
 
-        with os.fdopen(os.open(self._folder / "etl-ledger", os.O_RDWR | os.O_CREAT, 0o666), "rb") as ledger:
+        with os.fdopen(os.open(self._folder / "etl-ledger", os.O_RDWR | os.O_CREAT, 0o666), "rb") as usage:
             deadline = time.monotonic() + _LOCK_WAIT_S
             while True:
                 try:
-                    fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(usage, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
                     if time.monotonic() > deadline:
                         raise TimeoutError("another process is holding the cache's lock") from None
                     time.sleep(0.002)
             try:
-                yield ledger
+                yield usage
             finally:
                 # Closing would not release it if a child forked meanwhile has the descriptor too.
-                fcntl.flock(ledger, fcntl.LOCK_UN)
+                fcntl.flock(usage, fcntl.LOCK_UN)
 
     def _path(self, span: Span) -> Path:
         # A checksum comes from the dataset, so it is hashed rather than trusted as part of a path.

@@ -1,4 +1,4 @@
-"""One split of one version, arranged for reading: its shards by bucket, and its identity."""
+"""One split of one version, arranged for reading: its shards by bucket, and a digest of their content."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,14 +19,9 @@ class Bucket:
     segment_blocks: list[int] = field(default_factory=list)
     rows: int = 0
 
-    def add_segment(self, shards: list[Shard]) -> None:
-        self.shards += shards
-        self.segment_blocks.append(sum(shard.blocks for shard in shards))
-        self.rows += sum(shard.rows for shard in shards)
-
 
 class Catalog:
-    """Built from the manifest alone: no shard is opened. With `last_segment`, it holds that segment alone."""
+    """A split's shards, from the manifest alone. With `last_segment`, only the shards of the last segment."""
 
     def __init__(self, store: Store, manifest: Manifest, split: str, *, last_segment: bool = False) -> None:
         self.store = store
@@ -52,10 +47,13 @@ class Catalog:
                         f"{store.place(shards[0].path)}: the manifest puts it in bucket {number}, "
                         f"but has edges for {len(self.buckets)} buckets."
                     )
-                self.buckets[number].add_segment(shards)
+                bucket = self.buckets[number]
+                bucket.shards += shards
+                bucket.segment_blocks.append(sum(shard.blocks for shard in shards))
+                bucket.rows += sum(shard.rows for shard in shards)
                 listed = ",".join(f"{shard.checksum}/{shard.rows}/{shard.block_rows}" for shard in shards)
                 content.update(f"{number}:{listed};".encode())
-        # All that the order depends on, and nothing about where or when it was written. Saved states hold it.
+        # Saved states hold this digest. It covers all that the order depends on, but not the location or the time.
         self.content = content.hexdigest()
 
     @property

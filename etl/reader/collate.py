@@ -21,7 +21,7 @@ _CACHE_LINE_BYTES = 64
 
 
 class Rows:
-    """Arrow rows, made ready once for gathering many batches from them."""
+    """Arrow rows, converted once so that many batches can be gathered from them."""
 
     def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> None:
         self.values: dict[str, Any] = {}
@@ -57,7 +57,7 @@ Part = tuple[Rows, np.ndarray]
 
 
 def collate(rows: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, Any]:
-    """These rows as one batch, bit for bit as the reader would deliver them."""
+    """Turn the rows into one batch, bit for bit as the reader would deliver them."""
     return gather([(Rows([rows], columns), np.arange(rows.num_rows))], columns)
 
 
@@ -67,16 +67,16 @@ def gather(
     multiple: int = 1,
     *,
     filler: bool = False,
-    boundaries: bool = False,
+    cu_seq_lens: bool = False,
 ) -> dict[str, Any]:
-    """One batch. Its arrays are writable and contiguous, and share memory with nothing."""
+    """Gather one batch. Its arrays are writable and contiguous, and share memory with nothing."""
     batch: dict[str, Any] = {}
     lengths: dict[str, np.ndarray] = {}
     for column in columns:
         name = column.name
         if column.codec is not None:
-            batch[name], own = _decoded(parts, column, multiple)
-            lengths |= {} if own is None else {name: own}
+            batch[name], row_lengths = _decoded(parts, column, multiple)
+            lengths |= {} if row_lengths is None else {name: row_lengths}
         elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
         elif column.layout == "ragged":
@@ -91,7 +91,7 @@ def gather(
     for column in (column for column in columns if column.name not in helpers):
         entries[column.name] = batch[column.name]
         if column.name in lengths:
-            entries |= derive(column, batch, lengths[column.name], filler=filler, boundaries=boundaries)
+            entries |= derive(column, batch, lengths[column.name], filler=filler, cu_seq_lens=cu_seq_lens)
     return entries
 
 
@@ -134,7 +134,7 @@ def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.nd
 
 
 def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The rows, with their lengths if they are ragged."""
+    """Decode the rows of a column with a codec. Also returns their lengths if they are ragged."""
     name, lengths = column.name, None
     encoded = [rows.values[name][pick] for rows, picks in parts for pick in picks.tolist()]
     if column.layout == "fixed":
@@ -172,20 +172,20 @@ def _copy_long_rows(
 def _copy_short_rows(
     out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
 ) -> None:
-    places = np.arange(out.shape[1])
-    present = places < lengths[:, None]
-    values = items.take((starts[:, None] + places)[present], axis=0).astype(out.dtype, copy=False)
+    positions = np.arange(out.shape[1])
+    present = positions < lengths[:, None]
+    values = items.take((starts[:, None] + positions)[present], axis=0).astype(out.dtype, copy=False)
     _scale(values, column)
     out[...] = column.pad
     out[present] = values
 
 
 def _one_hot(ids: np.ndarray, cardinalities: tuple[int, ...]) -> np.ndarray:
-    """The vectors of several columns side by side, or those of a list's items in one. Padding has no place in them."""
+    """One-hot vectors of several columns side by side, or a list's multi-hot vector. The padding id has no entry."""
     widths = np.array(cardinalities) - 1
     hot, table = np.zeros((len(ids), widths.sum()), np.float32), ids if ids.ndim == 2 else ids[:, None]
-    rows, places = np.nonzero(table)
-    hot[rows, (table + (np.cumsum(widths) - widths - 1))[rows, places]] = 1
+    rows, positions = np.nonzero(table)
+    hot[rows, (table + (np.cumsum(widths) - widths - 1))[rows, positions]] = 1
     return hot
 
 

@@ -1,4 +1,4 @@
-"""Waiting for a streaming build. It commits one version a segment, so every rank finds the same segment in each."""
+"""Wait for a streaming build. It commits one version for each segment, so all ranks see the same segments."""
 
 import time
 from collections.abc import Iterator
@@ -16,25 +16,25 @@ class BuildStoppedError(EtlError):
 
 
 def first_manifest(store: Store, silence_s: float) -> Manifest:
-    """The version to start from: one of the running stream's, for which it waits, or else the newest."""
-    watch = _Watch(silence_s)
+    """The version to start from: wait for the first of a running streaming build, or else take the newest."""
+    watch = _HeartbeatWatch(silence_s)
     for _ in _polls():
-        # In this order: a build that ends between the two looks has committed by the second.
+        # Heartbeats first: a build that ends between the two listings has committed by the second.
         beats, versions = all_beats(store), list_versions(store)
-        coming = [beat for beat in beats if (beat.first_version or 0) > max(versions, default=0)]
-        if versions and not coming:
+        upcoming = [beat for beat in beats if (beat.first_version or 0) > max(versions, default=0)]
+        if versions and not upcoming:
             return read_manifest(store, versions[-1])
-        if watch.is_silent(coming):
-            if coming:
-                raise BuildStoppedError(_silence(store, silence_s, 0))
+        if watch.is_silent(upcoming):
+            if upcoming:
+                raise BuildStoppedError(_died_message(store, silence_s, 0))
             break
     raise InputError(f"{store}: no dataset here, and no `etl build --stream` started within {silence_s:g} s.")
 
 
 def manifest_of_segment(store: Store, known: Manifest, segment: int, silence_s: float) -> Manifest:
-    """The version whose last segment this is, of the build that `known` is from."""
+    """Wait for the version that ends with `segment`, in the build that wrote `known`."""
     assert known.first_version is not None
-    version, watch = known.first_version + segment, _Watch(silence_s)
+    version, watch = known.first_version + segment, _HeartbeatWatch(silence_s)
     if version == known.version:
         return known
     for _ in _polls():
@@ -50,17 +50,17 @@ def manifest_of_segment(store: Store, known: Manifest, segment: int, silence_s: 
             raise BuildStoppedError(f"{store}: the build failed after {_segments(segment)}. Its own output says why.")
         if watch.is_silent([beat]):
             break
-    raise BuildStoppedError(_silence(store, silence_s, segment))
+    raise BuildStoppedError(_died_message(store, silence_s, segment))
 
 
 def last_manifest(store: Store, known: Manifest, silence_s: float) -> Manifest:
-    """The build's complete version, once it has ended."""
+    """Wait for the build to end, and return its complete version."""
     while not known.complete:
         known = manifest_of_segment(store, known, len(known.segments), silence_s)
     return known
 
 
-class _Watch:
+class _HeartbeatWatch:
     """Tells when the heartbeats have stayed the same for too long, by this machine's clock alone."""
 
     def __init__(self, silence_s: float) -> None:
@@ -85,5 +85,5 @@ def _segments(count: int) -> str:
     return f"{count} segment{'s' * (count != 1)}"
 
 
-def _silence(store: Store, silence_s: float, segments: int) -> str:
+def _died_message(store: Store, silence_s: float, segments: int) -> str:
     return f"{store}: the build has died after {_segments(segments)}: no sign of life for {silence_s:g} s. Build again."

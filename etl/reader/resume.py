@@ -19,7 +19,7 @@ def identity_of(catalog: Catalog) -> Identity:
 
 
 def catalog_of(saved: Identity, last_segment: bool, current: Catalog, pinned: int | None) -> Catalog:
-    """The catalog that a state was saved from: that of its version, or the current one if the rows are the same."""
+    """Find the catalog that a state was saved from: its version's, or the current one if the rows are the same."""
     store = current.store
     remedy = "Open the dataset and split that it was saved from, or start without the state."
     if saved.split == current.split:

@@ -8,18 +8,18 @@ class Stats:
     """This rank's totals since the reader was made."""
 
     batches: int = 0
-    # Stand-in rows are not counted.
+    # Filler rows are not counted.
     rows: int = 0
     # Time that the caller spent waiting for a batch, and time from the start of each pass to its latest batch.
     waited_s: float = 0.0
     elapsed_s: float = 0.0
-    # From the store, and from the disk cache. Both include what was read ahead.
+    # Bytes from the store, and from the disk cache. Both include what was read ahead.
     fetched_bytes: int = 0
     cached_bytes: int = 0
     # Retries that the store's driver makes on its own are not seen here.
     requests: int = 0
     retries: int = 0
-    # Items of variable-length columns: those of the data, and those added to fill a batch.
+    # Items of variable-length columns: real ones, and padding.
     items: int = 0
     padding_items: int = 0
 

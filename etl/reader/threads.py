@@ -1,4 +1,4 @@
-"""Background threads. They are daemons, so a stuck read cannot keep the process alive as a stock executor would."""
+"""Background threads. They are daemons, so that a stuck read cannot keep the process alive."""
 
 import atexit
 import os
@@ -7,18 +7,18 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, Future
 from typing import Any, Generic, TypeVar
 
 from etl.errors import InputError
 
 T = TypeVar("T")
 
-# Finished batches wait up to these limits, though two may always wait.
+# Limits on the queue of finished batches. Two batches are always allowed.
 _READY_BYTES = 8 << 20
 _READY_ITEMS = 256
-# A caller that has caught up lets batches gather for this long, since waking it for each would slow their making.
+# A caller that finds the queue empty waits this long for several batches: waking it for each slows the producer.
 _GATHER_S = 0.003
 
 _started: "weakref.WeakKeyDictionary[threading.Thread, tuple[int, weakref.WeakMethod]]" = weakref.WeakKeyDictionary()
@@ -28,7 +28,7 @@ class Workers:
     """Runs calls in the order given, on up to `count` threads."""
 
     def __init__(self, count: int) -> None:
-        self.closed = threading.Event()
+        self._closed = threading.Event()
         self.finished = 0
         self._count = count
         self._running = 0
@@ -43,30 +43,34 @@ class Workers:
         return future
 
     def close(self) -> None:
-        self.closed.set()
+        self._closed.set()
         self._calls.put(None)
 
+    def sleep(self, seconds: float) -> None:
+        """Pause a running call, or cancel it as soon as the workers are closed."""
+        if self._closed.wait(seconds):
+            raise CancelledError
+
     def _work(self) -> None:
-        while self._run(self._calls.get()):
+        while task := self._calls.get():
+            self._run(*task)
+            # An idle thread must not keep its last block in memory.
+            del task
             self.finished += 1
         self._calls.put(None)
 
-    def _run(self, task: tuple[Future, Callable[[], Any]] | None) -> bool:
-        if task is None:
-            return False
-        future, call = task
-        if self.closed.is_set():
+    def _run(self, future: Future, call: Callable[[], Any]) -> None:
+        if self._closed.is_set():
             future.cancel()
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(call())
             except BaseException as error:  # whoever waits for the result raises it
                 future.set_exception(error)
-        return True
 
 
-class Ahead(Generic[T]):
-    """Runs a generator of (item, bytes) on a thread, a little ahead. Its error arrives after the items before it."""
+class Prefetcher(Generic[T]):
+    """Runs a generator of (item, bytes) on a thread. An error is raised after the items that came before it."""
 
     def __init__(self, source: Generator[tuple[T, int], None, None]) -> None:
         self._ready: deque[tuple[T, int]] = deque()
@@ -79,9 +83,6 @@ class Ahead(Generic[T]):
         self._error: BaseException | None = None
         self._process = os.getpid()
         _start("etl-collate", lambda: self._produce(source), self.close)
-
-    def __iter__(self) -> Iterator[T]:
-        return self
 
     def __next__(self) -> T:
         if os.getpid() != self._process:
@@ -149,10 +150,10 @@ def _start(name: str, work: Callable[[], None], stop: Callable[[], None]) -> Non
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is inside C++ code when the interpreter ends can abort the process."""
-    mine = {thread: stop() for thread, (process, stop) in list(_started.items()) if process == os.getpid()}
-    for stop in filter(None, mine.values()):
+    """Stop the threads at exit: a daemon thread that is inside C++ code then can abort the process."""
+    threads = {thread: stop() for thread, (process, stop) in list(_started.items()) if process == os.getpid()}
+    for stop in filter(None, threads.values()):
         stop()
     deadline = time.monotonic() + 2
-    for thread in mine:
+    for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))

@@ -19,14 +19,14 @@ def derived_keys(column: Column) -> Mapping[str, str]:
 
 
 def helpers_of(columns: Sequence[Column]) -> set[str]:
-    """Columns that only say something about another, and so are no batch entries."""
+    """Names of the columns that only describe another (masks, document lengths), and are not batch entries."""
     return {name for column in columns for name in (column.mask, column.documents) if name}
 
 
 def derive(
-    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, *, filler: bool, boundaries: bool
+    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, *, filler: bool, cu_seq_lens: bool
 ) -> dict[str, np.ndarray]:
-    """`batch` holds the column and its helpers. With `boundaries`, a packed column also gives `cu_seq_lens`."""
+    """The column's derived entries. `batch` holds the column and its helpers."""
     keys = derived_keys(column)
     found, extra = {"length": lengths}, {}
     if keys.keys() - {"length"}:
@@ -36,7 +36,7 @@ def derive(
         if column.mask:
             trained = batch[column.mask]
         labels = np.where(trained & (not filler), items, items.dtype.type(UNTRAINED))
-        found |= {"labels": labels}
+        found["labels"] = labels
         if "attention_mask" in keys:
             found["attention_mask"] = present.astype(np.int64)
         if column.documents:
@@ -45,7 +45,7 @@ def derive(
             sizes = sizes[sizes > 0]
             edges = np.append(0, np.cumsum(sizes))
             found["position_ids"] = (np.arange(rows * width) - np.repeat(edges[:-1], sizes)).reshape(rows, width)
-            # A model predicts each label from the place before it, which here is in another document.
+            # A model predicts each label from the position before it, which here is in another document.
             labels.reshape(-1)[edges[:-1]] = UNTRAINED
-            extra = {CU_SEQ_LENS: edges.astype(np.int32)} if boundaries else {}
+            extra = {CU_SEQ_LENS: edges.astype(np.int32)} if cu_seq_lens else {}
     return {key: found[kind] for kind, key in keys.items() if kind in found} | extra

@@ -21,8 +21,8 @@ from etl.storage.columns import Column
 
 
 @dataclass
-class _Held:
-    """A window that has been requested. It is open once it has its rows."""
+class _Requested:
+    """A window whose blocks have been requested. `opened` holds its rows and their order once they are needed."""
 
     window: Window
     requests: "list[Future[pa.RecordBatch]]"
@@ -31,7 +31,7 @@ class _Held:
 
 @dataclass
 class _Lane:
-    held: deque[_Held] = field(default_factory=deque)
+    held: deque[_Requested] = field(default_factory=deque)
     # The first row that no requested window holds.
     next_row: int = 0
 
@@ -66,7 +66,7 @@ class Windows:
         for bucket in self._orders:
             for lane in usual_lanes(state.lanes, ranks.rank, ranks.world_size):
                 self._lanes[bucket][lane] = _Lane()
-                self._expect(bucket, lane, turns(state.consumed[bucket], lane, state.lanes))
+                self._schedule(bucket, lane, turns(state.consumed[bucket], lane, state.lanes))
 
     def take(self, step: Step) -> list[Part]:
         """This rank's rows of a step. Steps must come in order."""
@@ -77,11 +77,11 @@ class Windows:
             passed = turns(step.stop, number, self._lane_count)
             self._drop(lane, passed)
             if lane.next_row < passed:
-                self._expect(step.bucket, number, passed)
+                self._schedule(step.bucket, number, passed)
         return parts
 
-    def stand_in(self, step: Step) -> list[Part]:
-        """One stored row of the step's bucket, for a rank that the step has none for."""
+    def filler_row(self, step: Step) -> list[Part]:
+        """One stored row of the step's bucket, for a rank that gets no rows in this step."""
         order = self._orders[step.bucket]
         row, lane = divmod(step.start, self._lane_count)
         block = order.window(lane, row).blocks[0]
@@ -101,7 +101,7 @@ class Windows:
             yield rows, picks[row - held.window.start : stop - held.window.start]
             row = stop
 
-    def _open(self, bucket: int, held: _Held) -> tuple[Rows, np.ndarray]:
+    def _open(self, bucket: int, held: _Requested) -> tuple[Rows, np.ndarray]:
         window = held.window
         self._room_bytes += window.size_bytes
         self._read_ahead()
@@ -135,11 +135,13 @@ class Windows:
 
     def _request(self, bucket: int, lane: int, row: int) -> None:
         window = self._orders[bucket].window(lane, row)
-        self._lanes[bucket][lane].held.append(_Held(window, [self._fetcher.request(block) for block in window.blocks]))
+        self._lanes[bucket][lane].held.append(
+            _Requested(window, [self._fetcher.request(block) for block in window.blocks])
+        )
         self._room_bytes -= window.size_bytes
-        self._expect(bucket, lane, window.stop)
+        self._schedule(bucket, lane, window.stop)
 
-    def _expect(self, bucket: int, lane: int, row: int) -> None:
+    def _schedule(self, bucket: int, lane: int, row: int) -> None:
         self._lanes[bucket][lane].next_row = row
         while self._due and self._due[0][2] != self._lanes[self._due[0][1]][self._due[0][3]].next_row:
             heapq.heappop(self._due)

@@ -1,4 +1,4 @@
-"""Making a bucket's requests side by side, and before their answers are needed."""
+"""Prefetching: make requests to a bucket concurrently, before their answers are needed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ _REQUESTS = 16
 def fetched_ahead(
     fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequence[int], room_bytes: int
 ) -> Iterator[T]:
-    """`map(fetch, items)`, with later items under way as far as their `sizes` fit in the room. 0 needs no threads."""
+    """`map(fetch, items)`, prefetching later items while their `sizes` fit in `room_bytes`. 0 starts no threads."""
     if not room_bytes or len(items) < 2:
         yield from map(fetch, items)
         return

@@ -1,4 +1,4 @@
-"""Views between Arrow and NumPy, which copy nothing. Unlike pyarrow's own conversions, none here imports pandas."""
+"""Views between Arrow and NumPy, without copies. Unlike pyarrow's own conversions, none here imports pandas."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,9 @@ def from_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """`pa.array` for strings, bytes or numbers that the type holds exactly, and None. It copies them."""
     absent = None in values
     if kind in (pa.string(), pa.binary()):
-        parts = [value or b"" for value in values] if kind == pa.binary() else [(own or "").encode() for own in values]
+        parts = (
+            [value or b"" for value in values] if kind == pa.binary() else [(text or "").encode() for text in values]
+        )
         offsets = np.append(0, np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts))))
         if offsets[-1] >> 31:
             raise pa.ArrowCapacityError("a batch of strings passes 2 GiB")
@@ -90,7 +92,7 @@ def has_matrices(kind: pa.DataType) -> bool:
 
 
 def safe_to_take(array: pa.Array) -> pa.Array:
-    """pyarrow's `take` and `filter` misread a slice of fixed-size lists of fixed-size lists, so that is copied."""
+    """Copy an array of nested fixed-size lists, since pyarrow's `take` and `filter` misread a slice of one."""
     return pa.concat_arrays([array]) if has_matrices(array.type) else array
 
 

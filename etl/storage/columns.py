@@ -10,11 +10,11 @@ from etl.storage.records import FileRef, Record
 class IdHistory(Record):
     """How one vocabulary has grown, so that an older model can read newer rows."""
 
-    # Its number of ids, from each version on in which that changed. The first is where it was fitted.
+    # The number of ids, by each version in which it changed. The first version is the one that fitted it.
     sizes: dict[int, int]
-    # What stands for an id that a model does not know.
+    # The id that replaces one that a model does not know.
     unknown: int
-    # Where there are several such ids: the vocabulary's file, whose column `fallback` has each value's.
+    # With several unknown ids: the vocabulary's file, whose column `fallback` gives the one for each value.
     fallbacks: FileRef | None = None
 
 
@@ -41,13 +41,13 @@ class Column(Record):
     # What a ragged column gives beside its items, with the batch key of each: `length`, `labels`, `attention_mask`
     # or `position_ids`. By default its length alone.
     keys: dict[str, str] | None = None
-    # A column with a boolean for each of its items: whether it is a label. By default all are.
+    # The name of a column with a boolean for each item: whether it is a label. By default all are.
     mask: str | None = None
     # Where rows are packed, a column with the lengths of the documents in each.
     documents: str | None = None
-    # Of a column of fitted ids: an entry for each place in its last axis, or one for all.
+    # For fitted ids: one entry for each position in the last axis, or one for all.
     ids: tuple[IdHistory, ...] = ()
-    # Of a column of ids that a batch shows as one-hot vectors: the number of ids in each of its places.
+    # For ids that a batch shows as one-hot vectors: the number of ids at each position.
     one_hot: tuple[int, ...] | None = None
 
 

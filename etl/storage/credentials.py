@@ -6,7 +6,7 @@ from typing import Any
 
 from etl.masking import MASK, without_secrets
 
-# These name columns, or hold text that rows are compared with or made of. Masking would change what rows become.
+# Options that name columns, or hold text that rows are compared with or made of. Masking would change the rows.
 _DATA_OPTION = re.compile(r"(\w+_)?columns?|field_\w+|missing|types|special_tokens|chat_template_kwargs")
 _SECRET_OPTION = re.compile(
     r"(\w+_)?(password|passphrase|secret|secret_key|api_?key|access_key|(access|auth|api|hf)_token|credentials"
@@ -30,8 +30,8 @@ def masked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def masked_call(call: str) -> str:
     """`file.py:name`, where the file may be an address whose query comes before the name."""
-    place, colon, name = call.rpartition(":")
-    return without_secrets(place) + colon + name if name.isidentifier() else without_secrets(call)
+    file, colon, name = call.rpartition(":")
+    return without_secrets(file) + colon + name if name.isidentifier() else without_secrets(call)
 
 
 def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:

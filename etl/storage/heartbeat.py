@@ -1,4 +1,4 @@
-"""A build's sign of life: a small file that changes every few seconds, and goes when the build ends."""
+"""A build's heartbeat: a small file that changes every few seconds, and is removed when the build ends."""
 
 import threading
 from contextlib import suppress
@@ -14,9 +14,9 @@ INTERVAL_S = 2.0
 
 class Beat(Record):
     build: str
-    # Its folder in the staging area.
+    # The build's folder in the staging area.
     staging: str = ""
-    # Of a streaming build: the version that its first segment has or will have.
+    # For a streaming build: the version that its first segment has or will have.
     first_version: int | None = None
     # A count and not a time, so that no two clocks need agree.
     count: int = 0
@@ -37,13 +37,13 @@ class Heartbeat:
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(INTERVAL_S):
-            # If the store stays away, the build's own writes will say so.
+            # If the store stays unreachable, the build's own writes will report it.
             with suppress(StoreError, FileNotFoundError):
                 self._write()
 
     def _write(self) -> None:
         self._beat = self._beat.model_copy(update={"count": self._beat.count + 1})
-        self._store.write(_path(self._beat.build), self._beat.model_dump_json().encode(), durable=False)
+        self._store.write(self.path, self._beat.model_dump_json().encode(), durable=False)
 
 
 def read_beat(store: Store, build: str) -> Beat | None:
@@ -59,7 +59,7 @@ def read_beat(store: Store, build: str) -> Beat | None:
 
 
 def all_beats(store: Store) -> list[Beat]:
-    """Those of running builds, and of builds that were killed."""
+    """The heartbeats of running builds, and of builds that were killed."""
     names = [path.removeprefix(f"{FOLDER}/") for path in store.files(FOLDER)]
     beats = (read_beat(store, name.removesuffix(".json")) for name in names if name.endswith(".json"))
     return [beat for beat in beats if beat and f"{beat.build}.json" in names]

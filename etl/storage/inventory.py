@@ -18,11 +18,12 @@ def all_shards(store: Store, manifest: Manifest) -> list[Shard]:
 
 
 def split_sizes(splits: Sequence[str], shards: Sequence[Shard]) -> dict[str, SplitSize]:
-    by_split = {split: [shard for shard in shards if shard.split == split] for split in splits}
-    return {
-        split: SplitSize(rows=sum(s.rows for s in own), shards=len(own), size_bytes=sum(s.size_bytes for s in own))
-        for split, own in by_split.items()
-    }
+    sizes = {}
+    for split in splits:
+        found = [shard for shard in shards if shard.split == split]
+        rows, size_bytes = sum(shard.rows for shard in found), sum(shard.size_bytes for shard in found)
+        sizes[split] = SplitSize(rows=rows, shards=len(found), size_bytes=size_bytes)
+    return sizes
 
 
 def named_files(manifest: Manifest) -> Iterator[FileRef]:

@@ -14,10 +14,10 @@ from etl.errors import EtlError, InputError, StoreError
 from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
 
 REQUESTS = 32
-# So much of a remote file is fetched ahead, which is all of most clips. The rest is fetched as it is read.
+# This much of a remote file is prefetched, which covers most clips. The rest is fetched as it is read.
 _HEAD_BYTES = 1 << 20
 _RANGE_BYTES = 2 << 20
-_STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
+_VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Link:
     uri: str
     size_bytes: int = 0
     stamp: str = ""
-    """Changes when the content does. It is empty if the file cannot be read."""
+    """The file's version, which changes with its content. Empty if the file cannot be read."""
     fault: str = ""
-    """Why it cannot be read."""
+    """Why the file cannot be read."""
     head: bytes = field(default=b"", repr=False)
     options: Options = field(default_factory=dict, repr=False)
 
@@ -41,11 +41,11 @@ class Link:
     def open(self) -> BinaryIO:
         if protocol_of(self.uri) == "file":
             return open(self.uri, "rb")  # noqa: PTH123
-        return io.BytesIO(self.head) if len(self.head) == self.size_bytes else Ranges(self)  # type: ignore[return-value]
+        return io.BytesIO(self.head) if len(self.head) == self.size_bytes else _RemoteFile(self)  # type: ignore[return-value]
 
 
 class Links:
-    """Looks files up for some rows, and remembers their stamps, so that a later build can tell whether they changed.
+    """Looks up the files that rows name, and records their versions, so that a later build can detect changes.
 
     `folder_of` gives the folder that a row's relative paths start at. `options` are those of the source, whose
     protocol is `protocol`.
@@ -67,7 +67,7 @@ class Links:
         return os.path.abspath(uri) if protocol_of(uri) == "file" else _without_dots(uri)  # noqa: PTH100
 
     def follow(self, uris: Iterable[str | None], *, heads: bool = True) -> Iterator[Link | None]:
-        """Each file in turn. Remote ones are fetched side by side, and one that is named twice running only once."""
+        """Yield a Link for each URI. Remote files are fetched concurrently, and consecutive repeats only once."""
         ahead: deque[Future[Link] | str | None] = deque()
         pool = ThreadPoolExecutor(REQUESTS)
         previous = None
@@ -76,18 +76,18 @@ class Links:
                 if uri is None or protocol_of(uri) == "file":
                     ahead.append(uri)
                     if heads and uri and uri != previous:
-                        _read_soon(uri)
+                        _prefetch(uri)
                 else:
                     ahead.append(ahead[-1] if uri == previous else pool.submit(self._remote, uri, heads))
                 previous = uri
                 if len(ahead) > REQUESTS:
-                    yield self._noted(ahead.popleft())
+                    yield self._record(ahead.popleft())
             while ahead:
-                yield self._noted(ahead.popleft())
+                yield self._record(ahead.popleft())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _noted(self, entry: "Future[Link] | str | None") -> Link | None:
+    def _record(self, entry: "Future[Link] | str | None") -> Link | None:
         if entry is None:
             return None
         link = _local(entry) if isinstance(entry, str) else entry.result()
@@ -112,13 +112,13 @@ class Links:
                 data = filesystem.cat_file(path, start=0, end=wanted) if wanted else b""
         except FileNotFoundError:
             return Link(uri, fault="no such file")
-        version = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
+        version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
         # More than was asked for is the whole file: its server ignores ranges, or has inflated it.
         whole_bytes = len(data) if len(data) > wanted else size_bytes
         return Link(uri, whole_bytes, f"{size_bytes}/{version}", head=data, options=options)
 
 
-class Ranges(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """A remote file that can seek. C libraries cannot pass an exception on, so a failed read looks like the end of
     the file, and `close` raises the failure."""
 
@@ -144,10 +144,10 @@ class Ranges(io.RawIOBase):
             if not start <= self._position < start + len(data):
                 self._fetch()
                 continue
-            piece = memoryview(data)[self._position - start :][: len(out) - done]
-            out[done : done + len(piece)] = piece
-            done += len(piece)
-            self._position += len(piece)
+            chunk = memoryview(data)[self._position - start :][: len(out) - done]
+            out[done : done + len(chunk)] = chunk
+            done += len(chunk)
+            self._position += len(chunk)
         return done
 
     def close(self) -> None:
@@ -185,8 +185,8 @@ def _local(path: str) -> Link:
     return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}")
 
 
-def _read_soon(path: str) -> None:
-    """Have the disk fetch a file's start while those before it are decoded. Any fault shows when its turn comes."""
+def _prefetch(path: str) -> None:
+    """Ask the disk to prefetch a file's start. Errors are reported later, when the file is opened."""
     with suppress(OSError, ValueError, AttributeError):
         if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
@@ -194,7 +194,7 @@ def _read_soon(path: str) -> None:
 
 
 def _without_dots(uri: str) -> str:
-    """A bucket takes `.` and `..` for names."""
+    """Resolve `.` and `..`, which a bucket would take for names."""
     parts = uri.split("/")
     kept = parts[:3]
     for part in parts[3:]:

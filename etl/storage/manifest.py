@@ -90,17 +90,17 @@ class Segment(Record):
     shards: tuple[Shard, ...] = ()
     shard_list: FileRef | None = None
     accounts: Accounts = Accounts()
-    # The fitted state that encoded it.
+    # The fitted state that encoded the segment.
     fit: FileRef | None = None
-    # The source files that it holds, with their fingerprints.
+    # The segment's source files, with their fingerprints.
     inputs: FileRef | None = None
-    # Lists of the files that its rows named, such as clips, with their stamps.
+    # Lists of the files that its rows named, such as clips, with their versions.
     linked: tuple[FileRef, ...] = ()
     rejected: tuple[FileRef, ...] = ()
     summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
-    # By column that a feature reads: the kept records that had no value in it.
+    # For each column that a feature reads: the kept records that had no value in it.
     missing: dict[str, int] = {}  # noqa: RUF012
-    # Of a stratified split: where each value's rows are divided.
+    # For a stratified split: where each value's rows are divided.
     strata: FileRef | None = None
 
 
@@ -124,9 +124,9 @@ class Manifest(Record):
     format: int = FORMAT
     version: PositiveInt
     complete: bool = True
-    # Of a streaming build, which commits a version for each segment: the version of its first.
+    # For a streaming build, which commits a version for each segment: the version of its first.
     first_version: PositiveInt | None = None
-    # Of a sample: the most records that it was to read.
+    # For a sample: the most records that it was to read.
     limit: PositiveInt | None = None
     build: str = ""
     created: str = ""
@@ -138,7 +138,7 @@ class Manifest(Record):
     spec: dict[str, Any] = {}  # noqa: RUF012
     # The source columns that were read, as a base64 Arrow schema.
     source_schema: str | None = None
-    # Of a split by time: where each split but the first begins, in microseconds since 1970 or in the column's numbers.
+    # For a split by time: where each split but the first begins, in microseconds since 1970 or in the column's numbers.
     cutoffs: tuple[float, ...] | None = None
     # Whether any of the fitted state dates from an earlier version.
     inherits_fit: bool = False

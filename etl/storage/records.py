@@ -23,7 +23,7 @@ InsidePath = Annotated[str, AfterValidator(_inside)]
 
 
 class Record(BaseModel):
-    """Keys that a reader does not know are ignored: one that changes a meaning comes with a new format number."""
+    """A JSON record. Unknown keys are ignored: a key that changes a meaning needs a new format number."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -66,8 +66,12 @@ def validated(kind: type[T], content: Any, place: str) -> T:
     try:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise DatasetError(f"{place}: `{'.'.join(map(str, first['loc']))}`: {first['msg']}.") from None
+        raise DatasetError(f"{place}: {first_problem(error)}") from None
+
+
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"`{'.'.join(map(str, first['loc']))}`: {first['msg']}."
 
 
 def get_record(store: Store, ref: FileRef, kind: type[T]) -> T:

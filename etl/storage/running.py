@@ -1,17 +1,17 @@
-"""Which builds are at work in a dataset's folder."""
+"""Find the builds that are running in a dataset's folder."""
 
 import time
 
 from etl.storage.heartbeat import FOLDER, INTERVAL_S, Beat, all_beats
 from etl.storage.store import Store
 
-# A heartbeat that stays the same for this long is of a build that was killed.
+# A build whose heartbeat stays the same for this long was killed.
 WATCH_S = 6 * INTERVAL_S
 _PAUSE_S = 0.25
 
 
 def running_builds(store: Store, trusted_s: float = 0) -> list[Beat]:
-    """Those whose heartbeat is younger than `trusted_s`, or changes while it is watched. No two clocks need agree."""
+    """Builds whose heartbeat is younger than `trusted_s`, or changes while it is watched, whatever the clocks say."""
     first = {beat.build: beat for beat in all_beats(store)}
     ages = store.ages(FOLDER) if first and trusted_s else {}
     running = {build for build in first if time.time() - ages.get(f"{FOLDER}/{build}.json", (0, 0))[1] < trusted_s}

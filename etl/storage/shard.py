@@ -10,9 +10,8 @@ import xxhash
 
 from etl.errors import DatasetError
 from etl.storage.codecs import lengths_of
-from etl.storage.draft import Draft
 from etl.storage.manifest import Lengths, Shard, Span
-from etl.storage.store import Store, checksum
+from etl.storage.store import Draft, Store, checksum
 
 INDEX_KEY = "etl.blocks"
 # Room for `[offset,size,"checksum"],` with 13 digits for each number.
@@ -128,7 +127,7 @@ def _requests(spans: Sequence[Span], numbers: Iterable[int]) -> Iterator[list[in
 
 
 def parse_index(data: Any, shard: Shard, place: str) -> list[Span]:
-    """The shard's blocks, from the bytes at `shard.index`."""
+    """Verify the bytes at `shard.index`, and return the range of each block."""
     if checksum(data) != shard.index.checksum:
         raise DatasetError(f"{place}: the footer is damaged or cut off (its checksum differs from the manifest's).")
     entries = json.loads(bytes(data))
@@ -138,7 +137,7 @@ def parse_index(data: Any, shard: Shard, place: str) -> list[Span]:
 
 
 def parse_block(data: Any, shard: Shard, number: int, span: Span, schema: pa.Schema, place: str) -> pa.RecordBatch:
-    """Block `number`, verified, as a view of the bytes at `span`."""
+    """Verify the bytes at `span`, and return block `number` as a view of them."""
     if checksum(data) != span.checksum:
         raise DatasetError(f"{place}: block {number} is damaged or cut off (its checksum differs from the footer's).")
     block = pa.ipc.read_record_batch(pa.py_buffer(data), schema)

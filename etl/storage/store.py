@@ -1,5 +1,6 @@
 """A dataset's folder, on a disk or in a bucket. Every file in it appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -16,8 +17,10 @@ import pyarrow as pa
 import xxhash
 
 from etl.errors import StoreError
-from etl.storage.draft import NO_HARD_LINKS, Draft, sync_path
 from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
+
+_UPLOAD_PART_BYTES = 8 << 20
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
 
 
 def checksum(data: Any) -> str:
@@ -26,7 +29,7 @@ def checksum(data: Any) -> str:
 
 
 class Store:
-    """Files under one root, named by relative paths. It holds no connection, so it can be pickled and forked.
+    """Files under one root, named by relative paths. A Store holds no connection, so it can be pickled and forked.
 
     `timeout_s` limits each read and listing of a bucket, with the retries that its driver makes.
     """
@@ -46,7 +49,7 @@ class Store:
         return f"{self.root}/{path}" if path else self.root
 
     def place(self, path: str) -> str:
-        """How a message names a file."""
+        """The file's address without secrets, for messages."""
         return without_secrets(self.uri(path))
 
     def locate(self, path: str) -> tuple[Any, str]:
@@ -54,7 +57,7 @@ class Store:
         return open_filesystem(self.uri(path), self.options)
 
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
-        """A file or a range of it, in one request. Raises FileNotFoundError if it is absent."""
+        """Read a file or a range of it, in one request. Raises FileNotFoundError if it is absent."""
         if end is not None and end <= start:
             return b""
         with store_errors(self.uri(path)):
@@ -64,10 +67,10 @@ class Store:
                     return file.read(-1 if end is None else end - start)
             filesystem, name = self.locate(path)
             first = None if start == 0 and end is None else start
-            return filesystem.cat_file(name, start=first, end=end, **_within(filesystem, self.timeout_s))
+            return filesystem.cat_file(name, start=first, end=end, **_timeout_argument(filesystem, self.timeout_s))
 
     def read_buffer(self, path: str, start: int, size_bytes: int, *, timeout_s: float | None = None) -> pa.Buffer:
-        """A range, for callers that read many: Arrow's pool reuses memory where fresh bytes cost page faults."""
+        """Read a range into Arrow's memory pool, which avoids the page faults of fresh `bytes`."""
         with store_errors(self.uri(path)):
             if self.is_local:
                 buffer = pa.allocate_buffer(size_bytes)
@@ -75,31 +78,31 @@ class Store:
                     file.seek(start)
                     return buffer.slice(0, file.readinto(buffer))
             filesystem, name = self.locate(path)
-            limit = _within(filesystem, timeout_s or self.timeout_s)
+            limit = _timeout_argument(filesystem, timeout_s or self.timeout_s)
             return pa.py_buffer(filesystem.cat_file(name, start=start, end=start + size_bytes, **limit))
 
     def size(self, path: str) -> int:
         filesystem, name = self.locate(path)
         with store_errors(self.uri(path)):
-            return filesystem.info(name, **_within(filesystem, self.timeout_s))["size"]
+            return filesystem.info(name, **_timeout_argument(filesystem, self.timeout_s))["size"]
 
     def files(self, folder: str = "") -> list[str]:
         """Every file below a folder, as sorted paths from the root. An absent folder has none."""
         filesystem, name = self.locate(folder)
         root = self.locate("")[1].rstrip("/")
         with suppress(FileNotFoundError), store_errors(self.uri(folder)):
-            names = filesystem.find(name, **_within(filesystem, self.timeout_s))
+            names = filesystem.find(name, **_timeout_argument(filesystem, self.timeout_s))
             return sorted(found[len(root) + 1 :] for found in names if not found.endswith("/"))
         return []
 
     def ages(self, folder: str = "") -> dict[str, tuple[int, float]]:
-        """The same files, each with its size and the time of its last change, by the store's clock."""
+        """Every file below a folder, with its size and the time of its last change, by the store's clock."""
         filesystem, name = self.locate(folder)
         root = self.locate("")[1].rstrip("/")
         with suppress(FileNotFoundError), store_errors(self.uri(folder)):
             found = filesystem.find(name, detail=True).items()
             return {
-                own[len(root) + 1 :]: (info["size"], _changed_at(info)) for own, info in found if not own.endswith("/")
+                key[len(root) + 1 :]: (info["size"], _changed_at(info)) for key, info in found if not key.endswith("/")
             }
         return {}
 
@@ -131,7 +134,7 @@ class Store:
         return True
 
     def adopt(self, other: "Store", path: str) -> None:
-        """Have a file of another store on the same filesystem here too. `sync_folders` then makes its name durable."""
+        """Link or copy a file from another store on the same filesystem. `sync_folders` makes the name durable."""
         (filesystem, source), (_, target) = other.locate(path), self.locate(path)
         with store_errors(self.uri(path)):
             if not self.is_local:
@@ -143,7 +146,7 @@ class Store:
                 try:
                     os.link(source, hidden)
                 except OSError as error:
-                    if error.errno not in NO_HARD_LINKS:
+                    if error.errno not in _NO_HARD_LINKS:
                         raise
                     Path(source).replace(hidden)
                 sync_path(hidden)
@@ -152,9 +155,9 @@ class Store:
                 hidden.unlink(missing_ok=True)
 
     def write_out(self, path: str) -> None:
-        """Have the disk take a file now, so that `adopt` need not wait, and its cached pages can serve the next."""
+        """Flush a file to disk now, so that `adopt` need not wait, and free its pages in the cache."""
         if self.is_local and hasattr(os, "posix_fadvise"):
-            # A failed write is reported to the first that asks, so it must not be passed over here.
+            # The kernel reports a failed write only to the first sync, so the error must not be ignored here.
             with store_errors(self.uri(path)), Path(self.uri(path)).open("rb") as file:
                 os.fdatasync(file.fileno())
                 with suppress(OSError):
@@ -162,17 +165,17 @@ class Store:
 
     def sync_folders(self, paths: Iterable[str]) -> None:
         """Wait until the names of these files are on the disk."""
-        for folder in {str(own) for path in paths for own in Path(path).parents} if self.is_local else ():
+        for folder in {str(parent) for path in paths for parent in Path(path).parents} if self.is_local else ():
             with store_errors(self.uri(folder)):
                 sync_path(Path(self.uri(folder)))
 
     @contextmanager
-    def draft(self, folder: str) -> Iterator[Draft]:
-        """A file under construction, to be published in `folder`. Unless it is, nothing remains of it."""
-        home = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
-        with store_errors(str(home)):
-            home.mkdir(parents=True, exist_ok=True)
-            draft = Draft(self, home / f".draft-{uuid.uuid4().hex}")
+    def draft(self, folder: str) -> Iterator["Draft"]:
+        """Start a file that is to be published in `folder`. If it is not published, nothing remains of it."""
+        parent = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
+        with store_errors(str(parent)):
+            parent.mkdir(parents=True, exist_ok=True)
+            draft = Draft(self, parent / f".draft-{uuid.uuid4().hex}")
         try:
             yield draft
         finally:
@@ -181,8 +184,8 @@ class Store:
     def remove_tree(self, folder: str) -> None:
         if self.is_local:
             shutil.rmtree(self.uri(folder), ignore_errors=True)
-            return
-        self.remove_all(self.files(folder))
+        else:
+            self.remove_all(self.files(folder))
 
     def remove_all(self, paths: Sequence[str]) -> None:
         with ThreadPoolExecutor(4 if self.is_local else 16) as pool:
@@ -195,10 +198,104 @@ class Store:
             filesystem.rm_file(name)
 
     def remove_if_empty(self, folder: str) -> None:
-        """Buckets have no folders, so this concerns disks alone."""
+        """Remove an empty local folder. Buckets have no folders."""
         if self.is_local:
             with suppress(OSError):
                 Path(self.uri(folder)).rmdir()
+
+
+class Draft:
+    """A file being written. It is a hidden local file until it is whole, and only then gets its name in the store.
+
+    An fsspec file would publish what it has so far if an error closed it, and needs its name from the start.
+    """
+
+    def __init__(self, store: Store, path: Path) -> None:
+        self.size_bytes = 0
+        self._hash = xxhash.xxh3_64()
+        self._store = store
+        self._path = path
+        self._file = path.open("xb")
+
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
+    def write(self, data: Any) -> None:
+        self._hash.update(data)
+        try:
+            self.size_bytes += self._file.write(data)
+        except OSError as error:
+            raise StoreError(f"{self._path.parent}: {error.strerror}") from error
+
+    def publish(self, path: str, *, durable: bool = True) -> None:
+        """Give the file its name. A durable file also survives a power cut."""
+        store = self._store
+        with store_errors(store.uri(path)):
+            self._close(sync=durable and store.is_local)
+            if store.is_local:
+                self._path.replace(store.uri(path))
+                if durable:
+                    sync_path(self._path.parent)
+                return
+            filesystem, name = store.locate(path)
+            # The drivers' default parts take hundreds of megabytes of memory.
+            tuning = {"chunksize": _UPLOAD_PART_BYTES} if filesystem.async_impl else {}
+            if "s3" in filesystem.protocol:
+                tuning["max_concurrency"] = 3
+            filesystem.put_file(str(self._path), name, **tuning)
+
+    def link(self, path: str) -> bool:
+        """Publish on a local disk unless the name is taken."""
+        target = Path(self._store.uri(path))
+        with store_errors(str(target)):
+            self._close(sync=True)
+            try:
+                os.link(self._path, target)
+            except FileExistsError:
+                return False
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                if not self._rename_under_lock(target):
+                    return False
+            sync_path(target.parent)
+        return True
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._path.unlink(missing_ok=True)
+
+    def _rename_under_lock(self, target: Path) -> bool:
+        """Publish on a mount without hard links. The kernel drops the lock if its holder dies."""
+        import fcntl
+
+        with (target.parent / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if target.exists():
+                return False
+            self._path.replace(target)
+        return True
+
+    def _close(self, *, sync: bool) -> None:
+        self._file.flush()
+        if sync:
+            os.fsync(self._file.fileno())
+        self._file.close()
+
+
+def sync_path(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # some mounts cannot sync a folder
+            raise
 
 
 def _changed_at(info: dict[str, Any]) -> float:
@@ -208,7 +305,7 @@ def _changed_at(info: dict[str, Any]) -> float:
     return changed.timestamp() if isinstance(changed, datetime) else float(changed or time.time())
 
 
-def _within(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
+def _timeout_argument(filesystem: Any, timeout_s: float | None) -> dict[str, float]:
     """The argument with which fsspec cancels a call to an asynchronous driver."""
     return {"timeout": timeout_s} if timeout_s and filesystem.async_impl else {}
 

@@ -76,6 +76,7 @@ def test_a_block_larger_than_the_cache_is_not_kept(tmp_path):
     assert not list(tmp_path.glob("cache/*.block"))
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_within_its_limit(tmp_path):
     uri, folder = make(tmp_path / "data", numbered(4000), block_rows=50, shard_blocks=20), tmp_path / "cache"
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, uri, folder, str(seed)]) for seed in range(3)]

@@ -17,6 +17,7 @@ from etl.reader.batches import Batches
 from tests.environments import ROOT
 from tests.reader.datasets import ids, make, numbered
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "docs" / "examples"
 # Of a model that has learnt nothing.
 CHANCE_LOSS = 0.69

@@ -40,7 +40,7 @@ def on_ranges(*fates):
     return lambda path, span: waiting.pop(0) if span and waiting else None
 
 
-@pytest.mark.parametrize("fate", [503, 507, "flip", "cut", "stall"])
+@pytest.mark.parametrize("fate", [503, 507, "flip", "cut", pytest.param("stall", marks=pytest.mark.slow)])
 def test_a_passing_fault_is_retried(remote, fate):
     proxy, reader = remote
     batches = reader(timeout_s=12 if fate == "stall" else 60, concurrency=1)

@@ -30,6 +30,8 @@ def bucketed(tmp_path_factory):
         ({"max_seconds": 0.29}, [9, 2, 1]),
         ({"batch_size": [12, 4, 9, 3]}, [12, 4, 3]),
         ({"batch_size": np.int64(6)}, [6, 6, 6]),
+        ({"batch_size": np.array([12, 4, 9, 3]), "max_seconds": np.float32(9)}, [12, 4, 3]),
+        ({"batch_size": (np.int8(12), 4, 9, 3), "max_seconds": 9, "seed": np.int64(-1)}, [12, 4, 3]),
     ],
 )
 def test_each_bucket_gets_the_largest_size_that_fits(bucketed, options, expected):
@@ -52,6 +54,11 @@ def test_without_buckets_every_list_that_is_read_keeps_to_the_budget(tmp_path):
         ({}, "pass `batch_size`, `max_tokens` or `max_seconds`"),
         ({"batch_size": 0}, "`batch_size` must be a whole number, 1 or more"),
         ({"batch_size": 2.5}, "`batch_size` must be a whole number"),
+        ({"batch_size": True}, "`batch_size` must be a whole number"),
+        ({"batch_size": "4"}, "`batch_size` must be a whole number"),
+        ({"batch_size": [4, 0, 4, 4]}, r"or a list of them, not \[4, 0, 4, 4\]"),
+        ({"max_seconds": float("inf")}, "above 0"),
+        ({"max_seconds": True}, "above 0"),
         ({"batch_size": [4, 4]}, "lists 2 sizes, and the dataset has 4 buckets"),
         ({"max_tokens": 28}, r"\(29 items\) does not fit `max_tokens=28`. Raise it to 29"),
         ({"max_tokens": 30, "pad_to_multiple_of": 8}, "padded to 32"),
@@ -73,7 +80,9 @@ def test_a_bad_argument_is_refused_when_the_reader_is_made(bucketed, options, me
         Batches(bucketed, **options)
 
 
-@pytest.mark.parametrize("options", [{"cache_dir": "cache"}, {"timeout_s": 0}, {"concurrency": 0}])
+@pytest.mark.parametrize(
+    "options", [{"cache_dir": "cache"}, {"timeout_s": 0}, {"concurrency": 0}, {"cache_dir": 1, "cache_bytes": 1}]
+)
 def test_bad_fetch_options_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Fetch(**options)

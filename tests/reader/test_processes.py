@@ -79,6 +79,7 @@ def test_two_readers_at_once_do_not_disturb_each_other(tmp_path):
     assert seen == ids(Batches(uri, batch_size=8))
 
 
+@pytest.mark.slow
 def test_the_loader_is_light_and_a_process_ends_cleanly_mid_pass(tmp_path):
     pytest.importorskip("torch")
     script = """

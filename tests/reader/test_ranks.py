@@ -56,6 +56,7 @@ def jobs(tmp_path_factory):
     return folder, json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_job_killed_on_two_processes_finishes_on_three_with_every_row_once(jobs):
     folder, codes = jobs
     assert (codes["killed"][1], codes["resumed"]) == (-signal.SIGKILL, [0, 0, 0])
@@ -65,6 +66,7 @@ def test_a_job_killed_on_two_processes_finishes_on_three_with_every_row_once(job
     assert result["seen"] == [1] * 301
 
 
+@pytest.mark.slow
 def test_ranks_of_a_process_group_open_one_version_or_all_fail(jobs):
     folder, codes = jobs
     assert codes["opened"] == [0, 0]

@@ -172,6 +172,7 @@ print(os.wait()[1], store.read("a"))
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_close_its_parents_connections(s3_endpoint):
     root = fresh_root("s3", s3_endpoint)
     done = subprocess.run(

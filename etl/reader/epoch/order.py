@@ -1,6 +1,6 @@
 """The order of a bucket's rows in one epoch: blocks permuted, cut into lanes, and shuffled a window at a time.
 
-It depends on the manifest and on `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
+The order depends on the manifest and `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class Window:
     start: int
     stop: int
     blocks: tuple[Block, ...]
-    # The place of its first block among the bucket's permuted blocks.
+    # The position of the window's first block among the bucket's permuted blocks.
     first: int
     # An estimate that needs no footer.
     size_bytes: int
@@ -61,19 +61,19 @@ class Lanes:
         self._permutation = lru_cache(2)(partial(shuffle.permutation, key=shuffle.derive(self._key, shuffle.WINDOW)))
 
     def rows(self, lane: int) -> int:
-        return self._start(lane + 1) - self._start(lane)
+        return self._lane_start(lane + 1) - self._lane_start(lane)
 
     def window(self, lane: int, row: int) -> Window:
         """The window that holds a lane's row."""
-        start, stop = self._start(lane), self._start(lane + 1)
+        start, stop = self._lane_start(lane), self._lane_start(lane + 1)
         head, here, tail = self._ends.searchsorted([start, start + row, stop - 1], side="right").tolist()
         first = here - (here - head) % self._order.window_blocks
         last = min(first + self._order.window_blocks - 1, tail)
-        blocks = tuple(self._block(place) for place in range(first, last + 1))
+        blocks = tuple(self._block(position) for position in range(first, last + 1))
         return Window(
             lane=lane,
-            start=max(self._before(first), start) - start,
-            stop=min(self._before(last + 1), stop) - start,
+            start=max(self._rows_before(first), start) - start,
+            stop=min(self._rows_before(last + 1), stop) - start,
             blocks=blocks,
             first=first,
             size_bytes=sum(block.shard.size_bytes * block.rows // block.shard.rows for block in blocks),
@@ -81,29 +81,29 @@ class Lanes:
 
     def picks(self, window: Window) -> np.ndarray:
         """The window's rows in order, as indices into its blocks laid end to end."""
-        origin = self._before(window.first) - self._start(window.lane)
+        origin = self._rows_before(window.first) - self._lane_start(window.lane)
         start, stop = window.start - origin, window.stop - origin
         if not self._order.shuffle:
             return np.arange(start, stop)
         # Sorting afresh would cost a tenth of the reader's time on narrow rows. Windows hold different rows, so those
-        # of one size can share the epoch's permutation, each starting at a place of its own.
-        turn = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % (stop - start)
+        # of one size can share the epoch's permutation, each starting at a different offset.
+        rotation = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % (stop - start)
         shared = self._permutation(stop - start)
-        picks = np.concatenate([shared[turn:], shared[:turn]])
-        total = self._before(window.first + len(window.blocks)) - self._before(window.first)
+        picks = np.concatenate([shared[rotation:], shared[:rotation]])
+        total = self._rows_before(window.first + len(window.blocks)) - self._rows_before(window.first)
         if stop - start == total:
             return picks
-        # A block that lanes share is dealt out at random, or a small dataset would give a rank the same rows forever.
+        # Divide a block that lanes share at random, or a small dataset would give a rank the same rows forever.
         rows, at = np.arange(total), 0
-        for place, block in enumerate(window.blocks, window.first):
+        for position, block in enumerate(window.blocks, window.first):
             if at < start or at + block.rows > stop:
-                dealt = shuffle.permutation(block.rows, shuffle.derive(self._key, shuffle.CUT, place))
-                rows[at : at + block.rows] = at + dealt
+                permuted = shuffle.permutation(block.rows, shuffle.derive(self._key, shuffle.CUT, position))
+                rows[at : at + block.rows] = at + permuted
             at += block.rows
         return rows[start:stop][picks]
 
     def _permute(self) -> np.ndarray:
-        """Each segment's blocks at random, spread evenly over the epoch so that any stretch has all in proportion."""
+        """Permute each segment's blocks, and interleave the segments so that any part of the epoch has all of them."""
         blocks, times, first = [], [], 0
         for segment, count in enumerate(self._bucket.segment_blocks):
             blocks.append(first + shuffle.permutation(count, shuffle.derive(self._key, shuffle.BLOCKS, segment)))
@@ -112,15 +112,15 @@ class Lanes:
             first += count
         return np.concatenate(blocks)[np.argsort(np.concatenate(times), kind="stable")]
 
-    def _start(self, lane: int) -> int:
+    def _lane_start(self, lane: int) -> int:
         rows, extra = divmod(self._bucket.rows, self._order.lanes)
         return lane * rows + min(lane, extra)
 
-    def _before(self, place: int) -> int:
-        return int(self._ends[place - 1]) if place else 0
+    def _rows_before(self, position: int) -> int:
+        return int(self._ends[position - 1]) if position else 0
 
-    def _block(self, place: int) -> Block:
-        block = int(self._blocks[place])
+    def _block(self, position: int) -> Block:
+        block = int(self._blocks[position])
         owner = int(self._shard_ends.searchsorted(block, side="right"))
         shard = self._bucket.shards[owner]
         return Block(shard, block - int(self._shard_ends[owner]) + shard.blocks)

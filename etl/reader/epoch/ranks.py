@@ -4,10 +4,11 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from etl.errors import EtlError, InputError
-from etl.reader.arguments import whole
+from etl.reader.arguments import Count, Index, checked
 from etl.storage.manifest import Manifest, read_manifest
 from etl.storage.store import Store
 
@@ -33,11 +34,11 @@ class Ranks:
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
-    """As given, or from torch.distributed, torchrun or srun, in that order."""
+    """Take the ranks from the arguments, torch.distributed, torchrun or srun, in that order."""
     if rank is not None or world_size is not None:
         if rank is None or world_size is None:
             raise InputError("Pass `rank` and `world_size` together, or neither.")
-        if whole("rank", rank, least=0) >= whole("world_size", world_size):
+        if checked("rank", rank, Index) >= checked("world_size", world_size, Count):
             raise InputError(f"`rank` is {rank}, and must be below `world_size`, which is {world_size}.")
         return Ranks(int(rank), int(world_size), "given")
     if group := _process_group():
@@ -48,25 +49,26 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     if "SLURM_JOB_ID" not in os.environ:
         pairs.append(("SLURM_PROCID", "SLURM_NTASKS"))
     for names in pairs:
-        place, size = (os.environ.get(name, "") for name in names)
-        if place and size:
-            if not (place.isdecimal() and size.isdecimal() and int(place) < int(size)):
+        index, size = (os.environ.get(name, "") for name in names)
+        if index and size:
+            if not (index.isdecimal() and size.isdecimal() and int(index) < int(size)):
                 raise InputError(
-                    f"The environment has {names[0]}={place} and {names[1]}={size}, which is no valid rank. "
+                    f"The environment has {names[0]}={index} and {names[1]}={size}, which is not a valid rank. "
                     "Correct it, or pass `rank` and `world_size`."
                 )
-            return Ranks(int(place), int(size), "environment")
+            return Ranks(int(index), int(size), "environment")
     return Ranks(0, 1, "alone")
 
 
 def agreed_manifest(store: Store, version: int | None, ranks: Ranks, newest: Callable[[], Manifest]) -> Manifest:
-    """The version to read. In a process group this is a collective call, and all ranks get one version or all fail."""
+    """Choose the version to read. In a process group this is a collective call: all get one version or all fail."""
+    read = newest if version is None else partial(read_manifest, store, version)
     group = _process_group() if ranks.origin == "torch.distributed" and ranks.world_size > 1 else None
     if group is None:
-        return newest() if version is None else read_manifest(store, version)
+        return read()
     seen: list[Any] = [None] * ranks.world_size
     try:
-        manifest = newest() if version is None else read_manifest(store, version)
+        manifest = read()
     except EtlError as error:
         group.all_gather_object(seen, (None, False, str(error)))
         raise
@@ -83,6 +85,6 @@ def agreed_manifest(store: Store, version: int | None, ranks: Ranks, newest: Cal
 
 
 def _process_group() -> Any:
-    """torch.distributed, if it is running. It is never imported from here."""
+    """Return torch.distributed if it is running, without importing it."""
     module: Any = sys.modules.get("torch.distributed")
     return module if module is not None and module.is_available() and module.is_initialized() else None

@@ -1,4 +1,4 @@
-"""The reader's randomness. Saved states depend on every bit of it, so it relies on no library's generator."""
+"""The reader's random numbers. Saved states depend on every bit, so no library's generator is used."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Where a reader stands, and the JSON form in which a checkpoint holds it."""
+"""A reader's position, and the JSON form in which a checkpoint holds it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
 from etl.errors import InputError
-from etl.storage.records import Record
+from etl.storage.records import Record, first_problem
 
 # Raise this with any change to the meaning of a key or to the order, and keep reading the older ones.
 STATE_FORMAT = 1
 
 
 class Identity(Record):
-    """What a state was saved from. `uri` only helps to word a refusal, so that a copied folder resumes."""
+    """The data that a state was saved from. `uri` is only for messages, so that a copied folder resumes."""
 
     uri: str
     split: str
@@ -26,7 +26,7 @@ class Identity(Record):
 
 
 class Order(Record):
-    """With the dataset, all that the order of an epoch's rows depends on."""
+    """Everything but the dataset that the order of an epoch's rows depends on."""
 
     epoch: NonNegativeInt
     shuffle: bool
@@ -60,7 +60,4 @@ def parse_state(saved: Any) -> State:
     try:
         return State.model_validate(dict(saved))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"The loader state is damaged: `{'.'.join(map(str, first['loc']))}`: {first['msg']}."
-        ) from None
+        raise InputError(f"The loader state is damaged: {first_problem(error)}") from None

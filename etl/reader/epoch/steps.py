@@ -51,8 +51,8 @@ class Steps:
         """The step that takes a position. Steps differ by at most a row, and the smaller come first."""
         total, origin, count = self._rows[bucket], self._state.consumed[bucket], self._counts[bucket]
         size, larger = divmod(total - origin, count)
-        if position >= (turn := origin + (count - larger) * size):
-            origin, size = turn, size + 1
+        if position >= (first_larger := origin + (count - larger) * size):
+            origin, size = first_larger, size + 1
         start = position - (position - origin) % size
         jitter = shuffle.fraction(shuffle.derive(self._keys[bucket], start)) if self._state.shuffle else 0.5
         return Step((start + jitter * size) / total, bucket, start, start + size)
@@ -65,9 +65,9 @@ class Steps:
             yield step
 
 
-def turns(position: int, seat: int, seats: int) -> int:
-    """How many of the positions below `position` fall to one of `seats` that take turns."""
-    return (position - seat + seats - 1) // seats
+def turns(position: int, index: int, count: int) -> int:
+    """Count the positions below `position` that go to `index`, when `count` lanes or ranks take turns."""
+    return (position - index + count - 1) // count
 
 
 def share(step: Step, lanes: int, rank: int, world_size: int) -> list[Run]:
@@ -77,8 +77,8 @@ def share(step: Step, lanes: int, rank: int, world_size: int) -> list[Run]:
     matching lanes. They cut these lanes' rows into contiguous parts, which keeps each rank to few lanes.
     """
 
-    def due(seat: int) -> int:
-        return turns(step.stop, seat, world_size) - turns(step.start, seat, world_size)
+    def due(index: int) -> int:
+        return turns(step.stop, index, world_size) - turns(step.start, index, world_size)
 
     groups = math.gcd(lanes, world_size)
     skip, wanted = sum(map(due, range(rank % groups, rank, groups))), due(rank)
@@ -95,6 +95,6 @@ def share(step: Step, lanes: int, rank: int, world_size: int) -> list[Run]:
 def usual_lanes(lanes: int, rank: int, world_size: int) -> range:
     """The lanes that `share` gives a rank when a step divides evenly."""
     groups = math.gcd(lanes, world_size)
-    place = rank // groups
-    first, stop = place * lanes // world_size, -(-(place + 1) * lanes // world_size)
+    index = rank // groups
+    first, stop = index * lanes // world_size, -(-(index + 1) * lanes // world_size)
     return range(rank % groups + first * groups, stop * groups, groups)
