@@ -48,7 +48,3 @@ def check_fields(options: Any) -> None:
 
 def whole(name: str, value: Any, least: int = 1) -> int:
     return checked(name, value, {0: Index, 1: Count}[least])
-
-
-def seconds(name: str, value: Any) -> float:
-    return checked(name, value, Seconds)
