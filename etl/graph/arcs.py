@@ -9,17 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from etl.errors import BudgetError, InputError
 from etl.graph.adjacency import ARRAYS, AdjacencyFile
-from etl.graph.edges import EdgeRules
-from etl.graph.names import EdgeRun, NameRange
+from etl.graph.names import EdgeRules, EdgeRun, NameRange
 from etl.graph.staged import Span, append, read_array
 from etl.options import format_size
-from etl.storage.site import Site
 from etl.storage.store import Store
+
+if TYPE_CHECKING:
+    from etl.steps.base import RunTasks, StepContext
 
 # An arc's key is its source, then its target.
 _KEY = np.dtype([("key", "<i8")])
@@ -49,26 +51,32 @@ class _Indexed:
     largest_degree: int
 
 
-def build_adjacency(runs: Sequence[EdgeRun], ranges: Sequence[NameRange], rules: EdgeRules, site: Site) -> Graph:
+def build_adjacency(
+    runs: Sequence[EdgeRun],
+    ranges: Sequence[NameRange],
+    rules: EdgeRules,
+    context: "StepContext",
+    run_tasks: "RunTasks",
+) -> Graph:
     firsts = [0, *accumulate(own.nodes for own in ranges)]
     if firsts[-1] >= 2**31:
         raise InputError(f"The graph has {firsts[-1]:,} nodes, and ids are 32 bits wide: at most {2**31 - 1:,} fit.")
     # Weights that are all equal change no probability.
     varied = len({weight for run in runs for weight in run.weight_range or ()}) > 1
     kind = _WEIGHTED if varied or rules.sums_duplicates else _KEY
-    bounds = _source_ranges(ranges, _WORK_BYTES[kind], site.task_bytes)
+    bounds = _source_ranges(ranges, _WORK_BYTES[kind], context.task_bytes)
     dealers = [
-        partial(_deal, site.staging, rules, kind, run.ends, run.weights, maps, bounds)
+        partial(_deal, context.staging, rules, kind, run.ends, run.weights, maps, bounds)
         for number, run in enumerate(runs)
         for maps in [[(own.maps[number], first) for own, first in zip(ranges, firsts, strict=False)]]
     ]
-    dealt = site.run("sort edges", dealers)
+    dealt = run_tasks("sort edges", dealers)
     indexers = [
-        partial(_index, site.staging, rules, kind, first, stop, [spans[number] for spans in dealt])
+        partial(_index, context.staging, rules, kind, first, stop, [spans[number] for spans in dealt])
         for number, (first, stop) in enumerate(pairwise(bounds))
     ]
-    parts = site.run("index neighbours", indexers)
-    [file] = site.run("join adjacency", [partial(_join, site.staging, [part.arrays for part in parts])])
+    parts = run_tasks("index neighbours", indexers)
+    [file] = run_tasks("join adjacency", [partial(_join, context.staging, [part.arrays for part in parts])])
     return Graph(
         file,
         nodes=firsts[-1],

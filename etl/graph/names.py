@@ -7,23 +7,23 @@ Tasks then merge the runs' names, a range at a time, and map each run's ids to t
 
 import uuid
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.graph.edges import SELF_LOOP, ZERO_WEIGHT, EdgeBatch, EdgeRules
 from etl.graph.staged import Span, append, read_array
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.storage.records import FileRef, put, table_to_bytes
-from etl.storage.site import Site
 from etl.storage.store import Store
 from etl.vocabulary.table import ValueTable, table_bytes
+
+if TYPE_CHECKING:
+    from etl.steps.base import RunTasks, StepContext
 
 NameKey = tuple[int, bytes]
 
@@ -34,6 +34,15 @@ _EDGE_BYTES = 128
 _GRAIN_ARCS = 1 << 14
 # A node's own entries in the adjacency, and the arrays that make them, cost as much as this many arcs.
 _NODE_ARCS = 2
+
+
+class EdgeRules(NamedTuple):
+    directed: bool
+    keeps_self_loops: bool
+    sums_duplicates: bool
+    """Otherwise a repeated edge has the largest of its weights."""
+    second_order: bool
+    """Whether a step of a walk depends on the previous one, which takes further arrays."""
 
 
 class Piece(NamedTuple):
@@ -67,21 +76,21 @@ class RunWriter:
     """Stages edges as runs. A node counts even if its edges are all filtered."""
 
     def __init__(self, staging: Store, rules: EdgeRules, task_bytes: int) -> None:
-        self.filtered = Counter[str]()
         self._staging, self._rules, self._task_bytes = staging, rules, task_bytes
         self._runs: list[EdgeRun] = []
         self._reset()
 
-    def add(self, batch: EdgeBatch) -> None:
-        ones = np.ones(len(batch.sources), np.int64)
-        sources = self._table.add(batch.sources, ones)
-        ends = np.stack([sources, self._table.add(batch.targets, None if self._rules.directed else ones)], axis=1)
-        weights = np.ones(len(ends)) if batch.weights is None and self._rules.sums_duplicates else batch.weights
-        kept = np.ones(len(ends), np.bool_)
-        unwanted = {} if self._rules.keeps_self_loops else {SELF_LOOP: ends[:, 0] == ends[:, 1]}
-        for reason, rows in (unwanted | ({} if weights is None else {ZERO_WEIGHT: weights == 0})).items():
-            self.filtered[reason] += int((rows & kept).sum())
-            kept &= ~rows
+    def add(self, sources: pa.Array, targets: pa.Array, weights: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Add edges between named nodes. Returns a mask of the filtered edges for each reason."""
+        ones = np.ones(len(sources), np.int64)
+        source_ids = self._table.add(sources, ones)
+        ends = np.stack([source_ids, self._table.add(targets, None if self._rules.directed else ones)], axis=1)
+        filtered = {} if self._rules.keeps_self_loops else {"self-loop": ends[:, 0] == ends[:, 1]}
+        if weights is not None:
+            filtered["zero weight"] = weights == 0
+        elif self._rules.sums_duplicates:
+            weights = np.ones(len(ends))
+        kept = ~np.any([np.zeros(len(ends), np.bool_), *filtered.values()], axis=0)
         self._ends.append(ends if kept.all() else ends[kept])
         self._edges += len(self._ends[-1])
         if weights is not None:
@@ -89,6 +98,7 @@ class RunWriter:
         # The table may double before the next look.
         if max(self._edges * _EDGE_BYTES, 5 * self._table.size_bytes) >= self._task_bytes:
             self._flush()
+        return filtered
 
     def close(self) -> list[EdgeRun]:
         self._flush()
@@ -120,20 +130,20 @@ class RunWriter:
         self._reset()
 
 
-def number_nodes(runs: Sequence[EdgeRun], site: Site) -> list[NameRange]:
+def number_nodes(runs: Sequence[EdgeRun], context: "StepContext", run_tasks: "RunTasks") -> list[NameRange]:
     """Ranges in order, each small enough for a task even if no two runs share a name."""
     pieces = sorted(piece for run in runs for piece in run.pieces)
     cuts, held = [pieces[0].first], 0
     for piece in pieces:
-        if held > site.task_bytes // 2 and piece.first > cuts[-1]:
+        if held > context.task_bytes // 2 and piece.first > cuts[-1]:
             cuts.append(piece.first)
             held = 0
         held += table_bytes(piece.names, piece.span.size_bytes - 12 * piece.names)
     tasks = [
-        partial(_number_range, site.staging, low, high, [_overlapping(run.pieces, low, high) for run in runs])
+        partial(_number_range, context.staging, low, high, [_overlapping(run.pieces, low, high) for run in runs])
         for low, high in zip(cuts, [*cuts[1:], (1 << 62, b"")], strict=True)
     ]
-    return site.run("number nodes", tasks)
+    return run_tasks("number nodes", tasks)
 
 
 def _overlapping(pieces: list[Piece], low: NameKey, high: NameKey) -> list[Span]:

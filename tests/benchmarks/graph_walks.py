@@ -22,7 +22,7 @@ OURS_ALONE = [(4, 0.25), (0.25, 4), (1e-6, 1), (1, 1e6), (1e10, 1e10)]
 
 def our_walks(graph, p, q):
     """Through the source's own reader, with one walk from each node."""
-    source = graph.derived.format
+    source = graph.result.rows.format
     return graph.chunks(source.model_copy(update={"walks": source.walks.model_copy(update={"p": p, "q": q})}))
 
 
@@ -57,8 +57,8 @@ def main():
     edges = options.edges or edge_list(options.nodes, options.nodes * EDGES // NODES)
     python = environment("fastnode2vec", ["fastnode2vec==0.0.7"])
     graph = SetUpGraph(edges, scratch=WORK, walks={"length": LENGTH, "per_node": 1, "p": 0.25, "q": 0.25})
-    next(graph.chunks(graph.derived.format))
-    print(f"{graph.derived.notes[-1]}\nMillion steps a CPU second, medians of {options.rounds}")
+    next(graph.chunks(graph.result.rows.format))
+    print(f"{graph.result.notes[-1]}\nMillion steps a CPU second, medians of {options.rounds}")
     command = [python, Path(__file__).with_name("graph_peer.py"), edges, str(LENGTH)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
         for p, q in COMPARED:

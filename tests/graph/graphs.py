@@ -2,51 +2,49 @@
 
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from scipy import stats
 
-from etl.sources.base import Request
+from etl.sources.base import Probing, Request
 from etl.sources.edges.format import Edges
 from etl.sources.listing import list_files
+from etl.sources.schema import SourceSchema
 from etl.sources.units import cut_units, read_unit
+from etl.steps.base import Rows, StepContext
+from etl.steps.walks import WalksStep
 from etl.storage.arrays import to_numpy
 from etl.storage.records import get, table_from_bytes
 from etl.storage.store import Store
 
 
-@dataclass
-class HereSite:
-    staging: Store
-    task_bytes: int
-    attempts: int
-    tasks: dict = field(default_factory=dict)
-
-    def run(self, step, tasks):
-        self.tasks[step] = len(tasks)
-        return [[task() for _ in range(self.attempts)][-1] for task in tasks]
-
-
 class SetUpGraph:
-    """The source's set-up job and its walks, without a cluster."""
+    """The walks step and its walks, without a cluster. Every task is run `attempts` times."""
 
     def __init__(self, path, *, task_bytes=256 << 20, part_bytes=4 << 20, seed=0, attempts=1, scratch=None, **options):
         source = Edges(**options)
         self._scratch = tempfile.TemporaryDirectory(dir=scratch)
-        self.site = HereSite(Store(self._scratch.name), task_bytes, attempts)
-        self.files = source.select(list_files({"train": [str(Path(path).absolute())]}, {}, "/nowhere"), {})
-        probes = [source.probe(file, part_bytes, {}) for file in self.files]
-        self._schema = probes[0].schema
-        self.derived = source.set_up(cut_units(self.files, probes, part_bytes), seed, {}, self.site)
-        self.accounts = self.derived.accounts
-        self.adjacency = self.derived.format._adjacency.mapped()
+        self.staging, self.task_counts = Store(self._scratch.name), {}
+
+        def run_tasks(name, tasks):
+            self.task_counts[name] = len(tasks)
+            return [[task() for _ in range(attempts)][-1] for task in tasks]
+
+        files = source.select(list_files({"train": [str(Path(path).absolute())]}, {}, "/nowhere"), {})
+        probes = source.probe_all(files, Probing(part_bytes, {}))
+        columns = SourceSchema(files, [probe.schema for probe in probes])
+        edges = Rows(source, columns.select(columns.names), cut_units(files, probes, part_bytes))
+        context = StepContext(self.staging, self.staging, task_bytes, seed)
+        self.result = WalksStep(source.walks).run(edges, context, run_tasks)
+        self.accounts = self.result.audit.accounts
+        self.adjacency = self.result.rows.format._adjacency.mapped()
 
     @property
     def names(self):
-        parts = [table_from_bytes(get(self.site.staging, ref)) for ref in self.derived.vocabularies["walk"]]
+        parts = [table_from_bytes(get(self.staging, ref)) for ref in self.result.vocabularies["walk"]]
         return pa.concat_tables(parts).column("value").to_pylist()
 
     @property
@@ -59,15 +57,15 @@ class SetUpGraph:
 
     @property
     def bad(self):
-        records = [record for reader in self.derived.bad for _, own in reader() for record in own]
-        return [(int(self.derived.format.places(np.array([own.position]))[0][0]), own.reason) for own in records]
+        tables = [pq.read_table(pa.BufferReader(get(self.staging, ref))) for ref in self.result.audit.rejected]
+        return sorted((row["row"], row["reason"]) for table in tables for row in table.to_pylist())
 
-    def chunks(self, walker, chunk_bytes=16 << 20):
-        request = Request(self._schema, chunk_bytes)
-        return (to_numpy(own.rows[0]) for unit in self.derived.units for own in read_unit(walker, unit, request))
+    def chunks(self, reader, chunk_bytes=16 << 20):
+        request, units = Request(self.result.rows.schema, chunk_bytes), self.result.rows.units
+        return (to_numpy(chunk.rows[0]) for unit in units for chunk in read_unit(reader, unit, request))
 
     def walks(self, chunk_bytes=16 << 20):
-        return np.concatenate(list(self.chunks(self.derived.format, chunk_bytes)))
+        return np.concatenate(list(self.chunks(self.result.rows.format, chunk_bytes)))
 
 
 def write_edges(path, edges):

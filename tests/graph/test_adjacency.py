@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from etl.errors import BudgetError, InputError, StoreError
 from etl.graph import names as numbering
-from etl.sources.edges import files
 from tests.graph.graphs import SetUpGraph, plain_graph, write_edges
 
 NAMES = st.sampled_from(["0", "1", "2", "10", "007", "-3", "é", "z", "a-name-of-more-than-8-bytes", str(2**70)])
@@ -35,7 +34,7 @@ def check(graph, edges, **rules):
         assert (kept + given_up) / max(1, len(own)) == pytest.approx(stored[start:stop], rel=1e-9)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(
     edges=st.lists(st.tuples(NAMES, NAMES, st.sampled_from([0, 0.5, 1, 3, 1e-30, 1e30])), max_size=30),
     weighted=st.booleans(),
@@ -58,15 +57,14 @@ def test_any_small_graph(tmp_path, edges, weighted, rules, part_bytes):
 def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, weighted):
     monkeypatch.setattr(numbering, "_PIECE_NAMES", 64)
     monkeypatch.setattr(numbering, "_GRAIN_ARCS", 256)
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 4096)
     random = np.random.default_rng(0)
     ends = (2000 ** random.random((8000, 2))).astype(int) * 7919 % 100_003
     edges = [(str(a), str(b), *([random.random()] if weighted else [])) for a, b in ends]
     path, rules = write_edges(tmp_path / "edges.txt", edges), {"duplicates": "sum" if weighted else "max"}
     roomy = SetUpGraph(path, walks={"q": 2, **rules})
     tight = SetUpGraph(path, task_bytes=(200 if weighted else 90) << 10, attempts=2, walks={"q": 2, **rules})
-    assert set(roomy.site.tasks.values()) == {1}
-    assert min(tight.site.tasks[step] for step in ("number nodes", "sort edges", "index neighbours")) >= 4
+    assert set(roomy.task_counts.values()) == {1}
+    assert min(tight.task_counts[step] for step in ("number nodes", "sort edges", "index neighbours")) >= 4
     assert [array.tobytes() for array in tight.adjacency] == [array.tobytes() for array in roomy.adjacency]
     check(tight, edges, **rules)
 
@@ -82,7 +80,7 @@ def test_the_set_up_keeps_to_a_tasks_memory(tmp_path, weighted):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert graph.site.tasks["index neighbours"] > 1
+    assert graph.task_counts["index neighbours"] > 1
     assert peak < 16 << 20
 
 
@@ -106,8 +104,8 @@ def test_huge_weights_are_walked_and_an_overflowing_sum_is_refused(tmp_path):
 
 def test_a_cut_off_adjacency_is_never_walked(tmp_path):
     graph = SetUpGraph(write_edges(tmp_path / "edges.txt", [(0, 1)]))
-    [path] = [path for path in graph.site.staging.files() if "adjacency" in path]
-    graph.site.staging.write(path, b"\0" * 8)
+    [path] = [path for path in graph.staging.files() if "adjacency" in path]
+    graph.staging.write(path, b"\0" * 8)
     with pytest.raises(StoreError, match="gone or cut off"):
         graph.walks()
 

@@ -19,7 +19,7 @@ from etl.graph.skipgram import SkipGram
 from etl.pipeline.prepare import summaries
 from etl.progress import LineProgress
 from etl.report.inspect.verify import verify
-from etl.sources.edges import format as edges_source
+from etl.steps import walks as walks_step
 from etl.storage.arrays import to_arrow
 from etl.storage.store import Store
 from tests.environments import ROOT
@@ -44,7 +44,7 @@ def random_edges(nodes, count):
 
 
 def test_walks_names_and_frequencies(tmp_path, monkeypatch):
-    monkeypatch.setattr(edges_source, "_UNIT_BYTES", 64 << 10)
+    monkeypatch.setattr(walks_step, "_UNIT_BYTES", 64 << 10)
     edges, said = random_edges(30, 70), []
     spec = spec_of(
         write_edges(tmp_path / "e", edges), tmp_path / "out", length=9, per_node=1500, p=3, q=0.5, directed=True
@@ -102,6 +102,7 @@ def test_every_edge_record_is_accounted_for(tmp_path):
     assert not (tmp_path / "strict").exists()
 
 
+@pytest.mark.slow
 def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path, client, monkeypatch):
     edges = random_edges(3000, 9000)
     write_edges(tmp_path / "whole.txt", edges)
@@ -116,7 +117,7 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
 
     first = built("whole.txt", "a", client=client)
     assert built("whole.txt", "b", seed=1, client=client)[0] != first[0]
-    monkeypatch.setattr(edges_source, "_UNIT_BYTES", 1 << 20)
+    monkeypatch.setattr(walks_step, "_UNIT_BYTES", 1 << 20)
     assert built("parts", "c", workers=1, memory="520MiB") == first
 
 
@@ -173,6 +174,7 @@ def test_a_machine_fetches_one_copy_and_keeps_it_while_it_is_used(tmp_path, monk
     assert copies() == []
 
 
+@pytest.mark.slow
 def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path):
     spec = spec_of(
         write_edges(tmp_path / "e", [(0, n) for n in range(130_000)]), tmp_path / "out", per_node=1, length=5
@@ -277,11 +279,13 @@ def run_example(communities, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_learns_communities_with_torch(tmp_path, run_example):
     run_example("torch")
     assert macro_f1(tmp_path) > 0.9
 
 
+@pytest.mark.slow
 def test_gensim_draws_negatives_by_each_nodes_own_frequency(tmp_path, run_example, monkeypatch):
     models = []
     monkeypatch.setattr(
@@ -293,6 +297,7 @@ def test_gensim_draws_negatives_by_each_nodes_own_frequency(tmp_path, run_exampl
     assert np.diff(models[0].cum_table, prepend=0) / 2**31 == pytest.approx(wanted / wanted.sum(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_ends_gensims_training_without_embeddings(tmp_path, run_example, monkeypatch):
     build = etl.build
 
@@ -309,6 +314,7 @@ def test_a_damaged_shard_ends_gensims_training_without_embeddings(tmp_path, run_
     assert not (tmp_path / "vectors.parquet").exists()
 
 
+@pytest.mark.slow
 def test_the_sbatch_script_learns_them_with_gensim(tmp_path, communities):
     pytest.importorskip("gensim")
     slurm = {"SLURM_SUBMIT_DIR": str(EXAMPLES), "SLURM_MEM_PER_NODE": "8192", "PYTHON": sys.executable}

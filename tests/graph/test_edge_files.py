@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.errors import InputError
-from etl.sources.edges.columns import _fields
-from etl.sources.edges.fields import BLANKS, UNPAIRED, split_lines
+from etl.sources.base import Request
+from etl.sources.csv import blocks
+from etl.sources.edges.format import Edges
+from etl.sources.listing import list_files
 from tests.graph.graphs import SetUpGraph
 
 PATH = {("1", "20"), ("20", "300"), ("300", "1")}
@@ -98,6 +100,7 @@ def test_weights(tmp_path, content, options):
         ('"Lee, A.","say ""hi"""\n', {}, {("Lee, A.", 'say "hi"')}),
         ('"New York" Boston\n', {}, {("New York", "Boston")}),
         ('"Weird Al" Y\tB\n', {}, {('"Weird Al" Y', "B")}),
+        ("a\xa0,b\n", {}, {("a\xa0", "b")}),
         ("007 7\nNA null\n", {}, {("007", "7"), ("NA", "null")}),
         (f"{2**64 + 1} {2**64}\n", {}, {(str(2**64 + 1), str(2**64))}),
         ("#a #b\n", {"comments": ""}, {("#a", "#b")}),
@@ -141,9 +144,8 @@ def test_a_bad_line_is_reported_with_its_number_wherever_the_file_is_cut(tmp_pat
         wanted.append((len(lines), reason))
     graph = read(tmp_path, mark + b"\r\n".join(lines), part_bytes=part_bytes)
     assert graph.bad == wanted
-    assert (
-        graph.accounts.read == graph.accounts.kept == 2 * graph.accounts.counters["comment lines"] == 2 * len(BAD_LINES)
-    )
+    assert graph.accounts.kept == 2 * graph.accounts.counters["comment lines"] == 2 * len(BAD_LINES)
+    assert graph.accounts.read == graph.accounts.kept + len(wanted)
     assert "a" not in graph.names
 
 
@@ -169,7 +171,7 @@ def test_a_decimal_comma_is_no_delimiter(tmp_path):
         ("source,target\n1,2\n", {"walks": {"weighted": True}}, "no column .* is clearly the weight"),
         ("source,target,weight\n1,2,1\n", {"weight_column": "wieght"}, "Did you mean `weight`"),
         ("# c\n1|2\n", {}, r"line 2: an edge needs two nodes, but '1\|2' is one field"),
-        ("a b -1\n", {}, "(?s)no edges are left.*line 1: negative weight: '-1'"),
+        ("a b -1\n", {}, "(?s)no edges are left.*negative weight .*line 1: '-1'"),
         ("a a\n", {"walks": {"self_loops": "drop"}}, "(?s)no edges are left.*1 filtered: self-loop"),
         ("1 2\n".encode("utf-16-le"), {}, "without a byte order mark"),
         pytest.param("1 2\n" + "3" * (3 << 20), {}, "longer than 1 MiB", id="long"),
@@ -184,7 +186,7 @@ def test_what_cannot_be_read_or_is_ambiguous_is_refused(tmp_path, content, optio
 
 
 def test_the_notes_say_how_a_file_was_read(tmp_path):
-    [how, _] = read(tmp_path, "# c\nfrom;to;weight\n1;2.0;3\n").derived.notes
+    [how, _] = read(tmp_path, "# c\nfrom;to;weight\n1;2.0;3\n").result.notes
     assert how.endswith(
         "was read as fields between semicolons with a header on line 2: edges from `from` to `to`, weighted by "
         "`weight`. Names are text, so `2.0` and `2` are different nodes."
@@ -204,21 +206,35 @@ def test_a_folder_may_mix_forms_but_not_weights(tmp_path):
             SetUpGraph(tmp_path, part_bytes=part_bytes)
 
 
-def compiled_fields(line, mark):
-    data, comments = np.frombuffer(f"{line}\n".encode(), np.uint8), np.arange(256) == ord("#")
-    heaps, offsets, [width] = split_lines(data, np.array([len(data) - 1]), mark, False, comments, np.arange(16))
-    return None if width == UNPAIRED else [bytes(heaps[i, : offsets[i, 1]]).decode() for i in range(width)]
+def records_of(path, text, **options):
+    """The edges, and the line and reason of each other record."""
+    path.write_text(text)
+    [file], source = list_files({"train": [str(path)]}, {}, "/nowhere"), Edges(header=False, **options)
+    probe = source.probe(file, 1 << 20, {})
+    batches = list(source.read(file, probe.parts, Request(probe.schema, 1 << 20)))
+    edges = [list(row.values()) for batch in batches for row in batch.rows.to_pylist()]
+    return edges, [(bad.position, bad.reason) for batch in batches for bad in batch.bad]
 
 
-@given(st.lists(st.text('ab,"; é', min_size=1).filter(lambda text: text == text.strip()), min_size=2, max_size=4))
-def test_fields_are_those_that_the_csv_module_wrote(fields):
+NAME = st.text('ab,"; é', min_size=1).filter(lambda text: text == text.strip())
+
+
+@given(st.lists(NAME, min_size=2, max_size=2))
+def test_names_are_those_that_the_csv_module_wrote(tmp_path, names):
     for delimiter in ",; ":
-        csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="").writerow(fields)
-        assert compiled_fields(text.getvalue(), BLANKS if delimiter == " " else ord(delimiter)) == fields
+        csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(names)
+        found = records_of(tmp_path / "e", text.getvalue(), delimiter=delimiter.strip() or "whitespace")
+        assert found == ([names], [])
 
 
-@given(st.lists(st.text('a,"\t {#', max_size=12), min_size=20, max_size=20), st.sampled_from(["whitespace", ",", "\t"]))
-def test_the_sample_is_split_as_the_rest_is(lines, delimiter):
+@given(
+    st.lists(st.text('a1,"\t {#\xa0', max_size=7), min_size=8, max_size=8), st.sampled_from(["whitespace", ",", "\t"])
+)
+def test_regular_blocks_are_read_as_others_are(tmp_path, lines, delimiter):
+    first = "x y 1\n".replace(" ", delimiter if len(delimiter) == 1 else " ")
     for line in lines:
-        found = compiled_fields("a" + line, BLANKS if delimiter == "whitespace" else ord(delimiter))
-        assert found is None or found == _fields("a" + line, delimiter, "#")
+        arguments = {"text": first * 2 + line, "delimiter": delimiter, "walks": {"weighted": False}}
+        found = records_of(tmp_path / "e", **arguments)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(blocks, "_regular", lambda *_: None)
+            assert records_of(tmp_path / "e", **arguments)[0] == found[0]

@@ -97,7 +97,7 @@ def test_extreme_biases_do_not_scan_a_hub(tmp_path, p, q, weighted):
     """A scan of the hub at every other step would be 10**11 operations, and this test would not end."""
     edges = [(0, leaf, *([1 + leaf % 3] if weighted else [])) for leaf in range(1, 130_001)]
     graph, walks = walked(tmp_path, edges, length=12, per_node=1, p=p, q=q)
-    assert graph.derived.mapped_bytes < 130_001 * 8 + 260_000 * (26 if weighted else 6) + 1024
+    assert graph.result.mapped_bytes < 130_001 * 8 + 260_000 * (26 if weighted else 6) + 1024
     assert (walks[1:, 1::2] == 0).all()
     assert (walks[1:, 2] == walks[1:, 0]).mean() == pytest.approx(float(p < q), abs=1e-3)
 

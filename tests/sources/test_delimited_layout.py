@@ -178,6 +178,56 @@ def test_a_footer_is_rejected_and_changes_no_type(path, footer, bad, part_bytes)
         assert read(path, compress((HEADER + BODY + footer).encode()), part_bytes) == (ROWS, bad)
 
 
+SALES = "day,shop,city,count,amount,note\n" + "".join(f'{n},s,Oslo,3,"$1,000.50",\n' for n in range(40))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SALES + ',,Grand Total,120,"$40,020.00",',
+        SALES + ',,,120,"$40,020.00",',
+        SALES + 'Total for March,,,120,"$40,020.00",',
+        "day;shop;city;count;amount\n" + "1;s;Oslo;3;1.000,50 €\n" * 40 + "Summe;;;120;40.020,00 €",
+        ",id,count\n,1,1\n,2,2\n,3,2\n,Total,5",
+        "id,count,amount\nTotal,0,0.0",
+        "brand,litres\nShell,10\nBP,25\nEsso,7\nTotal,42",
+        "brand,litres\nShell,10\nBP,25\nEsso,7\n,42",
+        "city,count\n" + "Oslo,1\nRome,2\n" * 200 + "Summe,600",
+    ],
+)
+def test_a_last_row_of_totals_is_rejected(path, content):
+    rows, bad = read(path, content + "\n", header=True)
+    assert (len(rows), bad) == (content.count("\n") - 1, [(content.count("\n") + 1, "row of totals")])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "brand,litres\nShell,10\nBP,25\nEsso,7\nTotal,12",
+        "brand,litres\n" + "Shell,10\nBP,25\n" * 200 + "Total,12",
+        "brand,litres\nTotal,12",
+        "brand,litres\nShell,10\nBP,25\nEsso,7\n,12",
+        "brand,litres,note\nShell,10,\nBP,25,new\nTotal,12,",
+        "a,b,c\n1,2,3\n1,5,6\n1,1,1\n3,,9",
+        SALES + '40,s,Total,3,"$1,000.50",',
+    ],
+)
+def test_a_last_row_that_only_resembles_totals_is_data(path, content):
+    rows, bad = read(path, content + "\n", header=True)
+    assert (len(rows), bad) == (content.count("\n"), [])
+
+
+@pytest.mark.parametrize("part_bytes", [20, 1 << 20])
+@pytest.mark.parametrize("name", ["p{}", '"p{}"'])
+def test_whitespace_and_comments(path, name, part_bytes):
+    lines = [f"{name.format(n)} {150 + n} {50.5 + n}" for n in range(8)]
+    lines[2:5] = [lines[2].replace(" ", " \t "), "# in 2024\n", f"  {lines[3]}  ", f"{lines[4]} # guessed"]
+    content = "\n".join(["# a b c", "name height weight", *lines, "q 1", "name  height weight"])
+    bad = [(13, "malformed row"), (14, "repeated header")]
+    assert read(path, content, part_bytes, delimiter="whitespace", comments="#") == (ROWS, bad)
+    assert read(path, "% a,b,c\n" + HEADER + BODY.replace("p4", "%,1,2\np4"), part_bytes, comments="%") == (ROWS, [])
+
+
 def test_a_note_below_a_long_column_of_numbers(path):
     rows, bad = read(path, "n,v\n" + "".join(f"{n},x\n" for n in range(20_000)) + "Figures are rounded,\n")
     assert ([row["n"] for row in rows], bad) == (list(range(20_000)), [(20_002, "note below the table")])

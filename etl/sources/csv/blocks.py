@@ -7,6 +7,7 @@ Arrow would take stray quotes in silence, and cannot say which line a row is on.
 import codecs
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,15 +17,13 @@ import pyarrow.csv
 
 from etl.parsing.words import nulled
 from etl.sources.base import BadRecord
-from etl.sources.csv.cells import Row, rows_of
-from etl.sources.csv.dialect import Dialect
-from etl.sources.csv.header import is_total
-from etl.sources.lines.decoded import Line, as_utf8, bad_line, decoded_line, undecodable
+from etl.sources.csv.cells import BLANKS, WHITESPACE, Row, rows_of
+from etl.sources.csv.dialect import MALFORMED, Dialect
+from etl.sources.lines.decoded import Line, as_utf8, decoded_line
 from etl.sources.lines.file import TextFile
 from etl.storage.arrays import offsets_of, to_numpy
 
 _BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 512 << 10, 4 << 20
-MALFORMED = "malformed row"
 _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 
@@ -103,7 +102,18 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     bounds = np.concatenate([[0], ends, [len(data)] * (not data.endswith(b"\n"))]).astype(np.int32)
     lines = pa.StringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(data))
     numbers, end_line = np.arange(line, line + len(lines)), line + len(lines)
+    if any(comment.encode() in data for comment in dialect.comments):
+        uncommented = pc.invert(pc.match_substring_regex(lines, f"^{dialect.comment_pattern}"))
+        lines, numbers = lines.filter(uncommented), numbers[to_numpy(uncommented)]
     quoted = dialect.quoted and b'"' in data
+    if dialect.delimiter == WHITESPACE and quoted:
+        uneven = rf"^ |\t|  | \r?\n?$| [{{{re.escape(dialect.comments)}]"
+        return (
+            None if _any_match(lines, uneven) else _regular(raw, replace(dialect, delimiter=" "), places, offset, line)
+        )
+    if dialect.delimiter == WHITESPACE:
+        split = _split_at_whitespace(data, lines, numbers, dialect, places)
+        return Block(*split, [], offset + len(raw), end_line, raw) if split else None
     if quoted:
         # Arrow drops a backslash wherever it stands, so those that escape nothing are left to `rows_of`.
         special, escaped = ('"', '""') if dialect.escape == '"' else (r'"\\', r'\\["\\]')
@@ -118,7 +128,7 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     # A header that comes again is found by its first name.
     names = dialect.names
     header = rf'^["{_SPACE}]*{_literal(names[0])}["{_SPACE}]*{mark}'
-    if not len(lines) or (len(names) > 1 and pc.match_substring_regex(lines, header).true_count):
+    if not len(lines) or (len(names) > 1 and not dialect.loose and _any_match(lines, header)):
         return None
     body = lines.buffers()[2].slice(0, int(offsets_of(lines)[-1]))
     syntax = pa.csv.ParseOptions(
@@ -131,9 +141,34 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
         columns = _parsed(body, syntax, len(names) + extra, [*places, *[len(names)] * extra], numbers)
         if columns is not None and (not extra or columns.pop().null_count == len(lines)):
             if not data.isascii() or any(blank in data for blank in _blanks(dialect.delimiter)):
-                columns = [_trimmed(column) for column in columns]
+                columns = [_trimmed(column, dialect) for column in columns]
             return Block(columns, numbers, [], offset + len(raw), end_line, raw)
     return None
+
+
+def _split_at_whitespace(
+    data: bytes, lines: pa.Array, numbers: np.ndarray, dialect: Dialect, places: Sequence[int]
+) -> tuple[list[pa.Array], np.ndarray] | None:
+    """The columns and line numbers, if every line is blank or a row. Arrow's parser takes no runs of blanks."""
+    lines, width = pc.ascii_trim_whitespace(lines), len(dialect.names)
+    if not (filled := np.diff(offsets_of(lines)) > 0).all():
+        lines, numbers = lines.filter(filled), numbers[filled]
+    marked = any(comment.encode() in data for comment in dialect.comments)
+    if b"\v" in data or b"\f" in data or (marked and _any_match(lines, rf"\s{dialect.comment_pattern}")):
+        return None
+    braces = dialect.loose and b"{" in data and _any_match(lines, r"^\S+\s+\S+\s+\{")
+    rows = pc.ascii_split_whitespace(lines, max_splits=2 if braces else None)
+    if not len(rows) or (np.diff(to_numpy(rows.offsets)) != width).any():
+        return None
+    if braces and pc.starts_with(pc.list_element(rows, 2), "{").false_count:
+        return None
+    if not dialect.loose and pc.equal(pc.list_element(rows, 0), dialect.names[0]).true_count:
+        return None  # perhaps a repeated header
+    return [pc.list_element(rows, place) for place in places], numbers
+
+
+def _any_match(lines: pa.Array, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(lines, pattern).true_count)
 
 
 def _parsed(
@@ -167,8 +202,8 @@ def _blanks(delimiter: str) -> list[bytes]:
     return [char.encode() for char in " \t\x0b\x0c\x1c\x1d\x1e\x1f" if char != delimiter]
 
 
-def _trimmed(cells: pa.Array) -> pa.Array:
-    trimmed = pc.utf8_trim_whitespace(cells)
+def _trimmed(cells: pa.Array, dialect: Dialect) -> pa.Array:
+    trimmed = pc.ascii_trim(cells, BLANKS) if dialect.loose else pc.utf8_trim_whitespace(cells)
     return nulled(trimmed, pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False))
 
 
@@ -183,9 +218,8 @@ def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], fir
                 yield decoded_line(text, dialect.encoding, ends[-2], first + len(ends) - 2)
             ends[-1] -= not data.endswith(b"\n")
 
-    names, width = list(dialect.names), len(dialect.names)
     good, bad, bare, taken = [], [], False, 0
-    for row in rows_of(lines(), dialect.delimiter, dialect.quoted, width, dialect.escape):
+    for row in rows_of(lines(), dialect, len(dialect.names)):
         line, cells, count = row
         if line.offset >= size:
             break
@@ -193,20 +227,12 @@ def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], fir
         if offset in dialect.skipped_offsets:
             continue
         bare = bare or _has_bare_quotes(row, dialect)
-        if not line.sound:
-            bad.append(undecodable(line, dialect.encoding))
-        elif cells is None:
-            bad.append(bad_line(line, MALFORMED, "a quote is stray or not closed"))
-        elif len(cells) < width or any(cells[width:]):
-            bad.append(bad_line(line, MALFORMED, f"{len(cells)} cells for {width} columns"))
-        elif width > 1 and cells[:width] == names:
-            bad.append(bad_line(line, "repeated header"))
-        elif dialect.footer_offset is not None and offset >= dialect.footer_offset:
-            bad.append(bad_line(line, "row of totals" if is_total(row) else "note below the table"))
-        else:
+        if rejection := dialect.rejection(row, offset):
+            bad.append(rejection)
+        elif cells:
             good.append((line, cells))
     taken = max(taken, int(np.searchsorted(ends, size)))
-    columns = [pa.array([cells[place] for _, cells in good], pa.string()) for place in places]
+    columns = [pa.array([cells[n] if n < len(cells) else None for _, cells in good], pa.string()) for n in places]
     positions = np.array([line.position for line, _ in good], np.int64)
     # A quote that fails in this block may do so on a line beyond it.
     backslash = any(row.reason == MALFORMED for row in bad) and b'\\"' in feed.lines(0, ends[-1])

@@ -2,40 +2,54 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from etl.errors import InputError
+from etl.sources.base import BadRecord
 from etl.sources.csv import header
-from etl.sources.csv.cells import Escape, Row, rows_of
-from etl.sources.lines.decoded import Line, decoded_lines
+from etl.sources.csv.cells import Escape, Row, Syntax, rows_of
+from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile, suffix_of
 from etl.sources.schema import MOST_COLUMNS
 
 DELIMITERS = "\t,;|"
+MALFORMED = "malformed row"
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 2 << 20
 
 
-@dataclass(frozen=True)
-class Dialect:
+@dataclass(frozen=True, kw_only=True)
+class Dialect(Syntax):
     encoding: str
-    delimiter: str
-    quoted: bool
     names: tuple[str, ...]
     header_end: int
     """The last line of the header, the preamble, or skipped rows that directly follow them. Otherwise 0."""
     numbered: bool = False
     """The file has no header, so its columns are named by their numbers."""
-    escape: Escape = '"'
     skipped_offsets: frozenset[int] = frozenset()
     """Where the lines begin that `skip_rows` names below `header_end`."""
     footer_offset: int | None = None
     """Where the totals or notes below the table begin."""
 
+    def rejection(self, row: Row, offset: int) -> BadRecord | None:
+        """Why the row at this offset of the file is not data, or None if it is."""
+        line, cells, width = row.line, row.cells, len(self.names)
+        if not line.sound:
+            return undecodable(line, self.encoding)
+        if cells is None:
+            return bad_line(line, MALFORMED, "a quote is stray or not closed")
+        if len(cells) < width or any(cells[width:]):
+            return bad_line(line, MALFORMED, f"{len(cells)} cells for {width} columns")
+        if width > 1 and tuple(cells[:width]) == self.names:
+            return bad_line(line, "repeated header")
+        if self.footer_offset is not None and offset >= self.footer_offset:
+            return bad_line(line, "row of totals" if header.looks_like_total(row) else "note below the table")
+        return None
+
 
 @dataclass(frozen=True)
 class Given:
-    """What the spec says of the layout."""
+    """The options of the spec that concern the layout."""
 
     delimiter: str | None
     quoted: bool
@@ -48,20 +62,23 @@ class Given:
     types: Mapping[str, str]
     """By the column's name in lower case."""
     missing: Collection[str]
+    comments: str
 
 
 def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
-    """None if the file is blank."""
+    """Detect what `given` leaves open, from the first lines. None if the file is blank."""
     leading, listed = _lines_to_skip(given.skip_rows)
-    filled = islice(
-        (line for line in islice(decoded_lines(text, encoding), leading, None) if line.text.strip()), _SAMPLE_LINES
-    )
-    lines = [line for _, line in takewhile(lambda own: own[0] < 3 or own[1].offset < _SAMPLE_BYTES, enumerate(filled))]
+    lines: list[Line] = []
+    for line in islice(decoded_lines(text, encoding), leading, None):
+        if len(lines) == _SAMPLE_LINES or (len(lines) >= 3 and line.offset >= _SAMPLE_BYTES):
+            break
+        if line.text.strip() and line.text.lstrip(" ")[0] not in given.comments:
+            lines.append(line)
     if lines and max(map(lines[0].text.count, given.delimiter or DELIMITERS)) >= MOST_COLUMNS:
         raise InputError(f"{text.file}, line {lines[0].position}: more than {MOST_COLUMNS:,} columns.")
-    delimiter = given.delimiter or _delimiter(text, lines)
-    escape = given.escape or _escape(lines, delimiter, given.quoted)
-    sample = list(rows_of(lines, delimiter, given.quoted, escape=escape))
+    syntax = Syntax(given.delimiter or _delimiter(text, lines), given.quoted, comments=given.comments)
+    syntax = replace(syntax, escape=given.escape) if given.escape else _with_escape(lines, syntax)
+    sample = list(rows_of(lines, syntax))
     if not (rows := [row for row in sample if row.line.position not in listed]):
         return None
     start, headed = _table_start(text, rows, given)
@@ -76,7 +93,10 @@ def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
     later = {number for number in listed if number > end}
     numbered_lines = zip(range(1, max(later, default=0) + 1), decoded_lines(text, encoding), strict=False)
     skipped = frozenset(line.offset for number, line in numbered_lines if number in later)
-    return Dialect(encoding, delimiter, given.quoted, names, end, not (headed or given.columns), escape, skipped)
+    numbered = not (headed or given.columns)
+    return Dialect(
+        **vars(syntax), encoding=encoding, names=names, header_end=end, numbered=numbered, skipped_offsets=skipped
+    )
 
 
 def _lines_to_skip(skip_rows: int | tuple[int, ...]) -> tuple[int, set[int]]:
@@ -160,21 +180,24 @@ def evenness(lines: Sequence[Line], delimiter: str) -> tuple[float, int]:
     """The share of rows that have the commonest number of cells above one, and that number."""
     scores = [(0.0, 0)]
     for quoted in (True, False):
-        rows = rows_of(lines, delimiter, quoted, escape=_escape(lines, delimiter, quoted))
-        widths = Counter(len(row.cells or ()) for row in rows)
+        widths = _widths(lines, _with_escape(lines, Syntax(delimiter, quoted)))
         scores += [(count / widths.total(), width) for width, count in widths.items() if width > 1]
     return max(scores)
 
 
-def _escape(lines: Sequence[Line], delimiter: str, quoted: bool) -> Escape:
-    """A backslash, if fewer rows are malformed with it than with doubled quotes. The scan checks this on all rows."""
+def _widths(lines: Sequence[Line], syntax: Syntax) -> Counter[int]:
+    return Counter(len(row.cells or ()) for row in rows_of(lines, syntax))
 
-    def malformed(escape: Escape) -> int:
-        widths = Counter(len(row.cells or ()) for row in rows_of(lines, delimiter, quoted, escape=escape))
+
+def _with_escape(lines: Sequence[Line], syntax: Syntax) -> Syntax:
+    """A backslash escapes if fewer rows are malformed with it than with doubled quotes. The scan checks all rows."""
+
+    def malformed(candidate: Syntax) -> int:
+        widths = _widths(lines, candidate)
         return widths.total() - max((count for width, count in widths.items() if width), default=0)
 
-    possible = quoted and any('\\"' in line.text for line in lines)
-    return "\\" if possible and malformed("\\") < malformed('"') else '"'
+    possible = syntax.quoted and any('\\"' in line.text for line in lines)
+    return min(syntax, replace(syntax, escape="\\"), key=malformed) if possible else syntax
 
 
 def _delimiter(text: TextFile, lines: Sequence[Line]) -> str:

@@ -17,6 +17,7 @@ from etl.parsing.times import NO_TIME, as_array, century_question, read_times
 from etl.parsing.typed import is_time
 from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request
 from etl.sources.csv.blocks import Block, Span, blocks_of
+from etl.sources.csv.cells import CommentMarks
 from etl.sources.csv.dialect import Dialect
 from etl.sources.csv.infer import NAIVE, ZONED, TypeCandidates, type_of
 from etl.sources.csv.layout import DelimitedLayout, ScannedFile, header_notes
@@ -79,6 +80,8 @@ class Delimited(DelimitedLayout):
     """Whether 01/02/2024 is the first of February, where the dates do not show it."""
     earliest_year: Annotated[Whole, Field(ge=1000, le=9900)] | None = None
     """The first year that two digits stand for: with 1930, 1/13/55 is in 1955. Without it, 35 to 68 stop the build."""
+    comments: CommentMarks = ""
+    """The punctuation marks that start a comment line, such as `#`. By default there are none."""
 
     def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
         if self.types.get(field.name) == "string":
@@ -92,7 +95,7 @@ class Delimited(DelimitedLayout):
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         missing = self.missing_spellings(pa.field("", pa.null()))
-        scanned = self.scan(files, probing, missing, typed_columns=self.types)
+        scanned = self.scan(files, probing, missing, self.types, self.comments)
         columns: dict[str, set[TypeCandidates]] = {}
         for _, scan, names, _ in scanned:
             for name, evidence in zip(names, scan.columns, strict=True):

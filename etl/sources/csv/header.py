@@ -1,8 +1,10 @@
 """The rows around a delimited file's data: a preamble, the header, further header rows, and a footer."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import pairwise, takewhile
 
 import pyarrow as pa
@@ -19,7 +21,7 @@ _UNIT = re.compile(
     r"\[.+\]|\(.+\)|[%$€£¥]|°.?|\w{1,4}/\w{1,4}|[kcmµn]?[mgsl][23²³]?|[kMGh]?(?:W|Wh|Hz|Pa|V|J|B)|USD|EUR|GBP|lbs?|ft"
     r"|mph|ppm|deg ?[CF]?|min|sec|(?:second|minute|hour|day|year|unit)s|percent"
 )
-_TOTAL = re.compile(r"\W*(grand )?totals?\W*", re.I)
+_TOTAL = re.compile(r"\W*(.* )?((sub)?total[es]?|(gesamt)?summe|gesamt|totaal|sum)( (for|of) .*)?\W*", re.I)
 _NOTE = re.compile(r"[*©†]|# |(data )?(sources?|(foot)?notes?) ?:|(generated|exported|copyright) ", re.I)
 
 
@@ -65,7 +67,7 @@ def _is_preamble(above: Sequence[Row], previous: Row, table: Sequence[Row], ment
 
 def headerless_preamble_length(rows: Sequence[Row], most: int) -> int:
     """Without a header, what looks like a title may be a record with empty cells. Only its first cell can tell."""
-    below = _evidence([row.cells[0] for row in rows[most:] if row.cells])
+    below = _candidates([row.cells[0] for row in rows[most:] if row.cells])
 
     def is_title(row: Row) -> bool:
         return _misfits(_first(row), below) or row.line.text.startswith(_COMMENTS) or _has_key(row)
@@ -83,7 +85,7 @@ def is_data(first: Row, body: Sequence[Row]) -> bool:
     cells, fitting = first.cells or [], []
     below = _other_rows(first, body) or [row.cells for row in body if row.cells == cells]
     for place, cell in enumerate(cells):
-        column = _evidence([row[place] for row in below])
+        column = _candidates([row[place] for row in below])
         if column.is_typed and cell:
             if _misfits(cell, column):
                 return False
@@ -155,20 +157,19 @@ def continues_header(header: Row, body: Sequence[Row]) -> bool:
     return not _first(body[0]) and all(cell for _, cell in pairs) and len(set(pairs)) == len(pairs) > 1
 
 
-def footer_length(rows: Sequence[Row], width: int) -> int:
-    """How many of a file's last rows are totals or notes below the table."""
-    count = len(list(takewhile(lambda row: _extent(row) <= 1 or _has_key(row) or is_total(row), reversed(rows))))
-    if not 0 < count <= _MOST_FOOTER_ROWS or count == len(rows) or width == 1:
+def footer_length(rows: Sequence[Row], whole: bool) -> int:
+    """How many of a file's last rows are totals or notes. `whole` says that `rows` are all the rows of the file."""
+    count = len(list(takewhile(lambda row: _extent(row) <= 1 or _has_key(row) or _total_label(row), reversed(rows))))
+    if count > _MOST_FOOTER_ROWS:
         return 0
-    body = rows[:-count]
-    labels = [_first(row) for row in body]
-    first_column = _evidence([*labels])
-    regular = all(_extent(row) > 1 and not _has_key(row) for row in body)
-    for number in range(len(body), len(rows)):
-        row, cells = rows[number], (rows[number].cells or [])[:width]
-        if is_total(row):
-            sums = all(cell and _is_number(cell) for cell in cells[1:]) and _first(row) not in labels
-            starts = not all(cells) or (sums and len(body) > 1) or _misfits(_first(row), first_column)
+    body = rows[: len(rows) - count]
+    if len(body) > 2 and _is_total(body[-1], body[:-1], whole):
+        return count + 1
+    first_column = _candidates([_first(row) for row in body])
+    regular = bool(body) and all(_extent(row) > 1 and not _has_key(row) for row in body)
+    for number, row in enumerate(rows[len(body) :], len(body)):
+        if _total_label(row):
+            starts = _is_total(row, body, whole)
         elif first_column.is_typed:
             starts = _misfits(_first(row), first_column) and (" " in _first(row) or _has_key(row))
         else:
@@ -179,8 +180,42 @@ def footer_length(rows: Sequence[Row], width: int) -> int:
     return 0
 
 
-def is_total(row: Row) -> bool:
-    return bool(_TOTAL.fullmatch(_first(row)))
+def looks_like_total(row: Row) -> bool:
+    """Whether a row has a label of totals, or only numbers after an empty first cell."""
+    return bool(_total_label(row)) or (not _first(row) and all(_is_number(cell) for cell in row.cells or () if cell))
+
+
+def _is_total(row: Row, body: Sequence[Row], whole: bool) -> bool:
+    """A label is not enough, since Total is also a brand: the row must have gaps where `body` has none, or add up."""
+    if not looks_like_total(row):
+        return False
+    above = [other.cells for other in body if other.cells and not _total_label(other)]
+    columns = [(cell, [cells[place] for cells in above if cells[place:]]) for place, cell in enumerate(row.cells or ())]
+    gaps = sum(not cell and all(column) for cell, column in columns)
+    adds_up = any(cell and _is_sum(cell, column, whole) for cell, column in columns)
+    if not (label := _total_label(row)):
+        return all(columns[0][1]) and (gaps > 1 or adds_up)
+    return bool(gaps) or adds_up or _misfits(label, _candidates(dict(columns)[label]))
+
+
+def _is_sum(cell: str, column: Cells, whole: bool) -> bool:
+    """Unless `whole`, `column` is only the end of the column, and any number that could be its sum counts."""
+    for decimal_mark in ".,":
+        with suppress(ValueError):
+            total, *values = (
+                float(re.sub(rf"[^-\d{decimal_mark}]", "", text).replace(",", "."))
+                for text in (cell, *column)
+                if text and _is_number(text)
+            )
+            if not _is_number(cell) or (column and (len(values) < 2 or not any(values))):
+                return False
+            if math.isclose(total, sum(values), abs_tol=0.01) or (not whole and total > sum(values)):
+                return True
+    return False
+
+
+def _total_label(row: Row) -> str | None:
+    return next((cell for cell in row.cells or () if cell and len(cell) < 80 and _TOTAL.fullmatch(cell)), None)
 
 
 def _is_title(row: Row, width: int) -> bool:
@@ -229,9 +264,9 @@ def _other_rows(first: Row, body: Sequence[Row]) -> list[Cells]:
     return [row.cells for row in body if row.cells and len(row.cells) >= len(cells) and row.cells != cells]
 
 
-def _evidence(cells: Cells) -> TypeCandidates:
+def _candidates(cells: Cells) -> TypeCandidates:
     return TypeCandidates.of(pa.array(cells, pa.string()))
 
 
 def _misfits(cell: str, column: TypeCandidates) -> bool:
-    return column.is_typed and not column.merge(_evidence([cell or None])).fits
+    return column.is_typed and not column.merge(_candidates([cell or None])).fits

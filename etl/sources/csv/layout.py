@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from etl.errors import listed
 from etl.options import Count, Whole
 from etl.sources.base import Probing, for_each_file
-from etl.sources.csv.cells import Escape
+from etl.sources.csv.cells import WHITESPACE, Escape
 from etl.sources.csv.dialect import DELIMITERS, Dialect, Given, dialect_of, evenness
 from etl.sources.csv.scan import Scan, scan_files
 from etl.sources.lines.decoded import UTF8, Encoding, Line, TextFormat
@@ -31,8 +31,8 @@ class ScannedFile(NamedTuple):
 class DelimitedLayout(TextFormat, ABC):
     """How delimited text is divided into a header, rows and cells. A subclass gives the cells their types."""
 
-    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
-    """By default a tab, comma, semicolon or bar, whichever gives even rows."""
+    delimiter: str | None = None
+    """One character, or `whitespace` for runs of spaces and tabs. By default a tab, comma, semicolon or bar."""
     quoted: bool | None = None
     """Whether double quotes enclose cells. By default they do, unless a file with tabs or bars shows otherwise."""
     header: bool | None = None
@@ -49,7 +49,11 @@ class DelimitedLayout(TextFormat, ABC):
     def _usable(cls, delimiter: object) -> object:
         if delimiter in ('"', "\n", "\r"):
             raise ValueError("a quote or a line end cannot be the delimiter")
-        return "\t" if delimiter in ("\\t", "tab") else delimiter
+        if delimiter in ("\\t", "tab"):
+            return "\t"
+        if isinstance(delimiter, str) and len(delimiter) != 1 and delimiter != WHITESPACE:
+            raise ValueError("the delimiter must be one character, `tab` or `whitespace`")
+        return delimiter
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -65,7 +69,12 @@ class DelimitedLayout(TextFormat, ABC):
         return positions, [self.position_unit] * len(positions)
 
     def scan(
-        self, files: Sequence[SourceFile], probing: Probing, missing: tuple[str, ...], typed_columns: Mapping[str, str]
+        self,
+        files: Sequence[SourceFile],
+        probing: Probing,
+        missing: tuple[str, ...],
+        typed_columns: Mapping[str, str],
+        comments: str,
     ) -> list[ScannedFile]:
         """The layout of each file that is not blank, and the evidence for its columns' types."""
         mentioned = {name.casefold(): name for name in (*probing.mentioned, *typed_columns, *probing.known.names)}
@@ -79,6 +88,7 @@ class DelimitedLayout(TextFormat, ABC):
             skip_rows=self.skip_rows,
             types={name.casefold(): kind for name, kind in typed_columns.items()},
             missing=missing,
+            comments=comments,
         )
         encodings = dict(zip((file.uri for file in files), self.find_encodings(files, probing), strict=True))
         # Every task is sent these, so the usual case is left out.

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 
 from etl.parsing import numbers, words
 from etl.sources.base import Probing
-from etl.sources.csv.blocks import MALFORMED, Block, Feed, Span, blocks_of
+from etl.sources.csv.blocks import Block, Feed, Span, blocks_of
 from etl.sources.csv.cells import rows_of
-from etl.sources.csv.dialect import Dialect
+from etl.sources.csv.dialect import MALFORMED, Dialect
 from etl.sources.csv.header import footer_length
 from etl.sources.csv.infer import TypeCandidates
 from etl.sources.lines.decoded import decoded_line
@@ -191,24 +191,25 @@ def _scan(own: _Range, missing: tuple[str, ...], part_bytes: int, options: Optio
             break
     else:
         at_end = not text.can_be_cut or end >= own.file.size_bytes
-        if at_end and own.dialect.footer_offset is None and (offset := _footer_offset(tail, end, own.dialect)):
+        searched = at_end and own.dialect.footer_offset is None and len(columns) > 1
+        if searched and (offset := _footer_offset(tail, end, own.dialect, start == 0)):
             # The footer's words have counted towards the columns' types.
             with_footer = own._replace(dialect=replace(own.dialect, footer_offset=offset))
             return _scan(with_footer, missing, part_bytes, options, sampled)
     return Scan(own.dialect, pieces, columns, oddities, start, end, line - 1, bare, backslash, malformed, bad)
 
 
-def _footer_offset(tail: bytes, end: int, dialect: Dialect) -> int | None:
+def _footer_offset(tail: bytes, end: int, dialect: Dialect, only_range: bool) -> int | None:
     """Where a footer begins, given the text that ends the file at the offset `end`."""
     texts = tail.rsplit(b"\n", _TAIL_LINES)
     offsets = accumulate((len(text) + 1 for text in texts), initial=end - len(tail))
     lines = list(map(decoded_line, texts, repeat(dialect.encoding), offsets, range(len(texts))))
-    if len(tail) == _TAIL_BYTES or len(lines) > _TAIL_LINES:
-        del lines[0]  # it is no single, whole line
-    width = len(dialect.names)
-    parsed = rows_of(lines, dialect.delimiter, dialect.quoted, width, dialect.escape)
+    cut_off = len(tail) == _TAIL_BYTES or len(lines) > _TAIL_LINES
+    if cut_off:
+        del lines[0]  # not a single, whole line
+    parsed = rows_of(lines, dialect, len(dialect.names))
     rows = [row for row in parsed if row.cells and row.line.offset not in dialect.skipped_offsets]
-    length = footer_length(rows, width)
+    length = footer_length(rows, whole=only_range and not cut_off)
     return rows[-length].line.offset if length else None
 
 

@@ -3,16 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from etl.errors import InputError, listed, suggest
 from etl.options import OptionError, Options
+from etl.sources.base import BadRecord
+from etl.sources.csv.cells import WHITESPACE, CommentMarks, Row, Syntax, rows_of
+from etl.sources.csv.dialect import Dialect
+from etl.sources.lines.decoded import Line, decoded_lines, undecodable
+from etl.sources.lines.file import TextFile
 
 NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
-DELIMITERS = {"whitespace": "spaces", "\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
+_DELIMITER_NAMES = {WHITESPACE: "spaces", "\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}
 
 _SUFFIX = r"[ _.-]?(n|node|vertex)?[ _.-]?(id|name)?"
 _SOURCE = re.compile(rf":?(source|src|from|head|start|origin){_SUFFIX}", re.I)
@@ -20,7 +25,7 @@ _TARGET = re.compile(rf":?(target|tgt|dst|dest|destination|to|tail|end){_SUFFIX}
 _WEIGHT = re.compile(r"(edge[ _.-]?)?weights?|wt?", re.I)
 _NUMBERED_PAIR = re.compile(r"([a-z_ ]{2,})(?:1\0\1(?:2)|[ _]a\0\1[ _]b)", re.I)
 _QUOTED = r'"(?:[^"]|"")*"'
-_SAMPLE_LINES, _HEADER_LINES = 1000, 10
+_SAMPLE_LINES, _HEADER_LINES, _SAMPLE_BYTES = 1000, 10, 1 << 20
 # Seconds since 1970, from 1973 on.
 _TIMESTAMP = re.compile(r"\d{9,}")
 
@@ -32,14 +37,14 @@ class EdgeColumns(Options):
     """Whether a text file's first line names its columns. Detected unless given."""
     columns: tuple[str, ...] | None = Field(None, min_length=2)
     """Names for the columns of a text file. Without them or a header, the columns are called 1, 2, 3 and so on."""
-    comments: Annotated[str, Field(pattern=r"^[!-/:-@\[-`{-~]*$")] = "#%"
+    comments: CommentMarks = "#%"
     """The punctuation marks that start a comment line."""
     source_column: str | None = None
     """Where an edge starts. By default a column with a name such as `source` or `from`, or else the first."""
     target_column: str | None = None
-    """Where it ends."""
+    """Where an edge ends."""
     weight_column: str | None = None
-    """Its weight. By default a column named `weight`, or the third of three without names."""
+    """An edge's weight. By default a column named `weight`, or the third of three without names."""
 
     @model_validator(mode="after")
     def _distinct_columns(self) -> Self:
@@ -52,39 +57,65 @@ class EdgeColumns(Options):
         return self
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass(frozen=True, kw_only=True)
+class EdgeDialect(Dialect):
+    """Delimited text in which a row needs only its two nodes."""
+
+    ends: tuple[int, int]
+
+    def rejection(self, row: Row, offset: int) -> BadRecord | None:
+        if row.cells is None:
+            return bad_edge(row.line, "unpaired quote")
+        if any(row.cells[len(self.names) :]):
+            record = bad_edge(row.line, "too many fields")
+            return record._replace(detail=f"{record.detail} has {len(_fields(row))}, not {len(self.names)}")
+        if not any(row.cells[max(self.ends) :]):
+            return bad_edge(row.line, "missing node")
+        if not row.line.sound and any("\ufffd" in (row.cells[end] or "") for end in self.ends):
+            return undecodable(row.line, self.encoding)
+        return None
+
+
+def bad_edge(line: Line, reason: str) -> BadRecord:
+    return BadRecord(line.position, reason, f"{line.text.strip()!r:.120}")
+
+
+class Layout(NamedTuple):
+    """A file's column names, and the indexes of the columns that make an edge."""
+
     names: tuple[str, ...]
     source: int
     target: int
     weight: int | None
-    delimiter: str | None = None
+    dialect: EdgeDialect | None = None
     """None for Parquet."""
-    spaces_too: bool = False
-    """No name was seen to hold a space, so a line without tabs may be split at its spaces."""
     attributes: bool = False
     """The weight column holds a dictionary, as NetworkX writes it."""
     has_header: bool = False
-    skipped_lines: int = 0
-    """The header and all above it."""
     warning: str = ""
+
+    @property
+    def indexes(self) -> list[int]:
+        return [index for index in (self.source, self.target, self.weight) if index is not None]
 
     def __str__(self) -> str:
         def column(number: int) -> str:
             return f"column {name}" if (name := self.names[number]).isdigit() else f"`{name}`"
 
-        header = f"a header on line {self.skipped_lines}" if self.has_header else "no header"
-        form = "Parquet" if self.delimiter is None else f"fields between {DELIMITERS[self.delimiter]} with {header}"
+        form = "Parquet"
+        if self.dialect:
+            header = f"a header on line {self.dialect.header_end}" if self.has_header else "no header"
+            form = f"fields between {_DELIMITER_NAMES[self.dialect.delimiter]} with {header}"
         weights = "without weights" if self.weight is None else f"weighted by {column(self.weight)}"
         return f"read as {form}: edges from {column(self.source)} to {column(self.target)}, {weights}.{self.warning}"
 
 
 def named_layout(place: str, names: Sequence[str], options: EdgeColumns, weighted: bool | None) -> Layout:
-    """For columns with names of their own."""
-    weight = _numbered(place, names, options.weight_column)
+    """Choose the ends and the weight among named columns."""
+    weight = _index_of(place, names, options.weight_column)
     if weight is None and weighted is not False:
         weight = _matching(_WEIGHT, names)
-    source, target = (_numbered(place, names, name) for name in (options.source_column, options.target_column))
+    source, target = (_index_of(place, names, name) for name in (options.source_column, options.target_column))
     if source is None:
         source, target = _matching(_SOURCE, names), _matching(_TARGET, names)
     # pandas writes its index as a column without a name, or with one of its own making.
@@ -106,46 +137,55 @@ def named_layout(place: str, names: Sequence[str], options: EdgeColumns, weighte
     return Layout(tuple(names), source, target, weight)
 
 
-def text_layout(place: str, sample: str, options: EdgeColumns, weighted: bool | None) -> Layout | None:
-    """From whole lines at the start of a file. None if they hold only comments."""
-    if "\0" in sample:
-        raise InputError(f"{place}: the file is neither text nor Parquet. UTF-16 text needs a byte order mark.")
-    numbered = [(number, line.strip(" \r")) for number, line in enumerate(sample.split("\n"), 1) if line.strip()]
-    numbered = [(number, line) for number, line in numbered if line.lstrip()[0] not in options.comments][:_SAMPLE_LINES]
+def text_layout(text: TextFile, encoding: str, options: EdgeColumns, weighted: bool | None) -> Layout | None:
+    """Detect the layout from a file's first lines. None if the file holds only comments."""
+    place, lines = str(text.file), _sample(text, encoding, options.comments)
     # A Matrix Market file gives the matrix's size before its entries, and Excel may name its delimiter.
-    skipped = numbered.pop(0)[0] if numbered and re.match(r"%%MatrixMarket|sep=.\r?\n", sample) else 0
-    if not numbered:
+    header_end = lines.pop(0).position if lines and re.match(r"%%MatrixMarket|sep=.[\r\n]", text.head) else 0
+    if not lines:
         return None
-    delimiter = options.delimiter or _delimiter([line for _, line in numbered], options.comments)
-    spaces_too = delimiter == "\t" and not any(" " in line.strip() for _, line in numbered if "\t" in line)
-    rows = [
-        _fields(line, "whitespace" if spaces_too and "\t" not in line else delimiter, options.comments)
-        for _, line in numbered
-    ]
+    delimiter = options.delimiter or _delimiter(lines, options.comments)
+    spaces_too = delimiter == "\t" and not any(" " in line.text.strip() for line in lines if "\t" in line.text)
+    syntax = Syntax(delimiter, comments=options.comments, loose=True, spaces_too=spaces_too)
+    sample = list(rows_of(lines, syntax))
+    rows = [_fields(row) for row in sample]
     widths = Counter(len(row) for row in rows if len(row) > 1)
     if not widths:
         raise InputError(
-            f"{place}, line {numbered[0][0]}: an edge needs two nodes, but {numbered[0][1]!r:.80} is one field. "
+            f"{place}, line {lines[0].position}: an edge needs two nodes, but {lines[0].text!r:.80} is one field. "
             "Set `delimiter` if the fields are separated otherwise."
         )
     width = widths.most_common(1)[0][0]
     header = _header(rows, width, options)
     if header is not None:
-        skipped, names, rows = numbered[header][0], rows[header], rows[header + 1 :]
+        header_end, names, rows = sample[header].line.position, rows[header], rows[header + 1 :]
     if options.columns or header is not None:
         layout = named_layout(place, options.columns or names, options, weighted)
     else:
         layout = _unnamed_layout(place, rows, width, options, weighted)
+    ends = (layout.source, layout.target)
     weights = [row[layout.weight] for row in rows if layout.weight is not None and layout.weight < len(row)]
-    return replace(
-        layout,
-        delimiter=delimiter,
-        spaces_too=spaces_too,
-        attributes=any(text.startswith("{") for text in weights),
+    return layout._replace(
+        dialect=EdgeDialect(**vars(syntax), encoding=encoding, names=layout.names, header_end=header_end, ends=ends),
+        attributes=any(weight.startswith("{") for weight in weights),
         has_header=header is not None,
-        skipped_lines=skipped,
-        warning=_two_spellings({row[i] for row in rows for i in (layout.source, layout.target) if i < len(row)}),
+        warning=_float_ids_warning({row[end] for row in rows for end in ends if end < len(row)}),
     )
+
+
+def _sample(text: TextFile, encoding: str, comments: str) -> list[Line]:
+    """The first lines that are neither blank nor comments."""
+    lines: list[Line] = []
+    for line in decoded_lines(text, encoding):
+        if "\0" in line.text:
+            raise InputError(f"{text.file}: the file is neither text nor Parquet. UTF-16 text needs a byte order mark.")
+        if line.offset > _SAMPLE_BYTES and not lines:
+            raise InputError(f"{text.file}: the first MiB holds only comments. Is `comments` right for this file?")
+        if line.offset > _SAMPLE_BYTES or len(lines) == _SAMPLE_LINES:
+            break
+        if line.text.strip() and line.text.lstrip()[0] not in comments:
+            lines.append(line._replace(text=line.text.strip(" \r")))
+    return lines
 
 
 def _unnamed_layout(
@@ -157,7 +197,7 @@ def _unnamed_layout(
     if options.source_column is not None:
         return named_layout(place, names, options, weighted)
     if options.weight_column is not None:
-        weight = _numbered(place, names, options.weight_column)
+        weight = _index_of(place, names, options.weight_column)
         source, target, *_ = (i for i in range(width) if i != weight)
         return Layout(names, source, target, weight)
     if weighted is None and width > 2:
@@ -173,35 +213,23 @@ def _unnamed_layout(
     return Layout(names, 0, 1, 2 if weighted else None)
 
 
-def _delimiter(lines: list[str], comments: str) -> str:
-    words = [_fields(line, "whitespace", comments) for line in lines]
+def _delimiter(lines: list[Line], comments: str) -> str:
+    """The first of tab, semicolon and comma that half the lines have. Unlike a table's, the rows need not be even."""
+    texts = [line.text for line in lines]
     # Numbers may be aligned with any blanks. Single tabs stay delimiters, so that an empty field is noticed.
-    aligned = any("\t" in line and " " in line for line in lines) or 2 * sum("\t\t" in line for line in lines) > len(
-        lines
-    )
-    if aligned and all(len(row) > 1 and all(map(_is_number, row)) for row in words):
-        return "whitespace"
-    bare = [re.sub(rf"{_QUOTED}|\s\{{.*\}}$", "x", line) for line in lines]
+    if any("\t" in text and " " in text for text in texts) or 2 * sum("\t\t" in text for text in texts) > len(texts):
+        rows = map(_fields, rows_of(lines, Syntax(WHITESPACE, comments=comments, loose=True)))
+        if all(len(row) > 1 and all(map(_is_number, row)) for row in rows):
+            return WHITESPACE
+    bare = [re.sub(rf"{_QUOTED}|\s\{{.*\}}$", "x", text) for text in texts]
     # The comma of `a b 0,5` is in a weight.
-    bare = [re.sub(r"^([^\s,]+\s+[^\s,]+\s+\d+),(\d+)$", r"\1.\2", line) for line in bare]
-    return next((mark for mark in "\t;," if 2 * sum(mark in line.strip() for line in bare) >= len(bare)), "whitespace")
+    bare = [re.sub(r"^([^\s,]+\s+[^\s,]+\s+\d+),(\d+)$", r"\1.\2", text) for text in bare]
+    return next((mark for mark in "\t;," if 2 * sum(mark in text.strip() for text in bare) >= len(bare)), WHITESPACE)
 
 
-def _fields(line: str, delimiter: str, comments: str) -> list[str]:
-    """As the compiled reader splits a line. This one serves the sample, so that planning needs no compiler."""
-    if delimiter == "whitespace":
-        found = list(re.finditer(rf"{_QUOTED}(?!\S)|[^ \t\r]+", line))
-    else:
-        mark = re.escape(delimiter)
-        found = list(re.finditer(rf"(?:^|(?<={mark}))(?: *{_QUOTED} *(?={mark}|$)|[^{mark}]*)(?={mark}|$)", line))
-    fields: list[str] = []
-    for match in found:
-        text = match[0].strip(" \t\r")
-        if len(fields) == 2 and text.startswith("{"):
-            return [*fields, line[match.start() :].strip()]
-        if len(fields) >= 2 and delimiter == "whitespace" and text[0] in comments:
-            break
-        fields.append(text[1:-1].replace('""', '"') if re.fullmatch(_QUOTED, text) else text)
+def _fields(row: Row) -> list[str]:
+    """A row's cells, less the empty ones at its end."""
+    fields = [cell or "" for cell in row.cells or ()]
     while fields and not fields[-1]:
         fields.pop()
     return fields
@@ -233,7 +261,7 @@ def _header(rows: list[list[str]], width: int, options: EdgeColumns) -> int | No
     return number if pair and not any(name.startswith(pair[1]) for other in rest for name in other[:2]) else None
 
 
-def _two_spellings(names: set[str]) -> str:
+def _float_ids_warning(names: set[str]) -> str:
     """A table library writes a column of ids as floats once one is missing."""
     floats = sorted(name for name in names if re.fullmatch(r"\d+\.0", name))
     if floats and any(name.isdigit() for name in names):
@@ -241,7 +269,7 @@ def _two_spellings(names: set[str]) -> str:
     return ""
 
 
-def _numbered(place: str, names: Sequence[str], name: str | None) -> int | None:
+def _index_of(place: str, names: Sequence[str], name: str | None) -> int | None:
     if name is not None and name not in names:
         raise InputError(f"{place}: there is no column `{name}`. {suggest(name, names)}")
     return None if name is None else names.index(name)

@@ -1,8 +1,11 @@
-"""Graphs given as lists of edges. The rows are node2vec walks, made after a set-up job has built the adjacency."""
+"""Edge lists, read by the CSV and Parquet readers. `steps.walks` makes walks of the edges."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, ClassVar, Literal, Self
+from itertools import islice, pairwise
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,17 +13,22 @@ from pydantic import Field, model_validator
 
 from etl.errors import InputError, listed
 from etl.options import Count, OptionError, Options, Real
-from etl.sources.base import Part, Probe, Probing, Records, Request, for_each_file
-from etl.sources.edges.columns import EdgeColumns
-from etl.sources.edges.files import EdgeFile, is_parquet
-from etl.sources.lines.decoded import Encoding, TextFormat
-from etl.sources.lines.file import suffix_of
+from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
+from etl.sources.csv.blocks import Span, blocks_of
+from etl.sources.edges.columns import EdgeColumns, Layout, bad_edge, named_layout, text_layout
+from etl.sources.edges.values import SCHEMA, check_types, edge_records
+from etl.sources.lines.decoded import Encoding, TextFormat, decoded_lines
+from etl.sources.lines.file import ForwardFile, TextFile, suffix_of
+from etl.sources.lines.ranges import ByteRange, scan_ranges
 from etl.sources.listing import SourceFile
+from etl.sources.parquet.format import Parquet
 from etl.storage.filesystems import Options as StorageOptions
 
 Bias = Annotated[Real, Field(ge=1e-100, le=1e100)]
 
-# Marks a bad record's position as a row of a Parquet file, since one source may have text files too.
+# The reason of the `BadRecord` by which a comment line is reported. Such a record is counted, and not rejected.
+COMMENT = "comment lines"
+# Marks a position as a row of a Parquet file, since one source may have text files too.
 _ROW = 1 << 38
 
 
@@ -44,9 +52,7 @@ class Walks(Options):
 
 
 class Edges(EdgeColumns, TextFormat):
-    """A graph as text or Parquet with one edge a record. Its rows are walks, in the column `walk`."""
-
-    position_unit: ClassVar[str] = "row"
+    """A graph as text or Parquet with one edge a record. The rows of the dataset are walks, in the column `walk`."""
 
     walks: Walks = Walks()
     """The graph's kind, and how it is walked."""
@@ -77,18 +83,91 @@ class Edges(EdgeColumns, TextFormat):
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         options = probing.storage_options
-        binary = for_each_file("plan", partial(is_parquet, options=options), files, probing)
+        binary = for_each_file("plan", partial(_is_parquet, options), files, probing)
         texts = [file for file, is_binary in zip(files, binary, strict=True) if not is_binary]
         encodings = dict(zip((file.uri for file in texts), self.find_encodings(texts, probing), strict=True))
-        return for_each_file("plan", partial(self._probe, encodings, probing.part_bytes, options), files, probing)
+        probes = for_each_file("plan", partial(self._probe, encodings, probing.part_bytes, options), files, probing)
+        weighted = {len(probe.schema) > 2: file for file, probe in zip(files, probes, strict=True) if probe.parts}
+        if len(weighted) > 1:
+            raise InputError(
+                f"{weighted[True]} has weights and {weighted[False]} has none. Give both weights, or set "
+                "`weighted: false` under `walks`."
+            )
+        return _cut_at_lines(files, probes, probing)
 
     def _probe(
         self, encodings: dict[str, Encoding], part_bytes: int, options: StorageOptions, file: SourceFile
     ) -> Probe:
-        encoding = encodings.get(file.uri, Encoding())
-        parts = EdgeFile(file, self, self.walks.weighted, options, encoding.name).parts(part_bytes)
-        schema = pa.schema([])
-        return Probe(schema, [part._replace(detail=encoding.name) for part in parts], notes=encoding.notes)
+        """A part's detail is the layout, and then the Parquet columns to read or the number of the first line."""
+        layout: Layout | None
+        if (encoding := encodings.get(file.uri)) is None:
+            probe = Parquet().probe(file, part_bytes, options)
+            layout = named_layout(str(file), probe.schema.names, self, self.walks.weighted)
+            columns = pa.schema(map(probe.schema.field, layout.indexes))
+            check_types(file, columns)
+            parts, notes = [part._replace(detail=(layout, columns)) for part in probe.parts], {}
+        else:
+            text, notes = TextFile(_EdgeList(**vars(file)), options), encoding.notes
+            layout = text_layout(text, encoding.name, self, self.walks.weighted)
+            parts = [part._replace(detail=(layout, 1)) for part in text.parts(part_bytes)] if layout else []
+        return Probe(pa.schema(list(SCHEMA)[: len(layout.indexes) if layout and parts else 2]), parts, notes=notes)
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        raise NotImplementedError
+        layout, detail = parts[0].detail
+        if (dialect := layout.dialect) is None:
+            for records in Parquet().read(file, parts, replace(request, schema=detail)):
+                yield edge_records(records.rows.select(detail.names).columns, records.positions | _ROW, [], layout)
+            return
+        text = TextFile(_EdgeList(**vars(file)), request.storage_options)
+        span = Span(parts[0].start, parts[-1].stop, detail)
+        comment = re.compile(f"\n{dialect.comment_pattern}".encode() if self.comments else b"(?!)")
+        if span.start == 0 and dialect.header_end > 1:
+            above = [
+                bad_edge(line, COMMENT if comment.match(f"\n{line.text}".encode()) else "line above the header")
+                for line in islice(decoded_lines(text, dialect.encoding), dialect.header_end - 1)
+                if line.text.replace(dialect.delimiter, "").strip()
+            ]
+            yield Records(pa.RecordBatch.from_pylist([], request.schema), np.zeros(0, np.int64), above)
+        for block in blocks_of(text, dialect, span, layout.indexes, request.chunk_bytes):
+            comments = [BadRecord(block.end_line - 1, COMMENT, "") for _ in comment.finditer(b"\n" + block.text)]
+            yield edge_records(block.columns, block.lines, [*block.bad, *comments], layout)
+
+
+def _is_parquet(options: StorageOptions, file: SourceFile) -> bool:
+    return Parquet.recognises([file], file.read(0, 4, options))
+
+
+class _EdgeList(SourceFile):
+    def check_line(self, size_bytes: int) -> None:
+        if size_bytes > 1 << 20:
+            raise InputError(f"{self}: a line is longer than 1 MiB. An edge list has one edge a line.")
+
+
+def _cut_at_lines(files: Sequence[SourceFile], probes: list[Probe], probing: Probing) -> list[Probe]:
+    """Move the cuts between the parts of text files to line ends, and number the lines.
+
+    Counting line feeds is all the scan that edges need, since an edge is one line and its types are known.
+    """
+    ranges = {
+        number: [ByteRange(files[number], part.start, part.stop) for part in probe.parts[:-1]]
+        for number, probe in enumerate(probes)
+        if probe.parts[1:] and probe.parts[0].detail[0].dialect
+    }
+    count = partial(_line_feeds, probing.storage_options)
+    counts = iter(scan_ranges("count lines", [(span, count) for spans in ranges.values() for span in spans], probing))
+    for number, spans in ranges.items():
+        layout, line, cuts = probes[number].parts[0].detail[0], 1, [(0, 1)]
+        for lines, offset in islice(counts, len(spans)):
+            line += lines
+            if lines and line > layout.dialect.header_end:
+                cuts.append((offset, line))
+        pairs = pairwise([*cuts, (files[number].size_bytes, 0)])
+        parts = [Part(start, stop, stop - start, detail=(layout, first)) for (start, first), (stop, _) in pairs]
+        probes[number] = replace(probes[number], parts=parts)
+    return probes
+
+
+def _line_feeds(options: StorageOptions, span: ByteRange) -> tuple[int, int]:
+    """The number of line feeds in a range, and the offset after the last."""
+    data = ForwardFile(span.file, options, span.start).read(span.stop - span.start)
+    return data.count(b"\n"), span.start + data.rfind(b"\n") + 1
