@@ -1,4 +1,4 @@
-"""Compiling a loop with numba, which is imported only when the loop first runs. A build's driver runs none."""
+"""Compile loops with numba, which is imported only when a loop first runs. A build's driver runs none."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def compile_now(function: Callable[..., Any]) -> Any:
-    """Cached on disk, and run without the interpreter lock, so that a busy worker still answers its scheduler.
+    """Make a kernel that is cached on disk and releases the GIL, so that a busy worker still answers its scheduler.
 
     A kernel must not assign an array to a slice. That takes seconds to compile, and leaves cycles of exceptions which
     hold the callers' frames, and so a whole task's rows.
@@ -25,14 +25,14 @@ def compile_now(function: Callable[..., Any]) -> Any:
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
-    """A view for a kernel that gets arrays of both kinds, and would otherwise be compiled for each mixture."""
+    """A read-only view. Numba would compile a kernel again for each mix of writable and read-only arguments."""
     view = array.view()
     view.setflags(write=False)
     return view
 
 
 def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a loop that calls no other kernel. Its plain Python form stays at hand as `__wrapped__`."""
+    """Compile `function` at its first call. It may call no other kernel. `__wrapped__` is the plain Python version."""
     compiled = cache(lambda: compile_now(function))
 
     @wraps(function)

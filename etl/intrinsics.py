@@ -12,13 +12,13 @@ intrinsic: Any = typed_intrinsic
 
 
 def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """To the entry that the first two arguments name: an array, and a place in it."""
+    """A pointer to `array[at]`, given an intrinsic's first two arguments."""
     return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
 
 
 @intrinsic
 def load_word(_: Any, data: Any, at: Any) -> Any:
-    """Eight bytes from any place in an array of bytes."""
+    """Load eight bytes from any offset of a byte array."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         place = _pointer(context, builder, signature, arguments)

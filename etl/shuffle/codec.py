@@ -1,10 +1,10 @@
-"""A page of a run as bytes. Staging is the most that a build writes, so wide columns of numbers are squeezed.
+"""Serialise the pages of a run. Runs are most of what a build writes, so wide numeric columns are compressed.
 
 Ids fill few of their bytes, and scaled counts take few distinct values. Leaving out the bytes that are the same in
-every row, or coding the values, halves such a page in a tenth of the time that LZ4 takes.
+every row, or dictionary-coding the values, halves such a page in a tenth of the time that LZ4 takes.
 
 A page is a count of sections, their sizes, and the sections, each padded to eight bytes. The first is an Arrow
-message of the plain columns. A squeezed column has three: its number and method, a table, and its rows.
+message of the plain columns. A compressed column has three: its number and method, a table, and its rows.
 """
 
 import numpy as np
@@ -15,18 +15,18 @@ from etl.storage.arrays import holds_nulls
 
 _BY_BYTES, _BY_CODES = 0, 1
 # A smaller column saves less than the calls cost.
-_LEAST_BYTES = 64 << 10
-_LEAST_ROW_BYTES = 8
-_MOST_KEPT = 0.7
-_VALUES_A_CODE, _MOST_CODES = 6, (1 << 16) - 1
+_MIN_BYTES = 64 << 10
+_MIN_ROW_BYTES = 8
+_MAX_KEPT = 0.7
+_VALUES_PER_CODE, _MAX_CODES = 6, (1 << 16) - 1
 
 
 def page_to_bytes(rows: pa.RecordBatch) -> list[np.ndarray | pa.Buffer | bytes]:
-    """In parts, to be written one after another."""
-    squeezed = {number: own for number, column in enumerate(rows.columns) if (own := _squeezed(column))}
-    plain = rows.select([n for n in range(rows.num_columns) if n not in squeezed]) if squeezed else rows
+    """Return the page as parts to write one after another, which saves joining them."""
+    compressed = {number: parts for number, parts in enumerate(map(_compress, rows.columns)) if parts}
+    plain = rows.select([n for n in range(rows.num_columns) if n not in compressed]) if compressed else rows
     sections = [plain.serialize()]
-    for number, (method, table, body) in squeezed.items():
+    for number, (method, table, body) in compressed.items():
         sections += [np.array([number, method], np.int64), table, body]
     sizes = [memoryview(section).nbytes for section in sections]
     parts: list[np.ndarray | pa.Buffer | bytes] = [np.array([len(sizes), *sizes], np.int64)]
@@ -43,21 +43,21 @@ def page_from_bytes(data: pa.Buffer, schema: pa.Schema) -> pa.RecordBatch:
         at += size + -size % 8
     if count == 1:
         return pa.ipc.read_record_batch(sections[0], schema)
-    squeezed = {}
+    compressed = {}
     for head, table, body in zip(sections[1::3], sections[2::3], sections[3::3], strict=True):
         number, method = np.frombuffer(head, np.int64).tolist()
-        squeezed[number] = method, table, body
-    plain = pa.ipc.read_record_batch(sections[0], pa.schema(f for n, f in enumerate(schema) if n not in squeezed))
+        compressed[number] = method, table, body
+    plain = pa.ipc.read_record_batch(sections[0], pa.schema(f for n, f in enumerate(schema) if n not in compressed))
     columns = plain.columns
-    for number, own in squeezed.items():
-        columns.insert(number, _restored(schema.field(number).type, plain.num_rows, *own))
+    for number, parts in compressed.items():
+        columns.insert(number, _decompress(schema.field(number).type, plain.num_rows, *parts))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _squeezed(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
-    if column.get_total_buffer_size() < _LEAST_BYTES or not (leaf := leaf_type(column.type)) or holds_nulls(column):
+def _compress(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
+    if column.get_total_buffer_size() < _MIN_BYTES or not (leaf := leaf_type(column.type)) or holds_nulls(column):
         return None
-    if (rows := row_bytes_of(column)).size < _LEAST_BYTES or rows.shape[1] < _LEAST_ROW_BYTES:
+    if (rows := row_bytes_of(column)).size < _MIN_BYTES or rows.shape[1] < _MIN_ROW_BYTES:
         return None
     from etl.shuffle import kernels
 
@@ -65,25 +65,25 @@ def _squeezed(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
     kept = np.count_nonzero(varying) / len(varying)
     if pa.types.is_floating(leaf) and kept * leaf.byte_width > 3:
         values = data.view(f"u{leaf.byte_width}")
-        distinct, codes = kernels.code(values, min(_MOST_CODES, len(values) // _VALUES_A_CODE))
+        distinct, codes = kernels.dictionary_encode(values, min(_MAX_CODES, len(values) // _VALUES_PER_CODE))
         if len(codes):
             return _BY_CODES, distinct, codes
-    if kept > _MOST_KEPT:
+    if kept > _MAX_KEPT:
         return None
-    body = kernels.squeeze(data, len(varying), kernels.stretches_of(varying))
+    body = kernels.squeeze(data, len(varying), kernels.varying_ranges(varying))
     return _BY_BYTES, np.concatenate([rows[0], varying]), body
 
 
-def _restored(kind: pa.DataType, count: int, method: int, table: pa.Buffer, body: pa.Buffer) -> pa.Array:
+def _decompress(kind: pa.DataType, count: int, method: int, table: pa.Buffer, body: pa.Buffer) -> pa.Array:
     from etl.shuffle import kernels
 
     if method == _BY_CODES:
         leaf = leaf_type(kind)
         assert leaf is not None
         distinct = np.frombuffer(table, f"u{leaf.byte_width}")
-        return from_row_bytes(kernels.decode(distinct, np.frombuffer(body, np.uint16)), kind, count)
+        return from_row_bytes(kernels.dictionary_decode(distinct, np.frombuffer(body, np.uint16)), kind, count)
     first, varying = np.frombuffer(table, np.uint8).reshape(2, -1).copy()
     if body.size != count * np.count_nonzero(varying) + 8:
         raise pa.ArrowInvalid("a staged page does not hold the rows that it lists")
-    data = kernels.restore(np.frombuffer(body, np.uint8), count, first, kernels.stretches_of(varying))
+    data = kernels.restore(np.frombuffer(body, np.uint8), count, first, kernels.varying_ranges(varying))
     return from_row_bytes(data, kind, count)

@@ -1,14 +1,18 @@
-"""What the sort needs to know of the task that it runs in."""
+"""What the sort needs from the task that it runs in, and from the driver."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from etl.storage.store import Store
+
+RunTasks = Callable[[str, Sequence[Callable[[], Any]]], list[Any]]
+"""Runs tasks under a name for the progress display, and returns their results in order. A task may run twice."""
 
 
 class TaskContext(Protocol):
     @property
     def staging(self) -> Store:
-        """Every worker reaches it, and it is emptied when the build ends."""
+        """A store that every worker reaches, and that is emptied when the build ends."""
 
     @property
     def task_bytes(self) -> int:

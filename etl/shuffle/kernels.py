@@ -1,4 +1,4 @@
-"""Compiled loops that order, gather and squeeze staged rows."""
+"""Compiled loops that sort, gather and compress staged rows."""
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def order_of_spread(words: np.ndarray) -> np.ndarray:
 
 @compile_now
 def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_bytes: int) -> np.ndarray:
-    """Row n is at `origins[owner] + n * row_bytes`, and `owners` has the owner of each of the `indices`."""
+    """Copy the rows `indices`. Row n is at address `origins[batch] + n * row_bytes`, and `owners` gives its batch."""
     data = np.empty(len(indices) * row_bytes, np.uint8)
     for i in range(len(indices)):
         ahead = min(i + _AHEAD, len(indices) - 1)
@@ -64,79 +64,79 @@ def varying_bytes(rows: np.ndarray) -> np.ndarray:
 
 
 @compile_now
-def stretches_of(varying: np.ndarray) -> np.ndarray:
-    """Neighbouring bytes that vary, up to eight at a time: where in the row they start, and how many they are."""
-    stretches, count = np.zeros((len(varying), 2), np.int64), 0
+def varying_ranges(varying: np.ndarray) -> np.ndarray:
+    """The start and length of each range of varying bytes in a row. No range is longer than eight bytes."""
+    ranges, count = np.zeros((len(varying), 2), np.int64), 0
     for j in range(len(varying)):
         if varying[j]:
-            if not count or stretches[count - 1].sum() < j or stretches[count - 1, 1] == 8:
-                stretches[count, 0] = j
+            if not count or ranges[count - 1].sum() < j or ranges[count - 1, 1] == 8:
+                ranges[count, 0] = j
                 count += 1
-            stretches[count - 1, 1] += 1
-    return stretches[:count]
+            ranges[count - 1, 1] += 1
+    return ranges[:count]
 
 
 @compile_now
-def squeeze(data: np.ndarray, row_bytes: int, stretches: np.ndarray) -> np.ndarray:
-    """These stretches of each row, and eight bytes of zeros. Whole words are moved, and the next covers the excess."""
+def squeeze(data: np.ndarray, row_bytes: int, ranges: np.ndarray) -> np.ndarray:
+    """Keep the `ranges` of each row, and end with eight zeros. Each word copied overwrites the last one's excess."""
     count, at = len(data) // row_bytes, 0
-    kept = np.empty(count * stretches[:, 1].sum() + 8, np.uint8)
-    # A word may reach past the end of the last row, so a copy stands in for that.
+    kept = np.empty(count * ranges[:, 1].sum() + 8, np.uint8)
+    # A word may reach past the end of the last row, so that row is read from a padded copy.
     last = np.zeros(row_bytes + 8, np.uint8)
     copy_from(last, 0, np.int64(data.ctypes.data) + len(data) - row_bytes, row_bytes)
     for i in range(count - 1):
-        for k in range(len(stretches)):
-            store_word(kept, at, load_word(data, i * row_bytes + stretches[k, 0]))
-            at += stretches[k, 1]
-    for k in range(len(stretches)):
-        store_word(kept, at, load_word(last, stretches[k, 0]))
-        at += stretches[k, 1]
+        for k in range(len(ranges)):
+            store_word(kept, at, load_word(data, i * row_bytes + ranges[k, 0]))
+            at += ranges[k, 1]
+    for k in range(len(ranges)):
+        store_word(kept, at, load_word(last, ranges[k, 0]))
+        at += ranges[k, 1]
     kept[at:] = 0
     return kept
 
 
 @compile_now
-def restore(kept: np.ndarray, count: int, first: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+def restore(kept: np.ndarray, count: int, first: np.ndarray, ranges: np.ndarray) -> np.ndarray:
     """The inverse of `squeeze`, given the first row."""
     row_bytes, at = len(first), 0
     data, padded = np.empty(count * row_bytes + 8, np.uint8), np.zeros(row_bytes + 8, np.uint8)
     copy_from(padded, 0, np.int64(first.ctypes.data), row_bytes)
-    masks, rests = np.empty(len(stretches), np.uint64), np.empty(len(stretches), np.uint64)
-    for k in range(len(stretches)):
-        masks[k] = ~np.uint64(0) >> np.uint64(64 - 8 * stretches[k, 1])
-        rests[k] = load_word(padded, stretches[k, 0]) & ~masks[k]
+    masks, rests = np.empty(len(ranges), np.uint64), np.empty(len(ranges), np.uint64)
+    for k in range(len(ranges)):
+        masks[k] = ~np.uint64(0) >> np.uint64(64 - 8 * ranges[k, 1])
+        rests[k] = load_word(padded, ranges[k, 0]) & ~masks[k]
     for i in range(count):
         copy_from(data, i * row_bytes, np.int64(first.ctypes.data), row_bytes)
-        for k in range(len(stretches)):
-            store_word(data, i * row_bytes + stretches[k, 0], load_word(kept, at) & masks[k] | rests[k])
-            at += stretches[k, 1]
+        for k in range(len(ranges)):
+            store_word(data, i * row_bytes + ranges[k, 0], load_word(kept, at) & masks[k] | rests[k])
+            at += ranges[k, 1]
     return data[: count * row_bytes]
 
 
 @compile_now
-def code(values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def dictionary_encode(values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct unsigned values and each one's place among them. Both are empty if there are more than `most`."""
     bits = 2
     while 1 << bits < 4 * most:
         bits += 1
-    slots, distinct = np.zeros(1 << bits, np.uint16), np.empty(most + 1, values.dtype)
+    table, distinct = np.zeros(1 << bits, np.uint16), np.empty(most + 1, values.dtype)
     codes, count, mask = np.empty(len(values), np.uint16), 0, np.uint64((1 << bits) - 1)
     for i in range(len(values)):
         word = np.uint64(values[i])
         at = (word ^ word >> np.uint64(32)) * _GOLDEN >> np.uint64(64 - bits)
-        while slots[at] and distinct[slots[at]] != values[i]:
+        while table[at] and distinct[table[at]] != values[i]:
             at = (at + np.uint64(1)) & mask
-        if not slots[at]:
+        if not table[at]:
             if count == most:
                 return distinct[:0], codes[:0]
             count += 1
-            slots[at], distinct[count] = count, values[i]
-        codes[i] = slots[at] - 1
+            table[at], distinct[count] = count, values[i]
+        codes[i] = table[at] - 1
     return distinct[1 : count + 1], codes
 
 
 @compile_now
-def decode(distinct: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def dictionary_decode(distinct: np.ndarray, codes: np.ndarray) -> np.ndarray:
     values, last = np.empty(len(codes), distinct.dtype), np.uint64(len(distinct) - 1)
     for i in range(len(codes)):
         values[i] = distinct[min(np.uint64(codes[i]), last)]

@@ -27,10 +27,10 @@ from etl.storage.store import Store
 
 T = TypeVar("T")
 
-# Columns staged beside the features: the word that orders a row, where it came from, and its variable bytes.
+# Columns staged beside the data: a row's sort word, its place in the source, and its variable bytes.
 ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
 
-# Counted up whenever staged files change their form, so that no build resumes from those of another release.
+# Raise this whenever the format of staged files changes, so that no build resumes from another release's files.
 STAGING_FORMAT = 3
 
 SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
@@ -46,11 +46,11 @@ Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(
 
 class RunFile(FileRef):
     index_offset: int
-    # Of its pages in memory.
+    # The size of the file's pages in memory.
     loaded_bytes: int
     largest_page_bytes: int
     rows: int
-    # The words of its first and last rows.
+    # The sort words of the first and last rows.
     first: int
     last: int
 
@@ -58,27 +58,27 @@ class RunFile(FileRef):
         return np.frombuffer(read_staged(staging, self.path, self.index_offset), PAGE)
 
 
-class Maps(NamedTuple):
-    """By slot: the file that holds a run's map, and the entry at which it starts there."""
+class IdMaps(NamedTuple):
+    """For each vocabulary: the file that maps a run's local ids to final ones, and the entry where the map starts."""
 
     paths: tuple[str, ...]
     starts: tuple[int, ...]
-    refusing: bool
-    """Whether the run holds a value that is refused."""
+    has_refused: bool
+    """Whether the run holds a value whose rows must be rejected."""
 
 
 @dataclass(frozen=True)
 class Run:
     files: tuple[RunFile, ...]
-    """In order: each continues where the one before ends."""
+    """Each file continues where the one before ends."""
     schema: Schema
     rows: Counter[int]
-    """By group."""
+    """The number of rows in each group. `variable_bytes` is by group too."""
     variable_bytes: Counter[int]
     dictionaries: tuple[tuple[int, int, int], ...] = ()
-    """The offset, size and entries of each slot's values and counts, which are in the run's one file."""
-    maps: Maps | None = None
-    """Of a run whose rows are yet to be finished."""
+    """The offset, size and entries of each vocabulary's values and counts, which are in the run's one file."""
+    maps: IdMaps | None = None
+    """Set while the run's rows still hold local ids."""
 
     @property
     def map_sizes(self) -> np.ndarray:
@@ -90,7 +90,7 @@ class Run:
 
     @classmethod
     def joined(cls, runs: Sequence["Run"]) -> "Run":
-        """Finished runs that follow one another in order, as one."""
+        """Join runs without id maps, of which each continues where the one before ends."""
         files = tuple(file for run in runs for file in run.files)
         return cls(files, runs[0].schema, total(run.rows for run in runs), total(run.variable_bytes for run in runs))
 
@@ -103,12 +103,12 @@ def total(counters: Iterable[Counter[T]]) -> Counter[T]:
 
 
 def discard(context: TaskContext, runs: Iterable[Run]) -> None:
-    """Remove runs that a later pass made. The prepared ones stay until their segment is finished, for a rerun."""
+    """Delete intermediate runs. Runs with id maps are kept until their segment is finished, for a rerun to use."""
     context.staging.remove_all([file.path for run in runs if run.maps is None for file in run.files])
 
 
 def page_bytes(context: TaskContext, run_rows: int = 0) -> int:
-    """Larger pages cost fewer calls. A run gets them while a page of every run takes a tenth of a task's memory."""
+    """A run's page size. Larger pages cost fewer calls, but a page of every run must fit in a tenth of a task."""
     least = min(_PAGE_BYTES if context.staging.is_local else _REMOTE_PAGE_BYTES, context.task_bytes // 256)
     return max(least, min(3 * least, context.task_bytes * run_rows // (10 * context.rows))) if context.rows else least
 
@@ -136,7 +136,7 @@ def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.n
 
 
 class RunWriter:
-    """Holds rows until they fill their share of memory, then writes them as a sorted run."""
+    """Buffers rows until they fill `share` of the task's memory. `flush` writes them as a sorted run."""
 
     def __init__(self, context: TaskContext, *, share: float = 1.0) -> None:
         self._context = context
@@ -154,7 +154,7 @@ class RunWriter:
             self._held_bytes += rows.get_total_buffer_size() + 12 * rows.num_rows
 
     def is_full(self, table_bytes: int = 0) -> bool:
-        # Joining the rows doubles them for a moment, but by then the tables are gone.
+        # Concatenating the rows doubles them for a moment, but by then the caller's tables are freed.
         peak_bytes = self._held_bytes + max(self._held_bytes, table_bytes)
         # Freed memory is never reused perfectly.
         return self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
@@ -168,6 +168,16 @@ class RunWriter:
         return replace(run, dictionaries=tuple(spans))
 
 
+def write_runs(context: TaskContext, batches: Iterable[pa.RecordBatch], share: float) -> list[Run]:
+    """Write `staged_rows` as sorted runs, each as long as `share` of the task's memory allows."""
+    writer, runs = RunWriter(context, share=share), []
+    for batch in batches:
+        writer.add(batch)
+        if writer.is_full():
+            runs.append(writer.flush())
+    return [*runs, writer.flush()] if writer else runs
+
+
 def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray) -> np.ndarray:
     """Where to cut the rows, taken in this order, into pages."""
     width, target = fixed_bytes(rows.schema.types), page_bytes(context, len(order))
@@ -179,7 +189,7 @@ def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray) -> np.nd
 
 
 def write_sorted(context: TaskContext, pages: Iterator[pa.RecordBatch]) -> Run:
-    """A run of pages that are in order already."""
+    """Write pages that are already in order as a run."""
     with context.staging.draft("runs") as draft:
         return _write(draft, pages)
 
@@ -199,14 +209,13 @@ def _write(draft: Draft, pages: Iterator[pa.RecordBatch]) -> Run:
         present = groups[starts].tolist()
         rows.update(dict(zip(present, np.diff(starts, append=len(words)).tolist(), strict=True)))
         if BYTES in page.schema.names:
-            sizes.update(
-                dict(zip(present, np.add.reduceat(to_numpy(page.column(BYTES)), starts).tolist(), strict=True))
-            )
+            group_bytes = np.add.reduceat(to_numpy(page.column(BYTES)), starts)
+            sizes.update(dict(zip(present, group_bytes.tolist(), strict=True)))
     table = np.array(index, PAGE)
     index_offset = draft.size_bytes
     draft.write(table.tobytes())
     file = RunFile(
-        # A name of its own for every attempt: a retried task cannot disturb a file that is being read.
+        # A new name for every attempt, so that a retried task cannot disturb a file that is being read.
         path=f"runs/{uuid.uuid4().hex}",
         size_bytes=draft.size_bytes,
         checksum=draft.checksum,

@@ -9,12 +9,12 @@ from etl.storage.arrays import offsets_of
 
 
 def fixed_bytes(kinds: Iterable[pa.DataType]) -> int:
-    """The part that every row has. A boolean counts as the byte that it takes in a batch."""
+    """The bytes that every row of these types takes. A boolean counts as the byte that it takes in a batch."""
     return sum(map(_fixed, kinds))
 
 
 def variable_bytes(arrays: Iterable[pa.Array]) -> np.ndarray | None:
-    """The rest, row by row. None if the types have no such part."""
+    """Each row's bytes beyond `fixed_bytes`, or None if all the types have a fixed size."""
     parts = [part for part in map(_variable, arrays) if part is not None]
     return np.sum(parts, axis=0) if parts else None
 

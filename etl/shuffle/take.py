@@ -1,7 +1,6 @@
-"""Taking rows by index, from one batch or from many."""
+"""Take rows by index from many batches, faster than concatenating them and calling Arrow's `take`."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,48 +10,42 @@ import pyarrow.compute as pc
 from etl.shuffle.sizes import fixed_bytes
 from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
 
-# Narrower columns, or fewer rows, are joined sooner than a kernel is loaded.
+# Arrow concatenates narrower columns, or fewer rows, in less time than a kernel takes to load.
 _WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
 _LONG_BYTES = 4 << 10
-# Called so, it skips the layers of Python that take longer than a page's worth of numbers.
+# The Python layers of `pc.take` cost more than taking a page of numbers does.
 _TAKE = pc.get_function("array_take")
 
 
 class RowBuffer:
-    """Batches whose rows are taken as if they were joined. Wide rows of numbers stay where they are."""
+    """Batches whose rows are taken as if they were concatenated. Wide numeric columns are not copied first."""
 
     def __init__(self, batches: list[pa.RecordBatch]) -> None:
-        """It empties `batches`, so that each column is freed as it is copied."""
+        """Empties `batches`, so that each column is freed as it is copied."""
         self.schema = batches[0].schema
         counts = np.array([len(rows) for rows in batches])
         columns = [[rows.column(i) for rows in batches] for i in range(len(self.schema))]
         batches.clear()
-        self._columns = [_held(columns.pop(0), counts) for _ in self.schema]
-        scattered = any(isinstance(own, _Rows) for own in self._columns)
-        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), counts * scattered)
+        self._columns = [_concatenated(columns.pop(0), counts) for _ in self.schema]
+        # The batch that each row is in, which Arrow arrays do not need.
+        all_arrow = all(isinstance(column, pa.Array) for column in self._columns)
+        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), 0 if all_arrow else counts)
 
     def column(self, name: str) -> np.ndarray:
-        """One of single numbers."""
+        """A column of scalar numbers, as NumPy."""
         return to_numpy(self._columns[self.schema.get_field_index(name)])
 
     def take(self, indices: np.ndarray) -> pa.RecordBatch:
-        """Byte for byte what Arrow's `take` gives."""
+        """Return byte for byte what Arrow's `take` gives."""
         picks, owners = to_arrow(indices), self._owners[indices] if len(self._owners) else self._owners
         columns = [
-            own.take(owners, indices) if isinstance(own, _Rows) else _TAKE.call([own, picks]) for own in self._columns
+            _TAKE.call([column, picks]) if isinstance(column, pa.Array) else column.take(owners, indices)
+            for column in self._columns
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
 
-class _Rows(ABC):
-    """A column that is taken from faster than Arrow would."""
-
-    @abstractmethod
-    def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
-        """`owners` has the batch of each of the rows."""
-
-
-class _WideRows(_Rows):
+class _WideRows:
     def __init__(self, parts: Sequence[pa.Array], counts: np.ndarray) -> None:
         self._kind, self._parts = parts[0].type, [row_bytes_of(part) for part in parts]
         self._row_bytes = self._parts[0].shape[1]
@@ -65,12 +58,12 @@ class _WideRows(_Rows):
         return from_row_bytes(gather(self._origins, owners, indices, self._row_bytes), self._kind, len(indices))
 
 
-class _LongLists(_Rows):
-    """Each row is copied straight from its batch."""
+class _LongLists:
+    """Long lists of numbers, each copied straight from its batch."""
 
     def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
         self._kind, self._items, self._lengths = kind, items, lengths
-        sizes = np.array([len(own) for own in items])
+        sizes = np.array([len(part) for part in items])
         self._starts, self._origins = np.cumsum(lengths) - lengths, np.cumsum(sizes) - sizes
 
     def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
@@ -80,8 +73,8 @@ class _LongLists(_Rows):
         return _lists(self._kind, items, lengths)
 
 
-class _ShortLists(_Rows):
-    """By way of a view of each list as one string of bytes, where Arrow would go item by item."""
+class _ShortLists:
+    """Short lists of numbers, each viewed as one byte string, because Arrow would take them item by item."""
 
     def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
         self._kind, self._items, self._lengths = kind, np.concatenate(items), lengths
@@ -105,14 +98,14 @@ def _lists(kind: pa.DataType, items: np.ndarray, lengths: np.ndarray) -> pa.Arra
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType | None:
-    """Of numbers, or fixed-size lists of them: the type of one number."""
+    """The number type in a numeric type or in fixed-size lists of one. None for any other type."""
     while pa.types.is_fixed_size_list(kind):
         kind = kind.value_type
     return kind if pa.types.is_integer(kind) or pa.types.is_floating(kind) else None
 
 
 def row_bytes_of(column: pa.Array) -> np.ndarray:
-    """A column that has a `leaf_type`, as `[rows, bytes]`."""
+    """View a column that has a `leaf_type`, as `[rows, bytes]`."""
     values = to_numpy(column)
     return values.reshape(len(column), math.prod(values.shape[1:])).view(np.uint8)
 
@@ -125,7 +118,7 @@ def from_row_bytes(data: np.ndarray, kind: pa.DataType, count: int) -> pa.Array:
     )
 
 
-def _held(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Rows:
+def _concatenated(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _WideRows | _LongLists | _ShortLists:
     kind = parts[0].type
     if leaf_type(kind) and fixed_bytes([kind]) >= _WIDE_BYTES:
         if counts.sum() >= _MANY_ROWS and not any(map(holds_nulls, parts)):

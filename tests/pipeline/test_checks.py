@@ -70,7 +70,15 @@ def test_a_failed_check_says_what_moved_and_publishes_nothing(tmp_path, tonight,
         ({"rejected": 5}, "`5` is not a share"),
     ],
 )
-def test_a_check_that_could_never_fail_is_a_fault_in_the_spec(tmp_path, checks, message):
+def test_a_check_that_could_never_fail_is_an_error_in_the_spec(tmp_path, checks, message):
     write(tmp_path / "raw" / "a", night())
     with pytest.raises(etl.SpecError, match=message):
         etl.build(spec_for(tmp_path, FEATURES, checks=checks))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_label_rate_finds_a_label_that_its_type_cannot_hold_exactly(tmp_path, dtype):
+    features, rows = {"y": FEATURES["y"]}, {"y": np.array([0.7, 0.1, 0.1, 0.1], dtype)}
+    with pytest.raises(etl.CheckError, match=r"`y` is 0\.7 in 25% of the rows, and the most is 10%"):
+        build(tmp_path, features, rows, checks={"label_rate": {"y": {0.7: [0, "10%"]}}})
+    assert build(tmp_path, features, checks={"label_rate": {"y": {0.7: ["20%", "30%"]}}}).rows("train") == 4

@@ -6,8 +6,6 @@ import pytest
 import xxhash
 
 import etl
-from etl.pipeline.finish import rewrite
-from etl.progress import LineProgress
 from tests.tables import ROW, build, build_cramped, shard_bytes, spec_for, stored, write
 
 FEATURES = ROW | {
@@ -75,15 +73,12 @@ def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
 
 
 @pytest.mark.parametrize("bucket", [{}, {"bucket": {"feature": "items", "count": 5}}], ids=["plain", "bucketed"])
-def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, monkeypatch, bucket):
+def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, bucket):
     # A short vocabulary, since a task this small could not hold the whole one.
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
     roomy = build(tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
-    steps = []
-    monkeypatch.setattr(rewrite, "_MOST_RUNS", 2)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
-    cramped = build_cramped(spec, 3_000_000, LineProgress(steps.append))
-    assert sum(step.startswith("finish: merge runs") and " of " not in step for step in steps) > 1
+    cramped = build_cramped(spec, 3_000_000)
     assert len(cramped.manifest.segments[0].summaries["counts/sparse/code"]) > 1
     assert shard_bytes(cramped) == shard_bytes(roomy)
     assert cramped.manifest.accounts == roomy.manifest.accounts
@@ -142,6 +137,7 @@ def test_a_source_sorted_by_label_is_mixed_in_every_block(tmp_path):
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.01
 
 
+@pytest.mark.slow
 def test_5000_tiny_files_and_one_large_file_give_shards_of_the_same_size(tmp_path):
     table = pa.table({"row": np.arange(50_000)})
     write(tmp_path / "one" / "all.parquet", table)

@@ -141,6 +141,6 @@ def test_a_stratums_cut_is_exact_however_its_rows_are_merged(sizes, share, seed)
         ({"stratify": "row", "fractions": {"train": 0.5, "test": 0.5}}, "more than 10,000 values"),
     ],
 )
-def test_a_faulty_split_is_named(tmp_path, split, message):
+def test_an_invalid_split_is_named(tmp_path, split, message):
     with pytest.raises(etl.InputError, match=message):
         build(tmp_path, ROW, {"row": range(10_001)}, split=split)

@@ -1,10 +1,8 @@
 import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.shuffle import codec
 from etl.shuffle.codec import page_from_bytes, page_to_bytes
 from etl.storage.arrays import to_arrow, to_numpy
 
@@ -24,15 +22,15 @@ def stored(rows):
 def test_a_page_comes_back_bit_for_bit(dtype, shape, count, share, distinct, seed):
     """Random bits hold NaNs of every kind, and both zeros."""
     rng, width = np.random.default_rng(seed), np.dtype(dtype).itemsize * int(np.prod(shape))
+    # Only columns of 64 KiB or more are compressed.
+    count += (64 << 10) // max(width, 8) if seed % 4 else 0
     choices = rng.integers(0, 256, (distinct, width), np.uint8)
     data = np.where(rng.random(width) < share, choices[rng.integers(0, distinct, count + 1)], choices[0])
     column = to_arrow(data.view(dtype).reshape(-1, *shape))
     holes = pa.array([None, *range(count)], pa.int64())
     rows = pa.record_batch({"a": column, "text": ["x"] * (count + 1), "b": column, "holes": holes[::-1]}).slice(1)
     rows = rows.append_column("flag", pa.array([True] * count))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(codec, "_LEAST_BYTES", 1)
-        back = page_from_bytes(stored(rows), rows.schema)
+    back = page_from_bytes(stored(rows), rows.schema)
     back.validate(full=True)
     assert back.schema == rows.schema
     assert back.drop_columns(["a", "b"]).equals(rows.drop_columns(["a", "b"]))

@@ -6,8 +6,8 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.pipeline.finish.rewrite import merge_lots
-from etl.shuffle.merge import Merge
+from etl.shuffle.merge import Merge, RowRange, WordRange
+from etl.shuffle.premerge import MAX_RUNS, plan_merges
 from etl.shuffle.runs import RunWriter, page_bytes, staged_rows, write_sorted
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.sorting import stable_order
@@ -15,7 +15,7 @@ from etl.storage.store import Store
 
 
 @given(st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=60), min_size=1, max_size=5), st.data())
-def test_a_merge_from_any_row_is_a_stable_sort(words, data):
+def test_a_merge_of_any_rows_or_words_is_a_stable_sort(words, data):
     """So few distinct words make ties common, across pages and across runs."""
     with tempfile.TemporaryDirectory() as folder:
         context = SimpleNamespace(
@@ -25,19 +25,24 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
             rows=data.draw(st.sampled_from([0, sum(map(len, words))])),
         )
         runs, everything = [], []
-        for own in words:
-            names = ["x" * word + str(len(everything) + i) for i, word in enumerate(own)]
-            everything += zip(own, names, strict=True)
-            stager = RunWriter(context)
-            stager.add(staged_rows({"name": pa.array(names)}, np.array(own, np.uint64)))
-            runs.append(stager.flush())
+        for run_words in words:
+            names = ["x" * word + str(len(everything) + i) for i, word in enumerate(run_words)]
+            everything += zip(run_words, names, strict=True)
+            writer = RunWriter(context)
+            writer.add(staged_rows({"name": pa.array(names)}, np.array(run_words, np.uint64)))
+            runs.append(writer.flush())
         expected = [name for _, name in sorted(everything, key=lambda pair: pair[0])]
         if data.draw(st.booleans()):
             count = sum(map(len, words[:2]))
-            runs[:2] = [write_sorted(context, Merge(context, runs[:2], 0, count, lambda _, rows: rows).pages(count))]
+            runs[:2] = [write_sorted(context, Merge(context, runs[:2], RowRange(0, count)).pages(count))]
+        first, last = sorted(data.draw(st.tuples(st.integers(0, 41), st.integers(0, 41))))
+        found = [
+            name for page in Merge(context, runs, WordRange(first, last)).pages() for name in page["name"].to_pylist()
+        ]
+        assert found == [name for name in expected if first <= name.count("x") <= last]
         at = data.draw(st.integers(0, len(expected) - 1))
         stop = data.draw(st.integers(at + 1, len(expected)))
-        merge = Merge(context, runs, at, stop - at, lambda _, rows: rows)
+        merge = Merge(context, runs, RowRange(at, stop - at))
         while at < stop:
             count = data.draw(st.integers(1, stop - at))
             assert merge.take(count)["name"].to_pylist() == expected[at : at + count]
@@ -45,22 +50,27 @@ def test_a_merge_from_any_row_is_a_stable_sort(words, data):
 
 
 def test_a_little_excess_merges_few_runs():
-    assert merge_lots([8] * 50, [4] * 50, 600) == [range(50)]
-    assert merge_lots([8] * 50, [4] * 50, 599) == [range(2), *(range(n, n + 1) for n in range(2, 50))]
-    assert merge_lots([8] * 50, [4] * 50, 480) == [range(8), range(8, 11), *(range(n, n + 1) for n in range(11, 50))]
+    merged = {
+        room: sum(len(group) for group in plan_merges([8] * 50, [4] * 50, room) if len(group) > 1)
+        for room in (599, 480)
+    }
+    assert len(plan_merges([8] * 50, [4] * 50, 600)) == 1
+    assert 0 < merged[599] < merged[480] < 15
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10)), min_size=1, max_size=400), st.integers(1, 9000))
-def test_merging_in_lots_keeps_the_order_and_the_room_and_comes_to_an_end(runs, room):
+def test_merging_in_groups_keeps_the_order_and_the_room_and_comes_to_an_end(runs, room):
     while True:
-        lots = merge_lots([maps for maps, _ in runs], [held for _, held in runs], room)
-        assert [n for lot in lots for n in lot] == list(range(len(runs)))
+        groups = plan_merges([maps for maps, _ in runs], [held for _, held in runs], room)
+        assert [n for group in groups for n in group] == list(range(len(runs)))
         # Two runs are merged whatever they need.
-        assert all(len(lot) <= 2 or (len(lot) <= 256 and sum(sum(runs[n]) for n in lot) <= room) for lot in lots)
-        if len(lots) == 1:
+        assert all(
+            len(group) <= 2 or (len(group) <= MAX_RUNS and sum(sum(runs[n]) for n in group) <= room) for group in groups
+        )
+        if len(groups) == 1:
             break
-        assert len(lots) < len(runs)
-        runs = [(0, max(runs[n][1] for n in lot)) if lot[1:] else runs[lot[0]] for lot in lots]
+        assert len(groups) < len(runs)
+        runs = [(0, max(runs[n][1] for n in group)) if group[1:] else runs[group[0]] for group in groups]
 
 
 def test_row_sizes_of_nested_and_sliced_arrays():

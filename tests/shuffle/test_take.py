@@ -46,7 +46,7 @@ def test_rows_of_many_batches_are_those_of_their_concatenation(counts, holes, se
 @given(st.lists(st.lists(st.integers(0, 9000), max_size=5), min_size=1, max_size=4), st.sampled_from(["?", "i2"]))
 def test_long_lists_are_taken_from_their_batches(lengths, dtype):
     rng = np.random.default_rng(0)
-    parts = [as_lists(to_arrow(rng.integers(0, 2, 7 + sum(own)).astype(dtype)), [7, *own])[1:] for own in lengths]
+    parts = [as_lists(to_arrow(rng.integers(0, 2, 7 + sum(sizes)).astype(dtype)), [7, *sizes])[1:] for sizes in lengths]
     batches = [pa.record_batch({"clip": part}) for part in parts]
     whole = pa.concat_batches(batches)
     indices = rng.permutation(len(whole))

@@ -1,10 +1,9 @@
-"""Each prepared run holds ids that are its own. Its maps lead from those to the final ones."""
+"""Map the local ids of each prepared run to the final ids of the vocabularies."""
 
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 
@@ -13,51 +12,49 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.counts import Entries, read_each
 from etl.progress import Progress
-from etl.shuffle.runs import Maps, Run, read_staged
+from etl.shuffle.runs import IdMaps, Run, read_staged
 from etl.storage.ahead import fetched_ahead
 from etl.vocabulary.rule import REFUSED
 
-# Runs whose maps share a file and a task.
-_LOT_RUNS = 64
+# The maps of this many runs share a file and a task.
+_RUNS_PER_FILE = 64
 
 
 def with_maps(
     context: BuildContext, files: list[VocabularyFile], runs: list[Run], executor: Executor, progress: Progress
 ) -> list[Run]:
-    """`files` are by slot."""
-    lots = [runs[first : first + _LOT_RUNS] for first in range(0, len(runs), _LOT_RUNS)]
-    inputs = {
-        (number, slot): [Entries(run.files[0].path, *run.dictionaries[slot]) for run in lot]
-        for number, lot in enumerate(lots)
-        for slot in range(len(files))
-    }
-    sizes = {key: files[key[1]].size_bytes + sum(each.size_bytes for each in own) for key, own in inputs.items()}
-    order = sorted(inputs, key=lambda key: -sizes[key])
-    tasks = [partial(_map, context, key[1], files[key[1]], inputs[key]) for key in order]
-    results = executor.run_in_lots("finish: map ids", tasks, [sizes[key] for key in order], progress)
+    """Stage the id maps of `runs`, and return the runs with `maps` set. `files` has one entry for each vocabulary."""
+    groups = [runs[first : first + _RUNS_PER_FILE] for first in range(0, len(runs), _RUNS_PER_FILE)]
+    tasks, sizes = {}, {}
+    for number, group in enumerate(groups):
+        for index, file in enumerate(files):
+            inputs = [Entries.of_run(run, index) for run in group]
+            tasks[number, index] = partial(_map, context, index, file, inputs)
+            sizes[number, index] = file.size_bytes + sum(entries.size_bytes for entries in inputs)
+    order = sorted(tasks, key=lambda key: -sizes[key])
+    results = executor.run_in_lots("finish: map ids", [tasks[k] for k in order], [sizes[k] for k in order], progress)
     done, mapped = dict(zip(order, results, strict=True)), []
-    for number, lot in enumerate(lots):
-        own = [done[number, slot] for slot in range(len(files))]
-        paths, refusing = tuple(path for path, _ in own), {place for _, places in own for place in places}
+    for number, group in enumerate(groups):
+        written = [done[number, index] for index in range(len(files))]
+        paths, refused = tuple(path for path, _ in written), {place for _, places in written for place in places}
         starts = np.zeros(len(files), np.int64)
-        for place, run in enumerate(lot):
-            mapped.append(replace(run, maps=Maps(paths, tuple(starts.tolist()), place in refusing)))
+        for place, run in enumerate(group):
+            mapped.append(replace(run, maps=IdMaps(paths, tuple(starts.tolist()), place in refused)))
             starts += run.map_sizes
     return mapped
 
 
 def load_maps(context: BuildContext, runs: Sequence[Run]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The maps of these runs in one array, and by the path of a run's file, where each slot's map starts in it."""
-    prepared = [(run, run.maps) for run in runs if run.maps]
-    maps = np.empty(sum(int(run.map_sizes.sum()) for run, _ in prepared), np.int32)
+    """Read the maps of `runs` into one array. Also returns, by a run's path, where each vocabulary's map starts."""
+    maps = np.empty(sum(int(run.map_sizes.sum()) for run in runs if run.maps), np.int32)
     starts, filled, reads = dict[str, np.ndarray](), 0, list[tuple[str, int, int, int]]()
-    # Neighbouring runs of one lot are read with one request a slot.
-    for lot in _neighbours(prepared):
-        offsets = np.array([own.starts for _, own in lot], np.int64).reshape(len(lot), -1)
-        counts = np.sum([run.map_sizes for run, _ in lot], axis=0)
-        shifts = filled + np.cumsum(counts) - counts
-        reads += zip(lot[0][1].paths, offsets[0].tolist(), counts.tolist(), shifts.tolist(), strict=True)
-        starts |= {run.files[0].path: own - offsets[0] + shifts for (run, _), own in zip(lot, offsets, strict=True)}
+    for group in _neighbours(runs):
+        first = group[0][1]
+        counts = np.sum([run.map_sizes for run, _ in group], axis=0)
+        targets = filled + np.cumsum(counts) - counts
+        reads += zip(first.paths, first.starts, counts.tolist(), targets.tolist(), strict=True)
+        shifts = targets - np.array(first.starts, np.int64)
+        starts |= {run.files[0].path: np.array(run_maps.starts, np.int64) + shifts for run, run_maps in group}
         filled += int(np.sum(counts))
 
     def read(span: tuple[str, int, int, int]) -> None:
@@ -68,28 +65,29 @@ def load_maps(context: BuildContext, runs: Sequence[Run]) -> tuple[np.ndarray, d
     return maps, starts
 
 
-def _neighbours(prepared: list[tuple[Run, Maps]]) -> list[list[tuple[Run, Maps]]]:
-    lots: list[list[tuple[Run, Maps]]] = []
-    for _, together in groupby(prepared, lambda pair: pair[1].paths):
-        expected = None
-        for run, maps in together:
-            if maps.starts != expected:
-                lots.append([])
-            lots[-1].append((run, maps))
-            expected = tuple((maps.starts + run.map_sizes).tolist())
-    return lots
+def _neighbours(runs: Sequence[Run]) -> list[list[tuple[Run, IdMaps]]]:
+    """Group the runs whose maps lie side by side, so that one request for each vocabulary reads them all."""
+    groups: list[list[tuple[Run, IdMaps]]] = []
+    expected = None
+    for run in runs:
+        if maps := run.maps:
+            if (maps.paths, maps.starts) != expected:
+                groups.append([])
+            groups[-1].append((run, maps))
+            expected = maps.paths, tuple((maps.starts + run.map_sizes).tolist())
+    return groups
 
 
-def _map(context: BuildContext, slot: int, file: VocabularyFile, dictionaries: list[Entries]) -> tuple[str, list[int]]:
-    """The file of maps, and which of the runs hold a refused value."""
-    rule = context.slots[slot].rule
+def _map(context: BuildContext, index: int, file: VocabularyFile, dictionaries: list[Entries]) -> tuple[str, list[int]]:
+    """Write one vocabulary's maps for several runs. Returns the path, and which of the runs hold a refused value."""
+    rule = context.slots[index].rule
     vocabulary = file.vocabulary(rule, context.dataset_store)
-    path, refusing = f"maps/{uuid.uuid4().hex}", []
+    path, refused = f"maps/{uuid.uuid4().hex}", []
     with context.staging.draft("maps") as draft:
         for place, slices in enumerate(read_each(context, rule, dictionaries)):
             ids = [vocabulary.ids(values) for values, _ in slices]
             draft.write(np.concatenate([np.array([rule.missing_id], np.int32), *ids]))
             if any((part == REFUSED).any() for part in ids):
-                refusing.append(place)
+                refused.append(place)
         draft.publish(path, durable=False)
-    return path, refusing
+    return path, refused

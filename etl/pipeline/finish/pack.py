@@ -1,12 +1,13 @@
 """Packing: one more pass over the staged rows, which joins them into rows of up to a given number of items.
 
-Rows are packed in windows: stretches of a split in key order, and so random samples of it. A window's bounds follow
-from the rows alone, never from workers or memory. Its packs get keys of their own and are shuffled with all others.
+Rows are packed in windows: ranges of a split in key order, and so random samples of it. A window's bounds follow
+from the rows alone, never from workers or memory. Its packs get new keys, and are shuffled with all others.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.finish.encode import FinalEncoder
 from etl.pipeline.fit.fit import Fit
 from etl.progress import Progress
+from etl.shuffle.grouping import group_by_size
 from etl.shuffle.keys import derived_keys, order_words, split_and_bucket
-from etl.shuffle.merge import Merge
-from etl.shuffle.runs import BYTES, ORDER, Run, RunWriter, discard, staged_rows, total
+from etl.shuffle.merge import Merge, RowRange
+from etl.shuffle.runs import BYTES, ORDER, Run, discard, staged_rows, total, write_runs
 from etl.shuffle.take import RowBuffer
 from etl.spec.model import Pack
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
@@ -30,18 +32,18 @@ from etl.storage.columns import Column, describe
 
 # A window has at least this many items and packs, so that its one part-filled pack hardly counts.
 _WINDOW_ITEMS, _WINDOW_PACKS = 1 << 22, 256
-# Of a packing task's memory: for merging the rows, and for staging the packs. The rest is for a window.
+# The shares of a task's memory for merging the rows and for staging the packs. The rest is for a window.
 MERGING_SHARE, _STAGING_SHARE = 0.4, 0.4
 _SAMPLE_BYTES = 256 << 10
 _ITEMS_AT_ONCE = 1 << 19
-_TASKS_A_WORKER, _MOST_TASK_WINDOWS = 2, 64
+_TASKS_PER_WORKER, _MAX_TASK_WINDOWS = 2, 64
 
 
-class Layout(NamedTuple):
+class PackLayout(NamedTuple):
     """Documents in the order in which they are packed."""
 
     rows: np.ndarray
-    """The row that each comes from."""
+    """The row that each document comes from."""
     lengths: np.ndarray
     bounds: np.ndarray
     """Pack i holds the documents from `bounds[i]` up to `bounds[i + 1]`."""
@@ -53,8 +55,8 @@ class _Window(NamedTuple):
     rows: int
 
 
-def best_fit(lengths: np.ndarray, capacity: int) -> Layout:
-    """Longest first, each row goes where it leaves the least room."""
+def best_fit(lengths: np.ndarray, capacity: int) -> PackLayout:
+    """Best-fit decreasing: the longest row first, each into the pack where it leaves the least room."""
     packs = np.empty(len(lengths), np.int64)
     order = np.argsort(-lengths, kind="stable")
     # The packs that have room, ascending: each as its room in the high bits and its number in the low.
@@ -71,15 +73,15 @@ def best_fit(lengths: np.ndarray, capacity: int) -> Layout:
             insort(rooms, entry - needed)
     packs[order] = chosen
     rows = np.argsort(packs, kind="stable")
-    return Layout(rows, lengths[rows], packs[rows].searchsorted(np.arange(count + 1)))
+    return PackLayout(rows, lengths[rows], packs[rows].searchsorted(np.arange(count + 1)))
 
 
-def concatenated(lengths: np.ndarray, capacity: int) -> Layout:
-    """End to end, and cut wherever a pack is full. Each piece of a row counts as a document."""
+def concatenated(lengths: np.ndarray, capacity: int) -> PackLayout:
+    """Lay rows end to end, and cut wherever a pack is full. Each part of a cut row counts as a document."""
     ends = np.cumsum(lengths)
     cuts = np.append(np.arange(0, ends[-1], capacity), ends[-1])
     edges = np.union1d(ends, cuts)
-    return Layout(ends.searchsorted(edges[:-1], side="right"), np.diff(edges), edges.searchsorted(cuts))
+    return PackLayout(ends.searchsorted(edges[:-1], side="right"), np.diff(edges), edges.searchsorted(cuts))
 
 
 def packed_columns(
@@ -113,14 +115,15 @@ def documents_column(feature: str) -> str:
 def pack(
     context: BuildContext, fit: Fit, runs: list[Run], columns: Sequence[Column], executor: Executor, progress: Progress
 ) -> list[Run]:
-    """Runs of packs, from runs that one task can merge. `columns` describes the rows before packing."""
+    """Turn runs that one task can merge into runs of packs. `columns` describes the rows before packing."""
     [windows] = executor.run("finish: windows", [partial(_windows, context, fit, runs)], Progress())
-    count = max(_TASKS_A_WORKER * executor.budget.workers, -(-len(windows) // _MOST_TASK_WINDOWS))
-    lots = [lot for i in range(count) if (lot := windows[len(windows) * i // count : len(windows) * (i + 1) // count])]
-    tasks = [partial(_pack_windows, context, fit, runs, columns, lot) for lot in lots]
-    results = executor.run("finish: pack", tasks, progress, [sum(own.rows for own in lot) for lot in lots], "rows")
+    count = max(_TASKS_PER_WORKER * executor.budget.workers, -(-len(windows) // _MAX_TASK_WINDOWS))
+    groups = group_by_size(windows, [1] * len(windows), count=count)
+    tasks = [partial(_pack_windows, context, fit, runs, columns, group) for group in groups]
+    weights = [sum(window.rows for window in group) for group in groups]
+    results = executor.run("finish: pack", tasks, progress, weights, "rows")
     discard(context, runs)
-    return [run for own in results for run in own]
+    return [run for result in results for run in result]
 
 
 def _options(context: BuildContext) -> Pack:
@@ -129,17 +132,16 @@ def _options(context: BuildContext) -> Pack:
 
 
 def _windows(context: BuildContext, fit: Fit, runs: list[Run]) -> list[_Window]:
-    """Only a split's bytes are known. Its first rows tell how many of them an item takes."""
+    """Cut each split into windows. Only its bytes are known, so its first rows are read to estimate its items."""
     options, final_encoder = _options(context), FinalEncoder(context, fit, runs)
     sizes, windows, start = total(run.variable_bytes for run in runs), [], 0
     for group, rows in sorted(total(run.rows for run in runs).items()):
         sampled = min(rows, 1 + _SAMPLE_BYTES * rows // sizes[group])
-        sample = Merge(context, runs, start, sampled, final_encoder).take(sampled)
+        sample = Merge(context, runs, RowRange(start, sampled), final_encoder).take(sampled)
         items = sizes[group] * len(sample[options.feature].flatten()) // int(to_numpy(sample[BYTES]).sum())
         count = max(1, min(rows, items // max(_WINDOW_ITEMS, _WINDOW_PACKS * options.length)))
-        windows += [
-            _Window(group, start + rows * i // count, rows * (i + 1) // count - rows * i // count) for i in range(count)
-        ]
+        bounds = [start + rows * i // count for i in range(count + 1)]
+        windows += [_Window(group, first, stop - first) for first, stop in pairwise(bounds)]
         start += rows
     return windows
 
@@ -147,19 +149,15 @@ def _windows(context: BuildContext, fit: Fit, runs: list[Run]) -> list[_Window]:
 def _pack_windows(
     context: BuildContext, fit: Fit, runs: list[Run], columns: Sequence[Column], windows: list[_Window]
 ) -> list[Run]:
-    merge = Merge(
-        context, runs, windows[0].start, sum(window.rows for window in windows), FinalEncoder(context, fit, runs)
-    )
-    stager, packed = RunWriter(context, share=_STAGING_SHARE), []
-    for window in windows:
-        for packs in _packs(
-            _options(context), pa.concat_batches(list(merge.pages(window.rows))), columns, window.group
-        ):
-            stager.add(packs)
-            if stager.is_full():
-                packed.append(stager.flush())
-        report(window.rows)
-    return [*packed, stager.flush()] if stager else packed
+    wanted = RowRange(windows[0].start, sum(window.rows for window in windows))
+    merge, options = Merge(context, runs, wanted, FinalEncoder(context, fit, runs)), _options(context)
+
+    def packs() -> Iterator[pa.RecordBatch]:
+        for window in windows:
+            yield from _packs(options, pa.concat_batches(list(merge.pages(window.rows))), columns, window.group)
+            report(window.rows)
+
+    return write_runs(context, packs(), _STAGING_SHARE)
 
 
 def _packs(options: Pack, rows: pa.RecordBatch, columns: Sequence[Column], group: int) -> Iterator[pa.RecordBatch]:
@@ -176,11 +174,12 @@ def _packs(options: Pack, rows: pa.RecordBatch, columns: Sequence[Column], group
     words = order_words(np.full(count, split_and_bucket(group)[0]), keys)
     step = max(1, _ITEMS_AT_ONCE // options.length)
     # A row that is cut may be far longer than these packs, so only whole ones are taken.
-    pile = RowBuffer([rows.select([ORDER, *(own.name for own in columns if whole or own.feature != options.feature)])])
+    taken = [column.name for column in columns if whole or column.feature != options.feature]
+    buffer = RowBuffer([rows.select([ORDER, *taken])])
     for first in range(0, count, step):
         bounds = layout.bounds[first : first + step + 1]
         documents = slice(bounds[0], bounds[-1])
-        picked = pile.take(layout.rows[documents])
+        picked = buffer.take(layout.rows[documents])
         arrays = {}
         for column in columns:
             if column.feature != options.feature:
@@ -188,7 +187,7 @@ def _packs(options: Pack, rows: pa.RecordBatch, columns: Sequence[Column], group
             elif whole:
                 arrays[column.name] = _lists(picked[column.name].flatten(), ends[bounds])
             else:
-                # Copied, so that the window can go while its packs wait.
+                # Copied, so that the window can be freed while its packs are buffered.
                 items = pa.concat_arrays([rows[column.name].flatten()[ends[bounds[0]] : ends[bounds[-1]]]])
                 arrays[column.name] = _lists(items, ends[bounds])
         arrays[documents_column(options.feature)] = _lists(to_arrow(layout.lengths[documents].astype(np.int32)), bounds)

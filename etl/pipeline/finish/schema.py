@@ -33,25 +33,19 @@ def shard_schema_of(context: BuildContext, fit: Fit) -> ShardSchema:
         feature = fit.features[encoder.name]
         prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
         prepared = prepared.flatten() if encoder.needs.splits_records else prepared
-        for name, values in encoder.finish(
-            no_ids(prepared) if encoder.vocabularies else prepared, feature.fitted
-        ).items():
+        prepared = no_ids(prepared) if encoder.vocabularies else prepared
+        for name, values in encoder.finish(prepared, feature.fitted).items():
             fields.append(pa.field(name, values.type))
             described = isinstance(encoder, Describes) and encoder.describe(fields[-1], feature.fitted)
-            column = _giving_way(described or plain_column(encoder, fields[-1]), context)
-            columns.append(
-                column.model_copy(update={"ids": _histories(encoder, feature) if name == encoder.name else ()})
-            )
+            column = described or plain_column(encoder, fields[-1])
+            # A feature named like a derived batch entry, such as a classifier's `labels`, replaces that entry.
+            keys = column.keys and {kind: key for kind, key in column.keys.items() if key not in context.features}
+            ids = _histories(encoder, feature) if name == encoder.name else ()
+            columns.append(column.model_copy(update={"keys": keys, "ids": ids}))
     if (pack := context.spec.pack) is None:
         return ShardSchema(pa.schema(fields), tuple(columns), None)
     packing = Packing(column=pack.feature, length=pack.length, columns=tuple(columns))
     return ShardSchema(*packed_columns(context, pa.schema(fields), columns), packing)
-
-
-def _giving_way(column: Column, context: BuildContext) -> Column:
-    """A feature keeps its name, as a classifier's `labels` must, and an entry of that name is not derived."""
-    keys = column.keys and {kind: key for kind, key in column.keys.items() if key not in context.features}
-    return column.model_copy(update={"keys": keys})
 
 
 def _histories(encoder: Encoder, feature: FeatureState) -> tuple[IdHistory, ...]:

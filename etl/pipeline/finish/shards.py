@@ -1,7 +1,7 @@
-"""The finish stage: merge the runs in key order, apply the fitted state, and write even shards."""
+"""Merge the runs in key order, apply the fitted state, and write shards of even size."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +14,16 @@ from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
-from etl.pipeline.finish.encode import FinalEncoder
+from etl.pipeline.finish.encode import FinalEncoder, assign_buckets
 from etl.pipeline.finish.id_maps import with_maps
 from etl.pipeline.finish.pack import MERGING_SHARE, pack
-from etl.pipeline.finish.rewrite import assign_buckets, premerge
 from etl.pipeline.finish.schema import ShardSchema
 from etl.pipeline.fit.fit import Fit
 from etl.progress import Progress
+from etl.shuffle.grouping import group_by_size
 from etl.shuffle.keys import split_and_bucket
-from etl.shuffle.merge import Merge
+from etl.shuffle.merge import Merge, RowRange
+from etl.shuffle.premerge import premerge
 from etl.shuffle.runs import Run, discard, total
 from etl.shuffle.sizes import fixed_bytes
 from etl.storage.arrays import holds_nulls
@@ -30,19 +31,19 @@ from etl.storage.codecs import is_ragged
 from etl.storage.manifest import Shard
 from etl.storage.shard import write_shard
 
-# A task reads the id maps and a piece of every run before its first row, so tasks are few and long.
-_MOST_TASK_BYTES = 4 << 30
+# A task reads the id maps and a page of every run before its first row, so tasks are few and long.
+_MAX_TASK_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
-class _Done:
+class _WrittenShard:
     shard: Shard
     with_nulls: set[str]
-    """The columns in which it holds nulls."""
+    """The columns in which the shard holds nulls."""
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _ShardPlan:
     """The rows of one shard: `rows` of them, from row `start` of the whole merged sequence."""
 
     group: int
@@ -62,26 +63,32 @@ def finish(
     executor: Executor,
     progress: Progress,
 ) -> tuple[list[Shard], RowAudit, set[str]]:
-    """The shards, the rows that were rejected only after the fit, and the columns with nulls.
+    """Write a segment's shards. Also returns the rows rejected after the fit, and the columns that hold nulls.
 
-    `name` stands for all that the shards depend on.
+    `name` is a digest of all that the shards depend on, and names their checkpoints.
     """
-    runs, audit = assign_buckets(
-        context, fit, with_maps(context, fit.vocabularies, runs, executor, progress), executor, progress
-    )
+    workers, make_finish = executor.budget.workers, partial(FinalEncoder, context, fit)
+
+    def run_tasks(step: str, tasks: Sequence[Callable[[], Run]]) -> list[Run]:
+        return executor.run(f"finish: {step}", tasks, progress)
+
+    runs = with_maps(context, fit.vocabularies, runs, executor, progress)
+    runs, audit = assign_buckets(context, fit, runs, executor, progress)
     if layout.packing and runs:
-        runs = premerge(context, fit, runs, executor, progress, MERGING_SHARE)
+        runs = premerge(context, runs, run_tasks, workers=workers, share=MERGING_SHARE, make_finish=make_finish)
         runs = pack(context, fit, runs, layout.packing.columns, executor, progress)
-    runs = premerge(context, fit, runs, executor, progress)
-    lots = _lots(list(_cuts(context, runs, layout.schema)), executor.budget.workers)
-    tasks = [partial(_write_shards, context, fit, runs, layout.schema, name, lot) for lot in lots]
-    results = executor.run("finish", tasks, progress, [sum(cut.rows for cut in lot) for lot in lots], "rows")
+    runs = premerge(context, runs, run_tasks, workers=workers, make_finish=make_finish)
+    plans = list(_plan_shards(context, runs, layout.schema))
+    sizes = [plan.size_bytes for plan in plans]
+    groups = group_by_size(plans, sizes, count=workers * max(1, -(-sum(sizes) // (workers * _MAX_TASK_BYTES))))
+    tasks = [partial(_write_shards, context, fit, runs, layout.schema, name, group) for group in groups]
+    results = executor.run("finish", tasks, progress, [sum(plan.rows for plan in group) for group in groups], "rows")
     discard(context, runs)
-    done = [own for result in results for own in result]
-    return [own.shard for own in done], audit, set[str]().union(*(own.with_nulls for own in done))
+    done = [written for result in results for written in result]
+    return [written.shard for written in done], audit, {column for written in done for column in written.with_nulls}
 
 
-def _cuts(context: BuildContext, runs: list[Run], schema: pa.Schema) -> Iterator[_Cut]:
+def _plan_shards(context: BuildContext, runs: list[Run], schema: pa.Schema) -> Iterator[_ShardPlan]:
     """The shards of a group differ by at most one row. Nothing here depends on how the rows were staged."""
     variable, start = total(run.variable_bytes for run in runs), 0
     for group, rows in sorted(total(run.rows for run in runs).items()):
@@ -89,60 +96,49 @@ def _cuts(context: BuildContext, runs: list[Run], schema: pa.Schema) -> Iterator
         count = min(rows, -(-size_bytes // context.spec.shard_size))
         block_rows = max(1, min(context.spec.block_size, context.spec.shard_size) * rows // size_bytes)
         for number in range(count):
-            own = rows // count + (number < rows % count)
-            yield _Cut(group, number, start, own, block_rows, size_bytes // count)
-            start += own
-
-
-def _lots(cuts: list[_Cut], workers: int) -> list[list[_Cut]]:
-    """Consecutive shards for each task, about equal in bytes."""
-    size_bytes = sum(cut.size_bytes for cut in cuts)
-    count = workers * max(1, -(-size_bytes // (workers * _MOST_TASK_BYTES)))
-    places, before = [], 0
-    for cut in cuts:
-        places.append((before + cut.size_bytes // 2) * count // max(size_bytes, 1))
-        before += cut.size_bytes
-    return [[cut for _, cut in lot] for _, lot in groupby(zip(places, cuts, strict=True), lambda pair: pair[0])]
+            shard_rows = rows // count + (number < rows % count)
+            yield _ShardPlan(group, number, start, shard_rows, block_rows, size_bytes // count)
+            start += shard_rows
 
 
 def _write_shards(
-    context: BuildContext, fit: Fit, runs: list[Run], schema: pa.Schema, name: str, cuts: list[_Cut]
-) -> list[_Done]:
-    names = {cut: f"shard-{name}-{cut.group}-{cut.number}" for cut in cuts}
-    done = {cut: checkpoints.load(context, names[cut], _Done) if context.resumed else None for cut in cuts}
-    report(sum(cut.rows for cut in cuts if done[cut]))
+    context: BuildContext, fit: Fit, runs: list[Run], schema: pa.Schema, name: str, plans: list[_ShardPlan]
+) -> list[_WrittenShard]:
+    names = {plan: f"shard-{name}-{plan.group}-{plan.number}" for plan in plans}
+    done = {plan: checkpoints.load(context, names[plan], _WrittenShard) if context.resumed else None for plan in plans}
+    report(sum(plan.rows for plan in plans if done[plan]))
     final_encoder = None if all(done.values()) else FinalEncoder(context, fit, runs)
     # While one shard is being uploaded, the next is gathered.
-    written: dict[_Cut, Future[_Done]] = {}
+    written: dict[_ShardPlan, Future[_WrittenShard]] = {}
     with ThreadPoolExecutor(3) as pool:
-        for stretch in (list(own) for known, own in groupby(cuts, lambda cut: bool(done[cut])) if not known):
+        for missing in (list(group) for known, group in groupby(plans, lambda plan: bool(done[plan])) if not known):
             assert final_encoder is not None
-            merge = Merge(context, runs, stretch[0].start, sum(cut.rows for cut in stretch), final_encoder)
-            for cut in stretch:
+            merge = Merge(context, runs, RowRange(missing[0].start, sum(plan.rows for plan in missing)), final_encoder)
+            for plan in missing:
                 drained = threading.Event()
-                written[cut] = pool.submit(_write_shard, context, merge, schema, cut, names[cut], drained)
+                written[plan] = pool.submit(_write_shard, context, merge, schema, plan, names[plan], drained)
                 drained.wait()
                 for earlier in list(written.values())[-3:]:
                     if earlier.done():
                         earlier.result()
-                report(cut.rows)
-    return [done[cut] or written[cut].result() for cut in cuts]
+                report(plan.rows)
+    return [done[plan] or written[plan].result() for plan in plans]
 
 
 def _write_shard(
-    context: BuildContext, merge: Merge, schema: pa.Schema, cut: _Cut, name: str, drained: threading.Event
-) -> _Done:
+    context: BuildContext, merge: Merge, schema: pa.Schema, plan: _ShardPlan, name: str, drained: threading.Event
+) -> _WrittenShard:
     """`drained` is set once the merge is free for the next shard."""
     with_nulls: set[str] = set()
 
     def blocks() -> Iterator[pa.RecordBatch]:
-        for first in range(0, cut.rows, cut.block_rows):
-            block = merge.take(min(cut.block_rows, cut.rows - first)).select(schema.names)
+        for first in range(0, plan.rows, plan.block_rows):
+            block = merge.take(min(plan.block_rows, plan.rows - first)).select(schema.names)
             with_nulls.update(column for column in schema.names if holds_nulls(block.column(column)))
             yield block
         drained.set()
 
-    split, bucket = split_and_bucket(cut.group)
+    split, bucket = split_and_bucket(plan.group)
     try:
         shard = write_shard(
             context.shard_store,
@@ -150,9 +146,9 @@ def _write_shard(
             schema=schema,
             split=context.splits[split],
             bucket=bucket,
-            number=cut.number,
-            rows=cut.rows,
-            block_rows=cut.block_rows,
+            number=plan.number,
+            rows=plan.rows,
+            block_rows=plan.block_rows,
             durable=False,
             ragged=[field.name for field in schema if is_ragged(field.type)],
         )
@@ -164,4 +160,4 @@ def _write_shard(
     finally:
         drained.set()
     context.shard_store.write_out(shard.path)
-    return checkpoints.save(context, name, _Done, _Done(shard, with_nulls))
+    return checkpoints.save(context, name, _WrittenShard, _WrittenShard(shard, with_nulls))

@@ -6,30 +6,25 @@ from etl.compiled import kernel
 
 
 def best_edges(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:
-    """The longest length in each bucket but the last, chosen so that padding every row to the longest in its
-    bucket adds the least. `lengths` are distinct and ascending."""
+    """The longest length in each bucket but the last, for the least padding. `lengths` are distinct and ascending."""
     buckets = min(buckets, len(lengths))
     if buckets < 2:
         return []
     before = np.concatenate([[0], np.cumsum(counts)])
     lengths = lengths.astype(np.int64)
-    return lengths[_best_cuts(lengths, before, buckets) - 1].tolist()
-
-
-def bucket_of(lengths: np.ndarray, edges: tuple[int, ...]) -> np.ndarray:
-    return np.searchsorted(np.array(edges, np.int64), lengths)
-
-
-def _best_cuts(lengths: np.ndarray, before: np.ndarray, buckets: int) -> np.ndarray:
-    """How many distinct lengths lie before each bucket but the first."""
     cost = np.concatenate([[0], lengths * before[1:]])
     choices = np.zeros((buckets, len(lengths) + 1), np.int32)
     for made in range(1, buckets):
         cost = _add_bucket(lengths, before, cost, made, choices[made])
+    # From the last bucket back: how many distinct lengths lie before each.
     cuts = [len(lengths)]
     for made in range(buckets - 1, 0, -1):
         cuts.append(choices[made, cuts[-1]])
-    return np.array(cuts[:0:-1])
+    return [int(lengths[cut - 1]) for cut in reversed(cuts[1:])]
+
+
+def bucket_of(lengths: np.ndarray, edges: tuple[int, ...]) -> np.ndarray:
+    return np.searchsorted(np.array(edges, np.int64), lengths)
 
 
 @kernel

@@ -1,14 +1,14 @@
-"""Adding up the counts of values exactly, in bounded memory.
+"""Add up the counts of values exactly, in bounded memory.
 
-A task adds up one range of the values' hashes. Where that would have it read many inputs, or each input be read many
-times, a round of tasks first merges the inputs in lots and cuts them by range.
+A task adds up one range of the values' hashes. If it would read many inputs, or each input would be read many times,
+earlier tasks first merge the inputs in groups and cut the results by range.
 """
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,10 +17,12 @@ import pyarrow as pa
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
-from etl.shuffle.runs import append, read_staged
+from etl.shuffle.grouping import group_by_size
+from etl.shuffle.runs import Run, append, read_staged
 from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.records import FileRef, get, table_from_bytes
+from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
+from etl.storage.store import Store
 from etl.vocabulary.ids import widened
 from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.table import ValueTable, dictionary_of, hashes_of, table_bytes
@@ -28,15 +30,15 @@ from etl.vocabulary.table import ValueTable, dictionary_of, hashes_of, table_byt
 T = TypeVar("T")
 Slices = Iterator[tuple[pa.Array, np.ndarray]]
 
-MOST_INPUTS = 128
-_MOST_READINGS, _MOST_CUTS = 3, 64
+_MAX_INPUTS = 128
+_MAX_READS, _MAX_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
-# A sample is one of so many parts of a range.
+# A sample is the first of this many equal parts of a hash range.
 _SAMPLE_PARTS = 32
 
 
 class Entries(NamedTuple):
-    """Values with their counts: a message in a staged file, or with a `file`, that Arrow file of the dataset."""
+    """Where some values and their counts are: an Arrow message within a staged file, or all of the Arrow `file`."""
 
     path: str
     offset: int
@@ -45,8 +47,13 @@ class Entries(NamedTuple):
     file: FileRef | None = None
 
     @classmethod
-    def of_file(cls, file: FileRef, entries: int) -> "Entries":
-        return cls(file.path, 0, file.size_bytes, entries, file)
+    def of_run(cls, run: Run, vocabulary: int) -> "Entries":
+        return cls(run.files[0].path, *run.dictionaries[vocabulary])
+
+    @classmethod
+    def write(cls, store: Store, prefix: str, counts: pa.RecordBatch) -> "Entries":
+        file = put(store, prefix, ".arrow", table_to_bytes(counts), durable=False)
+        return cls(file.path, 0, file.size_bytes, len(counts), file)
 
     @property
     def table_bytes(self) -> int:
@@ -55,9 +62,9 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class HashRange:
-    """The values of one vocabulary whose hashes are from `low` and below `high`, and where their counts are."""
+    """The values of one vocabulary whose hashes are in [`low`, `high`), and the inputs that count them."""
 
-    slot: int
+    vocabulary: int
     inputs: list[Entries]
     low: int = 0
     high: int = 1 << 32
@@ -66,11 +73,11 @@ class HashRange:
 
     @property
     def size_bytes(self) -> int:
-        return sum(own.size_bytes for own in self.inputs)
+        return sum(part.size_bytes for part in self.inputs)
 
     @property
     def estimate(self) -> tuple[int, int] | None:
-        """The distinct values and their bytes, with a tenth to spare."""
+        """The number of distinct values and their bytes, by the sample, plus a tenth."""
         span = 1.1 * (self.high - self.low)
         return self.density and (int(self.density[0] * span), int(self.density[1] * span))
 
@@ -86,12 +93,10 @@ class HashRange:
 
 
 def read_each(context: BuildContext, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Iterator[Slices]:
-    """For each input: its values and their counts, a slice at a time."""
-    sizes = [own.size_bytes for own in inputs]
+    """For each input, yield an iterator over slices of its values and their counts."""
+    sizes = [part.size_bytes for part in inputs]
     for batches in fetched_ahead(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes):
-        parts = (
-            batch.slice(first, _SLICE_VALUES) for batch in batches for first in range(0, len(batch), _SLICE_VALUES)
-        )
+        parts = (batch[at : at + _SLICE_VALUES] for batch in batches for at in range(0, len(batch), _SLICE_VALUES))
         yield ((widened(part.column("value"), rule), to_numpy(part.column("count"))) for part in parts)
 
 
@@ -100,128 +105,105 @@ def read_entries(context: BuildContext, rule: VocabularyRule, inputs: Sequence[E
     return chain.from_iterable(read_each(context, rule, inputs))
 
 
-def _batches(context: BuildContext, rule: VocabularyRule, own: Entries | FileRef) -> list[pa.RecordBatch]:
-    if isinstance(own, Entries) and own.file is None:
-        data = read_staged(context.staging, own.path, own.offset, own.size_bytes)
-        return [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
-    file = own if isinstance(own, FileRef) else own.file
-    assert file is not None
-    return table_from_bytes(get(context.store_for(file.path), file)).to_batches()
+def _batches(context: BuildContext, rule: VocabularyRule, part: Entries | FileRef) -> list[pa.RecordBatch]:
+    if isinstance(part, Entries):
+        if part.file is None:
+            data = read_staged(context.staging, part.path, part.offset, part.size_bytes)
+            return [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
+        part = part.file
+    return table_from_bytes(get(context.store_for(part.path), part)).to_batches()
 
 
 def add_up(
     context: BuildContext,
-    shares: list[HashRange],
+    ranges: list[HashRange],
     then: Callable[[BuildContext, HashRange], T],
     step: str,
     executor: Executor,
     progress: Progress,
 ) -> dict[int, list[T]]:
-    """By slot, what `then` gives for each of the shares into which these are cut so that `summed` fits in memory."""
+    """Cut `ranges` until `summed` fits in a task, and call `then` on each part. Returns the results by vocabulary."""
     ready: list[HashRange] = []
-    while shares:
-        wide = []
-        for share in _sampled(context, shares, f"{step} in a sample", executor, progress):
-            count = _parts(context, share)
-            if count <= _MOST_READINGS and len(share.inputs) <= MOST_INPUTS:
-                ready += share.cut(count)
-            else:
-                wide.append((share, min(count, _MOST_CUTS), _lots(context, share.inputs)))
-        tasks = [
-            partial(_scatter, context, replace(own, inputs=lot, density=None), count)
-            for own, count, lots in wide
-            for lot in lots
-        ]
-        pieces, shares = iter(executor.run(f"{step} by range", tasks, progress)), []
-        for share, count, lots in wide:
-            by_cut = zip(*[next(pieces) for _ in lots], strict=True)
-            shares += [replace(cut, inputs=list(own)) for cut, own in zip(share.cut(count), by_cut, strict=True)]
+    while ranges:
+        wide, tasks = [], []
+        for hashes in _with_densities(context, ranges, f"{step} in a sample", executor, progress):
+            count = _parts(context, hashes)
+            if count <= _MAX_READS and len(hashes.inputs) <= _MAX_INPUTS:
+                ready += hashes.cut(count)
+                continue
+            count, sizes = min(count, _MAX_CUTS), [part.table_bytes for part in hashes.inputs]
+            max_size = min(context.task_bytes, 1 << 32)
+            groups = group_by_size(hashes.inputs, sizes, max_size=max_size, max_items=_MAX_INPUTS)
+            tasks += [
+                partial(_scatter, context, replace(hashes, inputs=group, density=None), count) for group in groups
+            ]
+            wide.append((hashes.cut(count), len(groups)))
+        scattered, ranges = iter(executor.run(f"{step} by range", tasks, progress)), []
+        for cuts, task_count in wide:
+            by_cut = zip(*islice(scattered, task_count), strict=True)
+            ranges += [replace(cut, inputs=list(inputs)) for cut, inputs in zip(cuts, by_cut, strict=True)]
     # The largest first, so that no worker is left with one at the end.
-    ready.sort(key=lambda share: -share.size_bytes)
-    tasks_left = [partial(then, context, share) for share in ready]
-    results = executor.run_in_lots(step, tasks_left, [share.size_bytes for share in ready], progress)
-    by_slot: dict[int, list[T]] = {}
-    for share, result in sorted(zip(ready, results, strict=True), key=lambda pair: pair[0].low):
-        by_slot.setdefault(share.slot, []).append(result)
-    return by_slot
+    ready.sort(key=lambda hashes: -hashes.size_bytes)
+    last_tasks = [partial(then, context, hashes) for hashes in ready]
+    results = executor.run_in_lots(step, last_tasks, [hashes.size_bytes for hashes in ready], progress)
+    by_vocabulary: dict[int, list[T]] = {}
+    for hashes, result in sorted(zip(ready, results, strict=True), key=lambda pair: pair[0].low):
+        by_vocabulary.setdefault(hashes.vocabulary, []).append(result)
+    return by_vocabulary
 
 
-def summed(context: BuildContext, share: HashRange, table: ValueTable | None = None) -> ValueTable:
-    """The share's values that a training row has, added to `table` if one is given."""
-    rule = context.slots[share.slot].rule
-    table = table or ValueTable(rule.value_type, _expected(share))
-    for values, counts in read_entries(context, rule, share.inputs):
-        wanted = (counts > 0) & share.holds(values)
+def summed(context: BuildContext, hashes: HashRange, table: ValueTable | None = None) -> ValueTable:
+    """Count the range's values that occur in training rows, into `table` if one is given."""
+    rule = context.slots[hashes.vocabulary].rule
+    # A long input shares few of its values with the others, and a short one most.
+    guess = sum(part.entries for part in hashes.inputs if part.entries > _SLICE_VALUES) // _MAX_READS
+    table = table or ValueTable(rule.value_type, hashes.estimate[0] if hashes.estimate else guess)
+    for values, counts in read_entries(context, rule, hashes.inputs):
+        wanted = (counts > 0) & hashes.holds(values)
         table.add(*((values, counts) if wanted.all() else (values.filter(to_arrow(wanted)), counts[wanted])))
     return table
 
 
-def _expected(share: HashRange) -> int:
-    if share.estimate:
-        return share.estimate[0]
-    # A long input shares few of its values with the others, and a short one most.
-    return sum(own.entries for own in share.inputs if own.entries > _SLICE_VALUES) // _MOST_READINGS
-
-
-def _sampled(
-    context: BuildContext, shares: list[HashRange], step: str, executor: Executor, progress: Progress
+def _with_densities(
+    context: BuildContext, ranges: list[HashRange], step: str, executor: Executor, progress: Progress
 ) -> list[HashRange]:
-    """Inputs mostly have many values in common. Where that may save readings, a sample tells how many."""
-    due = [
-        number
-        for number, share in enumerate(shares)
-        if not share.density and 2 < _parts(context, share) <= _SAMPLE_PARTS and len(share.inputs) <= MOST_INPUTS
-    ]
-    found = dict(
-        zip(due, executor.run(step, [partial(_density, context, shares[n]) for n in due], progress), strict=True)
-    )
-    return [replace(share, density=found.get(number, share.density)) for number, share in enumerate(shares)]
+    """Inputs usually have many values in common. Sample the ranges where knowing how many may save reads."""
+    tasks = {
+        number: partial(_density, context, hashes)
+        for number, hashes in enumerate(ranges)
+        if not hashes.density and 2 < _parts(context, hashes) <= _SAMPLE_PARTS and len(hashes.inputs) <= _MAX_INPUTS
+    }
+    found = dict(zip(tasks, executor.run(step, list(tasks.values()), progress), strict=True))
+    return [replace(hashes, density=found.get(number, hashes.density)) for number, hashes in enumerate(ranges)]
 
 
-def _density(context: BuildContext, share: HashRange) -> tuple[float, float]:
-    sample = share.cut(_SAMPLE_PARTS)[0]
-    table, span = (
-        summed(context, sample, ValueTable(context.slots[share.slot].rule.value_type)),
-        sample.high - sample.low,
-    )
-    return table.size / max(span, 1), table.values().nbytes / max(span, 1)
+def _density(context: BuildContext, hashes: HashRange) -> tuple[float, float]:
+    sample = hashes.cut(_SAMPLE_PARTS)[0]
+    table = summed(context, sample, ValueTable(context.slots[hashes.vocabulary].rule.value_type))
+    span = max(sample.high - sample.low, 1)
+    return table.size / span, table.values().nbytes / span
 
 
 def _range_hashes(values: pa.Array) -> np.ndarray:
-    # A table's slots go by the hash's low bits, so the ranges go by its high ones.
+    # A `ValueTable` places values by the low bits of their hashes, so ranges use the high bits.
     return (hashes_of(values) >> np.uint64(32)).astype(np.int64)
 
 
-def _parts(context: BuildContext, share: HashRange) -> int:
-    """Enough for each to fit in memory. Without a sample, no two inputs are taken to have a value in common."""
-    free_bytes = max(
-        context.task_bytes - max((own.size_bytes for own in share.inputs), default=0), context.task_bytes // 2
-    )
-    size_bytes = table_bytes(*share.estimate) if share.estimate else sum(own.table_bytes for own in share.inputs)
+def _parts(context: BuildContext, hashes: HashRange) -> int:
+    """How many parts the range needs to fit in memory. Without a sample, all values are assumed to differ."""
+    largest = max((part.size_bytes for part in hashes.inputs), default=0)
+    free_bytes = max(context.task_bytes - largest, context.task_bytes // 2)
+    size_bytes = table_bytes(*hashes.estimate) if hashes.estimate else sum(part.table_bytes for part in hashes.inputs)
     needed = 1 + size_bytes // min(free_bytes, 1 << 32)
-    return min(needed, share.high - share.low)
+    return min(needed, hashes.high - hashes.low)
 
 
-def _lots(context: BuildContext, inputs: Sequence[Entries]) -> list[list[Entries]]:
-    lots: list[list[Entries]] = [[]]
-    used_bytes = 0
-    for own in inputs:
-        if lots[-1] and (
-            len(lots[-1]) == MOST_INPUTS or used_bytes + own.table_bytes > min(context.task_bytes, 1 << 32)
-        ):
-            lots.append([])
-            used_bytes = 0
-        lots[-1].append(own)
-        used_bytes += own.table_bytes
-    return lots
-
-
-def _scatter(context: BuildContext, share: HashRange, count: int) -> list[Entries]:
-    entries, path, pieces = dictionary_of(summed(context, share)), f"counts/{uuid.uuid4().hex}", []
-    places = np.searchsorted([cut.high for cut in share.cut(count)], _range_hashes(entries.column("value")), "right")
+def _scatter(context: BuildContext, hashes: HashRange, count: int) -> list[Entries]:
+    entries, path, parts = dictionary_of(summed(context, hashes)), f"counts/{uuid.uuid4().hex}", []
+    places = np.searchsorted([cut.high for cut in hashes.cut(count)], _range_hashes(entries.column("value")), "right")
     order = np.argsort(places.astype(np.uint8), kind="stable")
     with context.staging.draft("counts") as draft:
         for picks in np.split(order, np.cumsum(np.bincount(places, minlength=count))[:-1]):
-            pieces.append(Entries(path, *append(draft, entries.take(to_arrow(picks))), len(picks)))
+            parts.append(Entries(path, *append(draft, entries.take(to_arrow(picks))), len(picks)))
         draft.publish(path, durable=False)
-    return pieces
+    return parts

@@ -1,4 +1,4 @@
-"""The fit stage: from the tallies of the new segments, and what is inherited, to scalers, vocabularies and buckets."""
+"""Fit scalers, vocabularies and buckets from the statistics of the new segments and the state that is reused."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,18 +27,18 @@ class Fit:
     features: dict[str, FeatureState]
     buckets: Buckets | None
     vocabularies: list[VocabularyFile]
-    """By slot."""
+    """One file for each vocabulary of the build."""
 
 
 @dataclass(frozen=True)
 class ReusedFit:
     features: dict[str, FeatureState] = field(default_factory=dict)
-    """Those that keep their fitted state."""
+    """The features that keep their fitted state."""
     grows: bool = False
-    """Whether their vocabularies take further values."""
+    """Whether the vocabularies of those features take new values."""
     buckets: Buckets | None = None
     refitted: dict[str, str] = field(default_factory=dict)
-    """For each of the others that had a state, why it is fitted afresh."""
+    """For each other feature that had a fitted state, why it is fitted again."""
 
 
 def learns(encoder: Encoder) -> bool:
@@ -59,54 +59,51 @@ def fit(
     states = {name: feature.state for name, feature in kept.items()}
     files = {name: feature.vocabularies for name, feature in kept.items()}
     if fresh or (context.spec.bucket and not buckets):
-        refs = summaries.narrow(context, [own.statistics for own in tallies if own.statistics], executor, progress)
-        [(fitted, edges, given)] = executor.run(
-            "fit: statistics", [partial(_statistics, context, refs, fresh)], progress
-        )
-        states, buckets = states | fitted, buckets or edges
-        files |= {name: (own.model_copy(update={"sizes": {version: own.cardinality}}),) for name, own in given.items()}
+        refs = [stats.statistics for stats in tallies if stats.statistics]
+        task = partial(_statistics, context, summaries.premerge(context, refs, executor, progress), fresh, version)
+        [(fitted, edges, from_steps)] = executor.run("fit: statistics", [task], progress)
+        states, buckets, files = states | fitted, buckets or edges, files | from_steps
     earlier = {
-        slot: file
-        for name, slots in context.slots_of.items()
+        index: file
+        for name, indices in context.slots_of.items()
         if name in kept
-        for slot, file in zip(slots, kept[name].vocabularies, strict=True)
+        for index, file in zip(indices, kept[name].vocabularies, strict=True)
     }
-    by_slot = fit_vocabularies(context, tallies, standing, earlier, version, executor, progress, grows=reused.grows)
+    ranked = fit_vocabularies(context, tallies, standing, earlier, version, executor, progress, grows=reused.grows)
     for encoder in context.encoders:
         if encoder.vocabularies:
             pairs = zip(context.slots_of[encoder.name], encoder.vocabularies, strict=True)
-            files[encoder.name] = tuple(by_slot[slot].model_copy(update={"name": rule.name}) for slot, rule in pairs)
+            files[encoder.name] = tuple(ranked[index].model_copy(update={"name": rule.name}) for index, rule in pairs)
     features = {
         name: feature.model_copy(update={"state": states[name], "vocabularies": files.get(name, ())})
         for name, feature in context.features.items()
     }
-    return Fit(features, buckets, by_slot)
+    return Fit(features, buckets, ranked)
 
 
 def _statistics(
-    context: BuildContext, refs: list[FileRef], names: list[str]
-) -> tuple[dict[str, dict[str, Any]], Buckets | None, dict[str, VocabularyFile]]:
-    merged, encoders = (
-        summaries.merged(context, refs),
-        [encoder for encoder in context.encoders if encoder.name in names],
-    )
+    context: BuildContext, refs: list[FileRef], names: list[str], version: int
+) -> tuple[dict[str, dict[str, Any]], Buckets | None, dict[str, tuple[VocabularyFile, ...]]]:
+    merged = summaries.merged(context, refs)
+    encoders = [encoder for encoder in context.encoders if encoder.name in names]
     states = {encoder.name: encoder.fit(merged.get(encoder.name, {})) for encoder in encoders}
     buckets = None
     if wanted := context.spec.bucket:
         lengths = merged[summaries.LENGTHS]
         edges = best_edges(lengths["length"], lengths["count"], wanted.count)
         buckets = Buckets(column=wanted.feature, edges=tuple(edges))
-    given = {
-        own.name: _step_vocabulary(context, own, merged[own.name]) for own in encoders if isinstance(own, CountsIds)
-    }
-    return states, buckets, given
+    counting = [encoder for encoder in encoders if isinstance(encoder, CountsIds)]
+    files = {encoder.name: (_step_vocabulary(context, encoder, merged[encoder.name], version),) for encoder in counting}
+    return states, buckets, dict(files)
 
 
-def _step_vocabulary(context: BuildContext, encoder: CountsIds, summary: Summary) -> VocabularyFile:
+def _step_vocabulary(context: BuildContext, encoder: CountsIds, summary: Summary, version: int) -> VocabularyFile:
     """The values that a step gave for the encoder's ids, with their counts in the training rows."""
     parts = (table_from_bytes(get(context.staging, ref)) for ref in context.step_vocabularies[encoder.id_column])
     values = pa.concat_tables(parts).column("value").combine_chunks()
     counts = to_arrow(encoder.count_ids(summary, len(values)))
     data = table_to_bytes(pa.RecordBatch.from_arrays([values, counts], ["value", "count"]))
     ref = put(context.pending, "fitted/vocabulary", ".arrow", data, durable=False)
-    return VocabularyFile(**dict(ref), name=encoder.id_column, first_id=0, values=len(values))
+    return VocabularyFile(
+        **dict(ref), name=encoder.id_column, first_id=0, values=len(values), sizes={version: len(values)}
+    )

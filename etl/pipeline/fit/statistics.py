@@ -1,4 +1,4 @@
-"""A segment's tally: what the fit needs of its training rows, in files that the segment keeps."""
+"""A segment's statistics: what the fit needs to know of its training rows, in files that the segment keeps."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from etl.pipeline.prepare.prepare import Prepared
 from etl.progress import Progress
 from etl.shuffle.keys import split_and_bucket
 from etl.spec.split import TRAIN
-from etl.storage.records import FileRef, put, table_to_bytes
+from etl.storage.records import FileRef, put
 from etl.vocabulary.table import dictionary_of
 
 STATISTICS = "statistics"
@@ -27,24 +27,22 @@ class SegmentStats:
     linked: tuple[FileRef, ...]
     statistics: FileRef | None
     counts: list[list[Entries]]
-    """By slot: the count of every training value, those too rare for an id included. Each value is in one file."""
+    """For each vocabulary: the counts of all training values, even rare ones without an id. Each is in one file."""
 
     def summaries(self, context: BuildContext) -> dict[str, tuple[FileRef, ...]]:
-        """As the manifest lists them."""
+        """The files of statistics and counts, under their keys in the manifest."""
         pairs = zip(context.slots, self.counts, strict=True)
-        counts = {slot.counts_key: tuple(part.file for part in own if part.file) for slot, own in pairs}
+        counts = {vocabulary.counts_key: tuple(part.file for part in parts if part.file) for vocabulary, parts in pairs}
         return {STATISTICS: (self.statistics,), **counts} if self.statistics else counts
 
 
 def tally(context: BuildContext, prepared: Prepared, executor: Executor, progress: Progress) -> SegmentStats:
     statistics = None
-    if refs := summaries.narrow(context, prepared.summaries, executor, progress):
+    if refs := summaries.premerge(context, prepared.summaries, executor, progress):
         [statistics] = executor.run("fit: merge summaries", [partial(_keep_summaries, context, refs)], Progress())
-    shares = [
-        HashRange(slot, [Entries(run.files[0].path, *run.dictionaries[slot]) for run in prepared.runs])
-        for slot in range(len(context.slots))
-    ]
-    counts = add_up(context, shares, _keep_counts, "fit: count values", executor, progress)
+    indices = range(len(context.slots))
+    ranges = [HashRange(index, [Entries.of_run(run, index) for run in prepared.runs]) for index in indices]
+    counts = add_up(context, ranges, _keep_counts, "fit: count values", executor, progress)
     groups = [(group, rows) for run in prepared.runs for group, rows in run.rows.items()]
     return SegmentStats(
         audit=prepared.audit,
@@ -53,22 +51,14 @@ def tally(context: BuildContext, prepared: Prepared, executor: Executor, progres
         missing=prepared.missing,
         linked=prepared.linked,
         statistics=statistics,
-        counts=[counts[slot] for slot in range(len(context.slots))],
+        counts=[counts[index] for index in indices],
     )
 
 
 def _keep_summaries(context: BuildContext, refs: list[FileRef]) -> FileRef:
-    return put(
-        context.pending,
-        "fitted/summaries",
-        ".arrow",
-        summaries.to_bytes(summaries.merged(context, refs)),
-        durable=False,
-    )
+    data = summaries.to_bytes(summaries.merged(context, refs))
+    return put(context.pending, "fitted/summaries", ".arrow", data, durable=False)
 
 
-def _keep_counts(context: BuildContext, share: HashRange) -> Entries:
-    counts = dictionary_of(summed(context, share))
-    return Entries.of_file(
-        put(context.pending, "fitted/counts", ".arrow", table_to_bytes(counts), durable=False), len(counts)
-    )
+def _keep_counts(context: BuildContext, hashes: HashRange) -> Entries:
+    return Entries.write(context.pending, "fitted/counts", dictionary_of(summed(context, hashes)))

@@ -1,4 +1,4 @@
-"""From counts to vocabularies: fitting one afresh, or giving further ids to an earlier one."""
+"""Turn counts into vocabularies: fit a new one, or add ids to an earlier one."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -26,8 +26,8 @@ _BY_COUNT = [("count", "descending"), ("value", "ascending")]
 
 def fit_vocabularies(
     context: BuildContext,
-    tallies: Sequence[SegmentStats],
-    standing: Sequence[Segment],
+    new_stats: Sequence[SegmentStats],
+    old_segments: Sequence[Segment],
     earlier: Mapping[int, VocabularyFile],
     version: int,
     executor: Executor,
@@ -35,46 +35,44 @@ def fit_vocabularies(
     *,
     grows: bool,
 ) -> list[VocabularyFile]:
-    """By slot. The `earlier` ones keep their ids. The `standing` segments' counts help a value to earn one."""
-    due = [n for n, slot in enumerate(context.slots) if n not in earlier or (grows and slot.rule.grows)]
-    totals = {slot: [part for tally in tallies for part in tally.counts[slot]] for slot in due}
-    if len(tallies) != 1 or standing:
-        history = {
-            n: [ref for own in standing for ref in own.summaries.get(context.slots[n].counts_key, ())] for n in due
-        }
-        shares = [HashRange(slot, inputs) for slot, inputs in totals.items()]
-        total = partial(_total, history=history, earlier={n: earlier[n] for n in due if n in earlier})
-        totals = add_up(context, shares, total, "fit: add up segments", executor, progress)
-    tasks = [partial(_rank, context, slot, totals[slot], earlier.get(slot), version) for slot in due]
-    sizes = [sum(part.size_bytes for part in totals[slot]) for slot in due]
-    ranked = dict(zip(due, executor.run_in_lots("fit: rank values", tasks, sizes, progress), strict=True))
-    return [ranked.get(slot) or earlier[slot] for slot in range(len(context.slots))]
+    """One file for each vocabulary. `earlier` ids are kept. Counts in `old_segments` add towards `min_count`."""
+    growing = {n for n, vocabulary in enumerate(context.slots) if grows and vocabulary.rule.grows}
+    changing = [n for n in range(len(context.slots)) if n not in earlier or n in growing]
+    totals = {n: [part for stats in new_stats for part in stats.counts[n]] for n in changing}
+    if len(new_stats) != 1 or old_segments:
+        keys = {n: context.slots[n].counts_key for n in changing}
+        history = {n: [ref for segment in old_segments for ref in segment.summaries.get(keys[n], ())] for n in changing}
+        ranges = [HashRange(n, inputs) for n, inputs in totals.items()]
+        total = partial(_total, history=history, earlier={n: earlier[n] for n in changing if n in earlier})
+        totals = add_up(context, ranges, total, "fit: add up segments", executor, progress)
+    tasks = [partial(_rank, context, n, totals[n], earlier.get(n), version) for n in changing]
+    sizes = [sum(part.size_bytes for part in totals[n]) for n in changing]
+    ranked = dict(zip(changing, executor.run_in_lots("fit: rank values", tasks, sizes, progress), strict=True))
+    return [ranked.get(n) or earlier[n] for n in range(len(context.slots))]
 
 
 def _total(
-    context: BuildContext, share: HashRange, history: Mapping[int, list[FileRef]], earlier: Mapping[int, VocabularyFile]
+    context: BuildContext, hashes: HashRange, history: dict[int, list[FileRef]], earlier: dict[int, VocabularyFile]
 ) -> Entries:
-    """Only a value of the new rows can newly earn an id, so the old counts are looked up and never held."""
-    rule = context.slots[share.slot].rule
+    """Add up a range over all segments. Only values in new rows can gain an id, so old counts are only looked up."""
+    index, rule = hashes.vocabulary, context.slots[hashes.vocabulary].rule
     table = ValueTable(rule.value_type)
-    for values, _ in read_entries(context, rule, [earlier[share.slot]] if share.slot in earlier else []):
-        table.add(values.filter(to_arrow(share.holds(values))))
+    for values, _ in read_entries(context, rule, [earlier[index]] if index in earlier else []):
+        table.add(values.filter(to_arrow(hashes.holds(values))))
     numbered = table.size
-    summed(context, share, table)
-    for values, counts in read_entries(context, rule, history[share.slot]):
+    summed(context, hashes, table)
+    for values, counts in read_entries(context, rule, history[index]):
         table.add_to_known(values, counts)
     entries, earned = dictionary_of(table), to_arrow(table.counts()[numbered:] >= rule.min_count)
     new = entries[numbered:].filter(earned)
     entries = pa.concat_batches([entries[:numbered], _most_frequent([new], rule.max_size or len(new))])
-    return Entries.of_file(
-        put(context.staging, "counts/total", ".arrow", table_to_bytes(entries), durable=False), len(entries)
-    )
+    return Entries.write(context.staging, "counts/total", entries)
 
 
 def _rank(
-    context: BuildContext, slot: int, parts: list[Entries], earlier: VocabularyFile | None, version: int
+    context: BuildContext, index: int, parts: list[Entries], earlier: VocabularyFile | None, version: int
 ) -> VocabularyFile:
-    rule = context.slots[slot].rule
+    feature, rule = context.slots[index]
     known = ValueTable(rule.value_type, earlier.values if earlier else 0)
     room = rule.max_size
     if earlier:
@@ -82,20 +80,26 @@ def _rank(
         ceilings = [ceiling - rule.first_id for ceiling in rule.ceilings if ceiling >= earlier.cardinality]
         room = min((most - known.size for most in (rule.max_size, *ceilings) if most is not None), default=None)
     held = [dictionary_of(known).slice(0, 0)]
-    count = size_bytes = needed = 0
+    count = kept = size_bytes = needed = 0
     for values, counts in read_entries(context, rule, parts):
         wanted = counts >= rule.min_count
         if known.size:
             wanted &= known.add_to_known(values, counts) < 0
         latest = pa.RecordBatch.from_arrays([values, to_arrow(counts)], ["value", "count"]).filter(to_arrow(wanted))
         count, size_bytes = count + len(latest), size_bytes + latest.column("value").nbytes
-        # Past the budget they are only counted, for the message.
-        needed = max(needed, _needed_bytes(known, count, size_bytes, room))
+        kept = count if room is None else min(count, room)
+        needed = max(needed, table_bytes(known.size + kept, known.values().nbytes + size_bytes * kept // max(count, 1)))
+        # Past the budget, values are only counted, for the error message.
         if needed <= context.task_bytes:
             held.append(latest)
         if room is not None and sum(map(len, held)) > 1.5 * room:
             held = [_most_frequent(held, room)]
-    _check_size(context, slot, known.size + (count if room is None else min(count, room)), needed)
+    if needed > context.task_bytes:
+        raise BudgetError(
+            f"Feature `{feature}`: `{rule.name}` would have {known.size + kept:,} values, which need "
+            f"{format_size(needed)} where a task has {format_size(context.task_bytes)}. {rule.remedy} "
+            "Or raise --memory, or lower --workers."
+        )
     new = pa.concat_batches(held) if room is None else _most_frequent(held, room)
     new = new.take(pc.sort_indices(new, _BY_COUNT if rule.order == "count" else _BY_COUNT[1:]))
     try:
@@ -115,17 +119,3 @@ def _most_frequent(parts: list[pa.RecordBatch], count: int) -> pa.RecordBatch:
     joined = pa.concat_batches(parts)
     values, counts = most_frequent(joined.column("value"), to_numpy(joined.column("count")), count)
     return pa.RecordBatch.from_arrays([values, to_arrow(counts)], schema=joined.schema)
-
-
-def _needed_bytes(known: ValueTable, count: int, size_bytes: int, room: int | None) -> int:
-    kept = count if room is None else min(count, room)
-    return table_bytes(known.size + kept, known.values().nbytes + size_bytes * kept // max(count, 1))
-
-
-def _check_size(context: BuildContext, slot: int, values: int, needed: int) -> None:
-    if needed > context.task_bytes:
-        feature, rule = context.slots[slot]
-        raise BudgetError(
-            f"Feature `{feature}`: `{rule.name}` would have {values:,} values, which need {format_size(needed)} where "
-            f"a task has {format_size(context.task_bytes)}. {rule.remedy} Or raise --memory, or lower --workers."
-        )

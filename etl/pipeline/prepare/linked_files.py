@@ -1,4 +1,4 @@
-"""The files that rows name. A build lists them with their stamps, so that the next notices one that changed."""
+"""Load the files that rows name, and list their versions (`stamp`), so that the next build notices a change."""
 
 import posixpath
 import re
@@ -21,12 +21,12 @@ from etl.storage.links import Links
 from etl.storage.records import FileRef, get, put
 from etl.storage.store import Store
 
-# Up to this many lists are checked here, which is quicker than waiting for a cluster.
-_LISTS_A_TASK = 64
+# The driver checks up to this many lists itself, which is quicker than waiting for a cluster.
+_LISTS_PER_TASK = 64
 
 
 class LinkedFiles:
-    """Loads what one unit's rows name."""
+    """Loads the files that one unit's rows name."""
 
     def __init__(self, context: BuildContext, unit: Unit) -> None:
         self._context = context
@@ -34,7 +34,7 @@ class LinkedFiles:
         self._stamps: dict[str, str] = {}
 
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
-        """The chunk, cut so that what each part loads fits in memory."""
+        """Yield parts of `chunk` with their loaded files, cut so that each part fits in memory."""
         links = _links(self._context.spec, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
         for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
             bad = [] if start else chunk.bad
@@ -53,18 +53,17 @@ class LinkedFiles:
 
 
 def links_unchanged(spec: Spec, store: Store, executor: Executor, progress: Progress, refs: Sequence[FileRef]) -> bool:
-    if len(refs) <= _LISTS_A_TASK:
+    if len(refs) <= _LISTS_PER_TASK:
         return lists_unchanged(spec, store, refs)
-    lots = [refs[start : start + _LISTS_A_TASK] for start in range(0, len(refs), _LISTS_A_TASK)]
-    return all(
-        executor.run("plan: linked files", [partial(lists_unchanged, spec, store, lot) for lot in lots], progress)
-    )
+    starts = range(0, len(refs), _LISTS_PER_TASK)
+    tasks = [partial(lists_unchanged, spec, store, refs[start : start + _LISTS_PER_TASK]) for start in starts]
+    return all(executor.run("plan: linked files", tasks, progress))
 
 
 def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
     """Whether every file in these lists is as it was, or still absent."""
     # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
-    logins = {without_secrets(own): own for own in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
+    logins = {without_secrets(url): url for url in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
 
     def with_login(uri: str) -> str:
         server = "/".join(uri.split("/", 3)[:3])
@@ -74,13 +73,11 @@ def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
         listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
         uris = (with_login(uri.decode(errors="surrogateescape")) for uri in listed["uri"])
         try:
-            links = _links(spec).follow(uris, heads=False)
-            if any(
-                link is None or not link.has_stamp(stamp) for link, stamp in zip(links, listed["stamp"], strict=True)
-            ):
+            pairs = zip(_links(spec).follow(uris, heads=False), listed["stamp"], strict=True)
+            if any(link is None or not link.has_stamp(stamp) for link, stamp in pairs):
                 return False
         except StoreError:
-            # A signed address is listed without its signature. If the store is at fault, the build will say so.
+            # A signed address is listed without its signature. If the store itself fails, the build reports it.
             return False
     return True
 

@@ -1,4 +1,4 @@
-"""The prepare stage: read each unit once, do the work that needs no statistics, and stage the rows as sorted runs."""
+"""Read each unit once, do the work that needs no statistics, and stage the rows as sorted runs."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ from etl.vocabulary.ids import local_ids
 from etl.vocabulary.rule import REFUSED
 from etl.vocabulary.table import ValueTable, dictionary_of
 
-# How many values each table held in the first run of the last unit. Beginning at that size saves growing them.
+# How many values each table held in the first run of the last unit. Starting at that size saves growing them.
 _last_sizes: dict[str, list[int]] = {}
 
 
@@ -38,11 +38,11 @@ class Prepared:
     summaries: list[FileRef]
     audit: RowAudit
     missing: dict[str, int]
-    """By column that a feature reads: the kept records without a value."""
+    """For each column that a feature reads, how many kept records have no value."""
     linked: tuple[FileRef, ...] = ()
     """Lists of the files that rows named."""
     reused: int = 0
-    """The units that an earlier attempt had prepared."""
+    """The number of units that an earlier attempt had prepared."""
 
 
 def prepare(
@@ -63,59 +63,45 @@ def prepare(
     )
 
 
-def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, recalls: bool) -> Prepared:
+def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: bool) -> Prepared:
     name = f"unit-{checkpoints.digest(checkpoints.unit_digest(unit), context.boundaries.model_dump())}"
-    if (
-        recalls
-        and (known := checkpoints.load(context, name, Prepared))
-        and lists_unchanged(context.spec, context.dataset_store, known.linked)
-    ):
+    known = checkpoints.load(context, name, Prepared) if resumes else None
+    if known and lists_unchanged(context.spec, context.dataset_store, known.linked):
         return replace(known, reused=1)
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
-    work = _UnitWork(context, unit, reader.train)
+    writer = _UnitWriter(context, unit, reader.train)
     for read, ledger, kept in reader.chunks():
-        work.auditor.enter(read, ledger, final=False)
+        writer.auditor.enter(read, ledger, final=False)
         for chunk, loaded in linked_files.slices(kept):
-            work.add(chunk, loaded)
-            report(len(chunk.origins) * counted)
-        report((len(read.origins) - len(kept.origins)) * counted)
-    return checkpoints.save(context, name, Prepared, replace(work.close(), linked=linked_files.close()))
+            writer.add(chunk, loaded)
+            report(len(chunk.origins) if counted else 0)
+        report(len(read.origins) - len(kept.origins) if counted else 0)
+    return checkpoints.save(context, name, Prepared, replace(writer.close(), linked=linked_files.close()))
 
 
-def _note_sizes(context: BuildContext, tables: list[ValueTable]) -> None:
-    _last_sizes.clear()
-    # Tables that began with much of a run's memory would leave it no room for rows.
-    if 4 * sum(table.size_bytes for table in tables) <= context.task_bytes:
-        _last_sizes[context.attempt] = [table.size for table in tables]
-
-
-def _new_tables(context: BuildContext) -> list[ValueTable]:
-    sizes = _last_sizes.get(context.attempt) or [0] * len(context.slots)
-    return [ValueTable(slot.rule.value_type, size) for slot, size in zip(context.slots, sizes, strict=True)]
-
-
-class _UnitWork:
+class _UnitWriter:
     def __init__(self, context: BuildContext, unit: Unit, train: int) -> None:
         self._context, self._train = context, train
         files = {file_range.number: file_range.file for file_range in unit.ranges}
         self.auditor = RowAuditor(context.pending, context.format, lambda number: str(files[number]))
-        self._stager = RunWriter(context)
+        self._run_writer = RunWriter(context)
         self._tables: list[ValueTable] = []
         self._summaries: summaries.Summaries | None = None
         self._runs: list[Run] = []
         self._inputs = {encoder.name: encoder.inputs.names for encoder in context.encoders}
         self._missing = dict.fromkeys((name for names in self._inputs.values() for name in names), 0)
-        # A row that may yet be rejected must know where it came from.
-        self._keeps_origins = any(slot.rule.unknown_id == REFUSED for slot in context.slots)
+        # A row that may be rejected after the fit must carry its place in the source.
+        self._keeps_origins = any(vocabulary.rule.unknown_id == REFUSED for vocabulary in context.slots)
 
     def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
         context = self._context
-        self._tables = self._tables or _new_tables(context)
+        if not self._tables:
+            sizes = _last_sizes.get(context.attempt) or [0] * len(context.slots)
+            self._tables = [ValueTable(rule.value_type, n) for (_, rule), n in zip(context.slots, sizes, strict=True)]
         ledger = Ledger(chunk.rows.num_rows)
         ledger.loaded = loaded
-        rows = prepare_rows(
-            context.encoders, {name: chunk.rows.select(own) for name, own in self._inputs.items()}, ledger
-        )
+        inputs = {feature: chunk.rows.select(names) for feature, names in self._inputs.items()}
+        rows = prepare_rows(context.encoders, inputs, ledger)
         self.auditor.enter(chunk, ledger)
         self._count_missing(chunk.rows, None if ledger.kept.all() else to_arrow(ledger.kept))
         keys, splits = (to_numpy(chunk.rows.column(name))[rows.records] for name in (KEY, SPLIT))
@@ -126,12 +112,12 @@ class _UnitWork:
         latest = summaries.summarize(context, rows.arrays, training)
         self._summaries = latest if self._summaries is None else summaries.merge(context, self._summaries, latest)
         arrays = rows.arrays | {
-            name: local_ids(rows.arrays[name], [self._tables[slot] for slot in slots], training)
-            for name, slots in context.slots_of.items()
+            name: local_ids(rows.arrays[name], [self._tables[index] for index in indices], training)
+            for name, indices in context.slots_of.items()
         }
         origins = chunk.origins[rows.records] if self._keeps_origins else None
-        self._stager.add(staged_rows(arrays, order_words(splits, keys), origins))
-        if self._stager.is_full(sum(table.next_size_bytes for table in self._tables)):
+        self._run_writer.add(staged_rows(arrays, order_words(splits, keys), origins))
+        if self._run_writer.is_full(sum(table.next_size_bytes for table in self._tables)):
             self._flush()
 
     def close(self) -> Prepared:
@@ -149,13 +135,16 @@ class _UnitWork:
                 self._missing[name] += (absent if kept is None else pc.and_(absent, kept)).true_count
 
     def _flush(self) -> None:
-        if self._stager:
+        if self._run_writer:
             if not self._runs:
-                _note_sizes(self._context, self._tables)
-            self._runs.append(self._stager.flush(self._dictionaries()))
+                _last_sizes.clear()
+                # Tables that started with much of a run's memory would leave it no room for rows.
+                if 4 * sum(table.size_bytes for table in self._tables) <= self._context.task_bytes:
+                    _last_sizes[self._context.attempt] = [table.size for table in self._tables]
+            self._runs.append(self._run_writer.flush(self._dictionaries()))
         self._tables = []
 
     def _dictionaries(self) -> Iterator[pa.RecordBatch]:
-        """Each table's content in slot order. A table is let go as it is written, to make room for the sort."""
+        """Yield each table's values and counts. A table is freed as it is written, to make room for the sort."""
         while self._tables:
             yield dictionary_of(self._tables.pop(0))

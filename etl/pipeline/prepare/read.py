@@ -1,6 +1,6 @@
-"""From a unit to the records that the features see: read, shaped by the rules, keyed, divided, and thinned out."""
+"""Read a unit's records for the features: apply the row rules, assign keys and splits, and downsample."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,76 +14,63 @@ from etl.pipeline.prepare.splits import SplitAssigner
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, salt
 from etl.sources.base import Request
-from etl.sources.listing import SourceFile
 from etl.sources.units import Chunk, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow
 
-# Columns beside the records' own: the key, and the place among the job's splits.
+# Columns added to the records: the row key, and the index of the split in `context.splits`.
 KEY, SPLIT = "__key", "__split"
 
 
 def request_of(context: BuildContext) -> Request:
-    shaped = {*context.rule_inputs.names, (context.spec.split and context.spec.split.basis) or ""}
+    in_rules = {*context.rule_inputs.names, (context.spec.split and context.spec.split.basis) or ""}
     plain = {name for encoder in context.encoders if not encoder.needs.dictionaries for name in encoder.inputs.names}
     flat = {name for encoder in context.encoders if not encoder.needs.nested for name in encoder.inputs.names}
     return Request(
         context.schema,
         min(encoder.needs.chunk_bytes for encoder in context.encoders),
-        frozenset(field.name for field in context.schema if field.type == pa.string()) - plain - shaped,
+        frozenset(field.name for field in context.schema if field.type == pa.string()) - plain - in_rules,
         context.spec.source.storage_options,
         nested=frozenset(context.schema.names) - flat,
         would_read=partial(_would_read, context),
     )
 
 
-class RowKeys:
-    """Keys for the records of some files, given by their numbers."""
-
-    def __init__(self, seed: int, splits: Sequence[str], files: Mapping[int, SourceFile]) -> None:
+class RecordReader:
+    def __init__(self, context: BuildContext, unit: Unit) -> None:
+        self._context, self._unit = context, unit
+        files = {file_range.number: file_range.file for file_range in unit.ranges}
+        # Each file's salt and split, indexed by its number less that of the first.
         self._first = min(files)
         self._salts = np.zeros(max(files) - self._first + 1, np.uint64)
         self._splits = np.zeros(len(self._salts), np.int64)
         for number, file in files.items():
-            self._salts[number - self._first] = salt(file.name, seed)
-            self._splits[number - self._first] = splits.index(file.split)
-
-    def keys_and_splits(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With the split of each record's file."""
-        numbers, positions = split_origins(origins)
-        return derived_keys(self._salts[numbers - self._first], positions), self._splits[numbers - self._first]
-
-
-class RecordReader:
-    def __init__(self, context: BuildContext, unit: Unit) -> None:
-        self._context, self._unit = context, unit
-        self._keyer = RowKeys(
-            context.spec.seed, context.splits, {file_range.number: file_range.file for file_range in unit.ranges}
-        )
+            self._salts[number - self._first] = salt(file.name, context.spec.seed)
+            self._splits[number - self._first] = context.splits.index(file.split)
         self.train = context.splits.index(TRAIN) if TRAIN in context.splits else -1
         split, made = context.spec.split, context.transforms.made
         self.basis = name = split.basis if split else None
         field = None if name is None else pa.field(name, made[name]) if name in made else context.schema.field(name)
         self.assigner = SplitAssigner(split, field) if split else None
 
-    def shaped(self, request: Request) -> Iterator[tuple[Chunk, Columns, Ledger, np.ndarray, np.ndarray]]:
-        """Each chunk with its columns after the rules, and its records' keys and their files' splits."""
+    def transformed(self, request: Request) -> Iterator[tuple[Chunk, Columns, Ledger, np.ndarray, np.ndarray]]:
+        """Yield each chunk, its columns after the row rules, its ledger, its row keys, and its files' splits."""
         for chunk in read_unit(self._context.format, self._unit, request):
             ledger = Ledger(len(chunk.origins))
-            columns = self._context.transforms.apply(
-                dict(zip(request.schema.names, chunk.rows.columns, strict=True)), ledger
-            )
-            yield chunk, columns, ledger, *self._keyer.keys_and_splits(chunk.origins)
+            columns = dict(zip(request.schema.names, chunk.rows.columns, strict=True))
+            columns = self._context.transforms.apply(columns, ledger)
+            numbers, positions = split_origins(chunk.origins)
+            files = numbers - self._first
+            yield chunk, columns, ledger, derived_keys(self._salts[files], positions), self._splits[files]
 
     def chunks(self) -> Iterator[tuple[Chunk, Ledger, Chunk]]:
-        """Each chunk as it was read, what became of its records, and those that go on."""
+        """Yield each chunk as it was read, the ledger of its dropped records, and a chunk of the records kept."""
         context, spec = self._context, self._context.spec
-        for chunk, columns, ledger, keys, splits in self.shaped(request_of(context)):
+        for chunk, columns, ledger, keys, splits in self.transformed(request_of(context)):
             if self.assigner:
-                own, values = splits == self.train, None if self.basis is None else columns[self.basis]
-                splits = np.where(
-                    own, self.assigner.divide(values, keys, spec.seed, context.boundaries, ledger, own), splits
-                )
+                training, values = splits == self.train, None if self.basis is None else columns[self.basis]
+                assigned = self.assigner.assign(values, keys, spec.seed, context.boundaries, ledger, training)
+                splits = np.where(training, assigned, splits)
             if thinning := spec.downsample:
                 thinned = context.transforms.thinned(columns, ledger) & (splits == self.train)
                 ledger.filter(thinned & (draws(keys, salt("downsample", spec.seed)) >= thinning.keep), "downsampled")
@@ -97,9 +84,7 @@ class RecordReader:
 
 def _would_read(context: BuildContext, name: str) -> bool:
     known = [*context.schema.names, *(column for encoder in context.encoders for column in encoder.inputs.names)]
-    features = (
-        own
-        for own in context.spec.features.values()
-        if not (context.closed_columns and isinstance(own, ColumnsFeature))
-    )
+    features = list(context.spec.features.values())
+    if context.closed_columns:
+        features = [feature for feature in features if not isinstance(feature, ColumnsFeature)]
     return name not in known and any(name in feature.inputs([*known, name]) for feature in features)

@@ -1,8 +1,8 @@
-"""The survey: a look at the split's column before the rows are prepared, where the split depends on all of them."""
+"""Scan the split's column before the rows are prepared, for splits whose boundaries depend on all rows."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -18,14 +18,14 @@ from etl.progress import Progress
 from etl.sources.units import Unit
 from etl.spec.split import TRAIN
 
-MOST_STRATA = 10_000
+_MAX_STRATA = 10_000
 _TIME_BINS = 1 << 14
-_TASKS_A_WORKER = 4
+_TASKS_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
 class Stratum:
-    """Uniform draws, of which only those near a bound are kept.
+    """The uniform draws of one stratum's rows. Only the draws near a bound are kept.
 
     Among n of them, the one at share q lies within 4 / sqrt(n) of q, but for a chance of 1e-13. More draws only narrow
     that, so the cut among all of them is exact.
@@ -58,20 +58,20 @@ class Stratum:
         return 4 / math.sqrt(self.count)
 
     def _narrowed(self, bounds: np.ndarray) -> "Stratum":
-        lows, highs = bounds - self._reach, bounds + self._reach
+        windows = list(zip(self.near, bounds - self._reach, bounds + self._reach, strict=True))
         below = tuple(
-            known + int((own < low).sum()) for known, own, low in zip(self.below, self.near, lows, strict=True)
+            count + int((drawn < low).sum()) for count, (drawn, low, _) in zip(self.below, windows, strict=True)
         )
-        near = tuple(own[(own >= low) & (own <= high)] for own, low, high in zip(self.near, lows, highs, strict=True))
+        near = tuple(drawn[(drawn >= low) & (drawn <= high)] for drawn, low, high in windows)
         return Stratum(self.count, below, near)
 
 
 @dataclass
-class _Seen:
-    times: Sketch
-    strata: dict[str, Stratum]
+class _Scan:
+    times: Sketch = field(default_factory=lambda: Sketch.of(np.zeros(0), _TIME_BINS))
+    strata: dict[str, Stratum] = field(default_factory=dict)
 
-    def add(self, other: "_Seen", bounds: np.ndarray, column: str | None) -> "_Seen":
+    def add(self, other: "_Scan", bounds: np.ndarray, column: str | None) -> "_Scan":
         self.times = self.times.merge(other.times, _TIME_BINS)
         for name, stratum in other.strata.items():
             self.strata[name] = self.strata[name].merge(stratum, bounds) if name in self.strata else stratum
@@ -82,15 +82,16 @@ class _Seen:
 def find_boundaries(
     context: BuildContext, units: Sequence[Unit], executor: Executor, progress: Progress
 ) -> SplitBoundaries:
-    """The cut-offs of a split by time, or the strata's cuts."""
+    """Find the cut-offs of a split by time, or each stratum's cuts for a stratified split."""
     reader = RecordReader(context, units[0])
     assert reader.assigner is not None
     if reader.assigner.split.cutoffs:
         return SplitBoundaries(times=reader.assigner.given_cutoffs)
     units = [unit for unit in units if any(file_range.file.split == TRAIN for file_range in unit.ranges)]
-    count, bounds = min(len(units), _TASKS_A_WORKER * executor.budget.workers), reader.assigner.bounds
-    parts = executor.run("survey", [partial(_survey, context, units[first::count]) for first in range(count)], progress)
-    seen = reduce(lambda total, part: total.add(part, bounds, reader.basis), parts, _nothing())
+    count, bounds = min(len(units), _TASKS_PER_WORKER * executor.budget.workers), reader.assigner.bounds
+    tasks = [partial(_scan, context, units[first::count]) for first in range(count)]
+    parts = executor.run("split pre-scan", tasks, progress)
+    seen = reduce(lambda total, part: total.add(part, bounds, reader.basis), parts, _Scan())
     if reader.assigner.split.time is None:
         return SplitBoundaries(strata={name: stratum.cuts(bounds) for name, stratum in sorted(seen.strata.items())})
     if not len(seen.times.count):
@@ -98,37 +99,32 @@ def find_boundaries(
     return SplitBoundaries(times=tuple(seen.times.quantiles(bounds)[0].tolist()))
 
 
-def _nothing() -> _Seen:
-    return _Seen(Sketch.of(np.zeros(0), _TIME_BINS), {})
-
-
-def _survey(context: BuildContext, units: Sequence[Unit]) -> _Seen:
-    seen = _nothing()
+def _scan(context: BuildContext, units: Sequence[Unit]) -> _Scan:
+    seen = _Scan()
     for unit in units:
         reader = RecordReader(context, unit)
         assigner, name = reader.assigner, reader.basis
         assert assigner is not None and name is not None  # noqa: PT018
-        schema = pa.schema(field for field in context.schema if field.name in (name, *context.rule_inputs.names))
-        for _, columns, ledger, keys, splits in reader.shaped(replace(request_of(context), schema=schema)):
-            own, latest = ledger.kept & (splits == reader.train), _nothing()
+        schema = pa.schema(column for column in context.schema if column.name in (name, *context.rule_inputs.names))
+        for _, columns, ledger, keys, splits in reader.transformed(replace(request_of(context), schema=schema)):
+            training, latest = ledger.kept & (splits == reader.train), _Scan()
             if assigner.split.time is not None:
-                latest.times = Sketch.of(assigner.times(columns[name])[own], _TIME_BINS)
+                latest.times = Sketch.of(assigner.times(columns[name])[training], _TIME_BINS)
             else:
                 names, places = strata_of(columns[name])
                 _check_count(len(names), name)
-                order = np.argsort(places[own], kind="stable")
-                present, starts = np.unique(places[own][order], return_index=True)
-                drawn = np.split(split_draws(keys[own], context.spec.seed)[order], starts[1:])
-                latest.strata = {
-                    names[n]: Stratum.of(each, assigner.bounds) for n, each in zip(present, drawn, strict=False)
-                }
+                order = np.argsort(places[training], kind="stable")
+                present, starts = np.unique(places[training][order], return_index=True)
+                drawn = np.split(split_draws(keys[training], context.spec.seed)[order], starts[1:])
+                for place, stratum_draws in zip(present, drawn, strict=False):
+                    latest.strata[names[place]] = Stratum.of(stratum_draws, assigner.bounds)
             seen.add(latest, assigner.bounds, name)
     return seen
 
 
 def _check_count(count: int, column: str | None) -> None:
-    if count > MOST_STRATA:
+    if count > _MAX_STRATA:
         raise InputError(
-            f"`stratify`: column `{column}` has more than {MOST_STRATA:,} values. Stratify by a coarser one, "
+            f"`stratify`: column `{column}` has more than {_MAX_STRATA:,} values. Stratify by a coarser one, "
             "which `derive` can make."
         )

@@ -1,4 +1,4 @@
-"""Which split a row of the `train` source goes to. Stored datasets rest on this, so it must never change."""
+"""Which split a row of the `train` source goes to. Stored datasets depend on this, so it must never change."""
 
 import math
 from decimal import Decimal
@@ -22,7 +22,7 @@ from etl.vocabulary.values import canonical, canonical_text, canonical_type
 
 
 class SplitAssigner:
-    """A `split` for a column of this type, if it goes by one. Raises OptionError if they do not go together."""
+    """Assigns rows to splits. `field` is the column to split by, if any. Raises OptionError if it is unsuitable."""
 
     def __init__(self, split: Split, field: pa.Field | None) -> None:
         self.split, self._field = split, field
@@ -38,47 +38,48 @@ class SplitAssigner:
         self.given_cutoffs = tuple(self._parsed("cutoffs", text) for text in (split.cutoffs or {}).values())
         if sorted(set(self.given_cutoffs)) != list(self.given_cutoffs):
             raise OptionError("cutoffs", "each must be later than the one before.")
+        listed = list((split.values or {}).values())
         try:
-            self._values = listed_values(field, [text for own in (split.values or {}).values() for text in own])
+            self._values = listed_values(field, [text for texts in listed for text in texts])
         except ValueError as error:
             raise OptionError("values", f"{error}.") from None
         if len(pc.unique(self._values)) < len(self._values):
             raise OptionError("values", "a value is listed twice.")
-        self._owners = np.array([n for n, own in enumerate((split.values or {}).values()) for _ in own] + [-1])
+        self._value_splits = np.array([number for number, texts in enumerate(listed) for _ in texts] + [-1])
 
-    def divide(
+    def assign(
         self,
         values: pa.Array | None,
         keys: np.ndarray,
         seed: int,
-        cuts: SplitBoundaries,
+        boundaries: SplitBoundaries,
         ledger: Ledger,
-        own: np.ndarray,
+        training: np.ndarray,
     ) -> np.ndarray:
-        """Each row's place among the split's names. Of the `own` rows, those that fit none leave by the ledger."""
+        """Each row's index in the split's names. `training` rows that fit no split are dropped in `ledger`."""
         split = self.split
         if values is None or split.by is not None:
             basis = keys if values is None else hashes_of(canonical_text(values))
             return self.bounds.searchsorted(split_draws(basis, seed), "right")
         if split.stratify is not None:
             names, places = strata_of(values)
-            bounds = np.array([cuts.strata.get(name, self.bounds) for name in names]).reshape(
-                len(names), len(self.bounds)
-            )
+            bounds = np.array([boundaries.strata.get(name, self.bounds) for name in names])
+            bounds = bounds.reshape(len(names), len(self.bounds))
             return (split_draws(keys, seed)[:, None] >= bounds[places]).sum(axis=1)
         if split.column is not None:
-            found = self._owners[to_numpy(pc.index_in(canonical(values), self._values).fill_null(-1))]
-            ledger.filter(own & (found < 0), f"`{split.column}` is in no split")
+            found = self._value_splits[to_numpy(pc.index_in(canonical(values), self._values).fill_null(-1))]
+            ledger.filter(training & (found < 0), f"`{split.column}` is in no split")
             return np.maximum(found, 0)
-        times, cutoffs = self.times(values), np.array([*cuts.times, math.inf])
+        times, cutoffs = self.times(values), np.array([*boundaries.times, math.inf])
         detail = f"`{split.time}` has no value, or none that is plainly a time"
-        ledger.reject(own & np.isnan(times), "missing time", detail)
+        ledger.reject(training & np.isnan(times), "missing time", detail)
         found = cutoffs[:-1].searchsorted(times, "right")
         if split.cutoffs and pa.types.is_integer(values.type):
             # As floats, integers above 2**53 would equal a cut-off that they only come near.
             found = np.sum([to_numpy(values) >= math.ceil(Decimal(text)) for text in split.cutoffs.values()], axis=0)
         for number, name in enumerate(split.names[1:] if self._gap else ()):
-            ledger.filter(own & (found == number) & (times >= cutoffs[number] - self._gap), f"in the gap before {name}")
+            in_gap = (found == number) & (times >= cutoffs[number] - self._gap)
+            ledger.filter(training & in_gap, f"in the gap before {name}")
         return found
 
     def times(self, values: pa.Array) -> np.ndarray:
@@ -123,6 +124,5 @@ def split_draws(basis: np.ndarray, seed: int) -> np.ndarray:
 def strata_of(values: pa.Array) -> tuple[list[str], np.ndarray]:
     """The names of the distinct values, and each row's place among them. Missing is a value too."""
     encoded = pc.dictionary_encode(canonical_text(values), null_encoding="encode")
-    return ["missing" if text is None else f"={text}" for text in encoded.dictionary.to_pylist()], to_numpy(
-        encoded.indices
-    )
+    names = ["missing" if text is None else f"={text}" for text in encoded.dictionary.to_pylist()]
+    return names, to_numpy(encoded.indices)

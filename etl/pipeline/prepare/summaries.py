@@ -15,7 +15,7 @@ from etl.storage.ahead import fetched_ahead
 from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
-# By feature. The length histogram of the bucketed one is under LENGTHS.
+# A summary for each feature, and under LENGTHS the length histogram of the bucketed feature.
 Summaries = dict[str, Summary]
 LENGTHS = "__lengths"
 
@@ -23,12 +23,7 @@ LENGTHS = "__lengths"
 _FAN_IN = 16
 
 
-def histogram(lengths: np.ndarray) -> Summary:
-    distinct, counts = np.unique(lengths.astype(np.int64), return_counts=True)
-    return {"length": distinct, "count": counts}
-
-
-def merge_histograms(first: Summary, second: Summary) -> Summary:
+def _merge_histograms(first: Summary, second: Summary) -> Summary:
     lengths = np.concatenate([first["length"], second["length"]])
     distinct, places = np.unique(lengths, return_inverse=True)
     counts = np.zeros(len(distinct), np.int64)
@@ -46,17 +41,18 @@ def summarize(context: BuildContext, prepared: Mapping[str, pa.Array], training:
         if context.spec.bucket and context.spec.bucket.feature == encoder.name:
             lengths = row_lengths(encoder, rows)
             assert lengths is not None
-            summaries[LENGTHS] = histogram(lengths[training])
+            distinct, counts = np.unique(lengths[training].astype(np.int64), return_counts=True)
+            summaries[LENGTHS] = {"length": distinct, "count": counts}
     return summaries
 
 
 def merge(context: BuildContext, first: Summaries, second: Summaries) -> Summaries:
-    merges = {encoder.name: encoder.merge for encoder in context.encoders} | {LENGTHS: merge_histograms}
+    merges = {encoder.name: encoder.merge for encoder in context.encoders} | {LENGTHS: _merge_histograms}
     return {name: merges[name](summary, second[name]) for name, summary in first.items()}
 
 
 def to_bytes(summaries: Summaries) -> pa.Buffer:
-    """One row, with a list for each array, in a column named `feature/key`."""
+    """Serialise as one Arrow row, with a list for each array, in a column named `feature/key`."""
     columns = {
         f"{name}/{key}": pa.ListArray.from_arrays(to_arrow(np.array([0, len(values)], np.int32)), to_arrow(values))
         for name, summary in summaries.items()
@@ -84,13 +80,15 @@ def merged(context: BuildContext, refs: Sequence[FileRef]) -> Summaries:
     return reduce(partial(merge, context), map(from_bytes, files))
 
 
-def narrow(context: BuildContext, refs: list[FileRef], executor: Executor, progress: Progress) -> list[FileRef]:
-    """Merge until few enough are left for one task."""
+def premerge(context: BuildContext, refs: list[FileRef], executor: Executor, progress: Progress) -> list[FileRef]:
+    """Merge the files `refs` until one task can merge those that are left."""
     while len(refs) > _FAN_IN:
-        lots = [refs[start : start + _FAN_IN] for start in range(0, len(refs), _FAN_IN)]
-        refs = executor.run("fit: merge summaries", [partial(_merge_lot, context, lot) for lot in lots], progress)
+        groups = [refs[start : start + _FAN_IN] for start in range(0, len(refs), _FAN_IN)]
+        refs = executor.run(
+            "fit: merge summaries", [partial(_merge_files, context, group) for group in groups], progress
+        )
     return refs
 
 
-def _merge_lot(context: BuildContext, refs: list[FileRef]) -> FileRef:
+def _merge_files(context: BuildContext, refs: list[FileRef]) -> FileRef:
     return stage(context, merged(context, refs))
