@@ -89,8 +89,9 @@ class Merge:
             fetched_ahead(lambda pair: pair[1].pages(context.staging), files, [0] * len(files), context.ahead_bytes)
         )
         pages = np.concatenate([np.zeros(0, PAGE), *indexes])
-        chosen, self._wanted = wanted.select(pages)
-        self._skip = self._wanted.start if isinstance(self._wanted, RowRange) else 0
+        chosen, wanted = wanted.select(pages)
+        self._skip = wanted.start if isinstance(wanted, RowRange) else 0
+        self._words = wanted if isinstance(wanted, WordRange) else None
         owners = [files[place] for place in np.repeat(np.arange(len(files)), list(map(len, indexes)))[chosen]]
         self._pages, self._owners = pages[chosen], [number for number, _ in owners]
         self._data = read_pages(context, [file.path for _, file in owners], self._pages)
@@ -136,8 +137,8 @@ class Merge:
         for number in self._owners[self._loaded : self._loaded + count]:
             run = self._runs[number]
             rows = page_from_bytes(next(self._data), run.schema)
-            if isinstance(self._wanted, WordRange):
-                rows = self._wanted.trim(rows)
+            if self._words:
+                rows = self._words.trim(rows)
             if self._finish:
                 rows = self._finish(run, rows)
             self._waiting[number].append((rows, to_numpy(rows.column(ORDER))))

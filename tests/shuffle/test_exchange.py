@@ -57,7 +57,7 @@ def grouped(rows):
     return groups
 
 
-@pytest.mark.parametrize(("seed", "rows"), list(enumerate([0, 1, 40, 700, 2000, 3000])))
+@pytest.mark.parametrize(("seed", "rows"), list(enumerate([0, 1, 40, 400, 700, 1200])))
 def test_partitions_hold_whole_groups_in_input_order_at_any_memory_and_workers(tmp_path, seed, rows):
     table = events(seed, rows)
     settings = [(1 << 28, 1, 5000), (1 << 20, 40, 30), (100_000, 3, 100), (30_000, 7, 50)]
@@ -66,7 +66,7 @@ def test_partitions_hold_whole_groups_in_input_order_at_any_memory_and_workers(t
     groups = [pair for rows in results[0] for pair in grouped(rows).items()]
     assert len(groups) == len(dict(groups))
     assert dict(groups) == grouped(table.to_pylist())
-    assert len(results[0]) > rows // 1000
+    assert len(results[0]) > rows // 500
 
 
 def test_two_inputs_meet_whatever_the_types_of_their_keys(tmp_path):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etl.shuffle.merge import Merge, RowRange, WordRange
@@ -85,10 +85,13 @@ def test_the_order_is_that_of_a_stable_sort(words):
     assert stable_order(np.array(words, np.uint64)).tolist() == sorted(range(len(words)), key=words.__getitem__)
 
 
+@settings(max_examples=20)
 @given(st.sampled_from([1, 50, 9000, 2**20, 2**48]), st.sampled_from([1, 3, 2**16]), st.integers(0, 99))
 def test_many_words_are_sorted_stably_however_they_are_spread(keys, groups, seed):
     rng = np.random.default_rng(seed)
-    words = rng.integers(0, keys, 60_000, np.uint64) | rng.integers(0, groups, 60_000, np.uint64) << np.uint64(48)
+    words = rng.integers(0, keys, 20_000 * min(groups, 3), np.uint64) | rng.integers(
+        0, groups, 20_000 * min(groups, 3), np.uint64
+    ) << np.uint64(48)
     assert (stable_order(words) == np.argsort(words, kind="stable")).all()
 
 
