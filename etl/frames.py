@@ -1,4 +1,4 @@
-"""Batches as pandas frames, in which a feature of several columns is spread out again."""
+"""Batches as pandas frames, with one column for each position of a feature."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,17 +13,17 @@ from etl.storage.columns import Column
 
 
 def place_names(features: Mapping[str, FeatureInfo]) -> dict[str, list[str]]:
-    """A name for each place of each batch entry of shape `[B, n]`. One that two want gets its entry's before it."""
+    """Name each position of each `[B, n]` batch entry. A name that is used twice is prefixed with its entry's key."""
     wanted: dict[str, list[str]] = {}
     for name, feature in features.items():
         if names := _names(feature):
             wanted[name] = names
             if feature.options.get("indicator"):
-                wanted[f"{name}_missing"] = [f"{own}_missing" for own in names]
-    whole = [name for name in features if name not in wanted]
-    whole += [f"{name}_missing" for name in whole if features[name].options.get("indicator")]
-    uses = Counter([*whole, *(own for names in wanted.values() for own in names)])
-    return {key: [own if uses[own] == 1 else f"{key}_{own}" for own in names] for key, names in wanted.items()}
+                wanted[f"{name}_missing"] = [f"{position}_missing" for position in names]
+    unsplit = [name for name in features if name not in wanted]
+    unsplit += [f"{name}_missing" for name in unsplit if features[name].options.get("indicator")]
+    uses = Counter([*unsplit, *(position for names in wanted.values() for position in names)])
+    return {key: [name if uses[name] == 1 else f"{key}_{name}" for name in names] for key, names in wanted.items()}
 
 
 def _names(feature: FeatureInfo) -> list[str]:
@@ -34,7 +34,7 @@ def _names(feature: FeatureInfo) -> list[str]:
         return []
     if feature.shape == (len(names),):
         return names
-    return [f"{feature.name}_{place}" for place in range(feature.shape[0])]
+    return [f"{feature.name}_{position}" for position in range(feature.shape[0])]
 
 
 class Framer:
@@ -56,7 +56,7 @@ class Framer:
         cells: dict[str, Any] = {}
         unpadded = self._unpadded(batch)
         for key, entry in batch.items():
-            for name, values in self._spread(key, unpadded.get(key, entry)):
+            for name, values in self._columns(key, unpadded.get(key, entry)):
                 if name in cells:
                     raise InputError(f"Two columns of the frame would be named `{name}`. Rename the feature `{key}`.")
                 cells[name] = values
@@ -65,7 +65,7 @@ class Framer:
             frame = frame.iloc[:0]
         return frame if self._transform is None else self._transform(frame)
 
-    def _spread(self, key: str, entry: Any) -> list[tuple[str, np.ndarray]]:
+    def _columns(self, key: str, entry: Any) -> list[tuple[str, np.ndarray]]:
         names = self._names.get(key)
         if isinstance(entry, np.ndarray) and entry.ndim == 1:
             return [(key, entry)]
@@ -73,10 +73,10 @@ class Framer:
             return [(key, _objects(entry))]
         if isinstance(entry, np.ndarray):
             return list(zip(names, entry.T, strict=True))
-        return [(name, _objects([row[place] for row in entry])) for place, name in enumerate(names)]
+        return [(name, _objects([row[position] for row in entry])) for position, name in enumerate(names)]
 
     def _unpadded(self, batch: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
-        """Entries of varying length, row by row. A pack whose batch tells no length keeps its padding."""
+        """Return the variable-length entries as unpadded rows. A pack whose batch has no length keeps its padding."""
         rows = {}
         for column in (column for column in self._ragged if column.name in batch):
             keys = dict(derived_keys(column))
@@ -92,7 +92,7 @@ class Framer:
 
 
 def _objects(values: Any) -> np.ndarray:
-    """One cell a row. Left to itself, pandas would turn integers with a null into floats."""
+    """Return an object array with a cell for each row, or pandas would turn integers with a null into floats."""
     return np.fromiter(values, object, len(values))
 
 

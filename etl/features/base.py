@@ -1,4 +1,4 @@
-"""What a feature type implements. The pipeline and `Dataset.transform` know features only through this."""
+"""The base classes of a feature type. The pipeline and `Dataset.transform` know features only through these."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from etl.options import OptionError, Options
 from etl.version import REVISION
 from etl.vocabulary.rule import VocabularyRule
 
-# What an encoder has learned from some training rows: flat arrays of numbers by name, so that it stores as Arrow.
+# An encoder's statistics of some training rows: flat arrays of numbers by name, so that they can be stored as Arrow.
 Summary = dict[str, np.ndarray]
 Assets = Mapping[str, bytes]
 Kind = Literal["input", "label", "target", "copy", "text", "chat", "audio"]
@@ -25,16 +25,16 @@ Kind = Literal["input", "label", "target", "copy", "text", "chat", "audio"]
 
 @dataclass(frozen=True)
 class Fitted:
-    """What `finish` needs: the encoder's own state, and the number of ids in each of its vocabularies."""
+    """The input of `Encoder.finish`: the state from `fit`, and the number of ids in each vocabulary."""
 
     state: dict[str, Any] = field(default_factory=dict)
     cardinalities: tuple[int, ...] = ()
 
     @cached_property
     def arrays(self) -> dict[str, Any]:
-        """A state of numbers as float64: an array for a list, and a list of arrays for a list of lists."""
+        """`state` as float64: an array for a list, and a list of arrays for a list of lists."""
         return {
-            key: [np.array(own, np.float64) for own in values]
+            key: [np.array(column, np.float64) for column in values]
             if isinstance(values, list) and values and isinstance(values[0], list)
             else np.array(values, np.float64)
             for key, values in self.state.items()
@@ -68,7 +68,7 @@ class Feature(Options, ABC):
 
     @property
     def state_revision(self) -> int:
-        """Below `REVISION` where these options come from a fitted state that an earlier release stored."""
+        """The revision whose behaviour applies. It is below `REVISION` for a state that an earlier release stored."""
         return self._revision
 
     def at_revision(self, revision: int) -> Self:
@@ -78,7 +78,7 @@ class Feature(Options, ABC):
 
     @abstractmethod
     def inputs(self, available: Sequence[str]) -> list[str]:
-        """The source columns that it reads, out of those available. Raises OptionError."""
+        """Return the `available` source columns that the feature reads. Raises OptionError."""
 
     def named_columns(self) -> list[str]:
         """The column names and patterns in the options whose key contains `column` or starts with `field_`."""
@@ -91,22 +91,23 @@ class Feature(Options, ABC):
 
         Positions are numbered instead unless there are exactly n names.
         """
-        return []
+        return [(column,) for column in columns] if getattr(self, "columns", None) else []
 
     def assets(self, folder: str) -> dict[str, bytes]:
-        """Files that it needs, such as a tokenizer, by name. Relative paths in the options start at `folder`.
+        """Return the files that the feature needs, such as a tokenizer, by name.
 
-        They are fetched once, while planning, and saved with the dataset. A change in one is a change of input.
+        Relative paths start at `folder`. Assets are fetched once, while planning, and saved with the dataset.
+        A changed asset counts as changed input.
         """
         return {}
 
     def for_packing(self, length: int, *, cuts: bool) -> Self:
-        """These options as `pack` needs them: unless it `cuts` rows, none may pass `length`. Raises OptionError."""
+        """Adapt the options to `pack`. Unless packing `cuts` rows, no row may exceed `length`. Raises OptionError."""
         raise OptionError("type", f"rows of type {self.type} cannot be packed.")
 
     @abstractmethod
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> "Encoder":
-        """The encoder for inputs of these types. Raises OptionError if they do not suit it."""
+        """Return the encoder for these input types. Raises OptionError if the types are unsuitable."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Needs:
     """What an encoder asks of the pipeline."""
 
     statistics: bool = True
-    """Training rows are summarized for it. An encoder that has no `fit` can turn this off."""
+    """Call `summarize` on the training rows. An encoder that has no `fit` can turn this off."""
     optional: bool = False
     """`transform` leaves the feature out when its columns are absent, as labels are at inference."""
     splits_records: bool = False
@@ -137,7 +138,7 @@ class Encoder(ABC):
     """Encodes one feature. Rows pass through `prepare` before the fit and through `finish` after it.
 
     Both must accept zero rows, give the same Arrow type every time, and treat a row alike whatever its neighbours.
-    `etl.features.protocols` has what else an encoder may do.
+    `etl.features.protocols` lists the optional methods.
     """
 
     needs = Needs()
@@ -152,22 +153,22 @@ class Encoder(ABC):
 
     @abstractmethod
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        """All the work that needs no statistics. Gives an entry for every row; bad rows are noted in the ledger."""
+        """Do the work that needs no statistics. Return an entry for every row, and reject bad rows in `ledger`."""
 
     def summarize(self, prepared: pa.Array) -> Summary:
-        """A summary of these training rows."""
+        """Return the statistics of these training rows."""
         return {}
 
     def merge(self, first: Summary, second: Summary) -> Summary:
-        """The summary of both sets of rows."""
+        """Combine the statistics of two sets of rows."""
         return {}
 
     def fit(self, summary: Summary) -> dict[str, Any]:
-        """The state to encode with, as JSON data."""
+        """Return the state that `finish` encodes with, as JSON data."""
         return {}
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
-        """The columns to store. One has the feature's name."""
+        """Return the columns to store. One of them has the feature's name."""
         return {self.name: prepared}
 
 
@@ -190,7 +191,7 @@ class ColumnsFeature(Feature, ABC):
     """Source columns, by name or by pattern such as `I*`."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _column_or_columns(self) -> Self:
         if (self.column is None) == (self.columns is None):
             raise ValueError("give either `column: x` or `columns: [x, y]`")
         return self
@@ -198,9 +199,6 @@ class ColumnsFeature(Feature, ABC):
     @property
     def input_key(self) -> str:
         return "column" if self.columns is None else "columns"
-
-    def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
-        return [(column,) for column in columns] if self.columns else []
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         if self.column is not None:
@@ -220,7 +218,7 @@ class ColumnsFeature(Feature, ABC):
 
 
 def matching(pattern: str, available: Sequence[str]) -> list[str]:
-    """The columns that a pattern stands for. It reaches the fields of a struct only by dots of its own."""
+    """Return the columns that match `pattern`. A struct's fields match only if the pattern has their dots."""
     known = set(available)
     return [
         name

@@ -1,4 +1,4 @@
-"""Running every feature over a chunk of rows. The build and `Dataset.transform` share this, so they cannot differ."""
+"""Run every encoder over a chunk of rows. The build and `Dataset.transform` share this, so they cannot differ."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class PreparedRows:
 
 
 def prepare_rows(encoders: Sequence[Encoder], inputs: Mapping[str, pa.RecordBatch], ledger: Ledger) -> PreparedRows:
-    """Each feature's prepared array, for the records that no feature turned away. `inputs` is by feature."""
+    """Prepare every feature, and keep the records that no encoder dropped. `inputs` is keyed by feature."""
     arrays = {encoder.name: encoder.prepare(inputs[encoder.name], ledger) for encoder in encoders}
     splitter = next((encoder.name for encoder in encoders if encoder.needs.splits_records), None)
     if splitter is not None:
@@ -44,7 +44,7 @@ def prepare_rows(encoders: Sequence[Encoder], inputs: Mapping[str, pa.RecordBatc
 def finish_rows(
     encoders: Sequence[Encoder], prepared: Mapping[str, pa.Array], fitted: Mapping[str, Fitted]
 ) -> dict[str, pa.Array]:
-    """The stored columns. Features with vocabularies must hold their final ids by now."""
+    """Return the columns to store. Features with vocabularies must hold their final ids by now."""
     columns: dict[str, pa.Array] = {}
     for encoder in encoders:
         columns |= encoder.finish(prepared[encoder.name], fitted[encoder.name])
@@ -52,5 +52,5 @@ def finish_rows(
 
 
 def no_rows(schema: pa.Schema) -> pa.RecordBatch:
-    """An empty chunk, from which the features' types can be learned."""
+    """Return an empty chunk, on which an encoder can be run to learn its output types."""
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Traits
 from etl.features.ledger import Ledger
+from etl.features.protocols import Coerces
 from etl.options import OptionError
 from etl.storage.arrays import to_arrow
 
@@ -31,7 +32,7 @@ class Copy(ColumnsFeature):
         return CopyEncoder(name, inputs, flat=self.column is not None)
 
 
-class CopyEncoder(Encoder):
+class CopyEncoder(Encoder, Coerces):
     needs = Needs(statistics=False, optional=True, nested=True)
 
     def __init__(self, name: str, inputs: pa.Schema, *, flat: bool) -> None:
@@ -51,7 +52,7 @@ class CopyEncoder(Encoder):
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         for name, values in zip(rows.schema.names, rows.columns, strict=True):
-            # Parquet readers take text on trust, and bytes that are not UTF-8 would only fail in the trainer.
+            # Parquet readers do not validate text, and bytes that are not UTF-8 would only fail in the trainer.
             if not _is_valid(values):
                 bad = [not _is_valid(values.take(to_arrow(np.array([row])))) for row in range(len(values))]
                 ledger.reject(np.array(bad), "invalid value", f"column `{name}` does not hold valid {values.type}")

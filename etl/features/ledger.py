@@ -1,4 +1,4 @@
-"""Where features note what became of each record of a chunk."""
+"""The ledger, in which encoders record which records of a chunk are rejected or filtered out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Rejection:
 
 
 class Ledger:
-    """A record leaves at most once, for the first reason given.
+    """Tracks the records of a chunk. A record is dropped at most once, for the first reason given.
 
     `rows` is a mask over the chunk, or indices into it. A reason is a short fixed phrase, since it is counted;
     what is particular to a row goes in the detail.
@@ -29,24 +29,24 @@ class Ledger:
     def __init__(self, size: int, *, filters: bool = True) -> None:
         self.kept = np.ones(size, np.bool_)
         self.filters = filters
-        # By feature, what a `LoadingEncoder` has loaded for these records already.
+        # By feature, the items that a `LoadingEncoder` has already loaded for these records.
         self.loaded: Mapping[str, Sequence[Any]] = {}
         self.rejections: list[Rejection] = []
         self.filtered: dict[str, int] = {}
         self._amounts: list[tuple[str, np.ndarray]] = []
 
     def reject(self, rows: np.ndarray, reason: str, detail: Detail = "") -> None:
-        """Set bad records aside. `detail` is a text, or a function from a row's index to one."""
-        if len(taken := self._take(rows)):
-            self.rejections.append(Rejection(taken, reason, detail))
+        """Reject bad records. `detail` is a text, or a function from a row's index to a text."""
+        if len(dropped := self._drop(rows)):
+            self.rejections.append(Rejection(dropped, reason, detail))
 
     def filter(self, rows: np.ndarray, reason: str) -> None:
-        """Leave out sound records that the spec does not want. `transform` keeps them, so encode them all the same."""
-        if self.filters and len(taken := self._take(rows)):
-            self.filtered[reason] = self.filtered.get(reason, 0) + len(taken)
+        """Filter out valid records that the spec does not want. Encode them anyway, since `transform` keeps them."""
+        if self.filters and len(dropped := self._drop(rows)):
+            self.filtered[reason] = self.filtered.get(reason, 0) + len(dropped)
 
     def count(self, name: str, amounts: np.ndarray) -> None:
-        """Count something a record, such as truncated tokens. Only kept records add to the total."""
+        """Add an amount for each record, such as its truncated tokens, to a counter. Only kept records count."""
         self._amounts.append((name, amounts))
 
     def counters(self) -> dict[str, int]:
@@ -55,7 +55,7 @@ class Ledger:
             totals[name] = totals.get(name, 0) + int(amounts[self.kept].sum())
         return totals
 
-    def _take(self, rows: np.ndarray) -> np.ndarray:
+    def _drop(self, rows: np.ndarray) -> np.ndarray:
         rows = np.asarray(rows)
         indices = np.flatnonzero(rows) if rows.dtype == np.bool_ else np.unique(rows.astype(np.int64))
         indices = indices[self.kept[indices]]

@@ -25,14 +25,14 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def items_of(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """All items, and each row's number of them. A null list is an empty one."""
+    """Return the flattened items and each row's item count. A null list counts as empty."""
     if pa.types.is_null(lists.type):
         return pa.nulls(0), np.zeros(len(lists), np.int64)
     return lists.flatten(), to_numpy(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
 
 
 def split_texts(texts: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """The items that are not blank, and their rows. Brackets around the whole, as in `[1, 2]`, are dropped."""
+    """Split `texts` into non-blank items, and give each item's row. Outer brackets, as in `[1, 2]`, are dropped."""
     bare = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"(?s)^\[(.*)\]$", r"\1")
     lists = pc.utf8_split_whitespace(bare) if separator == " " else pc.split_pattern(bare, separator)
     items, lengths = items_of(lists)
@@ -48,12 +48,12 @@ class ListsFeature(ColumnsFeature, ABC):
     """Cut the column's text into a list here. A space stands for any white space. A list as Python, NumPy or JSON
     prints it is read as such."""
     max_length: Count | None = None
-    """Of a list, keep at most so many items."""
+    """The most items of a list that are kept."""
     keep: Literal["first", "last"] = "first"
     """Which items of a longer list are kept."""
 
     def item_field(self, inputs: pa.Schema) -> pa.Field | None:
-        """The column's name with the type of its items, or None if the feature reads single values."""
+        """Return the column's name with the type of its items, or None if the feature reads single values."""
         field = next((field for field in inputs if is_list(field.type)), inputs.field(0))
         if self.separator is None and not is_list(field.type):
             if self.max_length is not None:
@@ -68,7 +68,7 @@ class ListsFeature(ColumnsFeature, ABC):
         return pa.field(field.name, pa.string() if self.separator else field.type.value_type)
 
     def listed_items(self, values: pa.Array, ledger: Ledger) -> tuple[pa.Array, np.ndarray]:
-        """The items that are kept, and each row's number of them."""
+        """Return the items within `max_length`, and each row's item count."""
         items, lengths = items_of(values) if self.separator is None else self._split(values, self.separator, ledger)
         if self.max_length is None:
             return items, lengths
@@ -87,20 +87,20 @@ class ListsFeature(ColumnsFeature, ABC):
         if not printed.true_count or self.state_revision == 1:
             return _cut(texts, separator)
         lists: list[list[str | None] | None] = [None] * len(texts)
-        faults: dict[int, str] = {}
+        errors: dict[int, str] = {}
         rows = np.flatnonzero(to_numpy(printed)).tolist()
         for row, text in zip(rows, texts.filter(printed).to_pylist(), strict=True):
             try:
                 lists[row] = read_list(text, separator)
             except MalformedList as error:
-                faults[row] = f"the list in `{self.column}` {error}"
-        ledger.reject(np.array(list(faults), np.int64), "malformed list", faults.__getitem__)
+                errors[row] = f"the list in `{self.column}` {error}"
+        ledger.reject(np.array(list(errors), np.int64), "malformed list", errors.__getitem__)
         parsed = pa.array(lists, pa.list_(pa.string()))
         return items_of(pc.coalesce(parsed, as_lists(*_cut(nulled(texts, parsed.is_valid()), separator))))
 
 
 def _cut(texts: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """The items between separators, without their quotes if the text is in brackets, and each row's number of them."""
+    """Return the items and each row's item count. Items of a text in brackets lose their quotes."""
     items, rows = split_texts(texts, separator)
     bracketed = to_numpy(pc.match_substring_regex(texts, r"^\s*\[").fill_null(False))[rows]
     if bracketed.any():

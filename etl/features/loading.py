@@ -1,4 +1,4 @@
-"""Features for which a few source bytes, such as a path, load megabytes."""
+"""Encoders for which a small source value, such as a path, loads megabytes of data."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,15 +20,15 @@ T = TypeVar("T", bound=Sized)
 
 
 class LoadingEncoder(Encoder, Generic[T]):
-    """Its `prepare` comes in two halves, so that a build can end a chunk as soon as what was loaded fills one."""
+    """Splits `prepare` into `load` and `assemble`, so that a build can end a chunk once the loaded data fills it."""
 
     @abstractmethod
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[T]:
-        """An item for each row, made only when it is asked for. Files that rows name are found through `links`."""
+        """Lazily yield an item for each row. Files that rows name are opened through `links`."""
 
     @abstractmethod
     def assemble(self, items: Sequence[T], ledger: Ledger) -> pa.Array:
-        """The prepared array of consecutive rows, from their items."""
+        """Build the prepared array from the items of consecutive rows."""
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         items = ledger.loaded.get(self.name)
@@ -38,7 +38,7 @@ class LoadingEncoder(Encoder, Generic[T]):
 def loaded_slices(
     encoders: Sequence[Encoder], rows: pa.RecordBatch, links: Links
 ) -> Iterator[tuple[int, int, Mapping[str, Sequence[Sized]]]]:
-    """The start and stop of each slice of the rows, with its items by feature. The cuts depend on the rows alone."""
+    """Yield the start, stop and loaded items by feature of each slice of `rows`. Slices depend only on the rows."""
     streams = {
         encoder.name: encoder.load(rows.select(encoder.inputs.names), links, filters=True)
         for encoder in encoders
@@ -47,12 +47,12 @@ def loaded_slices(
     if not streams or not rows.num_rows:
         yield 0, rows.num_rows, {}
         return
-    most_bytes = min(encoder.needs.chunk_bytes for encoder in encoders)
+    max_bytes = min(encoder.needs.chunk_bytes for encoder in encoders)
     stop = 0
     while (start := stop) < rows.num_rows:
         loaded: dict[str, list[Sized]] = {name: [] for name in streams}
         size_bytes = 0
-        while stop < rows.num_rows and size_bytes < most_bytes:
+        while stop < rows.num_rows and size_bytes < max_bytes:
             for name, stream in streams.items():
                 loaded[name].append(item := next(stream))
                 size_bytes += item.size_bytes

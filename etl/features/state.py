@@ -1,4 +1,4 @@
-"""The fitted state on disk: all that is needed to encode a row, and nothing that runs."""
+"""The stored fitted state: the data that is needed to encode a row, and no code."""
 
 from typing import Any
 
@@ -24,15 +24,15 @@ class VocabularyFile(FileRef):
     name: str
     first_id: int
     values: int
-    # Its number of ids, from each version on in which that changed.
+    # The number of ids, keyed by each dataset version in which it changed.
     sizes: dict[int, int] = {}  # noqa: RUF012
 
     @property
     def cardinality(self) -> int:
         return self.first_id + self.values
 
-    def read(self, store: Store) -> pa.Array:
-        return table_from_bytes(get(store, self)).column("value").combine_chunks()
+    def read(self, store: Store, column: str = "value") -> pa.Array:
+        return table_from_bytes(get(store, self)).column(column).combine_chunks()
 
     def vocabulary(self, rule: VocabularyRule, store: Store) -> Vocabulary:
         table = table_from_bytes(get(store, self))
@@ -40,14 +40,13 @@ class VocabularyFile(FileRef):
         return Vocabulary(rule, widened(values, rule), to_numpy(counts))
 
     def counts(self, store: Store) -> np.ndarray:
-        """By id, with 0 at the reserved ones."""
-        counts = to_numpy(table_from_bytes(get(store, self)).column("count").combine_chunks())
-        return np.concatenate([np.zeros(self.first_id, np.int64), counts])
+        """Return the training counts indexed by id, with 0 at the reserved ids."""
+        return np.concatenate([np.zeros(self.first_id, np.int64), to_numpy(self.read(store, "count"))])
 
 
 class FeatureState(Record):
     options: dict[str, Any]
-    # The source columns that it reads, as a base64 Arrow schema.
+    # The source columns that the feature reads, as a base64 Arrow schema.
     inputs: str
     assets: dict[str, FileRef] = {}  # noqa: RUF012
     state: dict[str, Any] = {}  # noqa: RUF012
@@ -56,7 +55,7 @@ class FeatureState(Record):
 
     @field_serializer("options")
     def _without_secrets(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Only what is written is masked: a build's encoders may need the password of an address."""
+        """Mask secrets only when serializing, since a build's encoders may need the password in a URL."""
         return masked_options(options)
 
     @property
@@ -64,14 +63,14 @@ class FeatureState(Record):
         return Fitted(self.state, tuple(vocabulary.cardinality for vocabulary in self.vocabularies))
 
     def encoder(self, name: str, store: Store) -> Encoder:
-        kind = FEATURES.get(str(self.options.get("type")))
-        if kind is None:
+        feature_class = FEATURES.get(str(self.options.get("type")))
+        if feature_class is None:
             raise DatasetError(
                 f"{store}: feature `{name}` has the type `{self.options.get('type')}`, which is not installed here. "
                 "Install the package that provides it."
             )
         assets = {key: get(store, ref) for key, ref in self.assets.items()}
-        options = validated(kind, self.options, f"{store}: feature `{name}`")
+        options = validated(feature_class, self.options, f"{store}: feature `{name}`")
         try:
             return options.at_revision(self.revision).encoder(name, schema_from_text(self.inputs), assets)
         except OptionError as error:
@@ -85,7 +84,7 @@ class FittedState(Record):
     rule_inputs: str | None = None
     # By source column: the texts that were read as a missing value.
     missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
-    # By source column that was read from delimited text: how it was spelled.
+    # By source column of a delimited file: its parse options, such as a decimal comma.
     habits: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
     revision: int = 1
     # Source columns that are not read, and whose names `transform` would otherwise take for typos.

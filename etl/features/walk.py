@@ -16,7 +16,7 @@ from etl.storage.columns import Column
 
 _COLUMN = "walk"
 _CARRY = 256
-# What a node and its count take in the list.
+# The size of one node and its count in the sorted list.
 _LISTED_BYTES = 12
 _NO_BYTES = np.zeros(0, np.uint8)
 
@@ -36,9 +36,9 @@ class Walk(Feature):
 
 
 class WalkEncoder(Encoder):
-    """Its summary counts visits in two parts that add up: `low`, a byte for each node, and a sorted list for the rest.
+    """Counts visits in two parts that add up: `low`, a byte for each node, and a sorted list for the remainder.
 
-    At a byte a node, the tally of a large graph still fits the CPU's cache, and summaries are small and quick to add.
+    At a byte a node, the counts of a large graph still fit the CPU's cache, and summaries are small and quick to add.
     """
 
     id_column = _COLUMN
@@ -53,22 +53,22 @@ class WalkEncoder(Encoder):
         if size > _LISTED_BYTES * len(visits):
             nodes, counts = np.unique(visits[visits >= 0], return_counts=True)
             return {"low": _NO_BYTES, "nodes": nodes, "counts": counts}
-        low, carries = _tally(visits, size)
+        low, carries = _count_visits(visits, size)
         nodes, counts = np.unique(carries, return_counts=True)
         return {"low": low, "nodes": nodes, "counts": counts * _CARRY}
 
     def merge(self, first: Summary, second: Summary) -> Summary:
-        short, long = sorted((_low(first), _low(second)), key=len)
+        short, long = sorted((_low_bytes(first), _low_bytes(second)), key=len)
         low = long.copy()
         low[: len(short)] += short
         carries = np.flatnonzero(low[: len(short)] < short).astype(np.int32)
         nodes, counts = carries, np.full(len(carries), _CARRY)
-        for own in (first, second):
-            nodes, counts = _added(*map(read_only, (nodes, counts, own["nodes"], own["counts"])))
+        for summary in (first, second):
+            nodes, counts = _merge_counts(*map(read_only, (nodes, counts, summary["nodes"], summary["counts"])))
         return {"low": low, "nodes": nodes, "counts": counts}
 
     def count_ids(self, summary: Summary, size: int) -> np.ndarray:
-        counts, low = np.zeros(size, np.int64), _low(summary)
+        counts, low = np.zeros(size, np.int64), _low_bytes(summary)
         counts[summary["nodes"]] = summary["counts"]
         counts[: len(low)] += low
         return counts
@@ -77,14 +77,14 @@ class WalkEncoder(Encoder):
         return plain_column(self, column).model_copy(update={"dtype": "int64", "pad": -1})
 
 
-def _low(summary: Summary) -> np.ndarray:
-    """The summaries that release 0.2 stored have the list alone."""
+def _low_bytes(summary: Summary) -> np.ndarray:
+    """Return the `low` part of a summary. The summaries that release 0.2 stored have only the list."""
     return summary.get("low", _NO_BYTES)
 
 
 @kernel
-def _tally(visits: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The low byte of each node's count, and a node for each time that its byte wrapped around."""
+def _count_visits(visits: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the low byte of each node's count, and a node's id for each time that its byte overflowed."""
     low, carries = np.zeros(size, np.uint8), np.empty(len(visits) // _CARRY, np.int32)
     found = 0
     for node in visits:
@@ -97,7 +97,7 @@ def _tally(visits: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _added(
+def _merge_counts(
     left: np.ndarray, left_counts: np.ndarray, right: np.ndarray, right_counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     nodes, counts = np.empty(len(left) + len(right), np.int32), np.empty(len(left) + len(right), np.int64)

@@ -1,1 +1,1 @@
-"""Looking into a dataset: what it holds, and whether it is sound."""
+"""Inspect, verify and report on a dataset."""

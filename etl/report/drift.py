@@ -18,21 +18,21 @@ class Drift(Record):
     segments_kept: int
     segments_new: int
     refitted: list[str]
-    """Features whose ids, or statistics, are not the earlier version's. A model of that version cannot read them."""
+    """The features whose ids or statistics changed. A model of the earlier version cannot read them."""
     new_ids: dict[str, int]
-    """By column: the values that have gained an id."""
+    """By column: the number of values that have gained an id."""
     exact: bool
     distributions: list[Distribution]
     """The training rows of the earlier version, as `before`, and those of the new segments, as `new`."""
 
 
 def drift(version: Version) -> Drift | None:
-    """None for a first version, and where the earlier one is gone, which `version.lacks` then says."""
+    """Compare with the previous version. None if there is none, or if it is gone, which `version.lacks` reports."""
     data, manifest = version.data, version.manifest
     first = manifest.first_version or manifest.version
     earlier = (find_manifest(data.store, n) for n in reversed(list_versions(data.store)) if n < first)
     try:
-        if previous := next((own for own in earlier if own and own.complete), None):
+        if previous := next((found for found in earlier if found and found.complete), None):
             old = Dataset(data.uri, previous.version, storage_options=data.storage_options)
             return _compared(Version(old, version), version)
     except DatasetError as error:
@@ -46,8 +46,8 @@ def drift(version: Version) -> Drift | None:
 def _compared(old: Version, new: Version) -> Drift:
     known = {_identity(segment) for segment in old.manifest.segments}
     kept = sum(_identity(segment) in known for segment in new.manifest.segments)
-    before, added = old.drawn("train"), new.drawn("train", lambda segment: _identity(segment) not in known)
-    earlier = {(own.column.name, own.name, own.kind): own for own in old.channels}
+    before, added = old.sampled("train"), new.sampled("train", lambda segment: _identity(segment) not in known)
+    earlier = {(channel.column.name, channel.name, channel.kind): channel for channel in old.channels}
     distributions = []
     for channel in new.channels:
         other = earlier.get((channel.column.name, channel.name, channel.kind))
@@ -57,12 +57,12 @@ def _compared(old: Version, new: Version) -> Drift:
                 distributions.append(distribution(channel, readings))
 
     refitted, new_ids = [], dict[str, int]()
-    for name, now in new.data.fitted_state.features.items():
-        if (then := old.data.fitted_state.features.get(name)) is None:
+    for name, new_state in new.data.fitted_state.features.items():
+        if (old_state := old.data.fitted_state.features.get(name)) is None:
             continue
-        pairs = list(zip(then.vocabularies, now.vocabularies, strict=False))
+        pairs = list(zip(old_state.vocabularies, new_state.vocabularies, strict=False))
         # A vocabulary's sizes begin at the version that fitted it.
-        if then.state != now.state or any(
+        if old_state.state != new_state.state or any(
             first.path != second.path and min(second.sizes, default=0) > old.data.version for first, second in pairs
         ):
             refitted.append(name)
@@ -70,13 +70,13 @@ def _compared(old: Version, new: Version) -> Drift:
             new_ids |= {f"{name}/{b.name}": b.values - a.values for a, b in pairs if b.values > a.values}
     return Drift(
         previous=old.data.version,
-        rows_before={name: own.rows for name, own in split_sizes(old.manifest.splits, old.shards()).items()},
+        rows_before={name: size.rows for name, size in split_sizes(old.manifest.splits, old.shards()).items()},
         segments_kept=kept,
         segments_new=len(new.segments) - kept,
         refitted=refitted,
         new_ids=new_ids,
-        exact=before.draw.exact and added.draw.exact,
-        distributions=sorted(distributions, key=lambda own: -own.distances[NEW].moved),
+        exact=before.sample.exact and added.sample.exact,
+        distributions=sorted(distributions, key=lambda found: -found.distances[NEW].moved),
     )
 
 

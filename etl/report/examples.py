@@ -8,34 +8,34 @@ from etl.errors import MissingExtraError
 from etl.reader.collate import Rows, collate
 from etl.report import media
 from etl.report.columns.channels import Channel, Name
-from etl.report.columns.readings import on_raw_scale, places_of
-from etl.report.draw import Draw
+from etl.report.columns.readings import on_raw_scale, positions_of
 from etl.report.figures import figure, shortened
-from etl.report.inspect.sample import Document, Piece, documents_of
+from etl.report.inspect.sample import Document, TextSpan, documents_of
+from etl.report.sampling import BlockSample
 from etl.report.version import Version
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column
 from etl.storage.records import Record
 
-_MOST_ITEMS = 16
-_MOST_CHARACTERS = 3000
-_MOST_SECONDS = 20
-# A slower signal, or one with several values a step, is no sound.
-_LOWEST_RATE = 3000
+_MAX_ITEMS = 16
+_MAX_CHARACTERS = 3000
+_MAX_SECONDS = 20
+# A signal with a lower rate, or with several values a step, is not played as audio.
+_MIN_AUDIO_RATE = 3000
 
 
 class Cell(Record):
     feature: str
     name: str
     items: list[tuple[str, bool]]
-    """One value, or the first of a list, each with whether it stands for a reserved id."""
+    """One value, or the first items of a list, each with whether it is a reserved id."""
     more: int
 
 
 class Text(Record):
     feature: str
     document: Document
-    """The row's one, or the first of a pack. A long stretch loses its middle."""
+    """The row's document, or the first of a pack. The middle of a long span is left out."""
     more: int
     masked: bool
     """Whether only some tokens are trained."""
@@ -45,7 +45,7 @@ class Signal(Record):
     feature: str
     duration_s: float | None
     cut: bool
-    sound: str | None = Field(default=None, exclude=True, repr=False)
+    audio: str | None = Field(default=None, exclude=True, repr=False)
     picture: str | None = Field(default=None, exclude=True, repr=False)
     peaks: tuple[float, ...] = Field(default=(), exclude=True, repr=False)
 
@@ -56,17 +56,17 @@ class Example(Record):
     signals: list[Signal]
 
 
-def examples(version: Version, draw: Draw, count: int) -> list[Example]:
-    """Evenly spaced among the drawn rows by weight, and so from all over the buckets."""
-    if not draw.blocks or not count:
+def examples(version: Version, sample: BlockSample, count: int) -> list[Example]:
+    """Return `count` rows, evenly spaced by weight among the sampled rows, and so from all buckets."""
+    if not sample.blocks or not count:
         return []
-    upto, ends = np.cumsum(draw.weights), np.cumsum([len(block) for block in draw.blocks])
-    count = min(count, len(upto))
-    rows = np.unique(upto.searchsorted((np.arange(count) + 0.5) * upto[-1] / count))
-    owners = ends.searchsorted(rows, "right")
-    blocks = [draw.blocks[owner] for owner in owners]
-    places = zip(blocks, rows - ends[owners], strict=True)
-    return [_example(version, block.slice(len(block) + before_end, 1)) for block, before_end in places]
+    cumulative, ends = np.cumsum(sample.weights), np.cumsum([len(block) for block in sample.blocks])
+    count = min(count, len(cumulative))
+    rows = np.unique(cumulative.searchsorted((np.arange(count) + 0.5) * cumulative[-1] / count))
+    block_numbers = ends.searchsorted(rows, "right")
+    blocks = [sample.blocks[number] for number in block_numbers]
+    positions = zip(blocks, rows - ends[block_numbers], strict=True)
+    return [_example(version, block.slice(len(block) + before_end, 1)) for block, before_end in positions]
 
 
 def _example(version: Version, row: pa.RecordBatch) -> Example:
@@ -88,8 +88,8 @@ def _cell(channel: Channel, row: pa.RecordBatch) -> Cell:
     if channel.kind == "objects":
         names, count = [_object(values[0])], 1
     else:
-        values = places_of(values, channel.place).reshape(-1)
-        names, count = _named(channel, values[:_MOST_ITEMS]), len(values)
+        values = positions_of(values, channel.position).reshape(-1)
+        names, count = _named(channel, values[:_MAX_ITEMS]), len(values)
     items = [(shortened(name.text, 200), name.reserved) for name in names]
     return Cell(feature=column.feature, name=channel.name, items=items, more=count - len(items))
 
@@ -111,7 +111,8 @@ def _named(channel: Channel, values: np.ndarray) -> list[Name]:
 
 
 def _text(version: Version, column: Column, row: pa.RecordBatch) -> Text:
-    needed = [own for own in version.manifest.columns if own.name in (column.name, column.mask, column.documents)]
+    names = (column.name, column.mask, column.documents)
+    needed = [other for other in version.manifest.columns if other.name in names]
     documents = documents_of(version.data, column, collate(row, needed))
     return Text(
         feature=column.name, document=_abridged(documents[0]), more=len(documents) - 1, masked=bool(column.mask)
@@ -119,19 +120,15 @@ def _text(version: Version, column: Column, row: pa.RecordBatch) -> Text:
 
 
 def _abridged(document: Document) -> Document:
-    """Each stretch keeps its ends, since that is where a mask goes wrong."""
-    half = max(100, _MOST_CHARACTERS // max(1, len(document.pieces)) // 2)
+    """Shorten each span in the middle, since the ends are where a mask goes wrong."""
+    half = max(100, _MAX_CHARACTERS // max(1, len(document.pieces)) // 2)
 
     def cut(text: str) -> str:
-        return (
-            text
-            if len(text) < 2 * half + 50
-            else f"{text[:half]} […{len(text) - 2 * half:,} characters…] {text[-half:]}"
-        )
+        omitted = len(text) - 2 * half
+        return text if omitted < 50 else f"{text[:half]} […{omitted:,} characters…] {text[-half:]}"
 
-    return document.model_copy(
-        update={"pieces": [Piece(text=cut(own.text), trained=own.trained) for own in document.pieces]}
-    )
+    spans = [TextSpan(text=cut(span.text), trained=span.trained) for span in document.pieces]
+    return document.model_copy(update={"pieces": spans})
 
 
 def _signal(column: Column, row: pa.RecordBatch) -> Signal:
@@ -143,12 +140,12 @@ def _signal(column: Column, row: pa.RecordBatch) -> Signal:
     except MissingExtraError:
         # A browser plays FLAC by itself.
         flac = media.data_uri("audio/flac", stored["encoded"].as_py())
-        return Signal(feature=name, duration_s=stored["length"].as_py() / rate, cut=False, sound=flac)
-    shown = items[: max(1, int(_MOST_SECONDS * rate))]
-    plain = Signal(feature=name, duration_s=len(items) / rate, cut=len(shown) < len(items))
+        return Signal(feature=name, duration_s=stored["length"].as_py() / rate, cut=False, audio=flac)
+    shown = items[: max(1, int(_MAX_SECONDS * rate))]
+    signal = Signal(feature=name, duration_s=len(items) / rate, cut=len(shown) < len(items))
     if not shown.size:
-        return plain
+        return signal
     if shown.ndim > 1:
-        return plain.model_copy(update={"picture": media.as_png(shown.reshape(len(shown), -1))})
-    sound = media.as_wav(shown, round(rate)) if rate >= _LOWEST_RATE else None
-    return plain.model_copy(update={"sound": sound, "peaks": tuple(media.peaks(shown))})
+        return signal.model_copy(update={"picture": media.as_png(shown.reshape(len(shown), -1))})
+    audio = media.as_wav(shown, round(rate)) if rate >= _MIN_AUDIO_RATE else None
+    return signal.model_copy(update={"audio": audio, "peaks": tuple(media.peaks(shown))})

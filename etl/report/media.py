@@ -1,4 +1,4 @@
-"""A stored signal as something to hear and to see, with the standard library alone."""
+"""Turn a stored signal into audio and images for the report, with only the standard library and NumPy."""
 
 import io
 import struct
@@ -9,7 +9,7 @@ from base64 import b64encode
 import numpy as np
 
 _PEAKS = 160
-_WIDEST = 600
+_MAX_WIDTH = 600
 # From quiet to loud.
 _COLOURS = np.array([[15, 23, 42], [37, 79, 160], [45, 180, 170], [250, 240, 150]])
 
@@ -19,7 +19,7 @@ def data_uri(kind: str, content: bytes) -> str:
 
 
 def as_wav(samples: np.ndarray, rate: int) -> str:
-    """`samples` are from -1 to 1."""
+    """Return a WAV data URI of `samples`, which are from -1 to 1."""
     sink = io.BytesIO()
     with wave.open(sink, "wb") as file:
         file.setparams((1, 2, rate, len(samples), "NONE", ""))
@@ -28,16 +28,16 @@ def as_wav(samples: np.ndarray, rate: int) -> str:
 
 
 def peaks(samples: np.ndarray) -> list[float]:
-    """The largest size in each of some equal stretches."""
+    """Return the peak amplitude in each of `_PEAKS` equal intervals."""
     return [round(float(np.abs(part).max(initial=0)), 4) for part in np.array_split(samples, _PEAKS)]
 
 
 def as_png(frames: np.ndarray) -> str:
-    """`[frames, bins]`, with time to the right and the first bin at the bottom."""
-    shown = np.nan_to_num(frames[:: -(-len(frames) // _WIDEST)].T[::-1].astype(np.float64))
+    """Return a PNG data URI of `[frames, bins]`, with time to the right and the first bin at the bottom."""
+    shown = np.nan_to_num(frames[:: -(-len(frames) // _MAX_WIDTH)].T[::-1].astype(np.float64))
     low, high = np.quantile(shown, [0.01, 1])
     levels = np.clip((shown - low) / (high - low or 1) * 255, 0, 255).astype(np.uint8)
-    palette = [np.interp(np.arange(256), np.linspace(0, 255, len(_COLOURS)), own) for own in _COLOURS.T]
+    palette = [np.interp(np.arange(256), np.linspace(0, 255, len(_COLOURS)), component) for component in _COLOURS.T]
     chunks = {
         b"IHDR": struct.pack(">IIBBBBB", *levels.shape[::-1], 8, 3, 0, 0, 0),
         b"PLTE": np.stack(palette, axis=1).astype(np.uint8).tobytes(),
@@ -46,7 +46,7 @@ def as_png(frames: np.ndarray) -> str:
         b"IEND": b"",
     }
     parts = [
-        struct.pack(">I", len(own)) + name + own + struct.pack(">I", zlib.crc32(name + own))
-        for name, own in chunks.items()
+        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+        for name, data in chunks.items()
     ]
     return data_uri("image/png", b"\x89PNG\r\n\x1a\n" + b"".join(parts))

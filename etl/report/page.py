@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from etl.dataset import Dataset
 from etl.errors import InputError
+from etl.features.registry import traits_of
 from etl.options import format_size
 from etl.reader.arguments import whole
 from etl.report import figures
@@ -22,12 +23,12 @@ from etl.report.terminal.text import batch_entry, printable
 from etl.storage.filesystems import absolute, protocol_of
 from etl.storage.store import Store
 
-_MOST_SAMPLES = 100
+_MAX_SAMPLES = 100
 
 
 def write_page(data: Dataset, file: str | os.PathLike[str] | None, samples: int) -> Report:
-    if whole("samples", samples, 0) > _MOST_SAMPLES:
-        raise InputError(f"A report shows up to {_MOST_SAMPLES} samples, not {samples}.")
+    if whole("samples", samples, 0) > _MAX_SAMPLES:
+        raise InputError(f"A report shows up to {_MAX_SAMPLES} samples, not {samples}.")
     target = absolute(f"{_name(str(data.store))}-report.html" if file is None else file)
     folder, name = posixpath.split(target)
     store = Store(folder, data.storage_options if protocol_of(target) == protocol_of(data.uri) else None)
@@ -43,28 +44,30 @@ def write_page(data: Dataset, file: str | os.PathLike[str] | None, samples: int)
 
 
 def render(report: Report) -> str:
-    pages = jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("etl.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_spelled_out,
+        finalize=_printable,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {
+    environment.filters |= {
         "figure": figures.figure,
         "percent": figures.percent,
         "counted": figures.counted,
         "number": "{:,}".format,
         "size": format_size,
         "batch_entry": batch_entry,
-        # Every other part is code.
+        # Splits at backticks, so every second part is code.
         "parts": lambda text: re.split("`([^`]*)`", text),
     }
-    return pages.get_template("report.html").render(
+    all_traits = [traits_of(feature.type) for feature in report.features.values()]
+    return environment.get_template("report.html").render(
         report=report,
         name=_name(report.uri),
         chart=chart,
+        has_scaled_numbers=any(traits.numeric == "values" and not traits.ordered_ids for traits in all_traits),
         batch_rows=BATCH_ROWS,
         spec=json.dumps(report.spec, indent=2, ensure_ascii=False),
     )
@@ -74,6 +77,6 @@ def _name(uri: str) -> str:
     return posixpath.basename(uri.rstrip("/")) or "dataset"
 
 
-def _spelled_out(value: Any) -> Any:
-    """Characters that cannot be seen, or that turn the text around, are shown as in the terminal."""
+def _printable(value: Any) -> Any:
+    """Escape invisible and bidirectional control characters, as the terminal output does."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -11,22 +11,22 @@ from etl.report.figures import shortened
 from etl.storage.records import Record, get
 
 _EXAMPLES = 3
-# Each holds up to 8 MiB.
-_MOST_FILES = 32
+# A file of rejected records holds up to 8 MiB.
+_MAX_FILES = 32
 
 
 class Rejected(Record):
     file: str
-    """Within the source's folder."""
+    """The path within the source's folder."""
     unit: str
     row: int
     detail: str
 
 
 def rejections(data: Dataset) -> dict[str, list[Rejected]]:
-    """From the newest segments first. A rare reason may have none, if it is in none of the files that were read."""
+    """Return examples by reason, newest segments first. A rare reason may be in none of the files that are read."""
     found: dict[str, list[Rejected]] = {reason: [] for reason in data.rejected}
-    folder, left = _source_folder(data), _MOST_FILES
+    folder, files_left = _source_folder(data), _MAX_FILES
     for segment in reversed(data.manifest.segments):
         for ref in segment.rejected:
             wanted = [
@@ -34,9 +34,9 @@ def rejections(data: Dataset) -> dict[str, list[Rejected]]:
                 for reason, count in segment.accounts.rejected.items()
                 if len(found[reason]) < min(count, _EXAMPLES)
             ]
-            if not wanted or not left:
+            if not wanted or not files_left:
                 break
-            table, left = pq.ParquetFile(pa.BufferReader(get(data.store, ref))).read(), left - 1
+            table, files_left = pq.ParquetFile(pa.BufferReader(get(data.store, ref))).read(), files_left - 1
             for reason in wanted:
                 rows = table.filter(pc.equal(table["reason"], reason)).slice(0, _EXAMPLES - len(found[reason]))
                 found[reason] += [
@@ -52,7 +52,7 @@ def rejections(data: Dataset) -> dict[str, list[Rejected]]:
 
 
 def _source_folder(data: Dataset) -> str:
-    paths = [path for own in data.manifest.spec.get("source", {}).get("path", {}).values() for path in own]
+    paths = [path for group in data.manifest.spec.get("source", {}).get("path", {}).values() for path in group]
     folder = posixpath.dirname(posixpath.commonprefix(paths).partition("*")[0])
-    # Nothing starts so.
+    # No path starts with NUL, so nothing is removed when there is no common folder.
     return f"{folder}/" if folder.strip("/") else "\0"

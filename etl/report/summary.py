@@ -1,4 +1,4 @@
-"""All that `etl report` shows, as data. It reads what the build stored, and a bounded sample of each split."""
+"""The data that `etl report` shows, from the stored metadata and a bounded sample of each split."""
 
 from typing import Any
 
@@ -19,9 +19,9 @@ from etl.storage.records import Record
 
 class SplitRead(SplitSize):
     rows_read: int
-    """For the distributions."""
+    """The number of rows that were sampled for the distributions."""
     exact: bool
-    """Whether those are all its rows."""
+    """Whether all rows of the split were read."""
 
 
 class Report(Record):
@@ -34,7 +34,7 @@ class Report(Record):
     limit: int | None
     segments: int
     findings: tuple[str, ...] = ()
-    """What is worth a look."""
+    """Sentences on what deserves attention."""
     lacks: tuple[str, ...]
     """What the report cannot show, and why."""
     accounts: Accounts
@@ -53,8 +53,8 @@ class Report(Record):
 
 def summarize(data: Dataset, samples: int) -> Report:
     manifest, version = data.manifest, Version(data)
-    # The others are compared with the first.
-    groups = {split: version.drawn(split) for split in sorted(data.splits, key=lambda split: split != "train")}
+    # The training split goes first, since the others are compared with the first.
+    groups = {split: version.sampled(split) for split in sorted(data.splits, key=lambda split: split != "train")}
     train, sizes = next(iter(groups.values())), split_sizes(data.splits, version.shards())
     accounts, distributions = manifest.accounts, []
     for channel in version.channels:
@@ -75,15 +75,15 @@ def summarize(data: Dataset, samples: int) -> Report:
         accounts=accounts,
         rejected=rejections(data),
         splits={
-            split: SplitRead(**dict(sizes[split]), rows_read=len(own.draw.weights), exact=own.draw.exact)
-            for split, own in groups.items()
+            split: SplitRead(**dict(sizes[split]), rows_read=len(group.sample.weights), exact=group.sample.exact)
+            for split, group in groups.items()
         },
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
         distributions=distributions,
         bucketing=bucketing(version, train),
         packs=packs(version, groups),
         drift=changes,
-        examples=examples(version, train.draw, samples),
+        examples=examples(version, train.sample, samples),
         stage_seconds=manifest.stage_seconds,
         libraries=manifest.libraries,
         # Release 0.2.0 stored some addresses with their secrets.

@@ -1,4 +1,4 @@
-"""From the rows that a caller has, in whatever form, to the Arrow columns that a build would have read."""
+"""Convert a caller's rows, in any supported form, to the Arrow columns that a build would have read."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError, listed
-from etl.features.base import Encoder
-from etl.features.protocols import HasUnknowns, ReadsPython, conformed
+from etl.features.protocols import Coerces
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.typed import is_number
 from etl.serving.text_parser import TextParser, keys_in_other_case
@@ -20,8 +19,10 @@ from etl.sources.schema import plain
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
 
-def columns_of(rows: Any, wanted: Collection[str], headed: Mapping[str, str]) -> tuple[dict[str, Any], int, list[str]]:
-    """Those of the wanted columns that are there, each a list or an array; the number of rows; and all their keys."""
+def columns_of(
+    rows: Any, wanted: Collection[str], any_case: Mapping[str, str]
+) -> tuple[dict[str, Any], int, list[str]]:
+    """Return the `wanted` columns that are present, as lists or arrays, the row count, and all keys of the rows."""
     if isinstance(rows, Mapping):
         rows = [rows]
     if isinstance(rows, pa.Table | pa.RecordBatch):
@@ -29,7 +30,7 @@ def columns_of(rows: Any, wanted: Collection[str], headed: Mapping[str, str]) ->
     elif hasattr(rows, "get_column"):  # Polars
         names, column = rows.columns, lambda name: rows.get_column(name).to_arrow()
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        names, column = list(rows.columns), lambda name: _of_pandas(rows[name])
+        names, column = list(rows.columns), lambda name: _from_pandas(rows[name])
     elif isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
         names = list(dict.fromkeys(name for row in rows for name in row))
         column = lambda name: [plain_value(row.get(name)) for row in rows]  # noqa: E731
@@ -38,7 +39,7 @@ def columns_of(rows: Any, wanted: Collection[str], headed: Mapping[str, str]) ->
             f"transform takes a dict, a list of dicts, or a pandas, Polars or Arrow table, not {type(rows).__name__}."
         )
     known = set(names)
-    given = {name: column(key) for name, key in keys_in_other_case(names, wanted, headed).items()}
+    given = {name: column(key) for name, key in keys_in_other_case(names, wanted, any_case).items()}
     for name in wanted:
         if (root := root_of(name, known)) is not None:
             values = column(root) if root == name else _inner(column(root), name[len(root) + 1 :])
@@ -56,43 +57,43 @@ def plain_value(value: Any) -> Any:
 
 
 def convert(
-    encoder: Encoder, field: pa.Field, given: Any, count: int, spelled: TextParser | None
+    coercion: Coerces, field: pa.Field, given: Any, count: int, parser: TextParser | None
 ) -> tuple[pa.Array, list[int]]:
-    """The column as the encoder takes it, and the rows whose value no column of its type could have held."""
+    """Return the column as the encoder takes it, and the rows whose value does not fit the column's type."""
     if given is None:
-        return conformed(encoder, pa.nulls(count, field.type), field.type), []
+        return coercion.conform(pa.nulls(count, field.type), field.type), []
     if isinstance(given, list):
         if not pa.types.is_floating(field.type):
-            # NaN is how pandas spells a missing value in a column of any type.
+            # pandas uses NaN for a missing value in a column of any type.
             given = [None if type(value) is float and value != value else value for value in given]
-        if spelled:
-            given = list(map(spelled.value, given))
-        if isinstance(encoder, ReadsPython) and (own := encoder.from_python(given, field.type)) is not None:
-            return own, []
+        if parser:
+            given = list(map(parser.value, given))
+        if (converted := coercion.from_python(given, field.type)) is not None:
+            return converted, []
     try:
-        return _conformed(encoder, field, _as_array(given, field.type), spelled)
+        return _conformed(coercion, field, _as_array(given, field.type), parser)
     except _CONVERSION_ERRORS:
         # Values of mixed types, or a bad one: go row by row.
         values = given if isinstance(given, list) else given.to_pylist()
-    parts, misfits = [], []
+    parts, unknown_rows = [], []
     for row, value in enumerate(values):
         try:
-            part, misfit = _conformed(encoder, field, _as_array([value], field.type), spelled)
+            part, unknown = _conformed(coercion, field, _as_array([value], field.type), parser)
         except _CONVERSION_ERRORS:
             raise InputError(
                 f"Row {row}: column `{field.name}` held {field.type}, and {value!r:.80} is not that."
             ) from None
         parts.append(part)
-        misfits += [row] * len(misfit)
+        unknown_rows += [row] * len(unknown)
     kinds = {part.type for part in parts if not part.null_count} or {parts[0].type}
     if len(kinds) > 1:
         raise InputError(
             f"Column `{field.name}` mixes {listed(sorted(map(str, kinds)))}. Give every row the same kind."
         )
-    return pa.concat_arrays([pa.nulls(1, *kinds) if part.null_count else part for part in parts]), misfits
+    return pa.concat_arrays([pa.nulls(1, *kinds) if part.null_count else part for part in parts]), unknown_rows
 
 
-def _of_pandas(series: Any) -> Any:
+def _from_pandas(series: Any) -> Any:
     if series.dtype == object:
         return list(map(plain_value, series))
     return pa.array(series, from_pandas=True)
@@ -129,7 +130,7 @@ def _as_array(given: Any, kind: pa.DataType) -> pa.Array:
 
 
 def _decoded(values: pa.Array) -> pa.Array:
-    """The values less what only concerns their encoding, as the build saw them."""
+    """Remove dictionary and extension encodings, as the build does."""
     kind = values.type
     if pa.types.is_dictionary(kind):
         return _decoded(values.dictionary).take(values.indices)
@@ -139,21 +140,22 @@ def _decoded(values: pa.Array) -> pa.Array:
 
 
 def _conformed(
-    encoder: Encoder, field: pa.Field, values: pa.Array, spelled: TextParser | None
+    coercion: Coerces, field: pa.Field, values: pa.Array, parser: TextParser | None
 ) -> tuple[pa.Array, list[int]]:
-    if spelled:
-        values = spelled.values(values)
-        spelled.check_codes(values)
-    if is_number(values.type) and (written := NumberFormat.of(field)):
+    if parser:
+        values = parser.values(values)
+        if not coercion.reads_numbers:
+            parser.check_codes(values)
+    if is_number(values.type) and (number_format := NumberFormat.of(field)):
         # Features and rules read this column as the source wrote it.
-        texts = [written.write(own) if own is not None and own == own else None for own in values.to_pylist()]
+        texts = [None if n is None or n != n else number_format.write(n) for n in values.to_pylist()]
         values = pa.array(texts, pa.string())
     if values.null_count == len(values):
         values = pa.nulls(len(values), field.type)
-    if misfits := encoder.cannot_hold(values, field.type) if isinstance(encoder, HasUnknowns) else []:
-        # Any value will do in their place, since their ids are overwritten.
-        listed_values = values.to_pylist()
-        for row in misfits:
-            listed_values[row] = 0
-        values = pa.array(listed_values, values.type)
-    return conformed(encoder, values, field.type), misfits
+    if unknown_rows := coercion.cannot_hold(values, field.type):
+        # Any placeholder will do, since the ids of these rows are overwritten.
+        numbers = values.to_pylist()
+        for row in unknown_rows:
+            numbers[row] = 0
+        values = pa.array(numbers, values.type)
+    return coercion.conform(values, field.type), unknown_rows

@@ -1,4 +1,4 @@
-"""Keys of a row that nearly spell a column which the row lacks. `transform` would take that column as missing."""
+"""Catch keys that are misspellings of an absent column, which `transform` would otherwise take as missing."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from etl.sources.schema import plain
 
 
 class KeyCheck:
-    """Checks rows for the `columns` that are read. Any of the `known` names is a key in its own right.
+    """Checks rows for the `columns` that are read. A `known` name is never taken for a misspelling.
 
     `any_case` has the columns that a key matches in any case, by their names in lower case. Without `typos`, only a
     difference in case or punctuation counts.
@@ -31,7 +31,7 @@ class KeyCheck:
         self._check_keys(tuple(self._paths(row, "") if self._parents else row))
 
     def check_rows(self, rows: Any) -> None:
-        """`rows` is anything that `transform` takes."""
+        """Check `rows`, in any form that `transform` takes."""
         if isinstance(rows, Mapping):
             self.check_row(rows)
         elif isinstance(rows, pa.Table | pa.RecordBatch):
@@ -52,9 +52,9 @@ class KeyCheck:
     def _check(self, keys: tuple[Any, ...]) -> None:
         given = [key for key in keys if isinstance(key, str)]
         folded = {key.strip().casefold() for key in given}.intersection(self._any_case)
-        strangers = [key for key in given if key not in self._known and key.strip().casefold() not in folded]
-        for name in sorted(self._columns - _with_parents(given)) if strangers else ():
-            for key in strangers if name.casefold() not in folded else ():
+        unknown = [key for key in given if key not in self._known and key.strip().casefold() not in folded]
+        for name in sorted(self._columns - _with_parents(given)) if unknown else ():
+            for key in unknown if name.casefold() not in folded else ():
                 if is_near(key, name, typos=self._typos):
                     raise InputError(
                         f"A row has the key `{key}`, and lacks the column `{name}`. Rename the key, or give "
@@ -63,7 +63,7 @@ class KeyCheck:
 
 
 def similar_names(available: Iterable[str], read: Collection[str]) -> tuple[str, ...]:
-    """The source's other columns that could be taken for a misspelling of one that is read."""
+    """Return the source columns that are not read, but could be mistaken for a misspelling of one that is."""
     by_digits: dict[tuple[str, ...], list[str]] = {}
     for name in (columns := _with_parents(read)):
         by_digits.setdefault(_digits(name), []).append(name)
@@ -92,5 +92,5 @@ def _digits(name: str) -> tuple[str, ...]:
 
 
 def _with_parents(names: Iterable[str]) -> set[str]:
-    """`user.age` stands for `user` too."""
+    """Return the names and their parents, such as `user` for `user.age`."""
     return {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}

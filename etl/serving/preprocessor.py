@@ -1,4 +1,4 @@
-"""`etl.Preprocessor`: all that a model needs of a dataset but its rows."""
+"""`etl.Preprocessor`: a dataset's fitted state without its rows, to encode new rows and decode predictions."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from etl.errors import InputError, listed, suggest
-from etl.features.base import ColumnsFeature, Encoder, Kind, Traits
+from etl.features.base import Encoder, Kind, Traits
 from etl.features.protocols import Decodes, Inverts
 from etl.features.registry import FEATURES, traits_of
 from etl.features.state import FeatureState, FittedState, VocabularyFile
@@ -27,16 +27,9 @@ if TYPE_CHECKING:
     from etl.serving.transform import Transformer
 
 
-class _NotInstalled(ColumnsFeature):
-    """Describes a stored feature whose type comes from a package that is not installed."""
-
-    def encoder(self, *_: Any) -> Encoder:  # type: ignore[override]
-        raise NotImplementedError
-
-
 @dataclass(frozen=True)
 class FeatureInfo:
-    """What a model needs to know of a feature to size itself."""
+    """The shape and sizes of a feature, from which a model can size its layers."""
 
     name: str
     type: str
@@ -45,9 +38,9 @@ class FeatureInfo:
     layout: str
     dtype: str | None
     shape: tuple[int, ...]
-    """Of one row; for a feature whose length varies, of one item."""
+    """The shape of one row or, for a feature whose length varies, of one item."""
     cardinalities: list[int]
-    """For each column of ids, their number, reserved ones included."""
+    """The number of ids in each column of ids, reserved ones included."""
     statistics: dict[str, Any] = field(repr=False)
     """The fitted state. For numbers: `mean`, `std`, `min`, `max` and others, each a list by column."""
     options: dict[str, Any] = field(repr=False)
@@ -64,12 +57,14 @@ class FeatureInfo:
     @property
     def outputs(self) -> list[tuple[str, ...]]:
         """The names that `Feature.outputs` gives to the positions of the batch entry."""
+        if (feature_class := FEATURES.get(self.type)) is None:
+            return [(column,) for column in self.columns] if self.options.get("columns") else []
         # Not validated, so that a dataset with the options of a later release can still be read.
-        return (FEATURES.get(self.type) or _NotInstalled).model_construct(**self.options).outputs(self.columns)
+        return feature_class.model_construct(**self.options).outputs(self.columns)
 
     @property
     def embedding_sizes(self) -> list[int]:
-        """A width to start from for each column of ids, by fastai's rule: 1.6 times their number to the power 0.56."""
+        """A starting width for each column of ids, by fastai's rule: 1.6 times its cardinality to the power 0.56."""
         return [min(600, round(1.6 * count**0.56)) for count in self.cardinalities]
 
 
@@ -99,7 +94,7 @@ class Preprocessor:
     @cached_property
     def features(self) -> dict[str, FeatureInfo]:
         columns = {column.name: column for column in self._batched_columns}
-        return {name: self._info(name, own, columns[name]) for name, own in self.fitted_state.features.items()}
+        return {name: self._info(name, state, columns[name]) for name, state in self.fitted_state.features.items()}
 
     def save_fitted(self, uri: str | os.PathLike[str], *, storage_options: Options | None = None) -> None:
         """Write the fitted state alone, as a small folder for `etl.Preprocessor`. It replaces an earlier one there."""
@@ -173,7 +168,7 @@ class Preprocessor:
             raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
         row = rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
         plain = isinstance(row, Mapping) and features is None and function is None and self._is_plain
-        if plain and (batch := self._transformer.one(row)) is not None:
+        if plain and (batch := self._transformer.encode_one(row)) is not None:
             return batch
         stored = self._transformer(rows, features, function)
         columns = [
@@ -197,7 +192,7 @@ class Preprocessor:
 
     @cached_property
     def _transformer(self) -> "Transformer":
-        # Imported on use: reading needs no compiler.
+        # Imported on use, since reading a dataset needs none of the encoding code.
         from etl.serving.transform import Transformer
 
         return Transformer(self.fitted_state, self.store)
@@ -235,12 +230,12 @@ class Preprocessor:
             flat = values.astype(np.float64).reshape(-1)
             raw = encoder.invert(flat, names.index(column), state.fitted) if isinstance(encoder, Inverts) else None
             if raw is None:
-                raise InputError(f"{self.store}: feature `{feature}` keeps too little of its values to give them back.")
+                raise InputError(f"{self.store}: feature `{feature}` keeps too little of its values to decode them.")
             return raw.reshape(values.shape)
         known, decoded = self._values(feature, column), np.empty(values.size, object)
         if values.size and (values.dtype.kind not in "iub" or values.max() >= len(known)):
             raise InputError(
-                f"Feature `{feature}` has the ids 0 to {len(known) - 1}, and {values.max()} is none of them."
+                f"Feature `{feature}` has the ids 0 to {len(known) - 1}, and {values.max()} is outside that range."
             )
         decoded[:] = [known[number] if number >= 0 else None for number in values.reshape(-1).tolist()]
         return decoded.reshape(values.shape)

@@ -10,12 +10,14 @@ from etl.storage.records import Record, get, load_json, validated
 from etl.storage.store import Store
 
 NAME = "fitted.json"
-_OURS = re.compile(rf"{NAME}|fitted/(vocabulary|asset)-[0-9a-f]{{16}}\.(arrow|bin)|(fitted/)?\.draft-[0-9a-f]{{32}}")
+_STATE_FILES = re.compile(
+    rf"{NAME}|fitted/(vocabulary|asset)-[0-9a-f]{{16}}\.(arrow|bin)|(fitted/)?\.draft-[0-9a-f]{{32}}"
+)
 
 
 class Saved(Record):
     format: int = FORMAT
-    # Of the dataset that it was saved from.
+    # The version of the dataset that the state was saved from.
     version: int
     vocabulary_version: int | None = None
     # How a row is batched, before any packing.
@@ -24,9 +26,9 @@ class Saved(Record):
 
 
 def save(saved: Saved, source: Store, target: Store) -> None:
-    """An earlier state in the folder is replaced, whole or not at all."""
+    """Write the state to `target`. An earlier state in the folder is replaced atomically."""
     present = target.files()
-    if foreign := [path for path in present if not _OURS.fullmatch(path)]:
+    if foreign := [path for path in present if not _STATE_FILES.fullmatch(path)]:
         raise InputError(
             f"{target}: the folder holds something other than a fitted state ({foreign[0] or 'it is a file'}). "
             "Choose a new or empty folder."

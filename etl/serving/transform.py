@@ -1,6 +1,7 @@
-"""Encoding raw rows with a fitted state, exactly as the build encoded its own."""
+"""Encode raw rows with a fitted state, exactly as the build encoded the source's rows."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from etl.features.base import Encoder
 from etl.features.chunk import finish_rows, prepare_rows
 from etl.features.copy import CopyEncoder
 from etl.features.ledger import Ledger
-from etl.features.protocols import EncodesOne
+from etl.features.protocols import Coerces, EncodesOne
 from etl.features.registry import traits_of
 from etl.features.state import FittedState
 from etl.parsing.floats import needs_widening, widen_floats
@@ -32,24 +33,24 @@ class Transformer:
     def __init__(self, state: FittedState, store: Store) -> None:
         self._encoders = [feature.encoder(name, store) for name, feature in state.features.items()]
         self._inputs = {encoder.name: encoder.inputs.names for encoder in self._encoders}
-        self._encode_one = {each.name: each.encode_one for each in self._encoders if isinstance(each, EncodesOne)}
+        self._encode_one = {
+            encoder.name: encoder.encode_one for encoder in self._encoders if isinstance(encoder, EncodesOne)
+        }
         self._fitted = {name: feature.fitted for name, feature in state.features.items()}
-        self._spelled = {
+        self._parsers = {
             name: TextParser(name, state.missing.get(name, ()), state.habits.get(name))
             for name in (*state.missing, *state.habits)
         }
         self._rules = validated(Rules, state.rules, f"{store}: the rules")
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
-        self._shapers: dict[RowFunction | None, RowTransforms] = {}
-        self._wanted = dict.fromkeys(
-            [*(name for own in self._inputs.values() for name in own), *self._rule_inputs.names]
-        )
-        self._headed = {name.casefold(): name for name in state.habits if name in self._wanted}
+        self._transforms: dict[RowFunction | None, RowTransforms] = {}
+        self._wanted = dict.fromkeys(chain(*self._inputs.values(), self._rule_inputs.names))
+        self._any_case = {name.casefold(): name for name in state.habits if name in self._wanted}
         self._revision, self._similar = state.revision, state.similar_columns
         self._keys = self._key_check(self._wanted)
-        self._traits = {name: traits_of(feature.options["type"]) for name, feature in state.features.items()}
-        self._labels = {name for name, traits in self._traits.items() if traits.kind in ("label", "target")}
+        kinds = {name: traits_of(feature.options["type"]).kind for name, feature in state.features.items()}
+        self._labels = {name for name, kind in kinds.items() if kind in ("label", "target")}
         loaded: dict[object, Vocabulary] = {}
         self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
         for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
@@ -58,11 +59,11 @@ class Transformer:
                     loaded[key] = file.vocabulary(rule, store)
                 self._vocabularies[encoder.name].append(loaded[key])
 
-    def one(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
-        """One row's batch without Arrow, which takes a fraction of the time. None if some value is not that plain."""
+    def encode_one(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Encode one row without Arrow, in a fraction of the time. None if a value needs the general path."""
         if self._has_rules or self._wanted.keys().isdisjoint(row):
             return None
-        if self._headed and keys_in_other_case(row, self._wanted, self._headed):
+        if self._any_case and keys_in_other_case(row, self._wanted, self._any_case):
             return None
         self._keys.check_row(row)
         batch: dict[str, Any] = {}
@@ -75,18 +76,19 @@ class Transformer:
             values = [row.get(name) for name in names]
             if encoder.name in self._labels and any(value is None for value in values):
                 continue
-            if self._spelled:
-                pairs = zip(map(self._spelled.get, names), values, strict=True)
-                values = [spelled.value(plain_value(own)) if spelled else own for spelled, own in pairs]
+            if self._parsers:
+                pairs = zip(map(self._parsers.get, names), values, strict=True)
+                values = [parser.value(plain_value(value)) if parser else value for parser, value in pairs]
             encode = self._encode_one.get(encoder.name)
-            if not (encode and (own := encode(values, self._fitted[encoder.name], self._vocabularies[encoder.name]))):
+            entries = encode(values, self._fitted[encoder.name], self._vocabularies[encoder.name]) if encode else None
+            if not entries:
                 return None
-            batch |= own
+            batch |= entries
         return batch
 
     def __call__(self, rows: Any, features: Sequence[str] | None, function: RowFunction | None) -> pa.RecordBatch:
-        """The rows as they would be stored. A column that is absent is missing in every row."""
-        given, count, keys = columns_of(rows, self._wanted, self._headed)
+        """Return the rows as they would be stored. An absent column is missing in every row."""
+        given, count, keys = columns_of(rows, self._wanted, self._any_case)
         if count and keys and not given:
             hint = suggest(keys[0], self._wanted)
             raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
@@ -94,13 +96,14 @@ class Transformer:
             self._keys.check_rows(rows)
         else:
             self._key_check([column for name in features for column in self._inputs[name]]).check_rows(rows)
-        ledger, shaper = Ledger(count, filters=False), self._shaper(function)
-        as_read = CopyEncoder("", shaper.inputs, flat=False)
-        read = {field.name: self._converted(as_read, field, given, count)[0] for field in shaper.inputs}
-        made = {name: values for name, values in shaper.apply(read, ledger).items() if name in shaper.made}
+        ledger, transforms = Ledger(count, filters=False), self._row_transforms(function)
+        as_read = CopyEncoder("", transforms.inputs, flat=False)
+        read = {field.name: self._converted(as_read, field, given, count)[0] for field in transforms.inputs}
+        made = {name: values for name, values in transforms.apply(read, ledger).items() if name in transforms.made}
         lacking = read.keys() - given.keys()
         absent = self._wanted.keys() - given.keys() - made.keys()
-        absent |= {n for n, own in made.items() if lacking & shaper.origins[n] or (lacking and own.null_count == count)}
+        if lacking:
+            absent |= {name for name in made if lacking & transforms.origins[name] or made[name].null_count == count}
         encoders = [
             encoder
             for encoder in self._encoders
@@ -114,8 +117,9 @@ class Transformer:
                 for field in encoder.inputs
             ]
             inputs[encoder.name] = pa.RecordBatch.from_arrays([values for values, _ in converted], encoder.inputs.names)
-            unknown[encoder.name] = [misfits for _, misfits in converted]
-        encoders = [each for each in encoders if not (each.name in self._labels and _has_missing(inputs[each.name]))]
+            unknown[encoder.name] = [unknown_rows for _, unknown_rows in converted]
+        incomplete = {name for name in self._labels & inputs.keys() if _has_missing(inputs[name])}
+        encoders = [encoder for encoder in encoders if encoder.name not in incomplete]
 
         prepared = prepare_rows(encoders, inputs, ledger)
         if ledger.rejections:
@@ -134,17 +138,16 @@ class Transformer:
     ) -> tuple[pa.Array, list[int]]:
         values = given.get(field.name)
         if self._revision > 1 and field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
-            # As the build reads a float32 file beside float64 ones.
+            # Widen as the build does when it reads a float32 file beside float64 files.
             values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
-        parser = self._spelled.get(field.name)
-        numeric = encoder.name in self._traits and self._traits[encoder.name].numeric == "values"
-        return convert(encoder, field, values, count, parser.for_numbers() if parser and numeric else parser)
+        coercion = encoder if isinstance(encoder, Coerces) else Coerces()
+        return convert(coercion, field, values, count, self._parsers.get(field.name))
 
     def _key_check(self, columns: Iterable[str]) -> KeyCheck:
         # Revision 1 did not record the source's similar columns, which would be taken for typos.
-        return KeyCheck(columns, [*self._wanted, *self._similar], self._headed, typos=self._revision > 1)
+        return KeyCheck(columns, [*self._wanted, *self._similar], self._any_case, typos=self._revision > 1)
 
-    def _shaper(self, function: RowFunction | None) -> RowTransforms:
+    def _row_transforms(self, function: RowFunction | None) -> RowTransforms:
         if (named := self._rules.function) and not callable(function):
             raise InputError(
                 f"These rows were built with the function `{named.call}`, which is never loaded from a dataset. "
@@ -152,11 +155,10 @@ class Transformer:
             )
         if function is not None and not named:
             raise InputError("These rows were built without a `function`, so `transform` takes none.")
-        if function not in self._shapers:
-            self._shapers = {
-                function: RowTransforms.for_inputs(self._rules, self._rule_inputs, function, self._revision)
-            }
-        return self._shapers[function]
+        if function not in self._transforms:
+            transforms = RowTransforms.for_inputs(self._rules, self._rule_inputs, function, self._revision)
+            self._transforms = {function: transforms}
+        return self._transforms[function]
 
     def _ids(self, encoder: Encoder, values: pa.Array, unknown: list[list[int]], records: np.ndarray) -> pa.Array:
         ids = final_ids(values, self._vocabularies[encoder.name])

@@ -1,4 +1,4 @@
-"""The hash behind hashed ids. It is a well-known one, so that a server in another language can compute it too."""
+"""MurmurHash3 for hashed ids. The hash is a well-known one, so that a server in any language can compute it."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from etl.vocabulary.values import as_bytes, canonical_text
 def hash_buckets(values: pa.Array, count: int, seed: int = 0) -> np.ndarray:
     """MurmurHash3 (x86, 32 bits, unsigned) of each value's canonical text in UTF-8, modulo `count`.
 
-    What a null gives is undefined.
+    The result for a null is undefined.
     """
     if pa.types.is_dictionary(values.type):
         known = np.append(hash_buckets(values.dictionary, count, seed), np.int32(0))

@@ -1,4 +1,4 @@
-"""From the values that an encoder prepares to the ids that it finishes."""
+"""Turn the values from an encoder's `prepare` into the ids that its `finish` takes."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class Vocabulary:
         return ids
 
     def id_of(self, value: str | int | None) -> int | None:
-        """The same for one text or int64, or None if it takes `ids` to tell."""
+        """Return the id of one text or int64, or None if only `ids` can compute it."""
         if value is None:
             return self.rule.missing_id
         try:
@@ -50,7 +50,7 @@ class Vocabulary:
 
 
 def widened(values: pa.Array, rule: VocabularyRule) -> pa.Array:
-    """Values that an earlier build stored, in the type that their column has by now."""
+    """Cast the values that an earlier build stored to the type that their column has now."""
     if pa.types.is_floating(values.type) and rule.value_type == pa.string():
         return canonical_text(values)
     try:
@@ -58,17 +58,17 @@ def widened(values: pa.Array, rule: VocabularyRule) -> pa.Array:
     except pa.ArrowException as error:
         raise InputError(
             f"Column `{rule.name}` now holds {rule.value_type}, which cannot hold its earlier values ({error}). "
-            "Mend the new files, or build with `update: refit`."
+            "Fix the new files, or build with `update: refit`."
         ) from None
 
 
 def fallback_ids(rule: VocabularyRule, values: pa.Array) -> np.ndarray:
-    """What these values get where they have no id of their own."""
+    """Return the out-of-vocabulary ids of `values`."""
     return hash_buckets(values, rule.unknown_ids) + np.int32(rule.unknown_id)
 
 
 def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.ndarray) -> pa.Array:
-    """Ids that hold within these tables. The values of training rows are counted on the way."""
+    """Return ids that are valid only within `tables`, and count the values of the training rows."""
     weights = training.astype(np.int64)
     columns = _value_columns(prepared)
     if pa.types.is_list(prepared.type):
@@ -80,23 +80,23 @@ def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.nda
 
 
 def no_ids(prepared: pa.Array) -> pa.Array:
-    """What `finish` gets for no rows."""
+    """Return the ids that `finish` gets for zero rows."""
     return _shaped_like(prepared, np.zeros((0, len(_value_columns(prepared))), np.int32))
 
 
 def translated(staged: pa.Array, starts: np.ndarray, maps: np.ndarray) -> pa.Array:
-    """Final ids for local ones. The map of vocabulary j begins at `starts[j]` in `maps`."""
+    """Map local ids to final ids. The map of vocabulary j begins at `starts[j]` in `maps`."""
     return _shaped_like(staged, kernels().translate(_id_matrix(staged), starts, maps))
 
 
 def final_ids(prepared: pa.Array, vocabularies: Sequence[Vocabulary]) -> pa.Array:
-    """Final ids straight from values: what `local_ids` and `translated` give together."""
+    """Map values directly to final ids, as `local_ids` and `translated` do together."""
     pairs = zip(vocabularies, _value_columns(prepared), strict=True)
     return _shaped_like(prepared, np.stack([vocabulary.ids(values) for vocabulary, values in pairs], axis=1))
 
 
 def refused_rows(ids: pa.Array, vocabulary: int) -> np.ndarray:
-    """The rows that hold a value which this vocabulary refuses."""
+    """Return the rows that hold a value which this vocabulary refuses."""
     found = np.flatnonzero(_id_matrix(ids)[:, vocabulary] == REFUSED)
     if pa.types.is_list(ids.type):
         offsets = offsets_of(ids)
@@ -121,7 +121,7 @@ def _shaped_like(array: pa.Array, ids: np.ndarray) -> pa.Array:
 
 @kernel
 def _interleave(columns: np.ndarray) -> np.ndarray:
-    """The transpose, contiguous. NumPy's is several times slower on rows this short."""
+    """Return a contiguous transpose. NumPy's is several times slower on rows this short."""
     rows = np.empty((columns.shape[1], columns.shape[0]), columns.dtype)
     for first in range(0, len(rows), _TILE_ROWS):
         for j in range(len(columns)):

@@ -28,7 +28,7 @@ def mix(word: np.uint64) -> np.uint64:
 
 @compile_now
 def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's word and its hash. Splits by a column rest on this hash, so it must never change."""
+    """Return each value's word and hash. Splits by a column depend on this hash, so it must never change."""
     words = np.empty(len(offsets) - 1, np.uint64)
     hashes = np.empty(len(words), np.uint64)
     for i in range(len(words)):
@@ -120,7 +120,7 @@ def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray
 
 
 @compile_now
-def tally(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+def add_counts(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
     for i in range(len(ids)):
         if len(counts) > 4 * _CACHED_IDS:
             prefetch(counts, np.uint64(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]))

@@ -5,14 +5,14 @@ from typing import Literal
 
 import pyarrow as pa
 
-# In place of an id: the row is to be rejected.
+# Used in place of an id for a row that must be rejected.
 REFUSED = -1
 
 
 @dataclass(frozen=True)
 class VocabularyRule:
     name: str
-    """What `Dataset.vocabulary` calls it: usually the source column."""
+    """The name in `Dataset.vocabulary`: usually the source column."""
     value_type: pa.DataType
     """A type that `canonical` returns."""
     first_id: int = 3
@@ -23,11 +23,11 @@ class VocabularyRule:
     min_count: int = 1
     max_size: int | None = None
     order: Literal["count", "value"] = "count"
-    """By falling count with ties by value, or by value alone."""
+    """The order of the ids: by falling count with ties by value, or by value alone."""
     grows: bool = True
     """Whether a later build may append ids. Not where more ids, or new counts, would change how stored rows read."""
     ceilings: tuple[int, ...] = ()
-    """Numbers of ids at which their stored type changes. One that was fitted below does not grow past it."""
+    """The cardinalities at which the stored id type changes. A vocabulary fitted below one never grows past it."""
     shared: str | None = None
     """Rules that give one name here have one vocabulary, and must differ in nothing but `name` and `grows`."""
     gives_counts: bool = False
@@ -35,4 +35,4 @@ class VocabularyRule:
     refusal: str = "unseen value"
     """The reason for rejecting a row whose id is REFUSED."""
     remedy: str = "Raise `min_count` or set `max_size`."
-    """What to advise when the vocabulary does not fit in memory."""
+    """The advice to give when the vocabulary does not fit in memory."""

@@ -12,8 +12,8 @@ from etl.errors import BudgetError
 from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.vocabulary.values import as_bytes, from_bytes
 
-# The most that a value takes beside its own bytes: slots, an offset and a count, in the old arrays and the new
-# while the table doubles.
+# The most memory that a value needs beside its bytes: hash slots, an offset and a count, in both the old and the new
+# arrays while the table doubles.
 ENTRY_BYTES = 132
 _HEAP_LIMIT = 2**31 - 1
 
@@ -34,11 +34,11 @@ class ValueTable:
     def __init__(self, value_type: pa.DataType, expected: int = 0) -> None:
         self.value_type = value_type
         self.size = 0
-        room = 1 << max(6, (expected - 1).bit_length())
-        self._slots = np.zeros(4 * room, np.uint64)
-        self._ends = np.zeros(room + 1, np.int32)
-        self._counts = np.zeros(room + 1, np.int64)
-        self._heap = np.empty(8 * room, np.uint8)
+        capacity = 1 << max(6, (expected - 1).bit_length())
+        self._slots = np.zeros(4 * capacity, np.uint64)
+        self._ends = np.zeros(capacity + 1, np.int32)
+        self._counts = np.zeros(capacity + 1, np.int64)
+        self._heap = np.empty(8 * capacity, np.uint8)
         self._dictionary: tuple[pa.Array | None, np.ndarray] = None, self._ends[:0]
 
     @property
@@ -47,33 +47,33 @@ class ValueTable:
 
     @property
     def next_size_bytes(self) -> int:
-        """A table that is nearly full is about to double."""
+        """The size to budget for: twice `size_bytes` if the table is nearly full, and so about to double."""
         nearly_full = self.size > 0.75 * len(self._ends) or self._ends[self.size] > 0.75 * len(self._heap)
         return self.size_bytes * (2 if nearly_full else 1)
 
     def add(self, values: pa.Array, weights: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
-        """The values' ids, new ones included. Each adds its int64 weight to its count."""
+        """Return the ids of `values`, adding new values. Each value adds its int64 weight to its count."""
         ids = self._number(values, out, insert=True)
         if weights is not None:
-            kernels().tally(ids, weights, self._counts)
+            kernels().add_counts(ids, weights, self._counts)
         return ids
 
     def find(self, values: pa.Array) -> np.ndarray:
-        """The values' ids; -1 for one that was never added."""
+        """Return the ids of `values`, with -1 for a value that was never added."""
         return self._number(values, None, insert=False)
 
     def add_to_known(self, values: pa.Array, weights: np.ndarray) -> np.ndarray:
-        """As `find`, and each value that is there adds its weight to its count."""
+        """Return the ids as `find` does, and add each known value's weight to its count."""
         ids = self.find(values)
-        kernels().tally(np.maximum(ids, 0), weights, self._counts)
+        kernels().add_counts(np.maximum(ids, 0), weights, self._counts)
         return ids
 
     def find_one(self, value: bytes) -> int:
-        """The same for the bytes of one value."""
+        """Return the id of one value, given as bytes, or -1."""
         return kernels().find_one(value, self._slots, self._heap, self._ends, self.size)
 
     def values(self) -> pa.Array:
-        """Entry n has id n + 1."""
+        """Return the values in the order of their ids: entry n has id n + 1."""
         return from_bytes(self._heap[: self._ends[self.size]], self._ends[: self.size + 1], self.value_type)
 
     def counts(self) -> np.ndarray:
@@ -119,7 +119,7 @@ class ValueTable:
 
 @cache
 def kernels() -> ModuleType:
-    """Imported on use, since it loads numba."""
+    """Import the kernels on first use, since they load numba."""
     return importlib.import_module("etl.vocabulary.kernels")
 
 
@@ -131,11 +131,11 @@ def _extended(array: np.ndarray, size: int) -> np.ndarray:
 
 @kernel
 def _expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np.ndarray) -> None:
-    """Ids for a dictionary array, from those of its dictionary."""
+    """Fill `ids` for a dictionary array from the `known` ids of its dictionary."""
     for i in range(len(indices)):
         ids[i] = known[np.uint32(indices[i] * present[i])] * present[i]
 
 
 def dictionary_of(table: ValueTable) -> pa.RecordBatch:
-    """A table's values with their counts."""
+    """Return a table's values with their counts."""
     return pa.RecordBatch.from_arrays([table.values(), to_arrow(table.counts())], ["value", "count"])

@@ -13,7 +13,7 @@ _EMPTY = np.frombuffer(b"", np.uint8)
 
 
 def canonical_type(kind: pa.DataType) -> pa.DataType | None:
-    """The type that stands for all of its kind. None for lists, structs and the like."""
+    """Return the type that values of `kind` are compared in, or None for lists, structs and the like."""
     if pa.types.is_null(kind):
         return pa.string()
     if pa.types.is_integer(kind):
@@ -27,7 +27,7 @@ def canonical_type(kind: pa.DataType) -> pa.DataType | None:
 
 
 def canonical(values: pa.Array) -> pa.Array:
-    """The values in their canonical type. A dictionary of strings stays one."""
+    """Cast `values` to their canonical type. A dictionary array is left unchanged."""
     if pa.types.is_dictionary(values.type):
         return values
     values = values.cast(canonical_type(values.type))
@@ -39,7 +39,7 @@ def canonical(values: pa.Array) -> pa.Array:
 
 
 def canonical_text(values: pa.Array) -> pa.Array:
-    """The values as text that stays the same if the column is widened, or arrives as text, another day."""
+    """Return `values` as text that stays the same if the column is later widened or arrives as text."""
     values = canonical(values)
     kind = values.type
     if pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind):
@@ -57,7 +57,7 @@ def canonical_text(values: pa.Array) -> pa.Array:
 
 
 def as_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Canonical values as read-only bytes, and the int32 offsets that cut them apart."""
+    """Return canonical values as read-only bytes, and the int32 offsets between them."""
     if pa.types.is_boolean(values.type):
         values = values.cast(pa.uint8())
     if pa.types.is_string(values.type) or pa.types.is_binary(values.type):
@@ -80,8 +80,8 @@ def from_bytes(data: np.ndarray, offsets: np.ndarray, kind: pa.DataType) -> pa.A
 
 
 def to_python(values: pa.Array) -> list[Any]:
-    """The values as a user would write them: a whole number is an int, whatever its column's type."""
-    listed = values.to_pylist()
+    """Return `values` as a user would write them: a whole number is an int, whatever its column's type."""
+    items = values.to_pylist()
     if pa.types.is_floating(values.type):
-        return [int(value) if value is not None and value.is_integer() else value for value in listed]
-    return listed
+        return [int(value) if value is not None and value.is_integer() else value for value in items]
+    return items

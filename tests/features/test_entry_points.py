@@ -10,8 +10,7 @@ from tests.tables import ROW, rejected, spec_for, stored, write
 
 PLUGIN = '''
 import numpy as np, pyarrow.compute as pc
-from etl.features.base import ColumnFeature
-from etl.features.base import Encoder
+from etl.features.base import ColumnFeature, Encoder, Needs
 
 class Words(ColumnFeature):
     """A row for each word, holding its length less the shortest in training."""
@@ -20,7 +19,7 @@ class Words(ColumnFeature):
         return WordsEncoder(name, inputs)
 
 class WordsEncoder(Encoder):
-    splits_records = True
+    needs = Needs(splits_records=True)
 
     def prepare(self, rows, ledger):
         ledger.reject(rows.column(0).is_null().to_numpy(False), "no text")
@@ -60,5 +59,7 @@ def test_a_registered_type_that_splits_records(tmp_path):
     assert sorted(zip(*stored(data).to_pydict().values(), strict=True)) == [(0, 0), (0, 0), (0, 2), (2, 3)]
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(1, "no text")]
     assert sorted(next(iter(data.batches(batch_size=4)))["w"]) == [0, 0, 2, 3]
+    assert (data.features["w"].kind, data.features["row"].kind) == ("input", "copy")
+    assert list(next(iter(data.frames(batch_size=4))).columns) == ["row", "w"]
     report = etl.write_report(data.uri, tmp_path / "report.html")
     assert (report.distributions[1].histogram.spreads["train"].max, "not installed" in report.lacks[0]) == (3, True)

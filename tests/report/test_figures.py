@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
-from etl.report import draw
+from etl.report import sampling
 from etl.report.charts import chart
 from etl.report.columns import entries
 from etl.report.columns.distribution import histogram
@@ -119,11 +119,11 @@ def test_samples_are_rows_of_the_source(table, tmp_path):
 
 def test_a_large_split_is_sampled_within_a_budget(table, tmp_path, monkeypatch, bytes_read):
     data, raw = table
-    monkeypatch.setattr(draw, "BUDGET_BYTES", 64 << 10)
+    monkeypatch.setattr(sampling, "BUDGET_BYTES", 64 << 10)
     report = report_of(data, tmp_path)
     train = report.splits["train"]
     assert (train.exact, train.rows_read < train.rows / 4) == (False, True)
-    assert bytes_read["shards"] < 2 * 1.2 * draw.BUDGET_BYTES
+    assert bytes_read["shards"] < 2 * 1.2 * sampling.BUDGET_BYTES
     # Four standard errors.
     error = 4 * np.std(raw["train"]["price"]) / train.rows_read**0.5
     spread = named(report.distributions, "price").histogram.spreads["train"]
@@ -152,7 +152,7 @@ def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(tmp_path, monk
     assert "visits" not in report.findings[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(draw, "BUDGET_BYTES", 16 << 10)
+        patch.setattr(sampling, "BUDGET_BYTES", 16 << 10)
         rows = named(report_of(first, tmp_path).distributions, "row").histogram
     assert sum(rows.shares["train"][rows.edges.index(9000) :]) == pytest.approx(0.1)
 

@@ -12,7 +12,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
@@ -71,6 +71,7 @@ NUMBERS = st.none() | st.booleans() | st.integers(-(2**65), 2**65) | st.integers
 WORDS = st.none() | st.sampled_from(TABLE["word"].to_pylist()) | st.text(max_size=10) | st.integers(0, 2)
 
 
+@example({"count": 3, "narrow": 0.1, "word": "a", "code": 2, "id": 1})
 @given(
     st.fixed_dictionaries(
         {"word": WORDS},
@@ -90,10 +91,6 @@ def test_the_short_cut_for_one_row_gives_what_the_long_way_does(data, row):
             return str(error)
 
     assert outcome() == outcome(features=list(FEATURES))
-
-
-def test_a_plain_row_takes_the_short_cut(data):
-    assert data._transformer.one({"count": 3, "narrow": 0.1, "word": "a", "code": 2, "id": 1}) is not None
 
 
 def test_a_saved_state_serves_alone_and_starts_no_cluster(data, tmp_path):

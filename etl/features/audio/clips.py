@@ -1,4 +1,4 @@
-"""Where each row's clip is: in a file that it names, in its own bytes, or in its own samples."""
+"""Find each row's clip: in a file that the row names, in inline bytes, or in an inline array of samples."""
 
 import io
 import math
@@ -15,25 +15,26 @@ from pydantic_core import from_json
 
 from etl.audio.decode import decode, from_samples
 from etl.audio.wanted import BadAudio, TooLong, Wanted, rounding_s
+from etl.features.lists import is_list
 from etl.storage.arrays import to_numpy
 from etl.storage.links import Link, Links
 
 _SIDES = {"A": 0, "B": 1}
-_MOST_CHANNELS = 1024
+_MAX_CHANNELS = 1024
 
 
 @dataclass(frozen=True)
 class Clip:
     place: str
-    """How a message names it."""
+    """The clip's name in messages."""
     content: Link | pa.Buffer | tuple[pa.Array, int] | None
     offset_s: float | None = None
     duration_s: float | None = None
     channel: Any = None
-    """The row's channel, as the source spells it."""
+    """The row's channel, as the source gives it."""
 
     def samples(self, wanted: Wanted) -> np.ndarray:
-        """The row's stretch and channel. Raises BadAudio, TooLong and ChannelsCancel."""
+        """Decode the row's time range and channel. Raises BadAudio, TooLong and ChannelsCancel."""
         if self.offset_s is not None:
             if not (0 <= self.offset_s < 1e9 and 0 <= (self.duration_s or 0) < 1e9):
                 raise BadAudio(
@@ -57,19 +58,19 @@ class Clip:
             return decode(file, wanted)
 
     def already_cut(self, wanted: Wanted) -> np.ndarray | None:
-        """All the samples, if they are the row's segment: they last its duration, and have no room for its offset."""
+        """Return all samples if they are already the segment: they last its duration, with no room for its offset."""
         offset_s, duration_s = self.offset_s, self.duration_s
         if not (offset_s and duration_s and offset_s > 0 and 0 < duration_s < 1e9):
             return None
-        slack_s = rounding_s(duration_s)
-        if (duration_s - slack_s) * wanted.rate > wanted.most_samples:
+        tolerance_s = rounding_s(duration_s)
+        if (duration_s - tolerance_s) * wanted.rate > wanted.most_samples:
             raise TooLong
         try:
-            longest = round((duration_s + slack_s) * wanted.rate)
+            longest = round((duration_s + tolerance_s) * wanted.rate)
             samples = replace(self, offset_s=None).samples(replace(wanted, most_samples=longest))
         except TooLong:
             return None
-        if not duration_s - slack_s <= len(samples) / wanted.rate < offset_s + duration_s - 0.001:
+        if not duration_s - tolerance_s <= len(samples) / wanted.rate < offset_s + duration_s - 0.001:
             return None
         if len(samples) > wanted.most_samples:
             raise TooLong
@@ -82,9 +83,9 @@ def holds_clips(kind: pa.DataType) -> bool:
     fields = {field.name: field.type for field in kind}
     if "array" in fields:
         array, rate = fields["array"], fields.get("sampling_rate", pa.null())
-        if not (_is_list(array) and pa.types.is_integer(rate)):
+        if not (is_list(array) and pa.types.is_integer(rate)):
             return False
-        sample = array.value_type.value_type if _is_list(array.value_type) else array.value_type
+        sample = array.value_type.value_type if is_list(array.value_type) else array.value_type
         return pa.types.is_floating(sample) or pa.types.is_integer(sample)
     return (
         not fields.keys().isdisjoint(("bytes", "path"))
@@ -127,7 +128,7 @@ def _inline(fields: dict[str, pa.Array], row: int) -> pa.Buffer | tuple[pa.Array
 
 
 def _json_clip(text: str) -> tuple[str | None, pa.Buffer | tuple[pa.Array, int] | None]:
-    """The path and the samples of an audio struct that is written as JSON. Neither, if it is no such struct."""
+    """Return the path and the samples of an audio struct written as JSON, or two Nones for any other text."""
     with suppress(ValueError, TypeError, OverflowError):
         clip = pa.array([{name: value for name, value in from_json(text).items() if value is not None}])
         if holds_clips(clip.type):
@@ -137,7 +138,7 @@ def _json_clip(text: str) -> tuple[str | None, pa.Buffer | tuple[pa.Array, int] 
 
 
 def _seconds(times: pa.Array) -> list[float | None]:
-    """pandas writes NaN where it has no value."""
+    """Return the times as floats, with None for a null and for NaN, which pandas writes for a missing value."""
     return [None if time is None or time != time else float(time) for time in times.to_pylist()]
 
 
@@ -158,16 +159,12 @@ def _with_channel(wanted: Wanted, value: Any) -> Wanted:
     raise BadAudio("bad channel", f"{value!r:.40} is not a number from 0, a list of numbers, `A`, `B` or `average`")
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def _frames(array: pa.Array, wanted: Wanted) -> np.ndarray:
-    """An `array` of samples as float32 frames by channels. Of two axes, the shorter is the channels."""
+    """Return an `array` of samples as float32 `[frames, channels]`. Of two axes, the shorter is the channels."""
     shape = (len(array), 1)
-    if _is_list(array.type):
+    if is_list(array.type):
         lengths = pc.unique(pc.list_value_length(array)).to_pylist() or [1]
-        if len(lengths) > 1 or None in lengths or min(len(array), lengths[0]) > _MOST_CHANNELS:
+        if len(lengths) > 1 or None in lengths or min(len(array), lengths[0]) > _MAX_CHANNELS:
             raise BadAudio("undecodable audio", "its array is not a few channels of one length")
         shape, array = (len(array), lengths[0]), array.flatten()
     if not len(array):
@@ -179,7 +176,7 @@ def _frames(array: pa.Array, wanted: Wanted) -> np.ndarray:
 
 
 def _full_scale(values: np.ndarray, wanted: Wanted) -> np.ndarray:
-    """Samples as float32 from -1 to 1. JSON and Python widen 16-bit integers, so the type does not give their depth."""
+    """Scale samples to float32 from -1 to 1. JSON and Python widen integers, so the type does not give the depth."""
     floats = values.astype(np.float32, copy=False)
     peak = max(floats.max(), -floats.min())
     if values.dtype.kind == "f" and (wanted.legacy or not 1 < peak < math.inf or (floats % 1).any()):

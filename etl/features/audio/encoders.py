@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
 from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
+from etl.features.audio.base import AudioOptions
 from etl.features.audio.clips import Clip, clips_of, holds_clips
-from etl.features.audio.options import Audio
 from etl.features.base import Fitted, Needs, Summary
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
 from etl.features.numbers import moments
-from etl.features.protocols import plain_column
+from etl.features.protocols import Coerces, plain_column
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.storage.codecs import ENCODED, encode_flac, lengths_of
 from etl.storage.columns import Column
@@ -26,25 +26,27 @@ _FULL_SCALE = 32768
 
 
 @dataclass(frozen=True)
-class Sound:
-    """What became of a clip."""
+class LoadedClip:
+    """A clip's encoded values, or the reason why it was rejected or filtered out."""
 
     values: np.ndarray | None = None
     samples: int = 0
     rejected: tuple[str, str] | None = None
     filtered: str | None = None
-    remarks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def size_bytes(self) -> int:
         return 0 if self.values is None else self.values.nbytes
 
 
-class SoundEncoder(LoadingEncoder[Sound]):
+class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
+    # What `encode` would return for no samples.
+    empty: np.ndarray
     # JSON gives an audio struct as text, and so too a list among channels that are numbers.
     needs = Needs(statistics=False, nested=True, stores_input_types=False, unit_bytes=32 << 20, chunk_bytes=8 << 20)
 
-    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+    def __init__(self, name: str, inputs: pa.Schema, options: AudioOptions) -> None:
         super().__init__(name, inputs)
         self.options = options
         self.limit_s = options.limit_s
@@ -56,35 +58,31 @@ class SoundEncoder(LoadingEncoder[Sound]):
         self._may_be_cut = kind != pa.string() and not self._legacy
 
     @abstractmethod
-    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
-        """What is kept of a clip, given as int16 or float32."""
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
+        """Return the values to store for a clip's int16 or float32 samples."""
 
-    def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[Sound]:
+    def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedClip]:
         options = self.options
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         names = (options.offset_column, options.duration_column, options.channel_column, options.transcript_column)
         offsets, durations, channels, texts = (None if name is None else columns.get(name) for name in names)
         clips = clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
         for row, clip in enumerate(clips):
-            yield self._sound(clip, "" if texts is None else texts[row].as_py() or "", filters)
+            yield self._load_clip(clip, "" if texts is None else texts[row].as_py() or "", filters)
 
-    def assemble(self, items: Sequence[Sound], ledger: Ledger) -> pa.Array:
-        for row, item in enumerate(items):
-            if item.rejected:
-                ledger.reject(np.array([row]), *item.rejected)
-            elif item.filtered:
-                ledger.filter(np.array([row]), item.filtered)
-        for remark in sorted({remark for item in items for remark in item.remarks}):
-            ledger.count(remark, np.array([remark in item.remarks for item in items]))
-        offsets = np.cumsum([0, *(0 if item.values is None else len(item.values) for item in items)])
-        values = np.concatenate([self.nothing(), *(item.values for item in items if item.values is not None)])
-        return self.array(to_arrow(offsets.astype(np.int32)), values, items)
+    def assemble(self, clips: Sequence[LoadedClip], ledger: Ledger) -> pa.Array:
+        for row, clip in enumerate(clips):
+            if clip.rejected:
+                ledger.reject(np.array([row]), *clip.rejected)
+            elif clip.filtered:
+                ledger.filter(np.array([row]), clip.filtered)
+        for note in sorted({note for clip in clips for note in clip.notes}):
+            ledger.count(note, np.array([note in clip.notes for clip in clips]))
+        offsets = np.cumsum([0, *(0 if clip.values is None else len(clip.values) for clip in clips)])
+        values = np.concatenate([self.empty, *(clip.values for clip in clips if clip.values is not None)])
+        return self.array(to_arrow(offsets.astype(np.int32)), values, clips)
 
-    @abstractmethod
-    def nothing(self) -> np.ndarray:
-        """What `encode` would give for no samples."""
-
-    def array(self, offsets: pa.Array, values: np.ndarray, items: Sequence[Sound]) -> pa.Array:
+    def array(self, offsets: pa.Array, values: np.ndarray, clips: Sequence[LoadedClip]) -> pa.Array:
         return pa.ListArray.from_arrays(offsets, to_arrow(values))
 
     def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array | None:
@@ -98,7 +96,7 @@ class SoundEncoder(LoadingEncoder[Sound]):
         if pa.types.is_list(kind):
             return values
         if self.options.channel_column in self.inputs.names and kind == pa.string() and not holds_clips(values.type):
-            # A column of channels in several spellings is text.
+            # A column that mixes ways to name a channel, such as 0 and `A`, is text.
             return pa.array([None if value is None else str(value) for value in values.to_pylist()], kind)
         # A clip may come in any of its forms, whichever the build had, and whole seconds may now have fractions.
         if not holds_clips(kind):
@@ -107,30 +105,32 @@ class SoundEncoder(LoadingEncoder[Sound]):
             raise pa.ArrowInvalid("not a clip")
         return values
 
-    def _sound(self, clip: Clip, text: str, filters: bool) -> Sound:
+    def _load_clip(self, clip: Clip, text: str, filters: bool) -> LoadedClip:
         options, rate = self.options, self.options.sample_rate
         filter_s = options.max_duration_s if filters else None
-        most_s = min(self.limit_s, filter_s or self.limit_s)
+        max_s = min(self.limit_s, filter_s or self.limit_s)
         channel = None if options.channel == "mix" else options.channel
-        wanted = Wanted(rate, channel, int(round(most_s * rate, 3)), legacy=self._legacy)
-        remarks: list[str] = []
+        wanted = Wanted(rate, channel, int(round(max_s * rate, 3)), legacy=self._legacy)
+        notes: list[str] = []
         try:
             try:
                 samples = self._samples(clip, wanted)
             except ChannelsCancel as error:
                 samples = self._samples(replace(clip, channel=error.loudest), wanted)
-                remarks.append("clips had channels that cancel each other, so only the loudest was kept")
+                notes.append("clips had channels that cancel each other, so only the loudest was kept")
         except BadAudio as error:
-            return Sound(rejected=(error.reason, f"{clip.place}: {error.detail}" if clip.place else error.detail))
+            return LoadedClip(rejected=(error.reason, f"{clip.place}: {error.detail}" if clip.place else error.detail))
         except TooLong:
-            if most_s == filter_s:
-                return Sound(filtered=f"longer than {most_s:g} s")
-            return Sound(rejected=("audio too long", f"{clip.place}: {self.too_long}" if clip.place else self.too_long))
-        if filters and (reason := self._unwanted(len(samples) / rate, len(text))):
-            return Sound(filtered=reason)
+            if max_s == filter_s:
+                return LoadedClip(filtered=f"longer than {max_s:g} s")
+            return LoadedClip(
+                rejected=("audio too long", f"{clip.place}: {self.too_long}" if clip.place else self.too_long)
+            )
+        if filters and (reason := self._filter_reason(len(samples) / rate, len(text))):
+            return LoadedClip(filtered=reason)
         if options.loudness_lufs is not None:
-            samples = _levelled(_floats(samples), rate, options.loudness_lufs, remarks)
-        return Sound(self.encode(samples, remarks), len(samples), remarks=remarks)
+            samples = _normalize_loudness(_floats(samples), rate, options.loudness_lufs, notes)
+        return LoadedClip(self.encode(samples, notes), len(samples), notes=notes)
 
     def _samples(self, clip: Clip, wanted: Wanted) -> np.ndarray:
         # Tools that pack segments into tars or Parquet often keep the offset that each had in its recording.
@@ -141,7 +141,7 @@ class SoundEncoder(LoadingEncoder[Sound]):
                 return samples
         return clip.samples(wanted)
 
-    def _unwanted(self, seconds: float, characters: int) -> str | None:
+    def _filter_reason(self, seconds: float, characters: int) -> str | None:
         options = self.options
         if (least := options.min_duration_s) and seconds < least:
             return f"shorter than {least:g} s"
@@ -152,16 +152,15 @@ class SoundEncoder(LoadingEncoder[Sound]):
         return None
 
 
-class PcmEncoder(SoundEncoder):
-    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+class PcmEncoder(AudioEncoder):
+    empty = np.zeros(0, np.int16)
+
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
         if samples.dtype == np.int16:
             return samples
         if max(samples.max(), -samples.min()) > 1:
-            remarks.append("clips had samples beyond full scale, which were clipped")
+            notes.append("clips had samples beyond full scale, which were clipped")
         return np.rint(np.clip(samples, -1, (_FULL_SCALE - 1) / _FULL_SCALE) * _FULL_SCALE).astype(np.int16)
-
-    def nothing(self) -> np.ndarray:
-        return np.zeros(0, np.int16)
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         return Column(
@@ -176,36 +175,33 @@ class PcmEncoder(SoundEncoder):
 
 
 class FlacEncoder(PcmEncoder):
-    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
-        return np.frombuffer(encode_flac(super().encode(samples, remarks), self.options.sample_rate), np.uint8)
+    empty = np.zeros(0, np.uint8)
 
-    def nothing(self) -> np.ndarray:
-        return np.zeros(0, np.uint8)
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
+        return np.frombuffer(encode_flac(super().encode(samples, notes), self.options.sample_rate), np.uint8)
 
-    def array(self, offsets: pa.Array, values: np.ndarray, items: Sequence[Sound]) -> pa.Array:
-        files = pa.Array.from_buffers(pa.binary(), len(items), [None, offsets.buffers()[1], pa.py_buffer(values)])
-        lengths = to_arrow(np.array([item.samples for item in items], np.int32))
+    def array(self, offsets: pa.Array, values: np.ndarray, clips: Sequence[LoadedClip]) -> pa.Array:
+        files = pa.Array.from_buffers(pa.binary(), len(clips), [None, offsets.buffers()[1], pa.py_buffer(values)])
+        lengths = to_arrow(np.array([clip.samples for clip in clips], np.int32))
         return pa.StructArray.from_arrays([lengths, files], fields=list(ENCODED))
 
     def lengths(self, prepared: pa.Array) -> np.ndarray:
         return lengths_of(prepared)
 
 
-class FramesEncoder(SoundEncoder):
-    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+class FramesEncoder(AudioEncoder):
+    def __init__(self, name: str, inputs: pa.Schema, options: AudioOptions) -> None:
         super().__init__(name, inputs, options)
         assert options.log_mel is not None
         self.mel = options.log_mel.mel(options.sample_rate)
         self.scaled = options.log_mel.scale != "none"
-
-    def nothing(self) -> np.ndarray:
-        return np.zeros((0, self.mel.n_mels), np.float32)
+        self.empty = np.zeros((0, self.mel.n_mels), np.float32)
 
 
 class MelEncoder(FramesEncoder):
     needs = replace(FramesEncoder.needs, statistics=True)
 
-    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
         return self.mel.log(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
 
     def summarize(self, prepared: pa.Array) -> Summary:
@@ -231,15 +227,15 @@ class MelEncoder(FramesEncoder):
 
 
 class WhisperEncoder(FramesEncoder):
-    """Whisper always takes 30 s, but only the frames that hear the clip are stored."""
+    """Whisper always takes 30 s, but only the frames that overlap the clip are stored."""
 
-    def __init__(self, name: str, inputs: pa.Schema, options: Audio) -> None:
+    def __init__(self, name: str, inputs: pa.Schema, options: AudioOptions) -> None:
         super().__init__(name, inputs, options)
         if self.limit_s > WHISPER_SECONDS:
             self.limit_s = WHISPER_SECONDS
             self.too_long = f"Whisper takes {WHISPER_SECONDS} s at most. `max_duration_s` filters such clips out"
 
-    def encode(self, samples: np.ndarray, remarks: list[str]) -> np.ndarray:
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
         return self.mel.whisper(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
 
     def lengths(self, prepared: pa.Array) -> None:
@@ -256,13 +252,13 @@ def _floats(samples: np.ndarray) -> np.ndarray:
     return samples / np.float32(_FULL_SCALE) if samples.dtype == np.int16 else samples
 
 
-def _levelled(samples: np.ndarray, rate: int, target_lufs: float, remarks: list[str]) -> np.ndarray:
+def _normalize_loudness(samples: np.ndarray, rate: int, target_lufs: float, notes: list[str]) -> np.ndarray:
     from etl.audio.loudness import loudness
 
     if (measured := loudness(samples, rate)) is None:
-        remarks.append("clips were silent, and keep their loudness")
+        notes.append("clips were silent, and keep their loudness")
         return samples
     gain = 10 ** ((target_lufs - measured) / 20)
-    if gain > (room := (_FULL_SCALE - 1) / _FULL_SCALE / float(max(samples.max(), -samples.min()))):
-        remarks.append("clips stay below the target loudness, so that their peaks are not clipped")
-    return samples * np.float32(min(gain, room))
+    if gain > (max_gain := (_FULL_SCALE - 1) / _FULL_SCALE / float(max(samples.max(), -samples.min()))):
+        notes.append("clips stay below the target loudness, so that their peaks are not clipped")
+    return samples * np.float32(min(gain, max_gain))

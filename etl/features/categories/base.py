@@ -1,4 +1,4 @@
-"""What the feature types share that treat values as names, whatever their type."""
+"""The base of the categorical encoders, which treat values of any type as names."""
 
 from decimal import Decimal
 from typing import Any
@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from etl.features.base import Encoder, Needs
 from etl.features.lists import is_list, items_of
+from etl.features.protocols import Coerces
 from etl.options import OptionError
 from etl.parsing.typed import is_number, read_as
 from etl.storage.arrays import as_lists
@@ -20,9 +21,9 @@ def value_type(key: str, field: pa.Field) -> pa.DataType:
     return kind
 
 
-class ValueEncoder(Encoder):
+class ValueEncoder(Encoder, Coerces):
     needs = Needs(statistics=False, stores_input_types=False)
-    # Whether `prepare` turns values into text, so that their type matters only to how they are spelled.
+    # Whether `prepare` turns values into text, so that their type affects only their formatting.
     as_text = False
 
     def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -51,7 +52,7 @@ class ValueEncoder(Encoder):
 
 
 def _outside(value: Any, low: int, high: int) -> bool:
-    """Whether a number is there, yet is no integer in the range."""
+    """Return whether `value` is present but is not an integer from `low` up to `high`."""
     if value is None or Decimal(value).is_nan():
         return False
     return not low <= value < high or value != int(value)

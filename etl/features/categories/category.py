@@ -22,12 +22,12 @@ from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.values import canonical, canonical_text
 
-# Among counts, which come as the bits of a float32, this stands for a missing value.
+# Marks a missing value among counts, which come as the bits of a float32.
 _MISSING_COUNT = -2
 
 
-class Numbering(Options):
-    """Which values get an id."""
+class VocabularyOptions(Options):
+    """The options that decide which values get an id."""
 
     min_count: Count = 1
     """A value needs this many training rows to get an id."""
@@ -41,7 +41,7 @@ class Numbering(Options):
         return VocabularyRule(name, kind, max_size=self.max_size, **limits)  # type: ignore[arg-type]
 
 
-class Category(Numbering, ListsFeature):
+class Category(VocabularyOptions, ListsFeature):
     """Number the values of columns: 0 padding, 1 missing, 2 unknown or too rare, then from 3 by falling count."""
 
     traits = Traits(categorical=True)
@@ -72,20 +72,20 @@ class Category(Numbering, ListsFeature):
         if items is not None:
             return ListEncoder(name, inputs, tuple(rules), self)
         kind = FrequencyEncoder if self.encoding == "frequency" else CategoryEncoder
-        return kind(name, inputs, tuple(rules), flat=self.column is not None, hot=self.encoding.endswith("hot"))
+        return kind(name, inputs, tuple(rules), flat=self.column is not None, one_hot=self.encoding.endswith("hot"))
 
 
 class CategoryEncoder(ValueEncoder):
     needs = replace(ValueEncoder.needs, dictionaries=True)
 
     def __init__(
-        self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], *, flat: bool, hot: bool = False
+        self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], *, flat: bool, one_hot: bool = False
     ) -> None:
         super().__init__(name, inputs)
         self.vocabularies = rules
         self.as_text = rules[0].shared is not None
-        self._flat, self._hot = flat, hot
-        self._plain = [
+        self._flat, self._one_hot = flat, one_hot
+        self._python_types = [
             str if kind == pa.string() else int if pa.types.is_signed_integer(kind) and not self.as_text else None
             for kind in inputs.types
         ]
@@ -102,11 +102,11 @@ class CategoryEncoder(ValueEncoder):
         return {self.name: prepared.flatten() if self._flat else prepared}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary]) -> dict[str, Any] | None:
-        if self._hot or self.vocabularies[0].gives_counts:
+        if self._one_hot or self.vocabularies[0].gives_counts:
             return None
         ids = [
-            vocabulary.id_of(value) if value is None or type(value) is plain else None
-            for value, plain, vocabulary in zip(values, self._plain, known, strict=True)
+            vocabulary.id_of(value) if value is None or type(value) is python_type else None
+            for value, python_type, vocabulary in zip(values, self._python_types, known, strict=True)
         ]
         if any(number is None or number < 0 for number in ids):
             return None
@@ -114,7 +114,7 @@ class CategoryEncoder(ValueEncoder):
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         plain = plain_column(self, column)
-        return as_one_hot(plain, fitted.cardinalities) if self._hot else plain
+        return as_one_hot(plain, fitted.cardinalities) if self._one_hot else plain
 
     def notes(self, fitted: Fitted) -> list[str]:
         pairs = zip(self.vocabularies, fitted.cardinalities, strict=True)
@@ -126,7 +126,7 @@ class ListEncoder(CategoryEncoder):
     needs = replace(CategoryEncoder.needs, dictionaries=False)
 
     def __init__(self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], options: Category) -> None:
-        super().__init__(name, inputs, rules, flat=False, hot=options.encoding != "id")
+        super().__init__(name, inputs, rules, flat=False, one_hot=options.encoding != "id")
         self.options = options
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Several columns' values, taken together as one."""
+"""Feature crosses: the values of several columns, combined into one category."""
 
 from typing import Any, Literal, Self
 
@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
-from etl.features.categories.category import Numbering
+from etl.features.categories.category import VocabularyOptions
 from etl.features.categories.hashed import Buckets, hashed
 from etl.features.ids import FIRST_ID
 from etl.features.ledger import Ledger
@@ -16,7 +16,7 @@ from etl.options import OptionError
 from etl.vocabulary.values import canonical_text
 
 
-class Cross(Numbering, ColumnsFeature):
+class Cross(VocabularyOptions, ColumnsFeature):
     """One id for each combination of the columns' values, numbered as a category is, or hashed."""
 
     traits = Traits(categorical=True, reserved_ids=FIRST_ID)
@@ -27,7 +27,7 @@ class Cross(Numbering, ColumnsFeature):
     @model_validator(mode="after")
     def _numbered_or_hashed(self) -> Self:
         if self.buckets and (self.min_count, self.max_size, self.oov_buckets) != (1, None, 1):
-            raise OptionError("buckets", "a hashed cross has no vocabulary for `min_count` and its like to limit.")
+            raise OptionError("buckets", "a hashed cross takes no `min_count`, `max_size` or `oov_buckets`.")
         return self
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
@@ -49,7 +49,7 @@ class CrossEncoder(ValueEncoder):
         self.vocabularies = () if options.buckets else (options.rule(name, pa.string()),)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        """A combination is spelled `["a","1",null]`, so no two are alike."""
+        """Write each combination as `["a","1",null]`, so that different combinations never give the same text."""
         parts = []
         for column in rows.columns:
             text = pc.replace_substring(pc.replace_substring(canonical_text(column), "\\", "\\\\"), '"', '\\"')

@@ -30,7 +30,7 @@ class Hash(ListsFeature):
     buckets: Buckets
     """How many ids the values are spread over."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
-    """Of the hash."""
+    """The seed of the hash function."""
     encoding: Literal["id", "one_hot", "multi_hot"] = "id"
     """The id, or a vector with a 1 in its place. `multi_hot` is `one_hot` for lists."""
 
@@ -38,20 +38,20 @@ class Hash(ListsFeature):
         items = self.item_field(inputs)
         for field in inputs if items is None else [items]:
             value_type(self.input_key, field)
-        return HashEncoder(name, inputs, self, of_lists=items is not None)
+        return HashEncoder(name, inputs, self, reads_lists=items is not None)
 
 
 class HashEncoder(ValueEncoder):
     as_text = True
 
-    def __init__(self, name: str, inputs: pa.Schema, options: Hash, *, of_lists: bool) -> None:
+    def __init__(self, name: str, inputs: pa.Schema, options: Hash, *, reads_lists: bool) -> None:
         super().__init__(name, inputs)
-        self.options, self._of_lists = options, of_lists
-        self.needs = replace(self.needs, dictionaries=not of_lists)
+        self.options, self._reads_lists = options, reads_lists
+        self.needs = replace(self.needs, dictionaries=not reads_lists)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         options = self.options
-        if not self._of_lists:
+        if not self._reads_lists:
             return hashed(rows.columns, options.buckets, options.seed, flat=options.column is not None)
         items, lengths = options.listed_items(rows.column(0), ledger)
         return as_lists(hashed([items], options.buckets, options.seed, flat=True), lengths)
@@ -66,5 +66,5 @@ class HashEncoder(ValueEncoder):
 
 def hashed(columns: list[pa.Array], buckets: int, seed: int, *, flat: bool) -> pa.Array:
     values = [canonical(column) for column in columns]
-    ids = np.stack([hash_buckets(own, buckets, seed) for own in values], axis=1)
-    return id_columns(ids, np.stack([validity(own) for own in values], axis=1), flat=flat)
+    ids = np.stack([hash_buckets(column, buckets, seed) for column in values], axis=1)
+    return id_columns(ids, np.stack([validity(column) for column in values], axis=1), flat=flat)

@@ -1,4 +1,4 @@
-"""What the feature types that read numbers share: the columns as one matrix, and its summary."""
+"""The base of the numeric encoders, which read their columns as one matrix and summarize it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +11,15 @@ from etl.errors import InputError
 from etl.features.base import Encoder, Needs, Summary
 from etl.features.numbers import moments
 from etl.features.numbers.quantiles import Sketch
+from etl.features.protocols import Coerces
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.typed import is_number, read_as
 from etl.storage.arrays import to_numpy, validity
 
-# A sketch's bins: this many a column, unless the feature is so wide that they would pass the total.
-_MOST_BINS, _FEWEST_BINS, _TOTAL_BINS = 1 << 16, 1 << 10, 1 << 20
-_PLAIN = {int, float, bool, type(None)}
+# A column's sketch gets the maximum of bins, unless the feature is so wide that it would exceed the total.
+_MAX_BINS, _MIN_BINS, _TOTAL_BINS = 1 << 16, 1 << 10, 1 << 20
+_PYTHON_NUMBERS = {int, float, bool, type(None)}
 
 
 def check_numbers(key: str, inputs: pa.Schema) -> None:
@@ -32,21 +33,22 @@ def check_numbers(key: str, inputs: pa.Schema) -> None:
             )
 
 
-class NumericEncoder(Encoder):
+class NumericEncoder(Encoder, Coerces):
     """Rows are staged as float64, with NaN for missing: float32 would lose a small spread around a large mean."""
 
     needs = Needs(stores_input_types=False)
+    reads_numbers = True
 
     def __init__(self, name: str, inputs: pa.Schema, *, sketched: bool) -> None:
         super().__init__(name, inputs)
         self._sketched = len(inputs) if sketched else 0
-        self._bins = min(_MOST_BINS, max(_FEWEST_BINS, _TOTAL_BINS // len(inputs)))
+        self._bins = min(_MAX_BINS, max(_MIN_BINS, _TOTAL_BINS // len(inputs)))
         self._formats = {field.name: found for field in inputs if (found := NumberFormat.of(field))}
-        kinds = inputs.types
-        self._narrow = [(j, f"f{k.byte_width}") for j, k in enumerate(kinds) if k in (pa.float16(), pa.float32())]
+        kinds = enumerate(inputs.types)
+        self._narrow_floats = [(j, f"f{k.byte_width}") for j, k in kinds if k in (pa.float16(), pa.float32())]
 
     def columns_of(self, rows: pa.RecordBatch) -> np.ndarray:
-        """`[columns, rows]`, with NaN for a null."""
+        """Return `rows` as a `[columns, rows]` matrix, with NaN for a null."""
         columns = np.empty((rows.num_columns, rows.num_rows))
         for name, values, out in zip(rows.schema.names, rows.columns, columns, strict=True):
             if values.type == pa.string():
@@ -56,7 +58,7 @@ class NumericEncoder(Encoder):
             with np.errstate(all="ignore"):
                 out[:] = to_numpy(values)
             if values.null_count:
-                _blank(out, validity(values))
+                _nulls_to_nan(out, validity(values))
         return columns
 
     def _numbers(self, name: str, texts: pa.Array) -> pa.Array:
@@ -65,17 +67,19 @@ class NumericEncoder(Encoder):
         if invalid.any():
             raise InputError(
                 f"Column `{name}` held {self._formats[name]}, and `{texts[invalid.argmax()].as_py()[:80]}` is not "
-                "plainly one of those. Give it as a number."
+                "in that format. Give it as a number."
             )
         return numbers
 
     def columns_of_one(self, values: Sequence[Any]) -> np.ndarray | None:
-        """The same for one row of Python's own numbers, and None for any other."""
-        if not _PLAIN.issuperset(map(type, values)) or any(type(own) is int and abs(own) >> 53 for own in values):
+        """Return what `columns_of` gives for one row of Python numbers, or None for any other values."""
+        if not _PYTHON_NUMBERS.issuperset(map(type, values)) or any(
+            type(value) is int and abs(value) >> 53 for value in values
+        ):
             return None
         row = np.array(values, np.float64)
         with np.errstate(over="ignore"):
-            for j, dtype in self._narrow:
+            for j, dtype in self._narrow_floats:
                 row[j] = row[j].astype(dtype)
         return row[:, None]
 
@@ -85,11 +89,11 @@ class NumericEncoder(Encoder):
     def summarize(self, prepared: pa.Array) -> Summary:
         values = self.matrix(prepared)
         sketches = [Sketch.of(values[:, j], self._bins) for j in range(self._sketched)]
-        return moments.measure(values) | _stored(sketches)
+        return moments.measure(values) | _as_summary(sketches)
 
     def merge(self, first: Summary, second: Summary) -> Summary:
         sketches = [sketch_of(first, j).merge(sketch_of(second, j), self._bins) for j in range(self._sketched)]
-        return moments.merge(first, second) | _stored(sketches)
+        return moments.merge(first, second) | _as_summary(sketches)
 
     def measures(self, summary: Summary) -> dict[str, dict[str, Any]]:
         return {name: moments.of_column(summary, j) for j, name in enumerate(self.inputs.names)}
@@ -112,7 +116,7 @@ def sketch_of(summary: Summary, j: int) -> Sketch:
     return Sketch(low, high, count, int(dropped[0]))
 
 
-def _stored(sketches: list[Sketch]) -> Summary:
+def _as_summary(sketches: list[Sketch]) -> Summary:
     return {
         f"sketch.{j}.{key}": np.atleast_1d(value)
         for j, sketch in enumerate(sketches)
@@ -121,14 +125,14 @@ def _stored(sketches: list[Sketch]) -> Summary:
 
 
 @kernel
-def _blank(values: np.ndarray, present: np.ndarray) -> None:
+def _nulls_to_nan(values: np.ndarray, present: np.ndarray) -> None:
     for i in range(len(values)):
         values[i] = values[i] if present[i] else np.nan
 
 
 @kernel
 def finite_rows(columns: np.ndarray) -> np.ndarray:
-    """The transpose, with NaN for whatever is not finite."""
+    """Transpose `columns`, and replace infinities by NaN."""
     rows = np.empty((columns.shape[1], columns.shape[0]))
     for i in range(columns.shape[1]):
         for j in range(columns.shape[0]):

@@ -19,7 +19,7 @@ from etl.parsing.floats import EXACT_INTEGERS, nearest
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.columns import Column
 
-_USUAL_COUNT = 10
+_DEFAULT_COUNT = 10
 
 
 class Bins(ColumnsFeature):
@@ -58,7 +58,7 @@ class BinsEncoder(NumericEncoder):
         return to_arrow(finite_rows(self.columns_of(rows)))
 
     def fit(self, summary: Summary) -> dict[str, Any]:
-        levels = np.linspace(0, 1, (self.options.count or _USUAL_COUNT) + 1)
+        levels = np.linspace(0, 1, (self.options.count or _DEFAULT_COUNT) + 1)
         edges, errors = [], []
         for j, measured in enumerate(self.measures(summary).values()):
             even = measured["min"] * (1 - levels) + measured["max"] * levels
@@ -66,15 +66,15 @@ class BinsEncoder(NumericEncoder):
             inner = np.unique(bounds[1:-1])
             # An edge at the lowest value would leave the first bin empty.
             fitted = inner[inner > measured["min"]].tolist()
-            edges.append(
-                [_lowest_equal(edge, self.inputs.field(j).type) for edge in self.options.edges or ()] or fitted
-            )
+            fixed = [_lowest_equal(edge, self.inputs.field(j).type) for edge in self.options.edges or ()]
+            edges.append(fixed or fitted)
             errors.append(error)
-        return {"edges": edges, "quantile_error": errors, "cardinalities": [FIRST_ID + len(own) + 1 for own in edges]}
+        cardinalities = [FIRST_ID + len(column) + 1 for column in edges]
+        return {"edges": edges, "quantile_error": errors, "cardinalities": cardinalities}
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         values = to_numpy(prepared)
-        bins = [edges.searchsorted(own, "right") for edges, own in zip(fitted.arrays["edges"], values.T, strict=True)]
+        bins = [edges.searchsorted(values[:, j], "right") for j, edges in enumerate(fitted.arrays["edges"])]
         return {self.name: id_columns(np.stack(bins, axis=1), values == values, flat=self.options.column is not None)}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
@@ -83,7 +83,7 @@ class BinsEncoder(NumericEncoder):
 
 
 def _lowest_equal(edge: float, kind: pa.DataType) -> float:
-    """A fixed edge, lowered to the float64 that a narrow float or a decimal of its value is cast to."""
+    """Lower a fixed edge to the float64 that the same value becomes when cast from a narrow float or decimal."""
     if pa.types.is_decimal(kind):
         with suppress(pa.ArrowInvalid):  # if the type cannot hold the edge, no value equals it
             return min(edge, pa.array([Decimal(str(edge))], kind).cast(pa.float64())[0].as_py())

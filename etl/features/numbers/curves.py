@@ -1,4 +1,4 @@
-"""Rising functions that reshape a distribution, each with its inverse: power transforms and quantile scaling."""
+"""Monotonic functions that reshape a distribution, with their inverses: power transforms and quantile scaling."""
 
 import math
 
@@ -12,27 +12,27 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def box_cox(values: np.ndarray, power: float) -> np.ndarray:
-    return _stretched(np.log(values), power)
+    return _power(np.log(values), power)
 
 
 def box_cox_inverse(values: np.ndarray, power: float) -> np.ndarray:
-    return np.exp(_unstretched(values, power))
+    return np.exp(_power_inverse(values, power))
 
 
 def yeo_johnson(values: np.ndarray, power: float) -> np.ndarray:
     logs = np.log1p(np.abs(values))
-    return np.where(values >= 0, _stretched(logs, power), -_stretched(logs, 2 - power))
+    return np.where(values >= 0, _power(logs, power), -_power(logs, 2 - power))
 
 
 def yeo_johnson_inverse(values: np.ndarray, power: float) -> np.ndarray:
-    return np.where(values >= 0, np.expm1(_unstretched(values, power)), -np.expm1(_unstretched(-values, 2 - power)))
+    return np.where(values >= 0, np.expm1(_power_inverse(values, power)), -np.expm1(_power_inverse(-values, 2 - power)))
 
 
 POWERS = {"box-cox": (box_cox, box_cox_inverse), "yeo-johnson": (yeo_johnson, yeo_johnson_inverse)}
 
 
 def best_power(kind: str, values: np.ndarray, weights: np.ndarray) -> float:
-    """The power under which the weighted values are likeliest to be normal, by golden-section search."""
+    """Find the maximum-likelihood power for the weighted values, by golden-section search."""
     if not len(values) or values.min() == values.max():
         return 1.0
     logs = np.log(values) if kind == "box-cox" else np.sign(values) * np.log1p(np.abs(values))
@@ -54,7 +54,7 @@ def best_power(kind: str, values: np.ndarray, weights: np.ndarray) -> float:
 
 
 def weighted_moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """The mean and the population deviation."""
+    """Return the weighted mean and population standard deviation."""
     if values.min() == values.max():
         return float(values[0]), 0.0
     mean = np.average(values, weights=weights)
@@ -62,7 +62,7 @@ def weighted_moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, fl
 
 
 def levels_of(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """Each value's level among evenly spaced quantiles. A value that equals several gets the middle of their levels."""
+    """Interpolate each value's level among evenly spaced quantiles. A value equal to several gets their middle."""
     levels = np.linspace(0, 1, len(knots))
     ranks = (np.interp(values, knots, levels) - np.interp(-values, -knots[::-1], -levels[::-1])) / 2
     return np.where(values <= knots[0], 0.0, np.where(values >= knots[-1], 1.0, ranks))
@@ -80,11 +80,11 @@ def normal_levels(scores: np.ndarray) -> np.ndarray:
     return np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in scores.tolist()])
 
 
-def _stretched(logs: np.ndarray, power: float) -> np.ndarray:
+def _power(logs: np.ndarray, power: float) -> np.ndarray:
     return np.expm1(power * logs) / power if power else logs
 
 
-def _unstretched(values: np.ndarray, power: float) -> np.ndarray:
+def _power_inverse(values: np.ndarray, power: float) -> np.ndarray:
     return np.log1p(power * values) / power if power else values
 
 

@@ -14,6 +14,7 @@ from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Su
 from etl.features.ids import FIRST_ID, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numbers.number import Number
+from etl.features.protocols import Coerces
 from etl.options import OptionError, Whole
 from etl.parsing import words
 from etl.parsing.times import (
@@ -34,10 +35,10 @@ _NAIVE = pa.timestamp("us")
 
 
 class _Part(NamedTuple):
-    of: Callable[[pa.Array], pa.Array]
+    extract: Callable[[pa.Array], pa.Array]
     first: int = 0
     cycle: int = 0
-    """How many values it takes before it comes round, or 0 if it never does."""
+    """The number of values in the part's cycle, or 0 if the part is not cyclic."""
 
 
 _PARTS = {
@@ -78,15 +79,15 @@ class Date(ColumnsFeature):
     encoding: Literal["cycle", "id", "number"] = "cycle"
     """A sine and a cosine for each part; an id, with 1 for missing and values from 2; or the part as a number."""
     scale: Literal["standard", "minmax", "none"] | None = None
-    """Of `encoding: number`, by default `standard`."""
+    """How `encoding: number` is scaled, by default `standard`."""
     timezone: Zone | None = None
-    """Whose clock gives the parts. By default the column's own."""
+    """The time zone in which the parts are taken. By default the column's zone."""
     source_timezone: Zone | None = None
-    """The zone of times that have none. By default they are taken as they stand."""
+    """The zone of times that have none. By default they are not converted."""
     unit: Literal["s", "ms", "us", "ns"] | None = None
     """For a column of numbers: what they count since 1970 in UTC."""
     format: str | None = None
-    """For text in an unusual spelling, as `strptime` writes it, such as `%Y%m%d`."""
+    """For text in an unusual format: a `strptime` pattern, such as `%Y%m%d`."""
     day_first: bool | None = None
     """For text: whether 01/02/2024 is the first of February."""
     earliest_year: Annotated[Whole, Field(ge=1000, le=9900)] | None = None
@@ -95,8 +96,8 @@ class Date(ColumnsFeature):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.encoding != "number":
-            if endless := next((part for part in self.parts if part in ("year", "timestamp")), None):
-                raise OptionError("parts", f"`{endless}` never comes round, so it needs `encoding: number`.")
+            if not_cyclic := next((part for part in self.parts if part in ("year", "timestamp")), None):
+                raise OptionError("parts", f"`{not_cyclic}` is not cyclic, so it needs `encoding: number`.")
             if self.scale:
                 raise OptionError("scale", "only `encoding: number` is scaled.")
         return self
@@ -108,14 +109,14 @@ class Date(ColumnsFeature):
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         for field in inputs:
             if is_number(field.type) and not (self.unit or self.format):
-                remedy = "Say what they count since 1970 with `unit`, or how they spell a date with `format`."
+                remedy = "Say what they count since 1970 with `unit`, or how they write a date with `format`."
                 raise OptionError(self.input_key, f"column `{field.name}` holds numbers. {remedy}")
             if not (is_number(field.type) or is_time(field.type) or field.type in (pa.string(), pa.null())):
                 raise OptionError(self.input_key, f"column `{field.name}` holds {field.type}, not dates or times.")
         return (DateNumbers if self.encoding == "number" else DateEncoder)(name, inputs, self)
 
 
-class DateEncoder(Encoder):
+class DateEncoder(Encoder, Coerces):
     needs = Needs(statistics=False, stores_input_types=False)
 
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
@@ -135,9 +136,8 @@ class DateEncoder(Encoder):
         return to_arrow(circle.reshape(len(rows), 2 * len(parts)).astype(np.float32))
 
     def fit(self, summary: Summary) -> dict[str, Any]:
-        return (
-            {"cardinalities": [FIRST_ID + part.cycle for part in self._parts]} if self.options.encoding == "id" else {}
-        )
+        cardinalities = [FIRST_ID + part.cycle for part in self._parts]
+        return {"cardinalities": cardinalities} if self.options.encoding == "id" else {}
 
     def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
         counts = is_number(values.type) and (self.options.unit or self.options.format)
@@ -148,28 +148,29 @@ class DateEncoder(Encoder):
     def parts_of(self, rows: pa.RecordBatch, ledger: Ledger) -> list[pa.Array]:
         parts = []
         for field, values in zip(self.inputs, rows.columns, strict=True):
-            instants, clock = self._times(field, values, ledger)
+            instants, local = self._times(field, values, ledger)
             for part in self.options.parts:
                 if part == "timestamp":
                     parts.append(pc.divide(instants.view(pa.int64()).cast(pa.float64(), safe=False), 1e6))
                 else:
-                    parts.append(_PARTS[part].of(clock))
+                    parts.append(_PARTS[part].extract(local))
         return parts
 
     def _times(self, field: pa.Field, values: pa.Array, ledger: Ledger) -> tuple[pa.Array, pa.Array]:
-        """In UTC, and as the chosen clock shows them."""
+        """Return the times in UTC, and as local times in the chosen zone."""
         if values.type == pa.string():
             values = words.without(pc.utf8_trim_whitespace(values), words.MISSING_TEXT)
         micros, zoned = self._micros(field.name, values)
         given = ~to_numpy(pc.is_null(values, nan_is_null=True))
         micros = np.where(given & (micros >= EARLIEST) & (micros < LATEST), micros, NO_TIME)
-        unread = given & (micros == NO_TIME)
-        ledger.reject(unread, "invalid date", lambda row: f"`{field.name}` holds `{_shown(values, row)}`")
-        own = getattr(field.type, "tz", None)
-        source, zone = self.options.source_timezone or own, self.options.timezone or own or self.options.source_timezone
+        invalid = given & (micros == NO_TIME)
+        ledger.reject(invalid, "invalid date", lambda row: f"`{field.name}` holds `{_shown(values, row)}`")
+        column_zone = getattr(field.type, "tz", None)
+        source = self.options.source_timezone or column_zone
+        zone = self.options.timezone or column_zone or self.options.source_timezone
         times = as_array(micros, _NAIVE)
         if source:
-            # A clock's time that comes twice is taken as the first, and one that is skipped as the time after the gap.
+            # A local time that occurs twice is taken as the first, and a skipped one as the time after the gap.
             placed = pc.assume_timezone(times, source, ambiguous="earliest", nonexistent="latest").view(_NAIVE)
             times, zoned = pc.if_else(to_arrow(zoned), times, placed), np.ones(len(times), np.bool_)
         if not zone:
@@ -177,21 +178,21 @@ class DateEncoder(Encoder):
         return times, pc.if_else(to_arrow(zoned), pc.local_timestamp(times.view(pa.timestamp("us", zone))), times)
 
     def _micros(self, name: str, values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        """The times, and whether each is in UTC rather than on some clock."""
+        """Return the times in microseconds, and whether each is in UTC rather than a local time."""
         options, kind = self.options, values.type
         if options.format and not is_time(kind):
             texts = values.cast(pa.string())
             values = pc.strptime(texts, options.format, "us", error_is_null=True)
             values, kind = _without_overflow(values, texts, options.format), values.type
             if "%y" in options.format or "%D" in options.format:
-                values, doubtful = _in_century(values, self._earliest_year)
-                self._refuse_doubtful_century(name, texts, doubtful)
+                values, ambiguous = _in_century(values, self._earliest_year)
+                self._refuse_ambiguous_century(name, texts, ambiguous)
         elif kind == pa.string():
             times = read_times(values, self._earliest_year)
-            self._refuse_doubtful_century(name, values, times.doubtful_century)
-            if options.day_first is None and (doubtful := np.flatnonzero(times.day_first != times.month_first)).size:
+            self._refuse_ambiguous_century(name, values, times.doubtful_century)
+            if options.day_first is None and (ambiguous := np.flatnonzero(times.day_first != times.month_first)).size:
                 raise InputError(
-                    f"Feature `{self.name}`: `{name}` holds dates such as `{values[doubtful[0]]}`, which some write "
+                    f"Feature `{self.name}`: `{name}` holds dates such as `{values[ambiguous[0]]}`, which some write "
                     "day first and some month first. Set the feature's `day_first` to true or false."
                 )
             chosen = only_reading(*times[:2]) if options.day_first is None else times.reading(options.day_first)
@@ -200,18 +201,17 @@ class DateEncoder(Encoder):
             values, kind = values.cast(pa.int64()).view(pa.timestamp("ns", "UTC")), pa.timestamp("ns", "UTC")
         if is_number(kind):
             counted = to_numpy(values.cast(pa.float64(), safe=False).fill_null(0)) * _MICROS[options.unit or "s"]
-            return np.where(np.abs(counted) < 2.0**62, counted, NO_TIME).astype(np.int64), np.ones(
-                len(values), np.bool_
-            )
+            micros = np.where(np.abs(counted) < 2.0**62, counted, NO_TIME).astype(np.int64)
+            return micros, np.ones(len(values), np.bool_)
         if pa.types.is_timestamp(kind) and kind.unit == "ns":
             micros = to_numpy(values) // 1000
         else:
             micros = to_numpy(values.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False))
         return np.where(validity(values), micros, NO_TIME), np.full(len(values), bool(getattr(kind, "tz", None)))
 
-    def _refuse_doubtful_century(self, name: str, texts: pa.Array, doubtful: np.ndarray) -> None:
-        if doubtful.any():
-            question = century_question(texts[doubtful.argmax()].as_py())
+    def _refuse_ambiguous_century(self, name: str, texts: pa.Array, ambiguous: np.ndarray) -> None:
+        if ambiguous.any():
+            question = century_question(texts[ambiguous.argmax()].as_py())
             raise InputError(f"Feature `{self.name}`: in `{name}`, {question} among the feature's options.")
 
 
@@ -222,7 +222,7 @@ class DateNumbers(DateEncoder):
         super().__init__(name, inputs, options)
         self._names = [f"{column}: {part}" for column in inputs.names for part in options.parts]
         numbers = Number(type="number", columns=tuple(self._names), scale=options.scale or "standard")
-        self._numbers = numbers.encoder(name, pa.schema((own, pa.float64()) for own in self._names), {})
+        self._numbers = numbers.encoder(name, pa.schema((part, pa.float64()) for part in self._names), {})
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         return self._numbers.prepare(pa.RecordBatch.from_arrays(self.parts_of(rows, ledger), self._names), ledger)
@@ -241,23 +241,23 @@ class DateNumbers(DateEncoder):
 
 
 def _in_century(times: pa.Array, earliest_year: int | None) -> tuple[pa.Array, np.ndarray]:
-    """Times whose year `strptime` read from two digits, moved by whole centuries, and which of them are in doubt."""
+    """Move times whose year `strptime` read from two digits to their century, and mark the ambiguous ones."""
     present, instants = validity(times), to_numpy(times.view(pa.int64()).fill_null(0)).astype("datetime64[us]")
     months, years = instants.astype("datetime64[M]"), instants.astype("datetime64[Y]").astype(np.int64) + 1970
-    full, doubtful = full_years(years, earliest_year)
+    full, ambiguous = full_years(years, earliest_year)
     moved = (months + 12 * (full - years)) + (instants - months)
-    return as_array(np.where(present, moved.astype(np.int64), NO_TIME), times.type), doubtful & present
+    return as_array(np.where(present, moved.astype(np.int64), NO_TIME), times.type), ambiguous & present
 
 
-def _without_overflow(times: pa.Array, texts: pa.Array, spelling: str) -> pa.Array:
-    """`strptime` reads February 30th as a day in March. That day is then not in the text."""
-    if "%d" not in spelling or "%z" in spelling:
+def _without_overflow(times: pa.Array, texts: pa.Array, pattern: str) -> pa.Array:
+    """Null the dates that do not exist. `strptime` reads February 30th as a day in March, which the text lacks."""
+    if "%d" not in pattern or "%z" in pattern:
         return times
     suspects = np.flatnonzero(to_numpy(pc.less_equal(pc.day(times), 3).fill_null(False)))
     picked = times.take(to_arrow(suspects))
     again, given = (
-        pc.replace_substring_regex(pc.utf8_lower(own), r"[0\s]", "")
-        for own in (pc.strftime(picked.cast(pa.timestamp("s")), spelling), texts.take(to_arrow(suspects)))
+        pc.replace_substring_regex(pc.utf8_lower(text), r"[0\s]", "")
+        for text in (pc.strftime(picked.cast(pa.timestamp("s")), pattern), texts.take(to_arrow(suspects)))
     )
     wrong = np.zeros(len(times), np.bool_)
     wrong[suspects] = to_numpy(pc.not_equal(again, given))
@@ -265,5 +265,5 @@ def _without_overflow(times: pa.Array, texts: pa.Array, spelling: str) -> pa.Arr
 
 
 def _shown(values: pa.Array, row: int) -> str:
-    own = values.slice(row, 1)
-    return str((own.view(f"int{own.type.bit_width}") if is_time(own.type) else own)[0])[:80]
+    value = values.slice(row, 1)
+    return str((value.view(f"int{value.type.bit_width}") if is_time(value.type) else value)[0])[:80]

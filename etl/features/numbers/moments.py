@@ -11,12 +11,12 @@ _KEYS = ("count", "mean", "squares", "min", "max")
 
 
 def measure(values: np.ndarray) -> Summary:
-    """The moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
+    """Return the moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
     return dict(zip(_KEYS, _measure(values), strict=True))
 
 
 def merge(first: Summary, second: Summary) -> Summary:
-    """Chan's update, which stays accurate where the mean is large and the spread small."""
+    """Merge moments by Chan's update, which stays accurate where the mean is large and the spread small."""
     count = first["count"] + second["count"]
     share = second["count"] / np.maximum(count, 1)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -31,7 +31,7 @@ def merge(first: Summary, second: Summary) -> Summary:
 
 
 def of_column(summary: Summary, j: int) -> dict[str, Any]:
-    """`count`, `mean`, `std`, `min` and `max`, which are 0 for a column without values."""
+    """Return `count`, `mean`, `std`, `min` and `max` of column `j`. All are 0 for a column without values."""
     count = int(summary["count"][j])
     mean, low, high = (float(summary[key][j]) if count else 0.0 for key in ("mean", "min", "max"))
     deviation = float(np.sqrt(summary["squares"][j] / max(count, 1)))

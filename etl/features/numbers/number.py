@@ -47,7 +47,7 @@ class Target(Scaling):
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         check_numbers(self.input_key, inputs)
-        return TargetEncoder(name, inputs, self, "reject")
+        return NumberEncoder(name, inputs, self, "reject")
 
 
 class NumberEncoder(NumericEncoder):
@@ -57,6 +57,7 @@ class NumberEncoder(NumericEncoder):
         sketched = missing == "median" or options.scale == "robust" or options.by_quantiles or options.reshapes
         super().__init__(name, inputs, sketched=sketched)
         self.options, self._missing = options, missing
+        self.needs = replace(self.needs, optional=options.traits.kind == "target")
         self._indicator = f"{name}_missing" if indicator else None
         low, high = options.clip
         steps = (
@@ -66,16 +67,18 @@ class NumberEncoder(NumericEncoder):
         )
         # By column: the constant and the bounds, as the column would store them. Revision 1 took them as float64.
         kinds = inputs.types if options.state_revision > 1 else [pa.float64()] * len(inputs)
-        self._raw_steps = np.array([[nearest(step, kind) for step in steps] for kind in kinds])
+        self._fill_and_bounds = np.array([[nearest(step, kind) for step in steps] for kind in kinds])
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         values, absent = self._prepared(self.columns_of(rows))
         if self._missing in ("drop", "reject"):
-            for name, own in zip(rows.schema.names, np.isnan(values).T, strict=True):
+            for name, is_missing in zip(rows.schema.names, np.isnan(values).T, strict=True):
                 if self._missing == "drop":
-                    ledger.filter(own, f"missing {name}")
+                    ledger.filter(is_missing, f"missing {name}")
                 else:
-                    ledger.reject(own, "missing target", f"column `{name}` has no value that the transform takes")
+                    ledger.reject(
+                        is_missing, "missing target", f"column `{name}` has no value that the transform takes"
+                    )
         if absent is None:
             return to_arrow(values)
         return pa.StructArray.from_arrays([to_arrow(values), to_arrow(absent)], ["values", "absent"])
@@ -99,7 +102,8 @@ class NumberEncoder(NumericEncoder):
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         absent = to_numpy(prepared.field(1)) if self._indicator else None
-        return {name: to_arrow(own) for name, own in self._finished(self.matrix(prepared), absent, fitted).items()}
+        finished = self._finished(self.matrix(prepared), absent, fitted)
+        return {name: to_arrow(values) for name, values in finished.items()}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, _: Sequence[Any]) -> dict[str, np.ndarray] | None:
         if (columns := self.columns_of_one(values)) is None:
@@ -107,7 +111,8 @@ class NumberEncoder(NumericEncoder):
         row, absent = self._prepared(columns)
         if self._missing == "reject" and np.isnan(row).any():
             return None
-        return {name: own.astype(np.float32, copy=False) for name, own in self._finished(row, absent, fitted).items()}
+        finished = self._finished(row, absent, fitted)
+        return {name: column.astype(np.float32, copy=False) for name, column in finished.items()}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         return plain_column(self, column).model_copy(update={"dtype": "float32"})
@@ -117,16 +122,16 @@ class NumberEncoder(NumericEncoder):
 
     def invert(self, values: np.ndarray, column: int, fitted: Fitted) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return self.options.unscaled(values, _of_column(fitted, column))
+            return self.options.unscaled(values, _column_state(fitted, column))
 
     def notes(self, fitted: Fitted) -> list[str]:
         empty = [name for name, count in zip(self.inputs.names, fitted.state["count"], strict=True) if not count]
         return [f"Feature `{self.name}`: no training row has a value in {listed(empty)}."] if empty else []
 
     def _prepared(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """By row: the values, and with an indicator, which of them are filled in."""
+        """Return the values as `[rows, columns]` and, with an indicator, a mask of those that are filled in."""
         absent, transform = np.isnan(columns).T if self._indicator else None, self.options.transform
-        _fill_and_clip(columns, self._raw_steps)
+        _fill_and_clip(columns, self._fill_and_bounds)
         if transform in FIXED_TRANSFORMS:
             with np.errstate(all="ignore"):
                 _transform(columns.reshape(-1), transform)
@@ -140,27 +145,23 @@ class NumberEncoder(NumericEncoder):
         if options.reshapes or options.by_quantiles:
             values = values.copy()
             for j, column in enumerate(values.T):
-                own = _of_column(fitted, j)
+                column_state = _column_state(fitted, j)
                 with np.errstate(over="ignore"):
-                    column[:] = options.reshaped(np.ascontiguousarray(column), own)
+                    column[:] = options.reshaped(np.ascontiguousarray(column), column_state)
                 if options.by_quantiles:
-                    column[:] = options.ranked(np.where(column == column, column, own["fill"]), own)
+                    column[:] = options.ranked(np.where(column == column, column, column_state["fill"]), column_state)
         columns = {self.name: _fill_and_scale(read_only(values), state["fill"], state["center"], state["spread"])}
         if self._indicator and absent is not None:
             columns[self._indicator] = absent
-        return columns if options.column is None else {name: own[:, 0] for name, own in columns.items()}
+        return columns if options.column is None else {name: matrix[:, 0] for name, matrix in columns.items()}
 
 
-class TargetEncoder(NumberEncoder):
-    needs = replace(NumberEncoder.needs, optional=True)
-
-
-def _of_column(fitted: Fitted, j: int) -> dict[str, Any]:
+def _column_state(fitted: Fitted, j: int) -> dict[str, Any]:
     return {key: values[j] for key, values in fitted.arrays.items()}
 
 
 def _transform(values: np.ndarray, name: str) -> None:
-    """In place. Most counts are small, and looking their logarithms up takes a tenth of the time."""
+    """Transform `values` in place. Most counts are small, and looking up their logarithms takes a tenth of the time."""
     others = _look_up(values, _table_of(name))
     values[others] = FIXED_TRANSFORMS[name][0](values[others])
 
@@ -172,7 +173,7 @@ def _table_of(name: str) -> np.ndarray:
 
 @kernel
 def _look_up(values: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """Replace each value that is an index by its entry, and give the places of the others."""
+    """Replace each value that is an index of `table` by its entry, and return the positions of the others."""
     others, count = np.empty(len(values), np.int64), 0
     for i in range(len(values)):
         index = int(values[i]) if 0 <= values[i] < len(table) else 0

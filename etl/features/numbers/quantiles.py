@@ -19,7 +19,7 @@ class Sketch:
 
     @classmethod
     def of(cls, values: np.ndarray, capacity: int) -> "Sketch":
-        """A sketch of the values that are not NaN."""
+        """Sketch the values that are not NaN."""
         ordered = np.sort(values[values == values] + 0.0)
         return _binned(ordered, ordered, np.ones(len(ordered), np.int64), 0, capacity)
 
@@ -30,7 +30,7 @@ class Sketch:
         return _binned(low[order], high[order], count[order], max(self.dropped_bits, other.dropped_bits), capacity)
 
     def quantiles(self, levels: np.ndarray) -> tuple[np.ndarray, float]:
-        """The quantiles, interpolated as `numpy.quantile` does, and a bound on their absolute error."""
+        """Return the quantiles, interpolated as `numpy.quantile` does, and a bound on their absolute error."""
         if len(self.count) == 0:
             return np.zeros(len(levels)), 0.0
         ends = np.cumsum(self.count)

@@ -1,4 +1,4 @@
-"""What is fitted for one column of numbers, and how its values are then scaled and scaled back."""
+"""Fit the scaling of one numeric column, apply it, and invert it."""
 
 from abc import ABC
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class Scaling(ColumnsFeature, ABC):
         return self.scale in ("quantile", "quantile_normal")
 
     def fitted(self, measured: State, sketch: Sketch | None, fill: str, kind: pa.DataType) -> dict[str, Any]:
-        """The state of a column of type `kind`.
+        """Fit the state of a column of type `kind`.
 
         `measured` has `count`, `mean`, `std`, `min` and `max`. `fill` names what replaces a missing value.
         """
@@ -88,7 +88,7 @@ class Scaling(ColumnsFeature, ABC):
         return curves.normal_quantiles(levels) if self.scale == "quantile_normal" else levels
 
     def unscaled(self, values: np.ndarray, state: State) -> np.ndarray:
-        """On the raw scale. What was clipped stays so."""
+        """Map scaled values back to the raw scale. Clipped values stay clipped."""
         if self.by_quantiles:
             levels = curves.normal_levels(values) if self.scale == "quantile_normal" else values
             values = curves.values_at(levels, np.asarray(state["quantiles"]))
@@ -105,7 +105,7 @@ class Scaling(ColumnsFeature, ABC):
         return bool(high - low <= (_FLOAT32_ROUNDING if kind == pa.float32() else _ROUNDING) * abs(high) < np.inf)
 
     def _fit_shape(self, state: dict[str, Any], sketch: Sketch) -> Sketch:
-        """Puts the shape and the statistics of the reshaped values in `state`, and gives the sketch of those."""
+        """Put the clip bounds, the power and the new statistics in `state`, and return the reshaped sketch."""
         if self.clip_quantiles:
             bounds, state["quantile_error"] = sketch.quantiles(np.array(self.clip_quantiles))
             state["low"], state["high"] = bounds.tolist()
@@ -115,7 +115,7 @@ class Scaling(ColumnsFeature, ABC):
             sketch = replace(sketch, low=self.reshaped(sketch.low, state), high=self.reshaped(sketch.high, state))
         state["moment_error"] = 0.0
         if state["count"]:
-            # Each value stands at the middle of its bin, and so is off by half the bin's width at most.
+            # Each value is taken to be at the middle of its bin, and so is off by half the bin's width at most.
             state["mean"], state["std"] = curves.weighted_moments((sketch.low + sketch.high) / 2, sketch.count)
             state["min"], state["max"] = float(sketch.low[0]), float(sketch.high[-1])
             state["moment_error"] = float(

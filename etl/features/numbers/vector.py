@@ -14,6 +14,7 @@ from etl.features.ledger import Ledger
 from etl.features.lists import is_list, items_of, split_texts
 from etl.features.numbers import moments
 from etl.features.numbers.base import check_numbers
+from etl.features.protocols import Coerces
 from etl.options import Count, OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.numbers import read_floats
@@ -51,7 +52,7 @@ class Vector(ColumnFeature):
         return (StandardVectors if self.scale == "standard" else VectorEncoder)(name, inputs, self, size)
 
 
-class VectorEncoder(Encoder):
+class VectorEncoder(Encoder, Coerces):
     needs = Needs(statistics=False, stores_input_types=False, nested=True)
 
     def __init__(self, name: str, inputs: pa.Schema, options: Vector, size: int) -> None:
@@ -59,22 +60,23 @@ class VectorEncoder(Encoder):
         self.options, self._size, self._format = options, size, NumberFormat.of(inputs.field(0))
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        """A missing vector is all NaN."""
-        (items, lengths), size, column = _numbers(rows.column(0), self._format), self._size, self.options.column
+        """Return the vectors as float32. A missing vector is all NaN."""
+        items, lengths = _numbers(rows.column(0), self._format)
+        size, column = self._size, self.options.column
         if self.options.missing == "reject":
             ledger.reject(lengths == 0, "missing vector", f"column `{column}` has no value")
         wrong = (lengths != size) & (lengths > 0)
         ledger.reject(wrong, "wrong vector size", lambda row: f"`{column}` has {lengths[row]} items, not {size}")
         vectors = np.full((len(lengths), size), np.nan, np.float32)
         with np.errstate(all="ignore"):
-            own = np.where(validity(items), to_numpy(items), np.nan)[np.repeat(lengths == size, lengths)]
-            own = own.reshape(-1, size)
+            complete = np.where(validity(items), to_numpy(items), np.nan)[np.repeat(lengths == size, lengths)]
+            complete = complete.reshape(-1, size)
             if self.options.scale == "unit":
-                norms = np.sqrt(np.square(own).sum(axis=1, keepdims=True))
-                own = own / np.where(norms == 0, 1, norms)
-            vectors[lengths == size] = own
-        flawed = (lengths == size) & ~np.isfinite(vectors).all(axis=1)
-        ledger.reject(flawed, "invalid vector", f"an item of `{column}` is missing or no finite number")
+                norms = np.sqrt(np.square(complete).sum(axis=1, keepdims=True))
+                complete = complete / np.where(norms == 0, 1, norms)
+            vectors[lengths == size] = complete
+        invalid = (lengths == size) & ~np.isfinite(vectors).all(axis=1)
+        ledger.reject(invalid, "invalid vector", f"an item of `{column}` is missing or no finite number")
         return to_arrow(vectors)
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
@@ -106,11 +108,11 @@ class StandardVectors(VectorEncoder):
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         measured = [moments.of_column(summary, j) for j in range(self._size)]
-        return {key: [own[key] for own in measured] for key in ("mean", "std")}
+        return {key: [position[key] for position in measured] for key in ("mean", "std")}
 
 
 def _numbers(values: pa.Array, number_format: NumberFormat | None) -> tuple[pa.Array, np.ndarray]:
-    """The items as float64, and each row's number of them."""
+    """Return the items as float64, and each row's item count."""
     items, lengths = vector_items(values)
     if items.type != pa.string():
         return items.cast(pa.float64(), safe=False), lengths
@@ -120,14 +122,14 @@ def _numbers(values: pa.Array, number_format: NumberFormat | None) -> tuple[pa.A
 
 
 def vector_items(vectors: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The items of lists, or of vectors that are written as text, and each row's number of them."""
+    """Return the items of lists, or of vectors that are written as text, and each row's item count."""
     if vectors.type != pa.string():
         return items_of(vectors)
     texts = vectors
     if pc.match_substring_regex(texts, r"^\s*(?:[({]|array\(|\[np\.)").true_count:
         for printed in _WRAPPERS:
             texts = pc.replace_substring_regex(texts, printed, r"\1")
-    # Not at every comma, so that `0,5 1,5` is refused and not read as four numbers.
+    # Do not split at every comma, so that `0,5 1,5` is refused and not read as four numbers.
     spaced = pc.replace_substring_regex(texts, r",\s|[;|]", " ")
     commas = pc.replace_substring(spaced, ",", " ")
     items, rows = split_texts(pc.if_else(pc.match_substring(spaced, " "), spaced, commas), " ")

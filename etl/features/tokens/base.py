@@ -1,4 +1,4 @@
-"""What `text` and `chat` share: a tokenizer, limits on length, and how tokens are stored and batched."""
+"""The base of `text` and `chat`: a tokenizer, limits on length, and how tokens are stored and batched."""
 
 from abc import ABC
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class TokenFeature(Feature, ABC):
     revision: str | None = None
     """The branch, tag or commit of a tokenizer on the Hub."""
     tokenizer_as_saved: bool = False
-    """Use tokenizer.json to the letter, without the changes that transformers makes in loading it."""
+    """Use tokenizer.json exactly as saved, without the changes that transformers makes in loading it."""
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], str] = Field(default_factory=dict)
     """Tokens of the vocabulary to use in place of those that the tokenizer names."""
     min_length: Annotated[Whole, Field(ge=0)] | None = None
@@ -54,7 +54,7 @@ class TokenFeature(Feature, ABC):
 
 
 class TokenEncoder(Encoder, ABC):
-    """Prepares a list of ids a row or, where only some are trained, a struct of `ids` and `trained`."""
+    """Prepares a list of ids for each row or, where only some tokens are trained, a struct of `ids` and `trained`."""
 
     # Whether only some tokens are trained.
     masked = False
@@ -67,14 +67,15 @@ class TokenEncoder(Encoder, ABC):
         super().__init__(name, inputs)
         if options.too_long and not options.max_length:
             raise OptionError("too_long", "`too_long` needs a `max_length`.")
-        self.limits = options
+        self.options = options
         self.tokenizer = tokenizer
         self.size = size
+        self._mask_column = f"{name}_trained"
         self.needs = replace(self.needs, splits_records=options.too_long == "split")
 
     def apply_limits(self, lengths: np.ndarray, ledger: Ledger) -> None:
-        """Turn away the records that are too short, or too long and not to be cut."""
-        limits = self.limits
+        """Drop the records that are too short, and those that are too long unless they are truncated or split."""
+        limits = self.options
         if limits.min_length:
             ledger.filter(lengths < limits.min_length, f"`{self.name}` under {limits.min_length} tokens")
         if limits.max_length and limits.too_long == "filter":
@@ -87,18 +88,18 @@ class TokenEncoder(Encoder, ABC):
             )
 
     def python_values(self, values: pa.Array, ledger: Ledger, convert: Callable[[pa.Array], list[Any]]) -> list[Any]:
-        """Parquet and Arrow files can hold strings that are not UTF-8. Their rows are rejected, and None here."""
+        """Apply `convert`. A string that is not UTF-8, as Parquet and Arrow can hold, is rejected and gives None."""
         try:
             return convert(values)
         except UnicodeDecodeError:
-            listed = []
+            converted = []
             for row in range(len(values)):
                 try:
-                    listed += convert(values.slice(row, 1))
+                    converted += convert(values.slice(row, 1))
                 except UnicodeDecodeError as error:
                     ledger.reject(np.array([row]), "not UTF-8", error.reason)
-                    listed.append(None)
-            return listed
+                    converted.append(None)
+            return converted
 
     def as_arrow(self, rows: Sequences) -> pa.Array:
         ids = as_lists(to_arrow(rows.ids.astype(id_dtype(self.size or 1 << 32))), rows.lengths)
@@ -121,11 +122,9 @@ class TokenEncoder(Encoder, ABC):
         plain = describe(column.name, self.name, column.type)
         if column.name != self.name:
             return plain
-        keys = None
+        keys = self._keys("length", "labels") if self.masked else None
         if self.name == INPUT_IDS:
             keys = self._keys("attention_mask", "labels")
-        elif self.masked:
-            keys = self._keys("length", "labels")
         mask = self._mask_column if self.masked else None
         return plain.model_copy(update={"dtype": "int64", "pad": self._pad_id(), "keys": keys, "mask": mask})
 
@@ -134,8 +133,8 @@ class TokenEncoder(Encoder, ABC):
         return column.model_copy(update={"keys": self._keys(*length, "position_ids", "labels")})
 
     def reserved_names(self, *, packed: bool) -> list[str]:
-        kinds = ["labels"] * (self.masked or packed) + ["position_ids"] * packed
-        return [*self._keys(*kinds).values(), *[self._mask_column] * self.masked]
+        kinds = ["labels", "position_ids"] if packed else ["labels"] if self.masked else []
+        return [*self._keys(*kinds).values(), *([self._mask_column] if self.masked else [])]
 
     def given_vocabulary(self) -> list[Any] | None:
         return list(self.tokenizer.tokens) if self.tokenizer else None
@@ -143,20 +142,14 @@ class TokenEncoder(Encoder, ABC):
     def decode(self, ids: list[int], vocabulary: Sequence[Any] | None) -> str | None:
         size = len(vocabulary) if vocabulary else self.size
         if size and max(ids, default=0) >= size:
-            raise InputError(f"Feature `{self.name}` has {size} ids, and {max(ids)} is none of them.")
+            raise InputError(f"Feature `{self.name}` has {size} ids, and {max(ids)} is outside that range.")
         if vocabulary:
             return "".join(vocabulary[number] or ("\ufffd" if number else "") for number in ids)
         return self.tokenizer.decode(ids) if self.tokenizer else None
-
-    @property
-    def _mask_column(self) -> str:
-        return f"{self.name}_trained"
 
     def _keys(self, *kinds: str) -> dict[str, str]:
         return {kind: kind if self.name == INPUT_IDS else f"{self.name}_{kind}" for kind in kinds}
 
     def _pad_id(self) -> int:
-        ids: Sequence[int | None] = ()
-        if self.tokenizer:
-            ids = [self.tokenizer.special_id(name) for name in ("pad_token", "eos_token")]
+        ids = [self.tokenizer.special_id(name) for name in ("pad_token", "eos_token")] if self.tokenizer else []
         return next((number for number in ids if number is not None), 0)

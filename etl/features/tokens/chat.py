@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from etl.errors import InputError, listed, require, suggest
 from etl.features.base import Assets, Encoder, Fitted, Traits, existing_column
 from etl.features.ledger import Ledger
+from etl.features.protocols import Coerces
 from etl.features.tokens.base import TokenEncoder, TokenFeature
 from etl.options import OptionError
 from etl.text.alignment import Aligner
@@ -29,17 +30,14 @@ from etl.text.conversations import (
 from etl.text.files import TEMPLATE, TOOL_TEMPLATE, read_file, tokenizer_files
 from etl.text.tokenizer import TOKENIZER, Tokenizer, load_tokenizer
 
-if TYPE_CHECKING:
-    from etl.text.spans import SpanFinder
-
-_USUAL_COLUMNS = ("messages", "conversations", "conversation")
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_DEFAULT_COLUMNS = ("messages", "conversations", "conversation")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 class Chat(TokenFeature):
     """Render conversations with a chat template, tokenize them, and train on the replies."""
 
-    traits = Traits(kind="chat", default_columns=(*_USUAL_COLUMNS, "instruction", "output"))
+    traits = Traits(kind="chat", default_columns=(*_DEFAULT_COLUMNS, "instruction", "output"))
     type: Literal["chat"]
     tokenizer: str
     """A model on the Hugging Face Hub, a folder, or a tokenizer.json."""
@@ -48,7 +46,7 @@ class Chat(TokenFeature):
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further variables for the template, such as `enable_thinking`."""
     date: datetime.date = datetime.date(2024, 7, 26)
-    """What a template is told that today is."""
+    """The date that a template is given as today's."""
     column: str | None = None
     """The column of messages. By default `messages`, `conversations` or `conversation`, or else Alpaca's columns."""
     field_messages: str | None = None
@@ -66,7 +64,7 @@ class Chat(TokenFeature):
     field_output: str | None = None
     """The column of final replies: by default `output` for Alpaca, and none after a column of messages."""
     message_property_mappings: dict[str, str] = Field(default_factory=dict)
-    """For `role`, `content` and other keys of a message, the source's name. `from` and `value` are found unasked."""
+    """For `role`, `content` and other keys of a message, the source's name. `from` and `value` need no entry."""
     roles: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """For a role of the template, the source's names for it."""
     roles_to_train: tuple[str, ...] = Field(("assistant",), min_length=1)
@@ -79,12 +77,12 @@ class Chat(TokenFeature):
     """What becomes of a conversation above `max_length`. By default it is rejected."""
 
     @model_validator(mode="after")
-    def _one_layout(self) -> Self:
+    def _check_options(self) -> Self:
         given = [key for key in ("column", "field_messages", "field_instruction") if getattr(self, key)]
         if len(given) > 1:
             raise OptionError(given[1], f"give only one of {listed(given)}.")
-        if own := [name for name in _OWN_VARIABLES if name in self.chat_template_kwargs]:
-            raise OptionError("chat_template_kwargs", f"`{own[0]}` is set by the build.")
+        if reserved := [name for name in _RESERVED_VARIABLES if name in self.chat_template_kwargs]:
+            raise OptionError("chat_template_kwargs", f"`{reserved[0]}` is set by the build.")
         return self
 
     def for_packing(self, length: int, *, cuts: bool) -> Self:
@@ -93,11 +91,11 @@ class Chat(TokenFeature):
         return super().for_packing(length, cuts=cuts)
 
     def fields(self, available: Sequence[str]) -> dict[str, str]:
-        """The source column of each part of a conversation."""
+        """Return the source column of each part of a conversation."""
         key = "column" if self.column else "field_messages"
         messages = self.column or self.field_messages
         if not (messages or self.field_instruction):
-            messages = next((name for name in _USUAL_COLUMNS if name in available), None)
+            messages = next((name for name in _DEFAULT_COLUMNS if name in available), None)
             if messages is None and "instruction" not in available:
                 raise OptionError("column", f"name the column of messages with `column`. {suggest('', available)}")
         if messages:
@@ -144,7 +142,8 @@ class Chat(TokenFeature):
         return ChatEncoder(name, inputs, self, tokenizer, assets)
 
 
-class ChatEncoder(TokenEncoder):
+class ChatEncoder(TokenEncoder, Coerces):
+    options: Chat
     needs = replace(TokenEncoder.needs, nested=True)
     masked = True
 
@@ -155,7 +154,6 @@ class ChatEncoder(TokenEncoder):
         from etl.text.spans import SpanFinder
         from etl.text.template import ChatTemplate
 
-        self.options = options
         self._fields = options.fields(inputs.names)
         self._reader = MessageReader(options.message_property_mappings, options.roles)
         self._aligner = Aligner(tokenizer)
@@ -178,7 +176,7 @@ class ChatEncoder(TokenEncoder):
             }
         except BudgetExceeded as error:
             raise OptionError("template", str(error)) from None
-        self._plain, self._with_tools = finders[TEMPLATE], finders.get(TOOL_TEMPLATE, finders[TEMPLATE])
+        self._without_tools, self._with_tools = finders[TEMPLATE], finders.get(TOOL_TEMPLATE, finders[TEMPLATE])
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         from etl.text.budget import BudgetExceeded
@@ -189,7 +187,7 @@ class ChatEncoder(TokenEncoder):
         for row, values in enumerate(zip(*columns, strict=True)):
             try:
                 messages, tools = self._conversation(dict(zip(self._fields, values, strict=False)))
-                finder: SpanFinder = self._with_tools if tools else self._plain
+                finder = self._with_tools if tools else self._without_tools
                 if not tools and (found := finder.shortcut(messages)):
                     texts[row], spans[row] = found
                     continue
@@ -205,7 +203,7 @@ class ChatEncoder(TokenEncoder):
         ledger.reject(unaligned, "trained spans unclear", "the tokens cannot be matched to the text")
         self.apply_limits(tokens.lengths, ledger)
         detail = f"it has no message of {listed(self.options.roles_to_train)} to train"
-        ledger.reject(np.array([not own for own in spans], np.bool_), "nothing to train on", detail)
+        ledger.reject(np.array([not row_spans for row_spans in spans], np.bool_), "nothing to train on", detail)
         if self.options.too_long == "truncate" and (limit := self.options.max_length):
             ledger.count("truncated tokens", np.maximum(tokens.lengths - limit, 0))
             tokens = tokens.cut(tokens.starts, np.minimum(tokens.lengths, limit))
@@ -222,7 +220,7 @@ class ChatEncoder(TokenEncoder):
         notes = []
         if "tools" in self._fields and "tools" not in self._with_tools.template.names:
             notes.append(f"the template does not write the tools in column `{self._fields['tools']}`.")
-        if not self._plain.marks_ends:
+        if not self._without_tools.marks_ends:
             notes.append("the template writes nothing after a last reply, so a model cannot learn to stop there.")
         return [f"Feature `{self.name}`: {note}" for note in notes]
 

@@ -21,8 +21,8 @@ from etl.vocabulary.rule import VocabularyRule
 CHARACTERS = "characters"
 UNTRAINED = -100
 
-# Among fitted characters these are values like any other, numbered past the last code point until they are counted.
-_MARKS = {"bos_token": (0x110000, "<s>"), "eos_token": (0x110001, "</s>")}
+# In a fitted character vocabulary these are ordinary values, numbered past the last code point until counted.
+_SPECIAL_TOKENS = {"bos_token": (0x110000, "<s>"), "eos_token": (0x110001, "</s>")}
 
 
 class Text(TokenFeature):
@@ -89,26 +89,28 @@ class Text(TokenFeature):
             raise OptionError("tokenizer", "text needs a `tokenizer`: a model's name, a path, or `characters`.")
         if self.labels_column:
             raise OptionError("labels_column", f"`labels_column` is for token ids, and `{self.column}` holds text.")
-        return (TextEncoder if tokenizer else FittedCharacters)(name, inputs, self, tokenizer)
+        return (TextEncoder if tokenizer else CharacterEncoder)(name, inputs, self, tokenizer)
 
 
 class TextEncoder(TokenEncoder):
+    options: Text
+
     def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
         super().__init__(name, inputs, options, tokenizer, tokenizer.size if tokenizer else options.vocabulary_size)
-        self.options = options
         self.masked = options.labels_column is not None
-        prefix, suffix = self.own_frame()
-        self._prefix = prefix if options.bos is None else [self.mark("bos")] * options.bos
-        # What the tokenizer adds ends every row, as a BERT needs. EOS marks only a document's true end.
+        prefix, suffix = self.default_affixes()
+        bos = [self.special_id("bos")] if options.bos else []
+        self._prefix = prefix if options.bos is None else bos
+        # The tokenizer's suffix ends every row, as BERT needs. EOS marks only the real end of a document.
         self._suffix = suffix if options.eos is None else []
-        self._end = [self.mark("eos")] if options.eos else []
+        self._end = [self.special_id("eos")] if options.eos else []
         if options.max_length and options.max_length <= len(self._prefix) + len(self._suffix) + len(self._end):
             raise OptionError("max_length", "the special tokens leave no room for text.")
 
-    def own_frame(self) -> tuple[Sequence[int], Sequence[int]]:
+    def default_affixes(self) -> tuple[Sequence[int], Sequence[int]]:
         return (self.tokenizer.prefix, self.tokenizer.suffix) if self.tokenizer else ((), ())
 
-    def mark(self, key: str) -> int:
+    def special_id(self, key: str) -> int:
         number = self.tokenizer.special_id(f"{key}_token") if self.tokenizer else None
         if number is None:
             raise OptionError(key, f"there is no `{key}_token`. Name a `tokenizer` with one, or use `special_tokens`.")
@@ -119,14 +121,13 @@ class TextEncoder(TokenEncoder):
         documents = self.documents(rows, ledger)
         if self.options.min_length != 0:
             ledger.reject(documents.lengths == 0, "empty text", f"`{self.options.column}` has no tokens")
-        everyone = np.ones(rows.num_rows, np.bool_)
         for token in self._end:
-            documents = self.ended(documents, token)
+            documents = self.with_end(documents, token)
         added = len(self._prefix) + len(self._suffix)
         self.apply_limits(documents.lengths + added, ledger)
-        room = (self.limits.max_length or 0) - added
-        counts = everyone.astype(np.int64)
-        if self.limits.too_long == "truncate":
+        room = (self.options.max_length or 0) - added
+        counts = np.ones(rows.num_rows, np.int64)
+        if self.options.too_long == "truncate":
             ledger.count("truncated tokens", np.maximum(documents.lengths - room, 0))
             documents = documents.cut(documents.starts, np.minimum(documents.lengths, room))
         elif self.needs.splits_records:
@@ -137,15 +138,15 @@ class TextEncoder(TokenEncoder):
         if documents.trained is not None:
             trained = np.bincount(np.repeat(np.arange(len(counts)), counts), documents.counts(documents.trained))
             ledger.reject(np.flatnonzero(trained == 0), "nothing to train on", "every label that is left is -100")
-        everyone = np.ones(len(documents.lengths), np.bool_)
+        all_rows = np.ones(len(documents.lengths), np.bool_)
         for token in reversed(self._prefix):
-            documents = documents.framed(token, everyone, front=True)
+            documents = documents.framed(token, all_rows, front=True)
         for token in self._suffix:
-            documents = documents.framed(token, everyone, front=False)
+            documents = documents.framed(token, all_rows, front=False)
         array = self.as_arrow(documents)
         return as_lists(array, counts) if self.needs.splits_records else array
 
-    def ended(self, documents: Sequences, token: int) -> Sequences:
+    def with_end(self, documents: Sequences, token: int) -> Sequences:
         return documents.framed(token, np.ones(len(documents.lengths), np.bool_), front=False)
 
     def texts(self, rows: pa.RecordBatch, ledger: Ledger) -> list[str]:
@@ -157,11 +158,11 @@ class TextEncoder(TokenEncoder):
         texts = self.texts(rows, ledger)
         documents = self.tokenizer.encode(texts)
         if self.options.vocabulary is not None:
-            starts, lacking = documents.starts, documents.ids < 0
+            starts, unknown_mask = documents.starts, documents.ids < 0
             ledger.reject(
-                documents.counts(lacking) > 0,
+                documents.counts(unknown_mask) > 0,
                 "character not in the vocabulary",
-                lambda row: repr(texts[row][lacking[starts[row] : starts[row] + len(texts[row])].argmax()]),
+                lambda row: repr(texts[row][unknown_mask[starts[row] : starts[row] + len(texts[row])].argmax()]),
             )
         unknown = self.tokenizer.special_id("unk_token")
         if unknown is not None and unknown != self.tokenizer.special_id("eos_token"):
@@ -169,15 +170,15 @@ class TextEncoder(TokenEncoder):
         return documents
 
 
-class FittedCharacters(TextEncoder):
+class CharacterEncoder(TextEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
         super().__init__(name, inputs, options, tokenizer)
         self.vocabularies = (
             VocabularyRule(options.column, pa.string(), ceilings=(1 << 8, 1 << 16), remedy="Give a `vocabulary`."),
         )
 
-    def mark(self, key: str) -> int:
-        return _MARKS[f"{key}_token"][0]
+    def special_id(self, key: str) -> int:
+        return _SPECIAL_TOKENS[f"{key}_token"][0]
 
     def documents(self, rows: pa.RecordBatch, ledger: Ledger) -> Sequences:
         return code_points(self.texts(rows, ledger))
@@ -185,9 +186,9 @@ class FittedCharacters(TextEncoder):
     def as_arrow(self, rows: Sequences) -> pa.Array:
         present = np.zeros(rows.ids.max(initial=0) + 1, np.bool_)
         present[rows.ids] = True
-        marks = dict(_MARKS.values())
+        special = dict(_SPECIAL_TOKENS.values())
         points = np.flatnonzero(present).tolist()
-        values = from_values([marks.get(point) or chr(point) for point in points], pa.string())
+        values = from_values([special.get(point) or chr(point) for point in points], pa.string())
         return as_lists(values.take(to_arrow(np.cumsum(present, dtype=np.int32)[rows.ids] - 1)), rows.lengths)
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
@@ -195,12 +196,12 @@ class FittedCharacters(TextEncoder):
 
 
 class IdsEncoder(TextEncoder):
-    """Ids that were made elsewhere have their special tokens, so none is added unless it is asked for and absent."""
+    """Takes token ids from the source. A special token is added only if it is asked for and absent."""
 
-    def own_frame(self) -> tuple[Sequence[int], Sequence[int]]:
+    def default_affixes(self) -> tuple[Sequence[int], Sequence[int]]:
         return (), ()
 
-    def ended(self, documents: Sequences, token: int) -> Sequences:
+    def with_end(self, documents: Sequences, token: int) -> Sequences:
         last = np.append(documents.ids, 0)[np.cumsum(documents.lengths) - 1]
         return documents.framed(token, (last != token) | (documents.lengths == 0), front=False)
 
@@ -221,8 +222,8 @@ class IdsEncoder(TextEncoder):
             ledger.reject(differing, "labels do not match", "a label is neither -100 nor the id at its place")
         documents = Sequences(ids, lengths, trained)
         if self.options.bos:
-            begun = (np.append(ids, -1)[documents.starts] == self._prefix[0]) & (lengths > 0)
-            documents = documents.cut(documents.starts + begun, lengths - begun)
+            has_bos = (np.append(ids, -1)[documents.starts] == self._prefix[0]) & (lengths > 0)
+            documents = documents.cut(documents.starts + has_bos, lengths - has_bos)
         return documents
 
 
@@ -231,7 +232,7 @@ def _holds_ids(kind: pa.DataType) -> bool:
 
 
 def _numbers(lists: pa.Array) -> Sequences:
-    """With -1 for a null."""
+    """Read lists of integers, with -1 for a null item."""
     items = lists.flatten()
     lengths = to_numpy(pc.list_value_length(lists)).astype(np.int64) * validity(lists)
     return Sequences(np.where(validity(items), to_numpy(items).astype(np.int64), -1), lengths)

@@ -1,6 +1,6 @@
-"""The series of values that a version's shards hold, one a source column, and how each reads on the raw scale.
+"""Channels: the series of values that the report charts, usually one for each source column.
 
-They are told from the manifest's columns and the fitted state, so a feature type from another package has them too.
+Channels are derived from the manifest's columns and the fitted state, so a plug-in feature type has them too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,9 +21,9 @@ from etl.serving.preprocessor import FeatureInfo
 from etl.storage.columns import Column
 
 MISSING, UNKNOWN = "missing", "unknown"
-# A vector with more places than this is one series.
-_MOST_PLACES = 16
-_MOST_NAMED = 500
+# A vector with more positions than this is charted as one series.
+_MAX_POSITIONS = 16
+_MAX_NAMED = 500
 
 
 class Name(NamedTuple):
@@ -38,14 +38,14 @@ class Channel:
     column: Column
     kind: Literal["numbers", "ids", "objects", "length", "variety"]
     """`variety` is the number of different ids in a row."""
-    place: int | None = None
-    """In the column's last axis. None takes all places as one series."""
+    position: int | None = None
+    """The position in the column's last axis. None takes all positions as one series."""
     unit: str = ""
     raw: Callable[[np.ndarray], np.ndarray] | None = None
-    """Of numbers: back to the source's scale."""
+    """Maps stored numbers back to the source's scale."""
     names: Callable[[Sequence[int]], list[Name]] | None = None
-    most_named: int | None = _MOST_NAMED
-    """How many ids it is cheap to name."""
+    max_named: int | None = _MAX_NAMED
+    """The most ids that can be named cheaply. None for no limit."""
     reserved_below: int = 0
     ids: int | None = None
     in_order: bool = False
@@ -56,7 +56,7 @@ class Channel:
 
 
 def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
-    """`lacks` gains a sentence for each feature that cannot be decoded here."""
+    """Return the channels of `data`, and add a sentence to `lacks` for each feature that cannot be decoded here."""
     manifest, found = data.manifest, []
     unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
     for column in (column for column in manifest.columns if column.name not in helpers_of(manifest.columns)):
@@ -66,7 +66,9 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
             unit = "seconds" if column.rate else "tokens" if isinstance(decoded, str) else "items"
             found.append(Channel("length", column, "length", unit="frames" if column.layout == "fixed" else unit))
         if not (column.rate or column.codec):
-            found += (replace(own, source=_source(info, own)) for own in _items(data, column, info, decoded))
+            found += (
+                replace(channel, source=_source(info, channel)) for channel in _items(data, column, info, decoded)
+            )
     return found
 
 
@@ -75,12 +77,12 @@ def _source(info: FeatureInfo | None, channel: Channel) -> str | None:
         return None
     if len(info.columns) == 1:
         return info.columns[0]
-    each, left = divmod(prod(channel.column.shape), len(info.columns))
-    return None if channel.place is None or left else info.columns[channel.place // each]
+    per_column, remainder = divmod(prod(channel.column.shape), len(info.columns))
+    return None if channel.position is None or remainder else info.columns[channel.position // per_column]
 
 
 def _decoded(data: Dataset, info: FeatureInfo, lacks: list[str]) -> Any:
-    """What `decode` makes of no values: text, or an array of numbers. None if the feature needs none or has none."""
+    """Decode zero values, to learn whether the feature gives text or numbers. None if it needs or has no decoder."""
     if data.fitted_state.features[info.name].vocabularies and "tokenizer" not in info.options:
         return None
     try:
@@ -101,46 +103,52 @@ def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any
     if column.layout == "object":
         yield Channel(column.name, column, "objects")
         return
-    own, width = info is not None and info.name == column.name, prod(column.shape)
+    is_main, width = info is not None and info.name == column.name, prod(column.shape)
     labels = _labels(info, column, width)
-    if info and own and info.cardinalities and np.dtype(column.dtype).kind in "iu":
-        apart = len(info.cardinalities) == width
-        for place, size in enumerate(info.cardinalities if apart else info.cardinalities[:1]):
-            name = "tokens" if isinstance(decoded, str) else labels[place] if apart and labels else column.name
-            plain = Channel(name, column, "ids", place if apart else None, ids=size, is_text=isinstance(decoded, str))
-            yield _named(data, info, plain, place)
-        if not apart and column.layout == "fixed":
+    if info and is_main and info.cardinalities and np.dtype(column.dtype).kind in "iu":
+        per_position = len(info.cardinalities) == width
+        for position, size in enumerate(info.cardinalities if per_position else info.cardinalities[:1]):
+            name = (
+                "tokens" if isinstance(decoded, str) else labels[position] if per_position and labels else column.name
+            )
+            channel = Channel(
+                name, column, "ids", position if per_position else None, ids=size, is_text=isinstance(decoded, str)
+            )
+            yield _named(data, info, channel, position)
+        if not per_position and column.layout == "fixed":
             yield Channel("different values in a row", column, "variety")
         return
     unit = {"M": "time", "m": "seconds"}.get(np.dtype(column.dtype).kind, "")
-    scale = "the batch's scale" if info and own and info.kind != "copy" else ""
+    scale = "the batch's scale" if info and is_main and info.kind != "copy" else ""
     if not labels:
         yield Channel(f"all {width:,} places", column, "numbers", unit=unit or scale)
-    for place, label in enumerate(labels):
+    for position, label in enumerate(labels):
         inverts = info and isinstance(decoded, np.ndarray) and labels == info.columns
         raw = partial(data.decode, column.name, column=label) if inverts else None
-        yield Channel(label, column, "numbers", place, unit or ("" if raw else scale), raw)
+        yield Channel(label, column, "numbers", position, unit or ("" if raw else scale), raw)
 
 
 def _labels(info: FeatureInfo | None, column: Column, width: int) -> list[str]:
-    """A name for each place of the column, or none if it has too many."""
+    """Return a name for each position of the column, or no names if it has too many positions."""
     sources = [f"{name}: {', '.join(parts)}" if parts else name for name, *parts in info.outputs] if info else []
     sources = sources or (info.columns if info else [])
     if len(sources) == width:
         return sources if info and info.name == column.name else [f"{column.name}: {name}" for name in sources]
-    return [column.name] if width == 1 else [f"{column.name}[{n}]" for n in range(width) if width <= _MOST_PLACES]
+    return [column.name] if width == 1 else [f"{column.name}[{n}]" for n in range(width) if width <= _MAX_POSITIONS]
 
 
-def _named(data: Dataset, info: FeatureInfo, channel: Channel, place: int) -> Channel:
+def _named(data: Dataset, info: FeatureInfo, channel: Channel, position: int) -> Channel:
     if files := data.fitted_state.features[info.name].vocabularies:
-        entries = Entries(data.store, files[place])
-        most = None if entries.is_small else _MOST_NAMED
-        return replace(channel, names=partial(_values, entries), most_named=most, reserved_below=files[place].first_id)
+        entries = Entries(data.store, files[position])
+        most = None if entries.is_small else _MAX_NAMED
+        return replace(
+            channel, names=partial(_values, entries), max_named=most, reserved_below=files[position].first_id
+        )
     if channel.is_text:
         return replace(channel, names=lambda ids: [Name(data.decode(info.name, [number])) for number in ids])
     if "tokenizer" in info.options:
         return replace(channel, names=lambda ids: [Name(f"id {number}") for number in ids])
-    spans = _spans(info.statistics["edges"][place]) if "edges" in info.statistics else None
+    spans = _spans(info.statistics["edges"][position]) if "edges" in info.statistics else None
     reserved = info.traits.reserved_ids
 
     def names(ids: Sequence[int]) -> list[Name]:

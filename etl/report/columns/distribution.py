@@ -1,4 +1,4 @@
-"""Readings of one channel, side by side: a histogram or the commonest values, and how far each is from the first."""
+"""Compare a channel across groups of rows: a histogram or the top values, and each distance from the first group."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ from etl.report.columns.readings import Numbers, Reading, Values
 from etl.report.figures import shortened
 from etl.storage.records import Record
 
-_MOST_BINS = 40
+_MAX_BINS = 40
 # This share at either end is counted in the first or the last bin, so that a few outliers do not set the axis.
 _TAIL = 0.005
 _LOG_STEPS = (1, 1.5, 2, 3, 5, 7)
@@ -38,29 +38,29 @@ class Histogram(Record):
     spreads: dict[str, Spread]
 
 
-class Head(Record):
+class TopValue(Record):
     value: str
     reserved: bool
     shares: dict[str, float]
     training_count: int | None
-    """From the vocabulary, and exact."""
+    """The exact count in the training split, from the vocabulary."""
 
 
 class Distance(Record):
     moved: float
     """The share of the rows that would have to change their bin or value for the two to agree."""
     notable: bool
-    """Whether that is a tenth or more, and three times what chance gives with so few rows."""
+    """Whether `moved` is a tenth or more, and three times what chance gives with this many rows."""
 
 
 class Distribution(Record):
-    """Its mappings are by split, or in `drift` by version."""
+    """The distribution of one channel. The mappings are keyed by split or, in `drift`, by version."""
 
     feature: str
     name: str
     unit: str
     histogram: Histogram | None = None
-    heads: tuple[Head, ...] = ()
+    heads: tuple[TopValue, ...] = ()
     others: dict[str, float] = {}  # noqa: RUF012  (pydantic copies defaults)
     unknown: dict[str, float] = {}  # noqa: RUF012
     ids: int | None = None
@@ -70,14 +70,14 @@ class Distribution(Record):
     """The share of all kept records without a value in the source column. It is exact."""
     is_text: bool = False
     distances: dict[str, Distance]
-    """From the first group."""
+    """Each group's distance from the first group."""
 
 
 def distribution(channel: Channel, readings: Mapping[str, Reading], missing: float | None = None) -> Distribution:
-    """`readings` are all of one kind."""
-    numbers = {name: own for name, own in readings.items() if isinstance(own, Numbers)}
-    values = {name: own for name, own in readings.items() if isinstance(own, Values)}
-    plain = Distribution(
+    """Compare `readings`, which must be all `Numbers` or all `Values`."""
+    numbers = {name: reading for name, reading in readings.items() if isinstance(reading, Numbers)}
+    values = {name: reading for name, reading in readings.items() if isinstance(reading, Values)}
+    result = Distribution(
         feature=channel.column.feature,
         name=channel.name,
         unit=channel.unit,
@@ -88,66 +88,64 @@ def distribution(channel: Channel, readings: Mapping[str, Reading], missing: flo
         distances=_distances(readings),
     )
     if numbers:
-        return plain.model_copy(update={"histogram": histogram(numbers, even=channel.unit == "time")})
-    heads = _heads(channel, values)
+        return result.model_copy(update={"histogram": histogram(numbers, even=channel.unit == "time")})
+    heads = _top_values(channel, values)
     others = {name: max(0.0, round(1 - sum(head.shares[name] for head in heads), 9)) for name in values}
-    unknown = {name: own.shares.get(Name(UNKNOWN, reserved=True), 0.0) for name, own in values.items()}
-    has_unknown = channel.reserved_below > 2
-    return plain.model_copy(
-        update={
-            "heads": heads,
-            "others": others if any(others.values()) else {},
-            "unknown": unknown if has_unknown else {},
-        }
-    )
+    unknown = {name: reading.shares.get(Name(UNKNOWN, reserved=True), 0.0) for name, reading in values.items()}
+    others = others if any(others.values()) else {}
+    unknown = unknown if channel.reserved_below > 2 else {}
+    return result.model_copy(update={"heads": heads, "others": others, "unknown": unknown})
 
 
 def histogram(
-    groups: Mapping[str, Numbers], *, even: bool = False, tail: float = _TAIL, bins: int = _MOST_BINS
+    groups: Mapping[str, Numbers], *, even: bool = False, tail: float = _TAIL, bins: int = _MAX_BINS
 ) -> Histogram:
-    """With `even`, the bins are equally wide however long the tail."""
+    """Bin the groups on one axis. With `even`, the bins are equally wide however long the tail."""
     first = next(iter(groups.values()))
-    low = min(own.quantile(tail) for own in groups.values())
-    high = max(own.quantile(1 - tail) for own in groups.values())
-    # All but one, which may be the mean that stands for missing values.
-    whole = all(np.count_nonzero(own.values != own.values.round()) <= (len(own.values) > 2) for own in groups.values())
-    logarithmic = not even and low >= 0 and first.quantile(0.75) - low < (high - low) / 8 and high > whole * _MOST_BINS
-    least = min(own.values[own.values > 0].min(initial=high) for own in groups.values())
-    edges = _rising(low, least, high, whole) if logarithmic else _even(low, high, whole, bins)
+    low = min(group.quantile(tail) for group in groups.values())
+    high = max(group.quantile(1 - tail) for group in groups.values())
+    # One fractional value is allowed, since it may be the mean that replaces missing values.
+    arrays = [group.values for group in groups.values()]
+    whole = all(np.count_nonzero(values != values.round()) <= (1 if len(values) > 2 else 0) for values in arrays)
+    logarithmic = not even and low >= 0 and first.quantile(0.75) - low < (high - low) / 8 and high > whole * _MAX_BINS
+    smallest = min(values[values > 0].min(initial=high) for values in arrays)
+    edges = _log_edges(low, smallest, high, whole) if logarithmic else _linear_edges(low, high, whole, bins)
     return Histogram(
         edges=edges,
         whole=whole and all(b - a == 1 for a, b in pairwise(edges)),
         logarithmic=logarithmic,
-        shares={name: _binned(own, edges[1:-1]).tolist() for name, own in groups.items()},
+        shares={name: _binned(group, edges[1:-1]).tolist() for name, group in groups.items()},
         spreads={
             name: Spread(
-                min=own.values[0],
-                median=own.quantile(0.5),
-                mean=np.average(own.values, weights=own.weights),
-                max=own.values[-1],
+                min=group.values[0],
+                median=group.quantile(0.5),
+                mean=np.average(group.values, weights=group.weights),
+                max=group.values[-1],
             )
-            for name, own in groups.items()
+            for name, group in groups.items()
         },
     )
 
 
-def _even(low: float, high: float, whole: bool, bins: int) -> list[float]:
-    """Multiples of 1, 2, 2.5 or 5 times a power of ten."""
-    least = max((high - low) / (bins - 1), max(abs(low), abs(high)) * 1e-9, float(whole or low == high), 1e-150)
-    power = 10.0 ** floor(log10(least))
-    step = next(own * power for own in (1, 2, 2.5, 5, 10) if own * power >= least and (own != 2.5 or power >= 10))
+def _linear_edges(low: float, high: float, whole: bool, bins: int) -> list[float]:
+    """Return equally spaced edges, whose step is 1, 2, 2.5 or 5 times a power of ten."""
+    smallest = max((high - low) / (bins - 1), max(abs(low), abs(high)) * 1e-9, float(whole or low == high), 1e-150)
+    power = 10.0 ** floor(log10(smallest))
+    factors = (1, 2, 2.5, 5, 10) if power >= 10 else (1, 2, 5, 10)
+    step = next(factor * power for factor in factors if factor * power >= smallest)
     return [float(f"{n * step:.12g}") for n in range(floor(low / step), floor(high / step) + 2)]
 
 
-def _rising(low: float, least: float, high: float, whole: bool) -> list[float]:
-    """`least` is the least value above zero."""
-    start = max(low, min(least, high / 10), max(1, high / 1e20) if whole else high / 1e4)
+def _log_edges(low: float, smallest: float, high: float, whole: bool) -> list[float]:
+    """Return logarithmically spaced edges. `smallest` is the smallest value above zero."""
+    start = max(low, min(smallest, high / 10), max(1, high / 1e20) if whole else high / 1e4)
     powers = range(floor(log10(start)), ceil(log10(high)) + 2)
     steps = _LOG_STEPS if len(powers) < 10 else (1,)
     marks = [float(f"{step}e{power}") for power in powers for step in steps]
     marks = [mark for mark in marks if not whole or mark.is_integer()]
     first, last = np.searchsorted(marks, [start, high], "right")
-    return [0.0] * (low < marks[max(0, first - 1)]) + marks[max(0, first - 1) : last + 1]
+    edges = marks[max(0, first - 1) : last + 1]
+    return [0.0, *edges] if low < edges[0] else edges
 
 
 def _binned(numbers: Numbers, inner: Sequence[float]) -> np.ndarray:
@@ -155,23 +153,22 @@ def _binned(numbers: Numbers, inner: Sequence[float]) -> np.ndarray:
     return np.bincount(bins, numbers.weights, len(inner) + 1) / numbers.weights.sum()
 
 
-def _heads(channel: Channel, groups: Mapping[str, Values]) -> tuple[Head, ...]:
+def _top_values(channel: Channel, groups: Mapping[str, Values]) -> tuple[TopValue, ...]:
     # A value's count differs between versions, so they are matched without it.
-    shares = {group: _by_text(own) for group, own in groups.items()}
-    names = {name[:2]: name for own in groups.values() for name in own.shares}
-    present = [key for key in names if any(own.get(key) for own in shares.values())]
+    shares = {group: _by_text(reading) for group, reading in groups.items()}
+    names = {name[:2]: name for reading in groups.values() for name in reading.shares}
+    present = [key for key in names if any(by_value.get(key) for by_value in shares.values())]
     chosen = [key for key in present if not key[1]]
     if not (channel.in_order and len(chosen) <= _SHOWN_IN_ORDER):
         first = next(iter(shares.values()))
-        chosen = sorted(chosen, key=lambda key: -max(own.get(key, 0) for own in shares.values()))
-        chosen = sorted(
-            chosen[: _SHOWN_IN_ORDER if len(chosen) <= _SHOWN_IN_ORDER else _SHOWN], key=lambda key: -first.get(key, 0)
-        )
+        chosen = sorted(chosen, key=lambda key: -max(by_value.get(key, 0) for by_value in shares.values()))
+        chosen = chosen if len(chosen) <= _SHOWN_IN_ORDER else chosen[:_SHOWN]
+        chosen.sort(key=lambda key: -first.get(key, 0))
     return tuple(
-        Head(
+        TopValue(
             value=shortened(key[0], 120),
             reserved=key[1],
-            shares={group: own.get(key, 0.0) for group, own in shares.items()},
+            shares={group: by_value.get(key, 0.0) for group, by_value in shares.items()},
             training_count=names[key].training_count,
         )
         for key in [*chosen, *(key for key in present if key[1])]
@@ -187,27 +184,27 @@ def _distances(readings: Mapping[str, Reading]) -> dict[str, Distance]:
     distances = {}
     for name, other in others:
         if isinstance(first, Numbers) and isinstance(other, Numbers):
-            then, now = (_binned(own, _cuts(first, other)) for own in (first, other))
+            expected, actual = (_binned(reading, _comparison_edges(first, other)) for reading in (first, other))
         else:
             assert isinstance(first, Values)
             assert isinstance(other, Values)
             sides = [_by_text(first), _by_text(other)]
-            keys = {key for own in sides for key in sorted(own, key=own.__getitem__, reverse=True)[:_COMPARED]}
-            listed = [[own.get(key, 0.0) for key in sorted(keys)] for own in sides]
-            then, now = (np.array([*own, max(0.0, 1 - sum(own))]) for own in listed)
-        both = np.clip((then * first.rows + now * other.rows) / (first.rows + other.rows), 0, 1)
+            keys = {key for side in sides for key in sorted(side, key=side.__getitem__, reverse=True)[:_COMPARED]}
+            listed = [[side.get(key, 0.0) for key in sorted(keys)] for side in sides]
+            expected, actual = (np.array([*side, max(0.0, 1 - sum(side))]) for side in listed)
+        both = np.clip((expected * first.rows + actual * other.rows) / (first.rows + other.rows), 0, 1)
         # The expected distance between two samples of one distribution.
         chance = np.sqrt(both * (1 - both) * (1 / first.rows + 1 / other.rows) / (2 * np.pi)).sum()
-        moved = float(np.abs(now - then).sum() / 2)
+        moved = float(np.abs(actual - expected).sum() / 2)
         distances[name] = Distance(moved=moved, notable=bool(moved >= max(_NOTABLE, _BEYOND_CHANCE * chance)))
     return distances
 
 
-def _cuts(first: Numbers, other: Numbers) -> list[float]:
-    """On either side of ten quantiles of each, so that a value which many rows have is a bin of its own.
+def _comparison_edges(first: Numbers, other: Numbers) -> list[float]:
+    """Return edges on both sides of ten quantiles of each reading, so that a frequent value gets a bin to itself.
 
-    They keep a little off it, since two fits round one raw value to two that differ in their last digits.
+    The edges keep a small margin, since two fits round one raw value to results that differ in their last digits.
     """
-    marks = np.unique([own.quantile(level / 20) for own in (first, other) for level in range(1, 20, 2)])
+    marks = np.unique([reading.quantile(level / 20) for reading in (first, other) for level in range(1, 20, 2)])
     margin = max(float(marks[-1] - marks[0]) * 1e-5, float(np.spacing(np.abs(marks).max())))
     return sorted({*(marks - margin).tolist(), *(marks + margin).tolist()})

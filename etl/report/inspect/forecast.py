@@ -1,4 +1,4 @@
-"""What an epoch will be for a batch budget, with its buckets and without. No shard is read."""
+"""Forecast an epoch's steps and padding for a batch budget, with and without buckets. No shard is read."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ class Forecast(Record):
     """Whether the paddings are upper bounds. Otherwise they are expected values, from the count of each length."""
     buckets: list[BucketForecast]
     unbucketed_steps: int | None = None
-    """With the same budget, had the dataset no buckets."""
+    """The steps with the same budget, if the dataset had no buckets."""
     unbucketed_padding: float | None = None
-    """Without buckets, in random batches that hold as many rows on average."""
+    """The padding without buckets, in random batches that hold as many rows on average."""
 
 
 @dataclass(frozen=True)
@@ -52,39 +52,40 @@ class Lengths:
         return Lengths(self.lengths[chosen], self.counts[chosen])
 
     def cells(self, batches: int) -> float:
-        """The expected size, padding included, of the rows dealt at random into so many even batches."""
+        """Return the expected number of items, padding included, if the rows go at random into even `batches`."""
         rows = int(self.counts.sum())
         size, larger = divmod(rows, batches)
         return (batches - larger) * size * self._longest(size) + larger * (size + 1) * self._longest(size + 1)
 
-    def _longest(self, drawn: int) -> float:
-        """The expected longest of so many rows, drawn without replacement."""
-        upto = np.cumsum(self.counts)
-        if not 0 < drawn <= upto[-1]:
+    def _longest(self, size: int) -> float:
+        """Return the expected maximum length among `size` rows, sampled without replacement."""
+        cumulative = np.cumsum(self.counts)
+        if not 0 < size <= cumulative[-1]:
             return 0.0
-        # The chance that all come from the first n rows is C(n, drawn) / C(rows, drawn).
-        ways = np.array([lgamma(n + 1) - lgamma(n - drawn + 1) if n >= drawn else -np.inf for n in upto.tolist()])
+        # The chance that all come from the first n rows is C(n, size) / C(rows, size).
+        ways = np.array([lgamma(n + 1) - lgamma(n - size + 1) if n >= size else -np.inf for n in cumulative.tolist()])
         return float(np.diff(np.exp(ways - ways[-1]), prepend=0) @ self.lengths)
 
 
 def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Forecast:
     catalog = Catalog(data.store, data.manifest, split)
-    column = catalog.bucket_column or next((own.name for own in catalog.columns if own.layout == "ragged"), None)
+    column = catalog.bucket_column or next(
+        (column.name for column in catalog.columns if column.layout == "ragged"), None
+    )
     counted = counted_lengths(data) if split == _COUNTED_SPLIT and catalog.bucket_column else None
     if counted is not None and counted.counts.sum() != sum(catalog.bucket_rows):
         counted = None
 
     def padding(bucket: Bucket, batches: int) -> tuple[int, float]:
-        """Its items, and their size with padding."""
+        """Return the bucket's number of items, without and with padding."""
         if column is None or not bucket.rows:
             return 0, 0.0
         measured = [shard.lengths[column] for shard in bucket.shards]
-        low, high = min(own.min for own in measured), max(own.max for own in measured)
-        own = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
-        cells = Lengths(-(-own.lengths // sizing.multiple) * sizing.multiple, own.counts).cells(
-            min(batches, bucket.rows)
-        )
-        return sum(own.total for own in measured), cells
+        low, high = min(stats.min for stats in measured), max(stats.max for stats in measured)
+        found = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
+        rounded = Lengths(-(-found.lengths // sizing.multiple) * sizing.multiple, found.counts)
+        cells = rounded.cells(min(batches, bucket.rows))
+        return sum(stats.total for stats in measured), cells
 
     sizes = sizing.batch_sizes(catalog, catalog.columns)
     steps = [-(-rows // (size * world_size)) for rows, size in zip(catalog.bucket_rows, sizes, strict=True)]
@@ -96,8 +97,8 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
         padding=_share(sum(items for items, _ in padded), sum(cells for _, cells in padded)),
         padding_is_bound=counted is None,
         buckets=[
-            BucketForecast(bucket=number, batch_size=size, steps=count, padding=_share(*own))
-            for number, (size, count, own) in enumerate(zip(sizes, steps, padded, strict=True))
+            BucketForecast(bucket=number, batch_size=size, steps=count, padding=_share(*totals))
+            for number, (size, count, totals) in enumerate(zip(sizes, steps, padded, strict=True))
             if count
         ],
     )
@@ -105,14 +106,14 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
         return result
     whole = Bucket([shard for bucket in catalog.buckets for shard in bucket.shards], [], sum(catalog.bucket_rows))
     unbucketed = {
-        "unbucketed_steps": -(-whole.rows // (min(own.batch_size for own in result.buckets) * world_size)),
+        "unbucketed_steps": -(-whole.rows // (min(bucket.batch_size for bucket in result.buckets) * world_size)),
         "unbucketed_padding": _share(*padding(whole, result.steps * world_size)),
     }
     return result.model_copy(update=unbucketed)
 
 
 def counted_lengths(data: Dataset) -> Lengths | None:
-    """Those of the bucketed column's training rows, as the build counted them."""
+    """Return the lengths of the bucketed column's training rows, as the build counted them."""
     refs = [ref for segment in data.manifest.segments for ref in segment.summaries.get("statistics", ())]
     with ThreadPoolExecutor(16) as pool:
         tables = list(pool.map(lambda ref: table_from_bytes(get(data.store, ref)), refs))

@@ -31,7 +31,7 @@ class BucketOverview(Record):
     max_length: int
     items: int
     hours: float | None
-    """If the bucketed column is a signal."""
+    """The total duration, if the bucketed column is a signal."""
 
 
 class Overview(Record):
@@ -46,7 +46,7 @@ class Overview(Record):
     rate: float | None
     """The bucketed column's items a second, if it is a signal."""
     forecasts: list[Forecast]
-    """One a split, if a batch budget was given."""
+    """A forecast for each split, if a batch budget was given."""
     rejected_files: list[str]
     stage_seconds: dict[str, float]
     sample: tuple[SampleRow, ...] = ()
@@ -75,19 +75,19 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
 
 
 def bucket_overviews(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
-    def place(shard: Shard) -> tuple[int, int]:
+    def sort_key(shard: Shard) -> tuple[int, int]:
         return splits.index(shard.split), shard.bucket
 
-    groups = [(key, list(own)) for key, own in groupby(sorted(shards, key=place), place)]
+    groups = [(key, list(group)) for key, group in groupby(sorted(shards, key=sort_key), sort_key)]
     return [
         BucketOverview(
             split=splits[split],
             bucket=bucket,
-            rows=sum(shard.rows for shard in own),
-            min_length=min(shard.lengths[column].min for shard in own),
-            max_length=max(shard.lengths[column].max for shard in own),
-            items=(items := sum(shard.lengths[column].total for shard in own)),
+            rows=sum(shard.rows for shard in group),
+            min_length=min(shard.lengths[column].min for shard in group),
+            max_length=max(shard.lengths[column].max for shard in group),
+            items=(items := sum(shard.lengths[column].total for shard in group)),
             hours=items / rate / 3600 if rate else None,
         )
-        for (split, bucket), own in groups
+        for (split, bucket), group in groups
     ]

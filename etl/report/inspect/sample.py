@@ -14,7 +14,7 @@ from etl.storage.records import Record
 _SHOWN_VALUES = 12
 
 
-class Piece(Record):
+class TextSpan(Record):
     text: str
     trained: bool
 
@@ -22,7 +22,7 @@ class Piece(Record):
 class Document(Record):
     tokens: int
     trained_tokens: int
-    pieces: list[Piece]
+    pieces: list[TextSpan]
 
 
 class SampleRow(Record):
@@ -33,7 +33,7 @@ class SampleRow(Record):
 
 
 def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
-    """The first rows of a shuffled epoch."""
+    """Return the first rows of a shuffled epoch."""
     if rows < 1:
         raise InputError(f"--sample takes a number of rows from 1, not {rows}.")
     columns = data.manifest.columns
@@ -66,13 +66,13 @@ def documents_of(data: Dataset, column: Column, batch: dict[str, Any]) -> list[D
 
 
 def _document(data: Dataset, feature: str, ids: np.ndarray, trained: np.ndarray) -> Document:
-    pieces = []
+    spans = []
     for start, end in pairwise([0, *(1 + np.flatnonzero(np.diff(trained))).tolist(), len(ids)] if len(ids) else []):
-        # With the token before it, since a decoder drops the space that starts a text.
+        # Decode with the previous token, since a decoder drops the space that starts a text.
         before, text = (data.decode(feature, ids[max(0, start - 1) : stop]) for stop in (start, end))
         text = text[len(before) :] if text.startswith(before) else data.decode(feature, ids[start:end])
-        pieces.append(Piece(text=text, trained=bool(trained[start])))
-    return Document(tokens=len(ids), trained_tokens=int(trained.sum()), pieces=pieces)
+        spans.append(TextSpan(text=text, trained=bool(trained[start])))
+    return Document(tokens=len(ids), trained_tokens=int(trained.sum()), pieces=spans)
 
 
 def _shortened(value: Any) -> str:

@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING
 
 from etl.options import format_size
 from etl.report.figures import counted
-from etl.report.terminal.text import paragraphs, table
+from etl.report.terminal.text import first_few, paragraphs, table
 
 if TYPE_CHECKING:
     from etl.pipeline.result import CleanResult, PlanResult, ScheduleResult
     from etl.scaffold.draft import InitResult
 
-_SHOWN = 6
+_MAX_LEFT_OUT = 12
 
 
 def init_text(result: "InitResult") -> str:
     features = [
-        [name, own["type"], _some(own.get("columns") or [own.get("column", "")])]
-        for name, own in result.features.items()
+        [name, options["type"], first_few(options.get("columns") or [options.get("column", "")])]
+        for name, options in result.features.items()
     ]
     left_out = [f"  {name}: {why}" for name, why in result.left_out.items()]
+    if len(left_out) > _MAX_LEFT_OUT:
+        left_out[_MAX_LEFT_OUT:] = ["  and more, as the spec says"]
     return paragraphs(
         [f"Wrote {result.spec}, for {counted(result.files, 'file')} in the format {result.format}."],
         table(["feature", "type", "columns"], features, left=3),
-        ["Left out:", *left_out[: 2 * _SHOWN], *["  and more, as the spec says"] * (len(left_out) > 2 * _SHOWN)]
-        if left_out
-        else [],
+        ["Left out:", *left_out] if left_out else [],
         [f"Note: {remark}" for remark in result.remarks],
         ["Next, check the guesses that it marks, and then:", f"  etl build {shlex.quote(result.spec)}"],
     )
@@ -36,40 +36,41 @@ def plan_text(result: "PlanResult") -> str:
     head = f"A build would make version {result.version} of {result.uri}, reading {reading}."
     if result.up_to_date:
         head = f"Version {result.version} of {result.uri} is up to date. A build would write nothing."
-    kept = [own for own in result.segments if own.action == "keep"]
-    lines = [
-        f"{own.action}{_numbered(own.segments)}: {counted(own.files, 'file')}, {format_size(own.size_bytes)}, "
-        f"since {own.reason}" + f" ({_some(list(own.first_files), own.files)})" * (own.action == "add")
-        for own in result.segments
-        if own.action != "keep"
-    ]
+    kept = [segment for segment in result.segments if segment.action == "keep"]
+    lines = []
+    for segment in (segment for segment in result.segments if segment.action != "keep"):
+        size = f"{counted(segment.files, 'file')}, {format_size(segment.size_bytes)}"
+        names = f" ({first_few(segment.first_files, segment.files)})" if segment.action == "add" else ""
+        lines.append(f"{segment.action}{_numbered(segment.segments)}: {size}, since {segment.reason}{names}")
     if kept:
-        files, size = counted(sum(own.files for own in kept), "file"), format_size(sum(own.size_bytes for own in kept))
-        numbers = tuple(number for own in kept for number in own.segments)
+        files = counted(sum(segment.files for segment in kept), "file")
+        size = format_size(sum(segment.size_bytes for segment in kept))
+        numbers = tuple(number for segment in kept for number in segment.segments)
         lines.insert(0, f"keep{_numbered(numbers)}: {files}, {size}, unchanged")
     lines += [
         f"skip {skipped.files:,} of {counted(result.files_listed, 'file')}: {skipped.rule} "
-        f"({_some(list(skipped.first_files), skipped.files)})"
+        f"({first_few(skipped.first_files, skipped.files)})"
         for skipped in result.skipped
     ]
     meanings = {"fit": "fit afresh", "extend": "keep its ids and add further ones", "keep": "keep its fitted state"}
     return paragraphs(
         [head],
         lines,
-        [f"feature `{name}`: {meanings[own.action]}, since {own.reason}" for name, own in result.features.items()],
+        [f"feature `{name}`: {meanings[fit.action]}, since {fit.reason}" for name, fit in result.features.items()],
         [f"Note: {note}" for note in result.notes],
     )
 
 
 def clean_text(result: "CleanResult") -> str:
     verb, removed = "Would remove" if result.dry_run else "Removed", result.versions_removed
-    parts = [f"{counted(len(removed), 'version')} ({_some(list(map(str, removed)))})"] * bool(removed)
-    parts += [f"the staging of {counted(result.staging_removed, 'build')}"] * bool(result.staging_removed)
-    among = f", with {' and '.join(parts)}" * bool(parts)
+    parts = [f"{counted(len(removed), 'version')} ({first_few(removed)})"] if removed else []
+    if result.staging_removed:
+        parts.append(f"the staging of {counted(result.staging_removed, 'build')}")
+    among = f", with {' and '.join(parts)}" if parts else ""
     head = f"{verb} {counted(result.files, 'file')} ({format_size(result.size_bytes)}) from {result.uri}{among}."
     return paragraphs(
         [head if result.files else f"Nothing to remove from {result.uri}."],
-        [f"Versions that stay: {_some(list(map(str, reversed(result.versions_kept))))}"] * bool(result.versions_kept),
+        [f"Versions that stay: {first_few(result.versions_kept[::-1])}"] if result.versions_kept else [],
         [f"Note: {note}" for note in result.notes],
     )
 
@@ -84,9 +85,4 @@ def schedule_text(result: "ScheduleResult") -> str:
 
 
 def _numbered(numbers: tuple[int, ...]) -> str:
-    return f" segment{'s' * (len(numbers) > 1)} {_some(list(map(str, numbers)))}" if numbers else ""
-
-
-def _some(names: list[str], count: int | None = None) -> str:
-    rest = (count or len(names)) - len(names[:_SHOWN])
-    return ", ".join(names[:_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+    return f" {'segments' if len(numbers) > 1 else 'segment'} {first_few(numbers)}" if numbers else ""

@@ -22,7 +22,7 @@ _BUDGET_HINT = "For batch sizes and steps, add --max-seconds, --max-tokens or --
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a file's name or a value cannot drive the terminal."""
+    """Escape control characters, so that a file name or a value cannot drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
@@ -34,7 +34,7 @@ def build_text(result: "BuildResult") -> str:
     kept = f"It read {result.records_read:,} records, and kept {result.segments_kept} of {result.segments} segments."
 
     return paragraphs(
-        [head, *[kept] * (result.built and result.segments_kept > 0)],
+        [head, kept] if result.built and result.segments_kept else [head],
         _accounts(result.accounts, result.examples),
         _splits(result.splits),
         [_times(result.stage_seconds)] if result.built else [],
@@ -50,14 +50,14 @@ def build_text(result: "BuildResult") -> str:
 
 
 def _batch_size(result: "BuildResult") -> int:
-    """One to start from: many rows of a table, and few packs or clips."""
+    """Suggest a batch size: large for the small rows of a table, and small for packs or clips."""
     splits = result.splits.values()
-    return 1024 if sum(own.size_bytes for own in splits) <= 2048 * sum(own.rows for own in splits) else 8
+    return 1024 if sum(split.size_bytes for split in splits) <= 2048 * sum(split.rows for split in splits) else 8
 
 
 def overview_text(overview: Overview) -> str:
     features = [
-        [name, feature.type, batch_entry(feature), _some(feature.columns), _some(feature.cardinalities)]
+        [name, feature.type, batch_entry(feature), first_few(feature.columns), first_few(feature.cardinalities)]
         for name, feature in overview.features.items()
     ]
     return paragraphs(
@@ -81,7 +81,7 @@ def report_text(report: "Report") -> str:
 
 
 def sample_text(rows: Sequence[SampleRow], *, colour: bool) -> str:
-    """To follow the overview. Without colour, brackets mark what is trained."""
+    """Render sample rows, to follow the overview. Without colour, brackets mark the trained tokens."""
     before, after = ("\x1b[32m", "\x1b[0m") if colour else ("⟦", "⟧")
     lines = []
     for number, row in enumerate(rows, 1):
@@ -89,23 +89,22 @@ def sample_text(rows: Sequence[SampleRow], *, colour: bool) -> str:
         for name, documents in row.documents.items():
             for document in documents:
                 trained = f", {document.trained_tokens:,} trained" if document.trained_tokens else ""
-                pieces = (
-                    before + printable(p.text) + after if p.trained else printable(p.text) for p in document.pieces
-                )
-                lines += [printable(f"-- {name}: {document.tokens:,} tokens{trained}"), "".join(pieces)]
+                spans = [(printable(span.text), span.trained) for span in document.pieces]
+                text = "".join(before + span + after if is_trained else span for span, is_trained in spans)
+                lines += [printable(f"-- {name}: {document.tokens:,} tokens{trained}"), text]
     return "".join(f"\n{line}" for line in lines)
 
 
 def verdict_text(verdict: Verdict) -> str:
     name = f"Version {verdict.version} of {verdict.uri}"
     if verdict.ok:
-        return f"{name} is sound: {verdict.rows:,} rows, {verdict.files:,} files, {format_size(verdict.size_bytes)}."
+        return f"{name} is valid: {verdict.rows:,} rows, {verdict.files:,} files, {format_size(verdict.size_bytes)}."
     advice = "Restore those files from a copy, or delete them and build again."
     return paragraphs(verdict.problems, [f"{name} is damaged. {advice}"])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> list[str]:
-    """Aligned lines. The first `left` columns are text, and the rest numbers."""
+    """Return the lines of an aligned table. The first `left` columns are text, and the rest numbers."""
     lines = [header, *rows]
     widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
     return [
@@ -120,9 +119,8 @@ def _accounts(accounts: Accounts, examples: Mapping[str, str]) -> list[str]:
     if accounts.stored != accounts.kept:
         lines.append(f"  {accounts.kept:,} kept records became {accounts.stored:,} rows")
     for reason, count in accounts.rejected.items():
-        lines.append(
-            f"  {count:,} rejected: {reason}" + (f" (first: {examples[reason]})" if reason in examples else "")
-        )
+        example = f" (first: {examples[reason]})" if reason in examples else ""
+        lines.append(f"  {count:,} rejected: {reason}{example}")
     lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
     return lines + [f"  {count:,} {name}" for name, count in accounts.counters.items()]
 
@@ -134,14 +132,16 @@ def _splits(splits: Mapping[str, SplitSize]) -> list[str]:
 
 def _buckets(overview: Overview) -> list[str]:
     rate = overview.rate
-    planned = {(forecast.split, own.bucket): own for forecast in overview.forecasts for own in forecast.buckets}
+    planned = {
+        (forecast.split, bucket.bucket): bucket for forecast in overview.forecasts for bucket in forecast.buckets
+    }
     rows = []
     for bucket in overview.buckets:
         low, high = bucket.min_length, bucket.max_length
         span = f"{low / rate:,.2f} to {high / rate:,.2f}" if rate else f"{low:,} to {high:,}"
         row = [bucket.split, str(bucket.bucket), span, f"{bucket.rows:,}", *([f"{bucket.hours:,.3f}"] if rate else [])]
-        if own := planned.get((bucket.split, bucket.bucket)):
-            rows.append([*row, f"{own.batch_size:,}", f"{own.steps:,}", f"{own.padding or 0:.1%}"])
+        if plan := planned.get((bucket.split, bucket.bucket)):
+            rows.append([*row, f"{plan.batch_size:,}", f"{plan.steps:,}", f"{plan.padding or 0:.1%}"])
         else:
             rows.append([*row, f"{1 - bucket.items / (bucket.rows * high) if high else 0:.1%}"])
     header = ["split", "bucket", *(["seconds", "rows", "hours"] if rate else ["lengths", "rows"])]
@@ -172,9 +172,11 @@ def batch_entry(feature: FeatureOverview) -> str:
     return f"{feature.dtype} [{', '.join(axes)}]"
 
 
-def _some(values: Sequence[object]) -> str:
-    rest = f" and {len(values) - _SHOWN} more" if len(values) > _SHOWN else ""
-    return ", ".join(map(str, values[:_SHOWN])) + rest
+def first_few(values: Sequence[object], total: int | None = None) -> str:
+    """List the first values, and count the rest of `total`, which defaults to the number of `values`."""
+    shown = values[:_SHOWN]
+    rest = (total or len(values)) - len(shown)
+    return ", ".join(map(str, shown)) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def paragraphs(*paragraphs: Sequence[str]) -> str:
