@@ -60,6 +60,6 @@ def test_a_registered_type_that_splits_records(tmp_path):
     assert [(row["row"], row["reason"]) for row in rejected(data)] == [(1, "no text")]
     assert sorted(next(iter(data.batches(batch_size=4)))["w"]) == [0, 0, 2, 3]
     assert (data.features["w"].kind, data.features["row"].kind) == ("input", "copy")
-    assert list(next(iter(data.frames(batch_size=4))).columns) == ["row", "w"]
+    assert list(next(iter(data.frames(rows=4))).columns) == ["row", "w"]
     report = etl.write_report(data.uri, tmp_path / "report.html")
     assert (report.distributions[1].histogram.spreads["train"].max, "not installed" in report.lacks[0]) == (3, True)

@@ -12,6 +12,8 @@ from tests.frozen.reading import RELEASES
 from tests.tables import spec_for, write
 from tests.text import talks
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "\"'></title></pre></style><img src=x onerror=alert(1)><b id=injected>{{7*7}}&amp;"
 
 

@@ -131,6 +131,7 @@ def test_a_row_of_a_csv_is_encoded_as_the_build_read_it(tmp_path):
     assert (batch["c"].tolist(), batch["n"].tolist()) == ([[1, 3, 4]], [0])
 
 
+@pytest.mark.slow
 def test_adult_needs_only_a_spec(tmp_path, real_data):
     shutil.copy(EXAMPLES / "adult" / "adult.yaml", tmp_path)
     for name in ("adult.data", "adult.test"):
