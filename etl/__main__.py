@@ -12,7 +12,7 @@ def main() -> None:
     try:
         run()
     finally:
-        # Or the collector would go through every library once more on the way out.
+        # Otherwise the garbage collector goes through every library once more on the way out.
         gc.freeze()
 
 

@@ -20,7 +20,7 @@ _DURATIONS = {
 
 
 class Options(BaseModel):
-    """Options live once: a model gives validation, the schema and the build's fingerprint."""
+    """A block of options. The model gives their validation, their JSON Schema and the build's fingerprint."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -33,7 +33,7 @@ class Options(BaseModel):
 
 
 class OptionError(ValueError):
-    """An option does not fit the data. Whoever holds the spec adds the file and the line of `key`."""
+    """An option does not fit the data. The caller that has the spec adds the file and the line of `key`."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(key, message)
@@ -62,7 +62,7 @@ def format_size(size_bytes: float) -> str:
 def parse_duration(text: str) -> float:
     """Seconds, from text such as `90s`, `30min`, `12h`, `7d` or `2 weeks`. Zero needs no unit."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
-    seconds = next((own for names, own in _DURATIONS.items() if match and match[2] in names.split()), None)
+    seconds = next((length for names, length in _DURATIONS.items() if match and match[2] in names.split()), None)
     if not match or (seconds is None and (match[2] or float(match[1]))):
         raise ValueError(f"`{text}` is not a length of time. Write it like `30min`, `12h` or `7d`")
     return float(match[1]) * (seconds or 0)

@@ -1,4 +1,4 @@
-"""How a build tells of its progress. The terminal and Prefect each have a view of their own."""
+"""The interface through which a build reports progress. The terminal and Prefect each implement it."""
 
 import time
 from collections.abc import Callable
@@ -11,13 +11,13 @@ class Progress:
         """A step starts, with `total` of `unit` to do."""
 
     def advance(self, done: int) -> None:
-        """This much of the current step is done in all. It may be called from another thread."""
+        """`done` units of the current step are finished in all. `advance` may be called from another thread."""
 
     def end(self) -> None:
         """The current step is over."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know now."""
+        """Show a message to the user now."""
 
 
 class LineProgress(Progress):

@@ -23,7 +23,7 @@ from etl.spec.run_options import RunOptions  # noqa: E402
 from etl.storage.running import running_builds  # noqa: E402
 from etl.storage.store import Store  # noqa: E402
 
-from .news import RunProgress, announce, post_summary  # noqa: E402
+from .artifacts import RunProgress, announce, post_summary  # noqa: E402
 from .parameters import masked_flow  # noqa: E402
 
 _WAIT_S = 5

@@ -12,8 +12,8 @@ from etl.api import clean  # noqa: E402
 from etl.report.terminal.changes import clean_text  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 
+from .artifacts import post_summary  # noqa: E402
 from .build import failed  # noqa: E402
-from .news import post_summary  # noqa: E402
 from .parameters import masked_flow  # noqa: E402
 
 
@@ -23,8 +23,8 @@ def clean_dataset(
 ) -> Any:
     """Remove old versions and abandoned staging. It takes the spec, whose `storage_options` may be needed."""
     try:
-        own = load_spec(spec, output=output).spec
-        result = clean(own.output, keep=keep, grace=grace, dry_run=dry_run, storage_options=own.storage_options)
+        loaded = load_spec(spec, output=output).spec
+        result = clean(loaded.output, keep=keep, grace=grace, dry_run=dry_run, storage_options=loaded.storage_options)
     except EtlError as error:
         return failed(error)
     get_run_logger().info("%s", clean_text(result))

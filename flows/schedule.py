@@ -22,9 +22,9 @@ from etl.spec.load import load_spec  # noqa: E402
 from etl.spec.run_options import RunOptions  # noqa: E402
 from etl.storage.filesystems import absolute, without_secrets  # noqa: E402
 
+from .artifacts import dataset_key  # noqa: E402
 from .build import build_dataset  # noqa: E402
 from .clean import clean_dataset  # noqa: E402
-from .news import dataset_key  # noqa: E402
 
 _CLEAN_CRON = "0 14 * * *"
 

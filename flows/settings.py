@@ -1,4 +1,4 @@
-"""Prefect's settings, unless the user has made them. It reads them on import, so this comes first."""
+"""Defaults for Prefect's settings. Prefect reads them on import, so set them before importing it."""
 
 import os
 

@@ -45,7 +45,7 @@ class Services:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """With all that it has started, which is in its process group."""
+    """Stop `process` and its children, which share its process group."""
     with suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)
         process.wait(_STOP_S)
@@ -74,8 +74,8 @@ def main() -> None:
     site, scheduler = f"http://{HOST}:{options.prefect_port}", f"tcp://{HOST}:{options.dask_port}"
     os.environ |= {"PREFECT_API_URL": f"{site}/api", "DASK_DISTRIBUTED__WORKER__MEMORY__PAUSE": "False"}
     options.logs.mkdir(parents=True, exist_ok=True)
-    for own in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(own, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         services, api = Services(stack, options.logs), httpx.Client(base_url=f"{site}/api", trust_env=False)

@@ -12,7 +12,7 @@ from etl.report.terminal.text import printable
 
 
 class _Bars(Progress):
-    """A bar a stage. The steps within a stage take turns on its bar."""
+    """One bar for each stage, which the stage's steps share."""
 
     def __init__(self, bars: rich.Progress) -> None:
         self._bars = bars

@@ -28,7 +28,7 @@ class ExportRecord(Record):
     """A digest of the shards and the options."""
     result: ExportResult
     files: dict[str, int]
-    """The size of each."""
+    """Each file's size in bytes."""
 
 
 class Destination:
@@ -46,9 +46,9 @@ class Destination:
         self._new_folders = absent_folders(self.work)
 
     def finished(self) -> ExportResult | None:
-        """This very export, if it is there. Raises InputError if anything else is, but for its own unfinished work."""
+        """This export's result, if it is already there. Raises InputError for any content but its unfinished files."""
         work = self.work
-        found = {path: size for path, (size, _) in work.ages().items() if not _is_scrap(path)}
+        found = {path: size for path, (size, _) in work.ages().items() if not _is_ignored(path)}
         if RECORD in found:
             record = self._record()
             if record is None or record.identity != self._identity:
@@ -61,7 +61,7 @@ class Destination:
                     f"{work}: this export has been changed, as {listed(changed, 3)} is missing or has another size. "
                     "Remove it, and export again."
                 )
-            self._reveal()
+            self._make_visible()
             return record.result
         if CLAIM in found:
             self._check_claim()
@@ -72,7 +72,7 @@ class Destination:
         return None
 
     def claim(self, layout: str) -> Store:
-        """Where tasks write. It may hold the files of an attempt that was killed, if they had this layout."""
+        """Return the folder that tasks write to, which keeps the files of a killed attempt with the same `layout`."""
         try:
             claimed = self.work.create(CLAIM, self._identity.encode())
         except FileNotFoundError as error:
@@ -89,20 +89,22 @@ class Destination:
         found = {path: size for path, (size, _) in work.ages().items()}
         if lost := [path for path, size in files.items() if found.get(path) != size]:
             raise EtlError(f"{work}: {listed(lost, 3)} went missing on the way. Is another export writing here?")
-        # An attempt that was killed as it moved its files may have cut them otherwise.
+        # An attempt that was killed as it moved its files may have divided the rows differently.
         folders = tuple(f"{split}/" for split in result.splits)
         work.remove_all([path for path in found if path.startswith(folders) and path not in files])
         record = ExportRecord(identity=self._identity, result=result, files=dict(files))
         work.write(RECORD, record.model_dump_json(indent=1).encode())
-        self._reveal()
+        self._make_visible()
 
     def withdraw(self, files: list[str]) -> None:
-        """After a failure: remove what was written, unless it is all there."""
+        """After a failure, remove what was written, unless the export is complete."""
         work = self.work
         with suppress(EtlError):  # the store may be what failed
             if self._record() is None:
                 work.remove_all(sorted(set(files) & set(work.files())))
-                for folder in sorted({str(own) for path in files for own in Path(path).parents[:-1]}, reverse=True):
+                for folder in sorted(
+                    {str(parent) for path in files for parent in Path(path).parents[:-1]}, reverse=True
+                ):
                     work.remove_if_empty(folder)
                 self._remove_staging()
                 for new in self._new_folders if work is self.store else (Path(work.root), *self._new_folders):
@@ -127,7 +129,7 @@ class Destination:
         self.work.remove_all([path for path in self.work.files(STAGING) if path != CLAIM])
         self.work.remove_tree(STAGING)
 
-    def _reveal(self) -> None:
+    def _make_visible(self) -> None:
         self._remove_staging()
         if self.work is not self.store:
             with store_errors(self.store.root):
@@ -135,6 +137,6 @@ class Destination:
                 sync_path(Path(self.store.root).parent)
 
 
-def _is_scrap(path: str) -> bool:
-    """What a kill can leave of the claim before it exists, and what other tools put in an empty folder."""
+def _is_ignored(path: str) -> bool:
+    """Whether `path` is a draft of the claim that a kill left, or a file that tools put in empty folders."""
     return path.startswith(f"{STAGING}/.") or path in (".DS_Store", ".gitignore", ".gitkeep")

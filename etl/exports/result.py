@@ -1,11 +1,11 @@
-"""What an export did. It is also kept in the export, as its last file."""
+"""The result of an export, which is also stored in the export's last file."""
 
 from etl.storage.records import Record
 
 
 class ExportedSplit(Record):
     rows: int
-    """As exported: documents, where the dataset has packs."""
+    """The exported rows. For a packed dataset, these are documents."""
     files: int
     size_bytes: int
 

@@ -1,4 +1,4 @@
-"""Stored rows as rows that mean the same without the manifest: unpacked, decoded, and with their labels."""
+"""Convert stored rows so that they can be read without the manifest: unpacked, decoded, and with their labels."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ _SLICE_BYTES = 4 << 20
 
 
 class PlainRows:
-    """Each column has the name and the values that it has in a batch, without padding."""
+    """Converts blocks to rows whose columns have the names and values of a batch, without padding."""
 
     def __init__(self, data: Dataset, audio_format: str) -> None:
         manifest = data.manifest
@@ -33,7 +33,7 @@ class PlainRows:
         self._token_types = {
             name: _token_type(manifest.shard_schema.field(name).type, feature.cardinalities)
             for name, feature in data.features.items()
-            if feature.type in ("text", "chat")
+            if feature.kind in ("text", "chat")
         }
         for column in self.columns:
             if column.codec not in (None, "flac", "hold_last"):
@@ -65,7 +65,7 @@ class PlainRows:
         return pa.record_batch(arrays)
 
     def _unpacked(self, block: pa.RecordBatch) -> dict[str, pa.Array]:
-        """A row for each document."""
+        """Unpack a block into one row for each document."""
         packed = self._packed
         assert packed is not None
         lengths = to_numpy(block[packed.documents].flatten())
@@ -78,7 +78,7 @@ class PlainRows:
 
 
 def _token_type(stored: pa.DataType, cardinalities: list[int]) -> str:
-    """Signed, as labels need and as PyTorch computes with."""
+    """The dtype of exported tokens: signed, as labels and PyTorch need."""
     size = cardinalities[0] if cardinalities else 1 << stored.value_type.bit_width
     return "int32" if size <= 1 << 31 else "int64"
 

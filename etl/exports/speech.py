@@ -1,4 +1,4 @@
-"""A dataset as speech recognition sees it: which feature is the clip, and what was said in it."""
+"""Find a speech dataset's audio feature and its transcript."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,12 +17,12 @@ UNKNOWN = "\ufffd"
 
 
 def audio_column(data: Dataset, name: str | None, option: str) -> Column:
-    """The named feature of clips, or the only one. `option` is how the caller's user would name one."""
+    """The column of the audio feature `name`, or of the only one. Messages tell the user to set `option`."""
     columns = {column.name: column for column in data.manifest.columns}
-    features = [own for own, feature in data.features.items() if feature.type == "audio"]
+    features = [key for key, feature in data.features.items() if feature.kind == "audio"]
     if not features:
         raise InputError(f"{data.store}: NeMo takes speech, and there is no `audio` feature.")
-    samples = [own for own in features if holds_samples(columns[own])]
+    samples = [key for key in features if holds_samples(columns[key])]
     chosen = _chosen(data, name, features if name else samples or features[:1], "audio", option)
     if chosen not in samples:
         raise InputError(
@@ -37,13 +37,13 @@ class Transcript:
 
     def __init__(self, data: Dataset, name: str | None, option: str) -> None:
         schema = data.manifest.shard_schema
-        tokens = [own for own, feature in data.features.items() if feature.type == "text"]
-        strings = [own for own in data.features if schema.field(own).type in (pa.string(), pa.large_string())]
-        unasked = tokens or [own for own in strings if {own, *data.features[own].columns} & {"text", "transcript"}]
-        if not (tokens + strings if name else unasked):
+        tokens = [key for key, feature in data.features.items() if feature.kind == "text"]
+        strings = [key for key in data.features if schema.field(key).type in (pa.string(), pa.large_string())]
+        defaults = tokens or [key for key in strings if {key, *data.features[key].columns} & {"text", "transcript"}]
+        if not (tokens + strings if name else defaults):
             remedy = f"Name it with {option}: {listed(strings)}." if strings else "Add a `text` feature to the spec."
             raise InputError(f"{data.store}: NeMo needs each clip's transcript, and no feature is one. {remedy}")
-        self.name = _chosen(data, name, tokens + strings if name else unasked, "text", option)
+        self.name = _chosen(data, name, tokens + strings if name else defaults, "text", option)
         self.is_string = self.name in strings
         self._store, self._state = data.store, data.fitted_state.features[self.name]
         accounts = data.manifest.accounts
@@ -55,7 +55,7 @@ class Transcript:
         self._fitted = data.vocabulary(self.name) if self._state.vocabularies else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "_marks")}
+        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "_special_ids")}
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -63,25 +63,25 @@ class Transcript:
 
     @property
     def is_fitted(self) -> bool:
-        """Whether its characters are just those of the training split."""
+        """Whether the transcript's characters were fitted on the training split."""
         return self._fitted is not None
 
     @property
     def is_bare_ids(self) -> bool:
-        """Whether it holds ids that were made elsewhere, with no tokenizer to say what they stand for."""
+        """Whether the transcript holds ids that were made elsewhere, with no tokenizer to say what they stand for."""
         return not (self.is_string or self.is_fitted or self.tokenizer)
 
     def characters(self) -> list[str] | None:
-        """The characters that it can hold, in the order of their ids, if its tokens are characters."""
+        """The transcript's alphabet in the order of the ids, or None if its tokens are not characters."""
         if self._state.options.get("tokenizer") != "characters":
             return None
         size = self.tokenizer.size if self.tokenizer else len(self._fitted or ())
-        spelled = dict.fromkeys(self.text([number]) for number in range(size))
-        return [text for text in spelled if len(text) == 1 and text != UNKNOWN]
+        texts = dict.fromkeys(self.text([number]) for number in range(size))
+        return [text for text in texts if len(text) == 1 and text != UNKNOWN]
 
     def spoken(self, ids: Sequence[int]) -> list[int]:
-        """The ids without those that mark a start, an end or padding."""
-        return [number for number in ids if number not in self._marks]
+        """`ids` without the start, end and padding tokens."""
+        return [number for number in ids if number not in self._special_ids]
 
     def text(self, value: Any) -> str:
         """One row's value as text."""
@@ -99,7 +99,7 @@ class Transcript:
         return text
 
     @cached_property
-    def _marks(self) -> set[int | None]:
+    def _special_ids(self) -> set[int | None]:
         if self._fitted is not None:
             return {number for number, token in enumerate(self._fitted) if token and len(token) > 1}
         if (tokenizer := self.tokenizer) is None:
@@ -108,9 +108,9 @@ class Transcript:
         return {*tokenizer.prefix, *tokenizer.suffix, *named}
 
 
-def _chosen(data: Dataset, name: str | None, fitting: Sequence[str], kind: str, option: str) -> str:
-    if name is None and len(fitting) > 1:
-        raise InputError(f"{data.store}: several features hold {kind}. Name one with {option}: {listed(fitting)}.")
-    if name is not None and name not in fitting:
-        raise InputError(f"{data.store}: there is no feature `{name}` that holds {kind}. {suggest(name, fitting)}")
-    return name or fitting[0]
+def _chosen(data: Dataset, name: str | None, candidates: Sequence[str], kind: str, option: str) -> str:
+    if name is None and len(candidates) > 1:
+        raise InputError(f"{data.store}: several features hold {kind}. Name one with {option}: {listed(candidates)}.")
+    if name is not None and name not in candidates:
+        raise InputError(f"{data.store}: there is no feature `{name}` that holds {kind}. {suggest(name, candidates)}")
+    return name or candidates[0]

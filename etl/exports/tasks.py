@@ -1,4 +1,4 @@
-"""What a worker does for an export. A task may run twice, and passes over what an earlier attempt finished."""
+"""An export's tasks. A task may run twice, and skips what an earlier attempt finished."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -19,28 +19,28 @@ _COPY_BYTES = 8 << 20
 class Written(Record):
     rows: int
     files: dict[str, int]
-    """The size of each."""
+    """Each file's size in bytes."""
 
 
-def write_part(form: Format, source: Store, schema: pa.Schema, staging: Store, part: Part) -> Written:
-    paths = form.files(part)
-    memo = f"{paths[0]}.done"
+def write_part(exporter: Format, source: Store, schema: pa.Schema, staging: Store, part: Part) -> Written:
+    paths = exporter.files(part)
+    checkpoint = f"{paths[0]}.done"
     with suppress(FileNotFoundError, DatasetError):
-        written = validated(Written, load_json(staging.read(memo), memo), memo)
+        written = validated(Written, load_json(staging.read(checkpoint), checkpoint), checkpoint)
         if all(staging.size(path) == size for path, size in written.files.items()):
             return written
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(staging.draft(path.rpartition("/")[0])) for path in paths}
-        rows = form.write(part, _reported(read(source, schema, part.pieces)), list(drafts.values()))
+        rows = exporter.write(part, _reported(read(source, schema, part.ranges)), list(drafts.values()))
         for path, draft in drafts.items():
             draft.publish(path)
     written = Written(rows=rows, files={path: draft.size_bytes for path, draft in drafts.items()})
-    staging.write(memo, written.model_dump_json().encode(), durable=False)
+    staging.write(checkpoint, written.model_dump_json().encode(), durable=False)
     return written
 
 
 def join(staging: Store, path: str, sources: Sequence[tuple[str, int]]) -> int:
-    """Write files, given with their sizes, end to end. Returns the size of the whole."""
+    """Concatenate `sources`, given with their sizes, into `path`. Returns its size."""
     with staging.draft(path.rpartition("/")[0]) as draft:
         for source, size_bytes in sources:
             for start in range(0, size_bytes, _COPY_BYTES):

@@ -13,7 +13,7 @@ from etl.storage.arrays import offsets_of, to_numpy, validity
 
 
 def json_values(values: pa.Array) -> list[Any]:
-    """Times become ISO 8601 text and durations a count of their unit, so that nanoseconds survive."""
+    """Convert an array for JSON. Times become ISO 8601 text and durations counts, so that nanoseconds survive."""
     kind = values.type
     if not _holds_times(kind):
         return values.to_pylist()
@@ -21,13 +21,13 @@ def json_values(values: pa.Array) -> list[Any]:
         return values.cast(pa.int64()).to_pylist()
     if pa.types.is_time(kind):
         return values.cast(pa.string()).to_pylist()
-    rows = _nested(values) if kind.num_fields else _moments(values)
+    rows = _nested(values) if kind.num_fields else _iso_times(values)
     return [row if valid else None for row, valid in zip(rows, validity(values).tolist(), strict=True)]
 
 
 def json_bytes(row: Mapping[str, Any]) -> bytes:
-    """In ASCII, since NeMo opens a manifest in the locale's encoding."""
-    return json.dumps(row, default=_spelled).encode()
+    """Encode a row as ASCII JSON, since NeMo opens a manifest in the locale's encoding."""
+    return json.dumps(row, default=_as_text).encode()
 
 
 def _holds_times(kind: pa.DataType) -> bool:
@@ -36,8 +36,8 @@ def _holds_times(kind: pa.DataType) -> bool:
     return pa.types.is_temporal(kind) and not pa.types.is_interval(kind)
 
 
-def _moments(values: pa.Array) -> list[str]:
-    """In UTC, whatever zone the column is shown in. NumPy spells any year, which neither Arrow nor Python does."""
+def _iso_times(values: pa.Array) -> list[str]:
+    """Format dates and timestamps in UTC, whatever the column's zone. Only NumPy can format every year."""
     kind = values.type
     if pa.types.is_timestamp(kind):
         moments = to_numpy(values, f"datetime64[{kind.unit}]")
@@ -59,7 +59,7 @@ def _nested(values: pa.Array) -> list[Any]:
     return [items[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
 
 
-def _spelled(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

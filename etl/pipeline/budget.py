@@ -1,4 +1,4 @@
-"""From `--memory` and `--workers` to the memory that one task may use."""
+"""Work out the memory that one task may use, from `--memory` and `--workers`."""
 
 import os
 from contextlib import suppress
@@ -15,7 +15,7 @@ from etl.options import format_size, parse_size
 DRIVER_BYTES = 192 << 20
 WORKER_BYTES = 256 << 20
 SMALLEST_TASK_BYTES = 64 << 20
-# A worker that would get less than this is not worth starting unasked.
+# A worker that would get less than this is not started by default.
 _USEFUL_TASK_BYTES = 160 << 20
 _UNKNOWN_TASK_BYTES = 512 << 20
 
@@ -41,13 +41,13 @@ def local_budget(workers: int | None, memory: int | str | None) -> Budget:
 
 
 def shared_budget(workers: list[tuple[int, int]], memory: int | str | None) -> Budget:
-    """For a cluster that is not ours, from each worker's threads and memory limit (0 for none).
+    """The budget on an external cluster, from each worker's threads and memory limit (0 for none).
 
     `memory`, if given, is for all its workers together.
     """
-    slots = sum(threads for threads, _ in workers)
+    all_threads = sum(threads for threads, _ in workers)
     if memory is not None:
-        workers = [(threads, parse_size(memory) * threads // slots) for threads, _ in workers]
+        workers = [(threads, parse_size(memory) * threads // all_threads) for threads, _ in workers]
     # Dask restarts a worker at 95% of its limit, and by default pauses it at 80%.
     share = 0.8 if memory is None else 1
     task_bytes = min(
@@ -58,7 +58,7 @@ def shared_budget(workers: list[tuple[int, int]], memory: int | str | None) -> B
             f"A worker needs {format_size(WORKER_BYTES)}, and {format_size(SMALLEST_TASK_BYTES)} for each of its "
             "threads. Give the cluster's workers more memory or fewer threads."
         )
-    return Budget(slots, task_bytes)
+    return Budget(all_threads, task_bytes)
 
 
 def available_cores() -> int:

@@ -26,7 +26,7 @@ _WRITTEN = re.compile(
 )
 _STAGED = re.compile(rf"{STAGING}/({_DIGEST})/.+")
 _BEAT = re.compile(rf"{FOLDER}/(({_DIGEST})\.json|\.draft-[0-9a-f]{{32}})")
-_LOT_FILES = 64
+_BATCH_FILES = 64
 
 
 def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> CleanResult:
@@ -43,9 +43,9 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
         if match := _STAGED.fullmatch(path):
             staged.setdefault(match[1], []).append(path)
     busy = {name for beat in running for name in (beat.staging, beat.build)}
-    abandoned = [name for name, own in staged.items() if name not in busy and old.issuperset(own)]
-    doomed = [path for name in abandoned for path in staged[name]]
-    doomed += [
+    abandoned = [name for name, paths in staged.items() if name not in busy and old.issuperset(paths)]
+    to_remove = [path for name in abandoned for path in staged[name]]
+    to_remove += [
         path
         for path in sorted(old)
         if (match := _BEAT.fullmatch(path)) and (match[2] not in busy if match[2] else not busy)
@@ -53,19 +53,27 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
 
     removed, notes = [], []
     if running:
-        # It may build on any file, and may write one that has the name of an old one.
+        # A running build may reuse any file, and may write one that has the name of an old one.
         notes.append("A build is running, or died within the grace period, so only abandoned staging was removed.")
     else:
         manifests = [read_manifest(store, version) for version in versions]
         removed = _old_versions(manifests, keep, old)
-        needed = {path for own in manifests if own.version not in removed for path in _needed(store, own)}
-        doomed += [*map(manifest_path, removed), *(path for path in sorted(old - needed) if _WRITTEN.fullmatch(path))]
+        needed = {
+            path for manifest in manifests if manifest.version not in removed for path in _needed(store, manifest)
+        }
+        to_remove += [
+            *map(manifest_path, removed),
+            *(path for path in sorted(old - needed) if _WRITTEN.fullmatch(path)),
+        ]
     if not dry_run:
         known = {beat.build for beat in all_beats(store) if f"{FOLDER}/{beat.build}.json" in files}
-        if (done := _remove(store, doomed, known, versions, removed)) < len(doomed):
+        if (done := _remove(store, to_remove, known, versions, removed)) < len(to_remove):
             notes.append("A build began meanwhile, so the rest was left for another time.")
-            doomed, removed = doomed[:done], [version for version in removed if manifest_path(version) in doomed[:done]]
-        for name in abandoned if done == len(doomed) and not notes else ():
+            to_remove, removed = (
+                to_remove[:done],
+                [version for version in removed if manifest_path(version) in to_remove[:done]],
+            )
+        for name in abandoned if done == len(to_remove) and not notes else ():
             store.remove_tree(f"{STAGING}/{name}")
         store.remove_if_empty(FOLDER)
         store.remove_if_empty(STAGING)
@@ -75,8 +83,8 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
         versions_removed=tuple(removed),
         versions_kept=tuple(version for version in versions if version not in removed),
         staging_removed=len(abandoned),
-        files=len(doomed),
-        size_bytes=sum(files[path][0] for path in doomed),
+        files=len(to_remove),
+        size_bytes=sum(files[path][0] for path in to_remove),
         notes=tuple(notes),
     )
 
@@ -89,24 +97,27 @@ def _seconds(grace: str | float) -> float:
 
 
 def _old_versions(manifests: list[Manifest], keep: int, old: set[str]) -> list[int]:
-    """A trainer may have opened a version until the next complete one came, so its grace begins then."""
-    complete = [own.version for own in manifests if own.complete]
+    """The versions to remove. A version's grace period starts when the next complete one is published."""
+    complete = [manifest.version for manifest in manifests if manifest.complete]
     replaced = [version for version in complete[: len(complete) - keep + 1] if manifest_path(version) in old]
-    return [own.version for own in manifests if len(complete) >= keep and own.version < max(replaced, default=0)]
+    return [
+        manifest.version
+        for manifest in manifests
+        if len(complete) >= keep and manifest.version < max(replaced, default=0)
+    ]
 
 
 def _needed(store: Store, manifest: Manifest) -> Iterator[str]:
     yield from (ref.path for ref in named_files(manifest))
     yield from (shard.path for segment in manifest.segments for shard in shards_of(store, segment))
-    for state in {manifest.fit, *(segment.fit for segment in manifest.segments)} - {None}:
-        assert state is not None
+    for state in filter(None, {manifest.fit, *(segment.fit for segment in manifest.segments)}):
         yield from (ref.path for ref in get_record(store, state, FittedState).files())
 
 
 def _remove(store: Store, paths: list[str], builds: set[str], versions: list[int], removed: list[int]) -> int:
-    """In order, so that no manifest outlives a file of its own. Gives how many went before a new build showed."""
+    """Remove `paths` in order, so no manifest outlives its files. Stops if a build starts. Returns how many went."""
     first_file = max((paths.index(manifest_path(version)) + 1 for version in removed), default=0)
-    starts = [*range(0, first_file, _LOT_FILES), *range(first_file, len(paths), _LOT_FILES)]
+    starts = [*range(0, first_file, _BATCH_FILES), *range(first_file, len(paths), _BATCH_FILES)]
     for start, stop in zip(starts, [*starts[1:], len(paths)], strict=False):
         if {beat.build for beat in all_beats(store)} - builds or set(list_versions(store)) - set(versions):
             return start

@@ -1,4 +1,4 @@
-"""What a build and a plan report. The terminal, JSON and Prefect each render these."""
+"""The results of `build`, `plan`, `clean` and `schedule`. The terminal, JSON and Prefect each render them."""
 
 from typing import Literal
 
@@ -13,9 +13,9 @@ class BuildResult(Record):
     built: bool
     """False if the newest version was up to date, and nothing was written."""
     accounts: Accounts
-    """Of the whole version."""
+    """The row counts of the whole version."""
     records_read: int
-    """By this build."""
+    """The records that this build read."""
     segments: int
     segments_kept: int
     splits: dict[str, SplitSize]
@@ -29,12 +29,12 @@ class SegmentPlan(Record):
     action: Literal["keep", "add", "rebuild", "drop", "skip"]
     reason: str
     segments: tuple[int, ...]
-    """Their numbers in the last version, from 1."""
+    """The segments' numbers in the last version, from 1."""
     files: int
     first_files: tuple[str, ...]
     size_bytes: int
     records: int | None
-    """If the format tells them beforehand."""
+    """None unless the format knows the count before reading."""
 
 
 class FeaturePlan(Record):
@@ -52,18 +52,18 @@ class PlanResult(Record):
     uri: str
     up_to_date: bool
     version: int
-    """The one that a build would make, or that is up to date."""
+    """The version that a build would make, or that is up to date."""
     files_listed: int
-    """All that the spec's paths lead to: `files_used`, and those `skipped`."""
+    """All files that the spec's paths match: `files_used` plus `skipped`."""
     files_used: int
-    """Those that rows come from, in this build or an earlier one, with their transcripts and the like."""
+    """The files that rows come from, in this build or an earlier one, with sidecar files such as transcripts."""
     skipped: list[SkippedFiles]
     files_to_read: int
     bytes_to_read: int
     units: int
     segments: list[SegmentPlan]
     features: dict[str, FeaturePlan]
-    """Those that have something to fit."""
+    """The features that have something to fit."""
     notes: tuple[str, ...]
 
 
@@ -73,7 +73,7 @@ class CleanResult(Record):
     versions_removed: tuple[int, ...]
     versions_kept: tuple[int, ...]
     staging_removed: int
-    """Folders of builds that did not end."""
+    """The number of staging folders of unfinished builds."""
     files: int
     size_bytes: int
     notes: tuple[str, ...]
@@ -84,4 +84,4 @@ class ScheduleResult(Record):
     cron: str
     timezone: str
     pool: str | None
-    """None if the command itself serves them."""
+    """None if `etl schedule` itself serves the deployments."""

@@ -35,7 +35,10 @@ SharesByColumn = Annotated[dict[str, Share], BeforeValidator(_for_all)]
 
 
 class Checks(Options):
-    """All but `rows` are about the records that the build reads. A column may be a pattern; a bare limit is for all."""
+    """Limits on the records that the build reads, or for `rows` on the whole version.
+
+    Keys may be globs. A single value, such as `unknown: 5%`, applies to every column.
+    """
 
     rows: Counts = (None, None)
     """The fewest and the most rows in the version; null leaves a side open."""

@@ -1,4 +1,4 @@
-"""The spec's `cluster` key. It says where a build runs and not what it makes, so it is never stored."""
+"""The spec's `cluster` key. It does not affect the data, so it is never stored."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ class NamedCluster(Options):
     """A Dask cluster that is started for the build, and stopped after it."""
 
     kind: str = Field(alias="class")
-    """Its class, such as `dask_jobqueue.SLURMCluster`. It is imported only when the build has work for it."""
+    """The cluster's class, such as `dask_jobqueue.SLURMCluster`, imported only when the build has work for it."""
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """The arguments of the class."""
     workers: Count | None = None

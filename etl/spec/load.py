@@ -1,4 +1,4 @@
-"""From a file or a dict to a checked spec with absolute paths."""
+"""Load a spec from a file or a dict, validate it, and make its paths absolute."""
 
 import os
 import posixpath
@@ -25,29 +25,29 @@ Location = str | os.PathLike[str]
 class LoadedSpec:
     spec: Spec
     folder: str
-    """Where its relative paths start."""
+    """The folder that the spec's relative paths start from."""
     name: str
     lines: Mapping[KeyPath, int]
 
     def problems(self) -> Problems:
-        """For the faults that only show against the data."""
+        """A collector for the errors that show only when the spec meets the data."""
         return Problems(self.name, self.lines)
 
 
 class _Unchecked(Feature):
-    """Stands in for a faulty feature, so that the rest of the spec can still be checked."""
+    """Stands in for an invalid feature, so that the rest of the spec can still be checked."""
 
     def inputs(self, available: Sequence[str]) -> Any:
-        raise SpecError("the spec has faults")
+        raise SpecError("the spec has errors")
 
     def encoder(self, name: str, inputs: Any, assets: Any) -> Any:
-        raise SpecError("the spec has faults")
+        raise SpecError("the spec has errors")
 
 
 def load_spec(
     spec: Location | Mapping[str, Any], *, source: Location | None = None, output: Location | None = None
 ) -> LoadedSpec:
-    """`source` and `output` replace the spec's own, and start at the working folder as a dict's paths do."""
+    """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder."""
     lines: Mapping[KeyPath, int]
     if isinstance(spec, Mapping):
         content, lines, name, folder = spec, {}, "spec", absolute(".")

@@ -1,4 +1,4 @@
-"""A spec's faults, gathered so that the user sees them all at once, each with its file and line."""
+"""A spec's errors, collected so that the user sees them all at once, each with its file and line."""
 
 import typing
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ class Problems:
             raise SpecError("\n".join(messages)) from None
 
     def validate(self, model: type[Model], content: Any, path: KeyPath = (), owner: str = "") -> Model | None:
-        """The model, or None with its faults noted. `owner` ends the phrase "unknown option `x` ..."."""
+        """Return the model, or record its errors and return None. `owner` ends the phrase "unknown option `x` ..."."""
         try:
             return model.model_validate(content)
         except ValidationError as error:
@@ -70,7 +70,7 @@ class Problems:
         return None
 
     def _explain(self, path: KeyPath, group: list[Any], *, misspelt: bool) -> None:
-        """One message for the faults of one key. There are several where it has several forms."""
+        """Add one message for a key's errors. A key that has several forms gets an error for each."""
         first = group[0]
         key = shown_key(next((part for part in reversed(path) if isinstance(part, str)), "the spec"))
         cause = first.get("ctx", {}).get("error")
@@ -106,7 +106,7 @@ def _shown(value: Any) -> str:
 
 
 def _keys(model: type[BaseModel], location: KeyPath) -> KeyPath:
-    """A pydantic location less the names that it gives to the members of a union."""
+    """A pydantic location without the names that it gives to the members of a union."""
     kept: list[str | int] = []
     for part in location:
         if isinstance(part, str) and kept and (part.endswith("]") or part in ("float", "int", "str", "bool")):

@@ -1,5 +1,4 @@
-"""The spec as a JSON Schema, with every installed feature type and source format. It is for an editor's completion:
-the build checks more."""
+"""The spec as a JSON Schema, for editors, with every installed feature type and format. The build checks more."""
 
 from typing import Any
 
@@ -15,7 +14,7 @@ _KINDS = ["string", "number", "boolean", "array"]
 
 class _WithShortForms(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
-        """What is converted before it is checked, as `2GiB` or a bare path is, may be written another way."""
+        """Allow other JSON types for a value that is converted before validation, such as `2GiB` or a bare path."""
         strict = super().function_before_schema(schema)
         if schema["function"]["function"] is no_boolean:
             return strict
@@ -24,7 +23,7 @@ class _WithShortForms(GenerateJsonSchema):
 
 def json_schema() -> dict[str, Any]:
     features = {name: kind for name in FEATURES.names() if (kind := FEATURES.get(name))}
-    formats = {name: own for name in FORMATS.names() if (own := FORMATS.get(name))}
+    formats = {name: model for name in FORMATS.names() if (model := FORMATS.get(name))}
     models: list[Any] = [Spec, Source, *features.values(), *formats.values()]
     refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
     definitions = shared["$defs"]
@@ -35,8 +34,9 @@ def json_schema() -> dict[str, Any]:
     source = definition(Source)
     options: dict[str, list[Any]] = {}
     for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
-        options.setdefault(key, []).extend([option] * (option not in options.get(key, ())))
-    source["properties"] |= {key: own[0] if len(own) == 1 else {"anyOf": own} for key, own in options.items()}
+        if option not in options.setdefault(key, []):
+            options[key].append(option)
+    source["properties"] |= {key: forms[0] if len(forms) == 1 else {"anyOf": forms} for key, forms in options.items()}
     source["properties"]["format"] = {
         "enum": [*formats, None],
         "description": source["properties"]["format"]["description"],

@@ -1,4 +1,4 @@
-"""Refusing secrets in those places of a spec where they cannot be masked."""
+"""Refuse secrets in the places of a spec where they cannot be masked."""
 
 import re
 from collections.abc import Iterator, Mapping

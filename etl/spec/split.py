@@ -78,12 +78,12 @@ class Split(Options):
 
     @property
     def key(self) -> str | None:
-        """The one that names a column."""
+        """Which of `by`, `stratify`, `time` and `column` is given."""
         return next((key for key in ("by", "stratify", "time", "column") if getattr(self, key) is not None), None)
 
     @property
     def basis(self) -> str | None:
-        """The column that it goes by."""
+        """The column that decides the split."""
         return self.key and getattr(self, self.key)
 
     @property

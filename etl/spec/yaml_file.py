@@ -1,4 +1,4 @@
-"""Reading a spec file into plain data, with the line of every key."""
+"""Read a spec file into plain data, with the line of every key."""
 
 import re
 import warnings
@@ -123,7 +123,7 @@ class _Converter:
         return pairs
 
     def _scalar(self, node: ScalarNode) -> Any:
-        """Scalars keep their spelling: in a spec, 2024-01-01 or 007 may well be a folder or a column."""
+        """Convert a scalar without changing its text: in a spec, 2024-01-01 or 007 may well be a folder or a column."""
         kind = str(node.tag).removeprefix(_STANDARD_TAG)
         # Text copied from a web page has these. YAML takes `key: value` with one for a single piece of text.
         if not node.style and re.search(r"^-?\xa0|:\xa0|\xa0$", node.value):

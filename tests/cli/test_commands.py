@@ -44,6 +44,7 @@ def test_build_prints_plain_progress_and_a_summary(spec, client):
     assert (again["built"], again["version"], again["accounts"]["rejected"]) == (False, 1, {"missing label": 1})
 
 
+@pytest.mark.slow
 def test_build_draws_bars_on_a_terminal(spec, client):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "etl", "build", spec, "--scheduler", client.scheduler.address]
@@ -59,7 +60,7 @@ def test_build_draws_bars_on_a_terminal(spec, client):
     assert all(text in screen.decode() for text in ("━", "4,999 of 4,999 rows", "Built version 1"))
 
 
-def test_a_fault_in_the_input_exits_with_2_and_no_traceback(spec):
+def test_an_error_in_the_input_exits_with_2_and_no_traceback(spec):
     done = subprocess.run(
         [sys.executable, "-m", "etl", "build", spec, "--source", "gone", "--json"], capture_output=True, text=True
     )
@@ -81,21 +82,31 @@ def test_verify_notices_a_change_anywhere_in_any_file(built):
     paths = [path for path in Path(built.uri).rglob("*.*") if path.parent.name != "manifests"]
     assert {path.parts[len(Path(built.uri).parts)] for path in paths} == {"shards", "fitted", "inputs", "rejected"}
     for path in paths:
-        sound = path.read_bytes()
-        flips = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (9, len(sound) // 2, len(sound) - 2)]
-        for content in (*flips, sound[:-1], None):
+        intact = path.read_bytes()
+        flips = [
+            intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :] for at in (9, len(intact) // 2, len(intact) - 2)
+        ]
+        for content in (*flips, intact[:-1], None):
             path.unlink() if content is None else path.write_bytes(content)
             done = run("verify", built.uri, "--json")
             [problem] = json.loads(done.stdout)["problems"]
             assert (done.exit_code, problem.startswith(str(path))) == (1, True)
-        path.write_bytes(sound)
+        path.write_bytes(intact)
 
 
 def test_plan_and_clean_say_what_they_would_do(spec, built):
     assert "is up to date. A build would write nothing." in run("plan", spec).stdout
     write(spec.parent / "raw" / "new", {"row": [1], "y": ["a"]})
     planned = json.loads(run("plan", spec, "--json").stdout)
-    assert (planned["version"], [own["action"] for own in planned["segments"]]) == (2, ["keep", "add"])
+    assert (planned["version"], [segment["action"] for segment in planned["segments"]]) == (2, ["keep", "add"])
     assert run("clean", built.uri, "--dry-run").stdout.startswith("Nothing to remove")
     assert run("clean", built.uri, "--grace", "soon").exit_code == 2
     assert "features" in json.loads(run("schema").stdout)["properties"]
+
+
+def test_invalid_run_options_are_all_named_and_an_unknown_keyword_is_a_type_error(spec):
+    done = run("build", spec, "--workers", 0, "--memory", "lots", "--limit", -1)
+    flags = [line.partition(":")[0] for line in done.stderr.splitlines()[:3]]
+    assert (done.exit_code, flags) == (2, ["--workers", "--memory", "--limit"])
+    with pytest.raises(TypeError, match="Did you mean `workers`"):
+        etl.build(spec, worker=2)

@@ -64,6 +64,7 @@ def spelled(numbers, alphabet=ALPHABET):
     return {n: [alphabet.index(char) for char in samples.said(n) if char in alphabet] for n in numbers}
 
 
+@pytest.mark.slow
 def test_lightning_gets_four_tuples_with_the_models_own_ids(speech):
     model, changed = Model(), []
     trainer = quiet_trainer(max_epochs=1)
@@ -73,6 +74,7 @@ def test_lightning_gets_four_tuples_with_the_models_own_ids(speech):
     assert model.planned == len(model.seen["train"]) == len(changed)
 
 
+@pytest.mark.slow
 def test_a_streamed_build_is_followed_and_a_test_split_is_evaluated(tmp_path):
     split = {"fractions": {"train": 0.7, "test": 0.3}}
     features = {"transcript": {"type": "text", "tokenizer": "characters", "vocabulary": ALPHABET[::-1]}}

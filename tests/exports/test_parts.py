@@ -18,8 +18,8 @@ def test_files_hold_each_row_once_and_ranks_get_equal_shares(
     store, table = Store(tmp_path_factory.mktemp("shards")), numbered(rows)
     shards = write_shards(store, table, block_rows=block_rows + rows // 12, shard_blocks=shard_blocks)
     parts = cut([Group("train", shards)], size_bytes, ranks)
-    held = [[n for block in read(store, table.schema, part.pieces) for n in block["id"].to_pylist()] for part in parts]
-    assert [n for own in held for n in own] == list(range(rows))
+    held = [[n for block in read(store, table.schema, part.ranges) for n in block["id"].to_pylist()] for part in parts]
+    assert [n for ids in held for n in ids] == list(range(rows))
     assert [(part.number, part.rows) for part in parts] == list(enumerate(map(len, held)))
     assert all(held)
     if rows >= ranks:

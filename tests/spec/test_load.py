@@ -18,7 +18,7 @@ features:
   größe: {type: category, column: c}
 """
 
-FAULTS = [
+ERRORS = [
     ("scale: standard", "scaler: standard", 10, "unknown option `scaler` for type number. Did you mean `scale`?"),
     ("scale: standard", "scale: standart", 10, "`scale` cannot be `standart`. Did you mean `standard`?"),
     ("scale: standard", "missing: zero", 10, "Choose from `mean`, `median`, `drop`. A number is allowed too."),
@@ -58,8 +58,8 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("old", "new", "line", "message"), FAULTS, ids=[fault[1] for fault in FAULTS])
-def test_a_fault_gets_one_message_with_its_line(tmp_path, old, new, line, message):
+@pytest.mark.parametrize(("old", "new", "line", "message"), ERRORS, ids=[error[1] for error in ERRORS])
+def test_an_error_gets_one_message_with_its_line(tmp_path, old, new, line, message):
     write(tmp_path / "raw" / "a", {"x1": [1], "x2": [2], "c": ["a"], "items": [[1]]})
     (tmp_path / "spec.yaml").write_text(SPEC.replace(old, new))
     with pytest.raises(etl.SpecError) as caught:
@@ -70,7 +70,7 @@ def test_a_fault_gets_one_message_with_its_line(tmp_path, old, new, line, messag
     assert not (tmp_path / "out").exists()
 
 
-def test_all_faults_come_at_once_in_order(tmp_path):
+def test_all_errors_come_at_once_in_order(tmp_path):
     (tmp_path / "a.yaml").write_text(SPEC.replace("0.9", "2").replace("scale", "skale").replace("column: c", "col: c"))
     with pytest.raises(etl.SpecError) as caught:
         load_spec(tmp_path / "a.yaml")

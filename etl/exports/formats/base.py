@@ -1,4 +1,4 @@
-"""What a format of export provides. An instance travels to the workers, so it holds little."""
+"""The interface of an export format. An instance is pickled for the workers, so keep it small."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -16,15 +16,15 @@ class Sink(Protocol):
 
 
 class Format(ABC):
-    """Its constructor raises InputError for data that does not fit it."""
+    """A subclass's constructor raises InputError for data that does not fit the format."""
 
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
         self.notes: list[str] = []
 
     def groups(self, split: str, shards: Sequence[Shard]) -> list[Group]:
-        """Rows of one bucket have about one size, so that files of equal rows have too."""
-        return [Group(split, own) for own in by_bucket(shards)]
+        """Group shards by bucket: a bucket's rows are of similar size, so files with equally many are too."""
+        return [Group(split, bucket) for bucket in by_bucket(shards)]
 
     @abstractmethod
     def files(self, part: Part) -> list[str]:
@@ -35,7 +35,7 @@ class Format(ABC):
         """Turn stored rows into the part's files. Returns the rows written."""
 
     def joined(self, parts: Sequence[Part]) -> dict[str, list[str]]:
-        """Further files, each of which is some of the parts' files end to end."""
+        """Further files, each with the parts' files that are concatenated to make it."""
         return {}
 
     def descriptions(self, parts: Sequence[Part]) -> dict[str, str]:

@@ -45,19 +45,19 @@ class Nemo(Format):
         self._audio_format = options.audio_format
         self._bucketed = data.manifest.buckets is not None and data.manifest.buckets.column == self._audio.name
         self._settings = Settings(self._audio, self._transcript.characters(), options)
-        self._fields = self._further_fields(data)
+        self._fields = self._extra_fields(data)
 
     def groups(self, split: str, shards: Sequence[Shard]) -> list[Group]:
         # NeMo would take each folder of a split that it evaluates on for a dataset of its own.
         if split != "train" or not self._bucketed:
-            return [Group(split, [shard for own in by_bucket(shards) for shard in own])]
+            return [Group(split, [shard for bucket in by_bucket(shards) for shard in bucket])]
         # Each rank needs a tar of each bucket, so one with fewer clips than that joins the next, or else the last.
         merged: list[Group] = []
-        for own in by_bucket(shards):
+        for bucket in by_bucket(shards):
             if merged and merged[-1].rows < self.world_size:
-                merged[-1].shards.extend(own)
+                merged[-1].shards.extend(bucket)
             else:
-                merged.append(Group(f"{split}/bucket{len(merged) + 1}", own))
+                merged.append(Group(f"{split}/bucket{len(merged) + 1}", bucket))
         if merged[-1].rows < self.world_size:
             rest = merged.pop()
             merged[-1].shards.extend(rest.shards)
@@ -70,8 +70,8 @@ class Nemo(Format):
     def write(self, part: Part, blocks: Iterable[pa.RecordBatch], sinks: Sequence[Sink]) -> int:
         tar, row, rate = Tar(sinks[0]), 0, round(self._audio.rate or 0)
         for block in blocks:
-            clips, said = block[self._audio.name], block[self._transcript.name].to_pylist()
-            further = {key: json_values(block[name]) for name, key in self._fields.items()}
+            clips, transcripts = block[self._audio.name], block[self._transcript.name].to_pylist()
+            extra = {key: json_values(block[name]) for name, key in self._fields.items()}
             files = clip_files(clips, self._audio, self._audio_format)
             for at, (file, samples) in enumerate(zip(files, lengths_of(clips).tolist(), strict=True)):
                 name = f"{part.key(row)}.{self._audio_format}"
@@ -79,27 +79,28 @@ class Nemo(Format):
                 entry = {
                     "audio_filepath": name,
                     "duration": duration_of(samples, rate),
-                    "text": self._transcript.text(said[at]),
+                    "text": self._transcript.text(transcripts[at]),
                     "shard_id": part.number,
                 }
-                sinks[1].write(json_bytes(entry | {key: values[at] for key, values in further.items()}) + b"\n")
+                sinks[1].write(json_bytes(entry | {key: values[at] for key, values in extra.items()}) + b"\n")
                 row += 1
         tar.end()
         return row
 
     def joined(self, parts: Sequence[Part]) -> dict[str, list[str]]:
         return {
-            f"{folder}/{MANIFEST}": [self.files(part)[1] for part in own] for folder, own in by_folder(parts).items()
+            f"{folder}/{MANIFEST}": [self.files(part)[1] for part in members]
+            for folder, members in by_folder(parts).items()
         }
 
     def settings(self, parts: Sequence[Part], destination: Store) -> dict[str, str]:
         self.notes += self._settings.notes(parts, destination)
         return self._settings.files(parts, destination)
 
-    def _further_fields(self, data: Dataset) -> dict[str, str]:
+    def _extra_fields(self, data: Dataset) -> dict[str, str]:
         """The key in the manifest of each other column that has a place there."""
-        own = (self._audio.feature, self._transcript.name)
-        others = [column for column in data.manifest.columns if column.feature not in own]
+        exported = (self._audio.feature, self._transcript.name)
+        others = [column for column in data.manifest.columns if column.feature not in exported]
         fields = {}
         for column in others:
             if column.layout != "ragged" and not column.codec:

@@ -20,7 +20,7 @@ _MISREAD = (*"()[]{}<>,$", "_OP_", "_CL_")
 
 
 def by_folder(parts: Sequence[Part]) -> dict[str, list[Part]]:
-    return {folder: list(own) for folder, own in groupby(parts, lambda part: part.folder)}
+    return {folder: list(members) for folder, members in groupby(parts, lambda part: part.folder)}
 
 
 class Settings:
@@ -30,14 +30,14 @@ class Settings:
 
     def files(self, parts: Sequence[Part], destination: Store) -> dict[str, str]:
         folders = by_folder(parts)
-        train = [own for own in folders.values() if own[0].split == "train"]
+        train = [folder for folder in folders.values() if folder[0].split == "train"]
         model: dict[str, Any] = {"sample_rate": self._rate} | ({"labels": self._labels} if self._labels else {})
         evaluated = {key: self._evaluated(folders[split]) for split, key in _EVALUATED.items() if split in folders}
         files = {}
         for name, loader in (("nemo.yaml", self._classic), ("nemo_lhotse.yaml", self._lhotse))[: 2 if train else 1]:
             dataset, trainer = loader(train) if train else ({}, {})
-            own = model | ({"train_ds": dataset} if train else {}) | evaluated
-            files[name] = _yaml({"export_dir": str(destination), "model": own, "trainer": trainer})
+            settings = model | ({"train_ds": dataset} if train else {}) | evaluated
+            files[name] = _yaml({"export_dir": str(destination), "model": settings, "trainer": trainer})
         return files
 
     def notes(self, parts: Sequence[Part], destination: Store) -> list[str]:
@@ -48,7 +48,7 @@ class Settings:
             notes.append(
                 f"NeMo misreads `{found[0]}` in a path. Move or link the export, and set `export_dir` to that."
             )
-        train = [own for own in by_folder(parts).values() if own[0].split == "train"]
+        train = [folder for folder in by_folder(parts).values() if folder[0].split == "train"]
         if spare := max(steps := self._steps(train)) - min(steps):
             notes.append(
                 f"Some ranks have up to {spare} more batches than others, and would wait for them forever. "
@@ -98,20 +98,20 @@ class Settings:
         }
 
     def _longest_s(self, parts: Sequence[Part]) -> float:
-        return max(piece.shard.lengths[self._audio].max for part in parts for piece in part.pieces) / self._rate
+        return max(rows.shard.lengths[self._audio].max for part in parts for rows in part.ranges) / self._rate
 
     def _batch_size(self, parts: Sequence[Part]) -> int:
         return max(1, math.floor(round(self._seconds / self._longest_s(parts), 6)))
 
     def _shares(self, parts: Sequence[Part]) -> list[int]:
-        """Each rank's clips. It reads a run of the bucket's tars."""
+        """The number of clips of each rank, which reads consecutive tars of the bucket."""
         tars = len(parts) // self._world_size
         return [sum(part.rows for part in parts[first : first + tars]) for first in range(0, len(parts), tars)]
 
     def _even_batch_size(self, parts: Sequence[Part]) -> int:
-        """Lowered by up to half, where the one clip that some ranks have more would be a batch of its own."""
+        """The batch size, lowered by up to half if that gives every rank the same number of batches."""
         most, shares = self._batch_size(parts), set(self._shares(parts))
-        even = (size for size in range(most, (most - 1) // 2, -1) if len({-(-own // size) for own in shares}) == 1)
+        even = (size for size in range(most, (most - 1) // 2, -1) if len({-(-clips // size) for clips in shares}) == 1)
         return next(even, most)
 
     def _steps(self, buckets: list[list[Part]]) -> list[int]:
@@ -119,7 +119,7 @@ class Settings:
         steps = [0] * self._world_size
         for parts in buckets:
             size = self._even_batch_size(parts)
-            steps = [before + -(-own // size) for before, own in zip(steps, self._shares(parts), strict=True)]
+            steps = [before + -(-clips // size) for before, clips in zip(steps, self._shares(parts), strict=True)]
         return steps
 
 
@@ -135,7 +135,7 @@ def _numbered(parts: Sequence[Part], stem: str, extension: str) -> str:
 
 
 def _yaml(settings: dict[str, Any], indent: str = "") -> str:
-    """Each value is written as JSON, which YAML reads too, so that no label is taken for a boolean or a number."""
+    """Write YAML with each value as JSON, so that no label is taken for a boolean or a number."""
     lines = []
     for key, value in settings.items():
         if value and isinstance(value, dict):
@@ -148,6 +148,6 @@ def _yaml(settings: dict[str, Any], indent: str = "") -> str:
 
 
 def _json(value: Any) -> str:
-    # JSON would spell a character past U+FFFF as two escapes, which YAML does not join.
+    # JSON would write a character past U+FFFF as two escapes, which YAML does not join.
     text = json.dumps(value, ensure_ascii=False)
     return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

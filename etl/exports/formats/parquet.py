@@ -72,14 +72,14 @@ class Parquet(Format):
         arrays = []
         for name, values in zip(rows.schema.names, rows.columns, strict=True):
             if width := len(self._spread.get(name, ())):
-                arrays += _places(values, width)
+                arrays += _spread_columns(values, width)
             else:
                 arrays.append(values)
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
 
 
 class _File:
-    """What pyarrow asks of a file."""
+    """Gives a `Sink` the file interface that pyarrow needs."""
 
     closed = False
 
@@ -90,11 +90,11 @@ class _File:
         self._sink.write(data)
 
 
-def _places(values: pa.Array, width: int) -> list[pa.Array]:
+def _spread_columns(values: pa.Array, width: int) -> list[pa.Array]:
     if values.null_count:
-        return [pc.list_element(values, place) for place in range(width)]
+        return [pc.list_element(values, position) for position in range(width)]
     items, starts = values.flatten(), np.arange(len(values)) * width
-    return [items.take(to_arrow(starts + place)) for place in range(width)]
+    return [items.take(to_arrow(starts + position)) for position in range(width)]
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -118,17 +118,18 @@ def _check_type(data: Dataset, field: pa.Field) -> None:
 
 
 def _spread_names(data: Dataset, rows: PlainRows) -> dict[str, list[str]]:
-    """The names of the columns that each row of n values becomes, which are those of `Dataset.frames`."""
+    """For each feature with several values a row, the names of its spread columns, as in `Dataset.frames`."""
     features = data.features
     if data.manifest.packing:
-        own = {column.name: column for column in rows.columns}
+        columns = {column.name: column for column in rows.columns}
         features = {
-            name: replace(feature, layout=own[name].layout, shape=own[name].shape) for name, feature in features.items()
+            name: replace(feature, layout=columns[name].layout, shape=columns[name].shape)
+            for name, feature in features.items()
         }
     spread = place_names(features)
     if not spread:
         raise InputError(f"{data.store}: --spread has nothing to spread, as no feature has several values a row.")
-    uses = Counter(own for name in rows.schema.names for own in spread.get(name, [name]))
+    uses = Counter(column for name in rows.schema.names for column in spread.get(name, [name]))
     if twice := [name for name, count in uses.items() if count > 1]:
         raise InputError(f"{data.store}: --spread would give two columns the name {listed(twice)}. Rename a feature.")
     return spread

@@ -1,4 +1,4 @@
-"""WebDataset: tars in which a row is a run of members that share a name."""
+"""WebDataset: tars in which a row is a sequence of members that share a name."""
 
 import io
 import re
@@ -33,13 +33,13 @@ class WebDataset(Format):
         # The extension of each column that is a member. The others share one of JSON.
         self._members: dict[str, str] = {}
         for field in self._rows.schema:
-            own, plain = stored.get(field.name), describe(field.name, field.name, field.type)
-            if own and holds_samples(own):
+            column, plain = stored.get(field.name), describe(field.name, field.name, field.type)
+            if column and holds_samples(column):
                 self._members[field.name] = options.audio_format
             elif pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
                 self._members[field.name] = "bin"
             # An array of integers cannot show a null, which is why the manifest may call such a column an object.
-            elif (plain.layout == "ragged" or plain.shape) and not (own and own.layout == "object"):
+            elif (plain.layout == "ragged" or plain.shape) and not (column and column.layout == "object"):
                 self._members[field.name] = "npy"
         _check_names(data, list(self._members))
 
@@ -61,7 +61,7 @@ class WebDataset(Format):
 
     def _contents(self, rows: pa.RecordBatch) -> dict[str, Iterable[bytes | None]]:
         fields = {name: json_values(rows[name]) for name in rows.schema.names if name not in self._members}
-        # Even an empty one, so that a row whose bytes are all null is still a sample.
+        # The JSON member is written even if empty, so that a row whose bytes are all null is still a sample.
         members: dict[str, Iterable[bytes | None]] = {
             "json": (json_bytes({name: values[row] for name, values in fields.items()}) for row in range(len(rows)))
         }

@@ -1,4 +1,4 @@
-"""Waiting on a Dask scheduler. Dask itself waits for ever on one that has gone silent, or that has no workers."""
+"""Calls to a Dask scheduler, with timeouts. Dask itself waits for ever on one that is silent or has no workers."""
 
 import asyncio
 import time
@@ -25,13 +25,13 @@ class ClusterLostError(EtlError):
 
 
 class Connection:
-    """A client's calls, each of which ends with an answer or an error."""
+    """Wraps a client so that every call ends, with an answer or with `ClusterLostError`."""
 
     def __init__(self, client: "distributed.Client") -> None:
         self.client = client
         self.address = without_secrets(client.scheduler.address) if client.scheduler else "the Dask client"
         self.threads: dict[str, int] = {}
-        """Of each worker, as last heard."""
+        """Each worker's thread count, as of the scheduler's last answer."""
         self._ping: futures.Future[dict[str, int]] | None = None
         self._pinged_at = float("-inf")
         self._workerless_since: float | None = None
@@ -59,11 +59,11 @@ class Connection:
             raise self.lost(str(error)) from None
 
     def count_workers(self) -> int:
-        self._note(self.ask(self.client.nthreads))
+        self._record_workers(self.ask(self.client.nthreads))
         return len(self.threads)
 
     def check(self) -> None:
-        """Raise if the cluster is lost. It never blocks, so call it often."""
+        """Raise if the cluster is lost. `check` never blocks, so call it often."""
         self._check_open()
         now = time.monotonic()
         if self._ping is None:
@@ -72,7 +72,7 @@ class Connection:
         elif self._ping.done():
             answer, self._ping = self._ping, None
             try:
-                self._note(answer.result())
+                self._record_workers(answer.result())
             except (OSError, futures.CancelledError) as error:
                 raise self.lost(str(error)) from None
         elif now - self._pinged_at > SILENCE_S:
@@ -91,7 +91,7 @@ class Connection:
         if self.client.status != "running":
             raise self.lost("the connection is closed")
 
-    def _note(self, threads: dict[str, int]) -> None:
+    def _record_workers(self, threads: dict[str, int]) -> None:
         self.threads, now = threads, time.monotonic()
         if threads:
             self._workerless_since = None

@@ -1,4 +1,4 @@
-"""One step's tasks on their way through Dask: a window of them at a time, with their progress and their errors."""
+"""Send one step's tasks to Dask, a limited number at a time, and collect their progress, results and errors."""
 
 import pickle
 import queue
@@ -23,79 +23,79 @@ from etl.progress import Progress
 T = TypeVar("T")
 
 MOST_TASKS_IN_FLIGHT = 50_000
-_TASKS_A_THREAD = 3
+_TASKS_PER_THREAD = 3
 _REPORT_INTERVAL_S = 0.25
 _STOP_WAIT_S = 60
 
 
 def tasks_in_flight(threads: int) -> int:
-    """The most tasks that the scheduler holds at once, for a cluster with so many worker threads in all."""
-    return min(_TASKS_A_THREAD * max(threads, 1), MOST_TASKS_IN_FLIGHT)
+    """The most tasks that the scheduler holds at once, for a cluster with `threads` worker threads in all."""
+    return min(_TASKS_PER_THREAD * max(threads, 1), MOST_TASKS_IN_FLIGHT)
 
 
 class Dispatch(Generic[T]):
-    """A task is taken from its sequence only when its turn comes, so the sequence may make them on demand."""
+    """Runs one step. A task is taken from `tasks` only when it is sent, so the sequence may make them on demand."""
 
     def __init__(self, connection: Connection, step: str, tasks: Sequence[Callable[[], T]]) -> None:
         self._connection, self._step, self._tasks = connection, step, tasks
         self._name = f"{step.replace(' ', '-')}-{uuid.uuid4().hex[:12]}"
-        self._flying: dict[int, tuple[distributed.Future, futures.Future[_Outcome]]] = {}
-        self._landed: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._running: dict[int, tuple[distributed.Future, futures.Future[_Outcome]]] = {}
+        self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
 
-    def run(self, progress: Progress, weights: Sequence[int] | None, unit: str, between: Callable[[], None]) -> list[T]:
-        """The results, in order. `between` is called often, and may raise."""
+    def run(self, progress: Progress, weights: Sequence[int] | None, unit: str, poll: Callable[[], None]) -> list[T]:
+        """Return the results, in order. `poll` is called often while waiting, and may raise."""
         connection, count = self._connection, len(self._tasks)
-        tally = _Tally(weights, progress)
+        counter = _ProgressCounter(weights, progress)
         results: list[Any] = [None] * count
         sent = 0
         progress.begin(self._step, count if weights is None else sum(weights), unit)
         try:
-            self._send(connection.client.subscribe_topic, self._name, lambda event: tally.set(*event[1]))
-            while sent < count or self._flying:
-                room = tasks_in_flight(sum(connection.threads.values())) - len(self._flying)
+            self._send(connection.client.subscribe_topic, self._name, lambda event: counter.set(*event[1]))
+            while sent < count or self._running:
+                room = tasks_in_flight(sum(connection.threads.values())) - len(self._running)
                 for _ in range(min(room, count - sent)):
-                    tally.open(sent)
+                    counter.open(sent)
                     self._submit(sent)
                     sent += 1
                 with suppress(queue.Empty):
-                    number = self._landed.get(timeout=POLL_S)
+                    number = self._finished.get(timeout=POLL_S)
                     results[number] = self._result(number)
-                    tally.finish(number)
+                    counter.finish(number)
                 connection.check()
-                between()
+                poll()
         finally:
-            tally.close()
+            counter.close()
             progress.end()
             with suppress(Exception):  # the scheduler may be what failed
                 connection.client.unsubscribe_topic(self._name)
         return results
 
     def stop(self) -> None:
-        """Withdraw the tasks that are left, and wait until those that had started have ended."""
+        """Cancel the remaining tasks, and wait until the started ones have ended."""
         connection, left = self._connection, self.forget()
         deadline = time.monotonic() + _STOP_WAIT_S
         if left:
             with suppress(EtlError):
                 connection.ask(partial(connection.client.cancel, left))
-                held = partial(connection.client.run, _holds, self._name, on_error="ignore")
+                held = partial(connection.client.run, _has_tasks, self._name, on_error="ignore")
                 while any(connection.ask(held).values()) and time.monotonic() < deadline:
                     time.sleep(POLL_S / 4)
 
     def forget(self) -> list[distributed.Future]:
         """Stop waiting for the tasks that are left."""
-        flying, self._flying = self._flying.values(), {}
-        for _, fetch in flying:
+        running, self._running = self._running.values(), {}
+        for _, fetch in running:
             with suppress(RuntimeError):  # the client's loop may have closed
                 fetch.cancel()
-        return [future for future, _ in flying]
+        return [future for future, _ in running]
 
     def _submit(self, number: int) -> None:
         # As bytes, so that the scheduler neither loads the task's libraries nor shows its credentials.
         call = (_execute, dumps(self._tasks[number]), self._name, number)
         future = self._send(self._connection.client.submit, *call, key=(self._name, number), retries=RETRIES)
         fetch = self._connection.start(partial(_fetch, future))
-        self._flying[number] = future, fetch
-        fetch.add_done_callback(lambda _: self._landed.put(number))
+        self._running[number] = future, fetch
+        fetch.add_done_callback(lambda _: self._finished.put(number))
 
     def _send(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
@@ -105,9 +105,9 @@ class Dispatch(Generic[T]):
             raise
 
     def _result(self, number: int) -> T:
-        future, fetch = self._flying.pop(number)
+        future, fetch = self._running.pop(number)
         outcome = fetch.result()
-        # Or its worker would hold the result until the next garbage collection here, and `stop` would wait for that.
+        # Otherwise the worker holds the result until the next garbage collection here, and `stop` waits for that.
         future.release()
         if isinstance(outcome.error, distributed.KilledWorker):
             raise EtlError(
@@ -140,16 +140,16 @@ async def _fetch(future: distributed.Future) -> _Outcome:
 
 
 def _execute(task: bytes, name: str, number: int) -> bytes:
-    """On a worker. A fault in the input comes back as a value, since a retry cannot help."""
+    """Run a task on a worker. An error in the input is returned, not raised, so that Dask does not retry it."""
     done, reported_at = 0, time.monotonic()
     worker = distributed.get_worker()
-    own = worker.state.tasks.get((name, number))
+    task_state = worker.state.tasks.get((name, number))
 
     def send(amount: int) -> None:
         nonlocal done, reported_at
         done += amount
         # Dask cannot interrupt a task, and only marks it.
-        if own is not None and own.state == "cancelled":
+        if task_state is not None and task_state.state == "cancelled":
             raise _AbandonedError
         if time.monotonic() - reported_at >= _REPORT_INTERVAL_S:
             reported_at = time.monotonic()
@@ -169,13 +169,13 @@ def _execute(task: bytes, name: str, number: int) -> bytes:
         reporter.reset(token)
 
 
-def _holds(name: str, dask_worker: distributed.Worker) -> bool:
+def _has_tasks(name: str, dask_worker: distributed.Worker) -> bool:
     """Whether the worker runs a task of this step, or has yet to hear that it need not."""
     return any(isinstance(key, tuple) and key[0] == name for key in dask_worker.state.tasks)
 
 
-class _Tally:
-    """How much is done. A task's own reports come on another thread, and can arrive after its result."""
+class _ProgressCounter:
+    """Adds up the tasks' progress. A task's reports come on another thread, and can arrive after its result."""
 
     def __init__(self, weights: Sequence[int] | None, progress: Progress) -> None:
         self._weights, self._progress = weights, progress

@@ -1,6 +1,6 @@
-"""Getting a Dask client: of a local cluster, of a running scheduler, or of a cluster class that the spec names.
+"""Open a Dask client for a local cluster, a running scheduler, or a cluster class that the spec names.
 
-Each function leaves the way back on an exit stack.
+Each function registers its clean-up on the given exit stack.
 """
 
 import atexit
@@ -48,7 +48,7 @@ _SETTINGS = {
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
-    # Each wakes the event loop, which takes the interpreter from a task, for figures that nobody is shown.
+    # These timers wake the event loop, which takes the GIL from a task, for figures that nobody is shown.
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.tick.cycle": "10s",
     "distributed.admin.system-monitor.interval": "5s",
@@ -81,7 +81,7 @@ def start_local(stack: ExitStack, workers: int) -> distributed.Client:
 
 
 def connect(stack: ExitStack, scheduler: str) -> distributed.Client:
-    stack.enter_context(_without_dask_chatter())
+    stack.enter_context(_without_dask_logs())
     place = without_secrets(scheduler)
     try:
         client = distributed.Client(scheduler, set_as_default=False)
@@ -91,7 +91,7 @@ def connect(stack: ExitStack, scheduler: str) -> distributed.Client:
     except OSError as error:
         cause = without_secrets(str(error), scheduler)
         raise EtlError(f"{place}: no Dask scheduler answers here ({cause}).") from None
-    stack.callback(_hang_up, client)
+    stack.callback(_close_client, client)
     return client
 
 
@@ -112,7 +112,7 @@ def start_named(stack: ExitStack, named: NamedCluster) -> distributed.Client:
         failure = SpecError if isinstance(cause, TypeError | ValueError) else EtlError
         finding = without_secrets(f"{type(cause).__name__}: {cause}", named.options)
         raise failure(f"cluster: `{named.kind}` did not start: {finding}") from None
-    stack.callback(_hang_up, client)
+    stack.callback(_close_client, client)
     return client
 
 
@@ -128,7 +128,7 @@ def _cluster_class(name: str) -> Any:
 
 
 def _on_loopback(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Left to itself, a scheduler in this process opens its dashboard to the whole network."""
+    """Add loopback addresses to `options`: by default, a scheduler opens its dashboard to the whole network."""
     ancestors = {ancestor.__name__ for ancestor in getattr(kind, "__mro__", ())}
     if "LocalCluster" in ancestors:
         return {"host": "127.0.0.1", "dashboard_address": _LOOPBACK, "worker_dashboard_address": _LOOPBACK, **options}
@@ -139,8 +139,8 @@ def _on_loopback(kind: Any, options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _hang_up(client: distributed.Client) -> None:
-    with suppress(OSError):  # a scheduler that is lost does not say goodbye
+def _close_client(client: distributed.Client) -> None:
+    with suppress(OSError):  # a lost scheduler does not answer
         client.close(timeout=_CLOSE_S)
 
 
@@ -153,7 +153,7 @@ def _set_up_worker() -> None:
 
 @contextmanager
 def _as_parent_of_workers() -> Iterator[None]:
-    with _restored_environment(), _without_main_module(), _without_dask_chatter():
+    with _restored_environment(), _without_main_module(), _without_dask_logs():
         yield
 
 
@@ -184,7 +184,7 @@ def _without_main_module() -> Iterator[None]:
 
 
 @contextmanager
-def _without_dask_chatter() -> Iterator[None]:
+def _without_dask_logs() -> Iterator[None]:
     """`silence_logs` quiets Dask's own handler, but not the root one, which Prefect sets up."""
     logger = logging.getLogger("distributed")
     before = logger.level

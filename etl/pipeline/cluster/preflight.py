@@ -1,4 +1,4 @@
-"""What is asked of a cluster that is not ours: the same releases, and a way to the source and the output."""
+"""Check that an external cluster runs the same releases, and can reach the source and the output."""
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ class WorkerPreflight:
         self._connection = connection
         self._checks: list[Check] = []
         self._passed: dict[str, int] = {}
-        """How many of the checks each worker has passed, after that of its releases."""
+        """How many of `_checks` each worker has passed. Its releases are checked before those."""
         found = connection.ask(partial(connection.client.run_on_scheduler, _releases(_ON_SCHEDULER)))
         if difference := _difference(_releases(_ON_SCHEDULER)(), found):
             raise EtlError(f"The Dask scheduler at {connection.address} {difference}")
@@ -33,7 +33,7 @@ class WorkerPreflight:
         self._checks.append(check)
 
     def check_workers(self) -> None:
-        """Raise if a worker fails a check. It costs nothing while no worker and no check is new."""
+        """Raise if a worker fails a check. No request is made unless a worker or a check is new."""
         due = [worker for worker in self._connection.threads if self._passed.get(worker) != len(self._checks)]
         if new := [worker for worker in due if worker not in self._passed]:
             releases = _releases(_ON_WORKERS)
@@ -55,17 +55,17 @@ class WorkerPreflight:
 
     def _refuse(self, findings: Mapping[str, str | None]) -> None:
         if failed := sorted(worker for worker, finding in findings.items() if finding):
-            others = f"\nAlso unfit: {listed(failed[1:], 3)}." if failed[1:] else ""
+            others = f"\nAlso failing: {listed(failed[1:], 3)}." if failed[1:] else ""
             raise EtlError(f"The worker at {failed[0]} {findings[failed[0]]}{others}")
 
 
 def reaches_output(store: Store, written: str, folder: str) -> str | None:
-    """`written` is a file that the driver has just made, and `folder` is where a worker may leave its own."""
+    """Check that a worker sees `written`, a file that the driver has just made, and can write in `folder`."""
     try:
         store.size(written)
-        own = f"{folder}/reach-{uuid.uuid4().hex[:16]}"
-        store.write(own, b"", durable=False)
-        store.remove(own)
+        probe = f"{folder}/reach-{uuid.uuid4().hex[:16]}"
+        store.write(probe, b"", durable=False)
+        store.remove(probe)
     except FileNotFoundError:
         return (
             f"does not see what the build writes to {store}. Workers share the output and nothing else: "
@@ -93,7 +93,7 @@ def reaches_source(files: Sequence[SourceFile], options: Options) -> str | None:
 
 
 def _releases(modules: Sequence[str]) -> Callable[[], dict[str, str | None]]:
-    # Nested, and with imports of its own, so that it travels as code to a process that may lack this package.
+    # `releases` is nested and self-contained, so that it is pickled as code for a process that may lack this package.
     def releases():  # type: ignore[no-untyped-def]
         import importlib
         import sys

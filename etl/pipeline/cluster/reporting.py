@@ -1,4 +1,4 @@
-"""How a task tells of its progress, wherever it runs."""
+"""Progress reports from inside a task, on any executor."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,6 +7,6 @@ reporter: ContextVar[Callable[[int], None] | None] = ContextVar("reporter", defa
 
 
 def report(amount: int) -> None:
-    """Called in a task: this much more of its weight is done. A task that nobody waits for any longer ends here."""
+    """Report that `amount` more of the running task's weight is done. Raises if the task has been cancelled."""
     if send := reporter.get():
         send(amount)

@@ -1,4 +1,4 @@
-"""What a new worker process runs first, in place of the user's script. It must import nothing large."""
+"""The main module of a new worker process, in place of the user's script. Import nothing large here."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""What a run tells Prefect beside its log: its progress, a summary, and an event when it publishes."""
+"""A run's Prefect artifacts and events: its progress, a summary, and an event when it publishes."""
 
 import re
 import time
@@ -22,7 +22,7 @@ _STAGE_ENDS = {"plan": 5.0, "prepare": 60.0, "fit": 70.0, "finish": 95.0, "commi
 
 
 def dataset_key(uri: str) -> str:
-    """A name for the dataset that Prefect takes as a key, and that no other has."""
+    """A name for the dataset that is unique, and valid as a Prefect key."""
     place = without_secrets(uri)
     stem = re.sub(r"[^a-z0-9]+", "-", place.rpartition("/")[2].lower()).strip("-")[:40]
     return f"{stem or 'dataset'}-{checksum(place.encode(errors='surrogateescape'))[:8]}"
@@ -34,7 +34,7 @@ class RunProgress(LineProgress):
     def __init__(self, uri: str, logger: Any) -> None:
         super().__init__(lambda text: self.logger.info("%s", printable(text)))
         self.logger = logger
-        self._artifact = _now(create_progress_artifact, 0.0, key=f"{dataset_key(uri)}-progress")
+        self._artifact = _try_call(create_progress_artifact, 0.0, key=f"{dataset_key(uri)}-progress")
         self._stage, self._sent_at = "plan", 0.0
 
     def enter(self, stage: str, logger: Any) -> None:
@@ -53,15 +53,15 @@ class RunProgress(LineProgress):
 
     def _send(self, share: float) -> None:
         end, self._sent_at = _STAGE_ENDS[self._stage], time.monotonic()
-        start = max((own for own in _STAGE_ENDS.values() if own < end), default=0.0)
+        start = max((other for other in _STAGE_ENDS.values() if other < end), default=0.0)
         if self._artifact:
-            _now(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
+            _try_call(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
 
 
 def post_summary(uri: str, kind: str, text: str) -> None:
-    """In a code block that nothing in the text can close, so that users' text stays text."""
+    """Post `text` as an artifact, in a code block that nothing in it can close, so that it is never rendered."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    _now(create_markdown_artifact, f"{fence}text\n{printable(text)}\n{fence}", key=f"{dataset_key(uri)}-{kind}")
+    _try_call(create_markdown_artifact, f"{fence}text\n{printable(text)}\n{fence}", key=f"{dataset_key(uri)}-{kind}")
 
 
 def announce(result: BuildResult) -> None:
@@ -74,13 +74,13 @@ def announce(result: BuildResult) -> None:
         payload={
             "uri": result.uri,
             "version": result.version,
-            "rows": {name: own.rows for name, own in result.splits.items()},
+            "rows": {name: split.rows for name, split in result.splits.items()},
         },
     )
 
 
-def _now(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """An artifact that does not arrive is no reason to fail a build."""
+def _try_call(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call Prefect synchronously and ignore its errors: a lost artifact must not fail a build."""
     with suppress(httpx.HTTPError, PrefectException):
         # Prefect would give a coroutine on a thread that has an event loop, as the one that reports progress has.
         return call(*arguments, **options, _sync=True)
