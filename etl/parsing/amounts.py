@@ -39,6 +39,7 @@ class Amounts(NamedTuple):
     usually_point: np.ndarray
     """Where both marks give a number: whether custom says that the point is meant."""
     present: np.ndarray
+    in_parentheses: np.ndarray
 
     @property
     def ambiguous(self) -> np.ndarray:
@@ -55,15 +56,20 @@ class NumberFormat(NamedTuple):
     decimal: DecimalMark | None
     """None while no value has shown it."""
     unit: str
+    amounts: bool = False
+    """Whether rules take the column for amounts, because it has a unit or parentheses. Other digits may be codes."""
 
     @classmethod
     def of(cls, field: pa.Field) -> "NumberFormat | None":
         if b"unit" not in (stored := field.metadata or {}):
             return None
-        return cls(stored[b"decimal"].decode() or None, stored[b"unit"].decode())
+        return cls(stored[b"decimal"].decode() or None, stored[b"unit"].decode(), b"amounts" in stored)
 
     def attached(self, field: pa.Field) -> pa.Field:
-        return field.with_metadata({"decimal": self.decimal or "", "unit": self.unit})
+        if self == AS_TEXT:
+            return field.with_metadata({"read_as": "text"})
+        metadata = {"decimal": self.decimal or "", "unit": self.unit}
+        return field.with_metadata(metadata | {"amounts": "yes"} if self.amounts else metadata)
 
     def read(self, texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """The numbers as float64, and which texts are neither missing nor a number in this format."""
@@ -88,6 +94,10 @@ class NumberFormat(NamedTuple):
     def __str__(self) -> str:
         kind = "percentages" if self.unit == PERCENT else f"amounts in {self.unit}" if self.unit else "plain numbers"
         return kind + {".": " with a decimal point", ",": " with a decimal comma", None: ""}[self.decimal]
+
+
+# Stands for a column that a rule orders or joins as text. It is recorded so that later files do not change that.
+AS_TEXT = NumberFormat(None, "text")
 
 
 def read_amounts(texts: pa.Array) -> Amounts:
@@ -119,7 +129,9 @@ def _read_distinct(texts: pa.Array) -> Amounts:
         signs * to_numpy(read_floats(digits, mark).fill_null(np.nan)) + 0.0 for mark in (".", ",")
     )
     usually_point = np.where(commas, customary, np.isin(units, ("", PERCENT)))
-    return Amounts(with_point, with_comma, units, usually_point, validity(texts))
+    return Amounts(
+        with_point, with_comma, units, usually_point, validity(texts), to_numpy(pc.match_substring(before, "("))
+    )
 
 
 def _sign_and_unit(surroundings: str) -> tuple[float, str]:

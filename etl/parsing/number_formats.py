@@ -11,7 +11,7 @@ from etl.parsing.numbers import DecimalMark
 # The first value of each kind that a column holds, with its place, as a message quotes it. Examples merge with `|`.
 Examples = dict[str, str]
 
-INVALID, INEXACT = "invalid", "inexact"
+INVALID, INEXACT, PARENTHESES = "invalid", "inexact", "parentheses"
 _AMBIGUOUS, _BARE, _USUAL_POINT, _USUAL_GROUP, _UNIT = "ambiguous", "bare", "usual point", "usual group", "unit "
 
 
@@ -26,6 +26,7 @@ def examples_of(texts: pa.Array, place: str = "") -> Examples:
     kinds = {
         INVALID: amounts.invalid,
         INEXACT: np.isfinite(amounts.with_point) & (np.abs(amounts.with_point) > 2**53),
+        PARENTHESES: (point | comma) & amounts.in_parentheses,
         ".": point & ~comma,
         ",": comma & ~point,
         _AMBIGUOUS: ambiguous & ~usual,

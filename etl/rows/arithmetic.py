@@ -11,13 +11,15 @@ import polars as pl
 import pyarrow as pa
 
 from etl.parsing.floats import EXACT_INTEGERS, nearest
+from etl.rows.dates import comparable, is_time
 
-_COMPARISONS = {"Eq", "NotEq", "Lt", "LtEq", "Gt", "GtEq", "EqValidity", "NotEqValidity", "EqMissing", "NotEqMissing"}
+ORDERINGS = {"Lt", "LtEq", "Gt", "GtEq"}
+COMPARISONS = {*ORDERINGS, "Eq", "NotEq", "EqValidity", "NotEqValidity", "EqMissing", "NotEqMissing"}
 _SUMS_AND_PRODUCTS = {"Plus", "Minus", "Mul", "Multiply", "Abs", "Negate"}
-# These give one of their operands, or its sign or a rounding of it, which a narrow float holds.
+# Operations that give one of their operands, its sign or a rounding of it, which a narrow float holds exactly.
 _SELECTIONS = {"Ternary", "Coalesce", "MaxHorizontal", "MinHorizontal", "Abs", "Sign", "Floor", "Ceil"}
 _NARROW = {pl.Float16: pa.float16(), pl.Float32: pa.float32()}
-# Unlike that of integers, the arithmetic of decimals fails on overflow.
+# Decimal arithmetic fails on overflow, where integer arithmetic wraps around.
 CHECKED_INTEGER = pl.Decimal(38, 0)
 
 
@@ -25,23 +27,24 @@ class Operand(NamedTuple):
     expression: pl.Expr
     dtype: Any
     literal: Any = None
-    """Its value, if it is a literal."""
+    """The operand's value, if it is a literal number or list."""
 
 
-# An operation, applied to other operands than it was parsed with.
+# Applies a parsed operation to new operands.
 _Operation = Callable[..., pl.Expr]
 
 
 def exact_operation(name: str, operation: _Operation, operands: Sequence[Operand], dtype: Any) -> pl.Expr:
-    """What computes one operation exactly. `dtype` is the type of the result that Polars would give."""
+    """The expression that computes one operation exactly. `dtype` is the type of the result that Polars would give."""
     expressions = [operand.expression for operand in operands]
     numeric = all(operand.dtype.is_numeric() for operand in operands)
-    if name in _COMPARISONS:
-        if sum(own.dtype == pl.String for own in operands) == sum(own.dtype.is_numeric() for own in operands) == 1:
+    if name in COMPARISONS:
+        types = [operand.dtype for operand in operands]
+        if pl.String in types and any(kind.is_numeric() for kind in types):
             # Polars would compare a decimal as text, in which 10 comes before 9.5.
             raise pl.exceptions.ComputeError("text is compared with a number. Quote the number, or `cast` the text")
-        return _compared(operation, *operands) if numeric else operation(*_dates_as_times(operands))
-    if name == "IsIn" and operands[0].dtype.is_numeric() and operands[1].literal is not None:
+        return _compared(operation, *operands) if numeric else operation(*_comparable(*operands))
+    if name == "IsIn" and operands[1].literal is not None:
         return _in_list(operation, *operands)
     if name == "Div" and numeric:
         return operation(*map(_as_float64, operands))
@@ -51,7 +54,9 @@ def exact_operation(name: str, operation: _Operation, operands: Sequence[Operand
         return _checked_nanoseconds(name, operation, operands, dtype)
     stays_narrow = dtype in _NARROW and (name == "Cast" or (name in _SELECTIONS and _hold_literals(dtype, operands)))
     if dtype.is_float() and not stays_narrow:
-        return operation(*(_as_float64(own) if own.dtype in _NARROW else own.expression for own in operands))
+        return operation(
+            *(_as_float64(operand) if operand.dtype in _NARROW else operand.expression for operand in operands)
+        )
     return operation(*expressions)
 
 
@@ -69,7 +74,7 @@ def _compared(operation: _Operation, left: Operand, right: Operand) -> pl.Expr:
         return operation(left.expression, right.expression)
     first, second = _as_float64(left), _as_float64(right)
     whole = right.dtype.is_integer() or (right.literal is None and getattr(right.dtype, "scale", None) == 0)
-    if not whole or any(own.literal is not None and abs(own.literal) < EXACT_INTEGERS for own in (left, right)):
+    if not whole or any(side.literal is not None and abs(side.literal) < EXACT_INTEGERS for side in (left, right)):
         return operation(first, second)
     # Rounding an integer can only make it equal to a float that it differs from. That float is then a whole number.
     as_integers = operation(first.cast(pl.Int128, strict=False), right.expression.cast(pl.Int128))
@@ -78,6 +83,11 @@ def _compared(operation: _Operation, left: Operand, right: Operand) -> pl.Expr:
 
 def _in_list(operation: _Operation, value: Operand, listed: Operand) -> pl.Expr:
     items = listed.literal.drop_nulls()
+    if is_time(value.dtype) and items.dtype == pl.String:
+        times = pl.select(comparable(pl.lit(listed.literal), pl.String, value.dtype)).to_series()
+        return operation(value.expression, pl.lit(times.cast(value.dtype).implode()))
+    if is_time(items.dtype):
+        return operation(comparable(value.expression, value.dtype, items.dtype), listed.expression)
     if value.dtype.is_float() and items.dtype.is_numeric():
         held = [_as_stored(item, value.dtype) for item in items if not isinstance(item, int) or float(item) == item]
         return value.expression.cast(pl.Float64).is_in(pl.Series(held, dtype=pl.Float64).implode())
@@ -88,16 +98,17 @@ def _in_list(operation: _Operation, value: Operand, listed: Operand) -> pl.Expr:
 
 
 def _checked_integer(name: str, operation: _Operation, operands: Sequence[Operand], dtype: Any) -> pl.Expr:
-    if dtype != pl.Int128 and not (dtype == pl.UInt64 and any(own.literal is None for own in operands)):
+    if dtype != pl.Int128 and not (dtype == pl.UInt64 and any(operand.literal is None for operand in operands)):
         dtype = pl.Int64
     if name == "Sum":
         return operation(operands[0].expression.cast(pl.List(pl.Int128))).cast(dtype)
     if name == "Generic":
         # Decimals have no powers. The power of floats tells whether that of integers fits.
         fits = operation(*map(_as_float64, operands)).cast(dtype)
-        return operation(*(own.expression.cast(dtype) for own in operands)) + fits * 0
-    numbers = [own.expression.cast(pl.Int64) if own.dtype == pl.Boolean else own.expression for own in operands]
-    return operation(*(number.cast(CHECKED_INTEGER) for number in numbers)).cast(dtype)
+        return operation(*(operand.expression.cast(dtype) for operand in operands)) + fits * 0
+    # 128 bits hold the sum or product of 64-bit operands, or wrap to a value that the final cast refuses.
+    wide = CHECKED_INTEGER if any(operand.dtype == pl.Int128 for operand in operands) else pl.Int128
+    return operation(*(operand.expression.cast(pl.Int128).cast(wide) for operand in operands)).cast(dtype)
 
 
 def _checked_nanoseconds(name: str, operation: _Operation, operands: Sequence[Operand], dtype: Any) -> pl.Expr:
@@ -106,18 +117,19 @@ def _checked_nanoseconds(name: str, operation: _Operation, operands: Sequence[Op
         nanos = expressions[0].cast(pl.Int64)
         moved = operation((nanos // 1000).cast(pl.Datetime("us", dtype.time_zone)), *expressions[1:])
         return (moved.cast(pl.Int64).cast(CHECKED_INTEGER) * 1000 + nanos % 1000).cast(pl.Int64).cast(dtype)
-    if name in ("Plus", "Minus") and all(getattr(own.dtype, "time_unit", None) == "ns" for own in operands):
-        return operation(*(own.cast(pl.Int64).cast(CHECKED_INTEGER) for own in expressions)).cast(pl.Int64).cast(dtype)
-    return operation(*_dates_as_times(operands))
+    if name in ("Plus", "Minus") and all(getattr(operand.dtype, "time_unit", None) == "ns" for operand in operands):
+        return operation(*(time.cast(pl.Int64).cast(pl.Int128) for time in expressions)).cast(pl.Int64).cast(dtype)
+    # Polars would count a date in nanoseconds too, and get null for a distant one.
+    return operation(
+        *(
+            operand.expression.cast(pl.Datetime("us")) if operand.dtype == pl.Date else operand.expression
+            for operand in operands
+        )
+    )
 
 
-def _dates_as_times(operands: Sequence[Operand]) -> list[pl.Expr]:
-    """Beside nanoseconds, Polars would count a date in those too, and get null for a distant one."""
-    has_nanos = any(own.dtype == pl.Datetime("ns") for own in operands)
-    return [
-        own.expression.cast(pl.Datetime("us")) if has_nanos and own.dtype == pl.Date else own.expression
-        for own in operands
-    ]
+def _comparable(left: Operand, right: Operand) -> tuple[pl.Expr, pl.Expr]:
+    return comparable(left.expression, left.dtype, right.dtype), comparable(right.expression, right.dtype, left.dtype)
 
 
 def _as_float64(operand: Operand) -> pl.Expr:
@@ -134,7 +146,7 @@ def _as_float64(operand: Operand) -> pl.Expr:
 def _float16_as_printed(number: pl.Expr) -> pl.Expr:
     """Polars prints a float16 with the digits of a float32, so this finds the fewest that give the same value."""
     rounded = [number.round_sig_figs(digits) for digits in range(1, 6)]
-    return pl.coalesce(pl.when(own.cast(pl.Float16).cast(pl.Float64) == number).then(own) for own in rounded)
+    return pl.coalesce(pl.when(value.cast(pl.Float16).cast(pl.Float64) == number).then(value) for value in rounded)
 
 
 def _as_stored(literal: Any, dtype: Any) -> float:
@@ -143,5 +155,5 @@ def _as_stored(literal: Any, dtype: Any) -> float:
 
 
 def _hold_literals(dtype: Any, operands: Sequence[Operand]) -> bool:
-    literals = [float(own.literal) for own in operands if own.literal is not None]
+    literals = [float(operand.literal) for operand in operands if operand.literal is not None]
     return pl.Series(literals, dtype=pl.Float64).cast(dtype).to_list() == literals

@@ -1,7 +1,7 @@
 """SQL expressions over one row, parsed and computed by Polars. No Python is evaluated, and no file is read."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 from etl.errors import suggest
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.parsing.amounts import NumberFormat
 from etl.sources.schema import plain
 from etl.version import REVISION
 
@@ -17,19 +18,25 @@ _TOKEN = re.compile(r"""(?P<quoted>'[^']*'|"[^"]*")|(?P<word>[^\W\d]\w*(?:\.[^\W
 # Polars opens the files of a subquery while it parses, so one must never reach it. With comments, other ways of
 # quoting or an escaped quote, its idea of where a text ends could differ from the one here.
 _UNSAFE = re.compile(r"(^| )(select|\( (with|values|table|from)|--|/\*|[`$;'\"\\#])( |$)")
-_UNSTEADY = re.compile(r"(^| )((now|today|random|rand|unnest|columns) \(|current_(date|time|timestamp)( |$)|localtime)")
-_LONGEST = 10_000
+_VOLATILE = re.compile(r"(^| )((now|today|random|rand|unnest|columns) \(|current_(date|time|timestamp)( |$)|localtime)")
+_MAX_CHARACTERS = 10_000
+
+# Gives the number format of a text column, or None. If the flag is set, only a column of amounts has one.
+FormatLookup = Callable[[str, bool], NumberFormat | None]
 
 
 class ExpressionError(ValueError):
-    """Whoever holds the spec adds the place."""
+    """An invalid expression. The caller adds its place in the spec."""
 
 
 class Expression:
-    def __init__(self, text: str, available: Sequence[str], revision: int = REVISION) -> None:
+    """A parsed expression over the `available` columns, or over any if that is None. Call `bind` before use."""
+
+    def __init__(self, text: str, available: Sequence[str] | None, revision: int = REVISION) -> None:
         import polars as pl
 
         self.text, self._revision = text, revision
+        available = words_of(text) if available is None else available
         try:
             self._parsed = pl.sql_expr(_checked(text, set(available)))
             self.columns = list(dict.fromkeys(self._parsed.meta.root_names()))
@@ -40,22 +47,31 @@ class Expression:
                 hint = suggest(name, available)
                 raise ExpressionError(f"there is no column `{name}`. {hint} Text goes in single quotes.")
 
-    def bind(self, types: Mapping[str, pa.DataType]) -> pa.DataType:
-        """Fix the types of its columns, and give that of its values."""
+    def read_numbers(self, types: Mapping[str, pa.DataType], format_of: FormatLookup) -> dict[str, NumberFormat]:
+        """Read text such as `$3.17` as numbers where the expression needs numbers. Returns those columns' formats."""
+        from etl.rows.operations import NUMBER_SUFFIX, read_text_as_numbers
+
+        schema = _frame(no_rows(pa.schema((name, types[name]) for name in self.columns))).schema
+        self._parsed = read_text_as_numbers(self._parsed, schema, lambda *asked: format_of(*asked) is not None)
+        read = [name for name in self.columns if name + NUMBER_SUFFIX in self._parsed.meta.root_names()]
+        return {name: found for name in read if (found := format_of(name, False))}
+
+    def bind(self, types: Mapping[str, pa.DataType], format_of: FormatLookup | None = None) -> pa.DataType:
+        """Fix the types of the columns, and return the type of the result."""
         import polars as pl
 
-        from etl.rows.operations import Steps
+        from etl.rows.operations import NUMBER_SUFFIX, Steps
 
-        self._schema = pa.schema((name, _widened(types[name])) for name in self.columns)
         try:
-            frame = _frame(no_rows(self._schema))
-            # Polars also says no where a literal, such as the date 9999-12-31, is beyond the reach of nanoseconds.
-            in_micros = frame.with_columns(pl.selectors.datetime("ns").dt.cast_time_unit("us"))
-            if not self._parsed.meta.is_row_separable(schema=in_micros.schema):
-                raise ExpressionError(f"`{self.text}` looks at other rows, and an expression sees one at a time.")
+            self._formats = self.read_numbers(types, format_of) if format_of and self._revision > 1 else {}
+            fields = [(name, _widened(types[name])) for name in self.columns]
+            self._schema = pa.schema(fields + [(name + NUMBER_SUFFIX, pa.float64()) for name in self._formats])
+            schema = _frame(no_rows(self._schema)).schema
             # Datasets of revision 1 hold the results of Polars' own arithmetic.
-            self._steps = Steps(self._parsed, frame.schema) if self._revision > 1 else None
-            self.type = plain(self._computed(no_rows(self._schema)).type)
+            self._steps = Steps(self._parsed, schema) if self._revision > 1 else None
+            if self._steps and not self._steps.sees_one_row():
+                raise ExpressionError(f"`{self.text}` looks at other rows, and an expression sees one at a time.")
+            self.type = plain(self._compute(no_rows(self._schema)).type)
         except RecursionError:
             raise ExpressionError("the expression is nested too deeply. Compute its parts with `derive`.") from None
         except (pl.exceptions.PolarsError, pa.ArrowException) as error:
@@ -63,33 +79,41 @@ class Expression:
         return self.type
 
     def __call__(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> pa.Array:
-        """A row for which it fails, as in a cast, is rejected."""
-        arrays = [columns[field.name].cast(field.type) for field in self._schema]
-        rows = pa.RecordBatch.from_arrays([*arrays, pa.nulls(len(ledger.kept))], [*self.columns, "__row"])
+        """Compute the expression. A row for which it fails, as in a cast, is rejected."""
+        arrays = [columns[name].cast(self._schema.field(name).type) for name in self.columns]
+        arrays += [self._numbers(name, columns[name], ledger) for name in self._formats]
+        rows = pa.RecordBatch.from_arrays([*arrays, pa.nulls(len(ledger.kept))], [*self._schema.names, "__row"])
         failures: dict[int, str] = {}
-        values = self._or_halves(rows, 0, failures)
+        values = self._bisect(rows, 0, failures)
         ledger.reject(np.array(list(failures), np.int64), "expression failed", failures.__getitem__)
         return values
 
     def holds(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> np.ndarray:
-        """As in SQL's `where`, null is not true."""
+        """Which rows meet the condition. As in SQL's `where`, null is not true."""
         return self(columns, ledger).fill_null(False).to_numpy(zero_copy_only=False)
 
-    def _or_halves(self, rows: pa.RecordBatch, first: int, failures: dict[int, str]) -> pa.Array:
+    def _numbers(self, name: str, texts: pa.Array, ledger: Ledger) -> pa.Array:
+        numbers, invalid = self._formats[name].read(texts)
+        detail = f"`{name}` holds {self._formats[name]}"
+        ledger.reject(invalid, "expression failed", lambda row: f"{detail}, not `{texts[row].as_py()[:80]}`")
+        return numbers
+
+    def _bisect(self, rows: pa.RecordBatch, first: int, failures: dict[int, str]) -> pa.Array:
+        """Compute the rows, halving them on an error until the failing ones are found."""
         import polars as pl
 
         try:
-            return self._computed(rows).cast(self.type)
+            return self._compute(rows).cast(self.type)
         except pl.exceptions.PolarsError as error:
             if len(rows) <= 1:
                 failures[first] = f"{self.text}: {_first_line(error)}"
                 return pa.nulls(len(rows), self.type)
         half = len(rows) // 2
         return pa.concat_arrays(
-            [self._or_halves(rows[:half], first, failures), self._or_halves(rows[half:], first + half, failures)]
+            [self._bisect(rows[:half], first, failures), self._bisect(rows[half:], first + half, failures)]
         )
 
-    def _computed(self, rows: pa.RecordBatch) -> pa.Array:
+    def _compute(self, rows: pa.RecordBatch) -> pa.Array:
         import polars as pl
 
         frame = _frame(rows)
@@ -98,14 +122,14 @@ class Expression:
 
 
 def words_of(text: str) -> list[str]:
-    """Whatever in an expression may be a column's name."""
+    """The tokens of an expression that may name a column."""
     return [match[0].strip('"') for match in _TOKEN.finditer(text) if match.lastgroup]
 
 
 def _checked(text: str, available: Collection[str]) -> str:
-    """The text with its dotted column names quoted, which SQL would take for a table and its column."""
-    if len(text) > _LONGEST:
-        raise ExpressionError(f"an expression may have {_LONGEST:,} characters.")
+    """Refuse unsafe or volatile SQL, and quote dotted column names, which SQL would take for `table.column`."""
+    if len(text) > _MAX_CHARACTERS:
+        raise ExpressionError(f"an expression may have {_MAX_CHARACTERS:,} characters.")
     tokens = list(_TOKEN.finditer(text))
     outline = " ".join("?" if token.lastgroup == "quoted" else token[0].lower() for token in tokens)
     escaped = any(token.lastgroup == "quoted" and re.search(r"\\.$", token[0], re.S) for token in tokens)
@@ -114,7 +138,7 @@ def _checked(text: str, available: Collection[str]) -> str:
     )
     if _UNSAFE.search(outline) or escaped or prefixed:
         raise ExpressionError(f"`{text}` must be one plain expression, with closed quotes and no subquery or comment.")
-    if _UNSTEADY.search(outline):
+    if _VOLATILE.search(outline):
         raise ExpressionError(f"`{text}` would not give one value for a row, the same in every build.")
     return _TOKEN.sub(
         lambda t: f'"{t[0]}"' if t.lastgroup == "word" and "." in t[0] and t[0] in available else t[0], text
@@ -122,7 +146,7 @@ def _checked(text: str, available: Collection[str]) -> str:
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:
-    """Arithmetic on narrow integers would wrap around."""
+    """Narrow integers become int64, since arithmetic on them would wrap around."""
     return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
 
 

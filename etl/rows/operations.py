@@ -5,19 +5,28 @@ Polars gives its expression tree as JSON. Each node becomes a temporary column, 
 
 import io
 import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import polars as pl
 
-from etl.rows.arithmetic import CHECKED_INTEGER, Operand, exact_operation
+from etl.rows.arithmetic import CHECKED_INTEGER, COMPARISONS, ORDERINGS, Operand, exact_operation
+from etl.rows.dates import cast_time, is_time
 
 _OPERAND_KEYS = {"BinaryExpr": ("left", "right"), "Ternary": ("predicate", "truthy", "falsy"), "Cast": ("expr",)}
+# Operations that take only numbers.
+_ARITHMETIC = {"Minus", "Mul", "Multiply", "Div", "IntDiv", "Rem", "Negate", "Abs", "Sign", "Floor", "Ceil", "Round"}
+_ARITHMETIC |= {"Truncate", "Generic", "ToFloat", "Sqrt", "Cbrt", "Exp", "Log", "Log1p"}
+# Operations that give text if their operands are text. The first kind adds or orders them, and the second picks one.
+_COMBINING, _CHOOSING = {"Plus", "MaxHorizontal", "MinHorizontal"}, {"Coalesce", "Ternary"}
+NUMBER_SUFFIX = " as a number"
 
 Node = dict[str, Any]
 
 
 class Steps:
-    """An expression for columns of these types, in which NaN is null and arithmetic is exact or fails."""
+    """An expression bound to a schema, in which NaN is null and arithmetic is exact or fails."""
 
     def __init__(self, parsed: pl.Expr, schema: pl.Schema) -> None:
         self._types = dict(schema)
@@ -33,6 +42,12 @@ class Steps:
             for name in finished:
                 rows.drop_in_place(name)
         return rows.with_columns(self._result.alias("__value"))["__value"]
+
+    def sees_one_row(self) -> bool:
+        # `is_row_separable` is also false if a literal, such as the date 9999-12-31, does not fit nanoseconds.
+        frame = pl.DataFrame(schema=self._types).with_columns(pl.selectors.datetime("ns").dt.cast_time_unit("us"))
+        expressions = [*(expression for expression, _ in self._steps), self._result]
+        return all(expression.meta.is_row_separable(schema=frame.schema) for expression in expressions)
 
     def _add(self, node: Node, reached: pl.Expr | None) -> Operand:
         """Add the steps of a node. Within a `case`, only the rows that have `reached` its branch may fail in it."""
@@ -56,10 +71,7 @@ class Steps:
         else:
             operands = [self._add(child, reached) for child in children]
 
-        expression = _with_operands(node, *(operand.expression for operand in operands))
-        if operands:
-            operation = lambda *others: _with_operands(node, *others)  # noqa: E731
-            expression = exact_operation(name, operation, operands, self._dtype(expression))
+        expression = self._exact(node, operands) if operands else _parsed(node)
         dtype = self._dtype(expression)
         read = [column for column in expression.meta.root_names() if column.startswith("__step")]
         # Some functions take only a constant, so that stays an expression.
@@ -73,6 +85,26 @@ class Steps:
             return Operand(expression, dtype)
         return Operand(self._store(expression, []), dtype)
 
+    def _exact(self, node: Node, operands: list[Operand]) -> pl.Expr:
+        name, (first, *others) = _name(node), operands
+        if name == "Cast" and is_time(target := self._dtype(_with_operands(node, pl.lit(None)))):
+            return cast_time(first.expression, first.dtype, target, strict=node["Cast"]["options"] == "Strict")
+        if name == "Strptime" and _time_format(node) is None:
+            # Polars would guess a format from the first row of each batch.
+            return cast_time(
+                first.expression, first.dtype, self._dtype(_with_operands(node, pl.lit(""), pl.lit("raise")))
+            )
+        if first.dtype == pl.String and "TemporalExpr" in node.get("Function", {}).get("function", ()):
+            timestamp = pl.Datetime("us")
+            operands = [Operand(cast_time(first.expression, first.dtype, timestamp), timestamp), *others]
+        operation = partial(_with_operands, node)
+        dtype = (
+            pl.Boolean()
+            if name in (*COMPARISONS, "IsIn")
+            else self._dtype(operation(*(x.expression for x in operands)))
+        )
+        return exact_operation(name, operation, operands, dtype)
+
     def _store(self, expression: pl.Expr, finished: list[str]) -> pl.Expr:
         name = f"__step{len(self._steps)}"
         self._types[name] = self._dtype(expression)
@@ -80,8 +112,57 @@ class Steps:
         return pl.col(name)
 
     def _dtype(self, expression: pl.Expr) -> Any:
-        schema = {name: self._types[name] for name in expression.meta.root_names()}
-        return pl.DataFrame(schema=schema).lazy().select(expression).collect_schema().dtypes()[0]
+        return _dtype(expression, self._types)
+
+
+def read_text_as_numbers(parsed: pl.Expr, schema: pl.Schema, is_number: Callable[[str, bool], bool]) -> pl.Expr:
+    """Add `NUMBER_SUFFIX` to the name of a text column wherever the expression needs that column as numbers.
+
+    Text that is computed with, or compared with a number, is read if `is_number(name, False)`. Where text would do as
+    well, as in `a < b` and `coalesce(a, 0)`, it is read only if all of it holds amounts: `is_number(name, True)`.
+    """
+    types = {**schema, **{name + NUMBER_SUFFIX: pl.Float64() for name in schema}}
+
+    def other_types(nodes: list[Node]) -> Iterator[Any]:
+        for node in nodes:
+            try:
+                dtype = _dtype(_parsed(node), types)
+            except pl.exceptions.PolarsError:  # `Steps` reports it, or replaces the operation
+                dtype = pl.Null()
+            yield dtype.inner if dtype == pl.List else dtype
+
+    def visit(node: Node) -> list[Node]:
+        """Rename columns below `node`, and return those that may still pass their text on as its result."""
+        name, children = _name(node), _children(node)
+        if name == "Column":
+            return [node] if types.get(node["Column"]) == pl.String else []
+        found = [(child, visit(child)) for child in children]
+        if name == "Ternary":
+            del found[0]  # the condition
+        if not (texts := [column for _, columns in found for column in columns]):
+            return []
+        others = list(other_types([child for child, columns in found if not columns]))
+        beside_number = any(dtype.is_numeric() for dtype in others)
+        needed = name in _ARITHMETIC or (beside_number and name in {*COMPARISONS, "IsIn", *_COMBINING})
+        possible = beside_number if name in _CHOOSING else not others and name in ORDERINGS | _COMBINING
+        if needed or (possible and all(is_number(column["Column"], True) for column in texts)):
+            for column in texts:
+                if is_number(column["Column"], False):
+                    column["Column"] += NUMBER_SUFFIX
+            return []
+        return texts if name in _COMBINING | _CHOOSING and pl.String not in others else []
+
+    visit(tree := _tree(parsed))
+    return _parsed(tree)
+
+
+def _dtype(expression: pl.Expr, types: Mapping[str, Any]) -> Any:
+    schema = {name: types[name] for name in expression.meta.root_names()}
+    return pl.DataFrame(schema=schema).lazy().select(expression).collect_schema().dtypes()[0]
+
+
+def _time_format(node: Node) -> str | None:
+    return node["Function"]["function"]["StringExpr"]["Strptime"][1]["format"]
 
 
 def _name(node: Node) -> str:

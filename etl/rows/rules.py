@@ -19,6 +19,12 @@ def one_or_more(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
+def _sql(value: Any) -> Any:
+    if value is None:
+        raise ValueError("write an SQL expression here, or remove the key")
+    return value
+
+
 def _callable(call: Any) -> Any:
     if not (callable(call) or (isinstance(call, str) and ":" in call.strip(":"))):
         raise ValueError("name a function as `file.py:name` or `module:name`")
@@ -32,7 +38,7 @@ def _scalar(value: Any) -> Any:
 
 
 Spelled = Annotated[str, BeforeValidator(spelled), WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Sql = Annotated[Spelled, Field(min_length=1)]
+Sql = Annotated[Spelled, Field(min_length=1), BeforeValidator(_sql)]
 Call = Annotated[
     str | RowFunction, PlainValidator(_callable), PlainSerializer(name_of), WithJsonSchema({"type": "string"})
 ]

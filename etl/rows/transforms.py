@@ -1,4 +1,4 @@
-"""A spec's rules at work on rows. The build and `transform` share this, so they cannot differ."""
+"""Apply a spec's rules to rows. The build and `transform` share this code, so they cannot differ."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,14 +11,14 @@ from etl.features.base import existing_column, matching
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.options import OptionError
+from etl.parsing.amounts import NumberFormat
 from etl.rows.expression import Expression
 from etl.rows.function import RowFunction, applied, name_of
 from etl.rows.mapping import ValueMap
-from etl.rows.numeric_text import NumericTextExpression, formats_of, used_as_numbers
 from etl.rows.rules import Rules
 from etl.version import REVISION
 
-# A row's values by column.
+# A batch of rows, by column name.
 Columns = dict[str, pa.Array]
 
 
@@ -31,8 +31,16 @@ class RuleError(InputError):
         return f"`{self.path[0]}`: {self.message}"
 
 
+def recorded_format(field: pa.Field, only_amounts: bool) -> NumberFormat | None:
+    found = NumberFormat.of(field)
+    return found if found and (found.amounts or not only_amounts) else None
+
+
 class RowTransforms:
-    """`select` gives the types of the `available` source columns. Raises RuleError if the rules do not suit them."""
+    """The rules, bound to the `available` source columns. Raises RuleError if they do not suit those columns.
+
+    `select` gives the fields of source columns, and `format_of` the number format of one that holds text.
+    """
 
     def __init__(
         self,
@@ -41,15 +49,17 @@ class RowTransforms:
         select: Callable[[list[str]], pa.Schema],
         call: RowFunction | None,
         revision: int = REVISION,
+        format_of: Callable[[pa.Field, bool], NumberFormat | None] = recorded_format,
     ) -> None:
         self.made: dict[str, pa.DataType] = {}
-        """The columns that it adds or changes."""
+        """The columns that the rules add or change."""
         self.origins: dict[str, set[str]] = {}
-        """The source columns that each of those comes from, as far as can be told without knowing the function."""
+        """The source columns behind each column of `made`, as far as can be told without the function's code."""
         self._read: dict[str, pa.Field] = {}
         self._source, self._select, self._call = list(available), select, call
-        self._revision = revision
-        self._maps, self._derived, self._filters = {}, {}, []
+        self._revision, self._format_of = revision, format_of
+        self._derived: dict[str, Expression] = {}
+        self._maps, self._filters = {}, []
         for name, mapping in rules.map.items():
             with _at("map", name):
                 column = self._fields([existing_column("map", name, available)]).field(0)
@@ -61,73 +71,69 @@ class RowTransforms:
                 names = rules.function.columns or matching("*", available)
                 self._given = self._fields([existing_column("columns", name, available) for name in names])
                 made = applied(call, self._name, no_rows(self._given), None)
-            self._taken = pa.schema((name, values.type) for name, values in made.items())
-            for field in self._taken:
-                self._make(field.name, field.type, [field.name] * (field.name in names))
+            self._returned = pa.schema((name, values.type) for name, values in made.items())
+            for field in self._returned:
+                self._make(field.name, field.type, [field.name] if field.name in names else [])
         for name, text in rules.derive.items():
             with _at("derive", name):
-                self._derived[name] = own = self._reading_numbers(text)
-            self._make(name, own.type, own.columns)
+                self._derived[name] = expression = self._expression(text)
+            self._make(name, expression.type, expression.columns)
         for number, text in enumerate(rules.filter):
             with _at("filter", number):
                 self._filters.append(self._condition(text))
         with _at("downsample", "where"):
             self._thinned = self._condition(where) if rules.downsample and (where := rules.downsample.where) else None
         self.inputs = pa.schema(self._read.values())
-        """The source columns that it reads."""
+        """The source columns that the rules read."""
         del self._select
 
     @classmethod
     def for_inputs(
         cls, rules: Rules, inputs: pa.Schema, call: RowFunction | None, revision: int = REVISION
     ) -> "RowTransforms":
-        """The same again, from the `inputs` of the first."""
+        """Bind the rules again, to the `inputs` of an earlier instance."""
         return cls(rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision)
 
     def apply(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> Columns:
-        """The columns with those that it makes. Filtered rows are noted in the ledger."""
-        shaped = dict(columns)
+        """Return `columns` with the rules' results added. Filtered rows are recorded in the ledger."""
+        results = dict(columns)
         for name, mapping in self._maps.items():
-            shaped[name] = mapping(shaped[name], ledger)
+            results[name] = mapping(results[name], ledger)
         if self._call:
-            given = pa.RecordBatch.from_arrays([shaped[name] for name in self._given.names], schema=self._given)
-            shaped |= applied(self._call, self._name, given, self._taken)
+            given = pa.RecordBatch.from_arrays([results[name] for name in self._given.names], schema=self._given)
+            results |= applied(self._call, self._name, given, self._returned)
         for name, expression in self._derived.items():
-            shaped[name] = expression(shaped, ledger)
+            results[name] = expression(results, ledger)
         for condition in self._filters if ledger.filters else ():
-            ledger.filter(~condition.holds(shaped, ledger), f"not {condition.text}")
-        return shaped
+            ledger.filter(~condition.holds(results, ledger), f"not {condition.text}")
+        return results
 
-    def thinned(self, shaped: Columns, ledger: Ledger) -> np.ndarray:
-        """The rows that `downsample` is about."""
-        return self._thinned.holds(shaped, ledger) if self._thinned else np.ones(len(ledger.kept), np.bool_)
+    def thinned(self, results: Columns, ledger: Ledger) -> np.ndarray:
+        """The rows that meet the `where` of `downsample`."""
+        return self._thinned.holds(results, ledger) if self._thinned else np.ones(len(ledger.kept), np.bool_)
 
     def _fields(self, names: Sequence[str]) -> pa.Schema:
-        """These columns as they are by now."""
+        """The named columns, with their types after the rules that are bound so far."""
         self._read |= {field.name: field for field in self._select([n for n in names if n not in self.made])}
         return pa.schema((name, self.made[name] if name in self.made else self._read[name].type) for name in names)
 
     def _make(self, name: str, kind: pa.DataType, origins: Sequence[str]) -> None:
-        self.origins[name] = {source for own in origins for source in self.origins.get(own, {own})}
+        self.origins[name] = {source for column in origins for source in self.origins.get(column, {column})}
         self.made[name] = kind
 
     def _expression(self, text: str) -> Expression:
         expression = Expression(text, [*self._source, *self.made], self._revision)
-        expression.bind({field.name: field.type for field in self._fields(expression.columns)})
+        expression.bind({field.name: field.type for field in self._fields(expression.columns)}, self._number_format)
         return expression
 
-    def _reading_numbers(self, text: str) -> Expression | NumericTextExpression:
-        """The expression, with numbers in place of the source's text such as `$3.17` where it computes with that."""
-        used = self._fields(used_as_numbers(text, set(self._source) - self._derived.keys()))
-        texts = [field.name for field in used if field.type == pa.string() and field.name in self._read]
-        if not (formats := formats_of(self._read[name] for name in texts)):
-            return self._expression(text)
-        expression = NumericTextExpression(text, [*self._source, *self.made], formats)
-        expression.bind({field.name: field.type for field in self._fields(expression.columns)})
-        return expression
+    def _number_format(self, name: str, only_amounts: bool) -> NumberFormat | None:
+        """Only the source's text has a format, since planning cannot scan what `derive` makes."""
+        if name in self._derived or name not in self._read or self._read[name].type != pa.string():
+            return None
+        return self._format_of(self._read[name], only_amounts)
 
-    def _condition(self, text: str) -> Expression | NumericTextExpression:
-        if (expression := self._reading_numbers(text)).type != pa.bool_():
+    def _condition(self, text: str) -> Expression:
+        if (expression := self._expression(text)).type != pa.bool_():
             raise ValueError(f"`{text}` gives {expression.type}, not true or false.")
         return expression
 

@@ -23,7 +23,7 @@ from etl.storage.links import Links
 from etl.vocabulary.table import hashes_of
 from etl.vocabulary.values import canonical_text
 
-_RATE, _TRIAL_CLIPS, _SEEDS = 16_000, 16, 256
+_RATE, _TRIAL_CLIPS, _SEEDS, _MAX_CHANNELS = 16_000, 16, 256, 64
 _TRANSCRIPTS = ("text", "sentence", "transcript", "transcription", "normalized_text")
 _SPEAKER = re.compile(r"(speaker|spk)[_ ]?(id|name)?|client_id", re.I)
 _TIME = r"(?:(?:seg|segment)[_ ]?)?(?:{})(?:[_ ]?time)?(?:[_ ]?(?:s|secs?|seconds|(ms|msec|millis|milliseconds)))?"
@@ -58,13 +58,16 @@ def draft_speech(
 
     rows = sample.rows.take(spread(range(len(sample.rows)), _TRIAL_CLIPS))
     segment_columns, rows = _draft_segments(draft, sample, options, columns, rows)
+    if channel := _channel_column(columns):
+        options["channel_column"] = channel
+        sample.remarks.append(f"guess: `{channel}` says which channel of its file each row is.")
     try:
         remark_on_rejections(sample, name, try_feature(options, rows, links=_links(sample, rows[audio])))
     except OptionError as error:
         sample.remarks.append(f"Feature `{name}` will stop the build: {error.message}")
     except (MissingExtraError, StoreError) as error:
         sample.remarks.append(f"The clips were not tried: {error}")
-    return [audio, str(text), "offset", "duration", "channel_selector", *segment_columns]
+    return [audio, str(text), "offset", "duration", channel or "channel_selector", *segment_columns]
 
 
 def speaker_split(columns: dict[str, pa.Array], fractions: dict[str, float]) -> dict[str, tuple[Any, str]]:
@@ -141,6 +144,15 @@ def _draft_segments(
         draft.keys["derive"] = {name: expression for name, (expression, _) in derived.items()}, why
     table = {name: rows[name] for name in rows.column_names} | {name: values for name, (_, values) in derived.items()}
     return used, pa.table(table)
+
+
+def _channel_column(columns: dict[str, pa.Array]) -> str | None:
+    """A column named `channel` that holds channel numbers, and not the names of, say, radio stations."""
+    name = next((name for name in columns if name.lower() == "channel"), None)
+    if name is None or "channel_selector" in columns or not is_number(columns[name].type):
+        return None
+    channels = set(columns[name].drop_null().to_pylist())
+    return name if channels and channels <= set(range(_MAX_CHANNELS)) else None
 
 
 def _time_column(pattern: re.Pattern[str], columns: dict[str, pa.Array]) -> str | None:

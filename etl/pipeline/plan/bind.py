@@ -59,7 +59,7 @@ def bind(
     text: TextNumbers,
 ) -> Binding:
     """`hints` say why a column has its type. A feature without `assets` has an error that is noted already."""
-    formats = rule_formats(spec, columns, text, pinned.rule_formats)
+    formats = rule_formats(spec, columns, function, text, pinned.rule_formats)
     transforms = _transforms(spec, columns, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
     available = list(dict.fromkeys([*columns.names, *made]))

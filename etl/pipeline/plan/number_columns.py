@@ -1,6 +1,8 @@
 """Which columns of text a spec's rules and features use as numbers, and the number format of each."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 
 import pyarrow as pa
 
@@ -9,11 +11,10 @@ from etl.features.lists import is_list
 from etl.features.numbers.bins import Bins
 from etl.features.numbers.number import Number, Target
 from etl.features.numbers.vector import Vector
-from etl.parsing.amounts import NumberFormat
-from etl.parsing.number_formats import INEXACT, INVALID, Examples, NoNumberFormat, has_unit
+from etl.parsing.amounts import AS_TEXT, NumberFormat
+from etl.parsing.number_formats import INEXACT, INVALID, PARENTHESES, Examples, NoNumberFormat, has_unit
 from etl.pipeline.plan.text_numbers import Columns, TextNumbers
 from etl.rows.function import RowFunction
-from etl.rows.numeric_text import used_as_numbers
 from etl.rows.rules import Rules
 from etl.rows.transforms import RowTransforms, RuleError
 from etl.sources.schema import SourceSchema
@@ -23,28 +24,52 @@ from etl.spec.model import Spec
 Formats = dict[str, NumberFormat | NoNumberFormat]
 
 
-def rule_formats(spec: Spec, columns: SourceSchema, text: TextNumbers, earlier: Mapping[str, NumberFormat]) -> Formats:
-    """The formats of the source columns that expressions compute with. Text such as names or dates has no entry."""
-    conditions = [*spec.filter, *([spec.downsample.where] if spec.downsample and spec.downsample.where else [])]
-    unchanged, used = set(columns.names), list[str]()
-    for name, expression in [*spec.derive.items(), *((None, condition) for condition in conditions)]:
-        used += used_as_numbers(expression, unchanged)
-        unchanged -= {name}
+def rule_formats(
+    spec: Spec,
+    columns: SourceSchema,
+    function: RowFunction | None,
+    text: TextNumbers,
+    earlier: Mapping[str, NumberFormat],
+) -> Formats:
+    """The formats of the text columns that expressions read as numbers, or would if they held amounts.
+
+    A trial binding of the rules asks for each format that it needs.
+    """
     formats: Formats = {}
-    for field in (field for field in columns.select(dict.fromkeys(used)) if field.type == pa.string()):
-        name, schema = field.name, pa.schema([field])
-        mapped = Rules(map={name: spec.map[name]} if name in spec.map else {})
-        try:
-            if RowTransforms.for_inputs(mapped, schema, None).made.get(name, pa.string()) != pa.string():
-                continue
-        except RuleError:  # reported with the other rules
-            continue
-        wanted = Columns([name], (), schema, mapped, schema)
-        if name not in earlier and _is_other_text(text.sample(wanted)[name]):
-            continue
-        examples = text.scan(wanted)[name]
-        if name in earlier or not _is_other_text(examples):
-            formats[name] = _format(text, name, examples, earlier.get(name))
+    either_way: set[str] = set()
+
+    @cache
+    def examples_in(name: str) -> Examples:
+        schema = columns.select([name])
+        wanted = Columns([name], (), schema, Rules(map={name: spec.map[name]} if name in spec.map else {}), schema)
+        sample = text.sample(wanted)[name]
+        return sample if name not in earlier and _is_other_text(sample) else text.scan(wanted)[name]
+
+    def holds_amounts(name: str) -> bool:
+        if name in earlier:
+            return earlier[name].amounts
+        examples = examples_in(name)
+        return has_unit(examples) or (PARENTHESES in examples and not _is_other_text(examples))
+
+    def format_of(field: pa.Field, only_amounts: bool) -> NumberFormat | None:
+        name = field.name
+        if only_amounts:
+            # The answer is all that counts here. If every column holds amounts, each is asked for again.
+            formats.setdefault(name, AS_TEXT)
+            either_way.add(name)
+            return AS_TEXT if holds_amounts(name) else None
+        if name not in earlier and _is_other_text(examples_in(name)):
+            return None
+        found = _format(text, name, examples_in(name), earlier.get(name))
+        if isinstance(found, NumberFormat):
+            found = found._replace(amounts=holds_amounts(name))
+        elif name in earlier and name in either_way:
+            found = earlier[name]  # rejects the rows that do not fit, so that a later file cannot stop the build
+        formats[name] = found
+        return found if isinstance(found, NumberFormat) else AS_TEXT
+
+    with suppress(RuleError):  # the real binding reports it
+        RowTransforms(spec, columns.names, columns.select, function, format_of=format_of)
     return formats
 
 
