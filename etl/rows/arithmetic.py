@@ -85,16 +85,14 @@ def _in_list(operation: _Operation, value: Operand, listed: Operand) -> pl.Expr:
     items = listed.literal.drop_nulls()
     if is_time(value.dtype) and items.dtype == pl.String:
         times = pl.select(comparable(pl.lit(listed.literal), pl.String, value.dtype)).to_series()
-        return operation(value.expression, pl.lit(times.cast(value.dtype).implode()))
-    if is_time(items.dtype):
-        return operation(comparable(value.expression, value.dtype, items.dtype), listed.expression)
+        return operation(value.expression, pl.lit(times.to_list(), pl.List(value.dtype)))
     if value.dtype.is_float() and items.dtype.is_numeric():
         held = [_as_stored(item, value.dtype) for item in items if not isinstance(item, int) or float(item) == item]
-        return value.expression.cast(pl.Float64).is_in(pl.Series(held, dtype=pl.Float64).implode())
+        return value.expression.cast(pl.Float64).is_in(pl.lit(held, pl.List(pl.Float64)))
     if value.dtype.is_integer() and items.dtype.is_float():
         whole = items.filter(items == items.floor()).cast(value.dtype, strict=False).drop_nulls()
-        return value.expression.is_in(whole.implode())
-    return operation(value.expression, listed.expression)
+        return value.expression.is_in(pl.lit(whole.to_list(), pl.List(value.dtype)))
+    return operation(comparable(value.expression, value.dtype, items.dtype), listed.expression)
 
 
 def _checked_integer(name: str, operation: _Operation, operands: Sequence[Operand], dtype: Any) -> pl.Expr:

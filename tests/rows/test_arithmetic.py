@@ -83,6 +83,8 @@ NANOSECONDS = pa.array([datetime(2024, 1, 1), datetime(2262, 1, 1)], pa.timestam
         ("case when x <> '-' then cast(x as int) end", ["-", "3"], [None, 3]),
         ("x in (9007199254740992e0, 1.5e0)", [2**53 + 1, 2**53, 1], [False, True, False]),
         ("x in (9007199254740993, 1)", [2.0**53, 1], [False, True]),
+        ("x in (1.5e0, 2.5e0)", [1], [False]),
+        ("x in (18446744073709551615e0, 1e0)", pa.array([1, 2**64 - 1], pa.uint64()), [True, False]),
         ("x = 9007199254740993", [2.0**53], [False]),
         ("x = 0.7 and x in (0.7) and x * 10 = 7 and coalesce(x, 0.1) = 0.7", FLOAT32, [True, False]),
         ("x < 16777217", FLOAT32, [True, True]),

@@ -1,4 +1,4 @@
-"""Reading the columns of text that a spec uses as numbers while planning, to find the number format of each.
+"""Scan the text columns that a spec uses as numbers while planning, to find the number format of each.
 
 What `1,200` means, and whether currencies are mixed, shows only in the whole column.
 """
@@ -6,7 +6,6 @@ What `1,200` means, and whether currencies are mixed, shows only in the whole co
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 import pyarrow as pa
 
@@ -32,10 +31,10 @@ class Columns:
     """The columns to look at, in the rows that the `rules` leave."""
 
     names: Collection[str]
-    vectors: Collection[str]
-    """Those of the names whose items are the numbers."""
+    vectors: bool
+    """Whether each value is a list, whose items are the numbers."""
     schema: pa.Schema
-    """The source columns that must be read for them."""
+    """The source columns that must be read to compute `names`."""
     rules: Rules
     rule_inputs: pa.Schema
     function: RowFunction | None = None
@@ -43,6 +42,8 @@ class Columns:
 
 @dataclass(frozen=True)
 class TextNumbers:
+    """Reads the source to collect the example values that decide a column's number format."""
+
     source: Format
     files: Sequence[SourceFile]
     probes: Sequence[Probe]
@@ -50,12 +51,14 @@ class TextNumbers:
 
     def sample(self, columns: Columns) -> dict[str, Examples]:
         """By column, examples from the source's first rows."""
-        chunks = (found for unit in self._units() for found in _chunks(self.source, self._options, columns, unit))
-        return _merged(columns, list(islice((found for found in chunks if any(found.values())), 1)))
+        options = self.probing.storage_options
+        chunks = (found for unit in self._units() for found in _chunks(self.source, options, columns, unit))
+        return next((found for found in chunks if any(found.values())), _merged(columns, []))
 
     def scan(self, columns: Columns) -> dict[str, Examples]:
         """By column, examples from all rows."""
-        tasks = [partial(_scan_unit, self.source, self._options, columns, unit) for unit in self._units()]
+        options = self.probing.storage_options
+        tasks = [partial(_scan_unit, self.source, options, columns, unit) for unit in self._units()]
         found = self.probing.run("find number formats", tasks) if len(tasks) > 1 else [task() for task in tasks]
         return _merged(columns, found)
 
@@ -72,10 +75,6 @@ class TextNumbers:
         if earlier and decimal:
             earlier = earlier._replace(decimal=None)
         return number_format((examples_for(earlier) if earlier else {}) | examples, decimal, remedy)
-
-    @property
-    def _options(self) -> Options:
-        return self.probing.storage_options
 
     def _units(self) -> list[Unit]:
         return cut_units(self.files, self.probes, _UNIT_BYTES)
@@ -96,15 +95,16 @@ def _chunks(source: Format, options: Options, columns: Columns, unit: Unit) -> I
     request = Request(columns.schema, _CHUNK_BYTES, storage_options=options, nested=frozenset(columns.schema.names))
     for chunk in read_unit(source, unit, request):
         ledger = Ledger(len(chunk.origins))
-        shaped = transforms.apply(dict(zip(columns.schema.names, chunk.rows.columns, strict=True)), ledger)
+        results = transforms.apply(dict(zip(columns.schema.names, chunk.rows.columns, strict=True)), ledger)
         numbers, _ = split_origins(chunk.origins)
         for number in dict.fromkeys(numbers[ledger.kept].tolist()):
             rows = to_arrow(ledger.kept & (numbers == number))
-            texts = {name: shaped[name].filter(rows) for name in columns.names}
-            texts |= {name: vector_items(texts[name])[0] for name in columns.vectors}
-            found = {name: examples_of(values, f" in {files[number]}") for name, values in texts.items()}
-            for name in columns.vectors:
-                found[name].pop(INVALID, None)  # the feature rejects that row
+            found = {}
+            for name in columns.names:
+                texts = results[name].filter(rows)
+                found[name] = examples_of(vector_items(texts)[0] if columns.vectors else texts, f" in {files[number]}")
+                if columns.vectors:
+                    found[name].pop(INVALID, None)  # the feature rejects that row
             yield found
 
 
