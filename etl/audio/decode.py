@@ -1,4 +1,4 @@
-"""From a file in any common format to mono samples at one rate, a block at a time."""
+"""Decode a file in any common format to mono samples at one rate, a block at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -6,19 +6,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from etl.audio.decoders import Unsupported, ffmpeg_blocks, soundfile_blocks
+from etl.audio.decoders import TRUNCATED, Unsupported, ffmpeg_blocks, soundfile_blocks
 from etl.audio.headers import has_several_ogg_streams, id3_bytes, is_truncated
-from etl.audio.wanted import (
-    BLOCK_VALUES,
-    BadAudio,
-    Block,
-    ChannelsCancel,
-    TooLong,
-    Wanted,
-    check_rate,
-    rounding_s,
-    truncated,
-)
+from etl.audio.wanted import BLOCK_VALUES, BadAudio, Block, ChannelsCancel, TooLong, Wanted, check_rate, rounding_s
 from etl.errors import require
 
 # The sum of unrelated channels has all their energy. With less than this share of it, they are out of phase.
@@ -26,7 +16,7 @@ _CANCELLED_ENERGY = 0.1
 
 
 def decode(file: BinaryIO, wanted: Wanted) -> np.ndarray:
-    """The samples: int16 where the file's own need no change, otherwise float32.
+    """Decode the wanted samples: int16 if the file's samples need no change, otherwise float32.
 
     Raises BadAudio, TooLong and ChannelsCancel.
     """
@@ -34,12 +24,12 @@ def decode(file: BinaryIO, wanted: Wanted) -> np.ndarray:
     if not (head := file.read(4)):
         raise BadAudio("empty audio", "the file has 0 bytes")
     start = id3_bytes(file) if head.startswith(b"ID3") else 0
-    samples = _decoded(file, start, wanted)
+    samples = _decode_any(file, start, wanted)
     # A segment that a truncated file still holds in full is good.
     reached_end = wanted.duration_s is None or len(samples) + 1 < wanted.duration_s * wanted.rate
     if reached_end and not wanted.legacy and is_truncated(file, start):
-        raise truncated()
-    return _complete(samples, wanted)
+        raise BadAudio(*TRUNCATED)
+    return _check_duration(samples, wanted)
 
 
 def from_samples(frames: np.ndarray, rate: int, wanted: Wanted) -> np.ndarray:
@@ -48,26 +38,26 @@ def from_samples(frames: np.ndarray, rate: int, wanted: Wanted) -> np.ndarray:
     first, count = wanted.frames(rate)
     chosen = frames[first : int(min(first + count, len(frames)))]
     blocks = ((chosen[start : start + BLOCK_VALUES], rate) for start in range(0, len(chosen), BLOCK_VALUES))
-    return _complete(_joined(blocks, wanted), wanted)
+    return _check_duration(_collect(blocks, wanted), wanted)
 
 
-def _decoded(file: BinaryIO, start: int, wanted: Wanted) -> np.ndarray:
+def _decode_any(file: BinaryIO, start: int, wanted: Wanted) -> np.ndarray:
     file.seek(start)
     magic = file.read(4)
     if magic == b"OggS" and not wanted.legacy and has_several_ogg_streams(file, start):
         # libsndfile stops after the first stream.
-        return _joined(ffmpeg_blocks(file, start, wanted), wanted)
+        return _collect(ffmpeg_blocks(file, start, wanted), wanted)
     # libsndfile guesses the length of an MP3 from its first frames, and never reads past its guess.
     if not magic.startswith(b"\xff") and (not start or magic in (b"RIFF", b"RIFX", b"RF64", b"FORM", b".snd", b"NIST")):
         try:
-            return _joined(soundfile_blocks(file, start, wanted), wanted)
+            return _collect(soundfile_blocks(file, start, wanted), wanted)
         except Unsupported:
-            return _joined(ffmpeg_blocks(file, start, wanted), wanted)
+            return _collect(ffmpeg_blocks(file, start, wanted), wanted)
     # FFmpeg knows the tags of MP3, AAC and FLAC, and finds the encoder's delay in them.
-    return _joined(ffmpeg_blocks(file, 0, wanted), wanted)
+    return _collect(ffmpeg_blocks(file, 0, wanted), wanted)
 
 
-def _complete(samples: np.ndarray, wanted: Wanted) -> np.ndarray:
+def _check_duration(samples: np.ndarray, wanted: Wanted) -> np.ndarray:
     found_s, duration_s = len(samples) / wanted.rate, wanted.duration_s
     if duration_s and found_s < duration_s - rounding_s(duration_s) and not wanted.legacy:
         detail = f"the row asks for {duration_s:g} s from {wanted.offset_s:g} s on, and only {found_s:g} s are there"
@@ -75,7 +65,7 @@ def _complete(samples: np.ndarray, wanted: Wanted) -> np.ndarray:
     return samples
 
 
-def _joined(blocks: Iterable[Block], wanted: Wanted) -> np.ndarray:
+def _collect(blocks: Iterable[Block], wanted: Wanted) -> np.ndarray:
     parts, count = [], 0
     for part in _resampled(_mono(blocks, wanted), wanted.rate):
         parts.append(part)
@@ -116,12 +106,12 @@ def _chosen_channels(count: int, wanted: Wanted) -> tuple[int, ...]:
         return tuple(range(count))
     chosen = (wanted.channel,) if isinstance(wanted.channel, int) else wanted.channel
     if max(chosen) >= count:
-        raise BadAudio("missing channel", f"it has {count} channel{'s' * (count > 1)}, numbered from 0")
+        raise BadAudio("missing channel", f"it has {count} channel{'s' if count > 1 else ''}, numbered from 0")
     return chosen
 
 
 def _resampled(blocks: Iterable[Block], target: int) -> Iterator[np.ndarray]:
-    """The rate may change on the way, as where two files were joined."""
+    """Resample blocks to `target`. Their rate may change midway, as where two files were joined."""
     stream, current = None, target
     for samples, rate in blocks:
         if rate != current:

@@ -1,4 +1,4 @@
-"""Read a stretch of an audio file in blocks, with libsndfile or with FFmpeg."""
+"""Read a segment of an audio file in blocks, with libsndfile or with FFmpeg."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -6,9 +6,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from etl.audio.wanted import BLOCK_VALUES, BadAudio, Block, Wanted, check_rate, truncated
+from etl.audio.wanted import BLOCK_VALUES, BadAudio, Block, Wanted, check_rate
 from etl.errors import require
 
+TRUNCATED = "truncated audio", "the file is cut off before the end that it declares"
 # FFmpeg also reads playlists, which would make it open other files and addresses.
 _CONTAINERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,shn,tta,"
@@ -55,32 +56,32 @@ def _sound_file() -> Callable[..., Any]:
 
 
 def soundfile_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]:
-    """The wanted stretch of the audio whose header is at byte `start`. Raises Unsupported and BadAudio."""
+    """The wanted segment of the audio whose header is at byte `start`. Raises Unsupported and BadAudio."""
     errors = require("soundfile", "audio").SoundFileError
     file.seek(0)
     # By name, libsndfile reads without calling back into Python.
     source = getattr(file, "name", file)
-    # These names make it take anything at all for audio without a header.
+    # These suffixes make libsndfile take anything at all for audio without a header.
     if start or (isinstance(source, str) and source.lower().endswith((".raw", ".au", ".snd", ".vox", ".gsm", ".mp3"))):
         source = _FileView(file, start)
     try:
-        with _sound_file()(source) as sound:
-            if not sound.frames or sound.format == "MP3":
+        with _sound_file()(source) as reader:
+            if not reader.frames or reader.format == "MP3":
                 raise Unsupported
-            rate, channels = sound.samplerate, sound.channels
+            rate, channels = reader.samplerate, reader.channels
             check_rate(rate)
             first, left = wanted.frames(rate)
-            if first >= sound.frames:
+            if first >= reader.frames:
                 return
             if first:
-                _seek(sound, first, wanted)
+                _seek(reader, first, wanted)
             unmixed = channels == 1 or isinstance(wanted.channel, int)
-            exact = sound.subtype == "PCM_16" and rate == wanted.rate and unmixed
-            left = min(left, sound.frames - first)
+            exact = reader.subtype == "PCM_16" and rate == wanted.rate and unmixed
+            left = min(left, reader.frames - first)
             while left:
                 asked = int(min(left, BLOCK_VALUES // channels))
-                frames = sound.read(asked, "int16" if exact else "float32", always_2d=True)
-                if len(frames) < asked and sound.format == "FLAC":
+                frames = reader.read(asked, "int16" if exact else "float32", always_2d=True)
+                if len(frames) < asked and reader.format == "FLAC":
                     # The file is cut off, or its header has no length. FFmpeg tells the two apart.
                     raise Unsupported
                 yield frames, rate
@@ -89,23 +90,23 @@ def soundfile_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Blo
         raise Unsupported from None
 
 
-def _seek(sound: Any, frame: int, wanted: Wanted) -> None:
+def _seek(reader: Any, frame: int, wanted: Wanted) -> None:
     position = frame
-    if sound.format == "OGG" and not wanted.legacy:
+    if reader.format == "OGG" and not wanted.legacy:
         # libsndfile misplaces a seek into the last page of Vorbis, and gives Opus too little time to settle.
-        settled = frame - round(_LEAD_S * sound.samplerate)
-        position = max(0, min(frame, sound.frames - _OGG_PAGE_FRAMES) if sound.subtype == "VORBIS" else settled)
-    elif not (sound.can_seek() or wanted.legacy):
+        settled = frame - round(_LEAD_S * reader.samplerate)
+        position = max(0, min(frame, reader.frames - _OGG_PAGE_FRAMES) if reader.subtype == "VORBIS" else settled)
+    elif not (reader.can_seek() or wanted.legacy):
         position = 0
     if position:
-        sound.seek(position)
-    step = BLOCK_VALUES // sound.channels
+        reader.seek(position)
+    step = BLOCK_VALUES // reader.channels
     for skipped in range(position, frame, step):
-        sound.read(min(step, frame - skipped), "float32")
+        reader.read(min(step, frame - skipped), "float32")
 
 
 def ffmpeg_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]:
-    """The wanted stretch of the first audio track, whose container starts at byte `start`. Raises BadAudio."""
+    """The wanted segment of the first audio track, whose container starts at byte `start`. Raises BadAudio."""
     av = require("av", "audio")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
@@ -119,7 +120,7 @@ def ffmpeg_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]
 
 def _track_blocks(container: Any, track: Any, wanted: Wanted) -> Iterator[Block]:
     origin = track.start_time or 0
-    # Where the next frame starts. After a seek, only its own time stamp tells.
+    # Where the next frame starts. After a seek, only the frame's time stamp tells.
     position_s: float | None = 0.0
     # Matroska's time stamps are whole milliseconds, which cannot place a sample. In Ogg they are wrong after a seek.
     exact_stamps = track.time_base and 1 / track.time_base >= track.sample_rate
@@ -142,13 +143,13 @@ def _track_blocks(container: Any, track: Any, wanted: Wanted) -> Iterator[Block]
     if frame is not None and frame.time is not None and not wanted.legacy:
         slack_s = _DURATION_SLACK_S.get(container.format.name.partition(",")[0])
         if slack_s and frame.time + frame.samples / frame.sample_rate + slack_s < _declared_s(container, track):
-            raise truncated()
+            raise BadAudio(*TRUNCATED)
 
 
 def _declared_s(container: Any, track: Any) -> float:
     if track.duration:
         return float(track.duration * track.time_base)
-    # A video may go on after its sound has ended.
+    # A video may go on after its audio has ended.
     return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0.0
 
 

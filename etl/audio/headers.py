@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal
 # Some writers count their own header in the size of the data.
 _SLACK_BYTES = 128
 _LARGEST_OGG_PAGE_BYTES = 65_307
-_MOST_CHUNKS = 256
+_MAX_CHUNKS = 256
 
 
 def id3_bytes(file: BinaryIO) -> int:
@@ -66,7 +66,7 @@ def _unless_placeholder(size_bytes: int) -> int:
 
 def _end_of_samples(file: BinaryIO, start: int, order: Literal["little", "big"]) -> int:
     position = 12
-    for _ in range(_MOST_CHUNKS):
+    for _ in range(_MAX_CHUNKS):
         if len(chunk := _read(file, start + position, 8)) < 8:
             break
         size_bytes = int.from_bytes(chunk[4:], order)
@@ -78,7 +78,7 @@ def _end_of_samples(file: BinaryIO, start: int, order: Literal["little", "big"])
 
 def _end_of_caf_samples(file: BinaryIO, start: int) -> int:
     position = 8
-    for _ in range(_MOST_CHUNKS):
+    for _ in range(_MAX_CHUNKS):
         chunk = _read(file, start + position, 12)
         if len(chunk) < 12 or not 0 <= (size_bytes := int.from_bytes(chunk[4:], "big", signed=True)) < 1 << 48:
             break

@@ -8,17 +8,17 @@ from etl.compiled import kernel
 
 _OFFSET_DB, _ABSOLUTE_GATE_LUFS, _RELATIVE_GATE_DB = -0.691, -70.0, -10.0
 # Blocks of 400 ms begin every 100 ms.
-_STEP_S, _STEPS_A_BLOCK = 0.1, 4
+_STEP_S, _STEPS_PER_BLOCK = 0.1, 4
 
 
 def loudness(samples: np.ndarray, rate: int) -> float | None:
-    """In LUFS, or None for silence. A clip shorter than one block is measured as one."""
+    """The loudness in LUFS, or None for silence. A clip shorter than one block is measured as one block."""
     step = round(rate * _STEP_S)
     energies = step_energies(samples, k_weighting(rate), step)
-    if (whole := len(samples) // step) < _STEPS_A_BLOCK:
+    if (whole := len(samples) // step) < _STEPS_PER_BLOCK:
         powers = np.array([energies.sum() / len(samples)])
     else:
-        powers = np.convolve(energies[:whole], np.ones(_STEPS_A_BLOCK), "valid") / (_STEPS_A_BLOCK * step)
+        powers = np.convolve(energies[:whole], np.ones(_STEPS_PER_BLOCK), "valid") / (_STEPS_PER_BLOCK * step)
     powers = powers[powers > 10 ** ((_ABSOLUTE_GATE_LUFS - _OFFSET_DB) / 10)]
     if not len(powers):
         return None

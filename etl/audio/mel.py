@@ -38,7 +38,7 @@ class Mel:
         return np.maximum(sides, 0) * 2 / (high - low)
 
     def log(self, samples: np.ndarray) -> np.ndarray:
-        """Natural logarithms, `[frames, n_mels]`. The signal is taken to be zero beyond its ends."""
+        """The natural logarithm of the mel power, `[frames, n_mels]`. The signal counts as zero beyond its ends."""
         return np.log(self._power(np.pad(samples, self.n_fft // 2)))
 
     def whisper(self, samples: np.ndarray) -> np.ndarray:

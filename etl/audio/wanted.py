@@ -1,4 +1,4 @@
-"""The stretch and channel that a row asks of an audio file, and the ways in which decoding it can fail."""
+"""The segment and channel that a row asks of an audio file, and the ways in which decoding it can fail."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ BLOCK_VALUES = 1 << 18
 
 
 class BadAudio(Exception):
-    """`reason` is one of a few fixed phrases."""
+    """A clip that must be rejected. `reason` is one of a few fixed phrases."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
@@ -22,7 +22,7 @@ class BadAudio(Exception):
 
 
 class TooLong(Exception):
-    """Decoding stopped at the limit."""
+    """Decoding stopped at `Wanted.most_samples`."""
 
 
 class ChannelsCancel(Exception):
@@ -47,7 +47,7 @@ class Wanted:
     """Decode as revision 1 did, which kept truncated clips and cancelled channels, and let libsndfile seek in Ogg."""
 
     def frames(self, rate: int) -> tuple[int, float]:
-        """The first frame wanted of a file at this rate, and how many."""
+        """The first wanted frame of a file with this sample rate, and the number of frames."""
         return round(self.offset_s * rate), math.inf if self.duration_s is None else round(self.duration_s * rate)
 
 
@@ -59,7 +59,3 @@ def rounding_s(duration_s: float) -> float:
 def check_rate(rate: int) -> None:
     if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
         raise BadAudio("undecodable audio", f"its sample rate is {rate} Hz")
-
-
-def truncated() -> BadAudio:
-    return BadAudio("truncated audio", "the file is cut off before the end that it declares")

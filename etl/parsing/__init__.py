@@ -1,1 +1,1 @@
-"""Values as people write them in text: missing ones, booleans, numbers and times."""
+"""Parse text as people write it: missing values, booleans, numbers, amounts, lists and times."""

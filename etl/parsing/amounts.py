@@ -21,23 +21,23 @@ _CODES = (
 _SYMBOL = r"[A-Z]{0,2}\$|[¢£¥€฿₠-\u20c0￥円元]|zł|Kč|Ft|kr\.?|Rs\.?|Fr\."
 _CURRENCY = re.compile(rf"{_CODES.replace(' ', '|')}|{_SYMBOL}")
 _SYNONYMS = {"EUR": "€", "GBP": "£", "INR": "₹", "USD": "$", "US$": "$", "￥": "¥", "kr.": "kr", "Rs.": "Rs"}
-# Amounts in these have no decimal comma before three digits, unlike a litre of fuel at `1,859 €`.
+# Amounts in these currencies have no decimal comma before three digits, unlike a litre of fuel at `1,859 €`.
 _GROUPED_BY_COMMAS = ("$", "£", "¥", "₹", "₩", "円", "元", "JPY", "CNY")
-# What surrounds the digits, which `#` stands for, once the unit is taken out.
+# The sign for each pattern that is left once the unit is removed. `#` marks the digits.
 _SIGNS = {"#": 1, "+#": 1, "-#": -1, "#-": -1, "(#)": -1}
 _PARTS = r"(?s)^(?P<before>(?:\D*?(?:kr|Rs|Fr)\.)?\D*?)(?P<digits>(?:[.,]?\d(?:.*\d)?\.?)?)(?P<after>\D*)$"
 _LAKHS = r"^(\d\d?),(\d\d)(?:,(\d\d))?(?:,(\d\d))?,(\d{3}(?:\.\d+)?)$"
 
 
 class Amounts(NamedTuple):
-    """Texts read with either decimal mark. NaN stands where a text is missing, or no number with that mark."""
+    """Texts read with either decimal mark. A value is NaN where its text is missing, or is no number with that mark."""
 
     with_point: np.ndarray
     with_comma: np.ndarray
     units: np.ndarray
     """A currency, `%` or nothing."""
     usually_point: np.ndarray
-    """Where both marks give a number: whether custom says that the point is meant."""
+    """Where both marks give a number: whether the point is the decimal mark by convention."""
     present: np.ndarray
     in_parentheses: np.ndarray
 
@@ -54,7 +54,7 @@ class NumberFormat(NamedTuple):
     """How a column of text writes its numbers. It travels as the metadata of the column's Arrow field."""
 
     decimal: DecimalMark | None
-    """None while no value has shown it."""
+    """None while no value has shown which decimal mark is used."""
     unit: str
     amounts: bool = False
     """Whether rules take the column for amounts, because it has a unit or parentheses. Other digits may be codes."""
@@ -86,17 +86,18 @@ class NumberFormat(NamedTuple):
 
     def write(self, number: float) -> str:
         """A text that `read` gives back as this number."""
-        digits = format(Decimal(str(number)).scaleb(2 * (self.unit == PERCENT)), "f")
+        scale, suffix = (2, PERCENT) if self.unit == PERCENT else (0, "")
+        digits = format(Decimal(str(number)).scaleb(scale), "f")
         # Three decimals could be taken for a group of thousands.
-        digits += "0" * bool(re.search(r"\.\d{3}$", digits))
-        return digits.replace(".", self.decimal or ".") + PERCENT * (self.unit == PERCENT)
+        digits = re.sub(r"(\.\d{3})$", r"\g<1>0", digits)
+        return digits.replace(".", self.decimal or ".") + suffix
 
     def __str__(self) -> str:
         kind = "percentages" if self.unit == PERCENT else f"amounts in {self.unit}" if self.unit else "plain numbers"
         return kind + {".": " with a decimal point", ",": " with a decimal comma", None: ""}[self.decimal]
 
 
-# Stands for a column that a rule orders or joins as text. It is recorded so that later files do not change that.
+# Marks a column that a rule orders or joins as text. It is recorded so that later files do not change that.
 AS_TEXT = NumberFormat(None, "text")
 
 
@@ -111,12 +112,10 @@ def _read_distinct(texts: pa.Array) -> Amounts:
     # A column has few different surroundings, so each is looked at once.
     joints = pc.if_else(pc.equal(digits, ""), "", "#")
     surroundings = pc.dictionary_encode(pc.binary_join_element_wise(before, after, joints))
-    found, places = (
-        [_sign_and_unit(text) for text in surroundings.dictionary.to_pylist()],
-        to_numpy(surroundings.indices),
-    )
-    signs = np.array([sign for sign, _ in found], np.float64)[places]
-    units = np.array([unit for _, unit in found], np.str_)[places]
+    found = [_sign_and_unit(text) for text in surroundings.dictionary.to_pylist()]
+    indices = to_numpy(surroundings.indices)
+    signs = np.array([sign for sign, _ in found], np.float64)[indices]
+    units = np.array([unit for _, unit in found], np.str_)[indices]
 
     commas = to_numpy(pc.match_substring(digits, ","))
     customary = np.isin(units, _GROUPED_BY_COMMAS) | ((units == "") & to_numpy(pc.equal(before, "(")))
@@ -135,7 +134,7 @@ def _read_distinct(texts: pa.Array) -> Amounts:
 
 
 def _sign_and_unit(surroundings: str) -> tuple[float, str]:
-    """The sign is NaN if this is no amount, and 0 for the dash with which accountants write a zero."""
+    """The sign is NaN if the text is no amount, and 0 for the dash with which accountants write a zero."""
     text = re.sub("[\u2212\u2013\u2014]", "-", surroundings.replace(" ", ""))
     units = [_SYNONYMS.get(unit, unit) for unit in _CURRENCY.findall(text)]
     rest = _CURRENCY.sub("", text)

@@ -1,4 +1,4 @@
-"""float32 and float16 values beside numbers that have more digits: those in a spec, and those of float64 columns."""
+"""Compare float32 and float16 values with numbers that have more digits, from a spec or a float64 column."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ EXACT_INTEGERS = 2**53
 
 
 def nearest(number: float, kind: pa.DataType) -> float:
-    """The number as a column of this type stores it. One that would become zero or infinite stays as it is."""
+    """The number as a column of this type stores it. A number that would become zero or infinite is kept."""
     if kind not in NARROW_FLOATS:
         return number
     with np.errstate(over="ignore", under="ignore"):

@@ -1,4 +1,4 @@
-"""Lists as Python, NumPy, JSON and PostgreSQL print them into a cell of text."""
+"""Parse lists as Python, NumPy, JSON and PostgreSQL print them into a cell of text."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ LIST_START = r"^\s*(?:[\[({]|array\(\[|set\(\))"
 
 
 class MalformedList(ValueError):
-    """A text is printed as a list, but its items cannot be told."""
+    """A text is printed as a list, but cannot be split into items."""
 
 
 def read_list(text: str, separator: str) -> list[str | None] | None:

@@ -1,4 +1,4 @@
-"""Finding the number format of a column of text from its values, or the reason why it has none."""
+"""Infer the number format of a text column from its values, or say why it has none."""
 
 from collections.abc import Mapping
 
@@ -40,7 +40,7 @@ def examples_of(texts: pa.Array, place: str = "") -> Examples:
 
 
 def examples_for(earlier: NumberFormat) -> Examples:
-    """What stands for the values that an earlier build has read."""
+    """Examples that represent the values that an earlier build has read."""
     kinds = [_UNIT + earlier.unit if earlier.unit else _BARE, *([earlier.decimal] if earlier.decimal else [])]
     return dict.fromkeys(kinds, f"{earlier} in the last version (`update: refit` forgets those)")
 
@@ -57,7 +57,7 @@ def number_format(examples: Mapping[str, str], decimal: DecimalMark | None, mark
             "such values with `map` or `filter`."
         )
     units = sorted(kind for kind in examples if kind.startswith(_UNIT))
-    if len(mixed := units + [_BARE] * (_BARE in examples and _UNIT + PERCENT in units)) > 1:
+    if len(mixed := [*units, _BARE] if _BARE in examples and _UNIT + PERCENT in units else units) > 1:
         raise NoNumberFormat(
             f"mixes units: it holds {examples[mixed[0]]} and {examples[mixed[1]]}. Convert them to one with `derive`, "
             "or keep one with `filter`."
@@ -65,8 +65,8 @@ def number_format(examples: Mapping[str, str], decimal: DecimalMark | None, mark
     shown: list[DecimalMark] = [mark for mark in (".", ",") if mark in examples]
     if len(shown) > 1 or (decimal and shown and shown != [decimal]):
         found = " and ".join(examples[mark] for mark in shown)
-        fault = "has both decimal marks" if len(shown) > 1 else f"does not have the decimal mark `{decimal}`"
-        raise NoNumberFormat(f"{fault}: it holds {found}. Give its values one spelling, in the files or with `derive`.")
+        finding = "has both decimal marks" if len(shown) > 1 else f"does not have the decimal mark `{decimal}`"
+        raise NoNumberFormat(f"{finding}: it holds {found}. Write its values one way, in the files or with `derive`.")
     mark = decimal or next(iter(shown), "." if _USUAL_GROUP in examples else None)
     if mark is None and _AMBIGUOUS in examples:
         raise NoNumberFormat(f"holds {examples[_AMBIGUOUS]}, which could be either of two numbers. {mark_remedy}")

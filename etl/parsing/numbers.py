@@ -1,4 +1,4 @@
-"""Numbers with a decimal point or a decimal comma, and with their thousands grouped."""
+"""Parse numbers with a decimal point or a decimal comma, and with grouped thousands."""
 
 import re
 from typing import Literal
@@ -30,7 +30,7 @@ def pattern(mark: DecimalMark, *, lossless: bool) -> str:
 
 
 def read_floats(texts: pa.Array, mark: DecimalMark = ".", *, checked: bool = False) -> pa.Array:
-    """Null where a text is no number. `checked` says that each is known to be one."""
+    """Parse texts as float64, with null where a text is no number. `checked` skips the validation."""
     if not checked:
         texts = nulled(texts, pc.invert(pc.match_substring_regex(texts, pattern(mark, lossless=False))))
     if mark == ".":
@@ -43,7 +43,7 @@ def read_floats(texts: pa.Array, mark: DecimalMark = ".", *, checked: bool = Fal
 
 
 def read_integers(texts: pa.Array, *, checked: bool = False) -> pa.Array:
-    """Null where a text is no integer of up to 18 digits."""
+    """Parse texts as int64, with null where a text is no integer of up to 18 digits."""
     if not checked:
         texts = nulled(texts, pc.invert(pc.match_substring_regex(texts, r"^[-+]?0*\d{1,18}$")))
         texts = pc.ascii_ltrim(texts, "+")
@@ -56,7 +56,7 @@ def as_codes(texts: pa.Array) -> pa.Array:
 
 
 def has_twins(texts: pa.Array) -> bool:
-    """Whether two codes are one number, as `250.1` and `250.10` are."""
+    """Whether two different codes are the same number, as `250.1` and `250.10` are."""
     codes = pc.unique(as_codes(texts))
     values = read_floats(codes).drop_null()
     return len(pc.unique(values)) < len(values)

@@ -1,4 +1,4 @@
-"""Dates and times in their usual spellings. Where day and month could change places, both readings are given."""
+"""Parse dates and times in the usual formats. Where day and month could change places, both readings are given."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from etl.storage.arrays import to_arrow, to_numpy, validity
 DAY_US = 86_400_000_000
 # From the year 1 to the year 9999.
 EARLIEST, LATEST = -719_162 * DAY_US, 2_932_897 * DAY_US
-# In place of a time: the text spells none.
+# Marks a text that is not a time.
 NO_TIME = np.iinfo(np.int64).min
 
 # As `strptime` reads two digits: 69 is 1969, and 68 is 2068.
@@ -36,17 +36,17 @@ class Times(NamedTuple):
     day_first: np.ndarray
     month_first: np.ndarray
     timed: np.ndarray
-    """Whether it gives a time of day."""
+    """Whether the text gives a time of day."""
     zoned: np.ndarray
     doubtful_century: np.ndarray
-    """Whether it has a year of two digits that only `earliest_year` can place. It then has no time."""
+    """Whether the text has a two-digit year that only `earliest_year` can place. Both readings are then NO_TIME."""
 
     def reading(self, day_first: bool) -> np.ndarray:
         return self.day_first if day_first else self.month_first
 
 
 def read_times(texts: pa.Array, earliest_year: int | None = None) -> Times:
-    """A year of two digits is one of the hundred from `earliest_year`."""
+    """Parse texts as times. A two-digit year falls in the hundred years from `earliest_year`."""
     if pc.all(pc.match_substring_regex(texts, _ISO), min_count=0).as_py():
         try:
             micros = np.where(validity(texts), to_numpy(texts.cast(pa.timestamp("us"))), NO_TIME)
@@ -59,7 +59,7 @@ def read_times(texts: pa.Array, earliest_year: int | None = None) -> Times:
 
 
 def full_years(years: np.ndarray, earliest_year: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The years that end in the same two digits as these, and whether each one's century is in doubt."""
+    """Expand two-digit years, and tell for each whether its century is in doubt."""
     first = earliest_year or POSIX_EARLIEST_YEAR
     full = first + (years - first) % 100
     return full, (full >= _FIRST_DOUBTFUL_YEAR) & (earliest_year is None)
@@ -85,8 +85,8 @@ def as_array(micros: np.ndarray, kind: pa.DataType) -> pa.Array:
     """Dates or timestamps, with null for NO_TIME."""
     known = micros != NO_TIME
     values = to_arrow((micros // DAY_US).astype(np.int32)) if kind == pa.date32() else to_arrow(micros)
-    own = kind if kind == pa.date32() else pa.timestamp("us", getattr(kind, "tz", None))
-    return pc.if_else(to_arrow(known), values.view(own), pa.scalar(None, own)).cast(kind)
+    storage_type = kind if kind == pa.date32() else pa.timestamp("us", getattr(kind, "tz", None))
+    return pc.if_else(to_arrow(known), values.view(storage_type), pa.scalar(None, storage_type)).cast(kind)
 
 
 def _read_any(texts: pa.Array, earliest_year: int | None) -> Times:
@@ -102,13 +102,15 @@ def _read_any(texts: pa.Array, earliest_year: int | None) -> Times:
     day_month = numeric & short & ((c_size == 4) | slashed)
     cases = [numeric & (a_size == 4) & (c_size <= 2), (a_month > 0) & (b >= 0), (b_month > 0) & short, day_month]
 
-    timed, half = _sizes(part["hour"]) > 0, pc.ascii_lower(part["half"])
+    timed, am_pm = _sizes(part["hour"]) > 0, pc.ascii_lower(part["half"])
     hour, minute, second, zone_hours, zone_minutes = (
         np.maximum(_numbers(part[name]), 0) for name in ("hour", "minute", "second", "zone_hours", "zone_minutes")
     )
-    halved = _sizes(half) > 0
-    sound = np.where(halved, (hour >= 1) & (hour <= 12), hour < 24) & (minute < 60) & (second < 60) & (zone_hours < 24)
-    hour = np.where(halved, hour % 12 + 12 * to_numpy(pc.equal(half, "pm")), hour)
+    has_am_pm = _sizes(am_pm) > 0
+    valid_clock = (
+        np.where(has_am_pm, (hour >= 1) & (hour <= 12), hour < 24) & (minute < 60) & (second < 60) & (zone_hours < 24)
+    )
+    hour = np.where(has_am_pm, hour % 12 + 12 * to_numpy(pc.equal(am_pm, "pm")), hour)
     offset = (zone_hours * 60 + zone_minutes) * np.where(to_numpy(pc.equal(part["sign"], "-")), -1, 1)
     clock = ((hour * 60 + minute - offset) * 60 + second) * 1_000_000 + _numbers(
         pc.ascii_rpad(part["fraction"], 6, "0")
@@ -121,9 +123,9 @@ def _read_any(texts: pa.Array, earliest_year: int | None) -> Times:
         start = ((years - 1970) * 12 + months - 1).astype("datetime64[M]")
         first, following = (month.astype("datetime64[D]").astype(np.int64) for month in (start, start + 1))
         exists = (years > 0) & (months >= 1) & (months <= 12) & (days >= 1) & (days <= following - first)
-        return np.where(exists & sound, (first + days - 1) * DAY_US + clock, NO_TIME)
+        return np.where(exists & valid_clock, (first + days - 1) * DAY_US + clock, NO_TIME)
 
-    # Dots part the day, the month and the year in this order wherever they are used.
+    # A date with dots is day first in every country that writes it so.
     readings = reading(True), reading(dotted)
     doubtful &= (c_size == 2) & ~cases[0] & (np.maximum(*readings) != NO_TIME)
     day_first, month_first = (np.where(doubtful, NO_TIME, micros) for micros in readings)

@@ -1,4 +1,4 @@
-"""Text as a value of a given type, for what comes without a file around it: an option, or a row to be scored."""
+"""Parse text as a given type, for values that come from no file: an option, or a row to be scored."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def read_as(texts: pa.Array, kind: pa.DataType, day_first: bool | None = None) -> pa.Array:
-    """Raises ArrowInvalid unless every text spells a value of this type, and only one."""
+    """Parse texts as the type `kind`. Raises ArrowInvalid if a text is invalid or ambiguous."""
     if pa.types.is_boolean(kind):
         values = read_booleans(texts)
     elif pa.types.is_floating(kind) and not pc.any(pc.match_substring(texts, ",")).as_py():
@@ -28,12 +28,12 @@ def read_as(texts: pa.Array, kind: pa.DataType, day_first: bool | None = None) -
     else:
         return texts.cast(kind)
     if values.null_count > texts.null_count:
-        raise pa.ArrowInvalid(f"a text does not spell {kind}")
+        raise pa.ArrowInvalid(f"a text is not a valid {kind}")
     return values
 
 
 def only_reading(day_first: np.ndarray, month_first: np.ndarray) -> np.ndarray:
-    """NO_TIME where the two readings are different times."""
+    """Combine the two readings, with NO_TIME where they are different times."""
     either = np.maximum(day_first, month_first)
     return np.where((day_first == month_first) | (np.minimum(day_first, month_first) == NO_TIME), either, NO_TIME)
 
@@ -45,6 +45,6 @@ def _times(texts: pa.Array, kind: pa.DataType, day_first: bool | None) -> pa.Arr
         micros = np.where(micros % DAY_US == 0, micros, NO_TIME)
     if zone is None:
         return as_array(np.where(times.zoned, NO_TIME, micros), kind)
-    # A text without an offset is a clock's time in the column's zone.
+    # A text without an offset is a local time in the column's zone.
     local = pc.assume_timezone(as_array(np.where(times.zoned, NO_TIME, micros), pa.timestamp("us")), zone)
     return pc.coalesce(local, as_array(micros, local.type)).cast(kind)

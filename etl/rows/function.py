@@ -1,4 +1,4 @@
-"""A user's function on Arrow batches. A build loads the one that its spec names. A dataset only remembers the name."""
+"""Load and call a user's function on Arrow batches. A build loads it, and a dataset stores only its name."""
 
 import inspect
 import pkgutil
@@ -23,7 +23,7 @@ RowFunction = Callable[[pa.RecordBatch], Any]
 class Loaded(NamedTuple):
     call: RowFunction
     digest: str
-    """Of its code, so that a change rebuilds the rows."""
+    """A hash of the function's code, so that a change rebuilds the rows."""
 
 
 def name_of(call: str | RowFunction) -> str:
@@ -33,7 +33,7 @@ def name_of(call: str | RowFunction) -> str:
 
 
 def load_function(call: str | RowFunction, folder: str) -> Loaded:
-    """`module:name`, or `file.py:name` with a path that starts at `folder`. Raises ValueError."""
+    """Load `module:name`, or `file.py:name` with a path relative to `folder`. Raises ValueError."""
     if not isinstance(call, str):
         return Loaded(call, checksum(_code_of(call)))
     place, _, name = call.rpartition(":")
@@ -58,27 +58,27 @@ def load_function(call: str | RowFunction, folder: str) -> Loaded:
 
 
 def applied(call: RowFunction, name: str, rows: pa.RecordBatch, expected: pa.Schema | None) -> dict[str, pa.Array]:
-    """The columns that it gives, which must be those `expected`."""
+    """Call the function on `rows` and return its columns, which must match `expected` if that is given."""
     try:
         given = call(rows)
         table = given if isinstance(given, pa.Table) else pa.table(given)
     except Exception as error:
-        tried = " It is first given no rows, to learn its columns." * (expected is None)
+        tried = " It is first given no rows, to learn its columns." if expected is None else ""
         raise InputError(f"The function `{name}` failed: {type(error).__name__}: {error}.{tried}") from None
     if len(table) != len(rows):
         raise InputError(f"The function `{name}` made {len(table)} rows of {len(rows)}. Leave rows out with `filter`.")
     schema = expected or pa.schema((field.name, plain(field.type)) for field in table.schema)
     found = {field.name: plain(field.type) for field in table.schema}
-    if list(found) != schema.names or any(found[own.name] not in (own.type, pa.null()) for own in schema):
+    if list(found) != schema.names or any(found[field.name] not in (field.type, pa.null()) for field in schema):
         raise InputError(
-            f"The function `{name}` gave {_shown(table.schema)} where it gave {_shown(schema)} before. It must give "
+            f"The function `{name}` gave {_listed(table.schema)} where it gave {_listed(schema)} before. It must give "
             "the same columns and types for any rows, or none: make arrays with a type, as `pa.array(values, type)`."
         )
     return {field.name: table[field.name].combine_chunks().cast(field.type) for field in schema}
 
 
 def _code_of(call: Any) -> bytes:
-    """With the plain values that it has closed over, or was given by `functools.partial`."""
+    """The function's source, with the plain values that it closes over or gets from `functools.partial`."""
     bound = [*getattr(call, "args", ()), *getattr(call, "keywords", {}).values()]
     call = getattr(call, "func", call)
     bound += [*(getattr(call, "__defaults__", None) or ())]
@@ -91,8 +91,8 @@ def _code_of(call: Any) -> bytes:
     except (OSError, TypeError):
         text, bound = code.co_code.hex() if code else name_of(call), [*bound, *(code.co_consts if code else ())]
     bound = [without_secrets(v) if isinstance(v, str) and has_password_or_signature(v) else v for v in bound]
-    return repr([text, [own for own in bound if isinstance(own, int | float | str | bytes)]]).encode()
+    return repr([text, [value for value in bound if isinstance(value, int | float | str | bytes)]]).encode()
 
 
-def _shown(schema: pa.Schema) -> str:
+def _listed(schema: pa.Schema) -> str:
     return ", ".join(f"{field.name}: {field.type}" for field in schema)[:300]

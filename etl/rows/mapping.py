@@ -1,4 +1,4 @@
-"""Replacing a column's values by others."""
+"""The `map` rule, which replaces listed values of a column."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,7 +17,7 @@ Scalar = bool | int | float | str | None
 
 
 class ValueMap:
-    """Values that it does not list stay. If the new ones are of another kind, they cannot, and their rows are rejected.
+    """Replace the listed values. Other values stay, or reject their rows if the new values are of another type.
 
     Raises ValueError if the mapping does not suit the column.
     """
@@ -41,22 +41,22 @@ class ValueMap:
 
     def __call__(self, values: pa.Array, ledger: Ledger) -> pa.Array:
         given, values = values, canonical(values)
-        places = pc.index_in(values, self._old)
-        mapped = self._new.take(places)
+        indices = pc.index_in(values, self._old)
+        mapped = self._new.take(indices)
         if self._keeps:
             kept = values.cast(self.type, safe=False)
             if self._exact and self.type == pa.float64() and given.type != self.type:
-                kept = self._as_floats(given, kept, places.is_null(), ledger)
-            return pc.if_else(places.is_valid(), mapped, kept)
-        unlisted = to_numpy(pc.and_(places.is_null(), values.is_valid()))
+                kept = self._as_floats(given, kept, indices.is_null(), ledger)
+            return pc.if_else(indices.is_valid(), mapped, kept)
+        unlisted = to_numpy(pc.and_(indices.is_null(), values.is_valid()))
         ledger.reject(unlisted, "unmapped value", lambda row: f"`{self._name}` holds `{str(values[row])[:80]}`")
         return mapped
 
-    def _as_floats(self, given: pa.Array, rounded: pa.Array, stays: pa.Array, ledger: Ledger) -> pa.Array:
-        """Numbers of another type as float64. A row is rejected if its integer `stays`, and would change."""
+    def _as_floats(self, given: pa.Array, rounded: pa.Array, unmapped: pa.Array, ledger: Ledger) -> pa.Array:
+        """Convert numbers to float64. A row is rejected if its integer is `unmapped` and float64 would change it."""
         if needs_widening(given.type):
             return canonical(widen_floats(given))
-        large = pc.and_(stays, pc.greater_equal(pc.abs(rounded), float(EXACT_INTEGERS))).fill_null(False)
+        large = pc.and_(unmapped, pc.greater_equal(pc.abs(rounded), float(EXACT_INTEGERS))).fill_null(False)
         changed = [row for row in np.flatnonzero(to_numpy(large)) if given[row].as_py() != rounded[row].as_py()]
         ledger.reject(
             np.array(changed, np.int64),
@@ -67,7 +67,7 @@ class ValueMap:
 
 
 def listed_values(field: pa.Field, texts: list[str]) -> pa.Array:
-    """Values that a spec lists for a column, in its canonical type. Raises ValueError."""
+    """Parse the values that a spec lists for a column, into the column's canonical type. Raises ValueError."""
     if (kind := canonical_type(field.type)) is None:
         raise ValueError(f"column `{field.name}` holds {field.type}, not single values")
     for text in texts:
@@ -84,7 +84,7 @@ def listed_values(field: pa.Field, texts: list[str]) -> pa.Array:
 def _column(values: list[Scalar], old: pa.DataType) -> pa.Array:
     kinds = {float if type(value) is int else type(value) for value in values if value is not None}
     if str in kinds and old != pa.string():
-        # The spec keeps `1.50` and `2024-01-31` as they are spelled.
+        # The spec keeps `1.50` and `2024-01-31` as text.
         with suppress(pa.ArrowException):
             texts = pa.array([None if value is None else str(value) for value in values], pa.string())
             return read_as(texts, pa.float64() if is_number(old) else old)

@@ -11,7 +11,7 @@ from etl.rows.mapping import Scalar
 
 
 def spelled(value: Any) -> Any:
-    """A value that a spec lists, as the text that YAML would have given."""
+    """A value that a spec lists, as the text that it has in YAML."""
     return str(value).lower() if isinstance(value, bool) else value if isinstance(value, dict | list) else str(value)
 
 

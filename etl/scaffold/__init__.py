@@ -1,1 +1,1 @@
-"""`etl init`: from a look at the data to a spec that builds."""
+"""`etl init`: sample the data and write a spec that builds."""

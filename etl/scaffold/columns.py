@@ -1,4 +1,4 @@
-"""What one column seems to be, from its name, its type and a sample of its values."""
+"""Guess what one column holds, from its name, its type and a sample of its values."""
 
 import re
 from typing import Any, NamedTuple
@@ -20,10 +20,10 @@ from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
 
 # Fewer rows than this do not show that a column's values are unique, or that it has only one.
-_TELLING_ROWS = 50
-_MOST_CLASSES = 20
-_NAMES_ID = re.compile(r"(?i:(^|[\W_])(id|uuid|key|code|zip|postcode|type|index|idx)$)|[a-z](ID|Id|Code|Type)$")
-_NAMES_DOTTED_CODE = re.compile(r"(?i:(^|[\W_])(code|icd[\w-]*|diag(nosis)?[\W_]?\d*|version)$)|[a-z](Code|Version)$")
+_MIN_ROWS = 50
+_MAX_CLASSES = 20
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|code|zip|postcode|type|index|idx)$)|[a-z](ID|Id|Code|Type)$")
+_DOTTED_CODE_NAME = re.compile(r"(?i:(^|[\W_])(code|icd[\w-]*|diag(nosis)?[\W_]?\d*|version)$)|[a-z](Code|Version)$")
 _AUDIO_START = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xf2\xf3\xfa\xfb]|NIST_1A", re.S)
 
 
@@ -40,17 +40,17 @@ def guess_column(name: str, values: pa.Array) -> Guess:
     if not len(present):
         return Guess("out", "it has no value in the sample")
     if _is_audio(present):
-        return Guess("audio", "it names or holds sound files")
+        return Guess("audio", "it names or holds audio files")
     if pa.types.is_struct(kind):
         return Guess("out", "its fields are taken one by one")
     if is_list(kind):
-        return _of_lists(values)
+        return _guess_lists(values)
     if canonical_type(kind) is None or pa.types.is_time(kind) or pa.types.is_duration(kind):
         return Guess("out", f"it holds {kind}, which `type: copy` would keep as it is")
     distinct = pc.count_distinct(canonical(present)).as_py()
-    if distinct == 1 and len(present) == len(values) >= _TELLING_ROWS:
+    if distinct == 1 and len(present) == len(values) >= _MIN_ROWS:
         return Guess("out", "it has one value throughout the sample")
-    unique = len(present) >= _TELLING_ROWS and distinct >= 0.95 * len(present)
+    unique = len(present) >= _MIN_ROWS and distinct >= 0.95 * len(present)
     if is_time(kind):
         micros = to_numpy(present.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False))
         if micros.min() < EARLIEST or micros.max() >= LATEST:
@@ -58,9 +58,9 @@ def guess_column(name: str, values: pa.Array) -> Guess:
         timed = pa.types.is_timestamp(kind) and pc.any(pc.not_equal(pc.hour(present), 0)).as_py()
         return Guess("time" if timed else "day", "dates")
     if is_number(kind):
-        return _of_numbers(name, to_numpy(present.cast(pa.float64(), safe=False)), unique)
+        return _guess_numbers(name, to_numpy(present.cast(pa.float64(), safe=False)), unique)
     if kind == pa.string():
-        return _of_numeric_text(name, present, distinct) or _of_text(values, present, distinct, unique)
+        return _guess_numeric_text(name, present, distinct) or _guess_text(values, present, distinct, unique)
     return Guess("out", "an id: nearly every value is different") if unique else Guess("category", "few values")
 
 
@@ -70,7 +70,7 @@ def guess_target(values: pa.Array) -> Guess:
     if is_number(values.type):
         numbers = to_numpy(values.drop_null().cast(pa.float64(), safe=False))
         numbers = numbers[np.isfinite(numbers)]
-        if len(np.unique(numbers)) > _MOST_CLASSES or (numbers % 1).any():
+        if len(np.unique(numbers)) > _MAX_CLASSES or (numbers % 1).any():
             return Guess("target", "many different numbers, so a regression; `type: label` would make classes")
     if canonical_type(values.type) is None:
         return guess_column("", values)
@@ -80,7 +80,7 @@ def guess_target(values: pa.Array) -> Guess:
 def _is_audio(present: pa.Array) -> bool:
     if pa.types.is_struct(present.type):
         names = present.type.names
-        return set(names) == {"bytes", "path"} and any(_is_audio(own.drop_null()) for own in present.flatten())
+        return set(names) == {"bytes", "path"} and any(_is_audio(field.drop_null()) for field in present.flatten())
     if present.type == pa.string():
         return bool(pc.all(pc.match_substring_regex(present, rf"(?i)\.({'|'.join(AUDIO_SUFFIXES)})$")).as_py())
     return (
@@ -88,43 +88,44 @@ def _is_audio(present: pa.Array) -> bool:
     )
 
 
-def _of_numbers(name: str, numbers: np.ndarray, unique: bool) -> Guess:
+def _guess_numbers(name: str, numbers: np.ndarray, unique: bool) -> Guess:
     numbers = numbers[np.isfinite(numbers)]
     if not len(numbers):
         return Guess("out", "it has no finite value in the sample")
     if not (numbers % 1).any():
-        counts_up = len(numbers) >= _TELLING_ROWS and (np.diff(numbers) == 1).mean() > 0.9
-        if counts_up or (unique and _NAMES_ID.search(name)):
+        counts_up = len(numbers) >= _MIN_ROWS and (np.diff(numbers) == 1).mean() > 0.9
+        if counts_up or (unique and _ID_NAME.search(name)):
             return Guess("out", "an id: nearly every value is different")
-        if _NAMES_ID.search(name):
+        if _ID_NAME.search(name):
             return Guess("category", "whole numbers named like ids or codes")
-    elif _NAMES_DOTTED_CODE.search(name) and not unique:
+    elif _DOTTED_CODE_NAME.search(name) and not unique:
         return Guess("category", "numbers named like codes")
     return _by_skew(numbers)
 
 
 def _by_skew(numbers: np.ndarray) -> Guess:
     largest = np.abs(numbers).max()
-    centred = numbers / (largest or 1) - (numbers / (largest or 1)).mean()
+    scaled = numbers / (largest or 1)
+    centred = scaled - scaled.mean()
     skewed = numbers.min() >= 0 and (centred**3).mean() > 3 * centred.std() ** 3 and largest > 10
     return Guess("count", "numbers with a long tail") if skewed or largest > 1e150 else Guess("number", "numbers")
 
 
 def _has_amounts(texts: pa.Array) -> bool:
-    """Whether nearly all are numbers, and some of those have a unit, parentheses or grouped digits."""
+    """Whether nearly all texts are numbers, and some have a unit, parentheses or grouped digits."""
     amounts = read_amounts(texts)
     numeric = amounts.present & ~amounts.invalid
     decorated = (amounts.units != "") | to_numpy(pc.match_substring_regex(texts, r"^\s*\(|\d,\d{3}").fill_null(False))
     return bool((numeric & decorated).any() and numeric.sum() >= 0.9 * amounts.present.sum())
 
 
-def _of_numeric_text(name: str, present: pa.Array, distinct: int) -> Guess | None:
-    """For money, percentages and dotted codes. Other digits are text for a reason, as `007` is."""
+def _guess_numeric_text(name: str, present: pa.Array, distinct: int) -> Guess | None:
+    """Recognise money, percentages and dotted codes. Other digits are text for a reason, as `007` is."""
     examples = examples_of(present)
     if not _has_amounts(present):
         if INVALID in examples or not has_twins(present) or not pc.any(pc.match_substring(present, ".")).as_py():
             return None
-        if _NAMES_ID.search(name) or _NAMES_DOTTED_CODE.search(name) or 2 * distinct <= len(present):
+        if _ID_NAME.search(name) or _DOTTED_CODE_NAME.search(name) or 2 * distinct <= len(present):
             return Guess("category", "codes that differ in their final zeros")
     try:
         found = number_format(examples, None, "A `number` feature takes it once its decimal mark is given.")
@@ -134,7 +135,7 @@ def _of_numeric_text(name: str, present: pa.Array, distinct: int) -> Guess | Non
     return _by_skew(numbers[np.isfinite(numbers)])
 
 
-def _of_printed_lists(values: pa.Array, present: pa.Array) -> Guess | None:
+def _guess_printed_lists(values: pa.Array, present: pa.Array) -> Guess | None:
     if pc.match_substring_regex(present, LIST_START).false_count:
         return None
     lists: list[list[str | None]] = []
@@ -154,25 +155,23 @@ def _of_printed_lists(values: pa.Array, present: pa.Array) -> Guess | None:
     return Guess("list", "lists in brackets", {"type": "category", "separator": ","})
 
 
-def _of_lists(values: pa.Array) -> Guess:
+def _guess_lists(values: pa.Array) -> Guess:
     (items, lengths), item = items_of(values), values.type.value_type
     sizes = np.unique(lengths[lengths > 0])
     if pa.types.is_floating(item) and len(sizes) == 1 and not items.null_count and np.isfinite(to_numpy(items)).all():
         return _vector(int(sizes[0]), not lengths.all())
     if pa.types.is_integer(item) or item == pa.string():
-        return Guess(
-            "list", "lists of values, kept in order; `encoding: multi_hot` would give a set", {"type": "category"}
-        )
+        why = "lists of values, kept in order; `encoding: multi_hot` would give a set"
+        return Guess("list", why, {"type": "category"})
     return Guess("out", f"it holds {values.type}, which `type: copy` would keep as it is")
 
 
 def _vector(size: int, gaps: bool) -> Guess:
-    return Guess(
-        "list", f"lists of {size} numbers", {"type": "vector", "size": size} | ({"missing": "zeros"} if gaps else {})
-    )
+    missing = {"missing": "zeros"} if gaps else {}
+    return Guess("list", f"lists of {size} numbers", {"type": "vector", "size": size, **missing})
 
 
-def _of_text(values: pa.Array, present: pa.Array, distinct: int, unique: bool) -> Guess:
+def _guess_text(values: pa.Array, present: pa.Array, distinct: int, unique: bool) -> Guess:
     def share(pattern: str) -> float:
         return pc.match_substring_regex(present, pattern).true_count / len(present)
 
@@ -186,7 +185,7 @@ def _of_text(values: pa.Array, present: pa.Array, distinct: int, unique: bool) -
         if len(fitting) == 1:
             return Guess("list", "dates as text", {"type": "date", "day_first": fitting[0]})
         return Guess("out", "its dates may be day first or month first: use `type: date` with `day_first`")
-    if lists := _of_printed_lists(values, present):
+    if lists := _guess_printed_lists(values, present):
         return lists
     if share(r"^\s*[\[{]") == 1:
         return Guess("out", "it holds JSON, whose fields are taken one by one if it is an object")
@@ -194,7 +193,7 @@ def _of_text(values: pa.Array, present: pa.Array, distinct: int, unique: bool) -
     words = pc.mean(pc.count_substring_regex(present, r"\p{Han}|\p{Hiragana}|\p{Katakana}|[^\s\p{Han}]+")).as_py()
     for mark in "|;":
         if share(re.escape(mark)) > 0.2 and words < 8:
-            return Guess("list", f"values parted by `{mark}`", {"type": "category", "separator": mark})
+            return Guess("list", f"values separated by `{mark}`", {"type": "category", "separator": mark})
     if words >= 5 and 2 * distinct > len(present):
         return Guess("text", "free text")
     return Guess("out", "an id: nearly every value is different") if unique else Guess("category", "text")

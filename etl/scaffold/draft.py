@@ -1,4 +1,4 @@
-"""A spec in the making: its keys with a comment each, and how they are written as YAML."""
+"""A draft spec, with a comment for each key, and its rendering as YAML."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class InitResult(Record):
 @dataclass
 class Draft:
     keys: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    """Top-level ones beside `source` and `features`, each with its value and comment."""
+    """The top-level keys other than `source` and `features`, each with its value and comment."""
     source: dict[str, tuple[Any, str]] = field(default_factory=dict)
     features: dict[str, tuple[dict[str, Any], str]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Draft:
     """A chat template to write beside the spec."""
 
     def add(self, wanted: str, options: dict[str, Any], why: str) -> str:
-        """Gives the name that the feature got."""
+        """Add a feature, and return the free name that it gets."""
         stem = re.sub(r"\W+", "_", wanted).strip("_") or "column"
         names = (stem if number == 1 else f"{stem}_{number}" for number in range(1, len(self.features) + 3))
         name = next(name for name in names if self._is_free(name))
@@ -53,16 +53,16 @@ class Draft:
 
     def _is_free(self, name: str) -> bool:
         # A feature whose length varies takes `<name>_length` too.
-        return not any(name in (own, f"{own}_length") or own == f"{name}_length" for own in self.features)
+        return not any(name in (other, f"{other}_length") or other == f"{name}_length" for other in self.features)
 
 
 def quoted(column: str) -> str:
-    """A column's name in an expression, where it could otherwise be taken for a keyword."""
+    """Quote a column's name for an expression, where it could otherwise be taken for a keyword."""
     return '"' + column.replace('"', '""') + '"'
 
 
 def comment(text: str, indent: str = "", within: str = "") -> list[str]:
-    """A column's name or a value cannot end the comment, whatever it holds."""
+    """Wrap text as YAML comment lines. Control characters are escaped, so no column name can end the comment."""
     flat = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     lines = textwrap.wrap(
         flat, _WIDTH - len(indent), subsequent_indent=within, break_long_words=False, break_on_hyphens=False
@@ -78,10 +78,8 @@ def _entries(entries: dict[str, tuple[Any, str]], indent: str) -> list[str]:
         if len(line) <= _WIDTH or not isinstance(value, dict):
             lines.append(_wrapped(f"{indent}{_flow(key)}: ", value))
         else:
-            lines += [
-                f"{indent}{_flow(key)}:",
-                *(_wrapped(f"{indent}  {_flow(own)}: ", each) for own, each in value.items()),
-            ]
+            lines.append(f"{indent}{_flow(key)}:")
+            lines += [_wrapped(f"{indent}  {_flow(option)}: ", setting) for option, setting in value.items()]
     return lines
 
 
@@ -99,7 +97,7 @@ def _wrapped(start: str, value: Any) -> str:
 
 def _flow(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(key)}: {_flow(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
     if not isinstance(value, str):
@@ -108,10 +106,5 @@ def _flow(value: Any) -> str:
         return value
     if '"' in value and value.isprintable():
         return "'" + value.replace("'", "''") + "'"
-    return (
-        '"'
-        + "".join(
-            c if c.isprintable() and c not in '"\\' else f"\\{c}" if c in '"\\' else f"\\U{ord(c):08x}" for c in value
-        )
-        + '"'
-    )
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped) + '"'

@@ -1,4 +1,4 @@
-"""From a sample to a spec's features: for a graph, conversations, speech, a corpus of text, or a table."""
+"""Draft a spec's features from a sample: for a graph, conversations, speech, a corpus of text, or a table."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +18,7 @@ from etl.scaffold.speech import audio_column, draft_speech, speaker_split
 from etl.scaffold.trial import Trial, filter_missing, remark_on_rejections, try_feature
 from etl.text.files import TEMPLATE
 
-# Small, open, and with a chat template. It only stands in for the user's own.
+# Small, open, and with a chat template. It is a placeholder for the user's tokenizer.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # ChatML, as that tokenizer has it, with tools as Hermes and Qwen models write them.
 TOOLS_TEMPLATE = r"""{% if tools %}
@@ -40,7 +40,7 @@ TOOLS_TEMPLATE = r"""{% if tools %}
 {% endif %}
 """
 
-_UNSHOWN = "left out by the template"
+_LEFT_OUT = "left out by the template"
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SPLIT_ROWS, _TRIAL_ROWS, _LONGEST_ROWS = 100, 300, 20
 _FRACTIONS = {"train": 0.9, "validation": 0.1}
@@ -64,17 +64,13 @@ def draft_features(draft: Draft, sample: Sample, target: str | None, tokenizer: 
     else:
         columns = {name: sample.rows[name].combine_chunks() for name in sample.rows.column_names}
         draft.left_out |= sample.unreadable
-        _Drafter(draft, sample, columns, tokenizer, spec).draft_all(_target(target, columns, sample))
+        if target in sample.unreadable:
+            raise InputError(sample.unreadable[target])
+        if target is not None and target not in columns:
+            raise InputError(f"--target: the source has no column `{target}`. {suggest(target, columns)}")
+        _Drafter(draft, sample, columns, tokenizer, spec).draft_all(target)
     if tokenizer and not any("tokenizer" in options for options, _ in draft.features.values()):
         sample.remarks.append("--tokenizer is not used, since no column was taken for text.")
-
-
-def _target(target: str | None, columns: dict[str, pa.Array], sample: Sample) -> str | None:
-    if target in sample.unreadable:
-        raise InputError(sample.unreadable[target])
-    if target is not None and target not in columns:
-        raise InputError(f"--target: the source has no column `{target}`. {suggest(target, columns)}")
-    return target
 
 
 def _holds_turns(values: pa.Array) -> bool:
@@ -90,7 +86,7 @@ class _Drafter:
         self._draft, self._sample, self._columns, self._folder = draft, sample, columns, str(spec.parent.absolute())
         self._template = spec.with_suffix(".jinja").name
         self._tokenizer = tokenizer or TOKENIZER
-        self._own_tokenizer = "" if tokenizer else ". Put your model's `tokenizer` here"
+        self._placeholder_note = "" if tokenizer else ". Put your model's `tokenizer` here"
 
     def draft_all(self, target: str | None) -> None:
         draft, rest = self._draft, {name: values for name, values in self._columns.items() if name != target}
@@ -99,9 +95,9 @@ class _Drafter:
         if self._sample.format == "text" and "text" in rest:
             texts = ["text"]
         if audio := audio_column(rest, guesses):
-            tokenizer = None if self._own_tokenizer else self._tokenizer
+            tokenizer = None if self._placeholder_note else self._tokenizer
             used = draft_speech(draft, self._sample, audio, rest, tokenizer)
-            self._leave_out(rest, used, "only the sound and its transcript are taken")
+            self._leave_out(rest, used, "only the audio and its transcript are taken")
         elif used := self._chat(rest):
             self._leave_out(rest, used, "only the conversation is taken")
         elif target is None and (texts == ["text"] or (texts and len(rest) == 1)):
@@ -114,9 +110,8 @@ class _Drafter:
             if name is None:
                 raise InputError(next(iter(self._sample.unreadable.values()), "The source has no columns."))
             draft.left_out.pop(name, None)
-            draft.add(
-                name, {"type": "copy", "column": name}, "no column could be encoded, so this one is kept as it is"
-            )
+            why = "no column could be encoded, so this one is kept as it is"
+            draft.add(name, {"type": "copy", "column": name}, why)
         if len({file.split for file in self._sample.files}) == 1 and len(self._sample.rows) >= _SPLIT_ROWS:
             split = {"fractions": _FRACTIONS} | ({"stratify": target} if stratum else {})
             draft.keys["split"] = split, "guess: rows are independent. If not, split `by` a column, or by `time`"
@@ -128,7 +123,7 @@ class _Drafter:
         self._draft.left_out |= dict.fromkeys(roots, why)
 
     def _label(self, name: str) -> bool:
-        """Whether the split can be stratified by it."""
+        """Add the target's feature, and return whether the split can be stratified by that column."""
         values = self._columns[name]
         guess = guess_target(values)
         if guess.kind in ("label", "target"):
@@ -153,11 +148,11 @@ class _Drafter:
         picks = sorted({*spread(range(len(self._sample.rows)), _TRIAL_ROWS), *np.argsort(sizes)[-_LONGEST_ROWS:]})
         rows = self._sample.rows.take(picks)
         trial = self._try_chat(options, rows)
-        if _UNSHOWN in trial.rejected and self._own_tokenizer:
+        if _LEFT_OUT in trial.rejected and self._placeholder_note:
             options["template"], self._draft.template = self._template, TOOLS_TEMPLATE
             why += f". The tokenizer's template has no tool calls, so {self._template} stands in"
             trial = self._try_chat(options, rows)
-        name = self._draft.add("input_ids", options, why + self._own_tokenizer)
+        name = self._draft.add("input_ids", options, why + self._placeholder_note)
         remark_on_rejections(self._sample, name, trial)
         length = int(np.clip(1 << max(0, trial.longest - 1).bit_length(), _SHORTEST_PACK, _LONGEST_PACK))
         if trial.longest > length:
@@ -168,33 +163,32 @@ class _Drafter:
 
     def _corpus(self, column: str) -> list[str]:
         options = {"type": "text", "column": column, "tokenizer": self._tokenizer, "eos": True}
-        name = self._draft.add("input_ids", options, f"text to pre-train on{self._own_tokenizer}")
+        name = self._draft.add("input_ids", options, f"text to pre-train on{self._placeholder_note}")
         pack = {"feature": name, "length": 2048, "strategy": "concatenate"}
         self._draft.keys["pack"] = pack, "guess: the model's context. Documents are joined, and cut to it"
         filter_missing(self._draft, self._sample, column, text=True)
         if self._sample.format == "text":
-            self._draft.source["record"] = "paragraph", "guess: empty lines part the documents. Or `line`, or `file`"
+            self._draft.source["record"] = (
+                "paragraph",
+                "guess: empty lines separate the documents. Or `line`, or `file`",
+            )
         return [column]
 
     def _table(self, guesses: dict[str, Guess]) -> None:
         draft = self._draft
         for kind, (name, options, why) in _GROUPS.items():
             if columns := [column for column, guess in guesses.items() if guess.kind == kind]:
-                rare = kind == "category" and len(self._sample.rows) >= 10_000
-                draft.add(
-                    name,
-                    options | {"columns": columns} | ({"min_count": 2, "max_size": 1_000_000} if rare else {}),
-                    why,
-                )
+                large = kind == "category" and len(self._sample.rows) >= 10_000
+                limits = {"min_count": 2, "max_size": 1_000_000} if large else {}
+                draft.add(name, {**options, "columns": columns, **limits}, why)
         for column, guess in guesses.items():
             values = self._columns[column]
             if guess.kind == "list":
                 draft.add(column, guess.options | {"column": column}, guess.why)
             elif guess.kind == "text" and not values.null_count and pc.min(pc.binary_length(values)).as_py():
                 options = {"type": "text", "column": column, "tokenizer": self._tokenizer}
-                draft.add(
-                    column, options | {"max_length": 512, "too_long": "truncate"}, guess.why + self._own_tokenizer
-                )
+                options |= {"max_length": 512, "too_long": "truncate"}
+                draft.add(column, options, guess.why + self._placeholder_note)
             elif guess.kind == "text":
                 draft.left_out[column] = "free text with gaps. `type: text` takes it once `derive` has filled those"
             elif guess.kind == "out":
@@ -216,7 +210,7 @@ class _Drafter:
         try:
             return try_feature(options | {"template": None}, rows, self._folder, template)
         except OptionError as error:
-            if error.key != "tokenizer" or not self._own_tokenizer:
+            if error.key != "tokenizer" or not self._placeholder_note:
                 raise InputError(f"These look like conversations, but {error.message}") from None
             self._sample.remarks.append(f"The conversations were not tried: {error.message}")
         # Without the tokenizer, a token is taken to be three characters.

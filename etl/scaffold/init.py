@@ -1,4 +1,4 @@
-"""Writing the spec, and the schema with which an editor completes it."""
+"""Write the drafted spec, and the JSON Schema with which an editor completes it."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
 
-# Hidden, so that a source in the same folder passes over it.
+# Hidden, so that a source in the same folder skips it.
 SCHEMA_FILE = ".shard-etl.schema.json"
 
 
@@ -37,22 +37,20 @@ def write_spec(
     folder = absolute(file.parent)
     output = f"datasets/{stem if spec is None else file.stem}"
     sample, draft = take_sample(source, absolute(output, folder)), Draft()
-    paths = {split: [_from(folder, own) for own in listed] for split, listed in sample.paths.items()}
-    short = {split: own[0] if len(own) == 1 else own for split, own in paths.items()}
+    paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
+    short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
     draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
     draft.source["format"] = sample.format, ""
     draft.keys["output"] = output, ""
     if tokenizer is not None and Path(tokenizer).exists():
-        tokenizer = _from(folder, absolute(tokenizer))
+        tokenizer = _relative_to(folder, absolute(tokenizer))
     draft_features(draft, sample, target, tokenizer, file)
 
-    looked = (
-        f"{len(sample.rows):,} rows of " * bool(len(sample.rows))
-        + f"{len(sample.files):,} file{'s' * (len(sample.files) != 1)}"
-    )
+    files = "1 file" if len(sample.files) == 1 else f"{len(sample.files):,} files"
+    sampled = f"{len(sample.rows):,} rows of {files}" if len(sample.rows) else files
     head = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
-        f"# Written by `etl init` from {looked}. Check each guess.",
+        f"# Written by `etl init` from {sampled}. Check each guess.",
     ]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -83,8 +81,8 @@ def _exists(file: Path) -> InputError:
     return InputError(f"{file}: the file exists, and is never overwritten. Name another with -o.")
 
 
-def _from(folder: str, path: str) -> str:
-    """Relative, where the two may well be moved together."""
+def _relative_to(folder: str, path: str) -> str:
+    """Make a path relative to `folder` if the two are close enough to be moved together."""
     if protocol_of(path) != "file" or (relative := os.path.relpath(path, folder)).startswith("../../"):
         return path
     return f"./{relative}" if relative.startswith("~") else relative

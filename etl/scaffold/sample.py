@@ -1,4 +1,4 @@
-"""Choosing the files that a path stands for, and reading a sample from across them."""
+"""Choose the data files under a path, and read a sample of rows from across them."""
 
 import posixpath
 import re
@@ -25,9 +25,9 @@ from etl.spec.split import TRAIN
 
 T = TypeVar("T")
 
-_FILES, _PLACES, _ROWS, _BYTES = 32, 32, 32_000, 64 << 20
+_FILES, _PARTS, _ROWS, _BYTES = 32, 32, 32_000, 64 << 20
 _PART_BYTES = 1 << 20
-# Formats in which every file is one of the same kind. The others know their own layouts.
+# Formats whose files are all of one kind. The other formats choose their files themselves.
 _FLAT = ("parquet", "json", "csv", "text", "edges")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|valid|validation|val|dev|test)(?![a-z])", re.I)
 
@@ -35,7 +35,7 @@ _SPLIT_WORD = re.compile(r"(?<![a-z])(train|valid|validation|val|dev|test)(?![a-
 @dataclass
 class Sample:
     paths: dict[str, list[str]]
-    """By split."""
+    """The paths or patterns of each split."""
     format: str
     files: list[SourceFile]
     remarks: list[str] = field(default_factory=list)
@@ -44,12 +44,12 @@ class Sample:
     """Columns that could not be read, and why."""
     hints: dict[str, str] = field(default_factory=dict)
     file_numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    """For each of the rows: its file's place among the `read_files`."""
+    """For each row, the index of its file in `read_files`."""
     read_files: list[SourceFile] = field(default_factory=list)
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """So many, evenly from the first to the last."""
+    """Pick up to `count` items, evenly spaced from the first to the last."""
     return list(items) if len(items) <= count else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
 
 
@@ -69,8 +69,8 @@ def _choose(path: str, files: list[SourceFile]) -> Sample:
     for file in files:
         # Parts are often numbered after their dot, or have no dot at all.
         kinds.setdefault(suffix if "." in file.name and (suffix := suffix_of(file)).isalpha() else "", []).append(file)
-    if manifests := [file for own in ("json", "jsonl") for file in kinds.get(own, [])[:_FILES] if _lists_clips(file)]:
-        return _of_files(path, files, manifests, "json")
+    if manifests := [file for kind in ("json", "jsonl") for file in kinds.get(kind, [])[:_FILES] if _lists_clips(file)]:
+        return _sample_of_files(path, files, manifests, "json")
     try:
         whole = format_of(files, {})
     except InputError:
@@ -78,12 +78,12 @@ def _choose(path: str, files: list[SourceFile]) -> Sample:
     if whole is not None and whole not in _FLAT:
         return Sample({TRAIN: [path]}, whole, files)
     failure = None
-    for own in sorted(kinds.values(), key=lambda own: -sum(file.size_bytes for file in own)):
-        looked = spread(own, _FILES)
-        if edges := [file for file in looked if looks_like_edges(file)]:
-            return _of_files(path, files, own if edges == looked else edges, "edges")
+    for group in sorted(kinds.values(), key=lambda group: -sum(file.size_bytes for file in group)):
+        probed = spread(group, _FILES)
+        if edges := [file for file in probed if looks_like_edges(file)]:
+            return _sample_of_files(path, files, group if edges == probed else edges, "edges")
         try:
-            return _of_files(path, files, own, format_of(own, {}))
+            return _sample_of_files(path, files, group, format_of(group, {}))
         except InputError as error:
             failure = failure or error
     assert failure is not None
@@ -94,31 +94,31 @@ def _lists_clips(file: SourceFile) -> bool:
     return '"audio_filepath"' in text_start(file.read(0, 160 << 10, {}))
 
 
-def _of_files(path: str, every: list[SourceFile], chosen: list[SourceFile], name: str) -> Sample:
+def _sample_of_files(path: str, all_files: list[SourceFile], chosen: list[SourceFile], name: str) -> Sample:
     words = [match[1].lower() if (match := _SPLIT_WORD.search(file.name)) else None for file in chosen]
     splits = [word if word in (TRAIN, "test", None) else "validation" for word in words]
     remarks, paths = [], dict[str, list[str]]()
     if name != "edges" and TRAIN in splits and len(set(splits)) > 1 and None not in splits:
         chosen = [replace(file, split=str(split)) for file, split in zip(chosen, splits, strict=True)]
         for split in (split for split in (TRAIN, "validation", "test") if split in splits):
-            paths[split] = _paths_of([file for file in chosen if file.split == split], every)
+            paths[split] = _paths_of([file for file in chosen if file.split == split], all_files)
         remarks.append("guess: the files' names tell their splits")
     else:
-        paths[TRAIN] = [path] if len(chosen) == len(every) else _paths_of(chosen, every)
+        paths[TRAIN] = [path] if len(chosen) == len(all_files) else _paths_of(chosen, all_files)
     taken = {file.uri for file in chosen}
-    if others := [file.name for file in every if file.uri not in taken]:
-        more = f" and {len(others) - 3:,} more" * (len(others) > 3)
+    if others := [file.name for file in all_files if file.uri not in taken]:
+        more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
         remarks.append(f"left out, as files of another kind: {', '.join(others[:3])}{more}")
     return Sample(paths, name, chosen, remarks)
 
 
-def _paths_of(chosen: list[SourceFile], every: list[SourceFile]) -> list[str]:
-    """One pattern, which will take later files too, if it takes these and no others."""
+def _paths_of(chosen: list[SourceFile], all_files: list[SourceFile]) -> list[str]:
+    """One glob that matches exactly the `chosen` files, so that later files match too, or else their paths."""
     uris = [file.uri for file in chosen]
     start = posixpath.commonprefix(uris)
     end = posixpath.commonprefix([uri[len(start) :][::-1] for uri in uris])[::-1]
     start, end = start.rstrip("0123456789-_"), end[end.rfind("/") + 1 :].lstrip("0123456789")
-    taken = [file.uri for file in every if file.uri.startswith(start) and file.uri.endswith(end)]
+    taken = [file.uri for file in all_files if file.uri.startswith(start) and file.uri.endswith(end)]
     if len(uris) == 1 or taken != uris or re.search(r"[*?\[]", start + end):
         return uris
     if any("/" in uri[len(start) :] for uri in uris):
@@ -127,10 +127,8 @@ def _paths_of(chosen: list[SourceFile], every: list[SourceFile]) -> list[str]:
 
 
 def _read(sample: Sample, source: Format) -> None:
-    files = spread(
-        [file for file in sample.files if file.split == TRAIN] or sample.files, 1024 if source.tiny_files else _FILES
-    )
-    sample.read_files = files
+    training = [file for file in sample.files if file.split == TRAIN]
+    sample.read_files = files = spread(training or sample.files, 1024 if source.tiny_files else _FILES)
     large = sum(file.size_bytes for file in files) > _BYTES
     probes = source.probe_all(files, Probing(_PART_BYTES, {}, sampled=large))
     columns, fields = SourceSchema(files, [probe.schema for probe in probes]), {}
@@ -147,14 +145,14 @@ def _read(sample: Sample, source: Format) -> None:
         for n, (file, probe) in enumerate(zip(files, probes, strict=True))
         for part in probe.parts
     ]
-    if not (parts := spread(parts, 1024 if source.tiny_files else _PLACES)):
+    if not (parts := spread(parts, 1024 if source.tiny_files else _PARTS)):
         raise InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
     while True:
-        schema = pa.schema(own for name, own in fields.items() if name not in sample.unreadable)
+        schema = pa.schema(column for name, column in fields.items() if name not in sample.unreadable)
         try:
             return _read_parts(sample, source, parts, Request(schema, 1 << 20, nested=frozenset(schema.names)))
-        except AmbiguousValueError as doubt:
-            sample.unreadable[doubt.column] = str(doubt)
+        except AmbiguousValueError as ambiguity:
+            sample.unreadable[ambiguity.column] = str(ambiguity)
 
 
 def _read_parts(sample: Sample, source: Format, parts: list[FileRange], request: Request) -> None:

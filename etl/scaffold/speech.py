@@ -47,7 +47,7 @@ def draft_speech(
 ) -> list[str]:
     """Add the features of clips and transcripts, and return the columns that they read."""
     options: dict[str, Any] = {"type": "audio", "column": audio, "sample_rate": _RATE}
-    name = draft.add("audio", options, "sound, wanted at 16 kHz")
+    name = draft.add("audio", options, "audio, resampled to 16 kHz")
     count = max(1, min(30, len(sample.rows) // 20))
     draft.keys["bucket"] = {"feature": name, "count": count}, "Clips of like length go together, to save padding"
     texts = (column for column in _TRANSCRIPTS if column in columns and columns[column].type == pa.string())
@@ -60,7 +60,7 @@ def draft_speech(
     segment_columns, rows = _draft_segments(draft, sample, options, columns, rows)
     if channel := _channel_column(columns):
         options["channel_column"] = channel
-        sample.remarks.append(f"guess: `{channel}` says which channel of its file each row is.")
+        sample.remarks.append(f"guess: `{channel}` selects each row's channel, counting from 0.")
     try:
         remark_on_rejections(sample, name, try_feature(options, rows, links=_links(sample, rows[audio])))
     except OptionError as error:
@@ -120,7 +120,8 @@ def _draft_segments(
         with np.errstate(all="ignore"):
             ratios = (numbers(end) - numbers(start)) / numbers(duration)
         for rate in (1000, 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000):
-            units |= dict.fromkeys(used, rate) if np.allclose(ratios, rate, rtol=0.02) else {}
+            if np.allclose(ratios, rate, rtol=0.02):
+                units = dict.fromkeys(used, rate)
     offsets, derived = numbers(start) / units[start], {}
     lengths = numbers(used[-1]) / units[used[-1]] - (offsets if end else 0)
     audio = options["column"]
@@ -156,7 +157,7 @@ def _channel_column(columns: dict[str, pa.Array]) -> str | None:
 
 
 def _time_column(pattern: re.Pattern[str], columns: dict[str, pa.Array]) -> str | None:
-    """The column of positions in a recording that is named like this. Dates and times of day are no such positions."""
+    """The column of positions in a recording whose name matches. Dates and times of day are no such positions."""
     found = [
         name
         for name, values in columns.items()
@@ -183,7 +184,7 @@ def _are_already_cut(sample: Sample, audio: pa.ChunkedArray, offsets: np.ndarray
 
 
 def _links(sample: Sample, audio: pa.ChunkedArray) -> Links:
-    """Finds the clips of sampled rows. The sample does not record each row's file, so the folders are tried in turn."""
+    """Find the clips of sampled rows, trying the source's folders in turn."""
     paths = pc.struct_field(audio, "path") if pa.types.is_struct(audio.type) and "path" in audio.type.names else audio
     folders = list(dict.fromkeys(posixpath.dirname(file.uri) for file in sample.files))
 

@@ -35,7 +35,7 @@ class Trial:
 def try_feature(
     options: dict[str, Any], rows: pa.Table, folder: str = ".", assets: Assets | None = None, links: Links | None = None
 ) -> Trial:
-    """`assets` replace those of the feature, and `links` finds the files that rows name. Raises OptionError."""
+    """Encode `rows`. `assets` override the feature's, and `links` finds linked files. Raises OptionError."""
     kind = FEATURES.get(options["type"])
     assert kind is not None
     feature = kind.model_validate(options)

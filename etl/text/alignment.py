@@ -1,12 +1,12 @@
-"""From spans of a text to the tokens that overlap them, without asking the tokenizer for offsets.
+"""Find the tokens that overlap spans of a text, without asking the tokenizer for offsets.
 
-Most tokenizers spell their text out, so walking along both finds each token's place and proves it. Where a normalizer
-has changed the text, the tokens before each boundary are counted by tokenizing a piece at a time.
+With most tokenizers, the tokens' bytes join up to the text, so walking along both finds and verifies each token's
+position. Where a normalizer has changed the text, the tokens before each boundary are counted by tokenizing its parts.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -22,25 +22,16 @@ class Aligner:
         self._tokenizer = tokenizer
 
     def encode(self, texts: list[str], spans: Sequence[Sequence[Span]]) -> tuple[Sequences, np.ndarray]:
-        """The texts' tokens with the trained ones marked, and the texts for which that could not be done."""
+        """Tokenize the texts and mark the tokens in `spans` as trained. Also returns which texts failed to align."""
         rows = self._tokenizer.encode(texts)
         trained, aligned = np.zeros(len(rows.ids), np.bool_), np.zeros(len(texts), np.bool_)
         if texts:
-            from etl.text.spelling_kernel import walk
+            from etl.text.alignment_kernel import walk
 
             data = [text.encode() for text in texts]
             edges = [_byte_edges(*entry) for entry in zip(texts, data, spans, strict=True)]
-            flat = np.array([edge for own in edges for edge in own], np.int64)
-            walk(
-                rows.ids,
-                _offsets(rows.lengths),
-                *self._spellings,
-                *_joined(data),
-                flat,
-                _offsets(list(map(len, edges))),
-                trained,
-                aligned,
-            )
+            flat_edges = np.fromiter(chain.from_iterable(edges), np.int64), _offsets(list(map(len, edges)))
+            walk(rows.ids, _offsets(rows.lengths), *self._vocabulary, *_joined(data), *flat_edges, trained, aligned)
         starts = rows.starts
         for row in np.flatnonzero(~aligned).tolist():
             here = slice(starts[row], starts[row] + rows.lengths[row])
@@ -49,11 +40,11 @@ class Aligner:
         return Sequences(rows.ids, rows.lengths, trained), ~aligned
 
     def by_counting(self, text: str, spans: Sequence[Span], ids: np.ndarray) -> np.ndarray | None:
-        """A piece adds as many tokens to the whole text as it adds to the piece before it. None if that fails."""
+        """The trained mask, or None unless each part adds as many tokens to the text as to the part before it."""
         cuts = sorted({0, len(text), *(edge for span in spans for edge in span)})
-        pieces = [text[start:end] for start, end in pairwise(cuts)]
-        singles = self._tokenizer.encode(pieces).lengths
-        pairs = self._tokenizer.encode([first + second for first, second in pairwise(["", *pieces])])
+        parts = [text[start:end] for start, end in pairwise(cuts)]
+        singles = self._tokenizer.encode(parts).lengths
+        pairs = self._tokenizer.encode([first + second for first, second in pairwise(["", *parts])])
         counts = np.cumsum(pairs.lengths - np.append(0, singles[:-1]))
         if counts[-1] != len(ids):
             return None
@@ -81,11 +72,11 @@ class Aligner:
 
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return np.diff(self._spellings[1])
+        return np.diff(self._vocabulary[1])
 
     @cached_property
-    def _spellings(self) -> tuple[np.ndarray, np.ndarray]:
-        return _joined(self._tokenizer.spellings())
+    def _vocabulary(self) -> tuple[np.ndarray, np.ndarray]:
+        return _joined(self._tokenizer.token_bytes())
 
 
 def _offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -93,7 +84,7 @@ def _offsets(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """With eight bytes to spare, since the walk reads whole words."""
+    """Join bytes and give their offsets. Eight spare bytes follow, since `walk` reads whole words."""
     return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), _offsets(list(map(len, parts)))
 
 

@@ -17,12 +17,12 @@ from jinja2.runtime import BlockReference, Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from etl.text.skeleton import StandIn
+from etl.text.skeleton import Placeholder
 
 # A step is one node of the template's syntax tree, one item of a list, or this many characters.
 _STEP_CHARACTERS = 100
 _BASE_STEPS = 2_000_000
-_MOST_BITS = 4096
+_MAX_BITS = 4096
 # A shorter text is paid for by the step that makes it.
 _SMALL_TEXT = 1024
 # The line number of the nodes that a subclass of the compiler adds, which are not measured.
@@ -40,7 +40,7 @@ _SCOPES = frozenset({"_loop_vars", "_block_vars"})
 
 
 class BudgetExceeded(Exception):
-    """Apart from a template's own errors, which reject one row: this one would take as long again for the next."""
+    """Stops the build, where a template's other errors reject one row, since the next row would take as long."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -55,18 +55,18 @@ class Budget:
     def __init__(self, template_nodes: int, template_size: int, variables: Mapping[str, Any]) -> None:
         self.template_nodes = template_nodes
         self._variables: Mapping[str, Any] | None = variables
-        self._steps, self._most_steps = template_nodes, _BASE_STEPS + template_nodes
+        self._steps, self._max_steps = template_nodes, _BASE_STEPS + template_nodes
         self._largest, self._fair_size = 0, 4 * template_size
         # Any step may work on the largest value, so steps cost more once that is out of proportion.
         self._price = 1
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps * self._price > self._most_steps:
+        if self._steps * self._price > self._max_steps:
             self._extend()
 
     def reserve(self, size: int) -> None:
-        """Allow for a value of so many characters, or raise."""
+        """Charge for a value of `size` characters. Raises BudgetExceeded."""
         if size > self._largest:
             self._largest = size
             self._price = 1 + max(0, size - self._fair_size) // _STEP_CHARACTERS
@@ -74,20 +74,20 @@ class Budget:
 
     def size_of(self, value: Any) -> int:
         """The characters of a value, with all that it holds. A list that holds another twice counts it twice."""
-        size, items = _measure(value, self._most_steps)
+        size, items = _measure(value, self._max_steps)
         self.spend(items + size // _STEP_CHARACTERS)
         return size
 
     def _extend(self) -> None:
-        """The conversation is measured only here, so that ordinary renderings do not pay for it."""
+        """Raise the limit in proportion to the conversation. Measuring it only here keeps ordinary renderings fast."""
         if self._variables is not None:
             size, items = _measure(self._variables, None)
             turns = len(self._variables["messages"])
             self._variables = None
             self._fair_size += 16 * size
-            self._most_steps += 16 * self.template_nodes * items + 200 * turns**2 + (100 + turns // 10) * size
+            self._max_steps += 16 * self.template_nodes * items + 200 * turns**2 + (100 + turns // 10) * size
             self._price = 1 + max(0, self._largest - self._fair_size) // _STEP_CHARACTERS
-        if self._steps * self._price > self._most_steps:
+        if self._steps * self._price > self._max_steps:
             raise BudgetExceeded
 
 
@@ -96,7 +96,7 @@ BUDGET: ContextVar[Budget] = ContextVar("budget")
 
 
 class BudgetedCompiler(CodeGenerator):
-    """Has loops, and the expressions that make a new text or list, report to the environment."""
+    """Compiles loops, and expressions that make a new text or list, so that they charge the budget."""
 
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         for loop in list(node.find_all(nodes.For)):
@@ -154,7 +154,7 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            if bits > _MOST_BITS:
+            if bits > _MAX_BITS:
                 raise BudgetExceeded
             return super().call_binop(context, operator, left, right)
         if operator == "%":
@@ -189,7 +189,7 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
 
 class _Namespace(Namespace):
     def __repr__(self) -> str:
-        """Without the content, which assignments can nest with no expression being measured."""
+        """Leave out the content, which assignments can nest with no expression being measured."""
         return "<Namespace>"
 
 
@@ -203,7 +203,7 @@ def reserve_result(name: str, subject: Any, arguments: Sequence[Any]) -> None:
     number = max((abs(value) for value in arguments if isinstance(value, int)), default=0)
     longest = max((budget.size_of(value) for value in arguments if not isinstance(value, int)), default=0)
     if name == "round":
-        if number > _MOST_BITS:
+        if number > _MAX_BITS:
             raise BudgetExceeded
     elif name in _PADDING:
         budget.reserve(number * max(longest, 1))
@@ -246,24 +246,24 @@ def _loop(items: Any, body_nodes: int) -> Any:
     return items
 
 
-def _measure(value: Any, most_items: int | None) -> tuple[int, int]:
-    """The characters and the items of a value. The count stops after `most_items`."""
+def _measure(value: Any, max_items: int | None) -> tuple[int, int]:
+    """The characters and the items of a value. The count stops after `max_items`."""
     if type(value) is str:
         return len(value), 0
     size = items = 0
     pending = [value]
-    while pending and (most_items is None or items <= most_items):
+    while pending and (max_items is None or items <= max_items):
         value = pending.pop()
         size += 1
         if type(value) is str:
             size += len(value)
-        elif type(value) is StandIn:
+        elif type(value) is Placeholder:
             size += len(value.written)
         elif isinstance(value, str | bytes | range):
             size += len(value)
         elif isinstance(value, int):
-            if value.bit_length() > _MOST_BITS:
-                size += value.bit_length() ** 2 // _MOST_BITS
+            if value.bit_length() > _MAX_BITS:
+                size += value.bit_length() ** 2 // _MAX_BITS
         elif isinstance(value, dict | list | tuple | set | ItemsView | ValuesView):
             pending += [*value, *value.values()] if isinstance(value, dict) else value
             items += len(value)

@@ -1,4 +1,4 @@
-"""From a record in the OpenAI, ShareGPT or Alpaca layout to the messages and tools that a chat template takes."""
+"""Convert a record in the OpenAI, ShareGPT or Alpaca layout to the messages and tools that a chat template takes."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
-_OWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", _CALL)
+_STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", _CALL)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PLAIN_KEYS = 2
 
@@ -41,7 +41,7 @@ class MessageReader:
         self._role_key, self._content_key = properties.get("role", "role"), properties.get("content", "content")
         self._renamed = {theirs: ours for ours, theirs in properties.items()}
         self._guesses = "role" not in properties
-        self.roles = {role: role for role in (*_OWN_ROLES, *roles)} | _ROLES
+        self.roles = {role: role for role in (*_STANDARD_ROLES, *roles)} | _ROLES
         self.roles |= {name: role for role, names in roles.items() for name in names}
 
     def messages(self, value: Any) -> list[Message]:
@@ -53,7 +53,7 @@ class MessageReader:
         return [self.message(entry) for entry in listed]
 
     def replies(self, value: Any, *, nested: bool) -> list[Message]:
-        """A last reply in a column of its own: text or, if `nested`, also a message, as in preference data."""
+        """Read a last reply from a separate column: text or, if `nested`, also a message, as in preference data."""
         if nested and type(value) is str and value.startswith('{"'):
             with suppress(BadConversation):
                 return [self.message(value)]
@@ -81,7 +81,7 @@ class MessageReader:
 
 
 def alpaca_messages(instruction: Any, given: Any, history: Any) -> list[Message]:
-    """Up to the reply."""
+    """The messages of an Alpaca record, without its final reply."""
     pairs = parsed(history or None, "the history") or []
     if type(pairs) is not list or not all(type(pair) is list and len(pair) == 2 for pair in pairs):
         raise _malformed("the history is not a list of [instruction, reply] pairs")
@@ -92,7 +92,7 @@ def alpaca_messages(instruction: Any, given: Any, history: Any) -> list[Message]
 
 
 def tools_of(value: Any) -> list[Any] | None:
-    """In OpenAI's form, which templates expect. ShareGPT files list bare functions."""
+    """The tools in OpenAI's form, which templates expect. ShareGPT files list bare functions."""
     listed = parsed(value or None, "`tools`")
     if not listed:
         return None
@@ -103,7 +103,7 @@ def tools_of(value: Any) -> list[Any] | None:
 
 
 def with_arguments(messages: list[Message], form: type) -> list[Message]:
-    """With the arguments of every tool call as a `dict`, or as a `str` of JSON."""
+    """The messages, with the arguments of every tool call as a `dict`, or as a `str` of JSON."""
 
     def changed(call: dict[str, Any]) -> dict[str, Any]:
         if "function" in call:
@@ -130,13 +130,13 @@ def functions_of(message: Message) -> list[dict[str, Any]]:
 
 
 def text_of(message: Message) -> str:
-    """Its text, or that of its last part."""
+    """The text of a message, or of the last part of its content."""
     content = message.get("content") or ""
     return content if type(content) is str else str(content[-1].get("text") or "") if type(content) is list else ""
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Nested values come as JSON text from a JSON file, and often from Parquet too."""
+    """Parse a value if it is text. Nested values come as JSON text from JSON files, and often from Parquet too."""
     if type(value) is not str:
         return value
     try:
@@ -148,6 +148,7 @@ def parsed(value: Any, what: str) -> Any:
 def to_python(array: pa.Array) -> list[Any]:
     """As `to_pylist`, but without the null keys that a struct gives each value for the keys of the others."""
     kind = array.type
+    values: list[Any]
     if pa.types.is_struct(kind):
         names, fields = [field.name for field in kind], array.flatten()
         rows = zip(*map(to_python, fields), strict=True) if fields else [()] * len(array)
@@ -159,10 +160,9 @@ def to_python(array: pa.Array) -> list[Any]:
         offsets = offsets_of(array)
         items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
         listed = to_python(items)
-        lists: list[Any] = [listed[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]
+        values = [listed[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]
         if pa.types.is_map(kind):
-            lists = [{pair["key"]: pair.get("value") for pair in pairs} for pairs in lists]
-        values = lists
+            values = [{pair["key"]: pair.get("value") for pair in pairs} for pairs in values]
     else:
         return array.to_pylist()
     if array.null_count:

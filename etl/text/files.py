@@ -1,4 +1,4 @@
-"""Finding a tokenizer's files, in a folder or on the Hugging Face Hub, and choosing what a dataset keeps of them."""
+"""Find a tokenizer's files, in a folder or on the Hugging Face Hub, and choose what a dataset keeps of them."""
 
 import json
 import re
@@ -28,25 +28,25 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def tokenizer_files(
     name: str, revision: str | None, folder: str, *, templates: bool, as_saved: bool = False
 ) -> dict[str, bytes]:
-    """`name` is a file, a folder or a model on the Hub, tried in that order."""
-    place = absolute(name, folder)
-    filesystem, path = open_filesystem(place)
-    with store_errors(place):
+    """The files to store for a tokenizer. `name` is a file, a folder or a model on the Hub, tried in that order."""
+    uri = absolute(name, folder)
+    filesystem, path = open_filesystem(uri)
+    with store_errors(uri):
         is_file, is_folder = filesystem.isfile(path), filesystem.isdir(path)
     fetch: Fetch
     if is_file or is_folder:
         if revision is not None:
             raise OptionError("revision", f"`revision` is for a model on the Hub, and `{name}` is a path.")
-        home, _, own = place.rpartition("/") if is_file else (place, "", "")
-        # Files beside a tokenizer are its own only if it has its usual name.
-        alone = is_file and own not in (TOKENIZER, *_MODELS)
-        fetch = cache(lambda file: None if alone else _read(f"{home}/{file}"))
-        model = _read(place) if is_file else _first(fetch, TOKENIZER, *_MODELS)
+        parent, _, file_name = uri.rpartition("/") if is_file else (uri, "", "")
+        # Files beside a tokenizer belong to it only if it has its usual name.
+        alone = is_file and file_name not in (TOKENIZER, *_MODELS)
+        fetch = cache(lambda file: None if alone else _read(f"{parent}/{file}"))
+        model = _read(uri) if is_file else _first(fetch, TOKENIZER, *_MODELS)
     elif _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name):
         fetch = _from_hub(name, revision)
         model = _first(fetch, TOKENIZER, *_MODELS)
     else:
-        raise OptionError("tokenizer", f"there is no file or folder {without_secrets(place)}.")
+        raise OptionError("tokenizer", f"there is no file or folder {without_secrets(uri)}.")
     if model is None:
         raise OptionError(
             "tokenizer",
@@ -68,11 +68,11 @@ def tokenizer_files(
 
 def read_file(key: str, name: str, folder: str) -> str:
     """The text of the file that an option names."""
-    place = absolute(name, folder)
-    data = _read(place)
+    uri = absolute(name, folder)
+    data = _read(uri)
     if data is None:
-        raise OptionError(key, f"there is no file {without_secrets(place)}.")
-    return _text(data, key, without_secrets(place))
+        raise OptionError(key, f"there is no file {without_secrets(uri)}.")
+    return _text(data, key, without_secrets(uri))
 
 
 def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str) -> bytes:
@@ -105,12 +105,12 @@ def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str)
     return json.dumps(dict(entries)).encode()
 
 
-def _read(place: str) -> bytes | None:
-    filesystem, path = open_filesystem(place)
-    if protocol_of(place) == "file" and not Path(path).is_file():
+def _read(uri: str) -> bytes | None:
+    filesystem, path = open_filesystem(uri)
+    if protocol_of(uri) == "file" and not Path(path).is_file():
         return None
     try:
-        with store_errors(place):
+        with store_errors(uri):
             return filesystem.cat_file(path)
     except FileNotFoundError:
         return None
@@ -168,8 +168,8 @@ def _object(data: bytes | None, name: str) -> dict[str, Any]:
 
 
 def _definition(definition: bytes, config: Mapping[str, Any], fetch: Fetch) -> bytes:
-    """As transformers 5 builds it: it adds the tokens that only tokenizer_config.json lists, and its GPT-2 class drops
-    the step that parts digits, which changes how the white space before a number is cut."""
+    """The tokenizer.json as transformers 5 builds it. That adds the tokens that only tokenizer_config.json lists, and
+    its GPT-2 class drops the step that splits digits, which changes how the white space before a number is cut."""
     content = _object(definition, TOKENIZER)
     if "model" not in content:
         raise OptionError(
@@ -194,8 +194,8 @@ def _definition(definition: bytes, config: Mapping[str, Any], fetch: Fetch) -> b
 
 
 def _templates(fetch: Fetch, config: Mapping[str, Any]) -> dict[str, bytes]:
-    if (own := fetch(TEMPLATE)) is not None:
-        found = {TEMPLATE: own, TOOL_TEMPLATE: fetch(f"additional_chat_templates/{TOOL_TEMPLATE}")}
+    if (default := fetch(TEMPLATE)) is not None:
+        found = {TEMPLATE: default, TOOL_TEMPLATE: fetch(f"additional_chat_templates/{TOOL_TEMPLATE}")}
         return {name: _text(data, "tokenizer", name).encode() for name, data in found.items() if data is not None}
     listed = config.get("chat_template") or []
     named = {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}

@@ -28,12 +28,12 @@ class Sequences:
         return np.diff(np.flatnonzero(flags).searchsorted(np.cumsum(self.lengths)), prepend=0)
 
     def cut(self, starts: np.ndarray, lengths: np.ndarray) -> "Sequences":
-        """Stretches of the flat arrays, as sequences."""
+        """Slice ranges of the flat arrays into new sequences."""
         picks = ranges(starts, lengths)
         return Sequences(self.ids[picks], lengths, None if self.trained is None else self.trained[picks])
 
     def framed(self, token: int, chosen: np.ndarray, *, front: bool) -> "Sequences":
-        """With a token before or after the chosen sequences. One at the end is trained if its neighbour is."""
+        """Add a token before or after the chosen sequences. A final token is trained if its neighbour is."""
         places = (self.starts if front else np.cumsum(self.lengths))[chosen]
         trained = self.trained
         if trained is not None:

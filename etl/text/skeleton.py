@@ -1,8 +1,8 @@
-"""Skipping the template for conversations that it treats alike.
+"""Skip the chat template for conversations that have the same sequence of roles.
 
 Many templates only trim a message's text and put it in place. To learn whether this one does, for given roles, it is
-run on stand-ins that allow just that and raise on anything else. If it gets through, no text could have changed its
-course, and its output is a form to be filled in.
+run on placeholders that allow just that and raise on anything else. If it succeeds, no text could have changed its
+control flow, and its output can serve as a format string.
 """
 
 import re
@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 Span = tuple[int, int]
 
-# How a stand-in is written out: private characters around its number, and one before them if it was trimmed.
-_SLOT, _TRIMMED = "\ue000{}\ue001", "\ue002"
+# How a placeholder is written out: private characters around its number, and one before them if it was trimmed.
+_FIELD, _TRIMMED = "\ue000{}\ue001", "\ue002"
 _WRITTEN = re.compile("(\ue002?)\ue000(\\d+)\ue001")
 
 
@@ -20,29 +20,29 @@ class Inspected(BaseException):
     """The template looked at a text. Not an Exception, which Jinja's tests would swallow."""
 
 
-class StandIn:
-    """For a text that is not blank, or for a concatenation that holds one."""
+class Placeholder:
+    """Replaces a message's text that is not blank, or a concatenation that holds such a text."""
 
     def __init__(self, written: str) -> None:
         self.written = written
 
     @classmethod
-    def for_message(cls, number: int) -> "StandIn":
-        return cls(_SLOT.format(number))
+    def for_message(cls, number: int) -> "Placeholder":
+        return cls(_FIELD.format(number))
 
-    def __add__(self, other: Any) -> "StandIn":
-        return StandIn(self.written + (other.written if type(other) is StandIn else other))
+    def __add__(self, other: Any) -> "Placeholder":
+        return Placeholder(self.written + (other.written if type(other) is Placeholder else other))
 
-    def __radd__(self, other: str) -> "StandIn":
-        return StandIn(other + self.written)
+    def __radd__(self, other: str) -> "Placeholder":
+        return Placeholder(other + self.written)
 
     def __bool__(self) -> bool:
         return True
 
-    def strip(self, characters: None = None) -> "StandIn":
+    def strip(self, characters: None = None) -> "Placeholder":
         if characters is not None or not _WRITTEN.fullmatch(self.written):
             raise Inspected
-        return StandIn(_TRIMMED + self.written.removeprefix(_TRIMMED))
+        return Placeholder(_TRIMMED + self.written.removeprefix(_TRIMMED))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -59,7 +59,7 @@ class StandIn:
 
 class Skeleton:
     def __init__(self, text: str, spans: list[Span], count: int) -> None:
-        """From a rendering of `count` stand-ins."""
+        """`text` and `spans` come from a rendering of `count` placeholders."""
 
         def field(match: re.Match[str]) -> str:
             return f"{{{int(match[2]) + count * len(match[1])}}}"

@@ -1,4 +1,4 @@
-"""Which characters of a rendered conversation are trained.
+"""Find which characters of a rendered conversation are trained.
 
 A rendering says where each turn lies. What opens and closes a reply is learned once, from made-up conversations:
 the template's generation prompt is given to the model and so is not trained, and all the rest of the turn is.
@@ -12,27 +12,27 @@ from typing import Any, Literal
 
 from etl.options import OptionError
 from etl.text.conversations import BadConversation, Message, functions_of, other_forms, text_of, with_arguments
-from etl.text.skeleton import Inspected, Skeleton, Span, StandIn
+from etl.text.skeleton import Inspected, Placeholder, Skeleton, Span
 from etl.text.template import RENDER_ERRORS, ChatTemplate, Rendering
 
 EndPolicy = Literal["turn", "all", "last", "none"]
 
 ASSISTANT = "assistant"
-# As many last characters of a message must be found in its turn. Templates may drop what comes earlier: reasoning.
-_CHECKED = 16
-_LONGEST_FORM = 64
+# How many final characters of a message must be found in its turn. Templates may drop earlier text, such as reasoning.
+_TAIL = 16
+_MAX_SKELETON_TURNS = 64
 _REASONING = re.compile(r"<think>\s*$|[<\[][^>\]]*$")
 
 
-def _said(role: str, content: str) -> Message:
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-_ASK, _REPLY = _said("user", "Quorple one?"), _said(ASSISTANT, "Zibber one.")
-_AGAIN, _LAST = _said("user", "Quorple two?"), _said(ASSISTANT, "Yonder two.")
+_ASK, _REPLY = _message("user", "Quorple one?"), _message(ASSISTANT, "Zibber one.")
+_AGAIN, _LAST = _message("user", "Quorple two?"), _message(ASSISTANT, "Yonder two.")
 _FUNCTION = {"name": "xyloct", "arguments": {"n": "1"}}
 _CALL = {"role": ASSISTANT, "tool_calls": [{"id": "abc123def", "type": "function", "function": _FUNCTION}]}
-_RESULT = _said("tool", "Quorple three") | {"tool_call_id": "abc123def", "name": "xyloct"}
+_RESULT = _message("tool", "Quorple three") | {"tool_call_id": "abc123def", "name": "xyloct"}
 _PARAMETERS = {"type": "object", "properties": {"n": {"type": "string", "description": "n"}}, "required": ["n"]}
 _TOOLS = [{"type": "function", "function": {"name": "xyloct", "description": "x", "parameters": _PARAMETERS}}]
 
@@ -58,8 +58,8 @@ class SpanFinder:
             raise OptionError("template", f"the template fails on a plain conversation: {error}") from None
         self._check(plain)
         self._learn_tools()
-        # With several headers, or none of a reply's own closing, the spans depend on how a text starts or ends.
-        self._by_form = self._roles == {ASSISTANT} and len(self._headers) <= 1 and bool(self._closings)
+        # With several headers, or no closing token for replies, the spans depend on how a text starts or ends.
+        self._use_skeletons = self._roles == {ASSISTANT} and len(self._headers) <= 1 and bool(self._closings)
         self._skeleton = lru_cache(512)(self._new_skeleton)
 
     @property
@@ -70,7 +70,7 @@ class SpanFinder:
 
     def shortcut(self, messages: list[Message]) -> tuple[str, list[Span]] | None:
         """The text and spans of a conversation without tools, if they can be had without the template."""
-        if not self._by_form or len(messages) > _LONGEST_FORM:
+        if not self._use_skeletons or len(messages) > _MAX_SKELETON_TURNS:
             return None
         texts = [message.get("content") for message in messages if len(message) == 2]
         if len(texts) < len(messages) or not all(type(text) is str and text.strip() for text in texts):
@@ -79,9 +79,11 @@ class SpanFinder:
         return skeleton.fill(texts) if skeleton else None  # type: ignore[arg-type]
 
     def _new_skeleton(self, roles: tuple[str, ...]) -> Skeleton | None:
-        messages: list[Message] = [{"role": role, "content": StandIn.for_message(n)} for n, role in enumerate(roles)]
+        messages: list[Message] = [
+            {"role": role, "content": Placeholder.for_message(n)} for n, role in enumerate(roles)
+        ]
         try:
-            rendering = self.template.render_stand_ins(messages)
+            rendering = self.template.render_placeholders(messages)
             for message in messages:
                 message["content"] = message["content"].written
             return Skeleton(rendering.text, self.spans(messages, rendering), len(roles))
@@ -89,7 +91,7 @@ class SpanFinder:
             return None
 
     def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], Rendering]:
-        """With the messages in the form that the template took."""
+        """Render a conversation, trying other forms of tool calls if need be. Also returns the form that worked."""
         try:
             return messages, self.template.render(messages, tools)
         except RENDER_ERRORS as error:
@@ -102,7 +104,7 @@ class SpanFinder:
         raise BadConversation("refused by the template", detail)
 
     def spans(self, messages: list[Message], rendering: Rendering) -> list[Span]:
-        """In order and apart. Raises BadConversation unless every message that is to be trained has its span."""
+        """The trained spans, sorted and disjoint. Raises BadConversation if a message to be trained has none."""
         text, roles = rendering.text, self._roles
         if not self._separates_results and any(message["role"] == "tool" for message in messages):
             raise _unclear("the template writes tool results inside the assistant's turn")
@@ -111,23 +113,23 @@ class SpanFinder:
             others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
             tagged = [turn._replace(message=turn.message or {"role": ASSISTANT}) for turn in rendering.tagged]
             turns = sorted([*others, *tagged], key=lambda turn: turn.start)
-        # For each piece of a turn: its trained text, and where its end-of-turn token ends.
+        # For each part of a turn: its trained text, and where its end-of-turn token ends.
         found: list[tuple[int, int, int]] = []
         written: dict[int, str] = {}
         role = ""
         for message, start, end in turns:
             previous, role = role, message["role"]
             trained = role in roles and message.get("weight") != 0
-            if not (trained or self._ends == "all") or (piece := text[start:end]).isspace():
+            if not (trained or self._ends == "all") or (chunk := text[start:end]).isspace():
                 continue
-            close, stop = self._closing(text, piece, start, end, role == ASSISTANT or self._tagged)
+            close, stop = self._closing(text, chunk, start, end, role == ASSISTANT or self._tagged)
             if not trained:
                 start = close
             elif role != ASSISTANT and not (self._tagged and (message, start, end) in rendering.tagged):
                 start = self._content_start(text, message, start, close)
             elif not self._tagged and id(message) not in written:
-                start += self._header_length(piece, message, previous)
-            written[id(message)] = written.get(id(message), "") + piece
+                start += self._header_length(chunk, message, previous)
+            written[id(message)] = written.get(id(message), "") + chunk
             found.append((start, max(start, close), stop))
         self._check_written(messages, written, found, text)
         ended = {"turn": 0, "all": 0, "last": len(found) - 1, "none": len(found)}[self._ends]
@@ -138,9 +140,9 @@ class SpanFinder:
                 spans.append((start, stop))
         return spans
 
-    def _closing(self, text: str, piece: str, start: int, end: int, is_reply: bool) -> Span:
+    def _closing(self, text: str, chunk: str, start: int, end: int, is_reply: bool) -> Span:
         """Where the token that ends a turn lies, with the white space after it."""
-        body = piece.rstrip()
+        body = chunk.rstrip()
         for closing in self._closings:
             if body.endswith(closing):
                 close = start + len(body) - len(closing)
@@ -155,18 +157,18 @@ class SpanFinder:
             return close, len(text)
         return close, end
 
-    def _header_length(self, piece: str, message: Message, previous: str) -> int:
+    def _header_length(self, chunk: str, message: Message, previous: str) -> int:
         for header in self._headers:
-            if piece.startswith(header):
+            if chunk.startswith(header):
                 return len(header)
         content = text_of(message).strip()
         if (
             not self._headers
             or previous in self._bare_after
-            or (content and piece.lstrip().startswith(content[:_CHECKED]))
+            or (content and chunk.lstrip().startswith(content[:_TAIL]))
         ):
             return 0
-        raise _unclear(f"a reply does not start as the template's generation prompt does: {piece[:60]!r}")
+        raise _unclear(f"a reply does not start as the template's generation prompt does: {chunk[:60]!r}")
 
     def _content_start(self, text: str, message: Message, start: int, close: int) -> int:
         at = text.rfind(text_of(message).strip(), start, close)
@@ -175,13 +177,9 @@ class SpanFinder:
         return at
 
     def _check_written(
-        self,
-        messages: list[Message],
-        written: dict[int, str],
-        found: list[tuple[int, int, int]],
-        text: str,
+        self, messages: list[Message], written: dict[int, str], found: list[tuple[int, int, int]], text: str
     ) -> None:
-        """Templates pass over what they do not know, such as tool calls, without a word."""
+        """Check that every trained message was written, since templates silently skip what they do not know."""
         cursor = None
         for number, message in enumerate(messages, 1):
             if message["role"] not in self._roles or message.get("weight") == 0:
@@ -189,9 +187,9 @@ class SpanFinder:
             if "tool_calls" in message:
                 wanted = [function["name"] for function in functions_of(message)]
             else:
-                wanted = [text_of(message).rpartition("</think>")[2][-_CHECKED:].strip()]
-            if (own := written.get(id(message))) is not None:
-                lacking = not all(part in own for part in wanted)
+                wanted = [text_of(message).rpartition("</think>")[2][-_TAIL:].strip()]
+            if (turn_text := written.get(id(message))) is not None:
+                lacking = not all(part in turn_text for part in wanted)
             else:
                 # The template works on copies of the messages, so they are looked for in order.
                 if cursor is None:
@@ -212,16 +210,13 @@ class SpanFinder:
             rendering = self.template.render([*before, reply, *rest], tools)
             content = text_of(reply) or str(_FUNCTION["name"])
             turns = rendering.tagged if self._tagged else rendering.turns
-            own = [
-                t
-                for t in turns
-                if content in rendering.text[t.start : t.end] and t.message.get("role", ASSISTANT) == ASSISTANT
-            ]
-            if not own:
+            replies = (turn for turn in turns if turn.message.get("role", ASSISTANT) == ASSISTANT)
+            turn = next((turn for turn in replies if content in rendering.text[turn.start : turn.end]), None)
+            if turn is None:
                 continue
-            opening, _, ending = rendering.text[own[0].start : own[0].end].partition(content)
+            opening, _, ending = rendering.text[turn.start : turn.end].partition(content)
             if "add_generation_prompt" in self.template.names:
-                headers = _headers(prompt, rendering.text[: own[0].start], opening)
+                headers = _headers(prompt, rendering.text[: turn.start], opening)
             else:
                 headers = [opening.rstrip(" ")] if text_of(reply) else []
             # An empty header fits any turn, so it counts only after the role that it was seen after.
@@ -232,7 +227,7 @@ class SpanFinder:
             if text_of(reply) and ending.strip():
                 closing = ending[markers[0].start(1) :] if markers else ending
                 self._closings = (*self._closings, closing.strip())
-            elif text_of(reply) and self._tagged and (next_to := self._marker.match(rendering.text, own[0].end)):
+            elif text_of(reply) and self._tagged and (next_to := self._marker.match(rendering.text, turn.end)):
                 self._closings = (*self._closings, next_to[1])
             elif self._closings and markers and markers[-1].end() == len(ending.rstrip()) and not rest:
                 self._closings = (*self._closings, markers[-1][1])

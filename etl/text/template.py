@@ -1,4 +1,4 @@
-"""Rendering a chat template in a sandbox, as transformers does, while noting which message each piece came from.
+"""Render a chat template in a sandbox, as transformers does, and record which message each part of the text is for.
 
 A template writes a conversation in a loop over its messages. The compiler here makes such a loop also hand out the
 message that it is at. That changes neither the template nor its text, and one rendering shows where every turn lies.
@@ -26,11 +26,10 @@ from etl.text.budget import (
     count_nodes,
     reserve_result,
 )
-from etl.text.skeleton import StandIn
+from etl.text.conversations import Message
+from etl.text.skeleton import Placeholder
 
-Message = dict[str, Any]
-
-# What a template's own faults and refusals raise. A missing key, for one, ends as a TypeError.
+# What a template's bugs and refusals raise. A missing key, for one, ends as a TypeError.
 RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 # In place of a loop's depth, for the two ends of a `generation` block.
@@ -42,7 +41,7 @@ _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class Turn(NamedTuple):
-    """A stretch of text that was written for one message."""
+    """A range of the text that was written for one message."""
 
     message: Message
     start: int
@@ -84,15 +83,15 @@ class ChatTemplate:
         """Raises one of RENDER_ERRORS, or BudgetExceeded."""
         return self._render(self._template, messages, tools, prompt)
 
-    def render_stand_ins(self, messages: list[Message]) -> Rendering:
-        """For messages whose content is a StandIn. Also raises Inspected."""
-        return self._render(self._passing, messages, None, False)
+    def render_placeholders(self, messages: list[Message]) -> Rendering:
+        """Render messages whose content is a Placeholder. Also raises Inspected."""
+        return self._render(self._for_placeholders, messages, None, False)
 
     @cached_property
-    def _passing(self) -> Template:
-        """Compiled templates call `str` on what they write. This one lets stand-ins through."""
+    def _for_placeholders(self) -> Template:
+        """Compiled templates call `str` on what they write. This copy lets placeholders through."""
         template = self._template.environment.from_string(self._source)
-        template.root_render_func.__globals__["str"] = lambda value: value if type(value) is StandIn else str(value)
+        template.root_render_func.__globals__["str"] = lambda value: value if type(value) is Placeholder else str(value)
         return template
 
     def _render(self, template: Template, messages: list[Message], tools: Any, prompt: bool) -> Rendering:
@@ -100,26 +99,26 @@ class ChatTemplate:
         budget = Budget(self._nodes, len(self._source), variables)
         token = BUDGET.set(budget)
         try:
-            pieces: Iterator[Any] = template.root_render_func(template.new_context(variables, shared=True))
+            chunks: Iterator[Any] = template.root_render_func(template.new_context(variables, shared=True))
             if template is not self._template:
-                pieces = (piece.written if type(piece) is StandIn else piece for piece in pieces)
-            return self._joined(pieces, budget)
+                chunks = (chunk.written if type(chunk) is Placeholder else chunk for chunk in chunks)
+            return self._joined(chunks, budget)
         finally:
             BUDGET.reset(token)
 
-    def _joined(self, pieces: Iterator[Any], budget: Budget) -> Rendering:
+    def _joined(self, chunks: Iterator[Any], budget: Budget) -> Rendering:
         texts, turns, tagged = [], [], []
         # By depth, the message that a loop is at, or else that of the loop around it.
         current: list[Message] = [{}]
         at = start = opened = 0
-        for piece in pieces:
-            if type(piece) is not tuple:
-                texts.append(piece)
-                at += len(piece)
+        for chunk in chunks:
+            if type(chunk) is not tuple:
+                texts.append(chunk)
+                at += len(chunk)
                 if at > _SHORT_TEXT:
                     budget.reserve(at)
                 continue
-            depth, item = piece
+            depth, item = chunk
             before = current[-1]
             if depth == _OPEN:
                 opened = at
@@ -179,7 +178,7 @@ class _Sandbox(BudgetedSandbox):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja's own way to `message.role` and `loop.first` would be most of a rendering's time.
+        # Jinja's lookup of `message.role` and `loop.first` would take most of a rendering's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
@@ -192,7 +191,7 @@ def _note(depth: int, item: nodes.Expr) -> nodes.ExprStmt:
 
 
 def _note_lookups(body: list[nodes.Node], counter: nodes.Expr, depth: int) -> None:
-    """A loop that counts gets to its item with `set message = messages[i]`."""
+    """Record the message in a loop over indices, which gets it with `set message = messages[i]`."""
     for place, statement in reversed(list(enumerate(body))):
         if isinstance(statement, nodes.If):
             for branch in (statement.body, statement.else_, *(other.body for other in statement.elif_)):

@@ -1,4 +1,4 @@
-"""One interface to both lines of Hugging Face tokenizers, to SentencePiece, and to a given list of characters."""
+"""One interface to both major versions of Hugging Face tokenizers, SentencePiece, and a list of characters."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _USUAL_TOKENS = {
     "unk_token": ("<unk>", "[UNK]"),
 }
 _SPACES = (" ", "<space>", "▁", "|")
-# Byte-level vocabularies spell each byte with a printable character.
+# Byte-level vocabularies write each byte with a printable character.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -39,7 +39,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Sequences:
-        """With nothing added."""
+        """Tokenize the texts, adding no special tokens."""
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
@@ -50,7 +50,7 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def tokens(self) -> list[str | None]:
-        """By id."""
+        """The tokens, indexed by id."""
 
     @property
     def markers(self) -> list[str]:
@@ -69,9 +69,9 @@ class Tokenizer(ABC):
     def special_id(self, name: str) -> int | None:
         return self.token_id(self.special[name]) if name in self.special else None
 
-    def spellings(self) -> list[bytes]:
-        """By id, the text that a token most likely stands for. Whoever relies on it must check it."""
-        return [_spelling(token or "") for token in self.tokens]
+    def token_bytes(self) -> list[bytes]:
+        """The most likely text of each token, indexed by id. The caller must verify it."""
+        return [_bytes_of(token or "") for token in self.tokens]
 
 
 class HuggingFace(Tokenizer):
@@ -102,7 +102,7 @@ class HuggingFace(Tokenizer):
             # One at a time: a batch would start a pool of threads in each worker.
             encode = self._inner.encode
             return Sequences.of([np.from_dlpack(encode(text, add_special_tokens=False).ids_dlpack) for text in texts])
-        return _joined([each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)])
+        return _joined([row.ids for row in self._inner.encode_batch_fast(texts, add_special_tokens=False)])
 
     def decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=False)
@@ -125,14 +125,14 @@ class HuggingFace(Tokenizer):
         model = json.loads(self._definition)["model"]
         return model.get("unk_token") if model.get("unk_id") is None else self.tokens[model["unk_id"]]
 
-    def spellings(self) -> list[bytes]:
+    def token_bytes(self) -> list[bytes]:
         if self._byte_level:
-            spelled = [(token or "").translate(_BYTE_OF).encode("latin-1", "replace") for token in self.tokens]
+            encoded = [(token or "").translate(_BYTE_OF).encode("latin-1", "replace") for token in self.tokens]
         else:
-            spelled = super().spellings()
+            encoded = super().token_bytes()
         for number, token in self._added.items():
-            spelled[number] = token.encode()
-        return spelled
+            encoded[number] = token.encode()
+        return encoded
 
     @cached_property
     def _added(self) -> dict[int, str]:
@@ -147,15 +147,14 @@ class SentencePiece(Tokenizer):
             self._inner = inner = library.SentencePieceProcessor(model_proto=model)
         except RuntimeError:
             raise OptionError("tokenizer", "the file is neither a tokenizer.json nor a SentencePiece model.") from None
-        own = {"bos": inner.bos_id(), "eos": inner.eos_id(), "pad": inner.pad_id(), "unk": inner.unk_id()}
-        self.special = {f"{name}_token": inner.id_to_piece(n) for name, n in own.items() if n >= 0} | special
+        ids = {"bos": inner.bos_id(), "eos": inner.eos_id(), "pad": inner.pad_id(), "unk": inner.unk_id()}
+        self.special = {f"{name}_token": inner.id_to_piece(n) for name, n in ids.items() if n >= 0} | special
 
     def encode(self, texts: list[str]) -> Sequences:
         return _joined([self._inner.encode(text) for text in texts])
 
     def decode(self, ids: list[int]) -> str:
-        inner = self._inner
-        text = b"".join(_spelling(inner.id_to_piece(number)) for number in ids)
+        text = b"".join(_bytes_of(self._inner.id_to_piece(number)) for number in ids)
         return text.decode(errors="replace").removeprefix(" ")
 
     def token_id(self, token: str) -> int | None:
@@ -198,7 +197,7 @@ class Characters(Tokenizer):
 
 
 def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> Tokenizer | None:
-    """The tokenizer among a feature's assets. `special` names tokens in place of its own."""
+    """The tokenizer among a feature's assets. `special` overrides the special tokens that it names."""
     named = json.loads(assets.get(SPECIAL, b"{}")) | dict(special)
     tokenizer: Tokenizer
     if TOKENIZER in assets:
@@ -232,6 +231,6 @@ def _by_id(vocabulary: Mapping[str, int]) -> list[str | None]:
     return tokens
 
 
-def _spelling(token: str) -> bytes:
+def _bytes_of(token: str) -> bytes:
     match = _BYTE_TOKEN.fullmatch(token)
     return bytes.fromhex(match[1]) if match else token.replace("▁", " ").encode()

@@ -193,6 +193,7 @@ def test_a_replaced_or_restored_clip_is_a_changed_input(tmp_path):
     assert (version, same(found[0]["audio"], other), rebuilt()[0]) == (3, True, 3)
 
 
+@pytest.mark.slow
 def test_many_clips_make_many_units_and_the_same_bytes_at_any_workers_and_memory(client, tmp_path):
     for n in range(20):
         save(tmp_path / f"{n}.flac", noise(0.2 + n * 0.2, n, 22_050), 22_050)
@@ -255,6 +256,7 @@ def test_the_missing_extra_is_named(tmp_path, eleven, monkeypatch):
         built(eleven[0], tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_the_example_learns_spoken_digits(tmp_path, real_data):
     example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/spoken_digits.py"))
     etl.build(example["spec"](str(real_data / "audio/fsdd"), str(tmp_path / "out")))

@@ -27,6 +27,7 @@ def speech_like(seconds, rate=RATE):
     return ((tone(seconds, 220, rate, 0.3) + noise(seconds, rate=rate) / 2e5) * swell).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_log_mel_agrees_with_librosa(tmp_path):
     mels = [Mel(16_000, 80, 512, 400, 160, 0, 8000), Mel(22_050, 64, 1024, 1024, 256, 50, 7600)]
     samples = speech_like(3.01)

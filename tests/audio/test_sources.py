@@ -74,6 +74,7 @@ def test_a_wrong_duration_in_the_manifest_changes_nothing(tmp_path):
     assert [same(row["audio"], samples) for row in found.values()] == [True, True]
 
 
+@pytest.mark.slow
 def test_neither_driver_nor_worker_spends_time_on_importing_pandas(tmp_path):
     spec = spec_of(corpus(tmp_path, [0.1, 0.2, 0.3])[0], tmp_path / "out", bucket={"feature": "audio", "count": 2})
     spec["features"]["text"] = {"type": "text", "column": "text", "tokenizer": "characters"}

@@ -62,6 +62,7 @@ def test_columns_are_told_apart_and_the_spec_builds(tmp_path):
     assert (built.accounts.stored, built.splits["validation"].rows) == (rows, 40)
 
 
+@pytest.mark.slow
 def test_two_commands_from_a_file_and_nothing_is_overwritten(tmp_path):
     def run(*arguments):
         return subprocess.run([sys.executable, "-m", "etl", *arguments], cwd=tmp_path, capture_output=True, text=True)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -40,6 +41,14 @@ def test_rows_with_times_become_segments(tmp_path, header, first, second):
     found = clips_by_text(data)
     assert (same(found["one"], samples[:8000]), same(found["two"], samples[20_000:32_000])) == (True, True)
     assert (result.remarks, result.left_out) == ((), {})
+
+
+def test_a_column_of_channel_numbers_selects_the_channel(tmp_path):
+    sides = np.stack([noise(1, seed) for seed in (1, 2)], axis=1)
+    samples = save(tmp_path / "a.wav", sides)
+    (tmp_path / "t.csv").write_text("path,channel,text\na.wav,0,one\na.wav,1,two\n")
+    found = clips_by_text(init_and_build(tmp_path / "t.csv")[1])
+    assert (same(found["one"], samples[:, 0]), same(found["two"], samples[:, 1])) == (True, True)
 
 
 def test_clips_that_are_already_cut_stay_whole(tmp_path):

@@ -170,7 +170,7 @@ def test_walking_and_counting_mark_the_tokens_that_overlap_a_span(tokenizer, dat
     text, places = "".join(parts), np.cumsum([0, *map(len, parts)]).tolist()
     start, end = sorted(data.draw(st.lists(st.sampled_from(places), min_size=2, max_size=2, unique=True)))
     rows, unaligned = Aligner(own).encode([text], [[(start, end)]])
-    edges = np.cumsum([0, *(len(own.spellings()[number]) for number in rows.ids)])
+    edges = np.cumsum([0, *(len(own.token_bytes()[number]) for number in rows.ids)])
     expected = (edges[1:] > len(text[:start].encode())) & (edges[:-1] < len(text[:end].encode()))
     assert (rows.trained.tolist(), unaligned.tolist()) == (expected.tolist(), [False])
     counted = Aligner(own).by_counting(text, [(start, end)], rows.ids)

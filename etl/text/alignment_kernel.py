@@ -13,8 +13,8 @@ _at = np.uint64
 def walk(
     ids: np.ndarray,
     id_offsets: np.ndarray,
-    spellings: np.ndarray,
-    spelling_offsets: np.ndarray,
+    vocabulary: np.ndarray,
+    vocabulary_offsets: np.ndarray,
     texts: np.ndarray,
     text_offsets: np.ndarray,
     edges: np.ndarray,
@@ -22,42 +22,45 @@ def walk(
     trained: np.ndarray,
     aligned: np.ndarray,
 ) -> None:
-    """Tokens must spell their text, but for a space that the tokenizer put in front or white space that it stripped."""
+    """Mark the tokens that overlap a span as `trained`, and a row as `aligned` if its tokens' bytes match its text.
+
+    A space that the tokenizer put in front, and white space that it stripped, do not count as a mismatch.
+    """
     for row in range(len(aligned)):
         base, end, stop = text_offsets[row], text_offsets[row + 1], edge_offsets[row + 1]
-        at, edge, spelled, waiting = base, edge_offsets[row], True, id_offsets[row]
+        at, edge, matches, waiting = base, edge_offsets[row], True, id_offsets[row]
         for token in range(id_offsets[row], id_offsets[row + 1]):
             number = _at(ids[_at(token)])
-            first, last = spelling_offsets[number], spelling_offsets[number + _at(1)]
-            if first < last and (at == end or texts[_at(at)] != spellings[_at(first)]):
-                first += spellings[first] == 32
+            first, last = vocabulary_offsets[number], vocabulary_offsets[number + _at(1)]
+            if first < last and (at == end or texts[_at(at)] != vocabulary[_at(first)]):
+                first += vocabulary[first] == 32
                 while (
                     first < last
                     and at < end
-                    and texts[at] != spellings[first]
+                    and texts[at] != vocabulary[first]
                     and (texts[at] == 32 or 9 <= texts[at] <= 13)
                 ):
                     at += 1
             if first == last:
                 continue
             if at + last - first > end:
-                spelled = False
+                matches = False
                 break
             if last - first <= 8:
-                differing = load_word(texts, at) ^ load_word(spellings, first)
-                spelled &= differing << _at(64 - 8 * (last - first)) == 0
+                differing = load_word(texts, at) ^ load_word(vocabulary, first)
+                matches &= differing << _at(64 - 8 * (last - first)) == 0
             else:
                 for step in range(last - first):
-                    spelled &= texts[_at(at + step)] == spellings[_at(first + step)]
+                    matches &= texts[_at(at + step)] == vocabulary[_at(first + step)]
             while edge < stop and base + edges[_at(edge + 1)] <= at:
                 edge += 2
             at += last - first
-            # A token that stands for no text goes with the next.
+            # A token that has no text goes with the next.
             if edge < stop and base + edges[_at(edge)] < at:
                 trained[_at(token)] = True
-                for each in range(waiting, token):
-                    trained[each] = True
+                for empty in range(waiting, token):
+                    trained[empty] = True
             waiting = token + 1
         while at < end and (texts[at] == 32 or 9 <= texts[at] <= 13):
             at += 1
-        aligned[row] = spelled and at == end
+        aligned[row] = matches and at == end
