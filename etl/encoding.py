@@ -1,4 +1,4 @@
-"""Telling the encoding of a text file, for every text format and the spec."""
+"""Detect the encoding of a text file, for every text format and the spec."""
 
 import charset_normalizer
 
@@ -9,7 +9,7 @@ _CANDIDATES = ["utf_8", "utf_16", "cp1252"]
 def detect_encoding(data: bytes) -> str | None:
     """Python's name for the encoding of a small file, or of a large file's first block that is not ASCII.
 
-    None means that none fits. UTF-8 with a few damaged bytes is `utf_8`, so decoding it can still fail.
+    None means that no candidate fits. UTF-8 with a few damaged bytes is `utf_8`, so decoding it can still fail.
     """
     # Whatever its arguments, the library takes some valid UTF-8, and all with one stray byte, for Windows-1252.
     if _is_mostly_utf8(data):

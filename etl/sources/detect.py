@@ -1,4 +1,4 @@
-"""Telling a source's format from its files."""
+"""Detect a source's format from its files."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,7 +12,7 @@ _HEAD_BYTES = 160 << 10
 
 
 def format_of(files: Sequence[SourceFile], options: Options, given: Collection[str] = ()) -> str:
-    """Of two formats that fit, the user means the one whose options are `given`."""
+    """The name of the files' format. If several fit, prefer the first that has all the `given` options."""
     first = next((file for file in files if file.size_bytes), files[0])
     head = first.read(0, _HEAD_BYTES, options)
     kinds = ((name, FORMATS.get(name)) for name in FORMATS.names())

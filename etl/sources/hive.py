@@ -10,13 +10,13 @@ from etl.sources.listing import SourceFile
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _PAIR = re.compile(r"([^=]+)=(.*)")
-# Only spellings that survive the round trip: `007` stays text.
+# Only text that converts to a number and back unchanged is numeric: `007` stays text.
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 _REAL = re.compile(r"-?(0|[1-9]\d{0,8})(\.(0|\d{0,5}[1-9]))?")
 
 
 def partition_values(file: SourceFile) -> dict[str, str | None]:
-    """From the folders within the source, and from any partition folders that the source itself is in."""
+    """The `key=value` folders above a file: within the source, and directly above the source."""
     folders = file.uri.split("/")[:-1]
     first = max(0, len(folders) - file.name.count("/"))
     while first and _PAIR.fullmatch(folders[first - 1]):

@@ -1,9 +1,10 @@
-"""A source file at an `http://` or `https://` address.
+"""Read a source file from an `http://` or `https://` address.
 
-It is read by ranges if its server answers them and gives an ETag. Otherwise each process that reads it downloads a
-copy, and the checksum of the content tells whether it has changed.
+A file is read by ranges if its server supports them and gives an ETag. Otherwise each process that reads the file
+downloads a copy, and a checksum of the content serves as the file's version.
 """
 
+import hashlib
 import os
 import tempfile
 from contextlib import suppress
@@ -16,7 +17,6 @@ from etl.errors import InputError, require
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
 _CHECKSUM = "xxh3:"
-_BLOCK_BYTES = 1 << 20
 
 
 def is_http(uri: str) -> bool:
@@ -24,63 +24,61 @@ def is_http(uri: str) -> bool:
 
 
 def size_and_stamp(uri: str, options: Options) -> tuple[int, str]:
-    """Raises FileNotFoundError if the server has no such file."""
+    """The file's size and version. Raises FileNotFoundError if the server has no such file."""
     filesystem, info = _filesystem(uri, options), {}
     # fsspec reports every failure as a missing file. The download below gives the real cause.
     with suppress(FileNotFoundError):
         info = filesystem.info(uri)
     if info.get("mimetype") == "text/html" and not without_secrets(uri).lower().endswith((".html", ".htm")):
         raise InputError(f"{without_secrets(uri)}: this is a web page. Give the address of the data file itself.")
-    if info.get("size") and info.get("ETag") and _answers_ranges(uri, options):
+    if info.get("size") and info.get("ETag") and _supports_ranges(uri, options):
         return info["size"], info["ETag"].strip('"')
-    copy, stamp = _download(uri, options)
+    copy, version = _download(uri, options)
     with copy:
-        return copy.tell(), stamp
+        return copy.tell(), version
 
 
-def read_range(uri: str, stamp: str, start: int, end: int, options: Options) -> bytes:
-    if stamp.startswith(_CHECKSUM):
-        copy = _cached_copy(uri, stamp, _Unhashed(options))
+def read_range(uri: str, version: str, start: int, end: int, options: Options) -> bytes:
+    if version.startswith(_CHECKSUM):
+        copy = _cached_copy(uri, version, _HashableOptions(options))
         return os.pread(copy.fileno(), end - start, start)
     with store_errors(uri, options):
         return _filesystem(uri, options).cat_file(uri, start=start, end=end)
 
 
-class _Unhashed(dict[str, Any]):
-    """Storage options that are no part of a cache's key."""
+class _HashableOptions(dict[str, Any]):
+    """Storage options with a constant hash, so that `lru_cache` accepts them."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return 0
 
 
 @lru_cache(maxsize=4)
-def _cached_copy(uri: str, stamp: str, options: _Unhashed) -> IO[bytes]:
+def _cached_copy(uri: str, version: str, options: _HashableOptions) -> IO[bytes]:
     copy, found = _download(uri, options)
-    if found != stamp:
+    if found != version:
         copy.close()
         raise InputError(f"{without_secrets(uri)}: the file changed during the build. Build again once it is complete.")
     return copy
 
 
 def _download(uri: str, options: Options) -> tuple[IO[bytes], str]:
-    """A nameless temporary file, positioned at its end, and the stamp of its content."""
-    copy, content = tempfile.TemporaryFile(), xxhash.xxh3_64()  # noqa: SIM115
+    """Download to an unnamed temporary file. Returns it, positioned at its end, and its checksum."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
     with store_errors(uri, options):
         _filesystem(uri, options).get_file(uri, copy)
     copy.seek(0)
-    while block := copy.read(_BLOCK_BYTES):
-        content.update(block)
-    return copy, _CHECKSUM + content.hexdigest()
+    return copy, _CHECKSUM + hashlib.file_digest(copy, xxhash.xxh3_64).hexdigest()
 
 
-def _answers_ranges(uri: str, options: Options) -> bool:
+def _supports_ranges(uri: str, options: Options) -> bool:
     filesystem = _filesystem(uri, options, Range="bytes=0-0")
-    with store_errors(uri, options), filesystem.open(uri, block_size=0, size=1) as answer:
-        return bool(answer.read(1)) and not answer.read(1)
+    with store_errors(uri, options), filesystem.open(uri, block_size=0, size=1) as response:
+        return bool(response.read(1)) and not response.read(1)
 
 
 def _filesystem(uri: str, options: Options, **headers: str) -> Any:
     require("aiohttp", "http")
-    # A signature covers the query as it is spelled, so the query must not be quoted again.
+    # A signature covers the exact text of the query, so the query must not be quoted again.
     headers = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
     return open_filesystem(uri, {"encoded": "?" in uri, **options, "headers": headers})[0]

@@ -1,4 +1,4 @@
-"""Refusing the files of Delta Lake, Iceberg and Hudi tables, which may hold rows that the table has deleted."""
+"""Refuse the files of Delta Lake, Iceberg and Hudi tables, which may hold rows that the table has deleted."""
 
 import os
 import posixpath
@@ -15,7 +15,7 @@ _ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
 
 
 def refuse_table_files(uris: Collection[str], options: Options) -> None:
-    """Look for a table's log in every folder above these files, however the spec came to name them."""
+    """Look for a table's log in every folder above these files, whichever way the spec names them."""
     folders = {posixpath.dirname(uri) for uri in uris if uri.endswith((".parquet", ".orc", ".avro"))}
     folders |= {os.path.realpath(folder) for folder in folders if protocol_of(folder) == "file"}
     logs = sorted({log for folder in folders for log in _possible_logs(folder)})
@@ -32,7 +32,7 @@ def refuse_table_files(uris: Collection[str], options: Options) -> None:
 def _possible_logs(folder: str) -> Iterator[str]:
     names = folder.split("/")
     for depth in range(1 if protocol_of(folder) == "file" else 3, len(names) + 1):
-        # A partition folder is no table's root, and a bucket may have thousands.
+        # A partition folder is never a table's root, and a bucket may have thousands.
         if "=" not in names[depth - 1]:
             root = "/".join(names[:depth])
             yield from (f"{root}/{log}" for log in _LOGS)

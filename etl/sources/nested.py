@@ -12,36 +12,36 @@ DEEPEST = 64
 
 def depth_of(kind: pa.DataType) -> int:
     depth, level = 0, [kind]
-    while level := [own.field(i).type for own in level for i in range(own.num_fields)]:
+    while level := [parent.field(i).type for parent in level for i in range(parent.num_fields)]:
         depth += 1
     return depth
 
 
 def inner_fields(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    """`kind` is a plain type."""
+    """The dotted name and type of every field within a column. `kind` must come from `schema.plain`."""
     if pa.types.is_list(kind):
-        yield from ((inner, pa.list_(own)) for inner, own in inner_fields(name, kind.value_type))
+        yield from ((path, pa.list_(inner)) for path, inner in inner_fields(name, kind.value_type))
     elif pa.types.is_struct(kind):
         for field in kind:
             yield f"{name}.{field.name}", field.type
             yield from inner_fields(f"{name}.{field.name}", field.type)
 
 
-def root_of(name: str, own: Collection[str]) -> str | None:
-    """The one of a file's columns that is this one, or holds it."""
-    while name not in own:
+def root_of(name: str, columns: Collection[str]) -> str | None:
+    """The top-level column that is `name` or contains it, or None."""
+    while name not in columns:
         if "." not in name:
             return None
         name = name.rpartition(".")[0]
     return name
 
 
-def roots_of(names: Iterable[str], own: Collection[str]) -> list[str]:
-    return list(dict.fromkeys(root for name in names if (root := root_of(name, own)) is not None))
+def roots_of(names: Iterable[str], columns: Collection[str]) -> list[str]:
+    return list(dict.fromkeys(root for name in names if (root := root_of(name, columns)) is not None))
 
 
 def inner_values(values: pa.Array, path: str) -> pa.Array | None:
-    """The field at a dotted path within values of a plain type, or None if they have none such."""
+    """The field at a dotted path within values of a plain type, or None if there is no such field."""
     if pa.types.is_list(values.type):
         offsets = offsets_of(values)
         items = inner_values(values.values.slice(offsets[0], offsets[-1] - offsets[0]), path)

@@ -19,7 +19,7 @@ class RangeIndex(NamedTuple):
         return pa.field(self.name, pa.int64())
 
     def added_to(self, rows: pa.RecordBatch, first: int) -> pa.RecordBatch:
-        """The rows with the index as a column. They begin at row `first` of the file."""
+        """`rows`, which begin at row `first` of the file, with the index as a column."""
         values = self.values[first] + self.values.step * np.arange(len(rows)) if len(rows) else np.zeros(0, np.int64)
         return pa.RecordBatch.from_arrays([*rows.columns, to_arrow(values)], [*rows.schema.names, self.name])
 

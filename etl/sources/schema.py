@@ -1,4 +1,4 @@
-"""One schema for files that each have their own."""
+"""Unify the schemas of the source files, and cast rows to the result."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ BEYOND_NANOSECONDS = {b"etl.times": b"beyond nanoseconds"}
 _EARLIER = "the dataset's last version"
 _REMEDY = "Rewrite one of the files, or leave the column out of the spec."
 _REMEDY_LATER = (
-    "Mend the file, declare the earlier type if the format has `types`, or build with `update: refit` for new ids."
+    "Fix the file, declare the earlier type if the format has `types`, or build with `update: refit` for new ids."
 )
 
 
@@ -43,9 +43,9 @@ class SourceSchema:
                 _check_limits(file, schema)
                 for field in schema:
                     kind = plain(field.type)
-                    inner = (own for own in inner_fields(field.name, kind) if own[0] not in names)
-                    for name, own in [(field.name, kind), *inner]:
-                        self._types.setdefault(name, {}).setdefault(own, file)
+                    inner = (pair for pair in inner_fields(field.name, kind) if pair[0] not in names)
+                    for name, data_type in [(field.name, kind), *inner]:
+                        self._types.setdefault(name, {}).setdefault(data_type, file)
                         self.found.add(name)
                         if field.metadata == BEYOND_NANOSECONDS:
                             self._distant_times.add(name)
@@ -56,7 +56,7 @@ class SourceSchema:
                     partitions.setdefault(name, {}).setdefault(value, file)
         self.found.update(partitions)
         for name, values in partitions.items():
-            # Folders that were text to earlier builds stay text, though tonight's look like numbers.
+            # Folders that were text to earlier builds stay text, even if the new ones look like numbers.
             if self._types.setdefault(name, {}).get(pa.string()) != _EARLIER:
                 self._types[name].setdefault(partition_type(values), next(iter(values.values())))
 
@@ -122,7 +122,7 @@ def _as_decimal(kind: pa.DataType) -> pa.DataType:
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
-    """The type less what only concerns its encoding, in which writers differ: dictionaries, views, wide offsets."""
+    """`kind` without the encodings in which writers differ: dictionaries, views and 64-bit offsets."""
     if pa.types.is_dictionary(kind):
         return plain(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
@@ -146,14 +146,14 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
     """A file's rows in the source's schema: cast, with its partition values, and nulls for the columns it lacks."""
     if rows.schema.equals(schema) and len(schema):
         return rows
-    own = dict(zip(rows.schema.names, rows.columns, strict=True))
+    given = dict(zip(rows.schema.names, rows.columns, strict=True))
     partitions = None
     columns = []
     for field in schema:
-        values = own.get(field.name)
+        values = given.get(field.name)
         try:
-            if values is None and (root := root_of(field.name, own)) is not None:
-                values = inner_values(own[root].cast(plain(own[root].type)), field.name[len(root) + 1 :])
+            if values is None and (root := root_of(field.name, given)) is not None:
+                values = inner_values(given[root].cast(plain(given[root].type)), field.name[len(root) + 1 :])
             if values is None:
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)

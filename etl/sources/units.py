@@ -1,7 +1,7 @@
-"""Units: the stretches of the source that one task reads. They depend on the input and the spec alone.
+"""Cut the source into units, each read by one task. Units depend only on the input and the spec.
 
-A stream that died is taken up by skipping as many segments as it published, and those are cut from the units. So a
-release that cuts units otherwise must start such a stream again, or it would repeat and lose rows.
+An interrupted stream resumes by skipping as many segments as it published, and segments are cut from units. A release
+that cuts units differently must therefore restart such a stream, or it would repeat and lose rows.
 """
 
 import math
@@ -22,22 +22,23 @@ UNIT_ROWS = 1 << 20
 UNIT_FILES = 256
 # An origin packs a file's number and a position in it into one word.
 POSITION_BITS = 40
-# Where rows are costly: the bytes assumed for a row that nobody has counted, and how a part is shared out. Every
-# share reads the whole part, which pays only while rows are narrow and shares not too many.
-_GUESSED_ROW_BYTES, _WIDEST_SHARED_ROW_BYTES = 160, 4096
-_MOST_SHARES, _TURN_ROWS = 256, 16
+# The bytes assumed for a row where the format gives no row count.
+_GUESSED_ROW_BYTES = 160
+# When rows are costly to encode, several units share one part. Each unit reads the whole part and keeps every nth run
+# of rows, which pays only while rows are narrow and the units are few.
+_WIDEST_SHARED_ROW_BYTES, _MOST_SHARES, _RUN_ROWS = 4096, 256, 16
 _TINY_FILE_THREADS = 32
 
 
 @dataclass(frozen=True)
 class FileRange:
     number: int
-    """The file's place in the source's list."""
+    """The file's index in the source's list of files."""
     file: SourceFile
     parts: list[Part]
     skip: int = 0
     take: int | None = None
-    """Of the parts' records, bad ones included, only so many after the first `skip`. None takes all the rest."""
+    """How many records to read after the first `skip`, counting bad ones. None reads to the end of the parts."""
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Unit:
     rows: int = 0
     share: int = 0
     shares: int = 1
-    """So many units have these stretches, and take turns at their records."""
+    """How many units have these same ranges and take turns at their rows. `share` is the index of this one."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,21 @@ class Chunk:
     rows: pa.RecordBatch
     origins: np.ndarray
     bad: list[tuple[int, BadRecord]]
-    """With the number of each one's file."""
+    """Each bad record, with its file's number."""
 
 
 def cut_units(
     files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int | None = None
 ) -> list[Unit]:
     if unit_rows is None:
-        return _gathered(files, probes, unit_bytes, UNIT_ROWS)
+        return _group_parts(files, probes, unit_bytes, UNIT_ROWS)
     if any(part.rows is None for probe in probes for part in probe.parts):
         unit_bytes = min(unit_bytes, unit_rows * _GUESSED_ROW_BYTES)
-    return [share for unit in _gathered(files, probes, unit_bytes, unit_rows) for share in _shared(unit, unit_rows)]
+    units = _group_parts(files, probes, unit_bytes, unit_rows)
+    return [share for unit in units for share in _share_out(unit, unit_rows)]
 
 
-def _shared(unit: Unit, unit_rows: int) -> list[Unit]:
+def _share_out(unit: Unit, unit_rows: int) -> list[Unit]:
     rows = unit.rows or unit.size_bytes // _GUESSED_ROW_BYTES
     if rows <= unit_rows or unit.size_bytes > rows * _WIDEST_SHARED_ROW_BYTES:
         return [unit]
@@ -81,8 +83,8 @@ def _shared(unit: Unit, unit_rows: int) -> list[Unit]:
     ]
 
 
-def _gathered(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int) -> list[Unit]:
-    """Consecutive parts, gathered so that tiny files share a task and a large file is spread over many."""
+def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int) -> list[Unit]:
+    """Group consecutive parts into units, so that tiny files share a task and a large file spreads over many."""
     units = [Unit()]
     for number, (file, probe) in enumerate(zip(files, probes, strict=True)):
         for part in probe.parts:
@@ -101,30 +103,30 @@ def _gathered(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: 
 
 
 def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
-    """The unit in chunks. Small batches are joined, so that tiny files cost the features no more than a large one."""
-    held: list[Chunk] = []
-    held_rows = held_bytes = 0
-    for file_range, batches in _own_records(source, unit, request):
+    """Read a unit in chunks. Small batches are joined, so that tiny files encode as fast as a large one."""
+    pending: list[Chunk] = []
+    pending_rows = pending_bytes = 0
+    for file_range, batches in _records_by_range(source, unit, request):
         for records in batches:
             rows = conform(records.rows, file_range.file, request.schema, request.dictionaries)
             origins = records.positions.astype(np.uint64) | np.uint64(file_range.number << POSITION_BITS)
             size_bytes = rows.get_total_buffer_size()
-            overflows = held_rows + rows.num_rows > request.chunk_rows or held_bytes + size_bytes > request.chunk_bytes
-            if held and overflows:
-                yield _joined(held, request.schema)
-                held, held_rows, held_bytes = [], 0, 0
-            held.append(Chunk(rows, origins, [(file_range.number, bad) for bad in records.bad]))
-            held_rows += rows.num_rows + len(records.bad)
-            held_bytes += size_bytes
-            if 8 * held_rows >= request.chunk_rows or 2 * held_bytes >= request.chunk_bytes:
-                yield _joined(held, request.schema)
-                held, held_rows, held_bytes = [], 0, 0
-    if held:
-        yield _joined(held, request.schema)
+            too_many_rows = pending_rows + rows.num_rows > request.chunk_rows
+            if pending and (too_many_rows or pending_bytes + size_bytes > request.chunk_bytes):
+                yield _joined(pending, request.schema)
+                pending, pending_rows, pending_bytes = [], 0, 0
+            pending.append(Chunk(rows, origins, [(file_range.number, bad) for bad in records.bad]))
+            pending_rows += rows.num_rows + len(records.bad)
+            pending_bytes += size_bytes
+            if 8 * pending_rows >= request.chunk_rows or 2 * pending_bytes >= request.chunk_bytes:
+                yield _joined(pending, request.schema)
+                pending, pending_rows, pending_bytes = [], 0, 0
+    if pending:
+        yield _joined(pending, request.schema)
 
 
-def _own_records(source: Format, unit: Unit, request: Request) -> Iterator[tuple[FileRange, Iterable[Records]]]:
-    streams: Iterable[Iterable[Records]] = (_records_of(source, own, request) for own in unit.ranges)
+def _records_by_range(source: Format, unit: Unit, request: Request) -> Iterator[tuple[FileRange, Iterable[Records]]]:
+    streams: Iterable[Iterable[Records]] = (_records_of(source, span, request) for span in unit.ranges)
     if source.tiny_files and protocol_of(unit.ranges[0].file.uri) != "file":
         with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:
             streams = list(pool.map(list, streams))
@@ -153,20 +155,21 @@ def _between(records: Records, first: int, stop: int) -> Records:
     before, until = np.searchsorted(places, [first, stop]).tolist()
     rows = slice(first - before, stop - until)
     # A copy, since a slice would keep the whole batch alive and count as large as it.
-    own = records.rows.take(to_arrow(np.arange(rows.start, rows.stop)))
-    return replace(records, rows=own, positions=records.positions[rows], bad=bad[before:until])
+    copy = records.rows.take(to_arrow(np.arange(rows.start, rows.stop)))
+    return replace(records, rows=copy, positions=records.positions[rows], bad=bad[before:until])
 
 
 def _share_of(stream: Iterable[Records], unit: Unit) -> Iterator[Records]:
     passed = 0
     for records in stream:
-        turns = np.arange(passed, passed := passed + records.rows.num_rows) // _TURN_ROWS
-        own = np.flatnonzero(turns % unit.shares == unit.share)
-        yield Records(records.rows.take(to_arrow(own)), records.positions[own], () if unit.share else records.bad)
+        turns = (passed + np.arange(records.rows.num_rows)) // _RUN_ROWS
+        passed += records.rows.num_rows
+        kept = np.flatnonzero(turns % unit.shares == unit.share)
+        yield Records(records.rows.take(to_arrow(kept)), records.positions[kept], () if unit.share else records.bad)
 
 
 def split_origins(origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """File numbers and positions."""
+    """Unpack origins into file numbers and positions."""
     return (origins >> np.uint64(POSITION_BITS)).astype(np.int64), origins & np.uint64((1 << POSITION_BITS) - 1)
 
 

@@ -106,7 +106,7 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}])
-def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch, options):
+def test_polars_decodes_what_pyarrow_does(tmp_path, options):
     texts = [None if n % 7 == 0 else "é" * (n % 20) + str(n) * (n % 3) for n in range(90_000)]
     table = pa.table(
         {
@@ -117,15 +117,15 @@ def test_the_short_cut_for_strings_gives_what_pyarrow_does(tmp_path, monkeypatch
             "b": pa.array(texts[::-1], pa.large_string()),
         }
     )
-    path, taken, short_cut = (
-        write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options),
-        [],
-        polars_decode._read,
-    )
-    monkeypatch.setattr(polars_decode, "_read", lambda *given: taken.append(short_cut(*given)) or taken[-1])
+    path = write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options)
     for columns in (table.column_names, ["b"], ["x", "n"]):
-        assert read(path, columns).to_pydict() == table.select(columns).to_pydict()
-    assert [bool(own) for own in taken] == [True] * 6
+        assert read(path, columns).to_pydict() == pq.ParquetFile(path).read(columns).to_pydict()
+    # A build falls back on pyarrow silently, so Polars' result is compared by itself too.
+    with pa.OSFile(str(path)) as handle:
+        reader, names = pq.ParquetFile(handle), ["a", "n", "x", "b"]
+        found = polars_decode.read_columns(str(path), reader, handle, 1, 40_000, names, Request(table.schema, 4 << 20))
+        expected = reader.read_row_group(1, names).to_pydict()
+    assert {name: column.to_pylist() for name, column in found.items()} == expected
 
 
 @pytest.mark.parametrize("columns", [["s"], ["s", "flag"], ["flag"]], ids="+".join)
@@ -139,7 +139,7 @@ def test_batches_grow_to_full_size_whoever_decodes_the_columns(tmp_path, columns
     assert len(batches) <= 3 + len(table) // request.chunk_rows
 
 
-def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
+def test_polars_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
     texts = [f"value {n}".encode() for n in range(40_000)]
     table, options = (
         pa.table({"s": pa.array(texts).view(pa.string())}),
@@ -156,7 +156,7 @@ def test_the_short_cut_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_p
 
 @given(st.lists(st.none() | st.text(max_size=30), min_size=1), st.integers(0, 3))
 def test_views_become_the_same_strings(texts, skipped):
-    views = pa.concat_arrays([pa.array(own, pa.string_view()) for own in (texts, texts[::-1])])[skipped:]
-    plain = polars_decode.plain_strings(views)
+    views = pa.concat_arrays([pa.array(half, pa.string_view()) for half in (texts, texts[::-1])])[skipped:]
+    plain = polars_decode.copy_slice(views, 0, len(views))
     plain.validate(full=True)
     assert plain.to_pylist() == (texts + texts[::-1])[skipped:]

@@ -6,7 +6,7 @@ import pytest
 
 import etl
 from etl.sources.listing import SourceFile
-from etl.sources.parquet import format, polars_decode
+from etl.sources.parquet import format
 from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, stored, write
 
@@ -26,9 +26,9 @@ def source(tmp_path, monkeypatch):
     rng, rows = np.random.default_rng(0), np.arange(ROWS)
     columns = {
         "row": rows,
-        "unread": [rng.bytes(80) for _ in rows],
+        "unread": pa.array(np.frombuffer(rng.bytes(80 * ROWS), "S80"), pa.binary(80)),
         "x": rng.random(ROWS),
-        "name": [f"a rather long name {n}" for n in rng.integers(0, 30_000, ROWS)],
+        "name": [f"a rather long name {n}" for n in rng.integers(0, 30_000, ROWS).tolist()],
         "pair": pa.StructArray.from_arrays([pa.array(rows), pa.array(-rows)], ["a", "b"]),
         "a.b": 2 * rows,
     }
@@ -45,10 +45,7 @@ def test_a_remote_file_gives_the_same_rows_and_keeps_its_unread_columns(source, 
     local, fetched, read = built(str(source), tmp_path / "local"), [], SourceFile.read
     monkeypatch.setattr(format, "MOST_COPIED_BYTES", most_copied)
     monkeypatch.setattr(SourceFile, "read", lambda *given: fetched.append(read(*given)) or fetched[-1])
-    short_cuts, short_cut = [], polars_decode._read
-    monkeypatch.setattr(polars_decode, "_read", lambda *given: short_cuts.append(short_cut(*given)) or short_cuts[-1])
     remote = built(f"bucket://{source}", tmp_path / "remote")
-    assert [bool(own) for own in short_cuts] == [True] * (3 if most_copied else 0)
     assert stored(remote, by="row")["inner"].to_pylist() == list(range(0, -ROWS, -1))
     assert shard_bytes(remote) == shard_bytes(local)
     assert sum(map(len, fetched)) < source.stat().st_size - 70 * ROWS

@@ -1,4 +1,4 @@
-"""Formats that are lines of text in some encoding."""
+"""Detect the encoding of text files and decode their lines. `TextFormat` is the base of the text formats."""
 
 import codecs
 import re
@@ -32,25 +32,25 @@ class Encoding(NamedTuple):
 
     name: str = UTF8
     note: str = ""
-    """For the user, if the encoding is a guess other than Unicode."""
+    """A notice for the user, if a legacy encoding was guessed."""
 
     @property
     def notes(self) -> dict[str, str]:
-        """For `Probe.notes`."""
+        """`note` in the form of `Probe.notes`."""
         return {WHOLE_FILE: self.note} if self.note else {}
 
 
-# None stands for ASCII. An error is a value, since it counts only if no earlier range of the file gave an encoding.
+# None means ASCII. An error is returned, not raised: it counts only if no earlier range of the file gave an encoding.
 _Detected = Encoding | InputError | None
 
 
 class Line(NamedTuple):
     text: str
-    """Without its line feed, but with any carriage return."""
+    """The line without its line feed, but with any carriage return."""
     offset: int
     position: int
     sound: bool
-    """Whether it is valid in its encoding."""
+    """Whether the line's bytes are valid in the file's encoding."""
 
 
 class TextFormat(Format, ABC):
@@ -72,27 +72,24 @@ class TextFormat(Format, ABC):
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return line_places(positions)
 
-    def encoding_of(self, text: TextFile, within_bytes: int | None = None) -> str:
-        return self.find_encoding(text, within_bytes).name
-
     def find_encoding(self, text: TextFile, within_bytes: int | None = None) -> Encoding:
-        """From the file's first block that is not ASCII. UTF-8 if there is none, or none starts `within_bytes`."""
-        return _checked(self._encoding_at_start(text, within_bytes))
+        """Detect the encoding from the first non-ASCII block. It is UTF-8 if none starts in `within_bytes`."""
+        return _or_raise(self._encoding_at_start(text, within_bytes))
 
     def find_encodings(self, files: Sequence[SourceFile], probing: Probing) -> list[Encoding]:
-        """As `find_encoding`, but large files that start as ASCII are searched on the cluster."""
+        """Detect each file's encoding. Large files that start as ASCII are searched on the cluster."""
         options = probing.storage_options
         starts = for_each_file("find encodings", partial(self._open_and_detect, options), files, probing)
         found = {file.uri: encoding for file, (encoding, _) in zip(files, starts, strict=True) if encoding}
-        ranges = [] if probing.sampled else [file_range for _, ranges in starts for file_range in ranges]
-        scans = [(file_range, partial(_detect_in_range, options)) for file_range in ranges]
-        for file_range, encoding in zip(ranges, scan_ranges("find encodings", scans, probing), strict=True):
+        ranges = [] if probing.sampled else [byte_range for _, remaining in starts for byte_range in remaining]
+        scans = [(byte_range, partial(_detect_in_range, options)) for byte_range in ranges]
+        for byte_range, encoding in zip(ranges, scan_ranges("find encodings", scans, probing), strict=True):
             if encoding:
-                found.setdefault(file_range.file.uri, encoding)
-        return [_checked(found.get(file.uri)) for file in files]
+                found.setdefault(byte_range.file.uri, encoding)
+        return [_or_raise(found.get(file.uri)) for file in files]
 
     def _open_and_detect(self, options: Options, file: SourceFile) -> tuple[_Detected, list[ByteRange]]:
-        """With the ranges that are still to be searched."""
+        """The encoding of the file's start, and the ranges that remain to be searched."""
         text = TextFile(file, options)
         encoding = self._encoding_at_start(text, BLOCK_BYTES)
         done = encoding or (text.can_be_cut and file.size_bytes <= BLOCK_BYTES)
@@ -108,15 +105,15 @@ class TextFormat(Format, ABC):
         return _detect(text, 0, within_bytes)
 
 
-def _checked(found: _Detected) -> Encoding:
+def _or_raise(found: _Detected) -> Encoding:
     if isinstance(found, InputError):
         raise found
     return found or Encoding()
 
 
-def _detect_in_range(options: Options, file_range: ByteRange) -> _Detected:
-    text = TextFile(file_range.file, options)
-    return _detect(text, file_range.start, file_range.stop if text.can_be_cut else None)
+def _detect_in_range(options: Options, byte_range: ByteRange) -> _Detected:
+    text = TextFile(byte_range.file, options)
+    return _detect(text, byte_range.start, byte_range.stop if text.can_be_cut else None)
 
 
 def _detect(text: TextFile, start: int, stop: int | None) -> _Detected:
@@ -154,7 +151,7 @@ def _first_non_ascii(text: TextFile, start: int, stop: int | None) -> bytes:
 
 
 def decoded_lines(text: TextFile, encoding: str, start: int = 0, *, numbered: bool = True) -> Iterator[Line]:
-    """The lines from a byte on, to the end of the file."""
+    """Decode the lines from offset `start` to the end of the file."""
     for lines in text.lines(BLOCK_BYTES, start, numbered=numbered):
         for data, offset, position in zip(lines.texts, lines.offsets.tolist(), lines.positions.tolist(), strict=True):
             yield decoded_line(data, encoding, offset, position)
@@ -169,7 +166,7 @@ def decoded_line(data: bytes, encoding: str, offset: int, position: int) -> Line
 
 
 def as_utf8(data: bytes, encoding: str) -> bytes | None:
-    """Whole lines at once, or None if they must be decoded one by one."""
+    """Convert whole lines to UTF-8. Returns None if a line is invalid, so that each must be decoded by itself."""
     if encoding == UTF8 and data.isascii():
         return data
     try:
@@ -179,15 +176,19 @@ def as_utf8(data: bytes, encoding: str) -> bytes | None:
 
 
 def transcoded(data: bytes, encoding: str) -> bytes:
-    """Whole lines as UTF-8, for a parser of bytes. What is invalid in their encoding comes out as invalid UTF-8."""
+    """Convert whole lines to UTF-8, for a parser of bytes. Invalid input comes out as invalid UTF-8."""
     if encoding == UTF8:
         return data
     return as_utf8(data, encoding) or data.decode(encoding, "replace").encode().replace("\ufffd".encode(), b"\xff")
 
 
+def excerpt(text: str) -> str:
+    text = text.strip().encode(errors="replace").decode()
+    return text if len(text) <= 120 else f"{text[:120]}..."
+
+
 def bad_line(line: Line, reason: str, finding: str = "") -> BadRecord:
-    shown = line.text.strip()
-    shown = shown if len(shown) <= 120 else f"{shown[:120]}..."
+    shown = excerpt(line.text)
     return BadRecord(line.position, reason, f"{finding}: {shown}" if finding else shown)
 
 

@@ -1,7 +1,6 @@
-"""Text files as UTF-8, whatever their compression and byte order mark, and as lines from any byte on."""
+"""Read a text file from any offset, as blocks or lines. Compression and byte order marks are undone."""
 
 import codecs
-import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,10 +13,11 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.sources.base import Part
 from etl.sources.listing import SourceFile
+from etl.sources.range_file import LARGEST_READ_BYTES, RangeFile, fetch
 from etl.storage.filesystems import Options
 
-# A line's position is its number, from 1. Far into a file that is cut by bytes, learning the number would take
-# reading all that comes before, so there it is the line's offset, with this bit set.
+# A line's position is its number, from 1. Beyond NUMBERED_BYTES of a file that is cut into byte ranges, counting
+# lines would mean reading all that comes before, so there the position is the line's offset, with BY_OFFSET set.
 BY_OFFSET = 1 << 39
 NUMBERED_BYTES = 8 << 20
 
@@ -28,24 +28,33 @@ _ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_HEAD_BYTES, _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 4 << 10, 64 << 10, 4 << 20
+_HEAD_BYTES, _FIRST_READ_BYTES = 4 << 10, 64 << 10
 _USUAL_COMPRESSION = 4
+# The name under which edge lists import it.
+ForwardFile = RangeFile
 
 
 class Lines(NamedTuple):
     texts: list[bytes]
-    """Without their line feeds."""
+    """The lines, without line feeds."""
     offsets: np.ndarray
     positions: np.ndarray
 
 
-def line_places(positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """For `Format.places`."""
-    return positions & (BY_OFFSET - 1), np.where(positions & BY_OFFSET, "byte", "line").tolist()
+def line_places(positions: np.ndarray, unit: str = "line") -> tuple[np.ndarray, list[str]]:
+    """Implements `Format.places` for positions that may have BY_OFFSET set."""
+    return positions & (BY_OFFSET - 1), np.where(positions & BY_OFFSET, "byte", unit).tolist()
+
+
+def even_parts(size_bytes: int, part_bytes: int) -> list[Part]:
+    """Byte ranges of equal size, at most `part_bytes` each."""
+    count = -(-size_bytes // part_bytes)
+    cuts = [size_bytes * i // count for i in range(count + 1)]
+    return [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
 
 
 def text_start(head: bytes) -> str:
-    """What can be made of a file's first bytes, for telling its format."""
+    """Decompress and decode a file's first bytes as far as possible, for format detection."""
     if codec := _codec_of(head):
         stream, head = pa.CompressedInputStream(pa.BufferReader(head), codec), b""
         with suppress(OSError, pa.ArrowException):  # the stream is cut off
@@ -55,7 +64,7 @@ def text_start(head: bytes) -> str:
 
 
 def suffix_of(file: SourceFile) -> str:
-    """The extension of its name, less that of its compression."""
+    """The file's extension, ignoring a compression suffix such as `.gz`."""
     name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", file.uri.lower())
     return name.rpartition("/")[2].rpartition(".")[2]
 
@@ -63,7 +72,7 @@ def suffix_of(file: SourceFile) -> str:
 class TextFile:
     def __init__(self, file: SourceFile, options: Options) -> None:
         self.file, self._options = file, options
-        head = ForwardFile(file, options, 0).read(_HEAD_BYTES)
+        head = fetch(file, 0, _HEAD_BYTES, options)
         self._codec = _codec_of(head)
         if self._codec:
             head = next(self._decompressed(_HEAD_BYTES), b"")
@@ -75,18 +84,16 @@ class TextFile:
         self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
 
     def parts(self, part_bytes: int | None) -> list[Part]:
-        """Byte ranges. There is one for the whole file if it cannot be cut, or without `part_bytes`."""
+        """Cut the file into byte ranges. The file is one part if it cannot be cut, or if `part_bytes` is None."""
         size = self.file.size_bytes
         if not self.head:
             return []
         if not (self.can_be_cut and part_bytes):
             return [Part(0, size, size * (_USUAL_COMPRESSION if self._codec else 1))]
-        count = -(-size // part_bytes)
-        cuts = [size * i // count for i in range(count + 1)]
-        return [Part(start, stop, stop - start) for start, stop in pairwise(cuts)]
+        return even_parts(size, part_bytes)
 
     def blocks(self, block_bytes: int, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        """The text from an offset to the end, fetched as it is asked for, and sparingly beyond `stop`."""
+        """The text from `start` to the end of the file, fetched lazily. Requests shrink near `stop`."""
         if self.can_be_cut:
             yield from self._plain(block_bytes, max(start, self.mark_bytes), stop)
             return
@@ -113,10 +120,8 @@ class TextFile:
             offset = start - 1
         elif start > offset:
             while offset < start - 1:
-                passed = ForwardFile(self.file, self._options, offset).read(
-                    min(start - 1 - offset, _LARGEST_READ_BYTES)
-                )
-                offset, number = offset + len(passed), number + passed.count(b"\n")
+                skipped = fetch(self.file, offset, min(start - 1 - offset, LARGEST_READ_BYTES), self._options)
+                offset, number = offset + len(skipped), number + skipped.count(b"\n")
         for texts in self._split(self.blocks(block_bytes, offset, stop)):
             ends = offset + np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + 1)
             offsets, positions = np.concatenate([[offset], ends[:-1]]), np.arange(number, number + len(texts))
@@ -128,7 +133,7 @@ class TextFile:
                 yield Lines(texts[first:], offsets[first:], positions[first:])
 
     def lines_within(self, block_bytes: int, start: int, stop: int, *, numbered: bool = True) -> Iterator[Lines]:
-        """The lines that begin in a range that `parts` gave."""
+        """The lines that begin in a range that `parts` returned."""
         for lines in self.lines(block_bytes, start, stop, numbered=numbered):
             count = int(lines.offsets.searchsorted(stop)) if self.can_be_cut else len(lines.texts)
             if count:
@@ -137,61 +142,36 @@ class TextFile:
                 return
 
     def _split(self, blocks: Iterator[bytes]) -> Iterator[list[bytes]]:
-        unended: list[bytes] = []
+        partial_line: list[bytes] = []
         for block in blocks:
             *texts, rest = block.split(b"\n")
             if texts:
-                texts[0], unended = b"".join([*unended, texts[0]]), []
+                texts[0], partial_line = b"".join([*partial_line, texts[0]]), []
                 yield texts
-            unended.append(rest)
-            self.file.check_line(sum(map(len, unended)))
-        if last := b"".join(unended):
+            partial_line.append(rest)
+            self.file.check_line(sum(map(len, partial_line)))
+        if last := b"".join(partial_line):
             yield [last]
 
     def _plain(self, block_bytes: int, start: int, stop: int | None) -> Iterator[bytes]:
-        source, largest = ForwardFile(self.file, self._options, start), min(block_bytes, _LARGEST_READ_BYTES)
+        largest = min(block_bytes, LARGEST_READ_BYTES)
         size = min(_FIRST_READ_BYTES, largest)
-        while block := source.read(size):
+        while block := fetch(self.file, start, size, self._options):
             yield block
             start += len(block)
             # Past `stop` only a line's end is missing, so reads start small again.
             size = min(4 * size, largest, largest if stop is None else abs(stop - start) + _HEAD_BYTES)
 
     def _decompressed(self, block_bytes: int) -> Iterator[bytes]:
-        source = ForwardFile(self.file, self._options, 0, read_ahead=True)
+        source = RangeFile(self.file, self._options, read_ahead=True)
         size = min(_FIRST_READ_BYTES, block_bytes)
         try:
             with pa.CompressedInputStream(pa.PythonFile(source, "r"), self._codec) as stream:
                 while block := stream.read(size):
                     yield block
-                    size = min(4 * size, block_bytes, _LARGEST_READ_BYTES)
+                    size = min(4 * size, block_bytes, LARGEST_READ_BYTES)
         except (OSError, pa.ArrowInvalid) as error:
             raise InputError(f"{self.file}: the {self._codec} stream is damaged or cut off ({error}).") from None
-
-
-class ForwardFile(io.RawIOBase):
-    """A file read forwards by range requests. Reading ahead, each is as large as all before it, up to a limit."""
-
-    def __init__(self, file: SourceFile, options: Options, start: int, *, read_ahead: bool = False) -> None:
-        self._file, self._options, self._fetched, self._read_ahead = file, options, start, read_ahead
-        self._held = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        if data := self._held.read(size):
-            return data
-        wanted = max(size, min(self._fetched, _LARGEST_READ_BYTES)) if self._read_ahead else size
-        try:
-            data = self._file.read(self._fetched, self._fetched + wanted, self._options)
-        except FileNotFoundError:
-            raise InputError(f"{self._file}: the file was removed during the build.") from None
-        if len(data) < min(wanted, self._file.size_bytes - self._fetched):
-            raise InputError(f"{self._file}: the file changed during the build. Build again once it is complete.")
-        self._fetched += len(data)
-        self._held = io.BytesIO(data)
-        return self._held.read(size)
 
 
 def _codec_of(head: bytes) -> str | None:

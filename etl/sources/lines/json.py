@@ -12,11 +12,11 @@ from pydantic import Field
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
-from etl.sources.lines.decoded import BLOCK_BYTES, TextFormat
+from etl.sources.lines.decoded import BLOCK_BYTES, TextFormat, excerpt
 from etl.sources.lines.file import TextFile, line_places, suffix_of, text_start
-from etl.sources.lines.json_fields import FieldNames, Fields, FileSample, field_types, sample_file, scan_open_fields
-from etl.sources.lines.json_records import Parsed, excerpt, parse_range
-from etl.sources.lines.json_types import as_text, column_of, parents_of, spread_objects, type_of
+from etl.sources.lines.json_fields import FieldNames, Fields, FileSample, field_types, sample_file, scan_fields
+from etl.sources.lines.json_records import Parsed, parse_range
+from etl.sources.lines.json_types import as_text, column_of, parents_of, type_of, unnest
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
@@ -39,9 +39,6 @@ class Json(TextFormat):
         named = all(suffix_of(file) in ("json", "jsonl", "ndjson") for file in files)
         return named or bool(_START.match(text_start(head)))
 
-    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
-
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         words = {*probing.mentioned, *probing.known.names}
         sample = partial(self._sample, probing.part_bytes, probing.storage_options, FieldNames(words))
@@ -50,7 +47,7 @@ class Json(TextFormat):
         if not probing.sampled:
             # Without a spec, any field may be read.
             words = words or {"*", *(name for fields in found for name in fields.kinds)}
-            found = scan_open_fields(samples, words - self.types.keys(), probing)
+            found = scan_fields(samples, words - self.types.keys(), probing)
         types = field_types(found, probing.known) | {name: _TYPES[kind] for name, kind in self.types.items()}
         numeric = {name for fields in found for name, kinds in fields.kinds.items() if kinds & _NUMBERS}
         schemas: dict[tuple[str, ...], pa.Schema] = {}
@@ -66,17 +63,17 @@ class Json(TextFormat):
         text = TextFile(file, request.storage_options)
         # As Python objects, records take several times their size in the file.
         block_bytes = min(request.chunk_bytes, BLOCK_BYTES)
-        harmless, roots = set(request.schema.names), parents_of(request.schema.names)
+        seen, roots = set(request.schema.names), parents_of(request.schema.names)
         for parsed in parse_range(text, parts[0].detail, block_bytes, parts[0].start, parts[-1].stop):
-            spread_objects(parsed.records, roots)
-            for name in sorted(set[str]().union(*parsed.records) - harmless):
+            unnest(parsed.records, roots)
+            for name in sorted(set[str]().union(*parsed.records) - seen):
                 if request.would_read(name):
                     raise _unplanned_field(file, parsed, name)
-                harmless.add(name)
+                seen.add(name)
             for first in range(0, max(1, len(parsed.records)), request.chunk_rows):
-                here = slice(first, first + request.chunk_rows)
-                some = Parsed(parsed.records[here], parsed.positions[here], [] if first else parsed.bad)
-                yield self._records(file, some, request)
+                rows = slice(first, first + request.chunk_rows)
+                chunk = Parsed(parsed.records[rows], parsed.positions[rows], [] if first else parsed.bad)
+                yield self._records(file, chunk, request)
 
     def _sample(self, part_bytes: int, options: Options, wanted: FieldNames, file: SourceFile) -> FileSample:
         text = TextFile(file, options)
@@ -84,7 +81,7 @@ class Json(TextFormat):
         return sample_file(text, self.find_encoding(text, BLOCK_BYTES), part_bytes, wanted)
 
     def _records(self, file: SourceFile, parsed: Parsed, request: Request) -> Records:
-        columns, misfits = {}, dict[int, BadRecord]()
+        columns, wrong_types = {}, dict[int, BadRecord]()
         for name, kind in zip(request.schema.names, request.schema.types, strict=True):
             values = [record.get(name) for record in parsed.records]
             if (column := column_of(values, kind)) is None:
@@ -98,18 +95,18 @@ class Json(TextFormat):
                         continue
                     wanted = declared or ("a single value" if kind == pa.string() else kind)
                     detail = f"`{name}` holds {excerpt(json.dumps(value))}, not {wanted}"
-                    misfits.setdefault(row, BadRecord(parsed.positions[row], "field of the wrong type", detail))
+                    wrong_types.setdefault(row, BadRecord(parsed.positions[row], "field of the wrong type", detail))
                     values[row] = None
                 column = column_of(values, kind)
-            # A field that no record here has may be a partition's.
+            # An all-null field is left out if a Hive partition folder can supply its value.
             if column is not None and (column.null_count < len(column) or f"{name}=" not in file.name):
                 columns[name] = column
         rows = pa.RecordBatch.from_pydict(columns or {"": pa.nulls(len(parsed.records))})
         positions = np.array(parsed.positions, np.int64)
-        if misfits:
-            kept = np.delete(np.arange(len(positions)), list(misfits))
+        if wrong_types:
+            kept = np.delete(np.arange(len(positions)), list(wrong_types))
             rows, positions = rows.take(kept), positions[kept]
-        return Records(rows, positions, [*parsed.bad, *misfits.values()])
+        return Records(rows, positions, [*parsed.bad, *wrong_types.values()])
 
 
 def _hints(file: SourceFile, fields: Fields, numeric: set[str]) -> dict[str, str]:
@@ -122,7 +119,7 @@ def _hints(file: SourceFile, fields: Fields, numeric: set[str]) -> dict[str, str
 
 
 def _unplanned_field(file: SourceFile, parsed: Parsed, name: str) -> InputError:
-    """For a field that a feature reads though the spec does not name it, so that planning did not look for it."""
+    """The error for a field that a feature reads but the spec does not name, so planning did not look for it."""
     row = next(row for row, record in enumerate(parsed.records) if name in record)
     value, kind = parsed.records[row][name], type_of([record.get(name) for record in parsed.records])
     choice = next((key for key, declared in _TYPES.items() if declared == kind), "json")

@@ -1,4 +1,4 @@
-"""Finding the fields of JSON files and their types: by a sample, then by a scan for what the sample leaves open."""
+"""Infer the fields of JSON files and their types: from a sample, then by a scan for what is still undecided."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,23 +14,15 @@ import pyarrow.json
 
 from etl.errors import InputError
 from etl.sources.base import Part, Probing
-from etl.sources.lines.decoded import BLOCK_BYTES, Encoding
+from etl.sources.lines.decoded import BLOCK_BYTES, Encoding, excerpt
 from etl.sources.lines.file import TextFile
-from etl.sources.lines.json_records import Parsed, excerpt, is_document, parse_lines, parse_range
-from etl.sources.lines.json_types import (
-    Kinds,
-    exact_type,
-    kinds_of,
-    kinds_of_type,
-    parents_of,
-    spread_objects,
-    type_for,
-)
+from etl.sources.lines.json_records import Parsed, is_document, parse_lines, parse_range
+from etl.sources.lines.json_types import Kinds, exact_type, kinds_of, kinds_of_type, parents_of, type_for, unnest
 from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
 from etl.storage.filesystems import Options
 
-# The sample is a file's start, and a few places further on.
-_SAMPLE_BYTES, _SPOTS, _SPOT_BYTES = 256 << 10, 3, 16 << 10
+# The sample is a file's start, and a few windows further on.
+_SAMPLE_BYTES, _WINDOWS, _WINDOW_BYTES = 256 << 10, 3, 16 << 10
 # An object with more distinct fields than this is a map, keyed by something like an id.
 _MOST_NESTED_FIELDS = 1000
 _SIMPLE_TYPES = (pa.int64(), pa.float64(), pa.bool_())
@@ -45,7 +37,7 @@ class Fields:
 
     kinds: dict[str, Kinds] = field(default_factory=dict)
     first_texts: dict[str, str] = field(default_factory=dict)
-    """By field: the start of its first string, to show why it is no number."""
+    """The start of each field's first string, to show why the field is not numeric."""
 
     def add(self, name: str, values: Sequence[Any]) -> None:
         kinds = kinds_of(values)
@@ -53,9 +45,13 @@ class Fields:
         if (0, "text") in kinds and name not in self.first_texts:
             self.first_texts[name] = excerpt(next(value for value in values if type(value) is str)[:40])
 
-    def merge(self, other: "Fields") -> None:
-        self.kinds.update({name: self.kinds.get(name, kinds) | kinds for name, kinds in other.kinds.items()})
-        self.first_texts = other.first_texts | self.first_texts
+
+def _merged(parts: Iterable[Fields]) -> Fields:
+    merged = Fields()
+    for fields in parts:
+        merged.kinds.update({name: merged.kinds.get(name, kinds) | kinds for name, kinds in fields.kinds.items()})
+        merged.first_texts = fields.first_texts | merged.first_texts
+    return merged
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class FileSample:
     parts: list[Part]
     fields: Fields
     unscanned: list[ByteRange]
-    """The whole file, unless the sample covered it."""
+    """The ranges that a scan must read: the whole file, or none if the sample covered it."""
 
 
 class FieldNames:
@@ -83,7 +79,7 @@ class FieldNames:
         )
 
     def search_bytes(self) -> list[bytes] | None:
-        """Lines that have none of these have none of the fields. None if only parsing can tell."""
+        """Byte strings of which a line must contain one to have any of the fields. None if only parsing can tell."""
         keys = {word: word.rpartition(".")[2] for word in self.words}
         if self.patterns or not all(map(_PLAIN_KEY.fullmatch, keys.values())):
             return None
@@ -106,9 +102,9 @@ def sample_file(text: TextFile, encoding: Encoding, part_bytes: int, wanted: Fie
         )
     complete, can_be_cut = sample.size_bytes < _SAMPLE_BYTES, text.can_be_cut and not document
     if can_be_cut and not complete:
-        for spot in range(1, _SPOTS + 1):
-            start = max(0, file.size_bytes * spot // _SPOTS - _SPOT_BYTES)
-            for lines in text.lines_within(4 * _SPOT_BYTES, start, start + _SPOT_BYTES, numbered=False):
+        for window in range(1, _WINDOWS + 1):
+            start = max(0, file.size_bytes * window // _WINDOWS - _WINDOW_BYTES)
+            for lines in text.lines_within(4 * _WINDOW_BYTES, start, start + _WINDOW_BYTES, numbered=False):
                 sample.records += parse_lines(lines, encoding.name).records
     parts = [] if complete and not sample.records else text.parts(None if document else part_bytes)
     return FileSample(
@@ -119,23 +115,21 @@ def sample_file(text: TextFile, encoding: Encoding, part_bytes: int, wanted: Fie
     )
 
 
-def scan_open_fields(samples: Sequence[FileSample], words: Collection[str], probing: Probing) -> list[Fields]:
-    """Each file's fields, with what all its records hold in those that `words` name.
+def scan_fields(samples: Sequence[FileSample], words: Collection[str], probing: Probing) -> list[Fields]:
+    """Each file's fields. Those that `words` name are inferred from all its records, the rest from its sample.
 
-    A field that the samples show to be text stays text, so files are not read for its sake.
+    A field that the samples show to be text stays text, so it needs no scan.
     """
-    kinds = _all_kinds(sample.fields for sample in samples)
-    names = FieldNames(
-        [word for word in words if word not in kinds or exact_type(kinds[word]) not in (None, pa.string())]
-    )
-    results = [Fields(dict(sample.fields.kinds), dict(sample.fields.first_texts)) for sample in samples]
-    ranges = [(n, file_range) for n, sample in enumerate(samples) for file_range in sample.unscanned if names.words]
+    kinds = _merged(sample.fields for sample in samples).kinds
+    undecided = [word for word in words if word not in kinds or exact_type(kinds[word]) not in (None, pa.string())]
+    names, results = FieldNames(undecided), [sample.fields for sample in samples]
+    ranges = [(n, byte_range) for n, sample in enumerate(samples) for byte_range in sample.unscanned if names.words]
     types = {name: type_for(kinds[name]) for name in sorted(names.words) if name in kinds and "." not in name}
     simple = pa.schema((name, kind) for name, kind in types.items() if kind in _SIMPLE_TYPES)
     scan = partial(_scan, names, simple, probing.storage_options)
-    scans = [(file_range, partial(scan, samples[n].encoding.name)) for n, file_range in ranges]
+    scans = [(byte_range, partial(scan, samples[n].encoding.name)) for n, byte_range in ranges]
     for (n, _), fields in zip(ranges, scan_ranges("find types", scans, probing), strict=True):
-        results[n].merge(fields)
+        results[n] = _merged([results[n], fields])
     return results
 
 
@@ -143,20 +137,12 @@ def field_types(files: Sequence[Fields], known: pa.Schema) -> dict[str, pa.DataT
     """For each field, the type that holds its values in all these files and in earlier builds."""
     earlier = dict(zip(known.names, known.types, strict=True))
     types = {}
-    for name, kinds in _all_kinds(files).items():
+    for name, kinds in _merged(files).kinds.items():
         types[name] = type_for(kinds)
-        # Lists would be rejected one by one as text. Left as lists, they stop the build with the two types.
+        # Lists would be rejected one by one as text. Left as lists, they stop the build with a type conflict.
         if name in earlier and not (earlier[name] == pa.string() and pa.types.is_list(types[name])):
             types[name] = type_for(kinds | kinds_of_type(earlier[name]))
     return types
-
-
-def _all_kinds(files: Iterable[Fields]) -> dict[str, Kinds]:
-    merged: dict[str, Kinds] = {}
-    for fields in files:
-        for name, kinds in fields.kinds.items():
-            merged[name] = merged.get(name, kinds) | kinds
-    return merged
 
 
 def _values_by_field(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -168,9 +154,9 @@ def _values_by_field(records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _sampled_fields(records: Sequence[dict[str, Any]], wanted: FieldNames) -> Fields:
-    """All fields, but of a map only the keys that are wanted."""
+    """The fields of sampled records. A map contributes only its `wanted` keys."""
     top_level = set[str]().union(*records)
-    spread_objects(records, None)
+    unnest(records, None)
     columns, fields = _values_by_field(records), Fields()
     nested = Counter(name.partition(".")[0] for name in columns if name not in top_level)
     for name, values in columns.items():
@@ -180,27 +166,27 @@ def _sampled_fields(records: Sequence[dict[str, Any]], wanted: FieldNames) -> Fi
     return fields
 
 
-def _scan(names: FieldNames, simple: pa.Schema, options: Options, encoding: str, file_range: ByteRange) -> Fields:
-    """`simple` has the fields that the samples show as numbers or booleans."""
-    text, fields = TextFile(file_range.file, options), Fields()
+def _scan(names: FieldNames, simple: pa.Schema, options: Options, encoding: str, byte_range: ByteRange) -> Fields:
+    """Infer the fields `names` from a range. `simple` has those that the samples show as numbers or booleans."""
+    text, fields = TextFile(byte_range.file, options), Fields()
     keys = FieldNames(names.words - set(simple.names)).search_bytes()
     if keys is None or is_document(text):
-        for parsed in parse_range(text, encoding, BLOCK_BYTES, file_range.start, file_range.stop):
-            _add_named(fields, parsed.records, names)
+        for parsed in parse_range(text, encoding, BLOCK_BYTES, byte_range.start, byte_range.stop):
+            _add_matching(fields, parsed.records, names)
         return fields
-    for lines in text.lines_within(BLOCK_BYTES, file_range.start, file_range.stop, numbered=False):
+    for lines in text.lines_within(BLOCK_BYTES, byte_range.start, byte_range.stop, numbered=False):
         data = b"\n".join(lines.texts)
         if any(key in data for key in keys) or (extremes := _extremes(data, simple)) is None:
-            _add_named(fields, parse_lines(lines, encoding).records, names)
+            _add_matching(fields, parse_lines(lines, encoding).records, names)
             continue
         for name, values in extremes.items():
             fields.add(name, values)
     return fields
 
 
-def _add_named(fields: Fields, records: Sequence[dict[str, Any]], names: FieldNames) -> None:
+def _add_matching(fields: Fields, records: Sequence[dict[str, Any]], names: FieldNames) -> None:
     top_level = set[str]().union(*records) if names.patterns else set()
-    spread_objects(records, names.parents)
+    unnest(records, names.parents)
     if names.patterns:
         for name, values in _values_by_field(records).items():
             if names.matches(name, nested=name not in top_level):
@@ -228,6 +214,6 @@ def _extremes(lines: bytes, schema: pa.Schema) -> dict[str, list[Any]] | None:
         return None
     columns = {name: table[name] for name in schema.names if table[name].null_count < len(table)}
     extremes = {name: list(pc.min_max(column).as_py().values()) for name, column in columns.items()}
-    # Arrow rounds a large integer to a float without a word.
+    # Arrow rounds a large integer to a float silently.
     rounded = any(type(value) is float and abs(value) >= 2**53 for values in extremes.values() for value in values)
     return None if rounded else extremes

@@ -1,8 +1,8 @@
-"""From JSON values to Arrow columns, never changing a value to make it fit.
+"""Convert JSON values to Arrow columns, never changing a value to make it fit.
 
 Numbers, booleans and lists of one kind of value get their own types. A field that holds objects, or values of several
 kinds, is text: strings as they are, and the rest as JSON, which keeps the order of keys and tells absent from null.
-A bare NaN or Infinity, which Python writes for a gap, is missing wherever the other values are not numbers.
+A bare NaN or Infinity, which Python writes for a missing number, is missing wherever the other values are not numbers.
 """
 
 import math
@@ -32,7 +32,7 @@ Kind = Literal[
     "over 63 bits",
     "over 64 bits",
 ]
-# The kinds of value that a field holds, each with its depth within lists. Those of two samples merge by union.
+# The kinds of value that a field holds, each with its depth within lists. Two samples merge by union.
 Kinds = frozenset[tuple[int, Kind]]
 
 _KIND_BY_CLASS: dict[type, Kind] = {str: "text", dict: "object", bool: "boolean", list: "list", int: "integer"}
@@ -45,8 +45,8 @@ def parents_of(names: Iterable[str]) -> list[str]:
     return sorted({name[:at] for name in names for at, letter in enumerate(name) if letter == "."})
 
 
-def spread_objects(records: Sequence[dict[str, Any]], keys: Collection[str] | None) -> None:
-    """Give the records the fields of their objects by dotted name: under these keys, or under all."""
+def unnest(records: Sequence[dict[str, Any]], keys: Collection[str] | None) -> None:
+    """Add the fields of nested objects to each record, by dotted name. If `keys` is None, every object is used."""
     for record in records if keys is None or keys else ():
         waiting = [(key, record.get(key), 1) for key in (record if keys is None else keys)]
         for name, value, depth in waiting:
@@ -82,7 +82,7 @@ def kinds_of_type(kind: pa.DataType, depth: int = 0) -> Kinds:
 
 
 def exact_type(kinds: Kinds) -> pa.DataType | None:
-    """None if only text holds all these kinds of value, whatever others may follow."""
+    """The type that holds these kinds exactly. None if only text does, which no further value can change."""
     depth = 0
     while (found := {kind for level, kind in kinds if level == depth}) - {"not finite"} == {"list"}:
         depth += 1
@@ -106,7 +106,7 @@ def type_of(values: Sequence[Any]) -> pa.DataType:
 
 
 def column_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array | None:
-    """None unless the type holds every value exactly."""
+    """The values as an Arrow array, or None unless `kind` holds every value exactly."""
     if not (_suits(values, kind) or _suits(values := [_without_nan(value, kind) for value in values], kind)):
         return None
     try:
@@ -158,7 +158,7 @@ def _without_nan(value: Any, kind: pa.DataType) -> Any:
 
 
 def _few_and_plain(values: Sequence[Any], kind: pa.DataType) -> bool:
-    """pyarrow is quicker by the value, but first takes a third of a second to import pandas."""
+    """Whether to bypass `pa.array`, which is quicker per value but takes a third of a second to import pandas."""
     if len(values) > _FEW_VALUES:
         return False
     # Only pyarrow refuses a whole number that a float cannot hold.
@@ -166,7 +166,7 @@ def _few_and_plain(values: Sequence[Any], kind: pa.DataType) -> bool:
 
 
 def _suits(values: Sequence[Any], kind: pa.DataType) -> bool:
-    """pyarrow would cut 1.5 to 1, read true as 1.0, and take a string for a list of letters."""
+    """Whether the values' classes suit `kind`. pyarrow would cut 1.5 to 1, read true as 1.0 and split a string."""
     kinds = set(map(type, values)) - {_NONE}
     if pa.types.is_list(kind):
         return kinds <= {list} and _suits(list(chain.from_iterable(filter(None, values))), kind.value_type)

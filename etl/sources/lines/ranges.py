@@ -1,4 +1,4 @@
-"""Looking through byte ranges of text files side by side, while planning."""
+"""Scan byte ranges of text files in parallel, while planning."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from etl.sources.listing import SourceFile
 T = TypeVar("T")
 
 _RANGE_BYTES = 32 << 20
-# Less than this is read sooner than a cluster starts.
+# Reading this much in the driver is quicker than starting a cluster.
 _IN_PROCESS_BYTES = 8 << 20
 
 
@@ -30,9 +30,9 @@ def scan_ranges(step: str, scans: Sequence[tuple[ByteRange, Callable[[ByteRange]
     """The result of each function on its range, in order. Small ranges share a task."""
     batches: dict[int, list[Callable[[], T]]] = {}
     total_bytes = 0
-    for file_range, scan in scans:
-        batches.setdefault(total_bytes // _RANGE_BYTES, []).append(partial(scan, file_range))
-        total_bytes += file_range.stop - file_range.start
+    for byte_range, scan in scans:
+        batches.setdefault(total_bytes // _RANGE_BYTES, []).append(partial(scan, byte_range))
+        total_bytes += byte_range.stop - byte_range.start
     tasks = [partial(_call_all, batch) for batch in batches.values()]
     results = [task() for task in tasks] if total_bytes <= _IN_PROCESS_BYTES else probing.run(step, tasks)
     return [result for batch in results for result in batch]

@@ -15,7 +15,7 @@ from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
 _SCHEMA = pa.schema({"text": pa.string(), "file": pa.string()})
-# A record is tokenized in one piece, which takes many times its size.
+# A record is tokenized whole, which takes many times its size in memory.
 _LONGEST_BYTES = 32 << 20
 
 
@@ -29,9 +29,6 @@ class PlainText(TextFormat):
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         return all(suffix_of(file) in ("txt", "text", "md", "rst") for file in files)
 
-    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
-
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         cut = for_each_file("plan", partial(self._parts, probing.part_bytes, probing.storage_options), files, probing)
         return [
@@ -41,7 +38,7 @@ class PlainText(TextFormat):
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         text, block_bytes = TextFile(file, request.storage_options), request.chunk_bytes
-        cut = {"line": _lines, "paragraph": _paragraphs, "file": _whole}[self.record]
+        cut = {"line": _lines, "paragraph": _paragraphs, "file": _whole_file}[self.record]
         for records in cut(text, block_bytes, parts[0].start, parts[-1].stop):
             for first in range(0, len(records), request.chunk_rows):
                 yield _decoded(file, records[first : first + request.chunk_rows], parts[0].detail)
@@ -65,31 +62,31 @@ def _lines(text: TextFile, block_bytes: int, start: int, stop: int) -> Iterator[
 
 
 def _paragraphs(text: TextFile, block_bytes: int, start: int, stop: int) -> Iterator[list[_Record]]:
-    """A range holds the paragraphs that follow its empty lines, and the first range also the first paragraph."""
-    ours, first, size_bytes = start == 0, 0, 0
-    held: list[bytes] = []
+    """A range owns each paragraph that follows one of its empty lines. The first range also owns the first."""
+    in_range, first, size_bytes = start == 0, 0, 0
+    paragraph: list[bytes] = []
     for lines in text.lines(block_bytes, start, stop):
         done = []
         for line, offset, position in zip(lines.texts, lines.offsets.tolist(), lines.positions.tolist(), strict=True):
             blank = not line.strip()
-            if blank and held:
-                done.append((first, b"\n".join(held)))
-                held, size_bytes = [], 0
-            if text.can_be_cut and offset >= stop and (blank or not ours):
+            if blank and paragraph:
+                done.append((first, b"\n".join(paragraph)))
+                paragraph, size_bytes = [], 0
+            if text.can_be_cut and offset >= stop and (blank or not in_range):
                 yield done
                 return
             if blank:
-                ours = True
-            elif ours:
-                first, size_bytes = first if held else position, size_bytes + len(line)
-                held.append(line.removesuffix(b"\r"))
+                in_range = True
+            elif in_range:
+                first, size_bytes = first if paragraph else position, size_bytes + len(line)
+                paragraph.append(line.removesuffix(b"\r"))
         _check_size(text.file, "a paragraph", size_bytes, "line")
         yield done
-    if held:
-        yield [(first, b"\n".join(held))]
+    if paragraph:
+        yield [(first, b"\n".join(paragraph))]
 
 
-def _whole(text: TextFile, block_bytes: int, start: int, stop: int) -> Iterator[list[_Record]]:
+def _whole_file(text: TextFile, block_bytes: int, start: int, stop: int) -> Iterator[list[_Record]]:
     data = bytearray()
     for block in text.blocks(block_bytes):
         data += block

@@ -15,7 +15,7 @@ from pydantic import field_validator
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
-from etl.sources.lines.decoded import BLOCK_BYTES, TextFormat, decoded_lines, undecodable
+from etl.sources.lines.decoded import BLOCK_BYTES, WRONG_ENCODING, TextFormat, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile, suffix_of
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
@@ -36,22 +36,22 @@ class Corpus(TextFormat):
     assign_splits: bool = True
     """Whether `dev` or `validation`, and `test`, go to their own splits where the source also has `train`."""
 
-    def clip_folder(self, table: SourceFile) -> str | None:
-        """Where the layout keeps the clips that a selected file names, if it has such a place."""
-        return None
+    # Appended to a table's folder, this gives the folder of its clips. None if the layout has no such folder.
+    clip_folder: ClassVar[str | None] = None
 
     def skip_rules(
         self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
     ) -> dict[str, str]:
         clips = list(filter(is_audio, unread))
-        folders = {self.clip_folder(table) for table in selected}
+        suffix = self.clip_folder
+        folders = set() if suffix is None else {posixpath.dirname(table.uri) + suffix for table in selected}
         if elsewhere := [clip for clip in clips if posixpath.dirname(clip.uri) not in folders]:
             folders |= _named_folders(elsewhere, selected, storage_options)
         rule = "a clip, which is read only if a row names it"
         return {clip.uri: rule for clip in clips if posixpath.dirname(clip.uri) in folders}
 
     def with_splits(self, files: list[SourceFile], pattern: re.Pattern[str] = _SPLIT_FOLDER) -> list[SourceFile]:
-        """Only if the spec gives no splits, and every file is in one: a class of sounds may be called `train` too."""
+        """Assign splits by path, if the spec gives none and every file has one: a class may be named `train` too."""
         found = [match[1].lower() if (match := pattern.search(file.name)) else None for file in files]
         if not self.assign_splits or None in found or "train" not in found or any(f.split != "train" for f in files):
             return files
@@ -85,10 +85,9 @@ class Clips(Corpus):
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         stems = [_stem(file.uri) for file in files if is_audio(file)]
-        own = set(stems)
-        # What is named after a clip goes with it, whatever it is.
-        others = sum(_stem(file.uri) not in own and _stem(_stem(file.uri)) not in own for file in files)
-        return len(stems) > others
+        clip_stems = set(stems)
+        # A file that is named after a clip belongs to it, whatever its type.
+        return len(stems) > sum(not _is_named_after(file, clip_stems) for file in files)
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return positions + 1, [self.position_unit] * len(positions)
@@ -110,8 +109,8 @@ class Clips(Corpus):
         self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
     ) -> dict[str, str]:
         stems = {_stem(file.uri) for file in selected}
-        beside = (file for file in unread if _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems)
-        return {file.uri: "named after a clip, and not its transcript" for file in beside}
+        rule = "named after a clip, and not its transcript"
+        return {file.uri: rule for file in unread if _is_named_after(file, stems)}
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         probes = super().probe_all(files, probing)
@@ -141,18 +140,11 @@ class Clips(Corpus):
 
     def _row(self, file: SourceFile) -> dict[str, str | None]:
         folder, name = posixpath.split(str(file))
-        row: dict[str, str | None] = dict(
-            zip(
-                _COLUMNS,
-                (posixpath.basename(file.uri), _stem(file.name), posixpath.basename(folder), _stem(name)),
-                strict=True,
-            )
-        )
+        values = posixpath.basename(file.uri), _stem(file.name), posixpath.basename(folder), _stem(name)
+        row: dict[str, str | None] = dict(zip(_COLUMNS, values, strict=True))
         if self.name_pattern:
-            pattern = re.compile(self.name_pattern)
-            row |= (
-                match.groupdict() if (match := pattern.search(_stem(file.name))) else dict.fromkeys(pattern.groupindex)
-            )
+            match = re.search(self.name_pattern, _stem(file.name))
+            row |= match.groupdict() if match else dict.fromkeys(re.compile(self.name_pattern).groupindex)
         return row
 
     def _transcript(self, file: SourceFile, options: Options) -> str | BadRecord:
@@ -160,9 +152,9 @@ class Clips(Corpus):
             return BadRecord(0, "transcript too long", f"{file} has {file.size_bytes:,} bytes")
         text = TextFile(file, options)
         try:
-            encoding = self.encoding_of(text)
+            encoding = self.find_encoding(text).name
         except InputError as error:
-            return BadRecord(0, "wrong encoding", str(error))
+            return BadRecord(0, WRONG_ENCODING, str(error))
         lines = list(decoded_lines(text, encoding))
         if damaged := next((line for line in lines if not line.sound), None):
             return undecodable(damaged, encoding)._replace(position=0)
@@ -174,21 +166,25 @@ def is_audio(file: SourceFile) -> bool:
 
 
 def _named_folders(clips: Sequence[SourceFile], tables: Sequence[SourceFile], options: Options) -> set[str]:
-    """The folders of which these tables name a clip, by its file name or with the folder's name before that."""
+    """The folders that hold a clip which `tables` name, as `name` or as `folder/name`."""
     folders: dict[bytes, set[str]] = {}
     for clip in clips:
         folder, name = posixpath.split(clip.uri)
         for key in (name, f"{posixpath.basename(folder)}/{name}", f"{posixpath.basename(folder)}/{_stem(name)}"):
-            # Tables are cut at spaces, so a name with one is known by its last word.
+            # Tables are cut at spaces, so a name with a space is matched by its last word.
             folders.setdefault(os.fsencode(key).split()[-1], set()).add(folder)
     named, wanted = set[str](), len({posixpath.dirname(clip.uri) for clip in clips})
-    for table in (each for file in tables for each in (file, *file.sidecars)):
+    for table in (table for file in tables for table in (file, *file.sidecars)):
         for lines in TextFile(table, options).lines(BLOCK_BYTES, numbered=False):
             for path in re.findall(rb"[^\s|]+", b"\n".join(lines.texts)):
                 named |= folders.pop(b"/".join(path.removeprefix(b"./").split(b"/")[-2:]), set())
             if len(named) == wanted:
                 return named
     return named
+
+
+def _is_named_after(file: SourceFile, stems: set[str]) -> bool:
+    return _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems
 
 
 def _stem(path: str) -> str:

@@ -21,40 +21,45 @@ from etl.sources.media.clips import AUDIO_SUFFIXES, Corpus
 from etl.storage.filesystems import Options
 
 Utterance = dict[str, Any]
+Parsed = Utterance | BadRecord
 
 _BATCH_LINES = 4096
 _VOICE_SPLIT = re.compile(r"(?:^|/)(train|dev|test)\.tsv$")
 
 
 class Utterances(Corpus):
-    """Files in which each line is an utterance."""
+    """A corpus whose tables have one utterance on each line."""
+
+    columns: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def schema_of(self, file: SourceFile) -> pa.Schema: ...
+    def utterance(self, file: SourceFile, line: Line) -> Parsed: ...
 
-    @abstractmethod
-    def utterances(
-        self, file: SourceFile, lines: list[Line], part: Part, request: Request
-    ) -> list[Utterance | BadRecord]:
-        """One for each line."""
+    def utterances(self, file: SourceFile, lines: list[Line], part: Part, request: Request) -> list[Parsed]:
+        """One result for each line. A format overrides this to join other tables a batch at a time."""
+        return [self.utterance(file, line) for line in lines]
+
+    def schema_of(self, file: SourceFile) -> pa.Schema:
+        return pa.schema(dict.fromkeys(self.columns, pa.string()))
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         text = TextFile(file, storage_options)
-        encoding = self.find_encoding(text)
-        # Small parts, since each line stands for a clip to decode. Their detail is encodings, by a companion's name.
-        parts = text.parts(min(part_bytes, 32 << 10))
-        return Probe(
-            self.schema_of(file), [part._replace(detail={"": encoding.name}) for part in parts], notes=encoding.notes
-        )
+        found = {file.uri: self.find_encoding(text)}
+        found |= {sidecar.uri: self.find_encoding(TextFile(sidecar, storage_options)) for sidecar in file.sidecars}
+        encodings = {uri: encoding.name for uri, encoding in found.items()}
+        notes = next(filter(None, (found[table.uri].notes for table in (*file.sidecars, file))), {})
+        # Parts are small, since each line means a clip to decode.
+        parts = [part._replace(detail=encodings) for part in text.parts(min(part_bytes, 32 << 10))]
+        return Probe(self.schema_of(file), parts, notes=notes)
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        text, encoding = TextFile(file, request.storage_options), parts[0].detail[""]
+        text, encoding = TextFile(file, request.storage_options), parts[0].detail[file.uri]
         lines = decoded_lines(text, encoding, parts[0].start)
         within = takewhile(lambda line: line.offset < parts[-1].stop or not text.can_be_cut, lines)
-        filled = (line for line in within if line.text.strip())
-        while batch := list(islice(filled, min(_BATCH_LINES, request.chunk_rows))):
-            sound = [line for line in batch if line.sound]
-            found = list(zip(sound, self.utterances(file, sound, parts[0], request), strict=True))
+        nonblank = (line for line in within if line.text.strip())
+        while batch := list(islice(nonblank, min(_BATCH_LINES, request.chunk_rows))):
+            valid = [line for line in batch if line.sound]
+            found = list(zip(valid, self.utterances(file, valid, parts[0], request), strict=True))
             good = [(line.position, row) for line, row in found if isinstance(row, dict)]
             bad = [row for _, row in found if isinstance(row, BadRecord)]
             yield Records(
@@ -68,34 +73,28 @@ class LibriSpeech(Utterances):
     """`*.trans.txt` files beside FLAC clips. The columns are `audio`, `id`, `text`, `speaker` and `chapter`."""
 
     tiny_files: ClassVar[bool] = True
+    columns = ("audio", "id", "text", "speaker", "chapter")
+    clip_folder = ""
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         return any(file.uri.endswith(".trans.txt") for file in files)
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
-        return self.with_splits(named(files, r".*\.trans\.txt", "a `*.trans.txt` file"))
+        return self.with_splits(files_named(files, r".*\.trans\.txt", "a `*.trans.txt` file"))
 
-    def clip_folder(self, table: SourceFile) -> str:
-        return posixpath.dirname(table.uri)
-
-    def schema_of(self, file: SourceFile) -> pa.Schema:
-        return pa.schema(dict.fromkeys(("audio", "id", "text", "speaker", "chapter"), pa.string()))
-
-    def utterances(
-        self, file: SourceFile, lines: list[Line], part: Part, request: Request
-    ) -> list[Utterance | BadRecord]:
-        found: list[Utterance | BadRecord] = []
-        for line in lines:
-            key, text = key_and_rest(line.text)
-            origin = dict(zip(("speaker", "chapter"), key.split("-")[:-1], strict=False))
-            found.append({"audio": f"{key}.flac", "id": key, "text": text, **origin})
-        return found
+    def utterance(self, file: SourceFile, line: Line) -> Parsed:
+        key, text = key_and_rest(line.text)
+        origin = dict(zip(("speaker", "chapter"), key.split("-")[:-1], strict=False))
+        return {"audio": f"{key}.flac", "id": key, "text": text, **origin}
 
 
 class LJSpeech(Utterances):
     """A `metadata.csv` with bars and no header, beside `wavs/`. The columns are `audio`, `id`, `text`, which is the
     normalised text where there is one, and `original_text`."""
+
+    columns = ("audio", "id", "text", "original_text")
+    clip_folder = "/wavs"
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -106,36 +105,23 @@ class LJSpeech(Utterances):
         return bool(tables and re.match(r"\s*([^|\n,;\t]*\d[^|\n,;\t]*\||[^|\n,;\t]+\|[^|\n]*\w \w)", text_start(head)))
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
-        whole = any(file.uri.endswith("/metadata.csv") for file in files) and any(
-            "wavs/" in file.name for file in files
-        )
-        return self.with_splits(named(files, r"metadata\.csv" if whole else r".*\.(csv|txt)", "`metadata.csv`"))
+        has_table = any(file.uri.endswith("/metadata.csv") for file in files)
+        whole = has_table and any("wavs/" in file.name for file in files)
+        return self.with_splits(files_named(files, r"metadata\.csv" if whole else r".*\.(csv|txt)", "`metadata.csv`"))
 
-    def clip_folder(self, table: SourceFile) -> str:
-        return f"{posixpath.dirname(table.uri)}/wavs"
-
-    def schema_of(self, file: SourceFile) -> pa.Schema:
-        return pa.schema(dict.fromkeys(("audio", "id", "text", "original_text"), pa.string()))
-
-    def utterances(
-        self, file: SourceFile, lines: list[Line], part: Part, request: Request
-    ) -> list[Utterance | BadRecord]:
-        found: list[Utterance | BadRecord] = []
-        for line in lines:
-            key, *texts = (cell.strip() for cell in line.text.split("|"))
-            if not texts or any(texts[2:]):
-                found.append(bad_line(line, "malformed row", "expected `id|text` or `id|text|normalised text`"))
-                continue
-            name = key if key.rpartition(".")[2].lower() in AUDIO_SUFFIXES else f"{key}.wav"
-            text = (texts[1] if texts[1:] else "") or texts[0]
-            found.append(
-                {"audio": name if "/" in name else f"wavs/{name}", "id": key, "text": text, "original_text": texts[0]}
-            )
-        return found
+    def utterance(self, file: SourceFile, line: Line) -> Parsed:
+        key, *texts = (cell.strip() for cell in line.text.split("|"))
+        if not texts or any(texts[2:]):
+            return bad_line(line, "malformed row", "expected `id|text` or `id|text|normalised text`")
+        name = key if key.rpartition(".")[2].lower() in AUDIO_SUFFIXES else f"{key}.wav"
+        text = (texts[1] if texts[1:] else "") or texts[0]
+        return {"audio": name if "/" in name else f"wavs/{name}", "id": key, "text": text, "original_text": texts[0]}
 
 
 class CommonVoice(Corpus):
     """Common Voice's tables, beside `clips/`. To their columns it adds `audio`, the same as `path`, and `text`."""
+
+    clip_folder = "/clips"
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -143,18 +129,12 @@ class CommonVoice(Corpus):
         return (known and _has_clips(files)) or bool(re.match(r"\s*client_id\tpath\t", text_start(head)))
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
-        tables = named(files, r".*\.tsv(\.\w+)?", "a `*.tsv` file") if _has_clips(files) else files
         if _has_clips(files):
+            tables = files_named(files, r".*\.tsv(\.\w+)?", "a `*.tsv` file")
             # A release lists most clips in several tables.
-            tables = (
-                [file for file in tables if _VOICE_SPLIT.search(file.uri)]
-                or [file for file in tables if file.uri.endswith("/validated.tsv")]
-                or tables
-            )
-        return self.with_splits(tables, _VOICE_SPLIT)
-
-    def clip_folder(self, table: SourceFile) -> str:
-        return f"{posixpath.dirname(table.uri)}/clips"
+            splits = [file for file in tables if _VOICE_SPLIT.search(file.uri)]
+            files = splits or [file for file in tables if file.uri.endswith("/validated.tsv")] or tables
+        return self.with_splits(files, _VOICE_SPLIT)
 
     def skip_rules(
         self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
@@ -169,8 +149,8 @@ class CommonVoice(Corpus):
         return replace(probe, schema=pa.schema([*probe.schema, ("audio", pa.string()), ("text", pa.string())]))
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        own = [field for field in request.schema if field.name not in ("audio", "text", "path", "sentence")]
-        schema = pa.schema([*own, ("path", pa.string()), ("sentence", pa.string())])
+        others = [field for field in request.schema if field.name not in ("audio", "text", "path", "sentence")]
+        schema = pa.schema([*others, ("path", pa.string()), ("sentence", pa.string())])
         for records in self._table.read(file, parts, replace(request, schema=schema)):
             columns = dict(zip(records.rows.schema.names, records.rows.columns, strict=True))
             paths = [path and (path if "/" in path else f"clips/{path}") for path in columns["path"].to_pylist()]
@@ -179,12 +159,12 @@ class CommonVoice(Corpus):
 
     @property
     def _table(self) -> Delimited:
-        # Sentences keep their quotation marks bare, and one corpus has nothing but digits.
+        # Quotation marks in sentences are not escaped, and the sentences of one corpus are all digits.
         types: Any = dict.fromkeys(("path", "sentence"), "string")
         return Delimited(delimiter="\t", quoted=False, encoding=self.encoding, types=types)
 
 
-def named(files: list[SourceFile], pattern: str, described: str) -> list[SourceFile]:
+def files_named(files: list[SourceFile], pattern: str, described: str) -> list[SourceFile]:
     chosen = [file for file in files if re.fullmatch(pattern, posixpath.basename(file.uri))]
     if not chosen:
         raise InputError(f"{files[0]}: this layout needs {described}, and the source has none.")

@@ -10,18 +10,18 @@ from itertools import takewhile
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.sources.base import BadRecord, Part, Probe, Request
+from etl.sources.base import Part, Probe, Request
 from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile
 from etl.sources.listing import SourceFile
-from etl.sources.media.corpora import Utterance, Utterances, key_and_rest, named
+from etl.sources.media.corpora import Parsed, Utterance, Utterances, files_named, key_and_rest
 from etl.storage.filesystems import Options
 
 _TABLES = {"text": "text", "utt2spk": "speaker"}
 _CHANNELS = "reco2file_and_channel"
-# That table numbers the sides of a call from 1, where the fifth field of `segments` numbers channels from 0.
+# `reco2file_and_channel` numbers the sides of a call from 1, but the fifth field of `segments` numbers channels from 0.
 _SIDES = {"A": "A", "B": "B", "1": "A", "2": "B"}
-# A table this small is read whole. A larger one is searched, since Kaldi keeps them sorted.
+# A table this small is read whole. A larger one is bisected, since Kaldi keeps them sorted.
 _SEARCHED_BYTES = 256 << 10
 
 
@@ -38,7 +38,7 @@ class Kaldi(Utterances):
         if len(files) == 1:
             raise InputError(f"{files[0]}: give the folder as the source, so that `text` and `segments` are read too.")
         chosen = []
-        for scp in named(files, r"wav\.scp", "`wav.scp`"):
+        for scp in files_named(files, r"wav\.scp", "`wav.scp`"):
             # Kaldi's scripts leave copies of the tables in split4/1/ and the like.
             if not re.search(r"(^|/)split\d+(utt)?/\d+/wav\.scp$", scp.name):
                 folder = posixpath.dirname(scp.uri)
@@ -63,59 +63,41 @@ class Kaldi(Utterances):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         probe = super().probe(file, part_bytes, storage_options)
-        found = {name: self.find_encoding(TextFile(table, storage_options)) for name, table in _sidecars(file).items()}
-        others = {name: encoding.name for name, encoding in found.items()}
-        probe = replace(probe, notes=next((own.notes for own in found.values() if own.note), probe.notes))
-        schema = probe.schema
-        if _CHANNELS not in others and not ("wav.scp" in others and self._has_fifth_field(file, storage_options)):
-            schema = schema.remove(schema.get_field_index("channel_selector"))
-        return replace(probe, schema=schema, parts=[part._replace(detail=part.detail | others) for part in probe.parts])
-
-    def _has_fifth_field(self, segments: SourceFile, storage_options: Options) -> bool:
-        text = TextFile(segments, storage_options)
-        return any(len(line.text.split()) == 5 for line in decoded_lines(text, self.encoding_of(text)))
-
-    def utterances(
-        self, file: SourceFile, lines: list[Line], part: Part, request: Request
-    ) -> list[Utterance | BadRecord]:
         tables = _sidecars(file)
+        if _CHANNELS in tables or ("wav.scp" in tables and self._has_fifth_field(TextFile(file, storage_options))):
+            return probe
+        return replace(probe, schema=probe.schema.remove(probe.schema.get_field_index("channel_selector")))
 
-        def look_up(name: str, keys: Iterable[str]) -> dict[str, Line]:
-            return _lines_of(TextFile(tables[name], request.storage_options), part.detail[name], set(keys))
+    def _has_fifth_field(self, segments: TextFile) -> bool:
+        return any(len(line.text.split()) == 5 for line in decoded_lines(segments, self.find_encoding(segments).name))
 
-        rows = [_segment(line) if "wav.scp" in tables else _recording(line) for line in lines]
-        ids = [row["id"] for row in rows if isinstance(row, dict)]
-        joins = [
-            (column, "id", look_up(name, ids), part.detail[name])
-            for name, column in _TABLES.items()
-            if name in tables and column in request.schema.names
-        ]
+    def utterance(self, file: SourceFile, line: Line) -> Parsed:
+        if file.uri.endswith("/segments"):
+            return _segment(line)
+        return dict(zip(("id", "audio"), key_and_rest(line.text), strict=True))
+
+    def utterances(self, file: SourceFile, lines: list[Line], part: Part, request: Request) -> list[Parsed]:
+        rows, tables = super().utterances(file, lines, part, request), _sidecars(file)
         recording = "recording" if "wav.scp" in tables else "id"
-        for name, column in (("wav.scp", "audio"), (_CHANNELS, "file_and_side")):
-            if name in tables:
-                entries = look_up(name, (row[recording] for row in rows if isinstance(row, dict)))
-                joins.append((column, recording, entries, part.detail[name]))
-
-        def joined(line: Line, row: Utterance) -> Utterance | BadRecord:
-            for column, key, table, encoding in joins:
-                if (entry := table.get(row[key])) is not None:
-                    if not entry.sound:
-                        return undecodable(entry, encoding)._replace(position=line.position)
+        # Each join is a table's name, the column that it gives, and the column that holds its keys.
+        joins = [(name, column, "id") for name, column in _TABLES.items() if column in request.schema.names]
+        joins += [("wav.scp", "audio", recording), (_CHANNELS, "file_and_side", recording)]
+        for name, column, key in (join for join in joins if join[0] in tables):
+            keys, encoding = {row[key] for row in rows if isinstance(row, dict)}, part.detail[tables[name].uri]
+            entries = _look_up(TextFile(tables[name], request.storage_options), encoding, keys)
+            for number, row in enumerate(rows):
+                if isinstance(row, dict) and (entry := entries.get(row[key])):
                     row[column] = key_and_rest(entry.text)[1]
-            return _checked(line, row)
-
-        return [joined(line, row) if isinstance(row, dict) else row for line, row in zip(lines, rows, strict=True)]
+                    if not entry.sound:
+                        rows[number] = undecodable(entry, encoding)._replace(position=lines[number].position)
+        return [_checked(line, row) if isinstance(row, dict) else row for line, row in zip(lines, rows, strict=True)]
 
 
 def _sidecars(file: SourceFile) -> dict[str, SourceFile]:
     return {posixpath.basename(table.uri): table for table in file.sidecars}
 
 
-def _recording(line: Line) -> Utterance | BadRecord:
-    return dict(zip(("id", "audio"), key_and_rest(line.text), strict=True))
-
-
-def _segment(line: Line) -> Utterance | BadRecord:
+def _segment(line: Line) -> Parsed:
     try:
         key, recording, first, last, *channel = line.text.split()
         start, end = float(first), float(last)
@@ -127,7 +109,7 @@ def _segment(line: Line) -> Utterance | BadRecord:
     return row | {"channel_selector": channel[0] if channel else None}
 
 
-def _checked(line: Line, row: Utterance) -> Utterance | BadRecord:
+def _checked(line: Line, row: Utterance) -> Parsed:
     path = row.get("audio")
     if not path:
         return bad_line(line, "missing audio", "wav.scp has no file for it")
@@ -143,8 +125,8 @@ def _checked(line: Line, row: Utterance) -> Utterance | BadRecord:
     return row
 
 
-def _lines_of(text: TextFile, encoding: str, keys: set[str]) -> dict[str, Line]:
-    """The line of each key that a table has."""
+def _look_up(text: TextFile, encoding: str, keys: set[str]) -> dict[str, Line]:
+    """Find the line of each key in a table. If bisecting misses a key, the table may be unsorted and is read whole."""
 
     def among(lines: Iterable[Line]) -> dict[str, Line]:
         return {key: line for line in lines if (key := _key(line)) in keys}

@@ -21,10 +21,10 @@ from pydantic_core import from_json
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Format, Part, Probe, Probing, Records, Request
-from etl.sources.lines.file import ForwardFile
 from etl.sources.lines.json_types import as_text, column_of, type_of
 from etl.sources.listing import SourceFile
 from etl.sources.media.clips import AUDIO_SUFFIXES
+from etl.sources.range_file import RangeFile
 from etl.storage.filesystems import Options
 
 LARGEST_MEMBER_BYTES = 256 << 20
@@ -44,7 +44,7 @@ class _Sample:
     key: str
     values: dict[str, Any] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
-    """Those of its JSON member. A member of the same name wins."""
+    """The fields of the sample's JSON member. A member of the same name wins."""
     members: set[str] = field(default_factory=set)
     """The column that each member is named for."""
     size_bytes: int = 0
@@ -92,16 +92,16 @@ class WebDataset(Format):
         return Probe(pa.schema(kinds), [Part(0, file.size_bytes, file.size_bytes)] if first else [])
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        held: list[_Sample] = []
-        held_bytes = 0
+        pending: list[_Sample] = []
+        pending_bytes = 0
         for sample in _samples(file, request.storage_options, frozenset(request.schema.names)):
-            held.append(sample)
-            held_bytes += sample.size_bytes
-            if held_bytes >= request.chunk_bytes or len(held) == request.chunk_rows:
-                yield _records(file, held, request)
-                held, held_bytes = [], 0
-        if held:
-            yield _records(file, held, request)
+            pending.append(sample)
+            pending_bytes += sample.size_bytes
+            if pending_bytes >= request.chunk_bytes or len(pending) == request.chunk_rows:
+                yield _records(file, pending, request)
+                pending, pending_bytes = [], 0
+        if pending:
+            yield _records(file, pending, request)
 
 
 def _is_tar(file: SourceFile) -> bool:
@@ -140,7 +140,7 @@ def _column(values: list[Any], kind: pa.DataType) -> pa.Array | None:
 def _samples(file: SourceFile, options: Options, wanted: frozenset[str]) -> Generator[_Sample, None, None]:
     """The samples of a tar. Raises InputError if the members of one are not neighbours."""
     earlier: dict[str, tuple[str, ...]] = {}
-    with closing(_neighbours(file, options, wanted)) as samples:
+    with closing(_group_members(file, options, wanted)) as samples:
         for sample in samples:
             keys = [sample.key] if sample.members else []
             if sample.members in ({"audio"}, {"text"}):
@@ -158,8 +158,8 @@ def _samples(file: SourceFile, options: Options, wanted: frozenset[str]) -> Gene
             yield sample
 
 
-def _neighbours(file: SourceFile, options: Options, wanted: frozenset[str]) -> Generator[_Sample, None, None]:
-    """Each run of members with one key. Binary members that are not wanted are given as empty."""
+def _group_members(file: SourceFile, options: Options, wanted: frozenset[str]) -> Generator[_Sample, None, None]:
+    """Group consecutive members with one key into samples. Unwanted binary members are left empty."""
     sample = None
     try:
         with _open(file, options) as archive:
@@ -169,7 +169,7 @@ def _neighbours(file: SourceFile, options: Options, wanted: frozenset[str]) -> G
                 if member.isdir() or _MACOS_METADATA.search(member.name):
                     continue
                 if not (match := _NAME.fullmatch(member.name.removeprefix("./"))):
-                    # It takes no position of its own, since positions decide the splits of the samples after it.
+                    # The member takes no new position, since positions decide the splits of the samples after it.
                     position = sample.position if sample else 1
                     detail = f"{member.name}: its name is not a key, a dot and an extension"
                     yield _Sample(position, member.name, bad=BadRecord(position, "member of no sample", detail))
@@ -178,8 +178,8 @@ def _neighbours(file: SourceFile, options: Options, wanted: frozenset[str]) -> G
                     if sample is not None:
                         yield sample
                     sample = _Sample(sample.position + 1 if sample else 1, match[1])
-                if fault := _add(sample, archive, member, match[2].lower(), wanted):
-                    sample.bad = BadRecord(sample.position, fault[0], f"{member.name}: {fault[1]}")
+                if problem := _add_member(sample, archive, member, match[2].lower(), wanted):
+                    sample.bad = BadRecord(sample.position, problem[0], f"{member.name}: {problem[1]}")
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         place = f", after sample {sample.position}" if sample else ""
         raise InputError(f"{file}{place}: not a tar file, or damaged or cut off ({error}).") from None
@@ -188,7 +188,7 @@ def _neighbours(file: SourceFile, options: Options, wanted: frozenset[str]) -> G
 
 
 def _open(file: SourceFile, options: Options) -> tarfile.TarFile:
-    stream = io.BufferedReader(_Stream(file, options, 0, read_ahead=True), 64 << 10)
+    stream = io.BufferedReader(RangeFile(file, options, read_ahead=True), 64 << 10)
     head = stream.peek(512)
     for magic, decompressor in _DECOMPRESSORS.items():
         if head.startswith(magic) and head[257:262] != b"ustar":
@@ -199,10 +199,10 @@ def _open(file: SourceFile, options: Options) -> tarfile.TarFile:
     )
 
 
-def _add(
+def _add_member(
     sample: _Sample, archive: tarfile.TarFile, member: tarfile.TarInfo, extension: str, wanted: frozenset[str]
 ) -> tuple[str, str] | None:
-    """Returns the reason and the finding if the member spoils its record."""
+    """Add a member to its sample. Returns a reason and a detail if the sample must be rejected."""
     name = "audio" if extension in AUDIO_SUFFIXES else "text" if extension in ("txt", "text") else extension
     textual = extension.rpartition(".")[2] in ("txt", "text", "json", "cls")
     if not member.isfile():
@@ -220,24 +220,17 @@ def _add(
     try:
         if extension == "json" and type(parsed := from_json(data.removeprefix(codecs.BOM_UTF8))) is dict:
             sample.fields = parsed
+        elif extension == "cls":
+            sample.values[name] = int(data)
         else:
-            sample.values[name] = (
-                int(data) if extension == "cls" else data.decode("utf-8-sig").strip() if textual else data
-            )
+            sample.values[name] = data.decode("utf-8-sig").strip() if textual else data
     except ValueError as error:
         return "malformed sample", str(error)
     return None
 
 
-class _Stream(ForwardFile):
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
 class _Header(tarfile.TarInfo):
-    """tarfile takes a damaged or absent header for the archive's end, which would lose the rest in silence."""
+    """tarfile takes a damaged or absent header for the archive's end, which would silently lose the rest."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:

@@ -7,16 +7,16 @@ from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from etl.errors import InputError
 from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
 from etl.sources.pandas_index import range_index
-from etl.sources.parquet.remote import MOST_COPIED_BYTES, Remote, copied, ranges_of
-from etl.sources.parquet.row_groups import UNBUFFERED, Decoder
-from etl.sources.parquet.times import int96_unit, with_ranges
+from etl.sources.parquet.remote import MOST_COPIED_BYTES, column_ranges, local_copy
+from etl.sources.parquet.row_groups import Decoder, open_reader
+from etl.sources.parquet.times import mark_distant_times
+from etl.sources.range_file import RangeFile
 from etl.storage.filesystems import Options, protocol_of
 
 _MAGIC = b"PAR1"
@@ -34,39 +34,37 @@ class Parquet(Format):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         with _opened(file, storage_options) as handle:
-            reader = _reader(handle)
+            reader = open_reader(handle)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
-            schema = with_ranges(reader.schema_arrow, reader.metadata)
+            schema = mark_distant_times(reader.schema_arrow, reader.metadata)
             if index := range_index(schema, lambda: reader.metadata.num_rows):
                 schema = schema.append(index.field)
-            return Probe(
-                _shared(schema.remove_metadata().serialize().to_pybytes()), [part for part in parts if part.rows]
-            )
+            schema = _shared_schema(schema.remove_metadata().serialize().to_pybytes())
+            return Probe(schema, [part for part in parts if part.rows])
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        remote = Remote(file, request.storage_options)
+        remote = RangeFile(file, request.storage_options)
         with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
-            reader = _reader(handle)
+            reader = open_reader(handle)
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
-            index = (
-                range_index(reader.schema_arrow, lambda: metadata.num_rows)
-                if len(columns) < len(request.schema)
-                else None
-            )
-            path, copy = file.uri if protocol_of(file.uri) == "file" else None, None
+            lacks_columns = len(columns) < len(request.schema)
+            index = range_index(reader.schema_arrow, lambda: metadata.num_rows) if lacks_columns else None
+            path, downloads = file.uri if protocol_of(file.uri) == "file" else None, None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
-                groups = [ranges_of(metadata.row_group(part.start), set(columns)) for part in parts]
-                if sum(end - start for own in groups for start, end in own) <= MOST_COPIED_BYTES:
-                    footer = remote.footer(metadata.serialized_size)
-                    copy = stack.enter_context(copied(file, request.storage_options, footer, groups))
-                    path, handle = copy.path, stack.enter_context(pa.OSFile(copy.path))
-                    reader = _reader(handle, metadata)
+                groups = [column_ranges(metadata.row_group(part.start), set(columns)) for part in parts]
+                if sum(end - start for spans in groups for start, end in spans) <= MOST_COPIED_BYTES:
+                    # The footer's length and the magic number follow it.
+                    footer_bytes = metadata.serialized_size + 8
+                    footer = bytes(remote.view(file.size_bytes - footer_bytes, footer_bytes))
+                    path, downloads = stack.enter_context(local_copy(file, request.storage_options, footer, groups))
+                    handle = stack.enter_context(pa.OSFile(path))
+                    reader = open_reader(handle, metadata)
             decoder = Decoder(handle, path, reader, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
-            for place, part in enumerate(parts):
-                if copy:
-                    copy.wait(place)
+            for number, part in enumerate(parts):
+                for download in downloads[number] if downloads else ():
+                    download.result()
                 position = firsts[part.start]
                 for rows in decoder.batches(part.start, position):
                     positions = np.arange(position, position + rows.num_rows)
@@ -76,28 +74,21 @@ class Parquet(Format):
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
 
 
-def _reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
-    reader = pq.ParquetFile(handle, metadata=metadata, coerce_int96_timestamp_unit="us", **UNBUFFERED)
-    if (unit := int96_unit(reader.metadata)) == "us":
-        return reader
-    return pq.ParquetFile(handle, metadata=reader.metadata, coerce_int96_timestamp_unit=unit, **UNBUFFERED)
-
-
 @lru_cache(4)
-def _shared(serialized: bytes) -> pa.Schema:
-    """Files mostly have one schema, and one object is pickled once on its way to the driver."""
+def _shared_schema(serialized: bytes) -> pa.Schema:
+    """Return one object for equal schemas, so that it is pickled only once on its way to the driver."""
     return pa.ipc.read_schema(pa.py_buffer(serialized))
 
 
 @contextmanager
-def _opened(file: SourceFile, options: Options, remote: Remote | None = None) -> Iterator[pa.NativeFile]:
+def _opened(file: SourceFile, options: Options, remote: RangeFile | None = None) -> Iterator[pa.NativeFile]:
     try:
         if protocol_of(file.uri) == "file":
             handle = pa.OSFile(os.fsencode(file.uri))
         elif file.size_bytes <= _WHOLE_FILE_BYTES:
             handle = pa.BufferReader(file.read(0, file.size_bytes, options))
         else:
-            handle = pa.PythonFile(remote or Remote(file, options), "r")
+            handle = pa.PythonFile(remote or RangeFile(file, options), "r")
         with handle:
             yield handle
     except FileNotFoundError:

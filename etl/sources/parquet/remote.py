@@ -1,4 +1,4 @@
-"""Parquet files in a bucket. The wanted columns are copied to a sparse local file, a little ahead of their decoding."""
+"""Copy the wanted columns of a remote Parquet file to a sparse local file, ahead of their decoding."""
 
 import os
 import tempfile
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from etl.errors import StoreError
 from etl.sources.listing import SourceFile
+from etl.sources.nested import root_of
 from etl.storage.filesystems import Options
 
 # More than this is streamed, so that the temporary folder need not hold a giant row group.
@@ -23,45 +24,11 @@ _SLACK_BYTES = 128
 Range = tuple[int, int]
 
 
-class Remote:
-    """A remote file whose failures stay StoreErrors on their way through pyarrow, apart from damage to the file."""
-
-    closed = False
-
-    def __init__(self, file: SourceFile, options: Options) -> None:
-        self._file, self._options, self._position = file, options, 0
-        self._tail = b""
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int) -> bytes:
-        data = self._file.read(self._position, self._position + size, self._options)
-        self._position += len(data)
-        if self._position == self._file.size_bytes and len(data) > len(self._tail):
-            self._tail = data
-        return data
-
-    def footer(self, size_bytes: int) -> bytes:
-        """With its length and the magic number after it. Most are known from the first read."""
-        end = self._file.size_bytes
-        known = len(self._tail) >= size_bytes + 8
-        return self._tail if known else self._file.read(end - size_bytes - 8, end, self._options)
-
-    def close(self) -> None:
-        self.closed = True
-
-
-def ranges_of(group: pq.RowGroupMetaData, columns: Collection[str]) -> list[Range]:
-    """The requests for these top-level columns of a row group."""
+def column_ranges(group: pq.RowGroupMetaData, columns: Collection[str]) -> list[Range]:
+    """The byte ranges to request for these top-level columns of a row group."""
     spans = []
     for chunk in map(group.column, range(group.num_columns)):
-        parts = chunk.path_in_schema.split(".")
-        if any(".".join(parts[: n + 1]) in columns for n in range(len(parts))):
+        if root_of(chunk.path_in_schema, columns) is not None:
             start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
             spans.append((start, start + chunk.total_compressed_size + _SLACK_BYTES))
     joined: list[Range] = []
@@ -73,18 +40,12 @@ def ranges_of(group: pq.RowGroupMetaData, columns: Collection[str]) -> list[Rang
     return [(at, min(at + _REQUEST_BYTES, end)) for start, end in joined for at in range(start, end, _REQUEST_BYTES)]
 
 
-class Copy:
-    def __init__(self, path: str, requests: list[list[Future[None]]]) -> None:
-        self.path, self._requests = path, requests
-
-    def wait(self, place: int) -> None:
-        """Until the row group at this place among those asked for has arrived."""
-        for request in self._requests[place]:
-            request.result()
-
-
 @contextmanager
-def copied(file: SourceFile, options: Options, footer: bytes, groups: Sequence[list[Range]]) -> Iterator[Copy]:
+def local_copy(
+    file: SourceFile, options: Options, footer: bytes, groups: Sequence[list[Range]]
+) -> Iterator[tuple[str, list[list[Future[None]]]]]:
+    """Yield the path of the copy, and for each row group the requests to wait for before reading it."""
+
     def put(data: bytes, at: int) -> None:
         try:
             while data:
@@ -101,12 +62,12 @@ def copied(file: SourceFile, options: Options, footer: bytes, groups: Sequence[l
             raise StoreError(f"{file}: the file changed while it was read, or its server ignores ranges.")
         put(data, start)
 
-    # It has no name, so that nothing remains of it if the process is killed.
+    # The file has no name, so that nothing is left behind if the process is killed.
     with tempfile.TemporaryFile() as local:
         put(b"PAR1", 0)
         put(footer, file.size_bytes - len(footer))
         pool = ThreadPoolExecutor(_REQUESTS)
         try:
-            yield Copy(f"/dev/fd/{local.fileno()}", [[pool.submit(fetch, *span) for span in own] for own in groups])
+            yield f"/dev/fd/{local.fileno()}", [[pool.submit(fetch, *span) for span in spans] for spans in groups]
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,35 +1,37 @@
-"""Decoding Parquet row groups in batches of a bounded size."""
+"""Decode Parquet row groups in batches of a bounded size."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import Request
-from etl.sources.parquet.polars_decode import read_columns
+from etl.sources.parquet.polars_decode import copy_slice, decoded_bytes, read_columns
 from etl.sources.parquet.times import int96_unit
 from etl.storage.arrays import to_numpy
 
-# Read buffers: shared out among the columns, within these bounds.
+# The total size of the read buffers, and the bounds for each column.
 _BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
-# A dictionary's few bytes can decode to very many, so the first batch is small and the next follow what it showed.
+# A dictionary's few bytes can decode to very many, so the first batch is small and sizes the next ones.
 _FIRST_ROWS, _GROWTH = 64, 32
-# The short cuts pay only in a row group of so many rows.
+# Polars and dictionary arrays pay off only in a row group with at least this many rows.
 _MANY_ROWS = 1 << 15
 # Each batch carries a copy of its dictionary, so only a small one pays.
 _DICTIONARY_BYTES = 128 << 10
-# Without a buffer size, pyarrow loads each column of a row group whole. With pre-buffering it always does.
-UNBUFFERED: dict[str, Any] = {
-    "pre_buffer": False,
-    "buffer_size": 0,
-    "page_checksum_verification": True,
-    "read_dictionary": [],
-}
+
+
+def open_reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None, **settings: Any) -> pq.ParquetFile:
+    # With pre-buffering, or without a `buffer_size`, pyarrow loads each column of a row group whole.
+    open_file = partial(pq.ParquetFile, handle, pre_buffer=False, page_checksum_verification=True, **settings)
+    reader = open_file(metadata=metadata, coerce_int96_timestamp_unit="us")
+    unit = int96_unit(reader.metadata)
+    return reader if unit == "us" else open_file(metadata=reader.metadata, coerce_int96_timestamp_unit=unit)
 
 
 class Decoder:
-    """Reads these columns of one row group after another. `path` is that of the file, or a copy, on a disk."""
+    """Decodes `columns`, one row group at a time. `path` is the local file or copy for Polars, if there is one."""
 
     def __init__(
         self, handle: pa.NativeFile, path: str | None, reader: pq.ParquetFile, columns: list[str], request: Request
@@ -37,31 +39,31 @@ class Decoder:
         self._handle, self._path, self._metadata = handle, path, reader.metadata
         self._columns, self._request = columns, request
         self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
-        self._reader, self._settings, self._int96_unit = reader, UNBUFFERED, int96_unit(reader.metadata)
+        self._reader, self._settings = reader, (0, list[str]())
 
     def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
-        """The row group's rows begin at `first` in the file."""
-        group, request, quick = self._metadata.row_group(number), self._request, None
-        if (wanted := _settings(group, request)) != self._settings:
-            self._settings = wanted
-            self._reader = pq.ParquetFile(
-                self._handle, metadata=self._metadata, coerce_int96_timestamp_unit=self._int96_unit, **wanted
-            )
+        """The rows of row group `number`, which begin at row `first` of the file."""
+        group, request = self._metadata.row_group(number), self._request
+        buffer_bytes, encoded = _buffer_bytes(group, request), _dictionary_columns(group, request.dictionaries)
+        if self._settings != (buffer_bytes, encoded):
+            self._settings = buffer_bytes, encoded
+            self._reader = open_reader(self._handle, self._metadata, buffer_size=buffer_bytes, read_dictionary=encoded)
+        from_polars = {}
         if self._path and group.num_rows >= _MANY_ROWS:
-            plain = [name for name in self._columns if name not in wanted["read_dictionary"]]
-            quick = read_columns(self._path, self._reader, self._handle, number, first, plain, request)
-        columns = [name for name in self._columns if not quick or name not in quick.names]
-        # Where the row group is heavier than the rows seen so far, its own average holds.
-        size_bytes = _size_bytes(group, columns) + (quick.size_bytes if quick else 0)
+            plain = [name for name in self._columns if name not in encoded]
+            from_polars = read_columns(self._path, self._reader, self._handle, number, first, plain, request)
+        columns = [name for name in self._columns if name not in from_polars]
+        # The row group's average row size caps a batch too, in case its rows are larger than those seen so far.
+        size_bytes = _size_bytes(group, columns) + sum(map(decoded_bytes, from_polars.values()))
         most, done = _rows_within(request, size_bytes, group.num_rows), 0
         if self._is_flat:
             # Without lists, no row is larger than its row group.
             self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
         batches = self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False)
         for rows in batches if columns else self._without_columns(group.num_rows, most):
-            if quick:
-                arrays = [*rows.columns, *quick.arrays(done, len(rows))]
-                rows = pa.RecordBatch.from_arrays(arrays, [*rows.schema.names, *quick.names])
+            if from_polars:
+                arrays = [copy_slice(column, done, len(rows)) for column in from_polars.values()]
+                rows = pa.RecordBatch.from_arrays([*rows.columns, *arrays], [*rows.schema.names, *from_polars])
             fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
             self._limit = min(self._limit * _GROWTH, fitting)
             self._reader.reader.set_batch_size(min(self._limit, most))
@@ -76,14 +78,10 @@ class Decoder:
             yield pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
 
 
-def _settings(group: pq.RowGroupMetaData, request: Request) -> dict[str, Any]:
+def _buffer_bytes(group: pq.RowGroupMetaData, request: Request) -> int:
     if group.total_byte_size <= _LARGEST_BUFFER and group.num_rows < _MANY_ROWS:
-        return UNBUFFERED
-    buffer_bytes = min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
-    return UNBUFFERED | {
-        "buffer_size": buffer_bytes,
-        "read_dictionary": _dictionary_columns(group, request.dictionaries),
-    }
+        return 0
+    return min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
 
 
 def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
@@ -124,6 +122,6 @@ def _check_indices(rows: pa.RecordBatch) -> None:
         if isinstance(kind, pa.DictionaryType):
             column = rows.column(number)
             indices = to_numpy(column.indices, f"u{kind.index_type.byte_width}")
-            # What lies under a null is undefined, so this quick look can only clear a column.
+            # The index under a null is undefined, so a large index only calls for the full check.
             if indices.max(initial=0) >= len(column.dictionary):
                 column.validate(full=True)

@@ -1,4 +1,4 @@
-"""Parquet's times outside the years 1677 to 2262, which are all that a count of nanoseconds reaches."""
+"""Handle Parquet timestamps outside the years 1677 to 2262, the range of a 64-bit count of nanoseconds."""
 
 import base64
 import json
@@ -21,12 +21,11 @@ def int96_unit(metadata: pq.FileMetaData) -> str:
     return "ns" if set(re.findall(r"timestamp\[(\w+)", str(types))) == {"ns"} else "us"
 
 
-def with_ranges(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
-    """The schema with a mark on each column that may hold a time beyond the reach of nanoseconds."""
+def mark_distant_times(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
+    """Mark each column that may hold a time outside the range of nanoseconds."""
     timed = [number for number, kind in enumerate(schema.types) if re.search(r"timestamp\[[mu]s", str(kind))]
-    distant = [
-        metadata.schema.column(n).path for n in range(metadata.num_columns) if timed and _is_distant(metadata, n)
-    ]
+    leaves = range(metadata.num_columns) if timed else ()
+    distant = [metadata.schema.column(leaf).path for leaf in leaves if _is_distant(metadata, leaf)]
     for number in timed:
         field = schema.field(number)
         if any(path == field.name or path.startswith(f"{field.name}.") for path in distant):
@@ -40,5 +39,5 @@ def _is_distant(metadata: pq.FileMetaData, number: int) -> bool:
         # INT96 has no statistics that could tell.
         return column.physical_type == "INT96"
     step = _NANOSECONDS.get(json.loads(column.logical_type.to_json())["timeUnit"], 0)
-    every = (metadata.row_group(group).column(number).statistics for group in range(metadata.num_row_groups))
-    return any(each and each.has_min_max and max(-each.min_raw, each.max_raw) * step >= 2**63 for each in every)
+    groups = (metadata.row_group(group).column(number).statistics for group in range(metadata.num_row_groups))
+    return any(stats and stats.has_min_max and max(-stats.min_raw, stats.max_raw) * step >= 2**63 for stats in groups)

@@ -5,7 +5,7 @@ import numpy as np
 from etl.compiled import compile_now
 from etl.intrinsics import copy_from
 
-# A view is four int32: a length, then a value of up to 12 bytes, or else a prefix, a buffer and a place in that.
+# A view is four int32: a length, then a value of up to 12 bytes, or else a prefix, a buffer and an offset.
 VIEW_BYTES, INLINE_BYTES = 16, 12
 
 
@@ -20,7 +20,7 @@ def offsets_of_views(views: np.ndarray, present: np.ndarray) -> np.ndarray:
 
 @compile_now
 def bytes_of_views(views: np.ndarray, buffers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """`buffers` holds the address of each. A copy of a fixed size is quickest, and the next overwrites its excess."""
+    """`buffers` holds addresses. Fixed-size copies are quickest, and each overwrites the excess of the last."""
     data, first = np.empty(offsets[-1] + INLINE_BYTES, np.uint8), np.int64(views.ctypes.data)
     for i in range(len(views)):
         length = offsets[i + 1] - offsets[i]
