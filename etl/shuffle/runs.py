@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import PlainSerializer, PlainValidator
 
+from etl.compiled import read_only
 from etl.errors import StoreError
 from etl.shuffle.codec import page_to_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.keys import groups_of
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
-from etl.shuffle.sorting import stable_order
 from etl.shuffle.take import RowBuffer
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.draft import Draft
@@ -39,7 +39,8 @@ PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8
 _PAGE_BYTES, _REMOTE_PAGE_BYTES = 2 << 20, 8 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
 _RUN_BYTES = 256 << 20
-
+# NumPy sorts fewer words in less time than a kernel takes to load.
+_MANY_WORDS = 1 << 14
 
 Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
 
@@ -176,6 +177,23 @@ def write_runs(context: TaskContext, batches: Iterable[pa.RecordBatch], share: f
         if writer.is_full():
             runs.append(writer.flush())
     return [*runs, writer.flush()] if writer else runs
+
+
+def stable_order(words: np.ndarray) -> np.ndarray:
+    """A stable argsort of sort words, in linear time where they are spread evenly."""
+    if len(words) < _MANY_WORDS:
+        return np.argsort(words, kind="stable")
+    groups = groups_of(words).astype(np.uint16)
+    if groups.min() == groups.max():
+        from etl.shuffle.kernels import order_of_spread
+
+        # Keys are hashes, so within a group they are spread evenly, unless many rows share one.
+        order = order_of_spread(read_only(words))
+        return order if len(order) else np.argsort(words, kind="stable")
+    order = np.argsort(groups, kind="stable")
+    for indices in np.split(order, 1 + np.flatnonzero(np.diff(groups[order]))):
+        indices[:] = indices[stable_order(words[indices])]
+    return order
 
 
 def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray) -> np.ndarray:

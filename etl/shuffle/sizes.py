@@ -39,7 +39,7 @@ def _variable(array: pa.Array) -> np.ndarray | None:
     if not _has_offsets(kind):
         return None
     offsets = offsets_of(array).astype(np.int64)
-    if not _has_items(kind):
+    if pa.types.is_string(kind) or pa.types.is_binary(kind):
         return np.diff(offsets)
     items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
     sizes = np.diff(offsets) * _fixed(items.type)
@@ -49,8 +49,4 @@ def _variable(array: pa.Array) -> np.ndarray | None:
 
 
 def _has_offsets(kind: pa.DataType) -> bool:
-    return _has_items(kind) or pa.types.is_string(kind) or pa.types.is_binary(kind)
-
-
-def _has_items(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_map(kind)
+    return pa.types.is_list(kind) or pa.types.is_map(kind) or pa.types.is_string(kind) or pa.types.is_binary(kind)

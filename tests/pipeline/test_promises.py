@@ -78,7 +78,8 @@ def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, bucket):
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
     roomy = build(tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
-    cramped = build_cramped(spec, 3_000_000)
+    # In this little memory, counts are cut by range and runs are merged before the shards are written.
+    cramped = build_cramped(spec, 250_000)
     assert len(cramped.manifest.segments[0].summaries["counts/sparse/code"]) > 1
     assert shard_bytes(cramped) == shard_bytes(roomy)
     assert cramped.manifest.accounts == roomy.manifest.accounts

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from etl.shuffle.merge import Merge, RowRange, WordRange
 from etl.shuffle.premerge import MAX_RUNS, plan_merges
-from etl.shuffle.runs import RunWriter, page_bytes, staged_rows, write_sorted
+from etl.shuffle.runs import RunWriter, page_bytes, stable_order, staged_rows, write_sorted
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
-from etl.shuffle.sorting import stable_order
 from etl.storage.store import Store
 
 

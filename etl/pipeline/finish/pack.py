@@ -85,18 +85,15 @@ def concatenated(lengths: np.ndarray, capacity: int) -> PackLayout:
 
 
 def packed_columns(
-    context: BuildContext, schema: pa.Schema, columns: Sequence[Column]
+    context: BuildContext, name: str, schema: pa.Schema, columns: Sequence[Column]
 ) -> tuple[pa.Schema, tuple[Column, ...]]:
-    """The packed feature's lists are joined. Every other column becomes a list, with an entry for each document."""
-    name = _options(context).feature
+    """The lists of the packed feature `name` are joined. Every other column becomes a list, one entry a document."""
     encoder = next(encoder for encoder in context.encoders if encoder.name == name)
     fields, described = [], []
     for field, column in zip(schema, columns, strict=True):
+        if column.feature != name and column.one_hot:
+            raise InputError(f"Feature `{column.feature}`: one-hot vectors cannot go with `pack`. Use `encoding: id`.")
         if column.feature != name:
-            if column.one_hot:
-                raise InputError(
-                    f"Feature `{column.feature}`: one-hot vectors cannot go with `pack`. Use `encoding: id`."
-                )
             field = pa.field(field.name, pa.list_(field.type))
             column = describe(field.name, column.feature, field.type).model_copy(update={"ids": column.ids})
         elif column.name == name:
@@ -116,24 +113,21 @@ def pack(
     context: BuildContext, fit: Fit, runs: list[Run], columns: Sequence[Column], executor: Executor, progress: Progress
 ) -> list[Run]:
     """Turn runs that one task can merge into runs of packs. `columns` describes the rows before packing."""
-    [windows] = executor.run("finish: windows", [partial(_windows, context, fit, runs)], Progress())
+    options = context.spec.pack
+    assert options is not None
+    [windows] = executor.run("finish: windows", [partial(_windows, context, fit, runs, options)], Progress())
     count = max(_TASKS_PER_WORKER * executor.budget.workers, -(-len(windows) // _MAX_TASK_WINDOWS))
     groups = group_by_size(windows, [1] * len(windows), count=count)
-    tasks = [partial(_pack_windows, context, fit, runs, columns, group) for group in groups]
+    tasks = [partial(_pack_windows, context, fit, runs, options, columns, group) for group in groups]
     weights = [sum(window.rows for window in group) for group in groups]
     results = executor.run("finish: pack", tasks, progress, weights, "rows")
     discard(context, runs)
     return [run for result in results for run in result]
 
 
-def _options(context: BuildContext) -> Pack:
-    assert context.spec.pack is not None
-    return context.spec.pack
-
-
-def _windows(context: BuildContext, fit: Fit, runs: list[Run]) -> list[_Window]:
+def _windows(context: BuildContext, fit: Fit, runs: list[Run], options: Pack) -> list[_Window]:
     """Cut each split into windows. Only its bytes are known, so its first rows are read to estimate its items."""
-    options, final_encoder = _options(context), FinalEncoder(context, fit, runs)
+    final_encoder = FinalEncoder(context, fit, runs)
     sizes, windows, start = total(run.variable_bytes for run in runs), [], 0
     for group, rows in sorted(total(run.rows for run in runs).items()):
         sampled = min(rows, 1 + _SAMPLE_BYTES * rows // sizes[group])
@@ -147,10 +141,10 @@ def _windows(context: BuildContext, fit: Fit, runs: list[Run]) -> list[_Window]:
 
 
 def _pack_windows(
-    context: BuildContext, fit: Fit, runs: list[Run], columns: Sequence[Column], windows: list[_Window]
+    context: BuildContext, fit: Fit, runs: list[Run], options: Pack, columns: Sequence[Column], windows: list[_Window]
 ) -> list[Run]:
     wanted = RowRange(windows[0].start, sum(window.rows for window in windows))
-    merge, options = Merge(context, runs, wanted, FinalEncoder(context, fit, runs)), _options(context)
+    merge = Merge(context, runs, wanted, FinalEncoder(context, fit, runs))
 
     def packs() -> Iterator[pa.RecordBatch]:
         for window in windows:

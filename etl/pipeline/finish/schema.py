@@ -45,7 +45,7 @@ def shard_schema_of(context: BuildContext, fit: Fit) -> ShardSchema:
     if (pack := context.spec.pack) is None:
         return ShardSchema(pa.schema(fields), tuple(columns), None)
     packing = Packing(column=pack.feature, length=pack.length, columns=tuple(columns))
-    return ShardSchema(*packed_columns(context, pa.schema(fields), columns), packing)
+    return ShardSchema(*packed_columns(context, pack.feature, pa.schema(fields), columns), packing)
 
 
 def _histories(encoder: Encoder, feature: FeatureState) -> tuple[IdHistory, ...]:
