@@ -72,14 +72,15 @@ def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
     assert shard_bytes(etl.Dataset(spec["output"])) == shard_bytes(reference)
 
 
+# In the smaller memory, counts are cut by range, and runs are merged before the shards are written.
+@pytest.mark.parametrize("task_bytes", [3_000_000, pytest.param(250_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bucket", [{}, {"bucket": {"feature": "items", "count": 5}}], ids=["plain", "bucketed"])
-def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, bucket):
+def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, bucket, task_bytes):
     # A short vocabulary, since a task this small could not hold the whole one.
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": 300}}
     roomy = build(tmp_path, features, source=mixed[0] / "raw", **KEYS, **bucket)
     spec = spec_for(tmp_path, features, source=mixed[0] / "raw", output="cramped", **KEYS, **bucket)
-    # In this little memory, counts are cut by range and runs are merged before the shards are written.
-    cramped = build_cramped(spec, 250_000)
+    cramped = build_cramped(spec, task_bytes)
     assert len(cramped.manifest.segments[0].summaries["counts/sparse/code"]) > 1
     assert shard_bytes(cramped) == shard_bytes(roomy)
     assert cramped.manifest.accounts == roomy.manifest.accounts
