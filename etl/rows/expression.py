@@ -36,14 +36,13 @@ class Expression:
         import polars as pl
 
         self.text, self._revision = text, revision
-        available = words_of(text) if available is None else available
         try:
-            self._parsed = pl.sql_expr(_checked(text, set(available)))
+            self._parsed = pl.sql_expr(_checked(text, set(words_of(text) if available is None else available)))
             self.columns = list(dict.fromkeys(self._parsed.meta.root_names()))
         except pl.exceptions.PolarsError as error:
             raise ExpressionError(f"`{text}` is not an SQL expression: {_first_line(error)}.") from None
         for name in self.columns:
-            if name not in available:
+            if available is not None and name not in available:
                 hint = suggest(name, available)
                 raise ExpressionError(f"there is no column `{name}`. {hint} Text goes in single quotes.")
 

@@ -79,7 +79,7 @@ def test_a_later_file_does_not_change_how_a_rule_reads_text(tmp_path, first, lat
 
 
 def test_the_columns_that_a_stored_rule_may_read_as_numbers():
-    assert used_as_numbers("a > n and b like '1%' and user.c * 2 > 1", ["a", "b", "user.c"]) == ["a", "user.c"]
+    assert used_as_numbers('a > "n""" and b like \'1%\' and user.c * 2 > 1', ["a", "b", "user.c"]) == ["a", "user.c"]
 
 
 TIMES = [datetime(2024, 1, 31, 13, 5, 9), datetime(2024, 2, 1), None, datetime(2024, 2, 29, 23, 59, 59)]
