@@ -51,7 +51,7 @@ class AdjacencyFile:
     staging: Store
     path: str
     size_bytes: int
-    places: dict[str, tuple[int, int]]
+    byte_ranges: dict[str, tuple[int, int]]
     """Where each array starts and stops."""
 
     def mapped(self) -> Adjacency:
@@ -62,11 +62,14 @@ class AdjacencyFile:
         with local.open("rb") as file:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return Adjacency(
-            **{name: np.frombuffer(data[slice(*self.places.get(name, (0, 0)))], kind) for name, kind in ARRAYS.items()}
+            **{
+                name: np.frombuffer(data[slice(*self.byte_ranges.get(name, (0, 0)))], kind)
+                for name, kind in ARRAYS.items()
+            }
         )
 
     def release(self) -> None:
-        """This process is done with the file. The last on a machine removes that machine's copy."""
+        """Stop using the file. The last process on a machine to do so removes that machine's copy."""
         if self.staging.is_local:
             return
         with suppress(StoreError), _copies() as folder:
@@ -93,7 +96,7 @@ class AdjacencyFile:
 
 @contextmanager
 def _copies() -> Iterator[Path]:
-    """This user's folder of copies on this machine, which one caller has at a time."""
+    """Lock and give this user's folder of local copies."""
     folder = Path(tempfile.gettempdir()) / f"etl-graphs-{os.getuid()}"
     with store_errors(str(folder)):
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -106,7 +109,7 @@ def _copies() -> Iterator[Path]:
 
 
 def _remove_unused(folder: Path) -> None:
-    """A killed build's locks died with it, so its copy goes too."""
+    """Remove the copies that nobody has locked, which include those of killed builds."""
     for copy in folder.glob("adjacency-*"):
         with suppress(BlockingIOError), copy.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

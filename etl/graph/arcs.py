@@ -1,22 +1,21 @@
 """From runs of edges to the adjacency, out of core. An arc is an edge in one direction.
 
-One round of tasks gives each run's edges their final ids and deals the arcs out by ranges of source nodes. The next
+One round of tasks gives each run's edges their final ids and partitions the arcs by ranges of source nodes. The next
 sorts a range, merges its duplicates and indexes it. The last joins the ranges into one file.
 """
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from etl.errors import BudgetError, InputError
 from etl.graph.adjacency import ARRAYS, AdjacencyFile
 from etl.graph.names import EdgeRules, EdgeRun, NameRange
-from etl.graph.staged import Span, append, read_array
+from etl.graph.staged import Span, read_array, write_arrays
 from etl.options import format_size
 from etl.storage.store import Store
 
@@ -32,19 +31,9 @@ _WORK_BYTES = {_KEY: 40, _WEIGHTED: 96}
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Graph:
+class Graph(NamedTuple):
     file: AdjacencyFile
     nodes: int
-    edges: int
-    self_loops: int
-    dead_ends: int
-    largest_degree: int
-
-
-@dataclass(frozen=True)
-class _Indexed:
-    arrays: dict[str, Span]
     edges: int
     self_loops: int
     dead_ends: int
@@ -58,39 +47,32 @@ def build_adjacency(
     context: "StepContext",
     run_tasks: "RunTasks",
 ) -> Graph:
-    firsts = [0, *accumulate(own.nodes for own in ranges)]
+    firsts = [0, *accumulate(name_range.nodes for name_range in ranges)]
     if firsts[-1] >= 2**31:
         raise InputError(f"The graph has {firsts[-1]:,} nodes, and ids are 32 bits wide: at most {2**31 - 1:,} fit.")
     # Weights that are all equal change no probability.
     varied = len({weight for run in runs for weight in run.weight_range or ()}) > 1
     kind = _WEIGHTED if varied or rules.sums_duplicates else _KEY
     bounds = _source_ranges(ranges, _WORK_BYTES[kind], context.task_bytes)
-    dealers = [
-        partial(_deal, context.staging, rules, kind, run.ends, run.weights, maps, bounds)
+    partition_tasks = [
+        partial(_partition, context.staging, rules, kind, run.ends, run.weights, maps, bounds)
         for number, run in enumerate(runs)
-        for maps in [[(own.maps[number], first) for own, first in zip(ranges, firsts, strict=False)]]
+        for maps in [[(name_range.maps[number], first) for name_range, first in zip(ranges, firsts, strict=False)]]
     ]
-    dealt = run_tasks("sort edges", dealers)
-    indexers = [
-        partial(_index, context.staging, rules, kind, first, stop, [spans[number] for spans in dealt])
+    partitioned = run_tasks("sort edges", partition_tasks)
+    index_tasks = [
+        partial(_index, context.staging, rules, kind, first, stop, [spans[number] for spans in partitioned])
         for number, (first, stop) in enumerate(pairwise(bounds))
     ]
-    parts = run_tasks("index neighbours", indexers)
-    [file] = run_tasks("join adjacency", [partial(_join, context.staging, [part.arrays for part in parts])])
-    return Graph(
-        file,
-        nodes=firsts[-1],
-        edges=sum(part.edges for part in parts),
-        self_loops=sum(part.self_loops for part in parts),
-        dead_ends=sum(part.dead_ends for part in parts),
-        largest_degree=max(part.largest_degree for part in parts),
-    )
+    arrays, edges, self_loops, dead_ends, degrees = zip(*run_tasks("index neighbours", index_tasks), strict=True)
+    [file] = run_tasks("join adjacency", [partial(_join, context.staging, list(arrays))])
+    return Graph(file, firsts[-1], sum(edges), sum(self_loops), sum(dead_ends), max(degrees))
 
 
 def _source_ranges(ranges: Sequence[NameRange], arc_bytes: int, task_bytes: int) -> list[int]:
     """The first node of each range, and then the number of nodes."""
     bounds, node, held = [0], 0, 0
-    for nodes, arcs in (grain for own in ranges for grain in own.grains):
+    for nodes, arcs in (group for name_range in ranges for group in name_range.groups):
         if arcs * arc_bytes > task_bytes:
             raise BudgetError(
                 f"One node of the graph is in up to {arcs:,} edges. Sorting them takes "
@@ -104,7 +86,7 @@ def _source_ranges(ranges: Sequence[NameRange], arc_bytes: int, task_bytes: int)
     return [*bounds, node]
 
 
-def _deal(
+def _partition(
     staging: Store,
     rules: EdgeRules,
     kind: np.dtype,
@@ -113,7 +95,7 @@ def _deal(
     maps: list[tuple[Span, int]],
     bounds: list[int],
 ) -> list[Span]:
-    """A run's arcs by range. They keep the source's order, so that no sum of weights depends on the runs."""
+    """Write a run's arcs by range. The arcs keep the source's order, so that no sum of weights depends on the runs."""
     ids = np.concatenate([read_array(staging, span, np.int32) + np.int32(first) for span, first in maps])
     pairs = ids[read_array(staging, ends, np.int32)].reshape(-1, 2)
     arcs = np.empty((len(pairs), 1 if rules.directed else 2), kind)
@@ -124,18 +106,17 @@ def _deal(
     arcs = arcs.reshape(-1)
     if not rules.directed and len(loops := np.flatnonzero(pairs[:, 0] == pairs[:, 1])):
         arcs = np.delete(arcs, 2 * loops)
-    homes = np.searchsorted(np.array(bounds[1:]) << _TARGET_BITS, arcs["key"], side="right")
-    stops = np.cumsum(np.bincount(homes, minlength=len(bounds) - 1))
-    homes = homes.astype(np.min_scalar_type(len(bounds)))
-    arcs = arcs.take(np.argsort(homes, kind="stable"))
-    path = f"graph/arcs/{uuid.uuid4().hex}"
-    with staging.draft("graph/arcs") as draft:
-        spans = [append(draft, path, own) for own in np.split(arcs, stops[:-1])]
-        draft.publish(path, durable=False)
-    return spans
+    partitions = np.searchsorted(np.array(bounds[1:]) << _TARGET_BITS, arcs["key"], side="right")
+    stops = np.cumsum(np.bincount(partitions, minlength=len(bounds) - 1))
+    partitions = partitions.astype(np.min_scalar_type(len(bounds)))
+    arcs = arcs.take(np.argsort(partitions, kind="stable"))
+    return write_arrays(staging, "arcs", np.split(arcs, stops[:-1]))
 
 
-def _index(staging: Store, rules: EdgeRules, kind: np.dtype, first: int, stop: int, spans: list[Span]) -> _Indexed:
+def _index(
+    staging: Store, rules: EdgeRules, kind: np.dtype, first: int, stop: int, spans: list[Span]
+) -> tuple[dict[str, Span], int, int, int, int]:
+    """Index a range of nodes. Returns the arrays, the edges, self-loops and dead ends, and the largest degree."""
     # Imported on use, since it loads numba.
     from etl.graph import sampling
 
@@ -150,22 +131,14 @@ def _index(staging: Store, rules: EdgeRules, kind: np.dtype, first: int, stop: i
         shares, arrays["thresholds"], arrays["aliases"] = sampling.alias_tables(offsets, neighbours, weights)
         if rules.second_order:
             arrays["shares"] = shares
-    path = f"graph/parts/{uuid.uuid4().hex}"
-    with staging.draft("graph/parts") as draft:
-        written = {name: append(draft, path, array) for name, array in arrays.items()}
-        draft.publish(path, durable=False)
     degrees = np.diff(offsets)
-    return _Indexed(
-        written,
-        edges=len(neighbours) if rules.directed else int((sources <= neighbours).sum()),
-        self_loops=int((sources == neighbours).sum()),
-        dead_ends=int((degrees == 0).sum()),
-        largest_degree=int(degrees.max()),
-    )
+    edges = len(neighbours) if rules.directed else int((sources <= neighbours).sum())
+    written = dict(zip(arrays, write_arrays(staging, "parts", arrays.values()), strict=True))
+    return written, edges, int((sources == neighbours).sum()), int((degrees == 0).sum()), int(degrees.max())
 
 
 def _distinct(arcs: np.ndarray, rules: EdgeRules) -> tuple[np.ndarray, np.ndarray | None]:
-    """Sorted keys, each once, and their weights."""
+    """Sort the arcs and merge duplicates. Returns their keys and their weights."""
     if arcs.dtype == _WEIGHTED:
         arcs = arcs.take(np.argsort(arcs["key"], kind="stable"))
     else:
@@ -183,19 +156,19 @@ def _distinct(arcs: np.ndarray, rules: EdgeRules) -> tuple[np.ndarray, np.ndarra
 
 
 def _join(staging: Store, parts: list[dict[str, Span]]) -> AdjacencyFile:
-    path, places = f"graph/adjacency-{uuid.uuid4().hex}", {}
+    path, byte_ranges = f"graph/adjacency-{uuid.uuid4().hex}", {}
     with staging.draft("graph") as draft:
         for name in parts[0]:
             draft.write(bytes(-draft.size_bytes % _ALIGNMENT))
             start, arcs = draft.size_bytes, 0
             if name == "offsets":
-                append(draft, path, np.zeros(1, ARRAYS[name]))
+                draft.write(np.zeros(1, ARRAYS[name]).view(np.uint8))
             for part in parts:
                 values = read_array(staging, part[name], ARRAYS[name])
                 if name == "offsets":
                     values = values + arcs
                     arcs = int(values[-1])
-                append(draft, path, values)
-            places[name] = (start, draft.size_bytes)
+                draft.write(values.view(np.uint8))
+            byte_ranges[name] = (start, draft.size_bytes)
         draft.publish(path, durable=False)
-    return AdjacencyFile(staging, path, draft.size_bytes, places)
+    return AdjacencyFile(staging, path, draft.size_bytes, byte_ranges)

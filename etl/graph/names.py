@@ -1,22 +1,22 @@
 """Numbering the nodes out of core.
 
 Ids follow the names' order: shorter first, then by bytes. Whole numbers are thus in numeric order, and no id depends on
-how the edges were cut into runs. A run holds edges under ids of its own, and its names in order, in small pieces.
+how the edges were cut into runs. A run holds edges under ids of its own, and its names in order, in small pages.
 Tasks then merge the runs' names, a range at a time, and map each run's ids to the final ones.
 """
 
-import uuid
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.graph.staged import Span, append, read_array
+from etl.graph.staged import Span, read_array, write_arrays
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.storage.records import FileRef, put, table_to_bytes
 from etl.storage.store import Store
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 
 NameKey = tuple[int, bytes]
 
-_PIECE_NAMES = 4096
-_PIECE = pa.schema({"name": pa.string(), "arcs": pa.int64()})
+_PAGE_NAMES = 4096
+_PAGE = pa.schema({"name": pa.string(), "arcs": pa.int64()})
 # What an edge of a run takes at most, which is when it becomes two arcs and is sorted.
 _EDGE_BYTES = 128
-_GRAIN_ARCS = 1 << 14
+_GROUP_ARCS = 1 << 14
 # A node's own entries in the adjacency, and the arrays that make them, cost as much as this many arcs.
 _NODE_ARCS = 2
 
@@ -45,7 +45,7 @@ class EdgeRules(NamedTuple):
     """Whether a step of a walk depends on the previous one, which takes further arrays."""
 
 
-class Piece(NamedTuple):
+class Page(NamedTuple):
     first: NameKey
     names: int
     span: Span
@@ -54,12 +54,12 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class EdgeRun:
     ends: Span
-    """int32 pairs: each end's place among the run's names."""
+    """int32 pairs: each end's rank among the run's names."""
     weights: Span | None
     weight_range: tuple[float, float] | None
     """None if the run has names but no edges."""
     edges: int
-    pieces: list[Piece]
+    pages: list[Page]
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class NameRange:
     names: FileRef
     nodes: int
     maps: list[Span]
-    """By run: for each of its names in this range, the node's place in the range."""
-    grains: list[tuple[int, int]]
+    """By run: for each of its names in this range, the node's rank in the range."""
+    groups: list[tuple[int, int]]
     """Consecutive groups of nodes: how many, and at most how many arcs leave them."""
 
 
@@ -95,7 +95,7 @@ class RunWriter:
         self._edges += len(self._ends[-1])
         if weights is not None:
             self._weights.append(weights[kept])
-        # The table may double before the next look.
+        # The table may double before the next check.
         if max(self._edges * _EDGE_BYTES, 5 * self._table.size_bytes) >= self._task_bytes:
             self._flush()
         return filtered
@@ -113,80 +113,74 @@ class RunWriter:
     def _flush(self) -> None:
         if not self._table.size:
             return
-        names, arcs, places = _in_order(self._table)
-        weights = np.concatenate(self._weights) if self._weights else None
-        path = f"graph/edges/{uuid.uuid4().hex}"
-        with self._staging.draft("graph/edges") as draft:
-            ends = append(draft, path, places[np.concatenate(self._ends)])
-            weight_span = None if weights is None else append(draft, path, weights)
-            rows = pa.RecordBatch.from_arrays([names, to_arrow(arcs)], schema=_PIECE)
-            slices = (rows.slice(first, _PIECE_NAMES) for first in range(0, len(names), _PIECE_NAMES))
-            pieces = [Piece(_key(own[0][0]), len(own), append(draft, path, own.serialize())) for own in slices]
-            draft.publish(path, durable=False)
-        extremes = None
-        if self._edges:
-            extremes = (1.0, 1.0) if weights is None else (float(weights.min()), float(weights.max()))
-        self._runs.append(EdgeRun(ends, weight_span, extremes, self._edges, pieces))
+        names, arcs, ranks = _in_order(self._table)
+        weights = np.concatenate([np.zeros(0), *self._weights])
+        rows = pa.RecordBatch.from_arrays([names, to_arrow(arcs)], schema=_PAGE)
+        slices = [rows.slice(first, _PAGE_NAMES) for first in range(0, len(names), _PAGE_NAMES)]
+        arrays = chain([ranks[np.concatenate(self._ends)], weights], (page.serialize() for page in slices))
+        ends, weight_span, *spans = write_arrays(self._staging, "edges", arrays)
+        pages = [Page(_key(page[0][0]), len(page), span) for page, span in zip(slices, spans, strict=True)]
+        extremes = (float(weights.min()), float(weights.max())) if len(weights) else (1.0, 1.0)
+        self._runs.append(
+            EdgeRun(ends, weight_span if self._weights else None, extremes if self._edges else None, self._edges, pages)
+        )
         self._reset()
 
 
 def number_nodes(runs: Sequence[EdgeRun], context: "StepContext", run_tasks: "RunTasks") -> list[NameRange]:
-    """Ranges in order, each small enough for a task even if no two runs share a name."""
-    pieces = sorted(piece for run in runs for piece in run.pieces)
-    cuts, held = [pieces[0].first], 0
-    for piece in pieces:
-        if held > context.task_bytes // 2 and piece.first > cuts[-1]:
-            cuts.append(piece.first)
+    """Number the nodes in ranges of names, each small enough for a task even if no two runs share a name."""
+    pages = sorted(page for run in runs for page in run.pages)
+    cuts, held = [pages[0].first], 0
+    for page in pages:
+        if held > context.task_bytes // 2 and page.first > cuts[-1]:
+            cuts.append(page.first)
             held = 0
-        held += table_bytes(piece.names, piece.span.size_bytes - 12 * piece.names)
+        held += table_bytes(page.names, page.span.size_bytes - 12 * page.names)
     tasks = [
-        partial(_number_range, context.staging, low, high, [_overlapping(run.pieces, low, high) for run in runs])
+        partial(_number_range, context.staging, low, high, [_overlapping(run.pages, low, high) for run in runs])
         for low, high in zip(cuts, [*cuts[1:], (1 << 62, b"")], strict=True)
     ]
     return run_tasks("number nodes", tasks)
 
 
-def _overlapping(pieces: list[Piece], low: NameKey, high: NameKey) -> list[Span]:
-    start = max(0, bisect_right(pieces, low, key=lambda piece: piece.first) - 1)
-    return [piece.span for piece in pieces[start : bisect_left(pieces, high, key=lambda piece: piece.first)]]
+def _overlapping(pages: list[Page], low: NameKey, high: NameKey) -> list[Span]:
+    start = max(0, bisect_right(pages, low, key=lambda page: page.first) - 1)
+    return [page.span for page in pages[start : bisect_left(pages, high, key=lambda page: page.first)]]
 
 
 def _number_range(staging: Store, low: NameKey, high: NameKey, runs: list[list[Span]]) -> NameRange:
     table = ValueTable(pa.string())
     ids = [
-        [table.add(rows[0], to_numpy(rows[1])) for rows in _pieces_within(staging, spans, low, high)] for spans in runs
+        [table.add(rows[0], to_numpy(rows[1])) for rows in _pages_within(staging, spans, low, high)] for spans in runs
     ]
-    names, arcs, places = _in_order(table)
-    path = f"graph/maps/{uuid.uuid4().hex}"
-    with staging.draft("graph/maps") as draft:
-        maps = [append(draft, path, places[np.concatenate([np.zeros(0, np.int32), *own])]) for own in ids]
-        draft.publish(path, durable=False)
+    names, arcs, ranks = _in_order(table)
+    maps = write_arrays(staging, "maps", (ranks[np.concatenate([np.zeros(0, np.int32), *run])] for run in ids))
     file = put(staging, "graph/names", ".arrow", table_to_bytes(pa.table({"value": names})), durable=False)
     totals = np.cumsum(arcs + _NODE_ARCS)
-    lasts = np.append(np.flatnonzero(np.diff(totals // _GRAIN_ARCS)), len(totals) - 1)
-    grains = zip(np.diff(lasts, prepend=-1).tolist(), np.diff(totals[lasts], prepend=0).tolist(), strict=True)
-    return NameRange(file, len(names), maps, list(grains))
+    lasts = np.append(np.flatnonzero(np.diff(totals // _GROUP_ARCS)), len(totals) - 1)
+    groups = zip(np.diff(lasts, prepend=-1).tolist(), np.diff(totals[lasts], prepend=0).tolist(), strict=True)
+    return NameRange(file, len(names), maps, list(groups))
 
 
-def _pieces_within(staging: Store, spans: list[Span], low: NameKey, high: NameKey) -> Iterator[pa.RecordBatch]:
-    """A run's pieces lie side by side, so one request fetches them."""
+def _pages_within(staging: Store, spans: list[Span], low: NameKey, high: NameKey) -> Iterator[pa.RecordBatch]:
+    """Read a run's names from `low` to before `high`. The pages are adjacent, so one request fetches them."""
     if not spans:
         return
     whole = spans[0]._replace(size_bytes=sum(span.size_bytes for span in spans))
     data = pa.py_buffer(read_array(staging, whole, np.uint8))
     for span in spans:
-        rows = pa.ipc.read_record_batch(data.slice(span.offset - whole.offset, span.size_bytes), _PIECE)
+        rows = pa.ipc.read_record_batch(data.slice(span.offset - whole.offset, span.size_bytes), _PAGE)
         yield rows[bisect_left(rows[0], low, key=_key) : bisect_left(rows[0], high, key=_key)]
 
 
 def _in_order(table: ValueTable) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """The names in order, their counts, and by the table's own id, each one's place."""
+    """The sorted names, their counts, and the rank of each name by its id in `table`."""
     names = table.values()
     keys = pa.table({"length": to_arrow(np.diff(offsets_of(names))), "name": names})
     order = to_numpy(pc.sort_indices(keys, [("length", "ascending"), ("name", "ascending")]), np.int64)
-    places = np.zeros(len(names) + 1, np.int32)
-    places[order + 1] = np.arange(len(names), dtype=np.int32)
-    return names.take(to_arrow(order)), table.counts()[order], places
+    ranks = np.zeros(len(names) + 1, np.int32)
+    ranks[order + 1] = np.arange(len(names), dtype=np.int32)
+    return names.take(to_arrow(order)), table.counts()[order], ranks
 
 
 def _key(name: pa.Scalar) -> NameKey:

@@ -1,4 +1,5 @@
-"""Compiled loops that index a graph and walk it. They share a file: numba's cache watches only a function's own.
+"""Compiled loops that index a graph and walk it. The loops share a file, since numba's cache watches
+only a function's own file.
 
 After the step from t to v, node2vec picks a neighbour x of v in proportion to the arc's weight times a bias: `back`
 (1/p) if x is t, 1 if t has an arc to x, and `far` (1/q) otherwise. `walk` proposes x by weight alone and accepts it in
@@ -62,7 +63,7 @@ def _signature(node: int, degree: int) -> tuple[int, int]:
 
 @compile_now
 def signatures(offsets: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    """Two bytes an arc, which rule out all but about 2% of the nodes that are not neighbours."""
+    """A Bloom filter for each node, of two bytes an arc, that rules out about 98% of the other nodes."""
     words = np.zeros(len(neighbours), np.uint16)
     for node in range(len(offsets) - 1):
         start, stop = offsets[node], offsets[node + 1]
@@ -134,7 +135,7 @@ def _is_near(neighbours: np.ndarray, filters: np.ndarray, start: int, degree: in
 
 @compile_now
 def _draw_directly(graph: Any, lane: Any, back: float, far: float) -> int:
-    """One exact step, at a cost that follows the smaller of the two nodes' degrees wherever that is sound."""
+    """One exact step, at a cost that follows the smaller of the two nodes' degrees wherever that is exact."""
     _, neighbours, filters, shares, thresholds, aliases = graph
     before, start, degree = lane.before, lane.start, lane.degree
     lane.state += _GOLDEN
@@ -186,7 +187,7 @@ def walk(
 ) -> None:
     """Fill `out` with the walks numbered from `first`. Walk n is number `n % per_node` from node `n // per_node`.
 
-    Each has a random stream of its own, keyed by the seed, that node and that number, so none depends on its company.
+    Each walk has a random stream keyed by the seed, that node and that number, so none depends on the others.
     `graph` is a plain tuple of an Adjacency's arrays.
     """
     offsets, neighbours, filters, shares, thresholds, aliases = graph

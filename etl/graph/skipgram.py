@@ -1,4 +1,4 @@
-"""Skip-gram pairs with negative samples, from batches of walks. It needs NumPy alone."""
+"""Skip-gram pairs with negative samples, from batches of walks. Only NumPy is needed."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from etl.errors import InputError, suggest
 class SkipGram:
     """A `transform` for `Loader` and `Dataset.batches`. `frequencies` is `Dataset.frequencies(feature)`.
 
-    It replaces a batch's entries with `center` `[P]`, `context` `[P]` and `negatives` `[P, negatives]`, all int64.
-    As in word2vec, each centre looks as far as a number drawn from 1 to `window`, unless `shrink` is false, and
-    negatives are drawn in proportion to `frequencies ** power`. With `subsample`, such as 0.001, nodes that make up
-    more than about that share of all visits are thinned out first.
+    The transform replaces a batch's entries with `center` `[P]`, `context` `[P]` and `negatives` `[P, negatives]`,
+    all int64. As in word2vec, each centre looks as far as a number drawn from 1 to `window`, unless `shrink` is
+    false, and negatives are drawn in proportion to `frequencies ** power`. With `subsample`, such as 0.001, nodes that
+    make up more than about that share of all visits are thinned out first.
 
     The draws depend on `seed`, the epoch, the step and the walks, so a resumed run repeats them. A filler batch
     gives no pairs.
@@ -42,13 +42,8 @@ class SkipGram:
             raise InputError(f"`power` must be between -8 and 8, not {power!r}.")
         if subsample is not None and not 0 < subsample < 1:
             raise InputError(f"`subsample` must be a share between 0 and 1, or None, not {subsample!r}.")
-        self._window, self._negatives, self._shrink, self._seed, self._feature = (
-            window,
-            negatives,
-            shrink,
-            seed,
-            feature,
-        )
+        self._window, self._negatives, self._shrink = window, negatives, shrink
+        self._seed, self._feature = seed, feature
         seen = counts > 0
         self._thresholds, self._aliases = _alias_table(np.power(counts, power, out=np.zeros(len(counts)), where=seen))
         self._survival = None

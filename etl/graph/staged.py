@@ -1,11 +1,12 @@
-"""Arrays in staged files, which are all that the tasks of a graph's set-up share."""
+"""Arrays in staged files, which are all that the tasks that build a graph share."""
 
+import uuid
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from etl.errors import StoreError
-from etl.storage.draft import Draft
 from etl.storage.store import Store
 
 
@@ -15,11 +16,16 @@ class Span(NamedTuple):
     size_bytes: int
 
 
-def append(draft: Draft, path: str, data: Any) -> Span:
-    """Add an array or a buffer to the draft that will be published as `path`."""
-    offset = draft.size_bytes
-    draft.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else data)
-    return Span(path, offset, draft.size_bytes - offset)
+def write_arrays(staging: Store, folder: str, arrays: Iterable[Any]) -> list[Span]:
+    """Write arrays or buffers one after another into a new file."""
+    path, spans = f"graph/{folder}/{uuid.uuid4().hex}", []
+    with staging.draft(f"graph/{folder}") as draft:
+        for data in arrays:
+            offset = draft.size_bytes
+            draft.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else data)
+            spans.append(Span(path, offset, draft.size_bytes - offset))
+        draft.publish(path, durable=False)
+    return spans
 
 
 def read_array(staging: Store, span: Span, dtype: Any) -> np.ndarray:

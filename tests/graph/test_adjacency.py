@@ -55,8 +55,8 @@ def test_any_small_graph(tmp_path, edges, weighted, rules, part_bytes):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, weighted):
-    monkeypatch.setattr(numbering, "_PIECE_NAMES", 64)
-    monkeypatch.setattr(numbering, "_GRAIN_ARCS", 256)
+    monkeypatch.setattr(numbering, "_PAGE_NAMES", 64)
+    monkeypatch.setattr(numbering, "_GROUP_ARCS", 256)
     random = np.random.default_rng(0)
     ends = (2000 ** random.random((8000, 2))).astype(int) * 7919 % 100_003
     edges = [(str(a), str(b), *([random.random()] if weighted else [])) for a, b in ends]

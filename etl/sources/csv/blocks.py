@@ -29,9 +29,9 @@ _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 class Block(NamedTuple):
     columns: list[pa.Array]
-    """Without the spaces around unquoted cells. An empty cell is null unless it was quoted."""
+    """Unquoted cells are trimmed. An empty cell is null unless it was quoted."""
     lines: np.ndarray
-    """Where each row begins."""
+    """The number of each row's first line."""
     bad: list[BadRecord]
     end: int
     end_line: int
@@ -52,8 +52,8 @@ class Span(NamedTuple):
     line: int
 
 
-def blocks_of(text: TextFile, dialect: Dialect, span: Span, places: Sequence[int], most_bytes: int) -> Iterator[Block]:
-    """The columns at these `places`. Lines are numbered from the span's."""
+def blocks_of(text: TextFile, dialect: Dialect, span: Span, indexes: Sequence[int], most_bytes: int) -> Iterator[Block]:
+    """Read the columns at `indexes`, numbering lines from `span.line`."""
     size = min(most_bytes, _LARGEST_BLOCK, max(_SMALLEST_BLOCK, _BYTES_A_COLUMN * len(dialect.names)))
     feed, line = Feed(text, span.start, span.stop, size), span.line
     while span.start == 0 and line <= dialect.header_end and (passed := len(feed.lines(0, 1))):
@@ -64,15 +64,15 @@ def blocks_of(text: TextFile, dialect: Dialect, span: Span, places: Sequence[int
         all_data = stop <= (dialect.footer_offset or stop) and not any(
             feed.offset <= offset < stop for offset in dialect.skipped_offsets
         )
-        block = _regular(data, dialect, places, feed.offset, line) if all_data else None
-        block = block or _by_line(feed, len(data), dialect, places, line)
+        block = _regular(data, dialect, indexes, feed.offset, line) if all_data else None
+        block = block or _by_line(feed, len(data), dialect, indexes, line)
         feed.advance(block.end - feed.offset)
         line = block.end_line
         yield block
 
 
 class Feed:
-    """A file's text from an offset on, which can be looked into before it is taken."""
+    """A file's text from an offset on, which can be peeked at before it is consumed."""
 
     def __init__(self, text: TextFile, start: int, stop: int, block_bytes: int) -> None:
         self.offset = max(start, text.mark_bytes) if text.can_be_cut else 0
@@ -94,12 +94,13 @@ class Feed:
         self.offset += size
 
 
-def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, line: int) -> Block | None:
+def _regular(raw: bytes, dialect: Dialect, indexes: Sequence[int], offset: int, line: int) -> Block | None:
+    """Parse whole lines with Arrow. None unless every line is blank, a comment or one well-formed row."""
     data, mark = as_utf8(raw, dialect.encoding), re.escape(dialect.delimiter)
     if data is None or not dialect.delimiter.isascii() or codecs.BOM_UTF8 in data:
         return None
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-    bounds = np.concatenate([[0], ends, [len(data)] * (not data.endswith(b"\n"))]).astype(np.int32)
+    bounds = np.concatenate([[0], ends, [] if data.endswith(b"\n") else [len(data)]]).astype(np.int32)
     lines = pa.StringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(data))
     numbers, end_line = np.arange(line, line + len(lines)), line + len(lines)
     if any(comment.encode() in data for comment in dialect.comments):
@@ -109,10 +110,10 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
     if dialect.delimiter == WHITESPACE and quoted:
         uneven = rf"^ |\t|  | \r?\n?$| [{{{re.escape(dialect.comments)}]"
         return (
-            None if _any_match(lines, uneven) else _regular(raw, replace(dialect, delimiter=" "), places, offset, line)
+            None if _any_match(lines, uneven) else _regular(raw, replace(dialect, delimiter=" "), indexes, offset, line)
         )
     if dialect.delimiter == WHITESPACE:
-        split = _split_at_whitespace(data, lines, numbers, dialect, places)
+        split = _split_at_whitespace(data, lines, numbers, dialect, indexes)
         return Block(*split, [], offset + len(raw), end_line, raw) if split else None
     if quoted:
         # Arrow drops a backslash wherever it stands, so those that escape nothing are left to `rows_of`.
@@ -138,7 +139,7 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
         ignore_empty_lines=False,
     )
     for extra in (0, 1):  # with a delimiter at the end of each line
-        columns = _parsed(body, syntax, len(names) + extra, [*places, *[len(names)] * extra], numbers)
+        columns = _parsed(body, syntax, len(names) + extra, [*indexes, len(names)] if extra else indexes, numbers)
         if columns is not None and (not extra or columns.pop().null_count == len(lines)):
             if not data.isascii() or any(blank in data for blank in _blanks(dialect.delimiter)):
                 columns = [_trimmed(column, dialect) for column in columns]
@@ -147,7 +148,7 @@ def _regular(raw: bytes, dialect: Dialect, places: Sequence[int], offset: int, l
 
 
 def _split_at_whitespace(
-    data: bytes, lines: pa.Array, numbers: np.ndarray, dialect: Dialect, places: Sequence[int]
+    data: bytes, lines: pa.Array, numbers: np.ndarray, dialect: Dialect, indexes: Sequence[int]
 ) -> tuple[list[pa.Array], np.ndarray] | None:
     """The columns and line numbers, if every line is blank or a row. Arrow's parser takes no runs of blanks."""
     lines, width = pc.ascii_trim_whitespace(lines), len(dialect.names)
@@ -164,7 +165,7 @@ def _split_at_whitespace(
         return None
     if not dialect.loose and pc.equal(pc.list_element(rows, 0), dialect.names[0]).true_count:
         return None  # perhaps a repeated header
-    return [pc.list_element(rows, place) for place in places], numbers
+    return [pc.list_element(rows, index) for index in indexes], numbers
 
 
 def _any_match(lines: pa.Array, pattern: str) -> bool:
@@ -172,9 +173,9 @@ def _any_match(lines: pa.Array, pattern: str) -> bool:
 
 
 def _parsed(
-    body: pa.Buffer, syntax: pa.csv.ParseOptions, width: int, places: Sequence[int], lines: np.ndarray
+    body: pa.Buffer, syntax: pa.csv.ParseOptions, width: int, indexes: Sequence[int], lines: np.ndarray
 ) -> list[pa.Array] | None:
-    wanted = [str(place) for place in dict.fromkeys(places or [0])]
+    wanted = [str(index) for index in dict.fromkeys(indexes or [0])]
     try:
         table = pa.csv.read_csv(
             pa.BufferReader(body),
@@ -191,7 +192,7 @@ def _parsed(
         )
     except pa.ArrowInvalid:
         return None
-    return [table[str(place)].combine_chunks() for place in places] if len(table) == len(lines) else None
+    return [table[str(index)].combine_chunks() for index in indexes] if len(table) == len(lines) else None
 
 
 def _literal(text: str) -> str:
@@ -207,7 +208,7 @@ def _trimmed(cells: pa.Array, dialect: Dialect) -> pa.Array:
     return nulled(trimmed, pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False))
 
 
-def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], first: int) -> Block:
+def _by_line(feed: Feed, size: int, dialect: Dialect, indexes: Sequence[int], first: int) -> Block:
     """The rows that begin in the next `size` bytes. The last may go on beyond them."""
     ends = [0]
 
@@ -232,7 +233,7 @@ def _by_line(feed: Feed, size: int, dialect: Dialect, places: Sequence[int], fir
         elif cells:
             good.append((line, cells))
     taken = max(taken, int(np.searchsorted(ends, size)))
-    columns = [pa.array([cells[n] if n < len(cells) else None for _, cells in good], pa.string()) for n in places]
+    columns = [pa.array([cells[n] if n < len(cells) else None for _, cells in good], pa.string()) for n in indexes]
     positions = np.array([line.position for line, _ in good], np.int64)
     # A quote that fails in this block may do so on a line beyond it.
     backslash = any(row.reason == MALFORMED for row in bad) and b'\\"' in feed.lines(0, ends[-1])

@@ -1,14 +1,15 @@
 """How a delimited file is laid out, from its first lines: the delimiter, the quoting, and where the data begins."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord
 from etl.sources.csv import header
-from etl.sources.csv.cells import Escape, Row, Syntax, rows_of
+from etl.sources.csv.cells import Row, Syntax, rows_of
+from etl.sources.csv.options import DelimitedOptions
 from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile, suffix_of
 from etl.sources.schema import MOST_COLUMNS
@@ -47,45 +48,32 @@ class Dialect(Syntax):
         return None
 
 
-@dataclass(frozen=True)
-class Given:
-    """The options of the spec that concern the layout."""
+def dialect_of(text: TextFile, encoding: str, options: DelimitedOptions, mentioned: Collection[str]) -> Dialect | None:
+    """Detect what the options leave open, from the first lines. None if the file is blank.
 
-    delimiter: str | None
-    quoted: bool
-    columns: tuple[str, ...] | None
-    header: bool | None
-    mentioned: Collection[str]
-    """Words of the spec in lower case. A row that holds one is a header."""
-    escape: Escape | None
-    skip_rows: int | tuple[int, ...]
-    types: Mapping[str, str]
-    """By the column's name in lower case."""
-    missing: Collection[str]
-    comments: str
-
-
-def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
-    """Detect what `given` leaves open, from the first lines. None if the file is blank."""
-    leading, listed = _lines_to_skip(given.skip_rows)
+    `mentioned` has the words of the spec in lower case: a row that holds one is a header.
+    """
+    leading, listed = _lines_to_skip(options.skip_rows)
     lines: list[Line] = []
     for line in islice(decoded_lines(text, encoding), leading, None):
         if len(lines) == _SAMPLE_LINES or (len(lines) >= 3 and line.offset >= _SAMPLE_BYTES):
             break
-        if line.text.strip() and line.text.lstrip(" ")[0] not in given.comments:
+        if line.text.strip() and line.text.lstrip(" ")[0] not in options.comments:
             lines.append(line)
-    if lines and max(map(lines[0].text.count, given.delimiter or DELIMITERS)) >= MOST_COLUMNS:
+    if lines and max(map(lines[0].text.count, options.delimiter or DELIMITERS)) >= MOST_COLUMNS:
         raise InputError(f"{text.file}, line {lines[0].position}: more than {MOST_COLUMNS:,} columns.")
-    syntax = Syntax(given.delimiter or _delimiter(text, lines), given.quoted, comments=given.comments)
-    syntax = replace(syntax, escape=given.escape) if given.escape else _with_escape(lines, syntax)
+    syntax = Syntax(
+        options.delimiter or _delimiter(text, lines), options.quoted is not False, comments=options.comments
+    )
+    syntax = replace(syntax, escape=options.escape) if options.escape else _with_escape(lines, syntax)
     sample = list(rows_of(lines, syntax))
     if not (rows := [row for row in sample if row.line.position not in listed]):
         return None
-    start, headed = _table_start(text, rows, given)
+    start, headed = _table_start(text, rows, options, mentioned)
     first, body = rows[start], rows[start + 1 :]
-    names = given.columns or _names(text, rows[start:], headed)
+    names = options.columns or _names(text, rows[start:], headed)
     if headed:
-        _check_header(text, first, body, names, given)
+        _check_header(text, first, body, names, options)
     end = _last_line(first) if headed else first.line.position - 1
     for row in takewhile(lambda row: row.line.position in listed, [row for row in sample if row.line.position > end]):
         end = _last_line(row)
@@ -93,7 +81,7 @@ def dialect_of(text: TextFile, encoding: str, given: Given) -> Dialect | None:
     later = {number for number in listed if number > end}
     numbered_lines = zip(range(1, max(later, default=0) + 1), decoded_lines(text, encoding), strict=False)
     skipped = frozenset(line.offset for number, line in numbered_lines if number in later)
-    numbered = not (headed or given.columns)
+    numbered = not (headed or options.columns)
     return Dialect(
         **vars(syntax), encoding=encoding, names=names, header_end=end, numbered=numbered, skipped_offsets=skipped
     )
@@ -112,15 +100,19 @@ def _last_line(row: Row) -> int:
     return row.line.position + row.line_count - 1
 
 
-def _table_start(text: TextFile, rows: Sequence[Row], given: Given) -> tuple[int, bool]:
+def _table_start(
+    text: TextFile, rows: Sequence[Row], options: DelimitedOptions, mentioned: Collection[str]
+) -> tuple[int, bool]:
     """The index of the table's first row, and whether that row is a header."""
-    start = header.preamble_length(rows, {*given.mentioned, *map(str.casefold, given.columns or ())})
+    start = header.preamble_length(rows, {*mentioned, *map(str.casefold, options.columns or ())})
     first, body = rows[start], rows[start + 1 :]
-    if given.header is not None:
-        headed = given.header
-    elif given.columns:
-        headed = [(cell or "").casefold() for cell in first.cells or ()] == [name.casefold() for name in given.columns]
-    elif not header.names_column(first, given.mentioned):
+    if options.header is not None:
+        headed = options.header
+    elif options.columns:
+        headed = [(cell or "").casefold() for cell in first.cells or ()] == [
+            name.casefold() for name in options.columns
+        ]
+    elif not header.names_column(first, mentioned):
         headed = not header.is_data(first, body)
     elif header.all_cells_recur(first, body):
         raise InputError(
@@ -145,7 +137,9 @@ def _names(text: TextFile, rows: Sequence[Row], headed: bool) -> tuple[str, ...]
     return tuple((headed and cell and cell.strip()) or f"column_{number}" for number, cell in enumerate(cells, 1))
 
 
-def _check_header(text: TextFile, first: Row, body: Sequence[Row], names: Sequence[str], given: Given) -> None:
+def _check_header(
+    text: TextFile, first: Row, body: Sequence[Row], names: Sequence[str], options: DelimitedOptions
+) -> None:
     """Raises InputError if the header does not fit the rows, or if more of it follows."""
     width, line = len(names), first.line.position
     if len(body) >= 5 and all(row.cells and (len(row.cells) < width or any(row.cells[width:])) for row in body):
@@ -156,12 +150,15 @@ def _check_header(text: TextFile, first: Row, body: Sequence[Row], names: Sequen
         )
     # The header of concatenated files repeats, and is rejected where it does.
     body = [row for row in body if row.cells != first.cells]
-    headings = header.heading_rows(body, given.missing) or ({0: [1]} if header.continues_header(first, body) else {})
+    headings = header.heading_rows(body, options.missing_in_numbers) or (
+        {0: [1]} if header.continues_header(first, body) else {}
+    )
     # A declared type settles it: the row is rejected for its type, or else the column holds text.
-    declared = {place: given.types.get(name.casefold()) for place, name in enumerate(names)}
-    kinds = {number: {declared.get(place) for place in places} for number, places in headings.items()}
-    if doubtful := [body[number] for number, types in kinds.items() if None in types and types <= {None, "string"}]:
-        leading, listed = _lines_to_skip(given.skip_rows)
+    types = {name.casefold(): kind for name, kind in options.types.items()}
+    declared = {index: types.get(name.casefold()) for index, name in enumerate(names)}
+    kinds = {number: {declared.get(index) for index in indexes} for number, indexes in headings.items()}
+    if doubtful := [body[number] for number, found in kinds.items() if None in found and found <= {None, "string"}]:
+        leading, listed = _lines_to_skip(options.skip_rows)
         skip = sorted({*range(1, leading + 1), *listed, *(row.line.position for row in doubtful)})
         raise InputError(
             f"{_quote(text, doubtful[0])} looks like a second row of the header, or like units. Under `source`, "

@@ -1,32 +1,29 @@
 """CSV, TSV and their like."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
 
 from etl.errors import InputError, listed, suggest
-from etl.options import Whole
 from etl.parsing import words
 from etl.parsing.numbers import DecimalMark, as_codes, read_floats, read_integers
 from etl.parsing.times import NO_TIME, as_array, century_question, read_times
 from etl.parsing.typed import is_time
-from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request
+from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request, for_each_file
 from etl.sources.csv.blocks import Block, Span, blocks_of
-from etl.sources.csv.cells import CommentMarks
-from etl.sources.csv.dialect import Dialect
+from etl.sources.csv.dialect import DELIMITERS, Dialect, dialect_of, evenness
 from etl.sources.csv.infer import NAIVE, ZONED, TypeCandidates, type_of
-from etl.sources.csv.layout import DelimitedLayout, ScannedFile, header_notes
-from etl.sources.lines.file import TextFile
+from etl.sources.csv.options import DelimitedOptions
+from etl.sources.csv.scan import Scan, scan_files
+from etl.sources.lines.decoded import UTF8, Encoding, Line
+from etl.sources.lines.file import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.storage.arrays import to_arrow, validity
 from etl.storage.filesystems import Options
-
-CellType = Literal["string", "integer", "float", "boolean", "date", "timestamp", "timestamp_utc"]
 
 _TYPES = {
     "string": pa.string(),
@@ -37,7 +34,7 @@ _TYPES = {
     "timestamp": NAIVE,
     "timestamp_utc": ZONED,
 }
-_DOUBTFUL_FATES = {pa.string(): "which is kept as text", pa.null(): "and nothing else, so it is read as missing"}
+_OUTCOMES = {pa.string(): "which is kept as text", pa.null(): "and nothing else, so it is read as missing"}
 
 
 class AmbiguousValueError(InputError):
@@ -51,177 +48,193 @@ class AmbiguousValueError(InputError):
         return str(self.args[1])
 
 
-class _Spelling(NamedTuple):
-    """How one file spells one column. None stands for a doubt that only an option can settle."""
+class _Parsing(NamedTuple):
+    """How one column of one file is parsed. None means ambiguous: only an option can decide."""
 
     decimal: DecimalMark | None
     day_first: bool | None
     codes: bool
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     dialect: Dialect
-    places: dict[str, int]
-    """By the name that a column has in the source, whose case may differ."""
-    spellings: tuple[_Spelling, ...]
+    indexes: dict[str, int]
+    """Column indexes by the name in the source's schema, whose case may differ from the header's."""
+    parsings: tuple[_Parsing, ...]
 
 
-class Delimited(DelimitedLayout):
+class _ScannedFile(NamedTuple):
+    file: SourceFile
+    scan: Scan
+    names: tuple[str, ...]
+    """The file's column names, in the case that they have in the source's schema."""
+    encoding: Encoding
+
+
+class Delimited(DelimitedOptions):
     """Delimited text, also compressed with gzip, zstd or bzip2."""
 
-    types: dict[str, CellType] = Field(default_factory=dict)
-    """Types in place of those that the cells suggest. A row that differs is rejected. A `string` is kept as written."""
-    missing: tuple[str, ...] | None = None
-    """The spellings of a missing value beside an empty cell, in place of the usual ones."""
-    decimal: DecimalMark | None = None
-    """The decimal mark, where the numbers do not show it."""
-    day_first: bool | None = None
-    """Whether 01/02/2024 is the first of February, where the dates do not show it."""
-    earliest_year: Annotated[Whole, Field(ge=1000, le=9900)] | None = None
-    """The first year that two digits stand for: with 1930, 1/13/55 is in 1955. Without it, 35 to 68 stop the build."""
-    comments: CommentMarks = ""
-    """The punctuation marks that start a comment line, such as `#`. By default there are none."""
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        if all(suffix_of(file) in ("csv", "tsv", "psv", "tab") for file in files):
+            return True
+        text = text_start(head)
+        lines = [Line(line, 0, 0, True) for line in text.split("\n")[:-1]]
+        # A few lines of prose can have a comma each by chance.
+        enough = len(lines) >= (8 if suffix_of(files[0]) in ("txt", "md") else 2)
+        return "\0" not in text and enough and max(evenness(lines, mark) for mark in DELIMITERS)[0] >= 0.9
 
-    def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
-        if self.types.get(field.name) == "string":
-            return ()
-        if self.missing is not None:
-            return ("", *self.missing)
-        return words.MISSING_TEXT if field.type == pa.string() else words.MISSING
+    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        return positions, [self.position_unit] * len(positions)
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         return self.probe_all([file], Probing(part_bytes, storage_options))[0]
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
-        missing = self.missing_spellings(pa.field("", pa.null()))
-        scanned = self.scan(files, probing, missing, self.types, self.comments)
+        scanned = self._scan(files, probing)
         columns: dict[str, set[TypeCandidates]] = {}
+        lossy = set[str]()
         for _, scan, names, _ in scanned:
-            for name, evidence in zip(names, scan.columns, strict=True):
-                columns.setdefault(name, set()).add(evidence)
+            for name, column in zip(names, scan.columns, strict=True):
+                columns.setdefault(name, set()).add(column)
+                if column.could_be_codes(scan.dialect.delimiter):
+                    lossy.add(name)
         known = dict(zip(probing.known.names, probing.known.types, strict=True))
         for name in self.types.keys() - columns.keys() - known.keys() if scanned else ():
             raise InputError(f"{scanned[0].file}: `types` names `{name}`, which is no column. {suggest(name, columns)}")
-        types = {name: type_of(own, known.get(name)) for name, own in columns.items()}
-        lossy = {
-            name
-            for _, scan, names, _ in scanned
-            for name, evidence in zip(names, scan.columns, strict=True)
-            if evidence.could_be_codes(scan.dialect.delimiter)
-        }
+        types = {name: type_of(by_file, known.get(name)) for name, by_file in columns.items()}
+        lossy.update(name for name, kind in types.items() if kind == pa.string())
         codes = {
             name
-            for name, own in columns.items()
-            if name not in self.types
-            and _holds_codes(
-                name, own, known.get(name), name in lossy or types[name] == pa.string(), probing.categorical
-            )
+            for name in columns.keys() - self.types.keys()
+            if _holds_codes(name, columns[name], known.get(name), name in lossy, probing.categorical)
         }
         types |= dict.fromkeys(codes, pa.string()) | {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {each.file.uri: self._probed(each, types, codes) for each in scanned}
+        probes = {found.file.uri: self._probed(found, types, codes) for found in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         (layout, line), text = parts[0].detail, TextFile(file, request.storage_options)
-        wanted = [field for field in request.schema if field.name in layout.places]
+        wanted = [field for field in request.schema if field.name in layout.indexes]
         if len(request.schema) and not wanted and not any(f"{name}=" in file.uri for name in request.schema.names):
             raise InputError(
-                f"{file}: the file has none of the columns that the spec reads, only {listed(list(layout.places))}. "
+                f"{file}: the file has none of the columns that the spec reads, only {listed(list(layout.indexes))}. "
                 "If it has no header, name its `columns` under `source`."
             )
-        span, places = Span(parts[0].start, parts[-1].stop, line), [layout.places[field.name] for field in wanted]
-        for block in blocks_of(text, layout.dialect, span, places, request.chunk_bytes):
-            records = self._records(file, block, wanted, [layout.spellings[place] for place in places])
+        span, indexes = Span(parts[0].start, parts[-1].stop, line), [layout.indexes[field.name] for field in wanted]
+        for block in blocks_of(text, layout.dialect, span, indexes, request.chunk_bytes):
+            records = self._records(file, block, wanted, [layout.parsings[index] for index in indexes])
             yield from records.in_slices(request.chunk_rows)
 
-    def _probed(self, scanned: ScannedFile, types: dict[str, pa.DataType], codes: set[str]) -> Probe:
+    def _scan(self, files: Sequence[SourceFile], probing: Probing) -> list[_ScannedFile]:
+        """Find the dialect and the candidate column types of each file that is not blank."""
+        mentioned = {name.casefold(): name for name in (*probing.mentioned, *self.types, *probing.known.names)}
+        encodings = dict(zip((file.uri for file in files), self.find_encodings(files, probing), strict=True))
+        # Every task is sent the encodings, so UTF-8, the usual one, is left out.
+        others = {uri: encoding.name for uri, encoding in encodings.items() if encoding.name != UTF8}
+        find = partial(self._dialect, frozenset(mentioned), others, probing.storage_options)
+        filled = [found for found in for_each_file("find headers", find, files, probing) if found]
+        scans = scan_files(filled, self, probing)
+        names = _source_names([scan.dialect for scan in scans], mentioned)
+        scanned = zip(filled, scans, names, strict=True)
+        return [_ScannedFile(file, scan, columns, encodings[file.uri]) for (file, *_), scan, columns in scanned]
+
+    def _dialect(
+        self, mentioned: Collection[str], encodings: Mapping[str, str], options: Options, file: SourceFile
+    ) -> tuple[SourceFile, Dialect, bool] | None:
+        """The file, its dialect, and whether it can be cut into byte ranges. None if it is blank."""
+        text = TextFile(file, options)
+        dialect = dialect_of(text, encodings.get(file.uri, UTF8), self, mentioned)
+        return (file, dialect, text.can_be_cut) if dialect else None
+
+    def _probed(self, scanned: _ScannedFile, types: dict[str, pa.DataType], codes: set[str]) -> Probe:
         file, scan, names, encoding = scanned
         pairs = list(zip(names, scan.columns, strict=True))
         shown = {
-            own.fits for name, own in pairs if types[name] == pa.float64() or is_time(types[name]) or name in codes
+            column.fits
+            for name, column in pairs
+            if types[name] == pa.float64() or is_time(types[name]) or name in codes
         }
-        spellings = tuple(self._spelling(own, shown, scan.dialect.delimiter, name in codes) for name, own in pairs)
-        layout = _Layout(scan.dialect, {name: place for place, name in enumerate(names)}, spellings)
-        parts = [
-            Part(span.start, span.stop, size_bytes, rows, (layout, span.line))
-            for span, rows, size_bytes in scan.pieces
-            if rows
-        ]
+        parsings = tuple(self._parsing(column, shown, scan.dialect.delimiter, name in codes) for name, column in pairs)
+        layout = _Layout(scan.dialect, {name: index for index, name in enumerate(names)}, parsings)
+        parts = [part._replace(detail=(layout, part.detail)) for part in scan.parts if part.rows]
         hints = {
-            names[place]: f"It is text because {file}, line {line} holds `{text}`. With `types: {{{names[place]}: "
-            "float}` under `source` such rows are rejected, and `missing` names spellings of a missing value."
-            for place, (line, text) in scan.oddities.items()
+            names[index]: f"It is text because {file}, line {line} holds `{text}`. With `types: {{{names[index]}: "
+            "float}` under `source` such rows are rejected, and `missing` lists the texts that mean a missing value."
+            for index, (line, text) in scan.non_numbers.items()
         }
         notes = {
-            name: f"Column `{name}` holds {listed(doubtful)}, {fate}. `missing` under `source` says otherwise."
-            for name, own in pairs
+            name: f"Column `{name}` holds {listed(doubtful)}, {outcome}. `missing` under `source` says otherwise."
+            for name, column in pairs
             if self.missing is None
             and name not in self.types
             and name not in codes
-            and (fate := _DOUBTFUL_FATES.get(types[name]))
-            if (doubtful := sorted(own.signs.intersection(words.DOUBTFUL)))
+            and (outcome := _OUTCOMES.get(types[name]))
+            if (doubtful := sorted(column.signs.intersection(words.DOUBTFUL)))
         }
-        notes |= header_notes(file, scan, names, types) | encoding.notes
-        habits = {
-            name: (words.PADDED,) * (words.PADDED in own.signs)
-            + (words.DECIMAL_COMMA,) * (types[name] == pa.float64() and spelling.decimal == ",")
-            + (words.CODES,) * spelling.codes
-            + (words.WHOLE_CODES,) * (spelling.codes and words.WHOLE_CODES in own.signs)
-            + (f"{words.YEARS_FROM}{self.earliest_year or ''}",) * is_time(types[name])
-            for (name, own), spelling in zip(pairs, spellings, strict=True)
-        }
-        return Probe(pa.schema((name, types[name]) for name in names), parts, hints, notes, habits, scan.bad_rows)
+        notes |= _header_notes(file, scan, names, types) | encoding.notes
+        parse_options = {}
+        for (name, column), parsing in zip(pairs, parsings, strict=True):
+            applies = {
+                words.PADDED: words.PADDED in column.signs,
+                words.DECIMAL_COMMA: types[name] == pa.float64() and parsing.decimal == ",",
+                words.CODES: parsing.codes,
+                words.WHOLE_CODES: parsing.codes and words.WHOLE_CODES in column.signs,
+                f"{words.YEARS_FROM}{self.earliest_year or ''}": is_time(types[name]),
+            }
+            parse_options[name] = tuple(option for option in applies if applies[option])
+        schema = pa.schema((name, types[name]) for name in names)
+        return Probe(schema, parts, hints, notes, parse_options, scan.bad_rows)
 
-    def _spelling(self, own: TypeCandidates, shown: set[frozenset[str]], delimiter: str, codes: bool) -> _Spelling:
-        """A column that leaves a doubt is spelled as the file's other columns are."""
+    def _parsing(self, column: TypeCandidates, shown: set[frozenset[str]], delimiter: str, codes: bool) -> _Parsing:
+        """An ambiguous column follows the file's other columns, whose formats are in `shown`."""
 
         def choice(first: str, second: str, matters: bool) -> str | None:
-            if (first in own.fits) != (second in own.fits):
-                return first if first in own.fits else second
+            if (first in column.fits) != (second in column.fits):
+                return first if first in column.fits else second
             others = {first if first in fits else second for fits in shown if (first in fits) != (second in fits)}
             return others.pop() if len(others) == 1 else None if matters else first
 
-        doubtful = "has ," in own.signs or ("has ." in own.signs and delimiter == ";")
-        mark, order = choice(".", ",", doubtful), choice("day first", "month first", "order" in own.signs)
-        return _Spelling(
+        doubtful = "has ," in column.signs or ("has ." in column.signs and delimiter == ";")
+        mark, order = choice(".", ",", doubtful), choice("day first", "month first", "order" in column.signs)
+        return _Parsing(
             self.decimal or (None if mark is None else "." if mark == "." else ","),
             self.day_first if self.day_first is not None or order is None else order == "day first",
             codes,
         )
 
-    def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], spellings: list[_Spelling]) -> Records:
-        columns, misfits = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
-        for field, cells, spelling in zip(fields, block.columns, spellings, strict=True):
-            cells = words.without(
-                cells, self.missing_spellings(field.with_type(pa.null()) if spelling.codes else field)
-            )
-            columns[field.name] = values = self._values(file, block, field, cells, spelling)
+    def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], parsings: list[_Parsing]) -> Records:
+        columns, wrong_type = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
+        for field, cells, parsing in zip(fields, block.columns, parsings, strict=True):
+            cells = words.without(cells, self.missing_spellings(field.with_type(pa.null()) if parsing.codes else field))
+            columns[field.name] = values = self._values(file, block, field, cells, parsing)
             if values.null_count > cells.null_count:
                 for row in np.flatnonzero(validity(cells) & ~validity(values)).tolist():
                     kind = self.types.get(field.name, field.type)
                     detail = f"`{field.name}` holds `{cells[row].as_py()[:80]}`, not {kind}"
-                    misfits.setdefault(row, BadRecord(int(block.lines[row]), "field of the wrong type", detail))
+                    wrong_type.setdefault(row, BadRecord(int(block.lines[row]), "field of the wrong type", detail))
         rows = pa.RecordBatch.from_pydict(columns)
-        if not misfits:
+        if not wrong_type:
             return Records(rows, block.lines, block.bad)
-        kept = np.delete(np.arange(len(rows)), list(misfits))
-        return Records(rows.take(to_arrow(kept)), block.lines[kept], [*block.bad, *misfits.values()])
+        kept = np.delete(np.arange(len(rows)), list(wrong_type))
+        return Records(rows.take(to_arrow(kept)), block.lines[kept], [*block.bad, *wrong_type.values()])
 
-    def _values(self, file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, own: _Spelling) -> pa.Array:
-        """Null where a cell does not spell the field's type."""
+    def _values(self, file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, parsing: _Parsing) -> pa.Array:
+        """Parse the cells, with a null for each that is not of the field's type."""
         kind, scanned = field.type, field.name not in self.types and self.decimal is None
-        if own.codes:
+        if parsing.codes:
             return as_codes(cells)
         if kind == pa.int64():
             return read_integers(cells, checked=scanned)
         if kind == pa.bool_():
             return words.read_booleans(cells)
         if kind == pa.float64():
-            if own.decimal is None:
+            if parsing.decimal is None:
                 differ = [a != b for a, b in zip(*(read_floats(cells, m).to_pylist() for m in (".", ",")), strict=True)]
-                _refuse_doubt(file, block, field, cells, differ, 'two numbers. Set `decimal: "."` or `decimal: ","`')
-            return read_floats(cells, own.decimal or ".", checked=scanned)
+                _refuse_ambiguous(
+                    file, block, field, cells, differ, 'two numbers. Set `decimal: "."` or `decimal: ","`'
+                )
+            return read_floats(cells, parsing.decimal or ".", checked=scanned)
         if not is_time(kind):
             return cells if kind == pa.string() else pa.nulls(len(cells))
         times = read_times(cells, self.earliest_year)
@@ -229,11 +242,13 @@ class Delimited(DelimitedLayout):
             row = times.doubtful_century.argmax()
             place = f"{file}, line {block.lines[row]}: in column `{field.name}`,"
             raise AmbiguousValueError(field.name, f"{place} {century_question(cells[row].as_py())} under `source`.")
-        if own.day_first is None:
+        if parsing.day_first is None:
             differ = (times.day_first != times.month_first).tolist()
-            _refuse_doubt(file, block, field, cells, differ, "two dates. Set `day_first: true` or `day_first: false`")
+            _refuse_ambiguous(
+                file, block, field, cells, differ, "two dates. Set `day_first: true` or `day_first: false`"
+            )
         fitting = ~times.timed if kind == pa.date32() else times.zoned == (kind == ZONED)
-        return as_array(np.where(fitting, times.reading(bool(own.day_first)), NO_TIME), kind)
+        return as_array(np.where(fitting, times.reading(bool(parsing.day_first)), NO_TIME), kind)
 
 
 def _holds_codes(
@@ -242,15 +257,15 @@ def _holds_codes(
     """Whether a column of numbers is read as text. `lossy` says that no numeric type keeps all its values apart."""
     if categorical and name in categorical.codes:
         return True
-    numeric = all(own.holds(pa.int64()) or own.holds(pa.float64()) for own in files)
+    numeric = all(column.holds(pa.int64()) or column.holds(pa.float64()) for column in files)
     if not (lossy and numeric and known in (None, pa.null(), pa.int64(), pa.float64())):
         return False
     if categorical is None:
-        return any("twins" in own.signs for own in files)
+        return any("twins" in column.signs for column in files)
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in categorical.patterns)
 
 
-def _refuse_doubt(
+def _refuse_ambiguous(
     file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, differ: list[bool], remedy: str
 ) -> None:
     if any(differ):
@@ -260,3 +275,28 @@ def _refuse_doubt(
             f"{file}, line {block.lines[row]}: `{cells[row].as_py()}` in column `{field.name}` could be either of "
             f"{remedy} under `source`, or keep it as text with `types: {{{field.name}: string}}`.",
         )
+
+
+def _header_notes(file: SourceFile, scan: Scan, names: Sequence[str], all_names: Collection[str]) -> dict[str, str]:
+    """Notes by column, for a file that has no header, or whose header lacks some of the source's columns."""
+    if scan.dialect.numbered:
+        note = f"{file}: the first row looks like data and not like a header. `header: true` says otherwise."
+        return dict.fromkeys(names, note)
+    if not any(part.rows for part in scan.parts) or len(names) >= len(all_names):
+        return {}
+    cause = f"its header is {listed(names)}. If that is a row of data, name the `columns` under `source`."
+    return {name: f"{file} has no column `{name}`: {cause}" for name in {*all_names} - {*names}}
+
+
+def _source_names(dialects: Sequence[Dialect], mentioned: dict[str, str]) -> list[tuple[str, ...]]:
+    """Each file's column names, in the case that the spec or else the first file uses."""
+    preferred = dict(mentioned)
+    headed = {len(dialect.names): dialect for dialect in reversed(dialects) if not dialect.numbered}
+    chosen: dict[Dialect, tuple[str, ...]] = {}
+    for dialect in dict.fromkeys(dialects):
+        # A large file that was cut into several has its header in the first alone.
+        names = (headed.get(len(dialect.names), dialect) if dialect.numbered else dialect).names
+        folded = [name.casefold() for name in names]
+        distinct = len(set(folded)) == len(set(names))
+        chosen[dialect] = tuple(map(preferred.setdefault, folded, names)) if distinct else names
+    return [chosen[dialect] for dialect in dialects]

@@ -1,4 +1,4 @@
-"""What a column's cells show of its type. TypeCandidates merges, so parts of files are looked at side by side."""
+"""Inferring a column's type from its cells. `TypeCandidates` can be merged, so ranges are scanned in parallel."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -16,39 +16,35 @@ NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")
 _ORDERS = frozenset({"day first", "month first"})
 _ALL = frozenset({"integer", "boolean", *_DECIMALS, *_ORDERS})
-_FIRST_LOOK = 32
+_FIRST_VALUES = 32
 # Numbers as a program prints them, which a float gives back letter for letter but for a final `.0`.
 _SHORTEST = r"^-?(?:0|[1-9]\d{0,14})(?:\.0|\.\d*[1-9])?$"
-# By sign: spellings that a float forgets, and by which two codes may differ.
-_FORGOTTEN = {
+# Ways to write a number that a float does not preserve, and by which two codes may differ.
+_LOSSY = {
     "zero after point": r"\.\d+0$",
     "forgotten digits": r",(?:\d|\d{3,})0$|^[-+]?\.|^\+|^-?0\.0{6}|(?:\d\.?){16,}$",
     # An exponent with a sign, as in the `1.000e+00` of `numpy.savetxt`, is a program's number and no code.
     words.WHOLE_CODES: r"^-?\d+\.00+$|\d[eE]\d",
 }
-_TWINS_LOOK = 1024
+_TWINS_VALUES = 1024
 
 
 class TypeCandidates(NamedTuple):
     fits: frozenset[str] = _ALL
-    """The spellings that every value has: `integer`, `boolean`, either decimal mark, either order of day and month."""
+    """The formats that every value has: `integer`, `boolean`, either decimal mark, either order of day and month."""
     signs: frozenset[str] = frozenset()
-    """What some cell showed."""
+    """Traits that at least one cell has, such as `time`, `zone` or `has ,`."""
 
-    @classmethod
-    def of(cls, cells: pa.Array, missing: tuple[str, ...] = MISSING) -> "TypeCandidates":
-        return cls().seeing(cells, missing)
-
-    def seeing(self, cells: pa.Array, missing: tuple[str, ...]) -> "TypeCandidates":
+    def updated(self, cells: pa.Array, missing: tuple[str, ...] = MISSING) -> "TypeCandidates":
         absent = words.among(cells, missing)
         signs = self.signs | (set(pc.unique(cells.filter(absent)).to_pylist()) & set(words.DOUBTFUL))
         if pc.starts_with(cells, " ").true_count or pc.ends_with(cells, " ").true_count:
             signs |= {words.PADDED}
         if not self.fits or not len(values := words.nulled(cells, absent).drop_null()):
             return TypeCandidates(self.fits, signs)
-        # A few values rule out most spellings, which the rest then need not be tried against.
-        seen = TypeCandidates(self.fits, signs | {"value"})._narrowed(values[:_FIRST_LOOK])
-        return seen._narrowed(values[_FIRST_LOOK:]) if seen.fits and len(values) > _FIRST_LOOK else seen
+        # A few values rule out most formats, which the rest then need not be tried against.
+        seen = TypeCandidates(self.fits, signs | {"value"})._narrowed(values[:_FIRST_VALUES])
+        return seen._narrowed(values[_FIRST_VALUES:]) if seen.fits and len(values) > _FIRST_VALUES else seen
 
     def merge(self, other: "TypeCandidates") -> "TypeCandidates":
         return TypeCandidates(self.fits & other.fits, self.signs | other.signs)
@@ -58,19 +54,17 @@ class TypeCandidates(NamedTuple):
         return "value" in self.signs and bool(self.fits - {"boolean"})
 
     def could_be_codes(self, delimiter: str) -> bool:
-        """Whether some value is a number in a spelling that a float would forget, such as `250.10` or `12E4`."""
+        """Whether some value is a number in a form that a float would not preserve, such as `250.10` or `12E4`."""
         grouped = delimiter == ";" and "," in self.fits  # `1.200` may be 1200
-        return any(sign in self.signs for sign in _FORGOTTEN if not (grouped and sign == "zero after point"))
+        return any(sign in self.signs for sign in _LOSSY if not (grouped and sign == "zero after point"))
 
     def holds(self, kind: pa.DataType) -> bool:
         """Whether every value is one of this type."""
         if kind in (pa.date32(), NAIVE, ZONED):
             ruled_out = {pa.date32(): "time", NAIVE: "zone", ZONED: "no zone"}[kind]
             return bool(self.fits & _ORDERS) and ruled_out not in self.signs
-        needed: Iterable[str] = {pa.int64(): ["integer"], pa.float64(): _DECIMALS, pa.bool_(): ["boolean"]}.get(
-            kind, ()
-        )
-        return kind == pa.string() or not self.fits.isdisjoint(needed)
+        needed = {pa.int64(): ["integer"], pa.float64(): [".", ","], pa.bool_(): ["boolean"]}
+        return kind == pa.string() or not self.fits.isdisjoint(needed.get(kind, ()))
 
     def _narrowed(self, values: pa.Array) -> "TypeCandidates":
         fits, signs = set[str](), set(self.signs)
@@ -79,12 +73,12 @@ class TypeCandidates(NamedTuple):
         if fits and pc.max(pc.binary_length(values)).as_py() <= 15:
             fits.update(_DECIMALS)
         else:
-            shortest = "." in self.fits and self.signs.isdisjoint(_FORGOTTEN) and _all_match(values, _SHORTEST)
+            shortest = "." in self.fits and self.signs.isdisjoint(_LOSSY) and _all_match(values, _SHORTEST)
             for mark in (mark for mark in _DECIMALS if mark in self.fits):
                 if (shortest and mark == ".") or _all_match(values, numbers.pattern(mark, lossless=True)):
                     fits.add(mark)
             if fits - {"integer"}:
-                signs.update(self._forgotten(values, shortest))
+                signs.update(self._lossy_signs(values, shortest))
             if fits >= set(_DECIMALS):
                 signs.update(f"has {mark}" for mark in _DECIMALS if pc.any(pc.match_substring(values, mark)).as_py())
         if not fits and "boolean" in self.fits:
@@ -101,36 +95,37 @@ class TypeCandidates(NamedTuple):
             signs.update(sign for sign, where in shown.items() if np.any(where))
         return TypeCandidates(self.fits & fits, frozenset(signs))
 
-    def _forgotten(self, numeric: pa.Array, shortest: bool) -> Iterator[str]:
+    def _lossy_signs(self, numeric: pa.Array, shortest: bool) -> Iterator[str]:
         """Signs of what a float would lose of these numbers."""
         if shortest:
             if pc.max(pc.binary_length(numeric)).as_py() > 16 or pc.starts_with(numeric, "0.000000").true_count:
                 yield "forgotten digits"
             return
         if "sampled" not in self.signs:
-            yield from ["twins"] * numbers.has_twins(numeric[:_TWINS_LOOK]) + ["sampled"] * (len(numeric) > _FIRST_LOOK)
-        if "," not in self.fits and not self.signs.isdisjoint(_FORGOTTEN):
+            found = {"twins": numbers.has_twins(numeric[:_TWINS_VALUES]), "sampled": len(numeric) > _FIRST_VALUES}
+            yield from filter(found.get, found)
+        if "," not in self.fits and not self.signs.isdisjoint(_LOSSY):
             # Only the sign of whole codes can still matter, and few values need its pattern.
             data = np.frombuffer(numeric.buffers()[2], np.uint8)
             if words.WHOLE_CODES in self.signs or data.max() <= ord("9"):
                 numeric = numeric.filter(pc.ends_with(numeric, "00"))
-        for sign, pattern in _FORGOTTEN.items():
+        for sign, pattern in _LOSSY.items():
             if sign not in self.signs and pc.match_substring_regex(numeric, pattern).true_count:
                 yield sign
 
 
 def type_of(files: Iterable[TypeCandidates], known: pa.DataType | None) -> pa.DataType:
-    """The narrowest type that holds the column in every file, each in its own spelling. A `known` one is kept."""
-    own = set(files)
-    signs = frozenset[str]().union(*(evidence.signs for evidence in own))
+    """The narrowest type that holds the column in every file, each in its own format. A `known` one is kept."""
+    candidates = set(files)
+    signs = frozenset[str]().union(*(column.signs for column in candidates))
     if "value" not in signs:
         return known or pa.null()
     # One of `yes` and `no` alone may be Norway, and `F` a grade.
     said = {sign.removeprefix("says ") for sign in signs}
     pairs = zip(words.TRUE, words.FALSE, strict=True)
     boolean = bool(said & {"true", "false"}) or any(said >= set(pair) for pair in pairs)
-    kinds = [*[known] * bool(known), pa.int64(), pa.float64(), *[pa.bool_()] * boolean, pa.date32(), NAIVE, ZONED]
-    return next((kind for kind in kinds if all(evidence.holds(kind) for evidence in own)), pa.string())
+    kinds = [known, pa.int64(), pa.float64(), pa.bool_() if boolean else None, pa.date32(), NAIVE, ZONED]
+    return next((kind for kind in kinds if kind and all(column.holds(kind) for column in candidates)), pa.string())
 
 
 def _all_match(values: pa.Array, pattern: str) -> bool:

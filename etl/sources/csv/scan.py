@@ -1,4 +1,4 @@
-"""Looking through delimited files before they are read, so that types hold for every row and no part cuts a quote.
+"""Scanning delimited files before they are read, so that types hold for every row and no part cuts a quote.
 
 Ranges of a file are scanned side by side, each from its first line. That line may lie within a quoted cell, which
 shows when the range before ends elsewhere. The range is then scanned again from there.
@@ -8,43 +8,38 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import accumulate, groupby, pairwise, repeat
+from itertools import accumulate, pairwise, repeat
 from typing import NamedTuple
 
 import pyarrow.compute as pc
 
 from etl.parsing import numbers, words
-from etl.sources.base import Probing
+from etl.sources.base import Part, Probing
 from etl.sources.csv.blocks import Block, Feed, Span, blocks_of
 from etl.sources.csv.cells import rows_of
 from etl.sources.csv.dialect import MALFORMED, Dialect
 from etl.sources.csv.header import footer_length
 from etl.sources.csv.infer import TypeCandidates
+from etl.sources.csv.options import DelimitedOptions
 from etl.sources.lines.decoded import decoded_line
 from etl.sources.lines.file import TextFile
+from etl.sources.lines.ranges import ByteRange, scan_ranges
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
 RANGE_BYTES = 32 << 20
-# Less than this is scanned sooner than a cluster starts.
-_INLINE_BYTES = 8 << 20
-_SPOTS, _SPOT_BYTES = 8, 512 << 10
+_SAMPLES, _SAMPLE_BYTES = 8, 512 << 10
 _TAIL_BYTES, _TAIL_LINES = 64 << 10, 100
 _A_NUMBER = "|".join([numbers.pattern(".", lossless=False), numbers.pattern(",", lossless=False)])
-
-
-class Piece(NamedTuple):
-    span: Span
-    rows: int
-    size_bytes: int
 
 
 @dataclass(frozen=True)
 class Scan:
     dialect: Dialect
-    pieces: list[Piece]
+    parts: list[Part]
+    """The `detail` of each part is the number of its first line."""
     columns: list[TypeCandidates]
-    oddities: dict[int, tuple[int, str]]
+    non_numbers: dict[int, tuple[int, str]]
     """By column: the line and the text of the first value that is no number, where others are."""
     start: int
     end: int
@@ -64,29 +59,18 @@ class _Range(NamedTuple):
     """Whether a row is known to begin at `start`."""
 
 
-class _File(NamedTuple):
-    file: SourceFile
-    dialect: Dialect
-    can_be_cut: bool
-
-
 def scan_files(
-    files: Sequence[tuple[SourceFile, Dialect, bool]],
-    missing: tuple[str, ...],
-    probing: Probing,
-    *,
-    detect_quoted: bool,
-    detect_escape: bool,
+    files: Sequence[tuple[SourceFile, Dialect, bool]], options: DelimitedOptions, probing: Probing
 ) -> list[Scan]:
-    """Each file comes with whether it can be cut. A file whose rows contradict the quoting of its first lines is
-    scanned again: a backslash may escape its quotes, and quotes among tabs or bars may be text."""
+    """Scan files, each given with its dialect and whether it can be cut. A file whose rows contradict the quoting of
+    its first lines is scanned again: a backslash may escape its quotes, and quotes among tabs or bars may be text."""
 
     def scan_as(dialects: dict[int, Dialect]) -> dict[int, Scan]:
-        chosen = [_File(*files[n])._replace(dialect=dialect) for n, dialect in dialects.items()]
-        return dict(zip(dialects, _scan_chained(chosen, missing, probing), strict=True))
+        ranges = [_ranges(files[n][0], dialect, files[n][2], probing.sampled) for n, dialect in dialects.items()]
+        return dict(zip(dialects, _scan_chained(ranges, options.missing_in_numbers, probing), strict=True))
 
     scans = scan_as({n: dialect for n, (_, dialect, _) in enumerate(files)})
-    if detect_escape:
+    if options.escape is None:
         doubtful = {n: scan.dialect for n, scan in scans.items() if _doubts_escape(scan)}
         others = scan_as({n: _with_other_escape(dialect) for n, dialect in doubtful.items()})
         scans |= {n: scan for n, scan in others.items() if scan.malformed_rows < scans[n].malformed_rows}
@@ -95,7 +79,7 @@ def scan_files(
         parts = [n for n, (file, _, _) in enumerate(files) if _folder(file) in escaped and "/part-" in file.uri]
         others = scan_as({n: _with_other_escape(scans[n].dialect) for n in parts if scans[n].dialect.escape == '"'})
         scans |= {n: scan for n, scan in others.items() if scan.malformed_rows <= scans[n].malformed_rows}
-    if detect_quoted:
+    if options.quoted is None:
         bare = {n: scan.dialect for n, scan in scans.items() if scan.bare_quotes and scan.dialect.delimiter in "\t|"}
         others = scan_as({n: replace(dialect, quoted=False, footer_offset=None) for n, dialect in bare.items()})
         scans |= {n: scan for n, scan in others.items() if _good_less_malformed(scan) >= _good_less_malformed(scans[n])}
@@ -108,7 +92,7 @@ def _doubts_escape(scan: Scan) -> bool:
 
 def _good_less_malformed(scan: Scan) -> int:
     """Quotes that are text swallow rows if read as quotes, and real ones break rows if read as text."""
-    return sum(piece.rows for piece in scan.pieces) - 2 * scan.malformed_rows
+    return sum(part.rows or 0 for part in scan.parts) - 2 * scan.malformed_rows
 
 
 def _with_other_escape(dialect: Dialect) -> Dialect:
@@ -120,83 +104,61 @@ def _folder(file: SourceFile) -> str:
     return re.sub(r"(/[^/]*=[^/]*)*/[^/]*$", "", file.uri)
 
 
-def _scan_chained(files: Sequence[_File], missing: tuple[str, ...], probing: Probing) -> list[Scan]:
-    """Scans ranges until each begins where the one before it ends."""
-    ranges = [_ranges(*file, probing.sampled) for file in files]
+def _scan_chained(files: list[list[_Range]], missing: tuple[str, ...], probing: Probing) -> list[Scan]:
+    """Scan the ranges of each file until every range begins where the previous one ends."""
+    scan = partial(_scan, missing, probing.part_bytes, probing.storage_options, probing.sampled)
     done: dict[_Range, Scan] = {}
-    while due := [this for of_file in ranges for this in of_file if this not in done]:
-        done.update(zip(due, _scan_all(due, missing, probing), strict=True))
-        if not probing.sampled:
-            ranges = [
-                [of_file[0], *(_after(done[before], this, done[this]) for before, this in pairwise(of_file))]
-                for of_file in ranges
+    while due := [span for ranges in files for span in ranges if span not in done]:
+        # Ranges are batched by size, and opening a file costs about as much as scanning 64 KiB.
+        sizes = [ByteRange(span.file, span.start, max(span.stop, span.start + (64 << 10))) for span in due]
+        scans = [(size, partial(scan, span)) for size, span in zip(sizes, due, strict=True)]
+        done.update(zip(due, scan_ranges("find types", scans, probing), strict=True))
+        for ranges in () if probing.sampled else files:
+            ranges[1:] = [
+                span if done[span].start == done[before].end else span._replace(start=done[before].end, at_row=True)
+                for before, span in pairwise(ranges)
             ]
-    return [reduce(_joined, (done[this] for this in of_file)) for of_file in ranges]
+    return [reduce(_joined, (done[span] for span in ranges)) for ranges in files]
 
 
 def _ranges(file: SourceFile, dialect: Dialect, can_be_cut: bool, sampled: bool) -> list[_Range]:
     size = file.size_bytes
-    count = min(-(-size // _SPOT_BYTES), _SPOTS) if sampled else -(-size // RANGE_BYTES)
+    count = min(-(-size // _SAMPLE_BYTES), _SAMPLES) if sampled else -(-size // RANGE_BYTES)
     cuts = [size * n // count for n in range(count + 1)] if can_be_cut else [0, size]
-    most = _SPOT_BYTES if sampled else size
+    most = _SAMPLE_BYTES if sampled else size
     return [_Range(file, dialect, start, min(stop, start + most), start == 0) for start, stop in pairwise(cuts)]
 
 
-def _after(before: Scan, this: _Range, scan: Scan) -> _Range:
-    return this if scan.start == before.end else this._replace(start=before.end, at_row=True)
-
-
-def _scan_all(ranges: list[_Range], missing: tuple[str, ...], probing: Probing) -> list[Scan]:
-    task = partial(_scan_lot, missing, probing.part_bytes, probing.storage_options, probing.sampled)
-    places, total = [], 0
-    for own in ranges:
-        places.append(total // RANGE_BYTES)
-        # Opening a file costs about as much as scanning so many of its bytes.
-        total += max(own.stop - own.start, 64 << 10)
-    if total <= _INLINE_BYTES:
-        return task(ranges)
-    lots = [[own for _, own in lot] for _, lot in groupby(zip(places, ranges, strict=True), lambda pair: pair[0])]
-    return [scan for lot in probing.run("find types", [partial(task, lot) for lot in lots]) for scan in lot]
-
-
-def _scan_lot(
-    missing: tuple[str, ...], part_bytes: int, options: Options, sampled: bool, ranges: list[_Range]
-) -> list[Scan]:
-    return [_scan(own, missing, part_bytes, options, sampled) for own in ranges]
-
-
-def _scan(own: _Range, missing: tuple[str, ...], part_bytes: int, options: Options, sampled: bool) -> Scan:
-    text, start = TextFile(own.file, options), own.start
-    if not own.at_row:
+def _scan(missing: tuple[str, ...], part_bytes: int, options: Options, sampled: bool, span: _Range, *_: object) -> Scan:
+    text, start = TextFile(span.file, options), span.start
+    if not span.at_row:
         start += len(Feed(text, start - 1, start, 64 << 10).lines(0, 1)) - 1
-    columns, oddities = [TypeCandidates()] * len(own.dialect.names), dict[int, tuple[int, str]]()
-    pieces: list[Piece] = []
+    columns, non_numbers = [TypeCandidates()] * len(span.dialect.names), dict[int, tuple[int, str]]()
+    parts: list[Part] = []
     end, line, bare, backslash, malformed, bad, tail = start, 1, False, False, 0, 0, b""
-    for block in blocks_of(text, own.dialect, Span(start, own.stop, 1), range(len(columns)), part_bytes):
-        for place, cells in enumerate(block.columns):
-            before, columns[place] = columns[place], columns[place].seeing(cells, missing)
-            if before.fits and not columns[place].fits and (odd := _oddity(block, place, before, missing)):
-                oddities[place] = odd
-        if not pieces or (text.can_be_cut and pieces[-1].size_bytes + block.end - end > part_bytes):
-            pieces.append(Piece(Span(end, end, line), 0, 0))
-        span, rows, _ = pieces[-1]
-        pieces[-1] = Piece(
-            span._replace(stop=block.end), rows + len(block.lines) + len(block.bad), block.end - span.start
-        )
+    for block in blocks_of(text, span.dialect, Span(start, span.stop, 1), range(len(columns)), part_bytes):
+        for index, cells in enumerate(block.columns):
+            before, columns[index] = columns[index], columns[index].updated(cells, missing)
+            if before.fits and not columns[index].fits and (found := _first_non_number(block, index, before, missing)):
+                non_numbers[index] = found
+        if not parts or (text.can_be_cut and parts[-1].size_bytes + block.end - end > part_bytes):
+            parts.append(Part(end, end, 0, 0, line))
+        part, rows = parts[-1], len(block.lines) + len(block.bad)
+        parts[-1] = part._replace(stop=block.end, size_bytes=block.end - part.start, rows=(part.rows or 0) + rows)
         end, line, bare = block.end, block.end_line, bare or block.bare_quotes
         backslash, tail = backslash or block.backslash_quotes, (tail + block.text[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         malformed += sum(row.reason == MALFORMED for row in block.bad)
         bad += len(block.bad)
-        if sampled and end - start >= _SPOT_BYTES:
+        if sampled and end - start >= _SAMPLE_BYTES:
             break
     else:
-        at_end = not text.can_be_cut or end >= own.file.size_bytes
-        searched = at_end and own.dialect.footer_offset is None and len(columns) > 1
-        if searched and (offset := _footer_offset(tail, end, own.dialect, start == 0)):
+        at_end = not text.can_be_cut or end >= span.file.size_bytes
+        searched = at_end and span.dialect.footer_offset is None and len(columns) > 1
+        if searched and (offset := _footer_offset(tail, end, span.dialect, start == 0)):
             # The footer's words have counted towards the columns' types.
-            with_footer = own._replace(dialect=replace(own.dialect, footer_offset=offset))
-            return _scan(with_footer, missing, part_bytes, options, sampled)
-    return Scan(own.dialect, pieces, columns, oddities, start, end, line - 1, bare, backslash, malformed, bad)
+            with_footer = span._replace(dialect=replace(span.dialect, footer_offset=offset))
+            return _scan(missing, part_bytes, options, sampled, with_footer)
+    return Scan(span.dialect, parts, columns, non_numbers, start, end, line - 1, bare, backslash, malformed, bad)
 
 
 def _footer_offset(tail: bytes, end: int, dialect: Dialect, only_range: bool) -> int | None:
@@ -213,8 +175,10 @@ def _footer_offset(tail: bytes, end: int, dialect: Dialect, only_range: bool) ->
     return rows[-length].line.offset if length else None
 
 
-def _oddity(block: Block, place: int, before: TypeCandidates, missing: tuple[str, ...]) -> tuple[int, str] | None:
-    cells = words.without(block.columns[place], missing)
+def _first_non_number(
+    block: Block, index: int, before: TypeCandidates, missing: tuple[str, ...]
+) -> tuple[int, str] | None:
+    cells = words.without(block.columns[index], missing)
     numeric = pc.match_substring_regex(cells, _A_NUMBER)
     if not numeric.false_count or not (before.is_typed or numeric.true_count > numeric.false_count):
         return None
@@ -223,14 +187,14 @@ def _oddity(block: Block, place: int, before: TypeCandidates, missing: tuple[str
 
 
 def _joined(first: Scan, second: Scan) -> Scan:
-    moved = [own._replace(span=own.span._replace(line=own.span.line + first.lines)) for own in second.pieces]
-    oddities = {place: (line + first.lines, text) for place, (line, text) in second.oddities.items()}
+    moved = [part._replace(detail=part.detail + first.lines) for part in second.parts]
+    non_numbers = {index: (line + first.lines, text) for index, (line, text) in second.non_numbers.items()}
     return replace(
         first,
         dialect=second.dialect if second.dialect.footer_offset else first.dialect,
-        pieces=[*first.pieces, *moved],
-        columns=[own.merge(other) for own, other in zip(first.columns, second.columns, strict=True)],
-        oddities=oddities | first.oddities,
+        parts=[*first.parts, *moved],
+        columns=list(map(TypeCandidates.merge, first.columns, second.columns)),
+        non_numbers=non_numbers | first.non_numbers,
         end=second.end,
         lines=first.lines + second.lines,
         # A sampled range may begin within a quoted cell, whose closing quote then looks bare.
