@@ -27,7 +27,7 @@ from etl.storage.filesystems import Options as StorageOptions
 from etl.storage.manifest import Accounts
 
 _COLUMN = "walk"
-_CHUNK_BYTES, _UNIT_BYTES = 2 << 20, 64 << 20
+_CHUNK_BYTES, _UNIT_BYTES = 512 << 10, 64 << 20
 _MOST_WALKS = 1 << 40
 # A task holds the visits of each node up to three times while it adds them up, and the fit holds the names too.
 _NODE_BYTES = 36
@@ -140,7 +140,7 @@ def _stage_edges(
     files = {file_range.number: str(file_range.file) for file_range in unit.ranges}
     auditor, counters = RowAuditor(context.pending, source, files.__getitem__), Counter[str]()
     writer = RunWriter(context.staging, rules, context.task_bytes)
-    request = Request(schema, min(_CHUNK_BYTES, context.task_bytes // 32), storage_options=context.storage_options)
+    request = Request(schema, _CHUNK_BYTES, storage_options=context.storage_options)
     for chunk in read_unit(source, unit, request):
         sources, targets, *weights = chunk.rows.columns
         ledger = Ledger(len(sources))

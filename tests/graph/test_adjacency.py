@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from etl.errors import BudgetError, InputError, StoreError
 from etl.graph import names as numbering
+from etl.steps import walks
 from tests.graph.graphs import SetUpGraph, plain_graph, write_edges
 
 NAMES = st.sampled_from(["0", "1", "2", "10", "007", "-3", "é", "z", "a-name-of-more-than-8-bytes", str(2**70)])
@@ -57,6 +58,7 @@ def test_any_small_graph(tmp_path, edges, weighted, rules, part_bytes):
 def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, weighted):
     monkeypatch.setattr(numbering, "_PAGE_NAMES", 64)
     monkeypatch.setattr(numbering, "_GROUP_ARCS", 256)
+    monkeypatch.setattr(walks, "_CHUNK_BYTES", 4096)
     random = np.random.default_rng(0)
     ends = (2000 ** random.random((8000, 2))).astype(int) * 7919 % 100_003
     edges = [(str(a), str(b), *([random.random()] if weighted else [])) for a, b in ends]

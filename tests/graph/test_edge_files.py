@@ -49,6 +49,7 @@ def read(tmp_path, content, walks=None, **options):
         ",a,b\n0,1,20\n1,20,300\n2,300,1\n",
         "node a\tnode b\n1\t20\n20\t300\n300\t1\n",
         '"from","to"\n"1","20"\n"20","300"\n"300","1"\n',
+        '"1" "20"\n % quoted\n"20" "300"\n"300" "1"\n',
         "sep=;\n1;20\n20;300\n300;1\n",
         "1 20 {}\n20 300 {}\n300 1 {'color': 'red', 'n': 3}\n",
         "%%MatrixMarket matrix coordinate pattern general\n300 300 3\n1 20\n20 300\n300 1\n",

@@ -139,6 +139,8 @@ def _regular(raw: bytes, dialect: Dialect, indexes: Sequence[int], offset: int, 
         ignore_empty_lines=False,
     )
     for extra in (0, 1):  # with a delimiter at the end of each line
+        if dialect.loose and len(names) + extra > 3 and b"{" in data:
+            break  # a brace may take the rest of its line
         columns = _parsed(body, syntax, len(names) + extra, [*indexes, len(names)] if extra else indexes, numbers)
         if columns is not None and (not extra or columns.pop().null_count == len(lines)):
             if not data.isascii() or any(blank in data for blank in _blanks(dialect.delimiter)):

@@ -42,7 +42,8 @@ class Syntax:
     @property
     def comment_pattern(self) -> str:
         """A regular expression for the start of a comment line. It needs some `comments`."""
-        return f"[{BLANKS.replace(self.delimiter, '')}]*[{re.escape(self.comments)}]"
+        blanks = " \r" if self.delimiter == "\t" else BLANKS
+        return f"[{blanks}]*[{re.escape(self.comments)}]"
 
 
 class Row(NamedTuple):
