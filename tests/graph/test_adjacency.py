@@ -1,6 +1,7 @@
 """The adjacency against a dictionary of dictionaries, however little memory it is built in."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -24,8 +25,8 @@ def check(graph, edges, **rules):
     accounts = graph.accounts
     assert accounts.kept == len({arc if rules.get("directed") else frozenset(arc) for arc in wanted})
     assert accounts.read == len(edges) == accounts.kept + sum(accounts.filtered.values())
-    assert accounts.counters["dead ends"] == sum(not own for own in plain.values())
-    assert accounts.counters["self-loops kept"] == sum(a == b for a, b in wanted)
+    assert accounts.counters.get("dead ends", 0) == sum(not own for own in plain.values())
+    assert accounts.counters.get("self-loops kept", 0) == sum(a == b for a, b in wanted)
 
     # An alias table holds each neighbour with just its share.
     offsets, neighbours, _, stored, thresholds, aliases = graph.adjacency
@@ -72,6 +73,7 @@ def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.slow
 def test_the_set_up_keeps_to_a_tasks_memory(tmp_path, weighted):
     ends = np.random.default_rng(0).integers(150_000, size=(250_000, 2 + weighted)) + 1
     path = write_edges(tmp_path / "edges.txt", ends.tolist())
@@ -124,6 +126,6 @@ def test_a_cut_off_adjacency_is_never_walked(tmp_path):
 )
 def test_real_graphs(real_data, name, directed, read, nodes, edges, loops):
     graph = SetUpGraph(real_data / "graphs" / name, walks={"directed": directed})
-    accounts, counters = graph.accounts, graph.accounts.counters
+    accounts, counters = graph.accounts, Counter(graph.accounts.counters)
     assert (accounts.read, counters["nodes"], accounts.kept, counters["self-loops kept"]) == (read, nodes, edges, loops)
     assert not graph.bad
