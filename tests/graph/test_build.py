@@ -121,6 +121,7 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
     assert built("parts", "c", workers=1, memory="520MiB") == first
 
 
+@pytest.mark.slow
 def test_a_sample_and_a_stream_hold_the_same_walks(tmp_path):
     spec, said = spec_of(write_edges(tmp_path / "e", random_edges(400, 900)), tmp_path / "all", length=100, q=2), []
     spec["source"]["walks"]["per_node"] = 80

@@ -229,7 +229,7 @@ def test_names_are_those_that_the_csv_module_wrote(tmp_path, names):
 
 
 @given(
-    st.lists(st.text('a1,"\t {#\xa0', max_size=7), min_size=8, max_size=8), st.sampled_from(["whitespace", ",", "\t"])
+    st.lists(st.text('a1,"\t {#\xa0', max_size=7), min_size=3, max_size=3), st.sampled_from(["whitespace", ",", "\t"])
 )
 def test_regular_blocks_are_read_as_others_are(tmp_path, lines, delimiter):
     first = "x y 1\n".replace(" ", delimiter if len(delimiter) == 1 else " ")

@@ -151,6 +151,7 @@ def test_arrows_parser_and_any_cut_give_what_the_plain_parser_does(tmp_path_fact
         assert found == read(path, **options)
 
 
+@pytest.mark.slow
 def test_a_large_file_is_scanned_on_the_cluster_and_a_late_surprise_has_its_line(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "RANGE_BYTES", 1 << 20)
     rows = [
