@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,25 +21,24 @@ import pyarrow.parquet as pq
 
 import tests.loopback  # noqa: F401
 from etl.features.state import VocabularyFile
+from etl.pipeline import stages
 from etl.pipeline.budget import shared_budget
 from etl.pipeline.cluster.dispatch import tasks_in_flight
-from etl.pipeline.commit import fitted_state, stage_state
-from etl.pipeline.course import Course
 from etl.pipeline.finish import id_maps
 from etl.pipeline.finish.schema import shard_schema_of
-from etl.pipeline.finish.shards import _Done
+from etl.pipeline.finish.shards import _WrittenShard
 from etl.pipeline.fit import counts
-from etl.pipeline.fit.fit import fit
-from etl.pipeline.plan import plan
+from etl.pipeline.plan import comparison
+from etl.pipeline.plan.commits import first_base, plan_commits
+from etl.pipeline.plan.plan import make_plan
 from etl.pipeline.prepare import prepare
-from etl.pipeline.staging import StagingArea
+from etl.pipeline.staging import staging_area
 from etl.progress import Progress
-from etl.shuffle.merge import overlapping
-from etl.shuffle.runs import PIECE, SPAN, Run, piece_bytes
+from etl.shuffle.merge import RowRange
+from etl.shuffle.runs import PAGE, SPAN, Run, page_bytes
 from etl.shuffle.sizes import fixed_bytes
-from etl.sources import selection
-from etl.sources.base import Probe
-from etl.sources.listing import Listing, SourceFile
+from etl.sources.base import Probe, Snapshot
+from etl.sources.listing import SourceFile, list_files
 from etl.sources.parquet.format import Parquet
 from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
@@ -88,12 +88,12 @@ class Model(InlineCluster):
         """Counted as if no two units had a value in common, in each column whose values keep coming."""
         part = share.high - share.low
         self.count([own.size_bytes for own in share.inputs])
-        endless = self.run_of_unit.dictionaries[share.slot][2] > self.run_of_unit.total_rows // 10
+        endless = self.run_of_unit.dictionaries[share.vocabulary][2] > self.run_of_unit.total_rows // 10
         # Each input holds the values of a range of hashes, and the task takes its own part of those.
         entries = [own.entries * min(1, part / self.ranges.get(own.path, 1 << 32)) for own in share.inputs]
         return max(1, int(sum(entries) if endless else max(entries)))
 
-    def _in_turn(self, tasks):
+    def _run_batch(self, tasks):
         return [self.result(task) for task in tasks]
 
     def _prepare_unit(self, context, unit, counted, recalls):
@@ -106,14 +106,14 @@ class Model(InlineCluster):
         file = run.files[0].model_copy(update={"path": f"runs/{uuid.uuid4().hex}"})
         return replace(self.unit, runs=[replace(run, files=(file,))])
 
-    def _merge_lot(self, context, refs):
+    def _merge_files(self, context, refs):
         self.count([own.size_bytes for own in refs])
         self.upload(self.summary.size_bytes)
         return self.summary
 
-    _keep_summaries = _merge_lot
+    _keep_summaries = _merge_files
 
-    def _statistics(self, context, refs, names):
+    def _statistics(self, context, refs, names, version):
         self.count([own.size_bytes for own in refs])
         return self.statistics
 
@@ -130,7 +130,7 @@ class Model(InlineCluster):
     def _keep_counts(self, context, share, most=None):
         entries = min(self.merged_entries(share), most or 1 << 62)
         self.upload(entries * ENTRY_BYTES)
-        return counts.Entries.of_file(FileRef(**ref(entries * ENTRY_BYTES)), entries)
+        return counts.Entries((file := FileRef(**ref(entries * ENTRY_BYTES))).path, 0, file.size_bytes, entries, file)
 
     def _total(self, context, share):
         return self._keep_counts(context, share, MAX_SIZE)
@@ -148,24 +148,25 @@ class Model(InlineCluster):
         return uuid.uuid4().hex, []
 
     def read_merged(self, context, runs, start, count):
-        """The maps, indexes and pieces that `Merge` would fetch, were the keys spread evenly."""
-        for lot in id_maps._neighbours([(run, run.maps) for run in runs if run.maps]):
+        """The maps, indexes and pages that `Merge` would fetch, were the keys spread evenly."""
+        for lot in id_maps._neighbours(runs):
             self.count((4 * sum(run.map_sizes for run, _ in lot)).tolist())
         files = [(file, run) for run in runs for file in run.files]
         spans = np.array([(file.rows, file.first, file.last) for file, _ in files], SPAN)
-        chosen, skip = overlapping(spans, start, count)
+        chosen, wanted = RowRange(start, count).select(spans)
         indexes = []
         for file, run in (files[place] for place in chosen):
             size_bytes = file.rows * fixed_bytes(run.schema.types)
-            index = np.zeros(-(-size_bytes // piece_bytes(context)), PIECE)
+            index = np.zeros(-(-size_bytes // page_bytes(context)), PAGE)
             words, rows = np.linspace(file.first, file.last, len(index) + 1), np.linspace(0, file.rows, len(index) + 1)
             index["first"], index["last"], index["rows"] = words[:-1], words[1:], np.diff(rows.round())
             index["size_bytes"] = size_bytes * file.index_offset // file.loaded_bytes // len(index)
             indexes.append(index)
-        pieces = np.concatenate(indexes)
-        self.count([own.nbytes for own in indexes] + pieces["size_bytes"][overlapping(pieces, skip, count)[0]].tolist())
+        pages = np.concatenate(indexes)
+        self.count([own.nbytes for own in indexes] + pages["size_bytes"][wanted.select(pages)[0]].tolist())
 
-    def _merge(self, context, fitted, runs, start, count):
+    def _merge(self, context, runs, wanted, make_finish):
+        start, count = wanted
         self.read_merged(context, runs, start, count)
         total, size_bytes = sum(run.total_rows for run in runs), count * fixed_bytes(self.finished.types)
         # Finished rows are taken not to be squeezed at all.
@@ -185,30 +186,30 @@ class Model(InlineCluster):
             self.upload(300)
         index = Span(offset=0, size_bytes=0, checksum="0" * 16)
         place = {"split": "train", "index": index}
-        return [_Done(Shard(**ref(c.size_bytes), rows=c.rows, block_rows=c.block_rows, **place), set()) for c in cuts]
+        return [
+            _WrittenShard(Shard(**ref(c.size_bytes), rows=c.rows, block_rows=c.block_rows, **place), set())
+            for c in cuts
+        ]
 
 
-def start(loaded, cluster):
-    made = plan.make_plan(loaded, cluster, Progress())
-    place, course = StagingArea(made, None), Course(made, "0" * 16, None, False)
-    place.announce("0" * 16, None)
-    context = place.start_job("0" * 16, cluster)
-    course.lay_out(context, None)
-    return made, place, context, course, course.next_round(context, cluster, Progress())
+@contextmanager
+def started(loaded, executor):
+    plan = make_plan(loaded, executor, Progress())
+    base = first_base(plan)
+    with staging_area(plan, base, executor, Progress()) as context:
+        [commit] = plan_commits(plan, context, None)
+        yield stages.Build(plan, context, executor, Progress()), base, commit
 
 
 def real_unit(loaded):
     """A unit's result, and what the fit makes of it."""
-    cluster = InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)
-    _, place, context, course, [segment] = start(loaded, cluster)
-    segment.prepare(cluster, Progress())
-    unit = prepare._prepare_unit(segment.context, segment.units[0], True, True)
-    segment.count(cluster, Progress(), holds_runs=True)
-    fitted = fit(context, [segment.tally], course.reused, [], 1, cluster, Progress())
-    place.leave(resumable=False)
+    with started(loaded, InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)) as (build, *planned):
+        [segment] = stages.prepare_segments(build, *planned)
+        unit = prepare._prepare_unit(segment.context, segment.units[0], True, True)
+        fitted = stages.fit_segments(build, *planned, [segment])
     model = Model(unit, unit.summaries[0])
-    model.statistics = {name: own.state for name, own in fitted.features.items()}, None, {}
-    model.finished = shard_schema_of(context, fitted).schema.append(unit.runs[0].schema.field("__order"))
+    model.statistics = {name: feature.state for name, feature in fitted.features.items()}, None, {}
+    model.finished = shard_schema_of(build.context, fitted).schema.append(unit.runs[0].schema.field("__order"))
     return model
 
 
@@ -220,7 +221,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--terabytes", type=float, default=100)
     parser.add_argument("--segments", type=int, default=2, help="how many go through every stage")
-    options, folder, quiet = parser.parse_args(), Path(tempfile.mkdtemp()), Progress()
+    options, folder = parser.parse_args(), Path(tempfile.mkdtemp())
     pq.write_table(clicks_table(0, 750_000), folder / "unit.parquet", row_group_size=750_000)
     features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": MAX_SIZE}}
     loaded = load_spec(
@@ -228,7 +229,7 @@ def main():
     )
     model = real_unit(loaded)
 
-    [real] = plan.list_source(loaded.spec.source.path, {}, "").files
+    [real] = list_files(loaded.spec.source.path, {}, "")
     probe, groups = Parquet().probe(real, 0, {}), round(FILE_BYTES / real.size_bytes)
     count = round(options.terabytes * 1e12 / (groups * real.size_bytes))
     names = (f"day={n // 1000:04}/part-{n:06}.parquet" for n in range(count))
@@ -236,30 +237,27 @@ def main():
         SourceFile(f"s3://bucket/clicks/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
         for name in names
     ]
-    plan.list_source, plan.format_of = lambda *_: Listing(files), lambda *_: "parquet"
-    selection.refuse_table_files = lambda *_: None
+    comparison.FileSource.snapshot = lambda _: Snapshot(Parquet(), files, {}, len(files))
     Parquet.probe = lambda *_, **__: Probe(
         probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
     )
-    made, place, context, course, segments = start(loaded, model)
-    print(f"{options.terabytes:g} TB: {count:,} files, {course.units:,} units, {len(segments)} segments", flush=True)
-
-    tried, planning_tasks = segments[: options.segments], model.tasks
-    for segment in tried:
-        segment.prepare(model, quiet)
-        segment.count(model, quiet, holds_runs=False)
-    before, tallies = (
-        (model.requests.copy(), model.bytes.copy(), model.tasks),
-        [pickle.dumps(own.tally) for own in tried],
-    )
-    tallies = [pickle.loads(tallies[n % len(tried)]) for n in range(len(segments))]
-    fitted = fit(context, tallies, course.reused, [], 1, model, quiet)
-    once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
-    state, layout = stage_state(context, fitted_state(context, made, fitted)), shard_schema_of(context, fitted)
-    for segment in tried:
-        segment.finish(fitted, state, layout, model, quiet)
-        print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)
-    place.leave(resumable=False)
+    with started(loaded, model) as (build, base, commit):
+        segments, planning_tasks = commit.segments, model.tasks
+        print(
+            f"{options.terabytes:g} TB: {count:,} files, {len(build.plan.units):,} units, {len(segments)} segments",
+            flush=True,
+        )
+        tried = stages.prepare_segments(build, base, replace(commit, segments=segments[: options.segments]))
+        before, stats = (
+            (model.requests.copy(), model.bytes.copy(), model.tasks),
+            [pickle.dumps(segment.stats) for segment in tried],
+        )
+        every = [replace(tried[0], stats=pickle.loads(stats[n % len(tried)])) for n in range(len(segments))]
+        fitted = stages.fit_segments(build, base, commit, every)
+        once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
+        for segment in tried:
+            stages.finish_segments(build, base, commit, [segment], fitted)
+            print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)
     shutil.rmtree(folder)
 
     def scaled(total, own):
