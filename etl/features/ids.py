@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.features.base import Encoder, Fitted
+from etl.features.protocols import plain_column
 from etl.storage.arrays import to_arrow
 from etl.storage.columns import Column
 
@@ -19,11 +21,18 @@ def id_columns(ids: np.ndarray, present: np.ndarray, *, flat: bool) -> pa.Array:
     return to_arrow(stored[:, 0] if flat else stored)
 
 
-def as_one_hot(column: Column, cardinalities: tuple[int, ...]) -> Column:
-    """Mark `column` as one-hot. The shards store the ids, and the reader expands them."""
-    if (width := sum(cardinalities) - len(cardinalities)) > _MAX_WIDTH:
-        raise InputError(
-            f"Feature `{column.feature}` would be {width:,} wide as one-hot vectors, and the most is {_MAX_WIDTH:,}. "
-            "Give it fewer ids, as with `max_size`, or use `encoding: id`."
-        )
-    return column.model_copy(update={"one_hot": cardinalities, "keys": {}})
+class IdEncoder(Encoder):
+    """An encoder of ids that can be batched as one-hot vectors. The shards store ids, and the reader expands them."""
+
+    one_hot = False
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        if not self.one_hot:
+            return plain_column(self, column)
+        cardinalities = fitted.cardinalities or tuple(fitted.state["cardinalities"])
+        if (width := sum(cardinalities) - len(cardinalities)) > _MAX_WIDTH:
+            raise InputError(
+                f"Feature `{self.name}` would be {width:,} wide as one-hot vectors, and the most is {_MAX_WIDTH:,}. "
+                "Give it fewer ids, as with `max_size`, or use `encoding: id`."
+            )
+        return plain_column(self, column).model_copy(update={"one_hot": cardinalities, "keys": {}})

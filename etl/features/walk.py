@@ -18,6 +18,7 @@ _COLUMN = "walk"
 _CARRY = 256
 # The size of one node and its count in the sorted list.
 _LISTED_BYTES = 12
+# The default for `low`: the summaries that release 0.2 stored have only the list.
 _NO_BYTES = np.zeros(0, np.uint8)
 
 
@@ -58,7 +59,7 @@ class WalkEncoder(Encoder):
         return {"low": low, "nodes": nodes, "counts": counts * _CARRY}
 
     def merge(self, first: Summary, second: Summary) -> Summary:
-        short, long = sorted((_low_bytes(first), _low_bytes(second)), key=len)
+        short, long = sorted((first.get("low", _NO_BYTES), second.get("low", _NO_BYTES)), key=len)
         low = long.copy()
         low[: len(short)] += short
         carries = np.flatnonzero(low[: len(short)] < short).astype(np.int32)
@@ -68,18 +69,13 @@ class WalkEncoder(Encoder):
         return {"low": low, "nodes": nodes, "counts": counts}
 
     def count_ids(self, summary: Summary, size: int) -> np.ndarray:
-        counts, low = np.zeros(size, np.int64), _low_bytes(summary)
+        counts, low = np.zeros(size, np.int64), summary.get("low", _NO_BYTES)
         counts[summary["nodes"]] = summary["counts"]
         counts[: len(low)] += low
         return counts
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         return plain_column(self, column).model_copy(update={"dtype": "int64", "pad": -1})
-
-
-def _low_bytes(summary: Summary) -> np.ndarray:
-    """Return the `low` part of a summary. The summaries that release 0.2 stored have only the list."""
-    return summary.get("low", _NO_BYTES)
 
 
 @kernel

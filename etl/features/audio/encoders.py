@@ -200,15 +200,13 @@ class FramesEncoder(AudioEncoder):
 
 class MelEncoder(FramesEncoder):
     needs = replace(FramesEncoder.needs, statistics=True)
+    merge = staticmethod(moments.merge)
 
     def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
         return self.mel.log(np.clip(_floats(samples), -_FULL_SCALE, _FULL_SCALE))
 
     def summarize(self, prepared: pa.Array) -> Summary:
         return moments.measure(to_numpy(prepared.flatten()))
-
-    def merge(self, first: Summary, second: Summary) -> Summary:
-        return moments.merge(first, second)
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         deviation = np.sqrt(summary["squares"] / np.maximum(summary["count"], 1))

@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from etl.features.base import Encoder, Needs
+from etl.features.base import Needs
+from etl.features.ids import IdEncoder
 from etl.features.lists import is_list, items_of
 from etl.features.protocols import Coerces
 from etl.options import OptionError
@@ -21,7 +22,7 @@ def value_type(key: str, field: pa.Field) -> pa.DataType:
     return kind
 
 
-class ValueEncoder(Encoder, Coerces):
+class ValueEncoder(IdEncoder, Coerces):
     needs = Needs(statistics=False, stores_input_types=False)
     # Whether `prepare` turns values into text, so that their type affects only their formatting.
     as_text = False

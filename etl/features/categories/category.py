@@ -11,13 +11,10 @@ from pydantic import Field, model_validator
 from etl.errors import listed
 from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
-from etl.features.ids import as_one_hot
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
-from etl.features.protocols import plain_column
 from etl.options import Count, OptionError, Options
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
-from etl.storage.columns import Column
 from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.values import canonical, canonical_text
@@ -84,7 +81,7 @@ class CategoryEncoder(ValueEncoder):
         super().__init__(name, inputs)
         self.vocabularies = rules
         self.as_text = rules[0].shared is not None
-        self._flat, self._one_hot = flat, one_hot
+        self._flat, self.one_hot = flat, one_hot
         self._python_types = [
             str if kind == pa.string() else int if pa.types.is_signed_integer(kind) and not self.as_text else None
             for kind in inputs.types
@@ -102,7 +99,7 @@ class CategoryEncoder(ValueEncoder):
         return {self.name: prepared.flatten() if self._flat else prepared}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary]) -> dict[str, Any] | None:
-        if self._one_hot or self.vocabularies[0].gives_counts:
+        if self.one_hot or self.vocabularies[0].gives_counts:
             return None
         ids = [
             vocabulary.id_of(value) if value is None or type(value) is python_type else None
@@ -111,10 +108,6 @@ class CategoryEncoder(ValueEncoder):
         if any(number is None or number < 0 for number in ids):
             return None
         return {self.name: np.array(ids if self._flat else [ids], np.int32)}
-
-    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = plain_column(self, column)
-        return as_one_hot(plain, fitted.cardinalities) if self._one_hot else plain
 
     def notes(self, fitted: Fitted) -> list[str]:
         pairs = zip(self.vocabularies, fitted.cardinalities, strict=True)

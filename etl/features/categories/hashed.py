@@ -7,15 +7,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
+from etl.features.base import Assets, Encoder, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
-from etl.features.ids import FIRST_ID, as_one_hot, id_columns
+from etl.features.ids import FIRST_ID, id_columns
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
-from etl.features.protocols import plain_column
 from etl.options import Count, Whole
 from etl.storage.arrays import as_lists, validity
-from etl.storage.columns import Column
 from etl.vocabulary.hashing import hash_buckets
 from etl.vocabulary.values import canonical
 
@@ -47,6 +45,7 @@ class HashEncoder(ValueEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Hash, *, reads_lists: bool) -> None:
         super().__init__(name, inputs)
         self.options, self._reads_lists = options, reads_lists
+        self.one_hot = options.encoding != "id"
         self.needs = replace(self.needs, dictionaries=not reads_lists)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
@@ -58,10 +57,6 @@ class HashEncoder(ValueEncoder):
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         return {"cardinalities": [FIRST_ID + self.options.buckets] * len(self.inputs)}
-
-    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = plain_column(self, column)
-        return plain if self.options.encoding == "id" else as_one_hot(plain, tuple(fitted.state["cardinalities"]))
 
 
 def hashed(columns: list[pa.Array], buckets: int, seed: int, *, flat: bool) -> pa.Array:

@@ -83,11 +83,8 @@ class NumericEncoder(Encoder, Coerces):
                 row[j] = row[j].astype(dtype)
         return row[:, None]
 
-    def matrix(self, prepared: pa.Array) -> np.ndarray:
-        return to_numpy(prepared)
-
     def summarize(self, prepared: pa.Array) -> Summary:
-        values = self.matrix(prepared)
+        values = to_numpy(prepared)
         sketches = [Sketch.of(values[:, j], self._bins) for j in range(self._sketched)]
         return moments.measure(values) | _as_summary(sketches)
 

@@ -10,14 +10,12 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary, Traits
-from etl.features.ids import FIRST_ID, as_one_hot, id_columns
+from etl.features.ids import FIRST_ID, IdEncoder, id_columns
 from etl.features.ledger import Ledger
 from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
-from etl.features.protocols import plain_column
 from etl.options import Count, OptionError, Real
 from etl.parsing.floats import EXACT_INTEGERS, nearest
 from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.columns import Column
 
 _DEFAULT_COUNT = 10
 
@@ -49,10 +47,10 @@ class Bins(ColumnsFeature):
         return BinsEncoder(name, inputs, self)
 
 
-class BinsEncoder(NumericEncoder):
+class BinsEncoder(NumericEncoder, IdEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Bins) -> None:
         super().__init__(name, inputs, sketched=not options.edges and options.strategy != "uniform")
-        self.options = options
+        self.options, self.one_hot = options, options.encoding == "one_hot"
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         return to_arrow(finite_rows(self.columns_of(rows)))
@@ -76,10 +74,6 @@ class BinsEncoder(NumericEncoder):
         values = to_numpy(prepared)
         bins = [edges.searchsorted(values[:, j], "right") for j, edges in enumerate(fitted.arrays["edges"])]
         return {self.name: id_columns(np.stack(bins, axis=1), values == values, flat=self.options.column is not None)}
-
-    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        plain = plain_column(self, column)
-        return as_one_hot(plain, tuple(fitted.state["cardinalities"])) if self.options.encoding == "one_hot" else plain
 
 
 def _lowest_equal(edge: float, kind: pa.DataType) -> float:

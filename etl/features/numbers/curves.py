@@ -68,10 +68,6 @@ def levels_of(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return np.where(values <= knots[0], 0.0, np.where(values >= knots[-1], 1.0, ranks))
 
 
-def values_at(levels: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    return np.interp(levels, np.linspace(0, 1, len(knots)), knots)
-
-
 def normal_quantiles(levels: np.ndarray) -> np.ndarray:
     return _normal_quantiles(np.clip(levels, _TAIL, 1 - _TAIL))
 

@@ -83,8 +83,8 @@ class NumberEncoder(NumericEncoder):
             return to_arrow(values)
         return pa.StructArray.from_arrays([to_arrow(values), to_arrow(absent)], ["values", "absent"])
 
-    def matrix(self, prepared: pa.Array) -> np.ndarray:
-        return to_numpy(prepared.field(0) if self._indicator else prepared)
+    def summarize(self, prepared: pa.Array) -> Summary:
+        return super().summarize(prepared.field(0) if self._indicator else prepared)
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         columns = []
@@ -102,7 +102,7 @@ class NumberEncoder(NumericEncoder):
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         absent = to_numpy(prepared.field(1)) if self._indicator else None
-        finished = self._finished(self.matrix(prepared), absent, fitted)
+        finished = self._finished(to_numpy(prepared.field(0) if self._indicator else prepared), absent, fitted)
         return {name: to_arrow(values) for name, values in finished.items()}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, _: Sequence[Any]) -> dict[str, np.ndarray] | None:

@@ -82,8 +82,8 @@ class Scaling(ColumnsFeature, ABC):
 
     def ranked(self, values: np.ndarray, state: State) -> np.ndarray:
         knots = np.asarray(state["quantiles"])
-        if knots[0] == knots[-1]:
-            return np.zeros(len(values)) if self.scale == "quantile_normal" else curves.levels_of(values, knots)
+        if knots[0] == knots[-1] and self.scale == "quantile_normal":
+            return np.zeros(len(values))
         levels = curves.levels_of(values, knots)
         return curves.normal_quantiles(levels) if self.scale == "quantile_normal" else levels
 
@@ -91,7 +91,7 @@ class Scaling(ColumnsFeature, ABC):
         """Map scaled values back to the raw scale. Clipped values stay clipped."""
         if self.by_quantiles:
             levels = curves.normal_levels(values) if self.scale == "quantile_normal" else values
-            values = curves.values_at(levels, np.asarray(state["quantiles"]))
+            values = np.interp(levels, np.linspace(0, 1, len(state["quantiles"])), state["quantiles"])
         else:
             values = values * state["spread"] + state["center"]
         if self.transform in curves.POWERS:
@@ -118,7 +118,6 @@ class Scaling(ColumnsFeature, ABC):
             # Each value is taken to be at the middle of its bin, and so is off by half the bin's width at most.
             state["mean"], state["std"] = curves.weighted_moments((sketch.low + sketch.high) / 2, sketch.count)
             state["min"], state["max"] = float(sketch.low[0]), float(sketch.high[-1])
-            state["moment_error"] = float(
-                np.sqrt(np.average((sketch.high - sketch.low) ** 2, weights=sketch.count)) / 2
-            )
+            mean_square = np.average((sketch.high - sketch.low) ** 2, weights=sketch.count)
+            state["moment_error"] = float(np.sqrt(mean_square) / 2)
         return sketch

@@ -99,12 +99,10 @@ class VectorEncoder(Encoder, Coerces):
 
 class StandardVectors(VectorEncoder):
     needs = replace(VectorEncoder.needs, statistics=True)
+    merge = staticmethod(moments.merge)
 
     def summarize(self, prepared: pa.Array) -> Summary:
         return moments.measure(read_only(to_numpy(prepared).astype(np.float64)))
-
-    def merge(self, first: Summary, second: Summary) -> Summary:
-        return moments.merge(first, second)
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         measured = [moments.of_column(summary, j) for j in range(self._size)]
@@ -125,12 +123,11 @@ def vector_items(vectors: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Return the items of lists, or of vectors that are written as text, and each row's item count."""
     if vectors.type != pa.string():
         return items_of(vectors)
-    texts = vectors
-    if pc.match_substring_regex(texts, r"^\s*(?:[({]|array\(|\[np\.)").true_count:
+    if pc.match_substring_regex(vectors, r"^\s*(?:[({]|array\(|\[np\.)").true_count:
         for printed in _WRAPPERS:
-            texts = pc.replace_substring_regex(texts, printed, r"\1")
+            vectors = pc.replace_substring_regex(vectors, printed, r"\1")
     # Do not split at every comma, so that `0,5 1,5` is refused and not read as four numbers.
-    spaced = pc.replace_substring_regex(texts, r",\s|[;|]", " ")
+    spaced = pc.replace_substring_regex(vectors, r",\s|[;|]", " ")
     commas = pc.replace_substring(spaced, ",", " ")
     items, rows = split_texts(pc.if_else(pc.match_substring(spaced, " "), spaced, commas), " ")
-    return items, np.bincount(rows, minlength=len(texts))
+    return items, np.bincount(rows, minlength=len(vectors))

@@ -159,12 +159,9 @@ def _named(data: Dataset, info: FeatureInfo, channel: Channel, position: int) ->
 
 def _values(entries: Entries, ids: Sequence[int]) -> list[Name]:
     first = entries.file.first_id
-    found = iter(entries.take([number for number in ids if number >= first]))
-    return [_reserved(number) if number < first else _value(*next(found)) for number in ids]
-
-
-def _value(value: Any, count: int) -> Name:
-    return Name(str(value), training_count=count)
+    taken = entries.take([number for number in ids if number >= first])
+    found = (Name(str(value), training_count=count) for value, count in taken)
+    return [_reserved(number) if number < first else next(found) for number in ids]
 
 
 def _reserved(number: int) -> Name:
