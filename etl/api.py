@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from etl.dataset import Dataset
-from etl.exports.options import FILE_OPTIONS, ExportOptions, opened
+from etl.exports.options import FILE_OPTIONS, ExportOptions, open_dataset
 from etl.pipeline.result import BuildResult, CleanResult, PlanResult
 from etl.progress import Progress
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
@@ -124,7 +124,7 @@ def export(
     from etl.pipeline.cluster.dask_executor import open_executor
 
     run = RunOptions.checked(**{name: options.pop(name, None) for name in CLUSTER_OPTIONS})
-    data = opened(uri, storage_options, version)
+    data = open_dataset(uri, storage_options, version)
     wanted = ExportOptions.checked(to=to, **options).for_dataset(data)
     with open_executor(run, client) as executor:
         return run_export(data, Store(destination, destination_options), wanted, executor, progress or Progress())

@@ -12,7 +12,7 @@ from etl.serving.preprocessor import FeatureInfo
 from etl.storage.columns import Column
 
 
-def place_names(features: Mapping[str, FeatureInfo]) -> dict[str, list[str]]:
+def position_names(features: Mapping[str, FeatureInfo]) -> dict[str, list[str]]:
     """Name each position of each `[B, n]` batch entry. A name that is used twice is prefixed with its entry's key."""
     wanted: dict[str, list[str]] = {}
     for name, feature in features.items():
@@ -48,7 +48,7 @@ class Framer:
     ) -> None:
         if transform is not None and not callable(transform):
             raise InputError(f"`transform` must be a function of a frame, not {transform!r}.")
-        self._names, self._transform = place_names(features), transform
+        self._names, self._transform = position_names(features), transform
         self._ragged = [column for column in columns if column.layout == "ragged"]
         _pandas()
 

@@ -17,7 +17,7 @@ from prefect.types.entrypoint import EntrypointType  # noqa: E402
 
 from etl.masking import has_secrets  # noqa: E402
 from etl.pipeline.cluster.dask_executor import open_executor  # noqa: E402
-from etl.reader.arguments import whole  # noqa: E402
+from etl.reader.arguments import Count, checked  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 from etl.spec.run_options import RunOptions  # noqa: E402
 from etl.storage.filesystems import absolute, without_secrets  # noqa: E402
@@ -45,7 +45,7 @@ def make_deployments(
     runs = [(build_dataset, cron, parameters)]
     if keep is not None:
         paths = {key: parameters[key] for key in ("spec", "output") if key in parameters}
-        runs.append((clean_dataset, _CLEAN_CRON, paths | {"keep": whole("--keep", keep)}))
+        runs.append((clean_dataset, _CLEAN_CRON, paths | {"keep": checked("--keep", keep, Count)}))
     # A run that is due while the last one is still running is cancelled: the next one catches up.
     limit = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
     try:

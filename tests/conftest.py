@@ -27,14 +27,14 @@ def builds_in_this_process():
     """A build or export that is given no workers, scheduler or client starts no cluster, however large it is."""
     from etl.pipeline.cluster import dask_executor
     from etl.pipeline.cluster.executor import RETRIES
-    from tests.inline import InlineCluster
+    from tests.inline import PicklingExecutor
 
     open_executor = dask_executor.open_executor
 
     def open_in_process(options, client=None, named=None):
         executor = open_executor(options, client, named)
         if executor.is_local and options.workers is None:
-            return InlineCluster(executor.budget.workers, executor.budget.task_bytes, RETRIES)
+            return PicklingExecutor(executor.budget.workers, executor.budget.task_bytes, RETRIES)
         return executor
 
     with pytest.MonkeyPatch.context() as patch:

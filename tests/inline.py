@@ -12,7 +12,7 @@ from etl.pipeline.cluster.executor import LocalExecutor
 from etl.spec.load import load_spec
 
 
-class InlineCluster(LocalExecutor):
+class PicklingExecutor(LocalExecutor):
     """Pickles each task and its result, as Dask would. By default it retries nothing, so an injected error shows."""
 
     def __init__(self, workers=2, task_bytes=256 << 20, retries=0):
@@ -28,7 +28,7 @@ def _run_pickled(task):
 
 
 def build_inline(spec, **options):
-    return run_build(load_spec(spec), InlineCluster(), **options)
+    return run_build(load_spec(spec), PicklingExecutor(), **options)
 
 
 class Bucket(LocalFileSystem):

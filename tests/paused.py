@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import etl
 from etl.pipeline.build import run_build
 from etl.spec.load import load_spec
-from tests.inline import InlineCluster
+from tests.inline import PicklingExecutor
 
 
 class PausedBuild:
@@ -14,7 +14,7 @@ class PausedBuild:
 
     def __init__(self, spec, stages, **options):
         self._orders, self._waiting, pool = queue.Queue(), queue.Queue(), ThreadPoolExecutor(1)
-        self._outcome = pool.submit(run_build, load_spec(spec), InlineCluster(), run_stage=self._wait, **options)
+        self._outcome = pool.submit(run_build, load_spec(spec), PicklingExecutor(), run_stage=self._wait, **options)
         self._outcome.add_done_callback(self._waiting.put)
         pool.shutdown(wait=False)
         self._waiting.get()

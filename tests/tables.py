@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import etl
 from etl.pipeline.build import run_build
 from etl.spec.load import load_spec
-from tests.inline import InlineCluster
+from tests.inline import PicklingExecutor
 
 
 def write(path, columns, **options):
@@ -34,7 +34,7 @@ def build(folder, features, *parts, **keys):
 
 def build_cramped(spec, task_bytes, progress=None):
     """A build with far less memory a task than the command line allows, so that little data takes every path."""
-    run_build(load_spec(spec), InlineCluster(task_bytes=task_bytes), progress)
+    run_build(load_spec(spec), PicklingExecutor(task_bytes=task_bytes), progress)
     return etl.Dataset(spec["output"])
 
 

@@ -8,14 +8,23 @@ import numpy as np
 
 from etl.audio.decoders import TRUNCATED, Unsupported, ffmpeg_blocks, soundfile_blocks
 from etl.audio.headers import has_several_ogg_streams, id3_bytes, is_truncated
-from etl.audio.wanted import BLOCK_VALUES, BadAudio, Block, ChannelsCancel, TooLong, Wanted, check_rate, rounding_s
+from etl.audio.request import (
+    BLOCK_VALUES,
+    BadAudio,
+    Block,
+    ChannelsCancel,
+    DecodeRequest,
+    TooLong,
+    check_rate,
+    rounding_s,
+)
 from etl.errors import require
 
 # The sum of unrelated channels has all their energy. With less than this share of it, they are out of phase.
 _CANCELLED_ENERGY = 0.1
 
 
-def decode(file: BinaryIO, wanted: Wanted) -> np.ndarray:
+def decode(file: BinaryIO, wanted: DecodeRequest) -> np.ndarray:
     """Decode the wanted samples: int16 if the file's samples need no change, otherwise float32.
 
     Raises BadAudio, TooLong and ChannelsCancel.
@@ -32,7 +41,7 @@ def decode(file: BinaryIO, wanted: Wanted) -> np.ndarray:
     return _check_duration(samples, wanted)
 
 
-def from_samples(frames: np.ndarray, rate: int, wanted: Wanted) -> np.ndarray:
+def from_samples(frames: np.ndarray, rate: int, wanted: DecodeRequest) -> np.ndarray:
     """As `decode`, for float32 frames by channels that are in memory."""
     check_rate(rate)
     first, count = wanted.frames(rate)
@@ -41,7 +50,7 @@ def from_samples(frames: np.ndarray, rate: int, wanted: Wanted) -> np.ndarray:
     return _check_duration(_collect(blocks, wanted), wanted)
 
 
-def _decode_any(file: BinaryIO, start: int, wanted: Wanted) -> np.ndarray:
+def _decode_any(file: BinaryIO, start: int, wanted: DecodeRequest) -> np.ndarray:
     file.seek(start)
     magic = file.read(4)
     if magic == b"OggS" and not wanted.legacy and has_several_ogg_streams(file, start):
@@ -57,7 +66,7 @@ def _decode_any(file: BinaryIO, start: int, wanted: Wanted) -> np.ndarray:
     return _collect(ffmpeg_blocks(file, 0, wanted), wanted)
 
 
-def _check_duration(samples: np.ndarray, wanted: Wanted) -> np.ndarray:
+def _check_duration(samples: np.ndarray, wanted: DecodeRequest) -> np.ndarray:
     found_s, duration_s = len(samples) / wanted.rate, wanted.duration_s
     if duration_s and found_s < duration_s - rounding_s(duration_s) and not wanted.legacy:
         detail = f"the row asks for {duration_s:g} s from {wanted.offset_s:g} s on, and only {found_s:g} s are there"
@@ -65,7 +74,7 @@ def _check_duration(samples: np.ndarray, wanted: Wanted) -> np.ndarray:
     return samples
 
 
-def _collect(blocks: Iterable[Block], wanted: Wanted) -> np.ndarray:
+def _collect(blocks: Iterable[Block], wanted: DecodeRequest) -> np.ndarray:
     parts, count = [], 0
     for part in _resampled(_mono(blocks, wanted), wanted.rate):
         parts.append(part)
@@ -76,7 +85,7 @@ def _collect(blocks: Iterable[Block], wanted: Wanted) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _mono(blocks: Iterable[Block], wanted: Wanted) -> Iterator[Block]:
+def _mono(blocks: Iterable[Block], wanted: DecodeRequest) -> Iterator[Block]:
     """The wanted channel or mean of each block. Raises ChannelsCancel after the last."""
     energies: defaultdict[int, float] = defaultdict(float)
     energy_of_sum = 0.0
@@ -101,7 +110,7 @@ def _energy(samples: np.ndarray) -> float:
     return float(np.einsum("i,i", samples, samples))
 
 
-def _chosen_channels(count: int, wanted: Wanted) -> tuple[int, ...]:
+def _chosen_channels(count: int, wanted: DecodeRequest) -> tuple[int, ...]:
     if wanted.channel is None or (count == 1 and wanted.mono_matches):
         return tuple(range(count))
     chosen = (wanted.channel,) if isinstance(wanted.channel, int) else wanted.channel

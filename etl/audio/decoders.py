@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from etl.audio.wanted import BLOCK_VALUES, BadAudio, Block, Wanted, check_rate
+from etl.audio.request import BLOCK_VALUES, BadAudio, Block, DecodeRequest, check_rate
 from etl.errors import require
 
 TRUNCATED = "truncated audio", "the file is cut off before the end that it declares"
@@ -55,7 +55,7 @@ def _sound_file() -> Callable[..., Any]:
     return Forward
 
 
-def soundfile_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]:
+def soundfile_blocks(file: BinaryIO, start: int, wanted: DecodeRequest) -> Iterator[Block]:
     """The wanted segment of the audio whose header is at byte `start`. Raises Unsupported and BadAudio."""
     errors = require("soundfile", "audio").SoundFileError
     file.seek(0)
@@ -90,7 +90,7 @@ def soundfile_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Blo
         raise Unsupported from None
 
 
-def _seek(reader: Any, frame: int, wanted: Wanted) -> None:
+def _seek(reader: Any, frame: int, wanted: DecodeRequest) -> None:
     position = frame
     if reader.format == "OGG" and not wanted.legacy:
         # libsndfile misplaces a seek into the last page of Vorbis, and gives Opus too little time to settle.
@@ -105,7 +105,7 @@ def _seek(reader: Any, frame: int, wanted: Wanted) -> None:
         reader.read(min(step, frame - skipped), "float32")
 
 
-def ffmpeg_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]:
+def ffmpeg_blocks(file: BinaryIO, start: int, wanted: DecodeRequest) -> Iterator[Block]:
     """The wanted segment of the first audio track, whose container starts at byte `start`. Raises BadAudio."""
     av = require("av", "audio")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
@@ -118,7 +118,7 @@ def ffmpeg_blocks(file: BinaryIO, start: int, wanted: Wanted) -> Iterator[Block]
         raise BadAudio("undecodable audio", f"neither libsndfile nor FFmpeg reads it ({error.strerror})") from None
 
 
-def _track_blocks(container: Any, track: Any, wanted: Wanted) -> Iterator[Block]:
+def _track_blocks(container: Any, track: Any, wanted: DecodeRequest) -> Iterator[Block]:
     origin = track.start_time or 0
     # Where the next frame starts. After a seek, only the frame's time stamp tells.
     position_s: float | None = 0.0

@@ -78,7 +78,7 @@ class ExportOptions(CallOptions):
         return first | self.model_dump(exclude={"to", "splits", "file_size"})
 
 
-def opened(
+def open_dataset(
     uri: str | os.PathLike[str] | Dataset, storage_options: Options | None = None, version: int | None = None
 ) -> Dataset:
     """Open the dataset at `uri`. A `Dataset` is opened again, with `storage_options` and `version` if given."""

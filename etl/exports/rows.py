@@ -10,7 +10,7 @@ from etl.dataset import Dataset
 from etl.errors import DatasetError
 from etl.exports.clips import clip_files, holds_samples
 from etl.reader.collate import collate
-from etl.reader.tokens import UNTRAINED, derived_keys, helpers_of
+from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
 from etl.storage.codecs import lengths_of
 from etl.storage.columns import Column
@@ -29,7 +29,7 @@ class PlainRows:
         self._stored = manifest.columns
         self._packed = next((column for column in self._stored if column.documents), None)
         described = manifest.packing.columns if manifest.packing else manifest.columns
-        self.columns = [column for column in described if column.name not in helpers_of(described)]
+        self.columns = [column for column in described if column.name not in helper_columns(described)]
         self._token_types = {
             name: _token_type(manifest.shard_schema.field(name).type, feature.cardinalities)
             for name, feature in data.features.items()

@@ -16,7 +16,7 @@ class PreparedRows:
     arrays: dict[str, pa.Array]
     records: np.ndarray
     """The record in the chunk that each row came from."""
-    pieces: np.ndarray | None = None
+    part_numbers: np.ndarray | None = None
     """Where records were split, each row's number within its record."""
 
 

@@ -12,7 +12,7 @@ from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.options import Count, OptionError
 from etl.parsing.literals import LIST_START, MalformedList, read_list
-from etl.parsing.words import nulled
+from etl.parsing.words import with_nulls
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
 
 # Most printed lists can be cut at their commas, which is much faster than parsing each.
@@ -96,7 +96,7 @@ class ListsFeature(ColumnsFeature, ABC):
                 errors[row] = f"the list in `{self.column}` {error}"
         ledger.reject(np.array(list(errors), np.int64), "malformed list", errors.__getitem__)
         parsed = pa.array(lists, pa.list_(pa.string()))
-        return items_of(pc.coalesce(parsed, as_lists(*_cut(nulled(texts, parsed.is_valid()), separator))))
+        return items_of(pc.coalesce(parsed, as_lists(*_cut(with_nulls(texts, parsed.is_valid()), separator))))
 
 
 def _cut(texts: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The optional methods of an encoder. An encoder opts in to a protocol by defining the protocol's methods."""
+"""An encoder's optional methods. It opts in to a protocol by defining its methods, or inherits `Coerces`."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable

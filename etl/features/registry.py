@@ -18,7 +18,7 @@ FEATURES: Registry[Feature] = Registry(
         "copy": "etl.features.copy:Copy",
         "text": "etl.features.tokens.text:Text",
         "chat": "etl.features.tokens.chat:Chat",
-        "audio": "etl.features.audio.options:Audio",
+        "audio": "etl.features.audio.feature:Audio",
         "walk": "etl.features.walk:Walk",
     },
 )

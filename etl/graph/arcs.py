@@ -20,7 +20,8 @@ from etl.options import format_size
 from etl.storage.store import Store
 
 if TYPE_CHECKING:
-    from etl.steps.base import RunTasks, StepContext
+    from etl.shuffle.context import RunTasks
+    from etl.steps.base import StepContext
 
 # An arc's key is its source, then its target.
 _KEY = np.dtype([("key", "<i8")])

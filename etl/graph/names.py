@@ -23,7 +23,8 @@ from etl.storage.store import Store
 from etl.vocabulary.table import ValueTable, table_bytes
 
 if TYPE_CHECKING:
-    from etl.steps.base import RunTasks, StepContext
+    from etl.shuffle.context import RunTasks
+    from etl.steps.base import StepContext
 
 NameKey = tuple[int, bytes]
 

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 
 from etl.dataset import Dataset
 from etl.errors import InputError, listed
-from etl.exports.options import opened
+from etl.exports.options import open_dataset
 from etl.exports.speech import UNKNOWN, Transcript, audio_column
 from etl.torch import Loader
 
@@ -26,7 +26,7 @@ _TRAINING_ONLY = ("transform", "shuffle", "follow", "lanes")
 
 def labels(uri: Source, text: str | None = None) -> list[str]:
     """The characters of the transcripts, for a new character model's `labels`. NeMo adds the blank after them."""
-    data = opened(uri)
+    data = open_dataset(uri)
     transcript = Transcript(data, text, "`text=`")
     if (characters := transcript.characters()) is None:
         raise InputError(f"{data.store}: `{transcript.name}` lists no characters. Give it `tokenizer: characters`.")
@@ -56,12 +56,12 @@ class SpeechLoader(Loader):
         self._tuples = _Tuples(_Model(model, skip_unknown), audio, text, transform)
         self._origin = uri, options.get("storage_options")
         super().__init__(uri, split, transform=self._as_tuple, **options)
-        self._tuples.use(opened(*self._origin, self.version))
+        self._tuples.use(open_dataset(*self._origin, self.version))
 
     def _as_tuple(self, batch: Any) -> tuple[torch.Tensor, ...]:
         # A checkpoint can take the loader back to an older version, and a build that is followed on to newer ones.
         if self._tuples.version != self.version:
-            self._tuples.use(opened(*self._origin, self.version))
+            self._tuples.use(open_dataset(*self._origin, self.version))
         return self._tuples(batch)
 
 
@@ -94,7 +94,7 @@ class SpeechData(LightningDataModule):
         options = {name: value for name, value in self._options.items() if name not in _TRAINING_ONLY}
         if self._train is not None:
             options["version"] = self._train.version
-        data = opened(self._uri, options.get("storage_options"), options.get("version"))
+        data = open_dataset(self._uri, options.get("storage_options"), options.get("version"))
         return self._loader(split, options) if split in data.splits and data.rows(split) else []
 
     def _loader(self, split: str, options: dict[str, Any]) -> SpeechLoader:

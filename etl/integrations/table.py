@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from etl.errors import InputError, listed, suggest
-from etl.frames import place_names
+from etl.frames import position_names
 from etl.serving.preprocessor import FeatureInfo, Preprocessor
 
 _TASKS = {"label": "classification", "target": "regression"}
@@ -52,17 +52,17 @@ class Table:
             )
         if not inputs or set(inputs) & set(targets):
             raise InputError(f"{data.store}: `inputs` must name one or more features, and none that is predicted.")
-        position_names = place_names(features)
-        for name in (name for name in inputs if not _entries(features[name], position_names)):
+        positions = position_names(features)
+        for name in (name for name in inputs if not _entries(features[name], positions)):
             raise InputError(
                 f"{data.store}: feature `{name}` ({features[name].type}) is not a fixed number of floats or ids, so a "
                 "tabular model cannot take it. Name the others in `inputs`."
             )
-        entries = [entry for name in inputs for entry in _entries(features[name], position_names)]
+        entries = [entry for name in inputs for entry in _entries(features[name], positions)]
         return cls(
             continuous=tuple(entry for entry in entries if not entry.cardinalities),
             categorical=tuple(entry for entry in entries if entry.cardinalities),
-            targets=tuple(entry for name in targets for entry in _entries(features[name], position_names)),
+            targets=tuple(entry for name in targets for entry in _entries(features[name], positions)),
             task=_TASKS[kinds.pop()],
         )
 
@@ -92,8 +92,8 @@ class Table:
 
 def tabular_entries(data: Preprocessor) -> list[Entry]:
     """The entries of all features that a tabular model could take."""
-    position_names = place_names(data.features)
-    return [entry for feature in data.features.values() for entry in _entries(feature, position_names)]
+    positions = position_names(data.features)
+    return [entry for feature in data.features.values() for entry in _entries(feature, positions)]
 
 
 def names_of(entries: Sequence[Entry]) -> list[str]:
@@ -108,12 +108,12 @@ def _features(entries: Sequence[Entry]) -> list[str]:
     return list(dict.fromkeys(entry.feature for entry in entries))
 
 
-def _entries(feature: FeatureInfo, position_names: Mapping[str, list[str]]) -> list[Entry]:
+def _entries(feature: FeatureInfo, positions: Mapping[str, list[str]]) -> list[Entry]:
     name = feature.name
     if feature.layout == "fixed" and len(feature.shape) <= 1:
         if (feature.dtype or "").startswith("float"):
             keys = [name, f"{name}_missing"] if feature.options.get("indicator") else [name]
-            return [Entry(key, name, tuple(position_names.get(key, [key]))) for key in keys]
-        if len(feature.cardinalities) == len(names := position_names.get(name, [name])):
+            return [Entry(key, name, tuple(positions.get(key, [key]))) for key in keys]
+        if len(feature.cardinalities) == len(names := positions.get(name, [name])):
             return [Entry(name, name, tuple(names), tuple(feature.cardinalities))]
     return []

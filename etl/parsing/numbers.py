@@ -6,7 +6,7 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.parsing.words import nulled
+from etl.parsing.words import with_nulls
 
 DecimalMark = Literal[".", ","]
 
@@ -32,7 +32,7 @@ def pattern(mark: DecimalMark, *, lossless: bool) -> str:
 def read_floats(texts: pa.Array, mark: DecimalMark = ".", *, checked: bool = False) -> pa.Array:
     """Parse texts as float64, with null where a text is no number. `checked` skips the validation."""
     if not checked:
-        texts = nulled(texts, pc.invert(pc.match_substring_regex(texts, pattern(mark, lossless=False))))
+        texts = with_nulls(texts, pc.invert(pc.match_substring_regex(texts, pattern(mark, lossless=False))))
     if mark == ".":
         try:
             return texts.cast(pa.float64())
@@ -45,7 +45,7 @@ def read_floats(texts: pa.Array, mark: DecimalMark = ".", *, checked: bool = Fal
 def read_integers(texts: pa.Array, *, checked: bool = False) -> pa.Array:
     """Parse texts as int64, with null where a text is no integer of up to 18 digits."""
     if not checked:
-        texts = nulled(texts, pc.invert(pc.match_substring_regex(texts, r"^[-+]?0*\d{1,18}$")))
+        texts = with_nulls(texts, pc.invert(pc.match_substring_regex(texts, r"^[-+]?0*\d{1,18}$")))
         texts = pc.ascii_ltrim(texts, "+")
     return texts.cast(pa.int64())
 
@@ -55,7 +55,7 @@ def as_codes(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, WHOLE_FLOAT, r"\1")
 
 
-def has_twins(texts: pa.Array) -> bool:
+def has_equal_codes(texts: pa.Array) -> bool:
     """Whether two different codes are the same number, as `250.1` and `250.10` are."""
     codes = pc.unique(as_codes(texts))
     values = read_floats(codes).drop_null()

@@ -20,21 +20,21 @@ YEARS_FROM = "years from "
 TRUE, FALSE = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
 
 
-def among(texts: pa.Array, words: tuple[str, ...]) -> pa.Array:
+def is_one_of(texts: pa.Array, words: tuple[str, ...]) -> pa.Array:
     return pc.is_in(texts, pa.array(words, pa.string()))
 
 
-def nulled(values: pa.Array, mask: pa.Array) -> pa.Array:
+def with_nulls(values: pa.Array, mask: pa.Array) -> pa.Array:
     return pc.if_else(mask, pa.scalar(None, values.type), values) if mask.true_count else values
 
 
 def without(texts: pa.Array, words: tuple[str, ...]) -> pa.Array:
     """The texts, with null in place of the given words."""
-    return nulled(texts, among(texts, words))
+    return with_nulls(texts, is_one_of(texts, words))
 
 
 def read_booleans(texts: pa.Array) -> pa.Array:
     """Parse texts as booleans, with null where a text is neither true nor false."""
     lower = pc.ascii_lower(texts)
-    true = among(lower, (*TRUE, "1"))
-    return nulled(true, pc.invert(pc.or_(true, among(lower, (*FALSE, "0")))))
+    true = is_one_of(lower, (*TRUE, "1"))
+    return with_nulls(true, pc.invert(pc.or_(true, is_one_of(lower, (*FALSE, "0")))))

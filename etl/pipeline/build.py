@@ -54,7 +54,7 @@ def run_build(
             context, stepped = stage("prepare", run_steps, plan, context, executor, progress)
             notes += stepped.notes
             if stepped.release:
-                cleanup.callback(executor.everywhere, stepped.release)
+                cleanup.callback(executor.call_everywhere, stepped.release)
         build, commits = Build(plan, context, executor, progress), plan_commits(plan, context, stepped)
 
         for commit in commits[base.commits_done :]:

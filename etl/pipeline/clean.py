@@ -8,7 +8,7 @@ from etl.errors import InputError
 from etl.features.state import FittedState
 from etl.options import parse_duration
 from etl.pipeline.result import CleanResult
-from etl.reader.arguments import whole
+from etl.reader.arguments import Count, checked
 from etl.storage.heartbeat import FOLDER, STAGING, all_beats
 from etl.storage.inventory import named_files
 from etl.storage.manifest import Manifest, list_versions, manifest_path, read_manifest, shards_of
@@ -30,7 +30,7 @@ _BATCH_FILES = 64
 
 
 def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> CleanResult:
-    whole("--keep", keep)
+    checked("--keep", keep, Count)
     grace_s = _seconds(grace)
     running = running_builds(store, grace_s)
     files, versions = store.ages(), list_versions(store)

@@ -29,7 +29,7 @@ class SplitBoundaries(Record):
     strata: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
 
 
-class VocabularySlot(NamedTuple):
+class BuildVocabulary(NamedTuple):
     """One vocabulary of the build, under the first feature that has it."""
 
     feature: str
@@ -118,28 +118,30 @@ class BuildContext:
         _loaded[self.attempt] = encoders, transforms
 
     @property
-    def slots(self) -> list[VocabularySlot]:
-        return self._slots[0]
+    def vocabularies(self) -> list[BuildVocabulary]:
+        return self._vocabularies[0]
 
     @property
-    def slots_of(self) -> dict[str, list[int]]:
-        """By feature that has vocabularies: the index of each in `slots`."""
-        return self._slots[1]
+    def vocabulary_indices(self) -> dict[str, list[int]]:
+        """By feature that has vocabularies: the index of each in `vocabularies`."""
+        return self._vocabularies[1]
 
     @cached_property
-    def _slots(self) -> tuple[list[VocabularySlot], dict[str, list[int]]]:
-        slots: list[VocabularySlot] = []
+    def _vocabularies(self) -> tuple[list[BuildVocabulary], dict[str, list[int]]]:
+        vocabularies: list[BuildVocabulary] = []
         places: dict[object, int] = {}
         by_feature: dict[str, list[int]] = {}
         for encoder in self.encoders:
             for rule in encoder.vocabularies:
-                place = places.setdefault(rule.shared or (encoder.name, rule.name), len(slots))
-                if place == len(slots):
-                    slots.append(VocabularySlot(encoder.name, rule))
+                place = places.setdefault(rule.shared or (encoder.name, rule.name), len(vocabularies))
+                if place == len(vocabularies):
+                    vocabularies.append(BuildVocabulary(encoder.name, rule))
                 elif not rule.grows:
-                    slots[place] = slots[place]._replace(rule=replace(slots[place].rule, grows=False))
+                    vocabularies[place] = vocabularies[place]._replace(
+                        rule=replace(vocabularies[place].rule, grows=False)
+                    )
                 by_feature.setdefault(encoder.name, []).append(place)
-        return slots, by_feature
+        return vocabularies, by_feature
 
     def _loaded(self) -> tuple[list[Encoder], RowTransforms]:
         if (loaded := _loaded.get(self.attempt)) is None:

@@ -4,7 +4,7 @@ from etl.pipeline.fit.fit import learns
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.diff import FileGroup
 from etl.pipeline.plan.plan import Plan
-from etl.pipeline.result import FeaturePlan, PlanResult, SegmentPlan, SkippedFiles
+from etl.pipeline.result import FeaturePlan, PlanResult, SegmentSummary, SkippedFiles
 from etl.sources.listing import with_sidecars
 
 _NAMED_FILES = 3
@@ -45,7 +45,7 @@ def _explain_features(plan: Plan) -> dict[str, FeaturePlan]:
     return features
 
 
-def _explain_group(group: FileGroup) -> SegmentPlan:
+def _explain_group(group: FileGroup) -> SegmentSummary:
     units = [unit for segment in group.new for unit in segment.units]
     records = sum(unit.rows for unit in units) if all(unit.rows for unit in units) else None
     if group.reason is None:
@@ -55,7 +55,7 @@ def _explain_group(group: FileGroup) -> SegmentPlan:
         action, reason = "rebuild" if group.numbers else "add", group.reason
     else:
         action, reason = ("drop", group.reason) if group.numbers else ("skip", "the files have no rows")
-    return SegmentPlan(
+    return SegmentSummary(
         action=action,  # type: ignore[arg-type]
         reason=reason,
         segments=group.numbers,

@@ -25,7 +25,7 @@ class BuildResult(Record):
     stage_seconds: dict[str, float]
 
 
-class SegmentPlan(Record):
+class SegmentSummary(Record):
     action: Literal["keep", "add", "rebuild", "drop", "skip"]
     reason: str
     segments: tuple[int, ...]
@@ -61,7 +61,7 @@ class PlanResult(Record):
     files_to_read: int
     bytes_to_read: int
     units: int
-    segments: list[SegmentPlan]
+    segments: list[SegmentSummary]
     features: dict[str, FeaturePlan]
     """The features that have something to fit."""
     notes: tuple[str, ...]

@@ -14,7 +14,7 @@ from etl.pipeline.finish.schema import ShardSchema, shard_schema_of
 from etl.pipeline.finish.shards import finish
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, fit
-from etl.pipeline.fit.statistics import SegmentStats, tally
+from etl.pipeline.fit.statistics import SegmentStats, segment_stats
 from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.diff import SegmentPlan
 from etl.pipeline.plan.fingerprint import RULES, feature_part
@@ -100,7 +100,9 @@ def _prepare_segment(build: Build, commit: Commit, segment: SegmentPlan, cutoffs
     if stats and lists_unchanged(context.spec, context.dataset_store, stats.linked):
         return PreparedSegment(context, units, name, checksums, stats, None, len(units))
     prepared = prepare(context, units, executor, progress)
-    stats = checkpoints.save(context, f"stats-{name}", SegmentStats, tally(context, prepared, executor, progress))
+    stats = checkpoints.save(
+        context, f"stats-{name}", SegmentStats, segment_stats(context, prepared, executor, progress)
+    )
     # Holding the runs of many segments would make the driver's memory grow with the source.
     runs = prepared.runs if len(commit.segments) == 1 else None
     return PreparedSegment(context, units, name, checksums, stats, runs, prepared.reused)
@@ -166,7 +168,7 @@ def _fitted_state(build: Build, fitted: Fit) -> FittedState:
         features=fitted.features,
         rules=plan.spec.dumped_rules("map", "function", "derive"),
         rule_inputs=schema_to_text(context.rule_inputs),
-        missing={field.name: texts for field in context.schema if (texts := context.format.missing_spellings(field))},
+        missing={field.name: texts for field in context.schema if (texts := context.format.missing_values(field))},
         habits=plan.parse_options,
         revision=REVISION,
         similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), context.schema.names),

@@ -44,7 +44,3 @@ def check_fields(options: Any) -> None:
     """Apply `checked` to every field of a dataclass, in place."""
     for field in fields(options):
         vars(options)[field.name] = checked(field.name, getattr(options, field.name), field.type)
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    return checked(name, value, {0: Index, 1: Count}[least])

@@ -12,7 +12,7 @@ from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
-from etl.reader.tokens import helpers_of
+from etl.reader.tokens import helper_columns
 from etl.reader.windows import Windows
 from etl.storage.columns import Column
 
@@ -62,7 +62,9 @@ class BatchBuilder(NamedTuple):
     ) -> Generator[tuple[ReadyBatch, int], None, None]:
         """Yield each batch with its size in bytes. This runs on the reader's thread."""
         catalog, columns = self.catalog, self.columns
-        ragged = [column for column in columns if column.layout == "ragged" and column.name not in helpers_of(columns)]
+        ragged = [
+            column for column in columns if column.layout == "ragged" and column.name not in helper_columns(columns)
+        ]
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
             windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
             row_bytes = [

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.reader.older import OlderColumn
-from etl.reader.tokens import derive, derived_keys, helpers_of
+from etl.reader.tokens import derive, derived_keys, helper_columns
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
 from etl.storage.columns import Column
@@ -87,7 +87,7 @@ def gather(
             batch[name] = _one_hot(batch[name], column.one_hot)
     if not lengths:
         return batch
-    helpers, entries = helpers_of(columns), {}
+    helpers, entries = helper_columns(columns), {}
     for column in (column for column in columns if column.name not in helpers):
         entries[column.name] = batch[column.name]
         if column.name in lengths:

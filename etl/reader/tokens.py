@@ -18,7 +18,7 @@ def derived_keys(column: Column) -> Mapping[str, str]:
     return {"length": f"{column.name}_length"} if column.layout == "ragged" else {}
 
 
-def helpers_of(columns: Sequence[Column]) -> set[str]:
+def helper_columns(columns: Sequence[Column]) -> set[str]:
     """Names of the columns that only describe another (masks, document lengths), and are not batch entries."""
     return {name for column in columns for name in (column.mask, column.documents) if name}
 

@@ -13,7 +13,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError
 from etl.features.registry import traits_of
 from etl.options import format_size
-from etl.reader.arguments import whole
+from etl.reader.arguments import Index, checked
 from etl.report import figures
 from etl.report.charts import chart
 from etl.report.findings import findings
@@ -27,7 +27,7 @@ _MAX_SAMPLES = 100
 
 
 def write_page(data: Dataset, file: str | os.PathLike[str] | None, samples: int) -> Report:
-    if whole("samples", samples, 0) > _MAX_SAMPLES:
+    if checked("samples", samples, Index) > _MAX_SAMPLES:
         raise InputError(f"A report shows up to {_MAX_SAMPLES} samples, not {samples}.")
     target = absolute(f"{_name(str(data.store))}-report.html" if file is None else file)
     folder, name = posixpath.split(target)

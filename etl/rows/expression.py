@@ -11,7 +11,7 @@ from etl.errors import suggest
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.parsing.amounts import NumberFormat
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 from etl.version import REVISION
 
 _TOKEN = re.compile(r"""(?P<quoted>'[^']*'|"[^"]*")|(?P<word>[^\W\d]\w*(?:\.[^\W\d]\w*)*)|\d[\w.]*|--|/\*|\S""")
@@ -37,7 +37,7 @@ class Expression:
 
         self.text, self._revision = text, revision
         try:
-            self._parsed = pl.sql_expr(_checked(text, set(words_of(text) if available is None else available)))
+            self._parsed = pl.sql_expr(_checked(text, set(column_tokens(text) if available is None else available)))
             self.columns = list(dict.fromkeys(self._parsed.meta.root_names()))
         except pl.exceptions.PolarsError as error:
             raise ExpressionError(f"`{text}` is not an SQL expression: {_first_line(error)}.") from None
@@ -70,7 +70,7 @@ class Expression:
             self._steps = Steps(self._parsed, schema) if self._revision > 1 else None
             if self._steps and not self._steps.sees_one_row():
                 raise ExpressionError(f"`{self.text}` looks at other rows, and an expression sees one at a time.")
-            self.type = plain(self._compute(no_rows(self._schema)).type)
+            self.type = plain_type(self._compute(no_rows(self._schema)).type)
         except RecursionError:
             raise ExpressionError("the expression is nested too deeply. Compute its parts with `derive`.") from None
         except (pl.exceptions.PolarsError, pa.ArrowException) as error:
@@ -120,7 +120,7 @@ class Expression:
         return values.rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def words_of(text: str) -> list[str]:
+def column_tokens(text: str) -> list[str]:
     """The tokens of an expression that may name a column."""
     return [match[0].strip('"') for match in _TOKEN.finditer(text) if match.lastgroup]
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.masking import has_password_or_signature, without_secrets
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 from etl.storage.credentials import masked_call
 from etl.storage.filesystems import absolute, open_filesystem, store_errors
 from etl.storage.store import checksum
@@ -20,7 +20,7 @@ from etl.storage.store import checksum
 RowFunction = Callable[[pa.RecordBatch], Any]
 
 
-class Loaded(NamedTuple):
+class LoadedFunction(NamedTuple):
     call: RowFunction
     digest: str
     """A hash of the function's code, so that a change rebuilds the rows."""
@@ -32,10 +32,10 @@ def name_of(call: str | RowFunction) -> str:
     return f"{getattr(call, '__module__', '')}:{getattr(call, '__qualname__', type(call).__name__)}"
 
 
-def load_function(call: str | RowFunction, folder: str) -> Loaded:
+def load_function(call: str | RowFunction, folder: str) -> LoadedFunction:
     """Load `module:name`, or `file.py:name` with a path relative to `folder`. Raises ValueError."""
     if not isinstance(call, str):
-        return Loaded(call, checksum(_code_of(call)))
+        return LoadedFunction(call, checksum(_code_of(call)))
     place, _, name = call.rpartition(":")
     try:
         if without_secrets(place).endswith(".py"):
@@ -54,10 +54,12 @@ def load_function(call: str | RowFunction, folder: str) -> Loaded:
         raise ValueError(f"`{name_of(call)}` cannot be loaded: {type(error).__name__}: {cause}") from None
     if not callable(found):
         raise ValueError(f"`{name_of(call)}` is not a function")
-    return Loaded(found, checksum(code))
+    return LoadedFunction(found, checksum(code))
 
 
-def applied(call: RowFunction, name: str, rows: pa.RecordBatch, expected: pa.Schema | None) -> dict[str, pa.Array]:
+def call_function(
+    call: RowFunction, name: str, rows: pa.RecordBatch, expected: pa.Schema | None
+) -> dict[str, pa.Array]:
     """Call the function on `rows` and return its columns, which must match `expected` if that is given."""
     try:
         given = call(rows)
@@ -67,8 +69,8 @@ def applied(call: RowFunction, name: str, rows: pa.RecordBatch, expected: pa.Sch
         raise InputError(f"The function `{name}` failed: {type(error).__name__}: {error}.{tried}") from None
     if len(table) != len(rows):
         raise InputError(f"The function `{name}` made {len(table)} rows of {len(rows)}. Leave rows out with `filter`.")
-    schema = expected or pa.schema((field.name, plain(field.type)) for field in table.schema)
-    found = {field.name: plain(field.type) for field in table.schema}
+    schema = expected or pa.schema((field.name, plain_type(field.type)) for field in table.schema)
+    found = {field.name: plain_type(field.type) for field in table.schema}
     if list(found) != schema.names or any(found[field.name] not in (field.type, pa.null()) for field in schema):
         raise InputError(
             f"The function `{name}` gave {_listed(table.schema)} where it gave {_listed(schema)} before. It must give "

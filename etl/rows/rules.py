@@ -10,7 +10,7 @@ from etl.rows.function import RowFunction, name_of
 from etl.rows.mapping import Scalar
 
 
-def spelled(value: Any) -> Any:
+def as_yaml_text(value: Any) -> Any:
     """A value that a spec lists, as the text that it has in YAML."""
     return str(value).lower() if isinstance(value, bool) else value if isinstance(value, dict | list) else str(value)
 
@@ -37,8 +37,8 @@ def _scalar(value: Any) -> Any:
     return value
 
 
-Spelled = Annotated[str, BeforeValidator(spelled), WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Sql = Annotated[Spelled, Field(min_length=1), BeforeValidator(_sql)]
+YamlText = Annotated[str, BeforeValidator(as_yaml_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Sql = Annotated[YamlText, Field(min_length=1), BeforeValidator(_sql)]
 Call = Annotated[
     str | RowFunction, PlainValidator(_callable), PlainSerializer(name_of), WithJsonSchema({"type": "string"})
 ]
@@ -67,7 +67,7 @@ class Downsample(Options):
 class Rules(Options):
     """They apply in this order."""
 
-    map: dict[str, dict[Spelled, Annotated[Any, BeforeValidator(_scalar)]]] = Field(default_factory=dict)
+    map: dict[str, dict[YamlText, Annotated[Any, BeforeValidator(_scalar)]]] = Field(default_factory=dict)
     """By column: values, and what replaces each."""
     function: Function | None = None
     derive: dict[str, Sql] = Field(default_factory=dict)

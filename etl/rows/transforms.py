@@ -13,7 +13,7 @@ from etl.features.ledger import Ledger
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.rows.expression import Expression
-from etl.rows.function import RowFunction, applied, name_of
+from etl.rows.function import RowFunction, call_function, name_of
 from etl.rows.mapping import ValueMap
 from etl.rows.rules import Rules
 from etl.version import REVISION
@@ -70,7 +70,7 @@ class RowTransforms:
             with _at("function"):
                 names = rules.function.columns or matching("*", available)
                 self._given = self._fields([existing_column("columns", name, available) for name in names])
-                made = applied(call, self._name, no_rows(self._given), None)
+                made = call_function(call, self._name, no_rows(self._given), None)
             self._returned = pa.schema((name, values.type) for name, values in made.items())
             for field in self._returned:
                 self._make(field.name, field.type, [field.name] if field.name in names else [])
@@ -101,7 +101,7 @@ class RowTransforms:
             results[name] = mapping(results[name], ledger)
         if self._call:
             given = pa.RecordBatch.from_arrays([results[name] for name in self._given.names], schema=self._given)
-            results |= applied(self._call, self._name, given, self._returned)
+            results |= call_function(self._call, self._name, given, self._returned)
         for name, expression in self._derived.items():
             results[name] = expression(results, ledger)
         for condition in self._filters if ledger.filters else ():

@@ -12,7 +12,7 @@ from etl.features.numbers.vector import vector_items
 from etl.parsing.amounts import read_amounts
 from etl.parsing.literals import LIST_START, MalformedList, read_list
 from etl.parsing.number_formats import INVALID, NoNumberFormat, examples_of, number_format
-from etl.parsing.numbers import has_twins, read_floats
+from etl.parsing.numbers import has_equal_codes, read_floats
 from etl.parsing.times import EARLIEST, LATEST, NO_TIME, POSIX_EARLIEST_YEAR, read_times
 from etl.parsing.typed import is_number, is_time
 from etl.sources.media.clips import AUDIO_SUFFIXES
@@ -123,7 +123,7 @@ def _guess_numeric_text(name: str, present: pa.Array, distinct: int) -> Guess | 
     """Recognise money, percentages and dotted codes. Other digits are text for a reason, as `007` is."""
     examples = examples_of(present)
     if not _has_amounts(present):
-        if INVALID in examples or not has_twins(present) or not pc.any(pc.match_substring(present, ".")).as_py():
+        if INVALID in examples or not has_equal_codes(present) or not pc.any(pc.match_substring(present, ".")).as_py():
             return None
         if _ID_NAME.search(name) or _DOTTED_CODE_NAME.search(name) or 2 * distinct <= len(present):
             return Guess("category", "codes that differ in their final zeros")

@@ -25,8 +25,8 @@ def looks_like_edges(file: SourceFile) -> bool:
     text = TextFile(file, {})
     if "\0" in text.head or text.head.lstrip().startswith(("{", "[")):
         return False
-    first_lines = takewhile(lambda own: own.offsets[0] < _BYTES, text.lines(_BYTES))
-    lines = [line.decode(errors="replace").strip() for own in first_lines for line in own.texts]
+    first_lines = takewhile(lambda block: block.offsets[0] < _BYTES, text.lines(_BYTES))
+    lines = [line.decode(errors="replace").strip() for block in first_lines for line in block.texts]
     rows = [re.split(r"\s*[,;]\s*|\s+", line) for line in lines if line and line[0] not in "#%"]
     if len(rows) < 3 or {len(row) for row in rows} not in ({2}, {3}):
         return False

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
+from etl.audio.request import BadAudio, ChannelsCancel, DecodeRequest, TooLong
 from etl.errors import MissingExtraError, StoreError
 from etl.features.audio.clips import clips_of, holds_clips
 from etl.options import OptionError
@@ -179,7 +179,7 @@ def _are_already_cut(sample: Sample, audio: pa.ChunkedArray, offsets: np.ndarray
         for clip in clips_of(audio.combine_chunks(), *times, None, _links(sample, audio), ""):
             with suppress(BadAudio, TooLong, ChannelsCancel):
                 if clip.offset_s:
-                    verdicts.append(clip.already_cut(Wanted(_RATE, 0, 600 * _RATE)) is not None)
+                    verdicts.append(clip.already_cut(DecodeRequest(_RATE, 0, 600 * _RATE)) is not None)
     return 2 * sum(verdicts) > len(verdicts)
 
 

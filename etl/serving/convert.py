@@ -14,7 +14,7 @@ from etl.parsing.amounts import NumberFormat
 from etl.parsing.typed import is_number
 from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.sources.nested import inner_values, root_of
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
@@ -136,7 +136,7 @@ def _decoded(values: pa.Array) -> pa.Array:
         return _decoded(values.dictionary).take(values.indices)
     if isinstance(kind, pa.BaseExtensionType):
         return _decoded(values.storage)
-    return values if kind == plain(kind) else values.cast(plain(kind))
+    return values if kind == plain_type(kind) else values.cast(plain_type(kind))
 
 
 def _conformed(

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.sources.nested import inner_fields
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 
 
 class KeyCheck:
@@ -35,7 +35,7 @@ class KeyCheck:
         if isinstance(rows, Mapping):
             self.check_row(rows)
         elif isinstance(rows, pa.Table | pa.RecordBatch):
-            inner = [name for field in rows.schema for name, _ in inner_fields(field.name, plain(field.type))]
+            inner = [name for field in rows.schema for name, _ in inner_fields(field.name, plain_type(field.type))]
             self._check_keys((*rows.column_names, *inner))
         elif hasattr(rows, "columns"):
             self._check_keys(tuple(rows.columns))

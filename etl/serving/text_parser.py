@@ -22,7 +22,7 @@ from etl.parsing.words import (
     PADDED,
     WHOLE_CODES,
     YEARS_FROM,
-    nulled,
+    with_nulls,
     without,
 )
 
@@ -61,7 +61,7 @@ class TextParser:
     def values(self, values: pa.Array) -> pa.Array:
         if is_number(values.type) and self._markers:
             numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            return nulled(values, pa.array(np.isin(numbers, list(self._markers))))
+            return with_nulls(values, pa.array(np.isin(numbers, list(self._markers))))
         if values.type != pa.string():
             return values
         texts = without(pc.ascii_trim(values, " ") if self._trims else values, self._missing)

@@ -11,7 +11,7 @@ from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.runs import ORDER, PAGE, SPAN, Run, RunFile, page_bytes, page_cuts, read_staged, stable_order
 from etl.shuffle.take import RowBuffer
-from etl.storage.ahead import fetched_ahead
+from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_numpy
 
 # Transforms a page of a run as it is read. It must keep the rows and their sort words.
@@ -34,7 +34,7 @@ def read_pages(context: TaskContext, paths: Sequence[str], pages: np.ndarray) ->
     def read(place: int) -> pa.Buffer:
         return read_staged(context.staging, paths[place], int(pages["offset"][place]), int(pages["size_bytes"][place]))
 
-    return fetched_ahead(read, range(len(pages)), pages["size_bytes"].tolist(), context.ahead_bytes)
+    return prefetched(read, range(len(pages)), pages["size_bytes"].tolist(), context.ahead_bytes)
 
 
 class RowRange(NamedTuple):
@@ -85,7 +85,7 @@ class Merge:
         chosen, wanted = wanted.select(np.array([(file.rows, file.first, file.last) for _, file in files], SPAN))
         files = [files[place] for place in np.sort(chosen)]
         indexes = list(
-            fetched_ahead(lambda pair: pair[1].pages(context.staging), files, [0] * len(files), context.ahead_bytes)
+            prefetched(lambda pair: pair[1].pages(context.staging), files, [0] * len(files), context.ahead_bytes)
         )
         pages = np.concatenate([np.zeros(0, PAGE), *indexes])
         chosen, wanted = wanted.select(pages)

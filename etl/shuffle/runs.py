@@ -21,9 +21,8 @@ from etl.shuffle.keys import groups_of
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.take import RowBuffer
 from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.draft import Draft
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
-from etl.storage.store import Store
+from etl.storage.store import Draft, Store
 
 T = TypeVar("T")
 

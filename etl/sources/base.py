@@ -48,7 +48,7 @@ class Probe:
     """By column: why it has its type. An error about the type quotes this."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """By column: a guess to tell the user if the column is read. A note under WHOLE_FILE is always told."""
-    habits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    parse_options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By column of delimited text: the parse options that `transform` must apply too."""
     unparsed_rows: int = 0
     """The rows of delimited text that will be rejected whichever columns are read."""
@@ -161,7 +161,7 @@ class Format(Options, ABC):
         """Positions as a user is told them: numbers, and what each counts."""
         return positions, [self.position_unit] * len(positions)
 
-    def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
+    def missing_values(self, field: pa.Field) -> tuple[str, ...]:
         """The texts that are read as a missing value of this column. `transform` then reads them so too."""
         return ()
 

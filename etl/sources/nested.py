@@ -18,7 +18,7 @@ def depth_of(kind: pa.DataType) -> int:
 
 
 def inner_fields(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    """The dotted name and type of every field within a column. `kind` must come from `schema.plain`."""
+    """The dotted name and type of every field within a column. `kind` must come from `schema.plain_type`."""
     if pa.types.is_list(kind):
         yield from ((path, pa.list_(inner)) for path, inner in inner_fields(name, kind.value_type))
     elif pa.types.is_struct(kind):

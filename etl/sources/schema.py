@@ -42,7 +42,7 @@ class SourceSchema:
                 previous, names = schema, Counter(schema.names)
                 _check_limits(file, schema)
                 for field in schema:
-                    kind = plain(field.type)
+                    kind = plain_type(field.type)
                     inner = (pair for pair in inner_fields(field.name, kind) if pair[0] not in names)
                     for name, data_type in [(field.name, kind), *inner]:
                         self._types.setdefault(name, {}).setdefault(data_type, file)
@@ -109,7 +109,7 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         first, second = _as_decimal(first), _as_decimal(second)
     try:
         schemas = [pa.schema([("value", kind)]) for kind in (first, second)]
-        return plain(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
+        return plain_type(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
         return None
 
@@ -121,24 +121,24 @@ def _as_decimal(kind: pa.DataType) -> pa.DataType:
     return pa.decimal128(len(str(2 ** (kind.bit_width - pa.types.is_signed_integer(kind)))), 0)
 
 
-def plain(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType) -> pa.DataType:
     """`kind` without the encodings in which writers differ: dictionaries, views and 64-bit offsets."""
     if pa.types.is_dictionary(kind):
-        return plain(kind.value_type)
+        return plain_type(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
-        return plain(kind.storage_type)
+        return plain_type(kind.storage_type)
     if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return pa.string()
     if pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
         return pa.binary()
     if pa.types.is_fixed_size_list(kind):
-        return pa.list_(plain(kind.value_type), kind.list_size)
+        return pa.list_(plain_type(kind.value_type), kind.list_size)
     if pa.types.is_map(kind):
-        return pa.map_(plain(kind.key_type), plain(kind.item_type))
+        return pa.map_(plain_type(kind.key_type), plain_type(kind.item_type))
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType):
-        return pa.list_(plain(kind.value_type))
+        return pa.list_(plain_type(kind.value_type))
     if pa.types.is_struct(kind):
-        return pa.struct([(field.name, plain(field.type)) for field in kind])
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
     return kind
 
 
@@ -153,7 +153,7 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
         values = given.get(field.name)
         try:
             if values is None and (root := root_of(field.name, given)) is not None:
-                values = inner_values(given[root].cast(plain(given[root].type)), field.name[len(root) + 1 :])
+                values = inner_values(given[root].cast(plain_type(given[root].type)), field.name[len(root) + 1 :])
             if values is None:
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)

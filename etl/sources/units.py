@@ -126,7 +126,7 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
 
 
 def _records_by_range(source: Format, unit: Unit, request: Request) -> Iterator[tuple[FileRange, Iterable[Records]]]:
-    streams: Iterable[Iterable[Records]] = (_records_of(source, span, request) for span in unit.ranges)
+    streams: Iterable[Iterable[Records]] = (read_file_range(source, span, request) for span in unit.ranges)
     if source.tiny_files and protocol_of(unit.ranges[0].file.uri) != "file":
         with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:
             streams = list(pool.map(list, streams))
@@ -134,7 +134,7 @@ def _records_by_range(source: Format, unit: Unit, request: Request) -> Iterator[
         yield file_range, stream if unit.shares == 1 else _share_of(stream, unit)
 
 
-def _records_of(source: Format, file_range: FileRange, request: Request) -> Iterator[Records]:
+def read_file_range(source: Format, file_range: FileRange, request: Request) -> Iterator[Records]:
     stream = source.read(file_range.file, file_range.parts, replace(request, may_stop=file_range.take is not None))
     first, stop = file_range.skip, math.inf if file_range.take is None else file_range.skip + file_range.take
     for records in stream:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from etl.options import Options, Real, Whole
-from etl.rows.rules import Spelled
+from etl.rows.rules import YamlText
 
 
 def _share(given: Any) -> Any:
@@ -50,7 +50,7 @@ class Checks(Options):
     """By column: the largest share of kept records without a value."""
     unknown: SharesByColumn = Field(default_factory=dict)
     """By column of a category: the largest share of training values that get no id."""
-    label_rate: dict[str, dict[Spelled, Shares]] = Field(default_factory=dict)
+    label_rate: dict[str, dict[YamlText, Shares]] = Field(default_factory=dict)
     """By feature and value: its least and largest share of the training rows."""
     drift: Annotated[dict[str, Annotated[Real, Field(ge=0)]], BeforeValidator(_for_all)] = Field(default_factory=dict)
     """By column: how far its training values may move from the last version's. For numbers, the shift of the mean in

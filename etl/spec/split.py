@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from etl.options import OptionError, Options, Real
-from etl.rows.rules import Spelled, one_or_more
+from etl.rows.rules import YamlText, one_or_more
 
 TRAIN = "train"
 MOST_SPLITS = 64
@@ -28,7 +28,7 @@ def with_train(splits: dict[str, Any]) -> dict[str, Any]:
 
 SplitName = Annotated[str, AfterValidator(_split_name)]
 Fractions = Annotated[dict[SplitName, Annotated[Real, Field(gt=0)]], AfterValidator(with_train)]
-Values = Annotated[tuple[Spelled, ...], BeforeValidator(one_or_more)]
+Values = Annotated[tuple[YamlText, ...], BeforeValidator(one_or_more)]
 
 
 class Split(Options):
@@ -42,9 +42,9 @@ class Split(Options):
     """A column each of whose values is divided by the fractions, exactly."""
     time: str | None = None
     """A column of times or numbers, to divide the rows in its order."""
-    cutoffs: dict[SplitName, Spelled] | None = Field(None, min_length=1, max_length=MOST_SPLITS - 1)
+    cutoffs: dict[SplitName, YamlText] | None = Field(None, min_length=1, max_length=MOST_SPLITS - 1)
     """With `time`, in place of `fractions`: where each split after `train` begins."""
-    gap: Spelled | None = None
+    gap: YamlText | None = None
     """With `time`: how long before each cut-off rows are left out, such as `7d`, or a number among numbers."""
     column: str | None = None
     """A column whose value says which split a row is in."""

@@ -3,19 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import pyarrow as pa
 
 from etl.accounting import RowAudit
+from etl.shuffle.context import RunTasks
 from etl.sources.base import Format
 from etl.sources.units import Unit
 from etl.storage.filesystems import Options
 from etl.storage.records import FileRef
 from etl.storage.store import Store
-
-RunTasks = Callable[[str, Sequence[Callable[[], Any]]], list[Any]]
-"""Runs tasks under a name for the progress display, and returns their results in order. A task may run twice."""
 
 
 @dataclass(frozen=True)

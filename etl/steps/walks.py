@@ -17,11 +17,12 @@ from etl.features.ledger import Ledger
 from etl.graph.adjacency import AdjacencyFile
 from etl.graph.arcs import Graph, build_adjacency
 from etl.graph.names import EdgeRules, EdgeRun, RunWriter, number_nodes
+from etl.shuffle.context import RunTasks
 from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.edges.format import COMMENT, Edges, Walks
 from etl.sources.listing import SourceFile
 from etl.sources.units import UNIT_ROWS, FileRange, Unit, read_unit
-from etl.steps.base import Rows, RunTasks, Step, StepContext, StepResult
+from etl.steps.base import Rows, Step, StepContext, StepResult
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.filesystems import Options as StorageOptions
 from etl.storage.manifest import Accounts

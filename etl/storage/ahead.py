@@ -11,9 +11,7 @@ T = TypeVar("T")
 _REQUESTS = 16
 
 
-def fetched_ahead(
-    fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequence[int], room_bytes: int
-) -> Iterator[T]:
+def prefetched(fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequence[int], room_bytes: int) -> Iterator[T]:
     """`map(fetch, items)`, prefetching later items while their `sizes` fit in `room_bytes`. 0 starts no threads."""
     if not room_bytes or len(items) < 2:
         yield from map(fetch, items)

@@ -26,7 +26,7 @@ class Link:
     size_bytes: int = 0
     stamp: str = ""
     """The file's version, which changes with its content. Empty if the file cannot be read."""
-    fault: str = ""
+    error: str = ""
     """Why the file cannot be read."""
     head: bytes = field(default=b"", repr=False)
     options: Options = field(default_factory=dict, repr=False)
@@ -100,18 +100,18 @@ class Links:
         try:
             filesystem, path = open_filesystem(uri, options)
         except InputError:
-            return Link(uri, fault=f"no driver opens `{protocol_of(uri)}://` addresses")
+            return Link(uri, error=f"no driver opens `{protocol_of(uri)}://` addresses")
         try:
             with store_errors(uri):
                 info = filesystem.info(path)
                 if info["type"] != "file":
-                    return Link(uri, fault="not a file")
+                    return Link(uri, error="not a file")
                 if (size_bytes := info.get("size")) is None:
-                    return Link(uri, fault="the server does not give its size")
+                    return Link(uri, error="the server does not give its size")
                 wanted = min(size_bytes, _HEAD_BYTES) if head else 0
                 data = filesystem.cat_file(path, start=0, end=wanted) if wanted else b""
         except FileNotFoundError:
-            return Link(uri, fault="no such file")
+            return Link(uri, error="no such file")
         version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
         # More than was asked for is the whole file: its server ignores ranges, or has inflated it.
         whole_bytes = len(data) if len(data) > wanted else size_bytes
@@ -175,13 +175,13 @@ def _local(path: str) -> Link:
     try:
         status = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
-        return Link(path, fault="no such file")
+        return Link(path, error="no such file")
     except (OSError, ValueError) as error:
-        return Link(path, fault=str(getattr(error, "strerror", error)).lower())
+        return Link(path, error=str(getattr(error, "strerror", error)).lower())
     if not stat.S_ISREG(status.st_mode):
-        return Link(path, fault="not a file")
+        return Link(path, error="not a file")
     if not os.access(path, os.R_OK):
-        return Link(path, fault="permission denied")
+        return Link(path, error="permission denied")
     return Link(path, status.st_size, f"{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}")
 
 

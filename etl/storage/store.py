@@ -154,7 +154,7 @@ class Store:
             finally:
                 hidden.unlink(missing_ok=True)
 
-    def write_out(self, path: str) -> None:
+    def flush(self, path: str) -> None:
         """Flush a file to disk now, so that `adopt` need not wait, and free its pages in the cache."""
         if self.is_local and hasattr(os, "posix_fadvise"):
             # The kernel reports a failed write only to the first sync, so the error must not be ignored here.

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.audio.decode import decode
-from etl.audio.wanted import BadAudio, TooLong, Wanted
+from etl.audio.request import BadAudio, DecodeRequest, TooLong
 from tests.audio.sounds import RATE, encoded, noise, tone
 
-WHOLE = Wanted(RATE, None, 600 * RATE)
+WHOLE = DecodeRequest(RATE, None, 600 * RATE)
 
 
 def decoded(data, **changes):
@@ -107,7 +107,7 @@ def test_an_mp3_is_read_past_the_length_that_its_start_suggests():
 def test_a_segment_is_that_stretch_of_the_whole(container, codec, rate, offset_s):
     times = np.arange(10 * rate) / rate
     data = by_ffmpeg((0.5 * np.sin(2 * np.pi * (100 + 40 * times) * times)).astype(np.float32), container, codec, rate)
-    wanted = Wanted(rate, None, 10**7)
+    wanted = DecodeRequest(rate, None, 10**7)
     whole = decode(io.BytesIO(data), wanted)
     part = decode(io.BytesIO(data), replace(wanted, offset_s=offset_s, duration_s=1.5))
     first = round(offset_s * rate)

@@ -13,9 +13,9 @@ import etl
 from etl.audio.loudness import loudness
 from etl.audio.mel import Mel
 from etl.errors import InputError, MissingExtraError, SpecError
-from etl.features.audio.options import Audio
+from etl.features.audio.feature import Audio
 from etl.features.loading import loaded_slices
-from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.pipeline.plan.plan import make_plan
 from etl.progress import Progress
 from etl.report.inspect.verify import verify
@@ -210,7 +210,7 @@ def test_many_clips_make_many_units_and_the_same_bytes_at_any_workers_and_memory
         "sample_rate": 8000,
         "log_mel": {"n_mels": 8},
     }
-    assert len(make_plan(load_spec(spec), Executor(client=client), Progress()).units) >= 3
+    assert len(make_plan(load_spec(spec), DaskExecutor(client=client), Progress()).units) >= 3
     etl.build(spec, client=client)
     etl.build(spec, output=tmp_path / "b", workers=1, memory="520MiB")
     first, second = (etl.Dataset(tmp_path / name) for name in "ab")

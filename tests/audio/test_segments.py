@@ -14,7 +14,7 @@ import soundfile
 
 import etl
 from etl.audio.decode import decode
-from etl.audio.wanted import BadAudio, Wanted
+from etl.audio.request import BadAudio, DecodeRequest
 from tests.audio.sounds import RATE, encoded, noise, rejections, rows_of, same, save, spec_of, write_lines
 from tests.audio.test_decode import by_ffmpeg, decoded
 from tests.audio.test_sources import AUDIO, tar_of, write
@@ -149,12 +149,12 @@ def test_compressed_segments_equal_the_whole_file(container, codec, rate):
     samples = np.convolve(noise(4, rate=rate) / 32768, np.ones(8) / 8, "same").astype(np.float32)
     if container.islower():
         data = by_ffmpeg(samples, container, codec, rate)
-        whole = decode(io.BytesIO(data), Wanted(rate, None, 10**7))
+        whole = decode(io.BytesIO(data), DecodeRequest(rate, None, 10**7))
     else:
         data = encoded(samples, rate, container, subtype=codec)
         whole = soundfile.read(io.BytesIO(data), len(samples), dtype="float32")[0]
     for offset_s in (0.01, 1.37, 2.2, 3.0, 3.5, 3.7, 3.8, 3.89):
-        part = decode(io.BytesIO(data), Wanted(rate, None, 10**7, offset_s, 0.1))
+        part = decode(io.BytesIO(data), DecodeRequest(rate, None, 10**7, offset_s, 0.1))
         np.testing.assert_allclose(part, whole[round(offset_s * rate) :][: round(0.1 * rate)], atol=1e-4)
 
 

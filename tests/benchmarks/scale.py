@@ -44,7 +44,7 @@ from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
 from etl.storage.records import FileRef
 from tests.benchmarks.clicks_data import FEATURES, clicks_table
-from tests.inline import InlineCluster
+from tests.inline import PicklingExecutor
 
 WORKERS, WORKER_BYTES, FILE_BYTES, MAX_SIZE = 1000, 8 << 30, 1 << 30, 5_000_000
 UPLOAD_PART_BYTES, WORDS, ENTRY_BYTES = 8 << 20, 1 << 48, 20
@@ -54,7 +54,7 @@ def ref(size_bytes, folder="staged"):
     return {"path": f"{folder}/{uuid.uuid4().hex}", "size_bytes": int(size_bytes), "checksum": "0" * 16}
 
 
-class Model(InlineCluster):
+class Model(PicklingExecutor):
     """A method for each kind of task, under that task's name."""
 
     def __init__(self, unit, summary):
@@ -139,7 +139,7 @@ class Model(InlineCluster):
         values = min(MAX_SIZE, sum(part.entries for part in parts))
         self.count([part.size_bytes for part in parts])
         self.upload(values * ENTRY_BYTES)
-        rule = context.slots[slot].rule
+        rule = context.vocabularies[slot].rule
         return VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
 
     def _map(self, context, slot, file, dictionaries):
@@ -203,7 +203,7 @@ def started(loaded, executor):
 
 def real_unit(loaded):
     """A unit's result, and what the fit makes of it."""
-    with started(loaded, InlineCluster(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)) as (build, *planned):
+    with started(loaded, PicklingExecutor(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)) as (build, *planned):
         [segment] = stages.prepare_segments(build, *planned)
         unit = prepare._prepare_unit(segment.context, segment.units[0], True, True)
         fitted = stages.fit_segments(build, *planned, [segment])

@@ -24,7 +24,7 @@ KILLED = """
 import os, signal, sys
 import etl, etl.pipeline.cluster.dask_executor
 from etl.storage.store import Store
-from tests.inline import InlineCluster
+from tests.inline import PicklingExecutor
 
 uri, destination, method, count = sys.argv[1:]
 calls, real = [], getattr(Store, method)
@@ -36,7 +36,7 @@ def fatal(*arguments, **options):
     return real(*arguments, **options)
 
 setattr(Store, method, fatal)
-etl.pipeline.cluster.dask_executor.open_executor = lambda *_: InlineCluster()
+etl.pipeline.cluster.dask_executor.open_executor = lambda *_: PicklingExecutor()
 etl.export(uri, destination, "parquet", file_size="8KB")
 """
 

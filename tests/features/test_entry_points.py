@@ -10,7 +10,9 @@ from tests.tables import ROW, rejected, spec_for, stored, write
 
 PLUGIN = '''
 import numpy as np, pyarrow.compute as pc
-from etl.features.base import ColumnFeature, Encoder, Needs
+from etl.features.base import ColumnFeature
+from etl.features.base import Encoder
+from etl.features.base import Needs
 
 class Words(ColumnFeature):
     """A row for each word, holding its length less the shortest in training."""

@@ -9,7 +9,7 @@ from etl.pipeline.fit.counts import Entries, HashRange, add_up, summed
 from etl.progress import Progress
 from etl.storage.store import Store
 from etl.vocabulary.table import table_bytes
-from tests.inline import InlineCluster
+from tests.inline import PicklingExecutor
 
 TASK_BYTES = 1 << 20
 
@@ -21,7 +21,7 @@ def test_counts_are_exact_in_few_ranges_that_each_fit_a_task(tmp_path, inputs, d
     rng, store, expected, files = np.random.default_rng(0), Store(tmp_path), Counter(), []
     rule = SimpleNamespace(value_type=pa.string())
     context = SimpleNamespace(
-        slots=[SimpleNamespace(rule=rule)],
+        vocabularies=[SimpleNamespace(rule=rule)],
         staging=store,
         store_for=lambda _: store,
         task_bytes=TASK_BYTES,
@@ -32,7 +32,7 @@ def test_counts_are_exact_in_few_ranges_that_each_fit_a_task(tmp_path, inputs, d
         expected.update(counts)
         batch = pa.record_batch({"value": list(counts), "count": list(counts.values())})
         files.append(Entries.write(store, "counts/input", batch))
-    tables = add_up(context, [HashRange(0, files)], summed, "add", InlineCluster(), Progress())[0]
+    tables = add_up(context, [HashRange(0, files)], summed, "add", PicklingExecutor(), Progress())[0]
     found = [pair for table in tables for pair in zip(table.values().to_pylist(), table.counts().tolist(), strict=True)]
     assert sorted(found) == sorted(expected.items())
     assert len(tables) <= most_ranges

@@ -21,7 +21,7 @@ from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 from etl.report.inspect.verify import verify
 from etl.sources.base import BadRecord, Part, Records, Request
-from etl.sources.units import FileRange, _records_of
+from etl.sources.units import FileRange, read_file_range
 from tests.paused import PausedBuild
 from tests.reader.datasets import ids
 from tests.tables import shard_bytes, spec_for, stored, write
@@ -79,7 +79,7 @@ def test_a_stretch_counts_bad_records_with_the_good(batches, skip, take):
                 bad = [BadRecord(number, "", "") for number, good in own if not good]
                 yield Records(pa.record_batch({"n": positions}), positions, bad)
 
-    found = list(_records_of(Source(), FileRange(0, None, [Part(0, 1, 0)], skip, take), Request(pa.schema([]), 1)))
+    found = list(read_file_range(Source(), FileRange(0, None, [Part(0, 1, 0)], skip, take), Request(pa.schema([]), 1)))
     assert all(records.rows["n"].to_pylist() == records.positions.tolist() for records in found)
     seen = sorted(n for records in found for n in [*records.positions, *(bad.position for bad in records.bad)])
     assert seen == list(range(sum(map(len, batches))))[skip:][:take]

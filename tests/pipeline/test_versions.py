@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 
 import etl
-from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.progress import Progress
 from etl.report.inspect.verify import verify
 from tests.paused import PausedBuild
@@ -103,7 +103,7 @@ def test_a_worker_killed_during_each_stage_changes_no_byte(client, tmp_path):
                 killed.append(min(cluster.client.run(os.getpid).values()))
                 threading.Timer(0.05, os.kill, [killed[-1], signal.SIGKILL]).start()
 
-    with Executor(workers=2, memory="2GiB") as cluster:
+    with DaskExecutor(workers=2, memory="2GiB") as cluster:
         etl.build(spec_for(tmp_path, ROW, output="again", shard_size="1MiB"), client=cluster.client, progress=Killer())
     assert len(set(killed)) == 2
     assert shard_bytes(etl.Dataset(tmp_path / "again")) == expected

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.storage.ahead import fetched_ahead
+from etl.storage.ahead import prefetched
 
 
 @given(st.lists(st.integers(0, 9), max_size=30), st.integers(0, 20))
@@ -16,7 +16,7 @@ def test_answers_come_in_order_and_those_ahead_fit_in_the_room(sizes, room):
         return number
 
     answers = []
-    for number in fetched_ahead(fetch, range(len(sizes)), sizes, room):
+    for number in prefetched(fetch, range(len(sizes)), sizes, room):
         answers.append(number)
         held = [sizes[own] for own in started.copy() if own >= number]
         assert len(held) == 1 or sum(held) <= room
@@ -30,7 +30,7 @@ def test_requests_run_side_by_side_and_a_failure_comes_in_its_turn():
         together.wait()
         return 6 // (2 - number)
 
-    answers = fetched_ahead(fetch, range(3), [1] * 3, 3)
+    answers = prefetched(fetch, range(3), [1] * 3, 3)
     assert [next(answers), next(answers)] == [3, 6]
     with pytest.raises(ZeroDivisionError):
         next(answers)

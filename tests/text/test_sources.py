@@ -19,7 +19,7 @@ from etl.sources.base import Probing, Request
 from etl.sources.lines.json import Json
 from etl.sources.lines.text import PlainText
 from etl.sources.listing import SourceFile
-from etl.sources.schema import conform, plain
+from etl.sources.schema import conform, plain_type
 from etl.storage.store import Store
 from tests.tables import rejected, stored
 
@@ -36,7 +36,7 @@ def file_of(path, data):
 def read(source, file, part_bytes=1 << 22, chunk_bytes=1 << 20):
     """Rows, their positions and the bad records, reading each part by itself."""
     probe = source.probe(file, part_bytes, {})
-    schema = pa.schema([(field.name, plain(field.type)) for field in probe.schema])
+    schema = pa.schema([(field.name, plain_type(field.type)) for field in probe.schema])
     request = Request(schema, chunk_bytes, nested=frozenset({"deep"}))
     found = [records for part in probe.parts for records in source.read(file, [part], request)]
     rows = [row for each in found for row in conform(each.rows, file, schema, frozenset()).to_pylist()]

@@ -18,7 +18,7 @@ from etl.exports.formats.base import Format, Sink
 from etl.exports.options import ExportOptions
 from etl.exports.parts import Part
 from etl.exports.rows import PlainRows
-from etl.frames import place_names
+from etl.frames import position_names
 from etl.storage.arrays import to_arrow
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -126,7 +126,7 @@ def _spread_names(data: Dataset, rows: PlainRows) -> dict[str, list[str]]:
             name: replace(feature, layout=columns[name].layout, shape=columns[name].shape)
             for name, feature in features.items()
         }
-    spread = place_names(features)
+    spread = position_names(features)
     if not spread:
         raise InputError(f"{data.store}: --spread has nothing to spread, as no feature has several values a row.")
     uses = Counter(column for name in rows.schema.names for column in spread.get(name, [name]))

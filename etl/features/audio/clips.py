@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from etl.audio.decode import decode, from_samples
-from etl.audio.wanted import BadAudio, TooLong, Wanted, rounding_s
+from etl.audio.request import BadAudio, DecodeRequest, TooLong, rounding_s
 from etl.features.lists import is_list
 from etl.storage.arrays import to_numpy
 from etl.storage.links import Link, Links
@@ -33,7 +33,7 @@ class Clip:
     channel: Any = None
     """The row's channel, as the source gives it."""
 
-    def samples(self, wanted: Wanted) -> np.ndarray:
+    def samples(self, wanted: DecodeRequest) -> np.ndarray:
         """Decode the row's time range and channel. Raises BadAudio, TooLong and ChannelsCancel."""
         if self.offset_s is not None:
             if not (0 <= self.offset_s < 1e9 and 0 <= (self.duration_s or 0) < 1e9):
@@ -48,8 +48,8 @@ class Clip:
             raise BadAudio("missing audio", "the row has no clip")
         if isinstance(content, tuple):
             return from_samples(_frames(content[0], wanted), content[1], wanted)
-        if isinstance(content, Link) and content.fault:
-            raise BadAudio("missing audio", content.fault)
+        if isinstance(content, Link) and content.error:
+            raise BadAudio("missing audio", content.error)
         try:
             file = content.open() if isinstance(content, Link) else io.BytesIO(content)
         except OSError as error:
@@ -57,7 +57,7 @@ class Clip:
         with file:
             return decode(file, wanted)
 
-    def already_cut(self, wanted: Wanted) -> np.ndarray | None:
+    def already_cut(self, wanted: DecodeRequest) -> np.ndarray | None:
         """Return all samples if they are already the segment: they last its duration, with no room for its offset."""
         offset_s, duration_s = self.offset_s, self.duration_s
         if not (offset_s and duration_s and offset_s > 0 and 0 < duration_s < 1e9):
@@ -142,7 +142,7 @@ def _seconds(times: pa.Array) -> list[float | None]:
     return [None if time is None or time != time else float(time) for time in times.to_pylist()]
 
 
-def _with_channel(wanted: Wanted, value: Any) -> Wanted:
+def _with_channel(wanted: DecodeRequest, value: Any) -> DecodeRequest:
     # A column of several types comes as text, so every value is read from its text.
     text = str(value).strip()
     if not text:
@@ -159,7 +159,7 @@ def _with_channel(wanted: Wanted, value: Any) -> Wanted:
     raise BadAudio("bad channel", f"{value!r:.40} is not a number from 0, a list of numbers, `A`, `B` or `average`")
 
 
-def _frames(array: pa.Array, wanted: Wanted) -> np.ndarray:
+def _frames(array: pa.Array, wanted: DecodeRequest) -> np.ndarray:
     """Return an `array` of samples as float32 `[frames, channels]`. Of two axes, the shorter is the channels."""
     shape = (len(array), 1)
     if is_list(array.type):
@@ -175,7 +175,7 @@ def _frames(array: pa.Array, wanted: Wanted) -> np.ndarray:
     return frames.T if shape[0] <= shape[1] else frames
 
 
-def _full_scale(values: np.ndarray, wanted: Wanted) -> np.ndarray:
+def _full_scale(values: np.ndarray, wanted: DecodeRequest) -> np.ndarray:
     """Scale samples to float32 from -1 to 1. JSON and Python widen integers, so the type does not give the depth."""
     floats = values.astype(np.float32, copy=False)
     peak = max(floats.max(), -floats.min())

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
-from etl.audio.wanted import BadAudio, ChannelsCancel, TooLong, Wanted
-from etl.features.audio.base import AudioOptions
+from etl.audio.request import BadAudio, ChannelsCancel, DecodeRequest, TooLong
 from etl.features.audio.clips import Clip, clips_of, holds_clips
+from etl.features.audio.options import AudioOptions
 from etl.features.base import Fitted, Needs, Summary
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
@@ -110,7 +110,7 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
         filter_s = options.max_duration_s if filters else None
         max_s = min(self.limit_s, filter_s or self.limit_s)
         channel = None if options.channel == "mix" else options.channel
-        wanted = Wanted(rate, channel, int(round(max_s * rate, 3)), legacy=self._legacy)
+        wanted = DecodeRequest(rate, channel, int(round(max_s * rate, 3)), legacy=self._legacy)
         notes: list[str] = []
         try:
             try:
@@ -132,7 +132,7 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
             samples = _normalize_loudness(_floats(samples), rate, options.loudness_lufs, notes)
         return LoadedClip(self.encode(samples, notes), len(samples), notes=notes)
 
-    def _samples(self, clip: Clip, wanted: Wanted) -> np.ndarray:
+    def _samples(self, clip: Clip, wanted: DecodeRequest) -> np.ndarray:
         # Tools that pack segments into tars or Parquet often keep the offset that each had in its recording.
         if self._may_be_cut and clip.offset_s and not isinstance(clip.content, Link):
             if clip.duration_s is None and self.options.offset_column == "offset":

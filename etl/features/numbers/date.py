@@ -261,7 +261,7 @@ def _without_overflow(times: pa.Array, texts: pa.Array, pattern: str) -> pa.Arra
     )
     wrong = np.zeros(len(times), np.bool_)
     wrong[suspects] = to_numpy(pc.not_equal(again, given))
-    return words.nulled(times, to_arrow(wrong))
+    return words.with_nulls(times, to_arrow(wrong))
 
 
 def _shown(values: pa.Array, row: int) -> str:

@@ -130,7 +130,7 @@ class DaskExecutor(Executor):
         self._unfinished.remove(dispatch)
         return results
 
-    def everywhere(self, function: Callable[[], None]) -> None:
+    def call_everywhere(self, function: Callable[[], None]) -> None:
         if connection := self._connection:
             with suppress(EtlError):
                 connection.ask(partial(connection.client.run, function, on_error="ignore"))

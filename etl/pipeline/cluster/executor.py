@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 from etl.errors import StoreError
 from etl.pipeline.budget import Budget
 from etl.progress import Progress
+from etl.shuffle.grouping import group_by_size
 
 T = TypeVar("T")
 
@@ -47,18 +48,11 @@ class Executor(ABC):
     ) -> list[T]:
         """Return the tasks' results, in order. `progress` counts each task's weight, in `unit`."""
 
-    def run_in_lots(
+    def run_batched(
         self, step: str, tasks: Sequence[Callable[[], T]], sizes: Sequence[int], progress: Progress
     ) -> list[T]:
         """Like `run`, but send consecutive small tasks as one batch, since scheduling each costs more than its work."""
-        batches: list[list[Callable[[], T]]] = []
-        room = 0
-        for task, size_bytes in zip(tasks, sizes, strict=True):
-            if not batches or size_bytes > room or len(batches[-1]) == _BATCH_TASKS:
-                batches.append([])
-                room = _BATCH_BYTES
-            batches[-1].append(task)
-            room -= size_bytes
+        batches = group_by_size(tasks, sizes, max_size=_BATCH_BYTES, max_items=_BATCH_TASKS)
         results = self.run(step, [partial(_run_batch, batch) for batch in batches], progress, list(map(len, batches)))
         return [result for batch in results for result in batch]
 
@@ -66,7 +60,7 @@ class Executor(ABC):
         """The executor to use. `small` work would be done in this process before workers had started."""
         return self
 
-    def everywhere(self, function: Callable[[], None]) -> None:
+    def call_everywhere(self, function: Callable[[], None]) -> None:
         """Call `function` in this process, and in every worker that can still be reached."""
         function()
 

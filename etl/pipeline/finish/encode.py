@@ -32,7 +32,7 @@ class FinalEncoder:
     def __init__(self, context: BuildContext, fit: Fit, runs: Sequence[Run]) -> None:
         self._encoders = context.encoders
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
-        self._vocabularies = context.slots_of
+        self._vocabularies = context.vocabulary_indices
         self._maps, self._starts = load_maps(context, runs)
 
     def __call__(self, run: Run, page: pa.RecordBatch) -> pa.RecordBatch:

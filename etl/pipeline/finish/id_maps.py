@@ -13,7 +13,7 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.counts import Entries, read_each
 from etl.progress import Progress
 from etl.shuffle.runs import IdMaps, Run, read_staged
-from etl.storage.ahead import fetched_ahead
+from etl.storage.ahead import prefetched
 from etl.vocabulary.rule import REFUSED
 
 # The maps of this many runs share a file and a task.
@@ -32,7 +32,7 @@ def with_maps(
             tasks[number, index] = partial(_map, context, index, file, inputs)
             sizes[number, index] = file.size_bytes + sum(entries.size_bytes for entries in inputs)
     order = sorted(tasks, key=lambda key: -sizes[key])
-    results = executor.run_in_lots("finish: map ids", [tasks[k] for k in order], [sizes[k] for k in order], progress)
+    results = executor.run_batched("finish: map ids", [tasks[k] for k in order], [sizes[k] for k in order], progress)
     done, mapped = dict(zip(order, results, strict=True)), []
     for number, group in enumerate(groups):
         written = [done[number, index] for index in range(len(files))]
@@ -61,7 +61,7 @@ def load_maps(context: BuildContext, runs: Sequence[Run]) -> tuple[np.ndarray, d
         path, first, count, at = span
         maps[at : at + count] = np.frombuffer(read_staged(context.staging, path, 4 * first, 4 * count), np.int32)
 
-    list(fetched_ahead(read, reads, [4 * count for _, _, count, _ in reads], context.ahead_bytes))
+    list(prefetched(read, reads, [4 * count for _, _, count, _ in reads], context.ahead_bytes))
     return maps, starts
 
 
@@ -80,7 +80,7 @@ def _neighbours(runs: Sequence[Run]) -> list[list[tuple[Run, IdMaps]]]:
 
 def _map(context: BuildContext, index: int, file: VocabularyFile, dictionaries: list[Entries]) -> tuple[str, list[int]]:
     """Write one vocabulary's maps for several runs. Returns the path, and which of the runs hold a refused value."""
-    rule = context.slots[index].rule
+    rule = context.vocabularies[index].rule
     vocabulary = file.vocabulary(rule, context.dataset_store)
     path, refused = f"maps/{uuid.uuid4().hex}", []
     with context.staging.draft("maps") as draft:

@@ -159,5 +159,5 @@ def _write_shard(
         raise
     finally:
         drained.set()
-    context.shard_store.write_out(shard.path)
+    context.shard_store.flush(shard.path)
     return checkpoints.save(context, name, _WrittenShard, _WrittenShard(shard, with_nulls))

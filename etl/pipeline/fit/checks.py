@@ -52,17 +52,17 @@ def check_names(checks: Checks, encoders: Sequence[Encoder], problems: Problems)
 
 def check_data(
     context: BuildContext,
-    tallies: Sequence[SegmentStats],
+    new_stats: Sequence[SegmentStats],
     vocabularies: Sequence[FileRef],
     previous: Manifest | None,
     executor: Executor,
     progress: Progress,
 ) -> list[str]:
     """Return a message for each check that the new rows' values fail. Drift is measured against `previous`."""
-    checks, kept = context.spec.checks, sum(stats.audit.accounts.kept for stats in tallies)
+    checks, kept = context.spec.checks, sum(stats.audit.accounts.kept for stats in new_stats)
     failures = []
     for name, most in _limits(checks.missing, _input_names(context.encoders)).items():
-        if (count := sum(stats.missing.get(name, 0) for stats in tallies)) > most * kept:
+        if (count := sum(stats.missing.get(name, 0) for stats in new_stats)) > most * kept:
             failures.append(
                 f"missing: {_percent(count / kept)} of `{name}` is missing, and the most is {_percent(most)}."
             )
@@ -71,16 +71,16 @@ def check_data(
         return [ref for segment in (previous.segments if previous else ()) for ref in segment.summaries.get(key, ())]
 
     tasks = []
-    old, new = before(STATISTICS), [stats.statistics for stats in tallies if stats.statistics]
+    old, new = before(STATISTICS), [stats.statistics for stats in new_stats if stats.statistics]
     if checks.drift and old and new:
         sides = [summaries.premerge(context, refs, executor, progress) for refs in (old, new)]
         tasks.append(partial(_check_means, context, *sides))
-    for index, vocabulary in enumerate(context.slots):
-        users = [encoder for encoder in context.encoders if index in context.slots_of.get(encoder.name, ())]
+    for index, vocabulary in enumerate(context.vocabularies):
+        users = [encoder for encoder in context.encoders if index in context.vocabulary_indices.get(encoder.name, ())]
         columns = [
             rule.name
             for encoder in users
-            for rule, used in zip(encoder.vocabularies, context.slots_of[encoder.name], strict=True)
+            for rule, used in zip(encoder.vocabularies, context.vocabulary_indices[encoder.name], strict=True)
             if used == index
         ]
         unknown, drift = (min(_limits(by, columns).values(), default=None) for by in (checks.unknown, checks.drift))
@@ -90,7 +90,7 @@ def check_data(
             for text, bounds in checks.label_rate.get(encoder.name, {}).items()
         }
         if rates or unknown is not None or drift is not None:
-            counts = [part.file for stats in tallies for part in stats.counts[index] if part.file]
+            counts = [part.file for stats in new_stats for part in stats.counts[index] if part.file]
             files = (counts, before(vocabulary.counts_key), vocabularies[index])
             tasks.append(partial(_check_values, context, vocabulary.rule, *files, unknown, drift, rates))
     return failures + [failure for found in executor.run("checks", tasks, progress) for failure in found]

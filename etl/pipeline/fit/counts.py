@@ -19,7 +19,7 @@ from etl.pipeline.context import BuildContext
 from etl.progress import Progress
 from etl.shuffle.grouping import group_by_size
 from etl.shuffle.runs import Run, append, read_staged
-from etl.storage.ahead import fetched_ahead
+from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 from etl.storage.store import Store
@@ -95,7 +95,7 @@ class HashRange:
 def read_each(context: BuildContext, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Iterator[Slices]:
     """For each input, yield an iterator over slices of its values and their counts."""
     sizes = [part.size_bytes for part in inputs]
-    for batches in fetched_ahead(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes):
+    for batches in prefetched(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes):
         parts = (batch[at : at + _SLICE_VALUES] for batch in batches for at in range(0, len(batch), _SLICE_VALUES))
         yield ((widened(part.column("value"), rule), to_numpy(part.column("count"))) for part in parts)
 
@@ -145,7 +145,7 @@ def add_up(
     # The largest first, so that no worker is left with one at the end.
     ready.sort(key=lambda hashes: -hashes.size_bytes)
     last_tasks = [partial(then, context, hashes) for hashes in ready]
-    results = executor.run_in_lots(step, last_tasks, [hashes.size_bytes for hashes in ready], progress)
+    results = executor.run_batched(step, last_tasks, [hashes.size_bytes for hashes in ready], progress)
     by_vocabulary: dict[int, list[T]] = {}
     for hashes, result in sorted(zip(ready, results, strict=True), key=lambda pair: pair[0].low):
         by_vocabulary.setdefault(hashes.vocabulary, []).append(result)
@@ -154,7 +154,7 @@ def add_up(
 
 def summed(context: BuildContext, hashes: HashRange, table: ValueTable | None = None) -> ValueTable:
     """Count the range's values that occur in training rows, into `table` if one is given."""
-    rule = context.slots[hashes.vocabulary].rule
+    rule = context.vocabularies[hashes.vocabulary].rule
     # A long input shares few of its values with the others, and a short one most.
     guess = sum(part.entries for part in hashes.inputs if part.entries > _SLICE_VALUES) // _MAX_READS
     table = table or ValueTable(rule.value_type, hashes.estimate[0] if hashes.estimate else guess)
@@ -179,7 +179,7 @@ def _with_densities(
 
 def _density(context: BuildContext, hashes: HashRange) -> tuple[float, float]:
     sample = hashes.cut(_SAMPLE_PARTS)[0]
-    table = summed(context, sample, ValueTable(context.slots[hashes.vocabulary].rule.value_type))
+    table = summed(context, sample, ValueTable(context.vocabularies[hashes.vocabulary].rule.value_type))
     span = max(sample.high - sample.low, 1)
     return table.size / span, table.values().nbytes / span
 

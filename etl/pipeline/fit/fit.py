@@ -47,9 +47,9 @@ def learns(encoder: Encoder) -> bool:
 
 def fit(
     context: BuildContext,
-    tallies: Sequence[SegmentStats],
+    new_stats: Sequence[SegmentStats],
     reused: ReusedFit,
-    standing: Sequence[Segment],
+    old_segments: Sequence[Segment],
     version: int,
     executor: Executor,
     progress: Progress,
@@ -59,20 +59,22 @@ def fit(
     states = {name: feature.state for name, feature in kept.items()}
     files = {name: feature.vocabularies for name, feature in kept.items()}
     if fresh or (context.spec.bucket and not buckets):
-        refs = [stats.statistics for stats in tallies if stats.statistics]
+        refs = [stats.statistics for stats in new_stats if stats.statistics]
         task = partial(_statistics, context, summaries.premerge(context, refs, executor, progress), fresh, version)
         [(fitted, edges, from_steps)] = executor.run("fit: statistics", [task], progress)
         states, buckets, files = states | fitted, buckets or edges, files | from_steps
     earlier = {
         index: file
-        for name, indices in context.slots_of.items()
+        for name, indices in context.vocabulary_indices.items()
         if name in kept
         for index, file in zip(indices, kept[name].vocabularies, strict=True)
     }
-    ranked = fit_vocabularies(context, tallies, standing, earlier, version, executor, progress, grows=reused.grows)
+    ranked = fit_vocabularies(
+        context, new_stats, old_segments, earlier, version, executor, progress, grows=reused.grows
+    )
     for encoder in context.encoders:
         if encoder.vocabularies:
-            pairs = zip(context.slots_of[encoder.name], encoder.vocabularies, strict=True)
+            pairs = zip(context.vocabulary_indices[encoder.name], encoder.vocabularies, strict=True)
             files[encoder.name] = tuple(ranked[index].model_copy(update={"name": rule.name}) for index, rule in pairs)
     features = {
         name: feature.model_copy(update={"state": states[name], "vocabularies": files.get(name, ())})

@@ -31,16 +31,16 @@ class SegmentStats:
 
     def summaries(self, context: BuildContext) -> dict[str, tuple[FileRef, ...]]:
         """The files of statistics and counts, under their keys in the manifest."""
-        pairs = zip(context.slots, self.counts, strict=True)
+        pairs = zip(context.vocabularies, self.counts, strict=True)
         counts = {vocabulary.counts_key: tuple(part.file for part in parts if part.file) for vocabulary, parts in pairs}
         return {STATISTICS: (self.statistics,), **counts} if self.statistics else counts
 
 
-def tally(context: BuildContext, prepared: Prepared, executor: Executor, progress: Progress) -> SegmentStats:
+def segment_stats(context: BuildContext, prepared: Prepared, executor: Executor, progress: Progress) -> SegmentStats:
     statistics = None
     if refs := summaries.premerge(context, prepared.summaries, executor, progress):
         [statistics] = executor.run("fit: merge summaries", [partial(_keep_summaries, context, refs)], Progress())
-    indices = range(len(context.slots))
+    indices = range(len(context.vocabularies))
     ranges = [HashRange(index, [Entries.of_run(run, index) for run in prepared.runs]) for index in indices]
     counts = add_up(context, ranges, _keep_counts, "fit: count values", executor, progress)
     groups = [(group, rows) for run in prepared.runs for group, rows in run.rows.items()]

@@ -36,26 +36,26 @@ def fit_vocabularies(
     grows: bool,
 ) -> list[VocabularyFile]:
     """One file for each vocabulary. `earlier` ids are kept. Counts in `old_segments` add towards `min_count`."""
-    growing = {n for n, vocabulary in enumerate(context.slots) if grows and vocabulary.rule.grows}
-    changing = [n for n in range(len(context.slots)) if n not in earlier or n in growing]
+    growing = {n for n, vocabulary in enumerate(context.vocabularies) if grows and vocabulary.rule.grows}
+    changing = [n for n in range(len(context.vocabularies)) if n not in earlier or n in growing]
     totals = {n: [part for stats in new_stats for part in stats.counts[n]] for n in changing}
     if len(new_stats) != 1 or old_segments:
-        keys = {n: context.slots[n].counts_key for n in changing}
+        keys = {n: context.vocabularies[n].counts_key for n in changing}
         history = {n: [ref for segment in old_segments for ref in segment.summaries.get(keys[n], ())] for n in changing}
         ranges = [HashRange(n, inputs) for n, inputs in totals.items()]
         total = partial(_total, history=history, earlier={n: earlier[n] for n in changing if n in earlier})
         totals = add_up(context, ranges, total, "fit: add up segments", executor, progress)
     tasks = [partial(_rank, context, n, totals[n], earlier.get(n), version) for n in changing]
     sizes = [sum(part.size_bytes for part in totals[n]) for n in changing]
-    ranked = dict(zip(changing, executor.run_in_lots("fit: rank values", tasks, sizes, progress), strict=True))
-    return [ranked.get(n) or earlier[n] for n in range(len(context.slots))]
+    ranked = dict(zip(changing, executor.run_batched("fit: rank values", tasks, sizes, progress), strict=True))
+    return [ranked.get(n) or earlier[n] for n in range(len(context.vocabularies))]
 
 
 def _total(
     context: BuildContext, hashes: HashRange, history: dict[int, list[FileRef]], earlier: dict[int, VocabularyFile]
 ) -> Entries:
     """Add up a range over all segments. Only values in new rows can gain an id, so old counts are only looked up."""
-    index, rule = hashes.vocabulary, context.slots[hashes.vocabulary].rule
+    index, rule = hashes.vocabulary, context.vocabularies[hashes.vocabulary].rule
     table = ValueTable(rule.value_type)
     for values, _ in read_entries(context, rule, [earlier[index]] if index in earlier else []):
         table.add(values.filter(to_arrow(hashes.holds(values))))
@@ -72,7 +72,7 @@ def _total(
 def _rank(
     context: BuildContext, index: int, parts: list[Entries], earlier: VocabularyFile | None, version: int
 ) -> VocabularyFile:
-    feature, rule = context.slots[index]
+    feature, rule = context.vocabularies[index]
     known = ValueTable(rule.value_type, earlier.values if earlier else 0)
     room = rule.max_size
     if earlier:

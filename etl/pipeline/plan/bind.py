@@ -17,7 +17,7 @@ from etl.pipeline.fit.checks import check_names
 from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.prepare.splits import SplitAssigner
-from etl.rows.expression import words_of
+from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.transforms import RowTransforms, RuleError
 from etl.sources.schema import SourceSchema
@@ -148,14 +148,14 @@ def _transforms(
 def mentioned_names(spec: Spec) -> list[str]:
     """Words of the spec that may name columns. If a name occurs in two cases, the later wins."""
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
-    named = [
+    named: list[str] = [
         *spec.map,
-        *filter(None, [spec.split and spec.split.basis]),
+        *([spec.split.basis] if spec.split and spec.split.basis else []),
         *((spec.function and spec.function.columns) or ()),
     ]
     for feature in spec.features.values():
         named += [*feature.traits.default_columns, *feature.named_columns()]
-    return [*(word for text in conditions for word in words_of(text)), *named]
+    return [*(word for text in conditions for word in column_tokens(text)), *named]
 
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:

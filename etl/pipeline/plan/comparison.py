@@ -19,7 +19,7 @@ from etl.pipeline.plan.inputs import content_checksums, describe_files
 from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.prepare.linked_files import links_unchanged
 from etl.progress import Progress
-from etl.rows.function import Loaded, RowFunction, load_function
+from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Format, Probing, Snapshot, Source
 from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
@@ -172,7 +172,7 @@ def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:
     return assets
 
 
-def _function(loaded: LoadedSpec, problems: Problems) -> Loaded | None:
+def _function(loaded: LoadedSpec, problems: Problems) -> LoadedFunction | None:
     try:
         return load_function(named.call, loaded.folder) if (named := loaded.spec.function) else None
     except ValueError as error:

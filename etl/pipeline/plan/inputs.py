@@ -56,7 +56,7 @@ def content_checksums(executor: Executor, progress: Progress, files: Sequence[So
     if sum(sizes) <= _RANGE_BYTES:
         results = [task() for task in tasks]
     else:
-        results = executor.run_in_lots("checksum the source", tasks, sizes, progress)
+        results = executor.run_batched("checksum the source", tasks, sizes, progress)
     parts: dict[str, str] = {}
     for (file, _), result in zip(ranges, results, strict=True):
         parts[file.uri] = parts.get(file.uri, "") + result

@@ -57,7 +57,7 @@ def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categor
 
 def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
     """The types of the last version's columns, with text for the numbers that new files show to be codes."""
-    codes = {name for probe in probes for name, habits in probe.habits.items() if CODES in habits}
+    codes = {name for probe in probes for name, options in probe.parse_options.items() if CODES in options}
     return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
 
 
@@ -151,7 +151,7 @@ def parse_options_of(
     binding: Binding, probes: Sequence[Probe], previous: PreviousVersion | None
 ) -> dict[str, tuple[str, ...]]:
     """The parse options of the columns that are read, in the files of this build or of an earlier one."""
-    latest = [probe.habits for probe in probes if probe.habits]
+    latest = [probe.parse_options for probe in probes if probe.parse_options]
     restated = {name for by_column in latest for name in by_column}
     options: dict[str, set[str]] = {}
     for name, stored in (previous.state.habits if previous and previous.state else {}).items():

@@ -91,13 +91,15 @@ class _UnitWriter:
         self._inputs = {encoder.name: encoder.inputs.names for encoder in context.encoders}
         self._missing = dict.fromkeys((name for names in self._inputs.values() for name in names), 0)
         # A row that may be rejected after the fit must carry its place in the source.
-        self._keeps_origins = any(vocabulary.rule.unknown_id == REFUSED for vocabulary in context.slots)
+        self._keeps_origins = any(vocabulary.rule.unknown_id == REFUSED for vocabulary in context.vocabularies)
 
     def add(self, chunk: Chunk, loaded: Mapping[str, Sequence[object]]) -> None:
         context = self._context
         if not self._tables:
-            sizes = _last_sizes.get(context.attempt) or [0] * len(context.slots)
-            self._tables = [ValueTable(rule.value_type, n) for (_, rule), n in zip(context.slots, sizes, strict=True)]
+            sizes = _last_sizes.get(context.attempt) or [0] * len(context.vocabularies)
+            self._tables = [
+                ValueTable(rule.value_type, n) for (_, rule), n in zip(context.vocabularies, sizes, strict=True)
+            ]
         ledger = Ledger(chunk.rows.num_rows)
         ledger.loaded = loaded
         inputs = {feature: chunk.rows.select(names) for feature, names in self._inputs.items()}
@@ -105,15 +107,15 @@ class _UnitWriter:
         self.auditor.enter(chunk, ledger)
         self._count_missing(chunk.rows, None if ledger.kept.all() else to_arrow(ledger.kept))
         keys, splits = (to_numpy(chunk.rows.column(name))[rows.records] for name in (KEY, SPLIT))
-        if rows.pieces is not None:
-            keys = derived_keys(keys, rows.pieces)
+        if rows.part_numbers is not None:
+            keys = derived_keys(keys, rows.part_numbers)
         training = splits == self._train
 
         latest = summaries.summarize(context, rows.arrays, training)
         self._summaries = latest if self._summaries is None else summaries.merge(context, self._summaries, latest)
         arrays = rows.arrays | {
             name: local_ids(rows.arrays[name], [self._tables[index] for index in indices], training)
-            for name, indices in context.slots_of.items()
+            for name, indices in context.vocabulary_indices.items()
         }
         origins = chunk.origins[rows.records] if self._keeps_origins else None
         self._run_writer.add(staged_rows(arrays, order_words(splits, keys), origins))

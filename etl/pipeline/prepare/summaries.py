@@ -11,7 +11,7 @@ from etl.features.protocols import row_lengths
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
-from etl.storage.ahead import fetched_ahead
+from etl.storage.ahead import prefetched
 from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
@@ -76,7 +76,7 @@ def stage(context: BuildContext, summaries: Summaries) -> FileRef:
 
 def merged(context: BuildContext, refs: Sequence[FileRef]) -> Summaries:
     sizes = [ref.size_bytes for ref in refs]
-    files = fetched_ahead(lambda ref: get(context.store_for(ref.path), ref), refs, sizes, context.ahead_bytes)
+    files = prefetched(lambda ref: get(context.store_for(ref.path), ref), refs, sizes, context.ahead_bytes)
     return reduce(partial(merge, context), map(from_bytes, files))
 
 

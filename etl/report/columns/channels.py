@@ -14,7 +14,7 @@ import numpy as np
 
 from etl.dataset import Dataset
 from etl.errors import DatasetError, InputError, MissingExtraError
-from etl.reader.tokens import helpers_of
+from etl.reader.tokens import helper_columns
 from etl.report.columns.entries import Entries
 from etl.report.figures import figure
 from etl.serving.preprocessor import FeatureInfo
@@ -59,7 +59,7 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
     """Return the channels of `data`, and add a sentence to `lacks` for each feature that cannot be decoded here."""
     manifest, found = data.manifest, []
     unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
-    for column in (column for column in manifest.columns if column.name not in helpers_of(manifest.columns)):
+    for column in (column for column in manifest.columns if column.name not in helper_columns(manifest.columns)):
         info = data.features.get(column.feature)
         decoded = _decoded(data, info, lacks) if info and info.name == column.name else None
         if unpacked.get(column.name, column).layout == "ragged" or column.codec:

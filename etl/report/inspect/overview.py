@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from etl.dataset import Dataset
-from etl.reader.arguments import whole
+from etl.reader.arguments import Count, checked
 from etl.reader.epoch.sizing import Sizing
 from etl.report.inspect.forecast import Forecast, forecast
 from etl.report.inspect.sample import SampleRow
@@ -57,7 +57,7 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
     shards = all_shards(data.store, manifest)
     bucketed = manifest.buckets.column if manifest.buckets else None
     rate = next((column.rate for column in manifest.columns if column.name == bucketed), None)
-    ranks = whole("--world-size", world_size)
+    ranks = checked("--world-size", world_size, Count)
     return Overview(
         uri=str(data.store),
         version=data.version,

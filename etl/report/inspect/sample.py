@@ -7,7 +7,7 @@ import numpy as np
 
 from etl.dataset import Dataset
 from etl.errors import InputError
-from etl.reader.tokens import UNTRAINED, derived_keys, helpers_of
+from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns
 from etl.storage.columns import Column
 from etl.storage.records import Record
 
@@ -43,7 +43,7 @@ def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
 
 def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> SampleRow:
     documents, values = {}, {}
-    for column in (column for column in columns if column.name not in helpers_of(columns)):
+    for column in (column for column in columns if column.name not in helper_columns(columns)):
         if column.layout == "ragged" and column.name == column.feature and _decodes(data, column.name):
             documents[column.name] = documents_of(data, column, batch)
         else:

@@ -14,12 +14,12 @@ import pyarrow as pa
 from etl.errors import InputError, listed
 from etl.sources.arrow.ipc import END, MARK, RECORD_BATCH, SCHEMA, Header, IpcFile
 from etl.sources.base import Format, Part, Probe, Records, Request
-from etl.sources.lines.file import BY_OFFSET, NUMBERED_BYTES, even_parts, line_places
+from etl.sources.lines.file import BY_OFFSET, NUMBERED_BYTES, even_parts, split_positions
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
 from etl.sources.pandas_index import range_index
 from etl.sources.range_file import RangeFile
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 from etl.storage.arrays import safe_to_take, to_arrow
 from etl.storage.filesystems import Options, without_secrets
 
@@ -37,7 +37,7 @@ class Arrow(Format):
         return head.startswith((_FILE_MAGIC, MARK)) or any(file.name.endswith(".arrow") for file in files)
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        return line_places(positions, "row")
+        return split_positions(positions, "row")
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
         """In a saved folder, only the files that its state lists: `map` leaves copies of the rows beside them."""
@@ -161,7 +161,7 @@ def _copied(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Copy a slice, which would otherwise keep its whole message in memory."""
     # Polars writes string views, from which Arrow cannot take.
     if "view" in str(rows.schema):
-        rows = rows.cast(pa.schema([(field.name, plain(field.type)) for field in rows.schema]))
+        rows = rows.cast(pa.schema([(field.name, plain_type(field.type)) for field in rows.schema]))
     if rows.num_columns:
         rows = pa.RecordBatch.from_arrays(list(map(safe_to_take, rows.columns)), schema=rows.schema)
     return rows.take(to_arrow(np.arange(len(rows))))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from etl.parsing.words import nulled
+from etl.parsing.words import with_nulls
 from etl.sources.base import BadRecord
 from etl.sources.csv.cells import BLANKS, WHITESPACE, Row, rows_of
 from etl.sources.csv.dialect import MALFORMED, Dialect
@@ -75,7 +75,7 @@ class Feed:
     """A file's text from an offset on, which can be peeked at before it is consumed."""
 
     def __init__(self, text: TextFile, start: int, stop: int, block_bytes: int) -> None:
-        self.offset = max(start, text.mark_bytes) if text.can_be_cut else 0
+        self.offset = max(start, text.bom_bytes) if text.can_be_cut else 0
         self._file, self._blocks, self._held = text.file, text.blocks(block_bytes, start, stop), bytearray()
 
     def lines(self, skip: int, size: int) -> bytes:
@@ -207,7 +207,7 @@ def _blanks(delimiter: str) -> list[bytes]:
 
 def _trimmed(cells: pa.Array, dialect: Dialect) -> pa.Array:
     trimmed = pc.ascii_trim(cells, BLANKS) if dialect.loose else pc.utf8_trim_whitespace(cells)
-    return nulled(trimmed, pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False))
+    return with_nulls(trimmed, pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False))
 
 
 def _by_line(feed: Feed, size: int, dialect: Dialect, indexes: Sequence[int], first: int) -> Block:

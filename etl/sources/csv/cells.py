@@ -110,8 +110,8 @@ def rows_of(lines: Iterable[Line], syntax: Syntax, width: int | None = None) -> 
             cells = _WORD.findall(text)
         else:
             cells = [part.strip(blanks) or None for part in text.split(delimiter)]
-        if taken and not all(more.sound for more in taken):
-            line = line._replace(sound=False)
+        if taken and not all(more.valid for more in taken):
+            line = line._replace(valid=False)
         if cells is None or any(cells):
             yield Row(line, cells, 1 + len(taken))
 

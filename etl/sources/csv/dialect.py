@@ -35,7 +35,7 @@ class Dialect(Syntax):
     def rejection(self, row: Row, offset: int) -> BadRecord | None:
         """Why the row at this offset of the file is not data, or None if it is."""
         line, cells, width = row.line, row.cells, len(self.names)
-        if not line.sound:
+        if not line.valid:
             return undecodable(line, self.encoding)
         if cells is None:
             return bad_line(line, MALFORMED, "a quote is stray or not closed")

@@ -206,7 +206,7 @@ class Delimited(DelimitedOptions):
     def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], parsings: list[_Parsing]) -> Records:
         columns, wrong_type = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
         for field, cells, parsing in zip(fields, block.columns, parsings, strict=True):
-            cells = words.without(cells, self.missing_spellings(field.with_type(pa.null()) if parsing.codes else field))
+            cells = words.without(cells, self.missing_values(field.with_type(pa.null()) if parsing.codes else field))
             columns[field.name] = values = self._values(file, block, field, cells, parsing)
             if values.null_count > cells.null_count:
                 for row in np.flatnonzero(validity(cells) & ~validity(values)).tolist():

@@ -36,11 +36,11 @@ class TypeCandidates(NamedTuple):
     """Traits that at least one cell has, such as `time`, `zone` or `has ,`."""
 
     def updated(self, cells: pa.Array, missing: tuple[str, ...] = MISSING) -> "TypeCandidates":
-        absent = words.among(cells, missing)
+        absent = words.is_one_of(cells, missing)
         signs = self.signs | (set(pc.unique(cells.filter(absent)).to_pylist()) & set(words.DOUBTFUL))
         if pc.starts_with(cells, " ").true_count or pc.ends_with(cells, " ").true_count:
             signs |= {words.PADDED}
-        if not self.fits or not len(values := words.nulled(cells, absent).drop_null()):
+        if not self.fits or not len(values := words.with_nulls(cells, absent).drop_null()):
             return TypeCandidates(self.fits, signs)
         # A few values rule out most formats, which the rest then need not be tried against.
         seen = TypeCandidates(self.fits, signs | {"value"})._narrowed(values[:_FIRST_VALUES])
@@ -102,7 +102,7 @@ class TypeCandidates(NamedTuple):
                 yield "forgotten digits"
             return
         if "sampled" not in self.signs:
-            found = {"twins": numbers.has_twins(numeric[:_TWINS_VALUES]), "sampled": len(numeric) > _FIRST_VALUES}
+            found = {"twins": numbers.has_equal_codes(numeric[:_TWINS_VALUES]), "sampled": len(numeric) > _FIRST_VALUES}
             yield from filter(found.get, found)
         if "," not in self.fits and not self.signs.isdisjoint(_LOSSY):
             # Only the sign of whole codes can still matter, and few values need its pattern.

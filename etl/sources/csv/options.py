@@ -52,7 +52,7 @@ class DelimitedOptions(TextFormat, ABC):
             raise ValueError("the delimiter must be one character, `tab` or `whitespace`")
         return delimiter
 
-    def missing_spellings(self, field: pa.Field) -> tuple[str, ...]:
+    def missing_values(self, field: pa.Field) -> tuple[str, ...]:
         if self.types.get(field.name) == "string":
             return ()
         if self.missing is not None:
@@ -61,4 +61,4 @@ class DelimitedOptions(TextFormat, ABC):
 
     @property
     def missing_in_numbers(self) -> tuple[str, ...]:
-        return self.missing_spellings(pa.field("", pa.null()))
+        return self.missing_values(pa.field("", pa.null()))

@@ -71,7 +71,7 @@ class EdgeDialect(Dialect):
             return record._replace(detail=f"{record.detail} has {len(_fields(row))}, not {len(self.names)}")
         if not any(row.cells[max(self.ends) :]):
             return bad_edge(row.line, "missing node")
-        if not row.line.sound and any("\ufffd" in (row.cells[end] or "") for end in self.ends):
+        if not row.line.valid and any("\ufffd" in (row.cells[end] or "") for end in self.ends):
             return undecodable(row.line, self.encoding)
         return None
 

@@ -18,10 +18,11 @@ from etl.sources.csv.blocks import Span, blocks_of
 from etl.sources.edges.columns import EdgeColumns, Layout, bad_edge, named_layout, text_layout
 from etl.sources.edges.values import SCHEMA, check_types, edge_records
 from etl.sources.lines.decoded import Encoding, TextFormat, decoded_lines
-from etl.sources.lines.file import ForwardFile, TextFile, suffix_of
+from etl.sources.lines.file import TextFile, suffix_of
 from etl.sources.lines.ranges import ByteRange, scan_ranges
 from etl.sources.listing import SourceFile
 from etl.sources.parquet.format import Parquet
+from etl.sources.range_file import fetch
 from etl.storage.filesystems import Options as StorageOptions
 
 Bias = Annotated[Real, Field(ge=1e-100, le=1e100)]
@@ -169,5 +170,5 @@ def _cut_at_lines(files: Sequence[SourceFile], probes: list[Probe], probing: Pro
 
 def _line_feeds(options: StorageOptions, span: ByteRange) -> tuple[int, int]:
     """The number of line feeds in a range, and the offset after the last."""
-    data = ForwardFile(span.file, options, span.start).read(span.stop - span.start)
+    data = fetch(span.file, span.start, span.stop - span.start, options)
     return data.count(b"\n"), span.start + data.rfind(b"\n") + 1

@@ -12,7 +12,7 @@ from etl.sources.base import BadRecord, Records
 from etl.sources.edges.columns import NUMBER, Layout
 from etl.sources.lines.decoded import WRONG_ENCODING
 from etl.sources.listing import SourceFile
-from etl.sources.schema import plain
+from etl.sources.schema import plain_type
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
 from etl.vocabulary.values import canonical_text, canonical_type
 
@@ -28,9 +28,9 @@ def check_types(file: SourceFile, columns: pa.Schema) -> None:
     """Raise InputError unless a Parquet file's columns can be the source, the target and the weight."""
     weight_tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_string)
     for number, field in enumerate(columns):
-        if number < 2 and canonical_type(plain(field.type)) is None:
+        if number < 2 and canonical_type(plain_type(field.type)) is None:
             raise InputError(f"{file}: column `{field.name}` holds {field.type}, not the names of nodes.")
-        if number == 2 and not any(test(plain(field.type)) for test in weight_tests):
+        if number == 2 and not any(test(plain_type(field.type)) for test in weight_tests):
             raise InputError(f"{file}: column `{field.name}` holds {field.type}, not weights.")
 
 
@@ -43,7 +43,7 @@ def edge_records(columns: Sequence[pa.Array], positions: np.ndarray, bad: list[B
         bad.extend(BadRecord(int(positions[row]), reason, detail(row)) for row in found.tolist())
         kept[found] = False
 
-    columns = [column.cast(plain(column.type)) for column in columns]
+    columns = [column.cast(plain_type(column.type)) for column in columns]
     sources, targets = (canonical_text(column).view(pa.binary()).fill_null(b"") for column in columns[:2])
     if layout.has_header:
         names = (layout.names[layout.source], layout.names[layout.target])

@@ -13,7 +13,7 @@ from pydantic import field_validator
 from etl.encoding import detect_encoding
 from etl.errors import InputError
 from etl.sources.base import WHOLE_FILE, BadRecord, Format, Probing, for_each_file
-from etl.sources.lines.file import TextFile, line_places
+from etl.sources.lines.file import TextFile, split_positions
 from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
@@ -49,7 +49,7 @@ class Line(NamedTuple):
     """The line without its line feed, but with any carriage return."""
     offset: int
     position: int
-    sound: bool
+    valid: bool
     """Whether the line's bytes are valid in the file's encoding."""
 
 
@@ -70,7 +70,7 @@ class TextFormat(Format, ABC):
         return name
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        return line_places(positions)
+        return split_positions(positions)
 
     def find_encoding(self, text: TextFile, within_bytes: int | None = None) -> Encoding:
         """Detect the encoding from the first non-ASCII block. It is UTF-8 if none starts in `within_bytes`."""
@@ -96,7 +96,7 @@ class TextFormat(Format, ABC):
         return encoding, [] if done else ranges_of(file, text.can_be_cut)
 
     def _encoding_at_start(self, text: TextFile, within_bytes: int | None) -> _Detected:
-        if text.has_mark:
+        if text.has_bom:
             return Encoding()
         if self.encoding:
             return Encoding(codecs.lookup(self.encoding).name.removesuffix("-sig"))

@@ -30,8 +30,6 @@ _ENCODINGS = {
 }
 _HEAD_BYTES, _FIRST_READ_BYTES = 4 << 10, 64 << 10
 _USUAL_COMPRESSION = 4
-# The name under which edge lists import it.
-ForwardFile = RangeFile
 
 
 class Lines(NamedTuple):
@@ -41,7 +39,7 @@ class Lines(NamedTuple):
     positions: np.ndarray
 
 
-def line_places(positions: np.ndarray, unit: str = "line") -> tuple[np.ndarray, list[str]]:
+def split_positions(positions: np.ndarray, unit: str = "line") -> tuple[np.ndarray, list[str]]:
     """Implements `Format.places` for positions that may have BY_OFFSET set."""
     return positions & (BY_OFFSET - 1), np.where(positions & BY_OFFSET, "byte", unit).tolist()
 
@@ -79,8 +77,8 @@ class TextFile:
         self._encoding = _encoding_of(head)
         self.head = head.decode(self._encoding or "utf-8-sig", "replace")
         self._bare_returns = "\r" in self.head[:-1] and "\n" not in self.head
-        self.mark_bytes = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-        self.has_mark = bool(self._encoding or self.mark_bytes)
+        self.bom_bytes = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        self.has_bom = bool(self._encoding or self.bom_bytes)
         self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
 
     def parts(self, part_bytes: int | None) -> list[Part]:
@@ -95,10 +93,10 @@ class TextFile:
     def blocks(self, block_bytes: int, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The text from `start` to the end of the file, fetched lazily. Requests shrink near `stop`."""
         if self.can_be_cut:
-            yield from self._plain(block_bytes, max(start, self.mark_bytes), stop)
+            yield from self._plain(block_bytes, max(start, self.bom_bytes), stop)
             return
         decoder = codecs.getincrementaldecoder(self._encoding)() if self._encoding else None
-        skip = self.mark_bytes
+        skip = self.bom_bytes
         try:
             for block in self._decompressed(block_bytes) if self._codec else self._plain(block_bytes, 0, None):
                 block, skip = decoder.decode(block).encode() if decoder else block[skip:], 0
@@ -115,7 +113,7 @@ class TextFile:
 
         Unless `numbered`, nothing before `start` is read, and the positions mean nothing.
         """
-        offset, number = self.mark_bytes if self.can_be_cut else 0, 1
+        offset, number = self.bom_bytes if self.can_be_cut else 0, 1
         if start >= NUMBERED_BYTES or (start > offset and not numbered):
             offset = start - 1
         elif start > offset:

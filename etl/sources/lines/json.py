@@ -13,7 +13,7 @@ from pydantic import Field
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request, for_each_file
 from etl.sources.lines.decoded import BLOCK_BYTES, TextFormat, excerpt
-from etl.sources.lines.file import TextFile, line_places, suffix_of, text_start
+from etl.sources.lines.file import TextFile, split_positions, suffix_of, text_start
 from etl.sources.lines.json_fields import FieldNames, Fields, FileSample, field_types, sample_file, scan_fields
 from etl.sources.lines.json_records import Parsed, parse_range
 from etl.sources.lines.json_types import as_text, column_of, parents_of, type_of, unnest
@@ -124,7 +124,7 @@ def _unplanned_field(file: SourceFile, parsed: Parsed, name: str) -> InputError:
     value, kind = parsed.records[row][name], type_of([record.get(name) for record in parsed.records])
     choice = next((key for key, declared in _TYPES.items() if declared == kind), "json")
     choice = "json" if choice == "string" and type(value) in (dict, list) else choice
-    [number], [unit] = line_places(np.array([parsed.positions[row]]))
+    [number], [unit] = split_positions(np.array([parsed.positions[row]]))
     return InputError(
         f"{file}, {unit} {number}: the field `{name}` first appears here, and the spec would read it. "
         f"Declare it under `source`, as in `types: {{{json.dumps(name)}: {json.dumps(choice)}}}`."

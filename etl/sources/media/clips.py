@@ -156,7 +156,7 @@ class Clips(Corpus):
         except InputError as error:
             return BadRecord(0, WRONG_ENCODING, str(error))
         lines = list(decoded_lines(text, encoding))
-        if damaged := next((line for line in lines if not line.sound), None):
+        if damaged := next((line for line in lines if not line.valid), None):
             return undecodable(damaged, encoding)._replace(position=0)
         return " ".join(filter(None, (line.text.strip() for line in lines)))
 

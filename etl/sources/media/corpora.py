@@ -58,14 +58,14 @@ class Utterances(Corpus):
         within = takewhile(lambda line: line.offset < parts[-1].stop or not text.can_be_cut, lines)
         nonblank = (line for line in within if line.text.strip())
         while batch := list(islice(nonblank, min(_BATCH_LINES, request.chunk_rows))):
-            valid = [line for line in batch if line.sound]
+            valid = [line for line in batch if line.valid]
             found = list(zip(valid, self.utterances(file, valid, parts[0], request), strict=True))
             good = [(line.position, row) for line, row in found if isinstance(row, dict)]
             bad = [row for _, row in found if isinstance(row, BadRecord)]
             yield Records(
                 pa.RecordBatch.from_pylist([row for _, row in good], self.schema_of(file)),
                 np.array([position for position, _ in good], np.int64),
-                bad + [undecodable(line, encoding) for line in batch if not line.sound],
+                bad + [undecodable(line, encoding) for line in batch if not line.valid],
             )
 
 

@@ -88,7 +88,7 @@ class Kaldi(Utterances):
             for number, row in enumerate(rows):
                 if isinstance(row, dict) and (entry := entries.get(row[key])):
                     row[column] = key_and_rest(entry.text)[1]
-                    if not entry.sound:
+                    if not entry.valid:
                         rows[number] = undecodable(entry, encoding)._replace(position=lines[number].position)
         return [_checked(line, row) if isinstance(row, dict) else row for line, row in zip(lines, rows, strict=True)]
 

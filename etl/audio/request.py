@@ -22,7 +22,7 @@ class BadAudio(Exception):
 
 
 class TooLong(Exception):
-    """Decoding stopped at `Wanted.most_samples`."""
+    """Decoding stopped at `DecodeRequest.most_samples`."""
 
 
 class ChannelsCancel(Exception):
@@ -34,7 +34,7 @@ class ChannelsCancel(Exception):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DecodeRequest:
     rate: int
     channel: int | tuple[int, ...] | None
     """One channel, or the mean of several. None is the mean of all."""
