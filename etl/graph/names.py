@@ -73,7 +73,7 @@ class NameRange:
     """Consecutive groups of nodes: how many, and at most how many arcs leave them."""
 
 
-class RunWriter:
+class EdgeRunWriter:
     """Stages edges as runs. A node counts even if its edges are all filtered."""
 
     def __init__(self, staging: Store, rules: EdgeRules, task_bytes: int) -> None:

@@ -63,7 +63,7 @@ class Categorical(NamedTuple):
 
     patterns: Collection[str]
     codes: Collection[str]
-    """Those that earlier builds read as codes."""
+    """Those whose numbers earlier builds kept as text."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Format(Options, ABC):
 
     @abstractmethod
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        """Consecutive parts, streamed in bounded memory. The cuts must depend on the file and the request alone."""
+        """Stream consecutive parts in bounded memory. Only the file and the request may decide where batches end."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Snapshot:
     skipped: dict[str, list[str]]
     """By rule: the files that it skips, as they are printed."""
     listed: int
-    """The number of files that the spec leads to: those read, with their sidecars, and those skipped."""
+    """The number of files that the spec leads to: those read, such as clips and transcripts, and those skipped."""
 
 
 class Source(ABC):

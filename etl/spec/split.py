@@ -82,7 +82,7 @@ class Split(Options):
         return next((key for key in ("by", "stratify", "time", "column") if getattr(self, key) is not None), None)
 
     @property
-    def basis(self) -> str | None:
+    def source_column(self) -> str | None:
         """The column that decides the split."""
         return self.key and getattr(self, self.key)
 

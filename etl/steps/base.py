@@ -39,12 +39,14 @@ class StepContext:
     storage_options: Options = field(default_factory=dict)
     """Of the source."""
     ahead_bytes: int = 0
+    """The part of `task_bytes` that is for reading ahead."""
     rows: int = 0
+    """About how many rows an exchange will sort, or 0 if that is unknown."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Nothing in it but the staged paths may depend on the cluster."""
+    """Only its staged paths may vary with the workers or the memory."""
 
     rows: Rows
     """Each unit knows its number of rows."""

@@ -16,7 +16,7 @@ from etl.errors import InputError
 from etl.features.ledger import Ledger
 from etl.graph.adjacency import AdjacencyFile
 from etl.graph.arcs import Graph, build_adjacency
-from etl.graph.names import EdgeRules, EdgeRun, RunWriter, number_nodes
+from etl.graph.names import EdgeRules, EdgeRun, EdgeRunWriter, number_nodes
 from etl.shuffle.context import RunTasks
 from etl.sources.base import Format, Part, Probe, Records, Request
 from etl.sources.edges.format import COMMENT, Edges, Walks
@@ -140,7 +140,7 @@ def _stage_edges(
     """Write a unit's edges as runs. The audit leaves out the edges in the runs, which may yet prove duplicates."""
     files = {file_range.number: str(file_range.file) for file_range in unit.ranges}
     auditor, counters = RowAuditor(context.pending, source, files.__getitem__), Counter[str]()
-    writer = RunWriter(context.staging, rules, context.task_bytes)
+    writer = EdgeRunWriter(context.staging, rules, context.task_bytes)
     request = Request(schema, _CHUNK_BYTES, storage_options=context.storage_options)
     for chunk in read_unit(source, unit, request):
         sources, targets, *weights = chunk.rows.columns

@@ -16,6 +16,7 @@ from tests.benchmarks.measure import measure
 from tests.tables import ROW, spec_for, write
 
 
+@pytest.mark.slow
 def test_a_row_group_larger_than_the_budget_builds_within_it(tmp_path):
     """The benchmark `giant_row_group`, scaled down."""
     rows = write_giant(tmp_path / "giant.parquet", 600 << 20)

@@ -232,6 +232,7 @@ NIGHTS = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(NIGHTS, st.sampled_from([None, 3]))
 def test_any_nights_keep_each_row_once_and_each_id(tmp_path_factory, nights, max_size):

@@ -91,6 +91,7 @@ def test_a_file_replaced_during_the_build_is_noticed(tmp_path):
     assert not (tmp_path / "out" / "manifests").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_killed_during_each_stage_changes_no_byte(client, tmp_path):
     parts = [{"row": np.arange(600_000) + n * 600_000} for n in range(2)]
     expected = shard_bytes(build(tmp_path, ROW, *parts, shard_size="1MiB"))
@@ -208,6 +209,7 @@ def test_arguments_that_cannot_work_are_refused(tmp_path, options, message):
         etl.build(spec_for(tmp_path, ROW), **options)
 
 
+@pytest.mark.slow
 def test_an_interrupted_build_leaves_no_version_and_no_process(tmp_path):
     write(tmp_path / "raw" / "a", {"row": np.arange(3_000_000)})
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, FEATURES)))

@@ -146,6 +146,7 @@ def test_adult_needs_only_a_spec(tmp_path, real_data):
     assert score >= 0.85
 
 
+@pytest.mark.slow
 def test_the_clicks_example_trains_resumes_and_predicts(tmp_path):
     def run(script, *arguments):
         command = [sys.executable, EXAMPLES / "clicks" / script, *map(str, arguments)]

@@ -101,9 +101,9 @@ def bind(
             )
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
     wanted = [name for encoder in encoders for name in encoder.inputs.names]
-    if spec.split and spec.split.key and spec.split.basis is not None:
+    if spec.split and spec.split.key and spec.split.source_column is not None:
         try:
-            wanted.append(existing_column(spec.split.key, spec.split.basis, available))
+            wanted.append(existing_column(spec.split.key, spec.split.source_column, available))
             SplitAssigner(spec.split, select(wanted[-1:]).field(0))
         except OptionError as error:
             problems.add(("split", error.key), f"`{error.key}`: {error.message}")
@@ -150,7 +150,7 @@ def mentioned_names(spec: Spec) -> list[str]:
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
     named: list[str] = [
         *spec.map,
-        *([spec.split.basis] if spec.split and spec.split.basis else []),
+        *([spec.split.source_column] if spec.split and spec.split.source_column else []),
         *((spec.function and spec.function.columns) or ()),
     ]
     for feature in spec.features.values():
@@ -160,7 +160,7 @@ def mentioned_names(spec: Spec) -> list[str]:
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
     name = spec.downsample and spec.downsample.weight
-    if (spec.split and name and spec.split.basis == name) or any(
+    if (spec.split and name and spec.split.source_column == name) or any(
         encoder.name != name and name in encoder.inputs.names for encoder in encoders
     ):
         problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")

@@ -23,7 +23,7 @@ KEY, SPLIT = "__key", "__split"
 
 
 def request_of(context: BuildContext) -> Request:
-    in_rules = {*context.rule_inputs.names, (context.spec.split and context.spec.split.basis) or ""}
+    in_rules = {*context.rule_inputs.names, (context.spec.split and context.spec.split.source_column) or ""}
     plain = {name for encoder in context.encoders if not encoder.needs.dictionaries for name in encoder.inputs.names}
     flat = {name for encoder in context.encoders if not encoder.needs.nested for name in encoder.inputs.names}
     return Request(
@@ -37,6 +37,8 @@ def request_of(context: BuildContext) -> Request:
 
 
 class RecordReader:
+    """Reads a unit in chunks, applies the rules, and gives each row its split and its shuffle key."""
+
     def __init__(self, context: BuildContext, unit: Unit) -> None:
         self._context, self._unit = context, unit
         files = {file_range.number: file_range.file for file_range in unit.ranges}
@@ -49,7 +51,7 @@ class RecordReader:
             self._splits[number - self._first] = context.splits.index(file.split)
         self.train = context.splits.index(TRAIN) if TRAIN in context.splits else -1
         split, made = context.spec.split, context.transforms.made
-        self.basis = name = split.basis if split else None
+        self.source_column = name = split.source_column if split else None
         field = None if name is None else pa.field(name, made[name]) if name in made else context.schema.field(name)
         self.assigner = SplitAssigner(split, field) if split else None
 
@@ -68,7 +70,10 @@ class RecordReader:
         context, spec = self._context, self._context.spec
         for chunk, columns, ledger, keys, splits in self.transformed(request_of(context)):
             if self.assigner:
-                training, values = splits == self.train, None if self.basis is None else columns[self.basis]
+                training, values = (
+                    splits == self.train,
+                    None if self.source_column is None else columns[self.source_column],
+                )
                 assigned = self.assigner.assign(values, keys, spec.seed, context.boundaries, ledger, training)
                 splits = np.where(training, assigned, splits)
             if thinning := spec.downsample:

@@ -91,11 +91,13 @@ def find_boundaries(
     count, bounds = min(len(units), _TASKS_PER_WORKER * executor.budget.workers), reader.assigner.bounds
     tasks = [partial(_scan, context, units[first::count]) for first in range(count)]
     parts = executor.run("split pre-scan", tasks, progress)
-    seen = reduce(lambda total, part: total.add(part, bounds, reader.basis), parts, _Scan())
+    seen = reduce(lambda total, part: total.add(part, bounds, reader.source_column), parts, _Scan())
     if reader.assigner.split.time is None:
         return SplitBoundaries(strata={name: stratum.cuts(bounds) for name, stratum in sorted(seen.strata.items())})
     if not len(seen.times.count):
-        raise InputError(f"`split`: no row has a value of `{reader.basis}` that is plainly a time, as 2024-06-01 is.")
+        raise InputError(
+            f"`split`: no row has a value of `{reader.source_column}` that is plainly a time, as 2024-06-01 is."
+        )
     return SplitBoundaries(times=tuple(seen.times.quantiles(bounds)[0].tolist()))
 
 
@@ -103,7 +105,7 @@ def _scan(context: BuildContext, units: Sequence[Unit]) -> _Scan:
     seen = _Scan()
     for unit in units:
         reader = RecordReader(context, unit)
-        assigner, name = reader.assigner, reader.basis
+        assigner, name = reader.assigner, reader.source_column
         assert assigner is not None and name is not None  # noqa: PT018
         schema = pa.schema(column for column in context.schema if column.name in (name, *context.rule_inputs.names))
         for _, columns, ledger, keys, splits in reader.transformed(replace(request_of(context), schema=schema)):

@@ -1,4 +1,4 @@
-"""Summaries of the training rows: taken over fixed chunks, stored as Arrow, and merged in a fixed tree."""
+"""Summaries of the training rows: taken by chunk, and merged in an order that does not depend on the workers."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce

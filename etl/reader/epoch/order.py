@@ -1,5 +1,6 @@
 """The order of a bucket's rows in one epoch: blocks permuted, cut into lanes, and shuffled a window at a time.
 
+A lane is a contiguous share of the permuted blocks. A window is the few blocks of a lane that are in memory together.
 The order depends on the manifest and `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
 """
 

@@ -87,9 +87,6 @@ class Delimited(DelimitedOptions):
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return positions, [self.position_unit] * len(positions)
 
-    def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
-
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         scanned = self._scan(files, probing)
         columns: dict[str, set[TypeCandidates]] = {}
