@@ -43,6 +43,6 @@ def split_and_bucket(group: int) -> tuple[int, int]:
     return divmod(group, 1 << _BUCKET_BITS)
 
 
-def draws(source_column: np.ndarray, purpose: np.uint64) -> np.ndarray:
+def draws(hashes: np.ndarray, purpose: np.uint64) -> np.ndarray:
     """A uniform number in [0, 1) for each key or hash. Draws with different `purpose` salts are independent."""
-    return (mix(source_column ^ purpose) >> np.uint64(11)) * 2.0**-53
+    return (mix(hashes ^ purpose) >> np.uint64(11)) * 2.0**-53

@@ -59,8 +59,8 @@ class SplitAssigner:
         """Each row's index in the split's names. `training` rows that fit no split are dropped in `ledger`."""
         split = self.split
         if values is None or split.by is not None:
-            source_column = keys if values is None else hashes_of(canonical_text(values))
-            return self.bounds.searchsorted(split_draws(source_column, seed), "right")
+            hashes = keys if values is None else hashes_of(canonical_text(values))
+            return self.bounds.searchsorted(split_draws(hashes, seed), "right")
         if split.stratify is not None:
             names, places = strata_of(values)
             bounds = np.array([boundaries.strata.get(name, self.bounds) for name in names])
@@ -117,8 +117,8 @@ class SplitAssigner:
         return value
 
 
-def split_draws(source_column: np.ndarray, seed: int) -> np.ndarray:
-    return draws(source_column, salt("split", seed))
+def split_draws(hashes: np.ndarray, seed: int) -> np.ndarray:
+    return draws(hashes, salt("split", seed))
 
 
 def strata_of(values: pa.Array) -> tuple[list[str], np.ndarray]:
