@@ -258,7 +258,7 @@ def _holds_codes(
     if not (lossy and numeric and known in (None, pa.null(), pa.int64(), pa.float64())):
         return False
     if categorical is None:
-        return any("twins" in column.signs for column in files)
+        return any("equal_codes" in column.signs for column in files)
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in categorical.patterns)
 
 

@@ -26,7 +26,7 @@ _LOSSY = {
     # An exponent with a sign, as in the `1.000e+00` of `numpy.savetxt`, is a program's number and no code.
     words.WHOLE_CODES: r"^-?\d+\.00+$|\d[eE]\d",
 }
-_TWINS_VALUES = 1024
+_COMPARED_VALUES = 1024
 
 
 class TypeCandidates(NamedTuple):
@@ -102,7 +102,10 @@ class TypeCandidates(NamedTuple):
                 yield "forgotten digits"
             return
         if "sampled" not in self.signs:
-            found = {"twins": numbers.has_equal_codes(numeric[:_TWINS_VALUES]), "sampled": len(numeric) > _FIRST_VALUES}
+            found = {
+                "equal_codes": numbers.has_equal_codes(numeric[:_COMPARED_VALUES]),
+                "sampled": len(numeric) > _FIRST_VALUES,
+            }
             yield from filter(found.get, found)
         if "," not in self.fits and not self.signs.isdisjoint(_LOSSY):
             # Only the sign of whole codes can still matter, and few values need its pattern.

@@ -61,7 +61,7 @@ class Corpus(TextFormat):
 
 
 class Clips(Corpus):
-    """Audio files, told by their extensions. The columns are `audio`, `id`, `folder`, `name` and `text`."""
+    """Audio files, recognised by their extensions. The columns are `audio`, `id`, `folder`, `name` and `text`."""
 
     position_unit: ClassVar[str] = "clip"
     tiny_files: ClassVar[bool] = True
