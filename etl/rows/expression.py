@@ -37,10 +37,16 @@ class Expression:
 
         self.text, self._revision = text, revision
         try:
-            self._parsed = pl.sql_expr(_checked(text, set(column_tokens(text) if available is None else available)))
+            checked = _checked(text, set(column_tokens(text) if available is None else available))
+            self._parsed = pl.sql_expr(checked)
             self.columns = list(dict.fromkeys(self._parsed.meta.root_names()))
         except pl.exceptions.PolarsError as error:
             raise ExpressionError(f"`{text}` is not an SQL expression: {_first_line(error)}.") from None
+        if revision > 1 and available is not None and _ends_in_alias(checked):
+            raise ExpressionError(
+                f"`{text}` ends in a word that is no part of the expression. Write numbers in full, put double quotes "
+                "around a column name that has a space, and convert with `cast(x as integer)`."
+            )
         for name in self.columns:
             if available is not None and name not in available:
                 hint = suggest(name, available)
@@ -142,6 +148,17 @@ def _checked(text: str, available: Collection[str]) -> str:
     return _TOKEN.sub(
         lambda t: f'"{t[0]}"' if t.lastgroup == "word" and "." in t[0] and t[0] in available else t[0], text
     )
+
+
+def _ends_in_alias(text: str) -> bool:
+    """SQL takes the `k` of `price > 10k` for a name of the result. In parentheses it allows no such name."""
+    import polars as pl
+
+    try:
+        pl.sql_expr(f"({text})")
+    except pl.exceptions.PolarsError:
+        return True
+    return False
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:

@@ -122,6 +122,7 @@ def read_text_as_numbers(parsed: pl.Expr, schema: pl.Schema, is_number: Callable
     well, as in `a < b` and `coalesce(a, 0)`, it is read only if all of it holds amounts: `is_number(name, True)`.
     """
     types = {**schema, **{name + NUMBER_SUFFIX: pl.Float64() for name in schema}}
+    sums: list[list[Node]] = []
 
     def other_types(nodes: list[Node]) -> Iterator[Any]:
         for node in nodes:
@@ -150,9 +151,16 @@ def read_text_as_numbers(parsed: pl.Expr, schema: pl.Schema, is_number: Callable
                 if is_number(column["Column"], False):
                     column["Column"] += NUMBER_SUFFIX
             return []
+        if name == "Plus" and not others:
+            sums.append(texts)
         return texts if name in _COMBINING | _CHOOSING and pl.String not in others else []
 
     visit(tree := _tree(parsed))
+    for names in ([column["Column"] for column in texts] for texts in sums):
+        if all(types[name] == pl.String and is_number(name, False) for name in names):
+            raise pl.exceptions.InvalidOperationError(
+                f"`{names[0]}` is text that holds numbers. Add with `cast({names[0]} as double)`, or join with `||`"
+            )
     return _parsed(tree)
 
 

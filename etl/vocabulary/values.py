@@ -1,5 +1,6 @@
 """The canonical form of a value, in which equal values have equal bytes: 1 and 1.0, 0.0 and -0.0, NaN and null."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from etl.compiled import read_only
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 
 _EMPTY = np.frombuffer(b"", np.uint8)
+# Composing changes no character below U+0300, whose UTF-8 starts with this byte.
+_FIRST_COMBINING_BYTE = 0xCC
 
 
 def canonical_type(kind: pa.DataType) -> pa.DataType | None:
@@ -54,6 +57,24 @@ def canonical_text(values: pa.Array) -> pa.Array:
     if pa.types.is_decimal(kind) or pa.types.is_timestamp(kind) or pa.types.is_time(kind):
         return pc.replace_substring_regex(text, r"(\.\d*[1-9])0+$|\.0+$", r"\1")
     return text
+
+
+def composed(values: pa.Array) -> pa.Array:
+    """Return text in Unicode's form NFC, where `e` with a combining accent is `é`. If none changes, `values` itself."""
+    if pa.types.is_dictionary(values.type):
+        dictionary = values.dictionary
+        changed = composed(dictionary)
+        return values if changed is dictionary else pa.DictionaryArray.from_arrays(values.indices, changed)
+    if not pa.types.is_string(values.type) or not len(values):
+        return values
+    data, offsets = as_bytes(values)
+    if data[offsets[0] : offsets[-1]].max(initial=0) < _FIRST_COMBINING_BYTE:
+        return values
+    encoded = pc.dictionary_encode(values)
+    # Arrow does not check that the strings of a file are valid UTF-8.
+    texts, errors = encoded.dictionary.cast(pa.binary()).to_pylist(), "surrogateescape"
+    changed = [unicodedata.normalize("NFC", text.decode(errors=errors)).encode(errors=errors) for text in texts]
+    return values if changed == texts else pa.array(changed, pa.binary()).view(pa.string()).take(encoded.indices)
 
 
 def as_bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:

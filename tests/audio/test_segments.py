@@ -246,3 +246,12 @@ def test_a_tar_that_ends_between_members_is_cut_off(tmp_path):
     write(tmp_path, {"t.tar": whole + whole[: tarfile.BLOCKSIZE * 8]})
     with pytest.raises(etl.InputError, match="cut off"):
         built(tmp_path / "t.tar", AUDIO, ("id",))
+
+
+@pytest.mark.parametrize("lost", [{}, {"offset": None}, {"offset": float("nan")}])
+def test_a_segment_that_lost_its_offset_is_not_stored_as_the_whole_recording(tmp_path, lost):
+    save(tmp_path / "a.wav", samples := noise(2))
+    rows = [{"offset": 1, "duration": 0.5}, lost | {"duration": 0.5}, lost | {"duration": 1.9}, lost]
+    data = built(manifest(tmp_path, rows))
+    assert_clips(data, {0: samples[RATE : RATE * 3 // 2], 2: samples, 3: samples})
+    assert data.rejected == {"bad offset or duration": 1}

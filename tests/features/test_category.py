@@ -1,3 +1,4 @@
+import unicodedata
 from datetime import date
 
 import numpy as np
@@ -95,3 +96,28 @@ def test_dictionary_pages_and_plain_pages_give_the_same_ids(tmp_path):
     assert found[0] == found[1]
     vocabulary = data.vocabulary("c")
     assert [vocabulary[i] for i in found[0].to_pylist()] == words.to_pylist()
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"type": "category", "column": "c"},
+        {"type": "category", "column": "c", "shared": "places"},
+        {"type": "category", "column": "c", "encoding": "frequency"},
+        {"type": "category", "column": "c", "separator": ";"},
+        {"type": "label", "column": "c"},
+        {"type": "cross", "columns": ["c", "k"]},
+    ],
+)
+@pytest.mark.parametrize("as_dictionary", [False, True])
+def test_the_two_forms_of_an_accent_are_one_value(tmp_path, feature, as_dictionary):
+    names = ["Z\xfcrich", "Z\xfcrich", "Z\xfcrich", "\ud55c", "Bern", "Bern"] * 50
+    mixed = [unicodedata.normalize("NFD", name) if row % 5 < 2 else name for row, name in enumerate(names)]
+    found = []
+    for folder, values in (("clean", pa.array(names)), ("mixed", pa.array(mixed))):
+        columns = {"row": range(300), "k": [1] * 300, "c": values.dictionary_encode() if as_dictionary else values}
+        data = build(tmp_path / folder, ROW | {"c": feature}, columns)
+        found.append(stored(data, by="row")["c"].to_pylist())
+    assert found[0] == found[1]
+    for name in (mixed[0], names[0]):
+        assert data.transform({"row": 0, "k": 1, "c": name})["c"].ravel().tolist() == np.ravel(found[0][0]).tolist()

@@ -75,6 +75,11 @@ def codes(raw):
     (raw / "a.csv").write_text("n,code\n1,250.1\n2,250.10\n")
 
 
+@fault("writing an accent", [0, 0, 1], {"type": "label", "column": "c"})
+def accents(raw):
+    write(raw / "a", {"c": ["caf\xe9", "cafe\u0301", "tea"]})
+
+
 @fault("the quotes", ['a "b", c', "x"], copy("t"))
 def backslashes(raw):
     (raw / "a.csv").write_text('n,t\n1,"a \\"b\\", c"\n2,x\n')

@@ -28,7 +28,7 @@ def test_the_next_build_redoes_it_once_and_says_why(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["nan_in_derive", "float32_in_map", "float32_at_an_edge", "near_constant", "cancelling_channels"]
+    "name", ["nan_in_derive", "float32_in_map", "float32_at_an_edge", "near_constant", "cancelling_channels", "accents"]
 )
 def test_until_then_transform_gives_the_stored_values(name):
     data = etl.Dataset(FROZEN / name / "dataset")

@@ -48,7 +48,7 @@ def test_codes_stay_text_and_amounts_are_numbers(tmp_path):
         "case when row > 0 then code else 0 end": "case when row > 0 then code else '0' end",
         "coalesce(code, 0) * 2": "coalesce(code::double, 0) * 2",
         "coalesce(code, 0) > 300": "coalesce(code::double, 0) > 300",
-        "version + low": "version || low",
+        "version || low": "version || low",
         "version + low > 20": "version::double + low::double > 20",
         "low > row": "low::int > row",
         "low > length(high)": "low::int > length(high)",
@@ -134,3 +134,17 @@ def test_a_date_means_the_same_in_every_format(tmp_path, suffix):
 def test_an_empty_filter_is_named(tmp_path):
     with pytest.raises(etl.SpecError, match="write an SQL expression here"):
         etl.build(spec_for(tmp_path, ROW, filter=None))
+
+
+def test_a_sum_of_text_that_holds_numbers_must_say_whether_it_adds_or_joins(tmp_path):
+    table = {"row": [0], "p": ["9"], "q": ["10"], "word": ["a"]}
+    with pytest.raises(etl.InputError, match=r"`p` is text that holds numbers.*join with `\|\|`"):
+        derived(tmp_path, ["p + q"], table)
+    rules = {"cast(p as double) + q": [19], "p || q": ["910"], "word + q": ["a10"]}
+    assert derived(tmp_path, rules, table)[1] == rules
+
+
+@pytest.mark.parametrize("rule", ["price > 10k", "2 * price usd", "2price", "price as integer", 'price > 3 "usd"'])
+def test_a_word_after_the_expression_is_not_dropped(tmp_path, rule):
+    with pytest.raises(etl.InputError, match="ends in a word that is no part of the expression"):
+        derived(tmp_path, [rule], {"row": [0], "price": [50], "price usd": [5]})

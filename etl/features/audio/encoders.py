@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
-from etl.audio.request import BadAudio, ChannelsCancel, DecodeRequest, TooLong
+from etl.audio.request import BadAudio, ChannelsCancel, DecodeRequest, TooLong, rounding_s
 from etl.features.audio.clips import Clip, clips_of, holds_clips
 from etl.features.audio.options import AudioOptions
 from etl.features.base import Fitted, Needs, Summary
@@ -139,7 +139,14 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
                 clip = replace(clip, offset_s=None)
             elif (samples := clip.already_cut(wanted)) is not None:
                 return samples
-        return clip.samples(wanted)
+        samples = clip.samples(wanted)
+        # A clip has a duration only if its source has offsets. So this may be a segment whose offset was lost.
+        if clip.offset_s is None and clip.duration_s and not self._legacy:
+            length_s = len(samples) / wanted.rate
+            if length_s > clip.duration_s + rounding_s(clip.duration_s):
+                detail = f"the duration is {clip.duration_s:g} s of {length_s:g} s, and there is no offset"
+                raise BadAudio("bad offset or duration", detail)
+        return samples
 
     def _filter_reason(self, seconds: float, characters: int) -> str | None:
         options = self.options

@@ -31,7 +31,8 @@ class Audio(AudioOptions):
             if (column := getattr(self, key)) in inputs.names:
                 kind = inputs.field(column).type
                 if not any(test(kind) for test in (pa.types.is_null, *tests)):
-                    remedy = f" If it means something else, set `{key}: null`." if wanted != "text" else ""
+                    remedy = " `derive` the seconds, and name that column." if wanted == "seconds" else ""
+                    remedy += f" If it means something else, set `{key}: null`." if wanted != "text" else ""
                     raise OptionError(key, f"column `{column}` holds {kind}, not {wanted}.{remedy}")
         if self.log_mel:
             return (WhisperEncoder if self.log_mel.preset else MelEncoder)(name, inputs, self)

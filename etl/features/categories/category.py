@@ -1,5 +1,6 @@
 """Categories: an exact id for each frequent enough value."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,7 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from etl.errors import listed
-from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
+from etl.features.base import Assets, Encoder, Feature, Fitted, Summary, Traits
 from etl.features.categories.base import ValueEncoder, value_type
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
@@ -17,7 +18,7 @@ from etl.options import Count, OptionError, Options
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
 from etl.vocabulary.ids import Vocabulary
 from etl.vocabulary.rule import VocabularyRule
-from etl.vocabulary.values import canonical, canonical_text
+from etl.vocabulary.values import canonical, canonical_text, composed
 
 # Marks a missing value among counts, which come as the bits of a float32.
 _MISSING_COUNT = -2
@@ -69,19 +70,28 @@ class Category(VocabularyOptions, ListsFeature):
         if items is not None:
             return ListEncoder(name, inputs, tuple(rules), self)
         kind = FrequencyEncoder if self.encoding == "frequency" else CategoryEncoder
-        return kind(name, inputs, tuple(rules), flat=self.column is not None, one_hot=self.encoding.endswith("hot"))
+        one_hot = self.encoding.endswith("hot")
+        return kind(name, inputs, tuple(rules), self, flat=self.column is not None, one_hot=one_hot)
 
 
 class CategoryEncoder(ValueEncoder):
     needs = replace(ValueEncoder.needs, dictionaries=True)
 
     def __init__(
-        self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], *, flat: bool, one_hot: bool = False
+        self,
+        name: str,
+        inputs: pa.Schema,
+        rules: tuple[VocabularyRule, ...],
+        options: Feature,
+        *,
+        flat: bool,
+        one_hot: bool = False,
     ) -> None:
         super().__init__(name, inputs)
         self.vocabularies = rules
         self.as_text = rules[0].shared is not None
         self._flat, self.one_hot = flat, one_hot
+        self._composes = options.state_revision > 1
         self._python_types = [
             str if kind == pa.string() else int if pa.types.is_signed_integer(kind) and not self.as_text else None
             for kind in inputs.types
@@ -92,14 +102,16 @@ class CategoryEncoder(ValueEncoder):
 
     def canonical(self, values: pa.Array) -> pa.Array:
         if self.as_text and not pa.types.is_dictionary(values.type):
-            return canonical_text(values).cast(pa.string())
-        return canonical(values)
+            values = canonical_text(values).cast(pa.string())
+        return composed(canonical(values)) if self._composes else canonical(values)
 
     def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
         return {self.name: prepared.flatten() if self._flat else prepared}
 
     def encode_one(self, values: Sequence[Any], fitted: Fitted, known: Sequence[Vocabulary]) -> dict[str, Any] | None:
         if self.one_hot or self.vocabularies[0].gives_counts:
+            return None
+        if any(type(value) is str and not unicodedata.is_normalized("NFC", value) for value in values):
             return None
         ids = [
             vocabulary.id_of(value) if value is None or type(value) is python_type else None
@@ -119,7 +131,7 @@ class ListEncoder(CategoryEncoder):
     needs = replace(CategoryEncoder.needs, dictionaries=False)
 
     def __init__(self, name: str, inputs: pa.Schema, rules: tuple[VocabularyRule, ...], options: Category) -> None:
-        super().__init__(name, inputs, rules, flat=False, one_hot=options.encoding != "id")
+        super().__init__(name, inputs, rules, options, flat=False, one_hot=options.encoding != "id")
         self.options = options
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:

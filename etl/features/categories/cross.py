@@ -13,7 +13,7 @@ from etl.features.categories.hashed import Buckets, hashed
 from etl.features.ids import FIRST_ID
 from etl.features.ledger import Ledger
 from etl.options import OptionError
-from etl.vocabulary.values import canonical_text
+from etl.vocabulary.values import canonical_text, composed
 
 
 class Cross(VocabularyOptions, ColumnsFeature):
@@ -45,7 +45,7 @@ class CrossEncoder(ValueEncoder):
 
     def __init__(self, name: str, inputs: pa.Schema, options: Cross) -> None:
         super().__init__(name, inputs)
-        self._buckets = options.buckets
+        self._buckets, self._composes = options.buckets, options.state_revision > 1
         self.vocabularies = () if options.buckets else (options.rule(name, pa.string()),)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
@@ -57,7 +57,7 @@ class CrossEncoder(ValueEncoder):
         joined = pc.binary_join_element_wise("[", pc.binary_join_element_wise(*parts, ","), "]", "")
         if self._buckets:
             return hashed([joined], self._buckets, 0, flat=True)
-        return pa.StructArray.from_arrays([joined], [self.name])
+        return pa.StructArray.from_arrays([composed(joined) if self._composes else joined], [self.name])
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         return {"cardinalities": [FIRST_ID + self._buckets]} if self._buckets else {}

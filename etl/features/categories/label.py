@@ -33,7 +33,7 @@ class Label(ColumnFeature):
             refusal="unseen label",
             remedy="A continuous target wants `type: target`.",
         )
-        return LabelEncoder(name, inputs, (rule,), flat=True)
+        return LabelEncoder(name, inputs, (rule,), self, flat=True)
 
 
 class LabelEncoder(CategoryEncoder):

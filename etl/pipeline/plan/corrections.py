@@ -1,7 +1,7 @@
 """What releases up to 0.2.0 may have stored wrongly. The next build of such a dataset redoes its rows, and says why.
 
 A check errs towards rebuilding where the manifest and a look at the source cannot tell. That is safe, since ids and
-splits stay. Only the scalers of the columns that a correction names are fitted afresh.
+splits stay. Only the scalers of the columns that a correction names, and its feature, are fitted afresh.
 """
 
 import re
@@ -23,6 +23,7 @@ from etl.storage.arrays import has_matrices
 from etl.storage.filesystems import Options
 from etl.storage.records import schema_from_text
 from etl.version import REVISION
+from etl.vocabulary.values import composed
 
 # Without any of these, an expression on integers, booleans and text has no NaN, no rounding and no overflow.
 _INEXACT = re.compile(r"""[/(]|::|\d\.\d|\d{7}|[\w"]\s*\*\s*[^\d\s]""")
@@ -39,6 +40,8 @@ class Correction:
     """The columns whose stored values may be wrong."""
     retyped: bool = False
     """Whether their stored types may be wrong too."""
+    feature: str | None = None
+    """A feature whose vocabulary is wrong."""
 
 
 def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Probing) -> list[Correction]:
@@ -88,13 +91,17 @@ def _in_rules(previous: PreviousVersion) -> Iterator[Correction]:
 
 def _in_features(previous: PreviousVersion) -> Iterator[Correction]:
     assert previous.state is not None
-    for feature in previous.state.features.values():
+    for name, feature in previous.state.features.items():
         options, inputs = feature.options, schema_from_text(feature.inputs)
         limits = [*(options.get("edges") or ()), *(options.get("clip") or ()), options.get("missing")]
         if any(map(_is_narrow, inputs.types)) and any(isinstance(limit, float) for limit in limits):
             yield Correction("miss a float32 or a decimal at a bin's edge or a limit", inputs.names)
         if any(map(pa.types.is_floating, inputs.types)) and _scales_rounding(feature.state):
             yield Correction("scale the rounding errors of a constant column", inputs.names)
+        if options["type"] in ("category", "label", "cross"):
+            vocabularies = (vocabulary.read(previous.store) for vocabulary in feature.vocabularies)
+            if any(composed(values) is not values for values in vocabularies):
+                yield Correction("give two ids to two ways of writing an accent", feature=name)
         if options.get("separator"):
             yield Correction("cut a printed list at the wrong places")
         if options["type"] == "date" and pa.string() in inputs.types:

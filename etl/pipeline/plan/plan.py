@@ -141,11 +141,10 @@ def _plan(
     if not any(group.new or not group.reason for group in groups):
         first, *others = found.snapshot.files
         raise InputError(f"{first}: the file has no rows" + (", nor has any other." if others else "."))
-    misread = {name for correction in found.corrections for name in correction.columns}
     return Plan(
         **vars(replace(found, groups=groups)),
         binding=binding,
-        reused=reused_fit(spec, found.fingerprints, binding, found.previous, misread),
+        reused=reused_fit(spec, found.fingerprints, binding, found.previous, found.corrections),
         step_inputs=step_inputs,
         parse_options=parse_options_of(binding, probes, found.previous),
         notes=list(_notes(found, binding, columns, files, probes)),

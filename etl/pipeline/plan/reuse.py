@@ -12,6 +12,7 @@ from etl.parsing.amounts import NumberFormat
 from etl.parsing.words import CODES, YEARS_FROM
 from etl.pipeline.fit.fit import ReusedFit, learns
 from etl.pipeline.plan.bind import Binding, PinnedColumns
+from etl.pipeline.plan.corrections import Correction
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
@@ -62,11 +63,15 @@ def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
 
 
 def reused_fit(
-    spec: Spec, fingerprints: Fingerprints, binding: Binding, previous: PreviousVersion | None, misread: set[str]
+    spec: Spec,
+    fingerprints: Fingerprints,
+    binding: Binding,
+    previous: PreviousVersion | None,
+    corrections: list[Correction],
 ) -> ReusedFit:
-    """`misread` are the columns whose values an earlier release may have got wrong."""
     if previous is None:
         return ReusedFit()
+    misread = {name for correction in corrections for name in correction.columns}
     changed = {part for part, value in fingerprints.items() if previous.manifest.recipe.get(part) != value}
     before = previous.state.features if previous.state else {}
     fitting = [encoder for encoder in binding.encoders if learns(encoder)]
@@ -100,6 +105,13 @@ def reused_fit(
                     "and `update: freeze` would keep it. Build once with `update: refit`, or to another output."
                 )
             return "its columns have changed"
+        if any(correction.feature == encoder.name for correction in corrections):
+            if spec.update == "freeze":
+                raise InputError(
+                    f"The vocabulary of feature `{encoder.name}` has accents in a form that is no longer stored, and "
+                    "`update: freeze` would keep it. Build once with `update: extend`, which gives it new ids."
+                )
+            return "its vocabulary has decomposed accents"
         sources = {source for name in earlier.names for source in (name, *binding.transforms.origins.get(name, ()))}
         if spec.update != "freeze" and not encoder.vocabularies and not misread.isdisjoint(sources):
             return "its statistics may hold wrong values"
