@@ -122,7 +122,7 @@ class RowTransforms:
         self.made[name] = kind
 
     def _expression(self, text: str) -> Expression:
-        expression = Expression(text, [*self._source, *self.made], self._revision)
+        expression = Expression(text, list(dict.fromkeys([*self._source, *self.made])), self._revision)
         expression.bind({field.name: field.type for field in self._fields(expression.columns)}, self._number_format)
         return expression
 

@@ -176,14 +176,14 @@ def test_a_machine_fetches_one_copy_and_keeps_it_while_it_is_used(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path):
+def test_a_graph_that_cannot_fit_is_refused_with_what_it_needs(tmp_path, client):
     spec = spec_of(
         write_edges(tmp_path / "e", [(0, n) for n in range(130_000)]), tmp_path / "out", per_node=1, length=5
     )
     with pytest.raises(etl.BudgetError, match=r"130,000 walks.*needs 8[45]\d MiB.*Raise --memory"):
-        etl.build(spec, memory="641MiB")
+        etl.build(spec, client=client, memory="641MiB")
     assert not (tmp_path / "out").exists()
-    assert etl.build(spec, memory="670MiB").accounts.stored == 130_000
+    assert etl.build(spec, client=client, memory="670MiB").accounts.stored == 130_000
 
 
 @pytest.mark.parametrize(
