@@ -211,3 +211,11 @@ def test_backups_and_unfinished_downloads_add_no_rows(tmp_path):
     (tmp_path / "raw/a.csv.gz").write_bytes(gzip.compress(b"row\n1\n2\n"))
     with pytest.raises(etl.InputError, match="would be read twice"):
         etl.plan(spec_for(tmp_path, ROW))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_an_empty_source_is_called_empty(tmp_path, name):
+    (tmp_path / name).touch()
+    features = {"id": {"type": "copy", "column": "id"}}
+    with pytest.raises(etl.InputError, match=f"{name}: the file has no rows"):
+        etl.build({"source": str(tmp_path / name), "output": str(tmp_path / "out"), "features": features})

@@ -122,6 +122,8 @@ def _plan(
     )
     probes = source.probe_all(files, probing)
     columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
+    if files and not columns.names and not any(file.size_bytes for file in files):
+        raise _no_rows(files)
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         columns = SourceSchema(found.snapshot.files[:1], [step.schema(columns.select(columns.names))])
@@ -139,8 +141,7 @@ def _plan(
     by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
     groups = [replace(group, new=tuple(_segments(found, group, by_uri, binding.encoders))) for group in groups]
     if not any(group.new or not group.reason for group in groups):
-        first, *others = found.snapshot.files
-        raise InputError(f"{first}: the file has no rows" + (", nor has any other." if others else "."))
+        raise _no_rows(found.snapshot.files)
     return Plan(
         **vars(replace(found, groups=groups)),
         binding=binding,
@@ -149,6 +150,10 @@ def _plan(
         parse_options=parse_options_of(binding, probes, found.previous),
         notes=list(_notes(found, binding, columns, files, probes)),
     )
+
+
+def _no_rows(files: list[SourceFile]) -> InputError:
+    return InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
 
 
 def _notes(

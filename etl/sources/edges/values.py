@@ -13,7 +13,7 @@ from etl.sources.edges.columns import NUMBER, Layout
 from etl.sources.lines.decoded import WRONG_ENCODING
 from etl.sources.listing import SourceFile
 from etl.sources.schema import plain_type
-from etl.storage.arrays import offsets_of, to_arrow, to_numpy, validity
+from etl.storage.arrays import from_values, offsets_of, to_arrow, to_numpy, validity
 from etl.vocabulary.values import canonical_text, canonical_type
 
 # No value is null, and weights are finite and not negative. A file without weights gives only the first two columns.
@@ -44,10 +44,12 @@ def edge_records(columns: Sequence[pa.Array], positions: np.ndarray, bad: list[B
         kept[found] = False
 
     columns = [column.cast(plain_type(column.type)) for column in columns]
-    sources, targets = (canonical_text(column).view(pa.binary()).fill_null(b"") for column in columns[:2])
+    empty = from_values([b""], pa.binary())[0]
+    sources, targets = (canonical_text(column).view(pa.binary()).fill_null(empty) for column in columns[:2])
     if layout.has_header:
         names = (layout.names[layout.source], layout.names[layout.target])
-        repeats = pc.and_(pc.equal(sources, names[0].encode()), pc.equal(targets, names[1].encode()))
+        source_name, target_name = from_values([name.encode() for name in names], pa.binary())
+        repeats = pc.and_(pc.equal(sources, source_name), pc.equal(targets, target_name))
         reject(to_numpy(repeats), "repeated header", lambda _: ", ".join(names))
     _check_names(sources, "source", reject)
     _check_names(targets, "target", reject)
@@ -55,7 +57,7 @@ def edge_records(columns: Sequence[pa.Array], positions: np.ndarray, bad: list[B
     if not kept.all():
         edges, positions = [column.filter(to_arrow(kept)) for column in edges], positions[kept]
     arrays = {field.name: column.view(field.type) for field, column in zip(SCHEMA, edges, strict=False)}
-    return Records(pa.RecordBatch.from_pydict(arrays), positions, sorted(bad))
+    return Records(pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays)), positions, sorted(bad))
 
 
 def _check_names(names: pa.Array, end: str, reject: _Reject) -> None:
