@@ -13,6 +13,16 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs Dask's processes or an object store is a slow test."""
+    for item in items:
+        store = item.callspec.params.get("store_root") if hasattr(item, "callspec") else None
+        servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "proxy"} & set(item.fixturenames)
+        if servers and not item.get_closest_marker("trainer"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real public files that ETL_TEST_DATA names."""
