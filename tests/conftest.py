@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
     """A test that needs Dask's processes or an object store is a slow test."""
     for item in items:
         store = item.callspec.params.get("store_root") if hasattr(item, "callspec") else None
-        servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "proxy"} & set(item.fixturenames)
+        servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "remote"} & set(item.fixturenames)
         if servers and not item.get_closest_marker("trainer"):
             item.add_marker(pytest.mark.slow)
 
