@@ -19,7 +19,7 @@ from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile, list_files
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
-from etl.sources.selection import select_files
+from etl.sources.selection import no_rows_error, select_files
 from etl.sources.units import FileRange, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 
@@ -146,7 +146,7 @@ def _read(sample: Sample, source: Format) -> None:
         for part in probe.parts
     ]
     if not (parts := spread(parts, 1024 if source.tiny_files else _PARTS)):
-        raise InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
+        raise no_rows_error(files)
     while True:
         schema = pa.schema(column for name, column in fields.items() if name not in sample.unreadable)
         try:

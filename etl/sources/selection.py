@@ -39,6 +39,10 @@ class FileSource(Source):
         return list_source(self.paths, self.options, self.output).files
 
 
+def no_rows_error(files: list[SourceFile]) -> InputError:
+    return InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
+
+
 def name_of_format(source: Format) -> str:
     return next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
 

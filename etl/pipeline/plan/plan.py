@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from etl.errors import InputError, listed
+from etl.errors import listed
 from etl.features.base import Encoder
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import ReusedFit
@@ -24,6 +24,7 @@ from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile
 from etl.sources.schema import SourceSchema
+from etl.sources.selection import no_rows_error
 from etl.sources.units import Unit, cut_units
 from etl.spec.load import LoadedSpec
 from etl.spec.problems import Problems
@@ -123,7 +124,7 @@ def _plan(
     probes = source.probe_all(files, probing)
     columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
     if files and not columns.names and not any(file.size_bytes for file in files):
-        raise _no_rows(files)
+        raise no_rows_error(files)
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         columns = SourceSchema(found.snapshot.files[:1], [step.schema(columns.select(columns.names))])
@@ -141,7 +142,7 @@ def _plan(
     by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
     groups = [replace(group, new=tuple(_segments(found, group, by_uri, binding.encoders))) for group in groups]
     if not any(group.new or not group.reason for group in groups):
-        raise _no_rows(found.snapshot.files)
+        raise no_rows_error(found.snapshot.files)
     return Plan(
         **vars(replace(found, groups=groups)),
         binding=binding,
@@ -150,10 +151,6 @@ def _plan(
         parse_options=parse_options_of(binding, probes, found.previous),
         notes=list(_notes(found, binding, columns, files, probes)),
     )
-
-
-def _no_rows(files: list[SourceFile]) -> InputError:
-    return InputError(f"{files[0]}: the file has no rows" + (", nor has any other." if files[1:] else "."))
 
 
 def _notes(
