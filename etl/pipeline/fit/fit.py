@@ -18,6 +18,7 @@ from etl.pipeline.fit.vocabularies import fit_vocabularies
 from etl.pipeline.prepare import summaries
 from etl.progress import Progress
 from etl.storage.arrays import to_arrow
+from etl.storage.changes import FitChanges
 from etl.storage.manifest import Buckets, Segment
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
@@ -28,6 +29,9 @@ class Fit:
     buckets: Buckets | None
     vocabularies: list[VocabularyFile]
     """One file for each vocabulary of the build."""
+    stale: dict[int, str] = field(default_factory=dict)
+    """The old segments that must be encoded again, by index, with the reasons. If there are any, this fit is void."""
+    changes: FitChanges = field(default_factory=FitChanges)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def fit(
         name: feature.model_copy(update={"state": states[name], "vocabularies": files.get(name, ())})
         for name, feature in context.features.items()
     }
-    return Fit(features, buckets, ranked)
+    return Fit(features, buckets, ranked, changes=FitChanges(refitted=reused.refitted))
 
 
 def _statistics(
