@@ -9,9 +9,10 @@ from pydantic_core import to_json
 
 from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Needs, Traits
 from etl.features.ledger import Ledger
-from etl.features.protocols import Coerces
+from etl.features.protocols import Coerces, Describes
 from etl.options import OptionError
 from etl.storage.arrays import to_arrow
+from etl.storage.columns import UNTRAINED, Column, describe
 
 
 class Copy(ColumnsFeature):
@@ -32,7 +33,7 @@ class Copy(ColumnsFeature):
         return CopyEncoder(name, inputs, flat=self.column is not None)
 
 
-class CopyEncoder(Encoder, Coerces):
+class CopyEncoder(Encoder, Coerces, Describes):
     needs = Needs(statistics=False, optional=True, nested=True)
 
     def __init__(self, name: str, inputs: pa.Schema, *, flat: bool) -> None:
@@ -49,6 +50,12 @@ class CopyEncoder(Encoder, Coerces):
         if others or not self._flat or kind != pa.int64() or type(value) is not int or abs(value) >> 63:
             return None
         return {self.name: np.array([value], np.int64)}
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        plain = describe(column.name, self.name, column.type)
+        if self.name == "labels" and plain.layout == "ragged" and np.dtype(plain.dtype).kind in "iu":
+            return plain.model_copy(update={"dtype": "int64", "pad": UNTRAINED})
+        return plain
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         for name, values in zip(rows.schema.names, rows.columns, strict=True):

@@ -1,5 +1,6 @@
 """A batch, and the loop that builds one rank's batches from the steps of an epoch."""
 
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
-from etl.reader.tokens import helper_columns
+from etl.reader.tokens import helper_columns, items_key
 from etl.reader.windows import Windows
 from etl.storage.columns import Column
 
@@ -65,6 +66,7 @@ class BatchBuilder(NamedTuple):
         ragged = [
             column for column in columns if column.layout == "ragged" and column.name not in helper_columns(columns)
         ]
+        counted = [name for column in ragged for name in (column.name, column.below) if name]
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
             windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
             row_bytes = [
@@ -74,12 +76,13 @@ class BatchBuilder(NamedTuple):
                 parts = windows.take(step)
                 rows = sum(len(picks) for _, picks in parts)
                 parts = parts or windows.filler_row(step)
-                batch = Batch(gather(parts, columns, self.multiple, filler=not rows, cu_seq_lens=self.cu_seq_lens))
-                items = sum(int(held.lengths[column.name][picks].sum()) for held, picks in parts for column in ragged)
+                real = None if rows else np.zeros(1, np.bool_)
+                batch = Batch(gather(parts, columns, self.multiple, real=real, cu_seq_lens=self.cu_seq_lens))
+                items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
                 del parts
                 batch.filler, batch.epoch, batch.step, batch.bucket = not rows, start.epoch, number, step.bucket
                 if self.mask_key is not None:
                     batch[self.mask_key] = np.full(rows or 1, not batch.filler)
-                cells = sum(len(batch[column.name]) * batch[column.name].shape[1] for column in ragged)
+                cells = sum(math.prod(batch[items_key(column)].shape[:2]) for column in ragged)
                 size = max(rows * row_bytes[step.bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
                 yield ReadyBatch(prepare(batch), step, rows, items, cells - items), size

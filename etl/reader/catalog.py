@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from etl.errors import DatasetError, InputError, suggest
+from etl.reader.tokens import helper_columns, items_key
 from etl.storage.columns import Column
 from etl.storage.manifest import Manifest, Shard, shards_of
 from etl.storage.store import Store
@@ -61,16 +62,24 @@ class Catalog:
         return tuple(bucket.rows for bucket in self.buckets)
 
     def select(self, names: Sequence[str] | None) -> tuple[Column, ...]:
-        """The columns with these names, or of the features with these names. None selects all."""
+        """The columns with these names or batch keys, or of the features with these names. None selects all."""
         if names is None:
             return self.columns
         if isinstance(names, str) or not names:
             raise InputError(f"`columns` must be a list of one or more names, not {names!r}.")
         chosen: dict[str, Column] = {}
         for name in names:
-            found = {column.name: column for column in self.columns if name in (column.name, column.feature)}
+            found = {
+                column.name: column
+                for column in self.columns
+                if name in (column.name, column.feature, items_key(column))
+            }
             if not found:
                 hint = suggest(str(name), [column.name for column in self.columns])
                 raise InputError(f"{self.store}: there is no column `{name}`. {hint}")
             chosen |= found
+        # The second round finds the mask of the rows below.
+        for _ in range(2):
+            needed = helper_columns(list(chosen.values()))
+            chosen |= {column.name: column for column in self.columns if column.name in needed}
         return tuple(chosen.values())

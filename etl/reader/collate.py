@@ -1,6 +1,6 @@
 """From Arrow rows to the arrays of a batch, as the manifest's columns describe them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.reader.older import OlderColumn
-from etl.reader.tokens import derive, derived_keys, helper_columns
+from etl.reader.tokens import derive, derived_keys, helper_columns, items_key
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
-from etl.storage.columns import Column
+from etl.storage.columns import UNTRAINED, Column
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
@@ -66,37 +66,65 @@ def gather(
     columns: Sequence[Column],
     multiple: int = 1,
     *,
-    filler: bool = False,
+    real: np.ndarray | None = None,
     cu_seq_lens: bool = False,
 ) -> dict[str, Any]:
-    """Gather one batch. Its arrays are writable and contiguous, and share memory with nothing."""
+    """Gather one batch. Its arrays are writable and contiguous, and share memory with nothing.
+
+    Where `real` is given, only the rows that it marks have targets.
+    """
     batch: dict[str, Any] = {}
-    lengths: dict[str, np.ndarray] = {}
+    lengths = {
+        column.name: np.concatenate([rows.lengths[column.name][picks] for rows, picks in parts])
+        for column in columns
+        if column.layout == "ragged"
+    }
+    widths = {name: padded(int(found.max(initial=0)), multiple) for name, found in lengths.items()}
+    stacked = stacked_columns(columns) if lengths else {}
+    for upper, lower in stacked.items():
+        widths[upper] = widths[lower] = max(widths[upper], widths[lower])
     for column in columns:
         name = column.name
         if column.codec is not None:
-            batch[name], row_lengths = _decoded(parts, column, multiple)
-            lengths |= {} if row_lengths is None else {name: row_lengths}
+            batch[name] = _decoded(parts, column, lengths.get(name), widths.get(name, 0))
         elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
         elif column.layout == "ragged":
-            batch[name], lengths[name] = _ragged(parts, column, multiple)
+            batch[name] = _ragged(parts, column, lengths[name], widths[name])
         else:
             batch[name] = _objects(parts, name)
         if column.one_hot:
             batch[name] = _one_hot(batch[name], column.one_hot)
-    if not lengths:
-        return batch
-    helpers, entries = helper_columns(columns), {}
-    for column in (column for column in columns if column.name not in helpers):
-        entries[column.name] = batch[column.name]
-        if column.name in lengths:
-            entries |= derive(column, batch, lengths[column.name], filler=filler, cu_seq_lens=cu_seq_lens)
+        if real is not None and column.pad == UNTRAINED:
+            batch[name][~real] = UNTRAINED
+    for upper, lower in stacked.items():
+        batch[upper] = np.concatenate([batch[upper], batch[lower]])
+        lengths[upper] = np.concatenate([lengths[upper], lengths[lower]])
+    helpers, entries = helper_columns(columns) if lengths else (), {}
+    for column in columns:
+        if (name := column.name) in helpers:
+            continue
+        entries[items_key(column)] = batch[name]
+        if name in lengths:
+            counted = np.tile(real, 2) if real is not None and name in stacked else real
+            entries |= derive(column, batch, lengths[name], counted, cu_seq_lens=cu_seq_lens)
     return entries
 
 
+def stacked_columns(columns: Sequence[Column]) -> Mapping[str, str]:
+    """For each column, or mask, whose rows have another's below them: the name of that other."""
+    stacked = {}
+    for upper in columns:
+        for lower in columns if upper.below else ():
+            if lower.name == upper.below:
+                stacked[upper.name] = lower.name
+                if upper.mask and lower.mask:
+                    stacked[upper.mask] = lower.mask
+    return stacked
+
+
 def batch_keys(columns: Sequence[Column]) -> list[str]:
-    return [key for column in columns for key in (column.name, *derived_keys(column).values())]
+    return [key for column in columns for key in (items_key(column), *derived_keys(column).values())]
 
 
 def padded(length: int, multiple: int) -> int:
@@ -119,10 +147,8 @@ def _fixed(parts: Sequence[Part], column: Column) -> np.ndarray:
     return out
 
 
-def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.ndarray, np.ndarray]:
+def _ragged(parts: Sequence[Part], column: Column, lengths: np.ndarray, width: int) -> np.ndarray:
     name = column.name
-    lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
-    width = padded(int(lengths.max(initial=0)), multiple)
     out = np.empty((len(lengths), width, *parts[0][0].values[name].shape[1:]), column.dtype)
     at = 0
     for rows, picks in parts:
@@ -130,25 +156,22 @@ def _ragged(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.nd
         copy = _copy_long_rows if out.size >= _LONG_ROW_VALUES * len(out) else _copy_short_rows
         copy(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
         at += len(picks)
-    return out, lengths
+    return out
 
 
-def _decoded(parts: Sequence[Part], column: Column, multiple: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Decode the rows of a column with a codec. Also returns their lengths if they are ragged."""
-    name, lengths = column.name, None
-    encoded = [rows.values[name][pick] for rows, picks in parts for pick in picks.tolist()]
-    if column.layout == "fixed":
+def _decoded(parts: Sequence[Part], column: Column, lengths: np.ndarray | None, width: int) -> np.ndarray:
+    """Decode the rows of a column with a codec. It has `lengths` if it is ragged."""
+    encoded = [rows.values[column.name][pick] for rows, picks in parts for pick in picks.tolist()]
+    if lengths is None:
         out = np.empty((len(encoded), *column.shape), column.dtype)
         targets = list(out)
     else:
-        lengths = np.concatenate([rows.lengths[name][picks] for rows, picks in parts])
-        shape = (len(encoded), padded(int(lengths.max(initial=0)), multiple), *column.shape)
-        out = np.full(shape, column.pad, column.dtype)
+        out = np.full((len(encoded), width, *column.shape), column.pad, column.dtype)
         targets = [row[:length] for row, length in zip(out, lengths.tolist(), strict=True)]
     decode_into(targets, encoded, column)
     for target in targets:
         _scale(target, column)
-    return out, lengths
+    return out
 
 
 def _objects(parts: Sequence[Part], name: str) -> list[Any]:

@@ -1,51 +1,60 @@
-"""The batch entries that a ragged column gives beside its items: lengths, labels, an attention mask and positions."""
+"""The batch entries that a ragged column gives beside its items: lengths, labels, masks and positions."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from etl.storage.columns import UNTRAINED as UNTRAINED
 from etl.storage.columns import Column
 
-UNTRAINED = -100
 CU_SEQ_LENS = "cu_seq_lens"
 
 
+def items_key(column: Column) -> str:
+    """The batch key of the column's own values."""
+    return column.keys.get("items", column.name) if column.keys else column.name
+
+
 def derived_keys(column: Column) -> Mapping[str, str]:
-    """The batch key of each entry that the column gives."""
+    """The batch key of each other entry that the column gives."""
     if column.keys is not None:
-        return column.keys
+        return {kind: key for kind, key in column.keys.items() if kind != "items"}
     return {"length": f"{column.name}_length"} if column.layout == "ragged" else {}
 
 
 def helper_columns(columns: Sequence[Column]) -> set[str]:
-    """Names of the columns that only describe another (masks, document lengths), and are not batch entries."""
-    return {name for column in columns for name in (column.mask, column.documents) if name}
+    """Names of the columns that are part of another's entries (masks, document lengths, rows stacked below)."""
+    return {name for column in columns for name in (column.mask, column.documents, column.below) if name}
 
 
 def derive(
-    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, *, filler: bool, cu_seq_lens: bool
+    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, real: np.ndarray | None, *, cu_seq_lens: bool
 ) -> dict[str, np.ndarray]:
-    """The column's derived entries. `batch` holds the column and its helpers."""
+    """The column's derived entries. `batch` holds the column and its helpers, and `real` marks the rows that count."""
     keys = derived_keys(column)
     found, extra = {"length": lengths}, {}
     if keys.keys() - {"length"}:
-        items = batch[column.name]
-        rows, width = items.shape
-        trained = present = np.arange(width) < lengths[:, None]
-        if column.mask:
-            trained = batch[column.mask]
-        labels = np.where(trained & (not filler), items, items.dtype.type(UNTRAINED))
-        found["labels"] = labels
-        if "attention_mask" in keys:
+        items, kinds = batch[column.name], keys.keys()
+        rows, width = items.shape[:2]
+        present = np.arange(width) < lengths[:, None]
+        trained = batch[column.mask] if column.mask else present
+        if real is not None:
+            trained = trained & real[:, None]
+        if "attention_mask" in kinds:
             found["attention_mask"] = present.astype(np.int64)
+        if "completion_mask" in kinds:
+            found["completion_mask"] = trained.astype(np.int64)
+        if "labels" in kinds:
+            found["labels"] = np.where(trained, items, items.dtype.type(UNTRAINED))
         if column.documents:
             # A row's padding counts as one more document.
             sizes = np.column_stack([batch[column.documents], width - lengths]).ravel()
             sizes = sizes[sizes > 0]
             edges = np.append(0, np.cumsum(sizes))
             found["position_ids"] = (np.arange(rows * width) - np.repeat(edges[:-1], sizes)).reshape(rows, width)
-            # A model predicts each label from the position before it, which here is in another document.
-            labels.reshape(-1)[edges[:-1]] = UNTRAINED
+            if "labels" in kinds:
+                # A model predicts each label from the position before it, which here is in another document.
+                found["labels"].reshape(-1)[edges[:-1]] = UNTRAINED
             extra = {CU_SEQ_LENS: edges.astype(np.int32)} if cu_seq_lens else {}
     return {key: found[kind] for kind, key in keys.items() if kind in found} | extra

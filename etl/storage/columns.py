@@ -6,6 +6,9 @@ import pyarrow as pa
 
 from etl.storage.records import FileRef, Record
 
+# The label that a loss leaves out, in PyTorch and transformers.
+UNTRAINED = -100
+
 
 class IdHistory(Record):
     """How one vocabulary has grown, so that an older model can read newer rows."""
@@ -31,6 +34,7 @@ class Column(Record):
     # The NumPy type in a batch, which may be wider than the stored one.
     dtype: str | None = None
     shape: tuple[int, ...] = ()
+    # A column that is padded with `UNTRAINED` is a target, and holds only that in a row that must not count.
     pad: int | float = 0
     # What to multiply by after the cast.
     scale: float | None = None
@@ -38,11 +42,13 @@ class Column(Record):
     rate: float | None = None
     # How each row is encoded, where it is not stored as its items.
     codec: str | None = None
-    # What a ragged column gives beside its items, with the batch key of each: `length`, `labels`, `attention_mask`
-    # or `position_ids`. By default its length alone.
+    # What a ragged column gives beside its items, with the batch key of each: `length`, `labels`, `attention_mask`,
+    # `completion_mask` (`mask` as int64) or `position_ids`. By default its length alone. `items` renames its own key.
     keys: dict[str, str] | None = None
     # The name of a column with a boolean for each item: whether it is a label. By default all are.
     mask: str | None = None
+    # A second ragged column, with a `mask` if this one has one. Its rows go under this one's, which gives `[2B, T]`.
+    below: str | None = None
     # Where rows are packed, a column with the lengths of the documents in each.
     documents: str | None = None
     # For fitted ids: one entry for each position in the last axis, or one for all.

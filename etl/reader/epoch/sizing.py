@@ -8,6 +8,7 @@ from etl.errors import DatasetError, InputError
 from etl.reader.arguments import Count, Counts, Seconds, check_fields
 from etl.reader.catalog import Bucket, Catalog
 from etl.reader.collate import padded
+from etl.reader.tokens import helper_columns
 from etl.storage.columns import Column
 
 
@@ -46,9 +47,9 @@ class Sizing:
             limits.append(sizes)
         for option, column, budget in self._budgets(catalog, columns):
             lengths = [_longest(catalog, bucket, column) for bucket in catalog.buckets]
-            if padded(max(lengths), self.multiple) > budget:
+            if _rows_each(column) * padded(max(lengths), self.multiple) > budget:
                 raise self._too_long(catalog, option, column, max(lengths))
-            widths = [padded(max(1, length), self.multiple) for length in lengths]
+            widths = [_rows_each(column) * padded(max(1, length), self.multiple) for length in lengths]
             if option == "max_seconds" and self.quadratic_seconds and column.rate:
                 widths = [width + round(width**2 / (self.quadratic_seconds * column.rate)) for width in widths]
             limits.append([max(1, budget // width) for width in widths])
@@ -57,6 +58,7 @@ class Sizing:
     def _budgets(self, catalog: Catalog, columns: Sequence[Column]) -> Iterator[tuple[str, Column, int]]:
         """Yield each option with a column that it limits, and the most items of that column in a batch."""
         read = {catalog.bucket_column, *(column.name for column in columns)}
+        read -= helper_columns(catalog.columns)
         ragged = [column for column in catalog.columns if column.layout == "ragged" and column.name in read]
         if self.max_tokens is not None:
             candidates = [column for column in ragged if not column.rate] or ragged
@@ -73,8 +75,9 @@ class Sizing:
     def _too_long(self, catalog: Catalog, option: str, column: Column, length: int) -> InputError:
         width = padded(length, self.multiple)
         found = f"{length} items" + (f", padded to {width}" if width != length else "")
+        found += ", in each row of a pair" if column.below else ""
         given: float | None = self.max_tokens
-        needed: float = width
+        needed: float = _rows_each(column) * width
         if option == "max_seconds" and column.rate:
             given, needed = self.max_seconds, math.ceil(round(width / column.rate * 1000, 6)) / 1000
         return InputError(
@@ -90,8 +93,17 @@ def _columns_to_limit(catalog: Catalog, candidates: list[Column], need: str) -> 
     return [column for column in candidates if column.name == catalog.bucket_column] or candidates
 
 
+def _rows_each(column: Column) -> int:
+    """The rows of a batch that one stored row gives."""
+    return 2 if column.below else 1
+
+
 def _longest(catalog: Catalog, bucket: Bucket, column: Column) -> int:
+    """The most items in a row of the column, or of the one below it."""
+    longest = 0
     for shard in bucket.shards:
-        if column.name not in shard.lengths:
-            raise DatasetError(f"{catalog.store.place(shard.path)}: the manifest has no lengths for `{column.name}`.")
-    return max((shard.lengths[column.name].max for shard in bucket.shards), default=0)
+        for name in filter(None, (column.name, column.below)):
+            if name not in shard.lengths:
+                raise DatasetError(f"{catalog.store.place(shard.path)}: the manifest has no lengths for `{name}`.")
+            longest = max(longest, shard.lengths[name].max)
+    return longest
