@@ -16,7 +16,7 @@ TORCH = "torch==2.13.0"
 def environment(name, requirements):
     """The Python of an environment with these requirements, which is made on first use."""
     home = ROOT / "out" / "environments" / name
-    python, stamp = home / "bin" / "python", home / "requirements.txt"
+    python, stamp = home / "bin" / "python", home / "installed.txt"
     wanted = "\n".join(requirements)
     home.parent.mkdir(parents=True, exist_ok=True)
     with (home.parent / f"{name}.lock").open("w") as lock:
