@@ -11,7 +11,8 @@ from etl.storage.columns import Column
 
 
 def holds_samples(column: Column) -> bool:
-    return column.layout == "ragged" and column.rate is not None and not column.shape
+    """Whether the column holds 16-bit samples. Normalized ones are floats beyond full scale, and have no `scale`."""
+    return column.layout == "ragged" and column.rate is not None and column.scale is not None
 
 
 def clip_files(clips: pa.Array, column: Column, audio_format: str) -> Iterator[bytes]:

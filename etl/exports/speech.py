@@ -24,6 +24,10 @@ def audio_column(data: Dataset, name: str | None, option: str) -> Column:
         raise InputError(f"{data.store}: NeMo takes speech, and there is no `audio` feature.")
     samples = [key for key in features if holds_samples(columns[key])]
     chosen = _chosen(data, name, features if name else samples or features[:1], "audio", option)
+    if chosen not in samples and not columns[chosen].shape:
+        raise InputError(
+            f"{data.store}: NeMo takes samples as they were recorded. Build `{chosen}` without `normalize`."
+        )
     if chosen not in samples:
         raise InputError(
             f"{data.store}: `{chosen}` holds log-mel frames, and NeMo computes its own from the samples. "

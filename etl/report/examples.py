@@ -147,5 +147,7 @@ def _signal(column: Column, row: pa.RecordBatch) -> Signal:
         return signal
     if shown.ndim > 1:
         return signal.model_copy(update={"picture": media.as_png(shown.reshape(len(shown), -1))})
+    # Normalized samples go beyond full scale.
+    shown = shown / max(1, np.abs(shown).max())
     audio = media.as_wav(shown, round(rate)) if rate >= _MIN_AUDIO_RATE else None
     return signal.model_copy(update={"audio": audio, "peaks": tuple(media.peaks(shown))})

@@ -1,4 +1,4 @@
-"""The encoders of the `audio` feature: one way to load a clip, and four to store it."""
+"""The encoders of the `audio` feature: one way to load a clip, and five to store it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.audio.mel import WHISPER_FRAMES, WHISPER_SECONDS
+from etl.audio.normalize import normalized
 from etl.audio.request import BadAudio, ChannelsCancel, DecodeRequest, TooLong, rounding_s
 from etl.features.audio.clips import Clip, clips_of, holds_clips
 from etl.features.audio.options import AudioOptions
@@ -54,6 +55,8 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
         kind = inputs.field(options.column).type
         if kind == pa.string() or (pa.types.is_struct(kind) and kind.get_field_index("array") < 0):
             self.needs = replace(self.needs, unit_rows=256)
+        masked = name == "input_values" if options.attention_mask is None else options.attention_mask
+        self.keys = {"attention_mask": "attention_mask"} if masked else None
         self._legacy = options.state_revision < 2
         self._may_be_cut = kind != pa.string() and not self._legacy
 
@@ -159,7 +162,30 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
         return None
 
 
-class PcmEncoder(AudioEncoder):
+class SamplesEncoder(AudioEncoder):
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        return Column(
+            name=self.name,
+            feature=self.name,
+            layout="ragged",
+            dtype="float32",
+            scale=None if self.options.normalize else 1 / _FULL_SCALE,
+            rate=self.options.sample_rate,
+            codec="flac" if self.options.storage == "flac" else None,
+            keys=self.keys,
+        )
+
+
+class NormalizedEncoder(SamplesEncoder):
+    """Stores floats, since scaling a quiet clip up would scale up the error of rounding it to 16 bits."""
+
+    empty = np.zeros(0, np.float32)
+
+    def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
+        return normalized(_floats(samples))
+
+
+class PcmEncoder(SamplesEncoder):
     empty = np.zeros(0, np.int16)
 
     def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
@@ -168,17 +194,6 @@ class PcmEncoder(AudioEncoder):
         if max(samples.max(), -samples.min()) > 1:
             notes.append("clips had samples beyond full scale, which were clipped")
         return np.rint(np.clip(samples, -1, (_FULL_SCALE - 1) / _FULL_SCALE) * _FULL_SCALE).astype(np.int16)
-
-    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        return Column(
-            name=self.name,
-            feature=self.name,
-            layout="ragged",
-            dtype="float32",
-            scale=1 / _FULL_SCALE,
-            rate=self.options.sample_rate,
-            codec="flac" if self.options.storage == "flac" else None,
-        )
 
 
 class FlacEncoder(PcmEncoder):
@@ -228,7 +243,8 @@ class MelEncoder(FramesEncoder):
         return {self.name: pa.ListArray.from_arrays(to_arrow(offsets - offsets[0]), to_arrow(scaled))}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
-        return plain_column(self, column).model_copy(update={"rate": self.mel.rate / self.mel.hop_length})
+        rate = self.mel.rate / self.mel.hop_length
+        return plain_column(self, column).model_copy(update={"rate": rate, "keys": self.keys})
 
 
 class WhisperEncoder(FramesEncoder):

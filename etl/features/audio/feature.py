@@ -16,7 +16,7 @@ class Audio(AudioOptions):
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         # Imported on use, so that reading a dataset loads no audio library.
         from etl.features.audio.clips import holds_clips
-        from etl.features.audio.encoders import FlacEncoder, MelEncoder, PcmEncoder, WhisperEncoder
+        from etl.features.audio.encoders import FlacEncoder, MelEncoder, NormalizedEncoder, PcmEncoder, WhisperEncoder
 
         require("soundfile", "audio")
         if not holds_clips(kind := inputs.field(self.column).type):
@@ -36,4 +36,6 @@ class Audio(AudioOptions):
                     raise OptionError(key, f"column `{column}` holds {kind}, not {wanted}.{remedy}")
         if self.log_mel:
             return (WhisperEncoder if self.log_mel.preset else MelEncoder)(name, inputs, self)
+        if self.normalize:
+            return NormalizedEncoder(name, inputs, self)
         return (FlacEncoder if self.storage == "flac" else PcmEncoder)(name, inputs, self)

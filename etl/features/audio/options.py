@@ -59,6 +59,10 @@ class AudioOptions(ColumnFeature, ABC):
     """Bring each clip to this loudness, or as near as its peak allows."""
     storage: Literal["pcm16", "flac"] = "pcm16"
     """How samples are stored. FLAC is smaller, and slower to read."""
+    normalize: bool = False
+    """Give each clip mean 0 and variance 1, as wav2vec2 expects. The samples are then stored as float32."""
+    attention_mask: bool | None = None
+    """Give a batch `attention_mask` in place of `<name>_length`. By default a feature named `input_values` does."""
     log_mel: LogMel | None = None
     prefix: str = ""
     """A folder to put before each relative path. It starts at the folder of the row's source file."""
@@ -111,6 +115,12 @@ class AudioOptions(ColumnFeature, ABC):
             )
         if self.limit_s * self.sample_rate > 1 << 28:
             raise OptionError("limit_s", f"at this rate a clip can last {(1 << 28) // self.sample_rate:,} s at most.")
+        if self.normalize and self.log_mel:
+            raise OptionError("normalize", "it applies to samples. Frames have `scale` in `log_mel`.")
+        if self.attention_mask and self.log_mel and self.log_mel.preset:
+            raise OptionError("attention_mask", "Whisper's input always has 3,000 frames, and takes no mask.")
+        if self.normalize and self.storage != "pcm16":
+            raise OptionError("storage", "normalized samples are stored as float32. Remove `storage` or `normalize`.")
         if self.log_mel:
             self._check_mel(self.log_mel)
         return self

@@ -42,10 +42,20 @@ def shard_schema_of(context: BuildContext, fit: Fit) -> ShardSchema:
             keys = column.keys and {kind: key for kind, key in column.keys.items() if key not in context.features}
             ids = _histories(encoder, feature) if name == encoder.name else ()
             columns.append(column.model_copy(update={"keys": keys, "ids": ids}))
+    columns = [_without_clashes(column, columns) for column in columns]
     if (pack := context.spec.pack) is None:
         return ShardSchema(pa.schema(fields), tuple(columns), None)
     packing = Packing(column=pack.feature, length=pack.length, columns=tuple(columns))
     return ShardSchema(*packed_columns(context, pack.feature, pa.schema(fields), columns), packing)
+
+
+def _without_clashes(column: Column, columns: list[Column]) -> Column:
+    """A signal leaves `attention_mask` to another feature that gives it, such as tokens, and gives its lengths."""
+    if not column.rate or column.keys is None:
+        return column
+    taken = {key for other in columns if other is not column for key in (other.keys or {}).values()}
+    free = column.keys and taken.isdisjoint(column.keys.values())
+    return column if free else column.model_copy(update={"keys": None})
 
 
 def _histories(encoder: Encoder, feature: FeatureState) -> tuple[IdHistory, ...]:
