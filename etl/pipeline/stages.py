@@ -178,7 +178,7 @@ def _fitted_state(build: Build, fitted: Fit) -> FittedState:
 def _write_shards(build: Build, segment: PreparedSegment, fitted: Fit, state: FileRef, schema: ShardSchema) -> _Written:
     context, executor, progress = segment.context, build.executor, build.progress
     linked = [ref.checksum for ref in segment.stats.linked]
-    name = checkpoints.digest(segment.name, state.checksum, linked, fitted.buckets and fitted.buckets.edges)
+    name = checkpoints.digest(segment.name, state.checksum, linked, fitted.buckets and dict(fitted.buckets))
     if context.resumed and (known := checkpoints.load(context, f"segment-{name}", _Written)):
         return known
     runs = (

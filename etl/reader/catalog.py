@@ -35,7 +35,7 @@ class Catalog:
         self.schema = manifest.shard_schema
         self.columns = manifest.columns
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
-        self.buckets = [Bucket() for _ in range(len(manifest.buckets.edges) + 1 if manifest.buckets else 1)]
+        self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
         for segment in manifest.segments[self.segment :]:
             grouped: dict[int, list[Shard]] = {}

@@ -74,9 +74,9 @@ def load_spec(
     checked = problems.validate(Spec, content)
     if isinstance(content.get("source"), Mapping):
         _check_format(content["source"], problems)
-    if checked and checked.bucket and checked.bucket.feature not in checked.features:
-        wanted = checked.bucket.feature
-        problems.add(("bucket", "feature"), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
+    if checked and (bucket := checked.bucket):
+        for wanted in (wanted for wanted in bucket.names if wanted not in checked.features):
+            problems.add(("bucket", bucket.key), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
     if checked and checked.pack:
         checked = _for_packing(checked, checked.pack, problems)
     if checked and checked.downsample:

@@ -17,12 +17,11 @@ from pydantic import (
 from etl.features.base import Feature
 from etl.options import Count, OptionError, Options, Size, Whole
 from etl.rows.rules import Rules, one_or_more
+from etl.spec.bucket import Bucket
 from etl.spec.checks import Checks
 from etl.spec.cluster import NamedCluster
 from etl.spec.run_options import path_text
 from etl.spec.split import TRAIN, Split, SplitName, with_train
-
-MOST_BUCKETS = 1000
 
 
 def _rejection_limit(limit: Any) -> Any:
@@ -55,15 +54,6 @@ class Source(Options):
     @classmethod
     def _by_split(cls, path: Any) -> Any:
         return path if isinstance(path, dict) else {TRAIN: path}
-
-
-class Bucket(Options):
-    """Group rows of similar length, so that batches need little padding."""
-
-    feature: str
-    """A feature whose length varies."""
-    count: Annotated[Count, Field(le=MOST_BUCKETS)] = 30
-    """The most buckets to make."""
 
 
 class Pack(Options):

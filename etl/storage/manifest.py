@@ -10,6 +10,7 @@ import pyarrow as pa
 from pydantic import NonNegativeInt, PositiveInt
 
 from etl.errors import DatasetError, InputError
+from etl.storage.buckets import Buckets
 from etl.storage.columns import Column
 from etl.storage.records import FileRef, Record, get_record, load_json, put, schema_from_text, validated
 from etl.storage.store import Store
@@ -102,13 +103,6 @@ class Segment(Record):
     missing: dict[str, int] = {}  # noqa: RUF012
     # For a stratified split: where each value's rows are divided.
     strata: FileRef | None = None
-
-
-class Buckets(Record):
-    """Bucket i holds the rows with `edges[i - 1] < length <= edges[i]`. The last, `len(edges)`, is open-ended."""
-
-    column: str
-    edges: tuple[int, ...]
 
 
 class Packing(Record):

@@ -12,7 +12,6 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.finish.id_maps import load_maps
-from etl.pipeline.fit.buckets import bucket_of
 from etl.pipeline.fit.fit import Fit
 from etl.progress import Progress
 from etl.shuffle.codec import page_from_bytes
@@ -54,7 +53,7 @@ def assign_buckets(
     context: BuildContext, fit: Fit, runs: list[Run], executor: Executor, progress: Progress
 ) -> tuple[list[Run], RowAudit]:
     """Rewrite the runs whose rows need a bucket or have an unseen label. Returns all runs, and the rows rejected."""
-    chosen = [run for run in runs if (fit.buckets and fit.buckets.edges) or (run.maps and run.maps.has_refused)]
+    chosen = [run for run in runs if (fit.buckets and fit.buckets.count > 1) or (run.maps and run.maps.has_refused)]
     tasks = [partial(_rewrite_run, context, fit, run) for run in chosen]
     results = executor.run("finish: regroup", tasks, progress, [run.total_rows for run in chosen], "rows")
     replaced = {run.files[0].path: new for run, (new, _) in zip(chosen, results, strict=True)}
@@ -78,7 +77,7 @@ def _rewrite_run(context: BuildContext, fit: Fit, run: Run) -> tuple[list[Run], 
                 arrays = _without_refused(context, arrays, auditor)
             rows = final_encoder.finished(arrays)
             if fit.buckets:
-                buckets = bucket_of(lengths_of(rows.column(fit.buckets.column)), fit.buckets.edges)
+                buckets = fit.buckets.assign([lengths_of(rows.column(name)) for name in fit.buckets.columns])
                 words = with_buckets(to_numpy(rows.column(ORDER)), buckets)
                 rows = rows.set_column(rows.schema.get_field_index(ORDER), ORDER, to_arrow(words))
             yield rows

@@ -1,8 +1,27 @@
 """Length buckets whose edges give the least padding."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from etl.compiled import kernel
+from etl.features.base import Summary
+from etl.pipeline.prepare.summaries import LENGTHS, PAIRS, histogram
+from etl.spec.bucket import Bucket
+from etl.storage.buckets import Buckets
+
+
+def fit_buckets(wanted: Bucket, summaries: Mapping[str, Summary]) -> Buckets:
+    def edges_of(histogram: Summary, most: int) -> tuple[int, ...]:
+        return tuple(best_edges(histogram["length"], histogram["count"], most))
+
+    if len(wanted.names) == 1:
+        return Buckets(column=wanted.feature, edges=edges_of(summaries[LENGTHS], wanted.counts[0]))
+    (first, second), counts = np.divmod(summaries[PAIRS]["length"], 1 << 32), summaries[PAIRS]["count"]
+    edges = edges_of(histogram(first, counts), wanted.counts[0])
+    ranges = np.split(np.arange(len(first)), np.searchsorted(first, edges, "right"))
+    within = tuple(edges_of(histogram(second[rows], counts[rows]), wanted.counts[1]) for rows in ranges)
+    return Buckets(column=wanted.feature, edges=edges, second_column=wanted.names[1], second_edges=within)
 
 
 def best_edges(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[int]:
@@ -21,10 +40,6 @@ def best_edges(lengths: np.ndarray, counts: np.ndarray, buckets: int) -> list[in
     for made in range(buckets - 1, 0, -1):
         cuts.append(choices[made, cuts[-1]])
     return [int(lengths[cut - 1]) for cut in reversed(cuts[1:])]
-
-
-def bucket_of(lengths: np.ndarray, edges: tuple[int, ...]) -> np.ndarray:
-    return np.searchsorted(np.array(edges, np.int64), lengths)
 
 
 @kernel

@@ -12,14 +12,15 @@ from etl.features.protocols import CountsIds
 from etl.features.state import FeatureState, VocabularyFile
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
-from etl.pipeline.fit.buckets import best_edges
+from etl.pipeline.fit.buckets import fit_buckets
 from etl.pipeline.fit.statistics import SegmentStats
 from etl.pipeline.fit.vocabularies import fit_vocabularies
 from etl.pipeline.prepare import summaries
 from etl.progress import Progress
 from etl.storage.arrays import to_arrow
+from etl.storage.buckets import Buckets
 from etl.storage.changes import FitChanges
-from etl.storage.manifest import Buckets, Segment
+from etl.storage.manifest import Segment
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
 
@@ -93,11 +94,7 @@ def _statistics(
     merged = summaries.merged(context, refs)
     encoders = [encoder for encoder in context.encoders if encoder.name in names]
     states = {encoder.name: encoder.fit(merged.get(encoder.name, {})) for encoder in encoders}
-    buckets = None
-    if wanted := context.spec.bucket:
-        lengths = merged[summaries.LENGTHS]
-        edges = best_edges(lengths["length"], lengths["count"], wanted.count)
-        buckets = Buckets(column=wanted.feature, edges=tuple(edges))
+    buckets = fit_buckets(context.spec.bucket, merged) if context.spec.bucket else None
     counting = [encoder for encoder in encoders if isinstance(encoder, CountsIds)]
     files = {encoder.name: (_step_vocabulary(context, encoder, merged[encoder.name], version),) for encoder in counting}
     return states, buckets, dict(files)

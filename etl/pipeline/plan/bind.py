@@ -198,8 +198,10 @@ def _check_combinations(spec: Spec, encoders: list[Encoder], problems: Problems)
                 ("features", encoder.name),
                 f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
             )
-        if spec.bucket and spec.bucket.feature == encoder.name and not _length_varies(encoder):
-            problems.add(("bucket", "feature"), f"feature `{encoder.name}` has no length that varies to bucket by.")
+        if spec.bucket and encoder.name in spec.bucket.names and not _length_varies(encoder):
+            problems.add(
+                ("bucket", spec.bucket.key), f"feature `{encoder.name}` has no length that varies to bucket by."
+            )
 
 
 def _check_id_columns(given: Sequence[str], encoders: list[Encoder], problems: Problems) -> None:

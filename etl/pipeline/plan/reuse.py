@@ -125,7 +125,7 @@ def reused_fit(
         for name, groups in shared.items()
         if groups & fresh and reasons[name] is None
     }
-    same_lengths = spec.bucket and BUCKET not in changed and reasons[spec.bucket.feature] is None
+    same_lengths = spec.bucket and BUCKET not in changed and all(reasons[name] is None for name in spec.bucket.names)
     return ReusedFit(
         features={name: before[name] for name, why in reasons.items() if why is None},
         grows=spec.update == "extend",

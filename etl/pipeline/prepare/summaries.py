@@ -15,20 +15,39 @@ from etl.storage.ahead import prefetched
 from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 
-# A summary for each feature, and under LENGTHS the length histogram of the bucketed feature.
+# A summary for each feature, and the length histograms of the bucketed features.
 Summaries = dict[str, Summary]
-LENGTHS = "__lengths"
+# The summaries that count the training rows by the first bucketed length, and by the pair of both.
+LENGTHS, PAIRS = "__lengths", "__length_pairs"
+# Nearly every clip has a pair of its own. Rounded up to so many bits, by under 1%, the pairs stay few.
+_PAIR_BITS = 8
 
 # Floating-point sums depend on their order, so the tree depends on the number of units alone.
 _FAN_IN = 16
 
 
+def count_lengths(lengths: Sequence[np.ndarray]) -> dict[str, Summary]:
+    """The histograms of some rows, from their lengths in each bucketed feature."""
+    values = {LENGTHS: lengths[0].astype(np.int64)}
+    if len(lengths) > 1:
+        values[PAIRS] = _rounded_up(lengths[0]) << 32 | _rounded_up(lengths[1])
+    return {name: histogram(found, np.ones_like(found)) for name, found in values.items()}
+
+
 def _merge_histograms(first: Summary, second: Summary) -> Summary:
-    lengths = np.concatenate([first["length"], second["length"]])
+    return histogram(*(np.concatenate([first[key], second[key]]) for key in ("length", "count")))
+
+
+def histogram(lengths: np.ndarray, counts: np.ndarray) -> Summary:
     distinct, places = np.unique(lengths, return_inverse=True)
-    counts = np.zeros(len(distinct), np.int64)
-    np.add.at(counts, places, np.concatenate([first["count"], second["count"]]))
-    return {"length": distinct, "count": counts}
+    totals = np.zeros(len(distinct), np.int64)
+    np.add.at(totals, places, counts)
+    return {"length": distinct, "count": totals}
+
+
+def _rounded_up(lengths: np.ndarray) -> np.ndarray:
+    shifts = np.maximum(np.frexp(lengths.astype(np.float64))[1] - _PAIR_BITS, 0)
+    return -(-lengths.astype(np.int64) >> shifts) << shifts
 
 
 def summarize(context: BuildContext, prepared: Mapping[str, pa.Array], training: np.ndarray) -> Summaries:
@@ -38,16 +57,17 @@ def summarize(context: BuildContext, prepared: Mapping[str, pa.Array], training:
         rows = prepared[encoder.name]
         if encoder.needs.statistics:
             summaries[encoder.name] = encoder.summarize(rows if mask is None else safe_to_take(rows).filter(mask))
-        if context.spec.bucket and context.spec.bucket.feature == encoder.name:
-            lengths = row_lengths(encoder, rows)
-            assert lengths is not None
-            distinct, counts = np.unique(lengths[training].astype(np.int64), return_counts=True)
-            summaries[LENGTHS] = {"length": distinct, "count": counts}
+    if context.spec.bucket:
+        encoders = {encoder.name: encoder for encoder in context.encoders}
+        lengths = [row_lengths(encoders[name], prepared[name]) for name in context.spec.bucket.names]
+        summaries |= count_lengths([found[training] for found in lengths if found is not None])
     return summaries
 
 
 def merge(context: BuildContext, first: Summaries, second: Summaries) -> Summaries:
-    merges = {encoder.name: encoder.merge for encoder in context.encoders} | {LENGTHS: _merge_histograms}
+    merges = {encoder.name: encoder.merge for encoder in context.encoders} | dict.fromkeys(
+        (LENGTHS, PAIRS), _merge_histograms
+    )
     return {name: merges[name](summary, second[name]) for name, summary in first.items()}
 
 

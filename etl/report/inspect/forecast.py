@@ -51,9 +51,12 @@ class Lengths:
         chosen = (self.lengths >= low) & (self.lengths <= high)
         return Lengths(self.lengths[chosen], self.counts[chosen])
 
-    def cells(self, batches: int) -> float:
-        """Return the expected number of items, padding included, if the rows go at random into even `batches`."""
-        rows = int(self.counts.sum())
+    def cells(self, batches: int, rows: int | None = None) -> float:
+        """Return the expected number of items, padding included, if the rows go at random into even `batches`.
+
+        A bucket that shares these lengths with others, as with two bucketed features, has only `rows` of the rows.
+        """
+        rows = rows or int(self.counts.sum())
         size, larger = divmod(rows, batches)
         return (batches - larger) * size * self._longest(size) + larger * (size + 1) * self._longest(size + 1)
 
@@ -84,7 +87,7 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
         low, high = min(stats.min for stats in measured), max(stats.max for stats in measured)
         found = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
         rounded = Lengths(-(-found.lengths // sizing.multiple) * sizing.multiple, found.counts)
-        cells = rounded.cells(min(batches, bucket.rows))
+        cells = rounded.cells(min(batches, bucket.rows), bucket.rows)
         return sum(stats.total for stats in measured), cells
 
     sizes = sizing.batch_sizes(catalog, catalog.columns)
