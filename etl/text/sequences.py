@@ -32,6 +32,12 @@ class Sequences:
         picks = ranges(starts, lengths)
         return Sequences(self.ids[picks], lengths, None if self.trained is None else self.trained[picks])
 
+    def replaced(self, rows: np.ndarray, others: "Sequences") -> "Sequences":
+        """Put the ids of `others` in the place of these rows."""
+        starts, lengths = self.starts, self.lengths.copy()
+        starts[rows], lengths[rows] = len(self.ids) + others.starts, others.lengths
+        return Sequences(np.concatenate([self.ids, others.ids])[ranges(starts, lengths)], lengths)
+
     def framed(self, token: int, chosen: np.ndarray, *, front: bool) -> "Sequences":
         """Add a token before or after the chosen sequences. A final token is trained if its neighbour is."""
         places = (self.starts if front else np.cumsum(self.lengths))[chosen]

@@ -3,7 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from etl.errors import require
 from etl.options import OptionError
+from etl.text.control_tokens import ESCAPE, Renaming, escaped, pattern_of
 from etl.text.sequences import Sequences
 
 # The names under which a dataset keeps a tokenizer's files.
@@ -19,7 +21,7 @@ TOKENIZER, SENTENCEPIECE, VOCABULARY, SPECIAL = "tokenizer.json", "tokenizer.mod
 
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<bos>", "<sos>", "[BOS]", "<sos/eos>"),
-    "eos_token": ("</s>", "<eos>", "[EOS]", "<sos/eos>"),
+    "eos_token": ("</s>", "<eos>", "[EOS]", "<sos/eos>", "<|endoftext|>"),
     "pad_token": ("<pad>", "[PAD]", "<blank>", "<blk>"),
     "unk_token": ("<unk>", "[UNK]"),
 }
@@ -28,6 +30,17 @@ _SPACES = (" ", "<space>", "▁", "|")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+@dataclass(frozen=True)
+class PairFormat:
+    """What a tokenizer puts around two texts."""
+
+    prefix: Sequence[int]
+    middle: Sequence[int]
+    suffix: Sequence[int]
+    types: Sequence[int]
+    """The token types of a pair whose texts have one token each."""
 
 
 class Tokenizer(ABC):
@@ -56,6 +69,26 @@ class Tokenizer(ABC):
     def markers(self) -> list[str]:
         """The tokens that are cut out of a text before the rest is tokenized."""
         return []
+
+    @property
+    def control_tokens(self) -> list[str]:
+        """The markers that stand for no text, such as a turn's end. Tags such as `<think>` are not among them."""
+        return []
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return pattern_of(self.control_tokens)
+
+    def escape(self, text: str, pattern: re.Pattern[str] | None = None) -> tuple[str, int]:
+        """Mark the control tokens in `text`, or those of `pattern`, for `encode` to read as text, and count them.
+
+        The marks last through a template, so the result may become part of a longer text.
+        """
+        return (pattern or self.control_pattern).subn(lambda match: escaped(match[0]), text)
+
+    @property
+    def pair_format(self) -> PairFormat | None:
+        return None
 
     @property
     def size(self) -> int:
@@ -98,6 +131,14 @@ class HuggingFace(Tokenizer):
         self.prefix, self.suffix = framed[:at], framed[at + len(bare) :]
 
     def encode(self, texts: list[str]) -> Sequences:
+        plain = self._encode(texts)
+        rows = [row for row, text in enumerate(texts) if ESCAPE in text]
+        if not rows or not self.control_tokens:
+            return plain
+        renaming, copy = self._renamed
+        return plain.replaced(np.array(rows), copy._encode([renaming.text(texts[row]) for row in rows]))
+
+    def _encode(self, texts: list[str]) -> Sequences:
         if self._compiled:
             # One at a time: a batch would start a pool of threads in each worker.
             encode = self._inner.encode
@@ -119,6 +160,21 @@ class HuggingFace(Tokenizer):
         return list(self._added.values())
 
     @cached_property
+    def control_tokens(self) -> list[str]:
+        named = set(self.special.values())
+        tokens = [token.content for token in self._added_tokens.values() if token.special or token.content in named]
+        return [token for token in tokens if len(token) > 1]
+
+    @property
+    def pair_format(self) -> PairFormat:
+        pair = self._inner.encode(("a", "a")) if self._compiled else self._inner.encode("a", "a")
+        ids, types, bare = list(pair.ids), list(pair.type_ids), self._inner.encode("a", add_special_tokens=False).ids
+        first, second = (at for at in range(len(ids)) if ids[at : at + len(bare)] == bare)
+        middle, suffix = ids[first + len(bare) : second], ids[second + len(bare) :]
+        types = [*types[: first + 1], *types[first + len(bare) : second + 1], *types[second + len(bare) :]]
+        return PairFormat(ids[:first], middle, suffix, types)
+
+    @cached_property
     def unknown(self) -> str | None:
         if "unk_token" in self.special:
             return self.special["unk_token"]
@@ -135,9 +191,17 @@ class HuggingFace(Tokenizer):
         return encoded
 
     @cached_property
+    def _added_tokens(self) -> dict[int, Any]:
+        return self._inner.added_tokens if self._compiled else self._inner.get_added_tokens_decoder()
+
+    @cached_property
     def _added(self) -> dict[int, str]:
-        added = self._inner.added_tokens if self._compiled else self._inner.get_added_tokens_decoder()
-        return {number: token.content for number, token in added.items()}
+        return {number: token.content for number, token in self._added_tokens.items()}
+
+    @cached_property
+    def _renamed(self) -> tuple[Renaming, "HuggingFace"]:
+        renaming = Renaming(self.control_tokens)
+        return renaming, HuggingFace(renaming.definition(self._definition), {})
 
 
 class SentencePiece(Tokenizer):
@@ -171,8 +235,7 @@ class Characters(Tokenizer):
 
     def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
         self._ids = vocabulary
-        usual = {name: [token for token in tokens if token in vocabulary] for name, tokens in _USUAL_TOKENS.items()}
-        self.special = {name: tokens[0] for name, tokens in usual.items() if tokens} | special
+        self.special = _usual_tokens(vocabulary) | special
         self._space = next((token for token in _SPACES if token in vocabulary), None)
         single = {ord(token): number for token, number in vocabulary.items() if len(token) == 1}
         if self._space:
@@ -198,10 +261,14 @@ class Characters(Tokenizer):
 
 def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> Tokenizer | None:
     """The tokenizer among a feature's assets. `special` overrides the special tokens that it names."""
-    named = json.loads(assets.get(SPECIAL, b"{}")) | dict(special)
+    saved = json.loads(assets.get(SPECIAL, b"{}"))
+    named = saved | dict(special)
     tokenizer: Tokenizer
     if TOKENIZER in assets:
         tokenizer = HuggingFace(assets[TOKENIZER].decode(), named)
+        # The files of GPT-2, BERT and RoBERTa name no token: transformers has the names in its code.
+        if not saved:
+            tokenizer.special = _usual_tokens(tokenizer.markers) | named
     elif SENTENCEPIECE in assets:
         tokenizer = SentencePiece(assets[SENTENCEPIECE], named)
     elif VOCABULARY in assets:
@@ -217,6 +284,13 @@ def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> T
 def code_points(texts: list[str]) -> Sequences:
     points = np.frombuffer("".join(texts).encode("utf-32-le"), "<i4")
     return Sequences(points, np.fromiter(map(len, texts), np.int64, len(texts)))
+
+
+def _usual_tokens(tokens: Collection[str]) -> dict[str, str]:
+    if list(tokens) == ["<|endoftext|>"]:
+        return dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+    found = {name: [token for token in usual if token in tokens] for name, usual in _USUAL_TOKENS.items()}
+    return {name: usual[0] for name, usual in found.items() if usual}
 
 
 def _joined(lists: list[Any]) -> Sequences:

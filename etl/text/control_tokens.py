@@ -1,0 +1,49 @@
+"""Keep a control token that someone typed, such as `<|im_end|>`, as text, beside real ones in the same string.
+
+An escaped token has a noncharacter after its first character. Such a string goes to a copy of the tokenizer in which
+every control token has its id but a name that no text holds, after its real control tokens have got those names.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable
+
+ESCAPE = "\ufdd0"
+
+
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for any of the tokens, the longest first. With no tokens it matches nothing."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
+
+
+def escaped(token: str) -> str:
+    return token[0] + ESCAPE + token[1:]
+
+
+class Renaming:
+    def __init__(self, tokens: Collection[str]) -> None:
+        stem = secrets.token_hex(8)
+        self._names = {token: f"<{stem}{number}>" for number, token in enumerate(tokens)}
+        self._replacements = self._names | {escaped(token): token for token in tokens}
+        self._pattern = pattern_of(self._replacements)
+
+    def text(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._replacements[match[0]], text)
+
+    def definition(self, definition: str) -> str:
+        """A tokenizer.json with the new names. Its model loses the old ones too, or it could spell them itself."""
+        content, names = json.loads(definition), self._names
+        for token in content["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        model = content["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {names.get(token, token): number for token, number in model["vocab"].items()}
+        else:
+            model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
+        if model.get("unk_token") in names:
+            model["unk_token"] = names[model["unk_token"]]
+        if "merges" in model:
+            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+            model["merges"] = [pair for pair in pairs if names.keys().isdisjoint([*pair, "".join(pair)])]
+        return json.dumps(content | {"post_processor": None})
