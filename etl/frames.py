@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from etl.errors import InputError, MissingExtraError
-from etl.reader.tokens import derived_keys
-from etl.serving.preprocessor import FeatureInfo
+from etl.features.info import FeatureInfo
+from etl.reader.tokens import derived_keys, items_key
 from etl.storage.columns import Column
 
 
@@ -78,15 +78,17 @@ class Framer:
     def _unpadded(self, batch: Mapping[str, Any]) -> dict[str, list[np.ndarray]]:
         """Return the variable-length entries as unpadded rows. A pack whose batch has no length keeps its padding."""
         rows = {}
-        for column in (column for column in self._ragged if column.name in batch):
+        for column in (column for column in self._ragged if items_key(column) in batch and not column.one_hot):
             keys = dict(derived_keys(column))
             if "length" in keys:
                 lengths = batch[keys.pop("length")]
             elif "attention_mask" in keys:
                 lengths = batch[keys["attention_mask"]].sum(axis=1)
+            elif f"{column.feature}_length" in batch:
+                lengths = batch[f"{column.feature}_length"]
             else:
                 continue
-            for key in (key for key in (column.name, *keys.values()) if key in batch):
+            for key in (key for key in (items_key(column), *keys.values()) if key in batch):
                 rows[key] = [row[:length] for row, length in zip(batch[key], lengths, strict=True)]
         return rows
 

@@ -69,7 +69,10 @@ class ListsFeature(ColumnsFeature, ABC):
 
     def listed_items(self, values: pa.Array, ledger: Ledger) -> tuple[pa.Array, np.ndarray]:
         """Return the items within `max_length`, and each row's item count."""
-        items, lengths = items_of(values) if self.separator is None else self._split(values, self.separator, ledger)
+        if self.separator is None or is_list(values.type):
+            items, lengths = items_of(values)
+        else:
+            items, lengths = self._split(values, self.separator, ledger)
         if self.max_length is None:
             return items, lengths
         kept = np.minimum(lengths, self.max_length)

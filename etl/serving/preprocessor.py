@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from etl.errors import InputError, listed, suggest
-from etl.features.base import Encoder, Kind, Traits
+from etl.features.base import Encoder
+from etl.features.info import FeatureInfo as FeatureInfo
 from etl.features.protocols import Decodes, Inverts
-from etl.features.registry import FEATURES, traits_of
 from etl.features.state import FeatureState, FittedState, VocabularyFile
+from etl.frames import Framer
 from etl.reader.collate import collate
 from etl.reader.older import as_of, size_at
 from etl.serving.saved import load, save
@@ -25,47 +25,6 @@ from etl.storage.store import Store
 if TYPE_CHECKING:
     from etl.rows.function import RowFunction
     from etl.serving.transform import Transformer
-
-
-@dataclass(frozen=True)
-class FeatureInfo:
-    """The shape and sizes of a feature, from which a model can size its layers."""
-
-    name: str
-    type: str
-    columns: list[str]
-    """The source columns, in the order of the batch's second axis."""
-    layout: str
-    dtype: str | None
-    shape: tuple[int, ...]
-    """The shape of one row or, for a feature whose length varies, of one item."""
-    cardinalities: list[int]
-    """The number of ids in each column of ids, reserved ones included."""
-    statistics: dict[str, Any] = field(repr=False)
-    """The fitted state. For numbers: `mean`, `std`, `min`, `max` and others, each a list by column."""
-    options: dict[str, Any] = field(repr=False)
-
-    @property
-    def traits(self) -> Traits:
-        return traits_of(self.type)
-
-    @property
-    def kind(self) -> Kind:
-        """`label`, `target`, `copy`, `text`, `chat` or `audio`, and `input` for any other feature."""
-        return self.traits.kind
-
-    @property
-    def outputs(self) -> list[tuple[str, ...]]:
-        """The names that `Feature.outputs` gives to the positions of the batch entry."""
-        if (feature_class := FEATURES.get(self.type)) is None:
-            return [(column,) for column in self.columns] if self.options.get("columns") else []
-        # Not validated, so that a dataset with the options of a later release can still be read.
-        return feature_class.model_construct(**self.options).outputs(self.columns)
-
-    @property
-    def embedding_sizes(self) -> list[int]:
-        """A starting width for each column of ids, by fastai's rule: 1.6 times its cardinality to the power 0.56."""
-        return [min(600, round(1.6 * count**0.56)) for count in self.cardinalities]
 
 
 class Preprocessor:
@@ -154,16 +113,26 @@ class Preprocessor:
         return decoded.tolist() if decoded.dtype == object else decoded
 
     def transform(
-        self, rows: Any, *, features: Sequence[str] | None = None, function: "RowFunction | None" = None
-    ) -> dict[str, Any]:
+        self,
+        rows: Any,
+        *,
+        features: Sequence[str] | None = None,
+        function: "RowFunction | None" = None,
+        frame: bool = False,
+    ) -> Any:
         """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
 
         `rows` is a dict, a list of dicts, or a pandas, Polars or Arrow table. Labels, targets and copies whose columns
         are absent are left out, and so is a label or target that any row lacks. Any other absent column is a missing
         value, unless a key nearly spells it, which raises InputError. No row is dropped: filters are skipped, and a
         row that a build would reject raises InputError. `features` names the only ones to encode, as where a clip
-        has no transcript yet. `function` is the one that the spec had, if any.
+        has no transcript yet. `function` is the one that the spec had, if any. With `frame`, the batch comes as
+        the pandas frame that `Dataset.frames` gives, and not as a dict of arrays.
         """
+        batch = self._batch(rows, features, function)
+        return self._framer(batch) if frame else batch
+
+    def _batch(self, rows: Any, features: Sequence[str] | None, function: "RowFunction | None") -> dict[str, Any]:
         if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):
             raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
         row = rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
@@ -185,6 +154,10 @@ class Preprocessor:
     @cached_property
     def _row_columns(self) -> tuple[Column, ...]:
         return as_of(self.store, self._saved.columns, self.vocabulary_version)
+
+    @cached_property
+    def _framer(self) -> Framer:
+        return Framer(self.features, self._row_columns)
 
     @cached_property
     def _is_plain(self) -> bool:

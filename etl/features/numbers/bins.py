@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -9,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, Fitted, Summary, Traits
+from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.ids import FIRST_ID, IdEncoder, id_columns
 from etl.features.ledger import Ledger
-from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.lists import ListsFeature
+from etl.features.numbers.base import NumericEncoder, finite_rows, sketch_of
+from etl.features.numbers.items import numeric_encoder
 from etl.options import Count, OptionError, Real
 from etl.parsing.floats import EXACT_INTEGERS, nearest
 from etl.storage.arrays import to_arrow, to_numpy
@@ -20,7 +23,7 @@ from etl.storage.arrays import to_arrow, to_numpy
 _DEFAULT_COUNT = 10
 
 
-class Bins(ColumnsFeature):
+class Bins(ListsFeature):
     """Cut numbers into bins: 0 padding, 1 missing, then from 2 in rising order. An edge belongs to the bin above it."""
 
     traits = Traits(numeric="values", reserved_ids=FIRST_ID, ordered_ids=True)
@@ -31,8 +34,8 @@ class Bins(ColumnsFeature):
     """Whether fitted bins hold equally many training rows, the default, or are equally wide."""
     edges: tuple[Real, ...] | None = Field(None, min_length=1)
     """Fixed edges between the bins, in place of fitted ones."""
-    encoding: Literal["id", "one_hot"] = "id"
-    """The bin's id, or a vector with a 1 in its place."""
+    encoding: Literal["id", "one_hot", "multi_hot"] = "id"
+    """The bin's id, or a vector with a 1 in its place. `multi_hot` is `one_hot` for lists."""
 
     @model_validator(mode="after")
     def _fixed_or_fitted(self) -> Self:
@@ -43,14 +46,13 @@ class Bins(ColumnsFeature):
         return self
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
-        check_numbers(self.input_key, inputs)
-        return BinsEncoder(name, inputs, self)
+        return numeric_encoder(self, inputs, partial(BinsEncoder, name, options=self))
 
 
 class BinsEncoder(NumericEncoder, IdEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Bins) -> None:
         super().__init__(name, inputs, sketched=not options.edges and options.strategy != "uniform")
-        self.options, self.one_hot = options, options.encoding == "one_hot"
+        self.options, self.one_hot = options, options.encoding != "id"
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         return to_arrow(finite_rows(self.columns_of(rows)))

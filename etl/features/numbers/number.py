@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,9 @@ from etl.compiled import kernel, read_only
 from etl.errors import InputError, listed
 from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.ledger import Ledger
+from etl.features.lists import ListsFeature
 from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
+from etl.features.numbers.items import numeric_encoder
 from etl.features.numbers.scaling import FIXED_TRANSFORMS, Scaling
 from etl.features.protocols import plain_column
 from etl.options import Real
@@ -24,19 +26,20 @@ _TABLE_SIZE = 1 << 14
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Number(Scaling):
-    """Scale numeric columns to float32."""
+class Number(ListsFeature, Scaling):
+    """Scale numeric columns, or the items of a column of lists, to float32."""
 
     traits = Traits(numeric="values")
     type: Literal["number"]
-    missing: Literal["mean", "median", "drop"] | Real = "mean"
-    """What replaces a missing value: a constant on the raw scale, or a statistic. `drop` filters the row out."""
+    missing: Literal["mean", "median", "keep", "drop"] | Real = "mean"
+    """What replaces a missing value: a constant on the raw scale, or a statistic. `keep` leaves NaN, for tree models.
+    `drop` filters the row out."""
     indicator: bool = False
     """Also give `<name>_missing`, which is 1 where a value was filled in."""
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
-        check_numbers(self.input_key, inputs)
-        return NumberEncoder(name, inputs, self, self.missing, indicator=self.indicator)
+        make = partial(NumberEncoder, name, options=self, missing=self.missing, indicator=self.indicator)
+        return numeric_encoder(self, inputs, make)
 
 
 class Target(Scaling):
@@ -142,6 +145,7 @@ class NumberEncoder(NumericEncoder):
 
     def _finished(self, values: np.ndarray, absent: np.ndarray | None, fitted: Fitted) -> dict[str, np.ndarray]:
         options, state = self.options, fitted.arrays
+        gaps = np.isnan(values) if self._missing == "keep" else None
         if options.reshapes or options.by_quantiles:
             values = values.copy()
             for j, column in enumerate(values.T):
@@ -151,6 +155,8 @@ class NumberEncoder(NumericEncoder):
                 if options.by_quantiles:
                     column[:] = options.ranked(np.where(column == column, column, column_state["fill"]), column_state)
         columns = {self.name: _fill_and_scale(read_only(values), state["fill"], state["center"], state["spread"])}
+        if gaps is not None:
+            columns[self.name][gaps] = np.nan
         if self._indicator and absent is not None:
             columns[self._indicator] = absent
         return columns if options.column is None else {name: matrix[:, 0] for name, matrix in columns.items()}

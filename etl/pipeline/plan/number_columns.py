@@ -6,7 +6,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from etl.features.lists import is_list
+from etl.features.lists import ListsFeature, is_list
 from etl.parsing.amounts import AS_TEXT, NumberFormat
 from etl.parsing.number_formats import INEXACT, INVALID, PARENTHESES, Examples, NoNumberFormat, has_unit
 from etl.pipeline.plan.text_numbers import Columns, TextNumbers
@@ -91,9 +91,12 @@ def feature_formats(
             return has_unit(text.sample(columns([field.name], vectors))[field.name])
         return (field.type.value_type if vectors and is_list(field.type) else field.type) == pa.string()
 
+    def is_cut(name: str) -> bool:
+        return isinstance(feature := spec.features[name], ListsFeature) and feature.separator is not None
+
     formats: dict[str, Formats] = {name: {} for name in inputs}
     for numeric, vectors in (("values", False), ("items", True)):
-        features = [name for name in inputs if spec.features[name].traits.numeric == numeric]
+        features = [name for name in inputs if spec.features[name].traits.numeric == numeric and not is_cut(name)]
         pairs = [(name, field.name) for name in features for field in inputs[name] if needs_format(field, vectors)]
         examples = text.scan(columns([column for _, column in pairs], vectors)) if pairs else {}
         for name, column in pairs:
