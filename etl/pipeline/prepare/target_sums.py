@@ -29,6 +29,10 @@ class TargetSums:
         self._held = {encoder.name: np.zeros(0, sums_type(encoder.folds)) for encoder in self._encoders}
         self._files: SumFiles = {encoder.name: [] for encoder in self._encoders}
 
+    def __bool__(self) -> bool:
+        """Whether any feature needs the sums."""
+        return bool(self._encoders)
+
     def add(
         self, prepared: Mapping[str, pa.Array], identities: np.ndarray, training: np.ndarray
     ) -> dict[str, pa.Array]:
