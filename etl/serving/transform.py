@@ -51,6 +51,8 @@ class Transformer:
         self._keys = self._key_check(self._wanted)
         kinds = {name: traits_of(feature.options["type"]).kind for name, feature in state.features.items()}
         self._labels = {name for name, kind in kinds.items() if kind in ("label", "target")}
+        # Text under this name is what a model is to write, such as a transcript.
+        self._labels |= {"labels"} if kinds.get("labels") == "text" else set()
         loaded: dict[object, Vocabulary] = {}
         self._vocabularies: dict[str, list[Vocabulary]] = {encoder.name: [] for encoder in self._encoders}
         for encoder in (encoder for encoder in self._encoders if encoder.vocabularies):
