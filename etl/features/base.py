@@ -116,6 +116,11 @@ class Needs:
 
     statistics: bool = True
     """Call `summarize` on the training rows. An encoder that has no `fit` can turn this off."""
+    refit: Literal["on_drift", "always", "never"] = "on_drift"
+    """When `update: extend` fits the state again, which encodes all rows again if it then differs.
+
+    `on_drift` compares the moments in the summary, if it has those of `numbers.moments`, with those of the last fit.
+    """
     optional: bool = False
     """`transform` leaves the feature out when its columns are absent, as labels are at inference."""
     splits_records: bool = False

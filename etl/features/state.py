@@ -4,44 +4,79 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import field_serializer
 
 from etl.errors import DatasetError
 from etl.features.base import Encoder, Fitted
 from etl.features.registry import FEATURES
 from etl.options import OptionError
-from etl.storage.arrays import to_numpy
+from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.credentials import masked_options, masked_spec
 from etl.storage.records import FileRef, Record, get, schema_from_text, table_from_bytes, validated
 from etl.storage.store import Store
+from etl.vocabulary.entries import versions_in
 from etl.vocabulary.ids import Vocabulary, widened
 from etl.vocabulary.rule import VocabularyRule
+from etl.vocabulary.values import to_python
 
 
 class VocabularyFile(FileRef):
-    """An Arrow file with the columns `value` and `count`, whose row n has the id `first_id + n`."""
+    """An Arrow file with the columns `value` and `count`, whose row n has the id `first_id + n`.
+
+    `etl.vocabulary.entries` describes the columns that later versions add.
+    """
 
     name: str
     first_id: int
     values: int
     # The number of ids, keyed by each dataset version in which it changed.
     sizes: dict[int, int] = {}  # noqa: RUF012
+    # The last version in which an id was taken from one value and given to another, or 0.
+    reassigned: int = 0
 
     @property
     def cardinality(self) -> int:
         return self.first_id + self.values
 
+    def entries(self, store: Store) -> pa.Table:
+        return table_from_bytes(get(store, self))
+
     def read(self, store: Store, column: str = "value") -> pa.Array:
-        return table_from_bytes(get(store, self)).column(column).combine_chunks()
+        return self.entries(store).column(column).combine_chunks()
+
+    def values_at(self, store: Store, version: int | None) -> pa.Array:
+        """Return the values that the ids had in `version`, with a null where an id was reassigned twice since."""
+        if version is None or version >= self.reassigned:
+            return self.read(store)
+        table = self.entries(store)
+        retired = pc.if_else(to_arrow(versions_in(table, "retired_since") <= version), table["retired"], None)
+        return pc.if_else(to_arrow(versions_in(table, "since") <= version), table["value"], retired).combine_chunks()
+
+    def retired_in(self, store: Store, version: int) -> dict[int, Any]:
+        """Return the values that gave up their ids in `version`, the one that has this file, by id."""
+        if version != self.reassigned:
+            return {}
+        table = self.entries(store)
+        rows = np.flatnonzero(versions_in(table, "since") == version)
+        values = to_python(table["retired"].combine_chunks().take(to_arrow(rows)))
+        return dict(zip((self.first_id + rows).tolist(), values, strict=True))
 
     def vocabulary(self, rule: VocabularyRule, store: Store) -> Vocabulary:
-        table = table_from_bytes(get(store, self))
+        table = self.entries(store)
         values, counts = (table.column(name).combine_chunks() for name in ("value", "count"))
-        return Vocabulary(rule, widened(values, rule), to_numpy(counts))
+        return Vocabulary(rule, widened(values, rule), to_numpy(counts), versions_in(table, "unused_since") > 0)
 
     def counts(self, store: Store) -> np.ndarray:
         """Return the training counts indexed by id, with 0 at the reserved ids."""
         return np.concatenate([np.zeros(self.first_id, np.int64), to_numpy(self.read(store, "count"))])
+
+
+class Measured(Record):
+    """The mean and deviation of each column in the rows that a state was fitted on. None if it had no values."""
+
+    mean: tuple[float | None, ...]
+    std: tuple[float | None, ...]
 
 
 class FeatureState(Record):
@@ -51,6 +86,7 @@ class FeatureState(Record):
     assets: dict[str, FileRef] = {}  # noqa: RUF012
     state: dict[str, Any] = {}  # noqa: RUF012
     vocabularies: tuple[VocabularyFile, ...] = ()
+    measured: Measured | None = None
     revision: int = 1
 
     @field_serializer("options")

@@ -14,23 +14,32 @@ from etl.vocabulary.table import ValueTable, kernels
 from etl.vocabulary.values import canonical_text
 
 _TILE_ROWS = 128
+# A run has far fewer than 2**31 values, so one int64 holds a value's counts in its training and its held-out rows.
+_HELD_OUT_BIT = 32
 
 
 class Vocabulary:
     """Fitted values, ready to be looked up."""
 
-    def __init__(self, rule: VocabularyRule, values: pa.Array, counts: np.ndarray | None = None) -> None:
+    def __init__(
+        self, rule: VocabularyRule, values: pa.Array, counts: np.ndarray | None = None, unused: np.ndarray | None = None
+    ) -> None:
+        """A rule that refuses unknown values refuses the `unused` ones too, which no training row has any longer."""
         self.rule = rule
         self._table = ValueTable(rule.value_type, len(values))
         self._table.add(values)
-        self._counts = None
+        self._results = None
         if rule.gives_counts:
             assert counts is not None
-            self._counts = np.append(0, counts).astype(np.float32).view(np.int32)
+            self._results = np.append(0, counts).astype(np.float32).view(np.int32)
+        elif rule.unknown_id == REFUSED and unused is not None and unused.any():
+            self._results = np.append(0, np.where(unused, REFUSED, rule.first_id + np.arange(len(values)))).astype(
+                np.int32
+            )
 
     def ids(self, values: pa.Array) -> np.ndarray:
         found, rule = self._table.find(values), self.rule
-        known = found + np.int32(rule.first_id - 1) if self._counts is None else self._counts[found]
+        known = found + np.int32(rule.first_id - 1) if self._results is None else self._results[found]
         ids = np.where(found > 0, known, np.where(found == 0, np.int32(rule.missing_id), np.int32(rule.unknown_id)))
         if rule.unknown_ids > 1 and len(unknown := np.flatnonzero(found < 0)):
             ids[unknown] = fallback_ids(rule, values.take(to_arrow(unknown)))
@@ -45,7 +54,7 @@ class Vocabulary:
         except (UnicodeError, OverflowError):
             return None
         if (found := self._table.find_one(data)) > 0:
-            return found + self.rule.first_id - 1
+            return found + self.rule.first_id - 1 if self._results is None else int(self._results[found])
         return self.rule.unknown_id if self.rule.unknown_ids == 1 else None
 
 
@@ -68,8 +77,8 @@ def fallback_ids(rule: VocabularyRule, values: pa.Array) -> np.ndarray:
 
 
 def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.ndarray) -> pa.Array:
-    """Return ids that are valid only within `tables`, and count the values of the training rows."""
-    weights = training.astype(np.int64)
+    """Return ids that are valid only within `tables`, and count the values. `counts_of` reads those counts."""
+    weights = np.where(training, 1, 1 << _HELD_OUT_BIT)
     columns = _value_columns(prepared)
     if pa.types.is_list(prepared.type):
         weights = np.repeat(weights, np.diff(offsets_of(prepared)))
@@ -77,6 +86,11 @@ def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.nda
     for table, values, out in zip(tables, columns, ids, strict=True):
         table.add(values, weights, out)
     return _shaped_like(prepared, _interleave(ids))
+
+
+def counts_of(counted: np.ndarray, *, held_out: bool) -> np.ndarray:
+    """Return the counts in the training rows, or in all others, from the counts that `local_ids` left in a table."""
+    return counted >> _HELD_OUT_BIT if held_out else counted & ((1 << _HELD_OUT_BIT) - 1)
 
 
 def no_ids(prepared: pa.Array) -> pa.Array:

@@ -7,12 +7,12 @@ import numpy as np
 from etl.compiled import kernel
 from etl.features.base import Summary
 
-_KEYS = ("count", "mean", "squares", "min", "max")
+KEYS = ("count", "mean", "squares", "min", "max")
 
 
 def measure(values: np.ndarray) -> Summary:
     """Return the moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
-    return dict(zip(_KEYS, _measure(values), strict=True))
+    return dict(zip(KEYS, _measure(values), strict=True))
 
 
 def merge(first: Summary, second: Summary) -> Summary:

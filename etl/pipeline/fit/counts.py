@@ -23,7 +23,7 @@ from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 from etl.storage.store import Store
-from etl.vocabulary.ids import widened
+from etl.vocabulary.ids import counts_of, widened
 from etl.vocabulary.rule import VocabularyRule
 from etl.vocabulary.table import ValueTable, dictionary_of, hashes_of, table_bytes
 
@@ -33,6 +33,7 @@ Slices = Iterator[tuple[pa.Array, np.ndarray]]
 _MAX_INPUTS = 128
 _MAX_READS, _MAX_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
+_MIN_ENTRY_BYTES = 12
 # A sample is the first of this many equal parts of a hash range.
 _SAMPLE_PARTS = 32
 
@@ -45,10 +46,17 @@ class Entries(NamedTuple):
     size_bytes: int
     entries: int
     file: FileRef | None = None
+    held_out: bool | None = None
+    """For a run, which counts its training rows and the others apart: which of the two to read."""
 
     @classmethod
-    def of_run(cls, run: Run, vocabulary: int) -> "Entries":
-        return cls(run.files[0].path, *run.dictionaries[vocabulary])
+    def of_run(cls, run: Run, vocabulary: int, *, held_out: bool = False) -> "Entries":
+        return cls(run.files[0].path, *run.dictionaries[vocabulary], held_out=held_out)
+
+    @classmethod
+    def of_file(cls, file: FileRef) -> "Entries":
+        """The number of entries is not stored, so this gives the most that there can be."""
+        return cls(file.path, 0, file.size_bytes, file.size_bytes // _MIN_ENTRY_BYTES, file)
 
     @classmethod
     def write(cls, store: Store, prefix: str, counts: pa.RecordBatch) -> "Entries":
@@ -109,7 +117,11 @@ def _batches(context: BuildContext, rule: VocabularyRule, part: Entries | FileRe
     if isinstance(part, Entries):
         if part.file is None:
             data = read_staged(context.staging, part.path, part.offset, part.size_bytes)
-            return [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
+            batch = pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))
+            if part.held_out is None:
+                return [batch]
+            counts = counts_of(to_numpy(batch.column("count")), held_out=part.held_out)
+            return [batch.set_column(1, "count", to_arrow(counts))]
         part = part.file
     return table_from_bytes(get(context.store_for(part.path), part)).to_batches()
 
@@ -153,7 +165,7 @@ def add_up(
 
 
 def summed(context: BuildContext, hashes: HashRange, table: ValueTable | None = None) -> ValueTable:
-    """Count the range's values that occur in training rows, into `table` if one is given."""
+    """Count the range's values that have a count, into `table` if one is given."""
     rule = context.vocabularies[hashes.vocabulary].rule
     # A long input shares few of its values with the others, and a short one most.
     guess = sum(part.entries for part in hashes.inputs if part.entries > _SLICE_VALUES) // _MAX_READS
