@@ -67,9 +67,12 @@ class VocabularyFile(FileRef):
         values, counts = (table.column(name).combine_chunks() for name in ("value", "count"))
         return Vocabulary(rule, widened(values, rule), to_numpy(counts), versions_in(table, "unused_since") > 0)
 
-    def counts(self, store: Store) -> np.ndarray:
-        """Return the training counts indexed by id, with 0 at the reserved ids."""
-        return np.concatenate([np.zeros(self.first_id, np.int64), to_numpy(self.read(store, "count"))])
+    def counts(self, store: Store, version: int | None = None) -> np.ndarray:
+        """Return the training counts indexed by id, with 0 at reserved ids and at those reassigned after `version`."""
+        table = self.entries(store)
+        counts = to_numpy(table["count"].combine_chunks())
+        counts = counts if version is None else counts * (versions_in(table, "since") <= version)
+        return np.concatenate([np.zeros(self.first_id, np.int64), counts])
 
 
 class Measured(Record):
