@@ -29,6 +29,8 @@ class Bucketing(Record):
     """The expected share of padding in random training batches of 32 rows."""
     unbucketed_padding: float
     buckets: list[BucketOverview]
+    second_column: str | None = None
+    """The column by whose length each range of this one's is divided."""
 
 
 class Fill(Record):
@@ -72,7 +74,8 @@ def bucketing(version: Version, train: DecodedSample) -> Bucketing | None:
         exact=exact or train.sample.exact,
         padding=_padding(parts),
         unbucketed_padding=_padding([lengths]),
-        buckets=bucket_overviews(version.shards(), list(manifest.splits), column.name, column.rate) if buckets else [],
+        buckets=bucket_overviews(manifest, version.shards()),
+        second_column=buckets.second_column if buckets else None,
     )
 
 

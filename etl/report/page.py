@@ -19,7 +19,7 @@ from etl.report.charts import chart
 from etl.report.findings import findings
 from etl.report.lengths import BATCH_ROWS
 from etl.report.summary import Report, summarize
-from etl.report.terminal.text import batch_entry, printable
+from etl.report.terminal.text import batch_entry, printable, tokens_phrase
 from etl.storage.filesystems import absolute, protocol_of
 from etl.storage.store import Store
 
@@ -59,6 +59,7 @@ def render(report: Report) -> str:
         "number": "{:,}".format,
         "size": format_size,
         "batch_entry": batch_entry,
+        "tokens_phrase": tokens_phrase,
         # Splits at backticks, so every second part is code.
         "parts": lambda text: re.split("`([^`]*)`", text),
     }

@@ -15,6 +15,7 @@ from etl.storage.credentials import masked_spec
 from etl.storage.inventory import SplitSize, split_sizes
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
+from etl.storage.token_counts import TokenCount, token_counts
 
 
 class SplitRead(SplitSize):
@@ -41,6 +42,7 @@ class Report(Record):
     rejected: dict[str, list[Rejected]]
     splits: dict[str, SplitRead]
     features: dict[str, FeatureOverview]
+    tokens: dict[str, TokenCount]
     distributions: list[Distribution]
     bucketing: Bucketing | None
     packs: Packs | None
@@ -79,6 +81,7 @@ def summarize(data: Dataset, samples: int) -> Report:
             for split, group in groups.items()
         },
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
+        tokens=token_counts(manifest, version.shards()),
         distributions=distributions,
         bucketing=bucketing(version, train),
         packs=packs(version, groups),

@@ -12,6 +12,8 @@ from etl.pipeline.fit.buckets import best_edges, fit_buckets
 from etl.pipeline.prepare.summaries import PAIRS, count_lengths
 from etl.reader.epoch.sizing import Sizing
 from etl.report.inspect.forecast import forecast
+from etl.report.inspect.overview import overview
+from etl.report.terminal.text import overview_text
 from etl.spec.bucket import Bucket
 from tests.tables import ROW, build, stored, write
 
@@ -90,6 +92,15 @@ def test_buckets_on_two_lengths_drop_nothing_pad_less_and_keep_their_edges(tmp_p
     planned = forecast(first, "train", Sizing(batch_size=16), 1)
     assert planned.steps == len(first.batches(batch_size=16))
     assert planned.padding == pytest.approx(padding(first, "x"), abs=0.02)
+    table = [line.split() for line in overview_text(overview(first)).splitlines()]
+    assert ["split", "bucket", "lengths", "y", "rows", "most", "padding"] in table
+    y = next(batch["y_length"] for batch in first.batches(batch_size=600) if batch.bucket == 4)
+    assert next(line[5:9] for line in table if line[:2] == ["train", "4"]) == [
+        str(min(y)),
+        "to",
+        str(max(y)),
+        str(len(y)),
+    ]
 
     write(tmp_path / "raw/later.parquet", two_lengths(1, 100, longest=5000))
     later = build(tmp_path, TWO, bucket=bucket)

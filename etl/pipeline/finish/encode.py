@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from etl.accounting import RowAudit, RowAuditor, total_audit
 from etl.features.chunk import finish_rows
+from etl.features.protocols import row_lengths
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
@@ -19,7 +20,6 @@ from etl.shuffle.keys import with_buckets
 from etl.shuffle.merge import read_pages
 from etl.shuffle.runs import BYTES, ORDER, ORIGIN, Run, write_runs
 from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.codecs import lengths_of
 from etl.storage.records import get, load_json
 from etl.vocabulary.ids import refused_rows, translated
 from etl.vocabulary.rule import REFUSED
@@ -77,13 +77,20 @@ def _rewrite_run(context: BuildContext, fit: Fit, run: Run) -> tuple[list[Run], 
                 arrays = _without_refused(context, arrays, auditor)
             rows = final_encoder.finished(arrays)
             if fit.buckets:
-                buckets = fit.buckets.assign([lengths_of(rows.column(name)) for name in fit.buckets.columns])
+                buckets = fit.buckets.assign(_lengths(context, arrays, fit.buckets.columns))
                 words = with_buckets(to_numpy(rows.column(ORDER)), buckets)
                 rows = rows.set_column(rows.schema.get_field_index(ORDER), ORDER, to_arrow(words))
             yield rows
             report(int(page["rows"]))
 
     return write_runs(context, batches(), share=0.9), auditor.close()
+
+
+def _lengths(context: BuildContext, prepared: dict[str, pa.Array], features: Sequence[str]) -> list[np.ndarray]:
+    """The lengths that the buckets were fitted to. For a pair of rows, that is the longer one's."""
+    encoders = {encoder.name: encoder for encoder in context.encoders}
+    found = [row_lengths(encoders[name], prepared[name]) for name in features]
+    return [lengths for lengths in found if lengths is not None]
 
 
 def _without_refused(context: BuildContext, arrays: dict[str, pa.Array], auditor: RowAuditor) -> dict[str, pa.Array]:

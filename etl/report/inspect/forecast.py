@@ -1,8 +1,10 @@
 """Forecast an epoch's steps and padding for a batch budget, with and without buckets. No shard is read."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from math import lgamma
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from etl.dataset import Dataset
 from etl.reader.catalog import Bucket, Catalog
 from etl.reader.epoch.sizing import Sizing
 from etl.storage.arrays import to_numpy
+from etl.storage.columns import Column
+from etl.storage.manifest import Shard
 from etl.storage.records import Record, get, table_from_bytes
 
 # The split whose lengths a build counts, and the columns of its summaries that hold the counts.
@@ -70,11 +74,26 @@ class Lengths:
         return float(np.diff(np.exp(ways - ways[-1]), prepend=0) @ self.lengths)
 
 
+class Extent(NamedTuple):
+    least: int
+    most: int
+    items: int
+
+
+def extent(shards: Sequence[Shard], column: Column) -> Extent:
+    """The lengths of a column. A pair is as long as its longer row, and has the mean of the two rows' items."""
+    sides = [[shard.lengths[name] for shard in shards] for name in (column.name, column.below) if name]
+    return Extent(
+        max(min(lengths.min for lengths in side) for side in sides),
+        max(lengths.max for side in sides for lengths in side),
+        sum(lengths.total for side in sides for lengths in side) // len(sides),
+    )
+
+
 def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Forecast:
     catalog = Catalog(data.store, data.manifest, split)
-    column = catalog.bucket_column or next(
-        (column.name for column in catalog.columns if column.layout == "ragged"), None
-    )
+    ragged = (column for column in catalog.columns if column.layout == "ragged")
+    column = next((column for column in ragged if catalog.bucket_column in (None, column.name)), None)
     counted = counted_lengths(data) if split == _COUNTED_SPLIT and catalog.bucket_column else None
     if counted is not None and counted.counts.sum() != sum(catalog.bucket_rows):
         counted = None
@@ -83,12 +102,11 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
         """Return the bucket's number of items, without and with padding."""
         if column is None or not bucket.rows:
             return 0, 0.0
-        measured = [shard.lengths[column] for shard in bucket.shards]
-        low, high = min(stats.min for stats in measured), max(stats.max for stats in measured)
+        low, high, items = extent(bucket.shards, column)
         found = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
         rounded = Lengths(-(-found.lengths // sizing.multiple) * sizing.multiple, found.counts)
         cells = rounded.cells(min(batches, bucket.rows), bucket.rows)
-        return sum(stats.total for stats in measured), cells
+        return items, cells
 
     sizes = sizing.batch_sizes(catalog, catalog.columns)
     steps = [-(-rows // (size * world_size)) for rows, size in zip(catalog.bucket_rows, sizes, strict=True)]

@@ -6,11 +6,12 @@ from typing import Any
 from etl.dataset import Dataset
 from etl.reader.arguments import Count, checked
 from etl.reader.epoch.sizing import Sizing
-from etl.report.inspect.forecast import Forecast, forecast
+from etl.report.inspect.forecast import Forecast, extent, forecast
 from etl.report.inspect.sample import SampleRow
 from etl.storage.inventory import SplitSize, all_shards, split_sizes
-from etl.storage.manifest import Accounts, Shard, list_versions
+from etl.storage.manifest import Accounts, Manifest, Shard, list_versions
 from etl.storage.records import Record
+from etl.storage.token_counts import TokenCount, token_counts
 
 
 class FeatureOverview(Record):
@@ -32,6 +33,8 @@ class BucketOverview(Record):
     items: int
     hours: float | None
     """The total duration, if the bucketed column is a signal."""
+    second_lengths: tuple[int, int] | None = None
+    """The least and the most length of the second bucketed column."""
 
 
 class Overview(Record):
@@ -42,9 +45,12 @@ class Overview(Record):
     accounts: Accounts
     splits: dict[str, SplitSize]
     features: dict[str, FeatureOverview]
+    tokens: dict[str, TokenCount]
     buckets: list[BucketOverview]
     rate: float | None
     """The bucketed column's items a second, if it is a signal."""
+    second_column: str | None
+    """The second bucketed column."""
     forecasts: list[Forecast]
     """A forecast for each split, if a batch budget was given."""
     rejected_files: list[str]
@@ -66,15 +72,22 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
         accounts=manifest.accounts,
         splits=split_sizes(manifest.splits, shards),
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
-        buckets=bucket_overviews(shards, data.splits, bucketed, rate) if bucketed else [],
+        tokens=token_counts(manifest, shards),
+        buckets=bucket_overviews(manifest, shards),
         rate=rate,
+        second_column=manifest.buckets.second_column if manifest.buckets else None,
         forecasts=[forecast(data, split, sizing, ranks) for split in data.splits] if sizing else [],
         rejected_files=[data.store.place(ref.path) for segment in manifest.segments for ref in segment.rejected],
         stage_seconds=manifest.stage_seconds,
     )
 
 
-def bucket_overviews(shards: list[Shard], splits: list[str], column: str, rate: float | None) -> list[BucketOverview]:
+def bucket_overviews(manifest: Manifest, shards: list[Shard]) -> list[BucketOverview]:
+    if manifest.buckets is None:
+        return []
+    splits, columns = list(manifest.splits), {column.name: column for column in manifest.columns}
+    first, *second = (columns[name] for name in manifest.buckets.columns)
+
     def sort_key(shard: Shard) -> tuple[int, int]:
         return splits.index(shard.split), shard.bucket
 
@@ -84,10 +97,11 @@ def bucket_overviews(shards: list[Shard], splits: list[str], column: str, rate: 
             split=splits[split],
             bucket=bucket,
             rows=sum(shard.rows for shard in group),
-            min_length=min(shard.lengths[column].min for shard in group),
-            max_length=max(shard.lengths[column].max for shard in group),
-            items=(items := sum(shard.lengths[column].total for shard in group)),
-            hours=items / rate / 3600 if rate else None,
+            min_length=(found := extent(group, first)).least,
+            max_length=found.most,
+            items=found.items,
+            hours=found.items / first.rate / 3600 if first.rate else None,
+            second_lengths=extent(group, second[0])[:2] if second else None,
         )
         for (split, bucket), group in groups
     ]

@@ -12,6 +12,7 @@ from etl.report.inspect.sample import SampleRow
 from etl.report.inspect.verify import Verdict
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
+from etl.storage.token_counts import TokenCount
 
 if TYPE_CHECKING:
     from etl.pipeline.result import BuildResult
@@ -65,6 +66,7 @@ def overview_text(overview: Overview) -> str:
         _accounts(overview.accounts, {}),
         [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
         _splits(overview.splits),
+        _tokens(overview.tokens),
         table(["feature", "type", "in a batch", "source columns", "ids"], features, left=5),
         _buckets(overview),
         [line for forecast in overview.forecasts for line in _forecast(forecast)],
@@ -130,6 +132,19 @@ def _splits(splits: Mapping[str, SplitSize]) -> list[str]:
     return table(["split", "rows", "shards", "size"], rows)
 
 
+def tokens_phrase(count: TokenCount) -> str:
+    made = f" by the tokenizer {count.tokenizer}" if count.tokenizer else ""
+    return counted(sum(count.splits.values()), "token") + made
+
+
+def _tokens(counts: Mapping[str, TokenCount]) -> list[str]:
+    lines = []
+    for name, count in counts.items():
+        splits = ", ".join(f"{split} {tokens:,}" for split, tokens in count.splits.items())
+        lines.append(f"{name}: {tokens_phrase(count)}" + (f" ({splits})" if len(count.splits) > 1 else ""))
+    return lines
+
+
 def _buckets(overview: Overview) -> list[str]:
     rate = overview.rate
     planned = {
@@ -139,14 +154,17 @@ def _buckets(overview: Overview) -> list[str]:
     for bucket in overview.buckets:
         low, high = bucket.min_length, bucket.max_length
         span = f"{low / rate:,.2f} to {high / rate:,.2f}" if rate else f"{low:,} to {high:,}"
-        row = [bucket.split, str(bucket.bucket), span, f"{bucket.rows:,}", *([f"{bucket.hours:,.3f}"] if rate else [])]
+        second = ["{:,} to {:,}".format(*bucket.second_lengths)] if bucket.second_lengths else []
+        row = [bucket.split, str(bucket.bucket), span, *second, f"{bucket.rows:,}"]
+        row += [f"{bucket.hours:,.3f}"] if rate else []
         if plan := planned.get((bucket.split, bucket.bucket)):
             rows.append([*row, f"{plan.batch_size:,}", f"{plan.steps:,}", f"{plan.padding or 0:.1%}"])
         else:
             rows.append([*row, f"{1 - bucket.items / (bucket.rows * high) if high else 0:.1%}"])
-    header = ["split", "bucket", *(["seconds", "rows", "hours"] if rate else ["lengths", "rows"])]
+    spans = ["seconds" if rate else "lengths", *filter(None, [overview.second_column])]
+    header = ["split", "bucket", *spans, "rows", *(["hours"] if rate else [])]
     header += ["batch size", "steps", "padding"] if planned else ["most padding"]
-    return table(header, rows, left=3) if rows else []
+    return table(header, rows, left=2 + len(spans)) if rows else []
 
 
 def _forecast(forecast: Forecast) -> list[str]:
