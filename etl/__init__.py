@@ -16,7 +16,7 @@ from etl.errors import (
 from etl.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from etl.api import build, clean, export, init, plan, write_report
+    from etl.api import build, clean, export, init, pin, plan, unpin, write_report
     from etl.dataset import Dataset
     from etl.pipeline.result import BuildResult
     from etl.serving.preprocessor import Preprocessor
@@ -38,7 +38,9 @@ __all__ = [
     "clean",
     "export",
     "init",
+    "pin",
     "plan",
+    "unpin",
     "write_report",
 ]
 

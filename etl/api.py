@@ -1,4 +1,4 @@
-"""`etl.init`, `etl.plan`, `etl.build`, `etl.export` and `etl.clean`.
+"""`etl.build` and the other functions that the commands call.
 
 Each function imports its work when called, so a trainer that only reads loads neither Dask nor a compiler.
 """
@@ -11,7 +11,9 @@ from etl.dataset import Dataset
 from etl.exports.options import FILE_OPTIONS, ExportOptions, open_dataset
 from etl.pipeline.result import BuildResult, CleanResult, PlanResult
 from etl.progress import Progress
+from etl.reader.arguments import Count, checked
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
+from etl.storage import pins
 from etl.storage.store import Store
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from etl.exports.result import ExportResult
     from etl.report.summary import Report
     from etl.scaffold.draft import InitResult
+
+GRACE = "7d"
 
 
 @RunOptions.as_keywords()
@@ -88,17 +92,40 @@ def clean(
     uri: str | os.PathLike[str],
     *,
     keep: int = 3,
-    grace: str | float = "24h",
+    grace: str | float = GRACE,
     dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> CleanResult:
     """Remove all but the newest `keep` complete versions, the files that only those needed, and abandoned staging.
 
     Whatever was written, or was still the newest version, within `grace` is kept. That is seconds, or text like `2d`.
+    So is every pinned version.
     """
     from etl.pipeline.clean import clean as clean_store
 
     return clean_store(Store(uri, storage_options), keep, grace, dry_run=dry_run)
+
+
+def pin(
+    uri: str | os.PathLike[str],
+    version: int | None = None,
+    *,
+    name: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> pins.PinResult:
+    """Keep a version, by default the newest, from `clean` until it is unpinned. A `name` that is in use moves to it."""
+    return pins.pin(Store(uri, storage_options), checked("--version", version, Count | None), name)
+
+
+def unpin(
+    uri: str | os.PathLike[str],
+    version: int | None = None,
+    *,
+    name: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> pins.PinResult:
+    """Remove the pin called `name`, or all pins of `version`. With neither, remove the dataset's only pin."""
+    return pins.unpin(Store(uri, storage_options), checked("--version", version, Count | None), name)
 
 
 @ExportOptions.as_keywords("splits", *FILE_OPTIONS)

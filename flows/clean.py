@@ -8,7 +8,7 @@ require("prefect", "prefect")
 
 from prefect import get_run_logger  # noqa: E402
 
-from etl.api import clean  # noqa: E402
+from etl.api import GRACE, clean  # noqa: E402
 from etl.report.terminal.changes import clean_text  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 
@@ -19,7 +19,7 @@ from .parameters import masked_flow  # noqa: E402
 
 @masked_flow("etl-clean")
 def clean_dataset(
-    spec: str, output: str | None = None, keep: int = 3, grace: str = "24h", dry_run: bool = False
+    spec: str, output: str | None = None, keep: int = 3, grace: str = GRACE, dry_run: bool = False
 ) -> Any:
     """Remove old versions and abandoned staging. It takes the spec, whose `storage_options` may be needed."""
     try:

@@ -23,7 +23,7 @@ deployments:
     parameters:
       spec: docs/examples/flights/flights.yaml
       keep: 3
-      grace: 24h
+      grace: 7d
     schedules:
       - cron: "0 14 * * *"
         timezone: UTC

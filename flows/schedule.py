@@ -16,6 +16,7 @@ from prefect.settings import get_current_settings  # noqa: E402
 from prefect.types.entrypoint import EntrypointType  # noqa: E402
 
 from etl.masking import has_secrets  # noqa: E402
+from etl.pipeline.clean import grace_seconds  # noqa: E402
 from etl.pipeline.cluster.dask_executor import open_executor  # noqa: E402
 from etl.reader.arguments import Count, checked  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
@@ -30,9 +31,16 @@ _CLEAN_CRON = "0 14 * * *"
 
 
 def make_deployments(
-    spec: str, options: RunOptions, cron: str, timezone: str, name: str | None, pool: str | None, keep: int | None
+    spec: str,
+    options: RunOptions,
+    cron: str,
+    timezone: str,
+    name: str | None,
+    pool: str | None,
+    keep: int | None,
+    grace: str | None = None,
 ) -> list[Any]:
-    """The build's deployment, and with `keep` a daily clean-up. Scheduling the same dataset again replaces them."""
+    """The build's deployment, and with `keep` or `grace` a daily clean-up. Scheduling it again replaces them."""
     parameters = {"spec": spec, **options.model_dump(exclude_defaults=True)}
     for key in parameters.keys() & {"spec", "source", "output", "scheduler"}:
         if has_secrets(parameters[key]):
@@ -43,9 +51,13 @@ def make_deployments(
     # This starts nothing, and refuses options that do not go together.
     open_executor(options)
     runs = [(build_dataset, cron, parameters)]
-    if keep is not None:
+    cleaning: dict[str, Any] = {} if keep is None else {"keep": checked("--keep", keep, Count)}
+    if grace is not None:
+        grace_seconds(grace)
+        cleaning["grace"] = grace
+    if cleaning:
         paths = {key: parameters[key] for key in ("spec", "output") if key in parameters}
-        runs.append((clean_dataset, _CLEAN_CRON, paths | {"keep": checked("--keep", keep, Count)}))
+        runs.append((clean_dataset, _CLEAN_CRON, paths | cleaning))
     # A run that is due while the last one is still running is cancelled: the next one catches up.
     limit = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
     try:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from etl import api
+from etl.cli import versions
 from etl.cli.bars import shown_progress
 from etl.cli.export import export
 from etl.cli.shared import AsJson, SpecFile, Uri, Version, flags, reported, show
@@ -139,20 +140,9 @@ def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
 
 
 app.command()(export)
-
-
-@app.command()
-def clean(
-    uri: Uri,
-    keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest complete versions stay.")] = 3,
-    grace: Annotated[str, typer.Option(metavar="TIME", help="Nothing goes that was in use so lately.")] = "24h",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Remove old versions and abandoned staging."""
-    with reported(as_json):
-        result = api.clean(uri, keep=keep, grace=grace, dry_run=dry_run)
-    show(result, changes.clean_text(result), as_json)
+app.command()(versions.pin)
+app.command()(versions.unpin)
+app.command()(versions.clean)
 
 
 @app.command()
@@ -168,6 +158,9 @@ def schedule(
     keep: Annotated[
         int | None, typer.Option(metavar="N", help="Also clean up daily, down to so many versions.")
     ] = None,
+    grace: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Also clean up daily, with this grace period. 7d by default.")
+    ] = None,
     *,
     as_json: AsJson = False,
     **options: Any,
@@ -176,7 +169,8 @@ def schedule(
     with reported(as_json):
         importlib.import_module("etl.flows.settings").keep_quiet()
         flows = importlib.import_module("etl.flows.schedule")
-        deployments = flows.make_deployments(spec, RunOptions.checked(**options), cron, timezone, name, pool, keep)
+        run = RunOptions.checked(**options)
+        deployments = flows.make_deployments(spec, run, cron, timezone, name, pool, keep, grace)
         result = ScheduleResult(deployments=flows.register(deployments, pool), cron=cron, timezone=timezone, pool=pool)
         show(result, changes.schedule_text(result), as_json)
         if pool is None:

@@ -6,10 +6,14 @@ import sys
 import time
 
 import pytest
+from typer.testing import CliRunner
 
 import etl
+from etl.cli.main import app
 from etl.report.inspect.verify import verify
 from etl.storage import heartbeat, running
+from etl.storage.store import Store
+from tests.inline import build_inline
 from tests.paused import PausedBuild
 from tests.tables import ROW, build, snapshot, spec_for, write
 
@@ -32,7 +36,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def age(folder, days=2):
+def age(folder, days=8):
     for path in folder.rglob("*"):
         os.utime(path, (time.time() - days * 86_400,) * 2)
 
@@ -100,3 +104,63 @@ def test_what_is_no_dataset_or_is_damaged_is_refused(out, tmp_path):
     with pytest.raises(etl.DatasetError):
         etl.clean(out, keep=1, grace=0)
     assert files(tmp_path).keys() == before.keys()
+
+
+def test_versions_stay_for_a_week_and_a_dead_build_for_a_day(out):
+    (staged := out / "_staging" / "0123456789abcdef" / "runs" / "a").parent.mkdir(parents=True)
+    staged.write_text("rows")
+    age(out, days=6)
+    result = etl.clean(out, keep=1)
+    assert (result.versions_removed, result.staging_removed) == ((), 1)
+    age(out, days=7.1)
+    assert etl.clean(out, keep=1).versions_removed == (1, 2, 3)
+
+
+def test_a_pinned_version_stays_whole_until_its_last_pin_goes(out):
+    def run(*arguments):
+        return CliRunner().invoke(app, [arguments[0], str(out), *arguments[1:]])
+
+    assert "Pinned version 2" in run("pin", "--version", "2", "--name", "paper").output
+    assert etl.pin(out, 1, name="live").pins == {"live": 1, "paper": 2}
+    assert etl.pin(out, 2, name="live").removed == {"live": 1}
+    result = etl.clean(out, keep=1, grace=0)
+    assert (result.versions_kept, "version 2" in result.notes[0]) == ((2, 4), True)
+    assert verify(etl.Dataset(out, 2)).ok
+    assert etl.Dataset(out, 2).vocabulary("c")[3:] == [0, 1]
+
+    for arguments, message in [
+        (("pin", "--version", "1"), "no version 1"),
+        (("pin", "--name", "../up"), "--name"),
+        (("unpin",), "say which pin"),
+        (("unpin", "--name", "papr"), "paper: 2"),
+    ]:
+        refused = run(*arguments)
+        assert (refused.exit_code, message in refused.output) == (2, True)
+    assert etl.unpin(out, name="live").pins == {"paper": 2}
+    assert etl.clean(out, keep=1, grace=0).files == 0
+    assert "No version is pinned now" in run("unpin").output
+    assert etl.clean(out, keep=1, grace=0).versions_kept == (4,)
+    assert etl.pin(out).pins == {"version-4": 4}
+
+
+def test_a_version_that_is_pinned_during_a_clean_up_stays(out, monkeypatch):
+    remove_all = Store.remove_all
+
+    def pin_first(store, paths):
+        etl.pin(out, 2)
+        remove_all(store, paths)
+
+    monkeypatch.setattr(Store, "remove_all", pin_first)
+    assert etl.clean(out, keep=1, grace=0).versions_kept == (2, 4)
+    assert verify(etl.Dataset(out, 2)).ok
+
+
+def test_one_copy_of_a_growing_vocabulary_stays(tmp_path):
+    for night in range(4):
+        write(tmp_path / "raw" / f"{night}", {"row": [night]})
+        out = build_inline(spec_for(tmp_path, FEATURES)).uri
+    etl.clean(out, keep=1, grace=0)
+    assert len(list(tmp_path.glob("out/fitted/vocabulary-*"))) == 1
+    write(tmp_path / "raw" / "4", {"row": [4]})
+    assert build_inline(spec_for(tmp_path, FEATURES)).segments_kept == 4
+    assert verify(etl.Dataset(out)).ok

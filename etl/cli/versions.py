@@ -1,0 +1,52 @@
+"""The subcommands that look after a dataset's versions."""
+
+from typing import Annotated
+
+import typer
+
+from etl import api
+from etl.cli.shared import AsJson, Uri, Version, reported, show
+from etl.report.terminal import changes
+from etl.report.terminal.text import paragraphs
+from etl.storage.pins import PinResult
+
+_Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The pin's name. By default version-N.")]
+
+
+def clean(
+    uri: Uri,
+    keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest complete versions stay.")] = 3,
+    grace: Annotated[str, typer.Option(metavar="TIME", help="Nothing goes that was in use so lately.")] = api.GRACE,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old versions that are not pinned, and abandoned staging."""
+    with reported(as_json):
+        result = api.clean(uri, keep=keep, grace=grace, dry_run=dry_run)
+    show(result, changes.clean_text(result), as_json)
+
+
+def pin(uri: Uri, version: Version = None, name: _Name = None, as_json: AsJson = False) -> None:
+    """Keep a version until it is unpinned, whatever `etl clean` is told."""
+    with reported(as_json):
+        result = api.pin(uri, version, name=name)
+    show(result, _pins_text(result), as_json)
+
+
+def unpin(
+    uri: Uri,
+    version: Annotated[int | None, typer.Option(metavar="N", help="Remove every pin of this version.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Remove the pin of this name.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a pin, so that `etl clean` may remove its version."""
+    with reported(as_json):
+        result = api.unpin(uri, version, name=name)
+    show(result, _pins_text(result), as_json)
+
+
+def _pins_text(result: PinResult) -> str:
+    done = [f"Unpinned version {version} of {result.uri} (`{name}`)." for name, version in result.removed.items()]
+    done += [f"Pinned version {version} of {result.uri} as `{name}`." for name, version in result.added.items()]
+    pins = [f"  {name}: version {version}" for name, version in result.pins.items()]
+    return paragraphs(done, ["Pins:", *pins] if pins else ["No version is pinned now."])
