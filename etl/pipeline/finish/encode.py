@@ -29,7 +29,13 @@ class FinalEncoder:
     """Turns pages of `runs` into finished rows. It holds those runs' id maps in memory."""
 
     def __init__(self, context: BuildContext, fit: Fit, runs: Sequence[Run]) -> None:
-        self._encoders = context.encoders
+        # The fit may have given a feature an asset, which the build's encoder has not seen.
+        self._encoders = [
+            encoder
+            if (feature := fit.features[encoder.name]).assets == context.features[encoder.name].assets
+            else feature.encoder(encoder.name, context.dataset_store)
+            for encoder in context.encoders
+        ]
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
         self._vocabularies = context.vocabulary_indices
         self._maps, self._starts = load_maps(context, runs)

@@ -66,6 +66,7 @@ def _histories(encoder: Encoder, feature: FeatureState) -> tuple[IdHistory, ...]
             sizes=file.sizes,
             unknown=UNTRAINED if rule.unknown_id == REFUSED else rule.unknown_id,
             fallbacks=FileRef(**dict(file)) if rule.unknown_ids > 1 else None,
+            reassigned=FileRef(**dict(file)) if file.reassigned else None,
         )
         for rule, file in zip(encoder.vocabularies, feature.vocabularies, strict=True)
         if not rule.gives_counts
