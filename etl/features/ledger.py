@@ -33,6 +33,8 @@ class Ledger:
         self.loaded: Mapping[str, Sequence[Any]] = {}
         self.rejections: list[Rejection] = []
         self.filtered: dict[str, int] = {}
+        self.matches: dict[str, tuple[int, int]] = {}
+        """By join: how many records had a match, and how many had none."""
         self._amounts: list[tuple[str, np.ndarray]] = []
 
     def reject(self, rows: np.ndarray, reason: str, detail: Detail = "") -> None:
@@ -48,6 +50,10 @@ class Ledger:
     def count(self, name: str, amounts: np.ndarray) -> None:
         """Add an amount for each record, such as its truncated tokens, to a counter. Only kept records count."""
         self._amounts.append((name, amounts))
+
+    def count_matches(self, join: str, matched: np.ndarray) -> None:
+        """Count which of the records that are still kept have a match in a join."""
+        self.matches[join] = int(np.count_nonzero(matched & self.kept)), int(np.count_nonzero(~matched & self.kept))
 
     def counters(self) -> dict[str, int]:
         totals: dict[str, int] = {}

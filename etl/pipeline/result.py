@@ -5,6 +5,7 @@ from typing import Literal
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
+from etl.storage.token_counts import TokenCount
 
 
 class BuildResult(Record):
@@ -19,6 +20,8 @@ class BuildResult(Record):
     segments: int
     segments_kept: int
     splits: dict[str, SplitSize]
+    tokens: dict[str, TokenCount] = {}  # noqa: RUF012
+    """For each feature of tokens, its tokenizer and its tokens by split."""
     examples: dict[str, str]
     """For each reason of rejection, the first record that it applied to."""
     notes: tuple[str, ...]

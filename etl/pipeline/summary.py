@@ -12,6 +12,7 @@ from etl.pipeline.stages import Build, PreparedSegment
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Manifest, shards_of
 from etl.storage.store import Store
+from etl.storage.token_counts import token_counts
 
 
 def build_result(
@@ -47,6 +48,7 @@ def build_result(
             )
             for split, held in by_split.items()
         },
+        tokens=token_counts(manifest, shards),
         examples=audit.examples if audit else {},
         notes=(*remarks, *notes),
         stage_seconds={stage: round(spent, 3) for stage, spent in seconds.items()},

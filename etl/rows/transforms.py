@@ -1,6 +1,6 @@
 """Apply a spec's rules to rows. The build and `transform` share this code, so they cannot differ."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -20,6 +20,7 @@ from etl.version import REVISION
 
 # A batch of rows, by column name.
 Columns = dict[str, pa.Array]
+_JOINED = {b"joined": b"yes"}
 
 
 class RuleError(InputError):
@@ -40,6 +41,7 @@ class RowTransforms:
     """The rules, bound to the `available` source columns. Raises RuleError if they do not suit those columns.
 
     `select` gives the fields of source columns, and `format_of` the number format of one that holds text.
+    `joined` are those of the columns that joins add, which `map` and `function` come too early to see.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class RowTransforms:
         call: RowFunction | None,
         revision: int = REVISION,
         format_of: Callable[[pa.Field, bool], NumberFormat | None] = recorded_format,
+        joined: Collection[str] = (),
     ) -> None:
         self.made: dict[str, pa.DataType] = {}
         """The columns that the rules add or change."""
@@ -60,14 +63,18 @@ class RowTransforms:
         self._revision, self._format_of = revision, format_of
         self._derived: dict[str, Expression] = {}
         self._maps, self._filters = {}, []
+        self._returned = pa.schema([])
+        available = [name for name in available if name not in joined]
         for name, mapping in rules.map.items():
-            with _at("map", name):
+            with rule_errors("map", name):
+                if name in joined:
+                    raise ValueError(f"`{name}` is added by a join, which comes later. Give its table a `map`")
                 column = self._fields([existing_column("map", name, available)]).field(0)
                 self._maps[name] = ValueMap(column, mapping, revision)
             self._make(name, self._maps[name].type, [name])
         if rules.function and call:
             self._name = name_of(rules.function.call)
-            with _at("function"):
+            with rule_errors("function"):
                 names = rules.function.columns or matching("*", available)
                 self._given = self._fields([existing_column("columns", name, available) for name in names])
                 made = call_function(call, self._name, no_rows(self._given), None)
@@ -75,16 +82,21 @@ class RowTransforms:
             for field in self._returned:
                 self._make(field.name, field.type, [field.name] if field.name in names else [])
         for name, text in rules.derive.items():
-            with _at("derive", name):
+            with rule_errors("derive", name):
                 self._derived[name] = expression = self._expression(text)
             self._make(name, expression.type, expression.columns)
         for number, text in enumerate(rules.filter):
-            with _at("filter", number):
+            with rule_errors("filter", number):
                 self._filters.append(self._condition(text))
-        with _at("downsample", "where"):
+        with rule_errors("downsample", "where"):
             self._thinned = self._condition(where) if rules.downsample and (where := rules.downsample.where) else None
-        self.inputs = pa.schema(self._read.values())
-        """The source columns that the rules read."""
+        self.inputs = pa.schema(
+            field.with_metadata((field.metadata or {}) | _JOINED) if name in joined else field
+            for name, field in self._read.items()
+        )
+        """The columns that the rules read, of the source or of joins."""
+        self.returned = self._returned.names
+        """The columns that the function makes."""
         del self._select
 
     @classmethod
@@ -92,7 +104,10 @@ class RowTransforms:
         cls, rules: Rules, inputs: pa.Schema, call: RowFunction | None, revision: int = REVISION
     ) -> "RowTransforms":
         """Bind the rules again, to the `inputs` of an earlier instance."""
-        return cls(rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision)
+        joined = [field.name for field in inputs if _JOINED.items() <= (field.metadata or {}).items()]
+        return cls(
+            rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision, joined=joined
+        )
 
     def apply(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> Columns:
         """Return `columns` with the rules' results added. Filtered rows are recorded in the ledger."""
@@ -139,7 +154,8 @@ class RowTransforms:
 
 
 @contextmanager
-def _at(*path: str | int) -> Iterator[None]:
+def rule_errors(*path: str | int) -> Iterator[None]:
+    """Turn a ValueError into a RuleError at this place of the spec."""
     try:
         yield
     except ValueError as error:

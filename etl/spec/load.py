@@ -12,7 +12,8 @@ from etl.features.copy import Copy
 from etl.features.registry import FEATURES
 from etl.options import OptionError
 from etl.sources.registry import FORMATS
-from etl.spec.model import Pack, Source, Spec
+from etl.spec.joins import check_joins
+from etl.spec.model import Pack, Source, Spec, Table
 from etl.spec.problems import Problems
 from etl.spec.secrets import check_secrets
 from etl.spec.yaml_file import KeyPath, read_yaml, shown_key
@@ -73,7 +74,12 @@ def load_spec(
         content["features"] = {key: _feature(str(key), options, problems) for key, options in features.items()}
     checked = problems.validate(Spec, content)
     if isinstance(content.get("source"), Mapping):
-        _check_format(content["source"], problems)
+        _check_format(content["source"], Source, ("source",), problems)
+    for key, table in tables.items() if isinstance(tables := content.get("tables"), Mapping) else ():
+        if isinstance(table, Mapping):
+            _check_format(table, Table, ("tables", key), problems)
+    if checked:
+        check_joins(checked, problems)
     if checked and (bucket := checked.bucket):
         for wanted in (wanted for wanted in bucket.names if wanted not in checked.features):
             problems.add(("bucket", bucket.key), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
@@ -83,9 +89,17 @@ def load_spec(
         checked = _with_weights(checked, checked.downsample.weight, problems)
     problems.check()
     assert checked is not None
-    paths = {split: tuple(absolute(path, folder) for path in listed) for split, listed in checked.source.path.items()}
-    placed = {"source": checked.source.model_copy(update={"path": paths}), "output": absolute(checked.output, folder)}
+    placed = {
+        "source": _placed(checked.source, folder),
+        "tables": {key: _placed(table, folder) for key, table in checked.tables.items()},
+        "output": absolute(checked.output, folder),
+    }
     return LoadedSpec(checked.model_copy(update=placed), folder, name, lines)
+
+
+def _placed(source: Source, folder: str) -> Source:
+    paths = {split: tuple(absolute(path, folder) for path in listed) for split, listed in source.path.items()}
+    return source.model_copy(update={"path": paths})
 
 
 def _feature(name: str, options: Any, problems: Problems) -> Feature:
@@ -124,16 +138,16 @@ def _with_weights(spec: Spec, name: str, problems: Problems) -> Spec:
     return spec.model_copy(update={"features": spec.features | {name: weights}})
 
 
-def _check_format(source: Mapping[str, Any], problems: Problems) -> None:
+def _check_format(source: Mapping[str, Any], model: type[Source], path: KeyPath, problems: Problems) -> None:
     """Until the format is detected, a key passes if any format has it."""
     given = source.get("format")
     if given is not None and FORMATS.get(str(given)) is None:
-        problems.add(("source", "format"), f"unknown format `{given}`. {suggest(str(given), FORMATS.names())}")
+        problems.add((*path, "format"), f"unknown format `{given}`. {suggest(str(given), FORMATS.names())}")
         return
-    if extra := [key for key in source if key not in Source.model_fields]:
+    if extra := [key for key in source if key not in model.model_fields]:
         kinds = [FORMATS.get(name) for name in ([str(given)] if given else FORMATS.names())]
-        known = [*Source.model_fields, *(key for kind in kinds if kind for key in kind.model_fields)]
+        known = [*model.model_fields, *(key for kind in kinds if kind for key in kind.model_fields)]
         for key in extra:
             if key not in known:
                 hint = suggest(str(key), known)
-                problems.add(("source", key), f"unknown option `{shown_key(key)}` in `source`. {hint}")
+                problems.add((*path, key), f"unknown option `{shown_key(key)}` in `{path[-1]}`. {hint}")

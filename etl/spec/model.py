@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from etl.features.base import Feature
+from etl.joins.options import AggregateList, JoinList, TableRules
 from etl.options import Count, OptionError, Options, Size, Whole
 from etl.rows.rules import Rules, one_or_more
 from etl.spec.bucket import Bucket
@@ -47,6 +48,8 @@ class Source(Options):
     """A file, folder or glob, a list of these, or a mapping from split names to them."""
     format: str | None = None
     """Detected from the content unless given."""
+    time: str | None = None
+    """The column of each row's time: the moment at which its prediction is made."""
     storage_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
     """Passed to the source's fsspec filesystem, and never stored."""
 
@@ -54,6 +57,17 @@ class Source(Options):
     @classmethod
     def _by_split(cls, path: Any) -> Any:
         return path if isinstance(path, dict) else {TRAIN: path}
+
+
+class Table(TableRules, Source):
+    """A further table, for `join` and `aggregate`. It takes the options of `source`, and rules of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, table: Any) -> Any:
+        return {"path": table} if isinstance(table, str | list | os.PathLike) else table
 
 
 class Pack(Options):
@@ -71,6 +85,10 @@ class Spec(Rules):
     """A dataset: where its rows come from, what is done to them, and where they go."""
 
     source: Source
+    tables: dict[str, Table] = Field(default_factory=dict)
+    """Further tables, by name."""
+    join: JoinList = ()
+    aggregate: AggregateList = ()
     output: PathText
     """The dataset's folder."""
     storage_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)

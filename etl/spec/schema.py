@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from etl.features.registry import FEATURES
 from etl.options import no_boolean
 from etl.sources.registry import FORMATS
-from etl.spec.model import Source, Spec
+from etl.spec.model import Source, Spec, Table
 
 _KINDS = ["string", "number", "boolean", "array"]
 
@@ -24,24 +24,26 @@ class _WithShortForms(GenerateJsonSchema):
 def json_schema() -> dict[str, Any]:
     features = {name: kind for name in FEATURES.names() if (kind := FEATURES.get(name))}
     formats = {name: model for name in FORMATS.names() if (model := FORMATS.get(name))}
-    models: list[Any] = [Spec, Source, *features.values(), *formats.values()]
+    models: list[Any] = [Spec, Source, Table, *features.values(), *formats.values()]
     refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
     definitions = shared["$defs"]
 
     def definition(model: Any) -> dict[str, Any]:
         return definitions[refs[model, "validation"]["$ref"].rpartition("/")[2]]
 
-    source = definition(Source)
     options: dict[str, list[Any]] = {}
     for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
         if option not in options.setdefault(key, []):
             options[key].append(option)
-    source["properties"] |= {key: forms[0] if len(forms) == 1 else {"anyOf": forms} for key, forms in options.items()}
-    source["properties"]["format"] = {
-        "enum": [*formats, None],
-        "description": source["properties"]["format"]["description"],
-    }
-    source["additionalProperties"] = False
+    for source in map(definition, (Source, Table)):
+        source["properties"] |= {
+            key: forms[0] if len(forms) == 1 else {"anyOf": forms} for key, forms in options.items()
+        }
+        source["properties"]["format"] = {
+            "enum": [*formats, None],
+            "description": source["properties"]["format"]["description"],
+        }
+        source["additionalProperties"] = False
 
     spec = definition(Spec)
     spec["properties"]["features"]["additionalProperties"] = {

@@ -9,23 +9,25 @@ from etl.spec.problems import Problems
 from etl.spec.yaml_file import KeyPath
 from etl.storage.credentials import is_data_option
 
-_RULES = ("map", "derive", "filter", "downsample")
+_RULES = ("map", "derive", "filter", "downsample", "join", "aggregate")
 _DRIVER_OPTIONS = (("storage_options",), ("source", "storage_options"), ("cluster", "options"))
 
 
 def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
     for path, value in _entries(content):
         key = path[-1]
-        if options := next((start for start in _DRIVER_OPTIONS if path[: len(start)] == start), None):
+        drivers = (*_DRIVER_OPTIONS, ("tables", *path[1:2], "storage_options"))
+        if options := next((start for start in drivers if path[: len(start)] == start), None):
             # A driver would quote such a key in its complaint.
             if value is None and path != options and not re.fullmatch(r"[\w.-]+", str(key)):
                 problems.add(path, f"a key in `{options[-1]}` has no value. Write `key: value`, with the space.")
         elif _is_stored_as_written(path) and any(
             isinstance(text, str) and has_password_or_signature(text) for text in (key, value)
         ):
+            option = path[2] if path[0] in ("features", "tables") else path[0]
             problems.add(
                 path,
-                f"`{path[2] if path[0] == 'features' else path[0]}` is stored with the dataset as written, so it "
+                f"`{option}` is stored with the dataset as written, so it "
                 "cannot hold a password or a signature. Match such text with LIKE, or add it in a `function`.",
             )
 
@@ -33,7 +35,7 @@ def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
 def _is_stored_as_written(path: KeyPath) -> bool:
     if path[0] == "features" and len(path) > 2:
         return is_data_option(str(path[2]), path[3:] or "")
-    return path[0] in _RULES
+    return path[2] in _RULES if path[0] == "tables" and len(path) > 2 else path[0] in _RULES
 
 
 def _entries(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -77,6 +77,13 @@ def validity(array: pa.Array) -> np.ndarray:
     return _bits(array.buffers()[0], array.offset, len(array))
 
 
+def with_validity(numbers: pa.Array, present: np.ndarray) -> pa.Array:
+    """An array from `to_arrow`, with nulls where not `present`."""
+    if present.all():
+        return numbers
+    return pa.Array.from_buffers(numbers.type, len(numbers), [to_arrow(present).buffers()[1], numbers.buffers()[1]])
+
+
 def offsets_of(array: pa.Array) -> np.ndarray:
     """The `len + 1` offsets of a list, string or binary array."""
     kind = array.type

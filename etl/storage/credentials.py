@@ -39,6 +39,8 @@ def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     masked = dict(spec)
     if "source" in spec:
         masked["source"] = masked_options(spec["source"])
+    if spec.get("tables"):
+        masked["tables"] = {name: _masked_table(table) for name, table in spec["tables"].items()}
     if "output" in spec:
         masked["output"] = without_secrets(spec["output"])
     if "features" in spec:
@@ -46,6 +48,11 @@ def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     if spec.get("function"):
         masked["function"] = spec["function"] | {"call": masked_call(spec["function"]["call"])}
     return masked
+
+
+def _masked_table(table: Mapping[str, Any]) -> dict[str, Any]:
+    rules = masked_spec({key: table[key] for key in ("map", "function", "derive", "filter") if key in table})
+    return masked_options(table) | rules
 
 
 def _masked(value: Any, is_secret: bool) -> Any:

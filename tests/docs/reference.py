@@ -43,9 +43,12 @@ def _block(level, title, schema, definitions=None, first=()):
     for key in dict.fromkeys([*first, *options]):
         option, meaning = options[key], options[key].get("description", "")
         values = "text, list or mapping" if key == "path" else _values(option, key)
-        if inner := next((own["$ref"] for own in (option, *option.get("anyOf", ())) if "$ref" in own), None):
-            inner = definitions[inner.rpartition("/")[2]]
-            values, meaning = f"[a block](#{key})", meaning or inner.get("description", "")
+        forms = {"a block": option.get("anyOf", [option]), "a list of blocks": [option.get("items", {})]}
+        forms |= {"blocks by name": [option["additionalProperties"]]} if key == "tables" else {}
+        blocks = [(form, own["$ref"]) for form, owns in forms.items() for own in owns if "$ref" in own]
+        if blocks:
+            inner = definitions[blocks[0][1].rpartition("/")[2]]
+            values, meaning = f"[{blocks[0][0]}](#{key})", meaning or inner.get("description", "")
             nested += _block(f"{level}#", f"`{key}`", inner, definitions)
         if not meaning:
             raise ValueError(f"The option `{key}` of {title} has no docstring, which the reference needs.")
