@@ -63,6 +63,7 @@ class Loader(Batches):
         split: str = "train",
         *,
         device: "torch.device | str | int | None" = None,
+        attention_arguments: bool = True,
         **options: Any,
     ) -> None:
         if unsupported := [f"`{name}`: {_INSTEAD[name]}" for name in options if name in _INSTEAD]:
@@ -77,7 +78,7 @@ class Loader(Batches):
                 if options.get(name) is None:
                     options[name] = getattr(uri, name, None)
             uri = uri.uri
-        super().__init__(uri, split, **options)
+        super().__init__(uri, split, attention_arguments=attention_arguments, **options)
 
     @property
     def sampler(self) -> "Loader":

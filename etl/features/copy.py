@@ -53,7 +53,7 @@ class CopyEncoder(Encoder, Coerces, Describes):
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         plain = describe(column.name, self.name, column.type)
-        if self.name == "labels" and plain.layout == "ragged" and np.dtype(plain.dtype).kind in "iu":
+        if self.name == "labels" and plain.dtype and np.dtype(plain.dtype).kind in "iu":
             return plain.model_copy(update={"dtype": "int64", "pad": UNTRAINED})
         return plain
 

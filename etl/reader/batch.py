@@ -7,25 +7,45 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from etl.errors import InputError
 from etl.reader.catalog import Catalog
-from etl.reader.collate import gather
+from etl.reader.collate import Part, batch_keys, gather
 from etl.reader.epoch.ranks import Ranks
+from etl.reader.epoch.sizing import Shape
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
-from etl.reader.tokens import helper_columns, items_key
+from etl.reader.tokens import (
+    ATTENTION_ARGUMENTS,
+    CU_SEQ_LENS,
+    attention_arguments,
+    derived_keys,
+    document_bounds,
+    helper_columns,
+    items_key,
+)
 from etl.reader.windows import Windows
 from etl.storage.columns import Column
+
+ROW_MASK = "row_mask"
 
 
 class Batch(dict[str, Any]):
     """Arrays by name, and where in training they belong."""
 
-    # True if the step had fewer rows than ranks, and this batch only fills in. It must not count towards the loss.
+    # The rows that count. They come first, and any others are stand-ins, which must have no weight in the loss.
+    real_rows = 0
+    # True if there is no real row, because the step had fewer rows than ranks.
     filler = False
+    seed = 0
     epoch = 0
     step = 0
+    rank = 0
     bucket = 0
+    # For a transform: what the entries are, the loader's `pad_to_multiple_of`, and whether shapes must be kept.
+    columns: Sequence[Column] = ()
+    multiple = 1
+    fixed_shape = False
 
     def holding(self, entries: Mapping[str, Any]) -> "Batch":
         """The same batch with other entries."""
@@ -49,14 +69,45 @@ class ReadyBatch(NamedTuple):
     padding_items: int
 
 
+class Extras(NamedTuple):
+    """The options that add entries to a batch."""
+
+    mask_key: str | None
+    cu_seq_lens: bool
+    attention_arguments: bool
+
+    def check(self, columns: Sequence[Column]) -> None:
+        keys = batch_keys(columns)
+        if self.cu_seq_lens and (CU_SEQ_LENS in keys or not any(column.documents for column in columns)):
+            raise InputError("`cu_seq_lens` needs a packed column, and no feature of that name.")
+        if self.attention_arguments and any(map(_feeds_a_model, columns)):
+            if taken := [key for key in ATTENTION_ARGUMENTS if key in keys]:
+                raise InputError(f"A packed batch has an entry `{taken[0]}` of its own. Rename that feature.")
+            keys += ATTENTION_ARGUMENTS
+        if self.mask_key is not None and (not isinstance(self.mask_key, str) or self.mask_key in keys):
+            raise InputError(f"`mask_key` must be a name that the batch does not have yet, not {self.mask_key!r}.")
+
+    def add(self, batch: Batch, packed: Column | None, shape: Shape, real: np.ndarray | None) -> None:
+        if packed is not None and (self.cu_seq_lens or self.attention_arguments):
+            positions = batch[derived_keys(packed)["position_ids"]]
+            most = shape.widths[str(packed.documents)] if shape.widths else None
+            bounds = document_bounds(positions, most)
+            if self.cu_seq_lens:
+                batch[CU_SEQ_LENS] = bounds.copy()
+            if self.attention_arguments and _feeds_a_model(packed):
+                batch |= attention_arguments(bounds, positions.shape[1] if shape.widths else None)
+        if self.mask_key is not None:
+            batch[self.mask_key] = np.ones(batch.real_rows, np.bool_) if real is None else real
+
+
 class BatchBuilder(NamedTuple):
     catalog: Catalog
     columns: Sequence[Column]
     fetch_state: FetchState
     ranks: Ranks
-    multiple: int
-    cu_seq_lens: bool
-    mask_key: str | None
+    # One for each bucket.
+    shapes: Sequence[Shape]
+    extras: Extras
 
     def batches(
         self, start: State, steps: Steps, prepare: Callable[[Batch], Any]
@@ -67,22 +118,37 @@ class BatchBuilder(NamedTuple):
             column for column in columns if column.layout == "ragged" and column.name not in helper_columns(columns)
         ]
         counted = [name for column in ragged for name in (column.name, column.below) if name]
+        packed = next((column for column in columns if "position_ids" in derived_keys(column)), None)
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
             windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
             row_bytes = [
                 sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
             ]
             for number, step in enumerate(steps, start.step):
-                parts = windows.take(step)
-                rows = sum(len(picks) for _, picks in parts)
-                parts = parts or windows.filler_row(step)
-                real = None if rows else np.zeros(1, np.bool_)
-                batch = Batch(gather(parts, columns, self.multiple, real=real, cu_seq_lens=self.cu_seq_lens))
+                bucket, parts = step.bucket, windows.take(step)
+                shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
+                real = None
+                if rows < (total := shape.rows if shape.fixed else 1):
+                    real = np.arange(total) < rows
+                    parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
+                batch = Batch(gather(parts, columns, shape.multiple, real=real, widths=shape.widths))
                 del parts
-                batch.filler, batch.epoch, batch.step, batch.bucket = not rows, start.epoch, number, step.bucket
-                if self.mask_key is not None:
-                    batch[self.mask_key] = np.full(rows or 1, not batch.filler)
+                batch.real_rows, batch.filler, batch.bucket, batch.rank = rows, not rows, bucket, self.ranks.rank
+                batch.seed, batch.epoch, batch.step = start.seed, start.epoch, number
+                batch.columns, batch.multiple, batch.fixed_shape = columns, shape.multiple, shape.fixed
+                self.extras.add(batch, packed, shape, real)
                 cells = sum(math.prod(batch[items_key(column)].shape[:2]) for column in ragged)
-                size = max(rows * row_bytes[step.bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
+                size = max(rows * row_bytes[bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
                 yield ReadyBatch(prepare(batch), step, rows, items, cells - items), size
+
+
+def _feeds_a_model(column: Column) -> bool:
+    """Whether a column is packed, and its entries have the names that Hugging Face models take."""
+    return derived_keys(column).get("position_ids") == "position_ids"
+
+
+def _repeated(part: Part, count: int) -> Part:
+    """Stand-ins are copies of a stored row, since a row of zeros can give NaN, which no weight cancels."""
+    rows, picks = part
+    return rows, np.full(count, picks[0])

@@ -9,9 +9,8 @@ from typing import Any
 
 from etl.errors import InputError
 from etl.reader.arguments import Count, Index, Integer, checked
-from etl.reader.batch import Batch, BatchBuilder, Hooks
+from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks
 from etl.reader.catalog import Catalog
-from etl.reader.collate import batch_keys
 from etl.reader.epoch.order import window_blocks
 from etl.reader.epoch.ranks import agreed_manifest, find_ranks
 from etl.reader.epoch.sizing import Sizing
@@ -23,7 +22,6 @@ from etl.reader.older import as_of
 from etl.reader.resume import catalog_of, identity_of
 from etl.reader.stats import Stats
 from etl.reader.threads import Prefetcher
-from etl.reader.tokens import CU_SEQ_LENS
 from etl.storage.filesystems import Options
 from etl.storage.manifest import Manifest, read_manifest
 from etl.storage.store import Store
@@ -48,10 +46,12 @@ class Batches:
         max_seconds: float | None = None,
         quadratic_seconds: float | None = None,
         pad_to_multiple_of: int | None = None,
+        fixed_shape: bool = False,
         columns: Sequence[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
         mask_key: str | None = None,
         cu_seq_lens: bool = False,
+        attention_arguments: bool = False,
         shuffle: bool | None = None,
         seed: int = 0,
         rank: int | None = None,
@@ -68,8 +68,9 @@ class Batches:
         if fetch is not None and not isinstance(fetch, Fetch):
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
         self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
-        self._column_names, self._transform, self._mask_key = columns, transform, mask_key
-        self._cu_seq_lens = bool(cu_seq_lens)
+        self._column_names, self._transform, self._fixed_shape = columns, transform, bool(fixed_shape)
+        mask_key = ROW_MASK if fixed_shape and mask_key is None else mask_key
+        self._extras = Extras(mask_key, bool(cu_seq_lens), bool(attention_arguments))
         self._ranks = find_ranks(rank, world_size)
         self._lanes = checked("lanes", lanes, Count | None) or self._ranks.world_size
         self._pinned = checked("version", version, Count | None)
@@ -108,7 +109,7 @@ class Batches:
     @property
     def batch_sizes(self) -> tuple[int, ...]:
         """The most rows in one rank's batch, for each bucket."""
-        return self._batch_sizes
+        return tuple(shape.rows for shape in self._shapes)
 
     @property
     def epoch(self) -> int:
@@ -164,8 +165,7 @@ class Batches:
             if not continues:
                 self._end_epoch(start)
             return continues
-        options = self._sizing.multiple, self._cu_seq_lens, self._mask_key
-        builder = BatchBuilder(self._catalog, self._columns, self._fetch_state, self._ranks, *options)
+        builder = BatchBuilder(self._catalog, self._columns, self._fetch_state, self._ranks, self._shapes, self._extras)
         with closing(Prefetcher(builder.batches(start, steps, hooks.prepare))) as prefetcher:
             for number in range(start.step + 1, last + 1):
                 self._check_no_seek(seeks)
@@ -240,12 +240,8 @@ class Batches:
     def _use_catalog(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
         columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
-        keys = batch_keys(columns)
-        if self._cu_seq_lens and (CU_SEQ_LENS in keys or not any(column.documents for column in columns)):
-            raise InputError("`cu_seq_lens` needs a packed column, and no feature of that name.")
-        if self._mask_key is not None and (not isinstance(self._mask_key, str) or self._mask_key in keys):
-            raise InputError(f"`mask_key` must be a name that the batch does not have yet, not {self._mask_key!r}.")
-        self._batch_sizes = self._sizing.batch_sizes(catalog, columns)
+        self._extras.check(columns)
+        self._shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
         self._catalog, self._columns = catalog, columns
 
     def _segment_catalog(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
@@ -264,7 +260,7 @@ class Batches:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
     def _steps(self, state: State) -> Steps:
-        return Steps(self._catalog.bucket_rows, [size * self.world_size for size in self._batch_sizes], state)
+        return Steps(self._catalog.bucket_rows, [size * self.world_size for size in self.batch_sizes], state)
 
     def _epoch_start(self, epoch: int, shuffle: bool, seed: int, *, between: bool = False) -> State:
         buckets = len(self._catalog.buckets)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.reader.older import OlderColumn
-from etl.reader.tokens import derive, derived_keys, helper_columns, items_key
+from etl.reader.tokens import derive, derived_keys, helper_columns, is_target, items_key
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy, validity
 from etl.storage.codecs import decode_into, lengths_of
 from etl.storage.columns import UNTRAINED, Column
@@ -67,11 +67,11 @@ def gather(
     multiple: int = 1,
     *,
     real: np.ndarray | None = None,
-    cu_seq_lens: bool = False,
+    widths: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
     """Gather one batch. Its arrays are writable and contiguous, and share memory with nothing.
 
-    Where `real` is given, only the rows that it marks have targets.
+    Where `real` is given, only the rows that it marks have targets. `widths` fixes each ragged column's width.
     """
     batch: dict[str, Any] = {}
     lengths = {
@@ -79,7 +79,7 @@ def gather(
         for column in columns
         if column.layout == "ragged"
     }
-    widths = {name: padded(int(found.max(initial=0)), multiple) for name, found in lengths.items()}
+    widths = dict(widths or {name: padded(int(found.max(initial=0)), multiple) for name, found in lengths.items()})
     stacked = stacked_columns(columns) if lengths else {}
     for upper, lower in stacked.items():
         widths[upper] = widths[lower] = max(widths[upper], widths[lower])
@@ -95,7 +95,7 @@ def gather(
             batch[name] = _objects(parts, name)
         if column.one_hot:
             batch[name] = _one_hot(batch[name], column.one_hot)
-        if real is not None and column.pad == UNTRAINED:
+        if real is not None and is_target(column):
             batch[name][~real] = UNTRAINED
     for upper, lower in stacked.items():
         batch[upper] = np.concatenate([batch[upper], batch[lower]])
@@ -107,7 +107,7 @@ def gather(
         entries[items_key(column)] = batch[name]
         if name in lengths:
             counted = np.tile(real, 2) if real is not None and name in stacked else real
-            entries |= derive(column, batch, lengths[name], counted, cu_seq_lens=cu_seq_lens)
+            entries |= derive(column, batch, lengths[name], counted)
     return entries
 
 

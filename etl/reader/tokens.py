@@ -9,6 +9,8 @@ from etl.storage.columns import UNTRAINED as UNTRAINED
 from etl.storage.columns import Column
 
 CU_SEQ_LENS = "cu_seq_lens"
+# What a transformers model needs beside `position_ids`, to keep the documents of a packed batch apart.
+ATTENTION_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache")
 
 
 def items_key(column: Column) -> str:
@@ -29,11 +31,11 @@ def helper_columns(columns: Sequence[Column]) -> set[str]:
 
 
 def derive(
-    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, real: np.ndarray | None, *, cu_seq_lens: bool
+    column: Column, batch: Mapping[str, Any], lengths: np.ndarray, real: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """The column's derived entries. `batch` holds the column and its helpers, and `real` marks the rows that count."""
     keys = derived_keys(column)
-    found, extra = {"length": lengths}, {}
+    found = {"length": lengths}
     if keys.keys() - {"length"}:
         items, kinds = batch[column.name], keys.keys()
         rows, width = items.shape[:2]
@@ -56,5 +58,29 @@ def derive(
             if "labels" in kinds:
                 # A model predicts each label from the position before it, which here is in another document.
                 found["labels"].reshape(-1)[edges[:-1]] = UNTRAINED
-            extra = {CU_SEQ_LENS: edges.astype(np.int32)} if cu_seq_lens else {}
-    return {key: found[kind] for kind, key in keys.items() if kind in found} | extra
+    return {key: found[kind] for kind, key in keys.items() if kind in found}
+
+
+def is_target(column: Column) -> bool:
+    """Whether a loss reads the column, and leaves out its `UNTRAINED` values."""
+    return column.pad == UNTRAINED or (
+        items_key(column) == "labels" and not column.one_hot and str(column.dtype).startswith("int")
+    )
+
+
+def document_bounds(positions: np.ndarray, most_documents: int | None = None) -> np.ndarray:
+    """The int32 bounds of the documents in a flattened batch. A row's padding counts as one more document.
+
+    With `most_documents`, the most in any row, empty documents at the end give the bounds a fixed length.
+    """
+    starts = np.flatnonzero(positions == 0)
+    count = len(starts) if most_documents is None else len(positions) * (most_documents + 1)
+    bounds = np.full(count + 1, positions.size, np.int32)
+    bounds[: len(starts)] = starts
+    return bounds
+
+
+def attention_arguments(bounds: np.ndarray, longest: int | None = None) -> dict[str, Any]:
+    """FlashAttention reads the bounds. Eager attention and sdpa go by `position_ids`, but only without a cache."""
+    longest = longest or int(np.diff(bounds).max())
+    return dict(zip(ATTENTION_ARGUMENTS, (bounds, bounds.copy(), longest, longest, False), strict=True))

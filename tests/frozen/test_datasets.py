@@ -72,7 +72,7 @@ def test_a_saved_loader_state_resumes(folder):
 
     loader = Loader(folder / "dataset", "train", batch_size=2)
     loader.load_state_dict(then["state"])
-    assert [plain({key: own.numpy() for key, own in batch.items()}) for batch in loader] == then["resumed"]
+    assert [plain({key: batch[key].numpy() for key in then["resumed"][0]}) for batch in loader] == then["resumed"]
 
 
 @EVERY_KIND

@@ -1,8 +1,9 @@
-"""How many rows of each bucket one rank's batch may hold."""
+"""How many rows of each bucket one rank's batch may hold, and how wide they are."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from etl.errors import DatasetError, InputError
 from etl.reader.arguments import Count, Counts, Seconds, check_fields
@@ -10,6 +11,17 @@ from etl.reader.catalog import Bucket, Catalog
 from etl.reader.collate import padded
 from etl.reader.tokens import helper_columns
 from etl.storage.columns import Column
+
+
+class Shape(NamedTuple):
+    """A bucket's batches on one rank."""
+
+    # The most rows or, if `fixed`, the rows of every batch.
+    rows: int
+    multiple: int
+    fixed: bool
+    # If `fixed`, the width of each ragged column.
+    widths: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -33,8 +45,20 @@ class Sizing:
     def multiple(self) -> int:
         return self.pad_to_multiple_of or 1
 
-    def batch_sizes(self, catalog: Catalog, columns: Sequence[Column]) -> tuple[int, ...]:
-        """The most rows in a batch of each bucket, when reading these columns."""
+    def shapes(self, catalog: Catalog, columns: Sequence[Column], *, fixed: bool) -> tuple[Shape, ...]:
+        """The shape of each bucket's batches, when reading these columns."""
+        ragged = [column for column in columns if fixed and column.layout == "ragged"]
+        return tuple(
+            Shape(
+                rows,
+                self.multiple,
+                fixed,
+                {column.name: padded(_longest(catalog, bucket, column), self.multiple) for column in ragged},
+            )
+            for rows, bucket in zip(self._batch_sizes(catalog, columns), catalog.buckets, strict=True)
+        )
+
+    def _batch_sizes(self, catalog: Catalog, columns: Sequence[Column]) -> tuple[int, ...]:
         count = len(catalog.buckets)
         limits = []
         if self.batch_size is not None:
