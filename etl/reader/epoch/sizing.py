@@ -55,10 +55,11 @@ class Sizing:
                 fixed,
                 {column.name: padded(_longest(catalog, bucket, column), self.multiple) for column in ragged},
             )
-            for rows, bucket in zip(self._batch_sizes(catalog, columns), catalog.buckets, strict=True)
+            for rows, bucket in zip(self.batch_sizes(catalog, columns), catalog.buckets, strict=True)
         )
 
-    def _batch_sizes(self, catalog: Catalog, columns: Sequence[Column]) -> tuple[int, ...]:
+    def batch_sizes(self, catalog: Catalog, columns: Sequence[Column]) -> tuple[int, ...]:
+        """The most rows in a batch of each bucket, when reading these columns."""
         count = len(catalog.buckets)
         limits = []
         if self.batch_size is not None:
