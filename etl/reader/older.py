@@ -45,15 +45,26 @@ def size_at(store: Store, feature: str, sizes: Mapping[int, int], version: int) 
 
 
 def _older(store: Store, column: Column, version: int) -> Column:
-    known = tuple(size_at(store, column.feature, history.sizes, version) for history in column.ids)
-    replacements = tuple(_replacements(store, history, size) for history, size in zip(column.ids, known, strict=True))
-    return (
-        OlderColumn(**vars(column), known=known, replacements=replacements) if any(map(len, replacements)) else column
-    )
+    sizes = tuple(size_at(store, column.feature, history.sizes, version) for history in column.ids)
+    found = [_replacements(store, history, size, version) for history, size in zip(column.ids, sizes, strict=True)]
+    if not any(len(replacements) for _, replacements in found):
+        return column
+    known, replacements = zip(*found, strict=True)
+    described = vars(column) | {"one_hot": column.one_hot and sizes}
+    return OlderColumn(**described, known=known, replacements=replacements)
 
 
-def _replacements(store: Store, history: IdHistory, known: int) -> np.ndarray:
-    newer = max(history.sizes.values()) - known
-    if history.fallbacks is None or not newer:
-        return np.broadcast_to(history.unknown, newer)
-    return to_numpy(table_from_bytes(get(store, history.fallbacks))["fallback"].combine_chunks())[-newer:]
+def _replacements(store: Store, history: IdHistory, size: int, version: int) -> tuple[int, np.ndarray]:
+    """The first id that may be unknown to a model with `size` ids, and what replaces each id from there on."""
+    end = max(history.sizes.values())
+    file = history.reassigned or (history.fallbacks if size < end else None)
+    if file is None:
+        return size, np.broadcast_to(history.unknown, end - size)
+    entries = table_from_bytes(get(store, file))
+    ids = np.arange(end - len(entries), end, dtype=np.int32)
+    newer = ids >= size
+    if history.reassigned:
+        newer |= to_numpy(entries["since"].combine_chunks()) > version
+    unknown = to_numpy(entries["fallback"].combine_chunks()) if history.fallbacks else history.unknown
+    first = int(newer.argmax()) if newer.any() else len(ids)
+    return end - len(ids) + first, np.where(newer, unknown, ids)[first:]

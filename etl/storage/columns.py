@@ -19,6 +19,8 @@ class IdHistory(Record):
     unknown: int
     # With several unknown ids: the vocabulary's file, whose column `fallback` gives the one for each value.
     fallbacks: FileRef | None = None
+    # Once an id has passed to another value: the vocabulary's file, whose column `since` gives the version of that.
+    reassigned: FileRef | None = None
 
 
 class Column(Record):
