@@ -48,6 +48,25 @@ class LogMel(Options):
         n_fft = self.n_fft or 1 << (window - 1).bit_length()
         return Mel(rate, self.n_mels, n_fft, window, self.hop_length or rate // 100, self.fmin, self.fmax or rate / 2)
 
+    def checked_mel(self, rate: int) -> Mel:
+        mel = self.mel(rate)
+        if self.preset and rate != WHISPER_RATE:
+            raise OptionError("sample_rate", f"Whisper takes {WHISPER_RATE} Hz.")
+        if mel.n_fft < mel.win_length or mel.n_fft % 2:
+            raise OptionError("log_mel", f"`n_fft` must be even, and hold the window of {mel.win_length} samples.")
+        if not mel.fmin < mel.fmax <= rate / 2:
+            raise OptionError("log_mel", f"`fmax` must be above `fmin`, and at most {rate / 2:g} Hz.")
+        if not mel.filters.any(axis=0).all():
+            raise OptionError("log_mel", "some mel bins would be empty. Lower `n_mels`, or raise `n_fft`.")
+        return mel
+
+
+def log_mel_options(given: Any) -> Any:
+    """Expand the short forms of `log_mel`: a boolean, or the name of a preset."""
+    if isinstance(given, bool):
+        return {} if given else None
+    return {"preset": given} if isinstance(given, str) else given
+
 
 class AudioOptions(ColumnFeature, ABC):
     type: Literal["audio"]
@@ -88,9 +107,7 @@ class AudioOptions(ColumnFeature, ABC):
     @field_validator("log_mel", mode="before")
     @classmethod
     def _short_forms(cls, given: Any) -> Any:
-        if isinstance(given, bool):
-            return {} if given else None
-        return {"preset": given} if isinstance(given, str) else given
+        return log_mel_options(given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -122,21 +139,10 @@ class AudioOptions(ColumnFeature, ABC):
         if self.normalize and self.storage != "pcm16":
             raise OptionError("storage", "normalized samples are stored as float32. Remove `storage` or `normalize`.")
         if self.log_mel:
-            self._check_mel(self.log_mel)
+            if self.storage != "pcm16":
+                raise OptionError("storage", "log-mel frames are stored as float32. Remove `storage` or `log_mel`.")
+            self.log_mel.checked_mel(self.sample_rate)
         return self
-
-    def _check_mel(self, options: LogMel) -> None:
-        mel = options.mel(self.sample_rate)
-        if self.storage != "pcm16":
-            raise OptionError("storage", "log-mel frames are stored as float32. Remove `storage` or `log_mel`.")
-        if options.preset and self.sample_rate != WHISPER_RATE:
-            raise OptionError("sample_rate", f"Whisper takes {WHISPER_RATE} Hz.")
-        if mel.n_fft < mel.win_length or mel.n_fft % 2:
-            raise OptionError("log_mel", f"`n_fft` must be even, and hold the window of {mel.win_length} samples.")
-        if not mel.fmin < mel.fmax <= self.sample_rate / 2:
-            raise OptionError("log_mel", f"`fmax` must be above `fmin`, and at most {self.sample_rate / 2:g} Hz.")
-        if not mel.filters.any(axis=0).all():
-            raise OptionError("log_mel", "some mel bins would be empty. Lower `n_mels`, or raise `n_fft`.")
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         names = super().inputs(available)
