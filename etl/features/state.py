@@ -128,6 +128,8 @@ class FittedState(Record):
     revision: int = 1
     # Source columns that are not read, and whose names `transform` would otherwise take for typos.
     similar_columns: tuple[str, ...] = ()
+    # The joins, as `etl.joins.joiner.JoinState` writes them.
+    joins: dict[str, Any] = {}  # noqa: RUF012
 
     @field_serializer("rules")
     def _without_secrets(self, rules: dict[str, Any]) -> dict[str, Any]:
