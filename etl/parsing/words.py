@@ -12,6 +12,8 @@ MISSING = (*MISSING_TEXT, *DOUBTFUL, *SPREADSHEET_ERRORS)
 
 # Stored parse options of a CSV column. A quoted cell begins or ends with a space; numbers have a decimal comma.
 PADDED, DECIMAL_COMMA = "padded", "decimal comma"
+# A file with this delimiter has shown the column's decimal mark, or its order of day and month, beyond doubt.
+SHOWN = "shows {form} in files delimited by {delimiter}"
 # The column holds codes that look like numbers; some codes are whole numbers in a longer form, such as `3.00`.
 CODES, WHOLE_CODES = "codes", "whole codes"
 # The column holds dates. The option `earliest_year` follows, if it was given.

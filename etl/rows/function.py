@@ -1,9 +1,10 @@
 """Load and call a user's function on Arrow batches. A build loads it, and a dataset stores only its name."""
 
 import inspect
+import os
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +13,24 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.masking import has_password_or_signature, without_secrets
+from etl.rows.dependencies import Dependencies, file_digest
+from etl.sources.listing import list_files
 from etl.sources.schema import plain_type
 from etl.storage.credentials import masked_call
-from etl.storage.filesystems import absolute, open_filesystem, store_errors
+from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors
 from etl.storage.store import checksum
 
 RowFunction = Callable[[pa.RecordBatch], Any]
+# A folder that holds no file, for a listing that leaves none out.
+_NO_OUTPUT = os.devnull
 
 
 class LoadedFunction(NamedTuple):
     call: RowFunction
     digest: str
     """A hash of the function's code, so that a change rebuilds the rows."""
+    inputs: str | None = None
+    """A hash of the files, modules and values that it depends on, if any. A change rebuilds the rows, and keeps ids."""
 
 
 def name_of(call: str | RowFunction) -> str:
@@ -32,10 +39,33 @@ def name_of(call: str | RowFunction) -> str:
     return f"{getattr(call, '__module__', '')}:{getattr(call, '__qualname__', type(call).__name__)}"
 
 
-def load_function(call: str | RowFunction, folder: str) -> LoadedFunction:
-    """Load `module:name`, or `file.py:name` with a path relative to `folder`. Raises ValueError."""
-    if not isinstance(call, str):
-        return LoadedFunction(call, checksum(_code_of(call)))
+def load_function(
+    call: str | RowFunction, folder: str, files: Sequence[str] = (), options: Options | None = None
+) -> LoadedFunction:
+    """Load `module:name`, or `file.py:name`. That path and `files` are relative to `folder`. Raises ValueError."""
+    dependencies = Dependencies(folder)
+    if isinstance(call, str):
+        call, code, module = _imported(call, folder)
+        with suppress(SyntaxError, ValueError):  # a compiled module has no source
+            dependencies.add_code(code, module)
+    else:
+        code = _code_of(call)
+        dependencies.add_callable(call)
+    inputs = [*dependencies.digests(), *(_files_digest(absolute(path, folder), options or {}) for path in files)]
+    return LoadedFunction(call, checksum(code), checksum(repr(inputs).encode()) if inputs else None)
+
+
+def _files_digest(uri: str, options: Options) -> str:
+    """Of a file, a folder or a pattern. A local file counts by its content, and a remote one by its stamp."""
+    try:
+        files = list_files({"": [uri]}, options, _NO_OUTPUT)
+    except InputError as error:
+        raise ValueError(f"in `files`, {str(error).rstrip('.')}") from None
+    local = protocol_of(uri) == "file"
+    return repr([(file.name, file_digest(file.uri) if local else file.stamp) for file in files])
+
+
+def _imported(call: str, folder: str) -> tuple[RowFunction, bytes, types.ModuleType]:
     place, _, name = call.rpartition(":")
     try:
         if without_secrets(place).endswith(".py"):
@@ -48,13 +78,14 @@ def load_function(call: str | RowFunction, folder: str) -> LoadedFunction:
             found = getattr(module, name)
         else:
             found = pkgutil.resolve_name(call)
-            code = Path(inspect.getfile(pkgutil.resolve_name(place))).read_bytes()
+            module = pkgutil.resolve_name(place)
+            code = Path(inspect.getfile(module)).read_bytes()
     except Exception as error:  # importing runs the user's code
         cause = without_secrets(str(error), place)
         raise ValueError(f"`{name_of(call)}` cannot be loaded: {type(error).__name__}: {cause}") from None
     if not callable(found):
         raise ValueError(f"`{name_of(call)}` is not a function")
-    return LoadedFunction(found, checksum(code))
+    return found, code, module
 
 
 def call_function(

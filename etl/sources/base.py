@@ -82,6 +82,8 @@ class Probing:
     """Only a sample will be read, so parts need not cover their file."""
     categorical: Categorical | None = None
     """None where there is no spec yet."""
+    habits: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By column: the parse options that earlier builds found."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from etl.parsing.typed import is_time
 from etl.sources.base import BadRecord, Categorical, Part, Probe, Probing, Records, Request, for_each_file
 from etl.sources.csv.blocks import Block, Span, blocks_of
 from etl.sources.csv.dialect import DELIMITERS, Dialect, dialect_of, evenness
-from etl.sources.csv.infer import NAIVE, ZONED, TypeCandidates, type_of
+from etl.sources.csv.infer import FORMS, NAIVE, ZONED, TypeCandidates, type_of
 from etl.sources.csv.options import DelimitedOptions
 from etl.sources.csv.scan import Scan, scan_files
 from etl.sources.lines.decoded import UTF8, Encoding, Line
@@ -90,10 +90,11 @@ class Delimited(DelimitedOptions):
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         scanned = self._scan(files, probing)
         columns: dict[str, set[TypeCandidates]] = {}
-        lossy = set[str]()
+        lossy, elsewhere = set[str](), {name: set(options) for name, options in probing.habits.items()}
         for _, scan, names, _ in scanned:
             for name, column in zip(names, scan.columns, strict=True):
                 columns.setdefault(name, set()).add(column)
+                elsewhere.setdefault(name, set()).update(_shown(form, scan) for form in column.shown)
                 if column.could_be_codes(scan.dialect.delimiter):
                     lossy.add(name)
         known = dict(zip(probing.known.names, probing.known.types, strict=True))
@@ -107,7 +108,7 @@ class Delimited(DelimitedOptions):
             if _holds_codes(name, columns[name], known.get(name), name in lossy, probing.categorical)
         }
         types |= dict.fromkeys(codes, pa.string()) | {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {found.file.uri: self._probed(found, types, codes) for found in scanned}
+        probes = {found.file.uri: self._probed(found, types, codes, elsewhere) for found in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -144,15 +145,20 @@ class Delimited(DelimitedOptions):
         dialect = dialect_of(text, encodings.get(file.uri, UTF8), self, mentioned)
         return (file, dialect, text.can_be_cut) if dialect else None
 
-    def _probed(self, scanned: _ScannedFile, types: dict[str, pa.DataType], codes: set[str]) -> Probe:
+    def _probed(
+        self, scanned: _ScannedFile, types: dict[str, pa.DataType], codes: set[str], elsewhere: dict[str, set[str]]
+    ) -> Probe:
+        """`elsewhere` has, as parse options, the formats that each column shows in this build or an earlier one."""
         file, scan, names, encoding = scanned
         pairs = list(zip(names, scan.columns, strict=True))
-        shown = {
-            column.fits
+        parsed = {name for name in names if types[name] == pa.float64() or is_time(types[name]) or name in codes}
+        nearby = {form for name, column in pairs if name in parsed for form in column.shown}
+        forms = {form: _shown(form, scan) for form in FORMS}
+        alike = {name: {form for form in FORMS if forms[form] in elsewhere[name]} for name in names}
+        parsings = tuple(
+            self._parsing(column, [column.shown, nearby, alike[name]], scan.dialect.delimiter, name in codes)
             for name, column in pairs
-            if types[name] == pa.float64() or is_time(types[name]) or name in codes
-        }
-        parsings = tuple(self._parsing(column, shown, scan.dialect.delimiter, name in codes) for name, column in pairs)
+        )
         layout = _Layout(scan.dialect, {name: index for index, name in enumerate(names)}, parsings)
         parts = [part._replace(detail=(layout, part.detail)) for part in scan.parts if part.rows]
         hints = {
@@ -178,19 +184,21 @@ class Delimited(DelimitedOptions):
                 words.CODES: parsing.codes,
                 words.WHOLE_CODES: parsing.codes and words.WHOLE_CODES in column.signs,
                 f"{words.YEARS_FROM}{self.earliest_year or ''}": is_time(types[name]),
+                **{forms[form]: name in parsed for form in sorted(column.shown)},
             }
             parse_options[name] = tuple(option for option in applies if applies[option])
         schema = pa.schema((name, types[name]) for name in names)
         return Probe(schema, parts, hints, notes, parse_options, scan.bad_rows)
 
-    def _parsing(self, column: TypeCandidates, shown: set[frozenset[str]], delimiter: str, codes: bool) -> _Parsing:
-        """An ambiguous column follows the file's other columns, whose formats are in `shown`."""
+    def _parsing(self, column: TypeCandidates, shown: list[set[str]], delimiter: str, codes: bool) -> _Parsing:
+        """`shown` has the formats of the column, of the file's other columns, and of the column in other files.
+
+        The first of those that shows a format decides, unless it shows both.
+        """
 
         def choice(first: str, second: str, matters: bool) -> str | None:
-            if (first in column.fits) != (second in column.fits):
-                return first if first in column.fits else second
-            others = {first if first in fits else second for fits in shown if (first in fits) != (second in fits)}
-            return others.pop() if len(others) == 1 else None if matters else first
+            found = next(filter(None, (forms & {first, second} for forms in shown[: 2 + matters])), set())
+            return found.pop() if len(found) == 1 else None if matters else first
 
         doubtful = "has ," in column.signs or ("has ." in column.signs and delimiter == ";")
         mark, order = choice(".", ",", doubtful), choice("day first", "month first", "order" in column.signs)
@@ -246,6 +254,11 @@ class Delimited(DelimitedOptions):
             )
         fitting = ~times.timed if kind == pa.date32() else times.zoned == (kind == ZONED)
         return as_array(np.where(fitting, times.reading(bool(parsing.day_first)), NO_TIME), kind)
+
+
+def _shown(form: str, scan: Scan) -> str:
+    """Files with different delimiters come from different programs or countries, and say nothing of one another."""
+    return words.SHOWN.format(form=form, delimiter=scan.dialect.delimiter)
 
 
 def _holds_codes(

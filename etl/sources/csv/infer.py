@@ -15,7 +15,8 @@ NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
 _DECIMALS: tuple[numbers.DecimalMark, ...] = (".", ",")
 _ORDERS = frozenset({"day first", "month first"})
-_ALL = frozenset({"integer", "boolean", *_DECIMALS, *_ORDERS})
+FORMS = frozenset({*_DECIMALS, *_ORDERS})
+_ALL = FORMS | {"integer", "boolean"}
 _FIRST_VALUES = 32
 # Numbers as a program prints them, which a float gives back letter for letter but for a final `.0`.
 _SHORTEST = r"^-?(?:0|[1-9]\d{0,14})(?:\.0|\.\d*[1-9])?$"
@@ -52,6 +53,13 @@ class TypeCandidates(NamedTuple):
     @property
     def is_typed(self) -> bool:
         return "value" in self.signs and bool(self.fits - {"boolean"})
+
+    @property
+    def shown(self) -> set[str]:
+        """The decimal mark and the order of day and month, where the values rule out the other one."""
+        return {
+            form for pair in (_DECIMALS, _ORDERS) if len(found := self.fits.intersection(pair)) == 1 for form in found
+        }
 
     def could_be_codes(self, delimiter: str) -> bool:
         """Whether some value is a number in a form that a float would not preserve, such as `250.10` or `12E4`."""
