@@ -18,6 +18,7 @@ FEATURES: Registry[Feature] = Registry(
         "copy": "etl.features.copy:Copy",
         "text": "etl.features.tokens.text:Text",
         "chat": "etl.features.tokens.chat:Chat",
+        "preference": "etl.features.tokens.preference:Preference",
         "audio": "etl.features.audio.feature:Audio",
         "walk": "etl.features.walk:Walk",
     },

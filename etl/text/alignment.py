@@ -10,6 +10,7 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
+from etl.text.control_tokens import ESCAPE
 from etl.text.sequences import Sequences
 from etl.text.skeleton import Span
 from etl.text.tokenizer import Tokenizer
@@ -28,8 +29,8 @@ class Aligner:
         if texts:
             from etl.text.alignment_kernel import walk
 
-            data = [text.encode() for text in texts]
-            edges = [_byte_edges(*entry) for entry in zip(texts, data, spans, strict=True)]
+            data = [text.replace(ESCAPE, "").encode() for text in texts]
+            edges = [_byte_edges(*entry) for entry in zip(texts, spans, strict=True)]
             flat_edges = np.fromiter(chain.from_iterable(edges), np.int64), _offsets(list(map(len, edges)))
             walk(rows.ids, _offsets(rows.lengths), *self._vocabulary, *_joined(data), *flat_edges, trained, aligned)
         starts = rows.starts
@@ -88,8 +89,8 @@ def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), _offsets(list(map(len, parts)))
 
 
-def _byte_edges(text: str, data: bytes, spans: Sequence[Span]) -> list[int]:
+def _byte_edges(text: str, spans: Sequence[Span]) -> list[int]:
     edges = [edge for span in spans for edge in span]
-    if len(text) == len(data):
+    if text.isascii():
         return edges
-    return list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))
+    return list(accumulate(len(text[start:end].replace(ESCAPE, "").encode()) for start, end in pairwise([0, *edges])))

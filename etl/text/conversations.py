@@ -1,17 +1,18 @@
 """Convert a record in the OpenAI, ShareGPT or Alpaca layout to the messages and tools that a chat template takes."""
 
+import ast
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-import pyarrow as pa
 from pydantic_core import from_json
 
-from etl.storage.arrays import offsets_of, validity
-
 Message = dict[str, Any]
+
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 
 # ShareGPT's name for a turn whose text is a tool call.
 _CALL = "function_call"
@@ -27,6 +28,14 @@ _ROLES = {
 _STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", _CALL)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PLAIN_KEYS = 2
+_OBJECT_START = re.compile(r"""\s*\[?\s*\{\s*["']""")
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    first: int = 0
+    """The first message that may be trained."""
 
 
 class BadConversation(Exception):
@@ -41,6 +50,8 @@ class MessageReader:
         self._role_key, self._content_key = properties.get("role", "role"), properties.get("content", "content")
         self._renamed = {theirs: ours for ours, theirs in properties.items()}
         self._guesses = "role" not in properties
+        keys = "|".join(map(re.escape, (self._role_key, self._content_key, "from", "tool_calls")))
+        self._message_start = re.compile(rf"""{_OBJECT_START.pattern}({keys})["']\s*:\s*["'\[nN]""")
         self.roles = {role: role for role in (*_STANDARD_ROLES, *roles)} | _ROLES
         self.roles |= {name: role for role, names in roles.items() for name in names}
 
@@ -49,27 +60,52 @@ class MessageReader:
         if not listed:
             raise BadConversation("empty conversation", "it is null" if listed is None else "it has no messages")
         if type(listed) is not list:
-            raise _malformed(f"expected a list of messages, not {listed!r:.80}")
+            raise malformed(f"expected a list of messages, not {listed!r:.80}")
         return [self.message(entry) for entry in listed]
 
-    def replies(self, value: Any, *, nested: bool) -> list[Message]:
-        """Read a last reply from a separate column: text or, if `nested`, also a message, as in preference data."""
-        if nested and type(value) is str and value.startswith('{"'):
-            with suppress(BadConversation):
-                return [self.message(value)]
-        if not value:
-            raise _malformed("the reply is empty")
-        return [{"role": "assistant", "content": value} if type(value) is str else self.message(value)]
+    def prompt(self, value: Any) -> list[Message]:
+        """Read messages, or a text as the user's one message."""
+        if type(value) is str and not self.holds_messages(value):
+            if value.strip() in ("", "[]"):
+                raise BadConversation("empty conversation", "the prompt is empty")
+            return [{"role": "user", "content": value}]
+        return self._one_or_more(value)
+
+    def replies(self, value: Any) -> list[Message]:
+        """Read messages, or a text as the assistant's one message."""
+        if type(value) is str and self.holds_messages(value):
+            return self._one_or_more(value)
+        if not value or value == "[]":
+            raise malformed("the reply is empty")
+        return [{"role": "assistant", "content": value}] if type(value) is str else self._one_or_more(value)
+
+    def holds_messages(self, text: str) -> bool:
+        """Whether a text is a message or a list of them, and not a reply that happens to be JSON."""
+        if not _OBJECT_START.match(text):
+            return False
+        try:
+            value = parsed(text, "")
+        except BadConversation:
+            # Messages that were cut off must not pass for a reply.
+            return bool(self._message_start.match(text))
+        first = value[0] if type(value) is list else value
+        role = first.get(self._role_key) or first.get("from")
+        content = first.get(self._content_key, first.get("value"))
+        return type(role) is str and (type(content) in (str, list) or bool(first.keys() & {"tool_calls", _CALL}))
+
+    def _one_or_more(self, value: Any) -> list[Message]:
+        value = parsed(value, "a list of messages")
+        return self.messages([value] if type(value) is dict else value)
 
     def message(self, entry: Any) -> Message:
         if type(entry) is not dict and type(entry := parsed(entry, "a message")) is not dict:
-            raise _malformed(f"a message is {entry!r:.80}, not an object")
+            raise malformed(f"a message is {entry!r:.80}, not an object")
         role_key, content_key = self._role_key, self._content_key
         if self._guesses and entry.get(role_key) is None and "from" in entry:
             role_key, content_key = "from", content_key if content_key in entry else "value"
         given, content = entry.get(role_key), entry.get(content_key)
         if type(given) is not str:
-            raise _malformed(f"a message has no `{role_key}`, only {list(entry)}: see `message_property_mappings`")
+            raise malformed(f"a message has no `{role_key}`, only {list(entry)}: see `message_property_mappings`")
         role = self.roles.get(given) or self.roles.get(given.lower())
         if role is None:
             raise BadConversation("unknown role", f"{given!r:.80}: say what it is under `roles`")
@@ -84,10 +120,10 @@ def alpaca_messages(instruction: Any, given: Any, history: Any) -> list[Message]
     """The messages of an Alpaca record, without its final reply."""
     pairs = parsed(history or None, "the history") or []
     if type(pairs) is not list or not all(type(pair) is list and len(pair) == 2 for pair in pairs):
-        raise _malformed("the history is not a list of [instruction, reply] pairs")
+        raise malformed("the history is not a list of [instruction, reply] pairs")
     texts = [*(text for pair in pairs for text in pair), "\n\n".join(part for part in (instruction, given) if part)]
     if not all(text and type(text) is str for text in texts):
-        raise _malformed("an instruction or an earlier reply is empty, or is not text")
+        raise malformed("an instruction or an earlier reply is empty, or is not text")
     return [{"role": "assistant" if place % 2 else "user", "content": text} for place, text in enumerate(texts)]
 
 
@@ -98,31 +134,40 @@ def tools_of(value: Any) -> list[Any] | None:
         return None
     tools = [parsed(tool, "a tool") for tool in (listed if type(listed) is list else [listed])]
     if not all(type(tool) is dict for tool in tools):
-        raise _malformed("`tools` is not a list of objects")
+        raise malformed("`tools` is not a list of objects")
     return [tool if "function" in tool or "type" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def with_arguments(messages: list[Message], form: type) -> list[Message]:
-    """The messages, with the arguments of every tool call as a `dict`, or as a `str` of JSON."""
+def continued(prompt: list[Message], replies: list[Message]) -> tuple[list[Message], int]:
+    """A prompt with its replies, and where those start. `replies` may repeat the prompt, as in UltraFeedback."""
+    if replies[0]["role"] == "assistant":
+        return prompt + replies, len(prompt)
+    asked, whole = prompt[first_turn(prompt) :], replies[first_turn(replies) :]
+    if asked and any(text_of(asked[0]).strip() == text_of(m).strip() for m in whole if m["role"] == asked[0]["role"]):
+        messages = (replies[: first_turn(replies)] or prompt[: first_turn(prompt)]) + whole
+        return messages, last_turn(messages) + 1
+    if prompt[-1]["role"] != replies[0]["role"]:
+        return prompt + replies, len(prompt)
+    raise malformed(f"the reply starts with a message of `{replies[0]['role']}` that is not the prompt's")
 
-    def changed(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return call | {"function": changed(call["function"])}
-        given = call.get("arguments", {})
-        if form is dict:
-            return call | {"arguments": parsed(given or {}, "a tool call's arguments")}
-        return call | {"arguments": given if type(given) is str else json.dumps(given, ensure_ascii=False)}
 
-    return [m | {"tool_calls": list(map(changed, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+def with_system(conversation: Conversation, record: Mapping[str, Any]) -> Conversation:
+    """Add the record's system prompt to a conversation that has none."""
+    messages, tools, first = conversation
+    if not (system := record.get("system")) or messages[0]["role"] == "system":
+        return conversation
+    return Conversation([{"role": "system", "content": system}, *messages], tools, first and first + 1)
 
 
-def other_forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """The same conversation as other templates want it: they disagree on how a tool call is written."""
-    if any("tool_calls" in message for message in messages):
-        for form in (None, dict, str):
-            changed = with_arguments(messages, form) if form else messages
-            yield changed
-            yield [{"content": ""} | message for message in changed]
+def first_turn(messages: list[Message]) -> int:
+    """The place of the first message after the system prompt."""
+    return next((n for n, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
+
+
+def last_turn(messages: list[Message]) -> int:
+    """The place of the last message of the user that has a reply, or -1."""
+    replied = max((n for n, message in enumerate(messages) if message["role"] == "assistant"), default=len(messages))
+    return max((n for n, message in enumerate(messages[:replied]) if message["role"] == "user"), default=-1)
 
 
 def functions_of(message: Message) -> list[dict[str, Any]]:
@@ -142,32 +187,11 @@ def parsed(value: Any, what: str) -> Any:
     try:
         return from_json(value)
     except ValueError as error:
-        raise _malformed(f"{what} is text, and not JSON ({error}): {value!r:.80}") from None
-
-
-def to_python(array: pa.Array) -> list[Any]:
-    """As `to_pylist`, but without the null keys that a struct gives each value for the keys of the others."""
-    kind = array.type
-    values: list[Any]
-    if pa.types.is_struct(kind):
-        names, fields = [field.name for field in kind], array.flatten()
-        rows = zip(*map(to_python, fields), strict=True) if fields else [()] * len(array)
-        if any(field.null_count for field in fields):
-            values = [{key: item for key, item in zip(names, row, strict=True) if item is not None} for row in rows]
-        else:
-            values = [dict(zip(names, row, strict=False)) for row in rows]
-    elif pa.types.is_list(kind) or pa.types.is_map(kind):
-        offsets = offsets_of(array)
-        items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
-        listed = to_python(items)
-        values = [listed[start:end] for start, end in pairwise((offsets - offsets[0]).tolist())]
-        if pa.types.is_map(kind):
-            values = [{pair["key"]: pair.get("value") for pair in pairs} for pairs in values]
-    else:
-        return array.to_pylist()
-    if array.null_count:
-        return [value if present else None for value, present in zip(values, validity(array), strict=True)]
-    return values
+        if _OBJECT_START.match(value):
+            # pandas writes a list to CSV as Python prints it, and an array with line ends in place of commas.
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings(action="ignore"):
+                return from_json(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
+        raise malformed(f"{what} is text, and not JSON ({error}): {value!r:.80}") from None
 
 
 def _completed(message: Message) -> Message:
@@ -184,7 +208,7 @@ def _completed(message: Message) -> Message:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     content = message.get("content")
     if content is None and not calls:
-        raise _malformed(f"a message of `{message['role']}` has no content, only {list(message)}")
+        raise malformed(f"a message of `{message['role']}` has no content, only {list(message)}")
     if type(content) is list and message["role"] != "tool":
         kinds = [part.get("type") if type(part) is dict else None for part in content]
         if other := [kind for kind in kinds if kind not in ("text", "thinking")]:
@@ -192,7 +216,7 @@ def _completed(message: Message) -> Message:
         if set(kinds) <= {"text"}:
             message["content"] = "".join(str(part.get("text") or "") for part in content)
     elif content is not None and type(content) is not str and message["role"] != "tool":
-        raise _malformed(f"a message's content is {content!r:.80}, not text")
+        raise malformed(f"a message's content is {content!r:.80}, not text")
     return message
 
 
@@ -200,9 +224,9 @@ def _call(entry: Any) -> dict[str, Any]:
     call = parsed(entry, "a tool call")
     function = call.get("function", call) if type(call) is dict else None
     if type(function) is not dict or type(function.get("name")) is not str:
-        raise _malformed(f"a tool call names no function: {call!r:.80}")
+        raise malformed(f"a tool call names no function: {call!r:.80}")
     return call if "function" in call else {"type": "function", "function": call}
 
 
-def _malformed(detail: str) -> BadConversation:
+def malformed(detail: str) -> BadConversation:
     return BadConversation("malformed conversation", detail)

@@ -11,30 +11,19 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from etl.options import OptionError
-from etl.text.conversations import BadConversation, Message, functions_of, other_forms, text_of, with_arguments
+from etl.text.conversations import BadConversation, Message, text_of
+from etl.text.omissions import Omissions
+from etl.text.probes import AGAIN, ASK, CALL, FUNCTION, LAST, REPLY, RESULT, TOOLS
 from etl.text.skeleton import Inspected, Placeholder, Skeleton, Span
-from etl.text.template import RENDER_ERRORS, ChatTemplate, Rendering
+from etl.text.template import RENDER_ERRORS, ChatTemplate, Rendering, Turn
+from etl.text.tool_calls import other_forms
 
 EndPolicy = Literal["turn", "all", "last", "none"]
 
 ASSISTANT = "assistant"
-# How many final characters of a message must be found in its turn. Templates may drop earlier text, such as reasoning.
-_TAIL = 16
+_FIRST_CHARACTERS = 16
 _MAX_SKELETON_TURNS = 64
 _REASONING = re.compile(r"<think>\s*$|[<\[][^>\]]*$")
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-_ASK, _REPLY = _message("user", "Quorple one?"), _message(ASSISTANT, "Zibber one.")
-_AGAIN, _LAST = _message("user", "Quorple two?"), _message(ASSISTANT, "Yonder two.")
-_FUNCTION = {"name": "xyloct", "arguments": {"n": "1"}}
-_CALL = {"role": ASSISTANT, "tool_calls": [{"id": "abc123def", "type": "function", "function": _FUNCTION}]}
-_RESULT = _message("tool", "Quorple three") | {"tool_call_id": "abc123def", "name": "xyloct"}
-_PARAMETERS = {"type": "object", "properties": {"n": {"type": "string", "description": "n"}}, "required": ["n"]}
-_TOOLS = [{"type": "function", "function": {"name": "xyloct", "description": "x", "parameters": _PARAMETERS}}]
 
 
 class SpanFinder:
@@ -46,39 +35,43 @@ class SpanFinder:
         self._eos = template.variables.get("eos_token")
         self._headers: tuple[str, ...] = ()
         self._bare_after: set[str] = set()
-        self._closings: tuple[str, ...] = ()
+        self.closings: tuple[str, ...] = ()
         self._separates_results = True
-        # Whether arguments that are JSON text already are written as a JSON string, with their quotes escaped.
-        self.quotes_arguments = False
+        # None turns off the check of the text against the messages.
+        self.omissions: Omissions | None = Omissions(template)
         try:
-            plain = template.render([_ASK, _REPLY, _AGAIN, _LAST])
+            plain = template.render([ASK, REPLY, AGAIN, LAST])
             self._tagged = bool(plain.tagged)
-            self._learn([_ASK], _REPLY, None, [_AGAIN, _LAST])
+            self._learn([ASK], REPLY, None, [AGAIN, LAST])
         except RENDER_ERRORS as error:
             raise OptionError("template", f"the template fails on a plain conversation: {error}") from None
         self._check(plain)
         self._learn_tools()
         # With several headers, or no closing token for replies, the spans depend on how a text starts or ends.
-        self._use_skeletons = self._roles == {ASSISTANT} and len(self._headers) <= 1 and bool(self._closings)
+        self._use_skeletons = self._roles == {ASSISTANT} and len(self._headers) <= 1 and bool(self.closings)
         self._skeleton = lru_cache(512)(self._new_skeleton)
 
     @property
     def marks_ends(self) -> bool:
         """Whether a last reply is followed by anything that a model could stop at."""
-        text = self.template.render([_ASK, _REPLY]).text
-        return bool(text.rpartition(_REPLY["content"])[2].strip())
+        text = self.template.render([ASK, REPLY]).text
+        return bool(text.rpartition(REPLY["content"])[2].strip())
 
-    def shortcut(self, messages: list[Message]) -> tuple[str, list[Span]] | None:
+    def shortcut(self, messages: list[Message], first: int = 0) -> tuple[str, list[Span]] | None:
         """The text and spans of a conversation without tools, if they can be had without the template."""
         if not self._use_skeletons or len(messages) > _MAX_SKELETON_TURNS:
             return None
-        texts = [message.get("content") for message in messages if len(message) == 2]
-        if len(texts) < len(messages) or not all(type(text) is str and text.strip() for text in texts):
-            return None
-        skeleton = self._skeleton(tuple(message["role"] for message in messages))
-        return skeleton.fill(texts) if skeleton else None  # type: ignore[arg-type]
+        texts, roles = [], []
+        for message in messages:
+            text = message.get("content")
+            if len(message) != 2 or type(text) is not str or not text or text.isspace():
+                return None
+            texts.append(text)
+            roles.append(message["role"])
+        skeleton = self._skeleton(tuple(roles), first)
+        return skeleton.fill(texts) if skeleton else None
 
-    def _new_skeleton(self, roles: tuple[str, ...]) -> Skeleton | None:
+    def _new_skeleton(self, roles: tuple[str, ...], first: int) -> Skeleton | None:
         messages: list[Message] = [
             {"role": role, "content": Placeholder.for_message(n)} for n, role in enumerate(roles)
         ]
@@ -86,52 +79,61 @@ class SpanFinder:
             rendering = self.template.render_placeholders(messages)
             for message in messages:
                 message["content"] = message["content"].written
-            return Skeleton(rendering.text, self.spans(messages, rendering), len(roles))
+            return Skeleton(rendering.text, self.spans(messages, rendering, first), len(roles))
         except (Inspected, BadConversation, *RENDER_ERRORS):
             return None
 
-    def render(self, messages: list[Message], tools: list[Any] | None) -> tuple[list[Message], Rendering]:
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False
+    ) -> tuple[list[Message], Rendering]:
         """Render a conversation, trying other forms of tool calls if need be. Also returns the form that worked."""
         try:
-            return messages, self.template.render(messages, tools)
+            return messages, self.template.render(messages, tools, prompt=prompt)
         except RENDER_ERRORS as error:
             detail = str(error)[:300]
         for form in other_forms(messages):
             try:
-                return form, self.template.render(form, tools)
+                return form, self.template.render(form, tools, prompt=prompt)
             except RENDER_ERRORS:
                 continue
         raise BadConversation("refused by the template", detail)
 
-    def spans(self, messages: list[Message], rendering: Rendering) -> list[Span]:
-        """The trained spans, sorted and disjoint. Raises BadConversation if a message to be trained has none."""
-        text, roles = rendering.text, self._roles
+    def spans(
+        self, messages: list[Message], rendering: Rendering, first: int = 0, findings: list[str] | None = None
+    ) -> list[Span]:
+        """The trained spans from message `first` on, sorted and disjoint. Raises BadConversation.
+
+        `findings` gains an entry for each part of a message that the template left out.
+        """
+        text = rendering.text
         if not self._separates_results and any(message["role"] == "tool" for message in messages):
             raise _unclear("the template writes tool results inside the assistant's turn")
-        turns = rendering.turns
-        if self._tagged:
-            others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
-            tagged = [turn._replace(message=turn.message or {"role": ASSISTANT}) for turn in rendering.tagged]
-            turns = sorted([*others, *tagged], key=lambda turn: turn.start)
+        turns, tagged = self._turns(messages, rendering)
+        wanted = {id(m) for m in messages[first:] if m["role"] in self._roles and m.get("weight") != 0}
+        if self.omissions:
+            wanted = self.omissions.whole(messages, text, turns, wanted, [] if findings is None else findings)
         # For each part of a turn: its trained text, and where its end-of-turn token ends.
         found: list[tuple[int, int, int]] = []
-        written: dict[int, str] = {}
-        role = ""
+        opened: set[int] = set()
+        known, role = set(map(id, messages)), ""
         for message, start, end in turns:
             previous, role = role, message["role"]
-            trained = role in roles and message.get("weight") != 0
+            trained = id(message) in wanted
+            if id(message) not in known and role in self._roles:
+                if len(wanted) < sum(other["role"] in self._roles for other in messages):
+                    raise _unclear("the template merges the messages, so some cannot be left untrained")
+                trained = True
             if not (trained or self._ends == "all") or (chunk := text[start:end]).isspace():
                 continue
             close, stop = self._closing(text, chunk, start, end, role == ASSISTANT or self._tagged)
             if not trained:
                 start = close
-            elif role != ASSISTANT and not (self._tagged and (message, start, end) in rendering.tagged):
+            elif role != ASSISTANT and start not in tagged:
                 start = self._content_start(text, message, start, close)
-            elif not self._tagged and id(message) not in written:
+            elif not self._tagged and id(message) not in opened:
                 start += self._header_length(chunk, message, previous)
-            written[id(message)] = written.get(id(message), "") + chunk
+            opened.add(id(message))
             found.append((start, max(start, close), stop))
-        self._check_written(messages, written, found, text)
         ended = {"turn": 0, "all": 0, "last": len(found) - 1, "none": len(found)}[self._ends]
         spans: list[Span] = []
         for number, (start, close, stop) in enumerate(found):
@@ -140,17 +142,32 @@ class SpanFinder:
                 spans.append((start, stop))
         return spans
 
+    def _turns(self, messages: list[Message], rendering: Rendering) -> tuple[list[Turn], set[int]]:
+        """The turns in order, and the starts of those that the template marks itself."""
+        turns = rendering.turns
+        if self._tagged:
+            others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
+            tagged = [turn._replace(message=turn.message or {"role": ASSISTANT}) for turn in rendering.tagged]
+            turns = sorted([*others, *tagged], key=lambda turn: turn.start)
+        replies = [message for message in messages if message["role"] == ASSISTANT]
+        written = dict.fromkeys(id(turn.message) for turn in turns if turn.message["role"] == ASSISTANT)
+        if len(written) == len(replies) and written.keys().isdisjoint(map(id, replies)):
+            # The template works on copies of the messages, one for each.
+            originals = dict(zip(written, replies, strict=True))
+            turns = [turn._replace(message=originals.get(id(turn.message), turn.message)) for turn in turns]
+        return turns, {turn.start for turn in rendering.tagged} if self._tagged else set()
+
     def _closing(self, text: str, chunk: str, start: int, end: int, is_reply: bool) -> Span:
         """Where the token that ends a turn lies, with the white space after it."""
         body = chunk.rstrip()
-        for closing in self._closings:
+        for closing in self.closings:
             if body.endswith(closing):
                 close = start + len(body) - len(closing)
                 break
         else:
             # Where replies have no closing of their own, the model stops at the token that opens the next turn.
             after = self._marker.match(text, end) if is_reply else None
-            if after and (not self._closings or after[1] in self._closings):
+            if after and (not self.closings or after[1] in self.closings):
                 return end, after.end()
             close = end
         if is_reply and self._eos and len(text) - end < 64 and text[end:].strip() == self._eos:
@@ -165,7 +182,7 @@ class SpanFinder:
         if (
             not self._headers
             or previous in self._bare_after
-            or (content and chunk.lstrip().startswith(content[:_TAIL]))
+            or (content and chunk.lstrip().startswith(content[:_FIRST_CHARACTERS]))
         ):
             return 0
         raise _unclear(f"a reply does not start as the template's generation prompt does: {chunk[:60]!r}")
@@ -176,39 +193,12 @@ class SpanFinder:
             raise _unclear(f"the template rewrites a message of `{message['role']}`")
         return at
 
-    def _check_written(
-        self, messages: list[Message], written: dict[int, str], found: list[tuple[int, int, int]], text: str
-    ) -> None:
-        """Check that every trained message was written, since templates silently skip what they do not know."""
-        cursor = None
-        for number, message in enumerate(messages, 1):
-            if message["role"] not in self._roles or message.get("weight") == 0:
-                continue
-            if "tool_calls" in message:
-                wanted = [function["name"] for function in functions_of(message)]
-            else:
-                wanted = [text_of(message).rpartition("</think>")[2][-_TAIL:].strip()]
-            if (turn_text := written.get(id(message))) is not None:
-                lacking = not all(part in turn_text for part in wanted)
-            else:
-                # The template works on copies of the messages, so they are looked for in order.
-                if cursor is None:
-                    if any(other.get("weight") == 0 for other in messages):
-                        raise _unclear("the template copies the messages, so `weight` cannot be followed")
-                    cursor, trained = 0, "".join(text[start:stop] for start, _, stop in found)
-                for part in wanted:
-                    cursor = cursor if cursor < 0 else trained.find(part, cursor)
-                lacking = cursor < 0 or not found
-            if lacking:
-                what = "tool call" if "tool_calls" in message else "text"
-                raise BadConversation("left out by the template", f"the {what} of message {number}")
-
     def _learn(self, before: list[Message], reply: Message, tools: list[Any] | None, after: list[Message]) -> None:
         """Note how a reply opens and closes, both as the last turn and with others after it."""
         prompt = self.template.render(before, tools, prompt=True)
         for rest in ([], after):
             rendering = self.template.render([*before, reply, *rest], tools)
-            content = text_of(reply) or str(_FUNCTION["name"])
+            content = text_of(reply) or str(FUNCTION["name"])
             turns = rendering.tagged if self._tagged else rendering.turns
             replies = (turn for turn in turns if turn.message.get("role", ASSISTANT) == ASSISTANT)
             turn = next((turn for turn in replies if content in rendering.text[turn.start : turn.end]), None)
@@ -226,26 +216,25 @@ class SpanFinder:
             markers = list(self._marker.finditer(ending.rstrip()))
             if text_of(reply) and ending.strip():
                 closing = ending[markers[0].start(1) :] if markers else ending
-                self._closings = (*self._closings, closing.strip())
+                self.closings = (*self.closings, closing.strip())
             elif text_of(reply) and self._tagged and (next_to := self._marker.match(rendering.text, turn.end)):
-                self._closings = (*self._closings, next_to[1])
-            elif self._closings and markers and markers[-1].end() == len(ending.rstrip()) and not rest:
-                self._closings = (*self._closings, markers[-1][1])
-        self._closings = tuple(dict.fromkeys(self._closings))
+                self.closings = (*self.closings, next_to[1])
+            elif self.closings and markers and markers[-1].end() == len(ending.rstrip()) and not rest:
+                self.closings = (*self.closings, markers[-1][1])
+        self.closings = tuple(dict.fromkeys(self.closings))
 
     def _learn_tools(self) -> None:
         try:
-            messages, rendering = self.render([_ASK, _CALL, _RESULT, _REPLY], _TOOLS)
-            self._learn(messages[:1], messages[1], _TOOLS, messages[2:])
-            self._learn(messages[:3], messages[3], _TOOLS, [_AGAIN, _LAST])
+            messages, rendering = self.render([ASK, CALL, RESULT, REPLY], TOOLS)
+            self._learn(messages[:1], messages[1], TOOLS, messages[2:])
+            self._learn(messages[:3], messages[3], TOOLS, [AGAIN, LAST])
         except (BadConversation, *RENDER_ERRORS):
             return
         replies = rendering.tagged or [turn for turn in rendering.turns if turn.message["role"] == ASSISTANT]
-        self._separates_results = not any(_RESULT["content"] in rendering.text[start:end] for _, start, end in replies)
-        self.quotes_arguments = '\\"n\\"' in self.render(with_arguments(messages, str), _TOOLS)[1].text
+        self._separates_results = not any(RESULT["content"] in rendering.text[start:end] for _, start, end in replies)
 
     def _check(self, plain: Rendering) -> None:
-        messages = [_ASK, _REPLY, _AGAIN, _LAST]
+        messages = [ASK, REPLY, AGAIN, LAST]
         try:
             trained = "".join(plain.text[start:end] for start, end in self.spans(messages, plain))
             if all((message["content"] in trained) == (message["role"] in self._roles) for message in messages):

@@ -69,7 +69,7 @@ class ChatTemplate:
             raise OptionError("template", f"line {error.lineno} of the template: {error.message}") from None
         except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja makes
             raise OptionError("template", "the template is nested too deeply.") from None
-        self._source = source
+        self.source = source
         self.variables = {
             **environment.globals,
             "raise_exception": _refuse,
@@ -90,13 +90,13 @@ class ChatTemplate:
     @cached_property
     def _for_placeholders(self) -> Template:
         """Compiled templates call `str` on what they write. This copy lets placeholders through."""
-        template = self._template.environment.from_string(self._source)
+        template = self._template.environment.from_string(self.source)
         template.root_render_func.__globals__["str"] = lambda value: value if type(value) is Placeholder else str(value)
         return template
 
     def _render(self, template: Template, messages: list[Message], tools: Any, prompt: bool) -> Rendering:
         variables = {**self.variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
-        budget = Budget(self._nodes, len(self._source), variables)
+        budget = Budget(self._nodes, len(self.source), variables)
         token = BUDGET.set(budget)
         try:
             chunks: Iterator[Any] = template.root_render_func(template.new_context(variables, shared=True))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import etl
 from etl.features.ledger import Ledger
 from etl.features.tokens.chat import Chat
+from etl.features.tokens.preference import Preference
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
@@ -72,28 +73,51 @@ def built(folder, records, features, **keys):
     return etl.Dataset(etl.build(spec).uri)
 
 
-def encode_chat(records, **options):
-    """Each record as (ids, mask), or as the reason for which it is turned away. And the encoder."""
+def prepared(feature, records):
+    """Each record as a dict of what is prepared, or as the reason for which it is turned away. And the encoder."""
     names = list(dict.fromkeys(name for record in records for name in record))
-    feature = Chat(type="chat", **options)
     schema = pa.schema([(name, pa.string()) for name in feature.inputs(names)])
     encoder = feature.encoder("input_ids", schema, feature.assets("."))
     columns = [encoder.from_python([record.get(name) for record in records], pa.string()) for name in schema.names]
     ledger = Ledger(len(records))
     rows = encoder.prepare(pa.RecordBatch.from_arrays(columns, schema=schema), ledger).to_pylist()
-    found = [(row["ids"], row["trained"]) if kept else "filtered" for row, kept in zip(rows, ledger.kept, strict=True)]
+    found = [row if kept else "filtered" for row, kept in zip(rows, ledger.kept, strict=True)]
     for rejection in ledger.rejections:
         for row in rejection.rows:
             found[row] = rejection.reason
+    encoder.counters = {name: count for name, count in ledger.counters().items() if count}
     return found, encoder
 
 
-def marked(record, **options):
-    """A record's text with its trained tokens between « and », or the reason for which it is turned away."""
-    [row], encoder = encode_chat([record if isinstance(record, dict) else {"messages": record}], **options)
-    if isinstance(row, str):
-        return row
+def encode_chat(records, **options):
+    """Each record as (ids, mask), or as the reason for which it is turned away. And the encoder."""
+    rows, encoder = prepared(Chat(type="chat", **options), records)
+    return [row if isinstance(row, str) else (row["ids"], row["trained"]) for row in rows], encoder
+
+
+def encode_preferences(records, **options):
+    """The same, with a list of (ids, mask) for each record: one for each reply."""
+    rows, encoder = prepared(Preference(type="preference", **options), records)
+    names = ("input_ids", "input_ids_rejected")
+    found = [
+        row if isinstance(row, str) else [(row[n], row[f"{n}_trained"]) for n in names if n in row] for row in rows
+    ]
+    return found, encoder
+
+
+def with_marks(row, encoder):
+    """The text of (ids, mask), with its trained tokens between « and »."""
     runs = [
         (flag, [number for number, _ in own]) for flag, own in groupby(zip(*row, strict=True), lambda pair: pair[1])
     ]
     return "".join(("«{}»" if flag else "{}").format(encoder.tokenizer.decode(ids)) for flag, ids in runs)
+
+
+def marked(record, **options):
+    """A record's text with marks, or the reason for which it is turned away."""
+    [row], encoder = encode_chat([record if isinstance(record, dict) else {"messages": record}], **options)
+    return row if isinstance(row, str) else with_marks(row, encoder)
+
+
+def short(text):
+    return text.replace("<|start|>", "").replace("<|end|>", "$").replace("assistant\n", "a:").replace("user\n", "u:")

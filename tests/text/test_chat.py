@@ -14,7 +14,7 @@ from etl.text.spans import SpanFinder
 from etl.text.template import ChatTemplate
 from etl.text.tokenizer import load_tokenizer
 from tests.tables import ROW, build, rejected, stored
-from tests.text.talks import CHATML, MARKERS, built, encode_chat, marked, random_talks, said, write_tokenizer
+from tests.text.talks import CHATML, MARKERS, built, encode_chat, marked, random_talks, said, short, write_tokenizer
 
 TWO = said("Q", "A", "R", "B")
 CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"n": 1}}}]}
@@ -23,10 +23,6 @@ CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"n
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
-
-
-def short(text):
-    return text.replace("<|start|>", "").replace("<|end|>", "$").replace("assistant\n", "a:").replace("user\n", "u:")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +144,8 @@ def test_what_a_template_drops_or_refuses_is_rejected(tmp_path):
 
 def test_tool_arguments_take_the_form_that_is_asked_for(tokenizer):
     as_text = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"n": 1}'}}]}
-    assert r'"{\"n\": 1}"' in marked([TWO[0], as_text], tokenizer=tokenizer)
+    assert r'"{\"n\": 1}"' in marked([TWO[0], as_text], tokenizer=tokenizer, tool_arguments="given")
+    assert '"arguments": {"n": 1}' in marked([TWO[0], as_text], tokenizer=tokenizer)
     assert '"arguments": {"n": 1}' in marked([TWO[0], as_text], tokenizer=tokenizer, tool_arguments="object")
     assert r'"{\"n\": 1}"' in marked([TWO[0], CALL], tokenizer=tokenizer, tool_arguments="string")
 
@@ -156,7 +153,9 @@ def test_tool_arguments_take_the_form_that_is_asked_for(tokenizer):
 def test_a_long_conversation_is_rendered_once(monkeypatch):
     finder = SpanFinder(ChatTemplate(CHATML, {}, date.min), ["assistant"], "turn", MARKERS)
     lengths, render = [], finder.template.render
-    monkeypatch.setattr(finder.template, "render", lambda *given: lengths.append(len(given[0])) or render(*given))
+    monkeypatch.setattr(
+        finder.template, "render", lambda *given, prompt: lengths.append(len(given[0])) or render(*given)
+    )
     assert len(finder.spans(*finder.render(said(*"qa" * 2000), None))) == 2000
     assert lengths == [4000]
 

@@ -1,0 +1,172 @@
+"""The base of `chat` and `preference`: a chat template, and records that are read as conversations."""
+
+import datetime
+from abc import ABC
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, JsonValue, model_validator
+from pydantic_core import to_json
+
+from etl.errors import InputError, require
+from etl.features.base import Assets
+from etl.features.ledger import Ledger
+from etl.features.protocols import Coerces
+from etl.features.tokens.base import TokenEncoder, TokenFeature
+from etl.options import OptionError
+from etl.text.conversations import BadConversation, Conversation, MessageReader, first_turn, last_turn
+from etl.text.files import TEMPLATE, TOOL_TEMPLATE, read_file, tokenizer_files
+from etl.text.nested import to_python
+from etl.text.tokenizer import Tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from etl.text.renderer import ArgumentForm, Renderer
+    from etl.text.spans import EndPolicy
+
+T = TypeVar("T")
+
+DROPPED_TURNS = "oldest turns dropped"
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+class TemplateFeature(TokenFeature, ABC):
+    tokenizer: str
+    """A model on the Hugging Face Hub, a folder, or a tokenizer.json."""
+    template: str | None = None
+    """A Jinja file to use in place of the tokenizer's chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further variables for the template, such as `enable_thinking`."""
+    date: datetime.date = datetime.date(2024, 7, 26)
+    """The date that a template is given as today's."""
+    too_long: Literal["reject", "filter", "truncate", "drop_oldest"] | None = None  # type: ignore[assignment]
+    """What becomes of a conversation above `max_length`. By default it is rejected. `drop_oldest` drops whole turns."""
+
+    @model_validator(mode="after")
+    def _check_variables(self) -> Self:
+        if reserved := [name for name in _RESERVED_VARIABLES if name in self.chat_template_kwargs]:
+            raise OptionError("chat_template_kwargs", f"`{reserved[0]}` is set by the build.")
+        return self
+
+    def assets(self, folder: str) -> dict[str, bytes]:
+        files = tokenizer_files(
+            self.tokenizer, self.revision, folder, templates=self.template is None, as_saved=self.tokenizer_as_saved
+        )
+        if self.template is not None:
+            files[TEMPLATE] = read_file("template", self.template, folder).encode()
+        return files
+
+    def no_template(self) -> OptionError:
+        return OptionError("tokenizer", f"`{self.tokenizer}` has no chat template. Give one with `template: FILE`.")
+
+
+class TemplateEncoder(TokenEncoder, Coerces, ABC):
+    options: TemplateFeature
+    tokenizer: Tokenizer
+    needs = replace(TokenEncoder.needs, nested=True)
+    masked = True
+
+    def __init__(
+        self,
+        name: str,
+        inputs: pa.Schema,
+        options: TemplateFeature,
+        assets: Assets,
+        fields: Mapping[str, str],
+        reader: MessageReader,
+    ) -> None:
+        """`fields` has the source column of each part of a record."""
+        tokenizer = load_tokenizer(assets, options.special_tokens)  # type: ignore[arg-type]
+        assert tokenizer is not None
+        super().__init__(name, inputs, options, tokenizer, tokenizer.size)
+        self.fields, self.reader = fields, reader
+        self._renderers: list[Renderer] = []
+
+    def load_templates(
+        self, assets: Assets, roles: Collection[str], ends: "EndPolicy", arguments: "ArgumentForm"
+    ) -> None:
+        require("jinja2", "text")
+        from etl.text.budget import BudgetExceeded
+        from etl.text.renderer import Renderer
+        from etl.text.template import ChatTemplate
+
+        options = self.options
+        variables, checked = self.tokenizer.special | options.chat_template_kwargs, options.state_revision > 1
+        try:
+            for file in (file for file in (TEMPLATE, TOOL_TEMPLATE) if file in assets):
+                if file == TEMPLATE or self.may_have_tools():
+                    template = ChatTemplate(assets[file].decode(), variables, options.date)
+                    self._renderers.append(Renderer(template, self.tokenizer, roles, ends, arguments, checked=checked))
+        except BudgetExceeded as error:
+            raise OptionError("template", str(error)) from None
+
+    def may_have_tools(self) -> bool:
+        return "tools" in self.fields
+
+    def renderer(self, *, tools: bool) -> "Renderer":
+        if not self._renderers:
+            raise InputError(f"Feature `{self.name}`: {self.options.no_template().message}")
+        return self._renderers[-tools]
+
+    def records(self, rows: pa.RecordBatch, ledger: Ledger) -> Iterator[tuple[int, dict[str, Any]]]:
+        columns = [self.python_values(rows.column(name), ledger, to_python) for name in self.fields.values()]
+        return enumerate(dict(zip(self.fields, values, strict=False)) for values in zip(*columns, strict=True))
+
+    def each_row(self, rows: Iterator[tuple[int, Any]], ledger: Ledger, work: Callable[[Any], T]) -> dict[int, T]:
+        """The result of `work` for each numbered value, but for those that it rejects."""
+        from etl.text.budget import BudgetExceeded
+
+        results = {}
+        for row, value in rows:
+            try:
+                results[row] = work(value)
+            except BadConversation as error:
+                ledger.reject(np.array([row]), error.reason, error.detail.encode(errors="replace").decode())
+            except BudgetExceeded as error:
+                raise InputError(f"Feature `{self.name}`: {error}") from None
+        return results
+
+    def without_oldest(self, talks: Sequence[Conversation]) -> tuple[list[Conversation], int]:
+        """Drop the fewest of the first turns, which the conversations share, so that all fit. Also counts them."""
+        messages, tools, first = talks[0]
+        start, renderer = first_turn(messages), self.renderer(tools=bool(tools))
+        end = min(last_turn(messages) + 1, first or len(messages))
+        cuts = [place for place in range(start + 1, end) if messages[place]["role"] == "user"]
+
+        def cut_at(place: int) -> list[Conversation]:
+            kept = first and first - place + start
+            return [Conversation(talk.messages[:start] + talk.messages[place:], tools, kept) for talk in talks]
+
+        def length(place: int) -> int:
+            return int(self.tokenizer.encode([renderer.render(talk).text for talk in cut_at(place)]).lengths.max())
+
+        limit = self.options.max_length or 0
+        dropped = bisect_left(cuts, True, key=lambda place: length(place) <= limit)
+        if dropped == len(cuts):
+            least = length(cuts[-1] if cuts else start)
+            raise BadConversation("too long", f"{least} tokens in its last turn alone, and `{self.name}` takes {limit}")
+        return cut_at(cuts[dropped]), dropped + 1
+
+    def count_findings(self, findings: Mapping[int, Sequence[str]], ledger: Ledger) -> None:
+        counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(ledger.kept), np.int64))
+        for row, found in findings.items():
+            for finding in found:
+                counts[finding][row] += 1
+        for finding in sorted(counts):
+            ledger.count(finding, counts[finding])
+
+    def from_python(self, values: list[Any], kind: pa.DataType) -> pa.Array:
+        return pa.array([v if v is None or type(v) is str else to_json(v).decode() for v in values], pa.string())
+
+    def conform(self, values: pa.Array, kind: pa.DataType) -> pa.Array:
+        if pa.types.is_string(values.type) or values.type == kind:
+            return values
+        return self.from_python(values.to_pylist() if "large_list" in str(values.type) else to_python(values), kind)
+
+
+def holds_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_null(kind)
