@@ -13,7 +13,7 @@ from etl.reader.collate import Part, batch_keys, gather
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.sizing import Shape
 from etl.reader.epoch.state import State
-from etl.reader.epoch.steps import Step, Steps
+from etl.reader.epoch.steps import Leftovers, Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
 from etl.reader.tokens import (
     ATTENTION_ARGUMENTS,
@@ -63,7 +63,7 @@ class Hooks(NamedTuple):
 
 class ReadyBatch(NamedTuple):
     prepared: Any
-    step: Step
+    step: Step | Leftovers
     rows: int
     items: int
     padding_items: int
@@ -125,7 +125,7 @@ class BatchBuilder(NamedTuple):
                 sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
             ]
             for number, step in enumerate(steps, start.step):
-                bucket, parts = step.bucket, windows.take(step)
+                bucket, parts = windows.take(step)
                 shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
                 real = None

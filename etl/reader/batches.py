@@ -11,7 +11,8 @@ from etl.errors import InputError
 from etl.reader.arguments import Count, Index, Integer, checked
 from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks
 from etl.reader.catalog import Catalog
-from etl.reader.epoch.order import window_blocks
+from etl.reader.epoch.mixed import stream_count
+from etl.reader.epoch.order import WINDOW_BLOCKS
 from etl.reader.epoch.ranks import agreed_manifest, find_ranks
 from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.state import State, parse_state
@@ -33,8 +34,12 @@ class Batches:
     All ranks take `len(self)` steps, which together hold every row once. Sizes are for one rank, and are maxima.
     """
 
-    # Where the next pass begins.
+    # What the steps of the current catalog are counted from.
     _start: State
+    # Where this epoch was entered: at its beginning, or at a loaded state.
+    _entered: tuple[Catalog, State]
+    # Where the next pass begins, if not after the last delivered batch.
+    _restart: tuple[Catalog, State] | None
 
     def __init__(
         self,
@@ -89,8 +94,7 @@ class Batches:
             self._use_catalog(Catalog(store, manifest, split))
         # Counts the calls of `_seek`, which end any pass in progress.
         self._seeks = 0
-        # Where the last pass began, until it reaches the epoch's end.
-        self._pass_start: tuple[Catalog, State] | None = None
+        self._open_passes = 0
         shuffle = split == "train" if shuffle is None else shuffle
         self._seek(self._epoch_start(0, shuffle, checked("seed", seed, Integer)))
 
@@ -138,29 +142,39 @@ class Batches:
         return len(self._steps(self._epoch_start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the rest of the epoch. After a pass that was left early, the next begins where that one began."""
-        self._ranks.check_current()
-        catalog, self._start = self._pass_start = self._pass_start or (self._catalog, self._start)
-        self._use_catalog(catalog)
-        seeks, asked_at = self._seeks, time.perf_counter()
-        while (yield from self._read_catalog(seeks, asked_at)):
-            asked_at = time.perf_counter()
-            self._check_no_seek(seeks)
-            start, catalog = self._start, self._catalog
-            self._use_catalog(
-                self._segment_catalog(catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments))
-            )
-            self._set_start(
-                self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update={"step": self._step})
-            )
+        """Yield the rest of the epoch.
 
-    def _read_catalog(self, seeks: int, asked_at: float) -> Generator[Any, None, bool]:
+        Training goes on where a pass was left. A pass that took a single batch was only a look, and one over an
+        unshuffled held-out split was part of an evaluation: after those, the next begins where they began.
+        """
+        self._ranks.check_current()
+        began = self._restart or (self._catalog, self._position())
+        self._go_to(*began)
+        seeks, asked_at = self._seeks, time.perf_counter()
+        self._open_passes += 1
+        try:
+            while (yield from self._read_catalog(began, seeks, asked_at)):
+                asked_at = time.perf_counter()
+                self._check_no_seek(seeks)
+                start, catalog = self._start, self._catalog
+                self._use_catalog(
+                    self._segment_catalog(
+                        catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments)
+                    )
+                )
+                self._set_start(
+                    self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update={"step": self._step})
+                )
+        finally:
+            self._open_passes -= 1
+
+    def _read_catalog(self, began: tuple[Catalog, State], seeks: int, asked_at: float) -> Generator[Any, None, bool]:
         """Yield the rest of the current catalog. Returns whether the epoch continues in a later segment."""
         clock = asked_at
         start, stats = self._start, self.stats
         continues = self._catalog.segment is not None and not self._catalog.manifest.complete
         steps, hooks, consumed = self._steps(start), self._hooks(), list(start.consumed)
-        last = start.step + len(steps)
+        last, trains = start.step + len(steps), start.shuffle or self._catalog.split == "train"
         if not steps:
             if not continues:
                 self._end_epoch(start)
@@ -171,8 +185,9 @@ class Batches:
                 self._check_no_seek(seeks)
                 ready = next(prefetcher)
                 batch = hooks.deliver(ready.prepared)
-                consumed[ready.step.bucket] = ready.step.stop
+                ready.step.advance(consumed)
                 self._start, self._step, self._consumed = start, number, consumed
+                self._restart = None if trains and number > began[1].step + 1 else began
                 if number == last and not continues:
                     self._end_epoch(start)
                 now = time.perf_counter()
@@ -188,9 +203,11 @@ class Batches:
         return continues
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Choosing the epoch of a loaded state keeps the position in it."""
+        """Choose the epoch of the next pass. It begins at the top or, in the epoch of a loaded state, at that state."""
         start = self._start
         if (epoch := checked("epoch", epoch, Index)) == start.epoch:
+            if not self._open_passes:
+                self._go_to(*self._entered)
             return
         chosen = self._epoch_start(epoch, start.shuffle, start.seed)
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
@@ -207,9 +224,7 @@ class Batches:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as JSON data. It is the same on every rank."""
-        between = self._start.between_epochs and not self._step
-        position = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
-        return self._start.model_copy(update=position).model_dump(mode="json")
+        return self._position().model_dump(mode="json")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, with its version and seed, on any number of ranks and with any batch size."""
@@ -222,9 +237,14 @@ class Batches:
             raise InputError(f"The loader state is damaged: `consumed` does not fit buckets of {list(rows)} rows.")
         self._use_catalog(catalog)
         if saved.between_epochs:
-            saved = self._epoch_start(saved.epoch, saved.shuffle, saved.seed, between=True)
+            saved = saved.model_copy(update={"lanes": self._lanes})
         self._seek(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
         self._resumed = True
+
+    def _position(self) -> State:
+        between = self._start.between_epochs and not self._step
+        position = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
+        return self._start.model_copy(update=position)
 
     def _hooks(self) -> Hooks:
         return Hooks(self._transformed)
@@ -242,7 +262,7 @@ class Batches:
         columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
         self._extras.check(columns)
         self._shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
-        self._catalog, self._columns = catalog, columns
+        self._catalog, self._columns, self._streams = catalog, columns, stream_count(catalog.buckets)
 
     def _segment_catalog(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
         """Wait for a segment of the build that is followed, and return its catalog."""
@@ -260,7 +280,9 @@ class Batches:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
     def _steps(self, state: State) -> Steps:
-        return Steps(self._catalog.bucket_rows, [size * self.world_size for size in self.batch_sizes], state)
+        # Format 1 had no steps of leftovers. With fixed shapes, all ranks' batches of a step have one shape.
+        mixes = state.format > 1 and not self._fixed_shape
+        return Steps(self._catalog.bucket_rows, self.batch_sizes, self.world_size, state, mix_leftovers=mixes)
 
     def _epoch_start(self, epoch: int, shuffle: bool, seed: int, *, between: bool = False) -> State:
         buckets = len(self._catalog.buckets)
@@ -270,7 +292,8 @@ class Batches:
             shuffle=bool(shuffle),
             seed=seed,
             lanes=self._lanes,
-            window_blocks=window_blocks(self._catalog.buckets),
+            window_blocks=WINDOW_BLOCKS,
+            streams=self._streams,
             step=0,
             consumed=(0,) * buckets,
             between_epochs=between,
@@ -281,15 +304,21 @@ class Batches:
     def _end_epoch(self, start: State) -> None:
         if (catalog := self._catalog).segment is not None:
             self._use_catalog(Catalog(catalog.store, catalog.manifest, catalog.split))
-        self._pass_start = None
-        self._set_start(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
+        self._enter(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
 
     def _seek(self, start: State) -> None:
         self._seeks += 1
-        self._pass_start = None
+        self._enter(start)
+
+    def _enter(self, start: State) -> None:
+        self._entered, self._restart, self._resumed = (self._catalog, start), None, False
+        self._set_start(start)
+
+    def _go_to(self, catalog: Catalog, start: State) -> None:
+        if catalog is not self._catalog:
+            self._use_catalog(catalog)
+        self._restart = None
         self._set_start(start)
 
     def _set_start(self, start: State) -> None:
-        """Make `start` the beginning of the next pass."""
-        self._start, self._step, self._resumed = start, start.step, False
-        self._consumed = list(start.consumed)
+        self._start, self._step, self._consumed = start, start.step, list(start.consumed)

@@ -98,12 +98,24 @@ class Fetcher:
 
     def _block(self, block: Block) -> pa.RecordBatch:
         shard, number = block
+        if shard.blocks == 1:
+            return self._only_block(shard)
         offset, size, digest = self._footer(shard)[number].tolist()
         span = Span(offset=offset, size_bytes=size, checksum=f"{digest:016x}")
         place = self._store.place(shard.path)
         return self._read(
             shard, span, f"block {number}", lambda data: parse_block(data, shard, number, span, self._schema, place)
         )
+
+    def _only_block(self, shard: Shard) -> pa.RecordBatch:
+        """One request fetches a small shard with its footer, which halves the wait for many small segments."""
+        place = self._store.place(shard.path)
+
+        def parse(data: Any) -> pa.RecordBatch:
+            [span] = parse_index(data[shard.index.offset :][: shard.index.size_bytes], shard, place)
+            return parse_block(data[span.offset :][: span.size_bytes], shard, 0, span, self._schema, place)
+
+        return self._read(shard, Span(offset=0, size_bytes=shard.size_bytes, checksum=shard.checksum), "block 0", parse)
 
     def _footer(self, shard: Shard) -> np.ndarray:
         """Fetch a shard's footer once, however many of its blocks are wanted at the same time."""

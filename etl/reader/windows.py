@@ -12,10 +12,11 @@ import pyarrow as pa
 from etl.errors import DatasetError, InputError
 from etl.reader.catalog import Catalog
 from etl.reader.collate import Part, Rows
-from etl.reader.epoch.order import Lanes, Window
+from etl.reader.epoch.mixed import lanes_of
+from etl.reader.epoch.order import Block, Piece, Window
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
-from etl.reader.epoch.steps import Run, Step, Steps, share, turns, usual_lanes
+from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, turns, usual_lanes
 from etl.reader.fetch import Fetcher
 from etl.storage.columns import Column
 
@@ -34,6 +35,8 @@ class _Lane:
     held: deque[_Requested] = field(default_factory=deque)
     # The first row that no requested window holds.
     next_row: int = 0
+    # For each stream, its latest block and the request for it.
+    current: "dict[int, tuple[Block, Future[pa.RecordBatch]]]" = field(default_factory=dict)
 
 
 class Windows:
@@ -56,7 +59,7 @@ class Windows:
         self._fetcher = fetcher
         self._room_bytes = fetcher.ahead_bytes
         self._orders = {
-            number: Lanes(bucket, number, state)
+            number: lanes_of(bucket, number, state)
             for number, bucket in enumerate(catalog.buckets)
             if state.consumed[number] < bucket.rows
         }
@@ -68,8 +71,10 @@ class Windows:
                 self._lanes[bucket][lane] = _Lane()
                 self._schedule(bucket, lane, turns(state.consumed[bucket], lane, state.lanes))
 
-    def take(self, step: Step) -> list[Part]:
-        """This rank's rows of a step. Steps must come in order."""
+    def take(self, step: Step | Leftovers) -> tuple[int, list[Part]]:
+        """This rank's bucket and rows of a step. Steps must come in order."""
+        if isinstance(step, Leftovers):
+            return self._leftover(step)
         runs = share(step, self._lane_count, self._ranks.rank, self._ranks.world_size)
         self._read_ahead()
         parts = [part for run in runs for part in self._parts(step.bucket, run)]
@@ -78,15 +83,22 @@ class Windows:
             self._drop(lane, passed)
             if lane.next_row < passed:
                 self._schedule(step.bucket, number, passed)
-        return parts
+        return step.bucket, parts
 
-    def filler_row(self, step: Step) -> list[Part]:
+    def filler_row(self, step: Step | Leftovers) -> list[Part]:
         """One stored row of the step's bucket, for a rank that gets no rows in this step."""
-        order = self._orders[step.bucket]
-        row, lane = divmod(step.start, self._lane_count)
-        block = order.window(lane, row).blocks[0]
+        bucket, position = step.rows[0] if isinstance(step, Leftovers) else (step.bucket, step.start)
+        row, lane = divmod(position, self._lane_count)
+        block = self._orders[bucket].window(lane, row).pieces[0].block
         rows = self._rows([self._fetcher.wait(block, self._fetcher.request(block))], block.shard.path)
         return [(rows, np.zeros(1, np.int64))]
+
+    def _leftover(self, step: Leftovers) -> tuple[int, list[Part]]:
+        if self._ranks.rank >= len(step.rows):
+            return step.rows[0][0], []
+        bucket, position = step.rows[self._ranks.rank]
+        row, lane = divmod(position, self._lane_count)
+        return bucket, list(self._parts(bucket, Run(lane, row, row + 1)))
 
     def _parts(self, bucket: int, run: Run) -> Iterator[Part]:
         lane = self._lanes[bucket].setdefault(run.lane, _Lane())
@@ -106,9 +118,12 @@ class Windows:
         self._room_bytes += window.size_bytes
         self._read_ahead()
         picks = self._orders[bucket].picks(window)
-        blocks = list(map(self._fetcher.wait, window.blocks, held.requests))
+        blocks = [
+            self._fetcher.wait(piece.block, request).slice(piece.start, piece.stop - piece.start)
+            for piece, request in zip(window.pieces, held.requests, strict=True)
+        ]
         held.requests = []
-        rows = self._rows(blocks, *(block.shard.path for block in window.blocks))
+        rows = self._rows(blocks, *(piece.block.shard.path for piece in window.pieces))
         rows.prefetch()
         held.opened = rows, picks
         return held.opened
@@ -124,7 +139,7 @@ class Windows:
             held = lane.held.popleft()
             if held.opened is None:
                 self._room_bytes += held.window.size_bytes
-                for request in held.requests:
+                for request in set(held.requests).difference(*(later.requests for later in lane.held)):
                     request.cancel()
 
     def _read_ahead(self) -> None:
@@ -134,17 +149,25 @@ class Windows:
                 self._request(bucket, lane, row)
 
     def _request(self, bucket: int, lane: int, row: int) -> None:
-        window = self._orders[bucket].window(lane, row)
-        self._lanes[bucket][lane].held.append(
-            _Requested(window, [self._fetcher.request(block) for block in window.blocks])
-        )
+        window, own = self._orders[bucket].window(lane, row), self._lanes[bucket][lane]
+        own.held.append(_Requested(window, [self._request_block(own, piece) for piece in window.pieces]))
         self._room_bytes -= window.size_bytes
         self._schedule(bucket, lane, window.stop)
+
+    def _request_block(self, lane: _Lane, piece: Piece) -> "Future[pa.RecordBatch]":
+        """A stream's block is fetched once, however many windows take rows of it."""
+        if piece.stream is None:
+            return self._fetcher.request(piece.block)
+        block, request = lane.current.get(piece.stream, (None, None))
+        if request is None or request.cancelled() or block != piece.block:
+            request = self._fetcher.request(piece.block)
+            lane.current[piece.stream] = piece.block, request
+        return request
 
     def _schedule(self, bucket: int, lane: int, row: int) -> None:
         self._lanes[bucket][lane].next_row = row
         while self._due and self._due[0][2] != self._lanes[self._due[0][1]][self._due[0][3]].next_row:
             heapq.heappop(self._due)
         if row < self._orders[bucket].rows(lane):
-            time = self._steps.at(bucket, row * self._lane_count + lane).time
+            time = self._steps.time(bucket, row * self._lane_count + lane)
             heapq.heappush(self._due, (time, bucket, row, lane))

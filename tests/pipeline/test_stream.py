@@ -181,8 +181,7 @@ def test_following_resumes_exactly_at_every_step_and_on_other_ranks(streamed):
             assert Counter(row for own in ranks for row in ids(own)) == Counter(rest)
     assert ids(loader(steps[-1][1])) == second_epoch
     left_early = loader()
-    assert len(list(islice(left_early, 10))) == 10
-    assert ids(left_early) == [row for rows, _ in steps for row in rows]
+    assert ids(islice(left_early, 10)) + ids(left_early) == [row for rows, _ in steps for row in rows]
     left_early.set_epoch(0)
     assert ids(islice(left_early, 1)) == steps[0][0]
     left_early.set_epoch(1)

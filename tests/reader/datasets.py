@@ -65,7 +65,7 @@ def make(place, *tables, version=1, edges=None, changes=None, **layout):
 
 
 def ids(batches):
-    return [row for batch in batches if not batch.filler for row in batch["id"].tolist()]
+    return [row for batch in batches for row in batch["id"][: batch.real_rows].tolist()]
 
 
 def job(uri, world_size, state=None, **options):

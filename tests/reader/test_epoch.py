@@ -75,7 +75,9 @@ def test_every_row_comes_once_in_equal_steps_within_budget(layout, world_size, s
         steps = list(lockstep(readers))
     assert promised == {len(steps)}
     assert sorted(row for step in steps for row in ids(step)) == [*range(len(lengths))]
+    assert not any(batch.filler for step in steps[:-1] for batch in step)
     for step in steps:
+        assert len({batch.bucket for batch in step}) == 1 or len(ids(step)) <= world_size
         assert sum(batch.filler for batch in step) == max(0, world_size - len(ids(step)))
         assert max(len(batch["id"]) for batch in step) - min(len(batch["id"]) for batch in step) <= 1
         for batch in step:
@@ -85,7 +87,7 @@ def test_every_row_comes_once_in_equal_steps_within_budget(layout, world_size, s
             for row, values, length in zip(batch["id"], batch["x"].tolist(), batch["x_length"], strict=True):
                 assert length == lengths[row]
                 assert values == [row + 1] * length + [0] * (len(values) - length)
-                assert sum(edge < length for edge in edges) == batch.bucket == step[0].bucket
+                assert sum(edge < length for edge in edges) == batch.bucket
 
 
 @given(layouts, st.lists(st.tuples(worlds, sizes, st.floats(0, 0.9)), min_size=2, max_size=3), orders)
@@ -101,6 +103,7 @@ def test_resuming_with_other_ranks_and_sizes_loses_and_repeats_nothing(layout, r
         promised, rest = readers[0].steps_left, list(lockstep(readers))
         following = list(lockstep(readers))
     assert len(rest) == promised
+    assert not any(batch.filler for step in (seen + rest)[:-1] for batch in step)
     assert len(following) == len(readers[0])
     for epoch in (seen + rest, following):
         assert sorted(row for step in epoch for row in ids(step)) == [*range(len(lengths))]
@@ -109,7 +112,10 @@ def test_resuming_with_other_ranks_and_sizes_loses_and_repeats_nothing(layout, r
 @given(layouts, st.permutations([1, 2, 3, 4, 6]), st.floats(0, 0.99), orders)
 def test_the_same_global_batch_gives_the_same_global_batches(layout, world_sizes, share, order):
     before, after = world_sizes[:2]
-    with dataset(layout) as (uri, _):
+    with dataset(layout) as (uri, lengths):
+        # The rows of a bucket that has fewer than there are ranks share steps with other buckets' rows.
+        rows = np.bincount(np.searchsorted(layout[1] or [], lengths))
+        order = order | {"fixed_shape": bool(((rows > 0) & (rows < max(before, after))).any())}
         whole = list(lockstep(job(uri, before, batch_size=12 // before, **order)))
         head, state = advance(job(uri, before, batch_size=12 // before, **order), int(share * len(whole)))
         tail = list(lockstep(job(uri, after, state, batch_size=12 // after, **order)))
@@ -151,6 +157,33 @@ def test_three_rows_on_four_ranks_take_one_step_with_one_filler(tmp_path):
     assert ids(step) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_few_rows_in_many_buckets_need_stand_ins_in_one_step(tmp_path, batch_size):
+    uri = make(tmp_path, sequences([1 + row % 30 for row in range(86)]), edges=range(1, 30))
+    steps = list(lockstep(job(uri, 8, batch_size=batch_size)))
+    assert [sum(batch.real_rows for batch in step) for step in steps] == [8] * 10 + [6]
+    assert sorted(row for step in steps for row in ids(step)) == [*range(86)]
+
+
+@given(layouts, worlds, sizes, orders)
+def test_with_fixed_shapes_a_bucket_has_one_shape_and_no_row_is_lost(layout, world_size, size, order):
+    with dataset(layout) as (uri, lengths):
+        readers = job(uri, world_size, fixed_shape=True, **size, **order)
+        promised, steps = len(readers[0]), list(lockstep(readers))
+    assert len(steps) == promised
+    assert sorted(row for step in steps for row in ids(step)) == [*range(len(lengths))]
+    shapes = {}
+    for step in steps:
+        for batch in step:
+            shape = {key: (entry.shape, entry.dtype) for key, entry in batch.items()}
+            assert shapes.setdefault(step[0].bucket, shape) == shape
+            rows = readers[0].batch_sizes[batch.bucket]
+            assert batch["row_mask"].tolist() == [row < batch.real_rows for row in range(rows)]
+            assert batch["x"].size <= size.get("max_tokens", np.inf)
+            for row, values in zip(batch["id"], batch["x"].tolist(), strict=True):
+                assert values == [row + 1] * lengths[row] + [0] * (len(values) - lengths[row])
+
+
 def test_only_the_training_split_is_shuffled_by_default(tmp_path):
     store = Store(tmp_path)
     shards = write_shards(store, numbered(40)) + write_shards(store, numbered(40, 40), split="validation")
@@ -171,12 +204,35 @@ def test_each_epoch_and_seed_has_its_own_order_whatever_the_batch_size(tmp_path)
         assert ids(other) == found[2]
 
 
-def test_a_pass_left_early_is_begun_again(tmp_path):
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_loops_of_a_few_steps_go_through_the_epochs_and_a_look_changes_nothing(tmp_path, shuffle):
+    uri = make(tmp_path, sequences([1, 5] * 20), edges=[2])
+    capped, whole = (Batches(uri, batch_size=4, shuffle=shuffle) for _ in range(2))
+    seen = []
+    while capped.epoch < 2:
+        looked_at = ids([next(iter(capped))])
+        loop = ids(islice(capped, 4))
+        assert loop[:4] == looked_at
+        seen += loop
+    assert seen == ids(whole) + ids(whole)
+
+
+def test_set_epoch_goes_back_to_the_top_after_a_loop_and_does_nothing_inside_one(tmp_path):
     batches = Batches(make(tmp_path, numbered(40)), batch_size=4)
-    peeked = ids(islice(batches, 2))
+    head = ids(islice(batches, 2))
     assert (batches.epoch, batches.step, batches.steps_left) == (0, 2, 8)
-    whole = ids(batches)
-    assert (whole[:8], len(whole), batches.epoch) == (peeked, 40, 1)
+    batches.set_epoch(0)
+    assert batches.steps_left == 10
+    running = iter(batches)
+    assert ids(islice(running, 2)) == head
+    batches.set_epoch(0)
+    assert (batches.step, len(ids(running))) == (2, 32)
+
+
+def test_an_evaluation_that_was_left_early_begins_again(tmp_path):
+    batches = Batches(make(tmp_path, numbered(40), split="validation"), "validation", batch_size=4)
+    assert ids(islice(batches, 2)) == ids(islice(batches, 2)) == [*range(8)]
+    assert ids(batches) == [*range(40)]
 
 
 def test_fixed_lanes_give_the_same_global_batches_on_any_ranks(tmp_path):
@@ -202,6 +258,35 @@ def test_segments_are_mixed_in_proportion_throughout(tmp_path):
     uri = make(tmp_path, numbered(2400), numbered(800, 2400), block_rows=50, shard_blocks=8)
     shares = [np.mean(batch["id"] >= 2400) for batch in Batches(uri, batch_size=100)]
     assert 0.1 < min(shares) <= max(shares) < 0.4
+
+
+@pytest.mark.parametrize("day_rows", [[100] * 120, [2000] + [60, 130, 25] * 13], ids=["equal", "unequal"])
+@pytest.mark.parametrize("world_size", [1, 4])
+def test_a_batch_of_many_small_segments_mixes_as_many_as_rows_drawn_at_random(tmp_path, day_rows, world_size):
+    firsts, days = np.cumsum([0, *day_rows]), np.repeat(np.arange(len(day_rows)), day_rows)
+    uri = make(tmp_path, *map(numbered, day_rows, firsts), block_rows=100)
+    batches = Batches(uri, batch_size=250, rank=0, world_size=world_size)
+    drawn = [days[batch["id"]] for batch in batches]
+    expected = np.sum(1 - (1 - np.array(day_rows) / len(days)) ** len(drawn[0]))
+    assert min(len(set(own)) for own in drawn) > 0.8 * expected
+    # Each block once, but for the one at which a segment's circle closes, and the footers of larger shards.
+    assert batches.stats.requests <= sum(1 if rows <= 100 else 2 + 2 * rows // 100 for rows in day_rows)
+
+
+def test_segments_whose_blocks_would_not_fit_in_memory_share_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr("etl.reader.epoch.mixed._STREAMS_BYTES", 1)
+    uri = make(tmp_path, *(numbered(50, 50 * day) for day in range(40)), block_rows=50)
+    batches = Batches(uri, batch_size=200)
+    found = [batch["id"] for batch in batches]
+    assert sorted(np.concatenate(found)) == [*range(2000)]
+    # A window takes half a block from each of 8 streams.
+    assert all(8 <= len(set(own // 50)) <= 16 for own in found)
+
+
+def test_the_rows_of_a_small_segment_come_at_other_times_and_ranks_each_epoch(tmp_path):
+    uri = make(tmp_path, *(numbered(16, 16 * day) for day in range(20)), block_rows=16)
+    batches = Batches(uri, batch_size=16, rank=0, world_size=2)
+    assert len({row for _ in range(60) for row in ids(list(batches)[:4])}) == 320
 
 
 def test_buckets_are_spread_over_the_epoch(tmp_path):

@@ -12,6 +12,15 @@ from etl.storage.store import Store, checksum
 from tests.reader.datasets import make, publish, sequences
 
 GOLDEN = [
+    [12, 54, 14, 26],
+    [8, 1, 15, 17],
+    [3, 55, 13, 10],
+    [11, 30, 28, 42],
+    [37, 0, 40, 39],
+    [20, 43, 34, 45],
+    [46, 2, 44, 4],
+]
+GOLDEN_FORMAT_1 = [
     [49, 39, 35, 37],
     [36, 31, 50, 34],
     [38, 24, 52, 55],
@@ -87,7 +96,7 @@ def test_a_state_of_format_1_resumes(pinned):
             "between_epochs": False,
         }
     )
-    assert [batch["id"].tolist() for batch in batches] == GOLDEN[3:]
+    assert [batch["id"].tolist() for batch in batches] == GOLDEN_FORMAT_1[3:]
 
 
 def test_the_content_digest_never_changes(tmp_path):

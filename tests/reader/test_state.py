@@ -110,7 +110,7 @@ def test_another_datasets_state_is_refused_with_both_identities(uri, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade shard-etl"),
+        ({"format": 3}, "Upgrade shard-etl"),
         ({"format": None}, "not a loader's state"),
         ({"consumed": [41]}, "does not fit"),
         ({"consumed": [1, 1]}, "does not fit"),

@@ -4,7 +4,6 @@ A lane is a contiguous share of the permuted blocks. A window is the few blocks 
 The order depends on the manifest and `Order`, never on the batch size or the ranks. It costs 16 bytes a block.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -16,6 +15,9 @@ from etl.reader.epoch import shuffle
 from etl.reader.epoch.state import Order
 from etl.storage.manifest import Shard
 
+# The build has shuffled each segment already, and a small window stays in a processor's cache.
+WINDOW_BLOCKS = 4
+
 
 class Block(NamedTuple):
     shard: Shard
@@ -26,6 +28,16 @@ class Block(NamedTuple):
         return min(self.shard.block_rows, self.shard.rows - self.number * self.shard.block_rows)
 
 
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of a block."""
+
+    block: Block
+    start: int
+    stop: int
+    # Where segments are mixed: the stream, whose next window may need more of this block.
+    stream: int | None = None
+
+
 @dataclass(frozen=True)
 class Window:
     """Rows `start` to `stop` of a lane, and the blocks that hold them."""
@@ -33,17 +45,11 @@ class Window:
     lane: int
     start: int
     stop: int
-    blocks: tuple[Block, ...]
-    # The position of the window's first block among the bucket's permuted blocks.
+    pieces: tuple[Piece, ...]
+    # The position of its first block among the bucket's permuted blocks or, where segments are mixed, its number.
     first: int
     # An estimate that needs no footer.
     size_bytes: int
-
-
-def window_blocks(buckets: Sequence[Bucket]) -> int:
-    """Rows of one segment are shuffled already, so a window grows only to mix segments. Each bucket keeps one open."""
-    segments = max(len(bucket.segment_blocks) for bucket in buckets)
-    return min(max(4, 2 * segments), 32 if len(buckets) == 1 else 8)
 
 
 class Lanes:
@@ -57,7 +63,7 @@ class Lanes:
         self._shard_ends = np.cumsum(counts)
         rows = np.repeat(np.array([shard.block_rows for shard in bucket.shards], np.int64), counts)
         rows[self._shard_ends - 1] = [Block(shard, shard.blocks - 1).rows for shard in bucket.shards]
-        self._blocks = self._permute() if order.shuffle else np.arange(len(rows))
+        self._blocks = self._permute(rows) if order.shuffle else np.arange(len(rows))
         self._ends = np.cumsum(rows[self._blocks])
         self._permutation = lru_cache(2)(partial(shuffle.permutation, key=shuffle.derive(self._key, shuffle.WINDOW)))
 
@@ -75,36 +81,40 @@ class Lanes:
             lane=lane,
             start=max(self._rows_before(first), start) - start,
             stop=min(self._rows_before(last + 1), stop) - start,
-            blocks=blocks,
+            pieces=tuple(Piece(block, 0, block.rows) for block in blocks),
             first=first,
             size_bytes=sum(block.shard.size_bytes * block.rows // block.shard.rows for block in blocks),
         )
 
     def picks(self, window: Window) -> np.ndarray:
-        """The window's rows in order, as indices into its blocks laid end to end."""
+        """The window's rows in order, as indices into its pieces laid end to end."""
         origin = self._rows_before(window.first) - self._lane_start(window.lane)
         start, stop = window.start - origin, window.stop - origin
         if not self._order.shuffle:
             return np.arange(start, stop)
-        # Sorting afresh would cost a tenth of the reader's time on narrow rows. Windows hold different rows, so those
-        # of one size can share the epoch's permutation, each starting at a different offset.
-        rotation = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % (stop - start)
-        shared = self._permutation(stop - start)
-        picks = np.concatenate([shared[rotation:], shared[:rotation]])
-        total = self._rows_before(window.first + len(window.blocks)) - self._rows_before(window.first)
+        picks = self._shuffled(window)
+        total = self._rows_before(window.first + len(window.pieces)) - self._rows_before(window.first)
         if stop - start == total:
             return picks
         # Divide a block that lanes share at random, or a small dataset would give a rank the same rows forever.
         rows, at = np.arange(total), 0
-        for position, block in enumerate(window.blocks, window.first):
+        for position, (block, *_) in enumerate(window.pieces, window.first):
             if at < start or at + block.rows > stop:
                 permuted = shuffle.permutation(block.rows, shuffle.derive(self._key, shuffle.CUT, position))
                 rows[at : at + block.rows] = at + permuted
             at += block.rows
         return rows[start:stop][picks]
 
-    def _permute(self) -> np.ndarray:
-        """Permute each segment's blocks, and interleave the segments so that any part of the epoch has all of them."""
+    def _shuffled(self, window: Window) -> np.ndarray:
+        # Sorting afresh would cost a tenth of the reader's time on narrow rows. Windows hold different rows, so those
+        # of one size can share the epoch's permutation, each starting at a different offset.
+        rows = window.stop - window.start
+        rotation = shuffle.derive(self._key, shuffle.WINDOW, window.lane, window.first) % rows
+        shared = self._permutation(rows)
+        return np.concatenate([shared[rotation:], shared[:rotation]])
+
+    def _permute(self, block_rows: np.ndarray) -> np.ndarray:
+        """Permute each segment's blocks, and interleave the segments. Only a state of format 1 has several here."""
         blocks, times, first = [], [], 0
         for segment, count in enumerate(self._bucket.segment_blocks):
             blocks.append(first + shuffle.permutation(count, shuffle.derive(self._key, shuffle.BLOCKS, segment)))

@@ -9,7 +9,7 @@ from etl.errors import InputError
 from etl.storage.records import Record, first_problem
 
 # Raise this with any change to the meaning of a key or to the order, and keep reading the older ones.
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class Identity(Record):
@@ -33,6 +33,8 @@ class Order(Record):
     seed: int
     lanes: PositiveInt
     window_blocks: PositiveInt
+    # The most streams in which a bucket's segments are mixed. Without it, windows are made of whole blocks.
+    streams: PositiveInt | None = None
 
 
 class State(Order):
@@ -44,7 +46,8 @@ class State(Order):
     consumed: tuple[NonNegativeInt, ...]
     # True from the last batch of an epoch until the first of the next, to which `epoch` already refers.
     between_epochs: bool = False
-    # In the first epoch of following a build: that build, and the segment that `dataset` and `consumed` are of.
+    # In the first epoch of following a build: that build, and how many of its versions came before `dataset`.
+    # `dataset` and `consumed` are then of the rows that this version added.
     build: str | None = None
     segment: NonNegativeInt | None = None
 

@@ -2,11 +2,15 @@
 
 A bucket's lanes take turns: position p of the bucket is row `p // lanes` of lane `p % lanes`, and a step is a range of
 positions. The steps to come depend only on the rows that remain, so one number a bucket is enough to resume.
+
+A bucket's last rows are left over if they would make a step with fewer rows than ranks. The epoch's last steps take the
+leftovers of all buckets, one for each rank, so only the very last can leave a rank without a row.
 """
 
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from etl.reader.epoch import shuffle
@@ -21,6 +25,19 @@ class Step(NamedTuple):
     start: int
     stop: int
 
+    def advance(self, consumed: list[int]) -> None:
+        consumed[self.bucket] = self.stop
+
+
+class Leftovers(NamedTuple):
+    """A step of leftover rows: a bucket and a position in it for each rank, or for the first ranks."""
+
+    rows: Sequence[tuple[int, int]]
+
+    def advance(self, consumed: list[int]) -> None:
+        for bucket, position in self.rows:
+            consumed[bucket] = position + 1
+
 
 class Run(NamedTuple):
     """Rows `start` to `stop` of a lane."""
@@ -31,26 +48,36 @@ class Run(NamedTuple):
 
 
 class Steps:
-    """What remains of an epoch, for global batches of at most `limits[bucket]` rows."""
+    """What remains of an epoch, for batches of at most `sizes[bucket]` rows on each rank."""
 
-    def __init__(self, rows: Sequence[int], limits: Sequence[int], state: State) -> None:
+    def __init__(
+        self, rows: Sequence[int], sizes: Sequence[int], world_size: int, state: State, *, mix_leftovers: bool
+    ) -> None:
         self._rows = rows
         self._state = state
-        self._counts = [
-            -((done - total) // most) for total, done, most in zip(rows, state.consumed, limits, strict=True)
-        ]
+        self._world_size = world_size
+        remaining = [total - done for total, done in zip(rows, state.consumed, strict=True)]
+        self._counts, leftovers = _divide(remaining, sizes, world_size, mix_leftovers)
+        # Where each bucket's leftovers begin.
+        self._ends = [total - count for total, count in zip(rows, leftovers, strict=True)]
+        self._length = count_steps(remaining, sizes, world_size, mix_leftovers=mix_leftovers)
         self._keys = [shuffle.derive(0, state.seed, state.epoch, bucket, shuffle.STEP) for bucket in range(len(rows))]
 
     def __len__(self) -> int:
-        return sum(self._counts)
+        return self._length
 
-    def __iter__(self) -> Iterator[Step]:
-        return heapq.merge(*(self._of_bucket(bucket) for bucket in range(len(self._rows))))
+    def __iter__(self) -> Iterator[Step | Leftovers]:
+        steps = heapq.merge(*(self._of_bucket(bucket) for bucket in range(len(self._rows))))
+        return chain(steps, self._leftovers())
 
-    def at(self, bucket: int, position: int) -> Step:
+    def time(self, bucket: int, position: int) -> float:
+        """The fraction of the epoch at which a position is due."""
+        return self._at(bucket, position).time if position < self._ends[bucket] else 1.0
+
+    def _at(self, bucket: int, position: int) -> Step:
         """The step that takes a position. Steps differ by at most a row, and the smaller come first."""
         total, origin, count = self._rows[bucket], self._state.consumed[bucket], self._counts[bucket]
-        size, larger = divmod(total - origin, count)
+        size, larger = divmod(self._ends[bucket] - origin, count)
         if position >= (first_larger := origin + (count - larger) * size):
             origin, size = first_larger, size + 1
         start = position - (position - origin) % size
@@ -59,10 +86,33 @@ class Steps:
 
     def _of_bucket(self, bucket: int) -> Iterator[Step]:
         position = self._state.consumed[bucket]
-        while position < self._rows[bucket]:
-            step = self.at(bucket, position)
+        while position < self._ends[bucket]:
+            step = self._at(bucket, position)
             position = step.stop
             yield step
+
+    def _leftovers(self) -> Iterator[Leftovers]:
+        rows = [(bucket, at) for bucket, end in enumerate(self._ends) for at in range(end, self._rows[bucket])]
+        for first in range(0, len(rows), self._world_size):
+            yield Leftovers(rows[first : first + self._world_size])
+
+
+def count_steps(rows: Sequence[int], sizes: Sequence[int], world_size: int, *, mix_leftovers: bool = True) -> int:
+    """The steps that buckets of so many rows take, in batches of at most `sizes[bucket]` rows on each rank."""
+    counts, leftovers = _divide(rows, sizes, world_size, mix_leftovers)
+    return sum(counts) - (-sum(leftovers) // world_size)
+
+
+def _divide(
+    rows: Sequence[int], sizes: Sequence[int], world_size: int, mix_leftovers: bool
+) -> tuple[list[int], list[int]]:
+    """Each bucket's steps, and its leftover rows."""
+    counts, leftovers = [], []
+    for total, size in zip(rows, sizes, strict=True):
+        # Even steps are over half full, so batches of two or more rows leave no rank out unless the bucket is tiny.
+        leftovers.append(total % world_size if mix_leftovers and (size == 1 or total < world_size) else 0)
+        counts.append(-((leftovers[-1] - total) // (size * world_size)))
+    return counts, leftovers
 
 
 def turns(position: int, index: int, count: int) -> int:
