@@ -68,12 +68,17 @@ class Preprocessor:
         if isinstance(encoder, Decodes) and (given := encoder.given_vocabulary()) is not None:
             return given
         file = self._vocabulary_file(feature, column)
-        return ([None] * file.first_id + to_python(file.read(self.store)))[: self._size(feature, file)]
+        values = file.values_at(self.store, self.vocabulary_version)
+        return ([None] * file.first_id + to_python(values))[: self._size(feature, file)]
+
+    def retired(self, feature: str, column: str | None = None) -> dict[int, Any]:
+        """The ids that this version gave to other values, each with the value that it had until then."""
+        return self._vocabulary_file(feature, column).retired_in(self.store, self.version)
 
     def frequencies(self, feature: str, column: str | None = None) -> np.ndarray:
         """How often each value of `vocabulary` occurs in the training split, indexed by id. Reserved ids have 0."""
         file = self._vocabulary_file(feature, column)
-        return file.counts(self.store)[: self._size(feature, file)]
+        return file.counts(self.store, self.vocabulary_version)[: self._size(feature, file)]
 
     def class_weights(self, feature: str) -> np.ndarray:
         """float32 weights by class, with which all classes count alike in the training split. An absent one has 0."""
@@ -179,7 +184,8 @@ class Preprocessor:
         return {}
 
     def _info(self, name: str, feature: FeatureState, column: Column) -> FeatureInfo:
-        hot = column.one_hot
+        sizes = [self._size(name, file) for file in feature.vocabularies]
+        hot = column.one_hot and (sizes or column.one_hot)
         return FeatureInfo(
             name=name,
             type=feature.options["type"],
@@ -187,8 +193,7 @@ class Preprocessor:
             layout="fixed" if hot else column.layout,
             dtype="float32" if hot else column.dtype,
             shape=(sum(hot) - len(hot),) if hot else column.shape,
-            cardinalities=[self._size(name, file) for file in feature.vocabularies]
-            or list(feature.state.get("cardinalities", ())),
+            cardinalities=sizes or list(feature.state.get("cardinalities", ())),
             statistics=feature.state,
             options=feature.options,
         )

@@ -21,7 +21,7 @@ features:
 ERRORS = [
     ("scale: standard", "scaler: standard", 10, "unknown option `scaler` for type number. Did you mean `scale`?"),
     ("scale: standard", "scale: standart", 10, "`scale` cannot be `standart`. Did you mean `standard`?"),
-    ("scale: standard", "missing: zero", 10, "Choose from `mean`, `median`, `drop`. A number is allowed too."),
+    ("scale: standard", "missing: zero", 10, "Choose from `mean`, `median`, `keep`, `drop`. A number is allowed too."),
     ("scale: standard", "clip: [2, 1]", 10, "the lower bound 2 is above the upper bound 1"),
     ("scale: standard", "clip: [2]", 10, "`clip`: the list is too short"),
     ("scale: standard", "column: c", 7, "give either `column: x` or `columns: [x, y]`"),

@@ -61,6 +61,8 @@ class NumberEncoder(NumericEncoder):
         super().__init__(name, inputs, sketched=sketched)
         self.options, self._missing = options, missing
         self.needs = replace(self.needs, optional=options.traits.kind == "target")
+        if options.scale == "none" and not options.reshapes and missing not in ("mean", "median"):
+            self.needs = replace(self.needs, refit="never")
         self._indicator = f"{name}_missing" if indicator else None
         low, high = options.clip
         steps = (
