@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from etl.errors import SpecError, suggest
 from etl.features.base import Feature
@@ -35,6 +35,12 @@ class LoadedSpec:
         return Problems(self.name, self.lines)
 
 
+@runtime_checkable
+class _Expands(Protocol):
+    def expanded(self, name: str) -> dict[str, Feature]:
+        """Return the features, by name, that these options stand for. Raises OptionError."""
+
+
 class _Unchecked(Feature):
     """Stands in for an invalid feature, so that the rest of the spec can still be checked."""
 
@@ -49,7 +55,7 @@ def load_spec(
     spec: Location | Mapping[str, Any], *, source: Location | None = None, output: Location | None = None
 ) -> LoadedSpec:
     """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder."""
-    lines: Mapping[KeyPath, int]
+    lines: dict[KeyPath, int]
     if isinstance(spec, Mapping):
         content, lines, name, folder = spec, {}, "spec", absolute(".")
     else:
@@ -71,7 +77,8 @@ def load_spec(
     # Further messages could quote what was found.
     problems.check()
     if isinstance(features := content.get("features"), Mapping):
-        content["features"] = {key: _feature(str(key), options, problems) for key, options in features.items()}
+        given = {key: _feature(str(key), options, problems) for key, options in features.items()}
+        content["features"] = _expanded(given, lines, problems)
     checked = problems.validate(Spec, content)
     if isinstance(content.get("source"), Mapping):
         _check_format(content["source"], Source, ("source",), problems)
@@ -115,6 +122,24 @@ def _feature(name: str, options: Any, problems: Problems) -> Feature:
     else:
         checked = problems.validate(kind, options, path, f" for type {given}")
     return checked or _Unchecked(type=str(given))
+
+
+def _expanded(features: dict[str, Feature], lines: dict[KeyPath, int], problems: Problems) -> dict[str, Feature]:
+    """Add the features that another's options stand for. They get its `lines`, so that an error points there."""
+    result = {}
+    for name, feature in features.items():
+        try:
+            made = feature.expanded(name) if isinstance(feature, _Expands) else {name: feature}
+        except OptionError as error:
+            problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
+            made = {name: feature}
+        for other in made.keys() - {name}:
+            if other in features or other in result:
+                problems.add(("features", name), f"feature `{name}` gives `{other}`, as another does. Remove one.")
+            elif ("features", name) in lines:
+                lines["features", other] = lines["features", name]
+        result |= made
+    return result
 
 
 def _for_packing(spec: Spec, pack: Pack, problems: Problems) -> Spec:

@@ -7,7 +7,9 @@ every control token has its id but a name that no text holds, after its real con
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 ESCAPE = "\ufdd0"
 
@@ -19,6 +21,40 @@ def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def escaped(token: str) -> str:
     return token[0] + ESCAPE + token[1:]
+
+
+class SpelledTokens:
+    """Decides which of the control tokens that a plain text spells stay text: all or none if `split` says so.
+
+    A text that starts or ends with a control token was formatted for the model, and keeps its tokens. In any other, the
+    `boundaries` stay text, since they would cut the document in two. `first` and `last` are put around each text.
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        boundaries: Sequence[str],
+        first: Sequence[str],
+        last: Sequence[str],
+        split: bool | None,
+    ) -> None:
+        self._tokens, self._first, self._last, self._split = tuple(tokens), tuple(first), tuple(last), split
+        self._any = pattern_of(tokens)
+        self._as_text = pattern_of(boundaries if split is None else tokens if split else ())
+
+    def escape(self, texts: list[str]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The texts with their marks, and how many control tokens of each stay text and how many do not."""
+        texts, (as_text, as_tokens) = list(texts), np.zeros((2, len(texts)), np.int64)
+        for row in [row for row, found in enumerate(map(self._any.search, texts)) if found]:
+            text, count = texts[row], len(self._any.findall(texts[row]))
+            if self._split or not (text.lstrip().startswith(self._tokens) or text.rstrip().endswith(self._tokens)):
+                text, as_text[row] = self._as_text.subn(lambda match: escaped(match[0]), text)
+            else:
+                # White space would hide that the text has its BOS or EOS already.
+                text = text.lstrip() if text.lstrip().startswith(self._first) else text
+                text = text.rstrip() if text.rstrip().endswith(self._last) else text
+            texts[row], as_tokens[row] = text, count - as_text[row]
+        return texts, as_text, as_tokens
 
 
 class Renaming:

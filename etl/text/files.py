@@ -12,7 +12,7 @@ from etl.encoding import detect_encoding
 from etl.errors import require
 from etl.options import OptionError
 from etl.storage.filesystems import absolute, open_filesystem, protocol_of, store_errors, without_secrets
-from etl.text.tokenizer import SENTENCEPIECE, SPECIAL, TOKENIZER
+from etl.text.tokenizer import SENTENCEPIECE, SPECIAL, TOKENIZER, VOCABULARY
 
 TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "tool_use.jinja"
 
@@ -29,29 +29,17 @@ def tokenizer_files(
     name: str, revision: str | None, folder: str, *, templates: bool, as_saved: bool = False
 ) -> dict[str, bytes]:
     """The files to store for a tokenizer. `name` is a file, a folder or a model on the Hub, tried in that order."""
-    uri = absolute(name, folder)
-    filesystem, path = open_filesystem(uri)
-    with store_errors(uri):
-        is_file, is_folder = filesystem.isfile(path), filesystem.isdir(path)
-    fetch: Fetch
-    if is_file or is_folder:
-        if revision is not None:
-            raise OptionError("revision", f"`revision` is for a model on the Hub, and `{name}` is a path.")
-        parent, _, file_name = uri.rpartition("/") if is_file else (uri, "", "")
-        # Files beside a tokenizer belong to it only if it has its usual name.
-        alone = is_file and file_name not in (TOKENIZER, *_MODELS)
-        fetch = cache(lambda file: None if alone else _read(f"{parent}/{file}"))
-        model = _read(uri) if is_file else _first(fetch, TOKENIZER, *_MODELS)
-    elif _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name):
-        fetch = _from_hub(name, revision)
-        model = _first(fetch, TOKENIZER, *_MODELS)
-    else:
-        raise OptionError("tokenizer", f"there is no file or folder {without_secrets(uri)}.")
-    if model is None:
+    fetch, model = _located(name, revision, folder)
+    try:
+        model = _first(fetch, TOKENIZER, *_MODELS) if model is None else model
+    except OptionError:
+        # Offline, the cache cannot tell that a model has no tokenizer.json, but it may hold its other files.
+        if not _characters(fetch):
+            raise
+    characters = _characters(fetch) if model is None else {}
+    if model is None and not characters:
         raise OptionError(
-            "tokenizer",
-            f"`{name}` has no tokenizer.json and no SentencePiece model. For a vocab.json of characters, "
-            "use `tokenizer: characters` and `vocabulary: FILE`.",
+            "tokenizer", f"`{name}` has no tokenizer.json, no SentencePiece model and no vocab.json of characters."
         )
     config = _object(fetch("tokenizer_config.json"), "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
@@ -59,11 +47,19 @@ def tokenizer_files(
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     special = {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
     files = {SPECIAL: json.dumps(special, sort_keys=True).encode()}
-    if model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    if model is None:
+        added = {token["content"]: int(number) for number, token in config.get("added_tokens_decoder", {}).items()}
+        files[VOCABULARY] = vocabulary_file(added | characters, folder)
+    elif model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         files[TOKENIZER] = _definition(model.removeprefix(b"\xef\xbb\xbf"), {} if as_saved else config, fetch)
     else:
         files[SENTENCEPIECE] = model
     return files | (_templates(fetch, config) if templates else {})
+
+
+def model_files(name: str, folder: str) -> Fetch:
+    """The other files of a tokenizer's model, such as config.json. Raises OptionError if there is no such model."""
+    return _located(name, None, folder)[0]
 
 
 def read_file(key: str, name: str, folder: str) -> str:
@@ -105,6 +101,24 @@ def vocabulary_file(given: str | Sequence[str] | Mapping[str, int], folder: str)
     return json.dumps(dict(entries)).encode()
 
 
+def _located(name: str, revision: str | None, folder: str) -> tuple[Fetch, bytes | None]:
+    """The files of the model, and the content of `name` if that is a file."""
+    uri = absolute(name, folder)
+    filesystem, path = open_filesystem(uri)
+    with store_errors(uri):
+        is_file, is_folder = filesystem.isfile(path), filesystem.isdir(path)
+    if not (is_file or is_folder):
+        if _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name):
+            return cache(_from_hub(name, revision)), None
+        raise OptionError("tokenizer", f"there is no file or folder {without_secrets(uri)}.")
+    if revision is not None:
+        raise OptionError("revision", f"`revision` is for a model on the Hub, and `{name}` is a path.")
+    parent, _, file_name = uri.rpartition("/") if is_file else (uri, "", "")
+    # Files beside a tokenizer belong to it only if it has its usual name.
+    alone = is_file and file_name not in (TOKENIZER, *_MODELS)
+    return cache(lambda file: None if alone else _read(f"{parent}/{file}")), _read(uri) if is_file else None
+
+
 def _read(uri: str) -> bytes | None:
     filesystem, path = open_filesystem(uri)
     if protocol_of(uri) == "file" and not Path(path).is_file():
@@ -127,6 +141,12 @@ def _text(data: bytes, key: str, name: str) -> str:
 
 def _first(fetch: Fetch, *names: str) -> bytes | None:
     return next((data for data in map(fetch, names) if data is not None), None)
+
+
+def _characters(fetch: Fetch) -> dict[str, int]:
+    """A CTC model's vocab.json, whose tokens are characters or special ones in brackets. Empty for any other."""
+    vocabulary = _object(fetch(VOCABULARY), VOCABULARY)
+    return vocabulary if all(re.fullmatch(r"(?s).|<.+>|\[.+\]", token) for token in vocabulary) else {}
 
 
 def _from_hub(name: str, revision: str | None) -> Fetch:

@@ -23,6 +23,11 @@ class Sequences:
     def starts(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Each token's place in its sequence."""
+        return ranges(np.zeros_like(self.lengths), self.lengths)
+
     def counts(self, flags: np.ndarray) -> np.ndarray:
         """How many tokens of each sequence are flagged."""
         return np.diff(np.flatnonzero(flags).searchsorted(np.cumsum(self.lengths)), prepend=0)
@@ -37,6 +42,23 @@ class Sequences:
         starts, lengths = self.starts, self.lengths.copy()
         starts[rows], lengths[rows] = len(self.ids) + others.starts, others.lengths
         return Sequences(np.concatenate([self.ids, others.ids])[ranges(starts, lengths)], lengths)
+
+    def has(self, token: int, *, front: bool) -> np.ndarray:
+        """Which sequences start, or end, with the token."""
+        found = self.lengths > 0
+        found[found] = self.ids[(self.starts if front else np.cumsum(self.lengths) - 1)[found]] == token
+        return found
+
+    def without(self, token: int, *, front: bool) -> "Sequences":
+        """Take the token off the sequences that start, or end, with it."""
+        found = self.has(token, front=front)
+        return self.cut(self.starts + found * front, self.lengths - found) if found.any() else self
+
+    def followed_by(self, others: "Sequences") -> "Sequences":
+        """Join each sequence to the one in the same place of `others`."""
+        starts = np.column_stack([self.starts, len(self.ids) + others.starts]).ravel()
+        picks = ranges(starts, np.column_stack([self.lengths, others.lengths]).ravel())
+        return Sequences(np.concatenate([self.ids, others.ids])[picks], self.lengths + others.lengths)
 
     def framed(self, token: int, chosen: np.ndarray, *, front: bool) -> "Sequences":
         """Add a token before or after the chosen sequences. A final token is trained if its neighbour is."""

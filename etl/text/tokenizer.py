@@ -75,16 +75,24 @@ class Tokenizer(ABC):
         """The markers that stand for no text, such as a turn's end. Tags such as `<think>` are not among them."""
         return []
 
+    @property
+    def boundary_tokens(self) -> list[str]:
+        """The control tokens that start, end or pad a document, unless one also parts two texts, as RoBERTa's does."""
+        named = {self.special.get(name) for name in ("bos_token", "eos_token", "pad_token")}
+        if self.prefix and self.suffix and (pair := self.pair_format):
+            named -= {self.tokens[number] for number in pair.middle}
+        return [token for token in self.control_tokens if token in named]
+
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
         return pattern_of(self.control_tokens)
 
-    def escape(self, text: str, pattern: re.Pattern[str] | None = None) -> tuple[str, int]:
-        """Mark the control tokens in `text`, or those of `pattern`, for `encode` to read as text, and count them.
+    def escape(self, text: str) -> tuple[str, int]:
+        """Mark the control tokens in `text` for `encode` to read as text, and count them.
 
         The marks last through a template, so the result may become part of a longer text.
         """
-        return (pattern or self.control_pattern).subn(lambda match: escaped(match[0]), text)
+        return self.control_pattern.subn(lambda match: escaped(match[0]), text)
 
     @property
     def pair_format(self) -> PairFormat | None:
@@ -236,7 +244,9 @@ class Characters(Tokenizer):
     def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
         self._ids = vocabulary
         self.special = _usual_tokens(vocabulary) | special
-        self._space = next((token for token in _SPACES if token in vocabulary), None)
+        self._space = next(
+            (token for token in (special.get("word_delimiter_token"), *_SPACES) if token in vocabulary), None
+        )
         single = {ord(token): number for token, number in vocabulary.items() if len(token) == 1}
         if self._space:
             single[ord(" ")] = vocabulary[self._space]
@@ -259,6 +269,20 @@ class Characters(Tokenizer):
         return _by_id(self._ids)
 
 
+class CtcCharacters(Characters):
+    """The vocabulary of a model such as wav2vec2. If its letters have one case, a text's are changed to that."""
+
+    def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
+        super().__init__(vocabulary, special)
+        letters = "".join(token for token in vocabulary if len(token) == 1)
+        self._in_case = str.upper if letters.isupper() else str.lower if letters.islower() else str
+
+    def encode(self, texts: list[str]) -> Sequences:
+        if self.unknown:
+            texts = [text.replace(self.unknown, ESCAPE) for text in texts]
+        return super().encode(list(map(self._in_case, texts)))
+
+
 def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> Tokenizer | None:
     """The tokenizer among a feature's assets. `special` overrides the special tokens that it names."""
     saved = json.loads(assets.get(SPECIAL, b"{}"))
@@ -272,7 +296,7 @@ def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> T
     elif SENTENCEPIECE in assets:
         tokenizer = SentencePiece(assets[SENTENCEPIECE], named)
     elif VOCABULARY in assets:
-        tokenizer = Characters(json.loads(assets[VOCABULARY]), named)
+        tokenizer = (CtcCharacters if SPECIAL in assets else Characters)(json.loads(assets[VOCABULARY]), named)
     else:
         return None
     for name, token in special.items():

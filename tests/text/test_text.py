@@ -64,7 +64,8 @@ def test_long_documents_are_handled_as_chosen(tmp_path, too_long, expected, coun
         [*((0, t) for t in expected), (1, "<s>BA</s>")]
     )
     accounts = data.manifest.accounts
-    assert accounts.counters | accounts.rejected | accounts.filtered == counted | {"`x` under 4 tokens": 1}
+    counted |= {"`x` under 4 tokens": 1, "tokens": sum(len(ids) for _, ids in rows)}
+    assert accounts.counters | accounts.rejected | accounts.filtered == counted
 
 
 def test_a_sentencepiece_model_gives_its_own_ids(tmp_path):

@@ -20,6 +20,8 @@ from etl.text.tokenizer import Tokenizer
 
 # A feature of this name gives the batch keys that Hugging Face models take.
 INPUT_IDS = "input_ids"
+# A feature of this name is what such a model predicts.
+LABELS = "labels"
 
 
 class TokenFeature(Feature, ABC):
@@ -130,7 +132,7 @@ class TokenEncoder(Encoder, ABC):
 
     def describe_packed(self, column: Column) -> Column:
         length = () if self.name == INPUT_IDS else ("length",)
-        return column.model_copy(update={"keys": self._keys(*length, "position_ids", "labels")})
+        return column.model_copy(update={"keys": self._keys(*length, "position_ids", "labels"), "pad": self._pad_id()})
 
     def reserved_names(self, *, packed: bool) -> list[str]:
         kinds = ["labels", "position_ids"] if packed else ["labels"] if self.masked else []

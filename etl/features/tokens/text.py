@@ -1,37 +1,65 @@
-"""Documents as token ids."""
+"""The options of `text`: documents as token ids, and the tasks made of them."""
 
 from collections.abc import Sequence
 from typing import Literal, Self
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from etl.features.base import Assets, Encoder, Fitted, Traits, existing_column
-from etl.features.ledger import Ledger
-from etl.features.tokens.base import TokenEncoder, TokenFeature
+from etl.features.base import Assets, Encoder, Feature, Traits, existing_column
+from etl.features.tokens.base import LABELS, TokenFeature
+from etl.features.tokens.completions import CompletionEncoder
+from etl.features.tokens.documents import CharacterEncoder, TextEncoder
+from etl.features.tokens.given_ids import IdsEncoder, holds_ids
+from etl.features.tokens.pairs import PairEncoder
+from etl.features.tokens.transcripts import WhisperEncoder
+from etl.features.tokens.words import TagEncoder, WordEncoder
 from etl.options import Count, OptionError, Whole
-from etl.storage.arrays import as_lists, from_values, to_arrow, to_numpy, validity
 from etl.text.files import tokenizer_files, vocabulary_file
-from etl.text.sequences import Sequences, id_dtype, ranges
-from etl.text.tokenizer import VOCABULARY, Tokenizer, code_points, load_tokenizer
-from etl.vocabulary.rule import VocabularyRule
+from etl.text.tokenizer import VOCABULARY, Tokenizer, load_tokenizer
+from etl.text.whisper import START
 
 CHARACTERS = "characters"
-UNTRAINED = -100
 
-# In a fitted character vocabulary these are ordinary values, numbered past the last code point until counted.
-_SPECIAL_TOKENS = {"bos_token": (0x110000, "<s>"), "eos_token": (0x110001, "</s>")}
+_WHISPER = ("language", "language_column", "task")
+# For each option that sets a task, those that cannot go with it.
+_EXCLUDED = {
+    "prompt": ("columns", "words", "target", "labels_column", *_WHISPER),
+    "columns": ("column", "words", "labels_column", "bos", "eos", *_WHISPER),
+    "words": ("column", "labels_column", *_WHISPER),
+    "tags": ("target",),
+    "target": ("labels_column", *_WHISPER),
+    "language": ("language_column", "bos"),
+    "language_column": ("bos",),
+    "task": ("bos",),
+}
 
 
 class Text(TokenFeature):
-    """Tokenize a column of text, or take the token ids that a column holds."""
+    """Tokenize text, or take the token ids that a column holds. A feature named `labels` is a model's target."""
 
     traits = Traits(kind="text")
     type: Literal["text"]
     column: str = "text"
     """The source column: text, or lists of token ids."""
+    prompt: str | None = None
+    """A column of text that is put before `column`, with nothing between them, and is not trained."""
+    columns: tuple[str, ...] | None = None
+    """Two columns of text, joined as the tokenizer joins a pair."""
+    words: str | None = None
+    """A column with a list of words, each of which is tokenized alone."""
+    tags: str | None = None
+    """A column with a tag for each of the `words`. It gives `labels`, with the tag on each word's first token."""
+    tag_names: tuple[str, ...] | None = Field(None, min_length=1)
+    """The tags in the order of their ids. Without it, numbers are kept and names are numbered in sorted order."""
+    target: str | None = None
+    """A column of text for a sequence-to-sequence model to write. It gives `labels`."""
+    language: str | None = None
+    """For Whisper: the language that is spoken, as a code such as `de` or by its English name."""
+    language_column: str | None = None
+    """For Whisper: a column with each row's language."""
+    task: Literal["transcribe", "translate"] | None = None
+    """For Whisper: whether the text is a transcript, which is the default, or a translation into English."""
     tokenizer: str | None = None
     """A model on the Hugging Face Hub, a folder, a tokenizer.json, a SentencePiece model, or `characters`."""
     vocabulary: str | tuple[str, ...] | dict[str, Whole] | None = None
@@ -44,8 +72,32 @@ class Text(TokenFeature):
     """Change the text's case first."""
     bos: bool | None = None
     """Whether each row starts with the BOS token. By default, as the tokenizer does it."""
-    eos: bool | None = None
-    """Whether each document ends with the EOS token. By default, as the tokenizer does it."""
+    eos: bool | Literal["auto"] | None = None
+    """Whether each document ends with the EOS token. `auto`, the default with `pack` or `prompt`, adds it unless the
+    tokenizer ends a text itself. Otherwise, by default, as the tokenizer does it."""
+    split_special_tokens: bool | None = None
+    """Whether a special token that the text spells stays text. By default BOS, EOS and the pad token do, unless the
+    text starts or ends with a special token."""
+
+    @model_validator(mode="after")
+    def _one_task(self) -> Self:
+        for key in filter(self._is_given, _EXCLUDED):
+            for other in filter(self._is_given, _EXCLUDED[key]):
+                raise OptionError(other, f"`{other}` cannot go with `{key}`.")
+            if self.too_long == "split":
+                raise OptionError("too_long", f"a row with `{key}` cannot be split. Use `truncate` or `filter`.")
+        for key, needed in (("tags", "words"), ("tag_names", "tags")):
+            if self._is_given(key) and not self._is_given(needed):
+                raise OptionError(key, f"`{key}` needs `{needed}`.")
+        if self.columns is not None and len(self.columns) != 2:
+            raise OptionError("columns", "`columns` takes the two texts of a pair. `derive` can join more.")
+        read = self._columns()
+        for number, (key, column) in enumerate(read):
+            if key != "labels_column" and column in (earlier for _, earlier in read[:number]):
+                raise OptionError(key, f"`{key}` names the column `{column}` a second time.")
+        if self.tag_names and len(set(self.tag_names)) < len(self.tag_names):
+            raise OptionError("tag_names", f"it has the tag `{max(self.tag_names, key=self.tag_names.count)}` twice.")
+        return self
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
@@ -62,8 +114,32 @@ class Text(TokenFeature):
         return self
 
     def inputs(self, available: Sequence[str]) -> list[str]:
-        labels = [existing_column("labels_column", self.labels_column, available)] if self.labels_column else []
-        return [existing_column("column", self.column, available), *labels]
+        return [existing_column(key, column, available) for key, column in self._columns()]
+
+    def named_columns(self) -> list[str]:
+        return [column for _, column in self._columns()]
+
+    def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
+        return []
+
+    def expanded(self, name: str) -> dict[str, Feature]:
+        """The features that these options stand for: a `target` or `tags` is a feature `labels` of its own."""
+        if self.target and name == LABELS:
+            raise OptionError("target", "a feature named `labels` is the target itself. Name its text with `column`.")
+        if self.target:
+            text = {"column": self.target, "target": None, "columns": None, "words": None, "min_length": None}
+            return {name: self.model_copy(update={"target": None}), LABELS: self.model_copy(update=text)}
+        if self.tags and name != LABELS:
+            return {name: self.model_copy(update={"tags": None, "tag_names": None}), LABELS: self}
+        return {name: self}
+
+    def for_packing(self, length: int, *, cuts: bool) -> Self:
+        for key in filter(self._is_given, ("columns", "tags")):
+            raise OptionError(key, f"rows with `{key}` cannot be packed. `bucket` cuts their padding.")
+        if cuts and self.prompt:
+            raise OptionError("prompt", "`strategy: concatenate` would cut prompts off. Use `best_fit`.")
+        packed = super().for_packing(length, cuts=cuts)
+        return packed.model_copy(update={"eos": "auto"}) if self.eos is None and self.tokenizer else packed
 
     def assets(self, folder: str) -> dict[str, bytes]:
         if self.vocabulary is not None:
@@ -75,164 +151,55 @@ class Text(TokenFeature):
         )
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
-        kind, tokenizer = inputs.field(0).type, load_tokenizer(assets, self.special_tokens)  # type: ignore[arg-type]
-        if _holds_ids(kind):
-            if self.case or (self.tokenizer and not tokenizer):
-                key = "case" if self.case else "tokenizer"
-                raise OptionError(key, f"column `{self.column}` holds token ids already. Remove `{key}`.")
-            if not _holds_ids(inputs.field(-1).type):
-                raise OptionError("labels_column", f"the column holds {inputs.field(-1).type}, not lists of ids.")
-            return IdsEncoder(name, inputs, self, tokenizer)
-        if not (pa.types.is_string(kind) or pa.types.is_null(kind)):
-            raise OptionError("column", f"column `{self.column}` holds {kind}, neither text nor lists of token ids.")
+        tokenizer = load_tokenizer(assets, self.special_tokens)  # type: ignore[arg-type]
+        tasks = [key for key in ("prompt", "columns", "words", *_WHISPER) if getattr(self, key)]
+        if not tasks and holds_ids(inputs.field(0).type):
+            return self._ids_encoder(name, inputs, tokenizer)
+        for key, column in () if self.words else self._columns():
+            if key != "labels_column" and (kind := inputs.field(column).type) not in (pa.string(), pa.null()):
+                raise OptionError(key, f"column `{column}` holds {kind}, {_wanted_instead(kind, tasks)}")
         if self.tokenizer is None:
             raise OptionError("tokenizer", "text needs a `tokenizer`: a model's name, a path, or `characters`.")
         if self.labels_column:
             raise OptionError("labels_column", f"`labels_column` is for token ids, and `{self.column}` holds text.")
-        return (TextEncoder if tokenizer else CharacterEncoder)(name, inputs, self, tokenizer)
+        if tokenizer is None:
+            if tasks:
+                raise OptionError(tasks[0], f"`{tasks[0]}` needs a model's tokenizer, or a `vocabulary`.")
+            return CharacterEncoder(name, inputs, self, tokenizer)
+        if self.words:
+            return (TagEncoder if self.tags and name == LABELS else WordEncoder)(name, inputs, self, tokenizer)
+        if self.prompt or self.columns:
+            if name == LABELS:
+                raise OptionError(tasks[0], f"a feature with `{tasks[0]}` is a model's input. Name it `input_ids`.")
+            return (CompletionEncoder if self.prompt else PairEncoder)(name, inputs, self, tokenizer)
+        is_whisper = tokenizer.token_id(START) is not None
+        if tasks and not is_whisper:
+            raise OptionError(tasks[0], f"`{tasks[0]}` needs Whisper's tokenizer, and this one has no `{START}`.")
+        if is_whisper and (tasks or (name == LABELS and self.state_revision > 1)):
+            return WhisperEncoder(name, inputs, self, tokenizer)
+        return TextEncoder(name, inputs, self, tokenizer)
+
+    def _ids_encoder(self, name: str, inputs: pa.Schema, tokenizer: Tokenizer | None) -> Encoder:
+        if self.case or (self.tokenizer and not tokenizer):
+            key = "case" if self.case else "tokenizer"
+            raise OptionError(key, f"column `{self.column}` holds token ids already. Remove `{key}`.")
+        if not holds_ids(inputs.field(-1).type):
+            raise OptionError("labels_column", f"the column holds {inputs.field(-1).type}, not lists of ids.")
+        return IdsEncoder(name, inputs, self, tokenizer)
+
+    def _columns(self) -> list[tuple[str, str]]:
+        """The columns that are read, each with its option. The text, or the first of a pair, is first."""
+        first = [("words", self.words)] if self.words else [("columns", column) for column in self.columns or ()]
+        others = [(key, getattr(self, key)) for key in ("prompt", "tags", "language_column", "labels_column")]
+        return [*(first or [("column", self.column)]), *((key, column) for key, column in others if column)]
+
+    def _is_given(self, key: str) -> bool:
+        return getattr(self, key) != type(self).model_fields[key].default
 
 
-class TextEncoder(TokenEncoder):
-    options: Text
-
-    def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
-        super().__init__(name, inputs, options, tokenizer, tokenizer.size if tokenizer else options.vocabulary_size)
-        self.masked = options.labels_column is not None
-        prefix, suffix = self.default_affixes()
-        bos = [self.special_id("bos")] if options.bos else []
-        self._prefix = prefix if options.bos is None else bos
-        # The tokenizer's suffix ends every row, as BERT needs. EOS marks only the real end of a document.
-        self._suffix = suffix if options.eos is None else []
-        self._end = [self.special_id("eos")] if options.eos else []
-        if options.max_length and options.max_length <= len(self._prefix) + len(self._suffix) + len(self._end):
-            raise OptionError("max_length", "the special tokens leave no room for text.")
-
-    def default_affixes(self) -> tuple[Sequence[int], Sequence[int]]:
-        return (self.tokenizer.prefix, self.tokenizer.suffix) if self.tokenizer else ((), ())
-
-    def special_id(self, key: str) -> int:
-        number = self.tokenizer.special_id(f"{key}_token") if self.tokenizer else None
-        if number is None:
-            raise OptionError(key, f"there is no `{key}_token`. Name a `tokenizer` with one, or use `special_tokens`.")
-        return number
-
-    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        ledger.reject(~validity(rows.column(0)), "missing text", f"`{self.options.column}` is null")
-        documents = self.documents(rows, ledger)
-        if self.options.min_length != 0:
-            ledger.reject(documents.lengths == 0, "empty text", f"`{self.options.column}` has no tokens")
-        for token in self._end:
-            documents = self.with_end(documents, token)
-        added = len(self._prefix) + len(self._suffix)
-        self.apply_limits(documents.lengths + added, ledger)
-        room = (self.options.max_length or 0) - added
-        counts = np.ones(rows.num_rows, np.int64)
-        if self.options.too_long == "truncate":
-            ledger.count("truncated tokens", np.maximum(documents.lengths - room, 0))
-            documents = documents.cut(documents.starts, np.minimum(documents.lengths, room))
-        elif self.needs.splits_records:
-            counts = np.maximum(1, -(-documents.lengths // room))
-            before = ranges(np.zeros_like(counts), counts) * room
-            lengths = np.minimum(np.repeat(documents.lengths, counts) - before, room)
-            documents = Sequences(documents.ids, lengths, documents.trained)
-        if documents.trained is not None:
-            trained = np.bincount(np.repeat(np.arange(len(counts)), counts), documents.counts(documents.trained))
-            ledger.reject(np.flatnonzero(trained == 0), "nothing to train on", "every label that is left is -100")
-        all_rows = np.ones(len(documents.lengths), np.bool_)
-        for token in reversed(self._prefix):
-            documents = documents.framed(token, all_rows, front=True)
-        for token in self._suffix:
-            documents = documents.framed(token, all_rows, front=False)
-        array = self.as_arrow(documents)
-        return as_lists(array, counts) if self.needs.splits_records else array
-
-    def with_end(self, documents: Sequences, token: int) -> Sequences:
-        return documents.framed(token, np.ones(len(documents.lengths), np.bool_), front=False)
-
-    def texts(self, rows: pa.RecordBatch, ledger: Ledger) -> list[str]:
-        texts = [text or "" for text in self.python_values(rows.column(0), ledger, lambda values: values.to_pylist())]
-        return list(map(getattr(str, self.options.case), texts)) if self.options.case else texts
-
-    def documents(self, rows: pa.RecordBatch, ledger: Ledger) -> Sequences:
-        assert self.tokenizer is not None
-        texts = self.texts(rows, ledger)
-        documents = self.tokenizer.encode(texts)
-        if self.options.vocabulary is not None:
-            starts, unknown_mask = documents.starts, documents.ids < 0
-            ledger.reject(
-                documents.counts(unknown_mask) > 0,
-                "character not in the vocabulary",
-                lambda row: repr(texts[row][unknown_mask[starts[row] : starts[row] + len(texts[row])].argmax()]),
-            )
-        unknown = self.tokenizer.special_id("unk_token")
-        if unknown is not None and unknown != self.tokenizer.special_id("eos_token"):
-            ledger.count("unknown tokens", documents.counts(documents.ids == unknown))
-        return documents
-
-
-class CharacterEncoder(TextEncoder):
-    def __init__(self, name: str, inputs: pa.Schema, options: Text, tokenizer: Tokenizer | None) -> None:
-        super().__init__(name, inputs, options, tokenizer)
-        self.vocabularies = (
-            VocabularyRule(options.column, pa.string(), ceilings=(1 << 8, 1 << 16), remedy="Give a `vocabulary`."),
-        )
-
-    def special_id(self, key: str) -> int:
-        return _SPECIAL_TOKENS[f"{key}_token"][0]
-
-    def documents(self, rows: pa.RecordBatch, ledger: Ledger) -> Sequences:
-        return code_points(self.texts(rows, ledger))
-
-    def as_arrow(self, rows: Sequences) -> pa.Array:
-        present = np.zeros(rows.ids.max(initial=0) + 1, np.bool_)
-        present[rows.ids] = True
-        special = dict(_SPECIAL_TOKENS.values())
-        points = np.flatnonzero(present).tolist()
-        values = from_values([special.get(point) or chr(point) for point in points], pa.string())
-        return as_lists(values.take(to_arrow(np.cumsum(present, dtype=np.int32)[rows.ids] - 1)), rows.lengths)
-
-    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
-        return {self.name: prepared.cast(pa.list_(pa.from_numpy_dtype(id_dtype(fitted.cardinalities[0]))))}
-
-
-class IdsEncoder(TextEncoder):
-    """Takes token ids from the source. A special token is added only if it is asked for and absent."""
-
-    def default_affixes(self) -> tuple[Sequence[int], Sequence[int]]:
-        return (), ()
-
-    def with_end(self, documents: Sequences, token: int) -> Sequences:
-        last = np.append(documents.ids, 0)[np.cumsum(documents.lengths) - 1]
-        return documents.framed(token, (last != token) | (documents.lengths == 0), front=False)
-
-    def documents(self, rows: pa.RecordBatch, ledger: Ledger) -> Sequences:
-        documents, limit = _numbers(rows.column(0)), self.size or 1 << 32
-        ids, lengths, trained = documents.ids, documents.lengths, None
-        outside = documents.counts((ids < 0) | (ids >= limit)) > 0
-        ledger.reject(outside, "token id out of range", f"ids must be from 0 to {limit - 1}, and not null")
-        if self.options.labels_column:
-            labels = _numbers(rows.column(-1))
-            uneven = labels.lengths != lengths
-            ledger.reject(uneven, "labels do not match", lambda row: f"{labels.lengths[row]} for {lengths[row]} ids")
-            given = np.full(len(ids), UNTRAINED)
-            even = np.where(uneven, 0, lengths)
-            given[ranges(documents.starts, even)] = labels.ids[ranges(labels.starts, even)]
-            trained = given != UNTRAINED
-            differing = documents.counts(trained & (given != ids)) > 0
-            ledger.reject(differing, "labels do not match", "a label is neither -100 nor the id at its place")
-        documents = Sequences(ids, lengths, trained)
-        if self.options.bos:
-            has_bos = (np.append(ids, -1)[documents.starts] == self._prefix[0]) & (lengths > 0)
-            documents = documents.cut(documents.starts + has_bos, lengths - has_bos)
-        return documents
-
-
-def _holds_ids(kind: pa.DataType) -> bool:
-    return (pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind)) and pa.types.is_integer(kind.value_type)
-
-
-def _numbers(lists: pa.Array) -> Sequences:
-    """Read lists of integers, with -1 for a null item."""
-    items = lists.flatten()
-    lengths = to_numpy(pc.list_value_length(lists)).astype(np.int64) * validity(lists)
-    return Sequences(np.where(validity(items), to_numpy(items).astype(np.int64), -1), lengths)
+def _wanted_instead(kind: pa.DataType, tasks: Sequence[str]) -> str:
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        return "not text. Messages need `type: chat`."
+    if pa.types.is_list(kind) and pa.types.is_string(kind.value_type):
+        return "not text. Name a list of words with `words`, and their tags with `tags`."
+    return "not text." if tasks else "neither text nor lists of token ids."
