@@ -11,6 +11,7 @@ import numpy as np
 from etl.dataset import Dataset
 from etl.reader.catalog import Bucket, Catalog
 from etl.reader.epoch.sizing import Sizing
+from etl.reader.epoch.steps import count_steps
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column
 from etl.storage.manifest import Shard
@@ -114,7 +115,7 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
     result = Forecast(
         split=split,
         world_size=world_size,
-        steps=sum(steps),
+        steps=count_steps(catalog.bucket_rows, sizes, world_size),
         padding=_share(sum(items for items, _ in padded), sum(cells for _, cells in padded)),
         padding_is_bound=counted is None,
         buckets=[
