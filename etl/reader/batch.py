@@ -9,12 +9,13 @@ import numpy as np
 
 from etl.errors import InputError
 from etl.reader.catalog import Catalog
-from etl.reader.collate import Part, batch_keys, gather
+from etl.reader.collate import batch_keys, gather, gather_nulls
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.sizing import Shape
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Leftovers, Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
+from etl.reader.rows import Part
 from etl.reader.tokens import (
     ATTENTION_ARGUMENTS,
     CU_SEQ_LENS,
@@ -46,6 +47,12 @@ class Batch(dict[str, Any]):
     columns: Sequence[Column] = ()
     multiple = 1
     fixed_shape = False
+    # For each entry of integers or booleans that may hold a null: where it does.
+    nulls: Mapping[str, np.ndarray] = {}
+
+    def is_null(self, key: str) -> np.ndarray:
+        """Where an entry of integers or booleans stands for a null, as NumPy booleans of the entry's shape."""
+        return self.nulls[key] if key in self.nulls else np.zeros(self[key].shape, np.bool_)
 
     def holding(self, entries: Mapping[str, Any]) -> "Batch":
         """The same batch with other entries."""
@@ -133,6 +140,8 @@ class BatchBuilder(NamedTuple):
                     real = np.arange(total) < rows
                     parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
                 batch = Batch(gather(parts, columns, shape.multiple, real=real, widths=shape.widths))
+                if any(held.nulls for held, _ in parts):
+                    batch.nulls = gather_nulls(parts, batch, columns)
                 del parts
                 batch.real_rows, batch.filler, batch.bucket, batch.rank = rows, not rows, bucket, self.ranks.rank
                 batch.seed, batch.epoch, batch.step = start.seed, start.epoch, number

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from etl.errors import InputError
+from etl.reader.agreement import Agreement
 from etl.reader.arguments import Count, Index, Integer, checked
 from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import stream_count
 from etl.reader.epoch.order import WINDOW_BLOCKS
-from etl.reader.epoch.ranks import agreed_manifest, find_ranks
+from etl.reader.epoch.ranks import find_ranks
 from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.state import State, parse_state
 from etl.reader.epoch.steps import Steps
@@ -84,7 +85,8 @@ class Batches:
         self._fetch_state, self._silence_s = FetchState(fetch), fetch.silence_s
         store = Store(uri, storage_options, timeout_s=fetch.timeout_s)
         newest = partial(first_manifest, store, fetch.silence_s) if follow else partial(read_manifest, store)
-        manifest = agreed_manifest(store, self._pinned, self._ranks, newest)
+        self._agreement = Agreement(store, split, self._ranks)
+        manifest = self._agreement.choose(self._pinned, newest)
         self._follows = follow
         if follow and manifest.first_version is not None:
             # The version only identifies the build, whose later segments are in later versions.
@@ -148,6 +150,7 @@ class Batches:
         unshuffled held-out split was part of an evaluation: after those, the next begins where they began.
         """
         self._ranks.check_current()
+        self._agreement.check(self.version)
         began = self._restart or (self._catalog, self._position())
         self._go_to(*began)
         seeks, asked_at = self._seeks, time.perf_counter()
@@ -240,6 +243,7 @@ class Batches:
             saved = saved.model_copy(update={"lanes": self._lanes})
         self._seek(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
         self._resumed = True
+        self._agreement.settle()
 
     def _position(self) -> State:
         between = self._start.between_epochs and not self._step

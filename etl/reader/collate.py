@@ -7,53 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.reader.older import OlderColumn
+from etl.reader.rows import Part
+from etl.reader.rows import Rows as Rows
 from etl.reader.tokens import derive, derived_keys, helper_columns, is_target, items_key
-from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy, validity
-from etl.storage.codecs import decode_into, lengths_of
+from etl.storage.arrays import pooled, to_arrow
+from etl.storage.codecs import decode_into
 from etl.storage.columns import UNTRAINED, Column
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
-# Gathering rows below this size waits mostly for memory, and a window below this size fits in a processor's cache.
-_NARROW_ROW_BYTES, _CACHED_BYTES = 512, 16 << 20
-_CACHE_LINE_BYTES = 64
-
-
-class Rows:
-    """Arrow rows, converted once so that many batches can be gathered from them."""
-
-    def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> None:
-        self.values: dict[str, Any] = {}
-        self.starts: dict[str, np.ndarray] = {}
-        self.lengths: dict[str, np.ndarray] = {}
-        for column in columns:
-            name = column.name
-            array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
-            if column.codec is not None:
-                # Rows are decoded as batches take them, so that an open window stays small.
-                self.values[name], self.lengths[name] = array, lengths_of(array).astype(np.int64)
-                continue
-            if column.layout == "ragged":
-                offsets = offsets_of(array).astype(np.int64)
-                # A null list may still span items, which `flatten` leaves out.
-                lengths = np.diff(offsets) * validity(array)
-                self.starts[name], self.lengths[name] = np.cumsum(lengths) - lengths, lengths
-                array = array.flatten()
-            self.values[name] = array if column.layout == "object" else _numbers(array, column)
-            if isinstance(column, OlderColumn):
-                self.values[name] = column.known_ids(self.values[name])
-
-    def prefetch(self) -> None:
-        """Read narrow rows once in order, which brings them into the cache far sooner than gathering them does."""
-        for name, values in self.values.items():
-            narrow = isinstance(values, np.ndarray) and name not in self.lengths
-            if narrow and 0 < values.nbytes <= min(_NARROW_ROW_BYTES * len(values), _CACHED_BYTES):
-                values.reshape(-1).view(np.uint8)[::_CACHE_LINE_BYTES].max()
-
-
-# Rows, and the indices of those that a batch takes.
-Part = tuple[Rows, np.ndarray]
 
 
 def collate(rows: pa.RecordBatch, columns: Sequence[Column]) -> dict[str, Any]:
@@ -109,6 +71,23 @@ def gather(
             counted = np.tile(real, 2) if real is not None and name in stacked else real
             entries |= derive(column, batch, lengths[name], counted)
     return entries
+
+
+def gather_nulls(parts: Sequence[Part], batch: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, np.ndarray]:
+    """Where the integer and boolean entries of a gathered batch stand for nulls. Other entries are left out."""
+    masks = {}
+    for column in columns:
+        name, key, at = column.name, items_key(column), 0
+        for rows, picks in parts:
+            if name in rows.nulls and key in batch:
+                here = masks.setdefault(key, np.zeros(batch[key].shape, np.bool_))[at : at + len(picks)]
+                if column.layout == "fixed":
+                    here[...] = rows.nulls[name][picks]
+                else:
+                    present, items = _items(rows.starts[name][picks], rows.lengths[name][picks], here.shape[1])
+                    here[present] = rows.nulls[name][items]
+            at += len(picks)
+    return masks
 
 
 def stacked_columns(columns: Sequence[Column]) -> Mapping[str, str]:
@@ -195,12 +174,18 @@ def _copy_long_rows(
 def _copy_short_rows(
     out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
 ) -> None:
-    positions = np.arange(out.shape[1])
-    present = positions < lengths[:, None]
-    values = items.take((starts[:, None] + positions)[present], axis=0).astype(out.dtype, copy=False)
+    present, picks = _items(starts, lengths, out.shape[1])
+    values = items.take(picks, axis=0).astype(out.dtype, copy=False)
     _scale(values, column)
     out[...] = column.pad
     out[present] = values
+
+
+def _items(starts: np.ndarray, lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which places of padded rows hold an item, and the index of each such item."""
+    positions = np.arange(width)
+    present = positions < lengths[:, None]
+    return present, (starts[:, None] + positions)[present]
 
 
 def _one_hot(ids: np.ndarray, cardinalities: tuple[int, ...]) -> np.ndarray:
@@ -215,32 +200,3 @@ def _one_hot(ids: np.ndarray, cardinalities: tuple[int, ...]) -> np.ndarray:
 def _scale(values: np.ndarray, column: Column) -> None:
     if column.scale is not None:
         values *= values.dtype.type(column.scale)
-
-
-def _numbers(array: pa.Array, column: Column) -> np.ndarray:
-    """The values in their stored type, or in the batch's type where that is needed to mark a null."""
-    dtype = np.dtype(column.dtype)
-    values = to_numpy(array)
-    if dtype.kind in "mM":
-        values = values.astype(np.int64, copy=False).view(dtype)
-    nulls = _nulls(array)
-    if not nulls:
-        return values
-    if dtype.kind not in "fmM":
-        raise InputError(f"`{column.name}` holds a null, and its batch type, {dtype}, has no value for one.")
-    values = values.astype(dtype)
-    for depth, absent in nulls:
-        values[absent.reshape(values.shape[:depth])] = np.nan if dtype.kind == "f" else dtype.type("NaT")
-    return values
-
-
-def _nulls(array: pa.Array) -> list[tuple[int, np.ndarray]]:
-    """Where nested fixed-size lists have nulls, with the number of axes that each mask covers."""
-    found, depth = [], 1
-    while True:
-        if array.null_count:
-            found.append((depth, ~validity(array)))
-        if not pa.types.is_fixed_size_list(array.type):
-            return found
-        size = array.type.list_size
-        array, depth = array.values.slice(array.offset * size, len(array) * size), depth + 1

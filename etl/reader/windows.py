@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from etl.errors import DatasetError, InputError
 from etl.reader.catalog import Catalog
-from etl.reader.collate import Part, Rows
 from etl.reader.epoch.mixed import lanes_of
 from etl.reader.epoch.order import Block, Piece, Window
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, turns, usual_lanes
 from etl.reader.fetch import Fetcher
+from etl.reader.rows import Part, Rows
 from etl.storage.columns import Column
 
 
@@ -51,7 +50,6 @@ class Windows:
         ranks: Ranks,
         fetcher: Fetcher,
     ) -> None:
-        self._store = catalog.store
         self._columns = columns
         self._lane_count = state.lanes
         self._steps = steps
@@ -90,7 +88,7 @@ class Windows:
         bucket, position = step.rows[0] if isinstance(step, Leftovers) else (step.bucket, step.start)
         row, lane = divmod(position, self._lane_count)
         block = self._orders[bucket].window(lane, row).pieces[0].block
-        rows = self._rows([self._fetcher.wait(block, self._fetcher.request(block))], block.shard.path)
+        rows = Rows([self._fetcher.wait(block, self._fetcher.request(block))], self._columns)
         return [(rows, np.zeros(1, np.int64))]
 
     def _leftover(self, step: Leftovers) -> tuple[int, list[Part]]:
@@ -123,16 +121,10 @@ class Windows:
             for piece, request in zip(window.pieces, held.requests, strict=True)
         ]
         held.requests = []
-        rows = self._rows(blocks, *(piece.block.shard.path for piece in window.pieces))
+        rows = Rows(blocks, self._columns)
         rows.prefetch()
         held.opened = rows, picks
         return held.opened
-
-    def _rows(self, blocks: list[pa.RecordBatch], *paths: str) -> Rows:
-        try:
-            return Rows(blocks, self._columns)
-        except InputError as error:
-            raise DatasetError(f"{self._store}: in {' or '.join(dict.fromkeys(paths))}: {error}") from None
 
     def _drop(self, lane: _Lane, before_row: int) -> None:
         while lane.held and lane.held[0].window.stop <= before_row:

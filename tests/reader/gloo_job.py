@@ -8,15 +8,19 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import uuid
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from etl.errors import EtlError
 from etl.torch import Loader
+from tests.reader.datasets import make, numbered
 
 
 def launch(folder, world_size, work):
@@ -80,11 +84,56 @@ def open_loaders(folder, rank, join):
     dist.destroy_process_group()
 
 
+def published_between(folder, rank, make_loader):
+    """Rank 0 opens version 1 and publishes version 2. Only then does rank 1 open the dataset."""
+    while rank and not (folder / "manifests" / "00000002.json").exists():
+        time.sleep(0.01)
+    loader = make_loader()
+    if not rank:
+        make(folder, numbered(12), version=2)
+    return loader
+
+
+def open_before_joining(folder, rank, join):
+    """Ranks that know each other from the environment alone, as under srun."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    loader = published_between(folder / "unlaunched", rank, partial(Loader, folder / "unlaunched", batch_size=4))
+    join()
+    outcome = None
+    for turn in range(2):
+        try:
+            outcome = len(list(loader)) if turn == rank else outcome
+        except EtlError as error:
+            outcome = str(error)
+        dist.barrier()
+    given = partial(Loader, folder / "given", batch_size=4, rank=rank, world_size=2)
+    versions = [published_between(folder / "given", rank, given).version, given().version]
+    (folder / f"unlaunched{rank}.json").write_text(json.dumps([outcome, versions]))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def under_torchrun(folder):
+    rank, loader = int(os.environ["RANK"]), partial(Loader, folder / "torchrun", batch_size=4)
+    versions = [published_between(folder / "torchrun", rank, loader).version, loader().version]
+    dist.init_process_group("gloo")
+    dist.barrier()
+    dist.destroy_process_group()
+    return versions
+
+
+def torchrun(folder):
+    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1", "run_id": "test"}
+    return elastic_launch(LaunchConfig(1, 1, 2, **meeting, max_restarts=0, start_method="fork"), under_torchrun)(folder)
+
+
 if __name__ == "__main__":
     home = Path(sys.argv[1])
     codes = {
         "killed": launch(home, 2, train),
         "resumed": launch(home, 3, train),
         "opened": launch(home, 2, open_loaders),
+        "unlaunched": launch(home, 2, open_before_joining),
+        "torchrun": torchrun(home),
     }
     print(json.dumps(codes))

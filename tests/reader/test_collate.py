@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.errors import DatasetError, InputError
+from etl.errors import InputError
 from etl.reader.batches import Batches
 from etl.reader.collate import collate
 from etl.storage.columns import describe
@@ -75,12 +75,27 @@ def test_a_null_list_that_spans_items_is_empty():
     assert one(array)["x"].tolist() == [[1], [0], [4]]
 
 
-@pytest.mark.parametrize("values", [[1, None], [[1, None]], [True, None]])
-def test_a_null_is_an_error_where_the_type_has_no_value_for_it(values, tmp_path):
-    with pytest.raises(InputError, match="`x` holds a null"):
-        one(pa.array(values))
-    with pytest.raises(DatasetError, match=r"shards/train/.*`x` holds a null"):
-        list(Batches(make(tmp_path, pa.table({"x": values})), batch_size=2))
+@pytest.mark.parametrize(
+    ("values", "kind", "expected", "nulls"),
+    [
+        ([1, 2, None], pa.int64(), [1, 2, -(2**63)], [0, 0, 1]),
+        ([None, 0, 2], pa.uint8(), [255, 0, 2], [1, 0, 0]),
+        ([True, False, None], pa.bool_(), [True, False, False], [0, 0, 1]),
+        ([[1], None, [None, 2]], pa.list_(pa.int8()), [[1, 0], [0, 0], [-128, 2]], [[0, 0], [0, 0], [1, 0]]),
+        ([[1, None], None], pa.list_(pa.int8(), 2), [[1, -128], [-128, -128]], [[0, 1], [1, 1]]),
+    ],
+)
+def test_a_null_integer_or_boolean_keeps_the_type_and_can_be_told(values, kind, expected, nulls, tmp_path):
+    table = pa.table({"x": pa.array(values, kind), "id": range(len(values))})
+    [batch] = Batches(make(tmp_path, table, block_rows=1), batch_size=3, shuffle=False)
+    assert batch["x"].tolist() == one(table["x"].chunk(0))["x"].tolist() == expected
+    assert batch["x"].dtype == str(getattr(kind, "value_type", kind))
+    assert (batch.is_null("x").tolist(), batch.is_null("id").tolist()) == (nulls, [False] * len(values))
+
+
+def test_a_null_label_is_not_trained(tmp_path):
+    [batch] = Batches(make(tmp_path, pa.table({"labels": [2, None]})), batch_size=2, shuffle=False)
+    assert batch["labels"].tolist() == [2, -100]
 
 
 def test_a_time_beyond_pythons_names_its_column():

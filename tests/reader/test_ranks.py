@@ -48,7 +48,7 @@ def jobs(tmp_path_factory):
     pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("jobs")
     make(folder / "data", sequences([1, 3, 8, 20, 5, 2, 13] * 43), edges=[3, 8], block_rows=8)
-    for view in ("view0", "view1"):
+    for view in ("view0", "view1", "unlaunched", "given", "torchrun"):
         make(folder / view, numbered(8))
     make(folder / "view1", numbered(12), version=2)
     command = [sys.executable, "-m", "tests.reader.gloo_job", folder]
@@ -77,3 +77,13 @@ def test_ranks_of_a_process_group_open_one_version_or_all_fail(jobs):
         assert "absent: no dataset here" in outcome["one fails"]
         assert "made as rank 0 of 1" in outcome["made early"]
     assert outcomes[0]["by hand"] == 2
+
+
+@pytest.mark.slow
+def test_ranks_that_make_no_collective_call_read_one_version_or_stop(jobs):
+    folder, codes = jobs
+    # Each rank's second loader is made after the build, and moves on to its version.
+    assert codes["torchrun"] == {"0": [1, 2], "1": [1, 2]}
+    first, second = (json.loads((folder / f"unlaunched{rank}.json").read_text()) for rank in range(2))
+    assert (codes["unlaunched"], first, second[1]) == ([0, 0], [1, [1, 2]], [1, 2])
+    assert "rank 1 has version 2, and another rank has 1" in second[0]

@@ -1,16 +1,12 @@
-"""Which rank this process is, and how ranks come to read the same version."""
+"""Which rank this process is."""
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
-from etl.errors import EtlError, InputError
+from etl.errors import InputError
 from etl.reader.arguments import Count, Index, checked
-from etl.storage.manifest import Manifest, read_manifest
-from etl.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Ranks:
 
     def check_current(self) -> None:
         """Refuse to give every rank the whole dataset because the reader was made too early to know of them."""
-        group = _process_group()
+        group = process_group()
         if group is None or self.origin == "given":
             return
         rank, world_size = group.get_rank(), group.get_world_size()
@@ -41,7 +37,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
         if checked("rank", rank, Index) >= checked("world_size", world_size, Count):
             raise InputError(f"`rank` is {rank}, and must be below `world_size`, which is {world_size}.")
         return Ranks(int(rank), int(world_size), "given")
-    if group := _process_group():
+    if group := process_group():
         return Ranks(group.get_rank(), group.get_world_size(), "torch.distributed")
     pairs = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
     # An sbatch script is one process, yet has SLURM_PROCID and the job's SLURM_NTASKS. These two count only where
@@ -60,31 +56,7 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(0, 1, "alone")
 
 
-def agreed_manifest(store: Store, version: int | None, ranks: Ranks, newest: Callable[[], Manifest]) -> Manifest:
-    """Choose the version to read. In a process group this is a collective call: all get one version or all fail."""
-    read = newest if version is None else partial(read_manifest, store, version)
-    group = _process_group() if ranks.origin == "torch.distributed" and ranks.world_size > 1 else None
-    if group is None:
-        return read()
-    seen: list[Any] = [None] * ranks.world_size
-    try:
-        manifest = read()
-    except EtlError as error:
-        group.all_gather_object(seen, (None, False, str(error)))
-        raise
-    group.all_gather_object(seen, (manifest.version, version is not None, None))
-    for rank, (_, _, failure) in enumerate(seen):
-        if failure:
-            raise EtlError(f"Rank {rank} could not open the dataset: {failure}")
-    pinned = sorted({number for number, given, _ in seen if given})
-    if len(pinned) > 1:
-        raise InputError(f"{store}: the ranks ask for different versions, {pinned}. Pass the same `version` on each.")
-    # The oldest is the one that every rank is sure to see.
-    agreed = pinned[0] if pinned else min(number for number, _, _ in seen)
-    return manifest if agreed == manifest.version else read_manifest(store, agreed)
-
-
-def _process_group() -> Any:
+def process_group() -> Any:
     """Return torch.distributed if it is running, without importing it."""
     module: Any = sys.modules.get("torch.distributed")
     return module if module is not None and module.is_available() and module.is_initialized() else None
