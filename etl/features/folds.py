@@ -34,6 +34,8 @@ class OutOfFoldEncoder(Encoder):
     """The pipeline adds up its sums through the store, and gives it the fitted table as the asset `TABLE`."""
 
     folds: int
+    target: str
+    """The input column that only the fit reads."""
 
     @abstractmethod
     def with_folds(self, prepared: pa.Array, folds: np.ndarray) -> pa.Array:

@@ -71,7 +71,7 @@ class TargetMeanEncoder(ValueEncoder, OutOfFoldEncoder):
 
     def __init__(self, name: str, inputs: pa.Schema, options: TargetMean, table: bytes | None) -> None:
         super().__init__(name, inputs)
-        self.options, self.folds = options, options.folds
+        self.options, self.folds, self.target = options, options.folds, options.target
         self._keys, self._means = np.zeros(0, np.uint64), np.zeros((0, self.folds + 1), np.float32)
         if table is not None:
             for fitted in table_from_bytes(table).combine_chunks().to_batches():

@@ -24,6 +24,7 @@ from etl.storage.store import Store
 
 if TYPE_CHECKING:
     from etl.rows.function import RowFunction
+    from etl.serving.tables import Functions, IndexedTable
     from etl.serving.transform import Transformer
 
 
@@ -122,7 +123,8 @@ class Preprocessor:
         rows: Any,
         *,
         features: Sequence[str] | None = None,
-        function: "RowFunction | None" = None,
+        function: "RowFunction | Functions | None" = None,
+        tables: Mapping[str, Any] | None = None,
         frame: bool = False,
     ) -> Any:
         """Raw rows as one batch, encoded exactly as this version's shards were before any packing.
@@ -133,18 +135,34 @@ class Preprocessor:
         row that a build would reject raises InputError. `features` names the only ones to encode, as where a clip
         has no transcript yet. `function` is the one that the spec had, if any. With `frame`, the batch comes as
         the pandas frame that `Dataset.frames` gives, and not as a dict of arrays.
+
+        `tables` has the raw rows of the spec's tables by name, in the forms that `rows` may have, and under `source`
+        the source's own history. A joined column that the rows bring needs no table, and one that has neither raises
+        InputError. If a table had a function, `function` is a dict by the same names.
         """
-        batch = self._batch(rows, features, function)
+        batch = self._batch(rows, features, function, tables)
         return self._framer(batch) if frame else batch
 
-    def _batch(self, rows: Any, features: Sequence[str] | None, function: "RowFunction | None") -> dict[str, Any]:
+    def index_tables(
+        self, tables: Mapping[str, Any], *, function: "RowFunction | Functions | None" = None
+    ) -> "dict[str, IndexedTable]":
+        """Convert and sort tables once, for any number of calls of `transform`, which takes them in `tables`."""
+        return self._transformer.indexed(tables, function)
+
+    def _batch(
+        self,
+        rows: Any,
+        features: Sequence[str] | None,
+        function: "RowFunction | Functions | None",
+        tables: Mapping[str, Any] | None,
+    ) -> dict[str, Any]:
         if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):
             raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
         row = rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
-        plain = isinstance(row, Mapping) and features is None and function is None and self._is_plain
+        plain = isinstance(row, Mapping) and features is function is tables is None and self._is_plain
         if plain and (batch := self._transformer.encode_one(row)) is not None:
             return batch
-        stored = self._transformer(rows, features, function)
+        stored = self._transformer(rows, features, function, tables)
         columns = [
             allowing_nulls(column) if holds_nulls(stored.column(column.name)) else column
             for column in self._row_columns

@@ -12,21 +12,27 @@ from etl.errors import InputError, listed, suggest
 from etl.features.base import Encoder
 from etl.features.chunk import finish_rows, prepare_rows
 from etl.features.copy import CopyEncoder
+from etl.features.folds import OutOfFoldEncoder
 from etl.features.ledger import Ledger
 from etl.features.protocols import Coerces, EncodesOne
 from etl.features.registry import traits_of
 from etl.features.state import FittedState
+from etl.joins.joiner import JoinState
+from etl.joins.options import SOURCE
 from etl.parsing.floats import needs_widening, widen_floats
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
-from etl.rows.transforms import RowTransforms
+from etl.rows.transforms import Columns, RowTransforms
 from etl.serving.convert import columns_of, convert, plain_value
 from etl.serving.misspelled import KeyCheck
+from etl.serving.tables import Functions, IndexedTable, Joiner, refuse_partly_given
 from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
 from etl.storage.store import Store
 from etl.vocabulary.ids import Vocabulary, final_ids, refused_rows
+
+_NO_JOINS = "These rows were built without `join` or `aggregate`, so they take no `tables`."
 
 
 class Transformer:
@@ -45,8 +51,13 @@ class Transformer:
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
         self._transforms: dict[RowFunction | None, RowTransforms] = {}
-        self._wanted = dict.fromkeys(chain(*self._inputs.values(), self._rule_inputs.names))
+        self._joiner = Joiner(validated(JoinState, state.joins, f"{store}: the joins")) if state.joins else None
+        self._joined = set(self._joiner.state.columns if self._joiner else ())
+        self._join_inputs = self._joiner.source.schema.names if self._joiner else []
+        read = chain(*self._inputs.values(), self._rule_inputs.names, self._join_inputs, sorted(self._joined))
+        self._wanted = dict.fromkeys(read)
         self._any_case = {name.casefold(): name for name in state.habits if name in self._wanted}
+        self._any_case |= self._joiner.source.any_case if self._joiner else {}
         self._revision, self._similar = state.revision, state.similar_columns
         self._keys = self._key_check(self._wanted)
         kinds = {name: traits_of(feature.options["type"]).kind for name, feature in state.features.items()}
@@ -63,7 +74,7 @@ class Transformer:
 
     def encode_one(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
         """Encode one row without Arrow, in a fraction of the time. None if a value needs the general path."""
-        if self._has_rules or self._wanted.keys().isdisjoint(row):
+        if self._has_rules or self._wanted.keys().isdisjoint(row) or not self._joined <= row.keys():
             return None
         if self._any_case and keys_in_other_case(row, self._wanted, self._any_case):
             return None
@@ -88,7 +99,18 @@ class Transformer:
             batch |= entries
         return batch
 
-    def __call__(self, rows: Any, features: Sequence[str] | None, function: RowFunction | None) -> pa.RecordBatch:
+    def indexed(self, tables: Mapping[str, Any], function: RowFunction | Functions | None) -> dict[str, IndexedTable]:
+        if self._joiner is None:
+            raise InputError(_NO_JOINS)
+        return self._joiner.indexed(tables, self._functions(function))
+
+    def __call__(
+        self,
+        rows: Any,
+        features: Sequence[str] | None,
+        function: RowFunction | Functions | None,
+        tables: Mapping[str, Any] | None,
+    ) -> pa.RecordBatch:
         """Return the rows as they would be stored. An absent column is missing in every row."""
         given, count, keys = columns_of(rows, self._wanted, self._any_case)
         if count and keys and not given:
@@ -97,15 +119,26 @@ class Transformer:
         if features is None:
             self._keys.check_rows(rows)
         else:
-            self._key_check([column for name in features for column in self._inputs[name]]).check_rows(rows)
-        ledger, transforms = Ledger(count, filters=False), self._row_transforms(function)
+            columns = [column for name in features for column in self._inputs[name]]
+            self._key_check([*columns, *(self._join_inputs if tables else ())]).check_rows(rows)
+        functions = self._functions(function)
+        ledger, transforms = Ledger(count, filters=False), self._row_transforms(functions.get(SOURCE))
+        joined: Columns = {}
+        if self._joiner:
+            self._joiner.check_names(tables := {} if tables is None else tables)
+            refuse_partly_given(rows, self._joined & given.keys())
+            given |= self._joiner.source.times(given, count)
+            joined = self._joiner.columns(given, *self._joined_for(features, transforms), tables, functions, ledger)
+        elif tables:
+            raise InputError(_NO_JOINS)
         as_read = CopyEncoder("", transforms.inputs, flat=False)
-        read = {field.name: self._converted(as_read, field, given, count)[0] for field in transforms.inputs}
+        read = {field.name: self._converted(as_read, field, given, count)[0] for field in transforms.inputs} | joined
         made = {name: values for name, values in transforms.apply(read, ledger).items() if name in transforms.made}
-        lacking = read.keys() - given.keys()
-        absent = self._wanted.keys() - given.keys() - made.keys()
+        lacking = read.keys() - given.keys() - joined.keys()
+        absent = self._wanted.keys() - given.keys() - joined.keys() - made.keys()
         if lacking:
             absent |= {name for name in made if lacking & transforms.origins[name] or made[name].null_count == count}
+        made = joined | made
         encoders = [
             encoder
             for encoder in self._encoders
@@ -132,8 +165,24 @@ class Transformer:
         for encoder in encoders:
             if encoder.vocabularies:
                 arrays[encoder.name] = self._ids(encoder, arrays[encoder.name], unknown[encoder.name], prepared.records)
-        columns = finish_rows(encoders, arrays, self._fitted)
-        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+        finished = finish_rows(encoders, arrays, self._fitted)
+        return pa.RecordBatch.from_arrays(list(finished.values()), list(finished))
+
+    def _joined_for(self, features: Sequence[str] | None, transforms: RowTransforms) -> tuple[set[str], set[str]]:
+        """The joined columns that the features need, and those that their labels and targets read."""
+        inputs, labels = set[str](), set[str]()
+        for encoder in (encoder for encoder in self._encoders if features is None or encoder.name in features):
+            names = [name for name in self._inputs[encoder.name] if not _is_target(encoder, name)]
+            origins = {origin for name in names for origin in transforms.origins.get(name, [name])}
+            (labels if encoder.name in self._labels else inputs).update(origins & self._joined)
+        return inputs, labels
+
+    def _functions(self, function: RowFunction | Functions | None) -> Functions:
+        if not isinstance(function, Mapping):
+            return {SOURCE: function}
+        if self._joiner:
+            self._joiner.check_names(function)
+        return function
 
     def _converted(
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
@@ -147,7 +196,8 @@ class Transformer:
 
     def _key_check(self, columns: Iterable[str]) -> KeyCheck:
         # Revision 1 did not record the source's similar columns, which would be taken for typos.
-        return KeyCheck(columns, [*self._wanted, *self._similar], self._any_case, typos=self._revision > 1)
+        own = [name for name in columns if name not in self._joined]
+        return KeyCheck(own, [*self._wanted, *self._similar], self._any_case, typos=self._revision > 1)
 
     def _row_transforms(self, function: RowFunction | None) -> RowTransforms:
         if (named := self._rules.function) and not callable(function):
@@ -173,6 +223,10 @@ class Transformer:
             if rule.unknown_id < 0 and len(refused := refused_rows(ids, number)):
                 raise _rejected(records[refused[0]], rule.refusal, f"no training row had this value of `{rule.name}`")
         return ids
+
+
+def _is_target(encoder: Encoder, column: str) -> bool:
+    return isinstance(encoder, OutOfFoldEncoder) and column == encoder.target
 
 
 def _has_missing(rows: pa.RecordBatch) -> bool:
