@@ -28,9 +28,8 @@ class SourceSchema:
 
     def __init__(self, files: Sequence[SourceFile], schemas: Sequence[pa.Schema], known: pa.Schema = ()) -> None:
         # For each column, its types and the first file that has each.
-        self._types: dict[str, dict[pa.DataType, SourceFile | str]] = {
-            field.name: {field.type: _EARLIER} for field in known
-        }
+        self._types: dict[str, dict[pa.DataType, SourceFile | str]] = {field.name: {} for field in known}
+        earlier = {field.name: field.type for field in known}
         self.found: set[str] = set()
         """The columns that these files have."""
         self._repeated: dict[str, SourceFile] = {}
@@ -57,8 +56,12 @@ class SourceSchema:
         self.found.update(partitions)
         for name, values in partitions.items():
             # Folders that were text to earlier builds stay text, even if the new ones look like numbers.
-            if self._types.setdefault(name, {}).get(pa.string()) != _EARLIER:
-                self._types[name].setdefault(partition_type(values), next(iter(values.values())))
+            if earlier.get(name) != pa.string():
+                self._types.setdefault(name, {}).setdefault(partition_type(values), next(iter(values.values())))
+        for name, kind in earlier.items():
+            # A column that turns out to be text is read again in all files, which shows whether they can be text too.
+            if not any(becomes_text(kind, now) for now in self._types[name]):
+                self._types[name] = {kind: _EARLIER, **self._types[name]} | {kind: _EARLIER}
 
     @property
     def names(self) -> list[str]:
@@ -83,6 +86,11 @@ class SourceSchema:
                 )
             unified = wider
         return _in_microseconds(unified) if name in self._distant_times and len(types) > 1 else unified
+
+
+def becomes_text(before: pa.DataType, now: pa.DataType) -> bool:
+    """Whether a column that held numbers, booleans or times holds text now."""
+    return now == pa.string() and pa.types.is_primitive(before) and not pa.types.is_null(before)
 
 
 def _in_microseconds(kind: pa.DataType) -> pa.DataType:

@@ -14,7 +14,14 @@ from etl.pipeline.output import newest_manifests
 from etl.pipeline.plan.bind import mentioned_names
 from etl.pipeline.plan.corrections import Correction, find_corrections
 from etl.pipeline.plan.diff import FileGroup, PreviousVersion
-from etl.pipeline.plan.fingerprint import SOURCE, Fingerprints, differences, spec_fingerprints, unmasked_fingerprints
+from etl.pipeline.plan.fingerprint import (
+    FUNCTION_INPUTS,
+    SOURCE,
+    Fingerprints,
+    differences,
+    spec_fingerprints,
+    unmasked_fingerprints,
+)
 from etl.pipeline.plan.inputs import content_checksums, describe_files
 from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.prepare.linked_files import links_unchanged
@@ -84,6 +91,7 @@ class Comparison:
             pa.schema(field for field in (schema_from_text(stored) if stored else ()) if field.name not in retyped),
             mentioned_names(self.spec),
             categorical=categorical_columns(self.spec, previous),
+            habits=previous.state.habits if previous and previous.state else {},
         )
 
 
@@ -100,6 +108,8 @@ def compare(
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
     fingerprints, groups = spec_fingerprints(*fingerprinted), []
+    if function and function.inputs:
+        fingerprints[FUNCTION_INPUTS] = function.inputs
     executor = executor.for_work(small=sum(file.size_bytes for file in snapshot.files) <= SMALL_BYTES)
     if last:
         stored = last.manifest.recipe
@@ -173,8 +183,9 @@ def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:
 
 
 def _function(loaded: LoadedSpec, problems: Problems) -> LoadedFunction | None:
+    named, options = loaded.spec.function, loaded.spec.source.storage_options
     try:
-        return load_function(named.call, loaded.folder) if (named := loaded.spec.function) else None
+        return load_function(named.call, loaded.folder, named.files, options) if named else None
     except ValueError as error:
         problems.add(("function",), f"`function`: {error}.")
         problems.check()

@@ -19,7 +19,9 @@ from etl.storage.store import checksum
 Fingerprints = dict[str, str]
 
 SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
+FUNCTION_INPUTS = "function inputs"
 _NAMES = {
+    FUNCTION_INPUTS: "the files, modules or values that `function` uses",
     SOURCE: "the options of `source`",
     RULES: "`map`, `function` or `derive`",
     FILTERS: "`filter` or `downsample`",
@@ -28,7 +30,9 @@ _NAMES = {
 
 def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None) -> Fingerprints:
     """`function` is a digest of the code of the spec's `function`."""
-    given = _given(spec)
+    given, rules = _given(spec), spec.dumped_rules("map", "function", "derive")
+    # What the function's `files` hold is a part of its own, FUNCTION_INPUTS, so that a change in it keeps the ids.
+    rules.get("function", {}).pop("files", None)
     features = {
         feature_part(name): [masked_options(_given(feature)), _checksums(assets.get(name, {}))]
         for name, feature in spec.features.items()
@@ -36,7 +40,7 @@ def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], 
     parts = {
         SOURCE: [name_of_format(source), masked_options(_given(source))],
         SPLIT: [given.get("split"), spec.seed if spec.split and spec.split.is_random else None],
-        RULES: [spec.dumped_rules("map", "function", "derive"), function],
+        RULES: [rules, function],
         FILTERS: spec.dumped_rules("filter", "downsample"),
         **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
         **{key: given.get(key) for key in (BUCKET, "pack")},

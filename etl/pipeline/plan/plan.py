@@ -83,7 +83,7 @@ def make_plan(
         plan = _plan(found, found.groups, problems, executor, progress)
         if is_current and not plan.segments and not any(group.reason and group.stored for group in plan.groups):
             return found  # the new files have no rows
-        reason = _refit_reason(plan) or stores_other_types(plan.binding, found.previous)
+        reason = _refit_reason(plan) or stores_other_types(plan.binding, plan.parse_options, found.previous)
         if reason is None:
             return plan
     return _plan(found, _all_rebuilt(found, reason or "the last version is a sample"), problems, executor, progress)

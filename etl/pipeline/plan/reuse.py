@@ -17,7 +17,7 @@ from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
-from etl.sources.schema import widen
+from etl.sources.schema import becomes_text, widen
 from etl.spec.model import Spec
 from etl.storage.records import schema_from_text
 
@@ -147,7 +147,7 @@ def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> No
         field.name: (old, field.type)
         for field in transforms.inputs
         if field.name in earlier.names and (old := earlier.field(field.name).type) not in (field.type, pa.null())
-        if not (pa.types.is_integer(old) and pa.types.is_integer(field.type))
+        if not (pa.types.is_integer(old) and (pa.types.is_integer(field.type) or field.type == pa.string()))
     }
     for name, text in spec.derive.items():
         if transforms.made[name] == pa.string() and _CONVERSION.search(text):
@@ -176,8 +176,15 @@ def parse_options_of(
     return {name: tuple(sorted(options[name])) for name in binding.schema.names if name in options}
 
 
-def stores_other_types(binding: Binding, previous: PreviousVersion) -> str | None:
+def stores_other_types(
+    binding: Binding, parse_options: dict[str, tuple[str, ...]], previous: PreviousVersion
+) -> str | None:
     """Why the stored segments cannot be kept beside a new one, if that is so."""
+    now = dict(zip(binding.schema.names, binding.schema.types, strict=True))
+    for field in schema_from_text(previous.manifest.source_schema) if previous.manifest.source_schema else ():
+        # As text, a cell such as `NA` or `1.50` is another value. Codes are read as the numbers were.
+        if becomes_text(field.type, now.get(field.name, field.type)) and CODES not in parse_options.get(field.name, ()):
+            return f"column `{field.name}` holds text now"
     for encoder in binding.encoders if previous.state else ():
         assert previous.state is not None
         earlier = schema_from_text(previous.state.features[encoder.name].inputs)
