@@ -120,6 +120,8 @@ class Manifest(Record):
     complete: bool = True
     # For a streaming build, which commits a version for each segment: the version of its first.
     first_version: PositiveInt | None = None
+    # In a stream: the places in `segments` of those whose rows are new in this version. None means the last one.
+    added_segments: tuple[int, ...] | None = None
     # For a sample: the most records that it was to read.
     limit: PositiveInt | None = None
     build: str = ""

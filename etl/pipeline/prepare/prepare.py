@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.prepare import summaries
 from etl.pipeline.prepare.linked_files import LinkedFiles, lists_unchanged
 from etl.pipeline.prepare.read import KEY, SPLIT, RecordReader
+from etl.pipeline.prepare.target_sums import SumFiles, TargetSums, joined
 from etl.progress import Progress
 from etl.shuffle.keys import derived_keys, order_words
 from etl.shuffle.runs import Run, RunWriter, staged_rows, total
@@ -43,6 +44,7 @@ class Prepared:
     """Lists of the files that rows named."""
     reused: int = 0
     """The number of units that an earlier attempt had prepared."""
+    sums: SumFiles = field(default_factory=dict)
 
 
 def prepare(
@@ -60,6 +62,7 @@ def prepare(
         dict(total(Counter(part.missing) for part in parts)),
         tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
         sum(part.reused for part in parts),
+        sums=joined([part.sums for part in parts]),
     )
 
 
@@ -85,6 +88,7 @@ class _UnitWriter:
         files = {file_range.number: file_range.file for file_range in unit.ranges}
         self.auditor = RowAuditor(context.pending, context.format, lambda number: str(files[number]))
         self._run_writer = RunWriter(context)
+        self._sums = TargetSums(context)
         self._tables: list[ValueTable] = []
         self._summaries: summaries.Summaries | None = None
         self._runs: list[Run] = []
@@ -110,6 +114,9 @@ class _UnitWriter:
         if rows.part_numbers is not None:
             keys = derived_keys(keys, rows.part_numbers)
         training = splits == self._train
+        if self._sums:
+            identities = to_numpy(chunk.rows.column(KEY))[rows.records]
+            rows = replace(rows, arrays=self._sums.add(rows.arrays, identities, training))
 
         latest = summaries.summarize(context, rows.arrays, training)
         self._summaries = latest if self._summaries is None else summaries.merge(context, self._summaries, latest)
@@ -125,7 +132,7 @@ class _UnitWriter:
     def close(self) -> Prepared:
         self._flush()
         refs = [] if self._summaries is None else [summaries.stage(self._context, self._summaries)]
-        return Prepared(self._runs, refs, self.auditor.close(), self._missing)
+        return Prepared(self._runs, refs, self.auditor.close(), self._missing, sums=self._sums.close())
 
     def _count_missing(self, rows: pa.RecordBatch, kept: pa.Array | None) -> None:
         for name in self._missing:
