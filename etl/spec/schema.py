@@ -29,7 +29,9 @@ def json_schema() -> dict[str, Any]:
     definitions = shared["$defs"]
 
     def definition(model: Any) -> dict[str, Any]:
-        return definitions[refs[model, "validation"]["$ref"].rpartition("/")[2]]
+        found = definitions[refs[model, "validation"]["$ref"].rpartition("/")[2]]
+        # A model with a short form is the first of two choices.
+        return found["anyOf"][0] if "anyOf" in found else found
 
     options: dict[str, list[Any]] = {}
     for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
