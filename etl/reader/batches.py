@@ -19,13 +19,13 @@ from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.state import State, parse_state
 from etl.reader.epoch.steps import Steps
 from etl.reader.fetch import Fetch, FetchState
-from etl.reader.follow import first_manifest, last_manifest, manifest_of_segment
+from etl.reader.follow import first_catalog, first_manifest, last_catalog, next_catalog
 from etl.reader.older import as_of
 from etl.reader.resume import catalog_of, identity_of
 from etl.reader.stats import Stats
 from etl.reader.threads import Prefetcher
 from etl.storage.filesystems import Options
-from etl.storage.manifest import Manifest, read_manifest
+from etl.storage.manifest import read_manifest
 from etl.storage.store import Store
 
 
@@ -89,11 +89,9 @@ class Batches:
         manifest = self._agreement.choose(self._pinned, newest)
         self._follows = follow
         if follow and manifest.first_version is not None:
-            # The version only identifies the build, whose later segments are in later versions.
+            # The version only identifies the build, whose later rows are in later versions.
             self._pinned = None
-            self._use_catalog(self._segment_catalog(store, manifest, split, 0))
-        else:
-            self._use_catalog(Catalog(store, manifest, split))
+        self._use_catalog(first_catalog(store, manifest, split) if follow else Catalog(store, manifest, split))
         # Counts the calls of `_seek`, which end any pass in progress.
         self._seeks = 0
         self._open_passes = 0
@@ -159,23 +157,17 @@ class Batches:
             while (yield from self._read_catalog(began, seeks, asked_at)):
                 asked_at = time.perf_counter()
                 self._check_no_seek(seeks)
-                start, catalog = self._start, self._catalog
-                self._use_catalog(
-                    self._segment_catalog(
-                        catalog.store, catalog.manifest, catalog.split, len(catalog.manifest.segments)
-                    )
-                )
-                self._set_start(
-                    self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update={"step": self._step})
-                )
+                start, kept = self._start, {"step": self._step, "format": self._start.format}
+                self._use_catalog(next_catalog(self._catalog, self._silence_s))
+                self._set_start(self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update=kept))
         finally:
             self._open_passes -= 1
 
     def _read_catalog(self, began: tuple[Catalog, State], seeks: int, asked_at: float) -> Generator[Any, None, bool]:
-        """Yield the rest of the current catalog. Returns whether the epoch continues in a later segment."""
+        """Yield the rest of the current catalog. Returns whether the epoch continues in a later version."""
         clock = asked_at
         start, stats = self._start, self.stats
-        continues = self._catalog.segment is not None and not self._catalog.manifest.complete
+        continues = self._catalog.followed is not None and not self._catalog.manifest.complete
         steps, hooks, consumed = self._steps(start), self._hooks(), list(start.consumed)
         last, trains = start.step + len(steps), start.shuffle or self._catalog.split == "train"
         if not steps:
@@ -217,11 +209,10 @@ class Batches:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
             chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
         elif self._follows and (catalog := self._catalog).manifest.first_version is not None:
-            store, manifest, split = catalog.store, catalog.manifest, catalog.split
             if epoch == 0:
-                self._use_catalog(self._segment_catalog(store, manifest, split, 0))
+                self._use_catalog(first_catalog(catalog.store, catalog.manifest, catalog.split))
             else:
-                self._use_catalog(Catalog(store, last_manifest(store, manifest, self._silence_s), split))
+                self._use_catalog(last_catalog(catalog, self._silence_s))
             chosen = self._epoch_start(epoch, start.shuffle, start.seed)
         self._seek(chosen)
 
@@ -268,13 +259,8 @@ class Batches:
         self._shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
         self._catalog, self._columns, self._streams = catalog, columns, stream_count(catalog.buckets)
 
-    def _segment_catalog(self, store: Store, known: Manifest, split: str, number: int) -> Catalog:
-        """Wait for a segment of the build that is followed, and return its catalog."""
-        manifest = manifest_of_segment(store, known, number, self._silence_s)
-        return Catalog(store, manifest, split, last_segment=True)
-
     def _check_has_length(self) -> None:
-        if self._catalog.segment is not None:
+        if self._catalog.followed is not None:
             raise TypeError(
                 "While a loader follows a build, its first epoch has no known length. Train for a number of steps."
             )
@@ -301,12 +287,12 @@ class Batches:
             step=0,
             consumed=(0,) * buckets,
             between_epochs=between,
-            build=None if self._catalog.segment is None else self._catalog.manifest.build,
-            segment=self._catalog.segment,
+            build=None if self._catalog.followed is None else self._catalog.manifest.build,
+            segment=self._catalog.followed,
         )
 
     def _end_epoch(self, start: State) -> None:
-        if (catalog := self._catalog).segment is not None:
+        if (catalog := self._catalog).followed is not None:
             self._use_catalog(Catalog(catalog.store, catalog.manifest, catalog.split))
         self._enter(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
 

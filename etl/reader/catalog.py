@@ -8,7 +8,7 @@ import xxhash
 from etl.errors import DatasetError, InputError, suggest
 from etl.reader.tokens import helper_columns, items_key
 from etl.storage.columns import Column
-from etl.storage.manifest import Manifest, Shard, shards_of
+from etl.storage.manifest import Manifest, Segment, Shard, shards_of
 from etl.storage.store import Store
 
 
@@ -22,12 +22,13 @@ class Bucket:
 
 
 class Catalog:
-    """A split's shards, from the manifest alone. With `last_segment`, only the shards of the last segment."""
+    """A split's shards, from the manifest alone. With `only_added`, those that a stream's version adds."""
 
-    def __init__(self, store: Store, manifest: Manifest, split: str, *, last_segment: bool = False) -> None:
+    def __init__(self, store: Store, manifest: Manifest, split: str, *, only_added: bool = False) -> None:
         self.store = store
         self.manifest = manifest
-        self.segment = len(manifest.segments) - 1 if last_segment else None
+        # With `only_added`: how many of the stream's versions came before this one.
+        self.followed = manifest.version - (manifest.first_version or manifest.version) if only_added else None
         self.split = split
         self.version = manifest.version
         if split not in manifest.splits:
@@ -37,7 +38,7 @@ class Catalog:
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
-        for segment in manifest.segments[self.segment :]:
+        for segment in _added_segments(manifest) if self.followed else manifest.segments:
             grouped: dict[int, list[Shard]] = {}
             for shard in shards_of(store, segment):
                 if shard.split == split:
@@ -83,3 +84,10 @@ class Catalog:
             needed = helper_columns(list(chosen.values()))
             chosen |= {column.name: column for column in self.columns if column.name in needed}
         return tuple(chosen.values())
+
+
+def _added_segments(manifest: Manifest) -> Sequence[Segment]:
+    """The segments whose rows were in no earlier version of the stream, whatever became of the others."""
+    if manifest.added_segments is None:
+        return manifest.segments[-1:]
+    return [segment for place, segment in enumerate(manifest.segments) if place in manifest.added_segments]

@@ -1,9 +1,13 @@
-"""Wait for a streaming build. It commits one version for each segment, so all ranks see the same segments."""
+"""Follow a streaming build: read its first version whole, and of each later one the segments that it adds.
+
+The manifests alone say which those are, so all ranks get the same rows, each once, whenever they start.
+"""
 
 import time
 from collections.abc import Iterator
 
 from etl.errors import EtlError, InputError
+from etl.reader.catalog import Catalog
 from etl.storage.heartbeat import Beat, all_beats, read_beat
 from etl.storage.manifest import Manifest, find_manifest, list_versions, read_manifest
 from etl.storage.store import Store
@@ -31,33 +35,50 @@ def first_manifest(store: Store, silence_s: float) -> Manifest:
     raise InputError(f"{store}: no dataset here, and no `etl build --stream` started within {silence_s:g} s.")
 
 
-def manifest_of_segment(store: Store, known: Manifest, segment: int, silence_s: float) -> Manifest:
-    """Wait for the version that ends with `segment`, in the build that wrote `known`."""
-    assert known.first_version is not None
-    version, watch = known.first_version + segment, _HeartbeatWatch(silence_s)
-    if version == known.version:
-        return known
+def first_catalog(store: Store, known: Manifest, split: str) -> Catalog:
+    """Where the first epoch begins, in the build that wrote `known`."""
+    if known.first_version is None:
+        return Catalog(store, known, split)
+    versions = range(known.first_version, known.version)
+    if missing := set(versions).difference(list_versions(store) if versions else ()):
+        if known.complete:
+            return Catalog(store, known, split)
+        raise BuildStoppedError(_removed_message(store, min(missing)))
+    return Catalog(store, read_manifest(store, versions[0]) if versions else known, split, only_added=True)
+
+
+def next_catalog(catalog: Catalog, silence_s: float) -> Catalog:
+    """Wait for the build's next version, and return the rows that it adds."""
+    manifest = _next_manifest(catalog.store, catalog.manifest, silence_s)
+    return Catalog(catalog.store, manifest, catalog.split, only_added=True)
+
+
+def last_catalog(catalog: Catalog, silence_s: float) -> Catalog:
+    """Wait for the build to end, and return all of its complete version."""
+    manifest = catalog.manifest
+    while not manifest.complete:
+        manifest = _next_manifest(catalog.store, manifest, silence_s)
+    return Catalog(catalog.store, manifest, catalog.split)
+
+
+def _next_manifest(store: Store, known: Manifest, silence_s: float) -> Manifest:
+    version, segments, watch = known.version + 1, len(known.segments), _HeartbeatWatch(silence_s)
     for _ in _polls():
         beat = read_beat(store, known.build)
         if found := find_manifest(store, version):
             if found.build != known.build:
                 raise BuildStoppedError(
-                    f"{store}: the build stopped after {_segments(segment)}, and another has written version "
+                    f"{store}: the build stopped after {_segments(segments)}, and another has written version "
                     f"{version} since. Start the epoch afresh to read that one."
                 )
             return found
         if beat is None:
-            raise BuildStoppedError(f"{store}: the build failed after {_segments(segment)}. Its own output says why.")
+            if max(list_versions(store), default=0) > version:
+                raise BuildStoppedError(_removed_message(store, version))
+            raise BuildStoppedError(f"{store}: the build failed after {_segments(segments)}. Its own output says why.")
         if watch.is_silent([beat]):
             break
-    raise BuildStoppedError(_died_message(store, silence_s, segment))
-
-
-def last_manifest(store: Store, known: Manifest, silence_s: float) -> Manifest:
-    """Wait for the build to end, and return its complete version."""
-    while not known.complete:
-        known = manifest_of_segment(store, known, len(known.segments), silence_s)
-    return known
+    raise BuildStoppedError(_died_message(store, silence_s, segments))
 
 
 class _HeartbeatWatch:
@@ -87,3 +108,10 @@ def _segments(count: int) -> str:
 
 def _died_message(store: Store, silence_s: float, segments: int) -> str:
     return f"{store}: the build has died after {_segments(segments)}: no sign of life for {silence_s:g} s. Build again."
+
+
+def _removed_message(store: Store, version: int) -> str:
+    return (
+        f"{store}: version {version} has been removed, and only it tells which rows came next. Start the epoch afresh "
+        "once the build has ended. `etl clean` keeps more versions with a higher `--keep` or `--grace`."
+    )

@@ -18,12 +18,12 @@ def identity_of(catalog: Catalog) -> Identity:
     )
 
 
-def catalog_of(saved: Identity, last_segment: bool, current: Catalog, pinned: int | None) -> Catalog:
+def catalog_of(saved: Identity, only_added: bool, current: Catalog, pinned: int | None) -> Catalog:
     """Find the catalog that a state was saved from: its version's, or the current one if the rows are the same."""
     store = current.store
     remedy = "Open the dataset and split that it was saved from, or start without the state."
     if saved.split == current.split:
-        if saved.version != current.version or last_segment != (current.segment is not None):
+        if saved.version != current.version or only_added != (current.followed is not None):
             manifest = find_manifest(store, saved.version)
             if manifest is None and saved.uri == str(store):
                 remedy = (
@@ -31,12 +31,12 @@ def catalog_of(saved: Identity, last_segment: bool, current: Catalog, pinned: in
                     "versions with a higher `--keep` or `--grace`."
                 )
             with suppress(InputError):  # that version lacks the split
-                other = manifest and Catalog(store, manifest, saved.split, last_segment=last_segment)
+                other = manifest and Catalog(store, manifest, saved.split, only_added=only_added)
                 if other and other.content == saved.content:
                     if pinned in (None, saved.version):
                         return other
                     remedy = f"Open the dataset with `version={saved.version}`, or start without the state."
-        if saved.content == current.content and last_segment == (current.segment is not None):
+        if saved.content == current.content and only_added == (current.followed is not None):
             return current
     raise InputError(
         f"The loader state is from other data.\n  state:  {saved}\n  loader: {identity_of(current)}\n{remedy}"

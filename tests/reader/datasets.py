@@ -42,7 +42,7 @@ def write_shards(store, table, *, split="train", edges=None, block_rows=4, shard
     return shards
 
 
-def publish(store, schema, segments, *, version=1, edges=None, changes=None):
+def publish(store, schema, segments, *, version=1, edges=None, changes=None, **fields):
     """A version with these lists of shards. `changes` overrides parts of the columns' descriptions, by name."""
     columns = [describe(field.name, field.name, field.type) for field in schema]
     manifest = Manifest(
@@ -52,6 +52,7 @@ def publish(store, schema, segments, *, version=1, edges=None, changes=None):
         columns=[column.model_copy(update=(changes or {}).get(column.name, {})) for column in columns],
         buckets=None if edges is None else Buckets(column="x", edges=edges),
         segments=[with_shards(store, Segment(), shards) for shards in segments],
+        **fields,
     )
     assert publish_manifest(store, manifest)
 
