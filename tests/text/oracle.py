@@ -96,7 +96,7 @@ def losses(job):
     found = {"packed": [], "alone": [], "leaking": [], "mean": [], "model": []}
 
     def each(inputs):
-        output = model(**inputs, use_cache=False)
+        output = model(**inputs)
         labels = inputs["labels"][:, 1:]
         loss = torch.nn.functional.cross_entropy(output.logits[:, :-1].transpose(1, 2), labels, reduction="none")
         return loss[labels != -100].tolist(), output.loss.item()
