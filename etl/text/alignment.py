@@ -6,7 +6,7 @@ position. Where a normalizer has changed the text, the tokens before each bounda
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Aligner:
             from etl.text.alignment_kernel import walk
 
             data = [text.replace(ESCAPE, "").encode() for text in texts]
-            edges = [_byte_edges(*entry) for entry in zip(texts, spans, strict=True)]
+            edges = list(map(_edges, texts, spans))
             flat_edges = np.fromiter(chain.from_iterable(edges), np.int64), _offsets(list(map(len, edges)))
             walk(rows.ids, _offsets(rows.lengths), *self._vocabulary, *_joined(data), *flat_edges, trained, aligned)
         starts = rows.starts
@@ -89,8 +89,7 @@ def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), _offsets(list(map(len, parts)))
 
 
-def _byte_edges(text: str, spans: Sequence[Span]) -> list[int]:
-    edges = [edge for span in spans for edge in span]
-    if text.isascii():
-        return edges
-    return list(accumulate(len(text[start:end].replace(ESCAPE, "").encode()) for start, end in pairwise([0, *edges])))
+def _edges(text: str, spans: Sequence[Span]) -> list[int]:
+    """Where the spans start and end, in a text whose escapes are removed."""
+    edges = list(chain.from_iterable(spans))
+    return [edge - text.count(ESCAPE, 0, edge) for edge in edges] if ESCAPE in text else edges

@@ -24,10 +24,17 @@ def walk(
 ) -> None:
     """Mark the tokens that overlap a span as `trained`, and a row as `aligned` if its tokens' bytes match its text.
 
+    `edges` come in characters, and are changed to bytes.
     A space that the tokenizer put in front, and white space that it stripped, do not count as a mismatch.
     """
     for row in range(len(aligned)):
         base, end, stop = text_offsets[row], text_offsets[row + 1], edge_offsets[row + 1]
+        at, characters = base, 0
+        for edge in range(edge_offsets[row], stop):
+            while characters < edges[_at(edge)]:
+                at += 1
+                characters += texts[_at(at)] & 0xC0 != 0x80
+            edges[_at(edge)] = at - base
         at, edge, matches, waiting = base, edge_offsets[row], True, id_offsets[row]
         for token in range(id_offsets[row], id_offsets[row + 1]):
             number = _at(ids[_at(token)])

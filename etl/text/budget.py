@@ -74,7 +74,7 @@ class Budget:
 
     def size_of(self, value: Any) -> int:
         """The characters of a value, with all that it holds. A list that holds another twice counts it twice."""
-        size, items = _measure(value, self._max_steps)
+        size, items = (len(value), 0) if type(value) is str else _measure(value, self._max_steps)
         self.spend(items + size // _STEP_CHARACTERS)
         return size
 
@@ -107,14 +107,15 @@ class BudgetedCompiler(CodeGenerator):
         super().visit_Template(node, frame)
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         measured = (
-            isinstance(node, nodes.Add | nodes.Concat | nodes.List | nodes.Dict)
+            sliced
+            or isinstance(node, nodes.Add | nodes.Concat | nodes.List | nodes.Dict)
             or (isinstance(node, nodes.Tuple) and node.ctx == "load" and node.lineno != INTERNAL_LINE)
-            or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice))
         )
         if not measured or vars(node).get("is_partial_sum"):
             return super().visit(node, *args, **kwargs)
-        self.write("environment.measured(")
+        self.write("environment.sliced(" if sliced else "environment.measured(")
         super().visit(node, *args, **kwargs)
         return self.write(")")
 
@@ -132,16 +133,24 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
             for name, call in {**self.filters, **filters}.items()
         }
         self.filters["_loop"] = _loop
-        self.globals["namespace"] = _Namespace
+        self.globals["namespace"] = FlatNamespace
         del self.globals["lipsum"]
 
     @staticmethod
     def measured(value: Any) -> Any:
         kind = type(value)
-        if kind is bool or (kind is str and len(value) < _SMALL_TEXT):
+        if kind is bool or value is None or (kind is str and len(value) < _SMALL_TEXT):
             return value
         budget = BUDGET.get()
         budget.reserve(budget.size_of(value))
+        return value
+
+    @staticmethod
+    def sliced(value: Any) -> Any:
+        """A slice of a list holds nothing new, so only the copy is paid for."""
+        if type(value) is not list:
+            return BudgetedSandbox.measured(value)
+        BUDGET.get().spend(len(value))
         return value
 
     @staticmethod
@@ -166,17 +175,24 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
         return self.measured(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kind, budget = type(function), BUDGET.get()
+        kind = type(function)
         if kind is BuiltinMethodType and function.__name__ not in _GROWING and kwargs.keys() <= _SCOPES:
             # Such as `text.strip()`. Skipping Jinja's dispatch wins back much of the time that measuring takes.
             result = function(*args)
             return result if function.__name__ in ("get", "items") else self.measured(result)
+        if function is FlatNamespace and not args:
+            return function({key: value for key, value in kwargs.items() if key not in _SCOPES})
+        budget = BUDGET.get()
+        if kind is Macro and not (function.catch_varargs or function.catch_kwargs):
+            # `concat` measures what it writes.
+            budget.spend(budget.template_nodes)
+            return function(context.eval_ctx, *args, **{key: kwargs[key] for key in kwargs.keys() - _SCOPES})
         given = [*args, *(value for key, value in kwargs.items() if key not in _SCOPES)]
         if kind is LoopContext and args:
             args = (_loop(args[0], budget.template_nodes), *args[1:])
         elif kind in (Macro, BlockReference, LoopContext):
             budget.spend(budget.template_nodes)
-        if kind is type or (kind is Macro and (function.catch_varargs or function.catch_kwargs)):
+        if kind in (type, Macro):
             self.measured(given)
         elif (name := getattr(function, "__name__", None)) in _GROWING:
             subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)
@@ -187,7 +203,7 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
         return self.measured(super().call(context, function, *args, **kwargs))
 
 
-class _Namespace(Namespace):
+class FlatNamespace(Namespace):
     def __repr__(self) -> str:
         """Leave out the content, which assignments can nest with no expression being measured."""
         return "<Namespace>"
@@ -229,7 +245,7 @@ def _budgeted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if grows:
+        if grows and (name != "tojson" or len(args) > 1 or kwargs.keys() - {"ensure_ascii"}):
             if name == "join":
                 args = (*args[:first], list(args[first]), *args[first + 1 :])
             reserve_result(name, args[first], [*args[first + 1 :], *kwargs.values()])
@@ -248,8 +264,6 @@ def _loop(items: Any, body_nodes: int) -> Any:
 
 def _measure(value: Any, max_items: int | None) -> tuple[int, int]:
     """The characters and the items of a value. The count stops after `max_items`."""
-    if type(value) is str:
-        return len(value), 0
     size = items = 0
     pending = [value]
     while pending and (max_items is None or items <= max_items):

@@ -4,11 +4,14 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pydantic_core import from_json
+
+from etl.text.nested import pairs_of_texts
 
 Message = dict[str, Any]
 
@@ -62,6 +65,16 @@ class MessageReader:
         if type(listed) is not list:
             raise malformed(f"expected a list of messages, not {listed!r:.80}")
         return [self.message(entry) for entry in listed]
+
+    def plain(self, column: pa.Array) -> Iterator[tuple[int, tuple[str, ...], list[str]]]:
+        """The row, roles and texts of conversations that a column holds as nothing more. It makes no messages."""
+        rows = pairs_of_texts(column, self._role_key, self._content_key)
+        if rows is None and self._guesses:
+            rows = pairs_of_texts(column, "from", "value")
+        known = {given: role for given, role in self.roles.items() if role != _CALL}
+        for row, (given, texts) in enumerate(rows or ()):
+            if texts and None not in (roles := tuple(map(known.get, given))):
+                yield row, roles, texts  # type: ignore[misc]
 
     def prompt(self, value: Any) -> list[Message]:
         """Read messages, or a text as the user's one message."""

@@ -31,3 +31,23 @@ def to_python(array: pa.Array) -> list[Any]:
     if array.null_count:
         return [value if present else None for value, present in zip(values, validity(array), strict=True)]
     return values
+
+
+def pairs_of_texts(array: pa.Array, first: str, second: str) -> list[tuple[list[str], list[str]]] | None:
+    """For lists of structs with just these two fields of text and no nulls: each row's values of either field."""
+    if not pa.types.is_list(array.type) or array.null_count:
+        return None
+    kind, offsets = array.type.value_type, offsets_of(array)
+    if not pa.types.is_struct(kind) or {field.name: field.type for field in kind} != dict.fromkeys(
+        (first, second), pa.string()
+    ):
+        return None
+    items = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+    fields = dict(zip((field.name for field in kind), items.flatten(), strict=True))
+    if any(field.null_count for field in fields.values()):
+        return None
+    try:
+        left, right = fields[first].to_pylist(), fields[second].to_pylist()
+    except UnicodeDecodeError:
+        return None
+    return [(left[start:end], right[start:end]) for start, end in pairwise((offsets - offsets[0]).tolist())]

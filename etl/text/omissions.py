@@ -48,7 +48,9 @@ class Omissions:
             written[id(message)] = written.get(id(message), "") + text[start:end]
         partial = set()
         for number, message in enumerate(messages, 1):
-            own = written.get(id(message))
+            own, content = written.get(id(message)), message.get("content")
+            if own and len(message) == 2 and type(content) is str and content.strip() in own:
+                continue
             if message["role"] != "assistant":
                 # A template may move a system prompt into another turn.
                 content = text_of(message)

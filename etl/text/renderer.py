@@ -57,9 +57,12 @@ class Renderer:
     def render(self, conversation: Conversation) -> Rendered:
         """Raises BadConversation or BudgetExceeded."""
         messages, tools, first = conversation
+        texts = [message.get("content") for message in messages if len(message) == 2]
+        if not tools and len(texts) == len(messages) and set(map(type, texts)) == {str}:
+            roles = tuple([message["role"] for message in messages])
+            if rendered := self.render_plain(roles, texts, first):  # type: ignore[arg-type]
+                return rendered
         typed = self._typed and self._typed.found_in(messages, tools)
-        if not (typed or tools) and (found := self.finder.shortcut(messages, first)):
-            return Rendered(*found)
         findings = [NO_TOOLS] if tools and not self.writes_tools else []
         messages, rendering = self.finder.render(*self._adapted(messages, tools, findings, typed=bool(typed)))
         if typed and ascii(ESCAPE)[1:-1] in rendering.text:
@@ -68,6 +71,13 @@ class Renderer:
         if not spans and (lost := next((PARTIAL[each] for each in findings if each in PARTIAL), None)):
             raise BadConversation(LEFT_OUT, lost)
         return Rendered(rendering.text, spans, findings)
+
+    def render_plain(self, roles: tuple[str, ...], texts: list[str], first: int = 0) -> Rendered | None:
+        """Messages that have only a role and a text, if they can be rendered without running the template."""
+        skeleton = self.finder.skeleton(roles, first)
+        if not skeleton or not all(texts) or any(map(str.isspace, texts)):
+            return None
+        return None if self._typed and self._typed.found("".join(texts)) else Rendered(*skeleton.fill(texts))
 
     def prompt(self, conversation: Conversation, whole: Rendered) -> str:
         """The text that a model is given in order to write the messages from `first` on."""

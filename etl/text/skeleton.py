@@ -2,11 +2,12 @@
 
 Many templates only trim a message's text and put it in place. To learn whether this one does, for given roles, it is
 run on placeholders that allow just that and raise on anything else. If it succeeds, no text could have changed its
-control flow, and its output can serve as a format string.
+control flow, and its output can be filled in with any texts.
 """
 
 import re
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
+from operator import itemgetter
 from typing import Any, NoReturn
 
 Span = tuple[int, int]
@@ -60,18 +61,25 @@ class Placeholder:
 class Skeleton:
     def __init__(self, text: str, spans: list[Span], count: int) -> None:
         """`text` and `spans` come from a rendering of `count` placeholders."""
-
-        def field(match: re.Match[str]) -> str:
-            return f"{{{int(match[2]) + count * len(match[1])}}}"
-
-        edges = [0, *(edge for span in spans for edge in span), len(text)]
-        parts = [text[start:end].replace("{", "{{").replace("}", "}}") for start, end in pairwise(edges)]
-        self._forms = [_WRITTEN.sub(field, part).format for part in parts]
-        self._trims = _TRIMMED in text
+        self._trims, self._constants = _TRIMMED in text, [""]
+        # Each part of the text is a place in the list of the messages' texts, their trimmed forms and the constants.
+        places, ends = [], []
+        for start, end in pairwise([0, *(edge for span in spans for edge in span), len(text)]):
+            pieces = _WRITTEN.split(text[start:end])
+            for constant, trimmed, number in zip_longest(pieces[::3], pieces[1::3], pieces[2::3]):
+                places.append(count * (1 + self._trims) + len(self._constants))
+                self._constants.append(constant)
+                if number is not None:
+                    places.append(int(number) + count * len(trimmed))
+            ends.append(len(places) - 1)
+        self._parts, self._spans = (
+            itemgetter(*places, -len(self._constants)),
+            list(zip(ends[:-1:2], ends[1::2], strict=True)),
+        )
 
     def fill(self, texts: list[str]) -> tuple[str, list[Span]]:
-        if self._trims:
-            texts = texts + [text.strip() for text in texts]
-        parts = [form(*texts) for form in self._forms]
-        edges = list(accumulate(map(len, parts)))
-        return "".join(parts), list(zip(edges[:-1:2], edges[1::2], strict=True))
+        parts = self._parts(
+            [*texts, *map(str.strip, texts), *self._constants] if self._trims else texts + self._constants
+        )
+        ends = list(accumulate(map(len, parts)))
+        return "".join(parts), [(ends[start], ends[end]) for start, end in self._spans]

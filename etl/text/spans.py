@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from etl.options import OptionError
+from etl.text.budget import BudgetExceeded
 from etl.text.conversations import BadConversation, Message, text_of
 from etl.text.omissions import Omissions
 from etl.text.probes import AGAIN, ASK, CALL, FUNCTION, LAST, REPLY, RESULT, TOOLS
@@ -57,19 +58,9 @@ class SpanFinder:
         text = self.template.render([ASK, REPLY]).text
         return bool(text.rpartition(REPLY["content"])[2].strip())
 
-    def shortcut(self, messages: list[Message], first: int = 0) -> tuple[str, list[Span]] | None:
-        """The text and spans of a conversation without tools, if they can be had without the template."""
-        if not self._use_skeletons or len(messages) > _MAX_SKELETON_TURNS:
-            return None
-        texts, roles = [], []
-        for message in messages:
-            text = message.get("content")
-            if len(message) != 2 or type(text) is not str or not text or text.isspace():
-                return None
-            texts.append(text)
-            roles.append(message["role"])
-        skeleton = self._skeleton(tuple(roles), first)
-        return skeleton.fill(texts) if skeleton else None
+    def skeleton(self, roles: tuple[str, ...], first: int = 0) -> Skeleton | None:
+        """A skeleton for conversations of these roles, with no tools and no blank text, if the template has one."""
+        return self._skeleton(roles, first) if self._use_skeletons and len(roles) <= _MAX_SKELETON_TURNS else None
 
     def _new_skeleton(self, roles: tuple[str, ...], first: int) -> Skeleton | None:
         messages: list[Message] = [
@@ -80,7 +71,7 @@ class SpanFinder:
             for message in messages:
                 message["content"] = message["content"].written
             return Skeleton(rendering.text, self.spans(messages, rendering, first), len(roles))
-        except (Inspected, BadConversation, *RENDER_ERRORS):
+        except (Inspected, BadConversation, BudgetExceeded, *RENDER_ERRORS):
             return None
 
     def render(

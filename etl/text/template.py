@@ -10,11 +10,12 @@ from datetime import date
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, Undefined, nodes
 from jinja2.compiler import Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
+from jinja2.utils import missing
 
 from etl.options import OptionError
 from etl.text.budget import (
@@ -23,6 +24,7 @@ from etl.text.budget import (
     Budget,
     BudgetedCompiler,
     BudgetedSandbox,
+    FlatNamespace,
     count_nodes,
     reserve_result,
 )
@@ -37,7 +39,11 @@ _OPEN, _CLOSE = -1, -2
 # Up to so many characters, the rendered text is not worth counting against the budget.
 _SHORT_TEXT = 1 << 16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0", "length"})
+_SAFE_ATTRIBUTES: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0", "length"},
+    dict: {"get", "items", "keys", "values"},
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "lower", "upper"},
+}
 
 
 class Turn(NamedTuple):
@@ -177,13 +183,25 @@ class _Generation(Extension):
 class _Sandbox(BudgetedSandbox):
     code_generator_class = _Compiler
 
+    # Jinja's checks of `message.role`, `loop.first` and `text.strip` would take most of a rendering's time.
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja's lookup of `message.role` and `loop.first` would take most of a rendering's time.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is FlatNamespace and attribute[0] != "_":
+            value = getattr(obj, attribute, missing)
+            return Undefined(obj=obj, name=attribute) if value is missing else value
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in obj and argument not in _DICT_ATTRIBUTES:
+            return Undefined(obj=obj, name=argument)
+        try:
+            return obj[argument]
+        except (TypeError, LookupError):
+            return super().getitem(obj, argument)
 
 
 def _note(depth: int, item: nodes.Expr) -> nodes.ExprStmt:

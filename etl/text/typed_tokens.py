@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from etl.text.control_tokens import pattern_of
+from etl.text.control_tokens import escaped, pattern_of
 from etl.text.conversations import Message
 from etl.text.probes import AGAIN, ASK, CALL, REPLY, RESULT, SYSTEM, TOOLS
 from etl.text.template import RENDER_ERRORS, ChatTemplate
@@ -20,7 +20,7 @@ NOT_DOUBLED = "special tokens at the start or end of a message, written once"
 class TypedTokens:
     def __init__(self, template: ChatTemplate, closings: Collection[str], tokenizer: Tokenizer) -> None:
         """`closings` are the texts that end a reply."""
-        self._tokenizer, find = tokenizer, tokenizer.control_pattern.findall
+        find = tokenizer.control_pattern.findall
         bos, eos, pad = (tokenizer.special.get(f"{name}_token", "") for name in ("bos", "eos", "pad"))
         ends = {token for text in (*closings, eos) for token in find(text)}
         tokens = {*ends, *find(bos), *find(pad), *_turn_markers(template, tokenizer.control_pattern)}
@@ -29,10 +29,12 @@ class TypedTokens:
         plain = template.render([ASK, REPLY]).text
         self._bos = bos if bos and plain.startswith(bos) and plain.count(bos) == 1 else None
 
+    def found(self, text: str) -> bool:
+        return any(map(text.__contains__, self._initials)) and self._pattern.search(text) is not None
+
     def found_in(self, messages: list[Message], tools: list[Any] | None) -> bool:
-        text = "".join([m["content"] if len(m) == 2 and type(m.get("content")) is str else repr(m) for m in messages])
-        text = text + repr(tools) if tools else text
-        return any(initial in text for initial in self._initials) and self._pattern.search(text) is not None
+        texts = [m["content"] if len(m) == 2 and type(m.get("content")) is str else repr(m) for m in messages]
+        return self.found("".join([*texts, repr(tools)]))
 
     def written_once(self, messages: list[Message], findings: list[str]) -> list[Message]:
         """Remove BOS from the first message's start, and an end token from a reply's end: the template writes them."""
@@ -49,7 +51,7 @@ class TypedTokens:
     def as_text(self, value: Any, findings: list[str]) -> Any:
         """Escape the tokens in every text of a JSON value."""
         if type(value) is str:
-            value, count = self._tokenizer.escape(value, self._pattern)
+            value, count = self._pattern.subn(lambda match: escaped(match[0]), value)
             findings += [KEPT_AS_TEXT] * count
         elif type(value) is list:
             return [self.as_text(item, findings) for item in value]

@@ -199,7 +199,8 @@ def test_filling_in_a_form_gives_what_the_template_does():
         except OptionError:
             continue
         for talk in talks:
-            if found := finder.shortcut(talk):
+            if skeleton := finder.skeleton(tuple(message["role"] for message in talk)):
+                found = skeleton.fill([message["content"] for message in talk])
                 rendering = finder.template.render(talk)
                 assert found == (rendering.text, finder.spans(talk, rendering)), path.name
                 filled.add(path.stem)

@@ -147,17 +147,19 @@ class ChatEncoder(TemplateEncoder):
         self._output_only &= roles == {"assistant"}
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        found = self.each_row(self.records(rows, ledger), ledger, self._read)
+        found = self._plain_rows(rows)
+        others = [row for row in range(rows.num_rows) if row not in found]
+        found |= self.each_row(self.records(rows, ledger, others), ledger, self._rendered)
         tokens, unaligned = self._tokenized(found, rows.num_rows)
         limit = self.options.max_length
         if limit and self.options.too_long == "drop_oldest" and (tokens.lengths > limit).any():
             long = np.flatnonzero(tokens.lengths > limit).tolist()
-            found |= self.each_row(((row, found[row][0]) for row in long), ledger, self._shortened)
+            found |= self.each_row(self.records(rows, ledger, long), ledger, self._shortened)
             tokens, unaligned = self._tokenized(found, rows.num_rows)
         ledger.reject(unaligned, "trained spans unclear", "the tokens cannot be matched to the text")
         self.apply_limits(tokens.lengths, ledger)
         detail = f"it has no message of {listed(self.options.roles_to_train)} to train"
-        untrained = [row for row, (_, rendered) in found.items() if not rendered.spans]
+        untrained = [row for row, rendered in found.items() if not rendered.spans]
         ledger.reject(np.array(untrained, np.int64), "nothing to train on", detail)
         if limit and self.options.too_long == "truncate":
             ledger.count("truncated tokens", np.maximum(tokens.lengths - limit, 0))
@@ -169,7 +171,7 @@ class ChatEncoder(TemplateEncoder):
         ledger.reject(counts == 0, "nothing to train on", detail)
         ledger.count("tokens", tokens.lengths)
         ledger.count("trained tokens", counts)
-        self.count_findings({row: each.findings for row, (_, each) in found.items() if each.findings}, ledger)
+        self.count_findings({row: each.findings for row, each in found.items() if each.findings}, ledger)
         return self.as_arrow(tokens)
 
     def notes(self, fitted: Fitted) -> list[str]:
@@ -180,18 +182,25 @@ class ChatEncoder(TemplateEncoder):
             notes.append("the template writes nothing after a last reply, so a model cannot learn to stop there.")
         return [f"Feature `{self.name}`: {note}" for note in notes]
 
-    def _read(self, record: dict[str, Any]) -> tuple[Conversation, "Rendered"]:
+    def _plain_rows(self, rows: pa.RecordBatch) -> dict[int, "Rendered"]:
+        """The rows that need neither messages nor the template, which most rows of most Parquet files are."""
+        if self.fields.keys() != {"messages"} or self.options.train_on == "last_turn":
+            return {}
+        render, plain = self.renderer(tools=False).render_plain, self.reader.plain(rows.column(0))
+        return {row: rendered for row, roles, texts in plain if (rendered := render(roles, texts))}
+
+    def _rendered(self, record: dict[str, Any]) -> "Rendered":
         talk = self._conversation(record)
-        return talk, self.renderer(tools=bool(talk.tools)).render(talk)
+        return self.renderer(tools=bool(talk.tools)).render(talk)
 
-    def _shortened(self, talk: Conversation) -> tuple[Conversation, "Rendered"]:
-        [talk], dropped = self.without_oldest([talk])
+    def _shortened(self, record: dict[str, Any]) -> "Rendered":
+        [talk], dropped = self.without_oldest([self._conversation(record)])
         rendered = self.renderer(tools=bool(talk.tools)).render(talk)
-        return talk, rendered._replace(findings=[*rendered.findings, *[DROPPED_TURNS] * dropped])
+        return rendered._replace(findings=[*rendered.findings, *[DROPPED_TURNS] * dropped])
 
-    def _tokenized(self, found: dict[int, tuple[Conversation, "Rendered"]], count: int) -> tuple[Sequences, np.ndarray]:
+    def _tokenized(self, found: dict[int, "Rendered"], count: int) -> tuple[Sequences, np.ndarray]:
         texts, spans = [""] * count, [[]] * count  # type: ignore[var-annotated]
-        for row, (_, rendered) in found.items():
+        for row, rendered in found.items():
             texts[row], spans[row] = rendered.text, rendered.spans
         return self._aligner.encode(texts, spans)
 

@@ -142,7 +142,7 @@ class PreferenceEncoder(TemplateEncoder):
         return True
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        found = self.each_row(self.records(rows, ledger), ledger, self._read)
+        found = self.each_row(self.records(rows, ledger, range(rows.num_rows)), ledger, self._read)
         sides, starts = self._tokenized(found, rows.num_rows)
         limit, lengths = self.options.max_length, np.max([side.lengths for side in sides], axis=0)
         if limit and self.options.too_long == "drop_oldest" and (long := np.flatnonzero(lengths > limit).tolist()):

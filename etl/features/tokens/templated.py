@@ -112,9 +112,15 @@ class TemplateEncoder(TokenEncoder, Coerces, ABC):
             raise InputError(f"Feature `{self.name}`: {self.options.no_template().message}")
         return self._renderers[-tools]
 
-    def records(self, rows: pa.RecordBatch, ledger: Ledger) -> Iterator[tuple[int, dict[str, Any]]]:
+    def records(
+        self, rows: pa.RecordBatch, ledger: Ledger, chosen: Sequence[int]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The chosen rows by number, each with the value of every part."""
+        if not chosen:
+            return
         columns = [self.python_values(rows.column(name), ledger, to_python) for name in self.fields.values()]
-        return enumerate(dict(zip(self.fields, values, strict=False)) for values in zip(*columns, strict=True))
+        for row in chosen:
+            yield row, {part: column[row] for part, column in zip(self.fields, columns, strict=True)}
 
     def each_row(self, rows: Iterator[tuple[int, Any]], ledger: Ledger, work: Callable[[Any], T]) -> dict[int, T]:
         """The result of `work` for each numbered value, but for those that it rejects."""
