@@ -126,7 +126,7 @@ def _feature(name: str, options: Any, problems: Problems) -> Feature:
 
 def _expanded(features: dict[str, Feature], lines: dict[KeyPath, int], problems: Problems) -> dict[str, Feature]:
     """Add the features that another's options stand for. They get its `lines`, so that an error points there."""
-    result = {}
+    result: dict[str, Feature] = {}
     for name, feature in features.items():
         try:
             made = feature.expanded(name) if isinstance(feature, _Expands) else {name: feature}

@@ -25,11 +25,11 @@ from tests.tables import write
 FAULTS = {}
 
 
-def fault(says, right, features, **keys):
+def fault(says, right, features, beside=(), **keys):
     """`says` is part of the next build's reason, and `right` the sorted values that it must store as `v`."""
 
     def register(write_source):
-        spec = {"source": "raw", "output": "dataset", "features": {"v": features}, **keys}
+        spec = {"source": "raw", "output": "dataset", "features": {"v": features, **dict(beside)}, **keys}
         FAULTS[write_source.__name__] = write_source, spec, says, right
         return write_source
 
@@ -114,6 +114,32 @@ def joined_tars(raw):
             tar.addfile(member, BytesIO(b"hi"))
             tar.close()
             file.write(sink.getvalue())
+
+
+LETTERS = {"type": "text", "tokenizer": "characters", "vocabulary": ["<pad>", "</s>", "a"]}
+
+
+@fault("no EOS between", [[2, 1, 2, 1]], LETTERS, pack={"feature": "v", "length": 8})
+def packed_without_eos(raw):
+    write(raw / "a", {"text": ["a", "a"]})
+
+
+@fault(
+    "double a BOS or EOS",
+    [[1, 0]],
+    {"type": "text", "tokenizer": "tokenizer.json", "eos": True, "special_tokens": {"eos_token": "</s>"}},
+)
+def doubled_eos(raw):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    model = {"type": "BPE", "vocab": {"</s>": 0, "a": 1}, "merges": []}
+    definition = {"version": "1.0", "added_tokens": [{"id": 0, "content": "</s>", **flags}], "model": model}
+    (raw.parent / "tokenizer.json").write_text(json.dumps(definition))
+    write(raw / "a", {"text": ["a</s>"]})
+
+
+@fault("pad `labels`", None, LETTERS, beside={"labels": LETTERS})
+def padded_labels(raw):
+    write(raw / "a", {"text": ["a", "aa"]})
 
 
 def main():

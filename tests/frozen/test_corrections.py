@@ -15,20 +15,43 @@ def values(data):
     return sorted(stored(data)["v"].to_pylist(), key=lambda value: (value is None, value))
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if name != "padded_labels"])
 def test_the_next_build_redoes_it_once_and_says_why(name, tmp_path):
     copy, (_, _, says, right) = checked_out(FROZEN / name, tmp_path), FAULTS[name]
     assert values(etl.Dataset(copy / "dataset")) != nearly(right)
     [segment] = etl.plan(copy / "spec.json").segments
-    assert (segment.action, says in segment.reason) == ("rebuild", True)
+    # Packing now sets the feature's `eos`.
+    reason = "feature `v`" if name == "packed_without_eos" else says
+    assert (segment.action, reason in segment.reason) == ("rebuild", True)
     result = etl.build(copy / "spec.json")
     assert any(says in note for note in result.notes)
     assert values(etl.Dataset(copy / "dataset")) == nearly(right)
     assert not etl.build(copy / "spec.json").built
 
 
+def test_labels_are_padded_with_minus_100_after_the_next_build(tmp_path):
+    copy = checked_out(FROZEN / "padded_labels", tmp_path)
+
+    def labels():
+        [batch] = etl.Dataset(copy / "dataset").batches(batch_size=2)
+        return sorted(batch["labels"].tolist())
+
+    assert labels() == [[2, 0], [2, 2]]
+    assert any(FAULTS["padded_labels"][2] in note for note in etl.build(copy / "spec.json").notes)
+    assert labels() == [[2, -100], [2, 2]]
+
+
 @pytest.mark.parametrize(
-    "name", ["nan_in_derive", "float32_in_map", "float32_at_an_edge", "near_constant", "cancelling_channels", "accents"]
+    "name",
+    [
+        "doubled_eos",
+        "nan_in_derive",
+        "float32_in_map",
+        "float32_at_an_edge",
+        "near_constant",
+        "cancelling_channels",
+        "accents",
+    ],
 )
 def test_until_then_transform_gives_the_stored_values(name):
     data = etl.Dataset(FROZEN / name / "dataset")

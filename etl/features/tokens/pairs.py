@@ -29,7 +29,7 @@ class PairEncoder(TextEncoder):
             raise OptionError("max_length", "the special tokens leave no room for two texts.")
         # Types are for models such as BERT. A tokenizer that adds no tokens gives them too, but its model takes none.
         typed = pair.prefix and pair.middle and any(pair.types)
-        [self._types_column] = self._keys("token_type_ids").values() if typed else [None]
+        self._types_column = self._keys("token_type_ids")["token_type_ids"] if typed else None
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         first, second = (self.documents(rows.select([column]), ledger) for column in (0, 1))

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.stored_tokens import has_misplaced_tokens
 from etl.rows.numeric_text import used_as_numbers
 from etl.sources.base import Format, Probe, Probing, Snapshot
 from etl.sources.lines.file import TextFile
@@ -49,6 +50,7 @@ def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Pro
         return []
     files = [file for file in snapshot.files if previous.has_file(file)]
     found = [*_in_listing(previous, snapshot), *_in_rules(previous), *_in_features(previous)]
+    found += _in_texts(previous, probing)
     return (
         [*found, *_in_files(previous, snapshot.format, files, replace(probing, known=pa.schema([])))]
         if files
@@ -108,6 +110,21 @@ def _in_features(previous: PreviousVersion) -> Iterator[Correction]:
             yield Correction("put a year of two digits in the wrong century", inputs.names)
         if options["type"] == "audio":
             yield Correction("store the wrong channel or stretch of a clip, or a clip that is cut off")
+
+
+def _in_texts(previous: PreviousVersion, probing: Probing) -> Iterator[Correction]:
+    assert previous.state is not None
+    packing = previous.manifest.packing
+    for name, feature in previous.state.features.items():
+        options = feature.options
+        if options["type"] != "text":
+            continue
+        if name == "labels":
+            yield Correction("pad `labels` with a real token")
+        elif packing and packing.column == name and options.get("eos") is None and options.get("tokenizer"):
+            yield Correction("pack documents with no EOS between them")
+        elif has_misplaced_tokens(previous, name, probing):
+            yield Correction("double a BOS or EOS that the text spells, or take one inside a text for the token")
 
 
 def _in_files(
