@@ -165,8 +165,7 @@ class Batches:
 
     def _read_catalog(self, began: tuple[Catalog, State], seeks: int, asked_at: float) -> Generator[Any, None, bool]:
         """Yield the rest of the current catalog. Returns whether the epoch continues in a later version."""
-        clock = asked_at
-        start, stats = self._start, self.stats
+        clock, start = asked_at, self._start
         continues = self._catalog.followed is not None and not self._catalog.manifest.complete
         steps, hooks, consumed = self._steps(start), self._hooks(), list(start.consumed)
         last, trains = start.step + len(steps), start.shuffle or self._catalog.split == "train"
@@ -186,12 +185,7 @@ class Batches:
                 if number == last and not continues:
                     self._end_epoch(start)
                 now = time.perf_counter()
-                stats.batches += 1
-                stats.rows += ready.rows
-                stats.items += ready.items
-                stats.padding_items += ready.padding_items
-                stats.waited_s += now - asked_at
-                stats.elapsed_s += now - clock
+                self.stats.add_batch(ready.rows, ready.items, ready.padding_items, now - asked_at, now - clock)
                 clock = now
                 yield batch
                 asked_at = time.perf_counter()

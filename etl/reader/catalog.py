@@ -36,6 +36,7 @@ class Catalog:
         self.schema = manifest.shard_schema
         self.columns = manifest.columns
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
+        self.bucket_columns = manifest.buckets.columns if manifest.buckets else ()
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
         for segment in _added_segments(manifest) if self.followed else manifest.segments:

@@ -8,7 +8,7 @@ class Stats:
     """This rank's totals since the reader was made."""
 
     batches: int = 0
-    # Filler rows are not counted.
+    # Stand-in rows are not counted.
     rows: int = 0
     # Time that the caller spent waiting for a batch, and time from the start of each pass to its latest batch.
     waited_s: float = 0.0
@@ -22,6 +22,14 @@ class Stats:
     # Items of variable-length columns: real ones, and padding.
     items: int = 0
     padding_items: int = 0
+
+    def add_batch(self, rows: int, items: int, padding_items: int, waited_s: float, elapsed_s: float) -> None:
+        self.batches += 1
+        self.rows += rows
+        self.items += items
+        self.padding_items += padding_items
+        self.waited_s += waited_s
+        self.elapsed_s += elapsed_s
 
     @property
     def waiting(self) -> float:

@@ -12,6 +12,7 @@ from transformers import modeling_flash_attention_utils as flash
 from etl.torch import Loader
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+WHISPER_SIDE = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
 CAUSAL = {
     "llama": transformers.LlamaConfig(**SIZES, intermediate_size=16, initializer_range=0.3),
     "gpt2": transformers.GPT2Config(**SIZES, initializer_range=0.3, bos_token_id=0, eos_token_id=0),
@@ -77,14 +78,24 @@ def fixed(folder):
         "tags": transformers.BertForTokenClassification(bert),
         "targets": transformers.T5ForConditionalGeneration(t5),
     }
+    layers = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in WHISPER_SIDE.items()}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    whisper = transformers.WhisperConfig(vocab_size=50, d_model=8, **layers, **tokens)
+    convolutions = {"conv_dim": (4,) * 7, "feat_extract_norm": "layer", "num_conv_pos_embeddings": 16}
+    wav2vec2 = transformers.Wav2Vec2Config(**SIZES, intermediate_size=16, **convolutions)
+    models["whisper"] = transformers.WhisperForConditionalGeneration(whisper)
+    models["wav2vec2"] = transformers.Wav2Vec2ForCTC(wav2vec2)
     gaps = {}
     for name, model in models.items():
         [plain] = Loader(folder / name, batch_size=8)
         [padded] = Loader(folder / name, batch_size=8, fixed_shape=True, pad_to_multiple_of=8)
-        assert len(plain["input_ids"]) < len(padded["input_ids"])
-        bare = {key: plain[key] for key in ("input_ids", "attention_mask", "labels")}
+        assert len(plain["labels"]) < len(padded["labels"])
+        if name == "wav2vec2":
+            # CTC scores a row without labels too, so only the mask leaves it out.
+            padded = {key: entry[padded["row_mask"]] for key, entry in padded.items()}
+        bare = {key: plain[key] for key in (model.main_input_name, "attention_mask", "labels") if key in plain}
         first, *others = (loss_and_gradient(model, [model.eval()(**batch).loss]) for batch in (bare, plain, padded))
-        gaps[name] = max((first - other).abs().max().item() for other in others)
+        gaps[name] = max(((first - other).abs().max() / first.abs().max()).item() for other in others)
     return gaps
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.audio.sounds import encoded, noise
 from tests.inline import build_inline
 from tests.tables import spec_for, write
 from tests.text.peers import run_there
@@ -22,12 +23,19 @@ def gaps(tmp_path_factory):
         "tags": [[number % 3 for number in ids] for ids in DOCUMENTS],
         "targets": DOCUMENTS[::-1],
     }
-    write(folder / "raw" / "rows.parquet", {"ids": DOCUMENTS, **labels})
+    clips = [encoded(noise(0.1 * len(ids) + 0.1)) for ids in DOCUMENTS]
+    write(folder / "raw" / "rows.parquet", {"ids": DOCUMENTS, "clip": clips, **labels})
     (folder / "documents.json").write_text(json.dumps(DOCUMENTS))
     build_inline(spec_for(folder, IDS, output="packed", pack={"feature": "input_ids", "length": 13}))
     for name in labels:
         kind = "label" if name == "classes" else "copy"
         build_inline(spec_for(folder, IDS | {"labels": {"type": kind, "column": name}}, output=name))
+    for name, key, options in [
+        ("whisper", "input_features", {"log_mel": "whisper"}),
+        ("wav2vec2", "input_values", {"normalize": True}),
+    ]:
+        features = {key: {"type": "audio", "column": "clip", **options}, "labels": {"type": "copy", "column": "ids"}}
+        build_inline(spec_for(folder, features, output=name))
     return json.loads(run_there("-m", "tests.reader.model_job", folder))
 
 
@@ -39,6 +47,6 @@ def test_packed_documents_stay_apart_in_a_batch_of_several_rows(gaps, model, att
     assert bare > 1e-2
 
 
-@pytest.mark.parametrize("task", ["classes", "tags", "targets"])
+@pytest.mark.parametrize("task", ["classes", "tags", "targets", "whisper", "wav2vec2"])
 def test_extra_entries_and_stand_ins_do_not_change_a_loss(gaps, task):
     assert gaps["fixed"][task] < 1e-4

@@ -82,7 +82,7 @@ class Sizing:
 
     def _budgets(self, catalog: Catalog, columns: Sequence[Column]) -> Iterator[tuple[str, Column, int]]:
         """Yield each option with a column that it limits, and the most items of that column in a batch."""
-        read = {catalog.bucket_column, *(column.name for column in columns)}
+        read = {*catalog.bucket_columns, *(column.name for column in columns)}
         read -= helper_columns(catalog.columns)
         ragged = [column for column in catalog.columns if column.layout == "ragged" and column.name in read]
         if self.max_tokens is not None:
@@ -112,10 +112,10 @@ class Sizing:
 
 
 def _columns_to_limit(catalog: Catalog, candidates: list[Column], need: str) -> list[Column]:
-    """The bucketed column if it is among `candidates`, and otherwise all of them."""
+    """The bucketed columns among `candidates`, or all of them if there is none."""
     if not candidates:
         raise InputError(f"{catalog.store}: {need}, and none is being read. Use `batch_size`.")
-    return [column for column in candidates if column.name == catalog.bucket_column] or candidates
+    return [column for column in candidates if column.name in catalog.bucket_columns] or candidates
 
 
 def _rows_each(column: Column) -> int:
