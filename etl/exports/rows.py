@@ -10,7 +10,7 @@ from etl.dataset import Dataset
 from etl.errors import DatasetError
 from etl.exports.clips import clip_files, holds_samples
 from etl.reader.collate import collate
-from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns
+from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns, items_key
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
 from etl.storage.codecs import lengths_of
 from etl.storage.columns import Column
@@ -58,11 +58,24 @@ class PlainRows:
                 arrays[column.name] = pa.array([{"bytes": file, "path": None} for file in files], CLIP)
             elif _grows(column):
                 arrays[column.name] = _grown(values, column)
+            elif column.below:
+                arrays |= self._pair(stored, column)
             elif column.name in self._token_types:
                 arrays |= _tokens(values, stored.get(column.mask or ""), column, self._token_types[column.name])
             else:
                 arrays[column.name] = values
         return pa.record_batch(arrays)
+
+    def _pair(self, stored: dict[str, pa.Array], column: Column) -> dict[str, pa.Array]:
+        """A preference pair as TRL's trainers keep it: the prompt that its rows share, and the rest of each."""
+        below = next(other for other in self._stored if other.name == column.below)
+        arrays = {}
+        for name, side, trained in (("prompt", column, False), ("chosen", column, True), ("rejected", below, True)):
+            rows, wanted = stored[side.name], to_numpy(stored[str(side.mask)].flatten()) == trained
+            ids = to_numpy(rows.flatten())[wanted].astype(self._token_types[column.name])
+            counts = np.diff(np.append(0, np.cumsum(wanted))[np.append(0, np.cumsum(lengths_of(rows)))])
+            arrays[f"{name}_ids"] = as_lists(to_arrow(ids), counts)
+        return arrays
 
     def _unpacked(self, block: pa.RecordBatch) -> dict[str, pa.Array]:
         """Unpack a block into one row for each document."""
@@ -85,9 +98,11 @@ def _token_type(stored: pa.DataType, cardinalities: list[int]) -> str:
 
 def _tokens(values: pa.Array, trained: pa.Array | None, column: Column, dtype: str) -> dict[str, pa.Array]:
     ids, lengths, keys = to_numpy(values.flatten()).astype(dtype), lengths_of(values), derived_keys(column)
-    found = {column.name: ids}
+    found = {items_key(column): ids}
     if "attention_mask" in keys:
         found[keys["attention_mask"]] = np.ones(len(ids), np.int8)
+    if "completion_mask" in keys and trained is not None:
+        found[keys["completion_mask"]] = to_numpy(trained.flatten()).astype(np.int8)
     if "labels" in keys:
         untrained = ids.dtype.type(UNTRAINED)
         found[keys["labels"]] = ids if trained is None else np.where(to_numpy(trained.flatten()), ids, untrained)

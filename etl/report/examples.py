@@ -10,11 +10,11 @@ from etl.report import media
 from etl.report.columns.channels import Channel, Name
 from etl.report.columns.readings import on_raw_scale, positions_of
 from etl.report.figures import figure, shortened
-from etl.report.inspect.sample import Document, TextSpan, documents_of
+from etl.report.inspect.sample import Document, documents_of, tags_of
 from etl.report.sampling import BlockSample
 from etl.report.version import Version
 from etl.storage.arrays import to_numpy
-from etl.storage.columns import Column
+from etl.storage.columns import UNTRAINED, Column
 from etl.storage.records import Record
 
 _MAX_ITEMS = 16
@@ -38,7 +38,7 @@ class Text(Record):
     """The row's document, or the first of a pack. The middle of a long span is left out."""
     more: int
     masked: bool
-    """Whether only some tokens are trained."""
+    """Whether only some tokens are trained, or only this feature's."""
 
 
 class Signal(Record):
@@ -71,10 +71,14 @@ def examples(version: Version, sample: BlockSample, count: int) -> list[Example]
 
 def _example(version: Version, row: pa.RecordBatch) -> Example:
     cells, texts, signals = [], [], []
+    words = (channel.column for channel in version.channels if channel.is_text)
+    beside_words = {tags.name for column in words if (tags := tags_of(version.data, column))}
     for channel in version.channels:
         column = channel.column
+        if column.name in beside_words:
+            continue
         if channel.is_text:
-            texts.append(_text(version, column, row))
+            texts += _texts(version, column, row)
         elif column.rate or column.codec:
             signals.append(_signal(column, row))
         elif channel.kind not in ("length", "variety"):
@@ -110,13 +114,14 @@ def _named(channel: Channel, values: np.ndarray) -> list[Name]:
     return [Name(figure(value, channel.unit)) if value == value else Name("missing", reserved=True) for value in raw]
 
 
-def _text(version: Version, column: Column, row: pa.RecordBatch) -> Text:
-    names = (column.name, column.mask, column.documents)
-    needed = [other for other in version.manifest.columns if other.name in names]
-    documents = documents_of(version.data, column, collate(row, needed))
-    return Text(
-        feature=column.name, document=_abridged(documents[0]), more=len(documents) - 1, masked=bool(column.mask)
-    )
+def _texts(version: Version, column: Column, row: pa.RecordBatch) -> list[Text]:
+    tags = tags_of(version.data, column)
+    needed = [other for other in version.manifest.columns if other.feature == column.feature or other is tags]
+    masked = bool(column.mask or tags or column.pad == UNTRAINED)
+    return [
+        Text(feature=name, document=_abridged(documents[0]), more=len(documents) - 1, masked=masked)
+        for name, documents in documents_of(version.data, column, collate(row, needed)).items()
+    ]
 
 
 def _abridged(document: Document) -> Document:
@@ -127,7 +132,7 @@ def _abridged(document: Document) -> Document:
         omitted = len(text) - 2 * half
         return text if omitted < 50 else f"{text[:half]} […{omitted:,} characters…] {text[-half:]}"
 
-    spans = [TextSpan(text=cut(span.text), trained=span.trained) for span in document.pieces]
+    spans = [span.model_copy(update={"text": cut(span.text)}) for span in document.pieces]
     return document.model_copy(update={"pieces": spans})
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,14 @@ class InitResult(Record):
     left_out: dict[str, str]
     """Columns, and why."""
     remarks: tuple[str, ...]
+    columns: dict[str, list[str]]
+    """The columns that each feature reads."""
+    task: str | None
+    """For text and speech: what the spec trains."""
+    tokenizer: str | None
+    tried_rows: int
+    counts: dict[str, int]
+    """What the tokenizer made of the rows that were tried: their tokens, those that are trained, and the like."""
 
 
 @dataclass
@@ -32,8 +41,11 @@ class Draft:
     source: dict[str, tuple[Any, str]] = field(default_factory=dict)
     features: dict[str, tuple[dict[str, Any], str]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
-    template: str | None = None
-    """A chat template to write beside the spec."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """The columns that each feature read when it was tried."""
+    task: str | None = None
+    tried_rows: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, wanted: str, options: dict[str, Any], why: str) -> str:
         """Add a feature, and return the free name that it gets."""
@@ -42,6 +54,10 @@ class Draft:
         name = next(name for name in names if self._is_free(name))
         self.features[name] = options, f"guess: {why}"
         return name
+
+    def add_filter(self, condition: str, finding: str) -> None:
+        conditions, why = self.keys.get("filter", ([], "guess: rows with nothing to train on are left out"))
+        self.keys["filter"] = [*conditions, condition], f"{why}. {finding}"
 
     def text(self, head: list[str]) -> str:
         lines = [*head, "source:", *_entries(self.source, "  "), *_entries(self.keys, "")]
@@ -54,6 +70,10 @@ class Draft:
     def _is_free(self, name: str) -> bool:
         # A feature whose length varies takes `<name>_length` too.
         return not any(name in (other, f"{other}_length") or other == f"{name}_length" for other in self.features)
+
+
+def bucket_count(rows: int) -> int:
+    return max(1, min(30, rows // 20))
 
 
 def quoted(column: str) -> str:

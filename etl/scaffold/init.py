@@ -5,11 +5,13 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from etl.errors import InputError
 from etl.masking import has_secrets
 from etl.scaffold.draft import Draft, InitResult, comment
 from etl.scaffold.features import draft_features
+from etl.scaffold.model import Wanted, find_model
 from etl.scaffold.sample import take_sample
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
@@ -20,7 +22,11 @@ SCHEMA_FILE = ".shard-etl.schema.json"
 
 
 def write_spec(
-    path: str | os.PathLike[str], spec: str | os.PathLike[str] | None, target: str | None, tokenizer: str | None
+    path: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | None,
+    target: str | None,
+    tokenizer: str | None,
+    language: str | None = None,
 ) -> InitResult:
     source = absolute(path)
     if has_secrets(source):
@@ -44,7 +50,8 @@ def write_spec(
     draft.keys["output"] = output, ""
     if tokenizer is not None and Path(tokenizer).exists():
         tokenizer = _relative_to(folder, absolute(tokenizer))
-    draft_features(draft, sample, target, tokenizer, file)
+    model = None if tokenizer is None else find_model(tokenizer, folder)
+    draft_features(draft, sample, Wanted(target, model, language, folder))
 
     files = "1 file" if len(sample.files) == 1 else f"{len(sample.files):,} files"
     sampled = f"{len(sample.rows):,} rows of {files}" if len(sample.rows) else files
@@ -54,10 +61,6 @@ def write_spec(
     ]
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        template = file.with_suffix(".jinja")
-        if draft.template and not (template.is_file() and template.read_bytes() == draft.template.encode()):
-            with template.open("x", encoding="utf-8") as sink:
-                sink.write(draft.template)
         with file.open("x", encoding="utf-8") as sink:
             sink.write(draft.text([*head, *(line for remark in sample.remarks for line in comment(remark))]))
     except FileExistsError as error:
@@ -74,7 +77,18 @@ def write_spec(
         features={name: options for name, (options, _) in draft.features.items()},
         left_out=draft.left_out,
         remarks=tuple(sample.remarks),
+        columns={name: draft.columns.get(name) or _columns(options) for name, (options, _) in draft.features.items()},
+        task=draft.task,
+        tokenizer=next(
+            (options["tokenizer"] for options, _ in draft.features.values() if "tokenizer" in options), None
+        ),
+        tried_rows=draft.tried_rows,
+        counts=dict(+draft.counts),
     )
+
+
+def _columns(options: dict[str, Any]) -> list[str]:
+    return options.get("columns") or ([options["column"]] if "column" in options else [])
 
 
 def _exists(file: Path) -> InputError:

@@ -15,10 +15,12 @@ from etl.features.audio.clips import clips_of, holds_clips
 from etl.options import OptionError
 from etl.parsing.typed import is_number, is_time
 from etl.pipeline.prepare.splits import split_draws
-from etl.scaffold.columns import Guess
-from etl.scaffold.draft import Draft, quoted
+from etl.scaffold.columns import Guess, guess_column
+from etl.scaffold.draft import Draft, bucket_count, quoted
+from etl.scaffold.model import Wanted
 from etl.scaffold.sample import Sample, spread
-from etl.scaffold.trial import filter_missing, remark_on_rejections, try_feature
+from etl.scaffold.speech_models import audio_feature, draft_transcript, is_speech_model
+from etl.scaffold.trial import record_trial, try_feature
 from etl.storage.links import Links
 from etl.vocabulary.table import hashes_of
 from etl.vocabulary.values import canonical_text
@@ -42,19 +44,15 @@ def audio_column(columns: dict[str, pa.Array], guesses: dict[str, Guess]) -> str
     return next((name for name in ("audio", *columns) if name in columns and is_audio(name)), None)
 
 
-def draft_speech(
-    draft: Draft, sample: Sample, audio: str, columns: dict[str, pa.Array], tokenizer: str | None
-) -> list[str]:
+def draft_speech(draft: Draft, sample: Sample, audio: str, columns: dict[str, pa.Array], wanted: Wanted) -> list[str]:
     """Add the features of clips and transcripts, and return the columns that they read."""
-    options: dict[str, Any] = {"type": "audio", "column": audio, "sample_rate": _RATE}
-    name = draft.add("audio", options, "audio, resampled to 16 kHz")
-    count = max(1, min(30, len(sample.rows) // 20))
-    draft.keys["bucket"] = {"feature": name, "count": count}, "Clips of like length go together, to save padding"
-    texts = (column for column in _TRANSCRIPTS if column in columns and columns[column].type == pa.string())
-    if text := next((column for column in texts if 2 * columns[column].null_count < len(columns[column])), None):
-        transcript = {"type": "text", "column": text, "tokenizer": tokenizer or "characters"}
-        draft.add("transcript", transcript, "the transcripts")
-        filter_missing(draft, sample, text, text=True)
+    name, settings, why = audio_feature(wanted.model)
+    options: dict[str, Any] = {"type": "audio", "column": audio, **settings}
+    draft.add(name, options, why)
+    if "log_mel" not in options:
+        bucket = {"feature": name, "count": bucket_count(len(sample.rows))}
+        draft.keys["bucket"] = bucket, "Clips of like length go together, to save padding"
+    used = draft_transcript(draft, sample, _transcript_column(columns, wanted), wanted)
 
     rows = sample.rows.take(spread(range(len(sample.rows)), _TRIAL_CLIPS))
     segment_columns, rows = _draft_segments(draft, sample, options, columns, rows)
@@ -62,12 +60,12 @@ def draft_speech(
         options["channel_column"] = channel
         sample.remarks.append(f"guess: `{channel}` selects each row's channel, counting from 0.")
     try:
-        remark_on_rejections(sample, name, try_feature(options, rows, links=_links(sample, rows[audio])))
+        record_trial(draft, sample, name, try_feature(options, rows, links=_links(sample, rows[audio])))
     except OptionError as error:
         sample.remarks.append(f"Feature `{name}` will stop the build: {error.message}")
     except (MissingExtraError, StoreError) as error:
         sample.remarks.append(f"The clips were not tried: {error}")
-    return [audio, str(text), "offset", "duration", channel or "channel_selector", *segment_columns]
+    return [audio, *used, "offset", "duration", channel or "channel_selector", *segment_columns]
 
 
 def speaker_split(columns: dict[str, pa.Array], fractions: dict[str, float]) -> dict[str, tuple[Any, str]]:
@@ -145,6 +143,16 @@ def _draft_segments(
         draft.keys["derive"] = {name: expression for name, (expression, _) in derived.items()}, why
     table = {name: rows[name] for name in rows.column_names} | {name: values for name, (_, values) in derived.items()}
     return used, pa.table(table)
+
+
+def _transcript_column(columns: dict[str, pa.Array], wanted: Wanted) -> str | None:
+    texts = [name for name in _TRANSCRIPTS if name in columns and columns[name].type == pa.string()]
+    if (target := wanted.target) and (target in texts or guess_column(target, columns[target]).kind == "text"):
+        return target
+    if target and is_speech_model(wanted.model):
+        # The model has one set of labels, and those are the target's.
+        return None
+    return next((name for name in texts if 2 * columns[name].null_count < len(columns[name])), None)
 
 
 def _channel_column(columns: dict[str, pa.Array]) -> str | None:

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from etl.features.base import Assets
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
 from etl.features.protocols import row_lengths
 from etl.features.registry import FEATURES
+from etl.features.tokens.text import Text
 from etl.scaffold.draft import Draft, quoted
 from etl.scaffold.sample import Sample
 from etl.storage.links import Links
@@ -30,33 +30,48 @@ class Trial:
     """By reason: the number of rows, and the detail of the first."""
     longest: int = 0
     """The length of the longest row that was kept."""
+    filtered: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 def try_feature(
-    options: dict[str, Any], rows: pa.Table, folder: str = ".", assets: Assets | None = None, links: Links | None = None
+    options: dict[str, Any], rows: pa.Table, folder: str = ".", links: Links | None = None, name: str = "trial"
 ) -> Trial:
-    """Encode `rows`. `assets` override the feature's, and `links` finds linked files. Raises OptionError."""
+    """Encode `rows` as the feature `name`. `links` finds linked files. Raises OptionError."""
     kind = FEATURES.get(options["type"])
     assert kind is not None
-    feature = kind.model_validate(options)
-    columns = feature.inputs(rows.column_names)
+    given = kind.model_validate(options)
+    features = given.expanded(name) if isinstance(given, Text) else {name: given}
+    inputs = {name: feature.inputs(rows.column_names) for name, feature in features.items()}
+    columns = list(dict.fromkeys(column for names in inputs.values() for column in names))
     if not len(rows):
         return Trial(columns, 0)
-    batch, ledger = rows.select(columns).combine_chunks().to_batches()[0], Ledger(len(rows))
-    encoder = feature.encoder("trial", batch.schema, {**feature.assets(folder), **(assets or {})})
-    if isinstance(encoder, LoadingEncoder):
-        ledger.loaded = {encoder.name: list(encoder.load(batch, links or Links(), filters=True))}
-    lengths = row_lengths(encoder, encoder.prepare(batch, ledger))
+    ledger, all_lengths = Ledger(len(rows)), []
+    for name, feature in features.items():
+        batch = rows.select(inputs[name]).combine_chunks().to_batches()[0]
+        encoder = feature.encoder(name, batch.schema, feature.assets(folder))
+        if isinstance(encoder, LoadingEncoder):
+            ledger.loaded = {name: list(encoder.load(batch, links or Links(), filters=True))}
+        prepared = encoder.prepare(batch, ledger)
+        all_lengths.append(None if encoder.needs.splits_records else row_lengths(encoder, prepared))
     rejected: dict[str, tuple[int, str]] = {}
     for rejection in ledger.rejections:
         detail = rejection.detail(int(rejection.rows[0])) if callable(rejection.detail) else rejection.detail
         count, first = rejected.get(rejection.reason, (0, detail))
         rejected[rejection.reason] = count + len(rejection.rows), first
-    longest = 0 if lengths is None else int(np.max(lengths[ledger.kept], initial=0))
-    return Trial(columns, len(rows), rejected, longest)
+    longest = 0 if all_lengths[0] is None else int(np.max(all_lengths[0][ledger.kept], initial=0))
+    return Trial(columns, len(rows), rejected, longest, dict(ledger.filtered), ledger.counters())
 
 
-def remark_on_rejections(sample: Sample, feature: str, trial: Trial) -> None:
+def record_trial(draft: Draft, sample: Sample, feature: str, trial: Trial) -> None:
+    draft.columns[feature] = trial.columns
+    if "tokenizer" in draft.features[feature][0]:
+        draft.tried_rows = trial.rows
+        draft.counts.update(trial.counts)
+    sample.remarks += [
+        f"Feature `{feature}` leaves out {count:,} of {trial.rows:,} rows tried: {reason}."
+        for reason, count in trial.filtered.items()
+    ]
     sample.remarks += [
         f"Feature `{feature}` rejects {count:,} of {trial.rows:,} rows tried: {reason}"
         + (f" ({detail})." if detail else ".")
@@ -85,7 +100,6 @@ def filter_missing(draft: Draft, sample: Sample, column: str, *, text: bool = Fa
             f"should be, add `filter: {condition}`."
         )
     elif missing.mean() > _FILTERED_SHARE:
-        conditions, why = draft.keys.get("filter", ([], "guess: rows with nothing to train on are left out"))
-        draft.keys["filter"] = [*conditions, condition], f"{why}. {finding}"
+        draft.add_filter(condition, finding)
     else:
         sample.remarks.append(f"{finding}. A build rejects them, and lists them.")

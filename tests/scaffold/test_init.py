@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -16,6 +17,8 @@ from etl.spec.schema import json_schema
 from etl.spec.yaml_file import read_yaml
 from tests.environments import ROOT
 from tests.tables import snapshot, write
+from tests.text.peers import MODEL
+from tests.text.talks import write_tokenizer
 
 
 def content(path):
@@ -46,7 +49,8 @@ def test_columns_are_told_apart_and_the_spec_builds(tmp_path):
             "bought": chance.random(rows) < 0.2,
         },
     )
-    result = etl.init(tmp_path / "shop", tmp_path / "shop.yaml", target="bought")
+    tokenizer = write_tokenizer(tmp_path / "tokenizer")
+    result = etl.init(tmp_path / "shop", tmp_path / "shop.yaml", target="bought", tokenizer=tokenizer)
     types = {c: own["type"] for own in result.features.values() for c in own.get("columns") or [own["column"]]}
     assert types == {
         **dict.fromkeys(["price", "views", "user.age"], "number"),
@@ -123,7 +127,9 @@ def test_init_then_build_works_on_real_data(tmp_path, real_data, kind):
     paths = [path for path in paths if path.name != "column_chunk_key_value_metadata.parquet"]
     assert len(paths) >= len(REAL[kind])
     for number, path in enumerate(paths):
-        result = etl.init(path, tmp_path / f"{number}.yaml")
+        # The model's own template has no tool calls.
+        tokenizer = write_tokenizer(tmp_path / "tools") if re.search("tool|agent", path.name) else MODEL
+        result = etl.init(path, tmp_path / f"{number}.yaml", tokenizer=tokenizer if "text" in path.parts else None)
         accounts = etl.build(result.spec).accounts
         used = accounts.kept + accounts.filtered.get("duplicate edge, merged", 0)
         assert (result.format, used >= 0.98 * accounts.read > 0) == (kind, True), path

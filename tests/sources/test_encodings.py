@@ -100,7 +100,7 @@ def test_a_guess_is_told_with_a_sample_word(tmp_path, name):
         "output": tmp_path / "out",
         "features": {"t": {"type": "copy", "column": "text"}},
     }
-    written = etl.init(tmp_path / name, tmp_path / "spec.yaml")
+    written = etl.init(tmp_path / name, tmp_path / "spec.yaml", tokenizer="characters")
     for notes in (written.remarks, etl.plan(spec).notes, build_inline(spec).notes):
         assert any("cp1252, which gives `£ódŸ`" in note for note in notes)
     assert not build_inline(spec | {"source": {"path": tmp_path / name, "encoding": "cp1250"}}).notes

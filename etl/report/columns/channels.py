@@ -61,10 +61,18 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
     unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
     for column in (column for column in manifest.columns if column.name not in helper_columns(manifest.columns)):
         info = data.features.get(column.feature)
+        # Of a pair of texts, the type of each token.
+        if info and info.kind == "text" and info.name != column.name:
+            continue
         decoded = _decoded(data, info, lacks) if info and info.name == column.name else None
         if unpacked.get(column.name, column).layout == "ragged" or column.codec:
             unit = "seconds" if column.rate else "tokens" if isinstance(decoded, str) else "items"
-            found.append(Channel("length", column, "length", unit="frames" if column.layout == "fixed" else unit))
+            below = [other for other in manifest.columns if other.name == column.below]
+            names = ("length of chosen", "length of rejected") if below else ("length",)
+            found += (
+                Channel(name, measured, "length", unit="frames" if column.layout == "fixed" else unit)
+                for name, measured in zip(names, [column, *below], strict=True)
+            )
         if not (column.rate or column.codec):
             found += (
                 replace(channel, source=_source(info, channel)) for channel in _items(data, column, info, decoded)
@@ -108,9 +116,8 @@ def _items(data: Dataset, column: Column, info: FeatureInfo | None, decoded: Any
     if info and is_main and info.cardinalities and np.dtype(column.dtype).kind in "iu":
         per_position = len(info.cardinalities) == width
         for position, size in enumerate(info.cardinalities if per_position else info.cardinalities[:1]):
-            name = (
-                "tokens" if isinstance(decoded, str) else labels[position] if per_position and labels else column.name
-            )
+            items = "tags" if info.options.get("tags") else "tokens"
+            name = items if isinstance(decoded, str) else labels[position] if per_position and labels else column.name
             channel = Channel(
                 name, column, "ids", position if per_position else None, ids=size, is_text=isinstance(decoded, str)
             )

@@ -11,7 +11,7 @@ from etl.reader.collate import Rows
 from etl.report.columns.channels import MISSING, Channel, Name
 from etl.report.sampling import BlockSample
 from etl.storage.arrays import to_numpy
-from etl.storage.columns import Column
+from etl.storage.columns import UNTRAINED, Column
 
 _MAX_OBJECTS = 500
 _LARGEST = 1e150
@@ -73,7 +73,10 @@ class DecodedSample:
             return ((np.diff(ordered, axis=1, prepend=column.pad) != 0) & (ordered != column.pad)).sum(axis=1), weights
         weights = np.repeat(weights, rows.lengths[name]) if name in rows.lengths else weights
         values = positions_of(rows.values[name], channel.position)
-        return _as_seconds(values.reshape(-1)), np.repeat(weights, values.shape[1])
+        values, weights = values.reshape(-1), np.repeat(weights, values.shape[1])
+        if column.pad == UNTRAINED and column.layout == "ragged":
+            return values[values != UNTRAINED], weights[values != UNTRAINED]
+        return _as_seconds(values), weights
 
 
 def positions_of(values: np.ndarray, position: int | None) -> np.ndarray:

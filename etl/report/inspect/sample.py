@@ -7,16 +7,19 @@ import numpy as np
 
 from etl.dataset import Dataset
 from etl.errors import InputError
-from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns
+from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns, items_key
 from etl.storage.columns import Column
 from etl.storage.records import Record
 
 _SHOWN_VALUES = 12
+_SIDES = ("chosen", "rejected")
 
 
 class TextSpan(Record):
     text: str
     trained: bool
+    tag: str | None = None
+    """What is predicted at this token, where words have tags."""
 
 
 class Document(Record):
@@ -43,11 +46,15 @@ def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
 
 def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> SampleRow:
     documents, values = {}, {}
-    for column in (column for column in columns if column.name not in helper_columns(columns)):
-        if column.layout == "ragged" and column.name == column.feature and _decodes(data, column.name):
-            documents[column.name] = documents_of(data, column, batch)
+    shown = helper_columns(columns) | {tags.name for column in columns if (tags := tags_of(data, column))}
+    for column in (column for column in columns if column.name not in shown):
+        info, value = data.features.get(column.name), batch[items_key(column)][0]
+        if column.layout == "ragged" and info and _decodes(data, column.name):
+            documents |= documents_of(data, column, batch)
+        elif info and info.kind == "label":
+            values[column.name] = f"{value} ({_shortened(data.decode(column.name, [value])[0])})"
         else:
-            values[column.name] = _shortened(batch[column.name][0])
+            values[column.name] = _shortened(value)
     return SampleRow(documents=documents, values=values)
 
 
@@ -58,20 +65,45 @@ def _decodes(data: Dataset, feature: str) -> bool:
         return False
 
 
-def documents_of(data: Dataset, column: Column, batch: dict[str, Any]) -> list[Document]:
-    ids, keys = batch[column.name][0], derived_keys(column)
-    trained = batch[keys["labels"]][0] != UNTRAINED if "labels" in keys else np.zeros(len(ids), np.bool_)
-    starts = np.flatnonzero(batch[keys["position_ids"]][0] == 0).tolist() if "position_ids" in keys else [0]
-    return [_document(data, column.name, ids[a:b], trained[a:b]) for a, b in pairwise([*starts, len(ids)])]
+def tags_of(data: Dataset, column: Column) -> Column | None:
+    """The column with a tag for each word of this one."""
+    options = {name: info.options for name, info in data.features.items()}
+    words = options.get(column.name, {}).get("words")
+    tagged = (name for name, own in options.items() if words and own.get("words") == words and own.get("tags"))
+    name = next(tagged, None)
+    return next((other for other in data.manifest.columns if other.name == name != column.name), None)
 
 
-def _document(data: Dataset, feature: str, ids: np.ndarray, trained: np.ndarray) -> Document:
-    spans = []
-    for start, end in pairwise([0, *(1 + np.flatnonzero(np.diff(trained))).tolist(), len(ids)] if len(ids) else []):
+def documents_of(data: Dataset, column: Column, batch: dict[str, Any]) -> dict[str, list[Document]]:
+    """The documents of a batch of one stored row, under the column's name. A pair gives each of its rows a name."""
+    keys, tags, found = derived_keys(column), tags_of(data, column), {}
+    for row, name in enumerate([f"{column.name}, {side}" for side in _SIDES] if column.below else [column.name]):
+        entries = {kind: batch[key][row] for kind, key in keys.items() if key in batch}
+        ids = batch[items_key(column)][row]
+        ids = ids[entries["attention_mask"] > 0] if column.below else ids
+        # The target at each token: a tag, the token itself, or none.
+        if tags:
+            targets = batch[tags.name][row]
+        elif "completion_mask" in entries:
+            targets = np.where(entries["completion_mask"][: len(ids)], ids, UNTRAINED)
+        else:
+            targets = entries.get("labels", ids if column.pad == UNTRAINED else np.full(len(ids), UNTRAINED))
+        starts = np.flatnonzero(entries["position_ids"] == 0).tolist() if "position_ids" in entries else [0]
+        parts = pairwise([*starts, len(ids)])
+        found[name] = [_document(data, column.name, ids[a:b], targets[a:b], tags) for a, b in parts]
+    return found
+
+
+def _document(data: Dataset, feature: str, ids: np.ndarray, targets: np.ndarray, tags: Column | None) -> Document:
+    spans, trained = [], targets != UNTRAINED
+    # Each tag has a span of its own.
+    breaks = trained[1:] | trained[:-1] if tags else np.diff(trained)
+    for start, end in pairwise([0, *(1 + np.flatnonzero(breaks)).tolist(), len(ids)] if len(ids) else []):
         # Decode with the previous token, since a decoder drops the space that starts a text.
         before, text = (data.decode(feature, ids[max(0, start - 1) : stop]) for stop in (start, end))
         text = text[len(before) :] if text.startswith(before) else data.decode(feature, ids[start:end])
-        spans.append(TextSpan(text=text, trained=bool(trained[start])))
+        tag = data.decode(tags.name, targets[start:end]) if tags and trained[start] else None
+        spans.append(TextSpan(text=text, trained=bool(trained[start]), tag=tag))
     return Document(tokens=len(ids), trained_tokens=int(trained.sum()), pieces=spans)
 
 

@@ -38,6 +38,7 @@ def build_text(result: "BuildResult") -> str:
         [head, kept] if result.built and result.segments_kept else [head],
         _accounts(result.accounts, result.examples),
         _splits(result.splits),
+        _tokens(result.tokens),
         [_times(result.stage_seconds)] if result.built else [],
         [f"Note: {note}" for note in result.notes],
         [
@@ -91,7 +92,9 @@ def sample_text(rows: Sequence[SampleRow], *, colour: bool) -> str:
         for name, documents in row.documents.items():
             for document in documents:
                 trained = f", {document.trained_tokens:,} trained" if document.trained_tokens else ""
-                spans = [(printable(span.text), span.trained) for span in document.pieces]
+                spans = [
+                    (printable(span.text + f"/{span.tag}" * bool(span.tag)), span.trained) for span in document.pieces
+                ]
                 text = "".join(before + span + after if is_trained else span for span, is_trained in spans)
                 lines += [printable(f"-- {name}: {document.tokens:,} tokens{trained}"), text]
     return "".join(f"\n{line}" for line in lines)
