@@ -54,15 +54,16 @@ class Framer:
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
         cells: dict[str, Any] = {}
-        unpadded = self._unpadded(batch)
-        for key, entry in batch.items():
+        nulls = getattr(batch, "nulls", {})
+        entries = {**batch, **{key: np.where(mask, None, batch[key]) for key, mask in nulls.items() if mask.any()}}
+        unpadded = self._unpadded(entries)
+        for key, entry in entries.items():
             for name, values in self._columns(key, unpadded.get(key, entry)):
                 if name in cells:
                     raise InputError(f"Two columns of the frame would be named `{name}`. Rename the feature `{key}`.")
                 cells[name] = values
         frame = _pandas().DataFrame(cells)
-        if getattr(batch, "filler", False):
-            frame = frame.iloc[:0]
+        frame = frame.iloc[: getattr(batch, "real_rows", None)]
         return frame if self._transform is None else self._transform(frame)
 
     def _columns(self, key: str, entry: Any) -> list[tuple[str, np.ndarray]]:

@@ -16,8 +16,7 @@ from etl.frames import Framer
 from etl.reader.collate import collate
 from etl.reader.older import as_of, size_at
 from etl.serving.saved import load, save
-from etl.storage.arrays import holds_nulls
-from etl.storage.columns import Column, allowing_nulls
+from etl.storage.columns import Column
 from etl.storage.filesystems import Options
 from etl.storage.records import schema_from_text
 from etl.storage.store import Store
@@ -163,11 +162,7 @@ class Preprocessor:
         if plain and (batch := self._transformer.encode_one(row)) is not None:
             return batch
         stored = self._transformer(rows, features, function, tables)
-        columns = [
-            allowing_nulls(column) if holds_nulls(stored.column(column.name)) else column
-            for column in self._row_columns
-            if column.name in stored.schema.names
-        ]
+        columns = [column for column in self._row_columns if column.name in stored.schema.names]
         return collate(stored, columns)
 
     @property
