@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 train_ddp.py DATASET checkpoint.pt
 
-DATASET has a `number` feature `dense`, made with `columns`, and a `label` feature `label`.
+DATASET has a `number` feature `dense`, made with `columns`, a `label` feature `label`, and a validation split.
 """
 
 import argparse
@@ -68,4 +68,18 @@ for epoch in range(loader.epoch, args.epochs):
     if loader.rank == 0:
         print(f"epoch {epoch}: loss {loss.item():.3f}; {loader.stats}")
 
+# Ranks have different numbers of rows, so they add up their sums and counts, and do not average their means.
+totals = torch.zeros(2, dtype=torch.float64, device=device)
+validation = Loader(
+    args.dataset, "validation", batch_size=args.batch_size, device=device, version=loader.version, mask_key="real"
+)
+with torch.no_grad():
+    for batch in validation:
+        losses = cross_entropy(model(batch["dense"]), batch["label"], reduction="none")
+        totals += torch.stack([losses[batch["real"]].sum(), batch["real"].sum()])
+dist.all_reduce(totals)
+if loader.rank == 0:
+    print(f"validation loss: {totals[0] / totals[1]:.6f}")
+
+dist.barrier()
 dist.destroy_process_group()

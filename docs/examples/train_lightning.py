@@ -25,9 +25,8 @@ class Classifier(lightning.LightningModule):
         self.model = torch.nn.Linear(features["dense"].shape[0], features["label"].cardinalities[0])
 
     def loader(self, split):
-        # Lightning counts steps itself, so the global batch must stay the same when the number of devices changes.
         batch_size = self.global_batch // self.trainer.world_size
-        return Loader(self.dataset, split, batch_size=batch_size, device=self.device, mask_key="real")
+        return Loader(self.dataset, split, batch_size=batch_size, device=self.device)
 
     # Lightning calls these once the ranks are known. A loader made before `fit` would not know its rank.
     def train_dataloader(self):
@@ -37,14 +36,13 @@ class Classifier(lightning.LightningModule):
         return self.loader("validation")
 
     def loss(self, batch):
-        losses = cross_entropy(self.model(batch["dense"]), batch["label"], reduction="none")
-        return (losses * batch["real"]).mean()
+        return cross_entropy(self.model(batch["dense"]), batch["label"])
 
     def training_step(self, batch):
         return self.loss(batch)
 
     def validation_step(self, batch):
-        self.log("validation_loss", self.loss(batch), batch_size=int(batch["real"].sum()), sync_dist=True)
+        self.log("validation_loss", self.loss(batch), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.02)

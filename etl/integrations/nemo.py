@@ -15,6 +15,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError, listed
 from etl.exports.options import open_dataset
 from etl.exports.speech import UNKNOWN, Transcript, audio_column
+from etl.storage.columns import UNTRAINED
 from etl.torch import Loader
 
 __all__ = ["SpeechData", "SpeechLoader", "labels"]
@@ -38,7 +39,7 @@ class SpeechLoader(Loader):
 
     `audio` and `text` name the features, if several could be meant. With `skip_unknown`, characters that the model has
     no label for are left out, as NeMo's loaders do, where otherwise they are an error. `transform` gets the batch
-    while it is still a dict. The other options are the Loader's.
+    while it is still a dict. The other options are the Loader's. A stand-in has no tokens, and -100 as its padding.
     """
 
     def __init__(
@@ -89,6 +90,21 @@ class SpeechData(LightningDataModule):
 
     def test_dataloader(self) -> SpeechLoader | list[Any]:
         return self._evaluated("test")
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Give stand-ins no encoded frames. With no tokens either, they add nothing to the CTC loss or to the WER."""
+        audio, audio_length, tokens, tokens_length = batch
+        if (real := tokens[:, 0] != UNTRAINED).all():
+            return batch
+
+        def without_frames(_module: Any, _inputs: Any, output: Any) -> Any:
+            hook.remove()
+            return output[0], output[1] * real.to(output[1].device), *output[2:]
+
+        assert self.trainer is not None
+        model: Any = self.trainer.lightning_module
+        hook = model.encoder.register_forward_hook(without_frames)
+        return audio, audio_length, tokens.clamp(min=0), tokens_length
 
     def _evaluated(self, split: str) -> SpeechLoader | list[Any]:
         options = {name: value for name, value in self._options.items() if name not in _TRAINING_ONLY}
@@ -172,21 +188,24 @@ class _Tuples:
         self._audio, self._transcript, self.version = column.name, transcript, data.version
 
     def __call__(self, batch: Any) -> tuple[torch.Tensor, ...]:
+        real_rows = batch.real_rows
         if self._transform is not None and (batch := self._transform(batch)) is None:
             raise InputError("`transform` returned None. It must return the batch.")
         rows = [self._ids(value) for value in self._transcripts(batch)]
+        rows[real_rows:] = [[] for _ in rows[real_rows:]]
         lengths = [len(row) for row in rows]
         tokens = np.zeros((len(rows), max(1, *lengths)), np.int64)
         for padded, row in zip(tokens, rows, strict=True):
             padded[: len(row)] = row
-        return batch[self._audio], batch[f"{self._audio}_length"], torch.from_numpy(tokens), torch.tensor(lengths)
+        tokens[real_rows:] = UNTRAINED
+        return batch[self._audio], _lengths(batch, self._audio), torch.from_numpy(tokens), torch.tensor(lengths)
 
     def _transcripts(self, batch: Any) -> Sequence[Any]:
         name = self._transcript.name
         if self._transcript.is_string:
             return batch[name]
-        lengths = batch[f"{name}_length"] if f"{name}_length" in batch else batch["attention_mask"].sum(1)
-        return [row[:length] for row, length in zip(batch[name].tolist(), lengths.tolist(), strict=True)]
+        lengths = _lengths(batch, name).tolist()
+        return [row[:length] for row, length in zip(batch[name].tolist(), lengths, strict=True)]
 
     def _ids(self, value: Any) -> list[int]:
         if not self._keeps_ids:
@@ -195,3 +214,9 @@ class _Tuples:
         if max(ids, default=0) >= len(self._model.tokens):
             raise InputError(f"{self._place} has the id {max(ids)}, and the model has {len(self._model.tokens)} ids.")
         return ids
+
+
+def _lengths(batch: Any, name: str) -> torch.Tensor:
+    if f"{name}_length" in batch:
+        return batch[f"{name}_length"]
+    return (batch[name] != UNTRAINED if name == "labels" else batch["attention_mask"]).sum(1)
