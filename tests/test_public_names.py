@@ -27,11 +27,14 @@ NAMES = {
 }
 # These import their trainer, which has an environment of its own.
 INTEGRATIONS = {
+    "etl.integrations.accelerate": "ShardsAccelerator",
     "etl.integrations.axolotl": "ShardsPlugin",
-    "etl.integrations.huggingface": "Shards ShardsMixin ShardsTrainer",
+    "etl.integrations.huggingface": "Shards ShardsMixin ShardsSeq2SeqTrainer ShardsTrainer",
+    "etl.integrations.lightning": "ShardsCallback",
     "etl.integrations.ludwig": "features metadata predict",
     "etl.integrations.nemo": "SpeechData labels",
     "etl.integrations.pytorch_tabular": "ShardsDataModule fit",
+    "etl.integrations.trl": "Shards ShardsDPOTrainer ShardsKTOTrainer ShardsRewardTrainer ShardsSFTTrainer",
 }
 
 

@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from etl.errors import InputError
-from etl.integrations.shards import Shards
+from etl.integrations.shards import Shards, column_giving, longest_row
 from etl.reader.fetch import Fetch
-from etl.storage.inventory import all_shards
 
 _IN_THE_SPEC = "The build does that: "
 # Keys that would do nothing, or harm, once axolotl no longer prepares the rows.
@@ -91,10 +90,9 @@ def shards_of(config: Mapping[str, Any]) -> tuple[Shards, Shards | None]:
 def check_rows(shards: Shards, version: int, sequence_len: int) -> None:
     """Refuse a dataset without tokens, or with rows that axolotl would have dropped or cut."""
     data = shards.dataset(version)
-    if "input_ids" not in data.features:
+    if (column := column_giving(data, "input_ids")) is None:
         raise InputError(f"{shards} has no feature `input_ids`. Give that name to the spec's `text` or `chat` feature.")
-    in_split = [shard for shard in all_shards(data.store, data.manifest) if shard.split == shards.split]
-    if (longest := max((shard.lengths["input_ids"].max for shard in in_split), default=0)) > sequence_len:
+    if (longest := longest_row(data, shards.split, column)) > sequence_len:
         raise InputError(
             f"{shards} has a row of {longest:,} tokens, and `sequence_len` is {sequence_len:,}. "
             "Raise that, or lower `max_length` or the pack's `length` in the spec."

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from etl.errors import InputError
 from etl.integrations import ludwig
 from etl.integrations.table import Table, cardinalities_of, names_of
+from etl.reader.tokens import ATTENTION_ARGUMENTS
 from tests.environments import ROOT
 from tests.tables import build, stored
 from tests.text.talks import write_tokenizer
@@ -66,6 +67,7 @@ def test_a_causal_model_gets_its_arguments_and_no_others(data, packed):
     batch = next(iter(Shards(data, columns=["input_ids", "id"]).loader(ROWS, accepted=CAUSAL)))
     assert shapes(batch) == dict.fromkeys(["input_ids", "attention_mask", "labels"], ((ROWS, 5), "int64"))
     batch = next(iter(Shards(packed).loader(99, accepted=CAUSAL)))
+    assert [batch.pop(name) for name in ATTENTION_ARGUMENTS][-1] is False
     assert shapes(batch) == dict.fromkeys(["input_ids", "position_ids", "labels"], ((packed.rows(), 16), "int64"))
     with pytest.raises(InputError, match="takes no `position_ids`"):
         model_inputs(batch, ["input_ids", "labels"])

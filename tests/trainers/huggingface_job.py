@@ -67,7 +67,8 @@ def run(out, model, data, arguments, shards=None, resume=None, kind="CausalLM", 
 def row_losses(model, data):
     from etl.torch import Loader
 
-    return [model(**row).loss.item() for row in Loader(data, "validation", batch_size=1, rank=0, world_size=1)]
+    rows = Loader(data, "validation", batch_size=1, rank=0, world_size=1)
+    return [(model(**row).loss.item(), int((row["labels"] != -100).sum())) for row in rows]
 
 
 if __name__ == "__main__":

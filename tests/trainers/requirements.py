@@ -2,7 +2,6 @@
 
 from tests.environments import TORCH, declared
 
-TRANSFORMERS = [TORCH, "transformers==5.27.1", "accelerate==1.16.0", *declared("torch", "text")]
 AXOLOTL = [TORCH, "axolotl==0.19.0", *declared("torch", "text", "s3", "gcs")]
 # It imports requests, and does not declare that.
 PYTORCH_TABULAR = [TORCH, "pytorch_tabular==1.2.0", "requests", *declared("torch")]

@@ -13,8 +13,9 @@ import etl
 from etl.features.copy import CopyEncoder
 from tests.paused import PausedBuild
 from tests.tables import build, stored
+from tests.text.peers import peer_python
 from tests.text.talks import write_tokenizer
-from tests.trainers import requirements
+from tests.trainers.conftest import Trainer
 from tests.trainers.language import build_chats, chat_spec, logged, tiny_model, write_chats
 from tests.trainers.running import EXAMPLES, two_ranks
 
@@ -27,8 +28,8 @@ DROPOUT = {"attention_dropout": 0.1}
 
 
 @pytest.fixture(scope="module")
-def trainer(install_trainer):
-    return install_trainer("hf-trainer", requirements.TRANSFORMERS)
+def trainer():
+    return Trainer(peer_python())
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +129,8 @@ def test_stand_ins_count_neither_in_training_nor_in_evaluation(jobs, data):
     trained = sum(int((batch["labels"] != -100).sum()) for batch in data.batches("validation", batch_size=99))
     for result in (alone, *results["pair"], *results["uneven"]):
         assert (result["metrics"]["eval_rows"], result["metrics"]["eval_labels"]) == (data.rows("validation"), trained)
-    for result in (alone, *results["pair"]):
-        assert result["metrics"]["eval_loss"] == pytest.approx(np.mean(result["row_losses"]), rel=1e-5)
+        losses, tokens = zip(*result["row_losses"], strict=True)
+        assert result["metrics"]["eval_loss"] == pytest.approx(np.average(losses, weights=tokens), rel=1e-5)
 
 
 def test_it_trains_while_the_build_runs_and_resumes_after_it(jobs, client, model, tmp_path, monkeypatch):
@@ -186,15 +187,15 @@ def test_what_would_train_wrongly_is_refused(jobs, model, data, tmp_path):
         ignoring=foreign | {"arguments": brief["arguments"] | {"ignore_data_skip": True}},
         packed=brief | {"data": packed.uri},
         elsewhere=brief | {"resume": str(tmp_path / "packed/checkpoint-1")},
-        cached={"data": packed.uri, "arguments": {"use_cache": True}},
+        cached={"data": packed.uri, "arguments": brief["arguments"] | {"use_cache": True}},
         tokens=brief | {"data": build_chats(tmp_path / "swapped", other, 20).uri},
         collator=brief | {"odd": "collator"},
     )
     assert [results[name][0]["steps"] for name in ("listed", "ignoring", "packed")] == [2, 2, 2]
+    assert results["cached"][0]["weights"] == results["packed"][0]["weights"]
     for name, words in {
         "stateless": "has no etl_loader.json",
         "elsewhere": "is from other data",
-        "cached": "with `use_cache` its documents see each other",
         "tokens": "built with another tokenizer",
         "collator": "would never run",
     }.items():

@@ -24,8 +24,7 @@ loader = Loader(options.dataset, "train", batch_size=options.batch_size, device=
 for epoch in range(options.epochs):
     total = 0.0
     for batch in loader:
-        # Only without a cache does transformers keep the conversations of a pack apart.
-        loss = model(**batch, use_cache=False).loss
+        loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -1,0 +1,1 @@
+"""The parts of `etl.integrations.huggingface.ShardsMixin`, one for each job."""
