@@ -55,6 +55,7 @@ class RowAuditor:
         self._pending, self._source, self._file_name = pending, source, file_name
         self._read = self._kept = 0
         self._filtered, self._rejected, self._counters = Counter[str](), Counter[str](), Counter[str]()
+        self._matched, self._unmatched = Counter[str](), Counter[str]()
         self._examples: dict[str, str] = {}
         self._by_file: dict[int, FileCounts] = {}
         self._held: list[pa.RecordBatch] = []
@@ -70,9 +71,17 @@ class RowAuditor:
             self._count_read(chunk)
         self._filtered.update(ledger.filtered)
         self._counters.update(ledger.counters())
+        for join, (matched, unmatched) in ledger.matches.items():
+            self._matched[join] += matched
+            self._unmatched[join] += unmatched
         self.reject_unparsed(chunk.bad)
         for rejection in ledger.rejections:
             self.reject(chunk.origins[rejection.rows], rejection.reason, rejection.details())
+
+    def enter_whole(self, chunk: Chunk, ledger: Ledger) -> None:
+        """Count the records of a chunk that no feature will see, such as one of a joined table."""
+        self._count_read(chunk)
+        self.enter(chunk, ledger)
 
     def count_in_file(self, number: int, counts: FileCounts) -> None:
         self._by_file[number] = self._by_file.get(number, FileCounts()).plus(counts)
@@ -117,7 +126,13 @@ class RowAuditor:
     def close(self) -> RowAudit:
         self._flush()
         accounts = Accounts(
-            read=self._read, kept=self._kept, filtered=self._filtered, rejected=self._rejected, counters=self._counters
+            read=self._read,
+            kept=self._kept,
+            filtered=self._filtered,
+            rejected=self._rejected,
+            counters=self._counters,
+            matched=self._matched,
+            unmatched=self._unmatched,
         )
         # A clip is a file of one record, and there may be millions.
         files = {self._file_name(number): counts for number, counts in self._by_file.items() if counts.read != 1}

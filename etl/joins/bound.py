@@ -63,6 +63,13 @@ class BoundJoins:
             return self.tables[entry.options.table].field(entry.columns[name]).with_name(name)
         return self.schema.field(name)
 
+    def origin(self, name: str) -> tuple[str, str | None]:
+        """The table of a column of `names`, and the column there whose values it holds, if there is one."""
+        entry = self._entries[name]
+        held, table = entry.columns[name], self.tables[entry.options.table]
+        column = held if isinstance(entry.options, Join) else (parse_call(held).argument or "").strip('"')
+        return table.name, column if column in table.names and column not in table.joined_inputs else None
+
     def _table(self, name: str) -> BoundTable:
         try:
             return BoundTable(name, self._options.tables[name], self._raw[name])

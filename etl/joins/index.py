@@ -85,6 +85,9 @@ class TableIndex:
             for name, values in link.results(self._values[link.name], *found[link.name]).items()
         }
 
+    def value_bytes(self, link: Link, name: str) -> int:
+        return value_bytes(self._values[link.name][name])
+
     def _numbers(self, keys: pa.Array) -> np.ndarray:
         if not len(self._keys) or not len(keys):
             return np.full(len(keys), -1)
@@ -103,11 +106,19 @@ def repeated_key(link: Link, rows: pa.RecordBatch, places: Places) -> InputError
     """The error for two prepared rows of a lookup's table that have one key."""
     table, names = link.theirs.table, link.theirs.key.columns
     first, second = places(table, to_numpy(rows.column(PLACE)))
-    key = shown_key(names, {name: rows.column(shown_column(name)) for name in names}, 0)
+    columns = {
+        name: rows.column(shown_column(name) if shown_column(name) in rows.schema.names else KEY) for name in names
+    }
+    key = shown_key(names, columns, 0)
     return InputError(
         f"The table `{table}` has a key twice: {key} in {first} and in {second}. A join adds one row's columns. "
         "Remove the repeats, add a column to `key`, give the table a `time` to join the latest, or use `aggregate`."
     )
+
+
+def value_bytes(values: pa.Array) -> int:
+    """The mean size of a value."""
+    return -(-values.nbytes // max(1, len(values)))
 
 
 def shown_column(name: str) -> str:

@@ -141,7 +141,10 @@ class BoundTable:
             rows |= {} if times is None else {TIME: to_arrow(times)}
             rows |= {name: made[name] for name in sorted({*layout.values, *filter(None, layout.conditions)})}
             if layout.is_unique:
-                rows |= {PLACE: to_arrow(places)} | {shown_column(name): columns[name] for name in key.columns}
+                # One integer is its own canonical key.
+                is_plain = len(key.columns) == 1 and pa.types.is_signed_integer(columns[key.columns[0]].type)
+                shown = () if is_plain and key.forms == ("integer",) else key.columns
+                rows |= {PLACE: to_arrow(places)} | {shown_column(name): columns[name] for name in shown}
             seen = ledger.kept & validity(rows[KEY])
             if None not in layout.conditions:
                 seen &= np.logical_or.reduce([meets[name] for name in layout.conditions if name])

@@ -11,6 +11,8 @@ from etl.accounting import total_audit
 from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
+from etl.pipeline.joins.attach import release_tables
+from etl.pipeline.joins.run import with_joins
 from etl.pipeline.plan.commits import first_base, plan_commits
 from etl.pipeline.plan.plan import Plan, make_plan
 from etl.pipeline.result import BuildResult
@@ -55,7 +57,13 @@ def run_build(
             notes += stepped.notes
             if stepped.release:
                 cleanup.callback(executor.call_everywhere, stepped.release)
-        build, commits = Build(plan, context, executor, progress), plan_commits(plan, context, stepped)
+        commits = plan_commits(plan, context, stepped)
+        if plan.binding.joins:
+            cleanup.callback(executor.call_everywhere, release_tables)
+            read = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
+            segments = [(segment.files, segment.units) for segment in read]
+            context = stage("join", with_joins, plan.binding.joins, context, segments, executor, progress)
+        build = Build(plan, context, executor, progress)
 
         for commit in commits[base.commits_done :]:
             prepared = stage("prepare", prepare_segments, build, base, commit)

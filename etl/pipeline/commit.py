@@ -48,7 +48,13 @@ def commit_version(
         if not allow_shrink:
             _check_shrinking(plan, version)
     _check_source_unchanged(build, prepared)
-    _put_in_place(context, finished.segments, [finished.state_file, *finished.state.files(), *refreshed.values()])
+    plan.tables.check_unchanged()
+    joins = context.joined.stored if context.joined else base.parent.joins if base.parent else None
+    _put_in_place(
+        context,
+        finished.segments,
+        [*(joins.files() if joins else ()), finished.state_file, *finished.state.files(), *refreshed.values()],
+    )
 
     # A column that has nulls in any segment keeps the layout that can show them.
     earlier = base.parent.columns if base.parent else ()
@@ -76,6 +82,7 @@ def commit_version(
         buckets=fitted.buckets,
         packing=schema.packing,
         fit=finished.state_file,
+        joins=joins,
         segments=tuple(segments),
         stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
     )

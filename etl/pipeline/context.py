@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,6 +17,9 @@ from etl.storage.heartbeat import STAGING
 from etl.storage.records import FileRef, Record
 from etl.storage.store import Store
 from etl.vocabulary.rule import VocabularyRule
+
+if TYPE_CHECKING:
+    from etl.pipeline.joins.attach import Joined
 
 # Making an encoder may load a tokenizer, so a worker keeps the encoders and rules of its last build.
 _loaded: dict[str, tuple[list[Encoder], RowTransforms]] = {}
@@ -67,6 +70,8 @@ class BuildContext:
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a step staged for its columns of ids."""
+    joined: "Joined | None" = None
+    """Gives the joined columns, once the joins have run."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
@@ -104,6 +109,12 @@ class BuildContext:
         if folder == "shards":
             return self.shard_store
         return self.dataset_store if folder in ("fitted", "inputs", "rejected") else self.staging
+
+    def column(self, name: str) -> pa.Field:
+        """A column as the features see it: from the rules, from a join or from the source."""
+        if name in self.transforms.made:
+            return pa.field(name, self.transforms.made[name])
+        return (self.joined.schema if self.joined and name in self.joined.schema.names else self.schema).field(name)
 
     @property
     def encoders(self) -> list[Encoder]:

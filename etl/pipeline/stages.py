@@ -15,9 +15,10 @@ from etl.pipeline.finish.shards import finish
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, fit
 from etl.pipeline.fit.statistics import SegmentStats, segment_stats
+from etl.pipeline.joins.results import check_matches
 from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.diff import SegmentPlan
-from etl.pipeline.plan.fingerprint import RULES, feature_part
+from etl.pipeline.plan.fingerprint import JOINS, RULES, feature_part
 from etl.pipeline.plan.inputs import Checksums, content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.prepare.linked_files import lists_unchanged
@@ -122,6 +123,8 @@ def fit_segments(build: Build, base: Base, commit: Commit, prepared: list[Prepar
     context, executor, progress = build.context, build.executor, build.progress
     stats = [segment.stats for segment in prepared]
     rows = total_audit([segment.audit for segment in stats])
+    if commit.is_last:
+        check_matches(context.joined, Accounts.total([rows.accounts, *(kept.accounts for kept in base.kept)]))
     check_training_rows(context.store, base.kept, sum(segment.training_rows for segment in stats), rows)
     records = total_audit([base.audit, commit.step_audit.followed_by(rows) if commit.step_audit else rows])
     check_rejected(context.spec.max_rejected, records)
@@ -138,7 +141,7 @@ def _comparable(plan: Plan) -> Manifest | None:
     if plan.previous is None:
         return None
     parts = {*plan.fingerprints, *plan.previous.manifest.recipe}
-    encoding = [part for part in parts if part == RULES or part.startswith(feature_part(""))]
+    encoding = [part for part in parts if part in (RULES, JOINS) or part.startswith(feature_part(""))]
     return plan.previous.manifest if all(map(plan.is_unchanged, encoding)) else None
 
 
@@ -171,6 +174,7 @@ def _fitted_state(build: Build, fitted: Fit) -> FittedState:
         missing={field.name: texts for field in context.schema if (texts := context.format.missing_values(field))},
         habits=plan.parse_options,
         revision=REVISION,
+        joins=plan.binding.joins.state if plan.binding.joins else {},
         similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), context.schema.names),
     )
 

@@ -37,7 +37,9 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     store, binding = plan.store, plan.binding
     schemas = [*map(schema_to_text, [binding.schema, *(encoder.inputs for encoder in binding.encoders)])]
     parent = plan.previous.manifest.version if plan.previous else 0
-    folder = checkpoints.digest(plan.fingerprints, schemas, plan.splits, parent, plan.limit, LIBRARIES, STAGING_FORMAT)
+    folder = checkpoints.digest(
+        plan.fingerprints, schemas, plan.splits, parent, plan.limit, LIBRARIES, STAGING_FORMAT, *plan.tables.stamps
+    )
     new_folders, resumable = absent_folders(store), False
     # Followers and `etl clean` learn of the build from its heartbeat.
     heartbeat = Heartbeat(store, Beat(build=base.build, staging=folder, first_version=base.first_version))

@@ -51,6 +51,8 @@ class Function(Options):
     """`file.py:name` or `module:name`. In a dict, it may be the function itself."""
     columns: tuple[str, ...] | None = Field(None, min_length=1)
     """The source columns that it is given, by default all."""
+    files: Annotated[tuple[str, ...], BeforeValidator(one_or_more)] = ()
+    """Files, folders or patterns that it reads. A change in them rebuilds the rows."""
 
 
 class Downsample(Options):

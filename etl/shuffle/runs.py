@@ -138,8 +138,8 @@ def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.n
 class RunWriter:
     """Buffers rows until they fill `share` of the task's memory. `flush` writes them as a sorted run."""
 
-    def __init__(self, context: TaskContext, *, share: float = 1.0) -> None:
-        self._context = context
+    def __init__(self, context: TaskContext, *, share: float = 1.0, page_size: int | None = None) -> None:
+        self._context, self._page_size = context, page_size
         self._budget_bytes = int(context.task_bytes * share)
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
@@ -164,7 +164,8 @@ class RunWriter:
             spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
             rows, self._held_bytes = RowBuffer(self._held), 0
             order = stable_order(rows.column(ORDER))
-            run = _write(draft, map(rows.take, np.split(order, page_cuts(self._context, rows, order))))
+            cuts = page_cuts(self._context, rows, order, self._page_size)
+            run = _write(draft, map(rows.take, np.split(order, cuts)))
         return replace(run, dictionaries=tuple(spans))
 
 
@@ -182,6 +183,8 @@ def stable_order(words: np.ndarray) -> np.ndarray:
     """A stable argsort of sort words, in linear time where they are spread evenly."""
     if len(words) < _MANY_WORDS:
         return np.argsort(words, kind="stable")
+    if (order := _packed_order(words)) is not None:
+        return order
     groups = groups_of(words).astype(np.uint16)
     if groups.min() == groups.max():
         from etl.shuffle.kernels import order_of_spread
@@ -195,9 +198,24 @@ def stable_order(words: np.ndarray) -> np.ndarray:
     return order
 
 
-def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray) -> np.ndarray:
+def _packed_order(words: np.ndarray) -> np.ndarray | None:
+    """If the words differ in few enough bits, a row's number fits beside them, and NumPy's vectorised sort does it."""
+    low, varying = words.min(), int(np.bitwise_or.reduce(words ^ words[0]))
+    shift, number_bits = max(0, (varying & -varying).bit_length() - 1), (len(words) - 1).bit_length()
+    if (int(words.max() - low) >> shift).bit_length() + number_bits > 64:
+        return None
+    packed = words - low
+    packed >>= np.uint64(shift)
+    packed <<= np.uint64(number_bits)
+    packed |= np.arange(len(words), dtype=np.uint64)
+    packed.sort()
+    packed &= np.uint64((1 << number_bits) - 1)
+    return packed.view(np.int64)
+
+
+def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray, size_bytes: int | None = None) -> np.ndarray:
     """Where to cut the rows, taken in this order, into pages."""
-    width, target = fixed_bytes(rows.schema.types), page_bytes(context, len(order))
+    width, target = fixed_bytes(rows.schema.types), size_bytes or page_bytes(context, len(order))
     if BYTES not in rows.schema.names:
         count = -(-len(order) // max(1, target // width))
         return np.arange(1, count) * len(order) // count

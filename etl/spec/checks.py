@@ -50,6 +50,8 @@ class Checks(Options):
     """By column: the largest share of kept records without a value."""
     unknown: SharesByColumn = Field(default_factory=dict)
     """By column of a category: the largest share of training values that get no id."""
+    matched: SharesByColumn = Field(default_factory=dict)
+    """By join, as the summary names it: the least share of records with a match. `*` leaves aggregates out."""
     label_rate: dict[str, dict[YamlText, Shares]] = Field(default_factory=dict)
     """By feature and value: its least and largest share of the training rows."""
     drift: Annotated[dict[str, Annotated[Real, Field(ge=0)]], BeforeValidator(_for_all)] = Field(default_factory=dict)

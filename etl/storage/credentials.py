@@ -47,6 +47,8 @@ def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
         masked["features"] = {name: masked_options(options) for name, options in spec["features"].items()}
     if spec.get("function"):
         masked["function"] = spec["function"] | {"call": masked_call(spec["function"]["call"])}
+        if files := spec["function"].get("files"):
+            masked["function"]["files"] = list(map(without_secrets, files))
     return masked
 
 

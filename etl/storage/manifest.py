@@ -63,6 +63,14 @@ class Accounts(Record):
     rejected: dict[str, int] = {}  # noqa: RUF012
     # Whatever else the build counted, by name.
     counters: dict[str, int] = {}  # noqa: RUF012
+    # By join or aggregate: the records that reached it and had a match, and those that had none.
+    matched: dict[str, int] = {}  # noqa: RUF012
+    unmatched: dict[str, int] = {}  # noqa: RUF012
+
+    @property
+    def match_rates(self) -> dict[str, float]:
+        counts = {name: self.matched.get(name, 0) for name in sorted({*self.matched, *self.unmatched})}
+        return {name: count / total for name, count in counts.items() if (total := count + self.unmatched.get(name, 0))}
 
     @property
     def balanced(self) -> bool:
@@ -82,7 +90,27 @@ class Accounts(Record):
             filtered=summed("filtered"),
             rejected=summed("rejected"),
             counters=summed("counters"),
+            matched=summed("matched"),
+            unmatched=summed("unmatched"),
         )
+
+
+class TableRows(Record):
+    """What became of the records of a joined table."""
+
+    files: NonNegativeInt
+    accounts: Accounts
+    rejected: tuple[FileRef, ...] = ()
+
+
+class Joins(Record):
+    tables: dict[str, TableRows]
+    # What each segment could see of the tables, and the files of keys that this names.
+    record: FileRef
+    keys: tuple[FileRef, ...] = ()
+
+    def files(self) -> list[FileRef]:
+        return [self.record, *self.keys, *(ref for table in self.tables.values() for ref in table.rejected)]
 
 
 class Segment(Record):
@@ -145,6 +173,7 @@ class Manifest(Record):
     buckets: Buckets | None = None
     packing: Packing | None = None
     fit: FileRef | None = None
+    joins: Joins | None = None
     segments: tuple[Segment, ...]
     stage_seconds: dict[str, float] = {}  # noqa: RUF012
 

@@ -1,6 +1,7 @@
 """Run the spec's `checks` on the new segments before anything is published."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 from etl.errors import CheckError, suggest
 from etl.features.base import Encoder, matching
 from etl.features.protocols import Measures
+from etl.joins.links import Link
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.counts import read_entries
@@ -31,7 +33,7 @@ from etl.vocabulary.values import canonical_type, to_python
 _COMPARED = 25
 
 
-def check_names(checks: Checks, encoders: Sequence[Encoder], problems: Problems) -> None:
+def check_names(checks: Checks, encoders: Sequence[Encoder], links: Sequence[Link], problems: Problems) -> None:
     """Report the checks that name no column or label, because those would always pass."""
     counted = [rule.name for encoder in encoders for rule in encoder.vocabularies]
     measured = [name for encoder in encoders if isinstance(encoder, Measures) for name in encoder.inputs.names]
@@ -40,6 +42,10 @@ def check_names(checks: Checks, encoders: Sequence[Encoder], problems: Problems)
             if pattern not in names and not matching(pattern, names):
                 hint = suggest(pattern, dict.fromkeys(names))
                 problems.add(("checks", key, pattern), f"`{key}`: it can check no column like `{pattern}`. {hint}")
+    for pattern in checks.matched:
+        if not _joins_like(pattern, links):
+            hint = suggest(pattern, [link.name for link in links])
+            problems.add(("checks", "matched", pattern), f"`matched`: there is no join like `{pattern}`. {hint}")
     single = {encoder.name: encoder for encoder in encoders if len(encoder.vocabularies) == 1}
     for name, rates in checks.label_rate.items():
         try:
@@ -65,6 +71,18 @@ def check_data(
         if (count := sum(stats.missing.get(name, 0) for stats in new_stats)) > most * kept:
             failures.append(
                 f"missing: {_percent(count / kept)} of `{name}` is missing, and the most is {_percent(most)}."
+            )
+
+    read, links = (
+        Accounts.total(stats.audit.accounts for stats in new_stats),
+        context.joined.links if context.joined else (),
+    )
+    for name, least in {
+        name: share for key, share in checks.matched.items() for name in _joins_like(key, links)
+    }.items():
+        if (share := read.match_rates.get(name, 1)) < least:
+            failures.append(
+                f"matched: {_percent(share)} of the records match `{name}`, and the least is {_percent(least)}."
             )
 
     def before(key: str) -> list[FileRef]:
@@ -118,6 +136,12 @@ def refuse(failures: Sequence[str]) -> None:
 
 def _input_names(encoders: Sequence[Encoder]) -> list[str]:
     return [name for encoder in encoders for name in encoder.inputs.names]
+
+
+def _joins_like(pattern: str, links: Sequence[Link]) -> list[str]:
+    """An aggregate is named `table.column`, and a pattern matches it only if it has the dot."""
+    names = [link.name for link in links if link.is_join or "." in pattern]
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
 
 
 def _label_field(encoder: Encoder) -> pa.Field:

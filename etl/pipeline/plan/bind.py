@@ -1,6 +1,7 @@
 """Bind a spec to the source's columns: what is read, what the rules make of it, and each feature's encoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -9,12 +10,17 @@ from etl.features.base import Assets, ColumnsFeature, Encoder, existing_column
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
+from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.number_formats import NoNumberFormat
 from etl.pipeline.finish.pack import documents_column
 from etl.pipeline.fit.checks import check_names
+from etl.pipeline.joins.plan import JoinPlan
+from etl.pipeline.joins.visible import JoinRecord
+from etl.pipeline.plan.joined_columns import JoinedColumns
 from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
+from etl.pipeline.plan.tables import ListedTables, words_in_joins
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.rows.expression import column_tokens
@@ -33,7 +39,14 @@ class Binding:
     encoders: list[Encoder]
     notes: list[str]
     available: list[str]
-    """The names of all source columns."""
+    """The names of all source columns, and of those that joins offer."""
+    joins: JoinPlan | None = None
+
+    @property
+    def joined(self) -> set[str]:
+        """The columns that joins add, and those that the rules make of them."""
+        added = set(self.joins.joins.schema.names if self.joins else ())
+        return added | {name for name, origins in self.transforms.origins.items() if added & origins}
 
 
 @dataclass(frozen=True)
@@ -57,10 +70,15 @@ def bind(
     hints: Mapping[str, str],
     problems: Problems,
     text: TextNumbers,
+    tables: ListedTables,
+    record: JoinRecord | None,
 ) -> Binding:
     """`hints` say why a column has its type. A feature without `assets` has an error that is noted already."""
-    formats = rule_formats(spec, columns, function, text, pinned.rule_formats)
-    transforms = _transforms(spec, columns, function, pinned, formats, problems)
+    with _reported(problems):
+        joins = JoinedColumns(tables, columns, text, pinned.rule_formats) if tables.options else None
+    columns, text, joined = (joins, joins.text, joins.joined) if joins else (columns, text, [])
+    formats = rule_formats(spec, columns, function, text, pinned.rule_formats, joined)
+    transforms = _transforms(spec, columns, joined, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
     available = list(dict.fromkeys([*columns.names, *made]))
     if spec.downsample:
@@ -112,15 +130,31 @@ def bind(
     _check_weights(spec, encoders, problems)
     _check_shared(encoders, problems)
     _check_id_columns(id_columns, encoders, problems)
-    check_names(spec.checks, encoders, problems)
-    problems.check()
     read = dict.fromkeys([*(name for name in wanted if name not in made), *transforms.inputs.names])
-    return Binding(columns.select(read), transforms, encoders, notes, columns.names)
+    with _reported(problems):
+        plan = joins.plan([name for name in read if name in joined], record) if joins else None
+    check_names(spec.checks, encoders, plan.joins.links if plan else (), problems)
+    problems.check()
+    if plan:
+        read = dict.fromkeys([*(name for name in read if name not in joined), *plan.joins.inputs[SOURCE].names])
+    return Binding(
+        columns.select(read), transforms, encoders, [*notes, *(plan.notes if plan else ())], columns.names, plan
+    )
+
+
+@contextmanager
+def _reported(problems: Problems) -> Iterator[None]:
+    try:
+        yield
+    except RuleError as error:
+        problems.add(error.path, str(error))
+        problems.check()
 
 
 def _transforms(
     spec: Spec,
     columns: SourceSchema,
+    joined: Sequence[str],
     function: RowFunction | None,
     pinned: PinnedColumns,
     formats: Formats,
@@ -130,7 +164,7 @@ def _transforms(
     available = columns.names if pinned.rules is None else pinned.rules
     try:
         transforms = RowTransforms(
-            spec, available, lambda names: with_formats(columns.select(names), formats), function
+            spec, available, lambda names: with_formats(columns.select(names), formats), function, joined=joined
         )
     except RuleError as error:
         causes = [f" Column `{name}` {finding}" for name, finding in unparsable.items() if name in error.message]
@@ -155,7 +189,7 @@ def mentioned_names(spec: Spec) -> list[str]:
     ]
     for feature in spec.features.values():
         named += [*feature.traits.default_columns, *feature.named_columns()]
-    return [*(word for text in conditions for word in column_tokens(text)), *named]
+    return [*words_in_joins(spec), *(word for text in conditions for word in column_tokens(text)), *named]
 
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:

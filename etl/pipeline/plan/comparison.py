@@ -24,6 +24,8 @@ from etl.pipeline.plan.fingerprint import (
 )
 from etl.pipeline.plan.inputs import content_checksums, describe_files
 from etl.pipeline.plan.reuse import categorical_columns
+from etl.pipeline.plan.table_changes import with_table_changes
+from etl.pipeline.plan.tables import ListedTables, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
 from etl.progress import Progress
 from etl.rows.function import LoadedFunction, RowFunction, load_function
@@ -54,6 +56,7 @@ class Comparison:
     store: Store
     source: Source
     snapshot: Snapshot
+    tables: ListedTables
     steps: list[Step]
     assets: dict[str, Assets]
     function: RowFunction | None
@@ -69,7 +72,7 @@ class Comparison:
 
     @property
     def fingerprint(self) -> str:
-        return digest(sorted(self.fingerprints.items()), describe_files(self.snapshot.files))
+        return digest(sorted(self.fingerprints.items()), describe_files(self.snapshot.files), *self.tables.described)
 
     @property
     def correction_reason(self) -> str:
@@ -107,10 +110,13 @@ def compare(
     snapshot = source.snapshot()
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
-    fingerprints, groups = spec_fingerprints(*fingerprinted), []
+    tables = list_tables(loaded, problems, source, snapshot, function.call if function else None)
+    fingerprints, groups = spec_fingerprints(*fingerprinted) | tables.fingerprints, []
     if function and function.inputs:
         fingerprints[FUNCTION_INPUTS] = function.inputs
-    executor = executor.for_work(small=sum(file.size_bytes for file in snapshot.files) <= SMALL_BYTES)
+    executor = executor.for_work(
+        small=sum(file.size_bytes for file in snapshot.files) + tables.size_bytes <= SMALL_BYTES
+    )
     if last:
         stored = last.manifest.recipe
         unmasked = unmasked_fingerprints(last.manifest.spec, *fingerprinted)
@@ -125,6 +131,7 @@ def compare(
         store=store,
         source=source,
         snapshot=snapshot,
+        tables=tables.with_source_files(snapshot.files),
         steps=steps_for(snapshot.format),
         assets=assets,
         function=function.call if function else None,
@@ -138,6 +145,13 @@ def compare(
     if found.previous and not problems:
         corrections = find_corrections(found.previous, snapshot, found.probing(executor, progress))
         found = replace(found, corrections=corrections)
+    if last and not problems:
+        found = replace(
+            found,
+            groups=with_table_changes(
+                found.groups, found.tables, last, fingerprints, found.probing(executor, progress)
+            ),
+        )
     return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
 
 

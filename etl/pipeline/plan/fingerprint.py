@@ -19,9 +19,10 @@ from etl.storage.store import checksum
 Fingerprints = dict[str, str]
 
 SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
-FUNCTION_INPUTS = "function inputs"
+FUNCTION_INPUTS, JOINS = "function inputs", "joins"
 _NAMES = {
     FUNCTION_INPUTS: "the files, modules or values that `function` uses",
+    JOINS: "`tables`, `join` or `aggregate`",
     SOURCE: "the options of `source`",
     RULES: "`map`, `function` or `derive`",
     FILTERS: "`filter` or `downsample`",

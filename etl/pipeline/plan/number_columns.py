@@ -21,11 +21,12 @@ Formats = dict[str, NumberFormat | NoNumberFormat]
 
 
 def rule_formats(
-    spec: Spec,
+    spec: Rules,
     columns: SourceSchema,
     function: RowFunction | None,
     text: TextNumbers,
     earlier: Mapping[str, NumberFormat],
+    joined: Sequence[str] = (),
 ) -> Formats:
     """The formats of the text columns that expressions read as numbers, or would if they held amounts.
 
@@ -65,7 +66,7 @@ def rule_formats(
         return found if isinstance(found, NumberFormat) else AS_TEXT
 
     with suppress(RuleError):  # the real binding reports it
-        RowTransforms(spec, columns.names, columns.select, function, format_of=format_of)
+        RowTransforms(spec, columns.names, columns.select, function, format_of=format_of, joined=joined)
     return formats
 
 

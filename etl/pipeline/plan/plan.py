@@ -18,6 +18,7 @@ from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.reuse import known_types, parse_options_of, pinned_columns, reused_fit, stores_other_types
+from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
@@ -66,6 +67,7 @@ class Plan(Comparison):
         stored = self.previous.manifest.segments if self.previous else ()
         history = sum(ref.size_bytes for segment in stored for refs in segment.summaries.values() for ref in refs)
         small = all(unit.size_bytes <= SMALL_BYTES and unit.rows <= _SMALL_ROWS for unit in self.units)
+        small = small and (self.binding.joins is None or self.binding.joins.is_small(SMALL_BYTES, _SMALL_ROWS))
         return small and len(self.units) <= 1 and history <= _SMALL_HISTORY_BYTES and not self.steps
 
 
@@ -92,6 +94,8 @@ def make_plan(
 def _refit_reason(plan: Plan) -> str | None:
     if plan.stream:
         return "--stream goes through the whole source"
+    if plan.binding.joins and plan.binding.joins.earlier is None:
+        return "the columns that are joined have other types now"
     return next((f"feature `{name}` is fitted afresh" for name in plan.reused.refitted), None)
 
 
@@ -109,7 +113,7 @@ def _plan(
 ) -> Plan:
     spec, source = found.spec, found.snapshot.format
     sizes = [file.size_bytes for group in groups if group.reason for file in group.files]
-    executor = executor.for_work(small=sum(sizes) <= SMALL_BYTES)
+    executor = executor.for_work(small=sum(sizes) + found.tables.size_bytes <= SMALL_BYTES)
     # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
     if isinstance(source, TextFormat) and (executor.is_local or max(sizes, default=0) > _SHORT_FILE_BYTES):
         longest = min(executor.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
@@ -138,6 +142,8 @@ def _plan(
         {name: hint for probe in reversed(probes) for name, hint in probe.hints.items()},
         problems,
         TextNumbers(source, files, probes, probing),
+        found.tables,
+        stored_record(found.previous, found.fingerprints),
     )
     by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
     groups = [replace(group, new=tuple(_segments(found, group, by_uri, binding.encoders))) for group in groups]

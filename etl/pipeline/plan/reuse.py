@@ -14,7 +14,7 @@ from etl.pipeline.fit.fit import ReusedFit, learns
 from etl.pipeline.plan.bind import Binding, PinnedColumns
 from etl.pipeline.plan.corrections import Correction
 from etl.pipeline.plan.diff import PreviousVersion
-from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
+from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, JOINS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
 from etl.sources.schema import becomes_text, widen
@@ -28,12 +28,13 @@ def pinned_columns(spec: Spec, fingerprints: Fingerprints, previous: PreviousVer
     if previous is None or previous.state is None or spec.update == "refit":
         return PinnedColumns({})
     same = {part for part, value in fingerprints.items() if previous.manifest.recipe.get(part) == value}
+    same_joins = previous.manifest.recipe.get(JOINS) == fingerprints.get(JOINS)
     features = {
         name: schema_from_text(feature.inputs).names
         for name, feature in previous.state.features.items()
         if feature_part(name) in same
     }
-    rules = previous.state.rule_inputs if {RULES, FILTERS} <= same else None
+    rules = previous.state.rule_inputs if {RULES, FILTERS} <= same and same_joins else None
     unchanged = [previous.state.features[name].inputs for name in features] if RULES in same else []
     return PinnedColumns(
         features,
@@ -95,6 +96,8 @@ def reused_fit(
         touched = {*binding.transforms.made, *read.get("map", ()), *read.get("derive", ())}
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
             return "the rules for its columns have changed"
+        if not changed.isdisjoint((JOINS, RULES)) and not binding.joined.isdisjoint(earlier.names):
+            return "the joins for its columns have changed"
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
         if earlier.names != encoder.inputs.names or not all(
             _holds_earlier(old, new, SOURCE in changed) for old, new in pairs

@@ -10,11 +10,12 @@ import pyarrow as pa
 from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.pipeline.context import BuildContext
+from etl.pipeline.joins.attach import joined_chunks
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, salt
 from etl.sources.base import Request
-from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.sources.units import Chunk, Unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow
 
@@ -50,16 +51,14 @@ class RecordReader:
             self._salts[number - self._first] = salt(file.name, context.spec.seed)
             self._splits[number - self._first] = context.splits.index(file.split)
         self.train = context.splits.index(TRAIN) if TRAIN in context.splits else -1
-        split, made = context.spec.split, context.transforms.made
+        split = context.spec.split
         self.source_column = name = split.source_column if split else None
-        field = None if name is None else pa.field(name, made[name]) if name in made else context.schema.field(name)
+        field = None if name is None else context.column(name)
         self.assigner = SplitAssigner(split, field) if split else None
 
     def transformed(self, request: Request) -> Iterator[tuple[Chunk, Columns, Ledger, np.ndarray, np.ndarray]]:
         """Yield each chunk, its columns after the row rules, its ledger, its row keys, and its files' splits."""
-        for chunk in read_unit(self._context.format, self._unit, request):
-            ledger = Ledger(len(chunk.origins))
-            columns = dict(zip(request.schema.names, chunk.rows.columns, strict=True))
+        for chunk, columns, ledger in joined_chunks(self._context, self._unit, request):
             columns = self._context.transforms.apply(columns, ledger)
             numbers, positions = split_origins(chunk.origins)
             files = numbers - self._first

@@ -1,0 +1,194 @@
+"""Add the joined columns to the chunks of a unit: from a small table in memory, or from the staged results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from etl.features.ledger import Ledger
+from etl.joins.aggregates import take
+from etl.joins.index import Ranges, TableIndex
+from etl.joins.joiner import link_results
+from etl.joins.links import Link, TableKey
+from etl.pipeline.context import BuildContext
+from etl.pipeline.joins.work import JoinWork
+from etl.rows.transforms import Columns
+from etl.shuffle.keys import salt
+from etl.shuffle.merge import WordRange
+from etl.shuffle.ranges import ALL_WORDS, RangeReader, in_word_order
+from etl.shuffle.runs import ORDER, Run
+from etl.sources.base import Request
+from etl.sources.listing import SourceFile
+from etl.sources.units import POSITION_BITS, Chunk, Unit, read_unit, split_origins
+from etl.storage.arrays import to_numpy
+from etl.storage.manifest import Joins
+
+# Sorting a small table takes longer than a small unit does, so a worker keeps those of its last build.
+_indexes: dict[tuple[str, str], TableIndex] = {}
+
+
+@dataclass(frozen=True)
+class JoinStep:
+    """Links that have the same key in the source, and so run together."""
+
+    links: list[str]
+    tables: list[list[Run]] | None = None
+    """If the tables are broadcast: each link's."""
+    results: list[Run] | None = None
+    """Otherwise the links' columns, sorted by the rows' places in the source."""
+
+
+@dataclass(frozen=True)
+class FileNumbers:
+    """Numbers the source files of all segments that are joined together."""
+
+    hashes: np.ndarray
+    numbers: np.ndarray
+
+    @classmethod
+    def of(cls, files: Sequence[SourceFile]) -> "FileNumbers":
+        return cls(*np.unique(np.array([_hash(file) for file in files], np.uint64), return_index=True))
+
+    def places(self, unit: Unit) -> np.ndarray:
+        """By a file's number in the unit, less that of the first: the word of its position 0."""
+        words = np.zeros(unit.ranges[-1].number - unit.ranges[0].number + 1, np.uint64)
+        for span in unit.ranges:
+            number = int(self.numbers[self.hashes.searchsorted(_hash(span.file))])
+            words[span.number - unit.ranges[0].number] = number << POSITION_BITS
+        return words
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The steps that have run, or can run in any task."""
+
+    work: JoinWork
+    numbers: FileNumbers
+    steps: tuple[JoinStep, ...] = ()
+    chunk_rows: int = 1 << 62
+    """So many rows with their joined columns are as large as a chunk should be."""
+    stored: Joins | None = None
+    """What the new version stores of the joins."""
+
+    @property
+    def links(self) -> list[Link]:
+        return self.work.joins.links
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.work.joins.schema
+
+    def reader(self, unit: Unit) -> "JoinedReader":
+        return JoinedReader(self, unit)
+
+
+class JoinedReader:
+    """The chunks must come in the unit's order."""
+
+    def __init__(self, joined: Joined, unit: Unit) -> None:
+        self._work, self._steps = joined.work, joined.steps
+        self._links = {link.name: link for link in joined.work.joins.links}
+        self._first, self._words = unit.ranges[0].number, joined.numbers.places(unit)
+        self._readers: dict[int, RangeReader] = {}
+
+    def places(self, origins: np.ndarray) -> np.ndarray:
+        """Each row's place among all rows that are joined."""
+        numbers, positions = split_origins(origins)
+        return self._words[numbers - self._first] | positions
+
+    def add_to(self, columns: Columns, times: np.ndarray | None, origins: np.ndarray) -> Columns:
+        """`columns`, which hold the keys, with the results of all steps."""
+        places = self.places(origins)
+        for number, step in enumerate(self._steps):
+            links = [self._links[name] for name in step.links]
+            if step.results is not None:
+                columns = columns | self._staged(number, links, step.results, places)
+            for link, runs in zip(links, step.tables or (), strict=False):
+                if link.matched not in columns:
+                    columns = columns | link_results(
+                        link, broadcast_index(self._work, link.theirs, runs), columns, times
+                    )
+        return columns
+
+    def _staged(self, number: int, links: list[Link], runs: list[Run], places: np.ndarray) -> Columns:
+        if not len(places):
+            return _unmatched(self._work, links, 0)
+        if number not in self._readers:
+            last = int(self._words.max()) | ((1 << POSITION_BITS) - 1)
+            self._readers[number] = RangeReader(self._work.context, runs, WordRange(int(places[0]), last))
+        # A unit that takes only some rows of its files passes over the others' results.
+        for _ in self._readers[number].through(int(places[0]) - 1):
+            pass
+        if not (batches := list(self._readers[number].through(int(places[-1])))):
+            return _unmatched(self._work, links, len(places))
+        rows, blank = in_word_order(batches), _unmatched(self._work, links, 1)
+        if np.array_equal(words := to_numpy(rows.column(ORDER)), places):
+            return {name: rows.column(name) for name in blank}
+        picks = words.searchsorted(places)
+        picks[words[picks % len(words)] != places] = len(words)
+        return {name: take(pa.concat_arrays([rows.column(name), none]), picks) for name, none in blank.items()}
+
+
+def joined_chunks(context: BuildContext, unit: Unit, request: Request) -> Iterator[tuple[Chunk, Columns, Ledger]]:
+    """Read a unit. Yield each chunk, its columns with any joined ones, and a ledger of the joins' matches and drops."""
+    joined, reader = context.joined, context.joined.reader(unit) if context.joined else None
+    needed = joined.work.joins.source.inputs.names if joined else []
+    keys = [name for name in needed if name not in request.schema.names]
+    request = replace(request, schema=pa.schema([*request.schema, *map(context.schema.field, keys)]))
+    chunks = read_unit(context.format, unit, request)
+    for chunk in _slices(chunks, joined.chunk_rows) if joined else chunks:
+        columns, ledger = dict(zip(request.schema.names, chunk.rows.columns, strict=True)), Ledger(len(chunk.origins))
+        if joined and reader:
+            joins = joined.work.joins
+            keyed = {field.name: columns[field.name].cast(field.type) for field in joins.source.inputs}
+            keyed = joins.source.transforms.apply(keyed, ledger)
+            keyed = reader.add_to(keyed, joins.source.times(keyed, ledger), chunk.origins)
+            for link in joins.links:
+                link.account(keyed, ledger)
+            columns |= {name: keyed[name] for name in joins.schema.names}
+        yield chunk, columns, ledger
+
+
+def broadcast_index(work: JoinWork, key: TableKey, runs: list[Run]) -> TableIndex:
+    token = work.definitions.token
+    if (index := _indexes.get((token, str(key)))) is None:
+        if any(other != token for other, _ in _indexes):
+            release_tables()
+        batches = list(RangeReader(work.context, runs).through(ALL_WORDS.last))
+        links = [link for link in work.joins.links if link.theirs == key]
+        index = _indexes[token, str(key)] = index_of(work, key, links, batches)
+    return index
+
+
+def release_tables() -> None:
+    _indexes.clear()
+
+
+def index_of(work: JoinWork, key: TableKey, links: Sequence[Link], batches: list[pa.RecordBatch]) -> TableIndex:
+    """`batches` come from a `RangeReader`."""
+    rows = in_word_order(batches) if batches else work.joins.tables[key.table].no_rows(key.key)
+    return TableIndex(rows, links, work.places)
+
+
+def _unmatched(work: JoinWork, links: Sequence[Link], count: int) -> Columns:
+    empty = np.zeros(count, np.int64)
+    results: Columns = {}
+    for link in links:
+        rows = work.joins.tables[link.theirs.table].no_rows(link.theirs.key)
+        results |= link.results({name: rows.column(name) for name in link.values}, *Ranges(empty, empty))
+    return results
+
+
+def _slices(chunks: Iterable[Chunk], most: int) -> Iterator[Chunk]:
+    for chunk in chunks:
+        if len(chunk.origins) <= most:
+            yield chunk
+            continue
+        for first in range(0, len(chunk.origins), most):
+            rows, origins = chunk.rows.take(np.arange(first, min(first + most, len(chunk.origins)))), chunk.origins
+            yield replace(chunk, rows=rows, origins=origins[first : first + most], bad=[] if first else chunk.bad)
+
+
+def _hash(file: SourceFile) -> np.uint64:
+    return salt(f"{file.split}/{file.name}", 0)

@@ -1,0 +1,50 @@
+"""What a version stores of its joins, and the checks on their matches."""
+
+from collections.abc import Iterator
+
+from etl.errors import InputError
+from etl.joins.bound import BoundJoins
+from etl.joins.options import SOURCE
+from etl.pipeline.joins.attach import Joined
+from etl.pipeline.joins.visible import JoinRecord
+from etl.storage.manifest import Accounts, Joins, TableRows
+from etl.storage.records import put
+from etl.storage.store import Store
+
+
+def stored_joins(record: JoinRecord, pending: Store) -> Joins:
+    tables = {
+        name: TableRows(
+            files=len(files),
+            accounts=Accounts.total(file.accounts for file in files),
+            rejected=tuple(dict.fromkeys(ref for file in files for ref in file.rejected)),
+        )
+        for name, files in record.tables.items()
+        if name != SOURCE
+    }
+    ref = put(pending, "inputs/joins", ".json", record.model_dump_json().encode(), durable=False)
+    return Joins(tables=tables, record=ref, keys=tuple(dict.fromkeys(record.files())))
+
+
+def check_matches(joined: Joined | None, version: Accounts) -> None:
+    """A join that matches no row of the whole version has the wrong key or the wrong time."""
+    for link in joined.links if joined else ():
+        if link.is_join and version.unmatched.get(link.name) and not version.matched.get(link.name):
+            table, pairs = link.theirs.table, zip(link.ours.columns, link.theirs.key.columns, strict=True)
+            keys = " and ".join(f"`{ours}` holds the values of the table's `{theirs}`" for ours, theirs in pairs)
+            times = ", and that the table has rows at or before the source's times, within any `max_age`" * bool(
+                link.scale
+            )
+            kept = joined and joined.stored and joined.stored.tables[table].accounts.kept
+            remedy = (
+                f"Check that the source's {keys}{times}." if kept else "The table has no rows, or its rules leave none."
+            )
+            raise InputError(
+                f"The join with `{table}` matches none of the {version.unmatched[link.name]:,} rows. {remedy}"
+            )
+
+
+def match_notes(joins: BoundJoins, version: Accounts) -> Iterator[str]:
+    for link in joins.links:
+        if version.unmatched.get(link.name) and not version.matched.get(link.name):
+            yield f"The aggregate `{link.name}` found nothing for any row. Check its `key`, `window` and `where`."

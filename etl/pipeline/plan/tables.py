@@ -1,0 +1,164 @@
+"""List the files of the spec's `tables`, and probe them when their columns are needed."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import pyarrow as pa
+
+from etl.errors import InputError
+from etl.joins.options import SOURCE, JoinOptions
+from etl.pipeline.checkpoints import digest
+from etl.pipeline.joins.tables import TableUnits
+from etl.pipeline.joins.visible import stamp_of
+from etl.pipeline.joins.work import Reading
+from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
+from etl.pipeline.plan.inputs import describe_files
+from etl.rows.expression import column_tokens
+from etl.rows.function import LoadedFunction, RowFunction, load_function
+from etl.sources.base import Categorical, Format, Probe, Probing, Snapshot, Source
+from etl.sources.detect import format_of
+from etl.sources.listing import SourceFile
+from etl.sources.registry import FORMATS
+from etl.sources.schema import SourceSchema
+from etl.sources.selection import FileSource, name_of_format
+from etl.sources.units import cut_units
+from etl.spec.joins import join_options
+from etl.spec.load import LoadedSpec
+from etl.spec.model import Spec, Table
+from etl.spec.problems import Problems
+from etl.steps.registry import steps_for
+from etl.storage.credentials import masked_options
+
+_UNIT_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class ListedTable:
+    name: str
+    source: Source
+    reading: Reading
+    files: list[SourceFile]
+    """In the table's order, which is that of their paths."""
+    function: RowFunction | None
+    _probes: list[Probe] = field(default_factory=list)
+
+    def probing(self, probing: Probing) -> Probing:
+        """The source's `probing`, for this table. Its columns have the types that a fresh build would find."""
+        if self.name == SOURCE:
+            return probing
+        names = Categorical(probing.categorical.patterns, ()) if probing.categorical else None
+        options = self.reading.storage_options
+        return replace(probing, storage_options=options, known=pa.schema([]), categorical=names, habits={})
+
+    def probes(self, probing: Probing) -> list[Probe]:
+        if not self._probes:
+            self._probes.extend(self.reading.format.probe_all(self.files, self.probing(probing)))
+        return self._probes
+
+    def columns(self, probing: Probing) -> SourceSchema:
+        return SourceSchema(self.files, [probe.schema for probe in self.probes(probing)], self.probing(probing).known)
+
+    def units(self, probing: Probing) -> TableUnits:
+        return TableUnits(self.files, cut_units(self.files, self.probes(probing), _UNIT_BYTES))
+
+
+@dataclass(frozen=True)
+class ListedTables:
+    """The tables as they are at one moment. Without joins it is empty."""
+
+    options: JoinOptions | None = None
+    tables: dict[str, ListedTable] = field(default_factory=dict)
+    """By name, with the source under the name SOURCE."""
+    fingerprints: Fingerprints = field(default_factory=dict)
+
+    @property
+    def joined(self) -> list[ListedTable]:
+        """The tables that a join or an aggregate names."""
+        names = {entry.table for entry in (*self.options.join, *self.options.aggregate)} if self.options else ()
+        return [table for name, table in self.tables.items() if name in names]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for table in self.joined for file in table.files)
+
+    @property
+    def described(self) -> list[object]:
+        """What a version's fingerprint covers of the tables' files."""
+        return [describe_files(table.files) for table in self.joined]
+
+    @property
+    def stamps(self) -> list[str]:
+        """These change with any file, even if its size and modification time were kept."""
+        return [digest(*map(stamp_of, table.files)) for table in self.joined]
+
+    def with_source_files(self, files: list[SourceFile]) -> "ListedTables":
+        """The tables with the source's files under the names that the build gives them."""
+        if SOURCE not in self.tables:
+            return self
+        source = replace(self.tables[SOURCE], files=sorted(files, key=lambda file: file.uri))
+        return replace(self, tables=self.tables | {SOURCE: source})
+
+    def check_unchanged(self) -> None:
+        """A file that was replaced while it was read may have given rows of both its versions."""
+        for table in self.joined:
+            now = {file.uri: (file.size_bytes, file.stamp) for file in table.source.current_files()}
+            for file in (file for file in table.files if now.get(file.uri) != (file.size_bytes, file.stamp)):
+                raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
+
+
+def list_tables(
+    loaded: LoadedSpec, problems: Problems, source: Source, snapshot: Snapshot, function: RowFunction | None
+) -> ListedTables:
+    spec = loaded.spec
+    if not (spec.join or spec.aggregate):
+        return ListedTables()
+    if steps_for(snapshot.format):
+        problems.add(("join" if spec.join else "aggregate",), "the rows of this format are made, and cannot be joined.")
+        problems.check()
+    options, parts = join_options(spec), {}
+    tables = {SOURCE: _listed(SOURCE, source, snapshot, spec.source.storage_options, function)}
+    for name, table in spec.tables.items():
+        files = FileSource(table.path, table.storage_options, spec.output, partial(_format, name, table, problems))
+        found, code = files.snapshot(), _function(name, table, loaded.folder, problems)
+        tables[name] = _listed(name, files, found, table.storage_options, code.call if code else None)
+        given = masked_options(found.format.model_dump(mode="json", exclude_defaults=True))
+        parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
+    given = options.model_dump(mode="json", exclude_defaults=True, exclude={"source"})
+    return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)})
+
+
+def words_in_joins(spec: Spec) -> list[str]:
+    """Words that may name columns of the source or of a table."""
+    texts = [text for table in spec.tables.values() for text in (*table.derive.values(), *table.filter)]
+    texts += [text for entry in spec.aggregate for text in (entry.where or "", *entry.columns.values())]
+    names = [name for entry in (*spec.join, *spec.aggregate) for pair in entry.key.items() for name in pair]
+    names += [name for entry in spec.join for name in entry.columns or ()]
+    names += [name for table in spec.tables.values() for name in (table.time, *table.map) if name]
+    return [*(word for text in texts for word in column_tokens(text)), *names]
+
+
+def _listed(
+    name: str, source: Source, snapshot: Snapshot, options: dict[str, object], function: RowFunction | None
+) -> ListedTable:
+    files = sorted(snapshot.files, key=lambda file: file.uri)
+    return ListedTable(name, source, Reading(snapshot.format, options), files, function)
+
+
+def _format(name: str, table: Table, problems: Problems, files: list[SourceFile]) -> Format:
+    found = table.format or format_of(files, table.storage_options, table.model_extra or ())
+    kind = FORMATS.get(found)
+    assert kind is not None
+    checked = problems.validate(kind, table.model_extra, ("tables", name), f" for the format {found}")
+    problems.check()
+    assert checked is not None
+    return checked
+
+
+def _function(name: str, table: Table, folder: str, problems: Problems) -> LoadedFunction | None:
+    try:
+        named = table.function
+        return load_function(named.call, folder, named.files, table.storage_options) if named else None
+    except ValueError as error:
+        problems.add(("tables", name, "function"), f"`function`: {error}.")
+        problems.check()
+        raise
