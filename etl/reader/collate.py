@@ -75,7 +75,7 @@ def gather(
 
 def gather_nulls(parts: Sequence[Part], batch: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, np.ndarray]:
     """Where the integer and boolean entries of a gathered batch stand for nulls. Other entries are left out."""
-    masks = {}
+    masks: dict[str, np.ndarray] = {}
     for column in columns:
         name, key, at = column.name, items_key(column), 0
         for rows, picks in parts:

@@ -50,7 +50,7 @@ def _older(store: Store, column: Column, version: int) -> Column:
     if not any(len(replacements) for _, replacements in found):
         return column
     known, replacements = zip(*found, strict=True)
-    described = vars(column) | {"one_hot": column.one_hot and sizes}
+    described: dict[str, Any] = vars(column) | {"one_hot": column.one_hot and sizes}
     return OlderColumn(**described, known=known, replacements=replacements)
 
 

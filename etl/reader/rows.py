@@ -73,7 +73,7 @@ Part = tuple[Rows, np.ndarray]
 
 def null_value(column: Column) -> Any:
     """What stands for a null in a batch. Like NaT, an integer's is at the far end of its type."""
-    dtype = np.dtype(column.dtype)
+    dtype: np.dtype[Any] = np.dtype(column.dtype)
     if is_target(column):
         return UNTRAINED
     if dtype.kind in "iu":
