@@ -39,14 +39,17 @@ class SpelledTokens:
         split: bool | None,
     ) -> None:
         self._tokens, self._first, self._last, self._split = tuple(tokens), tuple(first), tuple(last), split
-        self._any = pattern_of(tokens)
+        self._any, self._initials = pattern_of(tokens), {token[0] for token in tokens}
         self._as_text = pattern_of(boundaries if split is None else tokens if split else ())
 
     def escape(self, texts: list[str]) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The texts with their marks, and how many control tokens of each stay text and how many do not."""
         texts, (as_text, as_tokens) = list(texts), np.zeros((2, len(texts)), np.int64)
-        for row in [row for row, found in enumerate(map(self._any.search, texts)) if found]:
+        # Looking for one character is many times faster than a pattern, which takes half as long as tokenizing.
+        for row in {row for initial in self._initials for row, text in enumerate(texts) if initial in text}:
             text, count = texts[row], len(self._any.findall(texts[row]))
+            if not count:
+                continue
             if self._split or not (text.lstrip().startswith(self._tokens) or text.rstrip().endswith(self._tokens)):
                 text, as_text[row] = self._as_text.subn(lambda match: escaped(match[0]), text)
             else:

@@ -1,10 +1,8 @@
-"""One interface to both major versions of Hugging Face tokenizers, SentencePiece, and a list of characters."""
+"""Load a feature's tokenizer: either major version of Hugging Face tokenizers, SentencePiece, or characters."""
 
 import json
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -13,106 +11,17 @@ import numpy as np
 
 from etl.errors import require
 from etl.options import OptionError
-from etl.text.control_tokens import ESCAPE, Renaming, escaped, pattern_of
+from etl.text.base import PairFormat, Tokenizer, by_id, bytes_of, usual_tokens
+from etl.text.characters import Characters, CtcCharacters
+from etl.text.control_tokens import ESCAPE, Renaming
 from etl.text.sequences import Sequences
 
 # The names under which a dataset keeps a tokenizer's files.
 TOKENIZER, SENTENCEPIECE, VOCABULARY, SPECIAL = "tokenizer.json", "tokenizer.model", "vocab.json", "special_tokens.json"
 
-_USUAL_TOKENS = {
-    "bos_token": ("<s>", "<bos>", "<sos>", "[BOS]", "<sos/eos>"),
-    "eos_token": ("</s>", "<eos>", "[EOS]", "<sos/eos>", "<|endoftext|>"),
-    "pad_token": ("<pad>", "[PAD]", "<blank>", "<blk>"),
-    "unk_token": ("<unk>", "[UNK]"),
-}
-_SPACES = (" ", "<space>", "▁", "|")
 # Byte-level vocabularies write each byte with a printable character.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + n: byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-@dataclass(frozen=True)
-class PairFormat:
-    """What a tokenizer puts around two texts."""
-
-    prefix: Sequence[int]
-    middle: Sequence[int]
-    suffix: Sequence[int]
-    types: Sequence[int]
-    """The token types of a pair whose texts have one token each."""
-
-
-class Tokenizer(ABC):
-    special: dict[str, str]
-    """Tokens by the names that templates know, such as `eos_token`."""
-    # What the tokenizer itself puts around a text.
-    prefix: Sequence[int] = ()
-    suffix: Sequence[int] = ()
-
-    @abstractmethod
-    def encode(self, texts: list[str]) -> Sequences:
-        """Tokenize the texts, adding no special tokens."""
-
-    @abstractmethod
-    def decode(self, ids: list[int]) -> str: ...
-
-    @abstractmethod
-    def token_id(self, token: str) -> int | None: ...
-
-    @property
-    @abstractmethod
-    def tokens(self) -> list[str | None]:
-        """The tokens, indexed by id."""
-
-    @property
-    def markers(self) -> list[str]:
-        """The tokens that are cut out of a text before the rest is tokenized."""
-        return []
-
-    @property
-    def control_tokens(self) -> list[str]:
-        """The markers that stand for no text, such as a turn's end. Tags such as `<think>` are not among them."""
-        return []
-
-    @property
-    def boundary_tokens(self) -> list[str]:
-        """The control tokens that start, end or pad a document, unless one also parts two texts, as RoBERTa's does."""
-        named = {self.special.get(name) for name in ("bos_token", "eos_token", "pad_token")}
-        if self.prefix and self.suffix and (pair := self.pair_format):
-            named -= {self.tokens[number] for number in pair.middle}
-        return [token for token in self.control_tokens if token in named]
-
-    @cached_property
-    def control_pattern(self) -> re.Pattern[str]:
-        return pattern_of(self.control_tokens)
-
-    def escape(self, text: str) -> tuple[str, int]:
-        """Mark the control tokens in `text` for `encode` to read as text, and count them.
-
-        The marks last through a template, so the result may become part of a longer text.
-        """
-        return self.control_pattern.subn(lambda match: escaped(match[0]), text)
-
-    @property
-    def pair_format(self) -> PairFormat | None:
-        return None
-
-    @property
-    def size(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def unknown(self) -> str | None:
-        """The token for what the vocabulary lacks."""
-        return self.special.get("unk_token")
-
-    def special_id(self, name: str) -> int | None:
-        return self.token_id(self.special[name]) if name in self.special else None
-
-    def token_bytes(self) -> list[bytes]:
-        """The most likely text of each token, indexed by id. The caller must verify it."""
-        return [_bytes_of(token or "") for token in self.tokens]
 
 
 class HuggingFace(Tokenizer):
@@ -161,7 +70,7 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def tokens(self) -> list[str | None]:
-        return _by_id(self._inner.get_vocab())
+        return by_id(self._inner.get_vocab())
 
     @property
     def markers(self) -> list[str]:
@@ -174,10 +83,13 @@ class HuggingFace(Tokenizer):
         return [token for token in tokens if len(token) > 1]
 
     @property
-    def pair_format(self) -> PairFormat:
+    def pair_format(self) -> PairFormat | None:
         pair = self._inner.encode(("a", "a")) if self._compiled else self._inner.encode("a", "a")
         ids, types, bare = list(pair.ids), list(pair.type_ids), self._inner.encode("a", add_special_tokens=False).ids
-        first, second = (at for at in range(len(ids)) if ids[at : at + len(bare)] == bare)
+        places = [at for at in range(len(ids)) if ids[at : at + len(bare)] == bare]
+        if len(places) != 2:
+            return None
+        first, second = places
         middle, suffix = ids[first + len(bare) : second], ids[second + len(bare) :]
         types = [*types[: first + 1], *types[first + len(bare) : second + 1], *types[second + len(bare) :]]
         return PairFormat(ids[:first], middle, suffix, types)
@@ -226,7 +138,7 @@ class SentencePiece(Tokenizer):
         return _joined([self._inner.encode(text) for text in texts])
 
     def decode(self, ids: list[int]) -> str:
-        text = b"".join(_bytes_of(self._inner.id_to_piece(number)) for number in ids)
+        text = b"".join(bytes_of(self._inner.id_to_piece(number)) for number in ids)
         return text.decode(errors="replace").removeprefix(" ")
 
     def token_id(self, token: str) -> int | None:
@@ -238,51 +150,6 @@ class SentencePiece(Tokenizer):
         return self._inner.id_to_piece(list(range(self._inner.get_piece_size())))
 
 
-class Characters(Tokenizer):
-    """A character that the vocabulary lacks becomes its unknown token, or -1 if it has none."""
-
-    def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
-        self._ids = vocabulary
-        self.special = _usual_tokens(vocabulary) | special
-        self._space = next(
-            (token for token in (special.get("word_delimiter_token"), *_SPACES) if token in vocabulary), None
-        )
-        single = {ord(token): number for token, number in vocabulary.items() if len(token) == 1}
-        if self._space:
-            single[ord(" ")] = vocabulary[self._space]
-        unknown = self.special_id("unk_token")
-        self._table = np.full(max(single, default=0) + 2, -1 if unknown is None else unknown, np.int64)
-        self._table[list(single)] = list(single.values())
-
-    def encode(self, texts: list[str]) -> Sequences:
-        points = code_points(texts)
-        return Sequences(self._table.take(points.ids, mode="clip"), points.lengths)
-
-    def decode(self, ids: list[int]) -> str:
-        return "".join(" " if self.tokens[n] == self._space else self.tokens[n] or "" for n in ids)
-
-    def token_id(self, token: str) -> int | None:
-        return self._ids.get(token)
-
-    @cached_property
-    def tokens(self) -> list[str | None]:
-        return _by_id(self._ids)
-
-
-class CtcCharacters(Characters):
-    """The vocabulary of a model such as wav2vec2. If its letters have one case, a text's are changed to that."""
-
-    def __init__(self, vocabulary: dict[str, int], special: dict[str, str]) -> None:
-        super().__init__(vocabulary, special)
-        letters = "".join(token for token in vocabulary if len(token) == 1)
-        self._in_case = str.upper if letters.isupper() else str.lower if letters.islower() else str
-
-    def encode(self, texts: list[str]) -> Sequences:
-        if self.unknown:
-            texts = [text.replace(self.unknown, ESCAPE) for text in texts]
-        return super().encode(list(map(self._in_case, texts)))
-
-
 def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> Tokenizer | None:
     """The tokenizer among a feature's assets. `special` overrides the special tokens that it names."""
     saved = json.loads(assets.get(SPECIAL, b"{}"))
@@ -292,7 +159,7 @@ def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> T
         tokenizer = HuggingFace(assets[TOKENIZER].decode(), named)
         # The files of GPT-2, BERT and RoBERTa name no token: transformers has the names in its code.
         if not saved:
-            tokenizer.special = _usual_tokens(tokenizer.markers) | named
+            tokenizer.special = usual_tokens(tokenizer.markers) | named
     elif SENTENCEPIECE in assets:
         tokenizer = SentencePiece(assets[SENTENCEPIECE], named)
     elif VOCABULARY in assets:
@@ -305,30 +172,6 @@ def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> T
     return tokenizer
 
 
-def code_points(texts: list[str]) -> Sequences:
-    points = np.frombuffer("".join(texts).encode("utf-32-le"), "<i4")
-    return Sequences(points, np.fromiter(map(len, texts), np.int64, len(texts)))
-
-
-def _usual_tokens(tokens: Collection[str]) -> dict[str, str]:
-    if list(tokens) == ["<|endoftext|>"]:
-        return dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
-    found = {name: [token for token in usual if token in tokens] for name, usual in _USUAL_TOKENS.items()}
-    return {name: usual[0] for name, usual in found.items() if usual}
-
-
 def _joined(lists: list[Any]) -> Sequences:
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
     return Sequences(np.fromiter(chain.from_iterable(lists), np.int64, int(lengths.sum())), lengths)
-
-
-def _by_id(vocabulary: Mapping[str, int]) -> list[str | None]:
-    tokens: list[str | None] = [None] * (max(vocabulary.values()) + 1)
-    for token, number in vocabulary.items():
-        tokens[number] = token
-    return tokens
-
-
-def _bytes_of(token: str) -> bytes:
-    match = _BYTE_TOKEN.fullmatch(token)
-    return bytes.fromhex(match[1]) if match else token.replace("▁", " ").encode()

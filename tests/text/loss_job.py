@@ -16,6 +16,7 @@ import torch
 import transformers as hf
 import trl
 from datasets import Dataset, disable_progress_bars
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from etl.torch import Loader
 from tests.reader.model_job import flash_on_cpu
@@ -188,4 +189,4 @@ if __name__ == "__main__":
     flash_on_cpu()
     with chdir(sys.argv[1]):
         results = {name: compared(case, str(number)) for number, (name, case) in enumerate(CASES.items())}
-        Path("results.json").write_text(json.dumps(results))
+        Path("results.json").write_text(json.dumps(results | {"languages": TO_LANGUAGE_CODE}))

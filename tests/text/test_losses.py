@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from etl.text.whisper import language_token
 from tests.audio import sounds
 from tests.inline import build_inline
 from tests.tables import ROW, spec_for
@@ -43,3 +44,8 @@ def test_loss_and_gradient_are_those_of_the_reference(results, name, attention):
     assert found["loss"] == pytest.approx(found["reference loss"], abs=1e-4)
     assert found["gradient gap"] < 1e-4 < found["largest gradient"] / 100
     assert found["rows"] > 1 or CASES[name].pack == "concatenate"
+
+
+def test_whisper_languages_are_those_of_transformers(results):
+    for name, code in results["languages"].items():
+        assert language_token(name.title()) == language_token(code) == f"<|{code}|>"

@@ -10,6 +10,8 @@ import tokenizers
 
 import etl
 from etl.errors import InputError, SpecError
+from etl.text.files import tokenizer_files
+from etl.text.tokenizer import load_tokenizer
 from tests.inline import build_inline
 from tests.tables import ROW, rejected, spec_for, write
 from tests.text.talks import MARKERS, WORDS, write_lines, write_tokenizer
@@ -108,6 +110,23 @@ def test_a_spelled_token_is_neither_doubled_nor_a_false_end(make, model, options
     assert data.manifest.accounts.counters.get("special tokens kept as text", 0) == as_text
 
 
+def test_escaped_tokens_are_read_as_the_library_reads_text_and_others_stay_tokens(models):
+    ours = load_tokenizer(tokenizer_files(models["gpt"], None, ".", templates=False), {})
+    library, chance = tokenizers.Tokenizer.from_file(f"{models['gpt']}/tokenizer.json").compile(), random.Random(0)
+    parts = [["".join(chance.choices([*WORDS, *MARKERS, "<", "|>"], k=n % 7)) for _ in "ab"] for n in range(200)]
+    found = ours.encode(["<|end|>".join(ours.escape(part)[0] for part in pair) for pair in parts])
+    expected = [[library.encode(part, encode_special_tokens=True).ids for part in pair] for pair in parts]
+    assert found.ids.tolist() == [n for first, second in expected for n in [*first, MARKERS.index("<|end|>"), *second]]
+
+
+def test_a_unigram_model_cannot_spell_an_escaped_token_itself(tmp_path):
+    pieces = [*([token, 0.0] for token in MARKERS), *([letter, -1.0] for letter in "a</s>")]
+    model = {"type": "Unigram", "unk_id": 0, "vocab": pieces}
+    folder = write_tokenizer(tmp_path, model=model, pre_tokenizer=None, decoder=None)
+    ours = load_tokenizer(tokenizer_files(folder, None, ".", templates=False), {})
+    assert [ours.tokens[n] for n in ours.encode([ours.escape("a</s>")[0] + "</s>"]).ids] == [*"a</s>", "</s>"]
+
+
 @pytest.mark.parametrize("strategy", ["best_fit", "concatenate"])
 @pytest.mark.parametrize(("model", "eos", "ends"), [("gpt", None, 9), ("t5", None, 9), ("gpt", False, 1)])
 def test_each_packed_document_has_one_eos(make, strategy, model, eos, ends):
@@ -152,9 +171,10 @@ def test_a_pair_is_joined_and_cut_as_the_library_does(make, models, model, limit
     assert causes(data) == [(61, "missing text", "`b` is null")]
 
 
-def test_a_target_is_padded_with_minus_100_and_is_not_needed_to_transform(make):
+@pytest.mark.parametrize("model", ["t5", "gpt"])
+def test_a_target_is_padded_with_minus_100_and_is_not_needed_to_transform(make, model):
     records = [{"text": "ab", "y": "xyz"}, {"text": "a", "y": "x"}, {"text": "a", "y": ""}]
-    data = make(records, "t5", target="y")
+    data = make(records, model, target="y")
     batch = batch_of(data)
     assert list(batch) == ["input_ids", "attention_mask", "labels"]
     assert spelled(data, batch["labels"], "labels") == ["xyz«</s>»", "x«</s>»"]

@@ -13,9 +13,10 @@ from etl.features.tokens.base import LABELS, TokenEncoder
 from etl.options import OptionError
 from etl.storage.arrays import as_lists, from_values, to_arrow, validity
 from etl.storage.columns import UNTRAINED, Column
+from etl.text.characters import Characters, code_points
 from etl.text.control_tokens import SpelledTokens
 from etl.text.sequences import Sequences, id_dtype, ranges
-from etl.text.tokenizer import Characters, Tokenizer, code_points
+from etl.text.tokenizer import Tokenizer
 from etl.vocabulary.rule import VocabularyRule
 
 if TYPE_CHECKING:

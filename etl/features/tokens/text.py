@@ -73,8 +73,8 @@ class Text(TokenFeature):
     bos: bool | None = None
     """Whether each row starts with the BOS token. By default, as the tokenizer does it."""
     eos: bool | Literal["auto"] | None = None
-    """Whether each document ends with the EOS token. `auto`, the default with `pack` or `prompt`, adds it unless the
-    tokenizer ends a text itself. Otherwise, by default, as the tokenizer does it."""
+    """Whether each document ends with the EOS token. `auto`, the default with `pack`, `prompt` or `target`, adds it
+    unless the tokenizer ends a text itself. Otherwise, by default, as the tokenizer does it."""
     split_special_tokens: bool | None = None
     """Whether a special token that the text spells stays text. By default BOS, EOS and the pad token do, unless the
     text starts or ends with a special token."""
@@ -127,8 +127,11 @@ class Text(TokenFeature):
         if self.target and name == LABELS:
             raise OptionError("target", "a feature named `labels` is the target itself. Name its text with `column`.")
         if self.target:
-            text = {"column": self.target, "target": None, "columns": None, "words": None, "min_length": None}
-            return {name: self.model_copy(update={"target": None}), LABELS: self.model_copy(update=text)}
+            # A SentencePiece model adds no EOS, without which a model never learns to stop.
+            both = self.model_copy(update={"target": None, "eos": "auto" if self.eos is None else self.eos})
+            text = {"column": self.target, "columns": None, "words": None, "min_length": None}
+            source = both.model_copy(update={"eos": None}) if self.columns else both
+            return {name: source, LABELS: both.model_copy(update=text)}
         if self.tags and name != LABELS:
             return {name: self.model_copy(update={"tags": None, "tag_names": None}), LABELS: self}
         return {name: self}
