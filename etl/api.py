@@ -78,14 +78,15 @@ def init(
     *,
     target: str | None = None,
     tokenizer: str | None = None,
+    language: str | None = None,
 ) -> "InitResult":
     """Look at a sample of the data, and write a commented spec that builds. An existing file is never overwritten.
 
-    `target` is the column to predict, and `tokenizer` the one for text and conversations.
+    `target` is the column to predict, `tokenizer` the model to train, and `language` what is spoken, for Whisper.
     """
     from etl.scaffold.init import write_spec
 
-    return write_spec(path, spec, target, tokenizer)
+    return write_spec(path, spec, target, tokenizer, language)
 
 
 def clean(

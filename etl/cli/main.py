@@ -23,6 +23,7 @@ from etl.report.inspect.overview import overview
 from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify as verify_dataset
 from etl.report.terminal import changes, text
+from etl.report.terminal.init import init_text
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
 from etl.version import VERSION
 
@@ -51,13 +52,14 @@ def init(
     path: Annotated[str, typer.Argument(metavar="PATH", help="The data: a file, a folder or a pattern.")],
     spec: Annotated[str | None, typer.Option("-o", "--spec", metavar="SPEC", help="The file to write.")] = None,
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
-    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="For text: a model, folder or file.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="The model to train, or its folder.")] = None,
+    language: Annotated[str | None, typer.Option(metavar="CODE", help="For Whisper: the spoken language.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Look at the data, and write a commented spec that builds."""
     with reported(as_json, "Nothing was written."):
-        result = api.init(path, spec, target=target, tokenizer=tokenizer)
-    show(result, changes.init_text(result), as_json)
+        result = api.init(path, spec, target=target, tokenizer=tokenizer, language=language)
+    show(result, init_text(result), as_json)
 
 
 @app.command()

@@ -192,7 +192,7 @@ def _library_folders() -> tuple[str, ...]:
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        Path(__file__).parents[1],
+        str(Path(__file__).parents[1]),
     ]
     return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 

@@ -221,7 +221,7 @@ class DateNumbers(DateEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Date) -> None:
         super().__init__(name, inputs, options)
         self._names = [f"{column}: {part}" for column in inputs.names for part in options.parts]
-        numbers = Number(type="number", columns=tuple(self._names), scale=options.scale or "standard")
+        numbers = Number(type="number", columns=tuple(self._names), separator=None, scale=options.scale or "standard")
         self._numbers = numbers.encoder(name, pa.schema((part, pa.float64()) for part in self._names), {})
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:

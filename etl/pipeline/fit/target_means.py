@@ -52,7 +52,7 @@ def fit_target_means(
     new_refs = [stats.statistics for stats in new_stats if stats.statistics]
     old_refs = [ref for segment in old_segments for ref in segment.summaries.get(STATISTICS, ())]
     new_rows, old_rows = (_summaries(context, refs, executor, progress) for refs in (new_refs, old_refs))
-    features, refitted = {}, {}
+    features, refitted = dict[str, FeatureState](), dict[str, str]()
     for name, encoder in encoders.items():
         parts = [rows[name] for rows in (old_rows, new_rows) if name in rows]
         every_row, before = encoder.merge(*parts) if len(parts) == 2 else parts[0], earlier.get(name)
