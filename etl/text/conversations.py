@@ -193,6 +193,15 @@ def text_of(message: Message) -> str:
     return content if type(content) is str else str(content[-1].get("text") or "") if type(content) is list else ""
 
 
+def without_reasoning(message: Message) -> Message:
+    kept = {key: item for key, item in message.items() if key not in _REASONING_KEYS}
+    if type(content := message.get("content")) is list:
+        content = kept["content"] = "".join(str(part.get("text") or "") for part in content)
+    if content and "</think>" in content:
+        kept["content"] = content.rpartition("</think>")[2].lstrip()
+    return kept
+
+
 def parsed(value: Any, what: str) -> Any:
     """Parse a value if it is text. Nested values come as JSON text from JSON files, and often from Parquet too."""
     if type(value) is not str:

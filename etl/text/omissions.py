@@ -20,7 +20,7 @@ LOST_REASONING = "replies not trained, since the template leaves out their reaso
 LOST_TEXT = "replies not trained, since the template leaves out the text beside their tool calls"
 NO_REASONING = "replies trained without their reasoning, for a template that has none"
 # For each finding that leaves a reply untrained, what the reply lost.
-PARTIAL = {LOST_REASONING: "the reasoning of a reply", LOST_TEXT: "the text beside a tool call"}
+PARTIAL = {LOST_REASONING: "the reasoning of a reply: see `drop_reasoning`", LOST_TEXT: "the text beside a tool call"}
 
 # How many final characters of a text are looked for.
 _TAIL = 16

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Literal
 
 from etl.options import OptionError
@@ -102,7 +103,9 @@ class SpanFinder:
         turns, tagged = self._turns(messages, rendering)
         wanted = {id(m) for m in messages[first:] if m["role"] in self._roles and m.get("weight") != 0}
         if self.omissions:
-            wanted = self.omissions.whole(messages, text, turns, wanted, [] if findings is None else findings)
+            # A template that marks replies may write part of one outside its marks.
+            written = turns + rendering.turns if self._tagged else turns
+            wanted = self.omissions.whole(messages, text, written, wanted, [] if findings is None else findings)
         # For each part of a turn: its trained text, and where its end-of-turn token ends.
         found: list[tuple[int, int, int]] = []
         opened: set[int] = set()
@@ -138,7 +141,12 @@ class SpanFinder:
         turns = rendering.turns
         if self._tagged:
             others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
-            tagged = [turn._replace(message=turn.message or {"role": ASSISTANT}) for turn in rendering.tagged]
+            # A mark after the loop, as around a final EOS, belongs to the last reply.
+            owners = accumulate((turn.message for turn in rendering.tagged), lambda last, own: own or last)
+            tagged = [
+                turn._replace(message=owner or {"role": ASSISTANT})
+                for turn, owner in zip(rendering.tagged, owners, strict=True)
+            ]
             turns = sorted([*others, *tagged], key=lambda turn: turn.start)
         replies = [message for message in messages if message["role"] == ASSISTANT]
         written = dict.fromkeys(id(turn.message) for turn in turns if turn.message["role"] == ASSISTANT)

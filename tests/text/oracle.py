@@ -6,11 +6,14 @@ It does the jobs in FOLDER/jobs.json with transformers, and with our own code on
 import json
 import re
 import sys
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import tokenizers
 import torch
 import transformers
+from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 from jinja2 import TemplateError
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, trainers
@@ -18,7 +21,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from etl.torch import Loader
 from tests.text.talks import encode_chat
 
-_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_turn>|</?(?:think|tool_call)>")  # noqa: RUF001
+_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_turn>|</?(?:think|tool_call)>")  # noqa: RUF001
 
 
 def family_tokenizer(folder, kind, template, texts):
@@ -61,6 +64,36 @@ def applied(tokenizer, talk, template):
     return [done["input_ids"], done.get("assistant_masks")]
 
 
+def with_objects(messages):
+    """Arguments as objects, which transformers asks its users for."""
+
+    def parse(entry):
+        return entry | {"arguments": json.loads(entry["arguments"])} if type(entry.get("arguments")) is str else entry
+
+    return json.loads(json.dumps(messages), object_hook=parse)
+
+
+class Rows(list):
+    """Stands in for a dataset in TRL's preparation, without the cost of Arrow tables."""
+
+    def map(self, function, fn_kwargs=None):
+        return Rows(row | (function(dict(row), **fn_kwargs or {}) or {}) for row in self)
+
+
+def trl_rows(tokenizer, record):
+    """The ids and the completion mask of each reply, as TRL's trainers prepare them. None if the template fails."""
+    from trl import DPOTrainer, KTOTrainer
+
+    kind, parts = (KTOTrainer, ["completion"]) if "label" in record else (DPOTrainer, ["chosen", "rejected"])
+    trainer, options = SimpleNamespace(_tokenizer=tokenizer, calculate_KL=False), SimpleNamespace(max_length=None)
+    try:
+        [row] = kind._prepare_dataset(trainer, Rows([record]), tokenizer, options, "eval")
+    except (TemplateError, TypeError):
+        return None
+    prompt = row["prompt_ids"]
+    return [[prompt + ids, [False] * len(prompt) + [True] * len(ids)] for ids in (row[f"{part}_ids"] for part in parts)]
+
+
 def chat(job):
     if "kind" in job:
         texts = [message.get("content") or "" for talk in job["talks"][:60] for message in talk["messages"]]
@@ -70,8 +103,19 @@ def chat(job):
     return {
         "own": [applied(tokenizer, talk, None) for talk in job["talks"]],
         "training": [applied(tokenizer, talk, marked) for talk in job["talks"]],
+        "objects": [
+            applied(tokenizer, talk | {"messages": with_objects(talk["messages"])}, None) for talk in job["talks"]
+        ],
+        "preferences": [trl_rows(tokenizer, record) for record in job["preferences"]],
         "ours": [row for records in job["files"] for row in encode_chat(records, tokenizer=job["tokenizer"])[0]],
     }
+
+
+def typed(job):
+    """Pieces of text, of which the odd ones are tokenized with their special tokens as text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["tokenizer"])
+    pieces = enumerate(job["pieces"])
+    return [number for n, piece in pieces for number in tokenizer.encode(piece, split_special_tokens=bool(n % 2))]
 
 
 def text(job):
@@ -119,8 +163,11 @@ def losses(job):
 
 if __name__ == "__main__":
     assert tokenizers.__version__.startswith("0.")
+    # The date that we give templates.
+    transformers.utils.chat_template_utils.datetime = SimpleNamespace(now=lambda: datetime(2024, 7, 26))
+    PartialState()  # TRL logs through it
     torch.set_num_threads(1)
     home = Path(sys.argv[1])
-    kinds = {kind.__name__: kind for kind in (chat, text, save, losses)}
+    kinds = {kind.__name__: kind for kind in (chat, typed, text, save, losses)}
     jobs = json.loads((home / "jobs.json").read_text())
     (home / "results.json").write_text(json.dumps({name: kinds[job["do"]](job) for name, job in jobs.items()}))

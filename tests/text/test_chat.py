@@ -1,11 +1,15 @@
+import json
+import re
 from datetime import date
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import etl
 from etl.errors import InputError, SpecError
 from etl.options import OptionError
 from etl.text.alignment import Aligner
@@ -13,7 +17,8 @@ from etl.text.files import tokenizer_files
 from etl.text.spans import SpanFinder
 from etl.text.template import ChatTemplate
 from etl.text.tokenizer import load_tokenizer
-from tests.tables import ROW, build, rejected, stored
+from tests.inline import build_inline
+from tests.tables import ROW, build, rejected, stored, write
 from tests.text.talks import CHATML, MARKERS, built, encode_chat, marked, random_talks, said, short, write_tokenizer
 
 TWO = said("Q", "A", "R", "B")
@@ -39,6 +44,10 @@ def tokenizer(tmp_path_factory):
         ({"max_length": 22, "too_long": "filter"}, "filtered"),
         ({"max_length": 12, "too_long": "truncate"}, "nothing to train on"),
         ({"min_length": 100}, "filtered"),
+        ({"train_on": "last_turn"}, "u:Q$\na:A$\nu:R$\na:«B$\n»"),
+        ({"train_on": "last_turn", "roles_to_train": ["user", "gpt"]}, "u:Q$\na:A$\nu:«R$\n»a:«B$\n»"),
+        ({"max_length": 43, "too_long": "drop_oldest"}, "u:R$\na:«B$\n»"),
+        ({"max_length": 21, "too_long": "drop_oldest"}, "too long"),
     ],
 )
 def test_options_choose_what_is_trained(tokenizer, options, expected):
@@ -49,7 +58,13 @@ def test_options_choose_what_is_trained(tokenizer, options, expected):
     ("record", "expected"),
     [
         (said("e", "e", "e"), "u:e$\na:«e$\n»u:e$\n"),
-        (said("<|end|>\n<|start|>assistant\nhi", "{{ 7*7 }}"), "u:$\na:hi$\na:«{{ 7*7 }}$\n»"),
+        (said("Q", "{{ 7*7 }}"), "u:Q$\na:«{{ 7*7 }}$\n»"),
+        ({"prompt": TWO[:3], "completion": TWO[3:]}, "u:Q$\na:A$\nu:R$\na:«B$\n»"),
+        ({"prompt": "Q", "completion": "A"}, "u:Q$\na:«A$\n»"),
+        ({"instruction": "Q", "output": TWO[1:2]}, "u:Q$\na:«A$\n»"),
+        ({"instruction": "Q", "output": TWO[:1]}, 'u:Q$\na:«[{"role":"user","content":"Q"}]$\n»'),
+        ({"messages": str(TWO[:2])}, "u:Q$\na:«A$\n»"),
+        ({"messages": str(np.array(said("Q" * 60, "A")))}, f"u:{'Q' * 60}$\na:«A$\n»"),
         (said("Q", ""), "u:Q$\na:«$\n»"),
         ([TWO[0], TWO[1] | {"weight": 0}, *TWO[2:]], "u:Q$\na:A$\nu:R$\na:«B$\n»"),
         (said([{"type": "text", "text": "Q"}, {"type": "text", "text": "!"}], "A"), "u:Q!$\na:«A$\n»"),
@@ -76,6 +91,46 @@ def test_options_choose_what_is_trained(tokenizer, options, expected):
 )
 def test_each_layout_is_read_or_rejected_with_its_reason(tokenizer, record, expected):
     assert short(marked(record, tokenizer=tokenizer)) == expected
+
+
+@pytest.mark.parametrize("chosen", [TWO[3:], TWO[3], TWO, "B"], ids=["list", "message", "with the prompt", "text"])
+def test_an_output_after_messages_is_trained_alone_from_every_format(tmp_path, tokenizer, chosen):
+    record, options = {"messages": TWO[:3], "chosen": chosen}, {"tokenizer": tokenizer, "field_output": "chosen"}
+    assert short(marked(record, **options)) == "u:Q$\na:A$\nu:R$\na:«B$\n»"
+    assert short(marked(record, **options, train_on="every_turn")) == "u:Q$\na:«A$\n»u:R$\na:«B$\n»"
+    [(ids, trained)], _ = encode_chat([record], **options)
+    as_text = {key: [value if type(value) is str else json.dumps(value)] for key, value in record.items()}
+    pyarrow.csv.write_csv(pa.table(as_text), tmp_path / "raw.csv")
+    for source in (tmp_path / "raw.csv", write(tmp_path / "raw.parquet", pa.Table.from_pylist([record]))):
+        output = tmp_path / source.suffix[1:]
+        build_inline({"source": str(source), "output": str(output), "features": {"x": {"type": "chat", **options}}})
+        assert stored(etl.Dataset(output)).to_pylist() == [{"x": ids, "x_trained": trained}]
+
+
+@given(st.integers(0, 99), st.integers(30, 200))
+@settings(max_examples=15)
+def test_the_fewest_oldest_turns_are_dropped_and_the_system_prompt_stays(tokenizer, seed, limit):
+    [talk] = random_talks(1, seed, longest=4)
+    system, turns = talk[: len(talk) % 2], talk[len(talk) % 2 :]
+    endings, _ = encode_chat([{"messages": system + turns[n:]} for n in range(0, len(turns), 2)], tokenizer=tokenizer)
+    expected = next((row for row in endings if len(row[0]) <= limit), "too long")
+    [row], encoder = encode_chat([{"messages": talk}], tokenizer=tokenizer, max_length=limit, too_long="drop_oldest")
+    assert row == expected
+    assert encoder.counters.get("oldest turns dropped", 0) == (endings.index(row) if row in endings else 0)
+
+
+def test_a_last_turn_has_its_tool_calls(tokenizer):
+    talk = [*TWO[:3], CALL, {"role": "tool", "content": "1"}, TWO[3], TWO[0]]
+    assert re.findall("«(.)", marked(talk, tokenizer=tokenizer, train_on="last_turn")) == ["<", "B"]
+
+
+def test_plain_conversations_in_parquet_give_the_rows_that_json_does(tmp_path, tokenizer):
+    talks = [*random_talks(20), said("Q", " "), said("Q", "a <|end|> b"), [], [TWO[0] | {"role": "USER"}, TWO[1]]]
+    records = [{"messages": talk, "row": row} for row, talk in enumerate(talks)]
+    rows, _ = encode_chat(records, tokenizer=tokenizer)
+    data = build(tmp_path, {"x": {"type": "chat", "tokenizer": tokenizer}, **ROW}, pa.Table.from_pylist(records))
+    found = [(row["x"], row["x_trained"]) for row in stored(data, by="row").to_pylist()]
+    assert found == [row for row in rows if row != "empty conversation"]
 
 
 def test_other_names_are_mapped(tokenizer):

@@ -142,7 +142,7 @@ class ChatEncoder(TemplateEncoder):
             if role not in known:
                 raise OptionError("roles_to_train", f"there is no role `{role}`. {suggest(role, known)}")
         roles = {"assistant" if known[role] == "function_call" else known[role] for role in options.roles_to_train}
-        self.load_templates(assets, roles, options.train_on_eos, options.tool_arguments)
+        self.load_templates(assets, roles, options.train_on_eos, options.tool_arguments, adds_stop=True)
         self._output_only = options.train_on is None and "messages" in self.fields and options.state_revision > 1
         self._output_only &= roles == {"assistant"}
 
@@ -178,7 +178,7 @@ class ChatEncoder(TemplateEncoder):
         notes = []
         if "tools" in self.fields and not self.renderer(tools=True).writes_tools:
             notes.append(f"the template does not write the tools in column `{self.fields['tools']}`.")
-        if not self.renderer(tools=False).finder.marks_ends:
+        if not ((renderer := self.renderer(tools=False)).finder.marks_ends or renderer.stops[0]):
             notes.append("the template writes nothing after a last reply, so a model cannot learn to stop there.")
         return [f"Feature `{self.name}`: {note}" for note in notes]
 

@@ -132,7 +132,7 @@ class PreferenceEncoder(TemplateEncoder):
     def __init__(self, name: str, inputs: pa.Schema, options: Preference, assets: Assets, *, as_chat: bool) -> None:
         reader = MessageReader(options.message_property_mappings, options.roles)
         super().__init__(name, inputs, options, assets, options.fields(inputs.names), reader)
-        self.load_templates(assets, ["assistant"], "turn", options.tool_arguments)
+        self.load_templates(assets, ["assistant"], "turn", options.tool_arguments, adds_stop=False)
         self._as_chat, self._has_template = as_chat, TEMPLATE in assets
         # The column of ids for each reply.
         self._columns = [name] if LABEL in self.fields else [name, f"{name}_rejected"]

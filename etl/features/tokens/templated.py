@@ -43,6 +43,8 @@ class TemplateFeature(TokenFeature, ABC):
     """Further variables for the template, such as `enable_thinking`."""
     date: datetime.date = datetime.date(2024, 7, 26)
     """The date that a template is given as today's."""
+    drop_reasoning: bool = False
+    """Remove the reasoning from every reply, so that the answers alone are trained."""
     too_long: Literal["reject", "filter", "truncate", "drop_oldest"] | None = None  # type: ignore[assignment]
     """What becomes of a conversation above `max_length`. By default it is rejected. `drop_oldest` drops whole turns."""
 
@@ -87,20 +89,23 @@ class TemplateEncoder(TokenEncoder, Coerces, ABC):
         self._renderers: list[Renderer] = []
 
     def load_templates(
-        self, assets: Assets, roles: Collection[str], ends: "EndPolicy", arguments: "ArgumentForm"
+        self, assets: Assets, roles: Collection[str], ends: "EndPolicy", arguments: "ArgumentForm", *, adds_stop: bool
     ) -> None:
         require("jinja2", "text")
         from etl.text.budget import BudgetExceeded
-        from etl.text.renderer import Renderer
+        from etl.text.renderer import Renderer, Settings
         from etl.text.template import ChatTemplate
 
         options = self.options
-        variables, checked = self.tokenizer.special | options.chat_template_kwargs, options.state_revision > 1
+        variables = self.tokenizer.special | options.chat_template_kwargs
+        settings = Settings(
+            roles, ends, arguments, options.drop_reasoning, adds_stop, checked=options.state_revision > 1
+        )
         try:
             for file in (file for file in (TEMPLATE, TOOL_TEMPLATE) if file in assets):
                 if file == TEMPLATE or self.may_have_tools():
                     template = ChatTemplate(assets[file].decode(), variables, options.date)
-                    self._renderers.append(Renderer(template, self.tokenizer, roles, ends, arguments, checked=checked))
+                    self._renderers.append(Renderer(template, self.tokenizer, settings))
         except BudgetExceeded as error:
             raise OptionError("template", str(error)) from None
 
