@@ -8,7 +8,7 @@ from etl.errors import MissingExtraError
 from etl.reader.collate import Rows, collate
 from etl.report import media
 from etl.report.columns.channels import Channel, Name
-from etl.report.columns.readings import on_raw_scale, positions_of
+from etl.report.columns.readings import on_raw_scale, positions_of, with_gaps
 from etl.report.figures import figure, shortened
 from etl.report.inspect.sample import Document, documents_of, tags_of
 from etl.report.sampling import BlockSample
@@ -88,7 +88,7 @@ def _example(version: Version, row: pa.RecordBatch) -> Example:
 
 def _cell(channel: Channel, row: pa.RecordBatch) -> Cell:
     column = channel.column
-    values = Rows([row], [column]).values[column.name]
+    values = with_gaps(Rows([row], [column]), column.name)
     if channel.kind == "objects":
         names, count = [_object(values[0])], 1
     else:

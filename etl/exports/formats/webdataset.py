@@ -38,7 +38,7 @@ class WebDataset(Format):
                 self._members[field.name] = options.audio_format
             elif pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
                 self._members[field.name] = "bin"
-            # An array of integers cannot show a null, which is why the manifest may call such a column an object.
+            # Release 0.2.0 described integers with a null among them as objects.
             elif (plain.layout == "ragged" or plain.shape) and not (column and column.layout == "object"):
                 self._members[field.name] = "npy"
         _check_names(data, list(self._members))

@@ -57,7 +57,7 @@ class Channel:
 
 def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
     """Return the channels of `data`, and add a sentence to `lacks` for each feature that cannot be decoded here."""
-    manifest, found = data.manifest, []
+    manifest, found = data.manifest, list[Channel]()
     unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
     for column in (column for column in manifest.columns if column.name not in helper_columns(manifest.columns)):
         info = data.features.get(column.feature)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -72,11 +73,16 @@ class DecodedSample:
             ordered = np.sort(positions_of(rows.values[name], None), axis=1)
             return ((np.diff(ordered, axis=1, prepend=column.pad) != 0) & (ordered != column.pad)).sum(axis=1), weights
         weights = np.repeat(weights, rows.lengths[name]) if name in rows.lengths else weights
-        values = positions_of(rows.values[name], channel.position)
-        values, weights = values.reshape(-1), np.repeat(weights, values.shape[1])
+        table = positions_of(with_gaps(rows, name), channel.position)
+        values, weights = table.reshape(-1), np.repeat(weights, table.shape[1])
         if column.pad == UNTRAINED and column.layout == "ragged":
             return values[values != UNTRAINED], weights[values != UNTRAINED]
         return _as_seconds(values), weights
+
+
+def with_gaps(rows: Rows, name: str) -> Any:
+    """A column's values, with NaN where a batch has a fixed value for a null integer."""
+    return np.where(rows.nulls[name], np.nan, rows.values[name]) if name in rows.nulls else rows.values[name]
 
 
 def positions_of(values: np.ndarray, position: int | None) -> np.ndarray:

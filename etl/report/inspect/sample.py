@@ -45,7 +45,7 @@ def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
 
 
 def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> SampleRow:
-    documents, values = {}, {}
+    documents, values = dict[str, list[Document]](), {}
     shown = helper_columns(columns) | {tags.name for column in columns if (tags := tags_of(data, column))}
     for column in (column for column in columns if column.name not in shown):
         info, value = data.features.get(column.name), batch[items_key(column)][0]
