@@ -69,7 +69,8 @@ def plan(
     run = RunOptions.checked(**options)
     loaded = load_spec(spec, source=run.source, output=run.output)
     with open_executor(run, client, loaded.spec.cluster) as executor:
-        return explain(make_plan(loaded, executor, progress or Progress(), limit=run.limit, stream=run.stream))
+        found = make_plan(loaded, executor, progress or Progress(), limit=run.limit, stream=run.stream)
+        return explain(found, executor)
 
 
 def init(

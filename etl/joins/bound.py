@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from etl.joins.aggregates import result_type
 from etl.joins.keys import key_form
-from etl.joins.links import Key, Link, Output, TableKey
+from etl.joins.links import Key, Link, LinkKind, Output, TableKey
 from etl.joins.names import Entry, check_clashes, early_rules, entries_of, late_columns, source_words
 from etl.joins.options import SOURCE, Aggregate, Join, JoinOptions, TableRules, parse_call
 from etl.joins.tables import BoundTable, RawColumns
 from etl.joins.times import TimeError, TimeScale
+from etl.rows.expression import column_tokens
 from etl.rows.rules import Rules
 from etl.rows.transforms import RuleError, rule_errors
 
@@ -25,10 +26,12 @@ class BoundJoins:
 
     def __init__(self, options: JoinOptions, raw: Mapping[str, RawColumns], wanted: Collection[str] | None) -> None:
         self._options, self._raw = options, raw
-        used = [*options.join, *(entry for entry in options.aggregate if _is_wanted(entry, wanted))]
+        used: list[Join | Aggregate] = [*options.join, *(one for one in options.aggregate if _is_wanted(one, wanted))]
         self.tables = {entry.table: self._table(entry.table) for entry in used if entry.table != SOURCE}
         entries = entries_of(options, {name: table.names for name, table in self.tables.items()})
-        first = raw[SOURCE].bind(Rules.model_construct(map=options.source.map, function=options.source.function))
+        offered = {name for entry in entries for name in entry.columns}
+        maps = {name: mapping for name, mapping in options.source.map.items() if name not in offered}
+        first = raw[SOURCE].bind(Rules.model_construct(map=maps, function=options.source.function))
         check_clashes(entries, [*raw[SOURCE].names, *first.made])
         self._entries = {name: entry for entry in entries for name in entry.columns}
         self.names = list(self._entries)
@@ -37,7 +40,7 @@ class BoundJoins:
         entries = self._narrowed(entries, wanted)
 
         needed = [name for entry in entries for name in entry.options.key]
-        self.source = self._source(needed)
+        self.source = self._source(needed, self._early_filters(entries))
         """The source, as far as its keys and its time go."""
         if any(entry.options.table == SOURCE for entry in entries):
             self.tables[SOURCE] = self._history(entries)
@@ -76,11 +79,19 @@ class BoundJoins:
         except RuleError as error:
             raise RuleError(("tables", name, *error.path), f"`{error.path[0]}` of `{name}`: {error.message}") from None
 
-    def _source(self, needed: Sequence[str]) -> BoundTable:
+    def _source(self, needed: Sequence[str], filters: Sequence[str] = ()) -> BoundTable:
         rules = self._options.source
-        early = early_rules(rules, [*needed, rules.time or ""], self._late, self._by_function)
+        early = early_rules(rules, [*needed, rules.time or ""], self._late, self._by_function, filters)
         joined = filter(self._is_from_join, self.names)
         return BoundTable(SOURCE, early, self._raw[SOURCE], {name: partial(self.field, name) for name in joined})
+
+    def _early_filters(self, entries: Sequence[Entry]) -> list[str]:
+        """The source's filters that need no joined column. The rows that they drop are not joined, unless other rows'
+        aggregates read their joined columns."""
+        if any(self._is_from_join(word) for entry in entries for word in source_words(entry)):
+            return []
+        later = {*self.names, *self._late}
+        return [text for text in self._options.source.filter if later.isdisjoint(column_tokens(text))]
 
     def _history(self, entries: Sequence[Entry]) -> BoundTable:
         """The source as the table of its own aggregates. If they read joined columns, it needs the joins' keys too."""
@@ -138,6 +149,8 @@ class BoundJoins:
             forms = tuple(key_form(ours, theirs, table.name) for ours, theirs in pairs)
         with rule_errors(*entry.path, "max_age" if isinstance(options, Join) else "window"):
             window = scale.length(entry.window) if scale and entry.window else None
+        kind: LinkKind
+        last: int | None
         if isinstance(options, Join):
             kind, last, condition = "as-of join" if scale else "lookup", 1, None
             values = {name: table.add_value(column, None) for name, column in entry.columns.items()}
@@ -171,6 +184,7 @@ class BoundJoins:
         kept = {
             "map": {name: mapping for name, mapping in given.map.items() if any(name in rules.map for rules in early)},
             "function": next((rules.function for rules in early if rules.function), None),
+            "filter": self.source.rules.filter,
             "derive": {name: text for name, text in given.derive.items() if any(name in r.derive for r in early)},
         }
         return self._options.model_copy(update={"join": tuple(joins), "source": given.model_copy(update=kept)})

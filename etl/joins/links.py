@@ -5,7 +5,7 @@ A join is the function `last` of each column, over the one latest row.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,8 @@ from etl.storage.arrays import to_arrow, to_numpy
 
 # Columns of the rows that are matched: the canonical key, the time on the joins' scale, and a row's place.
 KEY, TIME, PLACE = "__key", "__time", "__place"
+
+LinkKind = Literal["lookup", "as-of join", "aggregate"]
 
 
 class Key(NamedTuple):
@@ -43,8 +45,7 @@ class Output(NamedTuple):
 class Link:
     name: str
     """The name under which its matches are counted."""
-    kind: str
-    """`lookup`, `as-of join` or `aggregate`."""
+    kind: LinkKind
     ours: Key
     theirs: TableKey
     scale: TimeScale | None

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 def entries_of(options: JoinOptions, names: Mapping[str, Sequence[str]]) -> list[Entry]:
     """`names` has each table's columns, after its rules. Raises RuleError."""
-    entries, uses = [], Counter(join.table for join in options.join)
+    entries, uses = list[Entry](), Counter(join.table for join in options.join)
     for number, join in enumerate(options.join):
         name = join.table if uses[join.table] == 1 else f"{join.table} by {', '.join(join.key)}"
         name += f" ({number + 1})" if any(entry.name == name for entry in entries) else ""
@@ -69,19 +69,29 @@ def late_columns(rules: Rules, joined: Collection[str]) -> set[str]:
     return late
 
 
-def early_rules(rules: Rules, needed: Iterable[str], late: Collection[str], by_function: Collection[str]) -> Rules:
+def early_rules(
+    rules: Rules,
+    needed: Iterable[str],
+    late: Collection[str],
+    by_function: Collection[str],
+    filters: Sequence[str] = (),
+) -> Rules:
     """As few of the source's rules as give the `needed` columns. `by_function` are those that its function makes."""
-    names, derive = set(needed), {}
+    names, derive = {*needed, *(word for text in filters for word in column_tokens(text))}, {}
     for name, text in reversed(rules.derive.items()):
         if name in names and name not in late:
             derive[name] = text
             names |= set(column_tokens(text))
     function = None if names.isdisjoint(by_function) else rules.function
     maps = {name: mapping for name, mapping in rules.map.items() if function or name in names}
-    return Rules.model_construct(map=maps, function=function, derive=dict(reversed(derive.items())))
+    return Rules.model_construct(
+        map=maps, function=function, derive=dict(reversed(derive.items())), filter=tuple(filters)
+    )
 
 
 def _joined_columns(join: Join, path: tuple[str, int], table: TableRules, names: Sequence[str]) -> list[str]:
+    for key in (key for key in join.key.values() if key not in names):
+        raise RuleError((*path, "key"), f"the table `{join.table}` has no column `{key}`. {suggest(key, names)}")
     others = [name for name in names if name not in (*join.key.values(), table.time)]
     if join.columns is None:
         return others

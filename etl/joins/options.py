@@ -164,9 +164,13 @@ class JoinOptions(Options):
     """The parts of a spec that decide the joined columns."""
 
     source: TableRules
-    """The source's `time`, `map`, `function` and `derive`."""
+    """The source's `time`, `map`, `function` and `derive`, and in a build its `filter`."""
     tables: dict[str, TableRules] = Field(default_factory=dict)
     join: JoinList = ()
     aggregate: AggregateList = ()
     zoned: bool | None = None
     """Whether times have a zone, if all are text and so their types do not tell."""
+
+    @property
+    def entries(self) -> list[Join | Aggregate]:
+        return [*self.join, *self.aggregate]

@@ -17,7 +17,7 @@ WORKER_BYTES = 256 << 20
 SMALLEST_TASK_BYTES = 64 << 20
 # A worker that would get less than this is not started by default.
 _USEFUL_TASK_BYTES = 160 << 20
-_UNKNOWN_TASK_BYTES = 512 << 20
+UNKNOWN_TASK_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def shared_budget(workers: list[tuple[int, int]], memory: int | str | None) -> B
     # Dask restarts a worker at 95% of its limit, and by default pauses it at 80%.
     share = 0.8 if memory is None else 1
     task_bytes = min(
-        (int(limit * share) - WORKER_BYTES) // threads if limit else _UNKNOWN_TASK_BYTES for threads, limit in workers
+        (int(limit * share) - WORKER_BYTES) // threads if limit else UNKNOWN_TASK_BYTES for threads, limit in workers
     )
     if task_bytes < SMALLEST_TASK_BYTES:
         raise BudgetError(

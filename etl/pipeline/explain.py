@@ -1,6 +1,9 @@
 """`etl plan`: what a build would read, keep and rebuild, and why."""
 
+from etl.pipeline.budget import UNKNOWN_TASK_BYTES
+from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import learns
+from etl.pipeline.joins.explain import explain_joins
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.diff import FileGroup
 from etl.pipeline.plan.plan import Plan
@@ -10,9 +13,10 @@ from etl.sources.listing import with_sidecars
 _NAMED_FILES = 3
 
 
-def explain(found: Comparison) -> PlanResult:
+def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
     plan, newest = found if isinstance(found, Plan) else None, found.newest.version if found.newest else 0
     read = [file for segment in plan.segments for file in segment.files] if plan else []
+    joins = plan.binding.joins if plan else None
     return PlanResult(
         uri=str(found.store),
         up_to_date=plan is None,
@@ -28,8 +32,14 @@ def explain(found: Comparison) -> PlanResult:
         units=len(plan.units) if plan else 0,
         segments=[_explain_group(group) for group in found.groups],
         features=_explain_features(plan) if plan else {},
+        joins=tuple(explain_joins(joins, _task_bytes(executor))) if joins and read else (),
         notes=tuple(plan.notes) if plan else (),
     )
+
+
+def _task_bytes(executor: Executor | None) -> int:
+    # Asking another cluster for its budget would start it.
+    return executor.budget.task_bytes if executor and executor.is_local else UNKNOWN_TASK_BYTES
 
 
 def _explain_features(plan: Plan) -> dict[str, FeaturePlan]:

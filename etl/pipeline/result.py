@@ -15,6 +15,8 @@ class BuildResult(Record):
     """False if the newest version was up to date, and nothing was written."""
     accounts: Accounts
     """The row counts of the whole version."""
+    tables: dict[str, Accounts] = {}  # noqa: RUF012
+    """Those of each joined table."""
     records_read: int
     """The records that this build read."""
     segments: int
@@ -45,6 +47,24 @@ class FeaturePlan(Record):
     reason: str
 
 
+class JoinSummary(Record):
+    name: str
+    kind: Literal["lookup", "as-of join", "aggregate"]
+    table: str
+    key: tuple[str, ...]
+    columns: tuple[str, ...]
+    """The columns that it adds and that are used."""
+    method: Literal["broadcast", "exchange"]
+    exchange: int | None
+    """From 1. Joins with one number share an exchange."""
+    files: int
+    size_bytes: int
+    records: int | None
+    """The table's, or None unless the format knows the count before reading."""
+    staged_bytes: int
+    """About how large the table's columns are that are broadcast or exchanged."""
+
+
 class SkippedFiles(Record):
     rule: str
     files: int
@@ -67,6 +87,7 @@ class PlanResult(Record):
     segments: list[SegmentSummary]
     features: dict[str, FeaturePlan]
     """The features that have something to fit."""
+    joins: tuple[JoinSummary, ...] = ()
     notes: tuple[str, ...]
 
 

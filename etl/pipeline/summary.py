@@ -30,6 +30,11 @@ def build_result(
     if packing := manifest.packing:
         fill = sum(shard.lengths[packing.column].total for shard in shards) / manifest.accounts.stored / packing.length
         remarks.append(f"Packs of {packing.length:,} are {fill:.2%} full.")
+    remarks += [
+        f"`{name}` found nothing for any row. Check its `key`, `window` and `where`."
+        for name, rate in manifest.accounts.match_rates.items()
+        if not rate
+    ]
     if manifest.limit is not None:
         remarks.append(f"This is a sample: --limit {manifest.limit}.")
     return BuildResult(
@@ -37,6 +42,7 @@ def build_result(
         version=manifest.version,
         built=audit is not None,
         accounts=manifest.accounts,
+        tables={name: table.accounts for name, table in manifest.joins.tables.items()} if manifest.joins else {},
         records_read=audit.accounts.read if audit else 0,
         segments=len(manifest.segments),
         segments_kept=kept_segments if audit else len(manifest.segments),

@@ -19,6 +19,7 @@ _TOKEN = re.compile(r"""(?P<quoted>'[^']*'|"[^"]*")|(?P<word>[^\W\d]\w*(?:\.[^\W
 # quoting or an escaped quote, its idea of where a text ends could differ from the one here.
 _UNSAFE = re.compile(r"(^| )(select|\( (with|values|table|from)|--|/\*|[`$;'\"\\#])( |$)")
 _VOLATILE = re.compile(r"(^| )((now|today|random|rand|unnest|columns) \(|current_(date|time|timestamp)( |$)|localtime)")
+_SQL_VARIABLES = ("user", "current_user", "session_user")
 _MAX_CHARACTERS = 10_000
 
 # Gives the number format of a text column, or None. If the flag is set, only a column of amounts has one.
@@ -132,7 +133,7 @@ def column_tokens(text: str) -> list[str]:
 
 
 def _checked(text: str, available: Collection[str]) -> str:
-    """Refuse unsafe or volatile SQL, and quote dotted column names, which SQL would take for `table.column`."""
+    """Refuse unsafe or volatile SQL, and quote the column names that SQL would take for `table.column` or its own."""
     if len(text) > _MAX_CHARACTERS:
         raise ExpressionError(f"an expression may have {_MAX_CHARACTERS:,} characters.")
     tokens = list(_TOKEN.finditer(text))
@@ -145,9 +146,8 @@ def _checked(text: str, available: Collection[str]) -> str:
         raise ExpressionError(f"`{text}` must be one plain expression, with closed quotes and no subquery or comment.")
     if _VOLATILE.search(outline):
         raise ExpressionError(f"`{text}` would not give one value for a row, the same in every build.")
-    return _TOKEN.sub(
-        lambda t: f'"{t[0]}"' if t.lastgroup == "word" and "." in t[0] and t[0] in available else t[0], text
-    )
+    misread = {name for name in available if "." in name or name.lower() in _SQL_VARIABLES}
+    return _TOKEN.sub(lambda t: f'"{t[0]}"' if t.lastgroup == "word" and t[0] in misread else t[0], text)
 
 
 def _ends_in_alias(text: str) -> bool:

@@ -9,6 +9,9 @@ from tests.inline import PicklingExecutor
 from tests.joins.oracle import joined_names
 from tests.tables import stored, write
 
+# So little memory that nothing is broadcast, and a key of a few rows is too busy.
+CRAMPED = 4 << 10
+
 
 def write_tables(folder, tables, files=1):
     for name, table in tables.items():

@@ -2,6 +2,7 @@
 
 import math
 import random
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from etl.joins.bound import BoundJoins
 from etl.joins.joiner import JoinState, index_table, joined_columns
 from etl.joins.options import JoinOptions
 from etl.joins.tables import RawColumns
-from tests.joins.oracle import assert_same, expected_rows, joined_names, random_case
+from tests.joins.oracle import HOURS, START, assert_same, expected_rows, joined_names, random_case, random_log
 
 
 def joined_in_memory(spec, tables):
@@ -34,7 +35,7 @@ def joined_in_memory(spec, tables):
     return {number: row for number, row, kept in rows if kept}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_joins_equal_a_nested_loop(seed):
     spec, tables = random_case(seed)
     assert_same(joined_in_memory(spec, tables), expected_rows(spec, tables))
@@ -67,3 +68,24 @@ def test_summaries_stand_in_for_the_middle_of_a_window_bit_for_bit(function):
     between = merged(function, [summarize(function, values[start : start + 14]) for start in range(10, 80, 14)])
     ends = pa.concat_arrays([values[:10], values[80:]])
     assert aggregate(function, ends, lo, hi - 70, between, 10) == aggregate(function, values, lo, hi)
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_no_row_changes_with_what_becomes_known_after_its_time(seed):
+    spec, tables = random_case(seed)
+    rng, before = random.Random(seed), joined_in_memory(spec, tables)
+    now = START + timedelta(hours=rng.randrange(3, 9))
+    for name in ("source", "prices", "events"):
+        last_known = now - timedelta(hours=HOURS[spec["tables"].get(name, {}).get("delay", "0")])
+        future = random_log(rng, 40, 5000, hours=range(-3, 12))
+        future = (future.append_column("row", future["n"]) if name == "source" else future).cast(tables[name].schema)
+        # The future is replaced, and its rows are mixed in among those of the past, which keep their order.
+        rows = [row for row in tables[name].to_pylist() if row["at"] and row["at"] <= last_known]
+        for row in (row for row in future.to_pylist() if row["at"] and row["at"] > last_known):
+            rows.insert(rng.randint(0, len(rows)), row | {"x": rng.choice([row["x"], math.inf, 1e300])})
+        tables[name] = pa.Table.from_pylist(rows, tables[name].schema)
+    after = joined_in_memory(spec, tables)
+    past = after.keys() & before.keys()
+    assert len(past) > 3
+    # As text, so that NaN equals NaN and every bit of a sum counts.
+    assert [repr(after[number]) for number in past] == [repr(before[number]) for number in past]

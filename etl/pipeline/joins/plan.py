@@ -20,6 +20,8 @@ _BROADCAST_AGGREGATE_ROWS = 1 << 17
 @dataclass(frozen=True)
 class JoinPlan:
     definitions: Definitions
+    state: dict[str, Any]
+    """What the fitted state keeps for `transform`."""
     tables: dict[str, TableUnits]
     """Those that a link reads, which may include the source."""
     earlier: JoinRecord | None
@@ -29,11 +31,6 @@ class JoinPlan:
     def is_small(self, most_bytes: int, most_rows: int) -> bool:
         units = [unit for table in self.tables.values() for unit in table.units]
         return sum(unit.size_bytes for unit in units) <= most_bytes and all(unit.rows <= most_rows for unit in units)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        """What the fitted state keeps for `transform`."""
-        return self.definitions.state.model_dump(mode="json")
 
     @property
     def joins(self) -> BoundJoins:

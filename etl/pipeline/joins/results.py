@@ -1,9 +1,6 @@
 """What a version stores of its joins, and the checks on their matches."""
 
-from collections.abc import Iterator
-
 from etl.errors import InputError
-from etl.joins.bound import BoundJoins
 from etl.joins.options import SOURCE
 from etl.pipeline.joins.attach import Joined
 from etl.pipeline.joins.visible import JoinRecord
@@ -42,9 +39,3 @@ def check_matches(joined: Joined | None, version: Accounts) -> None:
             raise InputError(
                 f"The join with `{table}` matches none of the {version.unmatched[link.name]:,} rows. {remedy}"
             )
-
-
-def match_notes(joins: BoundJoins, version: Accounts) -> Iterator[str]:
-    for link in joins.links:
-        if version.unmatched.get(link.name) and not version.matched.get(link.name):
-            yield f"The aggregate `{link.name}` found nothing for any row. Check its `key`, `window` and `where`."

@@ -59,23 +59,27 @@ class JoinedColumns(SourceSchema):
 
     def plan(self, wanted: Collection[str], earlier: JoinRecord | None) -> JoinPlan:
         """The plan for computing the `wanted` joined columns. `earlier` is the record of the previous version."""
-        joins = BoundJoins(self._options, self._raw, wanted)
-        if joins.scale and joins.scale.unit == "us" and joins.scale.zoned is None:
-            options = self._options.model_copy(update={"zoned": self._first_time_has_zone(joins)})
-            joins = BoundJoins(options, self._raw, wanted)
-        tables, probing = [self._tables.tables[name] for name in joins.tables], self._probing
-        others = [(table, joins.tables[table.name].inputs) for table in tables if table.name != SOURCE]
+        options, filters, probing = self._options, self._tables.filters, self._probing
+        served = BoundJoins(options, self._raw, wanted)
+        if served.scale and served.scale.unit == "us" and served.scale.zoned is None:
+            options = options.model_copy(update={"zoned": self._first_time_has_zone(served)})
+            served = BoundJoins(options, self._raw, wanted)
+        tables = [self._tables.tables[name] for name in served.tables]
+        others = [(table, served.tables[table.name].inputs) for table in tables if table.name != SOURCE]
         state = JoinState.of(
-            joins,
+            served,
             missing={table.name: _missing(table, inputs) for table, inputs in others},
             habits={table.name: _habits(table, inputs, probing) for table, inputs in others},
         )
+        # `transform` keeps every row, and so must not ask for the columns that only filters read.
+        filtering = options.model_copy(update={"source": options.source.model_copy(update={"filter": filters})})
+        built = BoundJoins(filtering, self._raw, wanted) if filters else served
         present = {(file.split, file.name) for file in self._tables.tables[SOURCE].files}
-        same_types = earlier is not None and earlier.layout == layout_of(joins)
         return JoinPlan(
-            definitions_of(self._tables, state),
+            definitions_of(self._tables, JoinState.of(built)),
+            state.model_dump(mode="json"),
             {table.name: table.units(probing) for table in tables},
-            earlier.of_files(present) if earlier and same_types else None,
+            earlier.of_files(present) if earlier and earlier.layout == layout_of(built) else None,
             list(dict.fromkeys(note for table, inputs in others for note in _notes(table, inputs, probing))),
         )
 

@@ -70,11 +70,13 @@ class ListedTables:
     tables: dict[str, ListedTable] = field(default_factory=dict)
     """By name, with the source under the name SOURCE."""
     fingerprints: Fingerprints = field(default_factory=dict)
+    filters: tuple[str, ...] = ()
+    """The source's."""
 
     @property
     def joined(self) -> list[ListedTable]:
         """The tables that a join or an aggregate names."""
-        names = {entry.table for entry in (*self.options.join, *self.options.aggregate)} if self.options else ()
+        names = {entry.table for entry in self.options.entries} if self.options else ()
         return [table for name, table in self.tables.items() if name in names]
 
     @property
@@ -124,14 +126,14 @@ def list_tables(
         given = masked_options(found.format.model_dump(mode="json", exclude_defaults=True))
         parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
     given = options.model_dump(mode="json", exclude_defaults=True, exclude={"source"})
-    return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)})
+    return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)}, spec.filter)
 
 
 def words_in_joins(spec: Spec) -> list[str]:
     """Words that may name columns of the source or of a table."""
     texts = [text for table in spec.tables.values() for text in (*table.derive.values(), *table.filter)]
     texts += [text for entry in spec.aggregate for text in (entry.where or "", *entry.columns.values())]
-    names = [name for entry in (*spec.join, *spec.aggregate) for pair in entry.key.items() for name in pair]
+    names = [name for entry in join_options(spec).entries for pair in entry.key.items() for name in pair]
     names += [name for entry in spec.join for name in entry.columns or ()]
     names += [name for table in spec.tables.values() for name in (table.time, *table.map) if name]
     return [*(word for text in texts for word in column_tokens(text)), *names]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from etl.options import format_size
 from etl.report.figures import counted
+from etl.report.terminal.joins import planned_joins
 from etl.report.terminal.text import first_few, paragraphs, table
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def plan_text(result: "PlanResult") -> str:
     return paragraphs(
         [head],
         lines,
+        planned_joins(result.joins),
         [f"feature `{name}`: {meanings[fit.action]}, since {fit.reason}" for name, fit in result.features.items()],
         [f"Note: {note}" for note in result.notes],
     )

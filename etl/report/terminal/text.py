@@ -10,6 +10,7 @@ from etl.report.inspect.forecast import Forecast
 from etl.report.inspect.overview import FeatureOverview, Overview
 from etl.report.inspect.sample import SampleRow
 from etl.report.inspect.verify import Verdict
+from etl.report.terminal.joins import join_lines
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
 from etl.storage.token_counts import TokenCount
@@ -37,6 +38,7 @@ def build_text(result: "BuildResult") -> str:
     return paragraphs(
         [head, kept] if result.built and result.segments_kept else [head],
         _accounts(result.accounts, result.examples),
+        join_lines(result.accounts, result.tables),
         _splits(result.splits),
         _tokens(result.tokens),
         [_times(result.stage_seconds)] if result.built else [],
