@@ -18,7 +18,7 @@ from etl.storage.filesystems import without_secrets
 from etl.storage.store import checksum
 
 PUBLISHED = "shard-etl.dataset.published"
-_STAGE_ENDS = {"plan": 5.0, "prepare": 60.0, "fit": 70.0, "finish": 95.0, "commit": 100.0}
+_STAGE_ENDS = {"plan": 5.0, "join": 25.0, "prepare": 60.0, "fit": 70.0, "finish": 95.0, "commit": 100.0}
 
 
 def dataset_key(uri: str) -> str:
@@ -35,7 +35,7 @@ class RunProgress(LineProgress):
         super().__init__(lambda text: self.logger.info("%s", printable(text)))
         self.logger = logger
         self._artifact = _try_call(create_progress_artifact, 0.0, key=f"{dataset_key(uri)}-progress")
-        self._stage, self._sent_at = "plan", 0.0
+        self._stage, self._sent_at, self._percent = "plan", 0.0, 0.0
 
     def enter(self, stage: str, logger: Any) -> None:
         self._stage, self.logger = stage, logger
@@ -52,10 +52,12 @@ class RunProgress(LineProgress):
         self._send(1.0)
 
     def _send(self, share: float) -> None:
-        end, self._sent_at = _STAGE_ENDS[self._stage], time.monotonic()
+        """The bar stays where it is during a stage that comes again, or that has no part of it."""
+        end, self._sent_at = _STAGE_ENDS.get(self._stage, 0.0), time.monotonic()
         start = max((other for other in _STAGE_ENDS.values() if other < end), default=0.0)
+        self._percent = max(self._percent, start + share * (end - start))
         if self._artifact:
-            _try_call(update_progress_artifact, self._artifact, start + share * (end - start), description=self._stage)
+            _try_call(update_progress_artifact, self._artifact, self._percent, description=self._stage)
 
 
 def post_summary(uri: str, kind: str, text: str) -> None:

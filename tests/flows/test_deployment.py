@@ -70,9 +70,11 @@ def test_the_cron_deployment_builds_what_the_command_builds(server, client, tmp_
     assert eventually(completed_tasks, 60) == ["build", "plan", "prepare", "fit", "finish", "commit"]
 
 
-def test_one_run_can_end_by_naming_its_report(server, client, tmp_path):
-    write(tmp_path / "raw" / "a", {"row": range(100)})
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
+def test_one_run_joins_a_table_and_ends_by_naming_its_report(server, client, tmp_path):
+    write(tmp_path / "raw" / "a", {"id": range(100)})
+    write(table := tmp_path / "rows.parquet", {"id": range(100), "row": range(100)})
+    joins = {"tables": {"rows": {"path": str(table)}}, "join": [{"table": "rows", "key": "id"}]}
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW, **joins)))
     flags = ["--scheduler", client.scheduler.address, "--report", tmp_path / "report.html"]
     done = run(server[1], sys.executable, "-m", "etl.flows", tmp_path / "spec.yaml", *flags)
     assert done.stdout.endswith(f"in a browser: {tmp_path}/report.html\n"), done.stderr
