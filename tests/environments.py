@@ -30,8 +30,8 @@ def environment(name, requirements):
 
 
 def discard(name):
-    """Delete an environment, unless ETL__ENVIRONMENTS=1."""
-    if os.environ.get("ETL__ENVIRONMENTS") != "1":
+    """Delete an environment, unless ETL_KEEP_ENVIRONMENTS=1."""
+    if os.environ.get("ETL_KEEP_ENVIRONMENTS") != "1":
         shutil.rmtree(ROOT / "out" / "environments" / name, ignore_errors=True)
 
 
@@ -44,6 +44,16 @@ def declared(*extras):
 def lowest(*extras):
     """The same, each pinned to its floor."""
     return [line.partition(",")[0].replace(">=", "==") for line in declared(*extras)]
+
+
+def entry_points(folder):
+    """Make `folder` one that, on Python's path, gives this tree the entry points that installing it would."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (info := folder / "shard_etl-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: shard-etl\nVersion: 0\n")
+    lines = [f"[{group}]\n{name} = {value}\n" for group, points in groups.items() for name, value in points.items()]
+    (info / "entry_points.txt").write_text("".join(lines))
+    return folder
 
 
 def _run(command):

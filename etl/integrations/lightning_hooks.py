@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from typing import Any
 
 
@@ -64,9 +65,23 @@ class LoaderHooks:
     def _weigh(self, trainer: Any, loader: Any, delivered: int) -> int:
         """Make the batch's real rows its weight in what `log` averages, and return their number."""
         rows, self._rows_seen[id(loader)] = delivered - self._rows_seen.get(id(loader), 0), delivered
-        # A float, because Lightning averages the ranks' totals, and would round the average of integers down.
-        trainer._results.batch_size = float(rows)
+        results = trainer._results
+        results.batch_size, results.update_metrics = float(rows), partial(_update_metric, results)
         return rows
+
+
+def _update_metric(results: Any, key: str, value: Any, weight: Any) -> None:
+    """Add a logged value to its epoch's total. That of a stand-in adds nothing, even if it is NaN or has a weight."""
+    # Lightning's own `batch_size` is an integer or None, so a float marks a batch of ours.
+    if isinstance(rows := results.batch_size, float):
+        # Lightning averages the ranks' weights, and would round the average of integers down.
+        weight, metric = float(weight) if rows else 0.0, results[key]
+        if not rows and metric.is_tensor:
+            if metric.meta.is_mean_reduction:
+                value = value.nan_to_num()
+            else:
+                value = value.new_zeros(()) if metric.meta.is_sum_reduction else metric.value.clone()
+    type(results).update_metrics(results, key, value, weight)
 
 
 def _is_ours(loader: Any) -> bool:

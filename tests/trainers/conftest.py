@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.environments import ROOT, discard, environment
+from tests.environments import ROOT, discard, entry_points, environment
 
 # Beside those of tests/loopback.py: the trainers' own telemetry and experiment trackers, and any GPU.
 QUIET = {
@@ -24,10 +24,11 @@ class Trainer:
     """A trainer's environment. `etl` is imported there from this tree."""
 
     python: Path
+    modules: str = str(ROOT)
 
     def variables(self, **more):
         path = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
-        return os.environ | QUIET | {"PATH": path, "PYTHONPATH": str(ROOT)} | more
+        return os.environ | QUIET | {"PATH": path, "PYTHONPATH": self.modules} | more
 
     def attempt(self, *arguments, cwd=ROOT, **variables):
         """Run its Python with these arguments, and return the finished process."""
@@ -42,13 +43,13 @@ class Trainer:
 
 
 @pytest.fixture(scope="module")
-def install_trainer():
+def install_trainer(tmp_path_factory):
     """`install_trainer(name, requirements)` gives a `Trainer`, whose environment is deleted after the module."""
-    names = []
+    names, site = [], entry_points(tmp_path_factory.mktemp("site"))
 
     def install(name, requirements):
         names.append(name)
-        return Trainer(environment(name, requirements))
+        return Trainer(environment(name, requirements), f"{site}{os.pathsep}{ROOT}")
 
     yield install
     for name in names:

@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback, forked from a process that has done the imports and nothing else."""
 
 import faulthandler
+import gc
 import json
 import multiprocessing
 import os
@@ -14,6 +15,8 @@ TIMEOUT_S = 600
 
 def on_ranks(count, jobs):
     """Run the jobs, a dict of functions, one after another on `count` ranks. Gives each one's results by rank."""
+    # Trainers collect garbage often, and each time would walk, and so copy, all that was imported.
+    gc.freeze()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:

@@ -17,7 +17,7 @@ MODELS = {
     "Llama": (hf.LlamaForCausalLM, TWO),
     "GPT-2": (hf.GPT2LMHeadModel, TOKENS | {"n_embd": 16, "n_layer": 1, "n_head": 2}),
     "gpt-oss": (hf.GptOssForCausalLM, TWO | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1}),
-    "OPT": (hf.OPTForCausalLM, TOKENS | {"hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 2}),
+    "OPT": (hf.OPTForCausalLM, TOKENS | {"hidden_size": 16, "ffn_dim": 16, "dropout": 0.0, "num_attention_heads": 2}),
     "Bloom": (hf.BloomForCausalLM, TOKENS | {"hidden_size": 16, "n_layer": 1, "n_head": 2}),
     "LFM2": (hf.Lfm2ForCausalLM, TWO | {"layer_types": ["conv", "full_attention"]}),
     "Qwen 3.5": (hf.Qwen3_5ForCausalLM, TWO | LINEAR | {"layer_types": ["linear_attention", "full_attention"]}),

@@ -48,6 +48,14 @@ def with_lightning(data):
         def train_dataloader(self):
             return Loader(data, "validation", batch_size=8)
 
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            # As with tokens, a stand-in has no target, and the mean over none is NaN.
+            loss = self.loss(batch | {"label": batch["label"].masked_fill(torch.tensor(batch.filler), -100)})
+            self.log("weighted", loss, batch_size=len(batch["label"]), sync_dist=True)
+            for reduction in ("sum", "min"):
+                self.log(reduction, float(len(batch["label"])) + batch.real_rows, reduce_fx=reduction, sync_dist=True)
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1)
 
@@ -56,7 +64,7 @@ def with_lightning(data):
     (metrics,) = trainer.validate(model, verbose=False)
     trainer.fit(model)
     KEPT.append(trainer)
-    return {"loss": metrics["validation_loss"], "bias": model.model.bias.tolist()}
+    return metrics | {"bias": model.model.bias.tolist()}
 
 
 def with_accelerate(data):

@@ -57,8 +57,14 @@ def oracle(data):
 @pytest.mark.parametrize("ranks", RANKS)
 def test_the_validation_loss_does_not_depend_on_the_ranks(results, oracle, ranks):
     own = results[ranks]
-    losses = [*own["ddp"][0], *own["accelerate"][0], *(rank["loss"] for rank in own["lightning"])]
-    assert losses == pytest.approx([oracle[1]] * (2 + ranks), abs=2e-6)
+    logged = [rank[key] for rank in own["lightning"] for key in ("validation_loss", "weighted")]
+    print(f"{ranks} ranks: DDP {own['ddp'][0]}, accelerate {own['accelerate'][0]}, Lightning {logged[:2]}")
+    assert [*own["ddp"][0], *own["accelerate"][0], *logged] == pytest.approx([oracle[1]] * (2 + 2 * ranks), abs=2e-6)
+
+
+def test_lightning_leaves_a_stand_in_out_of_sums_and_extremes(results):
+    # Each of seven real rows logs 2, and the stand-in 1.
+    assert [(rank["sum"], rank["min"]) for rank in results[8]["lightning"]] == [(14, 2)] * 8
 
 
 def test_lightning_gives_a_stand_in_no_gradient(results, oracle):
