@@ -19,13 +19,18 @@ from tests.text.peers import MODEL, VARIABLES, peer_python, trl_templates
 OURS, OURS_OLD, PEER = "shard-etl, tokenizers 1.0", "shard-etl, tokenizers 0.23", "datasets + TRL"
 
 
-def contenders(source, output):
+def contenders(source, output, checkouts):
     peer = [Path(__file__).with_name("chat_peer.py"), source, output, MODEL, trl_templates() / "smollm2_training.jinja"]
     return {
         OURS: build_command(spec_of(source, output)),
+        **{folder.name: in_checkout(folder, build_command(spec_of(source, output))) for folder in checkouts},
         OURS_OLD: build_command(spec_of(source, output), python=peer_python()),
         PEER: [peer_python(), *peer],
     }
+
+
+def in_checkout(folder, command):
+    return ["env", "-C", folder.resolve(), f"PYTHONPATH={folder.resolve()}", *command]
 
 
 def work_done(name, output):
@@ -42,12 +47,13 @@ def work_done(name, output):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--source", type=Path, help="a folder of ShareGPT Parquet files, in place of generated ones")
+    parser.add_argument("--beside", type=Path, nargs="*", default=[], help="checkouts of other commits, to time too")
     options, output = sized(__doc__, parser, rows=(20_000, 100_000)), WORK / "chat-output"
     source, variables = (
         options.source.resolve() if options.source else chats_folder(options.rows),
         os.environ | VARIABLES,
     )
-    for command in contenders(chats_folder(100), output).values():
+    for command in contenders(chats_folder(100), output, options.beside).values():
         timed(command, output, env=variables)
     fills, counts = {}, {}
 
@@ -58,7 +64,8 @@ def main():
         if name == OURS:
             print(f"The loader gives {reading(output, 'input_ids', 8) / 1e6:.0f} million tokens a second.")
 
-    runs = alternate(contenders(source, output), output, options.rounds, check, ("parquet", source), env=variables)
+    commands = contenders(source, output, options.beside)
+    runs = alternate(commands, output, options.rounds, check, ("parquet", source), env=variables)
     met = ahead("Build chat, tokenizers 1.0", PEER, runs[PEER].seconds / runs[OURS].seconds, 5, options)
     met &= ahead("Build chat, tokenizers 0.23", PEER, runs[PEER].seconds / runs[OURS_OLD].seconds, 1.2, options)
     return verdict(f"a fill of {fills[OURS]:.2%}, at least 99.5%", fills[OURS] >= 0.995) and met

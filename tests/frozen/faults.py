@@ -142,6 +142,38 @@ def padded_labels(raw):
     write(raw / "a", {"text": ["a", "aa"]})
 
 
+CHAT = {"type": "chat", "tokenizer": "tokenizer"}
+
+
+def write_chat(raw, turn, *messages, **others):
+    """One record, and a tokenizer in which `<e>` is 0, and ends each `turn` of its template."""
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    model = {"type": "BPE", "vocab": {token: n for n, token in enumerate(["<e>", *'a<e>{}"'])}, "merges": []}
+    definition = {"version": "1.0", "added_tokens": [{"id": 0, "content": "<e>", **flags}], "model": model}
+    (raw.parent / "tokenizer").mkdir()
+    (raw.parent / "tokenizer/tokenizer.json").write_text(json.dumps(definition))
+    (raw.parent / "tokenizer/chat_template.jinja").write_text(f"{{% for m in messages %}}{turn}<e>{{% endfor %}}")
+    record = {"messages": [{"role": "user", "content": "a"}, *messages], **others}
+    (raw / "a.jsonl").write_text(json.dumps(record) + "\n")
+
+
+@fault("special token in a message", [[1, 0, 2, 3, 4, 1, 0]], CHAT)
+def typed_end_of_turn(raw):
+    write_chat(raw, "{{ m.content }}", {"role": "assistant", "content": "<e>a"})
+
+
+@fault("reply that was garbled", [[1, 0, 3, 5, 6, 0]], CHAT)
+def quoted_arguments(raw):
+    turn = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    call = {"function": {"name": "e", "arguments": "{}"}}
+    write_chat(raw, turn + "{% endfor %}", {"role": "assistant", "tool_calls": [call]})
+
+
+@fault("reply that was garbled", [[1, 0, 3, 0]], CHAT | {"field_output": "chosen"})
+def reply_as_json(raw):
+    write_chat(raw, "{{ m.content }}", chosen=[{"role": "assistant", "content": "e"}])
+
+
 def main():
     fsspec.register_implementation("frozen", Stamped)
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,9 +1,15 @@
 """A dataset that release 0.2.0 stored wrongly serves what it holds, until its next build puts it right."""
 
+import json
+import re
+
 import pyarrow.parquet as pq
 import pytest
 
 import etl
+from etl.pipeline.plan.corrections import _has_match
+from etl.sources.lines.ranges import ByteRange
+from etl.sources.listing import SourceFile
 from tests.frozen.faults import FAULTS
 from tests.frozen.reading import FOLDER, checked_out, nearly
 from tests.tables import stored
@@ -57,3 +63,17 @@ def test_until_then_transform_gives_the_stored_values(name):
     data = etl.Dataset(FROZEN / name / "dataset")
     [batch] = data.batches(batch_size=10)
     assert sorted(data.transform(pq.read_table(FROZEN / name / "raw/a"))["v"].tolist()) == sorted(batch["v"].tolist())
+
+
+@pytest.mark.parametrize("name", ["typed_end_of_turn", "quoted_arguments", "reply_as_json"])
+def test_until_then_transform_renders_conversations_as_they_are_stored(name):
+    data, record = etl.Dataset(FROZEN / name / "dataset"), json.loads((FROZEN / name / "raw/a.jsonl").read_text())
+    assert data.transform([record])["v"].tolist() == values(data)
+
+
+@pytest.mark.parametrize("place", [0, (64 << 10) - 2, 200_000])
+def test_the_look_for_faults_reads_a_line_of_any_length(tmp_path, place):
+    (tmp_path / "a.json").write_bytes(b" " * place + b"[NaN]" + b" " * (200_000 - place))
+    file = SourceFile(str(tmp_path / "a.json"), "a.json", "train", 200_005, "", longest_line_bytes=1000)
+    assert _has_match(re.compile(rb"\[NaN]"), {}, ByteRange(file, 0, place + 1))
+    assert not _has_match(re.compile(rb"Infinity"), {}, ByteRange(file, 0, file.size_bytes))

@@ -47,6 +47,7 @@ def tokenizer(tmp_path_factory):
         ({"train_on": "last_turn"}, "u:Q$\na:A$\nu:R$\na:«B$\n»"),
         ({"train_on": "last_turn", "roles_to_train": ["user", "gpt"]}, "u:Q$\na:A$\nu:«R$\n»a:«B$\n»"),
         ({"max_length": 43, "too_long": "drop_oldest"}, "u:R$\na:«B$\n»"),
+        ({"max_length": 43, "too_long": "drop_oldest", "train_on": "last_turn"}, "u:R$\na:«B$\n»"),
         ({"max_length": 21, "too_long": "drop_oldest"}, "too long"),
     ],
 )
@@ -285,6 +286,13 @@ def test_without_pack_buckets_group_conversations_by_length(tmp_path, tokenizer)
         assert set(batch) == {"talk", "talk_length", "talk_labels"}
         assert edges[batch.bucket] < batch["talk_length"].min() <= batch["talk_length"].max() <= edges[batch.bucket + 1]
         assert batch["talk"].size <= 2000
+
+
+def test_openais_older_functions_are_tools(tmp_path):
+    folder = write_tokenizer(tmp_path, "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}" + CHATML)
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"n": 1}'}}
+    found = marked({"messages": [TWO[0], call], "functions": [{"name": "f"}]}, tokenizer=folder)
+    assert short(found) == '[f]u:Q$\na:«<call>{"name": "f", "arguments": {"n": 1}}$\n»'
 
 
 def test_tools_that_first_appear_late_in_a_file_are_rendered(tmp_path, tokenizer):

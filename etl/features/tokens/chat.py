@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from etl.errors import listed, suggest
 from etl.features.base import Assets, Encoder, Fitted, Traits, existing_column
 from etl.features.ledger import Ledger
-from etl.features.tokens.templated import DROPPED_TURNS, TemplateEncoder, TemplateFeature, holds_text
+from etl.features.tokens.templated import DROPPED_TURNS, TemplateEncoder, TemplateFeature, holds_text, optional_fields
 from etl.options import OptionError
 from etl.text.alignment import Aligner
 from etl.text.conversations import (
@@ -43,10 +43,6 @@ class Chat(TemplateFeature):
     """The column of messages. By default `messages`, `conversations` or `conversation`, or else Alpaca's or TRL's."""
     field_messages: str | None = None
     """Another name for `column`."""
-    field_tools: str | None = "tools"
-    """The column of tool definitions, if the source has it."""
-    field_system: str | None = "system"
-    """The column of system prompts, if the source has it."""
     field_instruction: str | None = None
     """Alpaca: the column of instructions, by default `instruction`."""
     field_input: str | None = "input"
@@ -98,14 +94,10 @@ class Chat(TemplateFeature):
             found = {"instruction": existing_column("field_instruction", instruction, available)}
         if output or not messages:
             found["output"] = existing_column("field_output", output or "output", available)
-        for part in ("tools", "system", "input", "history"):
-            name = getattr(self, f"field_{part}")
-            if messages and part in ("input", "history"):
-                if name not in (part, None):
-                    raise OptionError(f"field_{part}", f"`field_{part}` is for Alpaca's layout, not for messages.")
-            elif name is not None and (name != part or name in available):
-                found[part] = existing_column(f"field_{part}", name, available)
-        return found
+        alpaca = {"input": self.field_input, "history": self.field_history}
+        if messages and (named := [f"field_{part}" for part, name in alpaca.items() if name not in (part, None)]):
+            raise OptionError(named[0], f"`{named[0]}` is for Alpaca's layout, not for messages.")
+        return found | self.context_fields(available) | ({} if messages else optional_fields(alpaca, available))
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self.fields(available).values()))
@@ -223,7 +215,11 @@ class ChatEncoder(TemplateEncoder):
         return with_system(Conversation(messages, tools_of(record.get("tools")), first), record)
 
     def _replies(self, output: Any, *, alpaca: bool) -> list[Message]:
-        if not (alpaca and output and type(output) is str):
+        is_text = bool(output) and type(output) is str
+        # Release 0.2.0 stored any such output as text, but for one message after a column of messages.
+        if is_text and self.options.state_revision == 1 and not ("messages" in self.fields and output[:2] == '{"'):
+            return [{"role": "assistant", "content": output}]
+        if not (alpaca and is_text):
             return self.reader.replies(output)
         # An instruction may ask for a dialogue in JSON.
         with suppress(BadConversation):

@@ -41,10 +41,6 @@ class Preference(TemplateFeature):
     """Unpaired: the column that is true for a desirable reply, by default `label` or `kto_tag`."""
     use_template: bool | None = None
     """Whether a prompt and replies that are all text go through the chat template. By default, not in TRL's layout."""
-    field_tools: str | None = "tools"
-    """The column of tool definitions, if the source has it."""
-    field_system: str | None = "system"
-    """The column of system prompts, if the source has it."""
     message_property_mappings: dict[str, str] = Field(default_factory=dict)
     """As for `chat`."""
     roles: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -83,10 +79,7 @@ class Preference(TemplateFeature):
             )
         if found.get("prompt") == "instruction":
             found |= {name: name for name in ("input", "history") if name in available}
-        for part, name in (("tools", self.field_tools), ("system", self.field_system)):
-            if name is not None and (name != part or name in available):
-                found[part] = existing_column(f"field_{part}", name, available)
-        return found
+        return found | self.context_fields(available)
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(self.fields(available).values()))

@@ -14,7 +14,7 @@ from pydantic import Field, JsonValue, model_validator
 from pydantic_core import to_json
 
 from etl.errors import InputError, require
-from etl.features.base import Assets
+from etl.features.base import Assets, existing_column
 from etl.features.ledger import Ledger
 from etl.features.protocols import Coerces
 from etl.features.tokens.base import TokenEncoder, TokenFeature
@@ -43,6 +43,10 @@ class TemplateFeature(TokenFeature, ABC):
     """Further variables for the template, such as `enable_thinking`."""
     date: datetime.date = datetime.date(2024, 7, 26)
     """The date that a template is given as today's."""
+    field_tools: str | None = "tools"
+    """The column of tool definitions, if the source has it. In place of `tools`, OpenAI's older `functions`."""
+    field_system: str | None = "system"
+    """The column of system prompts, if the source has it."""
     drop_reasoning: bool = False
     """Remove the reasoning from every reply, so that the answers alone are trained."""
     too_long: Literal["reject", "filter", "truncate", "drop_oldest"] | None = None  # type: ignore[assignment]
@@ -53,6 +57,13 @@ class TemplateFeature(TokenFeature, ABC):
         if reserved := [name for name in _RESERVED_VARIABLES if name in self.chat_template_kwargs]:
             raise OptionError("chat_template_kwargs", f"`{reserved[0]}` is set by the build.")
         return self
+
+    def context_fields(self, available: Sequence[str]) -> dict[str, str]:
+        """Return the source columns of tools and of system prompts, where there are any."""
+        tools = self.field_tools
+        if tools == "tools" and tools not in available and "functions" in available:
+            tools = "functions"
+        return optional_fields({"tools": tools, "system": self.field_system}, available)
 
     def assets(self, folder: str) -> dict[str, bytes]:
         files = tokenizer_files(
@@ -145,7 +156,7 @@ class TemplateEncoder(TokenEncoder, Coerces, ABC):
         """Drop the fewest of the first turns, which the conversations share, so that all fit. Also counts them."""
         messages, tools, first = talks[0]
         start, renderer = first_turn(messages), self.renderer(tools=bool(tools))
-        end = min(last_turn(messages) + 1, first or len(messages))
+        end = min(last_turn(messages), first or len(messages)) + 1
         cuts = [place for place in range(start + 1, end) if messages[place]["role"] == "user"]
 
         def cut_at(place: int) -> list[Conversation]:
@@ -177,6 +188,15 @@ class TemplateEncoder(TokenEncoder, Coerces, ABC):
         if pa.types.is_string(values.type) or values.type == kind:
             return values
         return self.from_python(values.to_pylist() if "large_list" in str(values.type) else to_python(values), kind)
+
+
+def optional_fields(names: Mapping[str, str | None], available: Sequence[str]) -> dict[str, str]:
+    """The column of each part. One that has its part's name may be absent."""
+    return {
+        part: existing_column(f"field_{part}", name, available)
+        for part, name in names.items()
+        if name is not None and (name != part or name in available)
+    }
 
 
 def holds_text(kind: pa.DataType) -> bool:

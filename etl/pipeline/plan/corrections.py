@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.stored_chats import signs_of_faults
 from etl.pipeline.plan.stored_tokens import has_misplaced_tokens
 from etl.rows.numeric_text import used_as_numbers
 from etl.sources.base import Format, Probe, Probing, Snapshot
@@ -29,8 +30,16 @@ from etl.vocabulary.values import composed
 # Without any of these, an expression on integers, booleans and text has no NaN, no rounding and no overflow.
 _INEXACT = re.compile(r"""[/(]|::|\d\.\d|\d{7}|[\w"]\s*\*\s*[^\d\s]""")
 _BARE_NAN = re.compile(rb"[:,\[]\s*(NaN|-?Infinity)\s*[,}\]]")
+_OVERLAP_BYTES = 1 << 10
 _UNPARSED_CSV = ("malformed row", "repeated header", "row of totals", "wrong encoding")
-_READ_NOW = ("not UTF-8", "name is not UTF-8", "invalid vector", "wrong vector size", "field of the wrong type")
+_READ_NOW = (
+    "not UTF-8",
+    "name is not UTF-8",
+    "invalid vector",
+    "wrong vector size",
+    "field of the wrong type",
+    "malformed conversation",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Pro
         return []
     files = [file for file in snapshot.files if previous.has_file(file)]
     found = [*_in_listing(previous, snapshot), *_in_rules(previous), *_in_features(previous)]
-    found += _in_texts(previous, probing)
+    found += [*_in_texts(previous, probing), *_in_chats(previous, files, probing)]
     return (
         [*found, *_in_files(previous, snapshot.format, files, replace(probing, known=pa.schema([])))]
         if files
@@ -127,6 +136,17 @@ def _in_texts(previous: PreviousVersion, probing: Probing) -> Iterator[Correctio
             yield Correction("double a BOS or EOS that the text spells, or take one inside a text for the token")
 
 
+def _in_chats(previous: PreviousVersion, files: Sequence[SourceFile], probing: Probing) -> Iterator[Correction]:
+    assert previous.state is not None
+    spec = previous.manifest.spec
+    readable = spec["source"]["format"] == "json" and not any(map(spec.get, ("map", "function", "derive")))
+    for name, feature in previous.state.features.items():
+        if feature.options["type"] == "chat":
+            signs = signs_of_faults(name, feature, previous.store) if readable else None
+            if signs is None or _any_match(signs, files, probing):
+                yield Correction("train on a reply that was garbled or incomplete, or on a special token in a message")
+
+
 def _in_files(
     previous: PreviousVersion, source: Format, files: Sequence[SourceFile], probing: Probing
 ) -> Iterator[Correction]:
@@ -135,7 +155,7 @@ def _in_files(
         yield Correction("store wrong values for nested fixed-size lists")
     if name == "webdataset":
         yield Correction("pass over members of a tar")
-    if name == "json" and _have_bare_nan(files, probing):
+    if name == "json" and _any_match(_BARE_NAN, files, probing):
         yield Correction("take a bare NaN in JSON for text")
     if name not in ("csv", "parquet", "arrow"):
         return
@@ -197,12 +217,20 @@ def _scales_rounding(state: dict[str, list[float]]) -> bool:
     )
 
 
-def _have_bare_nan(files: Sequence[SourceFile], probing: Probing) -> bool:
+def _any_match(pattern: re.Pattern[bytes], files: Sequence[SourceFile], probing: Probing) -> bool:
     options = probing.storage_options
     ranges = [part for file in files for part in ranges_of(file, TextFile(file, options).can_be_cut)]
-    return any(scan_ranges("look for NaN", [(part, partial(_has_bare_nan, options)) for part in ranges], probing))
+    look = partial(_has_match, pattern, options)
+    return any(scan_ranges("look for misread values", [(part, look) for part in ranges], probing))
 
 
-def _has_bare_nan(options: Options, part: ByteRange) -> bool:
-    blocks = TextFile(part.file, options).lines_within(1 << 20, part.start, part.stop, numbered=False)
-    return any(_BARE_NAN.search(b"\n".join([*lines.texts, b"}"])) for lines in blocks)
+def _has_match(pattern: re.Pattern[bytes], options: Options, part: ByteRange) -> bool:
+    """Reads blocks that overlap, and not lines: a JSON array may be one line of any length."""
+    file, tail, offset = TextFile(part.file, options), b"", part.start
+    for block in file.blocks(1 << 20, part.start, part.stop):
+        if pattern.search(text := tail + block):
+            return True
+        tail, offset = text[-_OVERLAP_BYTES:], offset + len(block)
+        if file.can_be_cut and offset >= part.stop + _OVERLAP_BYTES:
+            break
+    return False
