@@ -101,10 +101,22 @@ class MessageReader:
         except BadConversation:
             # Messages that were cut off must not pass for a reply.
             return bool(self._message_start.match(text))
-        first = value[0] if type(value) is list else value
-        role = first.get(self._role_key) or first.get("from")
-        content = first.get(self._content_key, first.get("value"))
-        return type(role) is str and (type(content) in (str, list) or bool(first.keys() & {"tool_calls", _CALL}))
+        if type(value) is not list:
+            return self._is_message(value)
+        entries = [entry for entry in value if type(entry) is dict]
+        lacks_roles = all(entry.keys() - {self._role_key} == {self._content_key} for entry in entries)
+        return lacks_roles or any(map(self._is_message, entries))
+
+    def _is_message(self, entry: dict[str, Any]) -> bool:
+        """Also true of a message that has lost its content, which must be rejected and not trained as JSON."""
+        role = entry.get(self._role_key) or entry.get("from")
+        if type(role) is not str:
+            return False
+        content = entry.get(self._content_key, entry.get("value"))
+        if type(content) in (str, list) or entry.keys() & {"tool_calls", _CALL}:
+            return True
+        parts = {self._content_key, "value", "refusal", *_REASONING_KEYS}
+        return role.lower() in self.roles and (len(entry) == 1 or not parts.isdisjoint(entry))
 
     def _one_or_more(self, value: Any) -> list[Message]:
         value = parsed(value, "a list of messages")
@@ -119,7 +131,7 @@ class MessageReader:
         given, content = entry.get(role_key), entry.get(content_key)
         if type(given) is not str:
             raise malformed(f"a message has no `{role_key}`, only {list(entry)}: see `message_property_mappings`")
-        role = self.roles.get(given) or self.roles.get(given.lower())
+        role = self.roles.get(given) or self.roles.get(given.strip().lower())
         if role is None:
             raise BadConversation("unknown role", f"{given!r:.80}: say what it is under `roles`")
         if len(entry) == _PLAIN_KEYS and type(content) is str and role != _CALL:
@@ -228,6 +240,8 @@ def _completed(message: Message) -> Message:
         message.pop("tool_calls", None)
     if (reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None)) is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if type(message.get("weight")) is str:
+        message["weight"] = parsed(message["weight"].lower() or "1", "a message's `weight`")
     content = message.get("content")
     if content is None and not calls:
         raise malformed(f"a message of `{message['role']}` has no content, only {list(message)}")
@@ -245,7 +259,7 @@ def _completed(message: Message) -> Message:
 def _call(entry: Any) -> dict[str, Any]:
     call = parsed(entry, "a tool call")
     function = call.get("function", call) if type(call) is dict else None
-    if type(function) is not dict or type(function.get("name")) is not str:
+    if type(function) is not dict or type(function.get("name")) is not str or not function["name"]:
         raise malformed(f"a tool call names no function: {call!r:.80}")
     return call if "function" in call else {"type": "function", "function": call}
 

@@ -68,6 +68,10 @@ def test_options_choose_what_is_trained(tokenizer, options, expected):
         ({"messages": str(np.array(said("Q" * 60, "A")))}, f"u:{'Q' * 60}$\na:«A$\n»"),
         (said("Q", ""), "u:Q$\na:«$\n»"),
         ([TWO[0], TWO[1] | {"weight": 0}, *TWO[2:]], "u:Q$\na:A$\nu:R$\na:«B$\n»"),
+        ([TWO[0], TWO[1] | {"weight": "0"}, TWO[2], TWO[3] | {"weight": "1"}], "u:Q$\na:A$\nu:R$\na:«B$\n»"),
+        ([TWO[0], TWO[1] | {"weight": "low"}], "malformed conversation"),
+        ([TWO[0], TWO[1] | {"role": " Assistant "}], "u:Q$\na:«A$\n»"),
+        ([TWO[0], {"role": "assistant", "tool_calls": [{"function": {"name": ""}}]}], "malformed conversation"),
         (said([{"type": "text", "text": "Q"}, {"type": "text", "text": "!"}], "A"), "u:Q!$\na:«A$\n»"),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "GPT", "value": "A"}]}, "u:Q$\na:«A$\n»"),
         ({"instruction": "Q", "input": "I", "output": "A"}, "u:Q\n\nI$\na:«A$\n»"),
@@ -132,6 +136,14 @@ def test_plain_conversations_in_parquet_give_the_rows_that_json_does(tmp_path, t
     data = build(tmp_path, {"x": {"type": "chat", "tokenizer": tokenizer}, **ROW}, pa.Table.from_pylist(records))
     found = [(row["x"], row["x_trained"]) for row in stored(data, by="row").to_pylist()]
     assert found == [row for row in rows if row != "empty conversation"]
+
+
+def test_a_csv_file_from_an_old_mac_keeps_the_lines_of_a_reply(tmp_path, tokenizer):
+    (tmp_path / "raw.csv").write_bytes(b'instruction,output\rQ,"A\nB"\r')
+    features = {"x": {"type": "chat", "tokenizer": tokenizer}}
+    build_inline({"source": str(tmp_path / "raw.csv"), "output": str(tmp_path / "out"), "features": features})
+    [(ids, _)], _ = encode_chat([{"messages": said("Q", "A\nB")}], tokenizer=tokenizer)
+    assert stored(etl.Dataset(tmp_path / "out"))["x"].to_pylist() == [ids]
 
 
 def test_other_names_are_mapped(tokenizer):

@@ -7,11 +7,12 @@ from etl.features.tokens.chat import ChatEncoder
 from etl.storage.store import Store
 from etl.text.probes import AGAIN, ASK, LAST, REPLY, SYSTEM, probe
 
-# In JSON: a tool call, reasoning, a rare role, an output that is messages, or an escape that may hide a special token.
+# In JSON: a tool call, reasoning, a rare role, a weight as text, an output that is messages, or an escape that may hide
+# a special token.
 _SIGNS = (
     r'"(tool_calls|function_call|functions|reasoning_content|reasoning|thinking)\\?"|</think>'
     r'|"(?i:developer|tool|function|function_response|observation|ipython)\\?"'
-    r'|"output"\s*:\s*"?[\[{]|<\\/|\\u003[cC]|\\u[fF]{2}5[cC]'
+    r'|"weight\\?"\s*:\s*\\?"|"output"\s*:\s*"?[\[{]|<\\/|\\u003[cC]|\\u[fF]{2}5[cC]'
 )
 
 

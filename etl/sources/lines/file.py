@@ -30,6 +30,7 @@ _ENCODINGS = {
 }
 _HEAD_BYTES, _FIRST_READ_BYTES = 4 << 10, 64 << 10
 _USUAL_COMPRESSION = 4
+_QUOTED = re.compile(r'"[^"]*"?')
 
 
 class Lines(NamedTuple):
@@ -76,7 +77,9 @@ class TextFile:
             head = next(self._decompressed(_HEAD_BYTES), b"")
         self._encoding = _encoding_of(head)
         self.head = head.decode(self._encoding or "utf-8-sig", "replace")
-        self._bare_returns = "\r" in self.head[:-1] and "\n" not in self.head
+        # Excel's "CSV (Macintosh)" ends rows with CR, and lines within a quoted cell with LF.
+        unquoted = _QUOTED.sub('"', self.head) if "\n" in self.head else self.head
+        self._bare_returns = "\r" in unquoted[:-1] and "\n" not in unquoted
         self.bom_bytes = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         self.has_bom = bool(self._encoding or self.bom_bytes)
         self.can_be_cut = not (self._codec or self._encoding or self._bare_returns)
