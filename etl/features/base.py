@@ -57,6 +57,8 @@ class Traits:
     """How many of the lowest ids stand for padding and missing values, where there is no vocabulary."""
     ordered_ids: bool = False
     """The order of the ids has a meaning, as that of bins has."""
+    identity: bool = False
+    """What a row gets depends on its identity, as its fold does."""
 
 
 class Feature(Options, ABC):

@@ -27,7 +27,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 class TargetMean(ColumnsFeature):
     """Replace each value by the mean target of its training rows, as float32. Training rows get it out of fold."""
 
-    traits = Traits(categorical=True)
+    traits = Traits(categorical=True, identity=True)
     type: Literal["target_mean"]
     target: str
     """The column of numbers or booleans to take the mean of."""

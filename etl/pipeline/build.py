@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,13 +13,16 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
-from etl.pipeline.plan.commits import first_base, plan_commits
+from etl.pipeline.plan.commits import Commit, first_base, plan_commits
+from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.plan import Plan, make_plan
+from etl.pipeline.plan.stale import stale_segments
+from etl.pipeline.prepare.departed import LeakError
 from etl.pipeline.result import BuildResult
 from etl.pipeline.run_steps import run_steps
-from etl.pipeline.stages import Build, finish_segments, fit_segments, prepare_segments
+from etl.pipeline.stages import Build, departed_rows, finish_segments, fit_segments, prepare_each, prepare_segments
 from etl.pipeline.staging import clear_after_commit, overtaking_version, staging_area
-from etl.pipeline.summary import build_result, fit_notes, resume_notes
+from etl.pipeline.summary import Work, build_result, fit_notes, resume_notes
 from etl.progress import Progress
 from etl.spec.load import LoadedSpec
 from etl.storage.store import Store
@@ -42,14 +45,22 @@ def run_build(
 ) -> BuildResult:
     progress, store = progress or Progress(), Store(loaded.spec.output, loaded.spec.storage_options)
     stage = _Stages(store, run_stage)
-    plan = stage("plan", make_plan, loaded, executor, progress, limit=limit, stream=stream)
+    planned = partial(stage, "plan", make_plan, loaded, executor, progress, limit=limit, stream=stream)
+    try:
+        return _build(planned(), stage, executor, progress, allow_shrink)
+    except LeakError as leak:
+        return _build(planned(leak=str(leak)), stage, executor, progress, allow_shrink)
+
+
+def _build(
+    plan: Comparison, stage: "_Stages", executor: Executor, progress: Progress, allow_shrink: bool
+) -> BuildResult:
     if not isinstance(plan, Plan):
         assert plan.newest is not None
-        return build_result(store, plan.newest, stage.seconds)
+        return build_result(stage.store, plan.newest, stage.seconds)
 
-    executor, base = executor.for_work(small=plan.is_small), first_base(plan)
-    stage = _Stages(store, run_stage, stage.seconds, base.version)
-    notes, kept = list(plan.notes), sum(len(group.stored) for group in plan.groups if not group.reason)
+    workers, executor, base = executor, executor.for_work(small=plan.is_small), first_base(plan)
+    stage, notes, records_read = replace(stage, version=base.version), list(plan.notes), 0
     with ExitStack() as cleanup, staging_area(plan, base, executor, progress) as context:
         stepped = None
         if plan.steps:
@@ -57,27 +68,47 @@ def run_build(
             notes += stepped.notes
             if stepped.release:
                 cleanup.callback(executor.call_everywhere, stepped.release)
-        commits = plan_commits(plan, context, stepped)
         if plan.binding.joins:
-            cleanup.callback(executor.call_everywhere, release_tables)
-            read = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
-            segments = [(segment.files, segment.units) for segment in read]
-            context = stage("join", with_joins, plan.binding.joins, context, segments, executor, progress)
-        build = Build(plan, context, executor, progress)
+            cleanup.callback(workers.call_everywhere, release_tables)
+        commits = plan_commits(plan, context, stepped)
+        build = _joined(stage, Build(plan, context, executor, progress), commits)
 
         for commit in commits[base.commits_done :]:
-            prepared = stage("prepare", prepare_segments, build, base, commit)
-            fitted = stage("fit", fit_segments, build, base, commit, prepared)
-            notes += resume_notes(prepared) + fit_notes(build, base, commit, prepared, fitted)
+            base, prepared = stage("prepare", prepare_segments, build, base, commit)
+            departed = stage("prepare", departed_rows, build, base, commit, prepared) if plan.lists_rows else None
+            while (fitted := stage("fit", fit_segments, build, base, commit, prepared)).stale:
+                plan, new = stage("plan", stale_segments, plan, base, commits, fitted.stale, build.executor, progress)
+                base, commit = base.with_replaced(commit, new)
+                build = replace(build, plan=plan, executor=workers.for_work(small=plan.is_small))
+                build = _joined(stage, build, commits)
+                ready = {id(segment.plan): segment for segment in prepared}
+                waiting = [segment for segment in commit.segments if id(segment) not in ready]
+                ready |= {id(done.plan): done for done in stage("prepare", prepare_each, build, base, commit, waiting)}
+                prepared = [ready[id(segment)] for segment in commit.segments]
+            notes += resume_notes(prepared) + (fit_notes(build, fitted) if commit.is_last else [])
             finished = stage("finish", finish_segments, build, base, commit, prepared, fitted)
-            publish = partial(commit_version, build, base, commit, prepared, fitted, finished, stage.seconds)
+            publish = partial(commit_version, build, base, commit, prepared, fitted, finished, departed, stage.seconds)
             manifest = stage("commit", publish, allow_shrink=allow_shrink)
-            base = base.after(manifest, finished.state, total_audit([base.audit, finished.audit]))
+            records_read += sum(segment.accounts.read for segment in finished.segments)
+            audit = total_audit([base.audit, finished.audit])
+            base = base.after(manifest, finished.state, audit, grows=plan.stream_grows)
             if not commit.is_last:
                 rows = f"{manifest.accounts.stored:,} rows so far"
                 progress.note(f"Segment {base.commits_done} of {len(commits)} is version {manifest.version}: {rows}.")
                 clear_after_commit(context)
-        return build_result(store, manifest, stage.seconds, base.audit, kept, notes)
+        kept = sum(len(group.stored) for group in plan.groups if not group.reason)
+        return build_result(stage.store, manifest, stage.seconds, Work(records_read, kept, base.audit.examples, notes))
+
+
+def _joined(stage: "_Stages", build: Build, commits: list[Commit]) -> Build:
+    """The build, with the joins run for all the segments of its plan."""
+    plan = build.plan
+    if not plan.binding.joins:
+        return build
+    read = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
+    segments = [(segment.files, segment.units) for segment in read]
+    context = stage("join", with_joins, plan.binding.joins, build.context, segments, build.executor, build.progress)
+    return replace(build, context=context)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import xxhash
 from pydantic import BaseModel, TypeAdapter
 
 from etl.pipeline.context import BuildContext
+from etl.sources.listing import SourceFile, with_sidecars
 from etl.sources.units import Unit
 from etl.storage.records import FileRef
 from etl.storage.store import checksum
@@ -27,6 +28,11 @@ _READ_BYTES = 4 << 20
 
 def digest(*parts: Any) -> str:
     return checksum(json.dumps(parts, default=str).encode())
+
+
+def stamp_of(file: SourceFile) -> str:
+    """A digest that changes whenever the file does."""
+    return digest([(str(part), part.size_bytes, part.stamp, part.ctime_ns) for part in with_sidecars([file])])
 
 
 def unit_digest(unit: Unit) -> str:

@@ -1,11 +1,14 @@
 """The commit stage: run the last checks, put the immutable files in place, and then create the manifest."""
 
+import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from etl.accounting import total_audit
 from etl.errors import EtlError, InputError
+from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, learns
@@ -17,10 +20,11 @@ from etl.pipeline.stages import Build, Finished, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
 from etl.pipeline.tolerance import check_rejected
 from etl.sources.listing import with_sidecars
-from etl.storage.columns import allowing_nulls
+from etl.storage.changes import Changes
 from etl.storage.inventory import files_of
 from etl.storage.manifest import Accounts, Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
 from etl.storage.records import FileRef, put, schema_to_text
+from etl.storage.splits import Timeline
 from etl.storage.store import Store
 
 
@@ -31,6 +35,7 @@ def commit_version(
     prepared: list[PreparedSegment],
     fitted: Fit,
     finished: Finished,
+    departed: FileRef | None,
     stage_seconds: dict[str, float],
     *,
     allow_shrink: bool,
@@ -38,8 +43,8 @@ def commit_version(
     plan, context = build.plan, build.context
     records = total_audit([base.audit, finished.audit])
     check_rejected(plan.spec.max_rejected, records)
-    refreshed, new = _refreshed_inputs(plan, context), iter(finished.segments)
-    segments = [_with_inputs(kept, refreshed) if kept else next(new) for kept in base.segments] + list(new)
+    refreshed = _refreshed_inputs(plan, context)
+    segments = [_with_inputs(segment, refreshed) for segment in base.filled(finished.segments)]
     if commit.is_last:
         version = Accounts.total(segment.accounts for segment in segments)
         checks.refuse(
@@ -50,16 +55,11 @@ def commit_version(
     _check_source_unchanged(build, prepared)
     plan.tables.check_unchanged()
     joins = context.joined.stored if context.joined else base.parent.joins if base.parent else None
-    _put_in_place(
-        context,
-        finished.segments,
-        [*(joins.files() if joins else ()), finished.state_file, *finished.state.files(), *refreshed.values()],
-    )
+    timeline = _with_expired(plan, context)
+    others = [finished.state_file, *finished.state.files(), *refreshed.values(), *(joins.files() if joins else ())]
+    others += [ref for ref in (base.exceptions, departed, timeline and timeline.expired) if ref]
+    _put_in_place(context, finished.segments, others)
 
-    # A column that has nulls in any segment keeps the layout that can show them.
-    earlier = base.parent.columns if base.parent else ()
-    with_nulls = finished.with_nulls | {column.name for column in earlier if column.layout == "object"}
-    by_time = prepared and plan.spec.split and plan.spec.split.time is not None
     reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)
     schema = finished.schema
     manifest = Manifest(
@@ -74,11 +74,16 @@ def commit_version(
         recipe=plan.fingerprints,
         spec=resolved(plan.spec, plan.snapshot.format),
         source_schema=schema_to_text(context.schema),
-        cutoffs=prepared[0].context.boundaries.times if by_time else base.cutoffs,
+        cutoffs=plan.cutoffs,
+        timeline=timeline,
+        identity=plan.identity,
+        exceptions=base.exceptions,
+        departed=departed,
+        changes=_changes(plan, base, commit, prepared, fitted, finished),
         inherits_fit=reuses_fit or plan.reused.buckets is not None,
         splits=context.splits,
         arrow_schema=schema_to_text(schema.schema),
-        columns=tuple(allowing_nulls(column) if column.name in with_nulls else column for column in schema.columns),
+        columns=schema.columns,
         buckets=fitted.buckets,
         packing=schema.packing,
         fit=finished.state_file,
@@ -91,6 +96,31 @@ def commit_version(
 
 def lost_race(store: Store, version: int) -> EtlError:
     return EtlError(f"{store}: another build published version {version} meanwhile. Build again.")
+
+
+def _with_expired(plan: Plan, context: BuildContext) -> Timeline | None:
+    if not (plan.timeline and plan.expired):
+        return plan.timeline
+    data = json.dumps({stamp_of(old.file): old.latest for old in plan.expired}, sort_keys=True).encode()
+    ref = put(context.pending, "inputs/expired", ".json", data, durable=False)
+    return plan.timeline.model_copy(update={"expired": ref})
+
+
+def _changes(
+    plan: Plan, base: Base, commit: Commit, prepared: list[PreparedSegment], fitted: Fit, finished: Finished
+) -> Changes | None:
+    if (previous := plan.previous) is None:
+        return None
+    rows_in = base.changes.rows_in + sum(
+        segment.accounts.kept
+        for segment, read in zip(finished.segments, prepared, strict=True)
+        if not (read.plan.again or any(map(previous.has_file, read.plan.files)))
+    )
+    now = sum(segment.accounts.kept for segment in base.filled(finished.segments))
+    balance = now - previous.manifest.accounts.kept - rows_in if commit.is_last else 0
+    rebuilt = Counter(group.reason for group in plan.groups if group.reason for _ in group.numbers)
+    rows = {"rows_in": rows_in + max(balance, 0), "rows_out": max(-balance, 0), "rebuilt": dict(rebuilt)}
+    return base.changes.with_fit(fitted.changes).model_copy(update=rows)
 
 
 def _refreshed_inputs(plan: Plan, context: BuildContext) -> dict[FileRef | None, FileRef]:

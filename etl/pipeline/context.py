@@ -15,6 +15,7 @@ from etl.sources.base import Format
 from etl.spec.model import Spec
 from etl.storage.heartbeat import STAGING
 from etl.storage.records import FileRef, Record
+from etl.storage.splits import Identity
 from etl.storage.store import Store
 from etl.vocabulary.rule import VocabularyRule
 
@@ -26,10 +27,13 @@ _loaded: dict[str, tuple[list[Encoder], RowTransforms]] = {}
 
 
 class SplitBoundaries(Record):
-    """Where a split that depends on the data divides the rows. Once found, they never move."""
+    """What the data has decided about the rows' splits, and about which rows are retained."""
 
     times: tuple[float, ...] = ()
+    horizon: float | None = None
+    exceptions: FileRef | None = None
     strata: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
+    """The cuts of a stratified segment of format 1."""
 
 
 class BuildVocabulary(NamedTuple):
@@ -68,6 +72,11 @@ class BuildContext:
     rows: int = 0
     """The most rows that the segment will stage, or 0 if that is not known."""
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
+    identity: Identity = field(default_factory=Identity)
+    identity_schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    """The columns of the segment at hand that are read for the identity alone."""
+    lists_rows: bool = False
+    """Whether segments keep row lists."""
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a step staged for its columns of ids."""
     joined: "Joined | None" = None

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from etl.storage.changes import Changes
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
 from etl.storage.records import Record
@@ -26,6 +27,8 @@ class BuildResult(Record):
     """For each feature of tokens, its tokenizer and its tokens by split."""
     examples: dict[str, str]
     """For each reason of rejection, the first record that it applied to."""
+    changes: Changes | None = None
+    """What the build changed of the version before."""
     notes: tuple[str, ...]
     stage_seconds: dict[str, float]
 

@@ -1,6 +1,7 @@
 """The prepare, fit and finish stages of one commit. They hand one another references to staged files, never rows."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from etl.pipeline.context import BuildContext, SplitBoundaries
 from etl.pipeline.finish.schema import ShardSchema, shard_schema_of
 from etl.pipeline.finish.shards import finish
 from etl.pipeline.fit import checks
-from etl.pipeline.fit.fit import Fit, fit
+from etl.pipeline.fit.fit import Fit, fit, learns
 from etl.pipeline.fit.statistics import SegmentStats, segment_stats
 from etl.pipeline.joins.results import check_matches
 from etl.pipeline.plan.commits import Base, Commit
@@ -21,17 +22,20 @@ from etl.pipeline.plan.diff import SegmentPlan
 from etl.pipeline.plan.fingerprint import JOINS, RULES, feature_part
 from etl.pipeline.plan.inputs import Checksums, content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
+from etl.pipeline.plan.time_scan import sketch_to_bytes
+from etl.pipeline.prepare.departed import LeakError, find_departed
 from etl.pipeline.prepare.linked_files import lists_unchanged
 from etl.pipeline.prepare.prepare import prepare
-from etl.pipeline.prepare.split_boundaries import find_boundaries
+from etl.pipeline.prepare.row_lists import lists_of
+from etl.pipeline.prepare.stratify import balance, list_rows
 from etl.pipeline.tolerance import check_rejected, check_training_rows
 from etl.progress import Progress
 from etl.serving.misspelled import similar_names
 from etl.shuffle.runs import Run
 from etl.sources.listing import with_sidecars
-from etl.sources.units import Unit
 from etl.storage.manifest import Accounts, Manifest, Segment, Shard, with_shards
 from etl.storage.records import FileRef, get_record, put, schema_to_text
+from etl.storage.splits import ROWS, TIMES
 from etl.version import REVISION
 
 
@@ -47,93 +51,142 @@ class Build:
 
 @dataclass(frozen=True)
 class PreparedSegment:
+    plan: SegmentPlan
     context: BuildContext
     """The build's context, with this segment's list of files and split boundaries."""
-    units: list[Unit]
     name: str
     """A digest of the units and boundaries, which names the segment's checkpoints."""
     checksums: Checksums
     stats: SegmentStats
+    row_lists: tuple[FileRef, ...]
     runs: list[Run] | None
     """None if they must be loaded again from the units' checkpoints."""
     resumed_units: int
 
 
 @dataclass(frozen=True)
+class _Counted:
+    stats: SegmentStats
+    row_lists: tuple[FileRef, ...]
+
+
+@dataclass(frozen=True)
 class Finished:
     segments: list[Segment]
     audit: RowAudit
+    """Of the segments that were not just encoded again."""
     state: FittedState
     state_file: FileRef
     schema: ShardSchema
-    with_nulls: set[str]
-    """The columns in which the segments hold nulls."""
 
 
 @dataclass(frozen=True)
 class _Written:
     shards: list[Shard]
     rejected_after_fit: RowAudit
-    with_nulls: set[str]
 
 
-def prepare_segments(build: Build, base: Base, commit: Commit) -> list[PreparedSegment]:
-    cutoffs, split = base.cutoffs, build.plan.spec.split
-    if split and split.time is not None and cutoffs is None:
-        cutoffs = _boundaries(build, [unit for segment in commit.segments for unit in segment.units]).times
-    return [_prepare_segment(build, commit, segment, cutoffs or ()) for segment in commit.segments]
+def prepare_segments(build: Build, base: Base, commit: Commit) -> tuple[Base, list[PreparedSegment]]:
+    """The segments, and the base with the exceptions that their rows needed."""
+    plan, split = build.plan, build.plan.spec.split
+    earlier = plan.previous.manifest if plan.previous and plan.keeps_draws else None
+    known = [*lists_of(earlier.segments), *([earlier.departed] if earlier.departed else [])] if earlier else []
+    known = [ref for ref in known if plan.previous and plan.previous.has([ref])]
+
+    def balanced(lists: list[FileRef]) -> Base:
+        context = _with_exceptions(build.context, base)
+        return replace(base, exceptions=balance(context, lists, lists_of(base.kept), known, build.executor))
+
+    if split and split.stratify is not None:
+        segments = [(_segment_context(build, base, new), new) for new in commit.segments if not new.strata]
+        units = [(context, unit) for context, segment in segments for unit in segment.units]
+        base = balanced(list_rows(units, build.executor, build.progress)) if units else base
+    prepared = prepare_each(build, base, commit, commit.segments)
+    # That a split has no group is rare, so it is not worth a scan beforehand.
+    if split and split.groups and split.stratify is None and plan.lists_rows and prepared:
+        before, base = base, balanced([ref for segment in prepared for ref in segment.row_lists])
+        prepared = (
+            prepared if base.exceptions == before.exceptions else prepare_each(build, base, commit, commit.segments)
+        )
+    return base, prepared
 
 
-def _prepare_segment(build: Build, commit: Commit, segment: SegmentPlan, cutoffs: tuple[float, ...]) -> PreparedSegment:
-    context, executor, progress, units = build.context, build.executor, build.progress, segment.units
-    boundaries = SplitBoundaries(times=cutoffs)
-    if context.spec.split and context.spec.split.stratify is not None:
-        stored = segment.strata and get_record(context.store, segment.strata, SplitBoundaries)
-        boundaries = stored or _boundaries(build, units)
+def prepare_each(build: Build, base: Base, commit: Commit, segments: Sequence[SegmentPlan]) -> list[PreparedSegment]:
+    return [_prepare_segment(build, commit, segment, _segment_context(build, base, segment)) for segment in segments]
+
+
+def _with_exceptions(context: BuildContext, base: Base) -> BuildContext:
+    return replace(context, boundaries=context.boundaries.model_copy(update={"exceptions": base.exceptions}))
+
+
+def _segment_context(build: Build, base: Base, segment: SegmentPlan) -> BuildContext:
+    context = _with_exceptions(build.context, base)
+    strata = get_record(context.store, segment.strata, SplitBoundaries).strata if segment.strata else {}
+    boundaries = context.boundaries.model_copy(update={"strata": strata})
+    return replace(context, boundaries=boundaries, identity_schema=segment.identity_schema)
+
+
+def _prepare_segment(build: Build, commit: Commit, segment: SegmentPlan, context: BuildContext) -> PreparedSegment:
+    executor, progress, units = build.executor, build.progress, segment.units
     checksums = (
         content_checksums(executor, progress, list(with_sidecars(segment.files))) if commit.takes_checksums else {}
     )
     inputs = put(context.pending, "inputs/files", ".json", inputs_data(segment.files, checksums), durable=False)
     counted = all(unit.rows for unit in units) and not any(encoder.needs.splits_records for encoder in context.encoders)
-    context = replace(context, inputs=inputs, rows=sum(unit.rows for unit in units) * counted, boundaries=boundaries)
-    name = checkpoints.digest(checkpoints.units_digest(units), boundaries.model_dump())
-    stats = checkpoints.load(context, f"stats-{name}", SegmentStats) if context.resumed else None
-    if stats and lists_unchanged(context.spec, context.dataset_store, stats.linked):
-        return PreparedSegment(context, units, name, checksums, stats, None, len(units))
+    context = replace(context, inputs=inputs, rows=sum(unit.rows for unit in units) * counted)
+    name = checkpoints.digest(checkpoints.units_digest(units), context.boundaries.model_dump())
+    known = checkpoints.load(context, f"stats-{name}", _Counted) if context.resumed else None
+    if known and lists_unchanged(context.spec, context.dataset_store, known.stats.linked):
+        return PreparedSegment(segment, context, name, checksums, known.stats, known.row_lists, None, len(units))
     prepared = prepare(context, units, executor, progress)
-    stats = checkpoints.save(
-        context, f"stats-{name}", SegmentStats, segment_stats(context, prepared, executor, progress)
-    )
+    stats = segment_stats(context, prepared, executor, progress)
+    checkpoints.save(context, f"stats-{name}", _Counted, _Counted(stats, prepared.row_lists))
     # Holding the runs of many segments would make the driver's memory grow with the source.
-    runs = prepared.runs if len(commit.segments) == 1 else None
-    return PreparedSegment(context, units, name, checksums, stats, runs, prepared.reused)
-
-
-def _boundaries(build: Build, units: list[Unit]) -> SplitBoundaries:
-    context, name = build.context, f"boundaries-{checkpoints.units_digest(units)}"
-    if context.resumed and (known := checkpoints.load(context, name, SplitBoundaries)):
-        return known
-    return checkpoints.save(
-        context, name, SplitBoundaries, find_boundaries(context, units, build.executor, build.progress)
-    )
+    runs = prepared.runs if len(commit.segments) == 1 or len(units) == 1 else None
+    return PreparedSegment(segment, context, name, checksums, stats, prepared.row_lists, runs, prepared.reused)
 
 
 def fit_segments(build: Build, base: Base, commit: Commit, prepared: list[PreparedSegment]) -> Fit:
-    """Fit on the training rows, and run every check that needs no shards."""
+    """Fit on the training rows. Unless that shows kept segments to be stale, run every check that needs no shards."""
     context, executor, progress = build.context, build.executor, build.progress
     stats = [segment.stats for segment in prepared]
     rows = total_audit([segment.audit for segment in stats])
     if commit.is_last:
         check_matches(context.joined, Accounts.total([rows.accounts, *(kept.accounts for kept in base.kept)]))
     check_training_rows(context.store, base.kept, sum(segment.training_rows for segment in stats), rows)
+    new = [segment.stats for segment in prepared if not segment.plan.again]
+    rows = total_audit([segment.audit for segment in new])
     records = total_audit([base.audit, commit.step_audit.followed_by(rows) if commit.step_audit else rows])
     check_rejected(context.spec.max_rejected, records)
     fitted = fit(context, stats, base.reused, base.kept, base.version, executor, progress)
-    failures = checks.check_data(context, stats, fitted.vocabularies, _comparable(build.plan), executor, progress)
+    if fitted.stale:
+        return fitted
+    # Under a split by time the new rows are held out, and those that become training rows are read again.
+    trained = new if any(segment.training_rows for segment in new) else stats
+    failures = checks.check_data(context, trained, fitted.vocabularies, _comparable(build.plan), executor, progress)
     if commit.is_last:
         failures += checks.check_counts(context.spec.checks, Accounts.total([records.accounts, base.resumed]), None)
     checks.refuse(failures)
     return fitted
+
+
+def departed_rows(build: Build, base: Base, commit: Commit, prepared: list[PreparedSegment]) -> FileRef | None:
+    """The list of the rows that have left the source. Raises LeakError if the fit has seen one that is held out."""
+    plan, previous = build.plan, build.plan.previous
+    if not (previous and commit.is_last and plan.lists_rows and plan.keeps_draws):
+        return None
+    earlier = [*plan.departed, *([previous.manifest.departed] if previous.manifest.departed else [])]
+    current = [*lists_of(base.kept), *(ref for segment in prepared for ref in segment.row_lists)]
+    # Rows that are equal to others cannot be followed.
+    follows = plan.may_move_rows and plan.identity.kind not in ("numbered", "position") and not plan.leak
+    has_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in build.context.encoders)
+    found = find_departed(
+        build.context, [ref for ref in earlier if previous.has([ref])], current, build.executor, refitted=not follows
+    )
+    if found.leaked and has_fit:
+        unit = "groups" if plan.spec.split and plan.spec.split.groups else "rows"
+        raise LeakError(f"{unit} that were trained on are held out now ({found.leaked:,})")
+    return found.file
 
 
 def _comparable(plan: Plan) -> Manifest | None:
@@ -155,13 +208,13 @@ def finish_segments(build: Build, base: Base, commit: Commit, prepared: list[Pre
             f"The new rows would be stored as {schema.schema.types}, and those of version {base.parent.version} "
             f"are {base.parent.shard_schema.types}. Fix the new files, or build with `update: refit`."
         )
-    segments, audits, with_nulls = [], [], set[str]()
+    segments, audits = [], []
     for segment in prepared:
         written = _write_shards(build, segment, fitted, state_file, schema)
         audits.append(_final_audit(build, commit, segment.stats.audit, written))
         segments.append(_describe_segment(segment, written.shards, audits[-1], state_file))
-        with_nulls |= written.with_nulls
-    return Finished(segments, total_audit(audits), state, state_file, schema, with_nulls)
+    audits = [audit for audit, segment in zip(audits, prepared, strict=True) if not segment.plan.again]
+    return Finished(segments, total_audit(audits), state, state_file, schema)
 
 
 def _fitted_state(build: Build, fitted: Fit) -> FittedState:
@@ -186,7 +239,9 @@ def _write_shards(build: Build, segment: PreparedSegment, fitted: Fit, state: Fi
     if context.resumed and (known := checkpoints.load(context, f"segment-{name}", _Written)):
         return known
     runs = (
-        prepare(context, segment.units, executor, progress, again=True).runs if segment.runs is None else segment.runs
+        prepare(context, segment.plan.units, executor, progress, again=True).runs
+        if segment.runs is None
+        else segment.runs
     )
     written = _Written(*finish(context, fitted, schema, runs, name, executor, progress))
     checkpoints.save(context, f"segment-{name}", _Written, written)
@@ -208,18 +263,21 @@ def _final_audit(build: Build, commit: Commit, prepared: RowAudit, written: _Wri
 
 
 def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowAudit, state: FileRef) -> Segment:
-    context, strata = segment.context, None
-    if context.spec.split and context.spec.split.stratify:
-        data = context.boundaries.model_dump_json(include={"strata"}).encode()
-        strata = put(context.pending, "fitted/strata", ".json", data, durable=False)
+    context, plan = segment.context, segment.plan
+    summaries = segment.stats.summaries(context) | ({ROWS: segment.row_lists} if segment.row_lists else {})
+    if plan.sketch:
+        summaries[TIMES] = (
+            put(context.pending, "fitted/times", ".arrow", sketch_to_bytes(plan.sketch), durable=False),
+        )
     described = Segment(
         accounts=audit.accounts,
         fit=state,
         inputs=context.inputs,
         linked=segment.stats.linked,
         rejected=audit.rejected,
-        summaries=segment.stats.summaries(context),
+        summaries=summaries,
         missing={name: count for name, count in segment.stats.missing.items() if count},
-        strata=strata,
+        strata=plan.strata,
+        times=plan.times,
     )
     return with_shards(context.pending, described, shards)

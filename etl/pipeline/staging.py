@@ -16,10 +16,11 @@ from etl.features.state import FeatureState
 from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.preflight import reaches_output, reaches_source
-from etl.pipeline.context import BuildContext, pending_store
+from etl.pipeline.context import BuildContext, SplitBoundaries, pending_store
 from etl.pipeline.output import absent_folders
 from etl.pipeline.plan.commits import Base
 from etl.pipeline.plan.plan import Plan
+from etl.pipeline.prepare.departed import LeakError
 from etl.progress import Progress
 from etl.shuffle.runs import STAGING_FORMAT
 from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
@@ -38,7 +39,15 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     schemas = [*map(schema_to_text, [binding.schema, *(encoder.inputs for encoder in binding.encoders)])]
     parent = plan.previous.manifest.version if plan.previous else 0
     folder = checkpoints.digest(
-        plan.fingerprints, schemas, plan.splits, parent, plan.limit, LIBRARIES, STAGING_FORMAT, *plan.tables.stamps
+        plan.fingerprints,
+        schemas,
+        plan.identity,
+        plan.splits,
+        parent,
+        plan.limit,
+        LIBRARIES,
+        STAGING_FORMAT,
+        *plan.tables.stamps,
     )
     new_folders, resumable = absent_folders(store), False
     # Followers and `etl clean` learn of the build from its heartbeat.
@@ -51,7 +60,7 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
         yield _context(plan, folder, executor)
     except BaseException as error:
         executor.stop_tasks()
-        resumable = not isinstance(error, InputError) and not overtaking_version(store, base.version)
+        resumable = not isinstance(error, InputError | LeakError) and not overtaking_version(store, base.version)
         raise
     finally:
         try:
@@ -75,7 +84,7 @@ def overtaking_version(store: Store, version: int) -> int | None:
 
 def clear_after_commit(context: BuildContext) -> None:
     """Remove what a stream's last commit staged. A step's files stay, since later segments read them."""
-    for folder in ("pending", "runs", "maps", "counts", "summaries", checkpoints.FOLDER):
+    for folder in ("pending", "runs", "maps", "counts", "summaries", "lists", checkpoints.FOLDER):
         context.staging.remove_tree(folder)
 
 
@@ -105,6 +114,9 @@ def _context(plan: Plan, folder: str, executor: Executor) -> BuildContext:
         splits=plan.splits,
         task_bytes=executor.budget.task_bytes,
         resumed=_has_checkpoints(plan.store, folder),
+        boundaries=SplitBoundaries(times=plan.cutoffs or (), horizon=plan.timeline and plan.timeline.horizon),
+        identity=plan.identity,
+        lists_rows=plan.lists_rows,
         closed_columns=len(plan.reused.features) == len(features),
     )
     context.remember(binding.encoders, binding.transforms)

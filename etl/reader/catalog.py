@@ -8,7 +8,7 @@ import xxhash
 from etl.errors import DatasetError, InputError, suggest
 from etl.reader.tokens import helper_columns, items_key
 from etl.storage.columns import Column
-from etl.storage.manifest import Manifest, Segment, Shard, shards_of
+from etl.storage.manifest import Manifest, Shard, shards_of
 from etl.storage.store import Store
 
 
@@ -22,7 +22,7 @@ class Bucket:
 
 
 class Catalog:
-    """A split's shards, from the manifest alone. With `only_added`, those that a stream's version adds."""
+    """A split's shards, from the manifest alone. With `only_added`, those of the last segment, which a stream adds."""
 
     def __init__(self, store: Store, manifest: Manifest, split: str, *, only_added: bool = False) -> None:
         self.store = store
@@ -39,7 +39,7 @@ class Catalog:
         self.bucket_columns = manifest.buckets.columns if manifest.buckets else ()
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
-        for segment in _added_segments(manifest) if self.followed else manifest.segments:
+        for segment in manifest.segments[-1:] if self.followed else manifest.segments:
             grouped: dict[int, list[Shard]] = {}
             for shard in shards_of(store, segment):
                 if shard.split == split:
@@ -85,10 +85,3 @@ class Catalog:
             needed = helper_columns(list(chosen.values()))
             chosen |= {column.name: column for column in self.columns if column.name in needed}
         return tuple(chosen.values())
-
-
-def _added_segments(manifest: Manifest) -> Sequence[Segment]:
-    """The segments whose rows were in no earlier version of the stream, whatever became of the others."""
-    if manifest.added_segments is None:
-        return manifest.segments[-1:]
-    return [segment for place, segment in enumerate(manifest.segments) if place in manifest.added_segments]

@@ -1,7 +1,7 @@
 """Cut the source into units, each read by one task. Units depend only on the input and the spec.
 
 An interrupted stream resumes by skipping as many segments as it published, and segments are cut from units. A release
-that cuts units differently must therefore restart such a stream, or it would repeat and lose rows.
+that cuts units differently must therefore raise the manifest's format, which restarts such a stream.
 """
 
 import math

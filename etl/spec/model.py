@@ -17,7 +17,7 @@ from pydantic import (
 from etl.features.base import Feature
 from etl.joins.options import AggregateList, JoinList, TableRules
 from etl.options import Count, OptionError, Options, Size, Whole
-from etl.rows.rules import Rules, one_or_more
+from etl.rows.rules import Rules, YamlText, one_or_more
 from etl.spec.bucket import Bucket
 from etl.spec.checks import Checks
 from etl.spec.cluster import NamedCluster
@@ -97,6 +97,8 @@ class Spec(Rules):
     """The Dask cluster to start for a build, and never stored."""
     seed: Annotated[Whole, Field(ge=0, lt=2**64)] = 0
     """Decides the shuffle and the splits."""
+    retain: YamlText | None = None
+    """Keep only the rows within this long of the newest, such as `30d`, by the `time` of `source` or `split`."""
     split: Split | None = None
     features: dict[str, SerializeAsAny[Feature]] = Field(min_length=1)
     """Each key is a shard column and a batch key."""
@@ -124,6 +126,22 @@ class Spec(Rules):
     def _one_grouping(self) -> Self:
         if self.bucket and self.pack:
             raise OptionError("pack", "packed rows all have about one length. Give `pack` or `bucket`, not both.")
+        return self
+
+    @property
+    def time_column(self) -> str | None:
+        return self.source.time or (self.split.time if self.split else None)
+
+    @property
+    def deciding_columns(self) -> list[tuple[tuple[str, str], str]]:
+        """The columns that decide whether a row is retained and in which split, each after the keys that name it."""
+        split = [(("split", key), name) for key, name in (self.split.columns if self.split else ())]
+        return [*split, (("source", "time"), self.source.time)] if self.source.time else split
+
+    @model_validator(mode="after")
+    def _retained_by_time(self) -> Self:
+        if self.retain is not None and self.time_column is None:
+            raise OptionError("retain", "it needs the rows' times. Name their column, as in `source: {time: at}`.")
         return self
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""What a build changed in the fitted state. The manifest keeps it, and `etl plan` and the report show it."""
+"""What a build changed. The manifest keeps it, and the summary and the report show it."""
 
 from pydantic import NonNegativeInt
 
@@ -20,3 +20,22 @@ class FitChanges(Record):
     ids: tuple[IdChanges, ...] = ()
     # By feature that had a fitted state: why it was fitted again.
     refitted: dict[str, str] = {}  # noqa: RUF012
+
+
+class Changes(FitChanges):
+    # The version that the build began from, if any.
+    previous: int | None = None
+    # Records that came with new files, and those that left. What a changed file gained or lost counts as its balance.
+    rows_in: NonNegativeInt = 0
+    rows_out: NonNegativeInt = 0
+    # By reason: how many stored segments were built again or dropped.
+    rebuilt: dict[str, int] = {}  # noqa: RUF012
+
+    def with_fit(self, later: FitChanges) -> "Changes":
+        ids: dict[tuple[str, str], IdChanges] = {}
+        for new in (*self.ids, *later.ids):
+            old = ids.get(key := (new.feature, new.vocabulary))
+            ids[key] = new.model_copy(
+                update={"added": old.added + new.added, "retired": old.retired + new.retired} if old else {}
+            )
+        return self.model_copy(update={"ids": tuple(ids.values()), "refitted": later.refitted | self.refitted})

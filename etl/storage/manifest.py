@@ -11,11 +11,13 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from etl.errors import DatasetError, InputError
 from etl.storage.buckets import Buckets
+from etl.storage.changes import Changes
 from etl.storage.columns import Column
 from etl.storage.records import FileRef, Record, get_record, load_json, put, schema_from_text, validated
+from etl.storage.splits import Identity, Timeline, TimeRanges
 from etl.storage.store import Store
 
-FORMAT = 1
+FORMAT = 2
 INLINE_SHARDS = 256
 
 _NAME = re.compile(r"manifests/(\d{8})\.json")
@@ -129,8 +131,9 @@ class Segment(Record):
     summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
     # For each column that a feature reads: the kept records that had no value in it.
     missing: dict[str, int] = {}  # noqa: RUF012
-    # For a stratified split: where each value's rows are divided.
+    # For a stratified split of format 1: where each value's rows are divided.
     strata: FileRef | None = None
+    times: TimeRanges = {}  # noqa: RUF012
 
 
 class Packing(Record):
@@ -148,8 +151,6 @@ class Manifest(Record):
     complete: bool = True
     # For a streaming build, which commits a version for each segment: the version of its first.
     first_version: PositiveInt | None = None
-    # In a stream: the places in `segments` of those whose rows are new in this version. None means the last one.
-    added_segments: tuple[int, ...] | None = None
     # For a sample: the most records that it was to read.
     limit: PositiveInt | None = None
     build: str = ""
@@ -164,6 +165,12 @@ class Manifest(Record):
     source_schema: str | None = None
     # For a split by time: where each split but the first begins, in microseconds since 1970 or in the column's numbers.
     cutoffs: tuple[float, ...] | None = None
+    timeline: Timeline | None = None
+    identity: Identity = Identity()
+    # Row lists: of the identities that a random split puts in another part than drawn, and of rows that have left.
+    exceptions: FileRef | None = None
+    departed: FileRef | None = None
+    changes: Changes | None = None
     # Whether any of the fitted state dates from an earlier version.
     inherits_fit: bool = False
     splits: tuple[str, ...]

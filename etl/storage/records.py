@@ -87,10 +87,10 @@ def schema_from_text(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
-def table_to_bytes(table: pa.Table | pa.RecordBatch) -> pa.Buffer:
+def table_to_bytes(table: pa.Table | pa.RecordBatch, compression: str | None = None) -> pa.Buffer:
     """The table as an Arrow IPC file."""
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
+    with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
         writer.write(table)
     return sink.getvalue()
 

@@ -25,9 +25,9 @@ class VocabularyRule:
     order: Literal["count", "value"] = "count"
     """The order of the ids: by falling count with ties by value, or by value alone."""
     grows: bool = True
-    """Whether a later build may append ids. Not where more ids, or new counts, would change how stored rows read."""
+    """Whether a later build keeps the ids and adds further ones. Otherwise it fits the vocabulary afresh."""
     ceilings: tuple[int, ...] = ()
-    """The cardinalities at which the stored id type changes. A vocabulary fitted below one never grows past it."""
+    """The cardinalities at which the stored id type changes. To grow past one, all rows are encoded again."""
     shared: str | None = None
     """Rules that give one name here have one vocabulary, and must differ in nothing but `name` and `grows`."""
     gives_counts: bool = False

@@ -29,7 +29,7 @@ def test_each_kind_of_column_arrives_in_its_natural_form(tmp_path):
         "row": [0, 1],
         "text": ["<b>é</b>", None],
         "real": [1.5, np.nan],
-        "holed": [2**60 + 1, None],
+        "holed": [2**60 + 1, -(2**63)],
         "when": [np.datetime64("2020-01-02", "us"), np.datetime64("NaT", "us")],
         "items": [[1, 2], [0, 0]],
         "items_length": [2, 0],
@@ -67,3 +67,17 @@ def test_matrices_that_the_first_release_stored_are_built_again(tmp_path, monkey
             patch.setattr(stages, "REVISION", 1)
             build(tmp_path / name, features, table)
         assert [build(tmp_path / name, features).version for _ in range(2)] == [1 + rebuilt] * 2
+
+
+def test_a_later_null_changes_no_type_and_frames_still_show_it(tmp_path):
+    features = {name: {"type": "copy", "column": name} for name in ("n", "flag", "filled")}
+    parts = {"n": [1, 2], "flag": [True, False]}, {"n": [3, None], "flag": [None, True]}
+    for count in (1, 2):
+        data = build(tmp_path, features, *parts[:count], derive={"filled": "coalesce(n, -1)"})
+        [batch] = data.batches(batch_size=4, shuffle=False)
+        for given in (batch, data.transform({"n": None, "flag": None})):
+            assert [given[name].dtype for name in features] == [np.int64, np.bool_, np.int64]
+    assert batch["filled"][batch.is_null("n")].tolist() == [-1]
+    assert batch["n"][batch.is_null("flag")].tolist() == [3]
+    [frame] = data.frames(shuffle=False)
+    assert set(zip(frame["n"], frame["flag"], strict=True)) == {(1, True), (2, False), (3, None), (None, True)}

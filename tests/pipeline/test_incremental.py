@@ -17,7 +17,7 @@ from tests.inline import build_inline
 from tests.tables import ROW, build, build_cramped, shard_bytes, snapshot, spec_for, stored, write
 
 FEATURES = ROW | {
-    "x": {"type": "number", "column": "row"},
+    "x": {"type": "number", "column": "y"},
     "c": {"type": "category", "column": "c", "min_count": 2},
     "y": {"type": "label", "column": "y"},
 }
@@ -38,6 +38,8 @@ def first(tmp_path):
 
 
 def test_a_new_file_is_a_new_segment_and_no_old_file_is_read(tmp_path, first):
+    second = SECOND | {"c": ["other", "new", "new", "new", "b", "other"]}
+    write(tmp_path / "raw" / "second", second)
     plan = etl.plan(spec_for(tmp_path, FEATURES))
     assert [(own.action, own.files, own.records) for own in plan.segments] == [("keep", 1, 5), ("add", 1, 6)]
     assert {name: own.action for name, own in plan.features.items()} == {"x": "keep", "c": "extend", "y": "extend"}
@@ -47,10 +49,10 @@ def test_a_new_file_is_a_new_segment_and_no_old_file_is_read(tmp_path, first):
     data = etl.Dataset(result.uri)
     assert data.manifest.segments[0] == first.manifest.segments[0]
     assert data.features["x"].statistics == first.features["x"].statistics
-    assert (data.vocabulary("c")[3:], data.frequencies("c")[3:].tolist()) == (["a", "b", "new", "rare"], [2, 3, 3, 2])
+    assert (data.vocabulary("c")[3:], data.frequencies("c")[3:].tolist()) == (["a", "b", "new", "other"], [2, 3, 3, 2])
     assert data.vocabulary("y") == [1, 3, 0]
-    assert batch_of(data)["c"] == [3, 3, 4, 4, 2, 6, 5, 5, 5, 4, 2]
-    assert data.transform(pa.table(SECOND))["c"].tolist() == batch_of(data)["c"][5:]
+    assert batch_of(data)["c"] == [3, 3, 4, 4, 2, 6, 5, 5, 5, 4, 6]
+    assert data.transform(pa.table(second))["c"].tolist() == batch_of(data)["c"][5:]
     assert verify(data).ok
     before = snapshot(tmp_path)
     assert not etl.build(spec_for(tmp_path, FEATURES)).built
@@ -254,10 +256,15 @@ def test_any_nights_keep_each_row_once_and_each_id(tmp_path_factory, nights, max
         rows = {row: value for own in files.values() for row, value in own.items()}
         counts, vocabulary, batch = Counter(rows.values()), data.vocabulary("c")[3:], batch_of(data)
         earned = sorted((v for v in counts if counts[v] >= 2 and v not in known), key=lambda v: (-counts[v], v))
-        assert vocabulary == (known + earned)[:max_size]
+        in_use = [value for value in known if counts[value]]
+        assert all(vocabulary.index(value) == known.index(value) for value in in_use)
+        assert {value for value in vocabulary if counts[value]} == set((in_use + earned)[:max_size])
         assert data.frequencies("c")[3:].tolist() == [counts[value] for value in vocabulary]
         assert batch["row"] == sorted(rows)
-        assert all(n == 2 or vocabulary[n - 3] == rows[row] for row, n in zip(batch["row"], batch["c"], strict=True))
+        assert all(
+            n == [*vocabulary, rows[row]].index(rows[row]) + 3 or (n == 2 and rows[row] not in vocabulary)
+            for row, n in zip(batch["row"], batch["c"], strict=True)
+        )
         known = vocabulary
     assert not Path(folder, "out", "_staging").exists()
 

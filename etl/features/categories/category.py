@@ -66,7 +66,7 @@ class Category(VocabularyOptions, ListsFeature):
                 rule = replace(rule, shared=self.shared, value_type=pa.string())
             if self.encoding == "frequency":
                 rule = replace(rule, gives_counts=True, missing_id=_MISSING_COUNT, unknown_id=0)
-            rules.append(replace(rule, grows=self.encoding == "id"))
+            rules.append(replace(rule, grows=self.encoding != "frequency"))
         if items is not None:
             return ListEncoder(name, inputs, tuple(rules), self)
         kind = FrequencyEncoder if self.encoding == "frequency" else CategoryEncoder
@@ -143,7 +143,7 @@ class ListEncoder(CategoryEncoder):
 
 
 class FrequencyEncoder(CategoryEncoder):
-    needs = replace(CategoryEncoder.needs, statistics=True)
+    needs = replace(CategoryEncoder.needs, statistics=True, refit="always")
 
     def summarize(self, prepared: pa.Array) -> Summary:
         missing = [column.null_count for column in prepared.flatten()]

@@ -26,20 +26,12 @@ from etl.shuffle.merge import Merge, RowRange
 from etl.shuffle.premerge import premerge
 from etl.shuffle.runs import Run, discard, total
 from etl.shuffle.sizes import fixed_bytes
-from etl.storage.arrays import holds_nulls
 from etl.storage.codecs import is_ragged
 from etl.storage.manifest import Shard
 from etl.storage.shard import write_shard
 
 # A task reads the id maps and a page of every run before its first row, so tasks are few and long.
 _MAX_TASK_BYTES = 4 << 30
-
-
-@dataclass(frozen=True)
-class _WrittenShard:
-    shard: Shard
-    with_nulls: set[str]
-    """The columns in which the shard holds nulls."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +54,8 @@ def finish(
     name: str,
     executor: Executor,
     progress: Progress,
-) -> tuple[list[Shard], RowAudit, set[str]]:
-    """Write a segment's shards. Also returns the rows rejected after the fit, and the columns that hold nulls.
+) -> tuple[list[Shard], RowAudit]:
+    """Write a segment's shards. Also returns the rows rejected after the fit.
 
     `name` is a digest of all that the shards depend on, and names their checkpoints.
     """
@@ -84,8 +76,7 @@ def finish(
     tasks = [partial(_write_shards, context, fit, runs, layout.schema, name, group) for group in groups]
     results = executor.run("finish", tasks, progress, [sum(plan.rows for plan in group) for group in groups], "rows")
     discard(context, runs)
-    done = [written for result in results for written in result]
-    return [written.shard for written in done], audit, {column for written in done for column in written.with_nulls}
+    return [shard for result in results for shard in result], audit
 
 
 def _plan_shards(context: BuildContext, runs: list[Run], schema: pa.Schema) -> Iterator[_ShardPlan]:
@@ -103,13 +94,13 @@ def _plan_shards(context: BuildContext, runs: list[Run], schema: pa.Schema) -> I
 
 def _write_shards(
     context: BuildContext, fit: Fit, runs: list[Run], schema: pa.Schema, name: str, plans: list[_ShardPlan]
-) -> list[_WrittenShard]:
+) -> list[Shard]:
     names = {plan: f"shard-{name}-{plan.group}-{plan.number}" for plan in plans}
-    done = {plan: checkpoints.load(context, names[plan], _WrittenShard) if context.resumed else None for plan in plans}
+    done = {plan: checkpoints.load(context, names[plan], Shard) if context.resumed else None for plan in plans}
     report(sum(plan.rows for plan in plans if done[plan]))
     final_encoder = None if all(done.values()) else FinalEncoder(context, fit, runs)
     # While one shard is being uploaded, the next is gathered.
-    written: dict[_ShardPlan, Future[_WrittenShard]] = {}
+    written: dict[_ShardPlan, Future[Shard]] = {}
     with ThreadPoolExecutor(3) as pool:
         for missing in (list(group) for known, group in groupby(plans, lambda plan: bool(done[plan])) if not known):
             assert final_encoder is not None
@@ -127,15 +118,12 @@ def _write_shards(
 
 def _write_shard(
     context: BuildContext, merge: Merge, schema: pa.Schema, plan: _ShardPlan, name: str, drained: threading.Event
-) -> _WrittenShard:
+) -> Shard:
     """`drained` is set once the merge is free for the next shard."""
-    with_nulls: set[str] = set()
 
     def blocks() -> Iterator[pa.RecordBatch]:
         for first in range(0, plan.rows, plan.block_rows):
-            block = merge.take(min(plan.block_rows, plan.rows - first)).select(schema.names)
-            with_nulls.update(column for column in schema.names if holds_nulls(block.column(column)))
-            yield block
+            yield merge.take(min(plan.block_rows, plan.rows - first)).select(schema.names)
         drained.set()
 
     split, bucket = split_and_bucket(plan.group)
@@ -160,4 +148,4 @@ def _write_shard(
     finally:
         drained.set()
     context.shard_store.flush(shard.path)
-    return checkpoints.save(context, name, _WrittenShard, _WrittenShard(shard, with_nulls))
+    return checkpoints.save(context, name, Shard, shard)

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 
 from etl.features.base import Encoder, Summary
+from etl.features.folds import OutOfFoldEncoder
 from etl.features.protocols import CountsIds
-from etl.features.state import FeatureState, VocabularyFile
+from etl.features.state import FeatureState, Measured, VocabularyFile
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.buckets import fit_buckets
-from etl.pipeline.fit.statistics import SegmentStats
+from etl.pipeline.fit.drift import find_drift, measured
+from etl.pipeline.fit.statistics import STATISTICS, SegmentStats
+from etl.pipeline.fit.target_means import fit_target_means
 from etl.pipeline.fit.vocabularies import fit_vocabularies
 from etl.pipeline.prepare import summaries
 from etl.progress import Progress
@@ -33,6 +35,7 @@ class Fit:
     stale: dict[int, str] = field(default_factory=dict)
     """The old segments that must be encoded again, by index, with the reasons. If there are any, this fit is void."""
     changes: FitChanges = field(default_factory=FitChanges)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class ReusedFit:
     features: dict[str, FeatureState] = field(default_factory=dict)
     """The features that keep their fitted state."""
     grows: bool = False
-    """Whether the vocabularies of those features take new values."""
+    """Whether their state is brought up to date with the rows, as under `update: extend`."""
     buckets: Buckets | None = None
     refitted: dict[str, str] = field(default_factory=dict)
     """For each other feature that had a fitted state, why it is fitted again."""
@@ -59,15 +62,38 @@ def fit(
     executor: Executor,
     progress: Progress,
 ) -> Fit:
-    kept, buckets = reused.features, reused.buckets
-    fresh = [name for name in context.features if name not in kept]
-    states = {name: feature.state for name, feature in kept.items()}
-    files = {name: feature.vocabularies for name, feature in kept.items()}
-    if fresh or (context.spec.bucket and not buckets):
-        refs = [stats.statistics for stats in new_stats if stats.statistics]
-        task = partial(_statistics, context, summaries.premerge(context, refs, executor, progress), fresh, version)
-        [(fitted, edges, from_steps)] = executor.run("fit: statistics", [task], progress)
-        states, buckets, files = states | fitted, buckets or edges, files | from_steps
+    """Fit what is new, and under `extend` bring the rest up to date with the rows of all segments."""
+    kept = reused.features
+    refs = [ref for segment in old_segments for ref in segment.summaries.get(STATISTICS, ())]
+    refs += [stats.statistics for stats in new_stats if stats.statistics]
+    refits = {
+        encoder.name: encoder.needs.refit
+        for encoder in context.encoders
+        if reused.grows and encoder.name in kept and encoder.needs.statistics and refs
+        if not isinstance(encoder, OutOfFoldEncoder)
+    }
+    drifted, baselines = dict[str, str](), dict[str, Measured]()
+    if watched := {name: kept[name] for name, when in refits.items() if when == "on_drift"}:
+        [(drifted, baselines)] = executor.run("fit: drift", [partial(find_drift, context, refs, watched)], Progress())
+    names = [name for name in context.features if name not in kept or name in drifted or refits.get(name) == "always"]
+
+    features = {
+        name: feature.model_copy(
+            update={
+                "state": kept[name].state,
+                "vocabularies": kept[name].vocabularies,
+                "measured": baselines.get(name, kept[name].measured),
+            }
+            if name in kept
+            else {}
+        )
+        for name, feature in context.features.items()
+    }
+    buckets = reused.buckets
+    if names or (context.spec.bucket and not buckets):
+        task = partial(_statistics, context, summaries.premerge(context, refs, executor, progress), names, version)
+        [(fitted, edges)] = executor.run("fit: statistics", [task], progress)
+        features, buckets = features | fitted, buckets or edges
     earlier = {
         index: file
         for name, indices in context.vocabulary_indices.items()
@@ -80,24 +106,39 @@ def fit(
     for encoder in context.encoders:
         if encoder.vocabularies:
             pairs = zip(context.vocabulary_indices[encoder.name], encoder.vocabularies, strict=True)
-            files[encoder.name] = tuple(ranked[index].model_copy(update={"name": rule.name}) for index, rule in pairs)
-    features = {
-        name: feature.model_copy(update={"state": states[name], "vocabularies": files.get(name, ())})
-        for name, feature in context.features.items()
-    }
-    return Fit(features, buckets, ranked, changes=FitChanges(refitted=reused.refitted))
+            files = tuple(ranked[index].file.model_copy(update={"name": rule.name}) for index, rule in pairs)
+            features[encoder.name] = features[encoder.name].model_copy(update={"vocabularies": files})
+
+    changed = [name for name in names if name in kept and _differs(kept[name], features[name])]
+    stale = {number: reason for vocabulary in ranked for number, reason in vocabulary.stale.items()}
+    if changed:
+        reason = drifted.get(changed[0], f"feature `{changed[0]}` follows the training rows, which have changed")
+        stale = dict.fromkeys(range(len(old_segments)), reason)
+    means = fit_target_means(context, new_stats, old_segments, kept, executor, progress)
+    changes = FitChanges(
+        ids=tuple(vocabulary.changes for vocabulary in ranked if vocabulary.changes),
+        refitted=reused.refitted | means.refitted | {name: drifted[name] for name in changed if name in drifted},
+    )
+    notes = [vocabulary.note for vocabulary in ranked if vocabulary.note]
+    chosen = [vocabulary.file for vocabulary in ranked]
+    return Fit(features | means.features, buckets, chosen, stale | means.stale, changes, notes)
+
+
+def _differs(before: FeatureState, after: FeatureState) -> bool:
+    files = [[file.checksum for file in feature.vocabularies] for feature in (before, after)]
+    return before.state != after.state or files[0] != files[1]
 
 
 def _statistics(
     context: BuildContext, refs: list[FileRef], names: list[str], version: int
-) -> tuple[dict[str, dict[str, Any]], Buckets | None, dict[str, tuple[VocabularyFile, ...]]]:
-    merged = summaries.merged(context, refs)
-    encoders = [encoder for encoder in context.encoders if encoder.name in names]
-    states = {encoder.name: encoder.fit(merged.get(encoder.name, {})) for encoder in encoders}
-    buckets = fit_buckets(context.spec.bucket, merged) if context.spec.bucket else None
-    counting = [encoder for encoder in encoders if isinstance(encoder, CountsIds)]
-    files = {encoder.name: (_step_vocabulary(context, encoder, merged[encoder.name], version),) for encoder in counting}
-    return states, buckets, dict(files)
+) -> tuple[dict[str, FeatureState], Buckets | None]:
+    merged, features = summaries.merged(context, refs), {}
+    for encoder in (encoder for encoder in context.encoders if encoder.name in names):
+        summary = merged.get(encoder.name, {})
+        files = (_step_vocabulary(context, encoder, summary, version),) if isinstance(encoder, CountsIds) else ()
+        fitted = {"state": encoder.fit(summary), "measured": measured(summary), "vocabularies": files}
+        features[encoder.name] = context.features[encoder.name].model_copy(update=fitted)
+    return features, fit_buckets(context.spec.bucket, merged) if context.spec.bucket else None
 
 
 def _step_vocabulary(context: BuildContext, encoder: CountsIds, summary: Summary, version: int) -> VocabularyFile:

@@ -1,7 +1,7 @@
 """A segment's statistics: what the fit needs to know of its training rows, in files that the segment keeps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from etl.accounting import RowAudit
@@ -10,6 +10,7 @@ from etl.pipeline.context import BuildContext, BuildVocabulary
 from etl.pipeline.fit.counts import Entries, HashRange, add_up, summed
 from etl.pipeline.prepare import summaries
 from etl.pipeline.prepare.prepare import Prepared
+from etl.pipeline.prepare.target_sums import SumFiles
 from etl.progress import Progress
 from etl.shuffle.keys import split_and_bucket
 from etl.spec.split import TRAIN
@@ -18,7 +19,7 @@ from etl.storage.records import FileRef, put
 from etl.vocabulary.table import dictionary_of
 
 STATISTICS = "statistics"
-_HELD_OUT = "held_out/"
+HELD_OUT = "held_out/"
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class SegmentStats:
     """For each vocabulary: the counts of all training values, even rare ones without an id. Each is in one file."""
     held_out: list[list[Entries]]
     """The same of the other splits' rows. A later build must know every value that the segment holds."""
+    sums: SumFiles = field(default_factory=dict)
 
     def summaries(self, context: BuildContext) -> dict[str, tuple[FileRef, ...]]:
         """The files of statistics and counts, under their keys in the manifest."""
         counts = {
             prefix + vocabulary.counts_key: tuple(part.file for part in parts if part.file)
-            for prefix, by_vocabulary in (("", self.counts), (_HELD_OUT, self.held_out))
+            for prefix, by_vocabulary in (("", self.counts), (HELD_OUT, self.held_out))
             for vocabulary, parts in zip(context.vocabularies, by_vocabulary, strict=True)
         }
         return {STATISTICS: (self.statistics,), **counts} if self.statistics else counts
@@ -82,7 +84,7 @@ class VersionCounts:
 
         return cls(
             [
-                SegmentCounts(stored(old, "") or (), stored(old, _HELD_OUT), old.accounts.kept, old.fit)
+                SegmentCounts(stored(old, "") or (), stored(old, HELD_OUT), old.accounts.kept, old.fit)
                 for old in old_segments
             ],
             [SegmentCounts(new.counts[index], new.held_out[index], new.audit.accounts.kept) for new in new_stats],
@@ -99,9 +101,7 @@ class VersionCounts:
 
 
 def segment_stats(context: BuildContext, prepared: Prepared, executor: Executor, progress: Progress) -> SegmentStats:
-    statistics = None
-    if refs := summaries.premerge(context, prepared.summaries, executor, progress):
-        [statistics] = executor.run("fit: merge summaries", [partial(_keep_summaries, context, refs)], Progress())
+    statistics = keep_summaries(context, prepared.summaries, executor, progress)
     indices = range(len(context.vocabularies))
     groups = [(group, rows) for run in prepared.runs for group, rows in run.rows.items()]
     training = sum(rows for group, rows in groups if context.splits[split_and_bucket(group)[0]] == TRAIN)
@@ -109,7 +109,7 @@ def segment_stats(context: BuildContext, prepared: Prepared, executor: Executor,
 
     def count(step: str, *, held_out: bool) -> list[list[Entries]]:
         ranges = [HashRange(n, [Entries.of_run(run, n, held_out=held_out) for run in prepared.runs]) for n in indices]
-        counts = add_up(context, ranges, _keep_counts, step, executor, progress)
+        counts = add_up(context, ranges, keep_counts, step, executor, progress)
         return [counts[index] for index in indices]
 
     return SegmentStats(
@@ -121,13 +121,23 @@ def segment_stats(context: BuildContext, prepared: Prepared, executor: Executor,
         statistics=statistics,
         counts=count("fit: count values", held_out=False),
         held_out=count("fit: count held-out values", held_out=True) if training < all_rows else [[] for _ in indices],
+        sums=prepared.sums,
     )
 
 
-def _keep_summaries(context: BuildContext, refs: list[FileRef]) -> FileRef:
+def keep_summaries(
+    context: BuildContext, refs: list[FileRef], executor: Executor, progress: Progress
+) -> FileRef | None:
+    """Merge the summaries `refs` into one file of the dataset."""
+    if not (refs := summaries.premerge(context, refs, executor, progress)):
+        return None
+    return executor.run("fit: merge summaries", [partial(_write_summaries, context, refs)], Progress())[0]
+
+
+def _write_summaries(context: BuildContext, refs: list[FileRef]) -> FileRef:
     data = summaries.to_bytes(summaries.merged(context, refs))
     return put(context.pending, "fitted/summaries", ".arrow", data, durable=False)
 
 
-def _keep_counts(context: BuildContext, hashes: HashRange) -> Entries:
+def keep_counts(context: BuildContext, hashes: HashRange) -> Entries:
     return Entries.write(context.pending, "fitted/counts", dictionary_of(summed(context, hashes)))

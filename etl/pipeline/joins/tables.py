@@ -11,8 +11,9 @@ from etl.errors import InputError
 from etl.joins.links import KEY
 from etl.joins.options import SOURCE
 from etl.pipeline import checkpoints
+from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.joins.attach import Joined
-from etl.pipeline.joins.visible import Content, Digester, Scope, TableFile, stamp_of
+from etl.pipeline.joins.visible import Content, Digester, Scope, TableFile
 from etl.pipeline.joins.work import Definitions, JoinWork, key_words
 from etl.pipeline.tolerance import check_rejected
 from etl.shuffle.context import RunTasks

@@ -20,7 +20,6 @@ from etl.joins.times import EARLIEST, LATEST
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.joins.work import key_hashes
 from etl.rows.transforms import Columns
-from etl.sources.listing import SourceFile, with_sidecars
 from etl.storage.manifest import Accounts
 from etl.storage.records import FileRef, Record, get, schema_to_text
 from etl.storage.store import Store
@@ -118,10 +117,6 @@ class JoinRecord(Record):
 
     def files(self) -> list[FileRef]:
         return [ref for view in self.views for ref in view.keys.values()]
-
-
-def stamp_of(file: SourceFile) -> str:
-    return digest([(str(part), part.size_bytes, part.stamp, part.ctime_ns) for part in with_sidecars([file])])
 
 
 def layout_of(joins: BoundJoins) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from etl.features.base import Assets, ColumnsFeature, Encoder, existing_column
+from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
@@ -18,11 +18,11 @@ from etl.pipeline.finish.pack import documents_column
 from etl.pipeline.fit.checks import check_names
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord
+from etl.pipeline.plan.deciding_columns import check_deciding_columns
 from etl.pipeline.plan.joined_columns import JoinedColumns
 from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
 from etl.pipeline.plan.tables import ListedTables, words_in_joins
 from etl.pipeline.plan.text_numbers import TextNumbers
-from etl.pipeline.prepare.splits import SplitAssigner
 from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.transforms import RowTransforms, RuleError
@@ -41,6 +41,12 @@ class Binding:
     available: list[str]
     """The names of all source columns, and of those that joins offer."""
     joins: JoinPlan | None = None
+
+    def field(self, name: str) -> pa.Field:
+        """A column as the features see it: from the rules, from a join or from the source."""
+        if name in self.transforms.made:
+            return pa.field(name, self.transforms.made[name])
+        return (self.joins.joins.schema if self.joins and name in self.joined else self.schema).field(name)
 
     @property
     def joined(self) -> set[str]:
@@ -119,12 +125,9 @@ def bind(
             )
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message} {hint}".rstrip())
     wanted = [name for encoder in encoders for name in encoder.inputs.names]
-    if spec.split and spec.split.key and spec.split.source_column is not None:
-        try:
-            wanted.append(existing_column(spec.split.key, spec.split.source_column, available))
-            SplitAssigner(spec.split, select(wanted[-1:]).field(0))
-        except OptionError as error:
-            problems.add(("split", error.key), f"`{error.key}`: {error.message}")
+    wanted += check_deciding_columns(
+        spec, available, transforms, joined, lambda name: select([name]).field(0), problems
+    )
     problems.check()
     _check_combinations(spec, encoders, problems)
     _check_weights(spec, encoders, problems)
@@ -184,7 +187,7 @@ def mentioned_names(spec: Spec) -> list[str]:
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
     named: list[str] = [
         *spec.map,
-        *([spec.split.source_column] if spec.split and spec.split.source_column else []),
+        *(name for _, name in spec.deciding_columns),
         *((spec.function and spec.function.columns) or ()),
     ]
     for feature in spec.features.values():
@@ -194,7 +197,7 @@ def mentioned_names(spec: Spec) -> list[str]:
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
     name = spec.downsample and spec.downsample.weight
-    if (spec.split and name and spec.split.source_column == name) or any(
+    if any(column == name for _, column in spec.deciding_columns) or any(
         encoder.name != name and name in encoder.inputs.names for encoder in encoders
     ):
         problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")

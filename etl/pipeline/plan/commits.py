@@ -1,6 +1,7 @@
 """The commits of a build. An ordinary build or a sample has one, and a stream has one for each segment."""
 
 import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from etl.accounting import RowAudit, total_audit
@@ -8,12 +9,13 @@ from etl.features.state import FittedState
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.fit import ReusedFit, learns
 from etl.pipeline.plan.diff import PreviousVersion, SegmentPlan
-from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.prepare.read import request_of
 from etl.steps.base import StepResult
-from etl.storage.manifest import Accounts, Manifest, Segment
+from etl.storage.changes import Changes
+from etl.storage.manifest import FORMAT, Accounts, Manifest, Segment
+from etl.storage.records import FileRef
 
 
 @dataclass(frozen=True)
@@ -42,30 +44,51 @@ class Base:
     parent: Manifest | None
     """The version that the kept segments come from."""
     reused: ReusedFit
-    cutoffs: tuple[float, ...] | None
-    """The cut-offs of a split by time, once a build has found them."""
+    exceptions: FileRef | None
+    """Those of a random split, so far."""
     audit: RowAudit = field(default_factory=lambda: total_audit([]))
-    """The records that this run has committed so far."""
-    commits_done: int = 0
+    """The records that this run has committed so far, but for those that it only encoded again."""
     resumed: Accounts = field(default_factory=Accounts)
     """The records that a stream had committed before it died."""
+    changes: Changes = field(default_factory=Changes)
+    """What a stream's earlier commits have changed."""
 
     @property
     def kept(self) -> list[Segment]:
         return [segment for segment in self.segments if segment]
 
-    def after(self, manifest: Manifest, state: FittedState, audit: RowAudit) -> "Base":
-        """The base of a stream's next commit, which changes nothing in the fit."""
+    @property
+    def commits_done(self) -> int:
+        return self.version - (self.first_version or self.version)
+
+    def filled(self, new: Sequence[Segment]) -> list[Segment]:
+        """The version's segments: the new ones fill the empty places, and the rest of them follow."""
+        waiting = iter(new)
+        return [kept or next(waiting) for kept in self.segments] + list(waiting)
+
+    def after(self, manifest: Manifest, state: FittedState, audit: RowAudit, *, grows: bool) -> "Base":
+        """The base of a stream's next commit."""
         return replace(
             self,
             version=manifest.version + 1,
             segments=list(manifest.segments),
             parent=manifest,
-            reused=ReusedFit(state.features, buckets=manifest.buckets),
-            cutoffs=manifest.cutoffs,
+            reused=ReusedFit(state.features, grows, manifest.buckets),
+            exceptions=manifest.exceptions,
             audit=audit,
-            commits_done=len(manifest.segments),
+            changes=manifest.changes or Changes(),
         )
+
+    def with_replaced(self, commit: Commit, new: Mapping[int, Sequence[SegmentPlan]]) -> tuple["Base", Commit]:
+        """The base and the commit, with segments to build in the place of some kept ones, by index in `kept`."""
+        waiting, numbers = iter(commit.segments), iter(range(len(self.kept)))
+        layout: list[Segment | SegmentPlan] = []
+        for kept in self.segments:
+            layout += new.get(next(numbers), [kept]) if kept else [next(waiting)]
+        segments = [entry if isinstance(entry, Segment) else None for entry in layout]
+        plans = [entry for entry in layout if isinstance(entry, SegmentPlan)]
+        base = replace(self, segments=segments, parent=self.parent if any(segments) else None)
+        return base, replace(commit, segments=[*plans, *waiting])
 
 
 def first_base(plan: Plan) -> Base:
@@ -75,23 +98,27 @@ def first_base(plan: Plan) -> Base:
         build=uuid.uuid4().hex[:16],
         version=version,
         first_version=version if plan.stream else None,
-        segments=segments,
+        # A follower takes a version's last segment for the new one.
+        segments=[kept for kept in segments if kept or not plan.stream],
         parent=previous if any(segments) else None,
         reused=plan.reused,
-        cutoffs=previous.cutoffs if previous and plan.is_unchanged(SPLIT) else None,
+        changes=Changes(previous=previous.version if previous else None),
+        exceptions=previous.exceptions if previous and plan.keeps_draws else None,
     )
     died = plan.newest
-    if not (
-        plan.stream and died and not died.complete and (died.limit, died.fingerprint) == (plan.limit, plan.fingerprint)
-    ):
+    if not (plan.stream and died and not died.complete):
         return base
     # A stream that died goes on under its own name. Clips are not listed with the source, so theirs starts again.
-    published = PreviousVersion(plan.store, died)
-    groups = published.compare(plan.snapshot.files, lambda linked: not linked, lambda _: {})
-    if any(group.reason for group in groups) or published.state is None:
+    published, expired = PreviousVersion(plan.store, died), {old.file.uri for old in plan.expired}
+    files = [file for file in plan.snapshot.files if file.uri not in expired]
+    same = (died.limit, died.fingerprint, died.format) == (plan.limit, plan.fingerprint, FORMAT)
+    if not same or any(group.reason for group in published.compare(files, lambda linked: not linked, lambda _: {})):
         return base
-    base = replace(base, build=died.build, first_version=died.first_version, resumed=died.accounts)
-    return base.after(died, published.state, base.audit)
+    if published.state is None:
+        return base
+    base = replace(base, build=died.build, first_version=died.first_version)
+    base = base.after(died, published.state, base.audit, grows=plan.stream_grows)
+    return replace(base, resumed=Accounts.total(segment.accounts for segment in died.segments[-base.commits_done :]))
 
 
 def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) -> list[Commit]:
@@ -100,18 +127,20 @@ def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) 
     audit = stepped.audit if stepped else None
     if not segments or (plan.limit is None and not plan.stream):
         return [Commit(segments, is_last=True, takes_checksums=True, step_audit=audit)]
-    [whole] = segments
-    sampler = InputSampler(context.format, whole.units, request_of(context), context.encoders)
-    if plan.limit is not None:
-        sampler.limit(plan.limit)
-    fitted = bool(plan.spec.bucket) or any(map(learns, context.encoders))
-    parts = sampler.segments(fitted=fitted) if plan.stream else [sampler.whole()]
+    parts = []
+    for whole in segments:
+        sampler = InputSampler(context.format, whole.units, request_of(context), context.encoders)
+        if plan.limit is not None:
+            sampler.limit(plan.limit)
+        fitted = bool(plan.spec.bucket) or any(map(learns, context.encoders))
+        first, *rest = sampler.segments(fitted=fitted) if plan.stream else [sampler.whole()]
+        parts += [replace(whole, units=first), *(replace(whole, units=units, sketch=None) for units in rest)]
     return [
         Commit(
-            [replace(whole, units=units)],
+            [part],
             is_last=number == len(parts),
             takes_checksums=False,
             step_audit=total_audit([]) if audit and number > 1 else audit,
         )
-        for number, units in enumerate(parts, 1)
+        for number, part in enumerate(parts, 1)
     ]

@@ -1,6 +1,6 @@
 """The first half of planning: take a snapshot of the source, and compare it and the spec with the previous version."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
@@ -13,10 +13,11 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.output import newest_manifests
 from etl.pipeline.plan.bind import mentioned_names
 from etl.pipeline.plan.corrections import Correction, find_corrections
-from etl.pipeline.plan.diff import FileGroup, PreviousVersion
+from etl.pipeline.plan.diff import ExpiredFile, FileGroup, PreviousVersion
 from etl.pipeline.plan.fingerprint import (
     FUNCTION_INPUTS,
     SOURCE,
+    SPLIT,
     Fingerprints,
     differences,
     spec_fingerprints,
@@ -27,6 +28,7 @@ from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.plan.table_changes import with_table_changes
 from etl.pipeline.plan.tables import ListedTables, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
+from etl.pipeline.prepare.row_lists import lists_of
 from etl.progress import Progress
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Format, Probing, Snapshot, Source
@@ -37,10 +39,11 @@ from etl.sources.selection import FileSource
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
+from etl.spec.split import TRAIN, Split
 from etl.steps.base import Step
 from etl.steps.registry import steps_for
 from etl.storage.manifest import Manifest
-from etl.storage.records import schema_from_text
+from etl.storage.records import FileRef, schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
@@ -69,6 +72,28 @@ class Comparison:
     corrections: list[Correction]
     rebuild_reason: str | None = None
     """Why no segment can be kept, whatever the files hold."""
+    expired: list[ExpiredFile] = field(default_factory=list)
+    """The files that are too old for `retain`. They are in no group."""
+    departed: list[FileRef] = field(default_factory=list)
+    """The row lists of the segments whose files have changed or gone."""
+    leak: str | None = None
+    """Why rows that the fitted state has seen may be held out now."""
+
+    @property
+    def may_move_rows(self) -> bool:
+        """Whether a change of the source alone can take a row out of `train`."""
+        by_value = self.spec.split is not None and self.spec.split.column is not None
+        return by_value or any(file.split != TRAIN for file in self.snapshot.files)
+
+    @property
+    def same_parts(self) -> bool:
+        """Whether rows are divided as in the previous version, but perhaps for the fold that is held out."""
+        if self.previous is None or self.is_unchanged(SPLIT):
+            return self.previous is not None
+        before, split = self.previous.manifest.spec, self.spec.split
+        if not (split and split.folds and before.get("split") and before["seed"] == self.spec.seed):
+            return False
+        return Split.model_validate(before["split"]).model_copy(update={"fold": split.fold}) == split
 
     @property
     def fingerprint(self) -> str:
@@ -91,8 +116,8 @@ class Comparison:
             PART_BYTES,
             self.spec.source.storage_options,
             lambda name, tasks: executor.run(name if name == "plan" else f"plan: {name}", tasks, progress),
-            pa.schema(field for field in (schema_from_text(stored) if stored else ()) if field.name not in retyped),
-            mentioned_names(self.spec),
+            pa.schema(known for known in (schema_from_text(stored) if stored else ()) if known.name not in retyped),
+            [*(previous.manifest.identity.columns if previous else ()), *mentioned_names(self.spec)],
             categorical=categorical_columns(self.spec, previous),
             habits=previous.state.habits if previous and previous.state else {},
         )
@@ -117,13 +142,17 @@ def compare(
     executor = executor.for_work(
         small=sum(file.size_bytes for file in snapshot.files) + tables.size_bytes <= SMALL_BYTES
     )
+    expired = []
     if last:
         stored = last.manifest.recipe
         unmasked = unmasked_fingerprints(last.manifest.spec, *fingerprinted)
         stored.update({part: fingerprints[part] for part in unmasked if stored.get(part) == unmasked[part]})
         snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
         links = partial(links_unchanged, spec, store, executor, progress)
-        groups = last.compare(snapshot.files, links, partial(content_checksums, executor, progress))
+        expired = last.still_expired(snapshot.files) if stored == fingerprints else []
+        too_old = {old.file.uri for old in expired}
+        files = [file for file in snapshot.files if file.uri not in too_old]
+        groups = last.compare(files, links, partial(content_checksums, executor, progress))
     found = Comparison(
         spec=spec,
         limit=limit,
@@ -141,6 +170,8 @@ def compare(
         previous=last if last and last.manifest.limit is None else None,
         groups=groups,
         corrections=[],
+        expired=expired,
+        departed=lists_of(segment for group in groups if group.reason for segment in group.stored),
     )
     if found.previous and not problems:
         corrections = find_corrections(found.previous, snapshot, found.probing(executor, progress))
@@ -165,8 +196,6 @@ def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:
         return "a file of the last fit is missing"
     if manifest.limit is not None and (manifest.limit != found.limit or changes or found.newest is not manifest):
         return "the last version is a sample"
-    if manifest.first_version is not None and not found.stream:
-        return "the last version was streamed, and is shuffled only within its segments"
     if found.spec.update == "refit" and (manifest.inherits_fit or changes or found.newest is not manifest):
         return "`update` is `refit`"
     return changes[0] if changes and found.steps else None

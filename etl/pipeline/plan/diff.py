@@ -2,19 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
+
+import pyarrow as pa
 
 from etl.errors import DatasetError
+from etl.features.numbers.quantiles import Sketch
 from etl.features.state import FittedState
+from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
 from etl.sources.listing import SourceFile, with_sidecars
 from etl.sources.units import Unit
+from etl.spec.split import TRAIN
 from etl.storage.inventory import files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
 from etl.storage.records import FileRef, get, get_record, load_json
+from etl.storage.splits import TimeRanges
 from etl.storage.store import Store
 
 LinksUnchanged = Callable[[Sequence[FileRef]], bool]
@@ -28,7 +35,22 @@ class SegmentPlan:
     files: list[SourceFile]
     units: list[Unit]
     strata: FileRef | None = None
-    """How a stratified split divided these files before."""
+    """How the stratified split of format 1 divided these files."""
+    identity_schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    """The columns that are read for the rows' identity alone."""
+    again: bool = False
+    """The files have not changed, and their rows have passed the checks before."""
+    times: TimeRanges = field(default_factory=dict)
+    sketch: Sketch | None = None
+    """Of its times, for cut-offs by fractions."""
+
+
+class ExpiredFile(NamedTuple):
+    """A source file whose rows are all older than `retain` allows."""
+
+    file: SourceFile
+    latest: float
+    """No row of it is later."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +68,14 @@ class FileGroup:
     """The segments to build in their place."""
     checksums: Checksums | None = None
     """The files' checksums, if the segments are kept and their list of files has outdated ctimes."""
+    again: bool = False
+    """The files have not changed, but a boundary in time, a joined table or the fitted state has."""
+
+    @property
+    def strata(self) -> FileRef | None:
+        """How the stratified split of format 1 divided these files, if in one way."""
+        found = {segment.strata for segment in self.stored}
+        return found.pop() if len(found) == 1 else None
 
 
 class PreviousVersion:
@@ -59,7 +89,8 @@ class PreviousVersion:
             state = get_record(self.store, self.manifest.fit, FittedState) if self.manifest.fit else None
         except DatasetError:
             return None
-        return state if state and self.has(state.files()) else None
+        exceptions = [self.manifest.exceptions] if self.manifest.exceptions else []
+        return state if state and self.has([*state.files(), *exceptions]) else None
 
     @property
     def file_count(self) -> int:
@@ -69,15 +100,41 @@ class PreviousVersion:
         return all(ref.path in self._stored_paths for ref in refs)
 
     def has_uri(self, uri: str) -> bool:
-        return uri in self._names
+        return any((split, uri) in self._names for split in self.manifest.splits)
 
     def has_file(self, file: SourceFile) -> bool:
         """Whether the version was built from this file, wherever the source lies now."""
         return (file.split, file.name) in self._group_numbers
 
     def with_stored_names(self, files: list[SourceFile]) -> list[SourceFile]:
-        """A file keeps the name that keyed its rows, though the list of paths around it has changed."""
-        return [replace(file, name=name) if (name := self._names.get(str(file))) else file for file in files]
+        """A file keeps the name that keyed its rows, though the list of paths around it has changed. A new file
+        that would then have the name of another goes by its URI."""
+        stored = [self._names.get((file.split, str(file))) for file in files]
+        taken = {(file.split, name) for file, name in zip(files, stored, strict=True) if name}
+        return [
+            replace(file, name=name or str(file)) if name or (file.split, file.name) in taken else file
+            for file, name in zip(files, stored, strict=True)
+        ]
+
+    def still_expired(self, files: list[SourceFile]) -> list[ExpiredFile]:
+        """Those of the files that were too old for this version, and have not changed."""
+        ref = self.manifest.timeline and self.manifest.timeline.expired
+        listed = load_json(get(self.store, ref), ref.path) if ref and self.has([ref]) else {}
+        return [ExpiredFile(file, listed[stamp]) for file in files if (stamp := stamp_of(file)) in listed]
+
+    def left_training(self, files: list[SourceFile]) -> SourceFile | None:
+        """A file that the version has in `train`, and that is only in another split now, here or under its old name."""
+        present = {(file.split, str(file)) for file in files}
+        marks = {(file.name.rpartition("/")[2], file.size_bytes, file.stamp) for file in files if file.split == TRAIN}
+        trained = [entry for _, entries in self._groups for entry in entries if entry["split"] == TRAIN]
+        gone = [entry for entry in trained if (TRAIN, entry["uri"]) not in present]
+        uris = {entry["uri"] for entry in gone}
+        marks = {(entry["name"].rpartition("/")[2], entry["size_bytes"], entry["stamp"]) for entry in gone} - marks
+        for file in files if gone else ():
+            mark = file.name.rpartition("/")[2], file.size_bytes, file.stamp
+            if file.split != TRAIN and not self.has_file(file) and (str(file) in uris or mark in marks):
+                return file
+        return None
 
     def compare(
         self, files: list[SourceFile], links_unchanged: LinksUnchanged, checksums_of: ChecksumsOf
@@ -151,8 +208,8 @@ class PreviousVersion:
         return {(entry["split"], entry["name"]): n for n, (_, entries) in enumerate(self._groups) for entry in entries}
 
     @cached_property
-    def _names(self) -> dict[str, str]:
-        return {entry["uri"]: entry["name"] for _, entries in self._groups for entry in entries}
+    def _names(self) -> dict[tuple[str, str], str]:
+        return {(entry["split"], entry["uri"]): entry["name"] for _, entries in self._groups for entry in entries}
 
     @cached_property
     def _stored_paths(self) -> set[str]:

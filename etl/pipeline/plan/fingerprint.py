@@ -20,7 +20,9 @@ Fingerprints = dict[str, str]
 
 SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
 FUNCTION_INPUTS, JOINS = "function inputs", "joins"
+TIME = "time"
 _NAMES = {
+    TIME: "`retain` or the `time` of `source`",
     FUNCTION_INPUTS: "the files, modules or values that `function` uses",
     JOINS: "`tables`, `join` or `aggregate`",
     SOURCE: "the options of `source`",
@@ -45,6 +47,7 @@ def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], 
         FILTERS: spec.dumped_rules("filter", "downsample"),
         **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
         **{key: given.get(key) for key in (BUCKET, "pack")},
+        **({TIME: [spec.source.time, spec.retain]} if spec.source.time or spec.retain else {}),
         **features,
     }
     return {name: digest(part) for name, part in parts.items()}
@@ -93,6 +96,7 @@ def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
 def resolved(spec: Spec, source: Format) -> dict[str, Any]:
     """The spec with every default filled in, and without secrets."""
     options = {"path": spec.source.path, "format": name_of_format(source), **source.model_dump(mode="json")}
+    options |= {"time": spec.source.time} if spec.source.time else {}
     return masked_spec(spec.model_dump(mode="json") | {"source": options})
 
 

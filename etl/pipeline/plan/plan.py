@@ -3,32 +3,35 @@
 It writes nothing, and reads no source file whose segment is kept.
 """
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from etl.errors import listed
-from etl.features.base import Encoder
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import ReusedFit
 from etl.pipeline.plan.bind import Binding, bind
 from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
+from etl.pipeline.plan.held_out import leak_reason
+from etl.pipeline.plan.identity_columns import choose_identity, identity_schema
 from etl.pipeline.plan.reuse import known_types, parse_options_of, pinned_columns, reused_fit, stores_other_types
+from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
+from etl.pipeline.plan.timeline import follow_time
 from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import no_rows_error
-from etl.sources.units import Unit, cut_units
+from etl.sources.units import Unit
 from etl.spec.load import LoadedSpec
 from etl.spec.problems import Problems
+from etl.storage.splits import Identity, Timeline, TimeRanges
 
 # Reading, decoding, parsing and staging a line of text take up to so many times its size.
 _COPIES_OF_A_LINE, _SHORT_FILE_BYTES = 12, 16 << 10
@@ -47,7 +50,27 @@ class Plan(Comparison):
     """The source columns that the first step reads."""
     parse_options: dict[str, tuple[str, ...]]
     """By column of delimited text that is read: how its cells are parsed."""
+    identity: Identity
+    timeline: Timeline | None
+    cutoffs: tuple[float, ...] | None
     notes: list[str]
+
+    @property
+    def lists_rows(self) -> bool:
+        split = self.spec.split
+        follows = self.identity.kind != "position" and (self.may_move_rows or bool(split and split.groups))
+        return follows or bool(split and split.stratify)
+
+    @property
+    def keeps_draws(self) -> bool:
+        """Whether the previous version's row lists and exceptions still say where its rows belong."""
+        is_whole = self.previous is not None and self.previous.state is not None
+        return is_whole and self.same_parts and not (self.leak and self.is_unchanged(SPLIT))
+
+    @property
+    def stream_grows(self) -> bool:
+        """Whether a stream's later commits bring the fitted state up to date. Only a stored one can be frozen."""
+        return not self.steps and (self.spec.update != "freeze" or not self.reused.features)
 
     @property
     def segments(self) -> list[SegmentPlan]:
@@ -66,65 +89,87 @@ class Plan(Comparison):
     def is_small(self) -> bool:
         stored = self.previous.manifest.segments if self.previous else ()
         history = sum(ref.size_bytes for segment in stored for refs in segment.summaries.values() for ref in refs)
-        small = all(unit.size_bytes <= SMALL_BYTES and unit.rows <= _SMALL_ROWS for unit in self.units)
+        most_rows = min(encoder.needs.unit_rows or _SMALL_ROWS for encoder in self.binding.encoders)
+        rows, size_bytes = sum(unit.rows for unit in self.units), sum(unit.size_bytes for unit in self.units)
+        small = size_bytes <= SMALL_BYTES and rows <= min(most_rows, _SMALL_ROWS)
         small = small and (self.binding.joins is None or self.binding.joins.is_small(SMALL_BYTES, _SMALL_ROWS))
-        return small and len(self.units) <= 1 and history <= _SMALL_HISTORY_BYTES and not self.steps
+        return small and len(self.units) <= len(self.segments) and history <= _SMALL_HISTORY_BYTES and not self.steps
 
 
 def make_plan(
-    loaded: LoadedSpec, executor: Executor, progress: Progress, *, limit: int | None = None, stream: bool = False
+    loaded: LoadedSpec,
+    executor: Executor,
+    progress: Progress,
+    *,
+    limit: int | None = None,
+    stream: bool = False,
+    leak: str | None = None,
 ) -> Comparison:
-    """A `Plan`, or the bare comparison if the newest version is up to date."""
+    """A `Plan`, or the bare comparison if the newest version is up to date. A `leak` has all fitted afresh."""
     problems = loaded.problems()
-    found = compare(loaded, problems, executor, progress, limit, stream)
-    reason = found.rebuild_reason
+    found = replace(compare(loaded, problems, executor, progress, limit, stream), leak=leak)
+    reason, scanned = found.rebuild_reason or leak, dict[str, TimeRanges]()
+
+    def planned(current: Comparison) -> Plan:
+        while not isinstance(current := _plan(current, problems, executor, progress, scanned), Plan):
+            pass
+        return current
+
     is_current = reason is None and found.newest is not None and found.newest.complete
     if is_current and not problems and not any(group.reason for group in found.groups):
         return found
     if reason is None and found.previous:
-        plan = _plan(found, found.groups, problems, executor, progress)
+        plan = planned(found)
         if is_current and not plan.segments and not any(group.reason and group.stored for group in plan.groups):
-            return found  # the new files have no rows
+            return found  # the new files have no rows, or only such as are too old
         reason = _refit_reason(plan) or stores_other_types(plan.binding, plan.parse_options, found.previous)
         if reason is None:
             return plan
-    return _plan(found, _all_rebuilt(found, reason or "the last version is a sample"), problems, executor, progress)
+    return planned(_all_rebuilt(found, reason or "the last version is a sample"))
 
 
 def _refit_reason(plan: Plan) -> str | None:
-    if plan.stream:
-        return "--stream goes through the whole source"
+    if plan.previous and plan.identity.columns != plan.previous.manifest.identity.columns:
+        return "rows are told apart in another way now"
+    if plan.leak and plan.reused.refitted:
+        return plan.leak
     if plan.binding.joins and plan.binding.joins.earlier is None:
         return "the columns that are joined have other types now"
     return next((f"feature `{name}` is fitted afresh" for name in plan.reused.refitted), None)
 
 
-def _all_rebuilt(found: Comparison, reason: str) -> list[FileGroup]:
-    """All files in one group. Only a stratified split keeps its groups, so that no row changes sides."""
-    stratified = found.spec.split and found.spec.split.stratify and found.is_unchanged(SPLIT)
-    if stratified and not found.stream and found.limit is None:
-        return [replace(group, reason=reason) for group in found.groups]
-    numbers = tuple(number for group in found.groups for number in group.numbers)
-    return [FileGroup(found.snapshot.files, numbers=numbers, reason=reason)]
+def _all_rebuilt(found: Comparison, reason: str) -> Comparison:
+    """All files in one group. Those that a stratified split of format 1 has divided stay apart, with their cuts."""
+    apart = [group for group in found.groups if group.strata and found.is_unchanged(SPLIT) and found.limit is None]
+    others = {(file.split, file.uri) for group in apart for file in group.files}
+    others |= {(old.file.split, old.file.uri) for old in found.expired}
+    files = [file for file in found.snapshot.files if (file.split, file.uri) not in others]
+    numbers = tuple(number for group in found.groups if group not in apart for number in group.numbers)
+    groups = [*apart, FileGroup(files, numbers=numbers)] if files or numbers else apart
+    return replace(found, groups=[replace(group, reason=reason, again=False) for group in groups])
+
+
+def with_line_limit(found: Comparison, groups: list[FileGroup], executor: Executor) -> list[FileGroup]:
+    largest = max((file.size_bytes for group in groups if group.reason for file in group.files), default=0)
+    # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
+    if not isinstance(found.snapshot.format, TextFormat) or not (executor.is_local or largest > _SHORT_FILE_BYTES):
+        return groups
+    longest = min(executor.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
+    return [
+        replace(group, files=[replace(file, longest_line_bytes=longest) for file in group.files]) for group in groups
+    ]
 
 
 def _plan(
-    found: Comparison, groups: list[FileGroup], problems: Problems, executor: Executor, progress: Progress
-) -> Plan:
+    found: Comparison, problems: Problems, executor: Executor, progress: Progress, scanned: dict[str, TimeRanges]
+) -> Comparison:
+    """A `Plan`, or the comparison with further groups to read, where the new rows have moved a boundary in time."""
     spec, source = found.spec, found.snapshot.format
-    sizes = [file.size_bytes for group in groups if group.reason for file in group.files]
-    executor = executor.for_work(small=sum(sizes) + found.tables.size_bytes <= SMALL_BYTES)
-    # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
-    if isinstance(source, TextFormat) and (executor.is_local or max(sizes, default=0) > _SHORT_FILE_BYTES):
-        longest = min(executor.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
-        groups = [
-            replace(group, files=[replace(file, longest_line_bytes=longest) for file in group.files])
-            for group in groups
-        ]
-    files, probing = (
-        [file for group in groups if group.reason for file in group.files],
-        found.probing(executor, progress),
-    )
+    size_bytes = sum(file.size_bytes for group in found.groups if group.reason for file in group.files)
+    executor = executor.for_work(small=size_bytes + found.tables.size_bytes <= SMALL_BYTES)
+    found = replace(found, groups=with_line_limit(found, found.groups, executor))
+    files = [file for group in found.groups if group.reason for file in group.files]
+    probing = found.probing(executor, progress)
     probes = source.probe_all(files, probing)
     columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
     if files and not columns.names and not any(file.size_bytes for file in files):
@@ -146,16 +191,24 @@ def _plan(
         stored_record(found.previous, found.fingerprints),
     )
     by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
-    groups = [replace(group, new=tuple(_segments(found, group, by_uri, binding.encoders))) for group in groups]
-    if not any(group.new or not group.reason for group in groups):
+    if not any(probe.parts for probe in probes) and all(group.reason for group in found.groups) and not found.expired:
         raise no_rows_error(found.snapshot.files)
+    identity, note = choose_identity(found, binding, columns, files, probes, probing)
+    cutter = SegmentCutter(found, by_uri, binding.encoders, identity_schema(source, binding, columns, identity))
+    timed = follow_time(found, binding, cutter, probing, identity.kind == "position", scanned)
+    if not timed.is_final:
+        return timed.found
+    found = replace(timed.found, leak=found.leak or leak_reason(found, binding, identity, timed.cutoffs))
     return Plan(
-        **vars(replace(found, groups=groups)),
+        **vars(found),
         binding=binding,
-        reused=reused_fit(spec, found.fingerprints, binding, found.previous, found.corrections),
+        reused=reused_fit(spec, found.fingerprints, binding, found.previous, found.corrections, found.leak),
         step_inputs=step_inputs,
         parse_options=parse_options_of(binding, probes, found.previous),
-        notes=list(_notes(found, binding, columns, files, probes)),
+        identity=identity,
+        timeline=timed.timeline,
+        cutoffs=timed.cutoffs,
+        notes=[*_notes(found, binding, columns, files, probes), *([note] if note else []), *timed.notes],
     )
 
 
@@ -171,31 +224,3 @@ def _notes(
         yield f"These files have no rows: {listed(empty, 3)}."
     if found.corrections:
         yield f"All rows are built again, since {found.correction_reason}."
-
-
-def _segments(
-    found: Comparison, group: FileGroup, probes: dict[str, Probe], encoders: Sequence[Encoder]
-) -> Iterator[SegmentPlan]:
-    unit_bytes = min(encoder.needs.unit_bytes for encoder in encoders)
-    unit_rows = min((encoder.needs.unit_rows for encoder in encoders if encoder.needs.unit_rows), default=None)
-    strata = group.stored[0].strata if len(group.stored) == 1 else None
-    # Lost strata are found again, and come out the same from the same files.
-    strata = strata if strata and found.previous and found.previous.has([strata]) else None
-    # A sample, a stream and a step each draw on the whole source.
-    most_bytes = None if found.limit is not None or found.stream or found.steps else found.spec.segment_size
-    for files in _balanced(group.files if group.reason else [], probes, most_bytes):
-        if units := cut_units(files, [probes[file.uri] for file in files], unit_bytes, unit_rows):
-            yield SegmentPlan(files, units, strata)
-
-
-def _balanced(files: list[SourceFile], probes: dict[str, Probe], most_bytes: int | None) -> list[list[SourceFile]]:
-    """The files in sets of up to about `most_bytes`. Each is drawn from across the list, and so is a fair sample."""
-    sizes = [sum(part.size_bytes for part in probes[file.uri].parts) for file in files]
-    count = min(len(files), -(-sum(sizes) // most_bytes) or 1 if most_bytes else 1)
-    sets: list[list[SourceFile]] = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for file, size in zip(files, sizes, strict=True):
-        load, number = loads[0]
-        sets[number].append(file)
-        heapq.heapreplace(loads, (load + size, number))
-    return sets

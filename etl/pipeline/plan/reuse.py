@@ -14,7 +14,7 @@ from etl.pipeline.fit.fit import ReusedFit, learns
 from etl.pipeline.plan.bind import Binding, PinnedColumns
 from etl.pipeline.plan.corrections import Correction
 from etl.pipeline.plan.diff import PreviousVersion
-from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, JOINS, RULES, SOURCE, SPLIT, Fingerprints, feature_part
+from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, JOINS, RULES, SOURCE, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
 from etl.sources.schema import becomes_text, widen
@@ -49,7 +49,7 @@ def _number_formats(schemas: Sequence[str]) -> dict[str, NumberFormat]:
 
 
 def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categorical:
-    patterns = [spec.split.by] if spec.split and spec.split.by else []
+    patterns = list(spec.split.groups) if spec.split else []
     patterns += [
         name for feature in spec.features.values() if feature.traits.categorical for name in feature.named_columns()
     ]
@@ -69,17 +69,19 @@ def reused_fit(
     binding: Binding,
     previous: PreviousVersion | None,
     corrections: list[Correction],
+    leak: str | None,
 ) -> ReusedFit:
+    """`leak` says why rows that the fitted state has seen may be held out now."""
     if previous is None:
         return ReusedFit()
     misread = {name for correction in corrections for name in correction.columns}
     changed = {part for part, value in fingerprints.items() if previous.manifest.recipe.get(part) != value}
     before = previous.state.features if previous.state else {}
     fitting = [encoder for encoder in binding.encoders if learns(encoder)]
-    if spec.update == "freeze" and SPLIT in changed and fitting:
+    if spec.update == "freeze" and leak and fitting:
         raise InputError(
-            "The split has changed, so the fitted state holds rows that may no longer be training rows, and `update: "
-            "freeze` would keep it. Build once with `update: refit`, or to another output."
+            f"The fitted state holds rows that may no longer be training rows, since {leak}, and `update: freeze` "
+            "would keep it. Build once with `update: refit`, or to another output."
         )
 
     if spec.update != "refit" and RULES not in changed and previous.state and previous.state.rule_inputs:
@@ -90,8 +92,8 @@ def reused_fit(
             return "`update` is `refit`" if spec.update == "refit" else "a file of the last fit is missing"
         if encoder.name not in before or feature_part(encoder.name) in changed:
             return "its options have changed" if encoder.name in before else ""
-        if SPLIT in changed or isinstance(encoder, CountsIds):
-            return "the split has changed" if SPLIT in changed else "its ids come from the source"
+        if leak or isinstance(encoder, CountsIds):
+            return leak or "its ids come from the source"
         earlier, read = schema_from_text(before[encoder.name].inputs), previous.state.rules
         touched = {*binding.transforms.made, *read.get("map", ()), *read.get("derive", ())}
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):

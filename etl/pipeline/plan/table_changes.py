@@ -8,8 +8,9 @@ from functools import partial
 from etl.errors import DatasetError
 from etl.joins.joiner import JoinState
 from etl.joins.options import SOURCE
+from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.joins.tables import combined, digest_unit
-from etl.pipeline.joins.visible import JoinRecord, TableFile, View, scope_of, seen_in, stamp_of
+from etl.pipeline.joins.visible import JoinRecord, TableFile, View, scope_of, seen_in
 from etl.pipeline.joins.work import Definitions
 from etl.pipeline.plan.diff import FileGroup, PreviousVersion
 from etl.pipeline.plan.fingerprint import Fingerprints
@@ -51,7 +52,7 @@ def with_table_changes(
     def reason_of(group: FileGroup) -> str | None:
         return group.reason or next(filter(None, (reasons.get((file.split, file.name)) for file in group.files)), None)
 
-    return [replace(group, reason=reason_of(group)) for group in groups]
+    return [replace(group, reason=reason_of(group), again=not group.reason) for group in groups]
 
 
 def definitions_of(tables: ListedTables, state: JoinState) -> Definitions:

@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.joins.options import SOURCE, JoinOptions
-from etl.pipeline.checkpoints import digest
+from etl.pipeline.checkpoints import digest, stamp_of
 from etl.pipeline.joins.tables import TableUnits
-from etl.pipeline.joins.visible import stamp_of
 from etl.pipeline.joins.work import Reading
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files

@@ -17,7 +17,7 @@ from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.prepare import summaries
 from etl.pipeline.prepare.linked_files import LinkedFiles, lists_unchanged
-from etl.pipeline.prepare.read import KEY, SPLIT, RecordReader
+from etl.pipeline.prepare.read import IDENTITY, KEY, SPLIT, RecordReader
 from etl.pipeline.prepare.target_sums import SumFiles, TargetSums, joined
 from etl.progress import Progress
 from etl.shuffle.keys import derived_keys, order_words
@@ -45,6 +45,7 @@ class Prepared:
     reused: int = 0
     """The number of units that an earlier attempt had prepared."""
     sums: SumFiles = field(default_factory=dict)
+    row_lists: tuple[FileRef, ...] = ()
 
 
 def prepare(
@@ -63,6 +64,7 @@ def prepare(
         tuple(dict.fromkeys(ref for part in parts for ref in part.linked)),
         sum(part.reused for part in parts),
         sums=joined([part.sums for part in parts]),
+        row_lists=tuple(ref for part in parts for ref in part.row_lists),
     )
 
 
@@ -79,7 +81,8 @@ def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: boo
             writer.add(chunk, loaded)
             report(len(chunk.origins) if counted else 0)
         report(len(read.origins) - len(kept.origins) if counted else 0)
-    return checkpoints.save(context, name, Prepared, replace(writer.close(), linked=linked_files.close()))
+    prepared = replace(writer.close(), linked=linked_files.close(), row_lists=reader.row_lists())
+    return checkpoints.save(context, name, Prepared, prepared)
 
 
 class _UnitWriter:
@@ -115,7 +118,7 @@ class _UnitWriter:
             keys = derived_keys(keys, rows.part_numbers)
         training = splits == self._train
         if self._sums:
-            identities = to_numpy(chunk.rows.column(KEY))[rows.records]
+            identities = to_numpy(chunk.rows.column(IDENTITY))[rows.records]
             rows = replace(rows, arrays=self._sums.add(rows.arrays, identities, training))
 
         latest = summaries.summarize(context, rows.arrays, training)

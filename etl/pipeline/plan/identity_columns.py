@@ -1,0 +1,191 @@
+"""Choose the columns that tell rows apart. The choice rests on the source's columns, and hardly on the features, so
+that datasets of one source agree on their splits."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from etl.errors import InputError, listed
+from etl.parsing.typed import is_time
+from etl.pipeline.plan.bind import Binding
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.fingerprint import SPLIT
+from etl.pipeline.prepare.identity import content_hashes
+from etl.sources.base import Format, Probe, Probing, Request
+from etl.sources.csv.format import AmbiguousValueError, Delimited
+from etl.sources.listing import SourceFile
+from etl.sources.nested import root_of
+from etl.sources.schema import SourceSchema
+from etl.sources.units import FileRange, Unit, read_unit
+from etl.spec.model import Spec
+from etl.storage.splits import Identity
+
+_ID = re.compile(r"_?id|__key__|u?uid|guid|(row|record|sample|example)_?id", re.IGNORECASE)
+# Such a name is a table's own key only in its first column. Elsewhere it is another table's.
+_KEY = re.compile(r".*([_ ](id|ID|Id|uuid|key)|[a-z](Id|ID))")
+# Labels get corrected, and pandas numbers the rows anew whenever it writes a file.
+_UNSTEADY = re.compile(r"labels?|target|y|class|index|level_0|unnamed: \d+|__index_level_\d+__|", re.IGNORECASE)
+_FEW_COLUMNS, _MOST_COLUMNS = 8, 64
+_SAMPLE_ROWS, _SAMPLE_FILES, _TINY_FILES, _SAMPLE_BYTES, _CHUNK_BYTES = 1 << 14, 8, 64, 32 << 20, 4 << 20
+# Exact columns are enough if this share of rows is distinct in them. Equal rows are numbered once the average row has
+# more copies than this, since they would otherwise upset the shares.
+_DISTINCT_SHARE, _MOST_COPIES = 0.9, 2
+
+
+def choose_identity(
+    found: Comparison,
+    binding: Binding,
+    columns: SourceSchema,
+    files: Sequence[SourceFile],
+    probes: Sequence[Probe],
+    probing: Probing,
+) -> tuple[Identity, str | None]:
+    """The previous version's identity, or else a new one with a note. `files` are those that the build reads."""
+    source, kept = found.snapshot.format, _kept_identity(found)
+    fields = partial(_fields, source, binding, columns)
+    reads_all = all(group.reason for group in found.groups)
+    if kept and not (kept.columns and reads_all and columns.found.isdisjoint(kept.columns)):
+        return kept, None
+    if found.steps or not _needs_identity(found):
+        return Identity(kind="position" if found.steps else "unused"), None
+    sample = _Sample(source, _units(source, files, probes), probing)
+    identity = _choose(found.spec, _candidates(found.spec, binding, columns), sample, fields)
+    return identity, _note(identity) if _splits_by_identity(found.spec) else None
+
+
+def identity_schema(source: Format, binding: Binding, columns: SourceSchema, identity: Identity) -> pa.Schema:
+    """The columns that are read for the identity alone."""
+    fields = _fields(source, binding, columns, identity)
+    return pa.schema(field for field in fields if field.name not in binding.schema.names)
+
+
+def _needs_identity(found: Comparison) -> bool:
+    spec = found.spec
+    features = any(feature.traits.identity for feature in spec.features.values())
+    return _splits_by_identity(spec) or bool(spec.downsample) or features or found.may_move_rows
+
+
+def _kept_identity(found: Comparison) -> Identity | None:
+    if found.previous is None:
+        return None
+    earlier, split = found.previous.manifest.identity, found.spec.split
+    if earlier.kind == "position":
+        # Rows of format 1 keep their splits. So do its cut-offs, unless `retain` would then leave no training rows.
+        splits = split and (split.is_random or (split.moves_forward and not found.spec.retain))
+        return earlier if found.is_unchanged(SPLIT) and (splits or found.spec.downsample) else None
+    return earlier if earlier.kind != "unused" and _needs_identity(found) and found.same_parts else None
+
+
+def _splits_by_identity(spec: Spec) -> bool:
+    return bool(spec.split and spec.split.is_random and not spec.split.groups)
+
+
+def _fields(source: Format, binding: Binding, columns: SourceSchema, identity: Identity) -> pa.Schema:
+    """How the identity's columns are read. One that nothing else reads must not stop a build, so it may be text."""
+
+    def field(name: str) -> pa.Field:
+        if name in binding.schema.names:
+            return binding.schema.field(name)
+        kind = _type_of(columns, name)
+        as_text = kind is None or (isinstance(source, Delimited) and name in identity.times)
+        return pa.field(name, pa.string() if as_text else kind)
+
+    return pa.schema(field(name) for name in identity.columns if name in columns.names)
+
+
+def _type_of(columns: SourceSchema, name: str) -> pa.DataType | None:
+    try:
+        return columns.select([name]).field(0).type
+    except InputError:
+        return None
+
+
+def _candidates(spec: Spec, binding: Binding, columns: SourceSchema) -> dict[str, pa.DataType]:
+    """The source's own columns, but for labels and those that say which split a row is in."""
+    aside = [name for key, name in (spec.split.columns if spec.split else ()) if key in ("stratify", "column")]
+    for encoder in binding.encoders:
+        if spec.features[encoder.name].traits.kind in ("label", "target"):
+            aside += encoder.inputs.names
+    origins = {source for name in aside for source in binding.transforms.origins.get(name, [name])}
+    names = set(columns.names)
+    kinds = {
+        name: _type_of(columns, name)
+        for name in columns.names
+        if not _UNSTEADY.fullmatch(name) and not ("." in name and root_of(name.rpartition(".")[0], names))
+        if name not in origins or _ID.fullmatch(name)
+    }
+    return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null())}
+
+
+def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields: partial) -> Identity:
+    def identity(kind: str, names: Sequence[str]) -> Identity:
+        return Identity(kind=kind, columns=tuple(names), times=tuple(name for name in names if is_time(kinds[name])))
+
+    def copies(found: Identity) -> np.ndarray:
+        return np.unique(sample.hashes(found, fields(found)), return_counts=True)[1]
+
+    exact = [name for name, kind in kinds.items() if _is_exact(kind)]
+    keys = [name for name in kinds if _ID.fullmatch(name)] + [name for name in list(kinds)[:1] if _KEY.fullmatch(name)]
+    # Where the identity only shows that a row has moved, an id that starts again in each file would mislead.
+    for name in (name for name in keys if name in exact and _splits_by_identity(spec)):
+        if (copies(found := identity("id", [name])) == 1).all():
+            return found
+    if exact and len(counts := copies(found := identity("content", exact[:_FEW_COLUMNS]))) >= (
+        _DISTINCT_SHARE * counts.sum()
+    ):
+        return found
+    names = list(kinds)[:_MOST_COLUMNS]
+    while True:
+        try:
+            counts = copies(identity("content", names)) if names else np.array([_SAMPLE_ROWS])
+            return identity("content" if counts @ counts <= _MOST_COPIES * counts.sum() else "numbered", names)
+        except AmbiguousValueError as error:
+            names.remove(error.column)
+
+
+def _is_exact(kind: pa.DataType) -> bool:
+    """Whether values of this type name something, and are not measurements, which get corrected."""
+    return pa.types.is_integer(kind) or pa.types.is_temporal(kind) or kind in (pa.string(), pa.bool_())
+
+
+def _note(identity: Identity) -> str | None:
+    if identity.kind == "id":
+        return f"A row's split follows its `{identity.columns[0]}`."
+    if not identity.columns:
+        return None
+    return f"A row's split follows its values of {listed(identity.columns, 4)}. `by` under `split` can name an id."
+
+
+def _units(source: Format, files: Sequence[SourceFile], probes: Sequence[Probe]) -> list[Unit]:
+    """The first rows of some files from across the source."""
+    filled = [(file, probe) for file, probe in zip(files, probes, strict=True) if probe.parts]
+    chosen = filled[:: -(-len(filled) // (_TINY_FILES if source.tiny_files else _SAMPLE_FILES)) or 1]
+    return [Unit([FileRange(0, file, probe.parts, take=_SAMPLE_ROWS // len(chosen))]) for file, probe in chosen]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    source: Format
+    units: list[Unit]
+    probing: Probing
+
+    def hashes(self, identity: Identity, schema: pa.Schema) -> np.ndarray:
+        request = Request(schema, _CHUNK_BYTES, storage_options=self.probing.storage_options)
+        task = partial(_hashes, self.source, self.units, replace(request, nested=frozenset(schema.names)), identity)
+        return self.probing.run("find the rows' identity", [task])[0]
+
+
+def _hashes(source: Format, units: list[Unit], request: Request, identity: Identity) -> np.ndarray:
+    def of_unit(unit: Unit) -> Iterator[np.ndarray]:
+        left = _SAMPLE_BYTES // len(units)
+        for chunk in read_unit(source, unit, request):
+            columns = dict(zip(request.schema.names, chunk.rows.columns, strict=True))
+            yield content_hashes(identity, columns, len(chunk.origins))
+            if (left := left - chunk.rows.nbytes) <= 0:
+                return
+
+    return np.concatenate([np.zeros(0, np.uint64), *(part for unit in units for part in of_unit(unit))])

@@ -1,0 +1,57 @@
+"""Divide the files that a build reads into segments, and those into units."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from etl.features.base import Encoder
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.diff import FileGroup, SegmentPlan
+from etl.sources.base import Probe
+from etl.sources.listing import SourceFile
+from etl.sources.units import Unit, cut_units
+
+
+@dataclass(frozen=True)
+class SegmentCutter:
+    found: Comparison
+    probes: dict[str, Probe]
+    """By URI."""
+    encoders: Sequence[Encoder]
+    identity_schema: pa.Schema
+
+    @property
+    def most_bytes(self) -> int | None:
+        """The size of a segment. A sample, a stream and a step each draw on the whole source, and have none."""
+        found = self.found
+        return None if found.limit is not None or found.stream or found.steps else found.spec.segment_size
+
+    def size_bytes(self, files: Sequence[SourceFile]) -> int:
+        return sum(part.size_bytes for file in files for part in self.probes[file.uri].parts)
+
+    def units(self, files: Sequence[SourceFile]) -> list[Unit]:
+        needs = [encoder.needs for encoder in self.encoders]
+        unit_rows = min((need.unit_rows for need in needs if need.unit_rows), default=None)
+        unit_bytes = min(need.unit_bytes for need in needs)
+        return cut_units(files, [self.probes[file.uri] for file in files], unit_bytes, unit_rows)
+
+    def segment(self, group: FileGroup, files: list[SourceFile]) -> SegmentPlan:
+        """A segment of some of the group's files."""
+        strata = (
+            group.strata if group.strata and self.found.previous and self.found.previous.has([group.strata]) else None
+        )
+        return SegmentPlan(files, self.units(files), strata, self.identity_schema, group.again)
+
+    def segments(self, group: FileGroup, files: list[SourceFile]) -> list[SegmentPlan]:
+        """Each is drawn from across the list of files, and so is a fair sample of them."""
+        sizes, most_bytes = [self.size_bytes([file]) for file in files], self.most_bytes
+        count = min(len(files), -(-sum(sizes) // most_bytes) or 1 if most_bytes else 1)
+        sets: list[list[SourceFile]] = [[] for _ in range(count)]
+        loads = [(0, number) for number in range(count)]
+        for file, size in zip(files, sizes, strict=True):
+            load, number = loads[0]
+            sets[number].append(file)
+            heapq.heapreplace(loads, (load + size, number))
+        return [self.segment(group, chosen) for chosen in sets]

@@ -1,0 +1,265 @@
+"""Move `retain` and the cut-offs of a split by time to where the data now ends, and cut segments by time.
+
+A stored segment is built again only if one of those boundaries has moved across its rows, and dropped unread once all
+of them are too old.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from etl.errors import InputError
+from etl.features.numbers.quantiles import Sketch
+from etl.pipeline.plan.bind import Binding
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
+from etl.pipeline.plan.fingerprint import SPLIT
+from etl.pipeline.plan.sampler import InputSampler
+from etl.pipeline.plan.segments import SegmentCutter
+from etl.pipeline.plan.time_scan import TimeScan, merged, stored_sketch
+from etl.pipeline.prepare.splits import SplitAssigner
+from etl.pipeline.prepare.time_axis import TimeAxis
+from etl.sources.base import Probing
+from etl.sources.listing import SourceFile
+from etl.sources.units import Unit
+from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, Timeline, TimeRanges, united
+
+# Into so many periods `retain` is cut; and the held-out stretch of `last`, or all time under `fractions`.
+_RETAINED_PERIODS, _LAST_PERIODS, _ALL_PERIODS = 32, 8, 64
+# Cut-offs stay where they would go back only so little: by this share of all rows, and of the smallest split.
+_STAY_OF_ALL, _STAY_OF_SPLIT = 0.01, 0.1
+_UNITS_PER_TASK = 4
+
+
+@dataclass(frozen=True)
+class Timed:
+    found: Comparison
+    """With the groups' new segments, or, unless `is_final`, with further groups to read."""
+    is_final: bool = True
+    timeline: Timeline | None = None
+    cutoffs: tuple[float, ...] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def follow_time(
+    found: Comparison,
+    binding: Binding,
+    cutter: SegmentCutter,
+    probing: Probing,
+    frozen: bool,
+    scanned: dict[str, TimeRanges],
+) -> Timed:
+    """`frozen` keeps the cut-offs of format 1. `scanned` has the files whose times are known, and gains more."""
+    spec, split = found.spec, found.spec.split
+    assigner = SplitAssigner(split, binding.field) if split and split.time else None
+    axes = {RETAIN_TIME: TimeAxis(binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
+    cutoffs, notes = assigner and assigner.given_cutoffs, []
+    if assigner and not cutoffs and frozen and found.previous:
+        cutoffs = found.previous.manifest.cutoffs
+        notes = ["The cut-offs stay where release 0.2.0 put them. After any change of `split` they move forward."]
+    elif assigner and not cutoffs:
+        axes[SPLIT_TIME] = assigner.axis
+    if not axes:
+        groups = [
+            _with_new(group, cutter.segments(group, group.files) if group.reason else []) for group in found.groups
+        ]
+        return Timed(replace(found, groups=groups), cutoffs=cutoffs, notes=notes)
+    return _Follower(found, cutter, TimeScan.of(found, binding, axes), probing, scanned).follow(assigner, cutoffs)
+
+
+def _with_new(group: FileGroup, segments: Iterable[SegmentPlan]) -> FileGroup:
+    return replace(group, new=tuple(segment for segment in segments if segment.units))
+
+
+@dataclass(frozen=True)
+class _Follower:
+    found: Comparison
+    cutter: SegmentCutter
+    scan: TimeScan
+    probing: Probing
+    scanned: dict[str, TimeRanges]
+
+    def follow(self, assigner: SplitAssigner | None, cutoffs: tuple[float, ...] | None) -> Timed:
+        self._scan_ranges()
+        found, timeline, notes = self._retained() if RETAIN_TIME in self.scan.axes else (self.found, Timeline(), [])
+        moves = assigner if SPLIT_TIME in self.scan.axes else None
+        waits = self._waits(found)
+        # Cut-offs by fractions need the times of the retained rows, which the groups that wait do not tell.
+        if waits and not (moves and moves.split.last):
+            return Timed(found, is_final=False)
+        span = united(map(self._times_of, found.groups)).get(SPLIT_TIME)
+        if moves and span is None:
+            raise _no_times("split", moves.axis)
+        width = _width(moves, span) if moves and span else None
+        new = [[] if waits else self._cut(group, timeline, width) for group in found.groups]
+        if moves and span:
+            new, cutoffs = self._cutoffs(found, moves, span[1], new, timeline.horizon)
+            found = self._crossed_by_cutoffs(found, moves, cutoffs)
+            if self._waits(found):
+                return Timed(found, is_final=False)
+            timeline = timeline.model_copy(update={"settled": cutoffs[0] - moves.gap if cutoffs else None})
+            places = zip(moves.split.names[1:], cutoffs, strict=True)
+            starts = [f"`{name}` at {moves.axis.shown(cutoff)}" for name, cutoff in places]
+            notes += [f"The splits begin: {', '.join(starts)}."] if starts else []
+        groups = [
+            _with_new(group, self._joined(group, cut, timeline)) for group, cut in zip(found.groups, new, strict=True)
+        ]
+        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes)
+
+    def _scan_ranges(self) -> None:
+        files = [file for group in self.found.groups if group.reason for file in group.files]
+        unknown = [file for file in files if file.uri not in self.scanned]
+        self.scanned.update({file.uri: {} for file in unknown})
+        tasks = [partial(self.scan.ranges, unit) for unit in self._units(unknown)]
+        for uri, times in (pair for part in self.probing.run("find times", tasks) for pair in part.items()):
+            self.scanned[uri] = united([self.scanned[uri], times])
+
+    def _units(self, files: Sequence[SourceFile]) -> list[Unit]:
+        """The units to scan. The cut-offs of a sample are those of its own rows."""
+        units, limit = (
+            [replace(unit, shares=1) for unit in self.cutter.units(files) if not unit.share],
+            self.found.limit,
+        )
+        if limit is None or self.found.spec.retain or not units:
+            return units
+        sampler = InputSampler(self.scan.source, units, self.scan.request, self.cutter.encoders)
+        sampler.limit(limit)
+        return sampler.whole()
+
+    def _times_of(self, group: FileGroup) -> TimeRanges:
+        if group.reason and all(file.uri in self.scanned for file in group.files):
+            return united(self.scanned[file.uri] for file in group.files)
+        return united(segment.times for segment in group.stored)
+
+    def _waits(self, found: Comparison) -> bool:
+        return any(file.uri not in self.cutter.probes for group in found.groups if group.reason for file in group.files)
+
+    def _retained(self) -> tuple[Comparison, Timeline, list[str]]:
+        found, axis, retain = self.found, self.scan.axes[RETAIN_TIME], self.found.spec.retain or ""
+        ends = [times[RETAIN_TIME][1] for times in map(self._times_of, found.groups) if RETAIN_TIME in times]
+        if (newest := max([*ends, *(old.latest for old in found.expired)], default=None)) is None:
+            raise _no_times("retain", axis)
+        length = axis.length("retain", retain)
+        horizon, earlier = newest - length, found.previous and found.previous.manifest.timeline
+        edge = f"{axis.shown(horizon)}, which is {retain} before the newest row"
+        expired, groups = [old for old in found.expired if old.latest < horizon], []
+        for group in found.groups:
+            low, high = self._times_of(group).get(RETAIN_TIME, (np.inf, np.inf))
+            if group.reason:
+                latest = {file.uri: self.scanned[file.uri].get(RETAIN_TIME, (0, np.inf))[1] for file in group.files}
+                expired += [ExpiredFile(file, latest[file.uri]) for file in group.files if latest[file.uri] < horizon]
+                group = replace(group, files=[file for file in group.files if latest[file.uri] >= horizon])
+            elif high < horizon:
+                expired += [ExpiredFile(file, high) for file in group.files]
+                group = replace(group, files=[], reason=f"all its rows are older than {edge}")
+            elif earlier and earlier.horizon is not None and _crosses(earlier.horizon, horizon, low, high):
+                group = replace(group, reason=f"the retained rows now begin at {edge}", again=True)
+            groups.append(group)
+        if back := [old.file for old in found.expired if old.latest >= horizon]:
+            groups.append(FileGroup(back, reason=f"the retained rows now begin at {edge}"))
+        timeline = Timeline(horizon=horizon, period=length / _RETAINED_PERIODS)
+        return replace(found, groups=groups, expired=expired), timeline, [f"Rows are retained from {edge}."]
+
+    def _cut(self, group: FileGroup, timeline: Timeline, width: float | None) -> list[SegmentPlan]:
+        """The group's files in segments by the periods in which they end."""
+        by_period: dict[object, list[SourceFile]] = {}
+        for file in group.files if group.reason else ():
+            times = self.scanned[file.uri]
+            period = timeline.period_of(times), times[SPLIT_TIME][1] // width if width and SPLIT_TIME in times else None
+            by_period.setdefault(self.cutter.most_bytes and period, []).append(file)
+        segments = [segment for files in by_period.values() for segment in self.cutter.segments(group, files)]
+        return [replace(new, times=united(self.scanned[file.uri] for file in new.files)) for new in segments]
+
+    def _cutoffs(
+        self,
+        found: Comparison,
+        moves: SplitAssigner,
+        newest: float,
+        new: list[list[SegmentPlan]],
+        horizon: float | None,
+    ) -> tuple[list[list[SegmentPlan]], tuple[float, ...]]:
+        """The new segments, with the sketches of their times if the split needs them, and the cut-offs."""
+        position: Callable[[np.ndarray], np.ndarray] = np.asarray
+        if lengths := moves.last_lengths:
+            cutoffs = np.array([moves.axis.after(newest - sum(lengths[first:])) for first in range(len(lengths))])
+            slack = _STAY_OF_SPLIT * min(lengths)
+        else:
+            new = self._sketched(new, horizon)
+            kept = (segment for group in found.groups if not group.reason for segment in group.stored)
+            sketches = [stored_sketch(found.store, kept), *(segment.sketch for cut in new for segment in cut)]
+            total = merged([sketch for sketch in sketches if sketch])
+            cutoffs, position = total.quantiles(moves.bounds)[0], partial(_share_before, total)
+            slack = min(_STAY_OF_ALL, _STAY_OF_SPLIT * min(moves.split.shares))
+        earlier = found.previous.manifest.cutoffs if found.previous and found.is_unchanged(SPLIT) else None
+        # Going back would hold out rows that were trained on, and so cost the ids. That is not worth a few rows.
+        if earlier and (position(np.array(earlier)) - position(cutoffs) <= slack).all():
+            cutoffs = np.maximum(cutoffs, earlier)
+        return new, tuple(cutoffs.tolist())
+
+    def _sketched(self, new: list[list[SegmentPlan]], horizon: float | None) -> list[list[SegmentPlan]]:
+        tasks, ends = [], [0]
+        for segment in (segment for cut in new for segment in cut):
+            units = self._units(segment.files)
+            count = min(len(units), max(len(units) // _UNITS_PER_TASK, _UNITS_PER_TASK), _ALL_PERIODS)
+            tasks += [partial(self.scan.sketch, units[first::count], horizon) for first in range(count)]
+            ends.append(len(tasks))
+        parts = self.probing.run("split pre-scan", tasks)
+        sketches = iter([merged(parts[first:stop]) for first, stop in pairwise(ends)])
+        return [[replace(segment, sketch=next(sketches)) for segment in cut] for cut in new]
+
+    def _crossed_by_cutoffs(self, found: Comparison, moves: SplitAssigner, cutoffs: tuple[float, ...]) -> Comparison:
+        def marked(group: FileGroup) -> FileGroup:
+            if group.reason or not found.previous or SPLIT_TIME not in (times := self._times_of(group)):
+                return group
+            for name, before, now in zip(
+                moves.split.names[1:], found.previous.manifest.cutoffs or (), cutoffs, strict=True
+            ):
+                if any(_crosses(before - gap, now - gap, *times[SPLIT_TIME]) for gap in (0, moves.gap)):
+                    return replace(group, reason=f"`{name}` now begins at {moves.axis.shown(now)}", again=True)
+            return group
+
+        return replace(found, groups=list(map(marked, found.groups)))
+
+    def _joined(self, group: FileGroup, cut: list[SegmentPlan], timeline: Timeline) -> list[SegmentPlan]:
+        """The segments, with those joined that no cut-off will cross again and that `retain` drops together."""
+        sets: list[list[SegmentPlan]] = []
+        filling: dict[object, tuple[list[SegmentPlan], int]] = {}
+        for segment in cut:
+            period, size = timeline.period_of(segment.times), self.cutter.size_bytes(segment.files)
+            members, held = filling.get(period, ([], 0))
+            if not members or period == Timeline.UNSETTLED or held + size > (self.cutter.most_bytes or 0):
+                sets.append(members := [])
+                held = 0
+            members.append(segment)
+            filling[period] = members, held + size
+        return [members[0] if len(members) == 1 else self._union(group, members) for members in sets]
+
+    def _union(self, group: FileGroup, members: list[SegmentPlan]) -> SegmentPlan:
+        uris = {file.uri for member in members for file in member.files}
+        sketches = [member.sketch for member in members if member.sketch]
+        segment = self.cutter.segment(group, [file for file in group.files if file.uri in uris])
+        times = united(member.times for member in members)
+        return replace(segment, times=times, sketch=merged(sketches) if sketches else None)
+
+
+def _width(moves: SplitAssigner, span: tuple[float, float]) -> float:
+    """How long a stretch of time a segment covers while cut-offs may still cross it."""
+    if moves.last_lengths:
+        return (sum(moves.last_lengths) + moves.gap) / _LAST_PERIODS
+    return (span[1] - span[0]) / _ALL_PERIODS
+
+
+def _crosses(before: float, now: float, low: float, high: float) -> bool:
+    """Whether a boundary that has moved may have a time from `low` to `high` on its other side."""
+    return before != now and low < max(before, now) and high >= min(before, now)
+
+
+def _share_before(sketch: Sketch, times: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(sketch.count))[sketch.low.searchsorted(times)] / max(1, sketch.count.sum())
+
+
+def _no_times(key: str, axis: TimeAxis) -> InputError:
+    return InputError(f"`{key}`: no row has a value of `{axis.name}` that is plainly a time, as 2024-06-01 is.")

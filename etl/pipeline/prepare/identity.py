@@ -1,0 +1,82 @@
+"""Hash a row's identity from its values. Stored datasets depend on these hashes, so they must never change.
+
+A hash stays the same when a column is widened or arrives as text, and a missing value adds nothing to it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from etl.joins.times import instants
+from etl.parsing.floats import needs_widening, widen_floats
+from etl.parsing.times import DAY_US, NO_TIME, POSIX_EARLIEST_YEAR, read_times
+from etl.parsing.typed import is_time
+from etl.shuffle.keys import derived_keys, mix, salt
+from etl.storage.arrays import to_numpy, validity
+from etl.storage.splits import Identity
+from etl.vocabulary.table import hashes_of
+from etl.vocabulary.values import canonical_text, canonical_type, composed
+
+
+def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: int) -> np.ndarray:
+    """A hash for each of `count` rows, which is 0 for a row that has no value in any column of the identity."""
+    total = np.zeros(count, np.uint64)
+    for name in identity.columns:
+        if (values := columns.get(name)) is not None:
+            total += _named(name, _time_hashes(values) if name in identity.times else value_hashes(values))
+    return total
+
+
+def value_hashes(values: pa.Array) -> np.ndarray:
+    """A hash for each value of any type, and 0 for a missing one."""
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        picks = to_numpy(values.indices.fill_null(len(values.dictionary)))
+        return np.append(value_hashes(values.dictionary), np.uint64(0))[picks]
+    if pa.types.is_struct(kind):
+        fields = (_named(field.name, value_hashes(inner)) for field, inner in zip(kind, values.flatten(), strict=True))
+        return sum(fields, np.zeros(len(values), np.uint64))
+    if pa.types.is_map(kind):
+        return value_hashes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = to_numpy(pc.list_value_length(values).fill_null(0)).astype(np.int64)
+        ends = np.cumsum(lengths)
+        places = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
+        sums = np.append(np.uint64(0), np.cumsum(derived_keys(value_hashes(values.flatten()), places)))
+        return sums[ends] - sums[ends - lengths]
+    if canonical_type(kind) is None:
+        return np.zeros(len(values), np.uint64)
+    return hashes_of(composed(canonical_text(widen_floats(values) if needs_widening(kind) else values)))
+
+
+def occurrences(hashes: np.ndarray) -> np.ndarray:
+    """For each hash, how many equal ones come before it."""
+    order, places = np.argsort(hashes, kind="stable"), np.arange(len(hashes))
+    ordered, numbers = hashes[order], np.empty(len(hashes), np.int64)
+    starts = np.where(np.append(True, ordered[1:] != ordered[:-1])[: len(places)], places, 0)
+    numbers[order] = places - np.maximum.accumulate(starts)
+    return numbers
+
+
+def _named(name: str, hashes: np.ndarray) -> np.ndarray:
+    return mix(hashes ^ salt(name, 0)) * (hashes != 0)
+
+
+def _time_hashes(values: pa.Array) -> np.ndarray:
+    """The hashes leave out the century, and which of day and month comes first, since text may not tell either."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if is_time(values.type):
+        values = values.cast(pa.timestamp("us"), safe=False) if getattr(values.type, "unit", "") == "ns" else values
+        micros = np.where(validity(values), instants(values, "us"), NO_TIME)
+    elif values.type == pa.string():
+        micros = np.maximum(*read_times(pc.utf8_trim_whitespace(values), POSIX_EARLIEST_YEAR)[:2])
+    else:
+        return value_hashes(values)
+    days, within = np.divmod(micros, DAY_US)
+    months = days.astype("datetime64[D]").astype("datetime64[M]")
+    day, (year, month) = days - months.astype("datetime64[D]").view(np.int64), np.divmod(months.view(np.int64), 12)
+    date = (year % 100 * 32 + np.minimum(day, month)) * 32 + np.maximum(day, month)
+    return derived_keys(np.uint64(0), date * DAY_US + within) * (micros != NO_TIME)
