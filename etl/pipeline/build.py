@@ -45,11 +45,11 @@ def run_build(
 ) -> BuildResult:
     progress, store = progress or Progress(), Store(loaded.spec.output, loaded.spec.storage_options)
     stage = _Stages(store, run_stage)
-    planned = partial(stage, "plan", make_plan, loaded, executor, progress, limit=limit, stream=stream)
+    planned = partial(make_plan, loaded, executor, progress, limit=limit, stream=stream)
     try:
-        return _build(planned(), stage, executor, progress, allow_shrink)
+        return _build(stage("plan", planned), stage, executor, progress, allow_shrink)
     except LeakError as leak:
-        return _build(planned(leak=str(leak)), stage, executor, progress, allow_shrink)
+        return _build(stage("plan", planned, leak=str(leak)), stage, executor, progress, allow_shrink)
 
 
 def _build(

@@ -17,15 +17,17 @@ def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
     plan, newest = found if isinstance(found, Plan) else None, found.newest.version if found.newest else 0
     read = [file for segment in plan.segments for file in segment.files] if plan else []
     joins = plan.binding.joins if plan else None
+    expired = [str(file) for file in with_sidecars([old.file for old in found.expired])]
+    too_old = {f"older than {found.spec.retain}": expired} if expired else {}
     return PlanResult(
         uri=str(found.store),
         up_to_date=plan is None,
         version=newest + 1 if plan else newest,
         files_listed=found.snapshot.listed,
-        files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}),
+        files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}) - len(expired),
         skipped=[
             SkippedFiles(rule=rule, files=len(files), first_files=tuple(files[:_NAMED_FILES]))
-            for rule, files in found.snapshot.skipped.items()
+            for rule, files in (found.snapshot.skipped | too_old).items()
         ],
         files_to_read=len(read),
         bytes_to_read=sum(file.size_bytes for file in read),
@@ -33,6 +35,7 @@ def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
         segments=[_explain_group(group) for group in found.groups],
         features=_explain_features(plan) if plan else {},
         joins=tuple(explain_joins(joins, _task_bytes(executor))) if joins and read else (),
+        last_changes=found.newest.changes if found.newest else None,
         notes=tuple(plan.notes) if plan else (),
     )
 
@@ -64,7 +67,8 @@ def _explain_group(group: FileGroup) -> SegmentSummary:
     elif group.new:
         action, reason = "rebuild" if group.numbers else "add", group.reason
     else:
-        action, reason = ("drop", group.reason) if group.numbers else ("skip", "the files have no rows")
+        action, reason = ("drop", group.reason) if group.numbers else ("skip", "the files have no rows to keep")
+        records = sum(segment.accounts.read for segment in group.stored)
     return SegmentSummary(
         action=action,  # type: ignore[arg-type]
         reason=reason,

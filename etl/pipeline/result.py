@@ -90,6 +90,8 @@ class PlanResult(Record):
     segments: list[SegmentSummary]
     features: dict[str, FeaturePlan]
     """The features that have something to fit."""
+    last_changes: Changes | None = None
+    """What the build of the newest version changed. Only a build can tell which ids it adds."""
     joins: tuple[JoinSummary, ...] = ()
     notes: tuple[str, ...]
 

@@ -114,7 +114,7 @@ def _context(plan: Plan, folder: str, executor: Executor) -> BuildContext:
         splits=plan.splits,
         task_bytes=executor.budget.task_bytes,
         resumed=_has_checkpoints(plan.store, folder),
-        boundaries=SplitBoundaries(times=plan.cutoffs or (), horizon=plan.timeline and plan.timeline.horizon),
+        boundaries=SplitBoundaries(times=plan.cutoffs or (), horizon=plan.timeline.horizon if plan.timeline else None),
         identity=plan.identity,
         lists_rows=plan.lists_rows,
         closed_columns=len(plan.reused.features) == len(features),

@@ -14,6 +14,7 @@ from etl.errors import MissingExtraError, StoreError
 from etl.features.audio.clips import clips_of, holds_clips
 from etl.options import OptionError
 from etl.parsing.typed import is_number, is_time
+from etl.pipeline.prepare.identity import value_hashes
 from etl.pipeline.prepare.splits import split_draws
 from etl.scaffold.columns import Guess, guess_column
 from etl.scaffold.draft import Draft, bucket_count, quoted
@@ -22,8 +23,6 @@ from etl.scaffold.sample import Sample, spread
 from etl.scaffold.speech_models import audio_feature, draft_transcript, is_speech_model
 from etl.scaffold.trial import record_trial, try_feature
 from etl.storage.links import Links
-from etl.vocabulary.table import hashes_of
-from etl.vocabulary.values import canonical_text
 
 _RATE, _TRIAL_CLIPS, _SEEDS, _MAX_CHANNELS = 16_000, 16, 256, 64
 _TRANSCRIPTS = ("text", "sentence", "transcript", "transcription", "normalized_text")
@@ -73,13 +72,13 @@ def speaker_split(columns: dict[str, pa.Array], fractions: dict[str, float]) -> 
     for name, values in columns.items():
         if not _SPEAKER.fullmatch(name) or pa.types.is_nested(values.type) or 2 * values.null_count > len(values):
             continue
-        speakers, rows = np.unique(hashes_of(canonical_text(values)), return_counts=True)
+        speakers, rows = np.unique(value_hashes(values), return_counts=True)
         if len(speakers) < 2:
             continue
         keys: dict[str, tuple[Any, str]] = {
             "split": ({"fractions": fractions, "by": name}, "guess: validation should have voices that training lacks")
         }
-        # A hash decides each speaker's split, so with few speakers most seeds give `validation` none or too many.
+        # A hash decides each speaker's split, so with few speakers most seeds give `validation` too few or too many.
         train, misses = fractions["train"], []
         for seed in range(_SEEDS):
             share = rows[split_draws(speakers, seed) >= train].sum() / len(values)

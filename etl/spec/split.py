@@ -67,9 +67,9 @@ class Split(Options):
     @field_validator("by")
     @classmethod
     def _distinct(cls, by: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
-        if isinstance(by, tuple) and len(by := tuple(sorted(set(by)))) == 1:
-            return by[0]
-        return by
+        if not isinstance(by, tuple):
+            return by
+        return tuple(sorted(set(by))) if len(set(by)) > 1 else by[0]
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:

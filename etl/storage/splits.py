@@ -11,6 +11,7 @@ ROWS, TIMES = "rows", "times"
 TimeRanges = dict[str, tuple[float, float]]
 """The earliest and the latest time of some rows, in the columns that `retain` and `split` go by."""
 RETAIN_TIME, SPLIT_TIME = "retain", "split"
+IdentityKind = Literal["position", "id", "content", "numbered", "unused"]
 
 
 class Identity(Record):
@@ -18,7 +19,7 @@ class Identity(Record):
 
     # `position`: the file's name and the place in it, as in format 1. `id`: one column. `content`: several columns.
     # `numbered`: those, and the row's number among equal rows. `unused`: nothing depends on a row's identity.
-    kind: Literal["position", "id", "content", "numbered", "unused"] = "position"
+    kind: IdentityKind = "position"
     columns: tuple[str, ...] = ()
     # Those of `columns` that hold times, whether a file has them as times or as text.
     times: tuple[str, ...] = ()

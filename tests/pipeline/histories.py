@@ -144,7 +144,8 @@ class History:
         data = etl.Dataset(self.spec["output"])
         shutil.rmtree(self.folder / "fresh", ignore_errors=True)
         fresh = etl.Dataset(build_inline(self.spec | {"output": str(self.folder / "fresh")}).uri)
-        assert verify(data).ok and data.manifest.accounts.balanced
+        assert verify(data).ok
+        assert data.manifest.accounts.balanced
         assert not build_inline(self.spec).built, "a second build found more to do"
         splits, same_split = splits_of(data), earlier_spec.get("split") == self.spec.get("split")
         self._check_splits(data, splits, fresh, same_split)

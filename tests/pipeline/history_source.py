@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import datetime, timedelta
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.csv
@@ -72,7 +73,7 @@ class Source:
     def recut(self):
         rows = [row for name in self.random.sample(self._training_files(), 2) for row in self.files.pop(name)]
         cuts = sorted({0, len(rows), *self.random.sample(range(1, len(rows)), min(2, len(rows) - 1))})
-        for first, stop in zip(cuts, cuts[1:], strict=False):
+        for first, stop in pairwise(cuts):
             self.files[self._name("train")] = rows[first:stop]
 
     def reorder(self):

@@ -177,7 +177,7 @@ def test_types_may_widen_and_a_pattern_takes_no_new_column(tmp_path):
     data = build(tmp_path, features)
     assert (len(data.manifest.segments), batch_of(data)["c"]) == (1, [[3, 1], [4, 1], [4, 3], [5, 1], [3, 1]])
     write(tmp_path / "raw" / "d", {"row": [5], "c1": ["text"]})
-    with pytest.raises(etl.InputError, match="holds string, but double in .*raw/b"):
+    with pytest.raises(etl.InputError, match=r"holds string, but double in .*raw/b"):
         build(tmp_path, features)
 
 

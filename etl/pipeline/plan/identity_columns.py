@@ -22,7 +22,7 @@ from etl.sources.nested import root_of
 from etl.sources.schema import SourceSchema
 from etl.sources.units import FileRange, Unit, read_unit
 from etl.spec.model import Spec
-from etl.storage.splits import Identity
+from etl.storage.splits import Identity, IdentityKind
 
 _ID = re.compile(r"_?id|__key__|u?uid|guid|(row|record|sample|example)_?id", re.IGNORECASE)
 # Such a name is a table's own key only in its first column. Elsewhere it is another table's.
@@ -122,7 +122,7 @@ def _candidates(spec: Spec, binding: Binding, columns: SourceSchema) -> dict[str
 
 
 def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields: partial) -> Identity:
-    def identity(kind: str, names: Sequence[str]) -> Identity:
+    def identity(kind: IdentityKind, names: Sequence[str]) -> Identity:
         return Identity(kind=kind, columns=tuple(names), times=tuple(name for name in names if is_time(kinds[name])))
 
     def copies(found: Identity) -> np.ndarray:

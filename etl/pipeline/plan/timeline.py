@@ -56,7 +56,7 @@ def follow_time(
     spec, split = found.spec, found.spec.split
     assigner = SplitAssigner(split, binding.field) if split and split.time else None
     axes = {RETAIN_TIME: TimeAxis(binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
-    cutoffs, notes = assigner and assigner.given_cutoffs, []
+    cutoffs, notes = assigner.given_cutoffs or None if assigner else None, []
     if assigner and not cutoffs and frozen and found.previous:
         cutoffs = found.previous.manifest.cutoffs
         notes = ["The cut-offs stay where release 0.2.0 put them. After any change of `split` they move forward."]

@@ -19,7 +19,7 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, mix, salt
 from etl.sources.base import Request
-from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.sources.units import Chunk, Unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow
 from etl.storage.records import FileRef
@@ -92,8 +92,7 @@ class RecordReader:
 
     def assigned(self, request: Request) -> Iterator[Assigned]:
         context, identity = self._context, self._context.identity
-        chunks = read_unit(context.format, self._unit, request)
-        for chunk, raw, ledger in joined_chunks(context.joined, self._unit, chunks):
+        for chunk, raw, ledger in joined_chunks(context, self._unit, request):
             columns = context.transforms.apply(raw, ledger)
             self._retain(columns, ledger)
             files, positions = split_origins(chunk.origins)

@@ -72,7 +72,7 @@ class SplitAssigner:
         boundaries: SplitBoundaries,
     ) -> np.ndarray:
         """Each row's part. Rows with one hash and successive `numbers` spread over the parts as evenly as can be."""
-        drawn = draws(hashes, salt("split", seed))
+        drawn = split_draws(hashes, seed)
         if numbers is not None:
             drawn = (drawn + numbers * _GOLDEN) % 1
         if not boundaries.strata or self.split.stratify is None:
@@ -101,6 +101,10 @@ class SplitAssigner:
             in_gap = (found == number) & (times >= cutoffs[number] - self.gap)
             ledger.filter(training & in_gap, f"in the gap before {name}")
         return found
+
+
+def split_draws(hashes: np.ndarray, seed: int) -> np.ndarray:
+    return draws(hashes, salt("split", seed))
 
 
 def strata_of(values: pa.Array) -> tuple[list[str], np.ndarray]:

@@ -1,4 +1,4 @@
-"""What `etl init`, `etl plan`, `etl clean` and `etl schedule` say, as plain text."""
+"""What `etl plan`, `etl clean` and `etl schedule` say, as plain text."""
 
 import shlex
 from typing import TYPE_CHECKING
@@ -6,30 +6,10 @@ from typing import TYPE_CHECKING
 from etl.options import format_size
 from etl.report.figures import counted
 from etl.report.terminal.joins import planned_joins
-from etl.report.terminal.text import first_few, paragraphs, table
+from etl.report.terminal.text import changes_text, first_few, paragraphs
 
 if TYPE_CHECKING:
     from etl.pipeline.result import CleanResult, PlanResult, ScheduleResult
-    from etl.scaffold.draft import InitResult
-
-_MAX_LEFT_OUT = 12
-
-
-def init_text(result: "InitResult") -> str:
-    features = [
-        [name, options["type"], first_few(options.get("columns") or [options.get("column", "")])]
-        for name, options in result.features.items()
-    ]
-    left_out = [f"  {name}: {why}" for name, why in result.left_out.items()]
-    if len(left_out) > _MAX_LEFT_OUT:
-        left_out[_MAX_LEFT_OUT:] = ["  and more, as the spec says"]
-    return paragraphs(
-        [f"Wrote {result.spec}, for {counted(result.files, 'file')} in the format {result.format}."],
-        table(["feature", "type", "columns"], features, left=3),
-        ["Left out:", *left_out] if left_out else [],
-        [f"Note: {remark}" for remark in result.remarks],
-        ["Next, check the guesses that it marks, and then:", f"  etl build {shlex.quote(result.spec)}"],
-    )
 
 
 def plan_text(result: "PlanResult") -> str:
@@ -41,6 +21,7 @@ def plan_text(result: "PlanResult") -> str:
     lines = []
     for segment in (segment for segment in result.segments if segment.action != "keep"):
         size = f"{counted(segment.files, 'file')}, {format_size(segment.size_bytes)}"
+        size += "" if segment.records is None else f", {counted(segment.records, 'record')}"
         names = f" ({first_few(segment.first_files, segment.files)})" if segment.action == "add" else ""
         lines.append(f"{segment.action}{_numbered(segment.segments)}: {size}, since {segment.reason}{names}")
     if kept:
@@ -60,6 +41,9 @@ def plan_text(result: "PlanResult") -> str:
         planned_joins(result.joins),
         [f"feature `{name}`: {meanings[fit.action]}, since {fit.reason}" for name, fit in result.features.items()],
         [f"Note: {note}" for note in result.notes],
+        [f"The last build made version {result.version - (not result.up_to_date)}.", *changes_text(result.last_changes)]
+        if result.last_changes
+        else [],
     )
 
 

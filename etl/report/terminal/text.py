@@ -11,6 +11,7 @@ from etl.report.inspect.overview import FeatureOverview, Overview
 from etl.report.inspect.sample import SampleRow
 from etl.report.inspect.verify import Verdict
 from etl.report.terminal.joins import join_lines
+from etl.storage.changes import Changes
 from etl.storage.inventory import SplitSize
 from etl.storage.manifest import Accounts
 from etl.storage.token_counts import TokenCount
@@ -37,6 +38,7 @@ def build_text(result: "BuildResult") -> str:
 
     return paragraphs(
         [head, kept] if result.built and result.segments_kept else [head],
+        changes_text(result.changes) if result.changes else [],
         _accounts(result.accounts, result.examples),
         join_lines(result.accounts, result.tables),
         _splits(result.splits),
@@ -51,6 +53,20 @@ def build_text(result: "BuildResult") -> str:
             f"batch_size={_batch_size(result)})",
         ],
     )
+
+
+def changes_text(changes: Changes) -> list[str]:
+    lines = [f"Since version {changes.previous}: {counted(changes.rows_in, 'row')} in, {changes.rows_out:,} out."]
+    for ids in changes.ids[:_SHOWN]:
+        name = ids.feature if ids.vocabulary == ids.feature else f"{ids.feature}/{ids.vocabulary}"
+        lines.append(f"  {name}: {counted(ids.added, 'id')} added, {ids.retired:,} retired")
+    if rest := changes.ids[_SHOWN:]:
+        added, retired = sum(ids.added for ids in rest), sum(ids.retired for ids in rest)
+        lines.append(f"  {counted(len(rest), 'other column')}: {counted(added, 'id')} added, {retired:,} retired")
+    for reason in dict.fromkeys(changes.refitted.values()):
+        names = [name for name, why in changes.refitted.items() if why == reason]
+        lines.append(f"  {first_few(names)}: fitted afresh, since {reason}")
+    return lines
 
 
 def _batch_size(result: "BuildResult") -> int:
