@@ -16,7 +16,7 @@ from etl.errors import (
 from etl.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from etl.api import build, clean, export, init, pin, plan, unpin, write_report
+    from etl.api import build, clean, compact, export, init, pin, plan, unpin, write_report
     from etl.dataset import Dataset
     from etl.pipeline.result import BuildResult
     from etl.serving.preprocessor import Preprocessor
@@ -36,6 +36,7 @@ __all__ = [
     "__version__",
     "build",
     "clean",
+    "compact",
     "export",
     "init",
     "pin",

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from etl.dataset import Dataset
 from etl.exports.options import FILE_OPTIONS, ExportOptions, open_dataset
-from etl.pipeline.result import BuildResult, CleanResult, PlanResult
+from etl.pipeline.result import BuildResult, CleanResult, CompactResult, PlanResult
 from etl.progress import Progress
 from etl.reader.arguments import Count, checked
-from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
+from etl.spec.run_options import CLUSTER_OPTIONS, CallOptions, RunOptions
 from etl.storage import pins
 from etl.storage.store import Store
 
@@ -88,6 +88,39 @@ def init(
     from etl.scaffold.init import write_spec
 
     return write_spec(path, spec, target, tokenizer, language)
+
+
+@RunOptions.as_keywords(*CLUSTER_OPTIONS)
+def compact(
+    dataset: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> CompactResult:
+    """Merge a dataset's segments, up to `segment_size`, into a new version with the same rows, splits and ids.
+
+    `dataset` is its folder, or a spec, which also gives the `segment_size`, storage options and cluster.
+    The source is not read. With nothing to merge, nothing is written.
+    """
+    from etl.pipeline.cluster.dask_executor import open_executor
+    from etl.pipeline.compact.command import run_compact
+    from etl.spec.load import load_spec, names_spec
+
+    run = RunOptions.checked(**{name: options.pop(name, None) for name in CLUSTER_OPTIONS})
+    CallOptions.checked(**options)
+    if isinstance(dataset, Mapping) or names_spec(dataset):
+        spec = load_spec(dataset).spec
+        store, size, cluster = (
+            Store(spec.output, storage_options or spec.storage_options),
+            spec.segment_size,
+            spec.cluster,
+        )
+    else:
+        store, size, cluster = Store(dataset, storage_options), None, None
+    with open_executor(run, client, cluster) as executor:
+        return run_compact(store, size, executor, progress or Progress())
 
 
 def clean(

@@ -12,7 +12,7 @@ from tests.environments import ROOT
 
 NAMES = {
     "etl": "BudgetError BuildResult CheckError Dataset DatasetError EtlError InputError MissingExtraError Preprocessor "
-    "SpecError StoreError __version__ build clean export init pin plan unpin write_report",
+    "SpecError StoreError __version__ build clean compact export init pin plan unpin write_report",
     "etl.augment": "Augment",
     "etl.features.base": "Encoder Feature existing_column",
     "etl.flows.build": "build_dataset",

@@ -142,6 +142,7 @@ def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
 
 
 app.command()(export)
+app.command()(versions.compact)
 app.command()(versions.pin)
 app.command()(versions.unpin)
 app.command()(versions.clean)

@@ -1,16 +1,31 @@
 """The subcommands that look after a dataset's versions."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from etl import api
-from etl.cli.shared import AsJson, Uri, Version, reported, show
+from etl.cli.bars import shown_progress
+from etl.cli.shared import AsJson, Uri, Version, flags, reported, show
 from etl.report.terminal import changes
 from etl.report.terminal.text import paragraphs
+from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
 from etl.storage.pins import PinResult
 
 _Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The pin's name. By default version-N.")]
+
+
+@flags(RunOptions, *CLUSTER_OPTIONS)
+def compact(
+    dataset: Annotated[str, typer.Argument(metavar="URI|SPEC", help="The dataset's folder, or its spec.")],
+    *,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Merge small segments into a new version with the same rows, splits and ids."""
+    with reported(as_json, "Nothing was published."), shown_progress() as progress:
+        result = api.compact(dataset, progress=progress, **options)
+    show(result, changes.compact_text(result), as_json)
 
 
 def clean(

@@ -11,6 +11,7 @@ from etl.accounting import total_audit
 from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
+from etl.pipeline.compact.stage import compact_kept, piled_up
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
 from etl.pipeline.plan.commits import Commit, first_base, plan_commits
@@ -87,6 +88,8 @@ def _build(
                 prepared = [ready[id(segment)] for segment in commit.segments]
             notes += resume_notes(prepared) + (fit_notes(build, fitted) if commit.is_last else [])
             finished = stage("finish", finish_segments, build, base, commit, prepared, fitted)
+            if commit.is_last and (sets := piled_up(build, base, finished)):
+                base = stage("compact", compact_kept, replace(build, executor=workers), base, finished, sets)
             publish = partial(commit_version, build, base, commit, prepared, fitted, finished, departed, stage.seconds)
             manifest = stage("commit", publish, allow_shrink=allow_shrink)
             records_read += sum(segment.accounts.read for segment in finished.segments)
@@ -97,6 +100,7 @@ def _build(
                 progress.note(f"Segment {base.commits_done} of {len(commits)} is version {manifest.version}: {rows}.")
                 clear_after_commit(context)
         kept = sum(len(group.stored) for group in plan.groups if not group.reason)
+        kept -= sum(count - 1 for count in base.changes.merged.values())
         return build_result(stage.store, manifest, stage.seconds, Work(records_read, kept, base.audit.examples, notes))
 
 

@@ -58,7 +58,7 @@ def commit_version(
     timeline = _with_expired(plan, context)
     others = [finished.state_file, *finished.state.files(), *refreshed.values(), *(joins.files() if joins else ())]
     others += [ref for ref in (base.exceptions, departed, timeline and timeline.expired) if ref]
-    _put_in_place(context, finished.segments, others)
+    put_in_place(context, [*finished.segments, *(segments[place] for place in base.changes.merged)], others)
 
     reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)
     schema = finished.schema
@@ -91,7 +91,7 @@ def commit_version(
         segments=tuple(segments),
         stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
     )
-    return _publish(context.store, manifest)
+    return publish(context.store, manifest)
 
 
 def lost_race(store: Store, version: int) -> EtlError:
@@ -173,7 +173,7 @@ def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> No
         raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
 
 
-def _put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
+def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:
     """Move the pending files of the new segments, and `others`, into the dataset. No reader sees them yet."""
     needed = {ref.path for ref in [*others, *(ref for segment in segments for ref in files_of(segment))]}
     if context.shard_store is context.pending:
@@ -186,7 +186,7 @@ def _put_in_place(context: BuildContext, segments: Sequence[Segment], others: It
     context.store.sync_folders(needed & pending)
 
 
-def _publish(store: Store, manifest: Manifest) -> Manifest:
+def publish(store: Store, manifest: Manifest) -> Manifest:
     # The version's number may be free only because `etl clean` has removed the version that had it.
     if (newest := max(list_versions(store), default=0)) > manifest.version:
         raise lost_race(store, newest)

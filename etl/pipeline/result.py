@@ -1,4 +1,4 @@
-"""The results of `build`, `plan`, `clean` and `schedule`. The terminal, JSON and Prefect each render them."""
+"""The results of `build`, `plan` and the other commands. The terminal, JSON and Prefect each render them."""
 
 from typing import Literal
 
@@ -94,6 +94,14 @@ class PlanResult(Record):
     """What the build of the newest version changed. Only a build can tell which ids it adds."""
     joins: tuple[JoinSummary, ...] = ()
     notes: tuple[str, ...]
+
+
+class CompactResult(Record):
+    uri: str
+    version: int
+    """The newest version. It is a new one only if there are fewer segments than before."""
+    segments_before: int
+    segments: int
 
 
 class CleanResult(Record):

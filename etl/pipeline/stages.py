@@ -273,6 +273,7 @@ def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowA
         accounts=audit.accounts,
         fit=state,
         inputs=context.inputs,
+        source_bytes=sum(unit.size_bytes for unit in plan.units),
         linked=segment.stats.linked,
         rejected=audit.rejected,
         summaries=summaries,

@@ -66,7 +66,7 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
         try:
             heartbeat.stop()
             if not (resumable and _has_checkpoints(store, folder)):
-                _remove(store, folder)
+                remove_staging(store, folder)
                 for path in new_folders:
                     with suppress(OSError):
                         path.rmdir()
@@ -128,7 +128,7 @@ def _has_checkpoints(store: Store, folder: str) -> bool:
     return any(not path.rpartition("/")[2].startswith(".") for path in paths)
 
 
-def _remove(store: Store, folder: str) -> None:
+def remove_staging(store: Store, folder: str) -> None:
     store.remove_tree(f"{STAGING}/{folder}")
     # Attempts that were killed have left their heartbeats.
     for beat in all_beats(store):

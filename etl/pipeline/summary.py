@@ -58,7 +58,9 @@ def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], wo
         tokens=token_counts(manifest, shards),
         examples=work.examples if work else {},
         changes=manifest.changes if work else None,
-        notes=(*remarks, *work.notes, *_id_notes(manifest.changes)) if work else tuple(remarks),
+        notes=(*remarks, *work.notes, *_id_notes(manifest.changes), *_merge_notes(manifest.changes))
+        if work
+        else tuple(remarks),
         stage_seconds={stage: round(spent, 3) for stage, spent in seconds.items()},
     )
 
@@ -74,6 +76,11 @@ def resume_notes(prepared: Sequence[PreparedSegment]) -> list[str]:
 def fit_notes(build: Build, fit: Fit) -> list[str]:
     reporting = [encoder for encoder in build.context.encoders if isinstance(encoder, Reports)]
     return [*(note for encoder in reporting for note in encoder.notes(fit.features[encoder.name].fitted)), *fit.notes]
+
+
+def _merge_notes(changes: Changes | None) -> list[str]:
+    merged = changes.merged if changes else {}
+    return [f"Compaction merged {sum(merged.values()):,} earlier segments into {len(merged):,}."] if merged else []
 
 
 def _id_notes(changes: Changes | None) -> list[str]:

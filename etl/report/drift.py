@@ -45,6 +45,8 @@ def drift(version: Version) -> Drift | None:
 
 def _compared(old: Version, new: Version) -> Drift:
     known = {_identity(segment) for segment in old.manifest.segments}
+    merged = new.manifest.changes.merged if new.manifest.changes else {}
+    known |= {_identity(segment) for place, segment in enumerate(new.manifest.segments) if place in merged}
     kept = sum(_identity(segment) in known for segment in new.manifest.segments)
     before, added = old.sampled("train"), new.sampled("train", lambda segment: _identity(segment) not in known)
     earlier = {(channel.column.name, channel.name, channel.kind): channel for channel in old.channels}

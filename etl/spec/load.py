@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from etl.errors import SpecError, suggest
@@ -49,6 +50,14 @@ class _Unchecked(Feature):
 
     def encoder(self, name: str, inputs: Any, assets: Any) -> Any:
         raise SpecError("the spec has errors")
+
+
+def names_spec(location: Location) -> bool:
+    """Whether this is a spec's file rather than a dataset's folder."""
+    uri = absolute(location)
+    if protocol_of(uri) == "file" and Path(uri).exists():
+        return not Path(uri).is_dir()
+    return uri.partition("?")[0].lower().endswith((".yaml", ".yml", ".json"))
 
 
 def load_spec(

@@ -30,6 +30,8 @@ class Changes(FitChanges):
     rows_out: NonNegativeInt = 0
     # By reason: how many stored segments were built again or dropped.
     rebuilt: dict[str, int] = {}  # noqa: RUF012
+    # By the place of each segment that compaction made, from 0: how many stored segments it was made of.
+    merged: dict[int, int] = {}  # noqa: RUF012
 
     def with_fit(self, later: FitChanges) -> "Changes":
         ids: dict[tuple[str, str], IdChanges] = {}

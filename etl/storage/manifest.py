@@ -125,6 +125,8 @@ class Segment(Record):
     fit: FileRef | None = None
     # The segment's source files, with their fingerprints.
     inputs: FileRef | None = None
+    # About how many bytes of them it was built from, decompressed. 0 in a segment of format 1.
+    source_bytes: NonNegativeInt = 0
     # Lists of the files that its rows named, such as clips, with their versions.
     linked: tuple[FileRef, ...] = ()
     rejected: tuple[FileRef, ...] = ()

@@ -79,7 +79,11 @@ def write_shard(
 
 
 def read_blocks(
-    store: Store, shard: Shard, schema: pa.Schema, numbers: Iterable[int] | None = None
+    store: Store,
+    shard: Shard,
+    schema: pa.Schema,
+    numbers: Iterable[int] | None = None,
+    request_bytes: int = _REQUEST_BYTES,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the blocks with the given `numbers`, in that order. A missing or damaged file is a `DatasetError`.
 
@@ -96,7 +100,7 @@ def read_blocks(
             return memoryview(store.read(shard.path, start, end)) if content is None else content[start:end]
 
         spans = parse_index(read(index.offset, index.offset + index.size_bytes), shard, place)
-        for request in _requests(spans, range(len(spans)) if numbers is None else numbers):
+        for request in _requests(spans, range(len(spans)) if numbers is None else numbers, request_bytes):
             start = position if whole else spans[request[0]].offset
             position = spans[request[-1]].offset + spans[request[-1]].size_bytes
             data = read(start, position)
@@ -113,12 +117,12 @@ def read_blocks(
         raise DatasetError(f"{place}: the file is missing.") from None
 
 
-def _requests(spans: Sequence[Span], numbers: Iterable[int]) -> Iterator[list[int]]:
-    """Group consecutive block numbers, up to `_REQUEST_BYTES` a group."""
+def _requests(spans: Sequence[Span], numbers: Iterable[int], request_bytes: int) -> Iterator[list[int]]:
+    """Group consecutive block numbers, up to `request_bytes` a group."""
     request: list[int] = []
     for number in numbers:
         end = spans[number].offset + spans[number].size_bytes
-        if request and (number != request[-1] + 1 or end - spans[request[0]].offset > _REQUEST_BYTES):
+        if request and (number != request[-1] + 1 or end - spans[request[0]].offset > request_bytes):
             yield request
             request = []
         request.append(number)

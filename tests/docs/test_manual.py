@@ -28,6 +28,7 @@ AFTER = {
     "docs/serving.md": ["tables"],
     "docs/training.md": ["tables", "audio"],
     "docs/updates.md": ["tables"],
+    "docs/versions.md": ["tables"],
 }
 
 

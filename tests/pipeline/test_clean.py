@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -153,6 +155,41 @@ def test_a_version_that_is_pinned_during_a_clean_up_stays(out, monkeypatch):
     monkeypatch.setattr(Store, "remove_all", pin_first)
     assert etl.clean(out, keep=1, grace=0).versions_kept == (2, 4)
     assert verify(etl.Dataset(out, 2)).ok
+
+
+@pytest.mark.parametrize(
+    ("split", "kinds"),
+    [
+        ({"stratify": "c"}, {"fitted/rows", "fitted/exceptions", "fitted/departed"}),
+        ({"time": "at"}, {"fitted/times", "inputs/expired", "inputs/joins", "inputs/keys"}),
+    ],
+)
+def test_what_stays_is_what_the_kept_version_names(tmp_path, split, kinds):
+    def night(day):
+        """Adds a file, and takes two rows from the one before."""
+        for number, count in ((max(day - 1, 0), 38), (day, 40)):
+            rows = np.arange(count) + 40 * number
+            write(tmp_path / "raw" / f"{number}", {"row": rows, "c": rows % 3, "at": rows})
+        return build_inline(spec)
+
+    write(tmp_path / "prices" / "all", {"row": range(999), "price": range(999)})
+    keys = {"tables": {"prices": str(tmp_path / "prices")}, "join": [{"table": "prices", "key": "row"}]}
+    spec = spec_for(tmp_path, FEATURES | {"price": {"type": "copy", "column": "price"}}, retain="100", **keys)
+    spec["source"]["time"], spec["split"], out = (
+        "at",
+        split | {"fractions": {"train": 0.7, "test": 0.3}},
+        tmp_path / "out",
+    )
+    for day in range(5):
+        night(day)
+    before = {str(path.relative_to(out)) for path in files(out)}
+    etl.clean(out, keep=1, grace=0)
+    left = {str(path.relative_to(out)) for path in files(out)}
+    manifest = (out / "manifests/00000005.json").read_text()
+    state = (out / json.loads(manifest)["fit"]["path"]).read_text()
+    assert left == {"manifests/00000005.json", *re.findall(r'"path": "([a-z]+/[^"]+)"', manifest + state)}
+    assert kinds <= {path.partition("-")[0] for path in before - left}
+    assert not build_inline(spec).built
 
 
 def test_one_copy_of_a_growing_vocabulary_stays(tmp_path):

@@ -177,6 +177,8 @@ def _plan(
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         columns = SourceSchema(found.snapshot.files[:1], [step.schema(columns.select(columns.names))])
+    # Files that are too old for `retain` are in no group, and what they could see of the tables no longer matters.
+    record = stored_record(found.previous, found.fingerprints)
     binding = bind(
         spec,
         [name for step in found.steps for name in step.id_columns],
@@ -188,7 +190,7 @@ def _plan(
         problems,
         TextNumbers(source, files, probes, probing),
         found.tables,
-        stored_record(found.previous, found.fingerprints),
+        record and record.of_files({(file.split, file.name) for group in found.groups for file in group.files}),
     )
     by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
     if not any(probe.parts for probe in probes) and all(group.reason for group in found.groups) and not found.expired:

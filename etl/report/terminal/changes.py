@@ -1,4 +1,4 @@
-"""What `etl plan`, `etl clean` and `etl schedule` say, as plain text."""
+"""What `etl plan`, `etl compact`, `etl clean` and `etl schedule` say, as plain text."""
 
 import shlex
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from etl.report.terminal.joins import planned_joins
 from etl.report.terminal.text import changes_text, first_few, paragraphs
 
 if TYPE_CHECKING:
-    from etl.pipeline.result import CleanResult, PlanResult, ScheduleResult
+    from etl.pipeline.result import CleanResult, CompactResult, PlanResult, ScheduleResult
 
 
 def plan_text(result: "PlanResult") -> str:
@@ -45,6 +45,13 @@ def plan_text(result: "PlanResult") -> str:
         if result.last_changes
         else [],
     )
+
+
+def compact_text(result: "CompactResult") -> str:
+    segments, before = counted(result.segments, "segment"), result.segments_before
+    if result.segments == before:
+        return f"Nothing to merge in version {result.version} of {result.uri}, which has {segments}."
+    return f"Version {result.version} of {result.uri} has the same rows in {segments}, down from {before:,}."
 
 
 def clean_text(result: "CleanResult") -> str:

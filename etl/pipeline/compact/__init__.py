@@ -1,0 +1,1 @@
+"""Compaction: merge small segments, from their shards alone."""
