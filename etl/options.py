@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -87,8 +88,13 @@ class Registry(Generic[T]):
         self.group = group
         self.built_in = built_in
 
+    def __iter__(self) -> Iterator[str]:
+        """Finding the entry points opens every installed package, so it waits until the built-in names are used up."""
+        yield from self.built_in
+        yield from sorted(entry_points(group=self.group).names - self.built_in.keys())
+
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.built_in, *sorted(entry_points(group=self.group).names)]))
+        return list(self)
 
     def get(self, name: str) -> type[T] | None:
         if name in self.built_in:

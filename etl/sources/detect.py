@@ -15,7 +15,7 @@ def format_of(files: Sequence[SourceFile], options: Options, given: Collection[s
     """The name of the files' format. If several fit, prefer the first that has all the `given` options."""
     first = next((file for file in files if file.size_bytes), files[0])
     head = first.read(0, _HEAD_BYTES, options)
-    kinds = ((name, FORMATS.get(name)) for name in FORMATS.names())
+    kinds = ((name, FORMATS.get(name)) for name in FORMATS)
     fitting = ((name, kind) for name, kind in kinds if kind and kind.recognises(files, head))
     if given:
         fitting = (pair for pair in sorted(fitting, key=lambda pair: not set(given) <= pair[1].model_fields.keys()))

@@ -44,7 +44,7 @@ def no_rows_error(files: list[SourceFile]) -> InputError:
 
 
 def name_of_format(source: Format) -> str:
-    return next(name for name in FORMATS.names() if FORMATS.get(name) is type(source))
+    return next(name for name in FORMATS if FORMATS.get(name) is type(source))
 
 
 def select_files(listing: Listing, source: Format, format_name: str, options: Options) -> Snapshot:

@@ -110,7 +110,10 @@ class _Follower:
         return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes)
 
     def _scan_ranges(self) -> None:
-        files = [file for group in self.found.groups if group.reason for file in group.files]
+        groups = [group for group in self.found.groups if group.reason]
+        for group in (group for group in groups if group.again and len(group.files) == 1):
+            self.scanned[group.files[0].uri] = united(segment.times for segment in group.stored)
+        files = [file for group in groups for file in group.files]
         unknown = [file for file in files if file.uri not in self.scanned]
         self.scanned.update({file.uri: {} for file in unknown})
         tasks = [partial(self.scan.ranges, unit) for unit in self._units(unknown)]
