@@ -100,12 +100,11 @@ def chat(job):
         family_tokenizer(job["tokenizer"], job["kind"], Path(job["template"]).read_text(), texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["tokenizer"])
     marked = Path(job["training"]).read_text()
+    objects = [talk | {"messages": with_objects(talk["messages"])} for talk in job["talks"]]
     return {
         "own": [applied(tokenizer, talk, None) for talk in job["talks"]],
-        "training": [applied(tokenizer, talk, marked) for talk in job["talks"]],
-        "objects": [
-            applied(tokenizer, talk | {"messages": with_objects(talk["messages"])}, None) for talk in job["talks"]
-        ],
+        "training": [applied(tokenizer, talk, marked) for talk in objects],
+        "objects": [applied(tokenizer, talk, None) for talk in objects],
         "preferences": [trl_rows(tokenizer, record) for record in job["preferences"]],
         "ours": [row for records in job["files"] for row in encode_chat(records, tokenizer=job["tokenizer"])[0]],
     }
