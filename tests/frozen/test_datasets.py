@@ -1,7 +1,6 @@
 """What each release wrote, this one opens, resumes and builds on. `make.py` tells how the files came to be."""
 
 import json
-import shutil
 from collections import Counter
 
 import pyarrow.parquet as pq
@@ -77,11 +76,14 @@ def test_a_saved_loader_state_resumes(folder):
 
 @EVERY_KIND
 def test_its_source_and_spec_still_give_these_rows(folder, tmp_path):
-    copy = checked_out(folder, tmp_path)
-    shutil.rmtree(copy / "dataset")
     # Only the first version: a later one of those releases could hold "unknown" for a value that had an id.
-    etl.build(copy / "spec.json", source=next(copy.glob("raw/day-1.*"), None))
-    assert read_all(etl.Dataset(copy / "dataset")) == nearly(read_all(etl.Dataset(folder / "dataset", 1)))
+    copy = checked_out(folder, tmp_path, STAMP_NS + 1)
+    for path in [*copy.glob("raw/day-2.*"), *copy.glob("dataset/manifests/*2.json")]:
+        path.unlink()
+    (copy / "spec.json").write_text(json.dumps(json.loads((copy / "spec.json").read_text()) | {"update": "refit"}))
+    assert etl.build(copy / "spec.json").segments_kept == 0
+    then = read_all(etl.Dataset(folder / "dataset", 1)) | {"version": 2}
+    assert read_all(etl.Dataset(copy / "dataset")) == nearly(then)
 
 
 # Not audio: its list of clips names them where they were.

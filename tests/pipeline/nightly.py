@@ -11,7 +11,7 @@ from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, spec_for, write
 
 FEATURES = ROW | {
-    "x": {"type": "number", "column": "row"},
+    "x": {"type": "number", "column": "c"},
     "c": {"type": "category", "column": "c"},
     "y": {"type": "label", "column": "y"},
     "items": {"type": "copy", "column": "items"},

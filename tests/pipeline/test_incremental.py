@@ -220,7 +220,7 @@ def test_a_source_beyond_segment_size_is_fitted_as_one(tmp_path):
     parts = [
         {"row": np.arange(9000) + 9000 * n, "c": np.random.default_rng(n).zipf(1.1, 9000) % 50_000} for n in range(6)
     ]
-    features = ROW | {"x": FEATURES["x"], "c": FEATURES["c"] | {"max_size": 500}}
+    features = ROW | {"x": {"type": "number", "column": "row"}, "c": FEATURES["c"] | {"max_size": 500}}
     whole = build(tmp_path, features, *parts)
     cut = build_cramped(spec_for(tmp_path, features, output="cut", segment_size=300_000), 400_000)
     assert len(cut.manifest.segments) > 2

@@ -114,12 +114,11 @@ def test_segments_grow_and_hold_every_row_once_in_the_split_that_it_would_have_a
     assert {row // 300 for row in stored(etl.Dataset(data.uri, version=1))["id"].to_pylist()} == {0, 1, 2, 3}
 
 
-def test_the_fit_is_the_first_segments_and_the_build_says_so(streamed):
+def test_the_fit_is_that_of_all_segments(streamed):
     result, folder = streamed
-    data, first = etl.Dataset(result.uri), stored(etl.Dataset(result.uri, version=1))["id"].to_numpy()
-    assert f"fitted on the first segment alone, {len(first)} rows" in " ".join(result.notes)
-    assert data.features["x"].statistics["mean"] == [pytest.approx(first.mean())]
-    assert set(data.vocabulary("c")[3:]) == set(first % 500)
+    data = etl.Dataset(result.uri)
+    assert abs(data.features["x"].statistics["mean"][0] - ROWS / 2) < data.features["x"].statistics["std"][0]
+    assert set(data.vocabulary("c")[3:]) == set(range(500))
     rows = stored(data, by="id")
     again = data.transform([{"id": n, "c": n % 500} for n in range(ROWS)])
     assert (again["x"].tolist(), again["c"].tolist()) == (rows["x"].to_pylist(), rows["c"].to_pylist())
@@ -128,6 +127,24 @@ def test_the_fit_is_the_first_segments_and_the_build_says_so(streamed):
     assert not etl.build(spec_for(folder, FEATURES, **KEYS), stream=True).built
     twin = etl.build(spec_for(folder, FEATURES, output="twin", **KEYS), stream=True, memory="700MiB")
     assert shard_bytes(etl.Dataset(twin.uri)) == shard_bytes(data)
+
+
+def test_a_stream_keeps_a_late_class_and_its_source_can_grow(tmp_path):
+    def add(part):
+        rows = range(100 * part, 100 * part + 100)
+        write(tmp_path / "raw" / f"{part:02}", {"id": rows, "y": ["rare" if n in (799, 1299) else "a" for n in rows]})
+
+    spec = spec_for(tmp_path, ID | {"y": {"type": "label", "column": "y"}})
+    for part in range(12):
+        add(part)
+    first = etl.build(spec, stream=True)
+    assert (first.segments > 1, first.accounts.stored) == (True, ROWS)
+    for part, stream in ((12, True), (13, False)):
+        add(part)
+        result = etl.build(spec, stream=stream)
+        assert (result.records_read, result.changes.rows_in, result.changes.rows_out) == (100, 100, 0)
+    rows = stored(etl.Dataset(result.uri), by="id")
+    assert (rows["id"].to_pylist(), np.flatnonzero(rows["y"]).tolist()) == ([*range(1400)], [799, 1299])
 
 
 def test_a_loader_trains_on_segments_as_they_land_in_the_order_that_a_latecomer_sees(tmp_path):

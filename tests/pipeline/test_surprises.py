@@ -44,14 +44,29 @@ def test_other_columns_of_derive_may_widen(tmp_path, text):
     assert etl.Dataset(build_inline(spec).uri).transform({"z": 1})["c"].tolist() == before
 
 
-def test_lost_cuts_of_a_stratified_split_are_found_again(tmp_path):
+def test_lost_exceptions_of_a_stratified_split_are_found_again(tmp_path):
     write(tmp_path / "raw" / "a", {"row": range(300), "c": [0, 1, 2] * 100})
     spec = spec_for(tmp_path, CATEGORY, split={"fractions": {"train": 0.7, "test": 0.3}, "stratify": "c"})
     before = stored(etl.Dataset(build_inline(spec).uri), "test", "row")
-    [cuts] = (tmp_path / "out" / "fitted").glob("strata-*")
+    [cuts] = (tmp_path / "out" / "fitted").glob("exceptions-*")
     cuts.unlink()
     assert stored(etl.Dataset(build_inline(spec).uri), "test", "row") == before
     assert cuts.exists()
+
+
+def test_the_order_of_the_features_does_not_count(tmp_path):
+    write(tmp_path / "raw" / "a", {"row": [0], "c": ["a"]})
+    build_inline(spec_for(tmp_path, CATEGORY))
+    write(tmp_path / "raw" / "b", {"row": [1], "c": ["b"]})
+    result = build_inline(spec_for(tmp_path, dict(reversed(CATEGORY.items()))))
+    assert (result.segments_kept, stored(etl.Dataset(result.uri), by="row")["c"].to_pylist()) == (1, [3, 4])
+
+
+def test_two_paths_may_give_their_files_one_name(tmp_path):
+    paths = [str(write(tmp_path / name / "part", {"row": [n]}).parent) for n, name in enumerate("abc")]
+    for count in (1, 2, 3):
+        spec = spec_for(tmp_path, ROW, source=paths[:count])
+        assert (build_inline(spec).accounts.stored, build_inline(spec).built) == (count, False)
 
 
 def test_a_file_whose_header_lacks_a_column_is_named(tmp_path):

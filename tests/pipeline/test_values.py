@@ -123,7 +123,9 @@ def test_a_value_means_the_same_everywhere(tmp_path, kind):
         ids, values = [row[j] for row in found["ids"]], exact(name)
         assert [(id_ == 1, ids.index(id_)) for id_ in ids] == [(x is None, values.index(x)) for x in values], name
     for name, values in data.transform(given).items():
-        assert (values if isinstance(values, list) else values.tolist()) == found[name], name
+        is_flag = not isinstance(values, list) and values.dtype == bool
+        expected = [bool(value) for value in found[name]] if is_flag else found[name]
+        assert (values if isinstance(values, list) else values.tolist()) == expected, name
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "csv", "jsonl", "json"])

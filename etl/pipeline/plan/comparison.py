@@ -147,6 +147,9 @@ def compare(
         stored = last.manifest.recipe
         unmasked = unmasked_fingerprints(last.manifest.spec, *fingerprinted)
         stored.update({part: fingerprints[part] for part in unmasked if stored.get(part) == unmasked[part]})
+        if stored == fingerprints and last.state and spec.update != "refit":
+            # All shards have one schema, so the order of the features in the spec must not count.
+            spec = spec.model_copy(update={"features": {name: spec.features[name] for name in last.state.features}})
         snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
         links = partial(links_unchanged, spec, store, executor, progress)
         expired = last.still_expired(snapshot.files) if stored == fingerprints else []

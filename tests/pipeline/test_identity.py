@@ -1,0 +1,141 @@
+"""A random split follows a row's identity, and no row that was trained on is held out."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+
+import etl
+from tests.inline import build_inline
+from tests.pipeline.histories import splits_of
+from tests.tables import ROW, spec_for, stored, write
+
+SHARES = {"fractions": {"train": 0.8, "test": 0.2}}
+FITTED = ROW | {"x": {"type": "number", "column": "x"}, "c": {"type": "category", "column": "c"}}
+
+
+def built(folder, features=ROW, **keys):
+    return etl.Dataset(build_inline(spec_for(folder, features, **keys), allow_shrink=True).uri)
+
+
+def test_an_id_decides_whatever_else_is_corrected(tmp_path):
+    rows = np.arange(500)
+    write(tmp_path / "raw" / "a", {"order_id": rows * 7, "row": rows, "city": rows % 3})
+    first = built(tmp_path, split=SHARES)
+    (tmp_path / "raw" / "a").unlink()
+    write(tmp_path / "raw" / "b", {"city": rows[:0:-1] % 5, "order_id": rows[:0:-1] * 7, "row": rows[:0:-1]})
+    assert first.manifest.identity.columns == ("order_id",)
+    assert splits_of(built(tmp_path, split=SHARES)).items() < splits_of(first).items()
+
+
+def test_one_table_has_one_split_as_parquet_and_as_csv_with_any_features(tmp_path):
+    rows = np.arange(400)
+    table = pa.table({"day": np.datetime64("2024-01-01") + rows % 40, "shop": rows // 40, "row": rows + 0.5})
+    write(tmp_path / "raw" / "a", table)
+    pyarrow.csv.write_csv(table.append_column("label", [rows % 2]), tmp_path / "b.csv")
+    features = ROW | {"day": {"type": "date", "column": "day"}, "y": {"type": "label", "column": "label"}}
+    found = splits_of(built(tmp_path, split=SHARES))
+    assert 50 < Counter(found.values())["test"] < 110
+    for number, own in enumerate((ROW, features)):
+        assert splits_of(built(tmp_path, own, source="b.csv", output=f"csv-{number}", split=SHARES)) == found
+
+
+def test_the_shares_hold_among_few_distinct_rows(tmp_path):
+    for name in "abc":
+        write(tmp_path / "raw" / name, {"row": [0, 1, 1, 1] * 500})
+    counts = Counter(stored(built(tmp_path, split=SHARES), "test")["row"].to_pylist())
+    assert counts == {0: pytest.approx(300, abs=9), 1: pytest.approx(900, abs=9)}
+
+
+def test_copies_of_a_row_share_its_split(tmp_path):
+    write(tmp_path / "raw" / "a", {"row": np.arange(1200) % 1000 / 2})
+    data = built(tmp_path, split=SHARES)
+    assert set(stored(data, "test")["row"].to_pylist()).isdisjoint(stored(data)["row"].to_pylist())
+
+
+def test_a_rare_class_keeps_its_shares_over_the_nights(tmp_path):
+    split, before = {"fractions": {"train": 0.9, "test": 0.1}, "stratify": "y"}, {}
+    for night in range(10):
+        write(tmp_path / "raw" / f"{night}", {"row": range(20 * night, 20 * night + 20), "y": [1] * 3 + [0] * 17})
+        found = splits_of(built(tmp_path, split=split))
+        assert before.items() < (before := found).items()
+    assert Counter(own for row, own in found.items() if row % 20 < 3) == {"train": 27, "test": 3}
+
+
+def test_six_speakers_leave_no_split_empty(tmp_path):
+    write(tmp_path / "raw" / "a", {"row": np.arange(600) % 6})
+    split = {"fractions": {"train": 0.8, "validation": 0.1, "test": 0.1}, "by": "row"}
+    for seed in range(4):
+        data = built(tmp_path, split=split, seed=seed, output=f"out-{seed}")
+        speakers = [set(stored(data, name)["row"].to_pylist()) for name in data.splits]
+        assert (sum(map(len, speakers)), all(speakers)) == (6, True)
+
+
+def test_groups_are_stratified_as_far_as_they_allow(tmp_path):
+    rows = np.arange(3000)
+    write(tmp_path / "raw" / "a", {"row": rows, "site": rows % 2, "patient": rows // 30, "ill": rows < 300})
+    found = splits_of(built(tmp_path, split=SHARES | {"by": ["site", "patient"], "stratify": "ill"}))
+    assert len({(row % 2, row // 30, own) for row, own in found.items()}) == 200
+    assert Counter(row < 300 for row, own in found.items() if own == "test") == {True: 60, False: 540}
+
+
+@pytest.mark.parametrize("keys", [{}, {"stratify": "c"}])
+def test_folds_hold_out_each_row_once_and_are_fitted_without_it(tmp_path, keys):
+    rows, held, tests = np.arange(300), [], []
+    write(tmp_path / "raw" / "a", {"row": rows, "x": rows**2, "c": rows % 5})
+    for fold in range(3):
+        data = built(tmp_path, FITTED, split=SHARES | {"folds": 3, "fold": fold} | keys)
+        held += stored(data, "validation")["row"].to_pylist()
+        tests.append(stored(data, "test", "row")["row"].to_pylist())
+        assert data.features["x"].statistics["mean"] == [pytest.approx((stored(data)["row"].to_numpy() ** 2).mean())]
+    assert (sorted(held + tests[0]), tests[1:]) == (rows.tolist(), tests[:2])
+
+
+def by_value(held):
+    split = {"column": "held", "values": {"train": 0, "validation": 1}}
+    return {"derive": {"held": f"case when k = {held} then 1 else 0 end"}, "split": split}
+
+
+def part(k, rows):
+    return {"row": rows, "k": [k] * len(rows), "x": [float(row) for row in rows], "c": [f"c{row}" for row in rows]}
+
+
+def another_rule(folder):
+    return by_value(0)
+
+
+def another_value(folder):
+    write(folder / "train" / "a", part(2, [0, 1]))
+
+
+def a_file_moves(folder):
+    (folder / "train" / "a").rename(folder / "test" / "a")
+
+
+def a_row_moves(folder):
+    write(folder / "train" / "a", part(0, [1]))
+    write(folder / "test" / "other", part(0, [0]))
+
+
+def a_row_leaves_and_returns(folder):
+    write(folder / "train" / "a", part(0, [1]))
+    built(folder, FITTED, source={name: str(folder / name) for name in ("train", "test")}, **by_value(2))
+    write(folder / "test" / "other", part(0, [0]))
+
+
+@pytest.mark.parametrize("change", [another_rule, another_value, a_file_moves, a_row_moves, a_row_leaves_and_returns])
+def test_a_training_row_that_is_held_out_has_all_fitted_afresh(tmp_path, change):
+    write(tmp_path / "train" / "a", part(0, [0, 1]))
+    write(tmp_path / "train" / "b", part(1, [2, 3, 4, 5]))
+    write(tmp_path / "test" / "c", part(2, [6]))
+    keys = {"source": {name: str(tmp_path / name) for name in ("train", "test")}} | by_value(2)
+    built(tmp_path, FITTED, **keys)
+    keys |= change(tmp_path) or {}
+    with pytest.raises(etl.InputError, match="`update: freeze` would keep it"):
+        built(tmp_path, FITTED, update="freeze", **keys)
+    data, fresh = built(tmp_path, FITTED, **keys), built(tmp_path, FITTED, output="fresh", **keys)
+    assert set(data.manifest.changes.refitted) == {"x", "c"}
+    assert (data.vocabulary("c"), data.features["x"]) == (fresh.vocabulary("c"), fresh.features["x"])
+    assert "c0" not in data.vocabulary("c")
