@@ -8,22 +8,22 @@ from etl.report.drift import NEW
 from etl.report.figures import figure, percent
 from etl.report.lengths import BATCH_ROWS
 from etl.report.summary import Report
+from etl.storage.manifest import Accounts
 
 _REJECTED, _UNKNOWN, _MISSING, _PADDING, _FILL = 0.01, 0.05, 0.5, 0.25, 0.9
+_MATCHED = 0.5
 _NAMED = 4
 
 
 def findings(report: Report) -> Iterator[str]:
-    accounts = report.accounts
+    yield from _of_leaks(report)
     if not report.complete:
         yield "This version is part of a streaming build, and not its last."
     if report.limit is not None:
         yield f"This is a sample of the source, built with --limit {report.limit}."
     yield from (f"The split `{name}` has no rows." for name, split in report.splits.items() if not split.rows)
-    if (rejected := sum(accounts.rejected.values())) > _REJECTED * accounts.read:
-        reason = max(accounts.rejected, key=accounts.rejected.__getitem__)
-        share = "all" if accounts.rejected[reason] == rejected else "most often"
-        yield f"{percent(rejected / accounts.read)} of the records were rejected, {share} for `{reason}`."
+    yield from _of_rejected("the records", report.accounts)
+    yield from _of_joins(report)
     yield from _of_columns(report)
     if (lengths := report.bucketing) and lengths.padding > _PADDING:
         remedy = "Try more buckets." if lengths.edges else "Try `bucket` in the spec."
@@ -41,6 +41,32 @@ def findings(report: Report) -> Iterator[str]:
         if drift.refitted:
             names = ", ".join(f"`{name}`" for name in drift.refitted)
             yield f"Fitted afresh: {names}. A model of version {drift.previous} cannot read this one."
+
+
+def _of_leaks(report: Report) -> Iterator[str]:
+    for label in dict.fromkeys(leak.label for leak in report.leaks):
+        columns = {leak.column: leak.explained for leak in reversed(report.leaks) if leak.label == label}
+        for sentence in _listed(f"The label `{label}` is all but determined by", columns):
+            yield f"{sentence} A column that is not known when the prediction is made leaks the label: leave it out."
+
+
+def _of_rejected(records: str, accounts: Accounts) -> Iterator[str]:
+    if (rejected := sum(accounts.rejected.values())) > _REJECTED * accounts.read:
+        reason = max(accounts.rejected, key=accounts.rejected.__getitem__)
+        share = "all" if accounts.rejected[reason] == rejected else "most often"
+        yield f"{percent(rejected / accounts.read)} of {records} were rejected, {share} for `{reason}`."
+
+
+def _of_joins(report: Report) -> Iterator[str]:
+    for name, accounts in report.tables.items():
+        yield from _of_rejected(f"the records of `{name}`", accounts)
+    # An aggregate of rare events rightly finds none for most rows.
+    unmatched = {
+        name: 1 - join.rate
+        for name, join in report.joins.items()
+        if (not join.matched if join.aggregate else join.rate < _MATCHED)
+    }
+    yield from _listed("Most records have no match in", unmatched)
 
 
 def _of_columns(report: Report) -> Iterator[str]:

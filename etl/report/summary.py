@@ -8,6 +8,8 @@ from etl.report.columns.readings import read
 from etl.report.drift import Drift, drift
 from etl.report.examples import Example, examples
 from etl.report.inspect.overview import FeatureOverview
+from etl.report.joins import Matches, matches
+from etl.report.leaks import Leak, leaks
 from etl.report.lengths import Bucketing, Packs, bucketing, packs
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
@@ -40,10 +42,15 @@ class Report(Record):
     """What the report cannot show, and why."""
     accounts: Accounts
     rejected: dict[str, list[Rejected]]
+    tables: dict[str, Accounts]
+    """What became of the records of each joined table."""
+    joins: dict[str, Matches]
     splits: dict[str, SplitRead]
     features: dict[str, FeatureOverview]
     tokens: dict[str, TokenCount]
     distributions: list[Distribution]
+    leaks: list[Leak]
+    """The columns that all but determine a label in the training rows."""
     bucketing: Bucketing | None
     packs: Packs | None
     drift: Drift | None
@@ -76,6 +83,8 @@ def summarize(data: Dataset, samples: int) -> Report:
         lacks=tuple(version.lacks),
         accounts=accounts,
         rejected=rejections(data),
+        tables={name: table.accounts for name, table in manifest.joins.tables.items()} if manifest.joins else {},
+        joins=matches(manifest),
         splits={
             split: SplitRead(**dict(sizes[split]), rows_read=len(group.sample.weights), exact=group.sample.exact)
             for split, group in groups.items()
@@ -83,6 +92,7 @@ def summarize(data: Dataset, samples: int) -> Report:
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
         tokens=token_counts(manifest, version.shards()),
         distributions=distributions,
+        leaks=leaks(version, groups),
         bucketing=bucketing(version, train),
         packs=packs(version, groups),
         drift=changes,

@@ -21,8 +21,14 @@ class InitResult(Record):
     files: int
     sampled_rows: int
     features: dict[str, dict[str, Any]]
+    time: str | None
+    """For a folder of several tables: the source's column of times."""
+    tables: dict[str, dict[str, Any]]
+    join: tuple[dict[str, Any], ...]
+    aggregate: tuple[dict[str, Any], ...]
     left_out: dict[str, str]
     """Columns, and why."""
+    tables_left_out: dict[str, str]
     remarks: tuple[str, ...]
     columns: dict[str, list[str]]
     """The columns that each feature reads."""
@@ -37,10 +43,14 @@ class InitResult(Record):
 @dataclass
 class Draft:
     keys: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    """The top-level keys other than `source` and `features`, each with its value and comment."""
+    """The top-level keys that have no field here, each with its value and comment."""
     source: dict[str, tuple[Any, str]] = field(default_factory=dict)
     features: dict[str, tuple[dict[str, Any], str]] = field(default_factory=dict)
+    tables: dict[str, tuple[dict[str, Any], str]] = field(default_factory=dict)
+    join: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    aggregate: list[tuple[dict[str, Any], str]] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
+    tables_left_out: dict[str, str] = field(default_factory=dict)
     columns: dict[str, list[str]] = field(default_factory=dict)
     """The columns that each feature read when it was tried."""
     task: str | None = None
@@ -61,10 +71,12 @@ class Draft:
 
     def text(self, head: list[str]) -> str:
         lines = [*head, "source:", *_entries(self.source, "  "), *_entries(self.keys, "")]
+        lines += ["tables:", *_entries(self.tables, "  ")] if self.tables else []
+        lines += [*_items("join", self.join), *_items("aggregate", self.aggregate)]
         lines += ["features:", *_entries(self.features, "  ")]
-        if self.left_out:
-            lines += ["", "# Left out:"]
-            lines += [line for name, why in self.left_out.items() for line in comment(f"{name}: {why}", "", "  ")]
+        for title, reasons in (("Left out", self.left_out), ("Tables left out", self.tables_left_out)):
+            lines += ["", f"# {title}:"] if reasons else []
+            lines += [line for name, why in reasons.items() for line in comment(f"{name}: {why}", "", "  ")]
         return "\n".join([*lines, ""])
 
     def _is_free(self, name: str) -> bool:
@@ -100,6 +112,18 @@ def _entries(entries: dict[str, tuple[Any, str]], indent: str) -> list[str]:
         else:
             lines.append(f"{indent}{_flow(key)}:")
             lines += [_wrapped(f"{indent}  {_flow(option)}: ", setting) for option, setting in value.items()]
+    return lines
+
+
+def _items(key: str, items: list[tuple[dict[str, Any], str]]) -> list[str]:
+    lines = [f"{key}:"] if items else []
+    for options, why in items:
+        lines += comment(why, "  ")
+        if len(line := f"  - {_flow(options)}") <= _WIDTH:
+            lines.append(line)
+        else:
+            first, *rest = _entries({option: (value, "") for option, value in options.items()}, "    ")
+            lines += [f"  - {first.lstrip()}", *rest]
     return lines
 
 

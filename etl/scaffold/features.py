@@ -10,6 +10,7 @@ from etl.errors import InputError, suggest
 from etl.options import OptionError
 from etl.scaffold.columns import Guess, guess_column, guess_target
 from etl.scaffold.draft import Draft, quoted
+from etl.scaffold.joins import Joins, draft_joins
 from etl.scaffold.layouts import Layout, find_layout
 from etl.scaffold.model import Wanted
 from etl.scaffold.sample import Sample, spread
@@ -26,10 +27,11 @@ _GROUPS: dict[str, tuple[str, dict[str, Any], str]] = {
     "category": ("categories", {"type": "category"}, "categories: text, booleans, and numbers named like codes"),
     "time": ("times", {"type": "date", "parts": ["month", "weekday", "hour"]}, "times, as sines and cosines"),
     "day": ("dates", {"type": "date", "parts": ["month", "weekday"]}, "dates, as sines and cosines"),
+    "events": ("events", {"type": "number", "transform": "log1p"}, "counts of rows, so their logarithm"),
 }
 
 
-def draft_features(draft: Draft, sample: Sample, wanted: Wanted) -> None:
+def draft_features(draft: Draft, sample: Sample, wanted: Wanted, joins: Joins | None = None) -> None:
     target = wanted.target
     if sample.format == "edges":
         if target is not None:
@@ -44,7 +46,10 @@ def draft_features(draft: Draft, sample: Sample, wanted: Wanted) -> None:
             raise InputError(sample.unreadable[target])
         if target is not None and target not in columns:
             raise InputError(f"--target: the source has no column `{target}`. {suggest(target, columns)}")
-        _Drafter(draft, sample, columns, wanted).draft_all(target)
+        _Drafter(draft, sample, columns, wanted).draft_all(target, joins)
+    if joins:
+        unused = (table.name for table in joins.used if table.name not in draft.tables)
+        draft.tables_left_out |= dict.fromkeys(unused, "the task does not use it") | joins.left_out
     given = {key for options, _ in draft.features.values() for key in options}
     if wanted.model and "tokenizer" not in given and not (draft.task and is_speech_model(wanted.model)):
         sample.remarks.append("--tokenizer is not used, since no column was taken for text.")
@@ -55,8 +60,10 @@ def draft_features(draft: Draft, sample: Sample, wanted: Wanted) -> None:
 class _Drafter:
     def __init__(self, draft: Draft, sample: Sample, columns: dict[str, pa.Array], wanted: Wanted) -> None:
         self._draft, self._sample, self._columns, self._wanted = draft, sample, columns, wanted
+        # By kind of guess: the feature that has those columns.
+        self._groups: dict[str, str] = {}
 
-    def draft_all(self, target: str | None) -> None:
+    def draft_all(self, target: str | None, joins: Joins | None) -> None:
         draft, rest = self._draft, {name: values for name, values in self._columns.items() if name != target}
         guesses, model = {name: guess_column(name, values) for name, values in rest.items()}, self._wanted.model
         # Hugging Face's models take their target under this name.
@@ -70,6 +77,9 @@ class _Drafter:
             used, target = draft_text(draft, self._sample, layout, model, self._wanted.folder), layout.label
             label_name = "labels" if layout.kind in ("pair", "classes") else None
             self._leave_out(rest, [*used, str(target)], "the task does not use it")
+        elif joins and joins.links:
+            self._table(joins.source_guesses(guesses))
+            self._add_joined(draft_joins(draft, joins, target))
         else:
             self._table(guesses)
         stratum = target is not None and self._label(target, label_name)
@@ -83,6 +93,9 @@ class _Drafter:
         if len({file.split for file in self._sample.files}) == 1 and len(self._sample.rows) >= _SPLIT_ROWS:
             split = {"fractions": _FRACTIONS} | ({"stratify": target} if stratum else {})
             draft.keys["split"] = split, "guess: rows are independent. If not, split `by` a column, or by `time`"
+            if "time" in draft.source and joins and joins.splits_by_time:
+                by_time = {"time": draft.source["time"][0], "fractions": _FRACTIONS}
+                draft.keys["split"] = by_time, "guess: the latest rows are held out, as the model will meet later ones"
             if audio:
                 draft.keys |= speaker_split(rest, _FRACTIONS)
 
@@ -114,11 +127,7 @@ class _Drafter:
 
     def _table(self, guesses: dict[str, Guess]) -> None:
         draft, model = self._draft, self._wanted.model
-        for kind, (name, options, why) in _GROUPS.items():
-            if columns := [column for column, guess in guesses.items() if guess.kind == kind]:
-                large = kind == "category" and len(self._sample.rows) >= 10_000
-                limits = {"min_count": 2, "max_size": 1_000_000} if large else {}
-                draft.add(name, {**options, "columns": columns, **limits}, why)
+        self._add_groups(guesses)
         for column, guess in guesses.items():
             values = self._columns[column]
             if guess.kind == "list":
@@ -126,7 +135,7 @@ class _Drafter:
             elif guess.kind == "text" and model is None:
                 draft.left_out[column] = "free text. To take it, name your model's tokenizer with --tokenizer"
             elif guess.kind == "text" and model and not values.null_count and pc.min(pc.binary_length(values)).as_py():
-                options = {"type": "text", "column": column, "tokenizer": model.tokenizer}
+                options: dict[str, Any] = {"type": "text", "column": column, "tokenizer": model.tokenizer}
                 options |= {"max_length": 512, "too_long": "truncate"}
                 draft.add(column, options, guess.why)
             elif guess.kind == "text":
@@ -139,6 +148,24 @@ class _Drafter:
         self._sample.remarks += [
             f"Column `{column}`: {hint}" for column, hint in self._sample.hints.items() if column not in draft.left_out
         ]
+
+    def _add_groups(self, guesses: dict[str, Guess]) -> None:
+        for kind, (name, options, why) in _GROUPS.items():
+            if not (columns := [column for column, guess in guesses.items() if guess.kind == kind]):
+                continue
+            if feature := self._groups.get(kind):
+                self._draft.features[feature][0]["columns"] += columns
+                self._draft.columns.pop(feature, None)
+            else:
+                large = kind == "category" and len(self._sample.rows) >= 10_000
+                limits = {"min_count": 2, "max_size": 1_000_000} if large else {}
+                self._groups[kind] = self._draft.add(name, {**options, "columns": columns, **limits}, why)
+
+    def _add_joined(self, guesses: dict[str, Guess]) -> None:
+        self._add_groups(guesses)
+        for column, guess in guesses.items():
+            if guess.kind == "list":
+                self._draft.add(column, guess.options | {"column": column}, guess.why)
 
     def _try(self, feature: str, rows: pa.Table) -> None:
         # The build reports options that do not suit a column, with their line in the spec.

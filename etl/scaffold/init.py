@@ -11,8 +11,9 @@ from etl.errors import InputError
 from etl.masking import has_secrets
 from etl.scaffold.draft import Draft, InitResult, comment
 from etl.scaffold.features import draft_features
+from etl.scaffold.folder import read_folder
 from etl.scaffold.model import Wanted, find_model
-from etl.scaffold.sample import take_sample
+from etl.sources.listing import list_files
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
@@ -42,7 +43,8 @@ def write_spec(
         raise _exists(file)
     folder = absolute(file.parent)
     output = f"datasets/{stem if spec is None else file.stem}"
-    sample, draft = take_sample(source, absolute(output, folder)), Draft()
+    sample, joins = read_folder(source, list_files({TRAIN: [source]}, {}, absolute(output, folder)), target)
+    draft = Draft()
     paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
     short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
     draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
@@ -51,7 +53,10 @@ def write_spec(
     if tokenizer is not None and Path(tokenizer).exists():
         tokenizer = _relative_to(folder, absolute(tokenizer))
     model = None if tokenizer is None else find_model(tokenizer, folder)
-    draft_features(draft, sample, Wanted(target, model, language, folder))
+    draft_features(draft, sample, Wanted(target, model, language, folder), joins)
+    for options, _ in draft.tables.values():
+        uris = [_relative_to(folder, uri) for uri in options["path"]]
+        options["path"] = uris[0] if len(uris) == 1 else uris
 
     files = "1 file" if len(sample.files) == 1 else f"{len(sample.files):,} files"
     sampled = f"{len(sample.rows):,} rows of {files}" if len(sample.rows) else files
@@ -75,7 +80,12 @@ def write_spec(
         files=len(sample.files),
         sampled_rows=len(sample.rows),
         features={name: options for name, (options, _) in draft.features.items()},
+        time=draft.source.get("time", (None,))[0],
+        tables={name: options for name, (options, _) in draft.tables.items()},
+        join=tuple(options for options, _ in draft.join),
+        aggregate=tuple(options for options, _ in draft.aggregate),
         left_out=draft.left_out,
+        tables_left_out=draft.tables_left_out,
         remarks=tuple(sample.remarks),
         columns={name: draft.columns.get(name) or _columns(options) for name, (options, _) in draft.features.items()},
         task=draft.task,

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from etl.sources.base import BadRecord, Format, Probing, Request
 from etl.sources.csv.format import AmbiguousValueError
 from etl.sources.detect import format_of
 from etl.sources.lines.file import suffix_of, text_start
-from etl.sources.listing import Listing, SourceFile, list_files
+from etl.sources.listing import Listing, SourceFile
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import no_rows_error, select_files
@@ -25,11 +25,21 @@ from etl.spec.split import TRAIN
 
 T = TypeVar("T")
 
-_FILES, _PARTS, _ROWS, _BYTES = 32, 32, 32_000, 64 << 20
+_FILES, _BYTES = 32, 64 << 20
 _PART_BYTES = 1 << 20
 # Formats whose files are all of one kind. The other formats choose their files themselves.
-_FLAT = ("parquet", "json", "csv", "text", "edges")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|valid|validation|val|dev|test)(?![a-z])", re.I)
+FLAT = ("parquet", "json", "csv", "text", "edges")
+SPLIT_WORD = re.compile(r"(?<![a-z])(train|valid|validation|val|dev|test)(?![a-z])", re.I)
+
+
+class Extent(NamedTuple):
+    """The most that is read, within about 64 MiB."""
+
+    places: int
+    rows: int
+
+
+FOR_COLUMNS, FOR_KEYS = Extent(32, 32_000), Extent(400, 2_000_000)
 
 
 @dataclass
@@ -46,6 +56,8 @@ class Sample:
     file_numbers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """For each row, the index of its file in `read_files`."""
     read_files: list[SourceFile] = field(default_factory=list)
+    whole: bool = False
+    """Whether `rows` are all the rows of the training files."""
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -53,29 +65,39 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if len(items) <= count else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
 
 
-def take_sample(path: str, output: str) -> Sample:
-    sample = _choose(path, list_files({TRAIN: [path]}, {}, output))
-    kind = FORMATS.get(sample.format)
+def format_named(name: str) -> Format:
+    kind = FORMATS.get(name)
     assert kind is not None
-    source = kind()
-    sample.files = select_files(Listing(sample.files), source, sample.format, {}).files
+    return kind()
+
+
+def kind_of(file: SourceFile) -> str:
+    # Parts are often numbered after their dot, or have no dot at all.
+    return suffix if "." in posixpath.basename(file.name) and (suffix := suffix_of(file)).isalpha() else ""
+
+
+def with_rows(chosen: Sample, extent: Extent = FOR_COLUMNS) -> Sample:
+    """Read rows of the files that were chosen."""
+    source = format_named(chosen.format)
+    files = select_files(Listing(chosen.files), source, chosen.format, {}).files
+    sample = Sample(chosen.paths, chosen.format, files, list(chosen.remarks))
     if sample.format != "edges":
-        _read(sample, source)
+        _read(sample, source, extent)
     return sample
 
 
-def _choose(path: str, files: list[SourceFile]) -> Sample:
+def choose_files(path: str, files: list[SourceFile]) -> Sample:
+    """The files of one source: all of them, or those of the largest kind."""
     kinds: dict[str, list[SourceFile]] = {}
     for file in files:
-        # Parts are often numbered after their dot, or have no dot at all.
-        kinds.setdefault(suffix if "." in file.name and (suffix := suffix_of(file)).isalpha() else "", []).append(file)
-    if manifests := [file for kind in ("json", "jsonl") for file in kinds.get(kind, [])[:_FILES] if _lists_clips(file)]:
+        kinds.setdefault(kind_of(file), []).append(file)
+    if manifests := [file for kind in ("json", "jsonl") for file in kinds.get(kind, [])[:_FILES] if lists_clips(file)]:
         return _sample_of_files(path, files, manifests, "json")
     try:
         whole = format_of(files, {})
     except InputError:
         whole = None
-    if whole is not None and whole not in _FLAT:
+    if whole is not None and whole not in FLAT:
         return Sample({TRAIN: [path]}, whole, files)
     failure = None
     for group in sorted(kinds.values(), key=lambda group: -sum(file.size_bytes for file in group)):
@@ -90,29 +112,40 @@ def _choose(path: str, files: list[SourceFile]) -> Sample:
     raise failure
 
 
-def _lists_clips(file: SourceFile) -> bool:
+def lists_clips(file: SourceFile) -> bool:
     return '"audio_filepath"' in text_start(file.read(0, 160 << 10, {}))
 
 
 def _sample_of_files(path: str, all_files: list[SourceFile], chosen: list[SourceFile], name: str) -> Sample:
-    words = [match[1].lower() if (match := _SPLIT_WORD.search(file.name)) else None for file in chosen]
+    sample = by_split(path, all_files, chosen, name)
+    sample.remarks += other_files(all_files, chosen)
+    return sample
+
+
+def by_split(path: str, all_files: list[SourceFile], chosen: list[SourceFile], name: str) -> Sample:
+    """The `chosen` files in the format `name`, in the splits that their names tell."""
+    words = [match[1].lower() if (match := SPLIT_WORD.search(file.name)) else None for file in chosen]
     splits = [word if word in (TRAIN, "test", None) else "validation" for word in words]
     remarks, paths = [], dict[str, list[str]]()
     if name != "edges" and TRAIN in splits and len(set(splits)) > 1 and None not in splits:
         chosen = [replace(file, split=str(split)) for file, split in zip(chosen, splits, strict=True)]
         for split in (split for split in (TRAIN, "validation", "test") if split in splits):
-            paths[split] = _paths_of([file for file in chosen if file.split == split], all_files)
+            paths[split] = paths_of([file for file in chosen if file.split == split], all_files)
         remarks.append("guess: the files' names tell their splits")
     else:
-        paths[TRAIN] = [path] if len(chosen) == len(all_files) else _paths_of(chosen, all_files)
-    taken = {file.uri for file in chosen}
-    if others := [file.name for file in all_files if file.uri not in taken]:
-        more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
-        remarks.append(f"left out, as files of another kind: {', '.join(others[:3])}{more}")
+        paths[TRAIN] = [path] if len(chosen) == len(all_files) else paths_of(chosen, all_files)
     return Sample(paths, name, chosen, remarks)
 
 
-def _paths_of(chosen: list[SourceFile], all_files: list[SourceFile]) -> list[str]:
+def other_files(all_files: list[SourceFile], chosen: list[SourceFile]) -> list[str]:
+    """A remark on the files that are not among the `chosen`, if there are any."""
+    taken = {file.uri for file in chosen}
+    others = [file.name for file in all_files if file.uri not in taken]
+    more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
+    return [f"left out, as files of another kind: {', '.join(others[:3])}{more}"] if others else []
+
+
+def paths_of(chosen: list[SourceFile], all_files: list[SourceFile]) -> list[str]:
     """One glob that matches exactly the `chosen` files, so that later files match too, or else their paths."""
     uris = [file.uri for file in chosen]
     start = posixpath.commonprefix(uris)
@@ -126,9 +159,11 @@ def _paths_of(chosen: list[SourceFile], all_files: list[SourceFile]) -> list[str
     return [f"{start}*{end}"]
 
 
-def _read(sample: Sample, source: Format) -> None:
+def _read(sample: Sample, source: Format, extent: Extent) -> None:
     training = [file for file in sample.files if file.split == TRAIN]
-    sample.read_files = files = spread(training or sample.files, 1024 if source.tiny_files else _FILES)
+    small = sum(file.size_bytes for file in training) <= _BYTES
+    places = 1024 if source.tiny_files else extent.places if small else _FILES
+    sample.read_files = files = spread(training or sample.files, places)
     large = sum(file.size_bytes for file in files) > _BYTES
     probes = source.probe_all(files, Probing(_PART_BYTES, {}, sampled=large))
     columns, fields = SourceSchema(files, [probe.schema for probe in probes]), {}
@@ -145,26 +180,30 @@ def _read(sample: Sample, source: Format) -> None:
         for n, (file, probe) in enumerate(zip(files, probes, strict=True))
         for part in probe.parts
     ]
-    if not (parts := spread(parts, 1024 if source.tiny_files else _PARTS)):
+    sample.whole = not large and max(len(training), len(parts)) <= places
+    if not (parts := spread(parts, places)):
         raise no_rows_error(files)
     while True:
         schema = pa.schema(column for name, column in fields.items() if name not in sample.unreadable)
         try:
-            return _read_parts(sample, source, parts, Request(schema, 1 << 20, nested=frozenset(schema.names)))
+            request = Request(schema, 1 << 20, nested=frozenset(schema.names))
+            return _read_parts(sample, source, parts, request, extent.rows // len(parts))
         except AmbiguousValueError as ambiguity:
             sample.unreadable[ambiguity.column] = str(ambiguity)
 
 
-def _read_parts(sample: Sample, source: Format, parts: list[FileRange], request: Request) -> None:
+def _read_parts(sample: Sample, source: Format, parts: list[FileRange], request: Request, take: int) -> None:
     batches, origins, bad = [], [], list[tuple[int, BadRecord]]()
     for part in parts:
-        size_bytes = 0
-        for chunk in read_unit(source, Unit([replace(part, take=_ROWS // len(parts))]), request):
+        size_bytes = records = 0
+        for chunk in read_unit(source, Unit([replace(part, take=take)]), request):
             batches.append(chunk.rows)
             origins.append(chunk.origins)
             bad += chunk.bad
             size_bytes += chunk.rows.nbytes
-            if size_bytes > _BYTES // len(parts):
+            records += len(chunk.rows) + len(chunk.bad)
+            if size_bytes > _BYTES // len(parts) or records >= take:
+                sample.whole = False
                 break
     sample.rows = pa.Table.from_batches(batches, request.schema)
     if not len(sample.rows):

@@ -1,0 +1,112 @@
+"""Read a path as one source or, if it has different tables, choose the source among them and link the others."""
+
+import pyarrow as pa
+
+from etl.errors import InputError, suggest
+from etl.scaffold import names
+from etl.scaffold.joins import Joins
+from etl.scaffold.keys import find_keys
+from etl.scaffold.links import Link, WouldLeak, links_to
+from etl.scaffold.profile import Profile
+from etl.scaffold.sample import FLAT, FOR_KEYS, Sample, by_split, choose_files, lists_clips, other_files, with_rows
+from etl.scaffold.tables import TableFiles, alike, find_tables, table_paths
+from etl.sources.listing import SourceFile
+from etl.sources.media.clips import is_audio
+from etl.spec.split import TRAIN
+
+_TEXT_COLUMNS = {"text", "content", "messages", "conversations", "instruction", "prompt", "chosen"}
+_LABEL_WORDS = {"label", "labels", "target", "y", "clicked", "churned", "converted", "fraud"}
+
+
+def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple[Sample, Joins | None]:
+    one = choose_files(path, files)
+    tables = find_tables(files) if _may_hold_tables(one, files) else []
+    # A copy of a table in another format is no second table.
+    tables = [table for n, table in enumerate(tables) if not any(alike(table, other) for other in tables[:n])]
+    if sum(not table.problem for table in tables) < 2:
+        return with_rows(one), None
+    profiles = [profile for table in tables if (profile := _profile(path, files, table))]
+    problems = [table for table in tables if table.problem]
+    having = [table for table in profiles if target in (None, *table.columns)]
+    if not having:
+        columns = {name for table in profiles for name in table.sample.rows.column_names}
+        wrong = InputError(f"--target: no table has a column `{target}`. {suggest(str(target), sorted(columns))}")
+        raise next((table.problem for table in problems if table.problem), wrong)
+    joins = max((_joins(source, profiles, target) for source in having), key=_rank)
+    is_graph = one.format == "edges" and target is None and len(joins.used) < 2
+    if is_graph or (not joins.links and _TEXT_COLUMNS.intersection(*(table.columns for table in tables))):
+        return with_rows(one), None
+    for table in problems:
+        assert table.problem is not None
+        if table.size_bytes > joins.source.size_bytes:
+            raise table.problem
+        joins.left_out[table.name] = str(table.problem)
+    sample = with_rows(joins.source.sample)
+    chosen = f"which has `{target}`" if target else "which refers to the most. --target chooses the table that has it"
+    sample.remarks = [
+        f"guess: of {len(tables)} tables, the source is `{joins.source.name}`, {chosen}",
+        *dict.fromkeys(sample.remarks),
+        *other_files(files, [file for table in tables for file in table.files]),
+        *(f"Table `{table.name}`: {remark}" for table in joins.used for remark in table.sample.remarks),
+    ]
+    return sample, joins
+
+
+def _may_hold_tables(one: Sample, files: list[SourceFile]) -> bool:
+    if len(files) == 1 or any(map(is_audio, files)) or (one.format == "json" and lists_clips(one.files[0])):
+        return False
+    # Hugging Face's `save_to_disk` writes its own files beside the rows.
+    return one.format in FLAT or (one.format == "arrow" and not any(file.name.endswith("state.json") for file in files))
+
+
+def _profile(path: str, files: list[SourceFile], table: TableFiles) -> Profile | None:
+    """Read a table. If that fails, the table gets the problem."""
+    if table.problem:
+        return None
+    chosen, paths = by_split(path, files, table.files, table.format), table_paths(table.files, files)
+    if len(chosen.paths) == 1:
+        chosen.paths[TRAIN] = paths
+    try:
+        return Profile(table.name, with_rows(chosen, FOR_KEYS), paths, table.size_bytes)
+    except InputError as error:
+        table.problem = error
+        return None
+
+
+def _joins(source: Profile, tables: list[Profile], target: str | None) -> Joins:
+    links, left_out = list[Link](), dict[str, str]()
+    unlinked = [table for table in tables if table is not source]
+    starts: list[Link | None] = [None]
+    # The list grows: a lookup's own keys lead to further lookups.
+    for through in starts:
+        for table in list(unlinked):
+            keys, why = find_keys(through.table if through else source, table, target)
+            keys = [key for key in keys if not through or (key.is_unique and key.ours != through.key.theirs)]
+            left_out.setdefault(table.name, why)
+            if not keys:
+                continue
+            unlinked.remove(table)
+            try:
+                found = links_to(source, table, keys, through)
+            except WouldLeak as reason:
+                left_out[table.name] = str(reason)
+            else:
+                del left_out[table.name]
+                links += found
+                # Keys are followed only from a table that is joined once, and has no key twice.
+                starts += [
+                    link for link in found if link.kind == "lookup" and link.key.distinct_share == 1 == len(found)
+                ]
+    return Joins(source, links, left_out)
+
+
+def _rank(joins: Joins) -> tuple[bool, int, bool, int]:
+    """The source is named as training data, or refers to the most tables, or has a label, or is the largest."""
+    source = joins.source
+    joined = (link for link in joins.links if link.kind != "aggregate")
+    referred = {link.table.name for link in joined if len(link.table.columns) > len(link.key.theirs)}
+    labelled = any(
+        pa.types.is_boolean(field.type) or not _LABEL_WORDS.isdisjoint(names.words(field.name))
+        for field in source.sample.rows.schema
+    )
+    return source.name == TRAIN or len(source.sample.paths) > 1, len(referred), labelled, source.size_bytes
