@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
+from etl.errors import listed
 from etl.features.registry import traits_of
 from etl.report.columns.distribution import Distribution
 from etl.report.drift import NEW
 from etl.report.figures import figure, percent
 from etl.report.lengths import BATCH_ROWS
 from etl.report.summary import Report
+from etl.storage.changes import Changes
 from etl.storage.manifest import Accounts
 
 _REJECTED, _UNKNOWN, _MISSING, _PADDING, _FILL = 0.01, 0.05, 0.5, 0.25, 0.9
@@ -38,9 +40,23 @@ def findings(report: Report) -> Iterator[str]:
             if column.distances[NEW].notable
         }
         yield from _listed(f"The new rows differ from version {drift.previous} in", moved)
-        if drift.refitted:
+        if drift.refitted and not report.changes:
             names = ", ".join(f"`{name}`" for name in drift.refitted)
             yield f"Fitted afresh: {names}. A model of version {drift.previous} cannot read this one."
+    if report.changes:
+        yield from _of_changes(report.changes)
+
+
+def _of_changes(changes: Changes) -> Iterator[str]:
+    version = changes.previous
+    for reason in dict.fromkeys(changes.refitted.values()):
+        names = listed([name for name, why in changes.refitted.items() if why == reason], _NAMED)
+        yield f"Fitted afresh, since {reason}: {names}. A model of version {version} needs `version={version}`."
+    if retired := sum(ids.retired for ids in changes.ids):
+        yield (
+            f"Ids that were retired: {retired:,}. A model of version {version} reads this one with "
+            f"`vocabulary_version={version}`."
+        )
 
 
 def _of_leaks(report: Report) -> Iterator[str]:

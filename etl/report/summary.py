@@ -13,6 +13,7 @@ from etl.report.leaks import Leak, leaks
 from etl.report.lengths import Bucketing, Packs, bucketing, packs
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
+from etl.storage.changes import Changes
 from etl.storage.credentials import masked_spec
 from etl.storage.inventory import SplitSize, split_sizes
 from etl.storage.manifest import Accounts
@@ -53,6 +54,8 @@ class Report(Record):
     """The columns that all but determine a label in the training rows."""
     bucketing: Bucketing | None
     packs: Packs | None
+    changes: Changes | None
+    """What the build changed. None for a first build, and for one by an earlier release."""
     drift: Drift | None
     examples: list[Example]
     stage_seconds: dict[str, float]
@@ -70,7 +73,7 @@ def summarize(data: Dataset, samples: int) -> Report:
         if readings := read(channel, groups):
             missing = sum(segment.missing.get(channel.source or "", 0) for segment in manifest.segments)
             distributions.append(distribution(channel, readings, missing / accounts.kept if missing else None))
-    changes = drift(version)
+    drifted = drift(version)
     if not manifest.stage_seconds:
         version.lacks.append("The manifest holds no times of the build.")
     return Report(
@@ -95,7 +98,8 @@ def summarize(data: Dataset, samples: int) -> Report:
         leaks=leaks(version, groups),
         bucketing=bucketing(version, train),
         packs=packs(version, groups),
-        drift=changes,
+        changes=manifest.changes,
+        drift=drifted,
         examples=examples(version, train.sample, samples),
         stage_seconds=manifest.stage_seconds,
         libraries=manifest.libraries,

@@ -1,4 +1,4 @@
-"""The report's match rates, and its warning of a column that all but determines the label."""
+"""The report on joins, on columns that all but determine the label, and on what a build changed."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import etl
-from tests.tables import build, write
+from tests.tables import build, spec_for, write
 
 ROWS = 6000
 
@@ -111,3 +111,32 @@ def test_a_label_of_the_user_leaks_through_the_id_only_if_users_cross_splits(tmp
     split = {"fractions": {"train": 0.8, "test": 0.2}, **by}
     report, _ = report_of(build(tmp_path, features_of(columns, "label"), columns, split=split), tmp_path)
     assert [leak.column for leak in report.leaks] == named
+
+
+def test_what_a_build_changed_outlasts_the_version_before(tmp_path):
+    def day(cities, count):
+        return {"city": cities * count, "price": [float(n % 7) for n in range(len(cities) * count)]}
+
+    features = {
+        "city": {"type": "category", "column": "city", "max_size": 3},
+        "price": {"type": "number", "column": "price"},
+    }
+    data = build(tmp_path, features, day(["Oslo", "Lima"], 50), day(["Kyiv"], 30))
+    assert "Changes" not in report_of(data, tmp_path)[1]
+
+    (tmp_path / "raw" / "part-1.parquet").unlink()
+    write(tmp_path / "raw" / "part-2.parquet", day(["Rome"], 40))
+    etl.build(spec := spec_for(tmp_path, features))
+    etl.clean(data.uri, keep=1, grace=0)
+    report, text = report_of(data, tmp_path)
+    assert "Changes since version 1 exact Rows in 40 Rows out 30 Segments rebuilt or dropped, since " in text
+    assert "Vocabulary Ids added Retired city 1 1 No feature was fitted afresh." in text
+    assert (
+        "Ids that were retired: 1. A model of version 1 reads this one with `vocabulary_version=1`." in report.findings
+    )
+
+    etl.build(spec | {"update": "refit"})
+    report, text = report_of(data, tmp_path)
+    assert re.search(r"Rows in 0 Rows out 0 .* price was fitted afresh, since [^.]*refit", text)
+    [note] = [note for note in report.findings if note.startswith("Fitted afresh")]
+    assert note.endswith("`city`, `price`. A model of version 2 needs `version=2`.")
