@@ -94,6 +94,7 @@ CASES = {
     "concatenated text": Case("sft", SMOL, DOCUMENTS, {"input_ids": text()}, pack="concatenate"),
     "padded chat": Case("sft", SMOL, CHATS, CHAT, REPLIES),
     "packed chat": Case("sft", SMOL, CHATS, CHAT, REPLIES, pack="best_fit"),
+    "last turn": Case("last_turn", SMOL, CHATS, {"input_ids": {"type": "chat", "train_on": "last_turn"}}),
     "padded completion": Case("sft", GPT2, COMPLETIONS, COMPLETION),
     "packed completion": Case("sft", SMOL, COMPLETIONS, COMPLETION, pack="best_fit"),
     "completion of a chat": Case("sft", SMOL, rows("prompt completion", *((t[:-1], t[-1:]) for t in TALKS)), CHAT),

@@ -18,6 +18,7 @@ import trl
 from datasets import Dataset, disable_progress_bars
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from etl.integrations.trainer.trl_batches import kto_inputs
 from etl.torch import Loader
 from tests.reader.model_job import flash_on_cpu
 from tests.text.loss_cases import CASES
@@ -88,11 +89,19 @@ def dpo(name, rows):
 
 
 def kto(name, rows):
-    model, other = (tiny(hf.AutoModelForCausalLM, name) for _ in range(2))
-    batch, loss = by_trl(
-        trl.KTOTrainer, trl.KTOConfig, model, name, rows, {"loss_type": "apo_zero_unpaired"}, ref_model=other
-    )
-    return model, batch, loss
+    """TRL clamps its KL term at 0. With a reference model that is sure and wrong, it is above that and so counts."""
+    model, other = tiny(hf.AutoModelForCausalLM, name), tiny(hf.AutoModelForCausalLM, name, initializer_range=0.5)
+    theirs, loss = by_trl(trl.KTOTrainer, trl.KTOConfig, model, name, rows, {"beta": 0.02}, ref_model=other)
+    assert loss(theirs) != loss(theirs | {"KL_completion_mask": torch.zeros_like(theirs["KL_completion_mask"])})
+
+    def with_kl(batch):
+        return kto_inputs(dict(batch, labels=batch["label"]), paired=False, with_kl=True)
+
+    return model, theirs, lambda batch: loss(batch if batch is theirs else with_kl(batch))
+
+
+def last_turn(name, rows):
+    return sft(name, [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows])
 
 
 def reward(name, rows):

@@ -110,7 +110,7 @@ def test_inspect_marks_the_trained_tokens_and_spells_out_control_characters(tmp_
     assert shown.count("Q\\x1b[2J<|end|>\n<|start|>assistant\n⟦[b]A<|end|>\n⟧") == 2
     assert "row: [7 7]" in shown
     [row] = json.loads(CliRunner().invoke(app, ["inspect", data.uri, "--sample", "5", "--json"]).stdout)["sample"]
-    assert row["documents"]["input_ids"][1]["pieces"][1] == {"text": "[b]A<|end|>\n", "trained": True}
+    assert row["documents"]["input_ids"][1]["pieces"][1] == {"text": "[b]A<|end|>\n", "trained": True, "tag": None}
 
 
 @pytest.mark.parametrize(
