@@ -83,7 +83,8 @@ def init(
 ) -> "InitResult":
     """Look at a sample of the data, and write a commented spec that builds. An existing file is never overwritten.
 
-    `target` is the column to predict, `tokenizer` the model to train, and `language` what is spoken, for Whisper.
+    `target` is the column to predict, and `tokenizer` the model to train. `language` is what is spoken, for Whisper, or
+    the codes of a text and of its translation with a comma between, for mBART and NLLB.
     """
     from etl.scaffold.init import write_spec
 

@@ -53,7 +53,10 @@ def init(
     spec: Annotated[str | None, typer.Option("-o", "--spec", metavar="SPEC", help="The file to write.")] = None,
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
     tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="The model to train, or its folder.")] = None,
-    language: Annotated[str | None, typer.Option(metavar="CODE", help="For Whisper: the spoken language.")] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", help="For Whisper: the spoken language. For mBART and NLLB: SOURCE,TARGET."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Look at the data, and write a commented spec that builds."""

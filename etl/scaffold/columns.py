@@ -77,6 +77,21 @@ def guess_target(values: pa.Array) -> Guess:
     return Guess("label", f"{pc.count_distinct(canonical(values)).as_py():,} classes in the sample")
 
 
+def guess_model_target(values: pa.Array) -> Guess:
+    """A target as Hugging Face's models take it: a score on its own scale, and several classes as one vector."""
+    guess = guess_target(values)
+    if guess.kind == "target":
+        return Guess("target", guess.why, {"scale": "none"})
+    if guess.options.get("type") != "category":
+        return guess
+    if is_list(values.type) and pa.types.is_integer(values.type.value_type):
+        items, lengths = items_of(values)
+        if lengths.min() == lengths.max() and set(items.unique().to_pylist()) <= {0, 1}:
+            return Guess("list", "a 0 or a 1 for each class", {"type": "vector", "size": int(lengths[0])})
+    why = "several classes a row, as a vector with a 1 for each. Its first two places are for missing and unknown ones"
+    return Guess("list", why, guess.options | {"encoding": "multi_hot"})
+
+
 def _is_audio(present: pa.Array) -> bool:
     if pa.types.is_struct(present.type):
         names = present.type.names

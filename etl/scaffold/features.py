@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from etl.errors import InputError, suggest
 from etl.options import OptionError
-from etl.scaffold.columns import Guess, guess_column, guess_target
+from etl.scaffold.columns import Guess, guess_column, guess_model_target, guess_target
 from etl.scaffold.draft import Draft, quoted
 from etl.scaffold.joins import Joins, draft_joins
 from etl.scaffold.layouts import Layout, find_layout
@@ -54,7 +54,7 @@ def draft_features(draft: Draft, sample: Sample, wanted: Wanted, joins: Joins | 
     if wanted.model and "tokenizer" not in given and not (draft.task and is_speech_model(wanted.model)):
         sample.remarks.append("--tokenizer is not used, since no column was taken for text.")
     if wanted.language and "language" not in given:
-        sample.remarks.append("--language is not used, since only a multilingual Whisper takes it.")
+        sample.remarks.append("--language is not used, since only a multilingual Whisper, mBART and NLLB take it.")
 
 
 class _Drafter:
@@ -74,7 +74,7 @@ class _Drafter:
             label_name = "labels" if is_speech_model(model) else None
             self._leave_out(rest, used, "only the audio and its transcript are taken")
         elif layout := self._layout(guesses):
-            used, target = draft_text(draft, self._sample, layout, model, self._wanted.folder), layout.label
+            used, target = draft_text(draft, self._sample, layout, self._wanted), layout.label
             label_name = "labels" if layout.kind in ("pair", "classes") else None
             self._leave_out(rest, [*used, str(target)], "the task does not use it")
         elif joins and joins.links:
@@ -112,9 +112,11 @@ class _Drafter:
     def _label(self, name: str, feature_name: str | None) -> bool:
         """Add the target's feature, and return whether the split can be stratified by that column."""
         values = self._columns[name]
-        guess = guess_target(values)
+        guess = guess_model_target(values) if feature_name else guess_target(values)
         if guess.kind in ("label", "target"):
-            feature = self._draft.add(feature_name or guess.kind, {"type": guess.kind, "column": name}, guess.why)
+            feature = self._draft.add(
+                feature_name or guess.kind, {"type": guess.kind, "column": name, **guess.options}, guess.why
+            )
             missing = pc.is_null(values, nan_is_null=True)
             filter_missing(self._draft, self._sample, name)
             if feature_name and (mark := _unlabelled(values)):

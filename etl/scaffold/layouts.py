@@ -110,7 +110,8 @@ def _item_counts(values: pa.Array) -> np.ndarray:
 
 
 def _are_labels(values: pa.Array) -> bool:
-    return not pa.types.is_nested(values.type) and values.null_count < len(values)
+    kind = values.type.value_type if is_list(values.type) else values.type
+    return not pa.types.is_nested(kind) and values.null_count < len(values)
 
 
 def _named_pair(pairs: str, strings: dict[str, str]) -> tuple[str, str] | None:

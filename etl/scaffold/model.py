@@ -15,6 +15,7 @@ Kind = Literal["causal", "encoder", "seq2seq", "whisper", "ctc"]
 # For a folder with no config.json, the tokenizer's class tells.
 _SEQ2SEQ = re.compile(r"(M?T5|ByT5|M?Bart|MBart50|Marian|Pegasus|M2M100|Nllb|LED)Tokenizer")
 _ENCODER = re.compile(r"(?i).*(bert|electra|mpnet|longformer).*Tokenizer")
+_MARKS_LANGUAGES = re.compile(r"(?i)mbart|nllb")
 # transformers writes a huge number for a tokenizer without a limit.
 _UNLIMITED = 10**8
 
@@ -30,6 +31,8 @@ class Model:
     characters: tuple[str, ...] = ()
     """A CTC model's tokens. One that was only pre-trained has none."""
     multilingual: bool = True
+    marks_languages: bool = False
+    """Whether each text has the code of its language, as for mBART and NLLB."""
 
 
 class Wanted(NamedTuple):
@@ -44,7 +47,10 @@ class Wanted(NamedTuple):
 def find_model(tokenizer: str, folder: str) -> Model:
     if tokenizer == "characters":
         return Model(tokenizer)
-    fetch = model_files(tokenizer, folder)
+    try:
+        fetch = model_files(tokenizer, folder)
+    except OptionError as error:
+        raise InputError(f"--tokenizer: {error.message}") from None
     config, settings = (_settings(fetch, name) for name in ("config.json", "tokenizer_config.json"))
     speech = "conv_stride" in config or config.get("model_type") == "whisper" or not config
     extractor = _settings(fetch, "preprocessor_config.json") if speech else {}
@@ -59,6 +65,7 @@ def find_model(tokenizer: str, folder: str) -> Model:
         tuple(_settings(fetch, "vocab.json")) if kind == "ctc" else (),
         # Whisper for English alone has one token fewer.
         multilingual=config.get("vocab_size") != 51_864,
+        marks_languages=bool(_MARKS_LANGUAGES.match(str(settings.get("tokenizer_class") or config.get("model_type")))),
     )
 
 

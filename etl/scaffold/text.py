@@ -10,7 +10,7 @@ from etl.errors import InputError
 from etl.options import OptionError
 from etl.scaffold.draft import Draft, bucket_count, quoted
 from etl.scaffold.layouts import Layout
-from etl.scaffold.model import Model, needed
+from etl.scaffold.model import Model, Wanted, needed
 from etl.scaffold.sample import Sample, spread
 from etl.scaffold.trial import Trial, filter_missing, record_trial, try_feature
 
@@ -37,26 +37,27 @@ _TRIAL_ROWS, _LONGEST_ROWS = 300, 20
 _SHORTEST_PACK, _LONGEST_PACK, _ENCODER_CONTEXT = 2048, 131_072, 512
 
 
-def draft_text(draft: Draft, sample: Sample, layout: Layout, model: Model | None, folder: str) -> list[str]:
+def draft_text(draft: Draft, sample: Sample, layout: Layout, wanted: Wanted) -> list[str]:
     """Add the layout's features, all but its label. Returns the columns that they read."""
     what, kinds, example = _LAYOUTS[layout.kind]
-    model = needed(model, what, example)
+    model = needed(wanted.model, what, example)
     if model.kind not in kinds:
         raise InputError(
             f"These look like {what}, which train {_MODELS[kinds[0]]}, and `{model.tokenizer}` is "
             f"{_MODELS[model.kind]}. Name another --tokenizer, or the column to predict with --target."
         )
     try:
-        return [*layout.columns, *getattr(_Drafter(draft, sample, model, folder), layout.kind)(layout).columns]
+        return [*layout.columns, *getattr(_Drafter(draft, sample, model, wanted), layout.kind)(layout).columns]
     except OptionError as error:
-        raise InputError(f"These look like {what}, but {error.message}") from None
+        remedy = " --language takes the codes of the two texts, with a comma between." * (error.key == "language")
+        raise InputError(f"These look like {what}, but {error.message}{remedy}") from None
 
 
 class _Drafter:
     """Has a method for each kind of layout."""
 
-    def __init__(self, draft: Draft, sample: Sample, model: Model, folder: str) -> None:
-        self._draft, self._sample, self._model, self._folder = draft, sample, model, folder
+    def __init__(self, draft: Draft, sample: Sample, model: Model, wanted: Wanted) -> None:
+        self._draft, self._sample, self._model, self._wanted = draft, sample, model, wanted
         # The longest rows decide the length of a pack.
         sizes = sum(map(_characters, sample.rows.columns))
         picks = {*spread(range(len(sample.rows)), _TRIAL_ROWS), *np.argsort(sizes)[-_LONGEST_ROWS:]}
@@ -82,14 +83,17 @@ class _Drafter:
 
     def answer(self, layout: Layout) -> Trial:
         first, *context, answer = layout.columns
-        question = self._joined(first, context[0]) if context else first
         source = " and ".join(f"`{name}`" for name in layout.columns[:-1])
         filter_missing(self._draft, self._sample, answer, text=True)
         if self._model.kind == "seq2seq":
-            options = {"type": "text", "column": question, "target": answer} | self._cut
+            options = {"type": "text", "column": self._prompt(first, context), "target": answer}
+            options |= self._languages(first, answer) | self._cut
             return self._padded(options, f"the model reads {source}, and is trained to write `{answer}`")
-        task = f"`{answer}` is trained, and follows {source} directly, with no chat template"
-        return self._packed({"type": "text", "prompt": question, "column": answer}, task)
+        # What is named a prompt is taken as it stands, as TRL takes it.
+        apart = first.lower() != "prompt" and (context or self._run_together(first, answer))
+        prompt = self._prompt(first, context, "\n" if apart else "")
+        task = f"`{answer}` is trained, and follows {source} {'on a new line' if apart else 'directly'}"
+        return self._packed({"type": "text", "prompt": prompt, "column": answer}, f"{task}, with no chat template")
 
     def pair(self, layout: Layout) -> Trial:
         options = {"type": "text", "columns": list(layout.columns)} | self._cut
@@ -138,7 +142,7 @@ class _Drafter:
         return trial
 
     def _try(self, name: str, options: dict[str, Any]) -> Trial:
-        return try_feature(options | {"tokenizer": self._model.tokenizer}, self._rows, self._folder, name=name)
+        return try_feature(options | {"tokenizer": self._model.tokenizer}, self._rows, self._wanted.folder, name=name)
 
     def _add(self, name: str, options: dict[str, Any], task: str, trial: Trial) -> None:
         self._draft.add(name, {"type": options["type"], "tokenizer": self._model.tokenizer} | options, task)
@@ -152,14 +156,40 @@ class _Drafter:
             )
             self._draft.keys["bucket"] = bucket, "Rows of like length go together, to save padding"
 
-    def _joined(self, question: str, context: str) -> str:
-        """Derive a column with the question and its context, without which the answer could not be known."""
-        name, rows = f"{question}_and_{context}".replace(".", "_"), self._rows
-        expression = f"{quoted(question)} || '\n\n' || coalesce({quoted(context)}, '')"
-        self._draft.keys["derive"] = {name: expression}, f"guess: the model needs `{context}` too"
-        joined = pc.binary_join_element_wise(rows[question], rows[context].fill_null(""), "\n\n")
-        self._rows = rows.append_column(name, joined)
+    def _prompt(self, question: str, context: list[str], end: str = "") -> str:
+        """The column that the model reads. If need be it is derived: the question, its context, and then `end`."""
+        if not (context or end):
+            return question
+        name, rows = "_and_".join([question, *(context or ["line_break"])]).replace(".", "_"), self._rows
+        parts = [quoted(question), *(f"coalesce({quoted(column)}, '')" for column in context)]
+        expression = " || '\n\n' || ".join(parts) + (f" || '{end}'" if end else "")
+        why = f"the model needs `{context[0]}` too" if context else "the answer starts on a new line"
+        self._draft.keys["derive"] = {name: expression}, f"guess: {why}"
+        joined = pc.binary_join_element_wise(
+            rows[question], *(rows[column].fill_null("") for column in context), "\n\n"
+        )
+        self._rows = rows.append_column(name, pc.binary_join_element_wise(joined, end, ""))
         return name
+
+    def _run_together(self, question: str, answer: str) -> bool:
+        """Whether most rows have no white space between the two texts."""
+        ends, starts = self._rows[question], self._rows[answer]
+        apart = pc.or_(pc.match_substring_regex(ends, r"\s$"), pc.match_substring_regex(starts, r"^\s"))
+        return (pc.mean(apart).as_py() or 0) < 0.5
+
+    def _languages(self, source: str, target: str) -> dict[str, str]:
+        if not self._model.marks_languages:
+            return {}
+        if given := self._wanted.language:
+            codes = [given.partition(",")[0].strip(), given.rpartition(",")[2].strip()]
+        elif source.startswith("translation.") and target.startswith("translation."):
+            codes = [source.partition(".")[2], target.partition(".")[2]]
+        else:
+            raise InputError(
+                f"`{self._model.tokenizer}` is told the language of `{source}` and of `{target}`. "
+                "Name their codes with --language, as in `--language en_XX,de_DE` or `--language eng_Latn,deu_Latn`."
+            )
+        return dict(zip(("language", "target_language"), codes, strict=True))
 
     def _numbered_tags(self, tags: str) -> dict[str, list[str]]:
         """Numbers in text could be names or ids, so their feature asks for `tag_names`. Here they are ids."""

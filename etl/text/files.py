@@ -12,7 +12,7 @@ from etl.encoding import detect_encoding
 from etl.errors import require
 from etl.options import OptionError
 from etl.storage.filesystems import absolute, open_filesystem, protocol_of, store_errors, without_secrets
-from etl.text.tokenizer import SENTENCEPIECE, SPECIAL, TOKENIZER, VOCABULARY
+from etl.text.tokenizer import AFFIXES, SENTENCEPIECE, SPECIAL, TOKENIZER, VOCABULARY
 
 TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "tool_use.jinja"
 
@@ -54,6 +54,8 @@ def tokenizer_files(
         files[TOKENIZER] = _definition(model.removeprefix(b"\xef\xbb\xbf"), {} if as_saved else config, fetch)
     else:
         files[SENTENCEPIECE] = model
+        if not as_saved and (affixes := _affixes(config, fetch)):
+            files[AFFIXES] = json.dumps(affixes).encode()
     return files | (_templates(fetch, config) if templates else {})
 
 
@@ -211,6 +213,15 @@ def _definition(definition: bytes, config: Mapping[str, Any], fetch: Fetch) -> b
         kind = _object(fetch("config.json"), "config.json").get("model_type")
         changes |= {"pre_tokenizer": steps[1]} if kind in (None, "gpt2", "llama", "starcoder2") else {}
     return json.dumps(content | changes).encode() if changes else definition
+
+
+def _affixes(config: Mapping[str, Any], fetch: Fetch) -> list[str]:
+    """The tokens that transformers puts around the texts of a SentencePiece model. T5's class always adds EOS."""
+    model = _object(fetch("config.json"), "config.json") if "tokenizer_class" not in config else {}
+    kind = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type")
+    if re.match(r"(?i)(m|um)?t5", str(kind)):
+        return ["eos_token"]
+    return [name for name in ("bos_token", "eos_token") if config.get(f"add_{name}")]
 
 
 def _templates(fetch: Fetch, config: Mapping[str, Any]) -> dict[str, bytes]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -18,6 +18,8 @@ from etl.text.sequences import Sequences
 
 # The names under which a dataset keeps a tokenizer's files.
 TOKENIZER, SENTENCEPIECE, VOCABULARY, SPECIAL = "tokenizer.json", "tokenizer.model", "vocab.json", "special_tokens.json"
+# Which of BOS and EOS go around a text, for a SentencePiece model, whose own file does not say.
+AFFIXES = "affixes.json"
 
 # Byte-level vocabularies write each byte with a printable character.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -125,7 +127,7 @@ class HuggingFace(Tokenizer):
 
 
 class SentencePiece(Tokenizer):
-    def __init__(self, model: bytes, special: dict[str, str]) -> None:
+    def __init__(self, model: bytes, special: dict[str, str], affixes: Collection[str]) -> None:
         library = require("sentencepiece", "text")
         try:
             self._inner = inner = library.SentencePieceProcessor(model_proto=model)
@@ -133,6 +135,10 @@ class SentencePiece(Tokenizer):
             raise OptionError("tokenizer", "the file is neither a tokenizer.json nor a SentencePiece model.") from None
         ids = {"bos": inner.bos_id(), "eos": inner.eos_id(), "pad": inner.pad_id(), "unk": inner.unk_id()}
         self.special = {f"{name}_token": inner.id_to_piece(n) for name, n in ids.items() if n >= 0} | special
+        self.prefix, self.suffix = (
+            [number] if name in affixes and (number := self.special_id(name)) is not None else []
+            for name in ("bos_token", "eos_token")
+        )
 
     def encode(self, texts: list[str]) -> Sequences:
         return _joined([self._inner.encode(text) for text in texts])
@@ -161,7 +167,7 @@ def load_tokenizer(assets: Mapping[str, bytes], special: Mapping[str, str]) -> T
         if not saved:
             tokenizer.special = usual_tokens(tokenizer.markers) | named
     elif SENTENCEPIECE in assets:
-        tokenizer = SentencePiece(assets[SENTENCEPIECE], named)
+        tokenizer = SentencePiece(assets[SENTENCEPIECE], named, json.loads(assets.get(AFFIXES, b"[]")))
     elif VOCABULARY in assets:
         tokenizer = (CtcCharacters if SPECIAL in assets else Characters)(json.loads(assets[VOCABULARY]), named)
     else:

@@ -182,6 +182,45 @@ def test_rows_marked_as_unlabelled_do_not_become_a_class(tmp_path):
     assert (data.decode("labels", [0, 1, 2]), data.features["labels"].cardinalities) == ([0, 1, 2], [3])
 
 
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ([0.5, 4.0], [0.5, 4.0]),
+        ([["x"], ["x", "y"]], [[0, 0, 1, 0], [0, 0, 1, 1]]),
+        ([[0, 1], [1, 1]], [[0, 1], [1, 1]]),
+    ],
+)
+def test_scores_keep_their_scale_and_several_classes_are_a_vector(tmp_path, labels, expected):
+    rows = [{"text": ASK, "labels": label} for label in labels]
+    _, data = drafted(write_lines(tmp_path / "t.jsonl", rows), model(tmp_path, "encoder"))
+    [batch] = data.batches(batch_size=2)
+    assert (sorted(batch["labels"].tolist()), batch["labels"].dtype) == (expected, "float32")
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"question": ASK, "answer": "good"}, f"{ASK}\n⟦good</s>⟧"),
+        ({"question": ASK, "answer": " good"}, f"{ASK}⟦ good</s>⟧"),
+        ({"question": ASK, "context": "1, 2", "answer": "good"}, f"{ASK}\n\n1, 2\n⟦good</s>⟧"),
+        ({"prompt": ASK, "completion": "good"}, f"{ASK}⟦good</s>⟧"),
+    ],
+)
+def test_an_answer_does_not_run_into_its_question(tmp_path, record, expected):
+    _, data = drafted(write_lines(tmp_path / "t.jsonl", [record]), model(tmp_path, "causal"))
+    assert expected in shown(data)
+    assert data.decode("input_ids", data.transform(record)["input_ids"][0]) == re.sub("[⟦⟧]", "", expected)
+
+
+def test_a_tokenizer_that_is_not_there_and_a_language_that_is_not_given_are_named(tmp_path):
+    source, folder = write_lines(tmp_path / "t.jsonl", [LAYOUTS["summary"][0]]), model(tmp_path, "seq2seq")
+    with pytest.raises(InputError, match="--tokenizer: there is no file or folder"):
+        drafted(source, f"{folder}/absent")
+    Path(folder, "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "NllbTokenizer"}))
+    with pytest.raises(InputError, match="Name their codes with --language"):
+        drafted(source, folder)
+
+
 def test_sequence_to_sequence_is_bucketed_on_both_lengths(tmp_path):
     rows = [{"source": f"it is so {'x' * n}", "target": "y" * (1 + n % 7)} for n in range(90)]
     _, data = drafted(write_lines(tmp_path / "t.jsonl", rows), model(tmp_path, "seq2seq"))

@@ -69,6 +69,9 @@ TAGS = rows(
     (["Hi"], [0]),
 )
 NAMED_TAGS = [row | {"tags": ["ABC"[tag] for tag in row["tags"]]} for row in TAGS]
+ALIGNED = rows("input_ids labels", ([101, 7, 8, 9, 102], [-100, 1, -100, 2, -100]), ([101, 7, 102], [-100, 2, -100]))
+SCORES = [row | {"label": n / 2} for n, row in enumerate(CLASSES)]
+SEVERAL = [row | {"label": [n % 2, 1.0, n // 2]} for n, row in enumerate(CLASSES)]
 SUMMARIES = rows("document summary", *QA)
 SPEECH = rows(
     "audio text locale",
@@ -105,10 +108,22 @@ CASES = {
     "BERT classes": Case("classes", BERT, CLASSES, {"input_ids": text(column="a")} | LABEL, {"texts": "a"}),
     "BERT pairs": Case("classes", BERT, CLASSES, PAIR),
     "BERT pairs, cut": Case("classes", BERT, CLASSES, PAIR | {"input_ids": PAIR["input_ids"] | CUT}, {"limit": 11}),
+    "BERT scores": Case(
+        "classes", BERT, SCORES, PAIR | {"labels": {"type": "target", "column": "label", "scale": "none"}}, {"count": 1}
+    ),
+    "BERT, several classes": Case(
+        "classes", BERT, SEVERAL, PAIR | {"labels": {"type": "vector", "column": "label", "size": 3}}
+    ),
     "DistilBERT pairs": Case("classes", DISTILBERT, CLASSES, PAIR),
     "RoBERTa pairs": Case("classes", ROBERTA, CLASSES, PAIR),
     "BERT tags": Case("tags", BERT, TAGS, TAGGED),
     "RoBERTa tags by name": Case("tags", ROBERTA, NAMED_TAGS, TAGGED),
+    "BERT tags by copy": Case(
+        "aligned",
+        BERT,
+        ALIGNED,
+        {"input_ids": text(column="input_ids"), "labels": {"type": "copy", "column": "labels"}},
+    ),
     "T5": Case("seq2seq", T5, SUMMARIES, {"input_ids": TARGET}),
     "T5, cut": Case("seq2seq", T5, SUMMARIES, {"input_ids": TARGET | CUT}, {"limit": 11}),
     "BART": Case("seq2seq", BART, SUMMARIES, {"input_ids": text(column="document"), "labels": text(column="summary")}),
@@ -122,3 +137,7 @@ CASES = {
     ),
     "wav2vec2": Case("wav2vec2", WAV2VEC2, SPELLED, SAMPLES | {"labels": text()}),
 }
+
+TRANSLATION = {"source": "a cab", "target": "b"}
+# The classes of transformers that mark a text with its language, each with the codes of `TRANSLATION`.
+TRANSLATORS = {"MBart": ("de_DE", "ro_RO"), "MBart50": ("de_DE", "af_ZA"), "Nllb": ("deu_Latn", "zho_Hant")}

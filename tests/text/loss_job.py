@@ -21,7 +21,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from etl.integrations.trainer.trl_batches import kto_inputs
 from etl.torch import Loader
 from tests.reader.model_job import flash_on_cpu
-from tests.text.loss_cases import CASES
+from tests.text.loss_cases import CASES, TRANSLATION, TRANSLATORS
 
 # Weights large enough that every token of a row moves the loss.
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
@@ -109,8 +109,8 @@ def reward(name, rows):
     return model, *by_trl(trl.RewardTrainer, trl.RewardConfig, model, name, rows, {})
 
 
-def classes(name, rows, texts="ab", limit=None):
-    model, tokenizer = tiny(hf.AutoModelForSequenceClassification, name, num_labels=3), tokenizer_of(name)
+def classes(name, rows, texts="ab", limit=None, count=3):
+    model, tokenizer = tiny(hf.AutoModelForSequenceClassification, name, num_labels=count), tokenizer_of(name)
     encoded = [
         dict(tokenizer(*map(row.get, texts), truncation=True, max_length=limit), label=row["label"]) for row in rows
     ]
@@ -128,6 +128,11 @@ def tags(name, rows):
             labels[tokens.word_to_tokens(word).start] = names.index(tag)
         encoded.append(dict(tokens, labels=labels))
     return model, hf.DataCollatorForTokenClassification(tokenizer)(encoded), plain(model)
+
+
+def aligned(name, rows):
+    model = tiny(hf.AutoModelForTokenClassification, name, num_labels=3)
+    return model, hf.DataCollatorForTokenClassification(tokenizer_of(name))(rows), plain(model)
 
 
 def seq2seq(name, rows, limit=None):
@@ -164,6 +169,19 @@ def wav2vec2(name, rows):
     return model, speech_batch(processor, rows, transcripts, padding=True, return_attention_mask=True), plain(model)
 
 
+def translated(kind, source, target):
+    """Save a tiny tokenizer of this class with no language set, as the Hub has it. Give its ids once they are set."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *"▁abc"]
+    codes = sys.modules[getattr(hf, f"{kind}Tokenizer").__module__].FAIRSEQ_LANGUAGE_CODES
+    pieces = [(token, -1.0) for token in (*tokens, *codes, "<mask>")]
+    vocab = (
+        {"vocab": {token: n for n, token in enumerate(tokens)}, "merges": []} if kind == "Nllb" else {"vocab": pieces}
+    )
+    getattr(hf, f"{kind}Tokenizer")(**vocab).save_pretrained(kind)
+    tokenizer = hf.AutoTokenizer.from_pretrained(kind, src_lang=source, tgt_lang=target)
+    return dict(tokenizer([TRANSLATION["source"]], text_target=[TRANSLATION["target"]]))
+
+
 def loss_and_gradient(model, loss):
     model.zero_grad()
     loss.backward()
@@ -198,4 +216,5 @@ if __name__ == "__main__":
     flash_on_cpu()
     with chdir(sys.argv[1]):
         results = {name: compared(case, str(number)) for number, (name, case) in enumerate(CASES.items())}
+        results |= {kind: translated(kind, *codes) for kind, codes in TRANSLATORS.items()}
         Path("results.json").write_text(json.dumps(results | {"languages": TO_LANGUAGE_CODE}))

@@ -53,6 +53,7 @@ def models(tmp_path_factory):
         "bert": framing(folder / "bert", "<s> $A </s>", "<s> $A </s> $B:1 </s>:1"),
         "roberta": framing(folder / "roberta", "<s> $A </s>", "<s> $A </s> </s> $B </s>"),
         "whisper": framing(folder / "whisper", f"{WHISPER[0]} {WHISPER[-1]} $A </s>", added=[*WHISPER, "<|0.00|>"]),
+        "nllb": framing(folder / "nllb", "$A </s> <pad>", added=["eng_Latn", "zho_Hans", "zho_Hant"]),
         "ctc": str(folder / "ctc"),
     }
 
@@ -185,6 +186,13 @@ def test_a_target_is_padded_with_minus_100_and_is_not_needed_to_transform(make, 
     assert list(data.transform({"text": "a"})) == list(data.transform({"text": "a", "y": None})) == list(batch)[:2]
 
 
+def test_each_text_of_a_translation_has_the_code_of_its_language(make):
+    data = make([{"text": "a", "y": "b"}], "nllb", target="y", language="eng", target_language="zho-hant")
+    batch = batch_of(data)
+    assert spelled(data, [*batch["input_ids"], *batch["labels"]]) == ["eng_Latna«</s>»", "zho_Hantb«</s>»"]
+    np.testing.assert_equal(data.transform({"text": "a", "y": "b"}), batch)
+
+
 NAMES = ["O", "B-PER", "B-LOC"]
 
 
@@ -308,6 +316,10 @@ def test_ctc_labels_come_from_a_vocabulary_of_characters(make):
         ("t5", {"target": "tex"}, "no column `tex`. Did you mean `text`"),
         ("t5", {"target": "a", "name": "labels"}, "the target itself"),
         ("t5", {"language": "de"}, "needs Whisper's tokenizer"),
+        ("nllb", {}, "Give `language`, such as `eng_Latn`"),
+        ("nllb", {"target": "a", "language": "eng_Latn"}, "`target_language` beside `target`"),
+        ("nllb", {"language": "zho"}, "no language code `zho`. Did you mean `zho_Han"),
+        ("nllb", {"target_language": "eng"}, "`target_language` needs `target`"),
         ("whisper", {"language": "germn"}, "Did you mean `german`"),
         ("whisper", {"task": "translate"}, "needs the `language`"),
     ],

@@ -77,6 +77,15 @@ def test_a_sentencepiece_model_gives_its_own_ids(tmp_path):
     _, rows = rows_of(tmp_path, texts, tokenizer=str(tmp_path / "own.model"), bos=True, eos=True)
     oracle = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     assert [ids for _, ids in rows] == oracle.encode(texts, add_bos=True, add_eos=True)
+    for name, file, settings, added in [
+        ("t5", "config.json", '{"model_type": "mt5"}', {"add_eos": True}),
+        ("llama", "tokenizer_config.json", '{"add_bos_token": true, "add_eos_token": false}', {"add_bos": True}),
+    ]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "spiece.model").write_bytes(model.getvalue())
+        (tmp_path / name / file).write_text(settings)
+        _, rows = rows_of(tmp_path / name, texts, tokenizer=str(tmp_path / name))
+        assert [ids for _, ids in rows] == oracle.encode(texts, **added)
 
 
 def test_settings_saved_with_a_tokenizer_neither_pad_nor_cut(tmp_path):

@@ -13,6 +13,7 @@ from etl.features.tokens.documents import CharacterEncoder, TextEncoder
 from etl.features.tokens.given_ids import IdsEncoder, holds_ids
 from etl.features.tokens.pairs import PairEncoder
 from etl.features.tokens.transcripts import WhisperEncoder
+from etl.features.tokens.translations import TranslationEncoder, marks_languages
 from etl.features.tokens.words import TagEncoder, WordEncoder
 from etl.options import Count, OptionError, Whole
 from etl.text.files import tokenizer_files, vocabulary_file
@@ -28,7 +29,7 @@ _EXCLUDED = {
     "columns": ("column", "words", "labels_column", "bos", "eos", *_WHISPER),
     "words": ("column", "labels_column", *_WHISPER),
     "tags": ("target",),
-    "target": ("labels_column", *_WHISPER),
+    "target": ("labels_column", "language_column", "task"),
     "language": ("language_column", "bos"),
     "language_column": ("bos",),
     "task": ("bos",),
@@ -55,7 +56,9 @@ class Text(TokenFeature):
     target: str | None = None
     """A column of text for a sequence-to-sequence model to write. It gives `labels`."""
     language: str | None = None
-    """For Whisper: the language that is spoken, as a code such as `de` or by its English name."""
+    """For Whisper: the language that is spoken, such as `de` or `German`. For mBART and NLLB: that of `column`."""
+    target_language: str | None = None
+    """For mBART and NLLB: the language of `target`, such as `de_DE` or `deu_Latn`."""
     language_column: str | None = None
     """For Whisper: a column with each row's language."""
     task: Literal["transcribe", "translate"] | None = None
@@ -86,7 +89,7 @@ class Text(TokenFeature):
                 raise OptionError(other, f"`{other}` cannot go with `{key}`.")
             if self.too_long == "split":
                 raise OptionError("too_long", f"a row with `{key}` cannot be split. Use `truncate` or `filter`.")
-        for key, needed in (("tags", "words"), ("tag_names", "tags")):
+        for key, needed in (("tags", "words"), ("tag_names", "tags"), ("target_language", "target")):
             if self._is_given(key) and not self._is_given(needed):
                 raise OptionError(key, f"`{key}` needs `{needed}`.")
         if self.columns is not None and len(self.columns) != 2:
@@ -127,9 +130,11 @@ class Text(TokenFeature):
         if self.target and name == LABELS:
             raise OptionError("target", "a feature named `labels` is the target itself. Name its text with `column`.")
         if self.target:
-            # A SentencePiece model adds no EOS, without which a model never learns to stop.
-            both = self.model_copy(update={"target": None, "eos": "auto" if self.eos is None else self.eos})
-            text = {"column": self.target, "columns": None, "words": None, "min_length": None}
+            # Some tokenizers add no EOS, without which a model never learns to stop.
+            eos = "auto" if self.eos is None else self.eos
+            both = self.model_copy(update={"target": None, "target_language": None, "eos": eos})
+            text = {"column": self.target, "language": self.target_language}
+            text |= dict.fromkeys(("columns", "words", "min_length"))
             source = both.model_copy(update={"eos": None}) if self.columns else both
             return {name: source, LABELS: both.model_copy(update=text)}
         if self.tags and name != LABELS:
@@ -176,8 +181,11 @@ class Text(TokenFeature):
                 raise OptionError(tasks[0], f"a feature with `{tasks[0]}` is a model's input. Name it `input_ids`.")
             return (CompletionEncoder if self.prompt else PairEncoder)(name, inputs, self, tokenizer)
         is_whisper = tokenizer.token_id(START) is not None
+        if tasks in ([], ["language"]) and self.state_revision > 1 and marks_languages(tokenizer):
+            return TranslationEncoder(name, inputs, self, tokenizer)
         if tasks and not is_whisper:
-            raise OptionError(tasks[0], f"`{tasks[0]}` needs Whisper's tokenizer, and this one has no `{START}`.")
+            whose = "Whisper's tokenizer, or that of mBART or NLLB" if tasks == ["language"] else "Whisper's tokenizer"
+            raise OptionError(tasks[-1], f"`{tasks[-1]}` needs {whose}.")
         if is_whisper and (tasks or (name == LABELS and self.state_revision > 1)):
             return WhisperEncoder(name, inputs, self, tokenizer)
         return TextEncoder(name, inputs, self, tokenizer)

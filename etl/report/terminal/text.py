@@ -70,9 +70,10 @@ def changes_text(changes: Changes) -> list[str]:
 
 
 def _batch_size(result: "BuildResult") -> int:
-    """Suggest a batch size: large for the small rows of a table, and small for packs or clips."""
+    """Suggest a batch size: large for the small rows of a table, and small for text or clips."""
     splits = result.splits.values()
-    return 1024 if sum(split.size_bytes for split in splits) <= 2048 * sum(split.rows for split in splits) else 8
+    small = sum(split.size_bytes for split in splits) <= 2048 * sum(split.rows for split in splits)
+    return 1024 if small and not result.tokens else 8
 
 
 def overview_text(overview: Overview) -> str:
