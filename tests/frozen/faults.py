@@ -142,6 +142,11 @@ def padded_labels(raw):
     write(raw / "a", {"text": ["a", "aa"]})
 
 
+@fault("pad `labels`", None, copy("tags"), beside={"labels": copy("tags")})
+def padded_tags(raw):
+    write(raw / "a", {"tags": [[2], [2, 2]]})
+
+
 CHAT = {"type": "chat", "tokenizer": "tokenizer"}
 
 

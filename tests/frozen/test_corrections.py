@@ -15,13 +15,14 @@ from tests.frozen.reading import FOLDER, checked_out, nearly
 from tests.tables import stored
 
 FROZEN = FOLDER / "0.2.0/faults"
+PADDED = ("padded_labels", "padded_tags")
 
 
 def values(data):
     return sorted(stored(data)["v"].to_pylist(), key=lambda value: (value is None, value))
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if name != "padded_labels"])
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in PADDED])
 def test_the_next_build_redoes_it_once_and_says_why(name, tmp_path):
     copy, (_, _, says, right) = checked_out(FROZEN / name, tmp_path), FAULTS[name]
     assert values(etl.Dataset(copy / "dataset")) != nearly(right)
@@ -35,15 +36,16 @@ def test_the_next_build_redoes_it_once_and_says_why(name, tmp_path):
     assert not etl.build(copy / "spec.json").built
 
 
-def test_labels_are_padded_with_minus_100_after_the_next_build(tmp_path):
-    copy = checked_out(FROZEN / "padded_labels", tmp_path)
+@pytest.mark.parametrize("name", PADDED)
+def test_labels_are_padded_with_minus_100_after_the_next_build(name, tmp_path):
+    copy = checked_out(FROZEN / name, tmp_path)
 
     def labels():
         [batch] = etl.Dataset(copy / "dataset").batches(batch_size=2)
         return sorted(batch["labels"].tolist())
 
     assert labels() == [[2, 0], [2, 2]]
-    assert any(FAULTS["padded_labels"][2] in note for note in etl.build(copy / "spec.json").notes)
+    assert any(FAULTS[name][2] in note for note in etl.build(copy / "spec.json").notes)
     assert labels() == [[2, -100], [2, 2]]
 
 

@@ -113,6 +113,8 @@ def _in_features(previous: PreviousVersion) -> Iterator[Correction]:
             vocabularies = (vocabulary.read(previous.store) for vocabulary in feature.vocabularies)
             if any(composed(values) is not values for values in vocabularies):
                 yield Correction("give two ids to two ways of writing an accent", feature=name)
+        if options["type"] == "copy" and name == "labels" and any(map(_holds_integer_lists, inputs.types)):
+            yield Correction("pad `labels` with a real tag")
         if options.get("separator"):
             yield Correction("cut a printed list at the wrong places")
         if options["type"] == "date" and pa.string() in inputs.types:
@@ -201,6 +203,10 @@ def _source_schema(previous: PreviousVersion) -> pa.Schema:
 def _is_read_alike(stored: pa.Field, now: SourceSchema) -> bool:
     [kind] = now.select([stored.name]).types
     return kind == stored.type or (widen(kind, stored.type) == stored.type and "timestamp" not in str(kind))
+
+
+def _holds_integer_lists(kind: pa.DataType) -> bool:
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_integer(kind.value_type)
 
 
 def _is_narrow(kind: pa.DataType) -> bool:
