@@ -86,7 +86,7 @@ class _Drafter:
         source = " and ".join(f"`{name}`" for name in layout.columns[:-1])
         filter_missing(self._draft, self._sample, answer, text=True)
         if self._model.kind == "seq2seq":
-            options = {"type": "text", "column": self._prompt(first, context), "target": answer}
+            options: dict[str, Any] = {"type": "text", "column": self._prompt(first, context), "target": answer}
             options |= self._languages(first, answer) | self._cut
             return self._padded(options, f"the model reads {source}, and is trained to write `{answer}`")
         # What is named a prompt is taken as it stands, as TRL takes it.
