@@ -15,6 +15,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError, listed
 from etl.exports.options import open_dataset
 from etl.exports.speech import UNKNOWN, Transcript, audio_column
+from etl.integrations.nemo_losses import SplitLosses
 from etl.storage.columns import UNTRAINED
 from etl.torch import Loader
 
@@ -73,14 +74,16 @@ class SpeechData(LightningDataModule):
         super().__init__()
         self._uri, self._options = uri, options
         self._train: SpeechLoader | None = None
+        self._losses = SplitLosses()
 
     def setup(self, stage: str) -> None:
         """Lightning calls this once the ranks are known, and before NeMo makes its learning-rate schedule."""
+        trainer: Any = self.trainer
+        if self._losses not in trainer.callbacks:
+            trainer.callbacks.append(self._losses)
         if stage == "fit":
-            assert self.trainer is not None
-            model: Any = self.trainer.lightning_module
             self._train = self._loader("train", self._options)
-            model._train_dl = _Epoch(self._train)
+            trainer.lightning_module._train_dl = _Epoch(self._train)
 
     def train_dataloader(self) -> SpeechLoader | None:
         return self._train
@@ -94,14 +97,17 @@ class SpeechData(LightningDataModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Give stand-ins no encoded frames. With no tokens either, they add nothing to the CTC loss or to the WER."""
         audio, audio_length, tokens, tokens_length = batch
-        if (real := tokens[:, 0] != UNTRAINED).all():
+        real = tokens[:, 0] != UNTRAINED
+        assert self.trainer is not None
+        if not self.trainer.training:
+            self._losses.sizes.append((len(real), int(real.sum()), int(tokens_length.sum())))
+        if real.all():
             return batch
 
         def without_frames(_module: Any, _inputs: Any, output: Any) -> Any:
             hook.remove()
             return output[0], output[1] * real.to(output[1].device), *output[2:]
 
-        assert self.trainer is not None
         model: Any = self.trainer.lightning_module
         hook = model.encoder.register_forward_hook(without_frames)
         return audio, audio_length, tokens.clamp(min=0), tokens_length

@@ -11,6 +11,8 @@ import traceback
 from pathlib import Path
 
 TIMEOUT_S = 600
+# Freeing a gloo group just after a collective can deadlock with its threads. A forked rank ends without freeing these.
+KEPT = []
 
 
 def on_ranks(count, jobs):

@@ -20,12 +20,10 @@ from etl.integrations.accelerate import ShardsAccelerator
 from etl.integrations.lightning import ShardsCallback
 from etl.torch import Loader
 from tests.environments import ROOT
-from tests.trainers.forks import on_ranks
+from tests.trainers.forks import KEPT, on_ranks
 
 EXAMPLES = ROOT / "docs/examples"
 BATCH = 2
-# Freeing a gloo group just after a collective can deadlock with its threads. A forked rank ends without freeing these.
-KEPT = []
 
 
 def printed_loss(script, *arguments):

@@ -8,12 +8,16 @@ import os
 import sys
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as lightning
+import torch
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from nemo.utils.exp_manager import exp_manager
 
-from etl.integrations.nemo import SpeechData, labels
+from etl.integrations.nemo import SpeechData, SpeechLoader, labels
+from tests.trainers.forks import KEPT, on_ranks
 from tests.trainers.nemo_model import assemble, configuration, with_export
 
 SECONDS = 12
@@ -115,6 +119,42 @@ def resume(folder):
 
 def ranks(folder):
     return fit(folder, max_epochs=2, devices=2, strategy="ddp")[2]
+
+
+def evaluated(folder, reduction, **options):
+    """The metrics of a model as it starts, and its weights after an epoch. Seven clips leave a rank of eight none."""
+    config = configuration(sorted(labels(folder / "seven")))
+    config.model.ctc_reduction = reduction
+    started = {"strategy": "ddp", "devices": int(os.environ["WORLD_SIZE"]), "plugins": [TorchElasticEnvironment()]}
+    trainer, model = assemble(config, max_epochs=1, num_sanity_val_steps=0, **started)
+    KEPT.append(trainer)
+    data = SpeechData(folder / "seven", **options)
+    found = trainer.validate(model, datamodule=data, verbose=False)[0]
+    found |= trainer.test(model, datamodule=data, verbose=False)[0]
+    trainer.fit(model, datamodule=data)
+    return found | {"finite": all(bool(weight.isfinite().all()) for weight in model.parameters())}
+
+
+@torch.no_grad()
+def clip_by_clip(folder):
+    """NeMo's own loss of each validation clip, with its number of tokens."""
+    model = assemble(configuration(sorted(labels(folder / "seven"))))[1].eval()
+    clips = SpeechLoader(folder / "seven", "validation", model=model, batch_size=1)
+    found = []
+    for audio, samples, tokens, count in clips:
+        scores, frames, _ = model(input_signal=audio, input_signal_length=samples)
+        loss = model.loss(log_probs=scores, targets=tokens, input_lengths=frames, target_lengths=count)
+        found.append((float(loss), int(count)))
+    return found
+
+
+def evaluations(folder):
+    jobs = {
+        "mean_batch": partial(evaluated, folder, "mean_batch", batch_size=2),
+        "mean_volume": partial(evaluated, folder, "mean_volume", batch_size=2),
+        "fixed shape": partial(evaluated, folder, "mean_batch", batch_size=2, fixed_shape=True),
+    }
+    return {count: on_ranks(count, jobs) for count in (1, 3, 8)} | on_ranks(1, {"clips": partial(clip_by_clip, folder)})
 
 
 def from_export(settings, **options):

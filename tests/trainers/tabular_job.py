@@ -1,9 +1,11 @@
 """Runs in PyTorch Tabular's environment: `python -m tests.trainers.tabular_job NAME ARGUMENTS...` prints JSON last."""
 
 import json
+import os
 import runpy
 import sys
 from contextlib import suppress
+from functools import partial
 
 import pandas as pd
 import pytorch_lightning as pl
@@ -14,6 +16,7 @@ from pytorch_tabular.config import OptimizerConfig, TrainerConfig
 from etl.errors import InputError
 from etl.integrations.pytorch_tabular import ShardsDataModule, fit
 from tests.environments import ROOT
+from tests.trainers.forks import KEPT, on_ranks
 
 train = runpy.run_path(str(ROOT / "docs/examples/trainers/tabular_train.py"))["train"]
 
@@ -53,9 +56,26 @@ def ranks(dataset, folder):
     return seen if model.trainer.is_global_zero else sys.exit()
 
 
-def made(data, config):
-    settings = TrainerConfig(batch_size=64, max_epochs=4, progress_bar="none", checkpoints=None, load_best=False)
-    return TabularModel(None, data.data_config(), config, OptimizerConfig(), settings)
+def made(data, config, **more):
+    usual = {"batch_size": 64, "max_epochs": 4, "progress_bar": "none", "checkpoints": None, "load_best": False}
+    return TabularModel(None, data.data_config(), config, OptimizerConfig(), TrainerConfig(**(usual | more)))
+
+
+def evaluated(dataset):
+    """The validation loss of a model that does not learn, and its loss on all those rows at once."""
+    data, ranks = ShardsDataModule(dataset), int(os.environ["WORLD_SIZE"])
+    config = models.GANDALFConfig(task="classification", gflu_stages=1, learning_rate=0.0)
+    model = made(data, config, batch_size=5, max_epochs=1, devices=ranks, early_stopping=None)
+    # Lightning then takes the ranks as torchrun's, and starts none.
+    os.environ["TORCHELASTIC_RUN_ID"] = "test"
+    KEPT.append(trainer := fit(model, data))
+    (rows,) = data.loader("validation", batch_size=10_000, rank=0, world_size=1)
+    whole = torch.nn.functional.cross_entropy(model.model.eval()(rows)["logits"], rows["target"][:, 0])
+    return [float(trainer.callback_metrics["valid_loss"]), whole.item()]
+
+
+def evaluations(dataset):
+    return {count: on_ranks(count, {"loss": partial(evaluated, dataset)})["loss"] for count in (1, 3, 8)}
 
 
 def regression(dataset, raw, folder):

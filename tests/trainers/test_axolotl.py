@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
 import etl
 from tests.servers import fresh_root
 from tests.trainers import requirements
-from tests.trainers.language import chat_spec, logged, tiny_model, write_chats
+from tests.trainers.language import build_chats, chat_spec, logged, tiny_model, write_chats
 from tests.trainers.running import EXAMPLES, two_ranks
 
 pytestmark = pytest.mark.trainer
@@ -43,16 +44,16 @@ def upload(model, tmp_path):
 def train(trainer, model, tmp_path, s3_endpoint, gcs_endpoint):
     """Runs the example's config with these changes."""
 
-    def run(uri, out, launcher=None, **changes):
+    def run(uri, out, launcher=None, job=None, **changes):
         config = YAML().load((EXAMPLES / "axolotl.yaml").read_text())
         for key in ("datasets", "test_datasets"):
             config[key][0]["path"] = uri
         config.update(base_model=str(model), output_dir=str(tmp_path / out), learning_rate=0.01, logging_steps=1)
         config.update(save_steps=3, save_total_limit=100, bf16=False, **changes)
-        config["plugins"] += ["tests.trainers.axolotl_on_cpus.OnCpus"] if launcher else []
+        config["plugins"] += ["tests.trainers.axolotl_on_cpus.OnCpus"] if launcher or job else []
         YAML().dump(config, tmp_path / "config.yaml")
         # The command only starts this module through accelerate, which triples the time for imports.
-        module = ["-m", "axolotl.cli.train"]
+        module = ["-m", job or "axolotl.cli.train"]
         command = [trainer.python.parent / "axolotl", "train"] if launcher is None else [*launcher, *module]
         servers = {"AWS_ENDPOINT_URL": s3_endpoint, "STORAGE_EMULATOR_HOST": gcs_endpoint}
         local = {"HF_HUB_OFFLINE": "1", "ACCELERATE_USE_CPU": "true"}
@@ -98,6 +99,17 @@ def test_two_ranks_learn_from_packs_in_gcs(train, upload, gcs_endpoint, tmp_path
     assert len(losses) == 4 * -(-data.rows("train") // 4)
     assert validation[-1] < validation[0] / 2
     assert json.loads((end / "etl_loader.json").read_text())["loader"]["lanes"] == 2
+
+
+def test_the_evaluation_loss_is_the_same_on_1_3_and_8_ranks(train, model, tmp_path):
+    data = build_chats(tmp_path, model, 50)
+    assert data.rows("validation") % 8, "eight ranks would need no stand-in"
+    brief = {"max_steps": 3, "eval_on_start": True, "micro_batch_size": 1, "ddp_backend": "gloo"}
+    succeeded(done := train(data.uri, "unused", [], "tests.trainers.axolotl_job", **brief))
+    losses, tokens = np.transpose(json.loads(done.stdout.splitlines()[-1]))
+    found = [logged(tmp_path / f"{count}/checkpoint-3", "eval_loss")[0] for count in (1, 3, 8)]
+    print(found, np.average(losses, weights=tokens))
+    assert found == pytest.approx([np.average(losses, weights=tokens)] * 3, rel=1e-5)
 
 
 def test_it_follows_a_streamed_build_for_max_steps(train, model, tmp_path):

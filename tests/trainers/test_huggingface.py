@@ -14,7 +14,7 @@ from etl.features.copy import CopyEncoder
 from tests.paused import PausedBuild
 from tests.tables import build, stored
 from tests.text.peers import peer_python
-from tests.text.talks import write_tokenizer
+from tests.text.talks import said, write_lines, write_tokenizer
 from tests.trainers.conftest import Trainer
 from tests.trainers.language import build_chats, chat_spec, logged, tiny_model, write_chats
 from tests.trainers.running import EXAMPLES, two_ranks
@@ -212,3 +212,18 @@ def test_the_example_learns_on_two_ranks_and_goes_on_with_one(trainer, model, da
     print("validation loss by epoch:", losses)
     assert len(losses) == 3
     assert losses == sorted(losses, reverse=True)
+
+
+def test_the_dpo_example_learns_on_two_ranks_and_resumes_on_one(trainer, model, tmp_path):
+    pairs = [{"chosen": said(str(n), "the end"), "rejected": said(str(n), "no")} for n in range(60)]
+    write_lines(tmp_path / "pairs.jsonl", pairs)
+    spec = {"source": str(tmp_path / "pairs.jsonl"), "output": str(tmp_path / "data")}
+    spec["features"] = {"pair": {"type": "preference", "tokenizer": str(model)}}
+    etl.build(spec | {"split": {"fractions": {"train": 0.8, "validation": 0.2}}})
+    command = [EXAMPLES / "dpo_train.py", spec["output"], model, tmp_path / "run"]
+    trainer.run(*two_ranks(), *command)
+    losses = logged(tmp_path / "run", "eval_loss")
+    print("validation loss by epoch:", losses)
+    assert np.log(2) > losses[0] > losses[1] > losses[2]
+    trainer.run(*command)
+    assert logged(tmp_path / "run", "eval_loss") == losses

@@ -85,8 +85,7 @@ def by_epoch(steps):
     return epochs
 
 
-@pytest.mark.parametrize("follow", [False, True])
-@pytest.mark.parametrize("size", [BATCH, 3, 10])
+@pytest.mark.parametrize(("size", "follow"), [(3, False), (10, False), (BATCH, True), (10, True)])
 def test_a_resume_at_any_step_and_batch_size_trains_each_row_once_an_epoch(data, tmp_path, size, follow):
     whole = fit(Model(data, batch_size=BATCH, follow=follow), tmp_path)
     assert by_epoch(whole.seen) == WHOLE

@@ -120,6 +120,27 @@ def test_two_ranks_share_each_epoch(run, folder):
     assert clips_in(first["validation"] + second["validation"]) == source_clips(folder, "validation")
 
 
+def test_an_evaluation_is_the_same_on_1_3_and_8_ranks(run, folder):
+    # The clips have one length, since NeMo's model hears a clip's padding.
+    splits, rows = ["train", "validation", "test"], []
+    for n in range(7):
+        text, samples = utterance(n)
+        save(folder / f"even/{n}.wav", np.resize(samples, RATE))
+        rows += [{"audio_filepath": f"even/{n}.wav", "text": text, "n": n, "part": split} for split in splits]
+    write_lines(folder / "seven.json", rows)
+    by_part = {"column": "part", "values": {split: [split] for split in splits}}
+    etl.build(spec(folder, "seven", source=str(folder / "seven.json"), split=by_part))
+    [found] = run("evaluations")
+    losses, tokens = np.transpose(found["clips"][0])
+    for case, divisor in (("mean_batch", 7), ("mean_volume", tokens.sum()), ("fixed shape", 7)):
+        ranks = [rank for count in "138" for rank in found[count][case]]
+        print(case, losses.sum() / divisor, [found[count][case][0] for count in "138"])
+        for kind in ("val", "test"):
+            assert [rank[f"{kind}_loss"] for rank in ranks] == pytest.approx([losses.sum() / divisor] * 12, rel=1e-5)
+            assert [rank[f"{kind}_wer"] for rank in ranks] == pytest.approx([ranks[0]["val_wer"]] * 12)
+        assert all(rank["finite"] for rank in ranks)
+
+
 def test_nemos_own_loaders_read_an_export_with_the_settings_that_it_prints(run, folder, client):
     options = {"to": "nemo", "max_seconds": SECONDS, "file_size": "512KiB", "client": client}
     etl.export(folder / "out", folder / "tars", **options)

@@ -65,6 +65,13 @@ def test_two_ranks_share_an_epoch(run, sales, tmp_path):
     assert sorted(serial for rank in seen for batch in rank for serial in batch) == serials(sales)
 
 
+def test_the_validation_loss_is_the_same_on_1_3_and_8_ranks(run, sales):
+    found = run(*JOB, "evaluations", sales.uri)
+    print({count: ranks[0] for count, ranks in found.items()})
+    whole = found["1"][0][1]
+    assert [loss for ranks in found.values() for loss, _ in ranks] == pytest.approx([whole] * 12, rel=1e-5)
+
+
 def test_a_regression_predicts_on_the_raw_scale(run, tmp_path):
     data = build_sales(tmp_path, LABEL | PRICE)
     losses = run(*JOB, "regression", data.uri, tmp_path / "raw", tmp_path / "model")

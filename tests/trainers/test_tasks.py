@@ -75,7 +75,7 @@ def test_packed_documents_are_apart_or_training_stops(results):
     found = alone(results, "packs")
     trained = {name: gap for name, gap in found.items() if isinstance(gap, float)}
     assert max(trained.values()) < 1e-4, trained
-    assert trained.keys() >= {"Llama", "GPT-2", "gpt-oss", "Flash"}
+    assert trained.keys() >= {"Llama", "GPT-2", "gpt-oss", "OPT", "Flash"}
     assert all("`bucket` in place of `pack`" in found[name] for name in found.keys() - trained.keys())
     assert "Its conv layers carry state" in found["LFM2"]
 
