@@ -10,6 +10,7 @@ FEATURES: Registry[Feature] = Registry(
         "category": "etl.features.categories.category:Category",
         "label": "etl.features.categories.label:Label",
         "target": "etl.features.numbers.number:Target",
+        "target_mean": "etl.features.target_mean:TargetMean",
         "bins": "etl.features.numbers.bins:Bins",
         "hash": "etl.features.categories.hashed:Hash",
         "cross": "etl.features.categories.cross:Cross",

@@ -112,8 +112,9 @@ def _of_columns(report: Report) -> Iterator[str]:
 
 
 def _features(report: Report, distributions: list[Distribution]) -> list[Distribution]:
-    """Leave out `copy` features, which are mostly keys and times, and so are meant to differ."""
-    compared = {name for name, feature in report.features.items() if traits_of(feature.type).kind != "copy"}
+    """Leave out what is meant to differ: copies, which are mostly keys and times, and what is encoded by fold."""
+    traits = {name: traits_of(feature.type) for name, feature in report.features.items()}
+    compared = {name for name, own in traits.items() if own.kind != "copy" and not own.identity}
     return [column for column in distributions if column.feature in compared]
 
 
