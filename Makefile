@@ -20,11 +20,11 @@ $(READY): pyproject.toml infra/constraints.txt
 	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@touch $@
 
-etl: $(READY) ## Build SPEC=... as a Prefect flow (flags in ARGS=...); with no SPEC, build real flights and train on them
+etl: $(READY) ## Build SPEC=... as a Prefect flow (flags in ARGS=...); with no SPEC, join real flights and train on them
 ifdef SPEC
 	$(BIN)/python -m etl.flows "$(SPEC)" --report out/report.html $(ARGS)
 else
-	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/flights
+	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/new-york
 	$(BIN)/python -m etl.flows $(FLIGHTS)/flights.yaml $(ARGS)
 	$(BIN)/python $(FLIGHTS)/train.py out/flights
 	$(BIN)/etl report out/flights -o out/report.html
@@ -32,7 +32,7 @@ endif
 
 up: $(READY) ## Start Prefect, its worker and Dask on loopback, and schedule SPEC=... or the flights (flags in ARGS=...)
 ifndef SPEC
-	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/flights
+	$(BIN)/python $(FLIGHTS)/to_parquet.py out/raw/new-york
 endif
 	$(BIN)/python infra/up.py "$(or $(SPEC),$(FLIGHTS)/flights.yaml)" $(ARGS)
 

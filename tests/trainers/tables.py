@@ -13,6 +13,15 @@ FLIGHTS = ROOT / "docs" / "examples" / "flights"
 FLIGHT = {"distance": 1400, "sched_dep_time": 900, "sched_arr_time": 1200, "month": 6, "day": 3, "origin": "EWR"}
 # One long delayed, and one early with a carrier that the build never saw.
 TWO_FLIGHTS = [FLIGHT | {"dep_delay": 120, "carrier": "UA"}, FLIGHT | {"dep_delay": -8, "carrier": "new"}]
+AT_TAKE_OFF = {
+    "numbers": {"type": "number", "columns": ["dep_delay", "distance", "sched_*_time"], "scale": "robust"},
+    "categories": {
+        "type": "category",
+        "columns": ["month", "day", "carrier", "origin", "dest", "tailnum"],
+        "min_count": 20,
+    },
+    "late": {"type": "label", "column": "late"},
+}
 INPUTS = {
     "dense": {"type": "number", "columns": ["serial", "size.m2"], "indicator": True},
     "sparse": {"type": "category", "columns": ["town", "floor"]},
@@ -22,7 +31,9 @@ LABEL, PRICE = {"label": {"type": "label", "column": "kind"}}, {"price": {"type"
 
 def build_flights(folder):
     subprocess.run([sys.executable, FLIGHTS / "to_parquet.py", folder / "raw"], check=True)
-    etl.build(FLIGHTS / "flights.yaml", source=str(folder / "raw"), output=str(folder / "data"))
+    split = {"fractions": {"train": 0.9, "validation": 0.1}}
+    source, output = str(folder / "raw/flights"), str(folder / "data")
+    etl.build({"source": source, "output": output, "split": split, "features": AT_TAKE_OFF})
     return etl.Dataset(folder / "data")
 
 
