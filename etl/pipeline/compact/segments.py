@@ -40,7 +40,7 @@ def compacted(
     entries: dict[int, tuple[Entry | Segment, int]] = {place: (entry, 1) for place, entry in enumerate(layout)}
     try:
         for places in sets:
-            members: list[Segment] = [segment for place in places if (segment := entries.pop(place)[0])]
+            members = [entry for entry, _ in map(entries.pop, places) if isinstance(entry, Segment)]
             entries[places[0]] = _merged(context, schema, members, executor, progress), len(members)
     except BaseException:
         executor.stop_tasks()
