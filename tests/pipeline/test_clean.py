@@ -157,6 +157,7 @@ def test_a_version_that_is_pinned_during_a_clean_up_stays(out, monkeypatch):
     assert verify(etl.Dataset(out, 2)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "kinds"),
     [

@@ -70,7 +70,9 @@ def fresh(spec):
     return decoded(build_inline(spec | {"output": output}).uri)
 
 
-@pytest.mark.parametrize("held_bytes", [32 << 20, 400], ids=["one pass", "several passes"])
+@pytest.mark.parametrize(
+    "held_bytes", [32 << 20, pytest.param(400, marks=pytest.mark.slow)], ids=["one pass", "several"]
+)
 def test_rows_splits_and_ids_stay_and_every_stretch_mixes_the_nights(tmp_path, monkeypatch, held_bytes):
     monkeypatch.setattr(shards, "_HELD_BYTES", held_bytes)
     out = nights(tmp_path, 5, rows=400, split=SPLIT, shard_size="8KiB", block_size="1KiB")["output"]
@@ -105,7 +107,7 @@ def test_later_builds_add_to_it_and_correct_it_and_an_older_state_resumes(tmp_pa
     assert decoded(spec["output"]) == fresh(spec)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_build_merges_what_has_piled_up(tmp_path, stream):
     spec = nights(tmp_path, PILE, split=SPLIT)
     add(tmp_path, PILE)
@@ -116,6 +118,7 @@ def test_a_build_merges_what_has_piled_up(tmp_path, stream):
     assert verify(etl.Dataset(spec["output"])).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_bytes", [50, 1 << 40])
 def test_over_years_segments_stay_few_and_within_their_size_and_a_row_is_seldom_rewritten(most_bytes):
     sizes, written = [], 0
@@ -131,6 +134,7 @@ def test_over_years_segments_stay_few_and_within_their_size_and_a_row_is_seldom_
     assert written <= 4 * 1000
 
 
+@pytest.mark.slow
 def test_segments_that_leave_or_change_their_split_at_other_times_stay_apart(tmp_path):
     keys = {"retain": "64h", "split": {"time": "at", "last": {"test": "2h"}}}
     spec = spec_for(tmp_path, FEATURES, **keys)
@@ -146,6 +150,7 @@ def test_segments_that_leave_or_change_their_split_at_other_times_stay_apart(tmp
     assert decoded(spec["output"]) == fresh(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "chat", "text", "audio"])
 def test_every_kind_keeps_its_rows_in_their_buckets_and_builds_on(tmp_path, kind):
     for day in (1, 2):
@@ -164,6 +169,7 @@ def test_every_kind_keeps_its_rows_in_their_buckets_and_builds_on(tmp_path, kind
     assert not build_inline(tmp_path / "spec.json").built
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "text", "table-stratified"])
 def test_a_dataset_of_an_earlier_release_builds_on_as_if_it_had_not_been_compacted(tmp_path, kind):
     ends = []
@@ -178,6 +184,7 @@ def test_a_dataset_of_an_earlier_release_builds_on_as_if_it_had_not_been_compact
     assert ends[0] == ends[1]
 
 
+@pytest.mark.slow
 def test_a_change_in_a_joined_table_reaches_the_merged_segment(tmp_path):
     def prices(*values):
         write(tmp_path / "prices" / "all", {"c": [0, 6], "price": values})

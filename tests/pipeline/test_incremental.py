@@ -277,5 +277,8 @@ def test_a_nights_build_works_in_a_bucket(client, store_root, tmp_path):
     assert etl.clean(store_root.uri, keep=1, storage_options=store_root.options).files == 0
     assert etl.clean(store_root.uri, keep=1, grace=0, storage_options=store_root.options).versions_removed == (1,)
     data = etl.Dataset(store_root.uri, storage_options=store_root.options)
-    assert (result.segments_kept, data.vocabulary("c")[3:], verify(data).ok) == (1, ["a", "b", "new", "rare"], True)
+    assert (result.segments, data.vocabulary("c")[3:], verify(data).ok) == (2, ["a", "b", "new", "rare"], True)
+    assert etl.compact(spec, client=client).segments == 1
+    merged = etl.Dataset(store_root.uri, storage_options=store_root.options)
+    assert (merged.rows("train"), verify(merged).ok) == (data.rows("train"), True)
     assert store_root.store.files("_staging") == []
