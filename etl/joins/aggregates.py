@@ -22,7 +22,7 @@ _NONE = np.zeros(0)
 class Summary(NamedTuple):
     """Stands in for consecutive values that lie wholly within every window."""
 
-    count: int
+    taken: int
     """How many of them the function takes."""
     values: pa.Array
     """As few values as give the same result."""
@@ -55,7 +55,7 @@ def aggregate(
         if present is not None:
             places = running_totals(present)
             lo, hi, at = places[lo], places[hi], int(places[at]) if between else 0
-    counts = hi - lo + (between.count if between else 0)
+    counts = hi - lo + (between.taken if between else 0)
     if function == "count":
         return to_arrow(counts)
     if function in _SUMS:
@@ -81,7 +81,7 @@ def summarize(function: str, values: pa.Array) -> Summary:
 
 def merged(function: str, parts: Sequence[Summary]) -> Summary:
     """The summary of consecutive parts."""
-    count, values = sum(part.count for part in parts), pa.concat_arrays([part.values for part in parts])
+    count, values = sum(part.taken for part in parts), pa.concat_arrays([part.values for part in parts])
     if function in _SUMS:
         squares = condensed(np.concatenate([part.squares for part in parts]))
         return Summary(count, to_arrow(condensed(to_numpy(values))), squares)

@@ -98,7 +98,7 @@ class TableIndex:
 
     def _search(self, starts: np.ndarray, stops: np.ndarray, times: np.ndarray, *, after: bool) -> np.ndarray:
         assert self._times is not None
-        search = _bisect if len(starts) >= _MANY_ROWS else _bisect.__wrapped__  # type: ignore[attr-defined]
+        search: Any = _bisect if len(starts) >= _MANY_ROWS else _bisect.__wrapped__  # type: ignore[attr-defined]
         return search(*map(read_only, (self._times, starts, stops, np.ascontiguousarray(times))), after)
 
 

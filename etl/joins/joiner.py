@@ -69,7 +69,7 @@ def index_table(joins: BoundJoins, name: str, columns: Columns, indexes: Indexes
 
 def needed_links(joins: BoundJoins, wanted: Collection[str], given: Collection[str]) -> list[Link]:
     """The links to compute for the `wanted` columns, if the rows bring those that are `given`."""
-    needed, links = set(wanted) - set(given), []
+    needed, links = set(wanted) - set(given), list[Link]()
     for link in reversed(joins.links):
         if any(output.field.name in needed for output in link.outputs):
             links.insert(0, link)

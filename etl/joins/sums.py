@@ -25,8 +25,9 @@ def window_sums(parts: Sequence[np.ndarray], lo: np.ndarray, hi: np.ndarray, sha
     """For each window, the sum of `part[lo:hi]` over all parts, and of all `shared`. No number may be NaN."""
     totals: dict[int, np.ndarray] = {}
     infinite = np.zeros(len(lo))
+    ranges: list[tuple[np.ndarray, np.ndarray, np.ndarray | int]] = [(part, lo, hi) for part in parts]
     with np.errstate(all="ignore"):
-        for numbers, start, stop in [*((part, lo, hi) for part in parts), (shared, np.zeros_like(lo), len(shared))]:
+        for numbers, start, stop in [*ranges, (shared, np.zeros_like(lo), len(shared))] if len(shared) else ranges:
             if not np.isfinite(numbers).all():
                 for limit in (np.inf, -np.inf):
                     infinite += np.where(range_totals(numbers == limit, start, stop) > 0, limit, 0)

@@ -12,6 +12,7 @@ from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.parsing.amounts import NumberFormat
 from etl.sources.schema import plain_type
+from etl.storage.arrays import to_numpy, validity
 from etl.version import REVISION
 
 _TOKEN = re.compile(r"""(?P<quoted>'[^']*'|"[^"]*")|(?P<word>[^\W\d]\w*(?:\.[^\W\d]\w*)*)|\d[\w.]*|--|/\*|\S""")
@@ -96,7 +97,8 @@ class Expression:
 
     def holds(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> np.ndarray:
         """Which rows meet the condition. As in SQL's `where`, null is not true."""
-        return self(columns, ledger).fill_null(False).to_numpy(zero_copy_only=False)
+        values = self(columns, ledger)
+        return to_numpy(values) & validity(values)
 
     def _numbers(self, name: str, texts: pa.Array, ledger: Ledger) -> pa.Array:
         numbers, invalid = self._formats[name].read(texts)

@@ -4,14 +4,15 @@ Ids fill few of their bytes, and scaled counts take few distinct values. Leaving
 every row, or dictionary-coding the values, halves such a page in a tenth of the time that LZ4 takes.
 
 A page is a count of sections, their sizes, and the sections, each padded to eight bytes. The first is an Arrow
-message of the plain columns. A compressed column has three: its number and method, a table, and its rows.
+message of the plain columns. A compressed column has three: its number and method, a table, and its rows. In a column
+of lists the items are compressed, and the offsets follow the method.
 """
 
 import numpy as np
 import pyarrow as pa
 
 from etl.shuffle.take import from_row_bytes, leaf_type, row_bytes_of
-from etl.storage.arrays import holds_nulls
+from etl.storage.arrays import holds_nulls, offsets_of, to_arrow
 
 _BY_BYTES, _BY_CODES = 0, 1
 # A smaller column saves less than the calls cost.
@@ -23,11 +24,12 @@ _VALUES_PER_CODE, _MAX_CODES = 6, (1 << 16) - 1
 
 def page_to_bytes(rows: pa.RecordBatch) -> list[np.ndarray | pa.Buffer | bytes]:
     """Return the page as parts to write one after another, which saves joining them."""
-    compressed = {number: parts for number, parts in enumerate(map(_compress, rows.columns)) if parts}
+    compressed = {number: parts for number, parts in enumerate(map(_compress, map(_items, rows.columns))) if parts}
     plain = rows.select([n for n in range(rows.num_columns) if n not in compressed]) if compressed else rows
     sections = [plain.serialize()]
     for number, (method, table, body) in compressed.items():
-        sections += [np.array([number, method], np.int64), table, body]
+        offsets = offsets_of(rows.column(number)) if pa.types.is_list(rows.schema.types[number]) else np.zeros(1)
+        sections += [np.concatenate([[number, method], offsets - offsets[0]]).astype(np.int32), table, body]
     sizes = [memoryview(section).nbytes for section in sections]
     parts: list[np.ndarray | pa.Buffer | bytes] = [np.array([len(sizes), *sizes], np.int64)]
     for section, size in zip(sections, sizes, strict=True):
@@ -45,13 +47,22 @@ def page_from_bytes(data: pa.Buffer, schema: pa.Schema) -> pa.RecordBatch:
         return pa.ipc.read_record_batch(sections[0], schema)
     compressed = {}
     for head, table, body in zip(sections[1::3], sections[2::3], sections[3::3], strict=True):
-        number, method = np.frombuffer(head, np.int64).tolist()
-        compressed[number] = method, table, body
+        number, method = np.frombuffer(head, np.int32, 2).tolist()
+        compressed[number] = np.frombuffer(head, np.int32, offset=8).copy(), (method, table, body)
     plain = pa.ipc.read_record_batch(sections[0], pa.schema(f for n, f in enumerate(schema) if n not in compressed))
     columns = plain.columns
-    for number, parts in compressed.items():
-        columns.insert(number, _decompress(schema.field(number).type, plain.num_rows, *parts))
+    for number, (offsets, parts) in compressed.items():
+        if pa.types.is_list(kind := schema.field(number).type):
+            items = _decompress(kind.value_type, int(offsets[-1]), *parts)
+            columns.insert(number, pa.ListArray.from_arrays(to_arrow(offsets), items, type=kind))
+        else:
+            columns.insert(number, _decompress(kind, plain.num_rows, *parts))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _items(column: pa.Array) -> pa.Array:
+    is_plain_list = pa.types.is_list(column.type) and pa.types.is_integer(column.type.value_type)
+    return column.flatten() if is_plain_list and not column.null_count else column
 
 
 def _compress(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:

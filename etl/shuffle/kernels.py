@@ -53,9 +53,28 @@ def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_byt
 
 
 @compile_now
+def gather_spans(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Copy so many bytes from each address, one span after another."""
+    data, at = np.empty(sizes.sum(), np.uint8), 0
+    for i in range(len(sizes)):
+        ahead = min(i + _AHEAD, len(sizes) - 1)
+        for step in range(0, min(sizes[ahead] + _LINE_BYTES, 4 * _LINE_BYTES), _LINE_BYTES):
+            prefetch_address(addresses[ahead] + min(step, sizes[ahead]))
+        copy_from(data, at, addresses[i], sizes[i])
+        at += sizes[i]
+    return data
+
+
+@compile_now
 def varying_bytes(rows: np.ndarray) -> np.ndarray:
     """For each byte of a row: nonzero unless it is the same in all rows. Rows may be given as wider words."""
     differences, first = np.zeros(rows.shape[1], rows.dtype), rows[0].copy()
+    if rows.shape[1] == 1:
+        words, varying = rows.reshape(-1), differences[0]
+        for i in range(len(words)):
+            varying |= words[i] ^ first[0]
+        differences[0] = varying
+        return differences.view(np.uint8)
     for i in range(len(rows)):
         row = rows[i]
         for j in range(len(row)):
@@ -84,10 +103,16 @@ def squeeze(data: np.ndarray, row_bytes: int, ranges: np.ndarray) -> np.ndarray:
     # A word may reach past the end of the last row, so that row is read from a padded copy.
     last = np.zeros(row_bytes + 8, np.uint8)
     copy_from(last, 0, np.int64(data.ctypes.data) + len(data) - row_bytes, row_bytes)
-    for i in range(count - 1):
-        for k in range(len(ranges)):
-            store_word(kept, at, load_word(data, i * row_bytes + ranges[k, 0]))
-            at += ranges[k, 1]
+    if len(ranges) == 1:
+        start, size = ranges[0, 0], ranges[0, 1]
+        for i in range(count - 1):
+            store_word(kept, i * size, load_word(data, i * row_bytes + start))
+        at = (count - 1) * size
+    else:
+        for i in range(count - 1):
+            for k in range(len(ranges)):
+                store_word(kept, at, load_word(data, i * row_bytes + ranges[k, 0]))
+                at += ranges[k, 1]
     for k in range(len(ranges)):
         store_word(kept, at, load_word(last, ranges[k, 0]))
         at += ranges[k, 1]
@@ -105,6 +130,12 @@ def restore(kept: np.ndarray, count: int, first: np.ndarray, ranges: np.ndarray)
     for k in range(len(ranges)):
         masks[k] = ~np.uint64(0) >> np.uint64(64 - 8 * ranges[k, 1])
         rests[k] = load_word(padded, ranges[k, 0]) & ~masks[k]
+    # Small 64-bit integers are common, and one word is the whole row.
+    if row_bytes == 8 and len(ranges) == 1 and ranges[0, 0] == 0:
+        size, mask, rest = ranges[0, 1], masks[0], rests[0]
+        for i in range(count):
+            store_word(data, 8 * i, load_word(kept, i * size) & mask | rest)
+        return data[: 8 * count]
     for i in range(count):
         copy_from(data, i * row_bytes, np.int64(first.ctypes.data), row_bytes)
         for k in range(len(ranges)):

@@ -30,7 +30,7 @@ T = TypeVar("T")
 ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
 
 # Raise this whenever the format of staged files changes, so that no build resumes from another release's files.
-STAGING_FORMAT = 3
+STAGING_FORMAT = 4
 
 SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])

@@ -27,9 +27,9 @@ class RowBuffer:
         columns = [[rows.column(i) for rows in batches] for i in range(len(self.schema))]
         batches.clear()
         self._columns = [_concatenated(columns.pop(0), counts) for _ in self.schema]
-        # The batch that each row is in, which Arrow arrays do not need.
-        all_arrow = all(isinstance(column, pa.Array) for column in self._columns)
-        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), 0 if all_arrow else counts)
+        # The batch that each row is in, for the columns that need it.
+        needed = not all(isinstance(column, pa.Array | _ShortLists) for column in self._columns)
+        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), counts if needed else 0)
 
     def column(self, name: str) -> np.ndarray:
         """A column of scalar numbers, as NumPy."""
@@ -59,7 +59,7 @@ class _WideRows:
 
 
 class _LongLists:
-    """Long lists of numbers, each copied straight from its batch."""
+    """Lists of numbers that are long or few, each copied straight from its batch."""
 
     def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
         self._kind, self._items, self._lengths = kind, items, lengths
@@ -74,18 +74,24 @@ class _LongLists:
 
 
 class _ShortLists:
-    """Short lists of numbers, each viewed as one byte string, because Arrow would take them item by item."""
+    """Many short lists of numbers, copied by a kernel, because Arrow would take them item by item."""
 
-    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: np.ndarray) -> None:
-        self._kind, self._items, self._lengths = kind, np.concatenate(items), lengths
-        bounds = np.append(0, np.cumsum(lengths, dtype=np.int64)) * self._items[0].nbytes
-        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self._items)]
-        self._strings = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers)
+    def __init__(self, kind: pa.DataType, items: list[np.ndarray], lengths: list[np.ndarray]) -> None:
+        self._kind, self._items, self._lengths = kind, items, np.concatenate(lengths)
+        self._item_bytes = items[0].itemsize * math.prod(items[0].shape[1:])
+        self._addresses = np.concatenate(
+            [
+                part.ctypes.data + (np.cumsum(own, dtype=np.int64) - own) * self._item_bytes
+                for part, own in zip(items, lengths, strict=True)
+            ]
+        )
 
     def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
-        data, lengths = _TAKE.call([self._strings, to_arrow(indices)]).buffers()[2], self._lengths[indices]
-        items = np.ndarray((int(lengths.sum()), *self._items.shape[1:]), self._items.dtype, data or b"")
-        return _lists(self._kind, items, lengths)
+        from etl.shuffle.kernels import gather_spans
+
+        lengths = self._lengths[indices]
+        data = gather_spans(self._addresses[indices], lengths.astype(np.int64) * self._item_bytes)
+        return _lists(self._kind, data.view(self._items[0].dtype).reshape(-1, *self._items[0].shape[1:]), lengths)
 
 
 def _lists(kind: pa.DataType, items: np.ndarray, lengths: np.ndarray) -> pa.Array:
@@ -127,7 +133,8 @@ def _concatenated(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _Wide
         items = [part.flatten() for part in parts]
         size_bytes = sum(map(len, items)) * fixed_bytes([kind.value_type])
         if size_bytes and not any(part.null_count for part in parts) and not any(map(holds_nulls, items)):
-            shape = _LongLists if size_bytes >= _LONG_BYTES * counts.sum() else _ShortLists
-            lengths = np.concatenate([np.diff(offsets_of(part)) for part in parts])
-            return shape(kind, list(map(to_numpy, items)), lengths)
+            numbers, lengths = list(map(to_numpy, items)), [np.diff(offsets_of(part)) for part in parts]
+            if counts.sum() < _MANY_ROWS or size_bytes >= _LONG_BYTES * counts.sum():
+                return _LongLists(kind, numbers, np.concatenate(lengths))
+            return _ShortLists(kind, numbers, lengths)
     return pa.concat_arrays(parts)

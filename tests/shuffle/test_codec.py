@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etl.shuffle.codec import page_from_bytes, page_to_bytes
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import as_lists, to_arrow, to_numpy
 
 
 def stored(rows):
@@ -44,3 +44,13 @@ def test_ids_and_scaled_counts_take_less_than_half():
         rows = pa.record_batch({"x": to_arrow(values), "n": rng.random(9000)})
         assert stored(rows).size - 8 * 9000 < 0.3 * values.nbytes
         assert page_from_bytes(stored(rows), rows.schema).equals(rows)
+
+
+def test_lists_of_small_integers_take_less_than_half():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 20, 3000)
+    lists = as_lists(to_arrow(rng.integers(0, 70_000, lengths.sum())), lengths)
+    rows = pa.record_batch({"history": lists}).slice(7)
+    assert stored(rows).size < 0.5 * rows.nbytes
+    for page in (rows, rows.append_column("holes", pa.concat_arrays([lists[8:], pa.nulls(1, lists.type)]))):
+        assert page_from_bytes(stored(page), page.schema).equals(page)

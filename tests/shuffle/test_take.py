@@ -51,3 +51,14 @@ def test_long_lists_are_taken_from_their_batches(lengths, dtype):
     whole = pa.concat_batches(batches)
     indices = rng.permutation(len(whole))
     assert RowBuffer(batches).take(indices).serialize().equals(whole.take(indices).serialize())
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("?", ()), ("i8", ()), ("f4", (3,))])
+def test_many_short_lists_are_taken_from_their_batches(dtype, shape):
+    rng = np.random.default_rng(0)
+    lengths = [rng.integers(0, 9, 3000), np.zeros(9, int), rng.integers(0, 70, 2000)]
+    parts = [as_lists(to_arrow(rng.integers(0, 9, (sum(own), *shape)).astype(dtype)), own)[1:] for own in lengths]
+    batches = [pa.record_batch({"history": part}) for part in parts]
+    whole, rows = pa.concat_batches(batches), RowBuffer(batches)
+    for indices in (rng.permutation(len(whole)), np.array([3001]), np.zeros(0, int)):
+        assert rows.take(indices).serialize().equals(whole.take(indices).serialize())

@@ -17,7 +17,7 @@ from etl.rows.transforms import Columns
 from etl.shuffle.keys import salt
 from etl.shuffle.merge import WordRange
 from etl.shuffle.ranges import ALL_WORDS, RangeReader, in_word_order
-from etl.shuffle.runs import ORDER, Run
+from etl.shuffle.runs import BYTES, ORDER, Run
 from etl.sources.base import Request
 from etl.sources.listing import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit, read_unit, split_origins
@@ -122,10 +122,10 @@ class JoinedReader:
             pass
         if not (batches := list(self._readers[number].through(int(places[-1])))):
             return _unmatched(self._work, links, len(places))
-        rows, blank = in_word_order(batches), _unmatched(self._work, links, 1)
+        rows = in_word_order(batches)
         if np.array_equal(words := to_numpy(rows.column(ORDER)), places):
-            return {name: rows.column(name) for name in blank}
-        picks = words.searchsorted(places)
+            return {name: rows.column(name) for name in rows.schema.names if name not in (ORDER, BYTES)}
+        picks, blank = words.searchsorted(places), _unmatched(self._work, links, 1)
         picks[words[picks % len(words)] != places] = len(words)
         return {name: take(pa.concat_arrays([rows.column(name), none]), picks) for name, none in blank.items()}
 
@@ -186,7 +186,8 @@ def _slices(chunks: Iterable[Chunk], most: int) -> Iterator[Chunk]:
             yield chunk
             continue
         for first in range(0, len(chunk.origins), most):
-            rows, origins = chunk.rows.take(np.arange(first, min(first + most, len(chunk.origins)))), chunk.origins
+            # A copy, since a slice would count as large as the whole chunk.
+            rows, origins = pa.concat_batches([chunk.rows.slice(first, most)]), chunk.origins
             yield replace(chunk, rows=rows, origins=origins[first : first + most], bad=[] if first else chunk.bad)
 
 

@@ -119,7 +119,10 @@ class _Results:
             found |= table.find(rows.column(KEY), times, self._links[0].ours)
         places = to_numpy(rows.column(PLACE))
         for part in self._parts(found, tables, len(places)):
-            ranges, columns = {name: Ranges(lo[part], hi[part]) for name, (lo, hi) in found.items()}, {}
+            ranges, columns = (
+                {name: Ranges(lo[part], hi[part]) for name, (lo, hi) in found.items()},
+                dict[str, pa.Array](),
+            )
             for table in tables.values():
                 columns |= table.results(ranges)
             self._writer.add(staged_rows(columns, places[part]))

@@ -7,7 +7,7 @@ the source's keys are staged too, each partition is joined, and the results are 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -23,7 +23,7 @@ from etl.pipeline.joins.attach import FileNumbers, Joined, JoinStep, broadcast_i
 from etl.pipeline.joins.partition import join_partition
 from etl.pipeline.joins.plan import Broadcasts, JoinPlan, link_groups, waits_for_joins
 from etl.pipeline.joins.results import stored_joins
-from etl.pipeline.joins.tables import WRITER_SHARE, KeyWriter, StagedTable, readable, stage_table
+from etl.pipeline.joins.tables import WRITER_SHARE, KeyWriter, StagedTable, TableReading, readable
 from etl.pipeline.joins.views import find_views
 from etl.pipeline.joins.visible import JoinRecord, View, has_joined_history, layout_of, scope_of
 from etl.pipeline.joins.work import CHUNK_BYTES, JoinWork
@@ -101,12 +101,16 @@ class _Runner:
         runs: dict[TableKey, list[Run]] = {}
         row_bytes = 1
         for number, links in enumerate(groups := link_groups(joins)):
-            for link in (link for link in links if link.theirs.table not in tables):
-                name, earlier = link.theirs.table, joined if waits_for_joins(joins, link) else None
-                tables[name] = self._stage_table(name, kept, views, _only_joins(earlier))
-                runs |= {
+            if links[0].theirs.table not in tables:
+                waits = waits_for_joins(joins, links[0])
+                due = [link.theirs.table for link in joins.links if waits_for_joins(joins, link) == waits]
+                tables |= self._stage_tables(
+                    list(dict.fromkeys(due)), kept, views, _only_joins(joined) if waits else None
+                )
+                runs = {
                     TableKey(name, key): staged
-                    for key, staged in zip(joins.tables[name].keys, tables[name].runs, strict=True)
+                    for name, table in tables.items()
+                    for key, staged in zip(joins.tables[name].keys, table.runs, strict=True)
                 }
             names, inputs = [link.name for link in links], {link.theirs: runs[link.theirs] for link in links}
             if broadcasts.take(links, {key: _size(listed) for key, listed in inputs.items()}):
@@ -139,13 +143,30 @@ class _Runner:
             if files := tuple(file for file in view.files if file not in rebuilt):
                 yield view.model_copy(update={"files": files})
 
-    def _stage_table(self, name: str, kept: list[View], new: list[View], earlier: Joined | None) -> StagedTable:
-        work, table, record = self._work, self._plan.tables[name], self._plan.earlier
-        work.note_files(name, list(map(str, table.files)))
-        known = {file.stamp: file for file in record.tables[name]} if record else {}
-        old, added = ([scope_of(work.joins, name, view) for view in views] for views in (kept, new))
-        stage = partial(stage_table, work, name, table, known, (old, added), earlier, self._run, self._workers)
-        return self.checkpointed(["table", name], StagedTable, stage)
+    def _stage_tables(
+        self, names: list[str], kept: list[View], new: list[View], earlier: Joined | None
+    ) -> dict[str, StagedTable]:
+        """All are read in one step, so that no worker waits for a small table."""
+        work, record = self._work, self._plan.earlier
+
+        def reading(name: str) -> TableReading:
+            work.note_files(name, list(map(str, self._plan.tables[name].files)))
+            known = {file.stamp: file for file in record.tables[name]} if record else {}
+            old, added = ([scope_of(work.joins, name, view) for view in views] for views in (kept, new))
+            return TableReading(work, name, self._plan.tables[name], known, (old, added), earlier)
+
+        def stage() -> dict[str, StagedTable]:
+            readings = {name: reading(name) for name in names}
+            parts = iter(self._run("read tables", [task for table in readings.values() for task in table.tasks]))
+            return {
+                name: self.checkpointed(
+                    ["table", name], StagedTable, partial(table.staged, own, self._run, self._workers)
+                )
+                for name, table in readings.items()
+                for own in [list(islice(parts, len(table.tasks)))]
+            }
+
+        return self.checkpointed(["tables", names], dict[str, StagedTable], stage)
 
     def _exchange(
         self, links: list[Link], tables: dict[TableKey, list[Run]], earlier: Joined, groups: int
@@ -177,10 +198,8 @@ class _Runner:
         return [WordRange(low, high - 1) for low, high in pairwise((n << KEY_BITS) // count for n in range(count + 1))]
 
 
-def _only_joins(joined: Joined | None) -> Joined | None:
+def _only_joins(joined: Joined) -> Joined:
     """Without the steps whose keys only aggregates use, since the source's history does not read those keys."""
-    if joined is None:
-        return None
     names = {link.name for link in joined.work.joins.links if link.is_join}
     return replace(joined, steps=tuple(step for step in joined.steps if not names.isdisjoint(step.links)))
 

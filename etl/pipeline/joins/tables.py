@@ -70,39 +70,48 @@ class KeyWriter:
         return [*self._runs, self._writer.flush()] if self._writer else self._runs
 
 
-def stage_table(
-    work: JoinWork,
-    name: str,
-    table: TableUnits,
-    known: Mapping[str, TableFile],
-    scopes: tuple[Sequence[Scope], Sequence[Scope]],
-    earlier: Joined | None,
-    run: RunTasks,
-    workers: int,
-) -> StagedTable:
-    """`scopes` are those of the kept views and of the new ones. A file that is `known`, by its stamp, is read only
-    if a new view can see some of it. `earlier` gives the joined columns that the source's own history reads."""
-    files = [known.get(stamp_of(file)) for file in table.files]
-    due = [n for n, file in enumerate(files) if file is None or any(map(file.content.overlaps, scopes[1]))]
-    every = [*scopes[0], *scopes[1]]
-    parts = run(f"read {name}", [partial(_stage_unit, work, name, unit, every, earlier) for unit in table.only(due)])
-    audits: dict[int, list[RowAudit]] = {number: [] for number in due}
-    for part in parts:
-        for (number, _), audit in zip(part.contents, part.audits, strict=True):
-            audits[number].append(audit)
-    for number, content in combined([part.contents for part in parts], due, every).items():
-        file, audit = table.files[number], total_audit(audits[number])
-        accounts, rejected = audit.accounts, () if name == SOURCE else audit.rejected
-        files[number] = TableFile(
-            stamp=stamp_of(file), uri=str(file), content=content, accounts=accounts, rejected=rejected
-        )
-    if name != SOURCE:
-        try:
-            check_rejected(work.context.spec.max_rejected, total_audit([a for part in parts for a in part.audits]))
-        except InputError as error:
-            raise InputError(f"The table `{name}`: {error}") from None
-    runs = [[run for part in parts for run in part.runs[n]] for n in range(len(work.joins.tables[name].keys))]
-    return StagedTable([readable(work, listed, run, workers) for listed in runs], [file for file in files if file])
+class TableReading:
+    """The `tasks` that stage a table, and what their results add up to.
+
+    `scopes` are those of the kept views and of the new ones. A file that is `known`, by its stamp, is read only if a
+    new view can see some of it. `earlier` gives the joined columns that the source's own history reads.
+    """
+
+    def __init__(
+        self,
+        work: JoinWork,
+        name: str,
+        table: TableUnits,
+        known: Mapping[str, TableFile],
+        scopes: tuple[Sequence[Scope], Sequence[Scope]],
+        earlier: Joined | None,
+    ) -> None:
+        self._work, self._name, self._table, self._scopes = work, name, table, [*scopes[0], *scopes[1]]
+        self._files = [known.get(stamp_of(file)) for file in table.files]
+        self._due = [
+            n for n, file in enumerate(self._files) if file is None or any(map(file.content.overlaps, scopes[1]))
+        ]
+        self.tasks = [partial(_stage_unit, work, name, unit, self._scopes, earlier) for unit in table.only(self._due)]
+
+    def staged(self, parts: Sequence[_StagedUnit], run: RunTasks, workers: int) -> StagedTable:
+        work, name, files = self._work, self._name, list(self._files)
+        audits: dict[int, list[RowAudit]] = {number: [] for number in self._due}
+        for part in parts:
+            for (number, _), audit in zip(part.contents, part.audits, strict=True):
+                audits[number].append(audit)
+        for number, content in combined([part.contents for part in parts], self._due, self._scopes).items():
+            file, audit = self._table.files[number], total_audit(audits[number])
+            accounts, rejected = audit.accounts, () if name == SOURCE else audit.rejected
+            files[number] = TableFile(
+                stamp=stamp_of(file), uri=str(file), content=content, accounts=accounts, rejected=rejected
+            )
+        if name != SOURCE:
+            try:
+                check_rejected(work.context.spec.max_rejected, total_audit([a for part in parts for a in part.audits]))
+            except InputError as error:
+                raise InputError(f"The table `{name}`: {error}") from None
+        runs = [[run for part in parts for run in part.runs[n]] for n in range(len(work.joins.tables[name].keys))]
+        return StagedTable([readable(work, listed, run, workers) for listed in runs], [file for file in files if file])
 
 
 def readable(work: JoinWork, runs: list[Run], run: RunTasks, workers: int) -> list[Run]:
