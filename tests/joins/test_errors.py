@@ -118,6 +118,7 @@ def test_a_table_that_loses_many_rows_stops_the_build(shop, tmp_path):
     assert message(shop(max_rejected=None)).startswith("The table `events`: 20 of 40 records (50.0%) were rejected")
 
 
+@pytest.mark.slow
 def test_a_list_too_long_for_memory_asks_for_last(shop, tmp_path):
     write(tmp_path / "events" / "part-000.parquet", {"user": [7] * 3000, "at": [START] * 3000, "v": range(3000)})
     found = message(shop(["n"], aggregate=COUNT | {"columns": {"n": "list(v)"}}), 64 << 10)

@@ -20,7 +20,7 @@ from etl.shuffle.ranges import ALL_WORDS, RangeReader, in_word_order
 from etl.shuffle.runs import BYTES, ORDER, Run
 from etl.sources.base import Request
 from etl.sources.listing import SourceFile
-from etl.sources.units import POSITION_BITS, Chunk, Unit, read_unit, split_origins
+from etl.sources.units import POSITION_BITS, Chunk, Unit, split_origins
 from etl.storage.arrays import to_numpy
 from etl.storage.manifest import Joins
 
@@ -130,15 +130,22 @@ class JoinedReader:
         return {name: take(pa.concat_arrays([rows.column(name), none]), picks) for name, none in blank.items()}
 
 
-def joined_chunks(context: BuildContext, unit: Unit, request: Request) -> Iterator[tuple[Chunk, Columns, Ledger]]:
-    """Read a unit. Yield each chunk, its columns with any joined ones, and a ledger of the joins' matches and drops."""
-    joined, reader = context.joined, context.joined.reader(unit) if context.joined else None
-    needed = joined.work.joins.source.inputs.names if joined else []
+def with_keys(context: BuildContext, request: Request) -> Request:
+    """The request, with the columns that the joins read."""
+    needed = context.joined.work.joins.source.inputs.names if context.joined else []
     keys = [name for name in needed if name not in request.schema.names]
-    request = replace(request, schema=pa.schema([*request.schema, *map(context.schema.field, keys)]))
-    chunks = read_unit(context.format, unit, request)
+    return replace(request, schema=pa.schema([*request.schema, *map(context.schema.field, keys)]))
+
+
+def joined_chunks(
+    context: BuildContext, unit: Unit, chunks: Iterable[Chunk]
+) -> Iterator[tuple[Chunk, Columns, Ledger]]:
+    """Yield a unit's chunks, cut smaller where the joined columns are large. Each comes with all its columns, and a
+    ledger of the joins' matches and drops."""
+    joined, reader = context.joined, context.joined.reader(unit) if context.joined else None
     for chunk in _slices(chunks, joined.chunk_rows) if joined else chunks:
-        columns, ledger = dict(zip(request.schema.names, chunk.rows.columns, strict=True)), Ledger(len(chunk.origins))
+        columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
+        ledger = Ledger(len(chunk.origins))
         if joined and reader:
             joins = joined.work.joins
             keyed = {field.name: columns[field.name].cast(field.type) for field in joins.source.inputs}
@@ -151,7 +158,8 @@ def joined_chunks(context: BuildContext, unit: Unit, request: Request) -> Iterat
 
 
 def broadcast_index(work: JoinWork, key: TableKey, runs: list[Run]) -> TableIndex:
-    token = work.definitions.token
+    # Each attempt, and each set of segments, stages its own part of the table.
+    token = f"{work.definitions.token} {work.context.folder}"
     if (index := _indexes.get((token, str(key)))) is None:
         if any(other != token for other, _ in _indexes):
             release_tables()

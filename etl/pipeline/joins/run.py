@@ -65,12 +65,14 @@ def with_joins(
     if context.joined and context.joined.stored:
         plan = replace(plan, earlier=get_record(context.dataset_store, context.joined.stored.record, JoinRecord))
     segments = [(files, [replace(unit, shares=1) for unit in units if not unit.share]) for files, units in segments]
-    # A stream empties the build's own folder after each commit.
-    own = replace(context, folder=f"{context.folder}/joins", rows=0, joined=None, task_bytes=executor.budget.task_bytes)
+    # A stream empties the build's own folder after each commit, and joining further segments shares no checkpoint.
+    folder = f"{context.folder}/joins/{checkpoints.digest([checkpoints.units_digest(units) for _, units in segments])}"
+    own = replace(context, folder=folder, rows=0, joined=None, task_bytes=executor.budget.task_bytes)
     # A rerun looks for checkpoints only if the build's folder has one.
     checkpoints.save(context, "joins", bool, True)
-    runner = _Runner(plan, JoinWork(own, plan.definitions), segments, executor, progress)
-    staged = runner.checkpointed("joins", _Staged, runner.stage)
+    work = JoinWork(own, plan.definitions)
+    runner = _Runner(plan, work, segments, executor, progress)
+    staged = work.checkpointed("joins", _Staged, runner.stage)
     stored, pending = stored_joins(staged.record, context.pending), set(own.pending.files())
     for ref in (ref for ref in stored.files() if ref.path in pending):
         context.pending.write(ref.path, own.pending.read(ref.path), durable=False)
@@ -84,18 +86,14 @@ class _Runner:
     def __init__(self, plan: JoinPlan, work: JoinWork, segments: Segments, executor: Executor, progress: Progress):
         self._plan, self._work, self._segments = plan, work, segments
         self._executor, self._progress, self._workers = executor, progress, executor.budget.workers
-        self._name = [checkpoints.units_digest(units) for _, units in segments]
         # An earlier row's joined columns count towards a later row's aggregates, so then all rows are joined.
         whole = [(plan.tables[SOURCE].files, plan.tables[SOURCE].units)] if has_joined_history(work.joins) else segments
         self._units = [unit for _, units in whole for unit in units]
         self.joined = Joined(work, FileNumbers.of([file for files, _ in whole for file in files]))
 
-    def checkpointed(self, name: object, kind: Any, compute: Any) -> Any:
-        return self._work.checkpointed([name, self._name], kind, compute)
-
     def stage(self) -> _Staged:
         work, joins = self._work, self._work.joins
-        views = self.checkpointed("views", list[View], partial(find_views, work, self._segments, self._run))
+        views = work.checkpointed("views", list[View], partial(find_views, work, self._segments, self._run))
         kept, joined, broadcasts = list(self._kept_views(views)), self.joined, Broadcasts(work.context.task_bytes)
         tables: dict[str, StagedTable] = {}
         runs: dict[TableKey, list[Run]] = {}
@@ -119,7 +117,7 @@ class _Runner:
                 self._run("check keys", [partial(_check_unique, work, key, runs[key]) for key in lookups])
             else:
                 exchange = partial(self._exchange, links, inputs, joined, len(groups))
-                step = JoinStep(names, results=self.checkpointed(["results", number], list[Run], exchange))
+                step = JoinStep(names, results=work.checkpointed(["results", number], list[Run], exchange))
             row_bytes += _row_bytes(links, inputs, step)
             joined = replace(joined, steps=(*joined.steps, step))
         record = JoinRecord(
@@ -129,7 +127,7 @@ class _Runner:
         )
         results = [run for step in joined.steps for run in step.results or ()]
         held_bytes = broadcasts.held_bytes + sum(max(file.largest_page_bytes for file in run.files) for run in results)
-        staged = self.checkpointed("joins", _Staged, lambda: _Staged(list(joined.steps), record, row_bytes, held_bytes))
+        staged = work.checkpointed("joins", _Staged, lambda: _Staged(list(joined.steps), record, row_bytes, held_bytes))
         loaded = [listed for step in joined.steps for listed in step.tables or ()]
         discard(work.context, [run for listed in runs.values() if listed not in loaded for run in listed])
         return staged
@@ -159,14 +157,14 @@ class _Runner:
             readings = {name: reading(name) for name in names}
             parts = iter(self._run("read tables", [task for table in readings.values() for task in table.tasks]))
             return {
-                name: self.checkpointed(
+                name: work.checkpointed(
                     ["table", name], StagedTable, partial(table.staged, own, self._run, self._workers)
                 )
                 for name, table in readings.items()
                 for own in [list(islice(parts, len(table.tasks)))]
             }
 
-        return self.checkpointed(["tables", names], dict[str, StagedTable], stage)
+        return work.checkpointed(["tables", names], dict[str, StagedTable], stage)
 
     def _exchange(
         self, links: list[Link], tables: dict[TableKey, list[Run]], earlier: Joined, groups: int
@@ -179,9 +177,9 @@ class _Runner:
             parts = self._run(f"sort by {key}", [partial(_stage_keys, earlier, names, unit) for unit in self._units])
             return readable(work, [run for part in parts for run in part], self._run, self._workers)
 
-        source = self.checkpointed(["keys", names], list[Run], stage_source)
+        source = work.checkpointed(["keys", names], list[Run], stage_source)
         tasks = [
-            partial(work.checkpointed, ["partition", names, words, self._name], list[Run], task)
+            partial(work.checkpointed, ["partition", names, words], list[Run], task)
             for words in self._partitions([*source, *(run for runs in tables.values() for run in runs)])
             for task in [partial(join_partition, work, names, source, tables, words)]
         ]
@@ -224,8 +222,7 @@ def _stage_keys(earlier: Joined, names: list[str], unit: Unit) -> list[Run]:
         return writer.close()
 
     work = earlier.work
-    label = ["keys", names, checkpoints.unit_digest(unit), earlier.numbers.places(unit).tolist()]
-    return work.checkpointed(label, list[Run], stage)
+    return work.checkpointed(["keys", names, checkpoints.unit_digest(unit)], list[Run], stage)
 
 
 def _check_unique(work: JoinWork, key: TableKey, runs: list[Run]) -> None:

@@ -165,5 +165,4 @@ def _stage_unit(work: JoinWork, name: str, unit: Unit, scopes: Sequence[Scope], 
             audits.append(auditor.close())
         return _StagedUnit([writer.close() for writer in writers.values()], contents, audits)
 
-    label = ["table", name, checkpoints.unit_digest(unit), [scope.name for scope in scopes]]
-    return work.checkpointed(label, _StagedUnit, stage)
+    return work.checkpointed(["table", name, checkpoints.unit_digest(unit)], _StagedUnit, stage)

@@ -75,7 +75,7 @@ class Comparison:
     expired: list[ExpiredFile] = field(default_factory=list)
     """The files that are too old for `retain`. They are in no group."""
     departed: list[FileRef] = field(default_factory=list)
-    """The row lists of the segments whose files have changed or gone."""
+    """The row lists of the segments whose files have changed or gone, or that can see a change in a table."""
     leak: str | None = None
     """Why rows that the fitted state has seen may be held out now."""
 
@@ -174,18 +174,14 @@ def compare(
         groups=groups,
         corrections=[],
         expired=expired,
-        departed=lists_of(segment for group in groups if group.reason for segment in group.stored),
     )
     if found.previous and not problems:
         corrections = find_corrections(found.previous, snapshot, found.probing(executor, progress))
         found = replace(found, corrections=corrections)
     if last and not problems:
-        found = replace(
-            found,
-            groups=with_table_changes(
-                found.groups, found.tables, last, fingerprints, found.probing(executor, progress)
-            ),
-        )
+        groups = with_table_changes(groups, found.tables, last, fingerprints, found.probing(executor, progress))
+    departed = lists_of(segment for group in groups if group.reason for segment in group.stored)
+    found = replace(found, groups=groups, departed=departed)
     return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from etl.features.base import ColumnsFeature
 from etl.features.ledger import Ledger
 from etl.pipeline.context import BuildContext
-from etl.pipeline.joins.attach import joined_chunks
+from etl.pipeline.joins.attach import joined_chunks, with_keys
 from etl.pipeline.prepare.identity import content_hashes, occurrences
 from etl.pipeline.prepare.row_lists import NO_PART, RowListWriter, read_lists
 from etl.pipeline.prepare.splits import SplitAssigner, strata_of
@@ -19,13 +19,15 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, mix, salt
 from etl.sources.base import Request
-from etl.sources.units import Chunk, Unit, split_origins
+from etl.sources.units import Chunk, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
-from etl.storage.arrays import to_arrow
+from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef
 
 # Columns added to the records: the row key, the index of the split in `context.splits`, and the row's identity.
 KEY, SPLIT, IDENTITY = "__key", "__split", "__identity"
+# Columns that last only while a chunk is joined: the hash of a row's content, and its number among equal rows.
+_HASH, _NUMBER = "__hash", "__number"
 
 
 def request_of(context: BuildContext) -> Request:
@@ -92,18 +94,16 @@ class RecordReader:
 
     def assigned(self, request: Request) -> Iterator[Assigned]:
         context, identity = self._context, self._context.identity
-        for chunk, raw, ledger in joined_chunks(context, self._unit, request):
+        chunks = read_unit(context.format, self._unit, with_keys(context, request))
+        for chunk, raw, ledger in joined_chunks(context, self._unit, map(self._identified, chunks)):
+            content, numbers = (to_numpy(raw.pop(name)) if name in raw else None for name in (_HASH, _NUMBER))
             columns = context.transforms.apply(raw, ledger)
             self._retain(columns, ledger)
             files, positions = split_origins(chunk.origins)
             salts, splits = self._salts[files - self._first], self._splits[files - self._first]
-            hashes = identities = listed = keys = derived_keys(salts, positions)
-            numbers = None
-            if identity.columns:
-                hashes = content_hashes(identity, raw, len(keys))
-                hashes = identities = listed = np.where(hashes == 0, keys, hashes)
-            if identity.kind == "numbered":
-                numbers = occurrences(hashes ^ salts)
+            keys = derived_keys(salts, positions)
+            hashes = identities = listed = keys if content is None else content
+            if numbers is not None:
                 identities = derived_keys(hashes, numbers)
                 # Every file has the same few identities, and an exception is for one row.
                 listed = mix(identities ^ salts)
@@ -138,6 +138,19 @@ class RecordReader:
             if not ledger.kept.all():
                 kept = replace(kept, rows=kept.rows.filter(to_arrow(ledger.kept)), origins=kept.origins[ledger.kept])
             yield chunk, ledger, kept
+
+    def _identified(self, chunk: Chunk) -> Chunk:
+        """Equal rows are numbered before the joins cut the chunk, so that no change in a table can move a row."""
+        identity, rows = self._context.identity, chunk.rows
+        if not identity.columns and identity.kind != "numbered":
+            return chunk
+        files, positions = split_origins(chunk.origins)
+        salts = self._salts[files - self._first]
+        hashes = content_hashes(identity, dict(zip(rows.schema.names, rows.columns, strict=True)), len(positions))
+        hashes = np.where(hashes == 0, derived_keys(salts, positions), hashes)
+        added = {_HASH: hashes} | ({_NUMBER: occurrences(hashes ^ salts)} if identity.kind == "numbered" else {})
+        columns = [*rows.columns, *map(to_arrow, added.values())]
+        return replace(chunk, rows=pa.RecordBatch.from_arrays(columns, [*rows.schema.names, *added]))
 
     def _retain(self, columns: Columns, ledger: Ledger) -> None:
         if self._axis:
