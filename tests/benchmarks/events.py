@@ -1,6 +1,7 @@
 """Join 5 million impressions to users, prices and 20 million events, beside DuckDB and Polars.
 
-`--tenfold` compares our own runs at that size and at ten times it, which takes 30 GB of disk.
+`--tenfold` compares our own runs at that size and at ten times it, which takes 30 GB of disk. `--windows`
+compares our own runs of every aggregate over windows of an hour and of 30 days.
 """
 
 import argparse
@@ -88,6 +89,20 @@ def tenfold(options):
     return verdict(f"{growth:.1f} times the time, at most 12", growth <= 12) & within(runs[1], options.memory)
 
 
+def windows(options):
+    spec, runs = spec_of(events_folder(options.rows, options.busy), OUTPUT), {}
+    calls = {name: f"{name}(amount)" for name in ("sum", "avg", "stddev", "min", "max", "first", "last")}
+    calls |= {"events": "count(*)", "items": "count(distinct item_id)"}
+    spec |= {"tables": {"events": spec["tables"]["events"]}, "join": []}
+    spec["features"] = {name: {"type": "copy", "column": name} for name in calls}
+    for window in ("1h", "30d"):
+        spec["aggregate"] = {"table": "events", "key": "user_id", "window": window, "columns": calls}
+        runs[window] = timed(build_command(spec, "--memory", options.memory), OUTPUT)
+        print(f"{window:4}{runs[window]}  {runs[window].stages}", flush=True)
+    growth = runs["30d"].cpu_seconds / runs["1h"].cpu_seconds
+    return verdict(f"{growth:.2f} times the CPU time, at most 2", growth <= 2) & within(runs["30d"], options.memory)
+
+
 def within(run, memory):
     return verdict(
         f"A peak of {run.peak_bytes / 2**30:.2f} GiB, at most {memory}", run.peak_bytes <= parse_size(memory)
@@ -98,11 +113,12 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--memory", default="2GiB")
     parser.add_argument("--tenfold", action="store_true")
+    parser.add_argument("--windows", action="store_true")
     parser.add_argument("--busy", action="store_true", help="give one user a third of all rows")
     options = sized(__doc__, parser, rows=(1_000_000, 5_000_000))
     # The first run compiles.
     timed(ours(events_folder(200_000), options.memory), OUTPUT)
-    met = (tenfold if options.tenfold else beside_peers)(options)
+    met = (tenfold if options.tenfold else windows if options.windows else beside_peers)(options)
     shutil.rmtree(OUTPUT)
     return met
 

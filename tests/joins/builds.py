@@ -1,12 +1,13 @@
 """Write a case's tables as files, build it, and read the joined columns back."""
 
+import random
 from pathlib import Path
 
 import etl
 from etl.pipeline.build import run_build
 from etl.spec.load import load_spec
 from tests.inline import PicklingExecutor
-from tests.joins.oracle import joined_names
+from tests.joins.oracle import CALLS, joined_names, random_log
 from tests.tables import stored, write
 
 # So little memory that nothing is broadcast, and a key of a few rows is too busy.
@@ -42,3 +43,26 @@ def stored_rows(spec):
     """By `row`, the stored rows of all splits."""
     data = etl.Dataset(spec["output"])
     return {row["row"]: row for split in data.splits for row in stored(data, split).to_pylist()}
+
+
+def busy_case(rows, events):
+    """One user has a third of the rows. Every function runs over all the past, over a window and over the last few."""
+    rng, calls = random.Random(0), [text for text in CALLS if text != "list(n)"]
+    source, key = random_log(rng, rows, hours=range(60), keys=8), {"user": "user"}
+
+    def aggregate(name, texts, table="events", **options):
+        columns = {f"{name}{number}": text for number, text in enumerate(texts)}
+        return {"table": table, "key": key, "columns": columns, **options}
+
+    case = {
+        "tables": {"events": {"time": "at"}, "facts": {}},
+        "join": [{"table": "events", "key": key, "columns": ["n"], "prefix": "latest_"}],
+        "aggregate": [
+            aggregate("all", calls),
+            aggregate("day", calls, window="1d", where="n % 3 > 0"),
+            aggregate("few", ["list(n)", "sum(x)"], last=20),
+            aggregate("fact", ["count(*)", "max(n)"], "facts"),
+        ],
+    }
+    log = random_log(rng, events, hours=range(60), keys=8)
+    return case, {"source": source.append_column("row", source["n"]), "events": log, "facts": log}

@@ -1,7 +1,6 @@
 """Joins in a build: against a nested loop, in any memory, and with the rest of a spec."""
 
 import json
-import random
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,8 +9,8 @@ import pytest
 
 import etl
 from etl.pipeline.joins import busy, run, tables
-from tests.joins.builds import CRAMPED, build, full_spec, stored_rows, write_tables
-from tests.joins.oracle import CALLS, START, assert_same, expected_rows, random_case, random_log
+from tests.joins.builds import CRAMPED, build, busy_case, full_spec, stored_rows, write_tables
+from tests.joins.oracle import START, assert_same, expected_rows, random_case
 from tests.paused import PausedBuild
 from tests.tables import shard_bytes, write
 
@@ -34,29 +33,6 @@ def test_a_build_equals_a_nested_loop(tmp_path, seed):
     for name, accounts in result.tables.items():
         untimed = given[name]["at"].null_count if "time" in case["tables"][name] else 0
         assert (accounts.read, accounts.kept) == (len(given[name]), len(given[name]) - untimed)
-
-
-def busy_case(rows, events):
-    """One user has a third of the rows. Every function runs over all the past, over a window and over the last few."""
-    rng, calls = random.Random(0), [text for text in CALLS if text != "list(n)"]
-    source, key = random_log(rng, rows, hours=range(60), keys=8), {"user": "user"}
-
-    def aggregate(name, texts, table="events", **options):
-        columns = {f"{name}{number}": text for number, text in enumerate(texts)}
-        return {"table": table, "key": key, "columns": columns, **options}
-
-    case = {
-        "tables": {"events": {"time": "at"}, "facts": {}},
-        "join": [{"table": "events", "key": key, "columns": ["n"], "prefix": "latest_"}],
-        "aggregate": [
-            aggregate("all", calls),
-            aggregate("day", calls, window="1d", where="n % 3 > 0"),
-            aggregate("few", ["list(n)", "sum(x)"], last=20),
-            aggregate("fact", ["count(*)", "max(n)"], "facts"),
-        ],
-    }
-    log = random_log(rng, events, hours=range(60), keys=8)
-    return case, {"source": source.append_column("row", source["n"]), "events": log, "facts": log}
 
 
 @slow
