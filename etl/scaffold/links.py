@@ -29,7 +29,7 @@ class WouldLeak(Exception):
 def links_to(source: Profile, table: Profile, keys: list[Key], through: Link | None = None) -> list[Link]:
     """Raises WouldLeak."""
     key = keys[0]
-    if table.unclear_times:
+    if table.unclear_times and (source.times or source.unclear_times or not key.is_unique):
         raise WouldLeak(
             f"the times in `{table.unclear_times[0]}` are unclear. Declare their form, and give it a `time`"
         )

@@ -38,6 +38,10 @@ def is_time_name(name: str) -> bool:
     return not _TIME.isdisjoint(words(name)[-1:])
 
 
+def is_date_name(name: str) -> bool:
+    return is_time_name(name) and words(name)[-1] != "time"
+
+
 def is_bare_time_name(name: str) -> bool:
     return set(words(name)) <= _TIME | {"event", "utc", "created"}
 

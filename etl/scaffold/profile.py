@@ -88,6 +88,9 @@ class Profile:
     def unclear_times(self) -> list[str]:
         """Columns of dates that cannot be compared as they are."""
         unread = [name for name in self.sample.unreadable if names.is_calendar_name(name)]
+        # Such as 20260131, or a spreadsheet's count of days. A `time` in numbers is often a duration.
+        numbers = (field.name for field in self.sample.rows.schema if is_number(field.type))
+        unread += [name for name in numbers if name not in self.times and names.is_date_name(name)]
         return [*unread, *(name for name, times in self.times.items() if times.kind == "dates in an unclear form")]
 
     @cached_property

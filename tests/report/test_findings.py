@@ -50,7 +50,7 @@ def test_match_rates_and_the_accounts_of_each_table(tmp_path):
     assert report.findings[1] == "Most records have no match in `users` (70%)."
 
 
-@pytest.mark.parametrize("share", [0.5, 0.04])
+@pytest.mark.parametrize("share", [pytest.param(0.5, marks=pytest.mark.slow), 0.04])
 def test_planted_leaks_of_classes_are_named_and_nothing_else(tmp_path, share):
     chance = np.random.default_rng(0)
     score = chance.normal(size=ROWS)

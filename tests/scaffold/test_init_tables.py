@@ -88,7 +88,7 @@ def joined_rows(result):
     return [{name: row[f"raw_{name}"] for name in columns} for row in rows], data
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("suffix", ["parquet", pytest.param("csv", marks=pytest.mark.slow)])
 def test_the_spec_builds_and_each_row_sees_only_its_past(tmp_path, suffix):
     tables = shop()
     result = init(tmp_path, tables, None, suffix)
@@ -188,6 +188,7 @@ EVENTS = {"user_id": [n % 20 for n in range(100)], "amount": [n / 7 for n in ran
         (EVENTS | {"at": [time.replace(tzinfo=UTC) for time in moments(100, 3)]}, "holds times with a zone"),
         (EVENTS | {"at": [f"0{n % 9 + 1}/02/2026" for n in range(100)]}, "the times in `at` are unclear"),
         (EVENTS | {"at": LATE[:100]}, "later than the source's"),
+        (USERS | {"updated_at": [46023.5] * 20}, "the times in `updated_at` are unclear"),
         (USERS | {"last_login": LATE[:20]}, "`last_login` is often after the source's `at`"),
         ({"click_id": list(range(0, ROWS, 3)), "refund": [1.5] * 80}, "a row for only some `id`"),
         ({"click_id": list(range(ROWS)), "at": LATE, "stars": [1, 2] * 120}, "`at` is often after"),
@@ -222,6 +223,7 @@ def test_what_is_filled_in_later_makes_no_feature(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_numeric_times_odd_names_and_a_lookup_that_repeats_a_key(tmp_path):
     source = clicks()
     source["timestamp"] = [int(time.replace(tzinfo=UTC).timestamp()) for time in source.pop("at")]
@@ -234,6 +236,14 @@ def test_numeric_times_odd_names_and_a_lookup_that_repeats_a_key(tmp_path):
         seen = [n / 7 for n, time in enumerate(times) if n % 20 == user and at - 604800 <= time < at]
         assert row["events_avg_order_by_x_604800"] == (pytest.approx(np.mean(seen)) if seen else None)
         assert row["users__age"] == 20.5 + user
+
+
+def test_csv_tables_that_spell_a_key_and_a_time_in_other_cases(tmp_path):
+    events = {"USER_ID": EVENTS["user_id"], "AT": moments(100, 3)}
+    rows, _ = joined_rows(init(tmp_path, {"clicks": clicks(), "events": events}, suffix="csv"))
+    for row, raw in zip(rows, pa.table(clicks()).to_pylist(), strict=True):
+        own = events["AT"][raw["user_id"] :: 20]
+        assert row["events_count_7d"] == sum(raw["at"] - timedelta(7) <= at < raw["at"] for at in own)
 
 
 def test_tables_without_any_time_and_split_files(tmp_path):

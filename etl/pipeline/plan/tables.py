@@ -39,6 +39,8 @@ class ListedTable:
     files: list[SourceFile]
     """In the table's order, which is that of their paths."""
     function: RowFunction | None
+    words: tuple[str, ...] = ()
+    """The spec's words for its columns. A CSV header takes their case, whichever the source's columns have."""
     _probes: list[Probe] = field(default_factory=list)
 
     def probing(self, probing: Probing) -> Probing:
@@ -47,6 +49,7 @@ class ListedTable:
             return probing
         names = Categorical(probing.categorical.patterns, ()) if probing.categorical else None
         options = self.reading.storage_options
+        probing = replace(probing, mentioned=[*probing.mentioned, *self.words])
         return replace(probing, storage_options=options, known=pa.schema([]), categorical=names, habits={})
 
     def probes(self, probing: Probing) -> list[Probe]:
@@ -121,7 +124,8 @@ def list_tables(
     for name, table in spec.tables.items():
         files = FileSource(table.path, table.storage_options, spec.output, partial(_format, name, table, problems))
         found, code = files.snapshot(), _function(name, table, loaded.folder, problems)
-        tables[name] = _listed(name, files, found, table.storage_options, code.call if code else None)
+        listed = _listed(name, files, found, table.storage_options, code.call if code else None)
+        tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))
         given = masked_options(found.format.model_dump(mode="json", exclude_defaults=True))
         parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
     given = options.model_dump(mode="json", exclude_defaults=True, exclude={"source"})
@@ -129,12 +133,20 @@ def list_tables(
 
 
 def words_in_joins(spec: Spec) -> list[str]:
-    """Words that may name columns of the source or of a table."""
-    texts = [text for table in spec.tables.values() for text in (*table.derive.values(), *table.filter)]
-    texts += [text for entry in spec.aggregate for text in (entry.where or "", *entry.columns.values())]
-    names = [name for entry in join_options(spec).entries for pair in entry.key.items() for name in pair]
-    names += [name for entry in spec.join for name in entry.columns or ()]
-    names += [name for table in spec.tables.values() for name in (table.time, *table.map) if name]
+    """Words that may name columns of a table, and then those that may name the source's."""
+    keys = [name for entry in join_options(spec).entries for name in entry.key]
+    return [*(word for name in (*spec.tables, SOURCE) for word in _words_of_table(spec, name)), *keys]
+
+
+def _words_of_table(spec: Spec, name: str) -> list[str]:
+    joins = [entry for entry in spec.join if entry.table == name]
+    aggregates = [entry for entry in spec.aggregate if entry.table == name]
+    texts = [text for entry in aggregates for text in (entry.where or "", *entry.columns.values())]
+    names = [column for entry in joins for column in entry.columns or ()]
+    names += [column for entry in join_options(spec).entries if entry.table == name for column in entry.key.values()]
+    if table := spec.tables.get(name):
+        texts += [*table.derive.values(), *table.filter]
+        names += [column for column in (table.time, *table.map) if column]
     return [*(word for text in texts for word in column_tokens(text)), *names]
 
 
