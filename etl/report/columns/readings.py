@@ -16,6 +16,8 @@ from etl.storage.columns import UNTRAINED, Column
 
 _MAX_OBJECTS = 500
 _LARGEST = 1e150
+_NULL_BOOLEAN = 2
+_BOOLEANS = {0: Name("False"), 1: Name("True"), _NULL_BOOLEAN: Name(MISSING, reserved=True)}
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class DecodedSample:
         values, weights = table.reshape(-1), np.repeat(weights, table.shape[1])
         if column.pad == UNTRAINED and column.layout == "ragged":
             return values[values != UNTRAINED], weights[values != UNTRAINED]
+        if column.dtype == "bool":
+            return np.nan_to_num(values, nan=_NULL_BOOLEAN), weights
         return _as_seconds(values), weights
 
 
@@ -104,7 +108,7 @@ def read(channel: Channel, groups: Mapping[str, DecodedSample]) -> dict[str, Rea
     if channel.kind == "ids":
         return _by_name(channel, series)
     if channel.column.dtype == "bool" and channel.kind == "numbers":
-        return {name: _values(numbers, {0: Name("False"), 1: Name("True")}) for name, numbers in series.items()}
+        return {name: _values(numbers, _BOOLEANS) for name, numbers in series.items()}
     return {
         name: Numbers.of(on_raw_scale(channel, numbers.values), numbers.weights, numbers.rows)
         for name, numbers in series.items()
