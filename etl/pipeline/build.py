@@ -12,6 +12,7 @@ from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
+from etl.pipeline.finish.segments import finish_segments
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
 from etl.pipeline.plan.commits import Commit, first_base, plan_commits
@@ -21,7 +22,7 @@ from etl.pipeline.plan.stale import stale_segments
 from etl.pipeline.prepare.departed import LeakError
 from etl.pipeline.result import BuildResult
 from etl.pipeline.run_steps import run_steps
-from etl.pipeline.stages import Build, departed_rows, finish_segments, fit_segments, prepare_each, prepare_segments
+from etl.pipeline.stages import Build, departed_rows, fit_segments, prepare_each, prepare_segments
 from etl.pipeline.staging import clear_after_commit, overtaking_version, staging_area
 from etl.pipeline.summary import Work, build_result, fit_notes, resume_notes
 from etl.progress import Progress

@@ -10,13 +10,14 @@ from etl.accounting import total_audit
 from etl.errors import EtlError, InputError
 from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.context import BuildContext
+from etl.pipeline.finish.segments import Finished
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, learns
 from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.fingerprint import SOURCE, resolved
 from etl.pipeline.plan.inputs import content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
-from etl.pipeline.stages import Build, Finished, PreparedSegment
+from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
 from etl.pipeline.tolerance import check_rejected
 from etl.sources.listing import with_sidecars

@@ -26,8 +26,9 @@ from etl.pipeline.budget import shared_budget
 from etl.pipeline.cluster.dispatch import tasks_in_flight
 from etl.pipeline.finish import id_maps
 from etl.pipeline.finish.schema import shard_schema_of
-from etl.pipeline.finish.shards import _WrittenShard
+from etl.pipeline.finish.segments import finish_segments
 from etl.pipeline.fit import counts
+from etl.pipeline.fit.extension import FittedVocabulary
 from etl.pipeline.plan import comparison
 from etl.pipeline.plan.commits import first_base, plan_commits
 from etl.pipeline.plan.plan import make_plan
@@ -111,7 +112,7 @@ class Model(PicklingExecutor):
         self.upload(self.summary.size_bytes)
         return self.summary
 
-    _keep_summaries = _merge_files
+    _write_summaries = _merge_files
 
     def _statistics(self, context, refs, names, version):
         self.count([own.size_bytes for own in refs])
@@ -127,20 +128,21 @@ class Model(PicklingExecutor):
         self.ranges[path] = (share.high - share.low) // count
         return [counts.Entries(path, 0, entries * ENTRY_BYTES // count, entries // count)] * count
 
-    def _keep_counts(self, context, share, most=None):
+    def keep_counts(self, context, share, most=None):
         entries = min(self.merged_entries(share), most or 1 << 62)
         self.upload(entries * ENTRY_BYTES)
         return counts.Entries((file := FileRef(**ref(entries * ENTRY_BYTES))).path, 0, file.size_bytes, entries, file)
 
     def _total(self, context, share):
-        return self._keep_counts(context, share, MAX_SIZE)
+        return self.keep_counts(context, share, MAX_SIZE)
 
-    def _rank(self, context, slot, parts, earlier, version):
+    def _fit_afresh(self, context, slot, parts, earlier, version):
         values = min(MAX_SIZE, sum(part.entries for part in parts))
         self.count([part.size_bytes for part in parts])
         self.upload(values * ENTRY_BYTES)
         rule = context.vocabularies[slot].rule
-        return VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
+        file = VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
+        return FittedVocabulary(file)
 
     def _map(self, context, slot, file, dictionaries):
         self.count([file.size_bytes, *(own.size_bytes for own in dictionaries)])
@@ -186,10 +188,7 @@ class Model(PicklingExecutor):
             self.upload(300)
         index = Span(offset=0, size_bytes=0, checksum="0" * 16)
         place = {"split": "train", "index": index}
-        return [
-            _WrittenShard(Shard(**ref(c.size_bytes), rows=c.rows, block_rows=c.block_rows, **place), set())
-            for c in cuts
-        ]
+        return [Shard(**ref(cut.size_bytes), rows=cut.rows, block_rows=cut.block_rows, **place) for cut in cuts]
 
 
 @contextmanager
@@ -204,8 +203,8 @@ def started(loaded, executor):
 def real_unit(loaded):
     """A unit's result, and what the fit makes of it."""
     with started(loaded, PicklingExecutor(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)) as (build, *planned):
-        [segment] = stages.prepare_segments(build, *planned)
-        unit = prepare._prepare_unit(segment.context, segment.units[0], True, True)
+        _, [segment] = stages.prepare_segments(build, *planned)
+        unit = prepare._prepare_unit(segment.context, segment.plan.units[0], True, True)
         fitted = stages.fit_segments(build, *planned, [segment])
     model = Model(unit, unit.summaries[0])
     model.statistics = {name: feature.state for name, feature in fitted.features.items()}, None, {}
@@ -247,7 +246,7 @@ def main():
             f"{options.terabytes:g} TB: {count:,} files, {len(build.plan.units):,} units, {len(segments)} segments",
             flush=True,
         )
-        tried = stages.prepare_segments(build, base, replace(commit, segments=segments[: options.segments]))
+        _, tried = stages.prepare_segments(build, base, replace(commit, segments=segments[: options.segments]))
         before, stats = (
             (model.requests.copy(), model.bytes.copy(), model.tasks),
             [pickle.dumps(segment.stats) for segment in tried],
@@ -256,7 +255,7 @@ def main():
         fitted = stages.fit_segments(build, base, commit, every)
         once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
         for segment in tried:
-            stages.finish_segments(build, base, commit, [segment], fitted)
+            finish_segments(build, base, commit, [segment], fitted)
             print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)
     shutil.rmtree(folder)
 

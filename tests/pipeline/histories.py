@@ -116,6 +116,9 @@ class History:
             changes += [{"split": split | {"fold": (split["fold"] + 1) % split["folds"]}}] * 4
         self.spec = self.spec | self.random.choice(changes)
 
+    def hold_out_rows(self):
+        {"column": self.source.change_part, "folders": self.source.move_row}.get(self.kind, self.source.correct)()
+
     def compact(self):
         etl.compact(self.spec["output"])
 
@@ -167,7 +170,7 @@ class History:
             assert splits == wanted
         if not {"gap", "column"} & split.keys():
             assert splits.keys() == rows.keys()
-        if split.keys() & {"fractions", "folds"} and "time" not in split and same_split and self.kind != "by":
+        if split.keys() & {"fractions", "folds"} and "time" not in split and same_split:
             assert not {row for row in splits if self._splits.get(row, splits[row]) != splits[row]}, "rows have moved"
         if "by" in split:
             groups = {(*(rows[row][name] for name in np.ravel(split["by"])), own) for row, own in splits.items()}

@@ -1,4 +1,4 @@
-"""A table in files, and what people do to one over time. Each edit is a method that returns nothing."""
+"""A table in files, and what people do to one over time."""
 
 import shutil
 from datetime import datetime, timedelta
@@ -79,12 +79,12 @@ class Source:
     def reorder(self):
         self.random.shuffle(self.files[self._any_file()])
 
-    def hold_out_rows(self):
-        """Rows go to the last folder, or to the last value of `part`."""
+    def change_part(self):
         rows = self.files[self._any_file()]
-        if len(self.folders) == 1:
-            rows[0] = rows[0] | {"part": 4}
-        elif len(rows) > 1:
+        rows[0] = rows[0] | {"part": 4}
+
+    def move_row(self):
+        if len(rows := self.files[self._any_file()]) > 1:
             self.files[self._name(self.folders[-1])] = [rows.pop()]
 
     def _training_files(self):

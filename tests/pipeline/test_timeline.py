@@ -61,7 +61,8 @@ def test_losing_the_newest_day_takes_the_cutoffs_back_and_fits_afresh(tmp_path):
     result = build_inline(spec)
     assert spans(etl.Dataset(result.uri)) == [(0, 71), (72, 95), (96, 119)]
     assert etl.Dataset(result.uri).vocabulary("day")[3:] == ["d0", "d1", "d2"]
-    assert "day: fitted afresh, since a cut-off has moved across rows that were trained on" in build_text(result)
+    for text in (build_text(result), plan_text(etl.plan(spec))):
+        assert "afresh, since a cut-off has moved across rows that were trained on" in text
 
 
 def test_a_day_leaves_without_the_others_being_read(tmp_path):

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from etl.pipeline.compact.choice import choose
 from etl.pipeline.compact.segments import compacted
+from etl.pipeline.finish.segments import Finished
 from etl.pipeline.plan.commits import Base
-from etl.pipeline.stages import Build, Finished
+from etl.pipeline.stages import Build
 
 
 def piled_up(build: Build, base: Base, finished: Finished) -> list[list[int]]:

@@ -7,6 +7,7 @@ from etl.options import format_size
 from etl.report.figures import counted
 from etl.report.terminal.joins import planned_joins
 from etl.report.terminal.text import changes_text, first_few, paragraphs
+from etl.storage.changes import Changes
 
 if TYPE_CHECKING:
     from etl.pipeline.result import CleanResult, CompactResult, PlanResult, ScheduleResult
@@ -41,10 +42,16 @@ def plan_text(result: "PlanResult") -> str:
         planned_joins(result.joins),
         [f"feature `{name}`: {meanings[fit.action]}, since {fit.reason}" for name, fit in result.features.items()],
         [f"Note: {note}" for note in result.notes],
-        [f"The last build made version {result.version - (not result.up_to_date)}.", *changes_text(result.last_changes)]
-        if result.last_changes
-        else [],
+        _last_build(result.version - (not result.up_to_date), result.last_changes) if result.last_changes else [],
     )
+
+
+def _last_build(version: int, changes: Changes) -> list[str]:
+    lines = [f"The last build made version {version}.", *changes_text(changes)]
+    for reason in dict.fromkeys(changes.refitted.values()):
+        names = [name for name, why in changes.refitted.items() if why == reason]
+        lines.append(f"  {first_few(names)}: fitted afresh, since {reason}")
+    return lines
 
 
 def compact_text(result: "CompactResult") -> str:

@@ -63,9 +63,6 @@ def changes_text(changes: Changes) -> list[str]:
     if rest := changes.ids[_SHOWN:]:
         added, retired = sum(ids.added for ids in rest), sum(ids.retired for ids in rest)
         lines.append(f"  {counted(len(rest), 'other column')}: {counted(added, 'id')} added, {retired:,} retired")
-    for reason in dict.fromkeys(changes.refitted.values()):
-        names = [name for name, why in changes.refitted.items() if why == reason]
-        lines.append(f"  {first_few(names)}: fitted afresh, since {reason}")
     return lines
 
 
