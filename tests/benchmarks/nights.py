@@ -1,6 +1,8 @@
 """A year of nightly builds of a 30-day window whose items keep changing, beside a fresh build every month.
 
-All builds share two workers that are already running, so no time includes start-up.
+All builds share two workers that are already running, so no time includes start-up. The year's days are small, so
+that it ends soon, and a build's fixed costs weigh on them. The required share of a fresh build's time is that of a week
+of larger days.
 """
 
 import argparse
@@ -105,11 +107,28 @@ def fresh_s(executor, split, day, rounds):
     return statistics.median(times)
 
 
+def first_window(executor, split, rows):
+    """The time of the first build."""
+    shutil.rmtree(HOME, ignore_errors=True)
+    (HOME / "days").mkdir(parents=True)
+    for day in range(WINDOW_DAYS):
+        write_day(day, rows)
+    return build_s(executor, HOME / "nightly", split)
+
+
+def week_share(executor, split, rows):
+    first_s, times = first_window(executor, split, rows), []
+    for day in range(WINDOW_DAYS, WINDOW_DAYS + 7):
+        write_day(day, rows)
+        times.append(build_s(executor, HOME / "nightly", split))
+    print(f"With {rows:,} rows a day, a night takes {statistics.mean(times):.2f} s, and a fresh build {first_s:.1f} s.")
+    return statistics.mean(times) / first_s
+
+
 def run_year(executor, options):
     split, nightly, times = SPLITS[options.split], HOME / "nightly", []
-    for day in range(WINDOW_DAYS):
-        write_day(day, options.rows)
-    build_s(executor, nightly, split)
+    first_window(executor, split, options.rows)
+    print(f"With {options.rows:,} rows a day, nightly / fresh:")
     print(f"{'night':>5}{'mean s':>9}{'fresh s':>9}{'share':>7}{'MiB':>8}{'unknown':>18}{'days in a batch':>18}")
     for night in range(1, options.nights + 1):
         write_day(day := WINDOW_DAYS + night - 1, options.rows)
@@ -130,11 +149,10 @@ def run_year(executor, options):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--split", choices=SPLITS, default="last")
-    options = sized(__doc__, parser, nights=(10, 365), rows=(20_000, 100_000), rounds=(1, 1))
-    shutil.rmtree(HOME, ignore_errors=True)
-    (HOME / "days").mkdir(parents=True)
+    options = sized(__doc__, parser, nights=(10, 365), rows=(5000, 50_000), large=(20_000, 1_000_000), rounds=(1, 1))
     with open_executor(RunOptions.checked(workers=2, memory="2GiB")) as executor:
         months = list(run_year(executor, options))
+        share = week_share(executor, SPLITS[options.split], options.large)
     shutil.rmtree(HOME)
     if options.quick:
         return True
@@ -143,7 +161,6 @@ def main():
     def growth(figure):
         return statistics.median(map(figure, late)) / statistics.median(map(figure, early))
 
-    share = statistics.median(month.night_s / month.fresh_s for month in months)
     slower, larger = growth(lambda month: month.night_s / month.fresh_s), growth(lambda month: month.size_bytes)
     unknown = max(month.nightly.unknown - month.fresh.unknown for month in months)
     mix = min(month.nightly.days / month.fresh.days for month in months)

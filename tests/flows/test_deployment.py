@@ -252,7 +252,7 @@ def test_without_a_pool_the_command_runs_the_builds_itself(server, client, tmp_p
     (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
     command = [*PYTHON, "etl", "schedule", tmp_path / "spec.yaml", "--cron", "0 2 1 1 *", "--name", "served"]
     with service(
-        [*command, "--scheduler", client.scheduler.address],
+        [*command, "--scheduler", client.scheduler.address, "--grace", "14d"],
         tmp_path / "home",
         environment | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"},
     ):
@@ -260,6 +260,7 @@ def test_without_a_pool_the_command_runs_the_builds_itself(server, client, tmp_p
         run_id = api.post(f"/deployments/{deployment}/create_flow_run", json={}).json()["id"]
         eventually(lambda: api.get(f"/flow_runs/{run_id}").json()["state_type"] in ("COMPLETED", "FAILED", "CRASHED"))
     assert etl.Dataset(tmp_path / "out").rows() == 100
+    assert api.get("/deployments/name/etl-clean/served").json()["parameters"]["grace"] == "14d"
 
 
 def test_make_up_starts_everything_on_loopback_and_ctrl_c_ends_it(tmp_path):
