@@ -207,7 +207,7 @@ def real_unit(loaded):
         unit = prepare._prepare_unit(segment.context, segment.plan.units[0], True, True)
         fitted = stages.fit_segments(build, *planned, [segment])
     model = Model(unit, unit.summaries[0])
-    model.statistics = {name: feature.state for name, feature in fitted.features.items()}, None, {}
+    model.statistics = fitted.features, None
     model.finished = shard_schema_of(build.context, fitted).schema.append(unit.runs[0].schema.field("__order"))
     return model
 
