@@ -159,12 +159,12 @@ class RunWriter:
         # Freed memory is never reused perfectly.
         return self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
 
-    def flush(self, dictionaries: Iterable[pa.RecordBatch] = ()) -> Run:
+    def flush(self, dictionaries: Iterable[pa.RecordBatch] = (), page_size: int | None = None) -> Run:
         with self._context.staging.draft("runs") as draft:
             spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
             rows, self._held_bytes = RowBuffer(self._held), 0
             order = stable_order(rows.column(ORDER))
-            cuts = page_cuts(self._context, rows, order, self._page_size)
+            cuts = page_cuts(self._context, rows, order, page_size or self._page_size)
             run = _write(draft, map(rows.take, np.split(order, cuts)))
         return replace(run, dictionaries=tuple(spans))
 

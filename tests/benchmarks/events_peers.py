@@ -85,7 +85,7 @@ def with_duckdb(folder, output):
     """)
     moments = db.sql("select " + ", ".join(f"(avg({name}), stddev_pop({name}))" for name in DENSE) + " from joined")
     scaled = [
-        f"(({n} - {mean}) / {std})::float as {n}" for n, (mean, std) in zip(DENSE, moments.fetchone(), strict=True)
+        f"(({n} - {mean}) / {std})::float as {n}" for n, (mean, std) in zip(DENSE, moments.fetchall()[0], strict=True)
     ]
     db.sql(f"""
         copy (

@@ -13,6 +13,7 @@ from etl.options import format_size
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.joins.attach import index_of
 from etl.pipeline.joins.busy import BusyKey, busy_keys
+from etl.pipeline.joins.plan import link_groups
 from etl.pipeline.joins.work import JoinWork
 from etl.shuffle.merge import WordRange
 from etl.shuffle.ranges import RangeReader
@@ -24,6 +25,8 @@ from etl.storage.arrays import to_numpy
 _BATCH_SHARE, _KEY_SHARE, _RESULT_SHARE = 1 / 16, 1 / 8, 0.45
 # More rows at a time would no longer fit the processor's cache.
 _BATCH_BYTES = 16 << 20
+# Larger pages of results would save no more time.
+_LARGEST_PAGE_BYTES = 1 << 20
 
 Tables = Mapping[TableKey, TableIndex | BusyKey]
 
@@ -39,7 +42,7 @@ def join_partition(
         RangeReader(context, source, words),
         {key: RangeReader(context, tables[key], words) for key in tables},
     )
-    results = _Results(work, links, batch_bytes)
+    results = _Results(work, links, batch_bytes, sum(run.total_rows for run in source))
 
     def join(held: Mapping[TableKey, list[pa.RecordBatch]], word: int) -> None:
         indexes = {key: index_of(work, key, by_table[key], batches) for key, batches in held.items()}
@@ -60,6 +63,11 @@ def join_partition(
             for rows, blocks in busy_keys(work, by_table, ours.through(word), rest):
                 results.add(rows, blocks)
     return results.close()
+
+
+def results_share(work: JoinWork) -> float:
+    """For `premerge` of one exchange's results. A merge needs about three pages for each that a reader holds."""
+    return 1.2 / max(2, len(link_groups(work.joins)))
 
 
 def _cuts(readers: Iterable[RangeReader], words: WordRange, batch_bytes: int) -> list[int]:
@@ -92,8 +100,11 @@ def _emptied(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 class _Results:
     """Computes the links' columns for rows of the source, and stages them."""
 
-    def __init__(self, work: JoinWork, links: Sequence[Link], batch_bytes: int) -> None:
+    def __init__(self, work: JoinWork, links: Sequence[Link], batch_bytes: int, all_rows: int) -> None:
         self._links, self._batch_bytes = links, batch_bytes
+        # A run's pages grow with its share of the rows, for as long as no runs would have to be merged.
+        self._page_bytes, self._held_rows = work.page_bytes, 0
+        self._page_bytes_per_row = results_share(work) * work.context.task_bytes / 4 / max(1, all_rows)
         self._row_limit = max(batch_bytes, int(_KEY_SHARE * work.context.task_bytes))
         # Finding a row's ranges takes some ten words a link.
         self._batch_rows = max(1, batch_bytes // (32 + 16 * len(links)))
@@ -110,7 +121,14 @@ class _Results:
             self._join(pa.concat_batches(held), tables)
 
     def close(self) -> list[Run]:
-        return [*self._runs, self._writer.flush()] if self._writer else self._runs
+        if self._writer:
+            self._flush()
+        return self._runs
+
+    def _flush(self) -> None:
+        grown = min(_LARGEST_PAGE_BYTES, int(self._held_rows * self._page_bytes_per_row))
+        self._runs.append(self._writer.flush(page_size=self._page_bytes and max(self._page_bytes, grown)))
+        self._held_rows = 0
 
     def _join(self, rows: pa.RecordBatch, tables: Tables) -> None:
         times = to_numpy(rows.column(TIME)) if TIME in rows.schema.names else None
@@ -126,8 +144,9 @@ class _Results:
             for table in tables.values():
                 columns |= table.results(ranges)
             self._writer.add(staged_rows(columns, places[part]))
+            self._held_rows += part.stop - part.start
             if self._writer.is_full():
-                self._runs.append(self._writer.flush())
+                self._flush()
         report(0)
 
     def _parts(self, found: Mapping[str, Ranges], tables: Tables, count: int) -> Iterator[slice]:

@@ -20,7 +20,7 @@ from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.pipeline.joins.attach import FileNumbers, Joined, JoinStep, broadcast_index
-from etl.pipeline.joins.partition import join_partition
+from etl.pipeline.joins.partition import join_partition, results_share
 from etl.pipeline.joins.plan import Broadcasts, JoinPlan, link_groups, waits_for_joins
 from etl.pipeline.joins.results import stored_joins
 from etl.pipeline.joins.tables import WRITER_SHARE, KeyWriter, StagedTable, TableReading, readable
@@ -98,7 +98,7 @@ class _Runner:
         tables: dict[str, StagedTable] = {}
         runs: dict[TableKey, list[Run]] = {}
         row_bytes = 1
-        for number, links in enumerate(groups := link_groups(joins)):
+        for number, links in enumerate(link_groups(joins)):
             if links[0].theirs.table not in tables:
                 waits = waits_for_joins(joins, links[0])
                 due = [link.theirs.table for link in joins.links if waits_for_joins(joins, link) == waits]
@@ -116,7 +116,7 @@ class _Runner:
                 lookups = {link.theirs: None for link in links if link.kind == "lookup"}
                 self._run("check keys", [partial(_check_unique, work, key, runs[key]) for key in lookups])
             else:
-                exchange = partial(self._exchange, links, inputs, joined, len(groups))
+                exchange = partial(self._exchange, links, inputs, joined)
                 step = JoinStep(names, results=work.checkpointed(["results", number], list[Run], exchange))
             row_bytes += _row_bytes(links, inputs, step)
             joined = replace(joined, steps=(*joined.steps, step))
@@ -166,9 +166,7 @@ class _Runner:
 
         return work.checkpointed(["tables", names], dict[str, StagedTable], stage)
 
-    def _exchange(
-        self, links: list[Link], tables: dict[TableKey, list[Run]], earlier: Joined, groups: int
-    ) -> list[Run]:
+    def _exchange(self, links: list[Link], tables: dict[TableKey, list[Run]], earlier: Joined) -> list[Run]:
         work, names, key = self._work, [link.name for link in links], ", ".join(links[0].ours.columns)
         if set(links[0].ours.columns).isdisjoint(work.joins.schema.names):
             earlier = replace(earlier, steps=())
@@ -185,8 +183,7 @@ class _Runner:
         ]
         results = [run for part in self._run(f"match by {key}", tasks) for run in part]
         discard(work.context, source)
-        share = 0.8 / max(2, groups)
-        return results and premerge(work.context, results, self._run, workers=self._workers, share=share)
+        return results and premerge(work.context, results, self._run, workers=self._workers, share=results_share(work))
 
     def _partitions(self, runs: list[Run]) -> list[WordRange]:
         size_bytes = sum(file.loaded_bytes for run in runs for file in run.files)
