@@ -13,7 +13,7 @@ from etl.parsing.typed import is_number
 from etl.storage.arrays import as_lists, safe_to_take, to_arrow, to_numpy, with_validity
 from etl.vocabulary.values import canonical, canonical_type, composed
 
-_SUMS = ("sum", "avg", "stddev")
+SUMS = ("sum", "avg", "stddev")
 # These keep missing values, so that several columns of one history stay aligned.
 _BY_POSITION = ("first", "last", "list")
 _NONE = np.zeros(0)
@@ -32,7 +32,7 @@ class Summary(NamedTuple):
 
 def result_type(function: str, kind: pa.DataType) -> pa.DataType:
     """Raises ValueError with what the function needs, if it cannot take values of this type."""
-    if function in _SUMS:
+    if function in SUMS:
         if not (is_number(kind) or kind in (pa.bool_(), pa.null())):
             raise ValueError("numbers")
         return pa.float64()
@@ -58,7 +58,7 @@ def aggregate(
     counts = hi - lo + (between.taken if between else 0)
     if function == "count":
         return to_arrow(counts)
-    if function in _SUMS:
+    if function in SUMS:
         return _moment(function, to_numpy(values), lo, hi, counts, between)
     if between:
         values, hi = pa.concat_arrays([values[:at], between.values, values[at:]]), hi + len(between.values)
@@ -82,7 +82,7 @@ def summarize(function: str, values: pa.Array) -> Summary:
 def merged(function: str, parts: Sequence[Summary]) -> Summary:
     """The summary of consecutive parts."""
     count, values = sum(part.taken for part in parts), pa.concat_arrays([part.values for part in parts])
-    if function in _SUMS:
+    if function in SUMS:
         squares = condensed(np.concatenate([part.squares for part in parts]))
         return Summary(count, to_arrow(condensed(to_numpy(values))), squares)
     if function == "count":
@@ -102,7 +102,7 @@ def take(values: pa.Array, indices: np.ndarray, present: np.ndarray | None = Non
 
 def _present(function: str, values: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
     """The values that are not missing, as the function compares them, and which they are unless that is all."""
-    if function in _SUMS:
+    if function in SUMS:
         values = widen_floats(values) if pa.types.is_decimal(values.type) else values.cast(pa.float64(), safe=False)
     elif function == "distinct":
         values = composed(canonical(values))

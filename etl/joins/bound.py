@@ -5,12 +5,12 @@ from functools import partial
 
 import pyarrow as pa
 
-from etl.joins.aggregates import result_type
+from etl.joins.aggregates import SUMS, result_type
 from etl.joins.keys import key_form
 from etl.joins.links import Key, Link, LinkKind, Output, TableKey
 from etl.joins.names import Entry, check_clashes, early_rules, entries_of, late_columns, source_words
 from etl.joins.options import SOURCE, Aggregate, Join, JoinOptions, TableRules, parse_call
-from etl.joins.tables import BoundTable, RawColumns
+from etl.joins.tables import BoundTable, RawColumns, holds_numbers
 from etl.joins.times import TimeError, TimeScale
 from etl.rows.expression import column_tokens
 from etl.rows.rules import Rules
@@ -56,7 +56,8 @@ class BoundJoins:
     def inputs(self) -> dict[str, pa.Schema]:
         """By table, the columns that are read. Those of the source include the ones that its own history reads."""
         schemas = {name: table.inputs for name, table in self.tables.items()}
-        fields = {field.name: field for field in (*schemas.get(SOURCE, ()), *self.source.inputs)}
+        both = [*schemas.get(SOURCE, ()), *self.source.inputs]
+        fields = {field.name: field for field in (*both, *filter(holds_numbers, both))}
         return schemas | {SOURCE: pa.schema(fields.values())}
 
     def field(self, name: str) -> pa.Field:
@@ -203,6 +204,8 @@ def _output(entry: Entry, name: str, table: BoundTable, condition: str | None) -
     with rule_errors(*entry.path, "columns", name):
         if argument is None:
             return Output(pa.field(name, pa.int64()), function, None)
+        if function in (*SUMS, "min", "max"):
+            argument = table.as_number(argument, only_amounts=function not in SUMS)
         value = table.add_value(argument, condition)
         try:
             return Output(pa.field(name, result_type(function, value.type)), function, value.name)

@@ -1,6 +1,7 @@
 """One side of the joins, bound to its columns: its rules, and how its rows are prepared for matching."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,10 +17,12 @@ from etl.joins.keys import canonical_keys
 from etl.joins.links import KEY, PLACE, TIME, Key
 from etl.joins.options import SOURCE
 from etl.joins.times import TimeScale
+from etl.parsing.amounts import AS_TEXT, NumberFormat
+from etl.parsing.typed import is_number
 from etl.rows.expression import Expression
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
-from etl.rows.transforms import Columns, RowTransforms
+from etl.rows.transforms import Columns, RowTransforms, RuleError, recorded_format
 from etl.storage.arrays import safe_to_take, to_arrow, validity
 
 
@@ -112,6 +115,14 @@ class BoundTable:
         self._expressions[name] = expression, condition
         return pa.field(name, expression.type)
 
+    def as_number(self, text: str, *, only_amounts: bool) -> str:
+        """For a column of text such as `$3.17`, an expression that gives its numbers. Otherwise `text` itself."""
+        if (name := text.strip('"')) in self.names and self.field(name).type == pa.string():
+            number = f'greatest("{name}", "{name}")' if only_amounts else f'"{name}" * 1'
+            with suppress(ValueError):
+                return number if is_number(self._expression(number).type) else text
+        return text
+
     def add_link(self, key: Key, values: Collection[str], condition: str | None, *, is_unique: bool) -> None:
         layout = self._layouts.setdefault(key, _Layout())
         layout.values |= set(values)
@@ -160,8 +171,29 @@ class BoundTable:
 
     def _expression(self, text: str) -> Expression:
         expression = Expression(text, self.names)
-        expression.bind({name: self.field(name).type for name in expression.columns})
+        types = {name: self.field(name).type for name in expression.columns}
+        if any(map(self._is_read_as_text, types)):
+            self._note_formats(text)
+        expression.bind(types, self._number_format)
         return expression
+
+    def _is_read_as_text(self, name: str) -> bool:
+        return name in self._read and name not in self.rules.derive and self._read[name].type == pa.string()
+
+    def _note_formats(self, text: str) -> None:
+        """Find the number formats that the expression needs, as a `derive` would, and keep them with the inputs."""
+        with suppress(RuleError):  # binding the expression reports it
+            trial = self._raw.bind(self.rules.model_copy(update={"derive": {**self.rules.derive, "__trial": text}}))
+            self._read |= {field.name: field for field in trial.inputs if holds_numbers(field)}
+
+    def _number_format(self, name: str, only_amounts: bool) -> NumberFormat | None:
+        is_known = self._is_read_as_text(name) and holds_numbers(self._read[name])
+        return recorded_format(self._read[name], only_amounts) if is_known else None
+
+
+def holds_numbers(field: pa.Field) -> bool:
+    """Whether a column of text has a number format."""
+    return NumberFormat.of(field) not in (None, AS_TEXT)
 
 
 def kept_rows(columns: Mapping[str, pa.Array], kept: np.ndarray) -> pa.RecordBatch:

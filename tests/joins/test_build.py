@@ -1,8 +1,10 @@
 """Joins in a build: against a nested loop, in any memory, and with the rest of a spec."""
 
 import json
+from datetime import timedelta
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
@@ -112,6 +114,18 @@ def test_a_table_has_rules_of_its_own_and_its_amounts_are_numbers(shop):
     assert column(spec, "age") == {1: 31, 2: None, 3: 31}
     assert column(spec, "fee") == {1: 1200.5, 2: 0, 3: 1200.5}
     assert build(spec).tables["users"].filtered == {"not age < 35": 1}
+
+
+def test_aggregates_read_money_as_numbers_and_so_does_transform(shop, tmp_path):
+    paid = pa.table({"user": [7] * 3, "at": [START] * 3, "paid": ["$1,200.50", "$3.00", "$1.00"], "code": list("9a8")})
+    write(tmp_path / "events" / "part-000.parquet", paid)
+    calls = {"total": "sum(paid)", "most": "max(paid)", "code": "max(code)"}
+    money = {"table": "events", "key": "user", "where": "paid > 2", "columns": calls}
+    build(spec := shop(list(calls), aggregate=money))
+    assert stored_rows(spec)[1] == {"row": 1, "total": 1203.5, "most": 1200.5, "code": "a"}
+    row = {"row": 1, "user": 7, "at": START + timedelta(hours=1)}
+    served = etl.Dataset(spec["output"]).transform([row], tables={"events": paid})
+    assert (served["total"].tolist(), served["most"].tolist()) == ([1203.5], [1200.5])
 
 
 @pytest.mark.parametrize("fate", ["filter", "reject"])
