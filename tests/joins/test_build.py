@@ -73,6 +73,15 @@ def test_a_cluster_gives_the_bytes_of_one_process(tmp_path, client):
     assert not build(clustered).built
 
 
+@slow
+def test_an_exchange_in_a_bucket_gives_the_same_bytes(tmp_path):
+    case, given = busy_case(40, 600)
+    write_tables(tmp_path, given)
+    build(local := full_spec(tmp_path, case, "local"))
+    build(local | {"output": f"bucket://{tmp_path / 'remote'}"}, 64 << 10)
+    assert shard_bytes(etl.Dataset(tmp_path / "remote")) == shard_bytes(etl.Dataset(local["output"]))
+
+
 def column(spec, name):
     build(spec)
     return {number: row[name] for number, row in sorted(stored_rows(spec).items())}

@@ -126,6 +126,13 @@ def test_a_list_too_long_for_memory_asks_for_last(shop, tmp_path):
     assert "Set `last`" in found
 
 
+def test_the_remedy_for_a_file_of_a_table_names_that_table(shop, tmp_path):
+    (path := tmp_path / "users.csv").write_text("user,age,height\n,years,cm\n7,30,170\n9,40,180\n")
+    spec = shop()
+    spec["tables"]["users"]["path"] = str(path)
+    assert "Under `tables.users`, `skip_rows: [2]`" in message(spec)
+
+
 def test_a_table_stores_no_secret(shop, tmp_path):
     spec = shop()
     spec["tables"]["users"]["storage_options"] = {"secret": "hunter2"}

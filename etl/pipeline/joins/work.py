@@ -1,16 +1,20 @@
 """What every task of the joins is told, and reading a unit of the source or of a table for them."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from etl.errors import InputError
 from etl.features.ledger import Ledger
 from etl.joins.bound import BoundJoins
 from etl.joins.joiner import JoinState
+from etl.joins.options import SOURCE
 from etl.joins.tables import BoundTable
 from etl.pipeline import checkpoints
 from etl.pipeline.context import BuildContext
@@ -64,10 +68,11 @@ class Definitions:
         """Yield each chunk, its columns after the rules, its times, and the ledger of its dropped records."""
         (source, options), schema = self.readings[table.name], table.inputs
         request = Request(schema, CHUNK_BYTES, storage_options=options, nested=frozenset(schema.names))
-        for chunk in read_unit(source, unit, request):
-            ledger = Ledger(len(chunk.origins))
-            columns = table.transforms.apply(dict(zip(schema.names, chunk.rows.columns, strict=True)), ledger)
-            yield chunk, columns, table.times(columns, ledger), ledger
+        with errors_of_table(table.name):
+            for chunk in read_unit(source, unit, request):
+                ledger = Ledger(len(chunk.origins))
+                columns = table.transforms.apply(dict(zip(schema.names, chunk.rows.columns, strict=True)), ledger)
+                yield chunk, columns, table.times(columns, ledger), ledger
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,20 @@ class JoinWork:
         names, (numbers, positions) = json.loads(self.context.staging.read(_list_path(table))), split_origins(origins)
         places, units = self.definitions.readings[table].format.places(positions.astype(np.int64))
         return [f"{names[number]}, {unit} {place}" for number, unit, place in zip(numbers, units, places, strict=True)]
+
+
+def for_table(name: str, message: str) -> str:
+    """A format's remedies name the options of `source`. A table has its own."""
+    return message if name == SOURCE else re.sub(r"(?<=[Uu]nder )`source`", lambda _: f"`tables.{name}`", message)
+
+
+@contextmanager
+def errors_of_table(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = tuple(for_table(name, part) if isinstance(part, str) else part for part in error.args)
+        raise
 
 
 def key_hashes(keys: pa.Array) -> np.ndarray:

@@ -16,6 +16,7 @@ from etl.parsing.number_formats import Examples
 from etl.parsing.times import NO_TIME
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord, layout_of
+from etl.pipeline.joins.work import for_table
 from etl.pipeline.plan.number_columns import rule_formats, with_formats
 from etl.pipeline.plan.table_changes import definitions_of
 from etl.pipeline.plan.tables import ListedTable, ListedTables
@@ -151,4 +152,5 @@ def _habits(table: ListedTable, inputs: pa.Schema, probing: Probing) -> dict[str
 
 def _notes(table: ListedTable, inputs: pa.Schema, probing: Probing) -> Iterator[str]:
     guesses = {name: note for probe in reversed(table.probes(probing)) for name, note in probe.notes.items()}
-    return (f"In `{table.name}`: {guesses[name]}" for name in (WHOLE_FILE, *inputs.names) if name in guesses)
+    notes = (for_table(table.name, guesses[name]) for name in (WHOLE_FILE, *inputs.names) if name in guesses)
+    return (f"In `{table.name}`: {note}" for note in notes)

@@ -44,7 +44,7 @@ def with_table_changes(
     if (record := stored_record(previous, fingerprints)) is None:
         return [replace(group, reason=group.reason or "a file of the last joins is missing") for group in groups]
     definitions = definitions_of(tables, JoinState.model_validate(previous.state.joins))
-    views, reasons = [view for view in record.views if not kept.isdisjoint(view.files)], {}
+    views, reasons = [view for view in record.views if not kept.isdisjoint(view.files)], dict[object, str]()
     for name, before in record.tables.items() if views else ():
         for view, reason in _changes(definitions, tables.tables[name], before, views, previous.store, probing):
             reasons = dict.fromkeys(view.files, reason) | reasons

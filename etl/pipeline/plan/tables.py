@@ -9,7 +9,7 @@ from etl.errors import InputError
 from etl.joins.options import SOURCE, JoinOptions
 from etl.pipeline.checkpoints import digest, stamp_of
 from etl.pipeline.joins.tables import TableUnits
-from etl.pipeline.joins.work import Reading
+from etl.pipeline.joins.work import Reading, errors_of_table
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files
 from etl.rows.expression import column_tokens
@@ -54,7 +54,8 @@ class ListedTable:
 
     def probes(self, probing: Probing) -> list[Probe]:
         if not self._probes:
-            self._probes.extend(self.reading.format.probe_all(self.files, self.probing(probing)))
+            with errors_of_table(self.name):
+                self._probes.extend(self.reading.format.probe_all(self.files, self.probing(probing)))
         return self._probes
 
     def columns(self, probing: Probing) -> SourceSchema:
