@@ -12,7 +12,7 @@ from etl.pipeline.joins import work
 from etl.report.inspect.verify import verify
 from tests.joins.builds import build, full_spec, stored_rows
 from tests.joins.oracle import START, assert_same, expected_rows, random_case, random_log
-from tests.tables import write
+from tests.tables import spec_for, write
 
 
 def at(day, hour):
@@ -117,3 +117,16 @@ def test_any_history_of_builds_gives_the_rows_of_a_nested_loop(tmp_path, seed):
             # A file may be new, and sort before or after the others, or may replace one.
             files[name][file := rng.choice("1479")] = rows.cast(given[name].schema)
             write(tmp_path / name / f"{file}.parquet", files[name][file])
+
+
+def test_only_a_rule_that_a_join_reads_has_its_columns_fitted_afresh(tmp_path):
+    write(tmp_path / "raw" / "a", {"n": [0, 1], "x": [1, 2]})
+    users = write(tmp_path / "users", {"user": [0, 1, 2], "city": ["Oslo", "Lima", "Bern"]})
+    keys = {"tables": {"users": {"path": str(users)}}, "join": {"table": "users", "key": "user"}}
+
+    def cities(**derive):
+        result = etl.build(spec_for(tmp_path, {"city": {"type": "category", "column": "city"}}, derive=derive, **keys))
+        return etl.Dataset(result.uri).vocabulary("city")[3:], bool(result.changes and result.changes.refitted)
+
+    assert cities(user="n") == cities(user="n", y="2 * x") == (["Lima", "Oslo"], False)
+    assert cities(user="n + 1") == (["Bern", "Lima"], True)

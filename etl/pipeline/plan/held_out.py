@@ -6,9 +6,9 @@ from typing import Any
 
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
-from etl.pipeline.plan.fingerprint import FUNCTION_INPUTS, JOINS, RULES, SOURCE, SPLIT, resolved
+from etl.pipeline.plan.fingerprint import SOURCE, SPLIT, resolved
+from etl.pipeline.plan.rule_changes import rules_changed
 from etl.pipeline.prepare.splits import SplitAssigner
-from etl.rows.expression import column_tokens
 from etl.spec.split import TRAIN, Split
 from etl.storage.splits import Identity
 
@@ -33,7 +33,7 @@ def leak_reason(
         return None
     names = {name for key, name in split.columns if key != "stratify"}
     spec = resolved(found.spec, found.snapshot.format)
-    if _rules_changed(found, binding, before.spec, spec, names):
+    if rules_changed(found, binding, names):
         return "the rules for the split's columns have changed"
     by_identity = split.is_random and not split.groups
     if by_identity and identity != before.identity:
@@ -54,31 +54,6 @@ def leak_reason(
 def _training_stretch(assigner: SplitAssigner, cutoffs: tuple[float, ...]) -> tuple[float, float]:
     edges, place = [-math.inf, *cutoffs, math.inf], assigner.split.names.index(TRAIN)
     return edges[place], edges[place + 1] - assigner.gap
-
-
-def _rules_changed(
-    found: Comparison, binding: Binding, before: Mapping[str, Any], now: Mapping[str, Any], names: Collection[str]
-) -> bool:
-    rules, words = _rules_behind(now, names)
-    if rules != _rules_behind(before, names)[0]:
-        return True
-    same_function = found.is_unchanged(RULES) and found.is_unchanged(FUNCTION_INPUTS)
-    # Which columns an earlier function made is not recorded.
-    lost_function = before.get("function") and before["function"] != now["function"]
-    if not same_function and (lost_function or words & set(map(str.casefold, binding.transforms.returned))):
-        return True
-    return not found.is_unchanged(JOINS) and not binding.joined.isdisjoint(names)
-
-
-def _rules_behind(spec: Mapping[str, Any], names: Collection[str]) -> tuple[list[dict[str, Any]], set[str]]:
-    """The entries of `derive` and `map` that make these columns, and the words that may name columns behind them."""
-    words, derive = set(map(str.casefold, names)), {}
-    for name, text in reversed((spec.get("derive") or {}).items()):
-        if name.casefold() in words:
-            derive[name] = text
-            words |= set(map(str.casefold, column_tokens(text)))
-    maps = {name: values for name, values in (spec.get("map") or {}).items() if name.casefold() in words}
-    return [derive, maps], words
 
 
 def _reading(source: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
 from etl.pipeline.plan.identity_columns import choose_identity, identity_schema
 from etl.pipeline.plan.reuse import known_types, parse_options_of, pinned_columns, reused_fit, stores_other_types
+from etl.pipeline.plan.rule_changes import joins_changed
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
@@ -201,10 +202,14 @@ def _plan(
     if not timed.is_final:
         return timed.found
     found = replace(timed.found, leak=found.leak or leak_reason(found, binding, identity, timed.cutoffs))
+    rejoined = joins_changed(found, binding)
+    reused = reused_fit(
+        spec, found.fingerprints, binding, found.previous, found.corrections, found.leak, joins_changed=rejoined
+    )
     return Plan(
         **vars(found),
         binding=binding,
-        reused=reused_fit(spec, found.fingerprints, binding, found.previous, found.corrections, found.leak),
+        reused=reused,
         step_inputs=step_inputs,
         parse_options=parse_options_of(binding, probes, found.previous),
         identity=identity,

@@ -70,6 +70,8 @@ def reused_fit(
     previous: PreviousVersion | None,
     corrections: list[Correction],
     leak: str | None,
+    *,
+    joins_changed: bool,
 ) -> ReusedFit:
     """`leak` says why rows that the fitted state has seen may be held out now."""
     if previous is None:
@@ -98,7 +100,7 @@ def reused_fit(
         touched = {*binding.transforms.made, *read.get("map", ()), *read.get("derive", ())}
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
             return "the rules for its columns have changed"
-        if not changed.isdisjoint((JOINS, RULES)) and not binding.joined.isdisjoint(earlier.names):
+        if joins_changed and not binding.joined.isdisjoint(earlier.names):
             return "the joins for its columns have changed"
         pairs = zip(earlier.types, encoder.inputs.types, strict=False)
         if earlier.names != encoder.inputs.names or not all(

@@ -135,8 +135,12 @@ def list_tables(
 
 def words_in_joins(spec: Spec) -> list[str]:
     """Words that may name columns of a table, and then those that may name the source's."""
+    return [*(word for name in spec.tables for word in _words_of_table(spec, name)), *source_words_in_joins(spec)]
+
+
+def source_words_in_joins(spec: Spec) -> list[str]:
     keys = [name for entry in join_options(spec).entries for name in entry.key]
-    return [*(word for name in (*spec.tables, SOURCE) for word in _words_of_table(spec, name)), *keys]
+    return [*_words_of_table(spec, SOURCE), *keys, *filter(None, [spec.source.time])]
 
 
 def _words_of_table(spec: Spec, name: str) -> list[str]:
