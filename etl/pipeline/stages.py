@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from etl.accounting import total_audit
 from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.together import run_together
 from etl.pipeline.context import BuildContext, SplitBoundaries
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, fit, learns
@@ -86,7 +88,8 @@ def prepare_segments(build: Build, base: Base, commit: Commit) -> tuple[Base, li
 
 
 def prepare_each(build: Build, base: Base, commit: Commit, segments: Sequence[SegmentPlan]) -> list[PreparedSegment]:
-    return [_prepare_segment(build, commit, segment, _segment_context(build, base, segment)) for segment in segments]
+    calls = [partial(_prepare_segment, build, base, commit, segment) for segment in segments]
+    return run_together(build.executor, calls, [len(segment.units) for segment in segments])
 
 
 def _with_exceptions(context: BuildContext, base: Base) -> BuildContext:
@@ -100,8 +103,10 @@ def _segment_context(build: Build, base: Base, segment: SegmentPlan) -> BuildCon
     return replace(context, boundaries=boundaries, identity_schema=segment.identity_schema)
 
 
-def _prepare_segment(build: Build, commit: Commit, segment: SegmentPlan, context: BuildContext) -> PreparedSegment:
-    executor, progress, units = build.executor, build.progress, segment.units
+def _prepare_segment(
+    build: Build, base: Base, commit: Commit, segment: SegmentPlan, executor: Executor
+) -> PreparedSegment:
+    context, progress, units = _segment_context(build, base, segment), build.progress, segment.units
     checksums = (
         content_checksums(executor, progress, list(with_sidecars(segment.files))) if commit.takes_checksums else {}
     )

@@ -8,6 +8,8 @@ from etl.accounting import RowAudit, total_audit
 from etl.errors import InputError
 from etl.features.state import FittedState
 from etl.pipeline import checkpoints
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.cluster.together import run_together
 from etl.pipeline.finish.schema import ShardSchema, shard_schema_of
 from etl.pipeline.finish.shards import finish
 from etl.pipeline.fit.fit import Fit
@@ -50,8 +52,9 @@ def finish_segments(build: Build, base: Base, commit: Commit, prepared: list[Pre
             f"are {base.parent.shard_schema.types}. Fix the new files, or build with `update: refit`."
         )
     segments, audits = [], []
-    for segment in prepared:
-        written = _write_shards(build, segment, fitted, state_file, schema)
+    calls = [partial(_write_shards, segment, fitted, state_file, schema, build.progress) for segment in prepared]
+    units = [len(segment.plan.units) for segment in prepared]
+    for segment, written in zip(prepared, run_together(build.executor, calls, units), strict=True):
         audits.append(_final_audit(build, commit, segment.stats.audit, written))
         segments.append(_describe_segment(segment, written.shards, audits[-1], state_file))
     audits = [audit for audit, segment in zip(audits, prepared, strict=True) if not segment.plan.again]
@@ -73,8 +76,10 @@ def _fitted_state(build: Build, fitted: Fit) -> FittedState:
     )
 
 
-def _write_shards(build: Build, segment: PreparedSegment, fitted: Fit, state: FileRef, schema: ShardSchema) -> _Written:
-    context, executor, progress = segment.context, build.executor, build.progress
+def _write_shards(
+    segment: PreparedSegment, fitted: Fit, state: FileRef, schema: ShardSchema, progress: Progress, executor: Executor
+) -> _Written:
+    context = segment.context
     linked = [ref.checksum for ref in segment.stats.linked]
     name = checkpoints.digest(segment.name, state.checksum, linked, fitted.buckets and dict(fitted.buckets))
     if context.resumed and (known := checkpoints.load(context, f"segment-{name}", _Written)):
