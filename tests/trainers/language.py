@@ -33,7 +33,10 @@ def chat_spec(folder, tokenizer, output=None, **keys):
 
 def build_chats(folder, tokenizer, count, **keys):
     write_chats(folder, count)
-    spec = chat_spec(folder, tokenizer, split={"fractions": {"train": 0.8, "validation": 0.2}}, **keys)
+    # Tests count on the splits' sizes, which a random split would not fix.
+    part = {"part": "case when id % 5 = 0 or id = 1 then 'validation' else 'train' end"}
+    split = {"column": "part", "values": {"train": ["train"], "validation": ["validation"]}}
+    spec = chat_spec(folder, tokenizer, derive=part, split=split, **keys)
     etl.build(spec)
     return etl.Dataset(spec["output"])
 

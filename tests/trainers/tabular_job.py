@@ -64,7 +64,9 @@ def made(data, config, **more):
 def evaluated(dataset):
     """The validation loss of a model that does not learn, and its loss on all those rows at once."""
     data, ranks = ShardsDataModule(dataset), int(os.environ["WORLD_SIZE"])
-    config = models.GANDALFConfig(task="classification", gflu_stages=1, learning_rate=0.0)
+    config = models.GANDALFConfig(
+        task="classification", gflu_stages=1, learning_rate=0.0, batch_norm_continuous_input=False
+    )
     model = made(data, config, batch_size=5, max_epochs=1, devices=ranks, early_stopping=None)
     # Lightning then takes the ranks as torchrun's, and starts none.
     os.environ["TORCHELASTIC_RUN_ID"] = "test"

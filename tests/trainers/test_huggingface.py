@@ -214,7 +214,7 @@ def test_the_example_learns_on_two_ranks_and_goes_on_with_one(trainer, model, da
     assert losses == sorted(losses, reverse=True)
 
 
-def test_the_dpo_example_learns_on_two_ranks_and_resumes_on_one(trainer, model, tmp_path):
+def test_the_dpo_example_learns_on_two_ranks_and_finds_nothing_left_on_one(trainer, model, tmp_path):
     pairs = [{"chosen": said(str(n), "the end"), "rejected": said(str(n), "no")} for n in range(60)]
     write_lines(tmp_path / "pairs.jsonl", pairs)
     spec = {"source": str(tmp_path / "pairs.jsonl"), "output": str(tmp_path / "data")}
@@ -226,4 +226,5 @@ def test_the_dpo_example_learns_on_two_ranks_and_resumes_on_one(trainer, model, 
     print("validation loss by epoch:", losses)
     assert np.log(2) > losses[0] > losses[1] > losses[2]
     trainer.run(*command)
-    assert logged(tmp_path / "run", "eval_loss") == losses
+    # The last checkpoint was saved before the last evaluation.
+    assert logged(tmp_path / "run", "eval_loss") == losses[:2]
