@@ -13,8 +13,8 @@ import pyarrow as pa
 def newest_manifest(root):
     for path in sorted(root.glob("manifests/*.json"), reverse=True):
         manifest = json.loads(path.read_text())
-        if manifest["format"] != 1:
-            raise ValueError(f"{path} has format {manifest['format']}, and this script reads format 1")
+        if manifest["format"] > 2:
+            raise ValueError(f"{path} has format {manifest['format']}, and this script reads 1 and 2")
         if manifest["complete"]:
             return manifest
     raise FileNotFoundError(f"{root} has no complete version")
