@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, Literal
 
 from etl.options import OptionError
@@ -141,12 +140,11 @@ class SpanFinder:
         turns = rendering.turns
         if self._tagged:
             others = [turn for turn in turns if turn.message["role"] != ASSISTANT]
-            # A mark after the loop, as around a final EOS, belongs to the last reply.
-            owners = accumulate((turn.message for turn in rendering.tagged), lambda last, own: own or last)
-            tagged = [
-                turn._replace(message=owner or {"role": ASSISTANT})
-                for turn, owner in zip(rendering.tagged, owners, strict=True)
-            ]
+            tagged: list[Turn] = []
+            for turn in rendering.tagged:
+                # A mark after the loop, as around a final EOS, belongs to the last reply.
+                last = tagged[-1].message if tagged else {"role": ASSISTANT}
+                tagged.append(turn._replace(message=turn.message or last))
             turns = sorted([*others, *tagged], key=lambda turn: turn.start)
         replies = [message for message in messages if message["role"] == ASSISTANT]
         written = dict.fromkeys(id(turn.message) for turn in turns if turn.message["role"] == ASSISTANT)
