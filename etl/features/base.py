@@ -88,6 +88,10 @@ class Feature(Options, ABC):
         groups = [value if isinstance(value, list | tuple) else [value] for value in values]
         return [name for group in groups for name in group if isinstance(name, str)]
 
+    def untrimmed_columns(self) -> list[str]:
+        """The columns whose texts are joined to one another, so that a source must keep the spaces around them."""
+        return []
+
     def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
         """Name each position of a `[B, n]` batch entry: its input column, then any parts, as in `("day", "hour")`.
 

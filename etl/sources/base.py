@@ -84,6 +84,8 @@ class Probing:
     """None where there is no spec yet."""
     habits: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By column: the parse options that earlier builds found."""
+    untrimmed: Collection[str] = ()
+    """The columns of text that keep the spaces around their cells."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The tasks of `text`, on a small tokenizer. test_losses.py compares them with transformers, on real ones."""
 
+import csv
 import json
 import random
 
@@ -327,3 +328,24 @@ def test_ctc_labels_come_from_a_vocabulary_of_characters(make):
 def test_options_that_make_no_task_are_named(make, model, options, message):
     with pytest.raises(SpecError, match=message):
         make([{"text": "a", "a": "a", "b": "b", "w": ["a"]}], model, **options)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("reply", [" yes", " yes, it is", " yes\nit is "])
+@pytest.mark.parametrize(
+    "options", [{"type": "text", "prompt": "prompt", "column": "completion"}, {"type": "preference"}]
+)
+def test_a_prompt_and_its_completion_keep_the_spaces_that_a_csv_file_leaves_unquoted(
+    tmp_path, options, reply, line_end
+):
+    rows = [
+        {"label": 1, "prompt": "is it?", "completion": reply},
+        {"label": 0, "prompt": "it is ", "completion": "so "},
+    ]
+    with (tmp_path / "t.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator=line_end).writerows([rows[0], *(row.values() for row in rows)])
+    feature = options | {"tokenizer": write_tokenizer(tmp_path / "model")}
+    data = etl.Dataset(build_inline(spec_for(tmp_path, {"input_ids": feature}, "t.csv")).uri)
+    stored = [data.decode("input_ids", batch["input_ids"][0]) for batch in data.batches(batch_size=1)]
+    served = [data.decode("input_ids", data.transform(row)["input_ids"][0]) for row in rows]
+    assert sorted(stored) == served == [f"is it?{reply}</s>", "it is so </s>"]

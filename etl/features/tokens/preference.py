@@ -62,6 +62,9 @@ class Preference(TemplateFeature):
     def named_columns(self) -> list[str]:
         return [*super().named_columns(), *self._given.values()]
 
+    def untrimmed_columns(self) -> list[str]:
+        return [] if self.use_template else [self._given.get(part, part) for part in _PARTS if part != LABEL]
+
     @property
     def _given(self) -> dict[str, str]:
         return {part: name for part in _PARTS if (name := getattr(self, part))}

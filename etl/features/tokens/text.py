@@ -122,6 +122,9 @@ class Text(TokenFeature):
     def named_columns(self) -> list[str]:
         return [column for _, column in self._columns()]
 
+    def untrimmed_columns(self) -> list[str]:
+        return self.named_columns() if self.prompt else []
+
     def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
         return []
 

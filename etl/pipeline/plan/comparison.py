@@ -120,6 +120,7 @@ class Comparison:
             [*(previous.manifest.identity.columns if previous else ()), *mentioned_names(self.spec)],
             categorical=categorical_columns(self.spec, previous),
             habits=previous.state.habits if previous and previous.state else {},
+            untrimmed={name for feature in self.spec.features.values() for name in feature.untrimmed_columns()},
         )
 
 

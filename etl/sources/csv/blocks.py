@@ -29,7 +29,7 @@ _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 class Block(NamedTuple):
     columns: list[pa.Array]
-    """Unquoted cells are trimmed. An empty cell is null unless it was quoted."""
+    """Unquoted cells are trimmed, outside the `untrimmed` columns. An empty cell is null unless it was quoted."""
     lines: np.ndarray
     """The number of each row's first line."""
     bad: list[BadRecord]
@@ -144,7 +144,7 @@ def _regular(raw: bytes, dialect: Dialect, indexes: Sequence[int], offset: int, 
         columns = _parsed(body, syntax, len(names) + extra, [*indexes, len(names)] if extra else indexes, numbers)
         if columns is not None and (not extra or columns.pop().null_count == len(lines)):
             if not data.isascii() or any(blank in data for blank in _blanks(dialect.delimiter)):
-                columns = [_trimmed(column, dialect) for column in columns]
+                columns = [_trimmed(column, index, dialect) for column, index in zip(columns, indexes, strict=True)]
             return Block(columns, numbers, [], offset + len(raw), end_line, raw)
     return None
 
@@ -205,9 +205,10 @@ def _blanks(delimiter: str) -> list[bytes]:
     return [char.encode() for char in " \t\x0b\x0c\x1c\x1d\x1e\x1f" if char != delimiter]
 
 
-def _trimmed(cells: pa.Array, dialect: Dialect) -> pa.Array:
+def _trimmed(cells: pa.Array, index: int, dialect: Dialect) -> pa.Array:
     trimmed = pc.ascii_trim(cells, BLANKS) if dialect.loose else pc.utf8_trim_whitespace(cells)
-    return with_nulls(trimmed, pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False))
+    blank = pc.and_(pc.equal(trimmed, ""), pc.not_equal(cells, "")).fill_null(False)
+    return with_nulls(cells if index in dialect.untrimmed else trimmed, blank)
 
 
 def _by_line(feed: Feed, size: int, dialect: Dialect, indexes: Sequence[int], first: int) -> Block:

@@ -38,6 +38,8 @@ class Syntax:
     third cell that opens a brace takes the rest of the line."""
     spaces_too: bool = False
     """A line without the delimiter is split at whitespace."""
+    untrimmed: frozenset[int] = frozenset()
+    """The indexes of the cells that keep the spaces around their text."""
 
     @property
     def comment_pattern(self) -> str:
@@ -67,6 +69,10 @@ def rows_of(lines: Iterable[Line], syntax: Syntax, width: int | None = None) -> 
     def following() -> Line | None:
         return again.popleft() if again else next(source, None)
 
+    def unquoted(cell: str, index: int) -> str:
+        trimmed = cell.strip(blanks)
+        return cell.removesuffix("\r") if trimmed and index in syntax.untrimmed else trimmed
+
     def parse(text: str, delimiter: str, taken: list[Line]) -> Cells | None:
         cells: Cells = []
         at = 0
@@ -76,7 +82,7 @@ def rows_of(lines: Iterable[Line], syntax: Syntax, width: int | None = None) -> 
             if len(cells) == 2 and syntax.loose and text[at:].lstrip(" ").startswith("{"):
                 return [*cells, text[at:].strip(BLANKS)]
             if match := cell_patterns[delimiter].match(text, at):
-                bare = (match[2] or "").strip(blanks)
+                bare = unquoted(match[2] or "", len(cells))
                 # Most likely the end of a quoted cell that began on an earlier line.
                 if syntax.loose and bare.endswith('"') and bare.count('"') % 2:
                     return None
@@ -108,6 +114,8 @@ def rows_of(lines: Iterable[Line], syntax: Syntax, width: int | None = None) -> 
                 cells, taken = None, []
         elif delimiter == WHITESPACE:
             cells = _WORD.findall(text)
+        elif syntax.untrimmed:
+            cells = [unquoted(part, index) or None for index, part in enumerate(text.split(delimiter))]
         else:
             cells = [part.strip(blanks) or None for part in text.split(delimiter)]
         if taken and not all(more.valid for more in taken):
@@ -127,7 +135,8 @@ def _cell_pattern(syntax: Syntax, delimiter: str) -> re.Pattern[str]:
         cell = rf'{blank}*+(?:{quote}({inside})"|(?!{not_bare})([^{BLANKS}]*+))'
         return re.compile(rf"{cell}(?:{blank}*+\Z|({blank}++))")
     blank, end = re.escape(" \t".replace(delimiter, "")), re.escape(delimiter)
-    return re.compile(rf'[{blank}]*+(?:{quote}({inside})"[{blank}\r]*+|(?!{not_bare})([^{end}]*+))(?:({end})|\Z)')
+    cell = rf'(?:[{blank}]*+{quote}({inside})"[{blank}\r]*+|(?![{blank}]*+{not_bare})([^{end}]*+))'
+    return re.compile(rf"{cell}(?:({end})|\Z)")
 
 
 def _unescaped(text: str, escape: Escape) -> str:

@@ -41,6 +41,8 @@ class Dialect(Syntax):
             return bad_line(line, MALFORMED, "a quote is stray or not closed")
         if len(cells) < width or any(cells[width:]):
             return bad_line(line, MALFORMED, f"{len(cells)} cells for {width} columns")
+        if self.untrimmed:
+            cells = [cell and cell.strip() for cell in cells]
         if width > 1 and tuple(cells[:width]) == self.names:
             return bad_line(line, "repeated header")
         if self.footer_offset is not None and offset >= self.footer_offset:

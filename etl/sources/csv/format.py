@@ -1,6 +1,7 @@
 """CSV, TSV and their like."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -108,7 +109,8 @@ class Delimited(DelimitedOptions):
             if _holds_codes(name, columns[name], known.get(name), name in lossy, probing.categorical)
         }
         types |= dict.fromkeys(codes, pa.string()) | {name: _TYPES[kind] for name, kind in self.types.items()}
-        probes = {found.file.uri: self._probed(found, types, codes, elsewhere) for found in scanned}
+        untrimmed = {name for name in probing.untrimmed if types.get(name) == pa.string()} - codes
+        probes = {found.file.uri: self._probed(found, types, codes, untrimmed, elsewhere) for found in scanned}
         return [probes.get(file.uri) or Probe(pa.schema([]), []) for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -146,7 +148,12 @@ class Delimited(DelimitedOptions):
         return (file, dialect, text.can_be_cut) if dialect else None
 
     def _probed(
-        self, scanned: _ScannedFile, types: dict[str, pa.DataType], codes: set[str], elsewhere: dict[str, set[str]]
+        self,
+        scanned: _ScannedFile,
+        types: dict[str, pa.DataType],
+        codes: set[str],
+        untrimmed: set[str],
+        elsewhere: dict[str, set[str]],
     ) -> Probe:
         """`elsewhere` has, as parse options, the formats that each column shows in this build or an earlier one."""
         file, scan, names, encoding = scanned
@@ -159,7 +166,8 @@ class Delimited(DelimitedOptions):
             self._parsing(column, [column.shown, nearby, alike[name]], scan.dialect.delimiter, name in codes)
             for name, column in pairs
         )
-        layout = _Layout(scan.dialect, {name: index for index, name in enumerate(names)}, parsings)
+        dialect = replace(scan.dialect, untrimmed=frozenset(n for n, name in enumerate(names) if name in untrimmed))
+        layout = _Layout(dialect, {name: index for index, name in enumerate(names)}, parsings)
         parts = [part._replace(detail=(layout, part.detail)) for part in scan.parts if part.rows]
         hints = {
             names[index]: f"It is text because {file}, line {line} holds `{text}`. With `types: {{{names[index]}: "
@@ -179,7 +187,7 @@ class Delimited(DelimitedOptions):
         parse_options = {}
         for (name, column), parsing in zip(pairs, parsings, strict=True):
             applies = {
-                words.PADDED: words.PADDED in column.signs,
+                words.PADDED: words.PADDED in column.signs or name in untrimmed,
                 words.DECIMAL_COMMA: types[name] == pa.float64() and parsing.decimal == ",",
                 words.CODES: parsing.codes,
                 words.WHOLE_CODES: parsing.codes and words.WHOLE_CODES in column.signs,
