@@ -1,5 +1,6 @@
 """Apply a spec's rules to rows. The build and `transform` share this code, so they cannot differ."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -120,7 +121,8 @@ class RowTransforms:
         for name, expression in self._derived.items():
             results[name] = expression(results, ledger)
         for condition in self._filters if ledger.filters else ():
-            ledger.filter(~condition.holds(results, ledger), f"not {condition.text}")
+            text = f"({condition.text})" if re.search(r"(?i)\b(and|or)\b", condition.text) else condition.text
+            ledger.filter(~condition.holds(results, ledger), f"not {text}")
         return results
 
     def thinned(self, results: Columns, ledger: Ledger) -> np.ndarray:

@@ -150,5 +150,5 @@ def _flow(value: Any) -> str:
         return value
     if '"' in value and value.isprintable():
         return "'" + value.replace("'", "''") + "'"
-    escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+    escaped = re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", "\\n")
     return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped) + '"'

@@ -76,7 +76,8 @@ class _Drafter:
         elif layout := self._layout(guesses):
             used, target = draft_text(draft, self._sample, layout, self._wanted), layout.label
             label_name = "labels" if layout.kind in ("pair", "classes") else None
-            self._leave_out(rest, [*used, str(target)], "the task does not use it")
+            objects = [name.rpartition(".")[0] for name in used]
+            self._leave_out(rest, [*used, *objects, str(target)], "the task does not use it")
         elif joins and joins.links:
             self._table(joins.source_guesses(guesses))
             self._add_joined(draft_joins(draft, joins, target))
@@ -107,7 +108,7 @@ class _Drafter:
         target, model = self._wanted.target, self._wanted.model
         if self._sample.format == "text" and "text" in guesses and target is None:
             return Layout("documents", ("text",))
-        return find_layout(self._columns, guesses, target, model.kind if model else None)
+        return find_layout(self._columns, guesses, target, model)
 
     def _label(self, name: str, feature_name: str | None) -> bool:
         """Add the target's feature, and return whether the split can be stratified by that column."""

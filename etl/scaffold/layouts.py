@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from etl.errors import InputError
 from etl.features.lists import is_list, items_of
 from etl.scaffold.columns import Guess, guess_column
-from etl.scaffold.model import Kind
+from etl.scaffold.model import Model
 from etl.text.preferences import detect_layout
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -39,9 +39,10 @@ class Layout(NamedTuple):
 
 
 def find_layout(
-    columns: dict[str, pa.Array], guesses: dict[str, Guess], target: str | None, model: Kind | None
+    columns: dict[str, pa.Array], guesses: dict[str, Guess], target: str | None, model: Model | None
 ) -> Layout | None:
     """None for a table. `guesses` has every column but the target."""
+    kind = model.kind if model else None
     # A table, too, may say which of a few things was chosen and which rejected.
     categories = {name for name, guess in guesses.items() if guess.kind == "category" and model is None} | {target}
     if (found := detect_layout(columns)) and ("prompt" in found or not categories.issuperset(found.values())):
@@ -59,25 +60,26 @@ def find_layout(
     if (pair := _named_pair(_PAIRS, strings)) and label:
         return Layout("pair", pair, label)
     if (answer := _named_pair(_ANSWERS, strings) or _translation(strings)) and _is_prose(answer, columns):
-        if label and (target or model == "encoder"):
+        if label and (target or kind == "encoder"):
             return Layout("pair", answer, label)
         return _with_context(answer, strings)
-    if target and model == "seq2seq" and columns[target].type == pa.string():
+    if target and kind == "seq2seq" and columns[target].type == pa.string():
         return _answer_to(target, strings, texts)
     texts = texts or [strings[name] for name in _TEXTS if name in strings and (model or len(columns) == 1)][:1]
     others = [name for name, guess in guesses.items() if name not in (*texts, label) and guess.kind != "out"]
-    if label and len(texts) in (1, 2) and (model == "encoder" or (target and not others)):
+    if label and len(texts) in (1, 2) and (kind == "encoder" or (target and not others)):
         return Layout("classes" if len(texts) == 1 else "pair", tuple(texts), label)
     if target is None and (texts == ["text"] or (texts and len(columns) == 1)):
         return Layout("documents", tuple(texts))
     return None
 
 
-def _are_conversations(columns: dict[str, pa.Array], model: Kind | None) -> bool:
+def _are_conversations(columns: dict[str, pa.Array], model: Model | None) -> bool:
     turns = {name for name, values in columns.items() if name in (*_CONVERSATIONS, "prompt") and _holds_turns(values)}
     if turns - {"prompt"} or (turns and "completion" in columns):
         return True
-    return {"instruction", "output"} <= columns.keys() and model != "seq2seq"
+    # Without a chat template, Alpaca's columns are a text and its answer.
+    return {"instruction", "output"} <= columns.keys() and (not model or model.has_template or model.kind == "encoder")
 
 
 def _holds_turns(values: pa.Array) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from etl.errors import InputError
 from etl.options import OptionError
-from etl.text.files import Fetch, model_files
+from etl.text.files import TEMPLATE, Fetch, model_files
 
 Kind = Literal["causal", "encoder", "seq2seq", "whisper", "ctc"]
 
@@ -33,6 +33,8 @@ class Model:
     multilingual: bool = True
     marks_languages: bool = False
     """Whether each text has the code of its language, as for mBART and NLLB."""
+    has_template: bool = False
+    """Whether it has a chat template. Many a model that was only pre-trained has none."""
 
 
 class Wanted(NamedTuple):
@@ -66,6 +68,7 @@ def find_model(tokenizer: str, folder: str) -> Model:
         # Whisper for English alone has one token fewer.
         multilingual=config.get("vocab_size") != 51_864,
         marks_languages=bool(_MARKS_LANGUAGES.match(str(settings.get("tokenizer_class") or config.get("model_type")))),
+        has_template=kind == "causal" and _has_template(fetch, settings),
     )
 
 
@@ -92,6 +95,12 @@ def _kind(config: dict[str, Any], settings: dict[str, Any]) -> Kind:
         return "causal"
     is_bert = "MaskedLM" in architecture or "bert" in str(config.get("model_type")) or _ENCODER.match(named)
     return "encoder" if is_bert or (settings.get("cls_token") and settings.get("mask_token")) else "causal"
+
+
+def _has_template(fetch: Fetch, settings: dict[str, Any]) -> bool:
+    with suppress(OptionError):
+        return bool(settings.get("chat_template") or fetch(TEMPLATE))
+    return False
 
 
 def _settings(fetch: Fetch, name: str) -> dict[str, Any]:

@@ -161,14 +161,13 @@ class _Drafter:
         if not (context or end):
             return question
         name, rows = "_and_".join([question, *(context or ["line_break"])]).replace(".", "_"), self._rows
-        parts = [quoted(question), *(f"coalesce({quoted(column)}, '')" for column in context)]
-        expression = " || '\n\n' || ".join(parts) + (f" || '{end}'" if end else "")
+        parts = [f"coalesce('\n\n' || nullif({quoted(column)}, ''), '')" for column in context]
+        expression = " || ".join([quoted(question), *parts, *([f"'{end}'"] if end else [])])
         why = f"the model needs `{context[0]}` too" if context else "the answer starts on a new line"
         self._draft.keys["derive"] = {name: expression}, f"guess: {why}"
-        joined = pc.binary_join_element_wise(
-            rows[question], *(rows[column].fill_null("") for column in context), "\n\n"
-        )
-        self._rows = rows.append_column(name, pc.binary_join_element_wise(joined, end, ""))
+        texts = [rows[column].fill_null("") for column in context]
+        added = [pc.if_else(pc.equal(text, ""), "", pc.binary_join_element_wise("", text, "\n\n")) for text in texts]
+        self._rows = rows.append_column(name, pc.binary_join_element_wise(rows[question], *added, end, ""))
         return name
 
     def _run_together(self, question: str, answer: str) -> bool:

@@ -161,7 +161,9 @@ def test_init_build_inspect_and_the_report_name_the_tokenizer_and_count_tokens(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["question", "TRL pair", "tags", "chosen tags", "pair", "summary", "unpaired"])
+@pytest.mark.parametrize(
+    "name", ["completion", "question", "TRL pair", "tags", "chosen tags", "pair", "summary", "unpaired"]
+)
 def test_parquet_and_csv_give_the_batch_that_json_gives(tmp_path, name):
     record, kind, options, _ = LAYOUTS[name]
     for suffix in ("jsonl", "parquet", "csv"):
@@ -180,6 +182,7 @@ def test_rows_marked_as_unlabelled_do_not_become_a_class(tmp_path):
     rows = [{"premise": f"it is {n}", "hypothesis": "so", "label": n % 3 if n else -1} for n in range(60)]
     _, data = drafted(write_lines(tmp_path / "t.jsonl", rows), model(tmp_path, "encoder"))
     assert (data.decode("labels", [0, 1, 2]), data.features["labels"].cardinalities) == ([0, 1, 2], [3])
+    assert data.filtered == {'not ("label" is null or "label" != -1)': 1}
 
 
 @pytest.mark.parametrize(
@@ -203,6 +206,7 @@ def test_scores_keep_their_scale_and_several_classes_are_a_vector(tmp_path, labe
         ({"question": ASK, "answer": "good"}, f"{ASK}\n⟦good</s>⟧"),
         ({"question": ASK, "answer": " good"}, f"{ASK}⟦ good</s>⟧"),
         ({"question": ASK, "context": "1, 2", "answer": "good"}, f"{ASK}\n\n1, 2\n⟦good</s>⟧"),
+        ({"question": ASK, "context": "", "answer": "good"}, f"{ASK}\n⟦good</s>⟧"),
         ({"prompt": ASK, "completion": "good"}, f"{ASK}⟦good</s>⟧"),
     ],
 )
@@ -210,6 +214,13 @@ def test_an_answer_does_not_run_into_its_question(tmp_path, record, expected):
     _, data = drafted(write_lines(tmp_path / "t.jsonl", [record]), model(tmp_path, "causal"))
     assert expected in shown(data)
     assert data.decode("input_ids", data.transform(record)["input_ids"][0]) == re.sub("[⟦⟧]", "", expected)
+
+
+def test_alpaca_trains_a_model_that_has_no_chat_template(tmp_path):
+    source = write_lines(tmp_path / "t.jsonl", [{"instruction": ASK, "input": "1, 2", "output": "good"}])
+    result, data = drafted(source, write_tokenizer(tmp_path / "base", template=None))
+    assert f"{ASK}\n\n1, 2\n⟦good</s>⟧" in shown(data)
+    assert "'\\n'" in Path(result.spec).read_text()
 
 
 def test_a_tokenizer_that_is_not_there_and_a_language_that_is_not_given_are_named(tmp_path):
