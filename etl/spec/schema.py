@@ -27,6 +27,10 @@ def json_schema() -> dict[str, Any]:
     models: list[Any] = [Spec, Source, Table, *features.values(), *formats.values()]
     refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
     definitions = shared["$defs"]
+    for found in definitions.values():
+        # Beside `anyOf`, where pydantic may put it, this keyword sees no properties and so refuses every key.
+        if "anyOf" in found and "additionalProperties" in found:
+            found["anyOf"][0]["additionalProperties"] = found.pop("additionalProperties")
 
     def definition(model: Any) -> dict[str, Any]:
         found = definitions[refs[model, "validation"]["$ref"].rpartition("/")[2]]
