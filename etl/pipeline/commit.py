@@ -14,9 +14,10 @@ from etl.pipeline.finish.segments import Finished
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, learns
 from etl.pipeline.plan.commits import Base, Commit
-from etl.pipeline.plan.fingerprint import SOURCE, resolved
+from etl.pipeline.plan.fingerprint import resolved
 from etl.pipeline.plan.inputs import content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
+from etl.pipeline.shrinking import check_held_out, check_shrinking
 from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
 from etl.pipeline.tolerance import check_rejected
@@ -52,7 +53,8 @@ def commit_version(
             checks.check_counts(plan.spec.checks, Accounts.total([records.accounts, base.resumed]), version.stored)
         )
         if not allow_shrink:
-            _check_shrinking(plan, version)
+            check_shrinking(plan, version)
+            check_held_out(plan, segments, context.dataset_store)
     _check_source_unchanged(build, prepared)
     plan.tables.check_unchanged()
     joins = context.joined.stored if context.joined else base.parent.joins if base.parent else None
@@ -137,25 +139,6 @@ def _refreshed_inputs(plan: Plan, context: BuildContext) -> dict[FileRef | None,
 
 def _with_inputs(segment: Segment, refreshed: dict[FileRef | None, FileRef]) -> Segment:
     return segment.model_copy(update={"inputs": refreshed.get(segment.inputs, segment.inputs)})
-
-
-def _check_shrinking(plan: Plan, now: Accounts) -> None:
-    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
-    if plan.previous is None or not plan.is_unchanged(SOURCE):
-        return
-    last = plan.previous.manifest
-    if last.spec["source"]["path"] != resolved(plan.spec, plan.snapshot.format)["source"]["path"]:
-        return
-    # A changed filter or feature may well keep fewer rows, but has as many records to read.
-    counted = "kept" if last.recipe == plan.fingerprints else "read"
-    before, after = getattr(last.accounts, counted), getattr(now, counted)
-    if 2 * after < before:
-        cause = next(group.reason for group in plan.groups if group.reason and group.numbers)
-        raise InputError(
-            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
-            f"names the same source. It is rebuilt since {cause}. Restore the files, or, if the loss is meant, "
-            "build with --allow-shrink (`allow_shrink=True`)."
-        )
 
 
 def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> None:

@@ -132,7 +132,9 @@ def fit_segments(build: Build, base: Base, commit: Commit, prepared: list[Prepar
     rows = total_audit([segment.audit for segment in stats])
     if commit.is_last:
         check_matches(context.joined, Accounts.total([rows.accounts, *(kept.accounts for kept in base.kept)]))
-    check_training_rows(context.store, base.kept, sum(segment.training_rows for segment in stats), rows)
+    check_training_rows(
+        context.store, base.kept, sum(segment.training_rows for segment in stats), rows, build.plan.newest_row
+    )
     new = [segment.stats for segment in prepared if not segment.plan.again]
     rows = total_audit([segment.audit for segment in new])
     records = total_audit([base.audit, commit.step_audit.followed_by(rows) if commit.step_audit else rows])

@@ -63,7 +63,9 @@ def _check_files(audit: RowAudit) -> None:
         )
 
 
-def check_training_rows(store: Store, kept: Sequence[Segment], new_rows: int, audit: RowAudit) -> None:
+def check_training_rows(
+    store: Store, kept: Sequence[Segment], new_rows: int, audit: RowAudit, newest_row: str | None
+) -> None:
     if new_rows or any(shard.split == TRAIN for segment in kept for shard in shards_of(store, segment)):
         return
     accounts = audit.accounts
@@ -74,4 +76,4 @@ def check_training_rows(store: Store, kept: Sequence[Segment], new_rows: int, au
     ]
     if accounts.kept:
         lines.append(f"  {accounts.kept:,} fell into other splits")
-    raise InputError("\n".join(lines))
+    raise InputError("\n".join([*lines, newest_row] if newest_row else lines))

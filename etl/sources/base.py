@@ -104,6 +104,8 @@ class Request:
     """Whether the spec would have read a column, had the probe found it. A format that samples must not lose one."""
     may_stop: bool = False
     """The caller may well stop early, so nothing should be fetched far ahead."""
+    is_partial: bool = False
+    """The spec reads further columns, so a file that has none of these is not at fault."""
 
     @property
     def chunk_rows(self) -> int:

@@ -101,4 +101,7 @@ class RunOptions(CallOptions):
     scheduler: str | None = Field(None, title="ADDRESS", description="Run on this Dask cluster.")
     limit: Positive | None = Field(None, title="ROWS", description="Build a sample from across the source.")
     stream: bool = Field(False, description="Commit segments as they are built.")
-    allow_shrink: bool = Field(False, description="Publish even if over half of the last version's records are gone.")
+    allow_shrink: bool = Field(
+        False,
+        description="Publish even if most of the last version's records, or of those that `last` holds out, are gone.",
+    )

@@ -42,6 +42,38 @@ def test_one_table_has_one_split_as_parquet_and_as_csv_with_any_features(tmp_pat
         assert splits_of(built(tmp_path, own, source="b.csv", output=f"csv-{number}", split=SHARES)) == found
 
 
+@pytest.mark.parametrize("stray_first", [False, True])
+def test_a_stray_word_in_a_column_moves_no_row(tmp_path, stray_first):
+    def add(name, rows):
+        (tmp_path / "raw" / f"{name}.csv").write_text("\n".join(["paid,member,age,price,day,row", *rows]))
+
+    def add_plain(name, rows):
+        cells = ("True,yes,NA,1.50,1/13/2024", "False,no,30,2.0,1/14/2024", "True,no,41,1e-05,1/15/2024")
+        add(name, [f"{cells[row % 3]},{row}.5" for row in rows])
+
+    (tmp_path / "raw").mkdir()
+    stray = ["maybe,maybe,old,free,unknown,-1.5"]
+    add_plain("a", range(60))
+    if stray_first:
+        add("b", stray)
+    built(tmp_path, split=SHARES)
+    add_plain("c", range(60, 120))
+    before = built(tmp_path, split=SHARES)
+    add("b", stray)
+    after = built(tmp_path, split=SHARES, filter="row > -9")
+    assert len(after.manifest.identity.columns) == 6
+    assert splits_of(before).items() <= splits_of(after).items()
+
+
+@pytest.mark.parametrize("split", [SHARES, SHARES | {"stratify": "y"}, {"time": "at", "last": {"test": 1}}])
+def test_a_csv_file_may_lack_the_columns_that_decide_the_split(tmp_path, split):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw" / "a.csv").write_text("id,at,y,row\n" + "".join(f"{n},{n},{n % 2},{n}.5\n" for n in range(50)))
+    (tmp_path / "raw" / "b.csv").write_text("row,other\n50.5,1.5\n")
+    data = built(tmp_path, split=split)
+    assert (len(splits_of(data)), data.rejected) == ((50, {"missing time": 1}) if "time" in split else (51, {}))
+
+
 def test_the_shares_hold_among_few_distinct_rows(tmp_path):
     for name in "abc":
         write(tmp_path / "raw" / name, {"row": [0, 1, 1, 1] * 500})

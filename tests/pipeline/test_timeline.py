@@ -42,6 +42,22 @@ def test_the_last_days_move_towards_train_and_keep_their_ids(tmp_path):
     assert data.vocabulary("day") == [*first.vocabulary("day"), "d8", "d9"]
 
 
+@pytest.mark.parametrize("keys", [{"split": LAST}, {"split": LAST, "retain": "5d"}, {"retain": "5d"}])
+def test_a_time_far_ahead_stops_the_build_and_costs_no_id(tmp_path, keys):
+    spec = spec_for(tmp_path, FEATURES, **keys)
+    spec["source"]["time"] = "at"
+    add_days(tmp_path, range(4))
+    first = etl.Dataset(build_inline(spec).uri)
+    write(tmp_path / "raw" / "stray", {"row": [-1], "at": np.array(["9999-12-31"], "datetime64[s]"), "day": ["d4"]})
+    with pytest.raises(etl.InputError, match=r"newest row is in .*stray, and has `at` 9999-12-31"):
+        build_inline(spec)
+    (tmp_path / "raw" / "stray").unlink()
+    add_days(tmp_path, range(4, 9))
+    result = build_inline(spec)
+    assert (result.version, result.changes.refitted) == (2, {})
+    assert set(first.vocabulary("day")) < set(etl.Dataset(result.uri).vocabulary("day"))
+
+
 def test_a_cutoff_that_is_given_anew_keeps_ids_unless_it_goes_back(tmp_path):
     add_days(tmp_path, [9, 10, 11, 12])
 

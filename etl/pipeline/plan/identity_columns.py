@@ -91,7 +91,7 @@ def _fields(source: Format, binding: Binding, columns: SourceSchema, identity: I
         if name in binding.schema.names:
             return binding.schema.field(name)
         kind = _type_of(columns, name)
-        as_text = kind is None or (isinstance(source, Delimited) and name in identity.times)
+        as_text = kind is None or (isinstance(source, Delimited) and (name in identity.times or is_time(kind)))
         return pa.field(name, pa.string() if as_text else kind)
 
     return pa.schema(field(name) for name in identity.columns if name in columns.names)
@@ -174,7 +174,7 @@ class _Sample:
     probing: Probing
 
     def hashes(self, identity: Identity, schema: pa.Schema) -> np.ndarray:
-        request = Request(schema, _CHUNK_BYTES, storage_options=self.probing.storage_options)
+        request = Request(schema, _CHUNK_BYTES, storage_options=self.probing.storage_options, is_partial=True)
         task = partial(_hashes, self.source, self.units, replace(request, nested=frozenset(schema.names)), identity)
         return self.probing.run("find the rows' identity", [task])[0]
 

@@ -54,6 +54,7 @@ class Plan(Comparison):
     identity: Identity
     timeline: Timeline | None
     cutoffs: tuple[float, ...] | None
+    newest_row: str | None
     notes: list[str]
 
     @property
@@ -215,6 +216,7 @@ def _plan(
         identity=identity,
         timeline=timed.timeline,
         cutoffs=timed.cutoffs,
+        newest_row=timed.newest_row,
         notes=[*_notes(found, binding, columns, files, probes), *([note] if note else []), *timed.notes],
     )
 

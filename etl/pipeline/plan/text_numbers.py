@@ -92,7 +92,9 @@ def _scan_unit(source: Format, options: Options, columns: Columns, unit: Unit) -
 def _chunks(source: Format, options: Options, columns: Columns, unit: Unit) -> Iterator[dict[str, Examples]]:
     transforms = RowTransforms.for_inputs(columns.rules, columns.rule_inputs, columns.function)
     files = {file_range.number: file_range.file for file_range in unit.ranges}
-    request = Request(columns.schema, _CHUNK_BYTES, storage_options=options, nested=frozenset(columns.schema.names))
+    request = Request(
+        columns.schema, _CHUNK_BYTES, storage_options=options, nested=frozenset(columns.schema.names), is_partial=True
+    )
     for chunk in read_unit(source, unit, request):
         ledger = Ledger(len(chunk.origins))
         results = transforms.apply(dict(zip(columns.schema.names, chunk.rows.columns, strict=True)), ledger)

@@ -51,7 +51,7 @@ class TimeScan:
             rules = Rules.model_construct(map=spec.map, function=spec.function, derive=derive, filter=tuple(filters))
             inputs = pa.schema(field for field in binding.transforms.inputs if field.name in binding.schema.names)
         schema = pa.schema(field for field in binding.schema if field.name in {*names, *inputs.names})
-        request = Request(schema, _CHUNK_BYTES, storage_options=spec.source.storage_options)
+        request = Request(schema, _CHUNK_BYTES, storage_options=spec.source.storage_options, is_partial=True)
         return cls(found.snapshot.format, request, axes, rules, inputs, found.function)
 
     def ranges(self, unit: Unit) -> dict[str, TimeRanges]:

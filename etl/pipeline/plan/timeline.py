@@ -42,6 +42,8 @@ class Timed:
     timeline: Timeline | None = None
     cutoffs: tuple[float, ...] | None = None
     notes: list[str] = field(default_factory=list)
+    newest_row: str | None = None
+    """Where the time stands that `retain` or `last` count back from, if it is in a file that is read."""
 
 
 def follow_time(
@@ -107,7 +109,17 @@ class _Follower:
         groups = [
             _with_new(group, self._joined(group, cut, timeline)) for group, cut in zip(found.groups, new, strict=True)
         ]
-        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes)
+        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes, self._newest_row(found))
+
+    def _newest_row(self, found: Comparison) -> str | None:
+        key, split = RETAIN_TIME if found.spec.retain else SPLIT_TIME, found.spec.split
+        span = united(map(self._times_of, found.groups)).get(key)
+        if span is None or not (found.spec.retain or (split and split.last)):
+            return None
+        files = (file for group in found.groups if group.reason for file in group.files)
+        holder = next((file for file in files if self.scanned[file.uri].get(key, (0, None))[1] == span[1]), None)
+        axis = self.scan.axes[key]
+        return f"The newest row is in {holder}, and has `{axis.name}` {axis.shown(span[1])}." if holder else None
 
     def _scan_ranges(self) -> None:
         groups = [group for group in self.found.groups if group.reason]

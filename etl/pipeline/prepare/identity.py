@@ -11,13 +11,23 @@ import pyarrow.compute as pc
 
 from etl.joins.times import instants
 from etl.parsing.floats import needs_widening, widen_floats
+from etl.parsing.numbers import pattern, read_floats
 from etl.parsing.times import DAY_US, NO_TIME, POSIX_EARLIEST_YEAR, read_times
 from etl.parsing.typed import is_time
+from etl.parsing.words import FALSE, MISSING, TRUE
 from etl.shuffle.keys import derived_keys, mix, salt
-from etl.storage.arrays import to_numpy, validity
+from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.storage.splits import Identity
 from etl.vocabulary.table import hashes_of
 from etl.vocabulary.values import canonical_text, canonical_type, composed
+
+_WORDS = dict.fromkeys(MISSING) | {
+    spell(word): meaning
+    for words, meaning in ((TRUE, "true"), (FALSE, "false"))
+    for word in words
+    for spell in (str.lower, str.title, str.upper)
+}
+_NUMBER = f"{pattern('.', lossless=True)}|{pattern(',', lossless=True)}"
 
 
 def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: int) -> np.ndarray:
@@ -25,7 +35,7 @@ def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: i
     total = np.zeros(count, np.uint64)
     for name in identity.columns:
         if (values := columns.get(name)) is not None:
-            total += _named(name, _time_hashes(values) if name in identity.times else value_hashes(values))
+            total += _named(name, _time_hashes(values) if name in identity.times else _cell_hashes(values))
     return total
 
 
@@ -33,8 +43,7 @@ def value_hashes(values: pa.Array) -> np.ndarray:
     """A hash for each value of any type, and 0 for a missing one."""
     kind = values.type
     if pa.types.is_dictionary(kind):
-        picks = to_numpy(values.indices.fill_null(len(values.dictionary)))
-        return np.append(value_hashes(values.dictionary), np.uint64(0))[picks]
+        return _picked(value_hashes(values.dictionary), values)
     if pa.types.is_struct(kind):
         fields = (_named(field.name, value_hashes(inner)) for field, inner in zip(kind, values.flatten(), strict=True))
         return sum(fields, np.zeros(len(values), np.uint64))
@@ -62,6 +71,32 @@ def occurrences(hashes: np.ndarray) -> np.ndarray:
 
 def _named(name: str, hashes: np.ndarray) -> np.ndarray:
     return mix(hashes ^ salt(name, 0)) * (hashes != 0)
+
+
+def _cell_hashes(values: pa.Array) -> np.ndarray:
+    """One stray word makes a column of CSV text, so `True`, `NA` and `1.50` are hashed as what they would else be."""
+    if pa.types.is_dictionary(values.type):
+        return _picked(_cell_hashes(values.dictionary), values)
+    hashes = value_hashes(values)
+    if values.type != pa.string():
+        return hashes
+    words = pc.index_in(values, pa.array(list(_WORDS)))
+    if words.null_count < len(words):
+        meanings = value_hashes(pa.array(list(_WORDS.values())))
+        hashes = np.where(validity(words), meanings[to_numpy(words.fill_null(0))], hashes)
+    # Bare digits have their number's hash already.
+    spelled = pc.and_not(pc.match_substring_regex(values, _NUMBER), pc.ascii_is_decimal(values))
+    if len(rows := np.flatnonzero(to_numpy(spelled.fill_null(False)))):
+        texts, hashes = values.take(to_arrow(rows)), hashes.copy()
+        numbers = pc.coalesce(read_floats(texts, "."), read_floats(texts, ","))
+        # Hexadecimal ids such as `12e999` must stay apart.
+        hashes[rows] = np.where(np.isfinite(to_numpy(numbers)), value_hashes(numbers), hashes[rows])
+    return hashes
+
+
+def _picked(hashes: np.ndarray, values: pa.DictionaryArray) -> np.ndarray:
+    """The rows' hashes, from those of the dictionary."""
+    return np.append(hashes, np.uint64(0))[to_numpy(values.indices.fill_null(len(hashes)))]
 
 
 def _time_hashes(values: pa.Array) -> np.ndarray:

@@ -86,7 +86,8 @@ class RecordReader:
         if context.joined or context.identity.kind == "numbered":
             return request
         names = {*context.rule_inputs.names, *context.identity.columns, *(n for _, n in context.spec.deciding_columns)}
-        return replace(request, schema=pa.schema(field for field in request.schema if field.name in names))
+        schema = pa.schema(field for field in request.schema if field.name in names)
+        return replace(request, schema=schema, is_partial=True)
 
     def row_lists(self) -> tuple[FileRef, ...]:
         """Write the lists of the rows that were read."""

@@ -116,7 +116,8 @@ class Delimited(DelimitedOptions):
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         (layout, line), text = parts[0].detail, TextFile(file, request.storage_options)
         wanted = [field for field in request.schema if field.name in layout.indexes]
-        if len(request.schema) and not wanted and not any(f"{name}=" in file.uri for name in request.schema.names):
+        required = [] if request.is_partial else request.schema.names
+        if required and not wanted and not any(f"{name}=" in file.uri for name in required):
             raise InputError(
                 f"{file}: the file has none of the columns that the spec reads, only {listed(list(layout.indexes))}. "
                 "If it has no header, name its `columns` under `source`."

@@ -1,0 +1,58 @@
+"""Stopping a build that would publish far less than the last version has, unless `--allow-shrink` is given."""
+
+from collections.abc import Sequence
+
+from etl.errors import InputError
+from etl.pipeline.plan.fingerprint import SOURCE, SPLIT, resolved
+from etl.pipeline.plan.plan import Plan
+from etl.pipeline.prepare.splits import SplitAssigner
+from etl.spec.split import TRAIN
+from etl.storage.manifest import Accounts, Segment, shards_of
+from etl.storage.store import Store
+
+# A leap in time is suspect if it is so many times the held-out stretch, and leaves so many times fewer rows there.
+_LEAP, _FEWER = 2, 10
+
+
+def check_shrinking(plan: Plan, now: Accounts) -> None:
+    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
+    if plan.previous is None or not plan.is_unchanged(SOURCE):
+        return
+    last = plan.previous.manifest
+    if last.spec["source"]["path"] != resolved(plan.spec, plan.snapshot.format)["source"]["path"]:
+        return
+    # A changed filter or feature may well keep fewer rows, but has as many records to read.
+    counted = "kept" if last.recipe == plan.fingerprints else "read"
+    before, after = getattr(last.accounts, counted), getattr(now, counted)
+    if 2 * after < before:
+        cause = next(group.reason for group in plan.groups if group.reason and group.numbers)
+        raise InputError(
+            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
+            f"names the same source. A segment goes or is rebuilt since {cause}. {_remedy(plan)}"
+        )
+
+
+def check_held_out(plan: Plan, segments: Sequence[Segment], store: Store) -> None:
+    """Under `last`, one row with a time far ahead would be all that is held out, and the rest be trained on."""
+    split, last = plan.spec.split, plan.previous and plan.previous.manifest
+    if not (split and split.last and last and last.cutoffs and plan.cutoffs and plan.is_unchanged(SPLIT)):
+        return
+    if plan.cutoffs[0] - last.cutoffs[0] <= _LEAP * sum(SplitAssigner(split, plan.binding.field).last_lengths):
+        return
+
+    def held_out(version: Sequence[Segment]) -> int:
+        shards = (shard for segment in version for shard in shards_of(store, segment))
+        return sum(shard.rows for shard in shards if shard.split != TRAIN and shard.split in split.names)
+
+    if _FEWER * (after := held_out(segments)) < (before := held_out(last.segments)):
+        raise InputError(
+            f"The rows that `last` holds out would shrink from {before:,} in version {last.version} to {after:,}, "
+            f"after a leap in time. {_remedy(plan)}"
+        )
+
+
+def _remedy(plan: Plan) -> str:
+    advice = "Restore the files"
+    if plan.newest_row:
+        advice = f"{plan.newest_row} If that is wrong, correct it or `filter` it out. Restore any lost files"
+    return f"{advice}, or, if the loss is meant, build with --allow-shrink (`allow_shrink=True`)."
