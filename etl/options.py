@@ -62,6 +62,8 @@ def format_size(size_bytes: float) -> str:
 
 def parse_duration(text: str) -> float:
     """Seconds, from text such as `90s`, `30min`, `12h`, `7d` or `2 weeks`. Zero needs no unit."""
+    if re.fullmatch(r"[\d. ]+M", text.strip()):
+        raise ValueError(f"`{text}` could be months or minutes. Write it like `30d` or `30min`")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
     seconds = next((length for names, length in _DURATIONS.items() if match and match[2] in names.split()), None)
     if not match or (seconds is None and (match[2] or float(match[1]))):

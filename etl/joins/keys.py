@@ -23,11 +23,14 @@ def key_form(ours: pa.Field, theirs: pa.Field, table: str) -> KeyForm:
             raise ValueError(f"column `{field.name}` holds {field.type}, not single values")
     kinds = [field.type for field in (ours, theirs) if field.type != pa.null()]
     if len(set(map(_kind, kinds))) > 1:
+        # Numbers become text, and not the other way, which would make one key of `007` and `7`.
+        in_source = is_number(ours.type) or (is_time(theirs.type) and not is_time(ours.type))
+        name, other = (ours.name, theirs.type) if in_source else (theirs.name, ours.type)
         raise ValueError(
             f"the source's `{ours.name}` holds {_kind(ours.type)} and `{theirs.name}` of `{table}` holds "
-            f"{_kind(theirs.type)}, which never match. Convert one with `derive`, as in `cast({theirs.name} as "
-            f"{'bigint' if is_number(ours.type) else 'timestamp' if is_time(ours.type) else 'text'})`, or declare "
-            "its type if the format has `types`"
+            f"{_kind(theirs.type)}, which never match. Convert one, as with `derive: {{{name}: cast({name} as "
+            f"{'timestamp' if is_time(other) else 'text'})}}` in {'the spec' if in_source else f'`tables.{table}`'}, "
+            "or declare its type if the format has `types`"
         )
     if any(map(is_time, kinds)):
         return "ns" if any(getattr(kind, "unit", None) == "ns" for kind in kinds) else "us"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from etl.errors import suggest
+from etl.errors import listed
 from etl.options import Count, OptionError, Options, parse_duration
 from etl.rows.rules import Rules, Sql, YamlText, one_or_more
 
@@ -35,8 +35,7 @@ def parse_call(text: str) -> Call:
         raise ValueError(f"`{text}` is not one aggregate, such as `sum(amount)`. Combine aggregates with `derive`")
     function, distinct, argument = match[1].lower(), match[2], match[3].strip()
     if function not in FUNCTIONS:
-        hint = "Did you mean `avg`?" if function == "mean" else suggest(function, FUNCTIONS)
-        raise ValueError(f"`{text}` is no aggregate. {hint}".removesuffix("."))
+        raise ValueError(f"`{text}` is no aggregate. Choose from {listed(FUNCTIONS)}")
     if distinct and function != "count":
         raise ValueError(f"`{text}`: only `count` takes `distinct`")
     if argument == "*" and function == "count" and not distinct:
@@ -91,11 +90,15 @@ class TableRules(Rules):
     """The column of each row's time. A source row then sees only the table's past."""
     delay: Length | None = None
     """How long after its time a row becomes known, such as `10m`."""
+    static: bool = False
+    """All its rows were known before the source's. Aggregates may then do without `time`, though it has times."""
 
     @model_validator(mode="after")
     def _suits_a_table(self) -> Self:
         if self.delay is not None and self.time is None:
             raise OptionError("delay", "it is added to a row's time, so the table needs `time` too.")
+        if self.static and self.time is not None:
+            raise OptionError("static", "a table with a `time` is seen only in the past. Remove one of the two.")
         if self.downsample:
             raise OptionError("downsample", "only the source's rows can be downsampled. A table takes `filter`.")
         return self

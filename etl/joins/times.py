@@ -19,6 +19,7 @@ from etl.storage.arrays import to_numpy, validity
 
 EARLIEST, LATEST = int(np.iinfo(np.int64).min), int(np.iinfo(np.int64).max)
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 1000, "ns": 1}
+_UNIX_UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
 _ZONE_REMEDY = "Write both with a zone or both without, or convert one in a `function`"
 
 
@@ -90,6 +91,13 @@ class TimeScale:
                 f"{place}: `{text}` has {has}, and other times of the joins have {others}. {_ZONE_REMEDY}."
             )
         return _scaled(micros, 1000 // _NANOSECONDS[self.unit]), present
+
+    def unix_units(self, times: Sequence[int]) -> set[str]:
+        """For times on this scale: the units in which they would be Unix times of this century."""
+        if self.unit in ("us", "ns"):
+            return set()
+        numbers = _flipped(np.array(times, np.int64)).view(np.float64) if self.unit == "float" else times
+        return {name for name, size in _UNIX_UNITS.items() for n in numbers if 9.5e8 * size < n < 4.1e9 * size}
 
     def shifted(self, times: np.ndarray, length: int | float) -> np.ndarray:
         """The times that lie `length` later. They stop at the ends of the scale."""

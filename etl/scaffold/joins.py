@@ -91,6 +91,8 @@ class _Writer:
             firsts = {prefix + name: f"first({_spelled(name)})" for name in columns}
             why = f"guess: a lookup{share}. A few keys repeat, which would stop a join, so their first row is taken"
             self._draft.aggregate.append((entry | {"columns": firsts}, why))
+            if self._joins.source.time:
+                self._draft.tables[table.name][0]["static"] = True
             return
         else:
             why = f"guess: one row a key{share}" + ("" if table.sample.whole else ", as far as the table was read")

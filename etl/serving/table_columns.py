@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 from etl.errors import InputError
 from etl.features.copy import CopyEncoder
 from etl.features.protocols import Coerces
+from etl.joins.tables import holds_numbers
 from etl.parsing.floats import needs_widening, widen_floats
-from etl.parsing.typed import is_time, read_as
+from etl.parsing.typed import is_number, is_time, read_as
 from etl.rows.transforms import Columns
 from etl.serving.convert import convert
 from etl.serving.text_parser import TextParser
@@ -36,9 +37,23 @@ class TableColumns:
             values = given.get(field.name)
             if field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
                 values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+            if field.type == pa.string() and not holds_numbers(field):
+                self._refuse_numbers(field.name, values)
             coercion = _Times(field.name) if is_time(field.type) else CopyEncoder("", self.schema, flat=False)
             columns[field.name] = convert(coercion, field, values, count, self._parsers.get(field.name))[0]
         return columns
+
+    def _refuse_numbers(self, name: str, values: Any) -> None:
+        """pandas reads the key `007` as 7, which would match nothing."""
+        if not isinstance(values, list):
+            values = pc.unique(values).to_pylist() if values is not None and is_number(values.type) else []
+        parser = self._parsers.get(name)
+        for value in values:
+            if type(value) in (int, float) and value == value and not (parser and parser.value(value) is None):
+                raise InputError(
+                    f"Column `{name}` held text, in which `007` and `7` differ, so the number {value} could be any of "
+                    f"several values. Give it as text, as pandas does with `dtype={{{name!r}: str}}`."
+                )
 
     def times(self, given: Mapping[str, Any], count: int) -> Columns:
         """Convert the `given` columns that hold times."""

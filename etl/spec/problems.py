@@ -61,7 +61,7 @@ class Problems:
             if first["type"] == "extra_forbidden":
                 hint = suggest(str(keys[-1]), _model_at(model, keys[:-1]).model_fields)
                 meant.add((keys[:-1], hint))
-                where = f" in `{keys[-2]}`" if len(keys) > 1 else owner
+                where = f" in `{_last_name(keys[:-1])}`" if len(keys) > 1 else owner
                 self.add(path + keys, f"unknown option `{shown_key(keys[-1])}`{where}. {hint}")
         for keys, group in by_key.items():
             self._explain(
@@ -72,7 +72,7 @@ class Problems:
     def _explain(self, path: KeyPath, group: list[Any], *, misspelt: bool) -> None:
         """Add one message for a key's errors. A key that has several forms gets an error for each."""
         first = group[0]
-        key = shown_key(next((part for part in reversed(path) if isinstance(part, str)), "the spec"))
+        key = shown_key(_last_name(path))
         cause = first.get("ctx", {}).get("error")
         # A list also counts as too short when its only item was refused, which has a message of its own.
         if first["type"] == "extra_forbidden" or (first["type"] == "too_short" and first["input"] and not group[1:]):
@@ -81,7 +81,7 @@ class Problems:
             self.add(path, f"`{key}`: the list is too short.")
         elif first["type"] == "missing":
             if not misspelt:
-                self.add(path, f"`{key}` is missing" + (f" from `{path[-2]}`." if len(path) > 1 else "."))
+                self.add(path, f"`{key}` is missing" + (f" from `{_last_name(path[:-1])}`." if len(path) > 1 else "."))
         elif isinstance(cause, OptionError):
             self.add((*path, cause.key), f"`{cause.key}`: {cause.message}")
         elif first["type"] == "literal_error":
@@ -103,6 +103,11 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     return "nothing" if value is None else f"`{without_secrets(str(value))[:80]}`"
+
+
+def _last_name(path: KeyPath) -> str:
+    """An item of a list goes by the list's name."""
+    return next((part for part in reversed(path) if isinstance(part, str)), "the spec")
 
 
 def _keys(model: type[BaseModel], location: KeyPath) -> KeyPath:

@@ -55,7 +55,7 @@ def busy_case(rows, events):
         return {"table": table, "key": key, "columns": columns, **options}
 
     case = {
-        "tables": {"events": {"time": "at"}, "facts": {}},
+        "tables": {"events": {"time": "at"}, "facts": {"static": True}},
         "join": [{"table": "events", "key": key, "columns": ["n"], "prefix": "latest_"}],
         "aggregate": [
             aggregate("all", calls),

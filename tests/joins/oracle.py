@@ -173,7 +173,7 @@ def random_case(seed, rows=30, events=60, keys=4):
             "users": {},
             "prices": {"time": "at", **maybe(delay=["1h"])},
             "events": {"time": "at", **maybe(delay=["0", "2h"])},
-            "facts": {},
+            "facts": {"static": True},
         },
         "join": [{"table": "users", "key": {"user": "user"}, "columns": ["home"]}, as_of],
         "aggregate": [aggregate(*pair) for pair in enumerate(["events", "events", "facts", "source"])],

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 import etl
-from tests.joins.builds import CRAMPED, build
+from tests.joins.builds import CRAMPED, build, stored_rows
 from tests.joins.oracle import START
 from tests.tables import write
 
@@ -43,13 +43,15 @@ def message(spec, *arguments):
         ({"join": [USERS, USERS]}, "join.1", "a column `age`, and `join` number 1 adds one. Set `prefix`"),
         ({"join": [USERS, {"table": "source", "key": "user"}]}, "join.1.table", "a row would be joined to itself"),
         ({"aggregate": COUNT | {"columns": {"y": "count(*)"}}}, "aggregate.0", "Give it another name"),
-        ({"aggregate": COUNT | {"columns": {"n": "mean(v)"}}}, "aggregate.0.columns.n", "Did you mean `avg`?"),
+        ({"aggregate": COUNT | {"columns": {"n": "mean(v)"}}}, "aggregate.0.columns.n", "from `count`, `sum`, `avg`"),
         ({"aggregate": COUNT | {"columns": {"n": "sum(v) / count(*)"}}}, "aggregate.0.columns.n", "with `derive`"),
         ({"aggregate": COUNT | {"columns": {"n": "sum(v)"}}}, "aggregate.0.columns.n", "needs numbers, and `v` holds"),
         ({"aggregate": COUNT | {"columns": {"n": "max(kin)"}}}, "aggregate.0.columns.n", "Did you mean `kind`?"),
         ({"aggregate": COUNT | {"where": "kind"}}, "aggregate.0.where", "not true or false"),
         ({"aggregate": COUNT | {"window": 7}}, "aggregate.0.window", "`7` is not a length of time"),
         ({"aggregate": COUNT | {"window": ["1d", "a week"]}}, "aggregate.0.window", "`a week` is not a length of time"),
+        ({"aggregate": COUNT | {"window": "1M"}}, "aggregate.0.window", "`1M` could be months or minutes"),
+        ({"join": [USERS | {"how": "left"}]}, "join.0.how", "unknown option `how` in `join`"),
         ({"map": {"age": {30: 31}}}, "map.age", "Give its table a `map`"),
         ({"checks": {"matched": {"user": "9%"}}}, "checks.matched.user", "Did you mean `users`?"),
     ],
@@ -140,3 +142,37 @@ def test_a_table_stores_no_secret(shop, tmp_path):
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     spec["tables"]["users"]["filter"] = "fee != 'ftp://me:hunter2@127.0.0.1/a'"
     assert "`filter` is stored with the dataset as written" in message(spec)
+
+
+@pytest.mark.parametrize(("name", "time"), [("when", START), ("createdAt", "2024-01-01T10:00Z"), ("ts", 1.7e9)])
+def test_an_aggregate_over_a_table_whose_time_was_forgotten_is_refused(shop, tmp_path, name, time):
+    write(tmp_path / "events" / "part-000.parquet", {"user": [7], "kind": ["buy"], name: [time]})
+    spec = shop(["n"], aggregate=COUNT)
+    del spec["tables"]["events"]["time"]
+    found = message(spec)
+    assert found.startswith("spec.tables.events: `tables`: the table `events` has no `time`")
+    assert f"`time: {name}`" in found
+    spec["tables"]["events"]["static"] = True
+    build(spec)
+    assert {row: own["n"] for row, own in stored_rows(spec).items()} == {1: 1, 2: 0, 3: 1}
+
+
+@pytest.mark.parametrize("second", [1, 1.0])
+def test_unix_times_in_unlike_units_are_refused(shop, tmp_path, second):
+    write(tmp_path / "source" / "part-000.parquet", {"row": [1], "user": [7], "at": [1_700_000_000_000]})
+    times = [1_600_000_000 * second, 1_800_000_000 * second]
+    write(tmp_path / "events" / "part-000.parquet", {"user": [7, 7], "at": times})
+    spec = shop(["n"], aggregate=COUNT)
+    assert "`at` of `events` count seconds, and those in the source's `at` milliseconds" in message(spec)
+    spec["tables"]["events"]["derive"] = {"at": "at * 1000"}
+    build(spec)
+    assert stored_rows(spec)[1]["n"] == 1
+
+
+def test_the_remedy_for_keys_of_unlike_kinds_keeps_codes_apart(shop, tmp_path):
+    write(tmp_path / "users" / "part-000.parquet", {"user": ["007", "7", "A8"], "age": [1, 2, 3]})
+    spec = shop(["age"], aggregate=[])
+    del spec["tables"]["events"]
+    assert "`derive: {user: cast(user as text)}` in the spec" in message(spec)
+    build(spec := spec | {"derive": {"user": "cast(user as text)"}})
+    assert {row: own["age"] for row, own in stored_rows(spec).items()} == {1: 2, 2: None, 3: 2}

@@ -183,3 +183,15 @@ def test_the_lines_of_csv_files_give_the_stored_bits(tmp_path):
     assert sorted(batch["events"]) == [1, 1, 2]
     served = data.transform([lines["source"][row] for row in batch["row"]], tables={"events": lines["events"]})
     assert_same_bits(served, batch)
+
+
+def test_codes_that_were_read_as_numbers_are_refused(tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("user\n007\n120\n")
+    (users := tmp_path / "users.csv").write_text("user,age\n007,30\n120,40\n")
+    spec = {"source": str(rows), "output": str(tmp_path / "out"), "tables": {"users": str(users)}}
+    build(spec | {"join": {"table": "users", "key": "user"}, "features": {"age": {"type": "copy", "column": "age"}}})
+    data, as_text = etl.Dataset(tmp_path / "out"), pd.read_csv(users, dtype={"user": str})
+    assert data.transform({"user": "007"}, tables={"users": as_text})["age"].tolist() == [30]
+    for user, table in [("007", pd.read_csv(users)), (7, as_text)]:
+        with pytest.raises(etl.InputError, match="Column `user` held text, in which `007` and `7` differ"):
+            data.transform({"user": user}, tables={"users": table})

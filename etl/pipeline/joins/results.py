@@ -1,9 +1,12 @@
-"""What a version stores of its joins, and the checks on their matches."""
+"""What a version stores of its joins, and the checks on their times and matches."""
+
+from collections.abc import Iterable
 
 from etl.errors import InputError
+from etl.joins.bound import BoundJoins
 from etl.joins.options import SOURCE
 from etl.pipeline.joins.attach import Joined
-from etl.pipeline.joins.visible import JoinRecord
+from etl.pipeline.joins.visible import JoinRecord, TableFile, View
 from etl.storage.manifest import Accounts, Joins, TableRows
 from etl.storage.records import put
 from etl.storage.store import Store
@@ -21,6 +24,19 @@ def stored_joins(record: JoinRecord, pending: Store) -> Joins:
     }
     ref = put(pending, "inputs/joins", ".json", record.model_dump_json().encode(), durable=False)
     return Joins(tables=tables, record=ref, keys=tuple(dict.fromkeys(record.files())))
+
+
+def check_time_units(joins: BoundJoins, views: Iterable[View], table: str, files: Iterable[TableFile]) -> None:
+    """Rows that count milliseconds would see the whole future of a table that counts seconds."""
+    if joins.scale is None or table == SOURCE or not joins.options.tables[table].time:
+        return
+    ours = joins.scale.unix_units([time for view in views for time in view.times or ()])
+    ends = [time for file in files if file.content.whole.rows for time in (file.content.first, file.content.last)]
+    if ours and (others := joins.scale.unix_units(ends) - ours):
+        raise InputError(
+            f"By their size, times in `{joins.options.tables[table].time}` of `{table}` count {min(others)}, and those "
+            f"in the source's `{joins.options.source.time}` {min(ours)}. Bring them to one unit with `derive`."
+        )
 
 
 def check_matches(joined: Joined | None, version: Accounts) -> None:

@@ -22,7 +22,7 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.joins.attach import FileNumbers, Joined, JoinStep, broadcast_index
 from etl.pipeline.joins.partition import join_partition, results_share
 from etl.pipeline.joins.plan import Broadcasts, JoinPlan, link_groups, waits_for_joins
-from etl.pipeline.joins.results import stored_joins
+from etl.pipeline.joins.results import check_time_units, stored_joins
 from etl.pipeline.joins.tables import WRITER_SHARE, KeyWriter, StagedTable, TableReading, readable
 from etl.pipeline.joins.views import find_views
 from etl.pipeline.joins.visible import JoinRecord, View, has_joined_history, layout_of, scope_of
@@ -105,6 +105,8 @@ class _Runner:
                 tables |= self._stage_tables(
                     list(dict.fromkeys(due)), kept, views, _only_joins(joined) if waits else None
                 )
+                for name, table in tables.items():
+                    check_time_units(joins, views, name, table.files)
                 runs = {
                     TableKey(name, key): staged
                     for name, table in tables.items()

@@ -17,6 +17,7 @@ from etl.parsing.times import NO_TIME
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord, layout_of
 from etl.pipeline.joins.work import for_table
+from etl.pipeline.plan.forgotten_times import check_forgotten_times
 from etl.pipeline.plan.number_columns import rule_formats, with_formats
 from etl.pipeline.plan.table_changes import definitions_of
 from etl.pipeline.plan.tables import ListedTable, ListedTables
@@ -46,6 +47,7 @@ class JoinedColumns(SourceSchema):
             self._texts[table.name] = TextNumbers(table.reading.format, table.files, probes, probing)
             self._raw[table.name] = _raw(columns, table.function, self._texts[table.name], {})
         self._offered = BoundJoins(self._options, self._raw, None)
+        check_forgotten_times(self._options, self._raw)
         self.joined = self._offered.names
         self.text: TextNumbers = _JoinedText(text.source, text.files, text.probes, text.probing, self)
 

@@ -1,0 +1,35 @@
+"""Refuse an aggregate over a table that has times but no `time`, since it would show rows their future."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+
+from etl.errors import InputError
+from etl.joins.options import SOURCE, JoinOptions
+from etl.joins.tables import RawColumns
+from etl.parsing.typed import is_time
+from etl.rows.transforms import RuleError
+
+# JSON has its times as text or as numbers, so only the name tells.
+_TIME_NAME = re.compile(r"(?i:(^|[\W_])(at|ts|time|timestamp|date|datetime))$|[a-z](At|Time|Timestamp|Date)$")
+
+
+def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -> None:
+    """Raises RuleError. A key that holds a time, such as a shop and a day, already says which rows are meant."""
+    for entry in options.aggregate if options.source.time else ():
+        if (name := entry.table) == SOURCE or options.tables[name].time or options.tables[name].static:
+            continue
+        times = [column for column in raw[name].names if column == options.source.time or _has_times(raw[name], column)]
+        if times and set(times).isdisjoint(entry.key.values()):
+            raise RuleError(
+                ("tables", name),
+                f"the table `{name}` has no `time`, so its aggregates would take in rows from after the source's "
+                f"`{options.source.time}`. Give it one, as in `time: {times[0]}`. If all its rows were known before "
+                "any of the source's, set `static: true`.",
+            )
+
+
+def _has_times(table: RawColumns, column: str) -> bool:
+    with suppress(InputError):  # files may disagree on a column that is not read
+        return bool(_TIME_NAME.search(column)) or is_time(table.select([column]).field(0).type)
+    return False
