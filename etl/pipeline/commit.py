@@ -119,6 +119,11 @@ def _changes(
         for segment, read in zip(finished.segments, prepared, strict=True)
         if not (read.plan.again or any(map(previous.has_file, read.plan.files)))
     )
+    # Unchanged files gain rows too, as when the gap before a cut-off moves on.
+    kept = {id(read.plan): segment.accounts.kept for segment, read in zip(finished.segments, prepared, strict=True)}
+    for group in (group for group in plan.groups if group.again):
+        before = sum(segment.accounts.kept for segment in group.stored)
+        rows_in += max(sum(kept.get(id(segment), 0) for segment in group.new) - before, 0)
     now = sum(segment.accounts.kept for segment in base.filled(finished.segments))
     balance = now - previous.manifest.accounts.kept - rows_in if commit.is_last else 0
     rebuilt = Counter(group.reason for group in plan.groups if group.reason for _ in group.numbers)

@@ -38,7 +38,7 @@ def test_the_last_days_move_towards_train_and_keep_their_ids(tmp_path):
         result = build_inline(spec)
     data = etl.Dataset(result.uri)
     assert spans(data) == [(0, 237), (240, 261), (264, 287)]
-    assert (result.records_read, result.changes.rows_in, result.changes.rows_out) == (4 * 24, 24, 0)
+    assert (result.records_read, result.changes.rows_in, result.changes.rows_out) == (4 * 24, 24 + 2, 2)
     assert data.vocabulary("day") == [*first.vocabulary("day"), "d8", "d9"]
 
 
