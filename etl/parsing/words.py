@@ -16,6 +16,8 @@ PADDED, DECIMAL_COMMA = "padded", "decimal comma"
 SHOWN = "shows {form} in files delimited by {delimiter}"
 # The column holds codes that look like numbers; some codes are whole numbers in a longer form, such as `3.00`.
 CODES, WHOLE_CODES = "codes", "whole codes"
+# The column holds codes with leading zeros. Their number of digits follows.
+ZERO_PADDED = "zero-padded to "
 # The column holds dates. The option `earliest_year` follows, if it was given.
 YEARS_FROM = "years from "
 

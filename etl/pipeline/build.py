@@ -12,7 +12,7 @@ from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
-from etl.pipeline.finish.segments import finish_segments
+from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
 from etl.pipeline.plan.commits import Commit, first_base, plan_commits
@@ -75,9 +75,10 @@ def _build(
         commits = plan_commits(plan, context, stepped)
         build = _joined(stage, Build(plan, context, executor, progress), commits)
 
+        compares_rows = plan.lists_rows or (plan.previous and plan.previous.splits_by_position)
         for commit in commits[base.commits_done :]:
             base, prepared = stage("prepare", prepare_segments, build, base, commit)
-            departed = stage("prepare", departed_rows, build, base, commit, prepared) if plan.lists_rows else None
+            departed = stage("prepare", departed_rows, build, base, commit, prepared) if compares_rows else None
             while (fitted := stage("fit", fit_segments, build, base, commit, prepared)).stale:
                 plan, new = stage("plan", stale_segments, plan, base, commits, fitted.stale, build.executor, progress)
                 base, commit = base.with_replaced(commit, new)

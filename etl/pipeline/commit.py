@@ -10,7 +10,7 @@ from etl.accounting import total_audit
 from etl.errors import EtlError, InputError
 from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.context import BuildContext
-from etl.pipeline.finish.segments import Finished
+from etl.pipeline.finish_stage import Finished
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, learns
 from etl.pipeline.plan.commits import Base, Commit

@@ -154,13 +154,17 @@ def fit_segments(build: Build, base: Base, commit: Commit, prepared: list[Prepar
 def departed_rows(build: Build, base: Base, commit: Commit, prepared: list[PreparedSegment]) -> FileRef | None:
     """The list of the rows that have left the source. Raises LeakError if the fit has seen one that is held out."""
     plan, previous = build.plan, build.plan.previous
-    if not (previous and commit.is_last and plan.lists_rows and plan.keeps_draws):
+    if not (previous and commit.is_last and plan.keeps_draws):
+        return None
+    has_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in build.context.encoders)
+    if has_fit and previous.splits_by_position and _lost_rows(plan, prepared):
+        raise LeakError("a file has lost rows, and the splits of release 0.2.0 follow a row's place in its file")
+    if not plan.lists_rows:
         return None
     earlier = [*plan.departed, *([previous.manifest.departed] if previous.manifest.departed else [])]
     current = [*lists_of(base.kept), *(ref for segment in prepared for ref in segment.row_lists)]
     # Rows that are equal to others cannot be followed.
     follows = plan.may_move_rows and plan.identity.kind not in ("numbered", "position") and not plan.leak
-    has_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in build.context.encoders)
     found = find_departed(
         build.context, [ref for ref in earlier if previous.has([ref])], current, build.executor, refitted=not follows
     )
@@ -168,6 +172,16 @@ def departed_rows(build: Build, base: Base, commit: Commit, prepared: list[Prepa
         unit = "groups" if plan.spec.split and plan.spec.split.groups else "rows"
         raise LeakError(f"{unit} that were trained on are held out now ({found.leaked:,})")
     return found.file
+
+
+def _lost_rows(plan: Plan, prepared: list[PreparedSegment]) -> bool:
+    """Whether the same files have fewer records than a stored segment read."""
+    read = {id(segment.plan): segment.stats.audit.accounts.read for segment in prepared}
+    return any(
+        sum(read[id(new)] for new in group.new) < sum(stored.accounts.read for stored in group.stored)
+        for group in plan.groups
+        if group.new and not group.lost_files and all(id(new) in read for new in group.new)
+    )
 
 
 def _comparable(plan: Plan) -> Manifest | None:

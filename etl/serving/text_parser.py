@@ -22,6 +22,7 @@ from etl.parsing.words import (
     PADDED,
     WHOLE_CODES,
     YEARS_FROM,
+    ZERO_PADDED,
     with_nulls,
     without,
 )
@@ -39,6 +40,7 @@ class TextParser:
         self._missing = MISSING if self._codes and missing == MISSING_TEXT else missing
         years = [option.removeprefix(YEARS_FROM) for option in options if option.startswith(YEARS_FROM)]
         self._earliest_year = years[0] if years else None
+        self._digits = max((int(own.removeprefix(ZERO_PADDED)) for own in options if ZERO_PADDED in own), default=0)
         self._trims = parse_options is not None and PADDED not in options
         self._decimal_comma = DECIMAL_COMMA in options
         # A caller that has parsed the row already gives a missing-value marker such as -999 as a number.
@@ -75,7 +77,13 @@ class TextParser:
         return as_codes(texts) if self._codes else texts
 
     def check_codes(self, values: pa.Array) -> None:
-        """Refuse floats that may have lost the digits which tell this column's codes apart."""
+        """Refuse numbers that may have lost the digits which tell this column's codes apart."""
+        least = pc.min(values).as_py() if self._digits and is_number(values.type) else None
+        if least is not None and least < 10 ** (self._digits - 1):
+            raise InputError(
+                f"Column `{self._name}` holds codes with leading zeros, which the number {least} may have lost. "
+                "Give it as text, as the file has it."
+            )
         if self._codes and pa.types.is_floating(values.type):
             for number in pc.unique(values).drop_null().to_pylist():
                 if math.isfinite(number) and (self._whole_codes or not number.is_integer()):

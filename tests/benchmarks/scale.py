@@ -26,7 +26,7 @@ from etl.pipeline.budget import shared_budget
 from etl.pipeline.cluster.dispatch import tasks_in_flight
 from etl.pipeline.finish import id_maps
 from etl.pipeline.finish.schema import shard_schema_of
-from etl.pipeline.finish.segments import finish_segments
+from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.fit import counts
 from etl.pipeline.fit.extension import FittedVocabulary
 from etl.pipeline.plan import comparison

@@ -11,6 +11,7 @@ import etl
 from etl.cli.main import app
 from tests.frozen.kinds import KINDS
 from tests.frozen.reading import RELEASES, STAMP_NS, checked_out, nearly, plain, read_all, vocabularies
+from tests.pipeline.histories import splits_of
 from tests.tables import shard_bytes, stored
 
 
@@ -126,6 +127,17 @@ def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, tim
     assert "town-90" in found
     older = etl.Dataset(copy / "dataset", vocabulary_version=1)
     assert older.vocabulary("sparse", "city") == etl.Dataset(folder / "dataset", 1).vocabulary("sparse", "city")
+
+
+@frozen("table")
+def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afresh(folder, tmp_path):
+    copy = checked_out(folder, tmp_path)
+    path = (copy / "raw/day-1.parquet").rename(copy / "raw/first.parquet")
+    assert etl.build(copy / "spec.json").changes.refitted == {}
+    assert splits_of(etl.Dataset(copy / "dataset")) == splits_of(etl.Dataset(folder / "dataset"))
+    assert not etl.build(copy / "spec.json").built
+    pq.write_table(pq.read_table(path)[1:], path)
+    assert "a file has lost rows" in etl.build(copy / "spec.json").changes.refitted["sparse"]
 
 
 @frozen("csv", "chat", "text", "audio", "graph")

@@ -61,12 +61,12 @@ class _DyingExecutor(PicklingExecutor):
         super().__init__()
         self._steps = steps
 
-    def run(self, step, tasks, *arguments, **options):
+    def run(self, step, tasks, progress, *arguments, **options):
         self._steps -= 1
-        results = super().run(step, tasks if self._steps >= 0 else tasks[:1], *arguments, **options)
         if self._steps < 0:
+            super().run(step, tasks[:1], progress)
             raise Killed
-        return results
+        return super().run(step, tasks, progress, *arguments, **options)
 
 
 class History:

@@ -30,6 +30,15 @@ def test_an_id_decides_whatever_else_is_corrected(tmp_path):
     assert splits_of(built(tmp_path, split=SHARES)).items() < splits_of(first).items()
 
 
+def test_a_question_keeps_its_split_when_its_answer_is_corrected(tmp_path):
+    rows, found = range(200), []
+    for answer in ("wrong", "right"):
+        questions = [f"How many apples are left if Ann has {n} and eats one?" for n in rows]
+        write(tmp_path / "raw" / "a", {"topic": ["sums"] * 200, "q": questions, "a": [answer] * 200, "row": rows})
+        found.append(splits_of(built(tmp_path, split=SHARES)))
+    assert (found[0], set(found[0].values())) == (found[1], {"train", "test"})
+
+
 def test_one_table_has_one_split_as_parquet_and_as_csv_with_any_features(tmp_path):
     rows = np.arange(400)
     table = pa.table({"day": np.datetime64("2024-01-01") + rows % 40, "shop": rows // 40, "row": rows + 0.5})

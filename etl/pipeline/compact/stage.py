@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etl.pipeline.compact.choice import choose
 from etl.pipeline.compact.segments import compacted
-from etl.pipeline.finish.segments import Finished
+from etl.pipeline.finish_stage import Finished
 from etl.pipeline.plan.commits import Base
 from etl.pipeline.stages import Build
 

@@ -152,6 +152,8 @@ def compare(
             # All shards have one schema, so the order of the features in the spec must not count.
             spec = spec.model_copy(update={"features": {name: spec.features[name] for name in last.state.features}})
         snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
+        if last.splits_by_position and not _reads_names(snapshot.format, last):
+            snapshot = replace(snapshot, files=last.with_names_before_renaming(snapshot.files))
         links = partial(links_unchanged, spec, store, executor, progress)
         expired = last.still_expired(snapshot.files) if stored == fingerprints else []
         too_old = {old.file.uri for old in expired}
@@ -184,6 +186,12 @@ def compare(
     departed = lists_of(segment for group in groups if group.reason for segment in group.stored)
     found = replace(found, groups=groups, departed=departed)
     return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
+
+
+def _reads_names(source: Format, last: PreviousVersion) -> bool:
+    """Whether rows may take values from their files' names."""
+    stored = last.manifest.source_schema
+    return source.tiny_files or bool(stored and "file" in schema_from_text(stored).names)
 
 
 def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:

@@ -70,6 +70,7 @@ class FileGroup:
     """The files' checksums, if the segments are kept and their list of files has outdated ctimes."""
     again: bool = False
     """The files have not changed, but a boundary in time, a joined table or the fitted state has."""
+    lost_files: bool = False
 
     @property
     def strata(self) -> FileRef | None:
@@ -93,6 +94,13 @@ class PreviousVersion:
         return state if state and self.has([*state.files(), *exceptions]) else None
 
     @property
+    def splits_by_position(self) -> bool:
+        """Whether a row's split follows its file's name and its place there, as a random one of format 1 does."""
+        split = self.manifest.spec.get("split") or {}
+        is_random = bool(split) and not any(split.get(key) for key in ("by", "time", "column"))
+        return is_random and self.manifest.identity.kind == "position"
+
+    @property
     def file_count(self) -> int:
         return len(self._group_numbers)
 
@@ -114,6 +122,21 @@ class PreviousVersion:
         return [
             replace(file, name=name or str(file)) if name or (file.split, file.name) in taken else file
             for file, name in zip(files, stored, strict=True)
+        ]
+
+    def with_names_before_renaming(self, files: list[SourceFile]) -> list[SourceFile]:
+        """Where splits follow position, a renamed file keeps its old name, and so its rows' splits."""
+        present = {(file.split, file.name) for file in files}
+        gone = {
+            (entry["split"], entry["size_bytes"], entry["stamp"], entry["name"].count("/")): entry["name"]
+            for _, entries in self._groups
+            for entry in entries
+            if (entry["split"], entry["name"]) not in present
+        }
+        marks = [(file.split, file.size_bytes, file.stamp, file.name.count("/")) for file in files]
+        return [
+            file if self.has_file(file) else replace(file, name=gone.pop(mark, file.name))
+            for file, mark in zip(files, marks, strict=True)
         ]
 
     def still_expired(self, files: list[SourceFile]) -> list[ExpiredFile]:
@@ -145,7 +168,7 @@ class PreviousVersion:
             members[self._group_numbers.get((file.split, file.name), -1)].append(file)
         groups = []
         for (stored, entries), present in zip(self._groups, members, strict=False):
-            group = replace(stored, files=present)
+            group = replace(stored, files=present, lost_files=len(present) < len(entries))
             if reason := self._listed_change(group, entries, links_unchanged):
                 groups.append(replace(group, reason=reason))
             else:
@@ -162,6 +185,8 @@ class PreviousVersion:
             stamps = [(entry["size_bytes"], entry["stamp"]) for entry in with_sidecar_entries([before])]
             if stamps != [(file.size_bytes, file.stamp) for file in with_sidecars([after])]:
                 return f"{before['uri']} has changed"
+            if before["uri"] != str(after) and not str(after).endswith(before["name"]):
+                return f"{before['uri']} has been renamed"
             if linked and before["uri"] != str(after):
                 return f"{before['uri']} has moved, and its rows may name other files now"
         if not entries or not all(map(self._is_complete, group.stored)):

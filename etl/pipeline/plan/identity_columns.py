@@ -2,12 +2,14 @@
 that datasets of one source agree on their splits."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from etl.errors import InputError, listed
 from etl.parsing.typed import is_time
@@ -20,9 +22,11 @@ from etl.sources.csv.format import AmbiguousValueError, Delimited
 from etl.sources.listing import SourceFile
 from etl.sources.nested import root_of
 from etl.sources.schema import SourceSchema
-from etl.sources.units import FileRange, Unit, read_unit
+from etl.sources.units import Chunk, FileRange, Unit, read_unit
 from etl.spec.model import Spec
 from etl.storage.splits import Identity, IdentityKind
+
+T = TypeVar("T")
 
 _ID = re.compile(r"_?id|__key__|u?uid|guid|(row|record|sample|example)_?id", re.IGNORECASE)
 # Such a name is a table's own key only in its first column. Elsewhere it is another table's.
@@ -34,6 +38,8 @@ _SAMPLE_ROWS, _SAMPLE_FILES, _TINY_FILES, _SAMPLE_BYTES, _CHUNK_BYTES = 1 << 14,
 # Exact columns are enough if this share of rows is distinct in them. Equal rows are numbered once the average row has
 # more copies than this, since they would otherwise upset the shares.
 _DISTINCT_SHARE, _MOST_COPIES = 0.9, 2
+# A text of this mean length is enough alone, so that correcting an answer does not move its question.
+_LONG_TEXT_BYTES = 40
 
 
 def choose_identity(
@@ -134,10 +140,11 @@ def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields
     for name in (name for name in keys if name in exact and _splits_by_identity(spec)):
         if (copies(found := identity("id", [name])) == 1).all():
             return found
-    if exact and len(counts := copies(found := identity("content", exact[:_FEW_COLUMNS]))) >= (
-        _DISTINCT_SHARE * counts.sum()
-    ):
-        return found
+    texts = [name for name in exact[:_FEW_COLUMNS] if kinds[name] == pa.string()] if exact[1:] else []
+    choices = [[name] for name in sample.long_texts(fields(identity("content", texts)))] if texts else []
+    for names in filter(None, [*choices, exact[:_FEW_COLUMNS]]):
+        if len(counts := copies(found := identity("content", names))) >= _DISTINCT_SHARE * counts.sum():
+            return found
     names = list(kinds)[:_MOST_COLUMNS]
     while True:
         try:
@@ -174,18 +181,36 @@ class _Sample:
     probing: Probing
 
     def hashes(self, identity: Identity, schema: pa.Schema) -> np.ndarray:
-        request = Request(schema, _CHUNK_BYTES, storage_options=self.probing.storage_options, is_partial=True)
-        task = partial(_hashes, self.source, self.units, replace(request, nested=frozenset(schema.names)), identity)
+        return np.concatenate([np.zeros(0, np.uint64), *self._mapped(partial(_hashes, identity), schema)])
+
+    def long_texts(self, schema: pa.Schema) -> list[str]:
+        """Those of these columns of text whose values are long."""
+        *sizes, rows = np.sum([[0] * (len(schema) + 1), *self._mapped(_sizes, schema)], axis=0)
+        return [name for name, size in zip(schema.names, sizes, strict=True) if size > _LONG_TEXT_BYTES * rows]
+
+    def _mapped(self, function: Callable[[Chunk], T], schema: pa.Schema) -> list[T]:
+        options, nested = self.probing.storage_options, frozenset(schema.names)
+        request = Request(schema, _CHUNK_BYTES, storage_options=options, nested=nested, is_partial=True)
+        task = partial(_of_chunks, function, self.source, self.units, request)
         return self.probing.run("find the rows' identity", [task])[0]
 
 
-def _hashes(source: Format, units: list[Unit], request: Request, identity: Identity) -> np.ndarray:
-    def of_unit(unit: Unit) -> Iterator[np.ndarray]:
+def _of_chunks(function: Callable[[Chunk], T], source: Format, units: list[Unit], request: Request) -> list[T]:
+    def of_unit(unit: Unit) -> Iterator[T]:
         left = _SAMPLE_BYTES // len(units)
         for chunk in read_unit(source, unit, request):
-            columns = dict(zip(request.schema.names, chunk.rows.columns, strict=True))
-            yield content_hashes(identity, columns, len(chunk.origins))
+            yield function(chunk)
             if (left := left - chunk.rows.nbytes) <= 0:
                 return
 
-    return np.concatenate([np.zeros(0, np.uint64), *(part for unit in units for part in of_unit(unit))])
+    return [part for unit in units for part in of_unit(unit)]
+
+
+def _hashes(identity: Identity, chunk: Chunk) -> np.ndarray:
+    columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
+    return content_hashes(identity, columns, len(chunk.origins))
+
+
+def _sizes(chunk: Chunk) -> list[int]:
+    """The bytes of each column, and then the number of rows."""
+    return [*(pc.sum(pc.binary_length(column)).as_py() or 0 for column in chunk.rows.columns), len(chunk.origins)]

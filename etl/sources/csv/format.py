@@ -193,6 +193,7 @@ class Delimited(DelimitedOptions):
                 words.CODES: parsing.codes,
                 words.WHOLE_CODES: parsing.codes and words.WHOLE_CODES in column.signs,
                 f"{words.YEARS_FROM}{self.earliest_year or ''}": is_time(types[name]),
+                **{sign: types[name] == pa.string() for sign in sorted(column.signs) if words.ZERO_PADDED in sign},
                 **{forms[form]: name in parsed for form in sorted(column.shown)},
             }
             parse_options[name] = tuple(option for option in applies if applies[option])

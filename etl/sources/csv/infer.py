@@ -78,6 +78,8 @@ class TypeCandidates(NamedTuple):
         fits, signs = set[str](), set(self.signs)
         if "integer" in self.fits and _all_match(values, numbers.PLAIN_INTEGER):
             fits.add("integer")
+        elif "integer" in self.fits and len(padded := values.filter(pc.match_substring_regex(values, r"^0\d+$"))):
+            signs.add(f"{words.ZERO_PADDED}{pc.max(pc.binary_length(padded))}")
         if fits and pc.max(pc.binary_length(values)).as_py() <= 15:
             fits.update(_DECIMALS)
         else:
