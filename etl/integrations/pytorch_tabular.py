@@ -64,7 +64,8 @@ class ShardsDataModule(pl.LightningDataModule):
         if not isinstance(self.fitted, Dataset):
             raise InputError("A saved model holds no rows. Make a new ShardsDataModule to train or to read a split.")
         ours: dict[str, Any] = {"columns": self.table.features, "transform": partial(_tensors, self.table)}
-        return Loader(self.fitted, split, **({"batch_size": self.batch_size} | self.options | options), **ours)
+        given: dict[str, Any] = {"batch_size": self.batch_size} | self.options | options
+        return Loader(self.fitted, split, **given, **ours)
 
     # What follows is what PyTorch Tabular asks of its own data module.
 

@@ -28,7 +28,7 @@ def entries_of(folder):
     return entries
 
 
-@pytest.mark.parametrize(("ranks", "kept"), [(1, 4), (2, 4), (9, 2)])
+@pytest.mark.parametrize(("ranks", "kept"), [(1, 4), (2, 3), (12, 2)])
 def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(speech, tmp_path, ranks, kept):
     result = etl.export(speech, tmp_path, "nemo", world_size=ranks, file_size="40KB", max_seconds=3)
     folders = sorted((tmp_path / "train").iterdir())
@@ -58,7 +58,8 @@ def test_every_clip_is_in_a_tar_of_its_bucket_with_its_text(speech, tmp_path, ra
         sum(math.ceil(rounded(len(own) / ranks) / size) for own, size in zip(buckets, sizes, strict=True))
         for rounded in (math.floor, math.ceil)
     )
-    assert settings["trainer"]["limit_train_batches"] == fewest == most
+    assert settings["trainer"]["limit_train_batches"] == fewest
+    assert any("more batches" in note for note in result.notes) == (fewest < most)
 
 
 def test_ranks_that_cannot_have_equal_batches_are_limited_and_told(tmp_path):

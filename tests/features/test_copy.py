@@ -3,7 +3,7 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 
-from etl.pipeline import stages
+from etl.pipeline import finish_stage
 from etl.pipeline.staging import LIBRARIES
 from etl.storage.arrays import to_arrow
 from tests.tables import ROW, build, rejected, stored
@@ -64,7 +64,7 @@ def test_matrices_that_the_first_release_stored_are_built_again(tmp_path, monkey
     for name, features, rebuilt in [("a", ROW, False), ("b", {"matrix": {"type": "copy", "column": "matrix"}}, True)]:
         with monkeypatch.context() as patch:
             patch.setitem(LIBRARIES, "shard-etl", "0.1.0")
-            patch.setattr(stages, "REVISION", 1)
+            patch.setattr(finish_stage, "REVISION", 1)
             build(tmp_path / name, features, table)
         assert [build(tmp_path / name, features).version for _ in range(2)] == [1 + rebuilt] * 2
 

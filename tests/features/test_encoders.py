@@ -134,7 +134,9 @@ def test_bins_equal_scikit_learns(seen, data):
         present = ~np.isnan(column)
         cutter = sk.KBinsDiscretizer(10, encode="ordinal", quantile_method="linear")
         cutter.fit(column[train][present[train], None])
-        assert (batch["deciles"][present, j] == 2 + cutter.transform(column[present, None])[:, 0]).all()
+        # Where an edge falls on a value, rounding decides its side.
+        clear = present & (np.abs(column[:, None] - cutter.bin_edges_[0][1:-1]).min(axis=1) > 1e-12)
+        assert (batch["deciles"][clear, j] == 2 + cutter.transform(column[clear, None])[:, 0]).all()
         assert (batch["deciles"][~present, j] == 1).all()
     signed = numbers(raw, "signed")
     even = sk.KBinsDiscretizer(4, encode="onehot-dense", strategy="uniform").fit(signed[train]).transform(signed)

@@ -30,8 +30,8 @@ def taxi(real_data, tmp_path_factory):
     folder, first, frames = tmp_path_factory.mktemp("taxi"), 0, []
     for path in sorted((real_data / "tables" / "taxi").glob("green_*.parquet")):
         table = pq.read_table(path)
-        # Order and splits follow from file names and positions, so a numbered twin shows where each row went.
-        write(folder / "raw" / path.name, table.append_column("row", [np.arange(first, first + len(table))]))
+        # A column of floats changes neither order nor splits, so a numbered twin shows where each row went.
+        write(folder / "raw" / path.name, table.append_column("row", [np.arange(first, first + len(table), 1.0)]))
         first += len(table)
         frames.append(table.to_pandas())
     twin = build(folder, ROW, split=SPLIT, output="twin")
@@ -39,7 +39,7 @@ def taxi(real_data, tmp_path_factory):
     return (
         data,
         pd.concat(frames, ignore_index=True),
-        {split: whole(twin, split)["row"] for split in twin.splits},
+        {split: whole(twin, split)["row"].astype(int) for split in twin.splits},
         folder,
     )
 
@@ -76,15 +76,16 @@ def test_categories_equal_scikit_learn(taxi, column):
 
 
 def test_nothing_from_validation_rows_reaches_the_fit(taxi):
-    data, _, rows, folder = taxi
+    folder, split = taxi[-1], SPLIT | {"by": "row"}
+    data = build(folder, FEATURES | ROW, output="clean-out", split=split)
     for path in (folder / "raw").iterdir():
         frame = pq.read_table(path).to_pandas()
-        held_out = frame["row"].isin(rows["validation"])
+        held_out = frame["row"].isin(whole(data, "validation")["row"])
         frame.loc[held_out, [*NUMBERS, *CATEGORIES[:3]]] = 9999
         frame.loc[held_out, "store_and_fwd_flag"] = "poison"
         (folder / "poisoned").mkdir(exist_ok=True)
         frame.to_parquet(folder / "poisoned" / path.name)
-    poisoned = build(folder, FEATURES, source="poisoned", output="poisoned-out", split=SPLIT)
+    poisoned = build(folder, FEATURES | ROW, source="poisoned", output="poisoned-out", split=split)
     assert poisoned.features["continuous"].statistics == data.features["continuous"].statistics
     assert (whole(poisoned, "validation")["categorical"] == 2).all()
     train = [{key: shard for key, shard in shard_bytes(one).items() if key[0] == "train"} for one in (poisoned, data)]

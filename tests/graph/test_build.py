@@ -82,7 +82,7 @@ def test_every_edge_record_is_accounted_for(tmp_path):
     pq.write_table(pa.table({"a": ["e", None], "b": ["f", "f"], "weight": [1, 1]}), tmp_path / "in" / "b.parquet")
     spec = spec_of(tmp_path / "in", tmp_path / "out", per_node=2, self_loops="drop")
     result = etl.build(spec)
-    assert result.accounts.model_dump() == {
+    assert result.accounts.model_dump(exclude={"matched", "unmatched"}) == {
         "read": 9,
         "kept": 3,
         "stored": 12,

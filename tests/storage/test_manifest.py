@@ -58,7 +58,7 @@ def test_a_path_cannot_lead_outside_the_dataset(store, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2, "segments": "of a new kind"}, "format 2 is newer.*Upgrade"),
+        ({"format": 3, "segments": "of a new kind"}, "format 3 is newer.*Upgrade"),
         ({"format": None}, "not a shard-etl manifest"),
         ({"version": 5}, "says that it is version 5"),
         ({"columns": [{"name": "x"}]}, "`columns.0.feature`"),

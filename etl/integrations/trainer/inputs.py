@@ -47,7 +47,7 @@ def collated(inputs: Batch, *, model: Any) -> Batch:
     """Do what the model's usual collator does beyond padding."""
     model = unwrapped(model)
     ids, mask, labels = (inputs.get(name) for name in ("input_ids", "attention_mask", "labels"))
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     pad = getattr(config.get_text_config(), "pad_token_id", None) if hasattr(config, "get_text_config") else None
     if ids is not None and mask is not None and ids.shape == mask.shape and pad is not None and pad >= 0:
         # Classifiers and reward models find a row's last token by this id, and not by the mask.

@@ -65,7 +65,7 @@ class Packing(transformers.Trainer):
         positions = torch.arange(_PROBE_TOKENS).repeat(2, 2)
         if len(inputs["input_ids"]) == 1:
             ids, positions = ids.view(1, -1), positions.view(1, -1)
-        probe = {"input_ids": ids, "position_ids": positions, "seq_idx": document_numbers(positions)}
+        probe: dict[str, Any] = {"input_ids": ids, "position_ids": positions, "seq_idx": document_numbers(positions)}
         for name, value in attention_arguments(document_bounds(positions.numpy())).items():
             probe[name] = value if isinstance(value, int) else torch.from_numpy(value)
         training = {module: module.training for module in model.modules()}
