@@ -131,6 +131,8 @@ def test_a_sample_and_a_stream_hold_the_same_walks(tmp_path):
     walks = [sorted(map(bytes, walks_of(etl.Dataset(result.uri)))) for result in (whole, sample, stream)]
     assert (stream.accounts, walks[2]) == (whole.accounts, walks[0])
     assert stream.version > 1
+    counts = [etl.Dataset(result.uri).frequencies("walk").tolist() for result in (whole, stream)]
+    assert counts[0] == counts[1]
     assert len(set(walks[1]) & set(walks[0])) == sample.accounts.stored == 50
     assert any(line.startswith("The build will write 50 walks") for line in said)
 

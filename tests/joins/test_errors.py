@@ -1,7 +1,7 @@
 """What stops a build with joins, and what it says."""
 
 import json
-from datetime import datetime
+from datetime import date, datetime
 
 import pytest
 
@@ -155,6 +155,17 @@ def test_an_aggregate_over_a_table_whose_time_was_forgotten_is_refused(shop, tmp
     spec["tables"]["events"]["static"] = True
     build(spec)
     assert {row: own["n"] for row, own in stored_rows(spec).items()} == {1: 1, 2: 0, 3: 1}
+
+
+def test_an_aggregate_over_dates_must_say_when_a_day_is_known(shop, tmp_path):
+    write(tmp_path / "source" / "part-000.parquet", {"row": [1], "user": [7], "at": [datetime(2026, 1, 2, 9)]})
+    write(tmp_path / "events" / "part-000.parquet", {"user": [7, 7], "at": [date(2026, 1, 1), date(2026, 1, 2)]})
+    spec = shop(["n"], aggregate=COUNT)
+    assert "`at` of `events` has only dates" in message(spec)
+    for delay, count in (("1d", 1), ("0s", 2)):
+        spec["tables"]["events"]["delay"] = delay
+        build(spec)
+        assert stored_rows(spec)[1]["n"] == count
 
 
 @pytest.mark.parametrize("second", [1, 1.0])

@@ -76,6 +76,8 @@ def fit(
     if watched := {name: kept[name] for name, when in refits.items() if when == "on_drift"}:
         [(drifted, baselines)] = executor.run("fit: drift", [partial(find_drift, context, refs, watched)], Progress())
     names = [name for name in context.features if name not in kept or name in drifted or refits.get(name) == "always"]
+    # The ids of a step stay throughout a stream, and only their counts grow.
+    recounted = [own.name for own in context.encoders if isinstance(own, CountsIds) and own.name not in names]
 
     features = {
         name: feature.model_copy(
@@ -90,8 +92,10 @@ def fit(
         for name, feature in context.features.items()
     }
     buckets = reused.buckets
-    if names or (context.spec.bucket and not buckets):
-        task = partial(_statistics, context, summaries.premerge(context, refs, executor, progress), names, version)
+    if names or recounted or (context.spec.bucket and not buckets):
+        merged = summaries.premerge(context, refs, executor, progress)
+        since = min((first for name in recounted for first in kept[name].vocabularies[0].sizes), default=version)
+        task = partial(_statistics, context, merged, [*names, *recounted], since)
         [(fitted, edges)] = executor.run("fit: statistics", [task], progress)
         features, buckets = features | fitted, buckets or edges
     earlier = {

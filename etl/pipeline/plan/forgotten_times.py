@@ -1,10 +1,13 @@
-"""Refuse an aggregate over a table that has times but no `time`, since it would show rows their future."""
+"""Refuse an aggregate that would show rows their future: over a table with times but no `time`, or with only days."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+import pyarrow as pa
+
 from etl.errors import InputError
+from etl.joins.bound import BoundJoins
 from etl.joins.options import SOURCE, JoinOptions
 from etl.joins.tables import RawColumns
 from etl.parsing.typed import is_time
@@ -27,6 +30,21 @@ def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -
                 f"`{options.source.time}`. Give it one, as in `time: {times[0]}`. If all its rows were known before "
                 "any of the source's, set `static: true`.",
             )
+
+
+def check_whole_days(options: JoinOptions, joins: BoundJoins) -> None:
+    """Raises RuleError. A row with only a date may be from later on that day than a source row."""
+    for name in (entry.table for entry in options.aggregate if entry.table != SOURCE):
+        ours, rules = options.source.time, options.tables[name]
+        if ours and rules.time and rules.delay is None:
+            is_daily = pa.types.is_date(joins.tables[name].field(rules.time).type)
+            if is_daily and pa.types.is_timestamp(joins.source.field(ours).type):
+                raise RuleError(
+                    ("tables", name, "time"),
+                    f"`{rules.time}` of `{name}` has only dates, so its aggregates would take in rows from later on "
+                    f"the day of the source's `{ours}`. Set `delay: 1d`, or `delay: 0s` if a row is known when its "
+                    "day begins.",
+                )
 
 
 def _has_times(table: RawColumns, column: str) -> bool:

@@ -17,7 +17,7 @@ from etl.parsing.times import NO_TIME
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord, layout_of
 from etl.pipeline.joins.work import for_table
-from etl.pipeline.plan.forgotten_times import check_forgotten_times
+from etl.pipeline.plan.forgotten_times import check_forgotten_times, check_whole_days
 from etl.pipeline.plan.number_columns import rule_formats, with_formats
 from etl.pipeline.plan.table_changes import definitions_of
 from etl.pipeline.plan.tables import ListedTable, ListedTables
@@ -48,6 +48,7 @@ class JoinedColumns(SourceSchema):
             self._raw[table.name] = _raw(columns, table.function, self._texts[table.name], {})
         self._offered = BoundJoins(self._options, self._raw, None)
         check_forgotten_times(self._options, self._raw)
+        check_whole_days(self._options, self._offered)
         self.joined = self._offered.names
         self.text: TextNumbers = _JoinedText(text.source, text.files, text.probes, text.probing, self)
 
