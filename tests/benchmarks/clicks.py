@@ -14,7 +14,7 @@ from tests.benchmarks.contest import OURS, ahead, alternate, build_command, size
 from tests.benchmarks.measure import WORK
 from tests.environments import environment
 
-PEERS = ["duckdb==2.0.1", "polars==2.2.0"]
+PEERS = ["duckdb==2.0.1", "polars==2.2.0", "pyarrow==27.0.0"]
 
 
 def contenders(source, output):
