@@ -161,13 +161,12 @@ def departed_rows(build: Build, base: Base, commit: Commit, prepared: list[Prepa
         raise LeakError("a file has lost rows, and the splits of release 0.2.0 follow a row's place in its file")
     if not plan.lists_rows:
         return None
-    earlier = [*plan.departed, *([previous.manifest.departed] if previous.manifest.departed else [])]
     current = [*lists_of(base.kept), *(ref for segment in prepared for ref in segment.row_lists)]
+    earlier, unchanged = [*lists_of(previous.manifest.segments), previous.manifest.departed], set(current)
+    gone = [ref for ref in earlier if ref and ref not in unchanged and previous.has([ref])]
     # Rows that are equal to others cannot be followed.
     follows = plan.may_move_rows and plan.identity.kind not in ("numbered", "position") and not plan.leak
-    found = find_departed(
-        build.context, [ref for ref in earlier if previous.has([ref])], current, build.executor, refitted=not follows
-    )
+    found = find_departed(build.context, gone, current, build.executor, refitted=not follows)
     if found.leaked and has_fit:
         unit = "groups" if plan.spec.split and plan.spec.split.groups else "rows"
         raise LeakError(f"{unit} that were trained on are held out now ({found.leaked:,})")

@@ -105,6 +105,16 @@ def test_a_rare_class_keeps_its_shares_over_the_nights(tmp_path):
     assert Counter(own for row, own in found.items() if row % 20 < 3) == {"train": 27, "test": 3}
 
 
+def test_rows_that_a_filter_dropped_return_to_their_stratified_splits(tmp_path):
+    split, rows = SHARES | {"stratify": "y"}, np.arange(400)
+    write(tmp_path / "raw" / "a", {"row": rows[:200], "y": rows[:200] % 2})
+    before = splits_of(built(tmp_path, split=split))
+    write(tmp_path / "raw" / "b", {"row": rows[200:], "y": rows[200:] % 2})
+    trained = ", ".join(str(row) for row, own in before.items() if own == "train")
+    built(tmp_path, split=split, filter=f"row not in ({trained})")
+    assert before.items() < splits_of(built(tmp_path, split=split)).items()
+
+
 def test_six_speakers_leave_no_split_empty(tmp_path):
     write(tmp_path / "raw" / "a", {"row": np.arange(600) % 6})
     split = {"fractions": {"train": 0.8, "validation": 0.1, "test": 0.1}, "by": "row"}

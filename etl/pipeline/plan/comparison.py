@@ -28,7 +28,6 @@ from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.plan.table_changes import with_table_changes
 from etl.pipeline.plan.tables import ListedTables, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
-from etl.pipeline.prepare.row_lists import lists_of
 from etl.progress import Progress
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Format, Probing, Snapshot, Source
@@ -43,7 +42,7 @@ from etl.spec.split import TRAIN, Split
 from etl.steps.base import Step
 from etl.steps.registry import steps_for
 from etl.storage.manifest import Manifest
-from etl.storage.records import FileRef, schema_from_text
+from etl.storage.records import schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
@@ -74,8 +73,6 @@ class Comparison:
     """Why no segment can be kept, whatever the files hold."""
     expired: list[ExpiredFile] = field(default_factory=list)
     """The files that are too old for `retain`. They are in no group."""
-    departed: list[FileRef] = field(default_factory=list)
-    """The row lists of the segments whose files have changed or gone, or that can see a change in a table."""
     leak: str | None = None
     """Why rows that the fitted state has seen may be held out now."""
 
@@ -183,8 +180,7 @@ def compare(
         found = replace(found, corrections=corrections)
     if last and not problems:
         groups = with_table_changes(groups, found.tables, last, fingerprints, found.probing(executor, progress))
-    departed = lists_of(segment for group in groups if group.reason for segment in group.stored)
-    found = replace(found, groups=groups, departed=departed)
+    found = replace(found, groups=groups)
     return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
 
 
