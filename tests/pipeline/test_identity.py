@@ -8,6 +8,8 @@ import pyarrow.csv
 import pytest
 
 import etl
+from etl.pipeline.prepare.identity import content_hashes
+from etl.storage.splits import Identity
 from tests.inline import build_inline
 from tests.pipeline.histories import splits_of
 from tests.tables import ROW, spec_for, stored, write
@@ -190,3 +192,14 @@ def test_a_training_row_that_is_held_out_has_all_fitted_afresh(tmp_path, change)
     assert set(data.manifest.changes.refitted) == {"x", "c"}
     assert (data.vocabulary("c"), data.features["x"]) == (fresh.vocabulary("c"), fresh.features["x"])
     assert "c0" not in data.vocabulary("c")
+
+
+def test_the_hashes_that_stored_splits_follow_never_change():
+    columns = {
+        "number": pa.array([7, None]),
+        "text": pa.array(["é", "1.50"]),
+        "at": pa.array(np.array(["2024-03-01T10:00", "NaT"], "datetime64[s]")),
+        "nested": pa.array([[{"role": "user", "weight": 0.5}], []]),
+    }
+    identity = Identity(kind="content", columns=tuple(columns), times=("at",))
+    assert content_hashes(identity, columns, 2).tolist() == [9135081315911804965, 7160880412126093813]
