@@ -120,6 +120,8 @@ class Segment(Record):
 
     shards: tuple[Shard, ...] = ()
     shard_list: FileRef | None = None
+    # Under `sources`: the one that all its rows come from.
+    source: str | None = None
     accounts: Accounts = Accounts()
     # The fitted state that encoded the segment.
     fit: FileRef | None = None
@@ -136,6 +138,13 @@ class Segment(Record):
     # For a stratified split of format 1: where each value's rows are divided.
     strata: FileRef | None = None
     times: TimeRanges = {}  # noqa: RUF012
+
+
+class NamedSource(Record):
+    """An entry of the spec's `sources`."""
+
+    # As the spec gives it. Either all sources have one, or none has.
+    weight: float | None = None
 
 
 class Packing(Record):
@@ -183,6 +192,8 @@ class Manifest(Record):
     packing: Packing | None = None
     fit: FileRef | None = None
     joins: Joins | None = None
+    # In the spec's order. Empty for a spec with one `source`.
+    sources: dict[str, NamedSource] = {}  # noqa: RUF012
     segments: tuple[Segment, ...]
     stage_seconds: dict[str, float] = {}  # noqa: RUF012
 
