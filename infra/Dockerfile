@@ -2,7 +2,7 @@
 #   docker build -f infra/Dockerfile -t shard-etl .
 FROM python:3.11-slim
 
-ARG EXTRAS=text,audio,s3,gcs,prefect
+ARG EXTRAS=text,audio,image,s3,gcs,prefect
 COPY pyproject.toml README.md infra/constraints.txt /source/
 COPY etl /source/etl
 COPY flows /source/flows
