@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
+from etl.curation.curation import Curation
 from etl.features.base import Encoder
 from etl.features.state import FeatureState
 from etl.rows.function import RowFunction
@@ -79,6 +80,7 @@ class BuildContext:
     """Whether segments keep row lists."""
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a step staged for its columns of ids."""
+    curation: Curation = field(default_factory=Curation)
     joined: "Joined | None" = None
     """Gives the joined columns, once the joins have run."""
 

@@ -117,6 +117,7 @@ def _context(plan: Plan, folder: str, executor: Executor) -> BuildContext:
         boundaries=SplitBoundaries(times=plan.cutoffs or (), horizon=plan.timeline.horizon if plan.timeline else None),
         identity=plan.identity,
         lists_rows=plan.lists_rows,
+        curation=binding.curation,
         closed_columns=len(plan.reused.features) == len(features),
     )
     context.remember(binding.encoders, binding.transforms)

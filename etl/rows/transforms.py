@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,15 @@ from etl.version import REVISION
 # A batch of rows, by column name.
 Columns = dict[str, pa.Array]
 _JOINED = {b"joined": b"yes"}
+
+
+class Curate(Protocol):
+    """Work that runs after `map`, `function` and the last `derive` that makes one of its `columns`."""
+
+    @property
+    def columns(self) -> Collection[str]: ...
+
+    def __call__(self, columns: Columns, ledger: Ledger) -> Columns: ...
 
 
 class RuleError(InputError):
@@ -110,16 +120,23 @@ class RowTransforms:
             rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision, joined=joined
         )
 
-    def apply(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> Columns:
-        """Return `columns` with the rules' results added. Filtered rows are recorded in the ledger."""
+    def curated(self, columns: Mapping[str, pa.Array], ledger: Ledger, curate: Curate | None) -> Columns:
+        """Return `columns` with the results of `curate`, and of the rules that come before it."""
         results = dict(columns)
         for name, mapping in self._maps.items():
             results[name] = mapping(results[name], ledger)
         if self._call:
             given = pa.RecordBatch.from_arrays([results[name] for name in self._given.names], schema=self._given)
             results |= call_function(self._call, self._name, given, self._returned)
-        for name, expression in self._derived.items():
-            results[name] = expression(results, ledger)
+        for name in self._derived_before(curate):
+            results[name] = self._derived[name](results, ledger)
+        return curate(results, ledger) if curate else results
+
+    def apply(self, columns: Mapping[str, pa.Array], ledger: Ledger, curate: Curate | None = None) -> Columns:
+        """Return `columns` with the rules' results added. Filtered rows are recorded in the ledger."""
+        results = self.curated(columns, ledger, curate)
+        for name in list(self._derived)[len(self._derived_before(curate)) :]:
+            results[name] = self._derived[name](results, ledger)
         for condition in self._filters if ledger.filters else ():
             text = f"({condition.text})" if re.search(r"(?i)\b(and|or)\b", condition.text) else condition.text
             ledger.filter(~condition.holds(results, ledger), f"not {text}")
@@ -128,6 +145,10 @@ class RowTransforms:
     def thinned(self, results: Columns, ledger: Ledger) -> np.ndarray:
         """The rows that meet the `where` of `downsample`."""
         return self._thinned.holds(results, ledger) if self._thinned else np.ones(len(ledger.kept), np.bool_)
+
+    def _derived_before(self, curate: Curate | None) -> list[str]:
+        names = list(self._derived)
+        return names[: max((n for n, name in enumerate(names, 1) if curate and name in curate.columns), default=0)]
 
     def _fields(self, names: Sequence[str]) -> pa.Schema:
         """The named columns, with their types after the rules that are bound so far."""

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from etl.curation.options import DedupList
 from etl.features.base import Feature
 from etl.joins.options import AggregateList, JoinList, TableRules
 from etl.options import Count, OptionError, Options, Size, Whole
@@ -87,6 +88,7 @@ class Spec(Rules):
     source: Source
     tables: dict[str, Table] = Field(default_factory=dict)
     """Further tables, by name."""
+    dedup: DedupList = ()
     join: JoinList = ()
     aggregate: AggregateList = ()
     output: PathText

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from etl.curation.curation import Curation
 from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
@@ -14,10 +15,12 @@ from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.number_formats import NoNumberFormat
+from etl.pipeline.dedup.rules import DedupRule
 from etl.pipeline.finish.pack import documents_column
 from etl.pipeline.fit.checks import check_names
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord
+from etl.pipeline.plan.curation import CuratedColumns, bind_curation
 from etl.pipeline.plan.deciding_columns import check_deciding_columns
 from etl.pipeline.plan.joined_columns import JoinedColumns
 from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
@@ -40,6 +43,8 @@ class Binding:
     notes: list[str]
     available: list[str]
     """The names of all source columns, and of those that joins offer."""
+    curation: Curation
+    dedup: tuple[DedupRule, ...]
     joins: JoinPlan | None = None
 
     def field(self, name: str) -> pa.Field:
@@ -128,6 +133,9 @@ def bind(
     wanted += check_deciding_columns(
         spec, available, transforms, joined, lambda name: select([name]).field(0), problems
     )
+    from_joins = {*joined, *(name for name, origins in transforms.origins.items() if not origins.isdisjoint(joined))}
+    curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select), problems)
+    wanted += curation.columns
     problems.check()
     _check_combinations(spec, encoders, problems)
     _check_weights(spec, encoders, problems)
@@ -140,9 +148,8 @@ def bind(
     problems.check()
     if plan:
         read = dict.fromkeys([*(name for name in read if name not in joined), *plan.joins.inputs[SOURCE].names])
-    return Binding(
-        columns.select(read), transforms, encoders, [*notes, *(plan.notes if plan else ())], columns.names, plan
-    )
+    notes += plan.notes if plan else ()
+    return Binding(columns.select(read), transforms, encoders, notes, columns.names, curation, dedup, plan)
 
 
 @contextmanager
@@ -187,6 +194,7 @@ def mentioned_names(spec: Spec) -> list[str]:
     conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
     named: list[str] = [
         *spec.map,
+        *(name for rule in spec.dedup for name in (*rule.patterns, rule.order) if name),
         *(name for _, name in spec.deciding_columns),
         *((spec.function and spec.function.columns) or ()),
     ]

@@ -7,6 +7,7 @@ rebuilds nothing either.
 from collections.abc import Mapping
 from typing import Any
 
+from etl.curation import minhash
 from etl.features.base import Assets
 from etl.options import Options
 from etl.pipeline.checkpoints import digest
@@ -20,7 +21,7 @@ Fingerprints = dict[str, str]
 
 SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
 FUNCTION_INPUTS, JOINS = "function inputs", "joins"
-TIME = "time"
+TIME, DEDUP = "time", "dedup"
 _NAMES = {
     TIME: "`retain` or the `time` of `source`",
     FUNCTION_INPUTS: "the files, modules or values that `function` uses",
@@ -48,6 +49,7 @@ def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], 
         **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
         **{key: given.get(key) for key in (BUCKET, "pack")},
         **({TIME: [spec.source.time, spec.retain]} if spec.source.time or spec.retain else {}),
+        **({DEDUP: [given[DEDUP], minhash.VERSION]} if spec.dedup else {}),
         **features,
     }
     return {name: digest(part) for name, part in parts.items()}

@@ -31,7 +31,7 @@ _HASH, _NUMBER = "__hash", "__number"
 
 
 def request_of(context: BuildContext) -> Request:
-    in_rules = {*context.rule_inputs.names, *(name for _, name in context.spec.deciding_columns)}
+    in_rules = _ruled(context)
     plain = {name for encoder in context.encoders if not encoder.needs.dictionaries for name in encoder.inputs.names}
     flat = {name for encoder in context.encoders if not encoder.needs.nested for name in encoder.inputs.names}
     schema = pa.schema([*context.schema, *context.identity_schema], context.schema.metadata)
@@ -85,7 +85,7 @@ class RecordReader:
         context, request = self._context, request_of(self._context)
         if context.joined or context.identity.kind == "numbered":
             return request
-        names = {*context.rule_inputs.names, *context.identity.columns, *(n for _, n in context.spec.deciding_columns)}
+        names = {*_ruled(context), *context.identity.columns}
         schema = pa.schema(field for field in request.schema if field.name in names)
         return replace(request, schema=schema, is_partial=True)
 
@@ -98,7 +98,7 @@ class RecordReader:
         chunks = read_unit(context.format, self._unit, with_keys(context, request))
         for chunk, raw, ledger in joined_chunks(context, self._unit, map(self._identified, chunks)):
             content, numbers = (to_numpy(raw.pop(name)) if name in raw else None for name in (_HASH, _NUMBER))
-            columns = context.transforms.apply(raw, ledger)
+            columns = context.transforms.apply(raw, ledger, context.curation)
             self._retain(columns, ledger)
             files, positions = split_origins(chunk.origins)
             salts, splits = self._salts[files - self._first], self._splits[files - self._first]
@@ -187,6 +187,12 @@ class RecordReader:
         stratify = self._context.spec.split and self._context.spec.split.stratify
         strata, places = strata_of(columns[stratify]) if stratify else ([""], np.zeros(len(kept), np.int32))
         self._lists.add(listed[kept], parts[kept], trained[kept], places[kept], strata)
+
+
+def _ruled(context: BuildContext) -> set[str]:
+    """The columns that decide which rows are kept, and in which split."""
+    deciding = (name for _, name in context.spec.deciding_columns)
+    return {*context.rule_inputs.names, *context.curation.columns, *deciding}
 
 
 def _would_read(context: BuildContext, name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Curation: quality filters, decontamination, and the signatures by which duplicates are found."""

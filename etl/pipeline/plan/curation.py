@@ -1,0 +1,71 @@
+"""Check `quality`, `decontaminate` and `dedup` against the columns that they name."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from etl.curation.curation import Curation, Step
+from etl.curation.options import Dedup
+from etl.curation.words import holds_text
+from etl.features.base import existing_column, matching
+from etl.options import OptionError
+from etl.pipeline.dedup.rules import DedupRule, RowOrder
+from etl.spec.model import Spec
+from etl.spec.problems import Problems
+
+
+@dataclass(frozen=True)
+class CuratedColumns:
+    """The columns as curation sees them: the source's, and those that the rules make."""
+
+    names: Sequence[str]
+    joined: Collection[str]
+    """Those that joins add, or that the rules make of such."""
+    select: Callable[[Sequence[str]], pa.Schema]
+
+    def field(self, key: str, name: str) -> pa.Field:
+        if existing_column(key, name, self.names) in self.joined:
+            raise OptionError(key, f"`{name}` comes from a join, which runs later. Name one of the source's own.")
+        return self.select([name]).field(0)
+
+    def text(self, key: str, name: str) -> pa.Field:
+        if not holds_text((field := self.field(key, name)).type):
+            raise OptionError(key, f"column `{name}` holds {field.type}, not text.")
+        return field
+
+    def matching(self, key: str, pattern: str) -> list[str]:
+        own = [name for name in self.names if name not in self.joined]
+        return [pattern] if pattern in self.names else matching(pattern, own) or [existing_column(key, pattern, own)]
+
+
+def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tuple[Curation, tuple[DedupRule, ...]]:
+    """What is wrong is noted in `problems`."""
+    steps: list[Step] = []
+    texts: list[str] = []
+    rules: list[DedupRule] = []
+    for number, options in enumerate(spec.dedup):
+        with noted(problems, "dedup", number):
+            rules.append(_dedup_rule(options, columns))
+    steps += [rule.order for rule in rules if rule.order]
+    texts += [name for rule in rules if rule.options.near for name in rule.columns]
+    read = [*texts, *(name for rule in rules for name in rule.inputs)]
+    if rules and spec.retain and (time := spec.time_column) in columns.names:
+        read.append(time)
+    return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(iter(texts), None)), tuple(rules)
+
+
+def _dedup_rule(options: Dedup, columns: CuratedColumns) -> DedupRule:
+    names = sorted({name for pattern in options.patterns for name in columns.matching(options.key, pattern)})
+    for name in names:
+        (columns.text if options.near else columns.field)(options.key, name)
+    return DedupRule(options, tuple(names), RowOrder(columns.field("order", options.order)) if options.order else None)
+
+
+@contextmanager
+def noted(problems: Problems, *path: str | int) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        problems.add((*path, error.key), f"`{path[0]}`: {error.message}")
