@@ -76,6 +76,7 @@ def commit_version(
         fingerprint=plan.fingerprint,
         recipe=plan.fingerprints,
         spec=resolved(plan.spec, plan.snapshot.format),
+        snapshots=plan.snapshots,
         source_schema=schema_to_text(context.schema),
         cutoffs=plan.cutoffs,
         timeline=timeline,

@@ -12,8 +12,13 @@ from etl.masking import has_secrets
 from etl.scaffold.draft import Draft, InitResult, comment
 from etl.scaffold.features import draft_features
 from etl.scaffold.folder import read_folder
+from etl.scaffold.joins import Joins
 from etl.scaffold.model import Wanted, find_model
-from etl.sources.listing import list_files
+from etl.scaffold.sample import Sample, sample_of_snapshot
+from etl.sources.selection import FileSource
+from etl.spec.model import Source
+from etl.spec.open_source import open_source
+from etl.spec.problems import Problems
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
@@ -43,7 +48,7 @@ def write_spec(
         raise _exists(file)
     folder = absolute(file.parent)
     output = f"datasets/{stem if spec is None else file.stem}"
-    sample, joins = read_folder(source, list_files({TRAIN: [source]}, {}, absolute(output, folder)), target)
+    sample, joins = _read(source, absolute(output, folder), target)
     draft = Draft()
     paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
     short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
@@ -95,6 +100,13 @@ def write_spec(
         tried_rows=draft.tried_rows,
         counts=dict(+draft.counts),
     )
+
+
+def _read(path: str, output: str, target: str | None) -> tuple[Sample, Joins | None]:
+    source = open_source(Source.model_validate({"path": path}), ("source",), Problems("spec", {}), output)
+    if isinstance(source, FileSource):
+        return read_folder(path, source.current_files(), target)
+    return sample_of_snapshot([path], source.snapshot()), None
 
 
 def _columns(options: dict[str, Any]) -> list[str]:

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.scaffold.edges import looks_like_edges
-from etl.sources.base import BadRecord, Format, Probing, Request
+from etl.sources.base import BadRecord, Format, Probing, Request, Snapshot
 from etl.sources.csv.format import AmbiguousValueError
 from etl.sources.detect import format_of
 from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
-from etl.sources.selection import no_rows_error, select_files
+from etl.sources.selection import name_of_format, no_rows_error, select_files
 from etl.sources.units import FileRange, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 
@@ -83,6 +83,13 @@ def with_rows(chosen: Sample, extent: Extent = FOR_COLUMNS) -> Sample:
     sample = Sample(chosen.paths, chosen.format, files, list(chosen.remarks))
     if sample.format != "edges":
         _read(sample, source, extent)
+    return sample
+
+
+def sample_of_snapshot(paths: list[str], snapshot: Snapshot, extent: Extent = FOR_COLUMNS) -> Sample:
+    """Read rows of a source that finds its files itself, such as a Delta table."""
+    sample = Sample({TRAIN: paths}, name_of_format(snapshot.format), snapshot.files)
+    _read(sample, snapshot.format, extent)
     return sample
 
 

@@ -147,6 +147,8 @@ class Format(Options, ABC):
     position_unit: ClassVar[str] = "row"
     # Each file gives a few short rows, so remote ones are read side by side.
     tiny_files: ClassVar[bool] = False
+    # The options that say where the data is. A spec that gives one of them needs no `path`.
+    instead_of_path: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     @abstractmethod
@@ -200,10 +202,28 @@ class Snapshot:
     """By rule: the files that it skips, as they are printed."""
     listed: int
     """The number of files that the spec leads to: those read, such as clips and transcripts, and those skipped."""
+    read_at: Mapping[str, Any] = field(default_factory=dict)
+    """The moment, as JSON data without secrets, such as a table's version. The manifest keeps it in `snapshots`."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a block of a spec says that its data is."""
+
+    paths: Mapping[str, Sequence[str]]
+    """By split, and absolute. Empty if one of the format's `instead_of_path` is given."""
+    options: Mapping[str, Any]
+    """The block's keys that belong to its format, unchecked."""
+    storage_options: StorageOptions = field(repr=False)
+    output: str
+    folder: str
+    """The folder that the spec's relative paths start from."""
+    previous: Mapping[str, Any]
+    """The `read_at` of the snapshot that the last version was built from, if there is one."""
 
 
 class Source(ABC):
-    """Where a build's records come from. A table or a database would give the files of one of its versions."""
+    """Where a build's records come from: files, or one version of a table or a database, described as files."""
 
     @abstractmethod
     def snapshot(self) -> Snapshot:
@@ -212,6 +232,20 @@ class Source(ABC):
     @abstractmethod
     def current_files(self) -> list[SourceFile]:
         """The files as they are now, by which the commit tells whether one changed while it was read."""
+
+
+class SourceKind(Source):
+    """A source that is no mere list of files. It is in SOURCES, under the name that its format has in FORMATS."""
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, location: Location) -> bool:
+        """Whether a block without `format` means this kind. Every such block is asked, so this must be quick."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, location: Location, options: Any) -> Source:
+        """`options` is the kind's `Format`, checked. Reading waits for `snapshot`."""
 
 
 def for_each_file(name: str, look: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:

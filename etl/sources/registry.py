@@ -1,7 +1,7 @@
-"""The source formats. A package adds its own through the entry point group `etl.sources`."""
+"""The source formats, and the kinds of source. A package adds a format through the entry point group `etl.sources`."""
 
 from etl.options import Registry
-from etl.sources.base import Format
+from etl.sources.base import Format, SourceKind
 
 # Detection tries them in this order.
 FORMATS: Registry[Format] = Registry(
@@ -20,4 +20,10 @@ FORMATS: Registry[Format] = Registry(
         "csv": "etl.sources.csv.format:Delimited",
         "text": "etl.sources.lines.text:PlainText",
     },
+)
+
+# The formats that find their data themselves. Any other reads the files that `path` lists.
+SOURCES: Registry[SourceKind] = Registry(
+    "etl.source_kinds",
+    {},
 )

@@ -178,10 +178,13 @@ def _check_format(source: Mapping[str, Any], model: type[Source], path: KeyPath,
     if given is not None and FORMATS.get(str(given)) is None:
         problems.add((*path, "format"), f"unknown format `{given}`. {suggest(str(given), FORMATS.names())}")
         return
-    if extra := [key for key in source if key not in model.model_fields]:
-        kinds = [FORMATS.get(name) for name in ([str(given)] if given else FORMATS.names())]
-        known = [*model.model_fields, *(key for kind in kinds if kind for key in kind.model_fields)]
-        for key in extra:
-            if key not in known:
-                hint = suggest(str(key), known)
-                problems.add((*path, key), f"unknown option `{shown_key(key)}` in `{path[-1]}`. {hint}")
+    extra = [key for key in source if key not in model.model_fields]
+    names = ([str(given)] if given else FORMATS.names()) if extra else []
+    kinds = [kind for name in names if (kind := FORMATS.get(name))]
+    known = [*model.model_fields, *(key for kind in kinds for key in kind.model_fields)]
+    hints = {key: suggest(str(key), known) for key in extra if key not in known}
+    for key, hint in hints.items():
+        problems.add((*path, key), f"unknown option `{shown_key(key)}` in `{path[-1]}`. {hint}")
+    places = ["path", *(key for kind in kinds for key in kind.instead_of_path)]
+    if not any(key in source or f"Did you mean `{key}`?" in hints.values() for key in places):
+        problems.add((*path, "path"), f"`path` is missing from `{path[-1]}`.")

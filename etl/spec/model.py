@@ -10,7 +10,9 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -45,14 +47,19 @@ class Source(Options):
 
     model_config = ConfigDict(extra="allow")
 
-    path: Annotated[dict[SplitName, Paths], AfterValidator(with_train)]
-    """A file, folder or glob, a list of these, or a mapping from split names to them."""
+    path: Annotated[dict[SplitName, Paths], AfterValidator(with_train)] = Field(default_factory=dict)
+    """A file, folder or glob, a list of these, or a mapping from split names to them. Required, unless an option of
+    the format says where the data is."""
     format: str | None = None
     """Detected from the content unless given."""
     time: str | None = None
     """The column of each row's time: the moment at which its prediction is made."""
     storage_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
     """Passed to the source's fsspec filesystem, and never stored."""
+
+    @model_serializer(mode="wrap")
+    def _without_empty_path(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "path" or value}
 
     @field_validator("path", mode="before")
     @classmethod

@@ -172,6 +172,8 @@ class Manifest(Record):
     # Digests of the spec's parts, by which a later build tells what it can keep.
     recipe: dict[str, str] = {}  # noqa: RUF012
     spec: dict[str, Any] = {}  # noqa: RUF012
+    # What a table or a database was read at, such as its version, by `source`, `sources.NAME` or `tables.NAME`.
+    snapshots: dict[str, dict[str, Any]] = {}  # noqa: RUF012
     # The source columns that were read, as a base64 Arrow schema.
     source_schema: str | None = None
     # For a split by time: where each split but the first begins, in microseconds since 1970 or in the column's numbers.

@@ -29,7 +29,6 @@ from etl.pipeline.finish.schema import shard_schema_of
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.fit import counts
 from etl.pipeline.fit.extension import FittedVocabulary
-from etl.pipeline.plan import comparison
 from etl.pipeline.plan.commits import first_base, plan_commits
 from etl.pipeline.plan.plan import make_plan
 from etl.pipeline.prepare import prepare
@@ -41,6 +40,7 @@ from etl.shuffle.sizes import fixed_bytes
 from etl.sources.base import Probe, Snapshot
 from etl.sources.listing import SourceFile, list_files
 from etl.sources.parquet.format import Parquet
+from etl.sources.selection import FileSource
 from etl.spec.load import load_spec
 from etl.storage.manifest import Shard, Span
 from etl.storage.records import FileRef
@@ -236,7 +236,7 @@ def main():
         SourceFile(f"s3://bucket/clicks/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
         for name in names
     ]
-    comparison.FileSource.snapshot = lambda _: Snapshot(Parquet(), files, {}, len(files))
+    FileSource.snapshot = lambda _: Snapshot(Parquet(), files, {}, len(files))
     Parquet.probe = lambda *_, **__: Probe(
         probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -31,12 +32,10 @@ from etl.pipeline.prepare.linked_files import links_unchanged
 from etl.progress import Progress
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Format, Probing, Snapshot, Source
-from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
-from etl.sources.registry import FORMATS
-from etl.sources.selection import FileSource
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
+from etl.spec.open_source import open_source
 from etl.spec.problems import Problems
 from etl.spec.split import TRAIN, Split
 from etl.steps.base import Step
@@ -97,6 +96,12 @@ class Comparison:
         return digest(sorted(self.fingerprints.items()), describe_files(self.snapshot.files), *self.tables.described)
 
     @property
+    def snapshots(self) -> dict[str, dict[str, Any]]:
+        """What each source and table was read at, for the manifest."""
+        found = {"source": self.snapshot.read_at, **self.tables.snapshots}
+        return {key: dict(read_at) for key, read_at in found.items() if read_at}
+
+    @property
     def correction_reason(self) -> str:
         return "an earlier release could " + "; and ".join(dict.fromkeys(found.fault for found in self.corrections))
 
@@ -129,11 +134,20 @@ def compare(
     if limit is not None and newest and newest.limit is None:
         raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
     last = PreviousVersion(store, complete) if complete else None
-    source = FileSource(spec.source.path, spec.source.storage_options, spec.output, partial(_format, loaded, last))
+    read_at = last.manifest.snapshots if last else {}
+    source = open_source(
+        spec.source,
+        ("source",),
+        loaded.problems(),
+        spec.output,
+        folder=loaded.folder,
+        previous=read_at.get("source"),
+        earlier_format=partial(_earlier_format, last),
+    )
     snapshot = source.snapshot()
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
-    tables = list_tables(loaded, problems, source, snapshot, function.call if function else None)
+    tables = list_tables(loaded, problems, source, snapshot, function.call if function else None, read_at)
     fingerprints, groups = spec_fingerprints(*fingerprinted) | tables.fingerprints, []
     if function and function.inputs:
         fingerprints[FUNCTION_INPUTS] = function.inputs
@@ -205,18 +219,10 @@ def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:
     return changes[0] if changes and found.steps else None
 
 
-def _format(loaded: LoadedSpec, last: PreviousVersion | None, files: list[SourceFile]) -> Format:
-    """The format that the spec names, or that the dataset was built from, or that the files seem to have."""
-    source, problems = loaded.spec.source, loaded.problems()
+def _earlier_format(last: PreviousVersion | None, files: list[SourceFile]) -> str | None:
+    """The format that the dataset was built from, if it was built from any of these files."""
     earlier = last.manifest.spec.get("source", {}) if last and any(last.has_uri(str(file)) for file in files) else {}
-    name = source.format or earlier.get("format") or format_of(files, source.storage_options, source.model_extra or ())
-    kind = FORMATS.get(name)
-    if kind is None:
-        raise InputError(f"The dataset was built from the format `{name}`, which is not installed here.")
-    checked = problems.validate(kind, source.model_extra, ("source",), f" for the format {name}")
-    problems.check()
-    assert checked is not None
-    return checked
+    return earlier.get("format")
 
 
 def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:

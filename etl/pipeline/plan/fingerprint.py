@@ -97,7 +97,8 @@ def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
 
 def resolved(spec: Spec, source: Format) -> dict[str, Any]:
     """The spec with every default filled in, and without secrets."""
-    options = {"path": spec.source.path, "format": name_of_format(source), **source.model_dump(mode="json")}
+    options: dict[str, Any] = {"path": spec.source.path} if spec.source.path else {}
+    options |= {"format": name_of_format(source), **source.model_dump(mode="json")}
     options |= {"time": spec.source.time} if spec.source.time else {}
     return masked_spec(spec.model_dump(mode="json") | {"source": options})
 

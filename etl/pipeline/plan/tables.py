@@ -1,7 +1,8 @@
 """List the files of the spec's `tables`, and probe them when their columns are needed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,16 +15,15 @@ from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files
 from etl.rows.expression import column_tokens
 from etl.rows.function import LoadedFunction, RowFunction, load_function
-from etl.sources.base import Categorical, Format, Probe, Probing, Snapshot, Source
-from etl.sources.detect import format_of
+from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
 from etl.sources.listing import SourceFile
-from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
-from etl.sources.selection import FileSource, name_of_format
+from etl.sources.selection import name_of_format
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec, Table
+from etl.spec.open_source import open_source, snapshot_key
 from etl.spec.problems import Problems
 from etl.steps.registry import steps_for
 from etl.storage.credentials import masked_options
@@ -75,6 +75,8 @@ class ListedTables:
     fingerprints: Fingerprints = field(default_factory=dict)
     filters: tuple[str, ...] = ()
     """The source's."""
+    snapshots: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By key of the manifest's `snapshots`: what the table was read at."""
 
     @property
     def joined(self) -> list[ListedTable]:
@@ -112,25 +114,33 @@ class ListedTables:
 
 
 def list_tables(
-    loaded: LoadedSpec, problems: Problems, source: Source, snapshot: Snapshot, function: RowFunction | None
+    loaded: LoadedSpec,
+    problems: Problems,
+    source: Source,
+    snapshot: Snapshot,
+    function: RowFunction | None,
+    previous: Mapping[str, Mapping[str, Any]],
 ) -> ListedTables:
+    """`previous` is the last manifest's `snapshots`."""
     spec = loaded.spec
     if not (spec.join or spec.aggregate):
         return ListedTables()
     if steps_for(snapshot.format):
         problems.add(("join" if spec.join else "aggregate",), "the rows of this format are made, and cannot be joined.")
         problems.check()
-    options, parts = join_options(spec), {}
+    options, parts, snapshots = join_options(spec), {}, {}
     tables = {SOURCE: _listed(SOURCE, source, snapshot, spec.source.storage_options, function)}
     for name, table in spec.tables.items():
-        files = FileSource(table.path, table.storage_options, spec.output, partial(_format, name, table, problems))
+        key = snapshot_key(keys := ("tables", name))
+        files = open_source(table, keys, problems, spec.output, folder=loaded.folder, previous=previous.get(key))
         found, code = files.snapshot(), _function(name, table, loaded.folder, problems)
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
         tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))
+        snapshots[key] = found.read_at
         given = masked_options(found.format.model_dump(mode="json", exclude_defaults=True))
         parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
     given = options.model_dump(mode="json", exclude_defaults=True, exclude={"source"})
-    return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)}, spec.filter)
+    return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)}, spec.filter, snapshots)
 
 
 def words_in_joins(spec: Spec) -> list[str]:
@@ -160,16 +170,6 @@ def _listed(
 ) -> ListedTable:
     files = sorted(snapshot.files, key=lambda file: file.uri)
     return ListedTable(name, source, Reading(snapshot.format, options), files, function)
-
-
-def _format(name: str, table: Table, problems: Problems, files: list[SourceFile]) -> Format:
-    found = table.format or format_of(files, table.storage_options, table.model_extra or ())
-    kind = FORMATS.get(found)
-    assert kind is not None
-    checked = problems.validate(kind, table.model_extra, ("tables", name), f" for the format {found}")
-    problems.check()
-    assert checked is not None
-    return checked
 
 
 def _function(name: str, table: Table, folder: str, problems: Problems) -> LoadedFunction | None:
