@@ -1,5 +1,6 @@
 import re
 import unicodedata
+from itertools import pairwise
 
 import pyarrow as pa
 from hypothesis import given, settings
@@ -7,10 +8,12 @@ from hypothesis import strategies as st
 
 from etl.curation.words import as_text, word_hashes
 
+CHARACTERS = "abAB1 \n.,_-\u00e9\u00df\u0301\u0416\u0436\u4e2d\u6587\uff21\U0001f600"
+
 
 def hashed(*texts, **options):
     hashes, offsets = word_hashes(pa.array(["", *texts], pa.string())[1:], **options)
-    return [hashes[start:stop].tolist() for start, stop in zip(offsets, offsets[1:], strict=False)]
+    return [hashes[start:stop].tolist() for start, stop in pairwise(offsets)]
 
 
 def plain_words(text):
@@ -20,7 +23,7 @@ def plain_words(text):
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
-    st.lists(st.text("abAB1 \n.,_-\u00e9\u00df\u0301\u0416\u0436\u4e2d\u6587\uff21\U0001f600", max_size=12), max_size=6)
+    st.lists(st.text(CHARACTERS, max_size=12), max_size=6)
 )
 def test_words_are_those_of_a_plain_splitter(texts):
     expected = [plain_words(text) for text in texts]
