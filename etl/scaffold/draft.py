@@ -7,11 +7,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from etl.spec.variables import escaped
 from etl.storage.records import Record
 
 _WIDTH = 116
 _PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
 _RESERVED = {"true", "false", "null", "yes", "no", "on", "off", "y", "n", "inf", "nan", "infinity"}
+
+
+class Verbatim(str):
+    """Text that the user gave for the spec. In any other, `${NAME}` is data and names no variable."""
 
 
 class InitResult(Record):
@@ -146,9 +151,10 @@ def _flow(value: Any) -> str:
         return f"[{', '.join(map(_flow, value))}]"
     if not isinstance(value, str):
         return json.dumps(value)
+    value = value if isinstance(value, Verbatim) else escaped(value)
     if _PLAIN.fullmatch(value) and value.lower() not in _RESERVED:
         return value
     if '"' in value and value.isprintable():
         return "'" + value.replace("'", "''") + "'"
-    escaped = re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", "\\n")
-    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in escaped) + '"'
+    spelled = re.sub(r'["\\]', r"\\\g<0>", value).replace("\n", "\\n")
+    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in spelled) + '"'

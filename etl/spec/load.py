@@ -17,6 +17,7 @@ from etl.spec.joins import check_joins
 from etl.spec.model import Pack, Source, Spec, Table
 from etl.spec.problems import Problems
 from etl.spec.secrets import check_secrets
+from etl.spec.variables import Variables, escaped
 from etl.spec.yaml_file import KeyPath, read_yaml, shown_key
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
 
@@ -77,11 +78,12 @@ def load_spec(
     content = dict(content)
     if source is not None:
         given = content.get("source")
-        content["source"] = {**(given if isinstance(given, Mapping) else {}), "path": absolute(source)}
+        content["source"] = {**(given if isinstance(given, Mapping) else {}), "path": escaped(absolute(source))}
     if output is not None:
-        content["output"] = absolute(output)
+        content["output"] = escaped(absolute(output))
 
     problems = Problems(name, lines)
+    content = Variables(problems, lines).expanded(content)
     check_secrets(content, problems)
     # Further messages could quote what was found.
     problems.check()

@@ -29,6 +29,8 @@ from etl.spec.split import TRAIN, Split, SplitName, with_train
 
 
 def _rejection_limit(limit: Any) -> Any:
+    if isinstance(limit, str) and re.fullmatch(r"\d+|0\.\d+", limit):  # as a variable gives it
+        limit = float(limit) if "." in limit else int(limit)
     if type(limit) is float and 0 < limit < 1:
         limit = f"{limit * 100:.10f}".rstrip("0").rstrip(".") + "%"
     if isinstance(limit, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", limit)) and float(match[1]) <= 100:

@@ -4,13 +4,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etl.masking import has_password_or_signature
+from etl.masking import has_password_or_signature, without_secrets
 from etl.spec.problems import Problems
 from etl.spec.yaml_file import KeyPath
-from etl.storage.credentials import is_data_option
+from etl.storage.credentials import is_data_option, is_secret_option
 
 _RULES = ("map", "derive", "filter", "downsample", "join", "aggregate")
 _DRIVER_OPTIONS = (("storage_options",), ("source", "storage_options"), ("cluster", "options"))
+_SECRET_VARIABLE = re.compile(
+    r"(\w+_)?(\w*PASSWORD|PASSWD|PASS|PASSPHRASE|SECRET(_\w+)?|CREDENTIALS?|SIGNATURE|(API|ACCESS|PRIVATE)_?KEY)"
+    r"|\w+_PWD|(\w+_)?(?<!EOS_)(?<!BOS_)(?<!PAD_)(?<!UNK_)TOKEN",
+    re.I,
+)
 
 
 def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
@@ -30,6 +35,25 @@ def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
                 f"`{option}` is stored with the dataset as written, so it "
                 "cannot hold a password or a signature. Match such text with LIKE, or add it in a `function`.",
             )
+
+
+def is_secret_variable(name: str) -> bool:
+    return bool(_SECRET_VARIABLE.fullmatch(name))
+
+
+def check_secret_variable(name: str, value: str, text: str, path: KeyPath, problems: Problems) -> None:
+    """Refuse a variable with the name of a secret, where the `text` that it became a part of would be stored."""
+    in_block = path[1:] if path[0] == "source" else path[2:] if path[0] in ("sources", "tables") else ()
+    if path[0] == "cluster" or in_block[:1] in (("connection",), ("sql",)):
+        return
+    if _is_stored_as_written(path) or (
+        value in without_secrets(text) and not any(is_secret_option(str(key)) for key in path)
+    ):
+        problems.add(
+            path,
+            f"`{name}` has the name of a secret, and here its value would be stored with the dataset. Use it in a "
+            "`connection`, in `storage_options` or in an address's login or query. If it is no secret, rename it.",
+        )
 
 
 def _is_stored_as_written(path: KeyPath) -> bool:

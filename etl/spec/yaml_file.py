@@ -161,6 +161,8 @@ def _syntax_message(error: MarkedYAMLError, name: str, text: str) -> str:
     problem = re.sub(r"(?s)(undefined alias|tag handle|codec) .*", r"\1", str(error.problem))
     if "\t" in line:
         hint = " YAML is indented with spaces, not tabs."
+    elif "${" in line:
+        hint = ' Within brackets or braces, put a variable in quotes: "${NAME}".'
     elif "alias" in problem:
         hint = ' Put a pattern that starts with * in quotes: "*_id".'
     elif error.context_mark and error.context_mark.line != mark.line:

@@ -20,10 +20,14 @@ def is_data_option(key: str, value: Any) -> bool:
     return bool(_DATA_OPTION.fullmatch(key)) or (key == "vocabulary" and not isinstance(value, str))
 
 
+def is_secret_option(key: str) -> bool:
+    return bool(_SECRET_OPTION.fullmatch(key))
+
+
 def masked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a feature or a format, as JSON values, without secrets."""
     return {
-        key: value if is_data_option(key, value) else _masked(value, bool(_SECRET_OPTION.fullmatch(key)))
+        key: value if is_data_option(key, value) else _masked(value, is_secret_option(key))
         for key, value in options.items()
     }
 
@@ -59,7 +63,7 @@ def _masked_table(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _masked(value: Any, is_secret: bool) -> Any:
     if isinstance(value, Mapping):
-        return {key: _masked(inner, is_secret or bool(_SECRET_OPTION.fullmatch(key))) for key, inner in value.items()}
+        return {key: _masked(inner, is_secret or is_secret_option(key)) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(inner, is_secret) for inner in value]
     if isinstance(value, str):
