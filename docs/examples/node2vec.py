@@ -2,7 +2,8 @@
 
 Builds the walks as a dataset, trains skip-gram on them, and writes a Parquet file with the columns `node` (its name)
 and `embedding`. It trains with PyTorch if there is a GPU, and otherwise with gensim (pip install gensim).
-A second run with the same graph and walk options reuses the walks.
+A second run with the same graph and walk options reuses the walks. With `--holdout 0.1`, that share of the edges is
+never walked, and the embeddings are scored on predicting them.
 """
 
 import argparse
@@ -36,6 +37,7 @@ def arguments():
     walks.add_argument("--q", type=float, default=1.0)
     walks.add_argument("--directed", action="store_true")
     walks.add_argument("--weighted", action=argparse.BooleanOptionalAction, help="by default, if the file has weights")
+    walks.add_argument("--holdout", type=float, metavar="SHARE", help="of the edges, to test link prediction on")
     walks.add_argument("--memory", help="for building the walks, such as 1GiB")
     training = parser.add_argument_group("training")
     training.add_argument("--trainer", choices=["torch", "gensim"])
@@ -68,6 +70,8 @@ def build_walks(args):
         "seed": args.seed,
         "features": {"walk": {"type": "walk"}},
     }
+    if args.holdout is not None:
+        spec["source"]["holdout"] = {"test": args.holdout}
     result = etl.build(spec, workers=args.workers, memory=args.memory, progress=LineProgress(print))
     for note in result.notes:
         print(note)
@@ -149,6 +153,19 @@ def train_gensim(data, args, timed):
     return model.wv.vectors
 
 
+def link_auc(data, vectors):
+    """The chance that the nodes of a held-out edge are more alike, by cosine, than two nodes without an edge."""
+    scores, labels = [], []
+    for batch in data.batches("test", batch_size=4096):
+        ends = vectors[batch["pair"]]
+        scores.append((ends[:, 0] * ends[:, 1]).sum(axis=1) / np.linalg.norm(ends, axis=2).prod(axis=1))
+        labels.append(batch["label"])
+    scores, labels = np.concatenate(scores), np.concatenate(labels)
+    edges, others = scores[labels == 1], np.sort(scores[labels == 0])
+    beaten = (others.searchsorted(edges, "left") + others.searchsorted(edges, "right")) / 2
+    return beaten.mean() / len(others), len(edges)
+
+
 def main():
     sys.stdout.reconfigure(line_buffering=True)
     args = arguments()
@@ -178,6 +195,8 @@ def main():
     table = pa.table({"node": data.vocabulary("walk"), "embedding": embeddings})
     pq.write_table(table, args.embeddings, row_group_size=1 << 16, use_dictionary=False)
     print(f"Wrote the embeddings of {len(table):,} nodes to {args.embeddings}.")
+    if args.holdout:
+        print("Link prediction: AUC {:.3f} on {:,} held-out edges.".format(*link_auc(data, vectors)))
 
 
 if __name__ == "__main__":

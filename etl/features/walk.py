@@ -12,9 +12,10 @@ from etl.features.ledger import Ledger
 from etl.features.protocols import plain_column
 from etl.options import OptionError
 from etl.storage.arrays import to_numpy
-from etl.storage.columns import Column
+from etl.storage.columns import UNTRAINED, Column
 
 _COLUMN = "walk"
+_PAIR_COLUMNS = ("pair", "label")
 _CARRY = 256
 # The size of one node and its count in the sorted list.
 _LISTED_BYTES = 12
@@ -23,17 +24,20 @@ _NO_BYTES = np.zeros(0, np.uint8)
 
 
 class Walk(Feature):
-    """A walk of the `edges` source: node ids from 0, and -1 past a dead end."""
+    """A walk of the `edges` source: node ids from 0, and -1 past a dead end.
+
+    With `holdout` it also gives `pair` and `label`, which the held-out splits have in place of a walk.
+    """
 
     type: Literal["walk"]
 
     def inputs(self, available: Sequence[str]) -> list[str]:
         if _COLUMN not in available:
             raise OptionError("type", "walks come from a graph. Set `format: edges` under `source`.")
-        return [_COLUMN]
+        return [_COLUMN, *(name for name in _PAIR_COLUMNS if name in available)]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
-        return WalkEncoder(name, inputs)
+        return WalkEncoder(name, inputs) if len(inputs) == 1 else HoldoutEncoder(name, inputs)
 
 
 class WalkEncoder(Encoder):
@@ -76,6 +80,30 @@ class WalkEncoder(Encoder):
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         return plain_column(self, column).model_copy(update={"dtype": "int64", "pad": -1})
+
+
+class HoldoutEncoder(WalkEncoder):
+    """All shards have one schema, so a row has a walk, a pair and a label, and those that it lacks are padding."""
+
+    def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
+        columns = [
+            values.fill_null(pa.scalar(pad, values.type)) if values.null_count else values
+            for values, pad in zip(rows.columns, ([-1] * rows[0].type.list_size, [-1, -1], UNTRAINED), strict=True)
+        ]
+        return pa.StructArray.from_arrays(columns, [self.name, *_PAIR_COLUMNS])
+
+    def summarize(self, prepared: pa.Array) -> Summary:
+        return super().summarize(prepared.field(0))
+
+    def finish(self, prepared: pa.Array, fitted: Fitted) -> dict[str, pa.Array]:
+        return dict(zip([self.name, *_PAIR_COLUMNS], prepared.flatten(), strict=True))
+
+    def reserved_names(self, *, packed: bool) -> list[str]:
+        return list(_PAIR_COLUMNS)
+
+    def describe(self, column: pa.Field, fitted: Fitted) -> Column:
+        plain = super().describe(column, fitted)
+        return plain.model_copy(update={"pad": UNTRAINED}) if column.name == "label" else plain
 
 
 @kernel

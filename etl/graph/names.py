@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 NameKey = tuple[int, bytes]
 
+_LAST_KEY = (1 << 62, b"")
 _PAGE_NAMES = 4096
 _PAGE = pa.schema({"name": pa.string(), "arcs": pa.int64()})
 # What an edge of a run takes at most, which is when it becomes two arcs and is sorted.
@@ -139,9 +140,14 @@ def number_nodes(runs: Sequence[EdgeRun], context: "StepContext", run_tasks: "Ru
         held += table_bytes(page.names, page.span.size_bytes - 12 * page.names)
     tasks = [
         partial(_number_range, context.staging, low, high, [_overlapping(run.pages, low, high) for run in runs])
-        for low, high in zip(cuts, [*cuts[1:], (1 << 62, b"")], strict=True)
+        for low, high in zip(cuts, [*cuts[1:], _LAST_KEY], strict=True)
     ]
     return run_tasks("number nodes", tasks)
+
+
+def names_of(staging: Store, run: EdgeRun) -> Iterator[pa.Array]:
+    """A run's names, in the order of its own ids."""
+    return (rows[0] for rows in _pages_within(staging, [page.span for page in run.pages], (0, b""), _LAST_KEY))
 
 
 def _overlapping(pages: list[Page], low: NameKey, high: NameKey) -> list[Span]:

@@ -22,7 +22,7 @@ _DIGEST = "[0-9a-f]{16}"
 _WRITTEN = re.compile(
     rf"shards/[\w-]+/\d{{3}}-\d{{6,}}-{_DIGEST}\.arrow|shards/list-{_DIGEST}\.json|rejected/rows-{_DIGEST}\.parquet"
     rf"|fitted/((state|strata)-{_DIGEST}\.json|asset-{_DIGEST}\.bin)"
-    rf"|fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed)-{_DIGEST}\.arrow"
+    rf"|fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed|spared)-{_DIGEST}\.arrow"
     rf"|inputs/((files|expired|joins)-{_DIGEST}\.json|linked-{_DIGEST}\.parquet|keys-{_DIGEST}\.bin)"
     r"|(fitted|inputs|rejected|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
 )

@@ -60,7 +60,7 @@ def commit_version(
     joins = context.joined.stored if context.joined else base.parent.joins if base.parent else None
     timeline = _with_expired(plan, context)
     others = [finished.state_file, *finished.state.files(), *refreshed.values(), *(joins.files() if joins else ())]
-    others += [ref for ref in (base.exceptions, departed, timeline and timeline.expired) if ref]
+    others += [ref for ref in (base.exceptions, departed, context.step_state, timeline and timeline.expired) if ref]
     put_in_place(context, [*finished.segments, *(segments[place] for place in base.changes.merged)], others)
 
     reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)
@@ -83,6 +83,7 @@ def commit_version(
         identity=plan.identity,
         exceptions=base.exceptions,
         departed=departed,
+        step_state=context.step_state,
         changes=_changes(plan, base, commit, prepared, fitted, finished),
         inherits_fit=reuses_fit or plan.reused.buckets is not None,
         splits=context.splits,

@@ -80,6 +80,7 @@ class BuildContext:
     """Whether segments keep row lists."""
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
     """What a step staged for its columns of ids."""
+    step_state: FileRef | None = None
     curation: Curation = field(default_factory=Curation)
     joined: "Joined | None" = None
     """Gives the joined columns, once the joins have run."""

@@ -25,6 +25,8 @@ def run_steps(
         spec.seed,
         spec.source.storage_options,
         context.ahead_bytes,
+        earlier_state=(plan.store, plan.newest.step_state) if plan.newest and plan.newest.step_state else None,
+        follows_version=plan.newest is not None,
     )
     # Units share a range only where a feature makes rows costly, which a step's inputs are not.
     rows, results = Rows(context.format, plan.step_inputs, [unit for unit in plan.units if unit.share == 0]), []
@@ -49,4 +51,5 @@ def run_steps(
     if task_bytes < SMALLEST_TASK_BYTES:
         raise BudgetError(f"{forecast} Raise --memory{', or lower --workers' if workers > 1 else ''}.")
     progress.note(forecast)
-    return replace(context, format=rows.format, task_bytes=task_bytes, step_vocabularies=result.vocabularies), result
+    context = replace(context, step_vocabularies=result.vocabularies, step_state=result.state)
+    return replace(context, format=rows.format, task_bytes=task_bytes), result

@@ -42,6 +42,10 @@ class StepContext:
     """The part of `task_bytes` that is for reading ahead."""
     rows: int = 0
     """About how many rows an exchange will sort, or 0 if that is unknown."""
+    earlier_state: tuple[Store, FileRef] | None = None
+    """The dataset, and the `state` that the step left in its newest version."""
+    follows_version: bool = False
+    """The dataset has a version already."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class StepResult:
     release: Callable[[], None] | None = None
     """Called in every process once the rows are read, or the build has failed."""
     notes: Sequence[str] = ()
+    state: FileRef | None = None
+    """A pending file that the version keeps for the step's next run."""
 
 
 class Step(ABC):
@@ -71,7 +77,9 @@ class Step(ABC):
     # Output columns of ids from 0, for which the step supplies a vocabulary.
     id_columns: ClassVar[tuple[str, ...]] = ()
     # What the output rows are called in messages.
-    row_unit: ClassVar[str] = "rows"
+    row_unit: str = "rows"
+    # The splits beside `train` that the step puts rows in.
+    splits: tuple[str, ...] = ()
 
     @classmethod
     @abstractmethod

@@ -17,15 +17,21 @@ from etl.features.ledger import Ledger
 from etl.graph.adjacency import AdjacencyFile
 from etl.graph.arcs import Graph, build_adjacency
 from etl.graph.names import EdgeRules, EdgeRun, EdgeRunWriter, number_nodes
+from etl.graph.staged import Span, read_array
 from etl.shuffle.context import RunTasks
 from etl.sources.base import Format, Part, Probe, Records, Request
-from etl.sources.edges.format import COMMENT, Edges, Walks
+from etl.sources.edges.format import COMMENT, Edges, Holdout, Walks
 from etl.sources.listing import SourceFile
 from etl.sources.units import UNIT_ROWS, FileRange, Unit, read_unit
 from etl.steps.base import Rows, Step, StepContext, StepResult
+from etl.steps.holdout import hold_out
+from etl.steps.pairs import ROW_BYTES, HeldOutPairs, held_out_pairs
 from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.columns import UNTRAINED
 from etl.storage.filesystems import Options as StorageOptions
 from etl.storage.manifest import Accounts
+from etl.storage.records import FileRef
+from etl.storage.store import checksum
 
 _COLUMN = "walk"
 _CHUNK_BYTES, _UNIT_BYTES = 512 << 10, 64 << 20
@@ -33,16 +39,20 @@ _MOST_WALKS = 1 << 40
 # A task holds the visits of each node up to three times while it adds them up, and the fit holds the names too.
 _NODE_BYTES = 36
 # Walks belong to no file, so renaming or splitting the files changes no byte of a shard.
-_WALKS = SourceFile("walks", "walks", "train", 0, "")
+_WALKS = "walks"
 
 
 class WalkReader(Format):
-    """Generates walks over a staged adjacency. Parts count walks: first node 0's, then node 1's, and so on."""
+    """Generates walks over a staged adjacency. Parts count walks: first node 0's, then node 1's, and so on.
+
+    The file of a held-out split gives that split's staged pairs.
+    """
 
     walks: Walks
     seed: int
     nodes: int
     _adjacency: AdjacencyFile = PrivateAttr()
+    _pairs: dict[str, Span] = PrivateAttr()
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -50,36 +60,47 @@ class WalkReader(Format):
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
         row_bytes, count = 4 * self.walks.length, self.nodes * self.walks.per_node
+        if file.split in self._pairs:
+            count = self._pairs[file.split].size_bytes // ROW_BYTES
         part_count = -(-count // min(UNIT_ROWS, part_bytes // row_bytes))
         cuts = [count * number // part_count for number in range(part_count + 1)]
         parts = [Part(start, stop, (stop - start) * row_bytes, stop - start) for start, stop in pairwise(cuts)]
-        return Probe(_schema(self.walks), parts)
+        return Probe(_schema(self.walks, bool(self._pairs)), parts)
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         # Imported on use, since it loads numba.
         from etl.graph.sampling import walk
 
-        walks, graph = self.walks, tuple(self._adjacency.mapped())
+        walks, staging = self.walks, self._adjacency.staging
+        graph = () if file.split in self._pairs else tuple(self._adjacency.mapped())
         rows = max(1, min(request.chunk_rows, request.chunk_bytes // (4 * walks.length)))
         for first in range(parts[0].start, parts[-1].stop, rows):
             out = np.empty((min(rows, parts[-1].stop - first), walks.length), np.int32)
-            walk(graph, walks.directed, 1 / walks.p, 1 / walks.q, np.uint64(self.seed), walks.per_node, first, out)
-            yield Records(pa.RecordBatch.from_arrays([to_arrow(out)], [_COLUMN]), np.arange(first, first + len(out)))
+            if staged := self._pairs.get(file.split):
+                out[:], span = -1, Span(staged.path, first * ROW_BYTES, len(out) * ROW_BYTES)
+                pairs = read_array(staging, span, np.int32).reshape(-1, 3)
+            else:
+                walk(graph, walks.directed, 1 / walks.p, 1 / walks.q, np.uint64(self.seed), walks.per_node, first, out)
+                pairs = np.broadcast_to(np.array([-1, -1, UNTRAINED], np.int32), (len(out), 3))
+            columns = [out, pairs[:, :2].copy(), pairs[:, 2].astype(np.int8)] if self._pairs else [out]
+            batch = pa.RecordBatch.from_arrays(list(map(to_arrow, columns)), _schema(walks, bool(self._pairs)).names)
+            yield Records(batch, np.arange(first, first + len(out)))
 
 
 class WalksStep(Step):
     id_columns = (_COLUMN,)
-    row_unit = "walks"
 
-    def __init__(self, walks: Walks) -> None:
-        self.walks = walks
+    def __init__(self, walks: Walks, holdout: Holdout | None = None) -> None:
+        self.walks, self.holdout = walks, holdout
+        self.row_unit = "walks and pairs" if holdout else "walks"
+        self.splits = tuple(holdout.shares) if holdout else ()
 
     @classmethod
     def for_source(cls, source: Format) -> Self | None:
-        return cls(source.walks) if isinstance(source, Edges) else None
+        return cls(source.walks, source.holdout) if isinstance(source, Edges) else None
 
     def schema(self, inputs: pa.Schema) -> pa.Schema:
-        return _schema(self.walks)
+        return _schema(self.walks, self.holdout is not None)
 
     def run(self, rows: Rows, context: StepContext, run_tasks: RunTasks) -> StepResult:
         walks = self.walks
@@ -99,39 +120,61 @@ class WalksStep(Step):
         name_ranges = number_nodes(runs, context, run_tasks)
         names = [name_range.names for name_range in name_ranges]
         names_bytes = sum(file.size_bytes for file in names)
-        graph = build_adjacency(runs, name_ranges, rules, context, run_tasks)
+        divided = self.holdout and hold_out(runs, name_ranges, self.holdout.shares, walks.directed, context, run_tasks)
+        graph = build_adjacency(divided.walked if divided else runs, name_ranges, rules, context, run_tasks)
         count = graph.nodes * walks.per_node
         if count > _MOST_WALKS or names_bytes >= 2**31:
             finding = f"{count:,} walks are more than 2**40" if count > _MOST_WALKS else "their names pass 2 GiB"
             raise InputError(f"The graph has {graph.nodes:,} nodes, and {finding}, which is the most a dataset holds.")
+        held = HeldOutPairs()
+        if divided and self.holdout:
+            held = held_out_pairs(divided, graph, name_ranges, self.holdout, walks.directed, context, run_tasks)
+        distinct = graph.edges + held.edges
+        counters = {"nodes": graph.nodes, "self-loops kept": graph.self_loops, "dead ends": graph.dead_ends}
         accounts = Accounts(
             read=edges,
-            kept=graph.edges,
-            filtered={"duplicate edge, merged": edges - graph.edges},
-            counters={"nodes": graph.nodes, "self-loops kept": graph.self_loops, "dead ends": graph.dead_ends},
+            kept=distinct,
+            filtered={"duplicate edge, merged": edges - distinct},
+            counters=counters | held.counters,
         )
-        size = f"{graph.nodes:,} nodes and {graph.edges:,} {'directed' if walks.directed else 'undirected'} edges"
+        size = f"{graph.nodes:,} nodes and {distinct:,} {'directed' if walks.directed else 'undirected'} edges"
+        state = divided.spared if divided else None
+        made = self._rows_of(graph, held.spans, context.seed, _stamp(rows.units, state))
         return StepResult(
-            rows=self._walks_over(graph, context.seed),
+            rows=made,
             audit=total_audit([audit, RowAudit(accounts, (), {}, {})]),
-            stored_bytes=count * walks.length * 4,
+            stored_bytes=sum(unit.size_bytes for unit in made.units),
             vocabularies={_COLUMN: names},
             mapped_bytes=graph.file.size_bytes,
             task_bytes=graph.nodes * _NODE_BYTES + 2 * names_bytes,
             release=graph.file.release,
-            notes=[*notes, f"The graph has {size}. The largest degree is {graph.largest_degree:,}."],
+            notes=[*notes, f"The graph has {size}. The largest degree is {graph.largest_degree:,}.", *held.notes],
+            state=state,
         )
 
-    def _walks_over(self, graph: Graph, seed: int) -> Rows:
+    def _rows_of(self, graph: Graph, pairs: dict[str, Span], seed: int, stamp: str) -> Rows:
         reader = WalkReader(walks=self.walks, seed=seed, nodes=graph.nodes)
-        reader._adjacency = graph.file
-        probe = reader.probe(_WALKS, _UNIT_BYTES, {})
-        units = [Unit([FileRange(0, _WALKS, [part])], part.size_bytes, part.stop - part.start) for part in probe.parts]
-        return Rows(reader, probe.schema, units)
+        reader._adjacency, reader._pairs = graph.file, pairs
+        names = {"train": _WALKS} | {split: f"{split} pairs" for split in pairs}
+        files = [SourceFile(name, name, split, 0, stamp) for split, name in names.items()]
+        units = [
+            Unit([FileRange(number, file, [part])], part.size_bytes, part.stop - part.start)
+            for number, file in enumerate(files)
+            for part in reader.probe(file, _UNIT_BYTES, {}).parts
+        ]
+        return Rows(reader, _schema(self.walks, bool(pairs)), units)
 
 
-def _schema(walks: Walks) -> pa.Schema:
-    return pa.schema({_COLUMN: pa.list_(pa.int32(), walks.length)})
+def _schema(walks: Walks, has_pairs: bool) -> pa.Schema:
+    pairs = {"pair": pa.list_(pa.int32(), 2), "label": pa.int8()} if has_pairs else {}
+    return pa.schema({_COLUMN: pa.list_(pa.int32(), walks.length), **pairs})
+
+
+def _stamp(edges: Sequence[Unit], spared: FileRef | None) -> str:
+    """Changes with the graph, so that a rerun takes no walks that an interrupted build made of other edges."""
+    files = dict.fromkeys(file_range.file for unit in edges for file_range in unit.ranges)
+    versions = [(str(file), file.size_bytes, file.stamp, file.ctime_ns) for file in files]
+    return checksum(repr([versions, spared and spared.checksum]).encode())
 
 
 def _stage_edges(

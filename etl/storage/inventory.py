@@ -29,7 +29,9 @@ def split_sizes(splits: Sequence[str], shards: Sequence[Shard]) -> dict[str, Spl
 def named_files(manifest: Manifest) -> Iterator[FileRef]:
     """The files that the manifest names, but for shards. The fitted state and the shard lists name more."""
     expired = manifest.timeline and manifest.timeline.expired
-    yield from (ref for ref in (manifest.fit, manifest.exceptions, manifest.departed, expired) if ref)
+    yield from (
+        ref for ref in (manifest.fit, manifest.exceptions, manifest.departed, manifest.step_state, expired) if ref
+    )
     yield from manifest.joins.files() if manifest.joins else ()
     for segment in manifest.segments:
         yield from files_of(segment)

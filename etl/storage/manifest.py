@@ -183,6 +183,8 @@ class Manifest(Record):
     # Row lists: of the identities that a random split puts in another part than drawn, and of rows that have left.
     exceptions: FileRef | None = None
     departed: FileRef | None = None
+    # What a step keeps for the next build.
+    step_state: FileRef | None = None
     changes: Changes | None = None
     # Whether any of the fitted state dates from an earlier version.
     inherits_fit: bool = False

@@ -38,7 +38,7 @@ class SetUpGraph:
         columns = SourceSchema(files, [probe.schema for probe in probes])
         edges = Rows(source, columns.select(columns.names), cut_units(files, probes, part_bytes))
         context = StepContext(self.staging, self.staging, task_bytes, seed)
-        self.result = WalksStep(source.walks).run(edges, context, run_tasks)
+        self.result = WalksStep.for_source(source).run(edges, context, run_tasks)
         self.accounts = self.result.audit.accounts
         self.adjacency = self.result.rows.format._adjacency.mapped()
 

@@ -26,6 +26,7 @@ from etl.sources.range_file import fetch
 from etl.storage.filesystems import Options as StorageOptions
 
 Bias = Annotated[Real, Field(ge=1e-100, le=1e100)]
+Share = Annotated[Real, Field(ge=0, lt=1)]
 
 # The reason of the `BadRecord` by which a comment line is reported. Such a record is counted, and not rejected.
 COMMENT = "comment lines"
@@ -52,11 +53,33 @@ class Walks(Options):
     """What becomes of an edge from a node to itself. The node stays either way."""
 
 
+class Holdout(Options):
+    """Edges that no walk takes, for link prediction. Their splits hold a `pair` of nodes and a `label`."""
+
+    validation: Share = 0.0
+    """The share of the edges that is drawn for this split. One that is a node's last is walked all the same."""
+    test: Share = 0.0
+    """The same for `test`."""
+    negatives: Annotated[Real, Field(ge=0, le=10_000)] = 1.0
+    """For each held-out edge, so many random pairs of nodes that have no edge."""
+
+    @model_validator(mode="after")
+    def _leaves_edges(self) -> Self:
+        if not 0 < self.validation + self.test < 1:
+            raise ValueError("`validation` and `test` must add up to more than 0 and less than 1, as in `test: 0.1`")
+        return self
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {split: share for split, share in (("validation", self.validation), ("test", self.test)) if share}
+
+
 class Edges(EdgeColumns, TextFormat):
     """A graph as text or Parquet with one edge a record. The rows of the dataset are walks, in the column `walk`."""
 
     walks: Walks = Walks()
     """The graph's kind, and how it is walked."""
+    holdout: Holdout | None = None
 
     @model_validator(mode="after")
     def _weights_wanted(self) -> Self:
@@ -72,7 +95,7 @@ class Edges(EdgeColumns, TextFormat):
         if others := sorted({file.split for file in files} - {"train"}):
             raise InputError(
                 f"A graph has one source, and this one also has {listed(others)}. List only the edges to be walked; "
-                "`split` can then divide the walks."
+                "`holdout` can then set some of them aside, and `split` can divide the walks."
             )
         return files
 
