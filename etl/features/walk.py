@@ -83,7 +83,7 @@ class WalkEncoder(Encoder):
 
 
 class HoldoutEncoder(WalkEncoder):
-    """All shards have one schema, so a row has a walk, a pair and a label, and those that it lacks are padding."""
+    """All shards have one schema, so a stored row has a walk, a pair and a label. Those that its split lacks are padding."""
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         columns = [
@@ -103,7 +103,8 @@ class HoldoutEncoder(WalkEncoder):
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:
         plain = super().describe(column, fitted)
-        return plain.model_copy(update={"pad": UNTRAINED}) if column.name == "label" else plain
+        place = {"only_in": "train" if column.name == self.name else "held_out"}
+        return plain.model_copy(update=place | ({"pad": UNTRAINED} if column.name == "label" else {}))
 
 
 @kernel

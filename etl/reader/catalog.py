@@ -34,7 +34,7 @@ class Catalog:
         if split not in manifest.splits:
             raise InputError(f"{store}: there is no split `{split}`. {suggest(str(split), manifest.splits)}")
         self.schema = manifest.shard_schema
-        self.columns = manifest.columns
+        self.columns = tuple(column for column in manifest.columns if column.is_in(split))
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
         self.bucket_columns = manifest.buckets.columns if manifest.buckets else ()
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]

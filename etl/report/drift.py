@@ -51,7 +51,7 @@ def _compared(old: Version, new: Version) -> Drift:
     before, added = old.sampled("train"), new.sampled("train", lambda segment: _identity(segment) not in known)
     earlier = {(channel.column.name, channel.name, channel.kind): channel for channel in old.channels}
     distributions = []
-    for channel in new.channels:
+    for channel in (channel for channel in new.channels if channel.column.is_in("train")):
         other = earlier.get((channel.column.name, channel.name, channel.kind))
         if other and other.unit == channel.unit and (other.raw is None) == (channel.raw is None):
             readings = read(other, {BEFORE: before}) | read(channel, {NEW: added})

@@ -75,7 +75,7 @@ def _example(version: Version, row: pa.RecordBatch) -> Example:
     beside_words = {tags.name for column in words if (tags := tags_of(version.data, column))}
     for channel in version.channels:
         column = channel.column
-        if column.name in beside_words:
+        if column.name in beside_words or not column.is_in("train"):
             continue
         if channel.is_text:
             texts += _texts(version, column, row)

@@ -70,7 +70,7 @@ def summarize(data: Dataset, samples: int) -> Report:
     train, sizes = next(iter(groups.values())), split_sizes(data.splits, version.shards())
     accounts, distributions = manifest.accounts, []
     for channel in version.channels:
-        if readings := read(channel, groups):
+        if readings := read(channel, {split: rows for split, rows in groups.items() if channel.column.is_in(split)}):
             missing = sum(segment.missing.get(channel.source or "", 0) for segment in manifest.segments)
             distributions.append(distribution(channel, readings, missing / accounts.kept if missing else None))
     drifted = drift(version)

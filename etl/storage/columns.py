@@ -57,6 +57,11 @@ class Column(Record):
     ids: tuple[IdHistory, ...] = ()
     # For ids that a batch shows as one-hot vectors: the number of ids at each position.
     one_hot: tuple[int, ...] | None = None
+    # Whether only `train` has values in it, or only the other splits. Elsewhere it holds `pad`, and is in no batch.
+    only_in: Literal["train", "held_out"] | None = None
+
+    def is_in(self, split: str) -> bool:
+        return self.only_in in (None, "train" if split == "train" else "held_out")
 
 
 def describe(name: str, feature: str, kind: pa.DataType) -> Column:

@@ -14,7 +14,10 @@ from sklearn.metrics import roc_auc_score
 
 import etl
 from etl.pipeline import build as driver
+from etl.report.findings import findings
+from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify
+from etl.report.summary import summarize
 from etl.sources.base import Request
 from etl.sources.units import read_unit
 from etl.steps import pairs as pairs_step
@@ -53,8 +56,7 @@ def pairs_of(data, label=1, splits=("validation", "test")):
 
 
 def steps_of(data):
-    names, batches = data.vocabulary("walk"), (b for split in data.splits for b in data.batches(split, batch_size=4096))
-    walks = np.concatenate([batch["walk"] for batch in batches])
+    names, walks = data.vocabulary("walk"), np.concatenate([batch["walk"] for batch in data.batches(batch_size=4096)])
     steps = np.unique(walks[:, :-1][walks[:, 1:] >= 0] * len(names) + walks[:, 1:][walks[:, 1:] >= 0])
     return {frozenset((names[step // len(names)], names[step % len(names)])) for step in steps}
 
@@ -151,12 +153,17 @@ def test_a_rerun_takes_no_walks_of_the_graph_that_was_interrupted(tmp_path, monk
     assert steps_of(etl.Dataset(tmp_path / "out")) <= {frozenset(map(str, edge)) for edge in other}
 
 
-def test_batches_pad_what_their_split_lacks(tmp_path):
+def test_training_has_walks_and_the_other_splits_pairs(tmp_path):
     result = etl.build(spec_of(write_edges(tmp_path / "e", random_edges(100, 400)), tmp_path / "out"))
     data = etl.Dataset(tmp_path / "out")
     train, test = (next(iter(data.batches(split, batch_size=1000))) for split in ("train", "test"))
     assert (data.splits, data.rows()) == (["train", "validation", "test"], 300)
-    assert [np.unique(pad).tolist() for pad in (train["pair"], train["label"], test["walk"])] == [[-1], [-100], [-1]]
+    assert (list(train), list(test)) == (["walk"], ["pair", "label"])
+    assert list(next(iter(data.frames("test")))) == ["pair", "label"]
+    assert list(sample(data, "test", 1)[0].values) == ["pair", "label"]
+    report = summarize(data, 2)
+    assert not findings(report)
+    assert [cell.name for cell in report.examples[0].cells] == ["walk"]
     assert (test["pair"].dtype, test["pair"].shape[1], test["label"].mean()) == (np.int64, 2, 0.5)
     assert 0 < test["label"][:20].sum() < 20
     assert result.accounts.stored == sum(map(data.rows, data.splits))

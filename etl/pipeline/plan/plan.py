@@ -179,8 +179,8 @@ def _plan(
         raise no_rows_error(files)
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
-        if spec.split and (taken := [name for name in step.splits if name in spec.split.names]):
-            problems.add(("split",), f"`source` fills {listed(taken)} already. Remove `split`, or use other names.")
+        if spec.split and step.splits:
+            problems.add(("split",), f"`source` fills {listed(step.splits)} already. Remove `split`.")
         columns = SourceSchema(found.snapshot.files[:1], [step.schema(columns.select(columns.names))])
     # Files that are too old for `retain` are in no group, and what they could see of the tables no longer matters.
     record = stored_record(found.previous, found.fingerprints)
