@@ -83,7 +83,7 @@ class WalkEncoder(Encoder):
 
 
 class HoldoutEncoder(WalkEncoder):
-    """All shards have one schema, so a stored row has a walk, a pair and a label. Those that its split lacks are padding."""
+    """All shards have one schema, so each row stores a walk, a pair and a label. What its split lacks is padding."""
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         columns = [

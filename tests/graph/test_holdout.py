@@ -162,7 +162,7 @@ def test_training_has_walks_and_the_other_splits_pairs(tmp_path):
     assert list(next(iter(data.frames("test")))) == ["pair", "label"]
     assert list(sample(data, "test", 1)[0].values) == ["pair", "label"]
     report = summarize(data, 2)
-    assert not findings(report)
+    assert list(findings(report)) == []
     assert [cell.name for cell in report.examples[0].cells] == ["walk"]
     assert (test["pair"].dtype, test["pair"].shape[1], test["label"].mean()) == (np.int64, 2, 0.5)
     assert 0 < test["label"][:20].sum() < 20
