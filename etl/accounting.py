@@ -12,6 +12,7 @@ from etl.features.ledger import Ledger
 from etl.sources.base import BadRecord, Format
 from etl.sources.units import POSITION_BITS, Chunk, split_origins
 from etl.storage.arrays import to_arrow
+from etl.storage.dropped import EXAMPLES_PER_REASON, Example, first_examples
 from etl.storage.manifest import Accounts
 from etl.storage.records import FileRef, put
 from etl.storage.store import Store
@@ -40,6 +41,8 @@ class RowAudit(NamedTuple):
     examples: dict[str, str]
     """For each reason of rejection, where it first applied."""
     files: dict[str, FileCounts]
+    dropped: tuple[Example, ...] = ()
+    """Some of the filtered records."""
 
     def followed_by(self, later: "RowAudit") -> "RowAudit":
         """A step's audit, with that of its rows. The records stay the source's, and lost rows become counters."""
@@ -57,6 +60,7 @@ class RowAuditor:
         self._filtered, self._rejected, self._counters = Counter[str](), Counter[str](), Counter[str]()
         self._matched, self._unmatched = Counter[str](), Counter[str]()
         self._examples: dict[str, str] = {}
+        self._dropped: tuple[Example, ...] = ()
         self._by_file: dict[int, FileCounts] = {}
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
@@ -69,6 +73,7 @@ class RowAuditor:
         self._kept += kept if final else 0
         if not final:
             self._count_read(chunk)
+        self._note_examples(chunk, ledger)
         self._filtered.update(ledger.filtered)
         self._counters.update(ledger.counters())
         for join, (matched, unmatched) in ledger.matches.items():
@@ -85,6 +90,21 @@ class RowAuditor:
 
     def count_in_file(self, number: int, counts: FileCounts) -> None:
         self._by_file[number] = self._by_file.get(number, FileCounts()).plus(counts)
+
+    def _note_examples(self, chunk: Chunk, ledger: Ledger) -> None:
+        for reason, rows in ledger.filtered_rows:
+            wanted = rows[: max(0, EXAMPLES_PER_REASON - self._filtered[reason])].tolist()
+            for row in sorted({*wanted, *(row for row in ledger.cluster_rows if row in rows)}):
+                [number], positions = split_origins(chunk.origins[row : row + 1])
+                [position], [unit] = self._source.places(positions.astype(np.int64))
+                example = Example(
+                    reason=reason,
+                    place=f"{self._file_name(number)}, {unit} {position}",
+                    text=ledger.text_of(row),
+                    survivor=ledger.survivor_of(row),
+                    of_cluster=row in ledger.cluster_rows,
+                )
+                self._dropped = first_examples([*self._dropped, example])
 
     def _count_read(self, chunk: Chunk) -> None:
         read, origins, start = Counter(number for number, _ in chunk.bad), chunk.origins, 0
@@ -136,7 +156,7 @@ class RowAuditor:
         )
         # A clip is a file of one record, and there may be millions.
         files = {self._file_name(number): counts for number, counts in self._by_file.items() if counts.read != 1}
-        return RowAudit(accounts, tuple(self._files), self._examples, files)
+        return RowAudit(accounts, tuple(self._files), self._examples, files, self._dropped)
 
     def _flush(self) -> None:
         if self._held:
@@ -152,4 +172,5 @@ def total_audit(parts: list[RowAudit]) -> RowAudit:
     for name, counts in (pair for part in parts for pair in part.files.items()):
         files[name] = files[name].plus(counts) if name in files else counts
     rejected = tuple(ref for part in parts for ref in part.rejected)
-    return RowAudit(Accounts.total(part.accounts for part in parts), rejected, examples, files)
+    dropped = first_examples(example for part in parts for example in part.dropped)
+    return RowAudit(Accounts.total(part.accounts for part in parts), rejected, examples, files, dropped)

@@ -76,6 +76,12 @@ class Dataset(Preprocessor):
         """URIs of Parquet files that list each rejected record: its `file`, `row`, `reason` and `detail`."""
         return [self.store.uri(ref.path) for segment in self.manifest.segments for ref in segment.rejected]
 
+    def duplicate_files(self) -> list[str]:
+        """URIs of Parquet files that list each row that `dedup` dropped: its `file`, `row` and `reason`, and the
+        `survivor_file` and `survivor_row` that were kept in its place."""
+        duplicates = self.manifest.duplicates
+        return [self.store.uri(ref.path) for ref in duplicates.lists] if duplicates else []
+
     def batches(self, split: str = "train", **options: Any) -> Batches:
         """NumPy batches, with the options and methods of `etl.torch.Loader` but for `device`."""
         defaults = {name: getattr(self, name) for name in ("version", "vocabulary_version", "storage_options")}

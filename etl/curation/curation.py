@@ -2,9 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import pyarrow as pa
+
+from etl.curation.words import as_text
 from etl.features.ledger import Ledger
 from etl.rows.transforms import Columns
+
+_QUOTED = 240
 
 Step = Callable[[Columns, Ledger], Columns]
 """Drops rows in the ledger, and returns the columns, which it may have edited without changing a type. Each task is
@@ -20,6 +26,13 @@ class Curation:
     """The column from which examples of dropped rows are quoted."""
 
     def __call__(self, columns: Columns, ledger: Ledger) -> Columns:
+        if self.text:
+            ledger.text_of = partial(_excerpt, columns[self.text])
         for step in self.steps:
             columns = step(columns, ledger)
         return columns
+
+
+def _excerpt(values: pa.Array, row: int) -> str:
+    text = (as_text(values.slice(row, 1)).cast(pa.binary())[0].as_py() or b"")[: 4 * _QUOTED].decode(errors="replace")
+    return text if len(text) < _QUOTED else f"{text[: _QUOTED - 1]}…"

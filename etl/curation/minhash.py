@@ -73,12 +73,12 @@ class Matcher:
     def __init__(self, threshold: float) -> None:
         # Four bits of different hashes agree by chance, one time in sixteen.
         self._most_differing = math.floor(HASHES * (1 - threshold) * 15 / 16 + 1e-9)
-        self._sketches, self._places = np.zeros((_COMPARED, SKETCH_WORDS), np.uint64), np.zeros(_COMPARED, np.int64)
+        self._sketches, self._places = np.zeros((_COMPARED, SKETCH_WORDS), np.uint64), np.zeros(_COMPARED, np.uint64)
         self._key, self._held = np.zeros(1, np.uint64), np.zeros(1, np.int64)
 
     def matches(self, keys: np.ndarray, places: np.ndarray, sketches: np.ndarray) -> np.ndarray:
-        """The place of each row's match, or -1. Equal `keys` are adjacent, and their `places` rise."""
-        found, given = np.full(len(keys), -1, np.int64), map(read_only, (keys, places, sketches))
+        """The place of each row's match, or else its own. Equal `keys` are adjacent, and their `places` rise."""
+        found, given = places.copy(), map(read_only, (keys, places, sketches))
         _match(*given, self._most_differing, self._key, self._held, self._places, self._sketches, found)  # type: ignore[call-arg]
         return found
 
@@ -153,7 +153,7 @@ def _match(
             if np.int64(differing) <= most_differing and held_places[other] != places[row]:
                 found[row] = held_places[other]
                 break
-        if held[0] < room or found[row] < 0:
+        if held[0] < room or found[row] == places[row]:
             slot = held[0] if held[0] < room else room // 2 + held[0] % (room // 2)
             held_places[slot] = places[row]
             for number in range(SKETCH_WORDS):

@@ -19,6 +19,10 @@ class Rejection:
         return [self.detail(int(row)) for row in self.rows] if callable(self.detail) else self.detail
 
 
+def _nothing(row: int) -> str:
+    return ""
+
+
 class Ledger:
     """Tracks the records of a chunk. A record is dropped at most once, for the first reason given.
 
@@ -33,6 +37,12 @@ class Ledger:
         self.loaded: Mapping[str, Sequence[Any]] = {}
         self.rejections: list[Rejection] = []
         self.filtered: dict[str, int] = {}
+        self.filtered_rows: list[tuple[str, np.ndarray]] = []
+        # For examples of filtered records: a record's text, and the place of the record that it duplicates.
+        self.text_of: Callable[[int], str] = _nothing
+        self.survivor_of: Callable[[int], str] = _nothing
+        self.cluster_rows: Sequence[int] = ()
+        """A record of each of the largest clusters of duplicates."""
         self.matches: dict[str, tuple[int, int]] = {}
         """By join: how many records had a match, and how many had none."""
         self._amounts: list[tuple[str, np.ndarray]] = []
@@ -46,6 +56,7 @@ class Ledger:
         """Filter out valid records that the spec does not want. Encode them anyway, since `transform` keeps them."""
         if self.filters and len(dropped := self._drop(rows)):
             self.filtered[reason] = self.filtered.get(reason, 0) + len(dropped)
+            self.filtered_rows.append((reason, dropped))
 
     def count(self, name: str, amounts: np.ndarray) -> None:
         """Add an amount for each record, such as its truncated tokens, to a counter. Only kept records count."""

@@ -1,7 +1,7 @@
 """The driver of a build. `etl build` and the Prefect flow both call `run_build`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,10 +12,11 @@ from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
+from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
-from etl.pipeline.plan.commits import Commit, first_base, plan_commits
+from etl.pipeline.plan.commits import Base, Commit, first_base, plan_commits
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.plan import Plan, make_plan
 from etl.pipeline.plan.stale import stale_segments
@@ -73,16 +74,19 @@ def _build(
         if plan.binding.joins:
             cleanup.callback(workers.call_everywhere, release_tables)
         commits = plan_commits(plan, context, stepped)
-        build = _joined(stage, Build(plan, context, executor, progress), commits)
+        build, due = Build(plan, context, executor, progress), commits[base.commits_done :]
+        if plan.binding.dedup:
+            build, stale = stage("dedup", deduplicate, build, base, commits)
+            if stale:
+                build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
+        build = _joined(stage, build, commits)
 
         compares_rows = plan.lists_rows or (plan.previous and plan.previous.splits_by_position)
-        for commit in commits[base.commits_done :]:
+        for commit in due:
             base, prepared = stage("prepare", prepare_segments, build, base, commit)
             departed = stage("prepare", departed_rows, build, base, commit, prepared) if compares_rows else None
             while (fitted := stage("fit", fit_segments, build, base, commit, prepared)).stale:
-                plan, new = stage("plan", stale_segments, plan, base, commits, fitted.stale, build.executor, progress)
-                base, commit = base.with_replaced(commit, new)
-                build = replace(build, plan=plan, executor=workers.for_work(small=plan.is_small))
+                build, base, commit = _replanned(stage, build, base, commits, commit, fitted.stale, workers)
                 build = _joined(stage, build, commits)
                 ready = {id(segment.plan): segment for segment in prepared}
                 waiting = [segment for segment in commit.segments if id(segment) not in ready]
@@ -101,9 +105,23 @@ def _build(
                 rows = f"{manifest.accounts.stored:,} rows so far"
                 progress.note(f"Segment {base.commits_done} of {len(commits)} is version {manifest.version}: {rows}.")
                 clear_after_commit(context)
-        kept = sum(len(group.stored) for group in plan.groups if not group.reason)
+        kept = sum(len(group.stored) for group in build.plan.groups if not group.reason)
         kept -= sum(count - 1 for count in base.changes.merged.values())
         return build_result(stage.store, manifest, stage.seconds, Work(records_read, kept, base.audit.examples, notes))
+
+
+def _replanned(
+    stage: "_Stages",
+    build: Build,
+    base: Base,
+    commits: list[Commit],
+    commit: Commit,
+    stale: Mapping[int, str],
+    workers: Executor,
+) -> tuple[Build, Base, Commit]:
+    """With the stale segments among those that the commit builds."""
+    plan, new = stage("plan", stale_segments, build.plan, base, commits, stale, build.executor, build.progress)
+    return replace(build, plan=plan, executor=workers.for_work(small=plan.is_small)), *base.with_replaced(commit, new)
 
 
 def _joined(stage: "_Stages", build: Build, commits: list[Commit]) -> Build:

@@ -6,7 +6,7 @@ that it names are intact.
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
@@ -74,6 +74,12 @@ def load(context: BuildContext, name: str, kind: type[T]) -> T | None:
         return value
     with ThreadPoolExecutor(2 if context.store.is_local else 16) as pool:
         return value if all(pool.map(lambda ref: _is_intact(context, ref), list(files_in(value)))) else None
+
+
+def computed(context: BuildContext, name: str, kind: type[T], compute: Callable[[], T]) -> T:
+    """The result of `compute`, or that which an earlier attempt saved under this name."""
+    known = load(context, name, kind) if context.resumed else None
+    return save(context, name, kind, compute()) if known is None else known
 
 
 def files_in(value: Any) -> Iterator[FileRef]:

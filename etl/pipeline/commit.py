@@ -61,6 +61,7 @@ def commit_version(
     timeline = _with_expired(plan, context)
     others = [finished.state_file, *finished.state.files(), *refreshed.values(), *(joins.files() if joins else ())]
     others += [ref for ref in (base.exceptions, departed, context.step_state, timeline and timeline.expired) if ref]
+    others += build.duplicates.files() if build.duplicates else ()
     put_in_place(context, [*finished.segments, *(segments[place] for place in base.changes.merged)], others)
 
     reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)
@@ -93,6 +94,7 @@ def commit_version(
         packing=schema.packing,
         fit=finished.state_file,
         joins=joins,
+        duplicates=build.duplicates,
         segments=tuple(segments),
         stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
     )

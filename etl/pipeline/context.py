@@ -21,6 +21,7 @@ from etl.storage.store import Store
 from etl.vocabulary.rule import VocabularyRule
 
 if TYPE_CHECKING:
+    from etl.pipeline.dedup.verdicts import DuplicateRows
     from etl.pipeline.joins.attach import Joined
 
 # Making an encoder may load a tokenizer, so a worker keeps the encoders and rules of its last build.
@@ -33,6 +34,8 @@ class SplitBoundaries(Record):
     times: tuple[float, ...] = ()
     horizon: float | None = None
     exceptions: FileRef | None = None
+    duplicates: str = ""
+    """A digest of which rows are duplicates."""
     strata: dict[str, tuple[float, ...]] = {}  # noqa: RUF012
     """The cuts of a stratified segment of format 1."""
 
@@ -82,6 +85,8 @@ class BuildContext:
     """What a step staged for its columns of ids."""
     step_state: FileRef | None = None
     curation: Curation = field(default_factory=Curation)
+    duplicates: "DuplicateRows | None" = None
+    """Drops them, once they are found."""
     joined: "Joined | None" = None
     """Gives the joined columns, once the joins have run."""
 

@@ -115,6 +115,8 @@ def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowA
         summaries[TIMES] = (
             put(context.pending, "fitted/times", ".arrow", sketch_to_bytes(plan.sketch), durable=False),
         )
+    dropped = json.dumps([example.model_dump(exclude_defaults=True) for example in audit.dropped]).encode()
+    examples = [put(context.pending, "rejected/examples", ".json", dropped, durable=False)] if audit.dropped else []
     described = Segment(
         accounts=audit.accounts,
         fit=state,
@@ -122,6 +124,7 @@ def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowA
         source_bytes=sum(unit.size_bytes for unit in plan.units),
         linked=segment.stats.linked,
         rejected=audit.rejected,
+        examples=tuple(examples),
         summaries=summaries,
         missing={name: count for name, count in segment.stats.missing.items() if count},
         strata=plan.strata,

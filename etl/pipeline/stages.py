@@ -27,6 +27,7 @@ from etl.pipeline.tolerance import check_rejected, check_training_rows
 from etl.progress import Progress
 from etl.shuffle.runs import Run
 from etl.sources.listing import with_sidecars
+from etl.storage.dropped import Duplicates
 from etl.storage.manifest import Accounts, Manifest
 from etl.storage.records import FileRef, get_record, put
 
@@ -39,6 +40,7 @@ class Build:
     context: BuildContext
     executor: Executor
     progress: Progress
+    duplicates: Duplicates | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -139,7 +140,9 @@ class RowTransforms:
             results[name] = self._derived[name](results, ledger)
         for condition in self._filters if ledger.filters else ():
             text = f"({condition.text})" if re.search(r"(?i)\b(and|or)\b", condition.text) else condition.text
-            ledger.filter(~condition.holds(results, ledger), f"not {text}")
+            ledger.filter(~(holds := condition.holds(results, ledger)), f"not {text}")
+            # A filter may be there to keep private rows out of the dataset, whatever else would drop them too.
+            ledger.text_of = partial(_only_where, holds, ledger.text_of)
         return results
 
     def thinned(self, results: Columns, ledger: Ledger) -> np.ndarray:
@@ -174,6 +177,10 @@ class RowTransforms:
         if (expression := self._expression(text)).type != pa.bool_():
             raise ValueError(f"`{text}` gives {expression.type}, not true or false.")
         return expression
+
+
+def _only_where(holds: np.ndarray, text_of: Callable[[int], str], row: int) -> str:
+    return text_of(row) if holds[row] else ""
 
 
 @contextmanager

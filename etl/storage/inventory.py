@@ -33,11 +33,12 @@ def named_files(manifest: Manifest) -> Iterator[FileRef]:
         ref for ref in (manifest.fit, manifest.exceptions, manifest.departed, manifest.step_state, expired) if ref
     )
     yield from manifest.joins.files() if manifest.joins else ()
+    yield from manifest.duplicates.files() if manifest.duplicates else ()
     for segment in manifest.segments:
         yield from files_of(segment)
 
 
 def files_of(segment: Segment) -> Iterator[FileRef]:
     yield from (ref for ref in (segment.fit, segment.inputs, segment.shard_list, segment.strata) if ref)
-    yield from (*segment.linked, *segment.rejected)
+    yield from (*segment.linked, *segment.rejected, *segment.examples)
     yield from (ref for refs in segment.summaries.values() for ref in refs)

@@ -13,6 +13,7 @@ from etl.errors import DatasetError, InputError
 from etl.storage.buckets import Buckets
 from etl.storage.changes import Changes
 from etl.storage.columns import Column
+from etl.storage.dropped import Duplicates
 from etl.storage.records import FileRef, Record, get_record, load_json, put, schema_from_text, validated
 from etl.storage.splits import Identity, Timeline, TimeRanges
 from etl.storage.store import Store
@@ -132,6 +133,8 @@ class Segment(Record):
     # Lists of the files that its rows named, such as clips, with their versions.
     linked: tuple[FileRef, ...] = ()
     rejected: tuple[FileRef, ...] = ()
+    # Lists of some of the filtered records.
+    examples: tuple[FileRef, ...] = ()
     summaries: dict[str, tuple[FileRef, ...]] = {}  # noqa: RUF012
     # For each column that a feature reads: the kept records that had no value in it.
     missing: dict[str, int] = {}  # noqa: RUF012
@@ -196,6 +199,7 @@ class Manifest(Record):
     packing: Packing | None = None
     fit: FileRef | None = None
     joins: Joins | None = None
+    duplicates: Duplicates | None = None
     # In the spec's order. Empty for a spec with one `source`.
     sources: dict[str, NamedSource] = {}  # noqa: RUF012
     segments: tuple[Segment, ...]

@@ -22,9 +22,7 @@ def plain_words(text):
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(
-    st.lists(st.text(CHARACTERS, max_size=12), max_size=6)
-)
+@given(st.lists(st.text(CHARACTERS, max_size=12), max_size=6))
 def test_words_are_those_of_a_plain_splitter(texts):
     expected = [plain_words(text) for text in texts]
     found = hashed(*texts)

@@ -69,6 +69,7 @@ def _merged(
         source_bytes=sum(source_bytes(store, segment) for segment in segments),
         linked=tuple(dict.fromkeys(ref for segment in segments for ref in segment.linked)),
         rejected=tuple(ref for segment in segments for ref in segment.rejected),
+        examples=tuple(ref for segment in segments for ref in segment.examples),
         summaries=summaries,
         missing=dict(sum((Counter(segment.missing) for segment in segments), Counter[str]())),
         times=united(segment.times for segment in segments),

@@ -141,11 +141,14 @@ def joined_chunks(
     context: BuildContext, unit: Unit, chunks: Iterable[Chunk]
 ) -> Iterator[tuple[Chunk, Columns, Ledger]]:
     """Yield a unit's chunks, cut smaller where the joined columns are large. Each comes with all its columns, and a
-    ledger of the joins' matches and drops."""
+    ledger of its duplicates and of the joins' matches and drops."""
+    duplicates = context.duplicates.reader(unit) if context.duplicates else None
     joined, reader = context.joined, context.joined.reader(unit) if context.joined else None
     for chunk in _slices(chunks, joined.chunk_rows) if joined else chunks:
         columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
         ledger = Ledger(len(chunk.origins))
+        if duplicates:
+            duplicates.drop(chunk.origins, ledger)
         if joined and reader:
             joins = joined.work.joins
             keyed = {field.name: columns[field.name].cast(field.type) for field in joins.source.inputs}

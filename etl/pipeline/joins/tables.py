@@ -152,11 +152,14 @@ def _stage_unit(work: JoinWork, name: str, unit: Unit, scopes: Sequence[Scope], 
         table, context = work.joins.tables[name], work.context
         writers = {key: KeyWriter(work, WRITER_SHARE / len(table.keys)) for key in table.keys}
         reader, contents, audits = earlier.reader(unit) if earlier else None, [], []
+        duplicates = context.duplicates.reader(unit) if context.duplicates and name == SOURCE else None
         for span in unit.ranges:
             digester = Digester(work.joins, scopes, context.dataset_store)
             auditor = RowAuditor(context.pending, work.definitions.readings[name].format, lambda _, f=span.file: str(f))  # type: ignore[misc]
             for chunk, columns, times, ledger in work.definitions.chunks(table, Unit([span])):
                 digester.add(chunk.rows, columns, times, ledger.kept)
+                if duplicates:
+                    duplicates.drop(chunk.origins, ledger)
                 columns = reader.add_to(columns, times, chunk.origins) if reader else columns
                 for key, rows in table.prepare(columns, times, chunk.origins, ledger).items():
                     writers[key].add(rows)

@@ -93,10 +93,7 @@ class JoinWork:
         return RunWriter(self.context, share=share, page_size=self.page_bytes)
 
     def checkpointed(self, name: object, kind: type[T], compute: Callable[[], T]) -> T:
-        """The result of `compute`, or that which an earlier attempt saved under this name."""
-        context, digest = self.context, checkpoints.digest(name)
-        known = checkpoints.load(context, digest, kind) if context.resumed else None
-        return checkpoints.save(context, digest, kind, compute()) if known is None else known
+        return checkpoints.computed(self.context, checkpoints.digest(name), kind, compute)
 
     def note_files(self, table: str, names: list[str]) -> None:
         """Stage the names of a table's files, for `places`."""

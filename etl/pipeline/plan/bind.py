@@ -134,7 +134,8 @@ def bind(
         spec, available, transforms, joined, lambda name: select([name]).field(0), problems
     )
     from_joins = {*joined, *(name for name, origins in transforms.origins.items() if not origins.isdisjoint(joined))}
-    curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select), problems)
+    quotable = {n for own in encoders if not spec.features[own.name].traits.categorical for n in own.inputs.names}
+    curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select, quotable), problems)
     wanted += curation.columns
     problems.check()
     _check_combinations(spec, encoders, problems)

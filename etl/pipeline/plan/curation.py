@@ -24,6 +24,8 @@ class CuratedColumns:
     joined: Collection[str]
     """Those that joins add, or that the rules make of such."""
     select: Callable[[Sequence[str]], pa.Schema]
+    quotable: Collection[str]
+    """Those whose text a feature stores anyway. Examples of dropped rows must show no other."""
 
     def field(self, key: str, name: str) -> pa.Field:
         if existing_column(key, name, self.names) in self.joined:
@@ -53,7 +55,8 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
     read = [*texts, *(name for rule in rules for name in rule.inputs)]
     if rules and spec.retain and (time := spec.time_column) in columns.names:
         read.append(time)
-    return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(iter(texts), None)), tuple(rules)
+    quoted = (name for name in read if name in columns.quotable and holds_text(columns.select([name]).field(0).type))
+    return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(quoted, None)), tuple(rules)
 
 
 def _dedup_rule(options: Dedup, columns: CuratedColumns) -> DedupRule:

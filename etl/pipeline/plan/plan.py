@@ -92,6 +92,8 @@ class Plan(Comparison):
     def is_small(self) -> bool:
         stored = self.previous.manifest.segments if self.previous else ()
         history = sum(ref.size_bytes for segment in stored for refs in segment.summaries.values() for ref in refs)
+        if self.previous and (duplicates := self.previous.manifest.duplicates):
+            history += sum(ref.size_bytes for ref in duplicates.named)
         most_rows = min(encoder.needs.unit_rows or _SMALL_ROWS for encoder in self.binding.encoders)
         rows, size_bytes = sum(unit.rows for unit in self.units), sum(unit.size_bytes for unit in self.units)
         small = size_bytes <= SMALL_BYTES and rows <= min(most_rows, _SMALL_ROWS)
@@ -177,6 +179,8 @@ def _plan(
     columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
     if files and not columns.names and not any(file.size_bytes for file in files):
         raise no_rows_error(files)
+    if found.steps and spec.dedup:
+        problems.add(("dedup",), "the rows of this format are made, and cannot be deduplicated.")
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         if spec.split and step.splits:

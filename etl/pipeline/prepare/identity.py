@@ -3,7 +3,8 @@
 A hash stays the same when a column is widened or arrives as text, and a missing value adds nothing to it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -39,25 +40,25 @@ def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: i
     return total
 
 
-def value_hashes(values: pa.Array) -> np.ndarray:
+def value_hashes(values: pa.Array, hash_texts: Callable[[pa.Array], np.ndarray] = hashes_of) -> np.ndarray:
     """A hash for each value of any type, and 0 for a missing one."""
-    kind = values.type
+    kind, hashed = values.type, partial(value_hashes, hash_texts=hash_texts)
     if pa.types.is_dictionary(kind):
-        return _picked(value_hashes(values.dictionary), values)
+        return _picked(hashed(values.dictionary), values)
     if pa.types.is_struct(kind):
-        fields = (_named(field.name, value_hashes(inner)) for field, inner in zip(kind, values.flatten(), strict=True))
+        fields = (_named(field.name, hashed(inner)) for field, inner in zip(kind, values.flatten(), strict=True))
         return sum(fields, np.zeros(len(values), np.uint64))
     if pa.types.is_map(kind):
-        return value_hashes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+        return hashed(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         lengths = to_numpy(pc.list_value_length(values).fill_null(0)).astype(np.int64)
         ends = np.cumsum(lengths)
         places = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
-        sums = np.append(np.uint64(0), np.cumsum(derived_keys(value_hashes(values.flatten()), places)))
+        sums = np.append(np.uint64(0), np.cumsum(derived_keys(hashed(values.flatten()), places)))
         return sums[ends] - sums[ends - lengths]
     if canonical_type(kind) is None:
         return np.zeros(len(values), np.uint64)
-    return hashes_of(composed(canonical_text(widen_floats(values) if needs_widening(kind) else values)))
+    return hash_texts(composed(canonical_text(widen_floats(values) if needs_widening(kind) else values)))
 
 
 def occurrences(hashes: np.ndarray) -> np.ndarray:

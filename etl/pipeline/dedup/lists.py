@@ -1,0 +1,53 @@
+"""List a span's duplicates for the user, each with its survivor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.record import Span
+from etl.pipeline.dedup.verdicts import Verdicts, load_record
+from etl.shuffle.keys import derived_keys, mix
+from etl.sources.units import split_origins
+from etl.storage.arrays import from_values, to_arrow
+from etl.storage.records import FileRef, put
+
+_BATCH_ROWS = 1 << 15
+
+
+def list_duplicates(context: BuildContext, files: FileRef, reasons: Sequence[str], span: Span) -> Span:
+    """The span with its list and its digests. `files` is a staged record that names the source's files."""
+    if span.verdicts is None:
+        return span
+    verdicts, uris = Verdicts.load(context.dataset_store, span.verdicts), load_record(context.staging, files).uris
+
+    def columns(prefix: str, places: np.ndarray) -> dict[str, pa.Array]:
+        numbers, positions = split_origins(places)
+        rows, units = context.format.places(positions.astype(np.int64))
+        distinct, inverse = np.unique(numbers, return_inverse=True)
+        names = from_values([uris[number] for number in distinct.tolist()], pa.string()).take(to_arrow(inverse))
+        return {
+            f"{prefix}file": names,
+            f"{prefix}row": to_arrow(rows),
+            f"{prefix}unit": from_values(units, pa.string()),
+        }
+
+    def batch(first: int) -> pa.RecordBatch:
+        places, rules, survivors = (values[first : first + _BATCH_ROWS] for values in verdicts)
+        reason = {"reason": from_values(reasons, pa.string()).take(to_arrow(rules))}
+        listed = columns("", places) | reason | columns("survivor_", survivors)
+        return pa.RecordBatch.from_arrays(list(listed.values()), list(listed))
+
+    sink, batches = pa.BufferOutputStream(), map(batch, range(0, len(verdicts.place), _BATCH_ROWS))
+    with pq.ParquetWriter(sink, (head := next(batches)).schema) as writer:
+        writer.write_batch(head)
+        for rest in batches:
+            writer.write_batch(rest)
+    numbers, positions = split_origins(verdicts.place)
+    distinct, starts = np.unique(numbers, return_index=True)
+    digests = np.bitwise_xor.reduceat(derived_keys(mix(positions), verdicts.rule), starts)
+    listed = put(context.pending, "rejected/duplicates", ".parquet", sink.getvalue(), durable=False)
+    by_file = dict(zip(distinct.tolist(), digests.tolist(), strict=True))
+    return span.model_copy(update={"listed": listed, "digests": by_file})

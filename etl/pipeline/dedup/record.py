@@ -1,0 +1,92 @@
+"""The record of a version's deduplication: the order of the source's files, and where their signatures are.
+
+A row's place is its file's number in that order and its position, packed as an origin is. A file keeps its turn from
+build to build, and new files come last, so that a new row never displaces a stored one unless the spec asks for it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from etl.sources.base import Format
+from etl.sources.units import POSITION_BITS, split_origins
+from etl.storage.records import FileRef, Record
+
+FileKey = tuple[str, str]
+"""A source file's split and name."""
+
+# A task holds the verdicts of a span, which has so many bytes of signatures, or up to twice that.
+SPAN_BYTES = 4 << 20
+
+
+class Piece(NamedTuple):
+    """The signatures of consecutive rows of one source file."""
+
+    signatures: FileRef
+    start: int
+    rows: int
+    position: int
+    """Of the first row."""
+    size_bytes: int
+
+
+class Span(Record):
+    """A range of places, from `first` to the next span's."""
+
+    first: int
+    # Each with the number of its file.
+    pieces: tuple[tuple[int, Piece], ...]
+    verdicts: FileRef | None = None
+    listed: FileRef | None = None
+    # By file number: a digest of which of its rows are dropped, and why.
+    digests: dict[int, int] = {}  # noqa: RUF012
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for _, piece in self.pieces)
+
+
+class DedupRecord(Record):
+    # A digest of all but the signatures that decides the verdicts.
+    settings: str
+    files: tuple[FileKey, ...]
+    uris: tuple[str, ...]
+    spans: tuple[Span, ...]
+    # The places of the survivors of the largest clusters.
+    largest: tuple[int, ...] = ()
+
+    def pieces(self) -> dict[FileKey, list[Piece]]:
+        found: dict[FileKey, list[Piece]] = {key: [] for key in self.files}
+        for number, piece in (pair for span in self.spans for pair in span.pieces):
+            found[self.files[number]].append(piece)
+        return found
+
+    def digests(self) -> dict[FileKey, int]:
+        found = dict.fromkeys(self.files, 0)
+        for number, digest in (pair for span in self.spans for pair in span.digests.items()):
+            found[self.files[number]] ^= digest
+        return found
+
+    def named(self) -> Iterator[FileRef]:
+        yield from dict.fromkeys(piece.signatures for span in self.spans for _, piece in span.pieces)
+        yield from (span.verdicts for span in self.spans if span.verdicts)
+
+    def describe(self, source: Format, place: int) -> str:
+        [number], positions = split_origins(np.array([place], np.uint64))
+        [row], [unit] = source.places(positions.astype(np.int64))
+        return f"{self.uris[number]}, {unit} {row}"
+
+
+def cut_spans(files: Sequence[FileKey], pieces: Mapping[FileKey, Sequence[Piece]]) -> list[Span]:
+    """Further files change only the last span."""
+    groups: list[list[tuple[int, Piece]]] = []
+    size_bytes = SPAN_BYTES
+    for number, key in enumerate(files):
+        for piece in sorted(pieces.get(key, ()), key=lambda piece: piece.position):
+            if size_bytes >= SPAN_BYTES:
+                groups.append([])
+                size_bytes = 0
+            groups[-1].append((number, piece))
+            size_bytes += piece.size_bytes
+    return [Span(first=held[0][0] << POSITION_BITS | held[0][1].position, pieces=tuple(held)) for held in groups]

@@ -1,0 +1,129 @@
+"""Find the duplicates among all rows of a version: sign the units that are new, and apply each rule to the signatures.
+
+A row's verdict depends only on the rows before it, unless a rule has `keep: last` or `order`. So when files have only
+been added, the earlier verdicts stand, and only the stored signatures that share a key with a new row are exchanged.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
+
+import numpy as np
+
+from etl.curation.minhash import bands_for
+from etl.pipeline import checkpoints
+from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.clusters import collect, in_groups, resolve
+from etl.pipeline.dedup.lists import list_duplicates
+from etl.pipeline.dedup.matching import Matching
+from etl.pipeline.dedup.record import DedupRecord, FileKey, Piece, Span, cut_spans
+from etl.pipeline.dedup.rules import DedupRule
+from etl.pipeline.dedup.signatures import sign_unit
+from etl.progress import Progress
+from etl.rows.rules import Rules
+from etl.shuffle.exchange import partition
+from etl.shuffle.runs import discard
+from etl.sources.listing import SourceFile
+from etl.sources.units import Unit
+from etl.storage.dropped import Cluster, Duplicates
+from etl.storage.records import FileRef, put
+from etl.storage.store import Store
+
+T = TypeVar("T")
+
+_SPANS_PER_TASK, _PARTITION_BYTES, _SMALLEST_PARTITION_BYTES = 16, 256 << 20, 8 << 20
+
+
+@dataclass(frozen=True)
+class Deduplication:
+    context: BuildContext
+    rules: Sequence[DedupRule]
+    executor: Executor
+    progress: Progress
+
+    def sign(self, units: Sequence[Unit], early: Rules) -> dict[FileKey, list[Piece]]:
+        """`early` are the spec's rules that need no join."""
+        tasks = [
+            partial(_checkpointed, self.context, checkpoints.unit_digest(unit), list[tuple[FileKey, Piece]], task)
+            for unit in units
+            for task in [partial(sign_unit, self.context, self.rules, early, unit)]
+        ]
+        pieces: dict[FileKey, list[Piece]] = {}
+        for key, piece in (pair for part in self._run("sign", tasks) for pair in part):
+            pieces.setdefault(key, []).append(piece)
+        return pieces
+
+    def judge(
+        self, files: Sequence[SourceFile], pieces: Mapping[FileKey, Sequence[Piece]], earlier: DedupRecord | None
+    ) -> tuple[DedupRecord, Duplicates]:
+        """The verdicts on all rows of `files`, which are in the source's order. What they name is pending."""
+        context, uris = self.context, {(file.split, file.name): str(file) for file in files}
+        keys = tuple(dict.fromkeys([*(key for key in (earlier.files if earlier else ()) if key in uris), *uris]))
+        settings = checkpoints.digest([rule.options.model_dump() for rule in self.rules], context.boundaries.horizon)
+        record = DedupRecord(settings=settings, files=keys, uris=tuple(map(uris.__getitem__, keys)), spans=())
+        spans, settled, source_order = cut_spans(keys, pieces), [], None
+        if any(rule.options.compares_rows for rule in self.rules):
+            ranks = {key: rank for rank, key in enumerate(uris)}
+            data = np.array([ranks[key] for key in keys], np.uint64).data.cast("B")
+            source_order = put(context.staging, "dedup/order", "", data, durable=False)
+        elif earlier and earlier.settings == settings and earlier.uris == record.uris[: len(earlier.uris)]:
+            pairs = takewhile(lambda pair: pair[0].pieces == pair[1].pieces, zip(earlier.spans, spans, strict=False))
+            settled = [span for span, _ in pairs]
+
+        new, name = spans[len(settled) :], checkpoints.digest(settings, source_order, [span.pieces for span in spans])
+        for number in range(len(self.rules)) if new else ():
+            matching = Matching(context, number, self.rules[number].options, new[0].first)
+            applied = partial(self._apply, matching, settled, new, source_order)
+            new = _checkpointed(context, [name, number], list[Span], applied)
+        spans, sizes = resolve(context, [*settled, *new], self._groups(spans), self._run, self._workers)
+        reasons = [rule.options.reason for rule in self.rules]
+        listing = partial(list_duplicates, context, _put_record(context.staging, "dedup/files", record), reasons)
+        listed = self._run("list", [partial(listing, span) for span in spans[len(settled) :]])
+        record = record.model_copy(update={"spans": (*settled, *listed), "largest": tuple(place for place, _ in sizes)})
+        return record, Duplicates(
+            lists=tuple(span.listed for span in record.spans if span.listed),
+            largest=tuple(Cluster(survivor=record.describe(context.format, place), rows=n + 1) for place, n in sizes),
+            record=_put_record(context.pending, "inputs/dedup", record),
+            named=tuple(record.named()),
+        )
+
+    def _apply(self, matching: Matching, settled: list[Span], new: list[Span], order: FileRef | None) -> list[Span]:
+        context, near, new_keys = self.context, matching.rule.near, None
+        width = bands_for(near).count + 1 if near else 1
+        keys = width * sum(span.rows for span in new)
+        if settled and matching.can_filter(keys):
+            [new_keys] = self._run("list new keys", [partial(matching.key_filter, new, keys)])
+        groups = [group for spans in (settled, new) for group in in_groups(spans, self._groups(spans))]
+        tasks = [partial(matching.stage, group, new_keys) for group in groups]
+        if not (runs := [run for part in self._run("sort by key", tasks) for run in part]):
+            return new
+        size_bytes = sum(file.loaded_bytes for run in runs for file in run.files)
+        share_bytes = min(_PARTITION_BYTES, max(_SMALLEST_PARTITION_BYTES, size_bytes // (2 * self._workers)))
+        parts = [
+            part for [part] in partition(context, [runs], self._run, workers=self._workers, partition_bytes=share_bytes)
+        ]
+        tasks = [partial(matching.match, part, order if matching.rule.compares_rows else None) for part in parts]
+        found = [run for part in self._run("compare", tasks) for run in part]
+        discard(context, parts[0].runs)
+        return collect(context, new, matching.number, found, self._run, self._workers)
+
+    @property
+    def _workers(self) -> int:
+        return self.executor.budget.workers
+
+    def _groups(self, spans: Sequence[Span]) -> int:
+        return self._workers * (-(-len(spans) // (_SPANS_PER_TASK * self._workers)) or 1)
+
+    def _run(self, name: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+        return self.executor.run(f"dedup: {name}", tasks, self.progress)
+
+
+def _put_record(store: Store, stem: str, record: DedupRecord) -> FileRef:
+    return put(store, stem, ".json", record.model_dump_json().encode(), durable=False)
+
+
+def _checkpointed(context: BuildContext, name: object, kind: type[T], compute: Callable[[], T]) -> T:
+    return checkpoints.computed(context, f"dedup-{checkpoints.digest(name)}", kind, compute)
