@@ -57,7 +57,7 @@ class Noise:
         return held[1]
 
     def _read(self, rate: float, seed: int | None) -> Recordings:
-        order = {"shuffle": seed is not None, "seed": seed or 0, "rank": 0, "world_size": 1}
+        order = {"shuffle": seed is not None, "seed": seed or 0, "rank": 0, "world_size": 1, "weights": False}
         batches = self._data.batches(_SPLIT, batch_size=1, columns=[self._column.name], **order)
         clips, room = [], max(1, int(self._most))
         with closing(iter(batches)) as reading:  # type: ignore[type-var]

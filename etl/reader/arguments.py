@@ -1,10 +1,10 @@
 """The types of the reader's arguments. pydantic checks them, and a bad value is an `InputError`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AllowInfNan, Field, InstanceOf, Strict, StrictInt, TypeAdapter, ValidationError, WrapValidator
@@ -27,6 +27,11 @@ Index = Annotated[StrictInt, Field(ge=0), _must_be("a whole number, 0 or more")]
 Count = Annotated[StrictInt, Field(ge=1), _must_be("a whole number, 1 or more")]
 Counts = Annotated[Count | Sequence[Count], _must_be("a whole number, 1 or more, or a list of them")]
 Seconds = Annotated[float, Strict(), Field(gt=0), AllowInfNan(False), _must_be("a number of seconds above 0")]
+Positive = Annotated[float, Strict(), Field(gt=0), AllowInfNan(False), _must_be("a number above 0")]
+_Weight = Annotated[float, Strict(), Field(ge=0), AllowInfNan(False), _must_be("a number")]
+Weights = Annotated[
+    Mapping[str, _Weight] | Literal[False], _must_be("a dict from each source's name to a number, 0 or more, or False")
+]
 Folder = Annotated[str | InstanceOf[os.PathLike[str]], _must_be("a path")]
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

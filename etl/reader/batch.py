@@ -1,20 +1,24 @@
 """A batch, and the loop that builds one rank's batches from the steps of an epoch."""
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from etl.errors import InputError
 from etl.reader.catalog import Catalog
-from etl.reader.collate import batch_keys, gather, gather_nulls
+from etl.reader.collate import batch_keys, gather, gather_nulls, reordered
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.sizing import Shape
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Leftovers, Step, Steps
 from etl.reader.fetch import Fetcher, FetchState
+from etl.reader.mixing.steps import MixedStep, MixedSteps, interleaved
+from etl.reader.mixing.weights import measured_column, source_lengths
+from etl.reader.mixing.windows import MixedWindows
 from etl.reader.rows import Part
 from etl.reader.tokens import (
     ATTENTION_ARGUMENTS,
@@ -70,10 +74,24 @@ class Hooks(NamedTuple):
 
 class ReadyBatch(NamedTuple):
     prepared: Any
-    step: Step | Leftovers
+    step: Step | Leftovers | MixedStep
     rows: int
     items: int
     padding_items: int
+    source_rows: Mapping[str, int]
+    source_lengths: Mapping[str, int]
+
+
+class _Taken(NamedTuple):
+    """A rank's rows of a step."""
+
+    step: Step | Leftovers | MixedStep
+    bucket: int
+    parts: list[Part]
+    filler_row: Callable[[], list[Part]]
+    # Under weights, by source: the rows, which `parts` holds source after source, and their length.
+    source_rows: Mapping[str, int] = {}
+    source_lengths: Mapping[str, int] = {}
 
 
 class Extras(NamedTuple):
@@ -117,7 +135,7 @@ class BatchBuilder(NamedTuple):
     extras: Extras
 
     def batches(
-        self, start: State, steps: Steps, prepare: Callable[[Batch], Any]
+        self, start: State, steps: Steps | MixedSteps, prepare: Callable[[Batch], Any]
     ) -> Generator[tuple[ReadyBatch, int], None, None]:
         """Yield each batch with its size in bytes. This runs on the reader's thread."""
         catalog, columns = self.catalog, self.columns
@@ -127,29 +145,56 @@ class BatchBuilder(NamedTuple):
         counted = [name for column in ragged for name in (column.name, column.below) if name]
         packed = next((column for column in columns if "position_ids" in derived_keys(column)), None)
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
-            windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
+            taken = (
+                self._plain(start, steps, fetcher) if isinstance(steps, Steps) else self._mixed(start, steps, fetcher)
+            )
             row_bytes = [
                 sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
             ]
-            for number, step in enumerate(steps, start.step):
-                bucket, parts = windows.take(step)
+            for number in range(start.step, start.step + len(steps)):
+                step, bucket, parts, filler_row, source_rows, lengths = next(taken)
                 shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
                 real = None
                 if rows < (total := shape.rows if shape.fixed else 1):
                     real = np.arange(total) < rows
-                    parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
+                    parts = [*parts, _repeated((parts or filler_row())[0], total - rows)]
                 batch = Batch(gather(parts, columns, shape.multiple, real=real, widths=shape.widths))
                 if any(held.nulls for held, _ in parts):
                     batch.nulls = gather_nulls(parts, batch, columns)
                 del parts
+                if sum(map(bool, source_rows.values())) > 1:
+                    order = partial(reordered, order=interleaved(tuple(source_rows.values())), rows=max(rows, total))
+                    batch, nulls = Batch(order(batch)), batch.nulls
+                    batch.nulls = order(nulls) if nulls else nulls
                 batch.real_rows, batch.filler, batch.bucket, batch.rank = rows, not rows, bucket, self.ranks.rank
                 batch.seed, batch.epoch, batch.step = start.seed, start.epoch, number
                 batch.columns, batch.multiple, batch.fixed_shape = columns, shape.multiple, shape.fixed
                 self.extras.add(batch, packed, shape, real)
                 cells = sum(math.prod(batch[items_key(column)].shape[:2]) for column in ragged)
                 size = max(rows * row_bytes[bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
-                yield ReadyBatch(prepare(batch), step, rows, items, cells - items), size
+                yield ReadyBatch(prepare(batch), step, rows, items, cells - items, source_rows, lengths), size
+
+    def _plain(self, start: State, steps: Steps, fetcher: Fetcher) -> Iterator[_Taken]:
+        windows = Windows(self.catalog, self.columns, start, steps, self.ranks, fetcher)
+        for step in steps:
+            yield _Taken(step, *windows.take(step), partial(windows.filler_row, step))
+
+    def _mixed(self, start: State, steps: MixedSteps, fetcher: Fetcher) -> Iterator[_Taken]:
+        catalog, column = self.catalog, measured_column(self.catalog.manifest)
+        windows = MixedWindows(catalog, self.columns, start, steps.mix, fetcher)
+        is_read = column is not None and any(own.name == column.name for own in self.columns)
+        sides = [name for name in (column.name, column.below) if name] if column and is_read else []
+        # Where the measured column is not read, a row counts as its source's average.
+        means = {name: length / (catalog.sources[name].rows or 1) for name, length in source_lengths(catalog).items()}
+        for step, by_source in windows.read(steps):
+            rows, lengths = {}, {}
+            for name, parts in zip(catalog.sources, by_source, strict=True):
+                rows[name] = sum(len(picks) for _, picks in parts)
+                items = sum(int(held.lengths[side][picks].sum()) for held, picks in parts for side in sides)
+                lengths[name] = items if sides else round(rows[name] * means[name])
+            flat = [part for parts in by_source for part in parts]
+            yield _Taken(step, step.bucket, flat, partial(windows.filler_row, step), rows, lengths)
 
 
 def _feeds_a_model(column: Column) -> bool:

@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from operator import gt
+from typing import Any, Literal
 
 from etl.errors import InputError
 from etl.reader.agreement import Agreement
@@ -15,15 +16,19 @@ from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import stream_count
 from etl.reader.epoch.order import WINDOW_BLOCKS
 from etl.reader.epoch.ranks import find_ranks
-from etl.reader.epoch.sizing import Sizing
+from etl.reader.epoch.sizing import Shape, Sizing
 from etl.reader.epoch.state import State, parse_state
 from etl.reader.epoch.steps import Steps
 from etl.reader.fetch import Fetch, FetchState
 from etl.reader.follow import first_catalog, first_manifest, last_catalog, next_catalog
+from etl.reader.mixing.mixer import Mixer, checked_mixer
+from etl.reader.mixing.steps import MixedStep, MixedSteps
+from etl.reader.mixing.weights import Weighting
 from etl.reader.older import as_of
 from etl.reader.resume import catalog_of, identity_of
 from etl.reader.stats import Stats
 from etl.reader.threads import Prefetcher
+from etl.storage.columns import Column
 from etl.storage.filesystems import Options
 from etl.storage.manifest import read_manifest
 from etl.storage.store import Store
@@ -32,7 +37,8 @@ from etl.storage.store import Store
 class Batches:
     """One rank's batches of a split. Each `for` loop over it is one epoch, and the next loop is the next epoch.
 
-    All ranks take `len(self)` steps, which together hold every row once. Sizes are for one rank, and are maxima.
+    All ranks take `len(self)` steps, which together hold every row once, or each source's share under weights.
+    Sizes are for one rank, and are maxima.
     """
 
     # What the steps of the current catalog are counted from.
@@ -58,6 +64,10 @@ class Batches:
         mask_key: str | None = None,
         cu_seq_lens: bool = False,
         attention_arguments: bool = False,
+        source: str | None = None,
+        weights: Mapping[str, float] | Literal[False] | None = None,
+        temperature: float | None = None,
+        epoch_rows: int | None = None,
         shuffle: bool | None = None,
         seed: int = 0,
         rank: int | None = None,
@@ -74,6 +84,7 @@ class Batches:
         if fetch is not None and not isinstance(fetch, Fetch):
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
         self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
+        self._weighting = Weighting(weights, temperature, epoch_rows)
         self._column_names, self._transform, self._fixed_shape = columns, transform, bool(fixed_shape)
         mask_key = ROW_MASK if fixed_shape and mask_key is None else mask_key
         self._extras = Extras(mask_key, bool(cu_seq_lens), bool(attention_arguments))
@@ -91,12 +102,16 @@ class Batches:
         if follow and manifest.first_version is not None:
             # The version only identifies the build, whose later rows are in later versions.
             self._pinned = None
-        self._use_catalog(first_catalog(store, manifest, split) if follow else Catalog(store, manifest, split))
+        catalog = (
+            first_catalog(store, manifest, split, source) if follow else Catalog(store, manifest, split, source=source)
+        )
+        self._weighting.check(catalog)
+        self._use_catalog(catalog)
         # Counts the calls of `_seek`, which end any pass in progress.
         self._seeks = 0
         self._open_passes = 0
         shuffle = split == "train" if shuffle is None else shuffle
-        self._seek(self._epoch_start(0, shuffle, checked("seed", seed, Integer)))
+        self._seek(self._weighted(self._epoch_start(0, shuffle, checked("seed", seed, Integer)), None))
 
     @property
     def version(self) -> int:
@@ -132,6 +147,19 @@ class Batches:
         return self._start.step + len(self._steps(self._start)) - self._step
 
     @property
+    def weights(self) -> dict[str, float] | None:
+        """The share that each source is to get. None if an epoch has each row once."""
+        return None if self._start.mix is None else dict(self._mixer.shares)
+
+    @property
+    def passes(self) -> dict[str, float] | None:
+        """Under weights: how many times all ranks together have read each source, before a resume too."""
+        if (mix := self._position().mix) is None:
+            return None
+        sources = zip(self._catalog.sources.items(), mix.places, strict=True)
+        return {name: sum(place.taken for place in places) / (own.rows or 1) for (name, own), places in sources}
+
+    @property
     def stats(self) -> Stats:
         return self._fetch_state.stats
 
@@ -139,6 +167,9 @@ class Batches:
         """The steps of a whole epoch. A resume does not shorten it, as trainers ask once and keep the answer."""
         self._ranks.check_current()
         self._check_has_length()
+        if (mix := self._start.mix) is not None:
+            # The epoch after a resume can need more steps, if that has left a pass uneven between buckets.
+            return max(self._mixer.length, self._step + self.steps_left if mix.whole else 0)
         return len(self._steps(self._epoch_start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
@@ -181,6 +212,9 @@ class Batches:
                 batch = hooks.deliver(ready.prepared)
                 ready.step.advance(consumed)
                 self._start, self._step, self._consumed = start, number, consumed
+                if isinstance(ready.step, MixedStep):
+                    self._places = ready.step.places
+                    self.stats.add_sources(ready.source_rows, ready.source_lengths)
                 self._restart = None if trains and number > began[1].step + 1 else began
                 if number == last and not continues:
                     self._end_epoch(start)
@@ -202,27 +236,29 @@ class Batches:
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
             chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
-        elif self._follows and (catalog := self._catalog).manifest.first_version is not None:
+            self._seek(chosen if start.mix is None else self._mixer.finished(chosen, start.mix))
+            return
+        if self._follows and (catalog := self._catalog).manifest.first_version is not None:
             if epoch == 0:
-                self._use_catalog(first_catalog(catalog.store, catalog.manifest, catalog.split))
+                self._use_catalog(first_catalog(catalog.store, catalog.manifest, catalog.split, catalog.source))
             else:
                 self._use_catalog(last_catalog(catalog, self._silence_s))
             chosen = self._epoch_start(epoch, start.shuffle, start.seed)
-        self._seek(chosen)
+        self._seek(self._weighted(chosen, self._restart[1] if self._restart else self._position()))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as JSON data. It is the same on every rank."""
         return self._position().model_dump(mode="json")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a saved state, with its version and seed, on any number of ranks and with any batch size."""
+        """Resume from a saved state, with its version and seed, on any ranks and with any batch size or weights."""
         saved = parse_state(state)
-        catalog = catalog_of(saved.dataset, saved.segment is not None, self._catalog, self._pinned)
+        catalog = catalog_of(saved, self._catalog, self._pinned, self._weighting)
         rows = catalog.bucket_rows
-        if len(saved.consumed) != len(rows) or any(
-            done > most for done, most in zip(saved.consumed, rows, strict=True)
-        ):
+        if len(saved.consumed) != len(rows) or (saved.mix is None and any(map(gt, saved.consumed, rows))):
             raise InputError(f"The loader state is damaged: `consumed` does not fit buckets of {list(rows)} rows.")
+        if saved.mix is not None or self._weighting.applies(catalog, saved.shuffle):
+            saved = self._mixer_of(catalog, self._read_of(catalog)[1]).resumed(saved, self._lanes)
         self._use_catalog(catalog)
         if saved.between_epochs:
             saved = saved.model_copy(update={"lanes": self._lanes})
@@ -233,6 +269,8 @@ class Batches:
     def _position(self) -> State:
         between = self._start.between_epochs and not self._step
         position = {"step": self._step, "consumed": tuple(self._consumed), "between_epochs": between}
+        if (mix := self._start.mix) is not None:
+            position["mix"] = mix.model_copy(update={"places": self._places})
         return self._start.model_copy(update=position)
 
     def _hooks(self) -> Hooks:
@@ -248,10 +286,27 @@ class Batches:
 
     def _use_catalog(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
+        self._columns, self._shapes = self._read_of(catalog)
+        self._catalog, self._streams = catalog, stream_count(catalog.buckets)
+        vars(self).pop("_mixer", None)
+
+    def _read_of(self, catalog: Catalog) -> tuple[Sequence[Column], Sequence[Shape]]:
         columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
         self._extras.check(columns)
-        self._shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
-        self._catalog, self._columns, self._streams = catalog, columns, stream_count(catalog.buckets)
+        return columns, self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
+
+    @cached_property
+    def _mixer(self) -> Mixer:
+        return self._mixer_of(self._catalog, self._shapes)
+
+    def _mixer_of(self, catalog: Catalog, shapes: Sequence[Shape]) -> Mixer:
+        return checked_mixer(catalog, self._weighting, [shape.rows * self.world_size for shape in shapes])
+
+    def _weighted(self, start: State, before: State | None) -> State:
+        """The start of an epoch, with the places in the sources if it is weighted. Once a run is, it stays so."""
+        if (before is not None and before.mix is not None) or self._weighting.applies(self._catalog, start.shuffle):
+            return self._mixer.start(start, before)
+        return start
 
     def _check_has_length(self) -> None:
         if self._catalog.followed is not None:
@@ -263,7 +318,9 @@ class Batches:
         if seeks != self._seeks:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
-    def _steps(self, state: State) -> Steps:
+    def _steps(self, state: State) -> Steps | MixedSteps:
+        if state.mix is not None:
+            return self._mixer.steps(state, state.mix, self._ranks)
         # Format 1 had no steps of leftovers. With fixed shapes, all ranks' batches of a step have one shape.
         mixes = state.format > 1 and not self._fixed_shape
         return Steps(self._catalog.bucket_rows, self.batch_sizes, self.world_size, state, mix_leftovers=mixes)
@@ -287,8 +344,9 @@ class Batches:
 
     def _end_epoch(self, start: State) -> None:
         if (catalog := self._catalog).followed is not None:
-            self._use_catalog(Catalog(catalog.store, catalog.manifest, catalog.split))
-        self._enter(self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True))
+            self._use_catalog(catalog.of(catalog.manifest))
+        fresh = self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True)
+        self._enter(self._weighted(fresh, self._position()))
 
     def _seek(self, start: State) -> None:
         self._seeks += 1
@@ -306,3 +364,4 @@ class Batches:
 
     def _set_start(self, start: State) -> None:
         self._start, self._step, self._consumed = start, start.step, list(start.consumed)
+        self._places = start.mix.places if start.mix else ()

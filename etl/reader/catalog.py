@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
@@ -20,11 +21,29 @@ class Bucket:
     segment_blocks: list[int] = field(default_factory=list)
     rows: int = 0
 
+    def add_segment(self, shards: Sequence[Shard]) -> None:
+        self.shards += shards
+        self.segment_blocks.append(sum(shard.blocks for shard in shards))
+        self.rows += sum(shard.rows for shard in shards)
+
+
+class SourceRows(NamedTuple):
+    """One source's part of a split, and a digest of it."""
+
+    buckets: list[Bucket]
+    content: str
+
+    @property
+    def rows(self) -> int:
+        return sum(bucket.rows for bucket in self.buckets)
+
 
 class Catalog:
     """A split's shards, from the manifest alone. With `only_added`, those of the last segment, which a stream adds."""
 
-    def __init__(self, store: Store, manifest: Manifest, split: str, *, only_added: bool = False) -> None:
+    def __init__(
+        self, store: Store, manifest: Manifest, split: str, *, only_added: bool = False, source: str | None = None
+    ) -> None:
         self.store = store
         self.manifest = manifest
         # With `only_added`: how many of the stream's versions came before this one.
@@ -33,13 +52,24 @@ class Catalog:
         self.version = manifest.version
         if split not in manifest.splits:
             raise InputError(f"{store}: there is no split `{split}`. {suggest(str(split), manifest.splits)}")
+        if source is not None and source not in manifest.sources:
+            raise InputError(f"{store}: there is no source `{source}`. {suggest(str(source), manifest.sources)}")
+        self.source = source
         self.schema = manifest.shard_schema
         self.columns = tuple(column for column in manifest.columns if column.is_in(split))
         self.bucket_column = manifest.buckets.column if manifest.buckets else None
         self.bucket_columns = manifest.buckets.columns if manifest.buckets else ()
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
+        # A dataset without `sources` has one, with an empty name.
+        names = list(manifest.sources or [""]) if source is None else [source]
+        sources = {name: ([Bucket() for _ in self.buckets], xxhash.xxh3_64()) for name in names}
         for segment in manifest.segments[-1:] if self.followed else manifest.segments:
+            if source not in (None, segment.source):
+                continue
+            if (segment.source or "") not in sources:
+                raise DatasetError(f"{store}: the manifest has a segment of `{segment.source}`, which is no source.")
+            own_buckets, own_content = sources[segment.source or ""]
             grouped: dict[int, list[Shard]] = {}
             for shard in shards_of(store, segment):
                 if shard.split == split:
@@ -50,14 +80,17 @@ class Catalog:
                         f"{store.place(shards[0].path)}: the manifest puts it in bucket {number}, "
                         f"but has edges for {len(self.buckets)} buckets."
                     )
-                bucket = self.buckets[number]
-                bucket.shards += shards
-                bucket.segment_blocks.append(sum(shard.blocks for shard in shards))
-                bucket.rows += sum(shard.rows for shard in shards)
                 listed = ",".join(f"{shard.checksum}/{shard.rows}/{shard.block_rows}" for shard in shards)
-                content.update(f"{number}:{listed};".encode())
+                for buckets, digest in ((self.buckets, content), (own_buckets, own_content)):
+                    buckets[number].add_segment(shards)
+                    digest.update(f"{number}:{listed};".encode())
         # Saved states hold this digest. It covers all that the order depends on, but not the location or the time.
         self.content = content.hexdigest()
+        self.sources = {name: SourceRows(buckets, digest.hexdigest()) for name, (buckets, digest) in sources.items()}
+
+    def of(self, manifest: Manifest, *, only_added: bool = False) -> "Catalog":
+        """The same split and source in another version."""
+        return Catalog(self.store, manifest, self.split, only_added=only_added, source=self.source)
 
     @property
     def bucket_rows(self) -> tuple[int, ...]:

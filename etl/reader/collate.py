@@ -90,6 +90,18 @@ def gather_nulls(parts: Sequence[Part], batch: Mapping[str, Any], columns: Seque
     return masks
 
 
+def reordered(entries: Mapping[str, Any], order: np.ndarray, rows: int) -> dict[str, Any]:
+    """The entries of a gathered batch of `rows`, with the first of those in another order."""
+    order = np.concatenate([order, np.arange(len(order), rows)])
+    stacked = np.concatenate([order, order + rows])
+    return {
+        key: [entry[row] for row in order.tolist()]
+        if isinstance(entry, list)
+        else entry.take(order if len(entry) == rows else stacked, axis=0)
+        for key, entry in entries.items()
+    }
+
+
 def stacked_columns(columns: Sequence[Column]) -> Mapping[str, str]:
     """For each column, or mask, whose rows have another's below them: the name of that other."""
     stacked = {}

@@ -35,22 +35,23 @@ def first_manifest(store: Store, silence_s: float) -> Manifest:
     raise InputError(f"{store}: no dataset here, and no `etl build --stream` started within {silence_s:g} s.")
 
 
-def first_catalog(store: Store, known: Manifest, split: str) -> Catalog:
+def first_catalog(store: Store, known: Manifest, split: str, source: str | None) -> Catalog:
     """Where the first epoch begins, in the build that wrote `known`."""
     if known.first_version is None:
-        return Catalog(store, known, split)
+        return Catalog(store, known, split, source=source)
     versions = range(known.first_version, known.version)
     if missing := set(versions).difference(list_versions(store) if versions else ()):
         if known.complete:
-            return Catalog(store, known, split)
+            return Catalog(store, known, split, source=source)
         raise BuildStoppedError(_removed_message(store, min(missing)))
-    return Catalog(store, read_manifest(store, versions[0]) if versions else known, split, only_added=True)
+    first = read_manifest(store, versions[0]) if versions else known
+    return Catalog(store, first, split, only_added=True, source=source)
 
 
 def next_catalog(catalog: Catalog, silence_s: float) -> Catalog:
     """Wait for the build's next version, and return the rows that it adds."""
     manifest = _next_manifest(catalog.store, catalog.manifest, silence_s)
-    return Catalog(catalog.store, manifest, catalog.split, only_added=True)
+    return catalog.of(manifest, only_added=True)
 
 
 def last_catalog(catalog: Catalog, silence_s: float) -> Catalog:
@@ -58,7 +59,7 @@ def last_catalog(catalog: Catalog, silence_s: float) -> Catalog:
     manifest = catalog.manifest
     while not manifest.complete:
         manifest = _next_manifest(catalog.store, manifest, silence_s)
-    return Catalog(catalog.store, manifest, catalog.split)
+    return catalog.of(manifest)
 
 
 def _next_manifest(store: Store, known: Manifest, silence_s: float) -> Manifest:

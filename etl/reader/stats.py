@@ -1,6 +1,8 @@
 """What a reader has done, for telling whether data is the bottleneck."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -22,6 +24,9 @@ class Stats:
     # Items of variable-length columns: real ones, and padding.
     items: int = 0
     padding_items: int = 0
+    # Under weights: each source's rows, and its length in the unit of the weights.
+    source_rows: Counter[str] = field(default_factory=Counter)
+    source_lengths: Counter[str] = field(default_factory=Counter)
 
     def add_batch(self, rows: int, items: int, padding_items: int, waited_s: float, elapsed_s: float) -> None:
         self.batches += 1
@@ -30,6 +35,10 @@ class Stats:
         self.padding_items += padding_items
         self.waited_s += waited_s
         self.elapsed_s += elapsed_s
+
+    def add_sources(self, rows: Mapping[str, int], lengths: Mapping[str, int]) -> None:
+        self.source_rows.update(rows)
+        self.source_lengths.update(lengths)
 
     @property
     def waiting(self) -> float:
@@ -41,9 +50,16 @@ class Stats:
         """The share of the variable-length columns that was padding."""
         return self.padding_items / (self.items + self.padding_items) if self.padding_items else 0.0
 
+    @property
+    def shares(self) -> dict[str, float]:
+        """Under weights: the share that each source got."""
+        total = self.source_lengths.total() or 1
+        return {name: length / total for name, length in self.source_lengths.items()}
+
     def __str__(self) -> str:
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in self.shares.items() if name)
         return (
             f"{self.batches:,} batches, {self.rows:,} rows; waited {self.waited_s:.2f} s ({self.waiting:.1%}); "
             f"fetched {self.fetched_bytes / 1e6:,.1f} MB, {self.cached_bytes / 1e6:,.1f} MB from the cache; "
-            f"padding {self.padding:.1%}"
+            f"padding {self.padding:.1%}{shares and f'; {shares}'}"
         )

@@ -1,13 +1,14 @@
 """Datasets written straight through the storage layer, and ways to read them, for the reader's tests and benchmarks."""
 
 import json
+from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
 
 from etl.reader.batches import Batches
 from etl.storage.columns import describe
-from etl.storage.manifest import Buckets, Manifest, Segment, publish_manifest, with_shards
+from etl.storage.manifest import Buckets, Manifest, NamedSource, Segment, publish_manifest, with_shards
 from etl.storage.records import schema_to_text
 from etl.storage.shard import write_shard
 from etl.storage.store import Store
@@ -42,7 +43,7 @@ def write_shards(store, table, *, split="train", edges=None, block_rows=4, shard
     return shards
 
 
-def publish(store, schema, segments, *, version=1, edges=None, changes=None, **fields):
+def publish(store, schema, segments, *, version=1, edges=None, changes=None, names=(), **fields):
     """A version with these lists of shards. `changes` overrides parts of the columns' descriptions, by name."""
     columns = [describe(field.name, field.name, field.type) for field in schema]
     manifest = Manifest(
@@ -51,7 +52,7 @@ def publish(store, schema, segments, *, version=1, edges=None, changes=None, **f
         arrow_schema=schema_to_text(schema),
         columns=[column.model_copy(update=(changes or {}).get(column.name, {})) for column in columns],
         buckets=None if edges is None else Buckets(column="x", edges=edges),
-        segments=[with_shards(store, Segment(), shards) for shards in segments],
+        segments=[with_shards(store, Segment(source=name), shards) for shards, name in zip_longest(segments, names)],
         **fields,
     )
     assert publish_manifest(store, manifest)
@@ -62,6 +63,17 @@ def make(place, *tables, version=1, edges=None, changes=None, **layout):
     store = place if isinstance(place, Store) else Store(place)
     segments = [write_shards(store, table, edges=edges, **layout) for table in tables]
     publish(store, tables[0].schema, segments, version=version, edges=edges, changes=changes)
+    return store.root
+
+
+def make_sources(place, sources, *, weights=None, version=1, edges=None, **layout):
+    """A dataset whose `sources` map a name to a table for each of its segments. Returns its URI."""
+    store = place if isinstance(place, Store) else Store(place)
+    tables = [(name, table) for name, own in sources.items() for table in own]
+    segments = [write_shards(store, table, edges=edges, **layout) for _, table in tables]
+    named = {name: NamedSource(weight=weights and weights[name]) for name in sources}
+    names = [name for name, _ in tables]
+    publish(store, tables[0][1].schema, segments, version=version, edges=edges, names=names, sources=named)
     return store.root
 
 

@@ -274,7 +274,7 @@ def test_a_batch_of_many_small_segments_mixes_as_many_as_rows_drawn_at_random(tm
 
 
 def test_segments_whose_blocks_would_not_fit_in_memory_share_streams(tmp_path, monkeypatch):
-    monkeypatch.setattr("etl.reader.epoch.mixed._STREAMS_BYTES", 1)
+    monkeypatch.setattr("etl.reader.epoch.mixed.STREAMS_BYTES", 1)
     uri = make(tmp_path, *(numbered(50, 50 * day) for day in range(40)), block_rows=50)
     batches = Batches(uri, batch_size=200)
     found = [batch["id"] for batch in batches]

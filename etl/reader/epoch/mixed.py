@@ -18,7 +18,7 @@ from etl.reader.epoch.order import Lanes, Piece, Window
 from etl.reader.epoch.state import Order
 
 # The memory for one block of each stream, in all buckets of a lane together.
-_STREAMS_BYTES = 128 << 20
+STREAMS_BYTES = 128 << 20
 _FEWEST_STREAMS = 8
 
 
@@ -27,13 +27,17 @@ def stream_count(buckets: Sequence[Bucket]) -> int | None:
     segments = max(len(bucket.segment_blocks) for bucket in buckets)
     if segments < 2:
         return None
-    block_bytes = sum(
+    return min(segments, max(_FEWEST_STREAMS, STREAMS_BYTES // max(1, block_bytes(buckets))))
+
+
+def block_bytes(buckets: Sequence[Bucket]) -> int:
+    """The size of one average block of each bucket."""
+    return sum(
         sum(shard.size_bytes * min(shard.block_rows, shard.rows) // shard.rows for shard in bucket.shards)
         // len(bucket.shards)
         for bucket in buckets
         if bucket.shards
     )
-    return min(segments, max(_FEWEST_STREAMS, _STREAMS_BYTES // max(1, block_bytes)))
 
 
 def lanes_of(bucket: Bucket, number: int, order: Order) -> Lanes:

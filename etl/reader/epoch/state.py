@@ -1,7 +1,7 @@
 """A reader's position, and the JSON form in which a checkpoint holds it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
@@ -20,9 +20,11 @@ class Identity(Record):
     version: PositiveInt
     content: str
     rows: NonNegativeInt
+    source: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.uri}, version {self.version}, split `{self.split}` ({self.rows:,} rows, content {self.content})"
+        part = f"split `{self.split}`" + (f" of `{self.source}`" if self.source else "")
+        return f"{self.uri}, version {self.version}, {part} ({self.rows:,} rows, content {self.content})"
 
 
 class Order(Record):
@@ -35,6 +37,49 @@ class Order(Record):
     window_blocks: PositiveInt
     # The most streams in which a bucket's segments are mixed. Without it, windows are made of whole blocks.
     streams: PositiveInt | None = None
+
+
+class Earlier(Order):
+    """An unweighted epoch that was resumed under weights, and how far it had come."""
+
+    consumed: tuple[NonNegativeInt, ...]
+
+
+Ranges = tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
+
+
+class Place(NamedTuple):
+    """How far a weighted loader is in one bucket of one source."""
+
+    # Rows delivered, over all passes.
+    taken: NonNegativeInt = 0
+    # The rows of this pass's order that were unread when rows were last dealt. Empty between passes.
+    unread: Ranges = ()
+    # How many of those were dealt to the lanes, and how many each lane has left.
+    dealt: NonNegativeInt = 0
+    left: tuple[NonNegativeInt, ...] = ()
+
+
+class Mix(Record):
+    """A weighted loader's position. Lists are by source, and then by bucket."""
+
+    # A digest of each source's shards.
+    sources: dict[str, str]
+    # As in `Order`, for the order of each pass.
+    window_blocks: PositiveInt
+    streams: PositiveInt
+    earlier: Earlier | None = None
+    # What the plan was made for: the sources' proportions of rows, and the rows of an epoch and of each bucket's steps.
+    parts: tuple[NonNegativeInt, ...]
+    epoch_rows: NonNegativeInt
+    step_rows: tuple[PositiveInt, ...]
+    # The plan's rows, and whether they are a whole epoch or the rest of one.
+    rows: NonNegativeInt
+    whole: bool
+    # When the plan began: each source's shortfall, in rows times the sum of `parts`, and the rows taken.
+    owed: tuple[int, ...]
+    begun: tuple[tuple[NonNegativeInt, ...], ...]
+    places: tuple[tuple[Place, ...], ...]
 
 
 class State(Order):
@@ -50,6 +95,7 @@ class State(Order):
     # `dataset` and `consumed` are then of the rows that this version added.
     build: str | None = None
     segment: NonNegativeInt | None = None
+    mix: Mix | None = None
 
 
 def parse_state(saved: Any) -> State:
