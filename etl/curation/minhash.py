@@ -27,7 +27,7 @@ _COMPARED = 256
 
 
 class Bands(NamedTuple):
-    count: int
+    number: int
     rows: int
 
 
@@ -54,7 +54,7 @@ def bands_for(threshold: float) -> Bands:
 
 def signatures(texts: pa.Array, threshold: float, ngram: int) -> Signatures:
     bands = bands_for(threshold)
-    keys, sketches = np.zeros((len(texts), bands.count + 1), np.uint64), np.zeros((len(texts), SKETCH_WORDS), np.uint64)
+    keys, sketches = np.zeros((len(texts), bands.number + 1), np.uint64), np.zeros((len(texts), SKETCH_WORDS), np.uint64)
     hashes, offsets = word_hashes(texts)
     _sign(hashes, offsets, ngram, *_permutations(), bands.rows, keys, sketches)
     present = np.diff(offsets) >= ngram
@@ -78,8 +78,8 @@ class Matcher:
 
     def matches(self, keys: np.ndarray, places: np.ndarray, sketches: np.ndarray) -> np.ndarray:
         """The place of each row's match, or else its own. Equal `keys` are adjacent, and their `places` rise."""
-        found, given = places.copy(), map(read_only, (keys, places, sketches))
-        _match(*given, self._most_differing, self._key, self._held, self._places, self._sketches, found)  # type: ignore[call-arg]
+        found, held = places.copy(), (self._key, self._held, self._places, self._sketches)
+        _match(read_only(keys), read_only(places), read_only(sketches), self._most_differing, *held, found)
         return found
 
 

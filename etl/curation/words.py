@@ -123,7 +123,7 @@ def _hash_words(
                         code = code << 6 | np.int64(data[at]) & 0x3F
                         at += 1
                 if not more or not 0x80 <= code < _CODE_POINTS:
-                    code = 0xFFFD
+                    code = np.int64(0xFFFD)
                 if kinds[code] == _UNKNOWN:
                     unknown[code] = found = True
                     continue

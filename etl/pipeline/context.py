@@ -15,6 +15,7 @@ from etl.rows.transforms import RowTransforms
 from etl.sources.base import Format
 from etl.spec.model import Spec
 from etl.storage.heartbeat import STAGING
+from etl.storage.inventory import FOLDERS
 from etl.storage.records import FileRef, Record
 from etl.storage.splits import Identity
 from etl.storage.store import Store
@@ -125,7 +126,7 @@ class BuildContext:
         folder = path.partition("/")[0]
         if folder == "shards":
             return self.shard_store
-        return self.dataset_store if folder in ("fitted", "inputs", "rejected") else self.staging
+        return self.dataset_store if folder in FOLDERS else self.staging
 
     def column(self, name: str) -> pa.Field:
         """A column as the features see it: from the rules, from a join or from the source."""

@@ -116,7 +116,7 @@ def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowA
             put(context.pending, "fitted/times", ".arrow", sketch_to_bytes(plan.sketch), durable=False),
         )
     dropped = json.dumps([example.model_dump(exclude_defaults=True) for example in audit.dropped]).encode()
-    examples = [put(context.pending, "rejected/examples", ".json", dropped, durable=False)] if audit.dropped else []
+    examples = [put(context.pending, "filtered/examples", ".json", dropped, durable=False)] if audit.dropped else []
     described = Segment(
         accounts=audit.accounts,
         fit=state,

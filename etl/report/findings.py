@@ -19,6 +19,7 @@ _NAMED = 4
 
 def findings(report: Report) -> Iterator[str]:
     yield from _of_leaks(report)
+    yield from _of_overlaps(report)
     if not report.complete:
         yield "This version is part of a streaming build, and not its last."
     if report.limit is not None:
@@ -64,6 +65,15 @@ def _of_leaks(report: Report) -> Iterator[str]:
         columns = {leak.column: leak.explained for leak in reversed(report.leaks) if leak.label == label}
         for sentence in _listed(f"The label `{label}` is all but determined by", columns):
             yield f"{sentence} A column that is not known when the prediction is made leaks the label: leave it out."
+
+
+def _of_overlaps(report: Report) -> Iterator[str]:
+    unit = "documents" if report.packs else "rows"
+    for split, overlap in report.overlaps.items():
+        found = f"{overlap.equal:,} of the {overlap.read:,} {unit} of `{split}`"
+        if not (report.splits[split].exact and report.splits["train"].exact):
+            found = f"At least {found} that were read"
+        yield f"{found} are training {unit} too, which flatters a model. `dedup` removes them."
 
 
 def _of_rejected(records: str, accounts: Accounts) -> Iterator[str]:

@@ -26,7 +26,7 @@ class Rejected(Record):
 def rejections(data: Dataset) -> dict[str, list[Rejected]]:
     """Return examples by reason, newest segments first. A rare reason may be in none of the files that are read."""
     found: dict[str, list[Rejected]] = {reason: [] for reason in data.rejected}
-    folder, files_left = _source_folder(data), _MAX_FILES
+    folder, files_left = source_folder(data), _MAX_FILES
     for segment in reversed(data.manifest.segments):
         for ref in segment.rejected:
             wanted = [
@@ -51,7 +51,7 @@ def rejections(data: Dataset) -> dict[str, list[Rejected]]:
     return found
 
 
-def _source_folder(data: Dataset) -> str:
+def source_folder(data: Dataset) -> str:
     paths = [path for group in data.manifest.spec.get("source", {}).get("path", {}).values() for path in group]
     folder = posixpath.dirname(posixpath.commonprefix(paths).partition("*")[0])
     # No path starts with NUL, so nothing is removed when there is no common folder.

@@ -7,10 +7,12 @@ from etl.report.columns.distribution import Distribution, distribution
 from etl.report.columns.readings import read
 from etl.report.drift import Drift, drift
 from etl.report.examples import Example, examples
+from etl.report.funnel import Funnel, funnel
 from etl.report.inspect.overview import FeatureOverview
 from etl.report.joins import Matches, matches
 from etl.report.leaks import Leak, leaks
 from etl.report.lengths import Bucketing, Packs, bucketing, packs
+from etl.report.overlap import Overlap, overlaps
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
 from etl.storage.changes import Changes
@@ -42,6 +44,7 @@ class Report(Record):
     lacks: tuple[str, ...]
     """What the report cannot show, and why."""
     accounts: Accounts
+    funnel: Funnel
     rejected: dict[str, list[Rejected]]
     tables: dict[str, Accounts]
     """What became of the records of each joined table."""
@@ -52,6 +55,8 @@ class Report(Record):
     distributions: list[Distribution]
     leaks: list[Leak]
     """The columns that all but determine a label in the training rows."""
+    overlaps: dict[str, Overlap]
+    """By held-out split, where more of its rows equal a training row than chance explains."""
     bucketing: Bucketing | None
     packs: Packs | None
     changes: Changes | None
@@ -85,6 +90,7 @@ def summarize(data: Dataset, samples: int) -> Report:
         segments=len(manifest.segments),
         lacks=tuple(version.lacks),
         accounts=accounts,
+        funnel=funnel(data),
         rejected=rejections(data),
         tables={name: table.accounts for name, table in manifest.joins.tables.items()} if manifest.joins else {},
         joins=matches(manifest),
@@ -96,6 +102,7 @@ def summarize(data: Dataset, samples: int) -> Report:
         tokens=token_counts(manifest, version.shards()),
         distributions=distributions,
         leaks=leaks(version, groups),
+        overlaps=overlaps(version, groups),
         bucketing=bucketing(version, train),
         packs=packs(version, groups),
         changes=manifest.changes,

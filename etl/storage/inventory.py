@@ -6,6 +6,9 @@ from etl.storage.manifest import Manifest, Segment, Shard, shards_of
 from etl.storage.records import FileRef, Record
 from etl.storage.store import Store
 
+# The folders of the files that a version names, but for its shards.
+FOLDERS = ("fitted", "inputs", "rejected", "filtered")
+
 
 class SplitSize(Record):
     rows: int

@@ -46,8 +46,8 @@ def resolve(
     while True:
         tasks = [partial(_ask, context, part) for part in in_groups(spans, groups)]
         asked = _readable(context, [staged for part in run("find clusters", tasks) for staged in part], run, workers)
-        tasks = [partial(_answer, context, span, words, asked) for span, words in _ranges(spans) if asked]
-        answers = run("find clusters", tasks)
+        replies = [partial(_answer, context, span, words, asked) for span, words in _ranges(spans) if asked]
+        answers = run("find clusters", replies)
         discard(context, asked)
         if not (moved := [staged for runs, _ in answers for staged in runs]):
             return spans, _largest([size for _, sizes in answers for size in sizes])

@@ -48,6 +48,6 @@ def list_duplicates(context: BuildContext, files: FileRef, reasons: Sequence[str
     numbers, positions = split_origins(verdicts.place)
     distinct, starts = np.unique(numbers, return_index=True)
     digests = np.bitwise_xor.reduceat(derived_keys(mix(positions), verdicts.rule), starts)
-    listed = put(context.pending, "rejected/duplicates", ".parquet", sink.getvalue(), durable=False)
+    listed = put(context.pending, "filtered/duplicates", ".parquet", sink.getvalue(), durable=False)
     by_file = dict(zip(distinct.tolist(), digests.tolist(), strict=True))
     return span.model_copy(update={"listed": listed, "digests": by_file})

@@ -92,7 +92,7 @@ class Deduplication:
 
     def _apply(self, matching: Matching, settled: list[Span], new: list[Span], order: FileRef | None) -> list[Span]:
         context, near, new_keys = self.context, matching.rule.near, None
-        width = bands_for(near).count + 1 if near else 1
+        width = bands_for(near).number + 1 if near else 1
         keys = width * sum(span.rows for span in new)
         if settled and matching.can_filter(keys):
             [new_keys] = self._run("list new keys", [partial(matching.key_filter, new, keys)])

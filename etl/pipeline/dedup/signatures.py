@@ -59,7 +59,9 @@ def read_span(store: Store, span: Span, rule: int, horizon: float | None) -> Ite
         stored = {name: to_numpy(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)}
         rows = np.concatenate([np.arange(piece.start, piece.start + piece.rows) for _, piece in pieces])
         numbers = np.repeat([number for number, _ in pieces], [piece.rows for _, piece in pieces])
-        wanted = stored[f"{rule} {KEYS}"].any(axis=1) & (True if horizon is None else stored[TIME] >= horizon)
+        wanted = stored[f"{rule} {KEYS}"].max(axis=1) > 0
+        if horizon is not None:
+            wanted &= stored[TIME] >= horizon
         rows, numbers = rows[wanted[rows]], numbers[wanted[rows]]
         own = {name: stored[f"{rule} {name}"][rows] for name in (KEYS, SKETCH, ORDER) if f"{rule} {name}" in stored}
         yield numbers.astype(np.uint64) << np.uint64(POSITION_BITS) | stored[POSITION][rows], own

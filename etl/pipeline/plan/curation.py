@@ -53,7 +53,7 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
     steps += [rule.order for rule in rules if rule.order]
     texts += [name for rule in rules if rule.options.near for name in rule.columns]
     read = [*texts, *(name for rule in rules for name in rule.inputs)]
-    if rules and spec.retain and (time := spec.time_column) in columns.names:
+    if rules and spec.retain and (time := spec.time_column or "") in columns.names:
         read.append(time)
     quoted = (name for name in read if name in columns.quotable and holds_text(columns.select([name]).field(0).type))
     return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(quoted, None)), tuple(rules)

@@ -18,7 +18,7 @@ from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
 from etl.sources.listing import SourceFile, with_sidecars
 from etl.sources.units import Unit
 from etl.spec.split import TRAIN
-from etl.storage.inventory import files_of
+from etl.storage.inventory import FOLDERS, files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
 from etl.storage.records import FileRef, get, get_record, load_json
 from etl.storage.splits import TimeRanges
@@ -238,7 +238,7 @@ class PreviousVersion:
 
     @cached_property
     def _stored_paths(self) -> set[str]:
-        return {path for folder in ("fitted", "inputs", "rejected", "shards") for path in self.store.files(folder)}
+        return {path for folder in (*FOLDERS, "shards") for path in self.store.files(folder)}
 
     def _is_complete(self, segment: Segment) -> bool:
         try:

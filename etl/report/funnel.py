@@ -1,0 +1,88 @@
+"""How many records each rule dropped from each source, with some of those, and the largest clusters of duplicates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from etl.curation.options import Dedup
+from etl.dataset import Dataset
+from etl.report.rejections import source_folder
+from etl.storage.dropped import Cluster, Example, first_examples
+from etl.storage.manifest import Accounts, Manifest
+from etl.storage.records import Record, get_record
+
+_MAX_FILES = 64
+
+
+class Stage(Record):
+    reason: str
+    dropped: dict[str, int]
+    """By source. A spec with one `source` has the name ""."""
+    examples: list[Example]
+
+
+class QuotedCluster(Cluster):
+    text: str
+    """Of one of its duplicates, if the version has kept that."""
+
+
+class Funnel(Record):
+    sources: dict[str, Accounts]
+    stages: list[Stage]
+    """In the order in which the rules run."""
+    clusters: list[QuotedCluster]
+
+
+def funnel(data: Dataset) -> Funnel:
+    manifest, folder = data.manifest, source_folder(data)
+    sources = {
+        name or "": Accounts.total(segment.accounts for segment in manifest.segments if segment.source == name)
+        for name in manifest.sources or [None]
+    }
+    # Each source's newest segment comes first, so that the examples are of them all.
+    newest = {segment.source: segment for segment in manifest.segments}
+    refs = dict.fromkeys(ref for segment in (*newest.values(), *manifest.segments[::-1]) for ref in segment.examples)
+    lists = [get_record(data.store, ref, list[Example]) for ref in list(refs)[:_MAX_FILES]]
+    found = [
+        example.model_copy(update={key: getattr(example, key).removeprefix(folder) for key in ("place", "survivor")})
+        for _, example in sorted(_numbered(lists), key=lambda pair: pair[0])
+    ]
+    plain = first_examples(example.model_copy(update={"of_cluster": False}) for example in found)
+    stages = [
+        Stage(
+            reason=reason,
+            dropped={name: accounts.filtered.get(reason, 0) for name, accounts in sources.items()},
+            examples=[example for example in plain if example.reason == reason],
+        )
+        for reason in sorted(manifest.accounts.filtered, key=lambda reason: _turn(manifest, reason))
+    ]
+    quotes = {example.survivor: example.text for example in reversed(found) if example.text}
+    clusters = [
+        QuotedCluster(survivor=place, rows=cluster.rows, text=quotes.get(place, ""))
+        for cluster in (manifest.duplicates.largest if manifest.duplicates else ())
+        for place in [cluster.survivor.removeprefix(folder)]
+    ]
+    return Funnel(sources=sources, stages=stages, clusters=clusters)
+
+
+def _numbered(lists: list[list[Example]]) -> list[tuple[int, Example]]:
+    """Each example, with how many of its reason come before it in its list."""
+    return [
+        (sum(other.reason == example.reason for other in examples[:place]), example)
+        for examples in lists
+        for place, example in enumerate(examples)
+    ]
+
+
+def _turn(manifest: Manifest, reason: str) -> int:
+    starts = _reason_starts(manifest.spec)
+    return next((turn for turn, start in enumerate(starts) if reason.startswith(start)), len(starts))
+
+
+def _reason_starts(spec: Mapping[str, Any]) -> list[str]:
+    def filters(rules: Mapping[str, Any]) -> list[str]:
+        return [f"not {bracket}{text}" for text in rules.get("filter") or () for bracket in ("", "(")]
+
+    own = [start for source in (spec.get("sources") or {}).values() for start in filters(source)]
+    quality = [f"{rule}: " for rule in (spec.get("quality") or {}).get("rules", ())]
+    dedup = [Dedup.model_validate(rule).reason for rule in spec.get("dedup") or ()]
+    return [*own, *quality, "contaminated", *dedup, "no match", *filters(spec), "older than", "downsampled"]
