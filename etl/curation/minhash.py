@@ -54,7 +54,10 @@ def bands_for(threshold: float) -> Bands:
 
 def signatures(texts: pa.Array, threshold: float, ngram: int) -> Signatures:
     bands = bands_for(threshold)
-    keys, sketches = np.zeros((len(texts), bands.number + 1), np.uint64), np.zeros((len(texts), SKETCH_WORDS), np.uint64)
+    keys, sketches = (
+        np.zeros((len(texts), bands.number + 1), np.uint64),
+        np.zeros((len(texts), SKETCH_WORDS), np.uint64),
+    )
     hashes, offsets = word_hashes(texts)
     _sign(hashes, offsets, ngram, *_permutations(), bands.rows, keys, sketches)
     present = np.diff(offsets) >= ngram

@@ -24,7 +24,9 @@ _WRITTEN = re.compile(
     rf"|fitted/((state|strata)-{_DIGEST}\.json|asset-{_DIGEST}\.bin)"
     rf"|fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed|spared)-{_DIGEST}\.arrow"
     rf"|inputs/((files|expired|joins)-{_DIGEST}\.json|linked-{_DIGEST}\.parquet|keys-{_DIGEST}\.bin)"
-    r"|(fitted|inputs|rejected|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
+    rf"|inputs/(dedup-{_DIGEST}\.json|(signatures|verdicts)-{_DIGEST}\.arrow)"
+    rf"|filtered/(examples-{_DIGEST}\.json|duplicates-{_DIGEST}\.parquet)"
+    r"|(fitted|inputs|rejected|filtered|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
 )
 _STAGED = re.compile(rf"{STAGING}/({_DIGEST})/.+")
 _BEAT = re.compile(rf"{FOLDER}/(({_DIGEST})\.json|\.draft-[0-9a-f]{{32}})")

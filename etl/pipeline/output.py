@@ -12,8 +12,8 @@ from etl.storage.store import Store
 # What a build leaves behind if it is killed before its first commit.
 _OURS = re.compile(
     rf"{STAGING}/([0-9a-f]{{16}}|heartbeats)/.*"
-    r"|(fitted|inputs|rejected|shards)/.*-[0-9a-f]{16}\.(arrow|json|parquet|bin)"
-    r"|(fitted|inputs|rejected|shards|manifests)/(.*/)?(\.draft-[0-9a-f]{32}|\.lock)"
+    r"|(fitted|inputs|rejected|filtered|shards)/.*-[0-9a-f]{16}\.(arrow|json|parquet|bin)"
+    r"|(fitted|inputs|rejected|filtered|shards|manifests)/(.*/)?(\.draft-[0-9a-f]{32}|\.lock)"
     r"|(.*/)?\.(DS_Store|gitkeep|gitignore)"
 )
 

@@ -85,4 +85,4 @@ def _reason_starts(spec: Mapping[str, Any]) -> list[str]:
     own = [start for source in (spec.get("sources") or {}).values() for start in filters(source)]
     quality = [f"{rule}: " for rule in (spec.get("quality") or {}).get("rules", ())]
     dedup = [Dedup.model_validate(rule).reason for rule in spec.get("dedup") or ()]
-    return [*own, *quality, "contaminated", *dedup, "no match", *filters(spec), "older than", "downsampled"]
+    return [*own, *quality, "decontaminate: ", *dedup, "no match", *filters(spec), "older than", "downsampled"]

@@ -40,7 +40,7 @@ def overlaps(version: Version, groups: Mapping[str, DecodedSample]) -> dict[str,
     if "train" not in blocks or len(blocks) < 2:
         return {}
     packed = [column for column in columns if column.documents][:1]
-    for chosen in packed and [packed] or [[own for own in columns if traits[own.feature].kind != "copy"], columns]:
+    for chosen in (packed and [packed]) or [[own for own in columns if traits[own.feature].kind != "copy"], columns]:
         if chosen and (found := _overlaps(blocks, chosen)):
             return found
     return {}

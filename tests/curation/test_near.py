@@ -10,6 +10,7 @@ import etl
 from etl.curation import minhash
 from etl.pipeline.dedup import matching
 from etl.sources.parquet.format import Parquet
+from etl.storage.inventory import named_files
 from tests.curation.dedup import built, document, edited, kept, survivors, texts
 from tests.tables import ROW, build_cramped, shard_bytes, snapshot, spec_for, write
 
@@ -150,6 +151,9 @@ def test_lost_signatures_are_made_again_and_clean_keeps_the_others(tmp_path):
         path.unlink()
     built(tmp_path, {"b": texts(2, document(1), document(2))}, dedup=NEAR)
     etl.clean(data.uri, keep=1, grace="0s")
+    on_disk = {f"{path.parent.name}/{path.name}" for path in (tmp_path / "out").glob("[fi]*/*")}
+    newest = etl.Dataset(data.uri)
+    assert on_disk == {ref.path for ref in (*named_files(newest.manifest), *newest.fitted_state.files())}
     data, result = built(tmp_path, {"c": texts(4, document(2))}, dedup=NEAR)
     assert (survivors(data), result.segments_kept) == ({1: 0, 2: 0, 4: 3}, 1)
     before = snapshot(tmp_path / "out")

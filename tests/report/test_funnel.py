@@ -7,23 +7,27 @@ import pytest
 from tests.curation.dedup import built, document, edited, texts
 from tests.report.test_findings import report_of
 from tests.tables import ROW, stored, write
+from tests.text.talks import write_tokenizer
 
 TEXT = {"text": {"type": "copy", "column": "text"}}
 
 
 def test_the_funnel_follows_the_rules_order_with_examples_and_clusters(tmp_path):
     page, other = ["<script>", *document(1)], document(2)
-    built(tmp_path, {"a": texts(0, page, other, page, edited(page, 70), document(3))}, ROW | TEXT, **(rules := {
-        "dedup": [{"column": "text", "near": 0.9}, {"column": "text", "near": 0.7}],
-        "filter": "row != 4",
-    }))
+    rules = {"dedup": [{"column": "text"}, {"column": "text", "near": 0.7}], "filter": "row != 4"}
+    built(tmp_path, {"a": texts(0, page, other, page, edited(page, 70), document(3))}, ROW | TEXT, **rules)
     data, _ = built(tmp_path, {"b": texts(5, other, page)}, ROW | TEXT, **rules)
     report, text = report_of(data, tmp_path)
-    assert "Records read 7 near duplicate text 4 43% not row != 4 1 29% Kept 2 29%" in text
-    assert [(c.survivor, c.rows) for c in report.funnel.clusters] == [("raw/a.parquet, row 0", 4), ("raw/a.parquet, row 1", 2)]
+    assert "Records read 7 duplicate text 3 57.1% near duplicate text 1 42.9% not row != 4 1 28.6% Kept 2" in text
+    assert [(c.survivor, c.rows) for c in report.funnel.clusters] == [
+        ("raw/a.parquet, row 0", 4),
+        ("raw/a.parquet, row 1", 2),
+    ]
     assert f"raw/a.parquet, row 0 4 &lt;script&gt; {page[1]}" in text
     assert f"raw/b.parquet, row 0 kept: raw/a.parquet, row 1 {other[0]}" in text
-    assert [(example.place, example.text) for example in report.funnel.stages[1].examples] == [("raw/a.parquet, row 4", "")]
+    assert [(example.place, example.text) for example in report.funnel.stages[2].examples] == [
+        ("raw/a.parquet, row 4", "")
+    ]
 
 
 def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
@@ -33,7 +37,9 @@ def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
     features = {"x": {"type": "number", "columns": list("abcd")}, "id": {"type": "copy", "column": "id"}}
     split = {"fractions": {"train": 0.9, "validation": 0.1}}
     data, _ = built(tmp_path, {"wine": table}, features, split=split)
-    train, held = ([tuple(values[row]) for row in stored(data, name)["id"].to_pylist()] for name in ("train", "validation"))
+    train, held = (
+        [tuple(values[row]) for row in stored(data, name)["id"].to_pylist()] for name in ("train", "validation")
+    )
     expected = f"{sum(row in set(train) for row in held)} of the {len(held)} rows of `validation` are training rows too"
     assert report_of(data, tmp_path)[0].findings[0].startswith(expected)
     data, _ = built(tmp_path, None, features, split=split, dedup={"columns": list("abcd")})
@@ -49,11 +55,12 @@ def test_rows_that_are_equal_by_chance_are_not_named(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [None, {"feature": "ids", "length": 128}])
-def test_equal_documents_are_found_in_packs_too(tmp_path, pack, tiny_tokenizer):
+def test_equal_documents_are_found_in_packs_too(tmp_path, pack):
+    write_tokenizer(tmp_path / "tokenizer")
     documents = [" ".join(document(seed, 8)) for seed in range(60)]
     for name, chosen in (("train", documents[:50]), ("test", documents[45:])):
         write(tmp_path / f"{name}.parquet", pa.table({"text": chosen}))
-    features = {"ids": {"type": "text", "column": "text", "tokenizer": str(tiny_tokenizer)}}
+    features = {"ids": {"type": "text", "column": "text", "tokenizer": str(tmp_path / "tokenizer")}}
     source = {name: str(tmp_path / f"{name}.parquet") for name in ("train", "test")}
     data, _ = built(tmp_path, None, features, source=source, pack=pack)
     assert dict(report_of(data, tmp_path)[0].overlaps["test"]) == {"equal": 5, "read": 15}
