@@ -19,7 +19,7 @@ def check_shrinking(plan: Plan, now: Accounts) -> None:
     if plan.previous is None or not plan.is_unchanged(SOURCE):
         return
     last = plan.previous.manifest
-    if last.spec["source"]["path"] != resolved(plan.spec, plan.snapshot.format)["source"]["path"]:
+    if last.spec["source"].get("path") != resolved(plan.spec, plan.snapshot.format)["source"].get("path"):
         return
     # A changed filter or feature may well keep fewer rows, but has as many records to read.
     counted = "kept" if last.recipe == plan.fingerprints else "read"

@@ -147,6 +147,8 @@ class Format(Options, ABC):
     position_unit: ClassVar[str] = "row"
     # Each file gives a few short rows, so remote ones are read side by side.
     tiny_files: ClassVar[bool] = False
+    # All files have the same columns, so a column that one lacks has left the source.
+    has_one_schema: ClassVar[bool] = False
     # The options that say where the data is. A spec that gives one of them needs no `path`.
     instead_of_path: ClassVar[tuple[str, ...]] = ()
 

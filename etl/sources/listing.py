@@ -45,6 +45,10 @@ class SourceFile:
     """A local file's device and inode number, which all links to it share."""
     longest_line_bytes: int = LONGEST_LINE_BYTES
     """The longest record of text that may be read from the file. A build lowers this to fit its memory."""
+    partition: Mapping[str, Any] | None = field(default=None, compare=False)
+    """In a table: the values that all its rows share, by column. Elsewhere the names of its folders give those."""
+    bounds: Mapping[str, tuple[Any, Any]] | None = field(default=None, compare=False)
+    """In a table that is partitioned by periods: the earliest and the latest time that its rows can have, by column."""
 
     def __str__(self) -> str:
         return printable_uri(self.uri)

@@ -19,11 +19,16 @@ FORMATS: Registry[Format] = Registry(
         "json": "etl.sources.lines.json:Json",
         "csv": "etl.sources.csv.format:Delimited",
         "text": "etl.sources.lines.text:PlainText",
+        "delta": "etl.sources.lake.delta:Delta",
+        "iceberg": "etl.sources.lake.iceberg:Iceberg",
     },
 )
 
 # The formats that find their data themselves. Any other reads the files that `path` lists.
 SOURCES: Registry[SourceKind] = Registry(
     "etl.source_kinds",
-    {},
+    {
+        "delta": "etl.sources.lake.delta:DeltaSource",
+        "iceberg": "etl.sources.lake.iceberg:IcebergSource",
+    },
 )

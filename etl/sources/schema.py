@@ -46,7 +46,7 @@ class SourceSchema:
                     for name, data_type in [(field.name, kind), *inner]:
                         self._types.setdefault(name, {}).setdefault(data_type, file)
                         self.found.add(name)
-                        if field.metadata == BEYOND_NANOSECONDS:
+                        if BEYOND_NANOSECONDS.items() <= (field.metadata or {}).items():
                             self._distant_times.add(name)
                     if names[field.name] > 1:
                         self._repeated.setdefault(field.name, file)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from etl.errors import InputError
 from etl.sources.base import Format, Snapshot, Source
 from etl.sources.hive import partition_values
-from etl.sources.lakehouse import refuse_table_files
+from etl.sources.lake.logs import refuse_table_files
 from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile, list_source, printable_uri, with_sidecars
 from etl.sources.media.clips import AUDIO_SUFFIXES, is_audio

@@ -38,6 +38,10 @@ def open_source(
         if kind and (block.format == name if block.format else kind.recognises(location)):
             return kind.open(location, checked(name))
 
+    if not block.path:
+        problems.add((*keys, "path"), f"`path` is missing from `{keys[-1]}`. A table of a catalog needs `catalog`.")
+        problems.check()
+
     def choose_format(files: list[SourceFile]) -> Format:
         return checked(block.format or earlier_format(files) or format_of(files, block.storage_options, options))
 

@@ -95,7 +95,7 @@ class Problems:
             self.add(path, f"`{key}` is empty.")
         else:
             expected = _EXPECTED.get(first["type"], first["msg"].replace("Input should be", "expected"))
-            secret = "storage_options" in path or "cluster" in path
+            secret = not {"storage_options", "catalog_options", "cluster"}.isdisjoint(path)
             self.add(path, f"`{key}`: {expected}" + ("." if secret else f", but found {_shown(first['input'])}."))
 
 

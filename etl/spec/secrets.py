@@ -22,6 +22,7 @@ def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
     for path, value in _entries(content):
         key = path[-1]
         drivers = (*_DRIVER_OPTIONS, ("tables", *path[1:2], "storage_options"))
+        drivers += ((*path[: 1 if path[0] == "source" else 2], "catalog_options"),)
         if options := next((start for start in drivers if path[: len(start)] == start), None):
             # A driver would quote such a key in its complaint.
             if value is None and path != options and not re.fullmatch(r"[\w.-]+", str(key)):

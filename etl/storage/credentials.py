@@ -10,7 +10,7 @@ from etl.masking import MASK, without_secrets
 _DATA_OPTION = re.compile(r"(\w+_)?columns?|field_\w+|missing|types|special_tokens|chat_template_kwargs")
 _SECRET_OPTION = re.compile(
     r"(\w+_)?(password|passphrase|secret|secret_key|api_?key|access_key|(access|auth|api|hf)_token|credentials"
-    r"|storage_options)",
+    r"|storage_options|catalog_options)",
     re.I,
 )
 

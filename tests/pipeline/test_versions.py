@@ -165,7 +165,7 @@ BAD_INPUTS = {
     "repeated column": (lambda f: only(f, pa.table([[1], [2]], ["row", "row"])), "two columns are named `row`"),
     "type clash": (lambda f: write(f / "raw" / "b", {"row": ["x"]}), "raw/b: column `row` holds string, but int64 in"),
     "lossy widening": (lambda f: write(f / "raw" / "b", {"row": [0.5]}), "a.parquet: column `row` cannot be read as"),
-    "delta table": (lambda f: write(f / "raw" / "_delta_log" / "0.json", {"x": [1]}), "this is a Delta Lake table"),
+    "delta table": (lambda f: write(f / "raw" / "_delta_log" / "0.json", {"x": [1]}), "no Delta Lake table here"),
     "foreign output": (foreign_output, "holds something other than a dataset (notes.txt)"),
     "foreign shards": (lambda f: foreign_output(f, "shards/train/0.arrow"), "holds something other than a dataset"),
     "output is a file": (lambda f: (f / "out").touch(), "out: this is a file"),

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
+from tests.sources.lakes import add_delta, add_iceberg
 from tests.tables import write
 
 
@@ -54,4 +55,6 @@ KINDS = [
     pytest.param(Kind(add_arrow), id="arrow"),
     pytest.param(Kind(add_csv, lacks=("price", "blob", "items", "place")), id="csv"),
     pytest.param(Kind(add_json, lacks=("price", "blob", "day", "at", "instant", "place")), id="json"),
+    pytest.param(Kind(add_delta), id="delta"),
+    pytest.param(Kind(add_iceberg), id="iceberg", marks=pytest.mark.slow),
 ]

@@ -181,8 +181,10 @@ def test_the_files_of_a_lakehouse_table_are_never_read_loose(tmp_path, log, name
     text(tmp_path / "lake/t" / log, "{}")
     (tmp_path / "link").symlink_to(tmp_path / "lake/t/data/day=1")
     for source in ("lake", "lake/t", "lake/**/*.parquet", "lake/t/data/day=1", "lake/t/data/day=1/p.parquet", "link"):
+        spec = spec_for(tmp_path, ROW, source)
+        spec["source"] |= {"format": "parquet"} if source == "lake/t" else {}
         with pytest.raises(etl.InputError, match=f"lake/t: this is a {name} table"):
-            etl.plan(spec_for(tmp_path, ROW, source))
+            etl.plan(spec)
 
 
 def test_nor_are_they_in_a_bucket(tmp_path, s3_endpoint):

@@ -9,7 +9,7 @@ from etl.errors import EtlError, listed
 from etl.pipeline.cluster.connection import Connection
 from etl.pipeline.cluster.executor import Check
 from etl.sources.listing import SourceFile
-from etl.storage.filesystems import Options, open_filesystem, store_errors
+from etl.storage.filesystems import Options
 from etl.storage.store import Store
 
 # Tasks are pickled, and the last two also decide the bytes of a shard.
@@ -79,9 +79,7 @@ def reaches_output(store: Store, written: str, folder: str) -> str | None:
 def reaches_source(files: Sequence[SourceFile], options: Options) -> str | None:
     for file in files:
         try:
-            filesystem, path = open_filesystem(file.uri, options)
-            with store_errors(file.uri):
-                filesystem.info(path)
+            file.read(0, 1, options)
         except FileNotFoundError:
             return (
                 f"does not find the source file {file}. "

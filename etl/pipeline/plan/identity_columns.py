@@ -54,7 +54,9 @@ def choose_identity(
     source, kept = found.snapshot.format, _kept_identity(found)
     fields = partial(_fields, source, binding, columns)
     reads_all = all(group.reason for group in found.groups)
-    if kept and not (kept.columns and reads_all and columns.found.isdisjoint(kept.columns)):
+    present = [name in columns.found for name in kept.columns] if kept and reads_all else []
+    # A table's column that is renamed or dropped leaves every row at once, which would give each a new identity.
+    if kept and (not present or (all(present) if source.has_one_schema else any(present))):
         return kept, None
     if found.steps or not _needs_identity(found):
         return Identity(kind="position" if found.steps else "unused"), None

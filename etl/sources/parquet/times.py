@@ -29,7 +29,7 @@ def mark_distant_times(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schem
     for number in timed:
         field = schema.field(number)
         if any(path == field.name or path.startswith(f"{field.name}.") for path in distant):
-            schema = schema.set(number, field.with_metadata(BEYOND_NANOSECONDS))
+            schema = schema.set(number, field.with_metadata((field.metadata or {}) | BEYOND_NANOSECONDS))
     return schema
 
 

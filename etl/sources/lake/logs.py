@@ -1,4 +1,4 @@
-"""Refuse the files of Delta Lake, Iceberg and Hudi tables, which may hold rows that the table has deleted."""
+"""Tell a lakehouse table by its log, and refuse its loose files, which may hold rows that the table has deleted."""
 
 import os
 import posixpath
@@ -8,10 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from etl.errors import InputError, StoreError
+from etl.sources.base import Location
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
-_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
-_ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
+DELTA_LOG, ICEBERG_LOG = "_delta_log", "metadata"
+_LOGS = {DELTA_LOG: "Delta Lake", ".hoodie": "Hudi"}
+ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
+
+
+def starts_with_table(location: Location, log: str) -> bool:
+    """Whether the first path is a folder that has this log."""
+    first = next((path for paths in location.paths.values() for path in paths), None)
+    if first is None or protocol_of(first) in ("http", "https", "hf") or "*" in first:
+        return False
+    return _is_log(f"{first}/{log}", location.storage_options)
 
 
 def refuse_table_files(uris: Collection[str], options: Options) -> None:
@@ -23,9 +33,11 @@ def refuse_table_files(uris: Collection[str], options: Options) -> None:
         for log, found in zip(logs, pool.map(lambda log: _is_log(log, options), logs), strict=True):
             if found:
                 root, name = posixpath.split(log)
+                kind = _LOGS.get(name, "Iceberg")
+                remedy = "Export a snapshot to Parquet" if kind == "Hudi" else "Name just this folder, with no `format`"
                 raise InputError(
-                    f"{without_secrets(root)}: this is a {_LOGS.get(name, 'Iceberg')} table. Its loose files may hold "
-                    "deleted rows, so they are not read. Export the current snapshot to Parquet."
+                    f"{without_secrets(root)}: this is a {kind} table. Its loose files may hold deleted rows, so they "
+                    f"are not read. {remedy}."
                 )
 
 
@@ -37,7 +49,7 @@ def _possible_logs(folder: str) -> Iterator[str]:
             root = "/".join(names[:depth])
             yield from (f"{root}/{log}" for log in _LOGS)
             if names[depth : depth + 1] == ["data"]:
-                yield f"{root}/metadata"
+                yield f"{root}/{ICEBERG_LOG}"
 
 
 def _is_log(uri: str, options: Options) -> bool:
@@ -46,5 +58,5 @@ def _is_log(uri: str, options: Options) -> bool:
     with suppress(FileNotFoundError, StoreError), store_errors(uri):
         if posixpath.basename(uri) in _LOGS:
             return bool(filesystem.isdir(path))
-        return any(map(_ICEBERG_METADATA.search, filesystem.ls(path, detail=False)))
+        return any(map(ICEBERG_METADATA.search, filesystem.ls(path, detail=False)))
     return False
