@@ -1,7 +1,7 @@
 """Counting a task's records, and writing down the rejected ones."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,10 +69,15 @@ class RowAuditor:
     def enter(self, chunk: Chunk, ledger: Ledger, *, final: bool = True) -> None:
         """Count a chunk's records. Unless `final`, the kept ones are entered again once the features have seen them."""
         kept = int(np.count_nonzero(ledger.kept))
-        self._read += len(chunk.origins) + len(chunk.bad) - (0 if final else kept)
+        self._read += chunk.records - (0 if final else kept)
         self._kept += kept if final else 0
         if not final:
             self._count_read(chunk)
+        for reason, origins in chunk.filtered:
+            wanted = origins[: max(0, EXAMPLES_PER_REASON - self._filtered[reason])]
+            examples = (Example(reason=reason, place=self._place(origin)) for origin in wanted)
+            self._dropped = first_examples([*self._dropped, *examples])
+            self._filtered[reason] += len(origins)
         self._note_examples(chunk, ledger)
         self._filtered.update(ledger.filtered)
         self._counters.update(ledger.counters())
@@ -95,19 +100,25 @@ class RowAuditor:
         for reason, rows in ledger.filtered_rows:
             wanted = rows[: max(0, EXAMPLES_PER_REASON - self._filtered[reason])].tolist()
             for row in sorted({*wanted, *(row for row in ledger.cluster_rows if row in rows)}):
-                [number], positions = split_origins(chunk.origins[row : row + 1])
-                [position], [unit] = self._source.places(positions.astype(np.int64))
                 example = Example(
                     reason=reason,
-                    place=f"{self._file_name(number)}, {unit} {position}",
+                    place=self._place(chunk.origins[row]),
                     text=ledger.text_of(row),
                     survivor=ledger.survivor_of(row),
                     of_cluster=row in ledger.cluster_rows,
                 )
                 self._dropped = first_examples([*self._dropped, example])
 
+    def _place(self, origin: np.uint64) -> str:
+        [number], positions = split_origins(np.array([origin]))
+        [position], [unit] = self._source.places(positions.astype(np.int64))
+        return f"{self._file_name(number)}, {unit} {position}"
+
     def _count_read(self, chunk: Chunk) -> None:
         read, origins, start = Counter(number for number, _ in chunk.bad), chunk.origins, 0
+        for _, filtered in chunk.filtered:
+            numbers, counts = np.unique(split_origins(filtered)[0], return_counts=True)
+            read.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
         # File numbers rise, so each file's records are found by one search.
         while start < len(origins):
             number = int(origins[start]) >> POSITION_BITS
@@ -174,3 +185,11 @@ def total_audit(parts: list[RowAudit]) -> RowAudit:
     rejected = tuple(ref for part in parts for ref in part.rejected)
     dropped = first_examples(example for part in parts for example in part.dropped)
     return RowAudit(Accounts.total(part.accounts for part in parts), rejected, examples, files, dropped)
+
+
+def by_source(parts: Iterable[tuple[str, RowAudit]]) -> dict[str, RowAudit]:
+    """The total of each of a spec's `sources`, from audits with their names. Those without a name are left out."""
+    audits: dict[str, list[RowAudit]] = {}
+    for name, audit in parts:
+        audits.setdefault(name, []).append(audit)
+    return {name: total_audit(own) for name, own in audits.items() if name}

@@ -15,7 +15,7 @@ from etl.serving.saved import Saved
 from etl.storage.columns import Column
 from etl.storage.filesystems import Options
 from etl.storage.inventory import all_shards
-from etl.storage.manifest import Shard, read_manifest
+from etl.storage.manifest import Accounts, Shard, read_manifest
 from etl.storage.records import get_record
 from etl.storage.store import Store
 
@@ -63,6 +63,11 @@ class Dataset(Preprocessor):
     def filtered(self) -> dict[str, int]:
         """Valid records that the spec left out, by reason."""
         return self.manifest.accounts.filtered
+
+    @property
+    def source_accounts(self) -> dict[str, Accounts]:
+        """For each of the spec's `sources`: the records `read`, `kept`, `filtered` and `rejected`, and more."""
+        return self.manifest.source_accounts
 
     def rows(self, split: str = "train") -> int:
         """The split's rows, as stored."""

@@ -21,6 +21,7 @@ from etl.pipeline.cluster.dask_executor import open_executor  # noqa: E402
 from etl.reader.arguments import Count, checked  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 from etl.spec.run_options import RunOptions  # noqa: E402
+from etl.spec.sources import named_path  # noqa: E402
 from etl.storage.filesystems import absolute, without_secrets  # noqa: E402
 
 from .artifacts import dataset_key  # noqa: E402
@@ -46,8 +47,12 @@ def make_deployments(
         if has_secrets(parameters[key]):
             place = without_secrets(parameters[key])
             raise InputError(f"{place}: Prefect shows a run's parameters, so they cannot hold a password or signature.")
-        parameters[key] = parameters[key] if key == "scheduler" else absolute(parameters[key])
-    output = load_spec(spec, source=options.source, output=options.output).spec.output
+        parameters[key] = absolute(parameters[key]) if key in ("spec", "output") else parameters[key]
+    loaded = load_spec(spec, source=options.source, output=options.output).spec
+    output = loaded.output
+    if options.source is not None:
+        name, path = named_path(options.source, loaded.sources)
+        parameters["source"] = f"{name}={absolute(path)}" if name else absolute(path)
     # This starts nothing, and refuses options that do not go together.
     open_executor(options)
     runs = [(build_dataset, cron, parameters)]

@@ -116,6 +116,21 @@ class FeatureState(Record):
             raise DatasetError(f"{store}: feature `{name}`: {error.message}") from None
 
 
+class SourceState(Record):
+    """How one of a spec's `sources` was read. The other keys mean what they do in `FittedState`."""
+
+    # The columns of its files that were read, as a base64 Arrow schema.
+    columns: str | None = None
+    rules: dict[str, Any] = {}  # noqa: RUF012
+    rule_inputs: str | None = None
+    missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+    habits: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
+
+    @field_serializer("rules")
+    def _without_secrets(self, rules: dict[str, Any]) -> dict[str, Any]:
+        return masked_spec(rules)
+
+
 class FittedState(Record):
     features: dict[str, FeatureState]
     # The spec's `map`, `function` and `derive`, and the source columns that they read, as a base64 Arrow schema.
@@ -130,6 +145,7 @@ class FittedState(Record):
     similar_columns: tuple[str, ...] = ()
     # The joins, as `etl.joins.joiner.JoinState` writes them.
     joins: dict[str, Any] = {}  # noqa: RUF012
+    sources: dict[str, SourceState] = {}  # noqa: RUF012
 
     @field_serializer("rules")
     def _without_secrets(self, rules: dict[str, Any]) -> dict[str, Any]:

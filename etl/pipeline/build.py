@@ -10,14 +10,14 @@ from typing import Any, ParamSpec, TypeVar
 from etl.accounting import total_audit
 from etl.errors import EtlError, InputError, StoreError
 from etl.pipeline.cluster.executor import Executor
-from etl.pipeline.commit import commit_version, lost_race
+from etl.pipeline.commit import commit_version, commit_weights, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
 from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
 from etl.pipeline.plan.commits import Base, Commit, first_base, plan_commits
-from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.comparison import REWEIGHTED, Comparison
 from etl.pipeline.plan.plan import Plan, make_plan
 from etl.pipeline.plan.stale import stale_segments
 from etl.pipeline.prepare.departed import LeakError
@@ -60,7 +60,10 @@ def _build(
 ) -> BuildResult:
     if not isinstance(plan, Plan):
         assert plan.newest is not None
-        return build_result(stage.store, plan.newest, stage.seconds)
+        if not plan.is_reweighted:
+            return build_result(stage.store, plan.newest, stage.seconds)
+        manifest = stage("commit", commit_weights, plan)
+        return build_result(stage.store, manifest, stage.seconds, Work(0, len(manifest.segments), {}, [REWEIGHTED]))
 
     workers, executor, base = executor, executor.for_work(small=plan.is_small), first_base(plan)
     stage, notes, records_read = replace(stage, version=base.version), list(plan.notes), 0
@@ -101,6 +104,7 @@ def _build(
             records_read += sum(segment.accounts.read for segment in finished.segments)
             audit = total_audit([base.audit, finished.audit])
             base = base.after(manifest, finished.state, audit, grows=plan.stream_grows)
+            base = replace(base, source_audits=finished.source_audits)
             if not commit.is_last:
                 rows = f"{manifest.accounts.stored:,} rows so far"
                 progress.note(f"Segment {base.commits_done} of {len(commits)} is version {manifest.version}: {rows}.")

@@ -32,14 +32,15 @@ def digest(*parts: Any) -> str:
 
 def stamp_of(file: SourceFile) -> str:
     """A digest that changes whenever the file does."""
-    return digest([(str(part), part.size_bytes, part.stamp, part.ctime_ns) for part in with_sidecars([file])])
+    parts = [(str(part), part.size_bytes, part.stamp, part.ctime_ns) for part in with_sidecars([file])]
+    return digest(parts, file.recipe) if file.recipe else digest(parts)
 
 
 def unit_digest(unit: Unit) -> str:
     ranges = [
         [
             [
-                (str(file), file.name, file.split, file.size_bytes, file.stamp, file.ctime_ns)
+                (str(file), file.name, file.split, file.size_bytes, file.stamp + file.recipe, file.ctime_ns)
                 for file in (file_range.file, *file_range.file.sidecars)
             ],
             [

@@ -1,6 +1,7 @@
 """The commit stage: run the last checks, put the immutable files in place, and then create the manifest."""
 
 import json
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +15,27 @@ from etl.pipeline.finish_stage import Finished
 from etl.pipeline.fit import checks
 from etl.pipeline.fit.fit import Fit, learns
 from etl.pipeline.plan.commits import Base, Commit
+from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.fingerprint import resolved
 from etl.pipeline.plan.inputs import content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.shrinking import check_held_out, check_shrinking
 from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
-from etl.pipeline.tolerance import check_rejected
+from etl.pipeline.tolerance import check_each_source, check_rejected
 from etl.sources.listing import with_sidecars
 from etl.storage.changes import Changes
 from etl.storage.inventory import files_of
-from etl.storage.manifest import Accounts, Manifest, Segment, list_versions, publish_manifest, read_manifest, shards_of
+from etl.storage.manifest import (
+    Accounts,
+    Manifest,
+    NamedSource,
+    Segment,
+    list_versions,
+    publish_manifest,
+    read_manifest,
+    shards_of,
+)
 from etl.storage.records import FileRef, put, schema_to_text
 from etl.storage.splits import Timeline
 from etl.storage.store import Store
@@ -45,6 +56,7 @@ def commit_version(
     plan, context = build.plan, build.context
     records = total_audit([base.audit, finished.audit])
     check_rejected(plan.spec.max_rejected, records)
+    check_each_source(plan.spec, finished.source_audits, is_last=commit.is_last)
     refreshed = _refreshed_inputs(plan, context)
     segments = [_with_inputs(segment, refreshed) for segment in base.filled(finished.segments)]
     if commit.is_last:
@@ -53,7 +65,7 @@ def commit_version(
             checks.check_counts(plan.spec.checks, Accounts.total([records.accounts, base.resumed]), version.stored)
         )
         if not allow_shrink:
-            check_shrinking(plan, version)
+            check_shrinking(plan, segments)
             check_held_out(plan, segments, context.dataset_store)
     _check_source_unchanged(build, prepared)
     plan.tables.check_unchanged()
@@ -95,10 +107,37 @@ def commit_version(
         fit=finished.state_file,
         joins=joins,
         duplicates=build.duplicates,
+        sources=_named_sources(plan),
         segments=tuple(segments),
         stage_seconds={stage: round(seconds, 3) for stage, seconds in stage_seconds.items()},
     )
     return publish(context.store, manifest)
+
+
+def commit_weights(found: Comparison) -> Manifest:
+    """Publish the newest version's segments again, with the weights and the order that the sources have now."""
+    last = found.newest
+    assert last is not None
+    weights = found.weights.items()
+    changed: dict[str, object] = {
+        "version": last.version + 1,
+        "first_version": None,
+        "build": uuid.uuid4().hex[:16],
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "spec": resolved(found.spec, found.snapshot.format),
+        "sources": {name: last.sources[name].model_copy(update={"weight": weight}) for name, weight in weights},
+        "changes": Changes(previous=last.version),
+        "stage_seconds": {},
+    }
+    return publish(found.store, last.model_copy(update=changed))
+
+
+def _named_sources(plan: Plan) -> dict[str, NamedSource]:
+    recipes = plan.recipes
+    return {
+        name: NamedSource(weight=weight, recipe=recipes.get(name, ""), identity=plan.identities[name])
+        for name, weight in plan.weights.items()
+    }
 
 
 def lost_race(store: Store, version: int) -> EtlError:
@@ -194,4 +233,4 @@ def publish(store: Store, manifest: Manifest) -> Manifest:
 
 def _content(manifest: Manifest) -> object:
     shards = [(segment.shards, segment.shard_list, segment.linked) for segment in manifest.segments]
-    return manifest.fingerprint, manifest.complete, manifest.limit, shards
+    return manifest.fingerprint, manifest.complete, manifest.limit, manifest.sources, shards

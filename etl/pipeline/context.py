@@ -74,6 +74,8 @@ class BuildContext:
     """An earlier build has chosen every feature's columns, so no pattern takes one that turns up now."""
     inputs: FileRef | None = None
     """The list of the source files of the segment at hand."""
+    source: str = ""
+    """Under `sources`: that of the segment at hand."""
     rows: int = 0
     """The most rows that the segment will stage, or 0 if that is not known."""
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)

@@ -4,7 +4,7 @@ from etl.pipeline.budget import UNKNOWN_TASK_BYTES
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import learns
 from etl.pipeline.joins.explain import explain_joins
-from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.comparison import REWEIGHTED, Comparison
 from etl.pipeline.plan.diff import FileGroup
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.result import FeaturePlan, PlanResult, SegmentSummary, SkippedFiles
@@ -19,10 +19,11 @@ def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
     joins = plan.binding.joins if plan else None
     expired = [str(file) for file in with_sidecars([old.file for old in found.expired])]
     too_old = {f"older than {found.spec.retain}": expired} if expired else {}
+    builds = plan is not None or found.is_reweighted
     return PlanResult(
         uri=str(found.store),
-        up_to_date=plan is None,
-        version=newest + 1 if plan else newest,
+        up_to_date=not builds,
+        version=newest + builds,
         files_listed=found.snapshot.listed,
         files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}) - len(expired),
         skipped=[
@@ -36,7 +37,7 @@ def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
         features=_explain_features(plan) if plan else {},
         joins=tuple(explain_joins(joins, _task_bytes(executor))) if joins and read else (),
         last_changes=found.newest.changes if found.newest else None,
-        notes=tuple(plan.notes) if plan else (),
+        notes=tuple(plan.notes) if plan else (REWEIGHTED,) * builds,
     )
 
 
@@ -72,6 +73,7 @@ def _explain_group(group: FileGroup) -> SegmentSummary:
     return SegmentSummary(
         action=action,  # type: ignore[arg-type]
         reason=reason,
+        source=group.source or None,
         segments=group.numbers,
         files=len(group.files),
         first_files=tuple(map(str, group.files[:_NAMED_FILES])),

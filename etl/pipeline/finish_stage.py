@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import partial
 
-from etl.accounting import RowAudit, total_audit
+from etl.accounting import RowAudit, by_source, total_audit
 from etl.errors import InputError
 from etl.features.state import FittedState
 from etl.pipeline import checkpoints
@@ -30,6 +30,8 @@ class Finished:
     segments: list[Segment]
     audit: RowAudit
     """Of the segments that were not just encoded again."""
+    source_audits: dict[str, RowAudit]
+    """The same by source, with those of a stream's earlier commits."""
     state: FittedState
     state_file: FileRef
     schema: ShardSchema
@@ -57,8 +59,9 @@ def finish_segments(build: Build, base: Base, commit: Commit, prepared: list[Pre
     for segment, written in zip(prepared, run_together(build.executor, calls, units), strict=True):
         audits.append(_final_audit(build, commit, segment.stats.audit, written))
         segments.append(_describe_segment(segment, written.shards, audits[-1], state_file))
-    audits = [audit for audit, segment in zip(audits, prepared, strict=True) if not segment.plan.again]
-    return Finished(segments, total_audit(audits), state, state_file, schema)
+    new = [(read.plan.source, audit) for audit, read in zip(audits, prepared, strict=True) if not read.plan.again]
+    sources = by_source([*base.source_audits.items(), *new])
+    return Finished(segments, total_audit([audit for _, audit in new]), sources, state, state_file, schema)
 
 
 def _fitted_state(build: Build, fitted: Fit) -> FittedState:
@@ -70,6 +73,7 @@ def _fitted_state(build: Build, fitted: Fit) -> FittedState:
         rule_inputs=schema_to_text(context.rule_inputs),
         missing={field.name: texts for field in context.schema if (texts := context.format.missing_values(field))},
         habits=plan.parse_options,
+        sources=plan.source_states,
         revision=REVISION,
         joins=plan.binding.joins.state if plan.binding.joins else {},
         similar_columns=similar_names(dict.fromkeys([*earlier, *plan.binding.available]), context.schema.names),
@@ -118,6 +122,7 @@ def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowA
     dropped = json.dumps([example.model_dump(exclude_defaults=True) for example in audit.dropped]).encode()
     examples = [put(context.pending, "filtered/examples", ".json", dropped, durable=False)] if audit.dropped else []
     described = Segment(
+        source=plan.source or None,
         accounts=audit.accounts,
         fit=state,
         inputs=context.inputs,

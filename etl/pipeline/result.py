@@ -16,6 +16,8 @@ class BuildResult(Record):
     """False if the newest version was up to date, and nothing was written."""
     accounts: Accounts
     """The row counts of the whole version."""
+    sources: dict[str, Accounts] = {}  # noqa: RUF012
+    """Those of each of `sources`."""
     tables: dict[str, Accounts] = {}  # noqa: RUF012
     """Those of each joined table."""
     records_read: int
@@ -36,6 +38,8 @@ class BuildResult(Record):
 class SegmentSummary(Record):
     action: Literal["keep", "add", "rebuild", "drop", "skip"]
     reason: str
+    source: str | None = None
+    """Its name, under `sources`."""
     segments: tuple[int, ...]
     """The segments' numbers in the last version, from 1."""
     files: int

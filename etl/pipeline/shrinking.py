@@ -3,33 +3,40 @@
 from collections.abc import Sequence
 
 from etl.errors import InputError
-from etl.pipeline.plan.fingerprint import SOURCE, SPLIT, resolved
+from etl.pipeline.plan.fingerprint import SPLIT, blocks_of, resolved
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.spec.split import TRAIN
-from etl.storage.manifest import Accounts, Segment, shards_of
+from etl.storage.manifest import Segment, shards_of
 from etl.storage.store import Store
 
 # A leap in time is suspect if it is so many times the held-out stretch, and leaves so many times fewer rows there.
 _LEAP, _FEWER = 2, 10
 
 
-def check_shrinking(plan: Plan, now: Accounts) -> None:
-    """A lost mount or a bucket's lifecycle rule must not empty a dataset overnight."""
-    if plan.previous is None or not plan.is_unchanged(SOURCE):
+def check_shrinking(plan: Plan, segments: Sequence[Segment]) -> None:
+    """A lost mount or a bucket's lifecycle rule must not empty a dataset, or one of its sources, overnight."""
+    if plan.previous is None:
         return
     last = plan.previous.manifest
-    if last.spec["source"].get("path") != resolved(plan.spec, plan.snapshot.format)["source"].get("path"):
-        return
-    # A changed filter or feature may well keep fewer rows, but has as many records to read.
-    counted = "kept" if last.recipe == plan.fingerprints else "read"
-    before, after = getattr(last.accounts, counted), getattr(now, counted)
-    if 2 * after < before:
-        cause = next(group.reason for group in plan.groups if group.reason and group.numbers)
-        raise InputError(
-            f"The dataset would shrink from {before:,} records in version {last.version} to {after:,}, and the spec "
-            f"names the same source. A segment goes or is rebuilt since {cause}. {_remedy(plan)}"
+    earlier = blocks_of(last.spec)
+    for name, block in blocks_of(resolved(plan.spec, plan.snapshot.format)).items():
+        if not plan.is_read_alike(name) or earlier[name].get("path") != block.get("path"):
+            continue
+        # A changed filter or feature may well keep fewer rows, but has as many records to read.
+        counted = "kept" if last.recipe == plan.fingerprints else "read"
+        before, after = (
+            sum(getattr(segment.accounts, counted) for segment in version if (segment.source or "") == name)
+            for version in (last.segments, segments)
         )
+        if 2 * after < before:
+            causes = (group for group in plan.groups if group.reason and group.numbers)
+            cause = max(causes, key=lambda group: group.source == name).reason
+            raise InputError(
+                f"{f'The source `{name}`' if name else 'The dataset'} would shrink from {before:,} records in version "
+                f"{last.version} to {after:,}, and the spec names the same source. A segment goes or is rebuilt since "
+                f"{cause}. {_remedy(plan)}"
+            )
 
 
 def check_held_out(plan: Plan, segments: Sequence[Segment], store: Store) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from etl.accounting import total_audit
+from etl.accounting import by_source, total_audit
 from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.together import run_together
@@ -23,7 +23,7 @@ from etl.pipeline.prepare.linked_files import lists_unchanged
 from etl.pipeline.prepare.prepare import prepare
 from etl.pipeline.prepare.row_lists import lists_of
 from etl.pipeline.prepare.stratify import balance, list_rows
-from etl.pipeline.tolerance import check_rejected, check_training_rows
+from etl.pipeline.tolerance import check_each_source, check_rejected, check_training_rows
 from etl.progress import Progress
 from etl.shuffle.runs import Run
 from etl.sources.listing import with_sidecars
@@ -102,7 +102,16 @@ def _segment_context(build: Build, base: Base, segment: SegmentPlan) -> BuildCon
     context = _with_exceptions(build.context, base)
     strata = get_record(context.store, segment.strata, SplitBoundaries).strata if segment.strata else {}
     boundaries = context.boundaries.model_copy(update={"strata": strata})
-    return replace(context, boundaries=boundaries, identity_schema=segment.identity_schema)
+    identity, split = build.plan.identities[segment.source], context.spec.split
+    return replace(
+        context,
+        source=segment.source,
+        boundaries=boundaries,
+        identity=identity,
+        identity_schema=segment.identity_schema,
+        # One of several sources may have no rows to follow.
+        lists_rows=context.lists_rows and (identity.kind != "unused" or bool(split and split.groups)),
+    )
 
 
 def _prepare_segment(
@@ -117,7 +126,7 @@ def _prepare_segment(
     context = replace(context, inputs=inputs, rows=sum(unit.rows for unit in units) * counted)
     name = checkpoints.digest(checkpoints.units_digest(units), context.boundaries.model_dump())
     known = checkpoints.load(context, f"stats-{name}", _Counted) if context.resumed else None
-    if known and lists_unchanged(context.spec, context.dataset_store, known.stats.linked):
+    if known and lists_unchanged(context.spec, segment.source, context.dataset_store, known.stats.linked):
         return PreparedSegment(segment, context, name, checksums, known.stats, known.row_lists, None, len(units))
     prepared = prepare(context, units, executor, progress)
     stats = segment_stats(context, prepared, executor, progress)
@@ -141,6 +150,8 @@ def fit_segments(build: Build, base: Base, commit: Commit, prepared: list[Prepar
     rows = total_audit([segment.audit for segment in new])
     records = total_audit([base.audit, commit.step_audit.followed_by(rows) if commit.step_audit else rows])
     check_rejected(context.spec.max_rejected, records)
+    own = ((segment.plan.source, segment.stats.audit) for segment in prepared if not segment.plan.again)
+    check_each_source(context.spec, by_source([*base.source_audits.items(), *own]), is_last=commit.is_last)
     fitted = fit(context, stats, base.reused, base.kept, base.version, executor, progress)
     if fitted.stale:
         return fitted

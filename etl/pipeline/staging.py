@@ -41,7 +41,7 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     folder = checkpoints.digest(
         plan.fingerprints,
         schemas,
-        plan.identity,
+        plan.identities,
         plan.splits,
         parent,
         plan.limit,
@@ -54,9 +54,10 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     heartbeat = Heartbeat(store, Beat(build=base.build, staging=folder, first_version=base.first_version))
     try:
         executor.require(partial(reaches_output, store, heartbeat.path, f"{STAGING}/{folder}"))
-        if segments := plan.segments:
+        for name in dict.fromkeys(segment.source for segment in plan.segments):
+            segments = [segment for segment in plan.segments if segment.source == name]
             ends = list({file.uri: file for file in (segments[0].files[0], segments[-1].files[-1])}.values())
-            executor.require(partial(reaches_source, ends, plan.spec.source.storage_options))
+            executor.require(partial(reaches_source, ends, plan.spec.block_of(name).storage_options))
         yield _context(plan, folder, executor)
     except BaseException as error:
         executor.stop_tasks()

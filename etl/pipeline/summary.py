@@ -28,6 +28,7 @@ def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], wo
     shards = [shard for segment in manifest.segments for shard in shards_of(store, segment)]
     by_split = {split: [shard for shard in shards if shard.split == split] for split in manifest.splits}
     remarks = [f"The split `{split}` has no rows." for split, held in by_split.items() if not held]
+    remarks += [f"The source `{name}` has no rows." for name, own in manifest.source_accounts.items() if not own.stored]
     if packing := manifest.packing:
         fill = sum(shard.lengths[packing.column].total for shard in shards) / manifest.accounts.stored / packing.length
         remarks.append(f"Packs of {packing.length:,} are {fill:.2%} full.")
@@ -43,6 +44,7 @@ def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], wo
         version=manifest.version,
         built=work is not None,
         accounts=manifest.accounts,
+        sources=manifest.source_accounts,
         tables={name: table.accounts for name, table in manifest.joins.tables.items()} if manifest.joins else {},
         records_read=work.records_read if work else 0,
         segments=len(manifest.segments),

@@ -52,7 +52,8 @@ def rejections(data: Dataset) -> dict[str, list[Rejected]]:
 
 
 def source_folder(data: Dataset) -> str:
-    paths = [path for group in data.manifest.spec.get("source", {}).get("path", {}).values() for path in group]
+    blocks = [data.manifest.spec.get("source", {}), *data.manifest.spec.get("sources", {}).values()]
+    paths = [path for block in blocks for group in block.get("path", {}).values() for path in group]
     folder = posixpath.dirname(posixpath.commonprefix(paths).partition("*")[0])
     # No path starts with NUL, so nothing is removed when there is no common folder.
     return f"{folder}/" if folder.strip("/") else "\0"

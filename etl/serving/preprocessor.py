@@ -122,6 +122,7 @@ class Preprocessor:
         rows: Any,
         *,
         features: Sequence[str] | None = None,
+        source: str | None = None,
         function: "RowFunction | Functions | None" = None,
         tables: Mapping[str, Any] | None = None,
         frame: bool = False,
@@ -138,8 +139,13 @@ class Preprocessor:
         `tables` has the raw rows of the spec's tables by name, in the forms that `rows` may have, and under `source`
         the source's own history. A joined column that the rows bring needs no table, and one that has neither raises
         InputError. If a table had a function, `function` is a dict by the same names.
+
+        `source` names one of the spec's `sources`, whose rules then apply first. Without it, the rows have the columns
+        that those rules leave. If the source and the spec each had a function, `function` is a dict with the source's
+        name and `source`.
         """
-        batch = self._batch(rows, features, function, tables)
+        transformer = self._transformer if source is None else self._transformer.of_source(source)
+        batch = self._batch(transformer, rows, features, function, tables)
         return self._framer(batch) if frame else batch
 
     def index_tables(
@@ -150,6 +156,7 @@ class Preprocessor:
 
     def _batch(
         self,
+        transformer: "Transformer",
         rows: Any,
         features: Sequence[str] | None,
         function: "RowFunction | Functions | None",
@@ -159,9 +166,9 @@ class Preprocessor:
             raise InputError(f"`features` must be a list of one or more names, not {features!r}.")
         row = rows[0] if isinstance(rows, list) and len(rows) == 1 else rows
         plain = isinstance(row, Mapping) and features is function is tables is None and self._is_plain
-        if plain and (batch := self._transformer.encode_one(row)) is not None:
+        if plain and (batch := transformer.encode_one(row)) is not None:
             return batch
-        stored = self._transformer(rows, features, function, tables)
+        stored = transformer(rows, features, function, tables)
         columns = [column for column in self._row_columns if column.name in stored.schema.names]
         return collate(stored, columns)
 

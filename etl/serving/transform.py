@@ -1,6 +1,7 @@
 """Encode raw rows with a fitted state, exactly as the build encoded the source's rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -16,15 +17,17 @@ from etl.features.folds import OutOfFoldEncoder
 from etl.features.ledger import Ledger
 from etl.features.protocols import Coerces, EncodesOne
 from etl.features.registry import traits_of
-from etl.features.state import FittedState
+from etl.features.state import FittedState, SourceState
 from etl.joins.joiner import JoinState
 from etl.joins.options import SOURCE
 from etl.parsing.floats import needs_widening, widen_floats
+from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.serving.convert import columns_of, convert, plain_value
 from etl.serving.misspelled import KeyCheck
+from etl.serving.source_rules import SourceRules
 from etl.serving.tables import Functions, IndexedTable, Joiner, refuse_partly_given
 from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.storage.arrays import to_arrow, to_numpy
@@ -43,10 +46,10 @@ class Transformer:
             encoder.name: encoder.encode_one for encoder in self._encoders if isinstance(encoder, EncodesOne)
         }
         self._fitted = {name: feature.fitted for name, feature in state.features.items()}
-        self._parsers = {
-            name: TextParser(name, state.missing.get(name, ()), state.habits.get(name))
-            for name in (*state.missing, *state.habits)
-        }
+        self._parsers = _parsers(state)
+        self._sources = {name: SourceRules(name, own) for name, own in state.sources.items()}
+        self._source: SourceRules | None = None
+        self._by_source: dict[str, Transformer] = {}
         self._rules = validated(Rules, state.rules, f"{store}: the rules")
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
@@ -72,9 +75,28 @@ class Transformer:
                     loaded[key] = file.vocabulary(rule, store)
                 self._vocabularies[encoder.name].append(loaded[key])
 
+    def of_source(self, name: str) -> "Transformer":
+        """The transformer for rows as the files of one of the spec's `sources` have them."""
+        if name not in self._sources:
+            hint = suggest(str(name), self._sources) if self._sources else "These rows were built without `sources`."
+            raise InputError(f"There is no source `{name}`. {hint}")
+        if name not in self._by_source:
+            own, source = copy(self), self._sources[name]
+            ruled = {*source.inputs.names, *source.rules.derive, SOURCE}
+            own._source, own._has_rules = source, self._has_rules or bool(source.state.rules)
+            own._parsers = {column: parser for column, parser in _parsers(source.state).items() if column not in ruled}
+            own._wanted = self._wanted | dict.fromkeys(source.inputs.names)
+            own._any_case = self._any_case | {column.casefold(): column for column in source.state.habits}
+            own._keys = own._key_check([*(self._wanted.keys() - ruled), *source.inputs.names])
+            self._by_source[name] = own
+        return self._by_source[name]
+
     def encode_one(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
         """Encode one row without Arrow, in a fraction of the time. None if a value needs the general path."""
         if self._has_rules or self._wanted.keys().isdisjoint(row) or not self._joined <= row.keys():
+            return None
+        row = {**row, SOURCE: self._source.name} if self._source else row
+        if self._sources and not self._wanted.keys() <= row.keys():
             return None
         if self._any_case and keys_in_other_case(row, self._wanted, self._any_case):
             return None
@@ -113,6 +135,8 @@ class Transformer:
     ) -> pa.RecordBatch:
         """Return the rows as they would be stored. An absent column is missing in every row."""
         given, count, keys = columns_of(rows, self._wanted, self._any_case)
+        if self._sources and not self._source and count:
+            self._refuse_unruled(given, keys, features)
         if count and keys and not given:
             hint = suggest(keys[0], self._wanted)
             raise InputError(f"The rows have none of the dataset's columns, only {listed(keys)}. {hint}")
@@ -124,6 +148,10 @@ class Transformer:
         functions = self._functions(function)
         ledger, transforms = Ledger(count, filters=False), self._row_transforms(functions.get(SOURCE))
         joined: Columns = {}
+        underived: set[str] = set()
+        if self._source:
+            own, underived = self._source.apply(given, functions.get(self._source.name), ledger)
+            given |= own
         if self._joiner:
             self._joiner.check_names(tables := {} if tables is None else tables)
             refuse_partly_given(rows, self._joined & given.keys())
@@ -134,8 +162,8 @@ class Transformer:
         as_read = CopyEncoder("", transforms.inputs, flat=False)
         read = {field.name: self._converted(as_read, field, given, count)[0] for field in transforms.inputs} | joined
         made = {name: values for name, values in transforms.apply(read, ledger).items() if name in transforms.made}
-        lacking = read.keys() - given.keys() - joined.keys()
-        absent = self._wanted.keys() - given.keys() - joined.keys() - made.keys()
+        present = (given.keys() - underived) | joined.keys()
+        lacking, absent = read.keys() - present, self._wanted.keys() - present - made.keys()
         if lacking:
             absent |= {name for name in made if lacking & transforms.origins[name] or made[name].null_count == count}
         made = joined | made
@@ -179,10 +207,30 @@ class Transformer:
 
     def _functions(self, function: RowFunction | Functions | None) -> Functions:
         if not isinstance(function, Mapping):
-            return {SOURCE: function}
+            is_own = self._source and self._source.rules.function and not self._rules.function
+            return {self._source.name if self._source and is_own else SOURCE: function}
         if self._joiner:
-            self._joiner.check_names(function)
+            self._joiner.check_names({name: call for name, call in function.items() if name not in self._sources})
         return function
+
+    def _refuse_unruled(self, given: Collection[str], keys: Sequence[str], features: Sequence[str] | None) -> None:
+        """Rows that name no source must have the columns that a source's rules, or its name, would give them."""
+        names = [name for name in features or self._inputs if name not in self._labels]
+        read = chain(*(self._inputs[name] for name in names), self._rule_inputs.names, self._join_inputs)
+        for column in (column for column in read if column not in given):
+            for source in self._sources.values():
+                is_made = column in source.rules.derive or source.rules.function
+                unused = set(source.inputs.names).intersection(keys) - self._wanted.keys()
+                if (is_made and unused) or (column == SOURCE and self._encodes_source(names)):
+                    raise InputError(
+                        f"The rows lack the column `{column}`. Give it, or say which source they are like, as in "
+                        f"`transform(rows, source={source.name!r})`."
+                    )
+
+    def _encodes_source(self, features: Iterable[str]) -> bool:
+        """Whether more than a `filter` reads the column `source`."""
+        words = chain(self._rules.map, *map(column_tokens, self._rules.derive.values()), self._join_inputs)
+        return SOURCE in {*words, *(column for name in features for column in self._inputs[name])}
 
     def _converted(
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
@@ -223,6 +271,11 @@ class Transformer:
             if rule.unknown_id < 0 and len(refused := refused_rows(ids, number)):
                 raise _rejected(records[refused[0]], rule.refusal, f"no training row had this value of `{rule.name}`")
         return ids
+
+
+def _parsers(state: FittedState | SourceState) -> dict[str, TextParser]:
+    names = (*state.missing, *state.habits)
+    return {name: TextParser(name, state.missing.get(name, ()), state.habits.get(name)) for name in names}
 
 
 def _is_target(encoder: Encoder, column: str) -> bool:

@@ -167,6 +167,10 @@ class Format(Options, ABC):
         """By URI: why `select` left a file out. A file with no rule stops the build if it looks like data."""
         return {file.uri: "the format does not read it" for file in unread}
 
+    def format_of(self, source: str) -> "Format":
+        """The format of a file with this `source`. Only that of a spec's `sources` gives another than itself."""
+        return self
+
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """Positions as a user is told them: numbers, and what each counts."""
         return positions, [self.position_unit] * len(positions)

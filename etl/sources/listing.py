@@ -5,7 +5,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from etl.sources import http
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
 LONGEST_LINE_BYTES = 256 << 20
+_SOURCE_PREFIX = re.compile(r"^[\w.-]+::")
 _PATTERN = re.compile(r"[*?\[]")
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
 _MARKER = re.compile(
@@ -49,9 +50,18 @@ class SourceFile:
     """In a table: the values that all its rows share, by column. Elsewhere the names of its folders give those."""
     bounds: Mapping[str, tuple[Any, Any]] | None = field(default=None, compare=False)
     """In a table that is partitioned by periods: the earliest and the latest time that its rows can have, by column."""
+    source: str = ""
+    """Under `sources`: the name of its source, with which `name` begins too."""
+    recipe: str = ""
+    """Under `sources`: a digest of how its source is read. With another, the file counts as changed."""
 
     def __str__(self) -> str:
         return printable_uri(self.uri)
+
+    @property
+    def key(self) -> str:
+        """Tells the files of a build apart. Two sources may have one URI."""
+        return f"{self.source}::{self.uri}" if self.source else self.uri
 
     def check_line(self, size_bytes: int) -> None:
         if size_bytes > self.longest_line_bytes:
@@ -96,6 +106,19 @@ class _Status(NamedTuple):
 
 def with_sidecars(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
     return (member for file in files for member in (file, *file.sidecars))
+
+
+def with_source(file: SourceFile, source: str, recipe: str) -> SourceFile:
+    return replace(file, name=f"{source}::{file.name}", source=source, recipe=recipe)
+
+
+def without_source(file: SourceFile) -> SourceFile:
+    """The file as its own source listed it."""
+    return replace(file, name=own_name(file.name), source="", recipe="")
+
+
+def own_name(name: str) -> str:
+    return _SOURCE_PREFIX.sub("", name)
 
 
 def printable_uri(uri: str) -> str:

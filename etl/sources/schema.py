@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.parsing.floats import needs_widening, widen_floats
+from etl.parsing.words import CODES
+from etl.sources.base import Probe
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
@@ -80,12 +82,21 @@ class SourceSchema:
             wider = widen(unified, kind)
             if wider is None:
                 other = next((other for other in types if widen(other, kind) is None), next(iter(types)))
+                remedy = _REMEDY_LATER if types[other] == _EARLIER else _REMEDY
+                if source := getattr(file, "source", ""):
+                    remedy = f"Give it one type in all sources, with `map` or `derive` under `sources.{source}`."
                 raise InputError(
                     f"{file}: column `{name}` holds {kind}, but {other} in {types[other]}, and no type holds both. "
-                    + (_REMEDY_LATER if types[other] == _EARLIER else _REMEDY)
+                    + remedy
                 )
             unified = wider
         return _in_microseconds(unified) if name in self._distant_times and len(types) > 1 else unified
+
+
+def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
+    """The types of the last version's columns, with text for the numbers that new files show to be codes."""
+    codes = {name for probe in probes for name, options in probe.parse_options.items() if CODES in options}
+    return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
 
 
 def becomes_text(before: pa.DataType, now: pa.DataType) -> bool:

@@ -5,9 +5,11 @@ that cuts units differently must therefore raise the manifest's format, which re
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -59,6 +61,34 @@ class Chunk:
     origins: np.ndarray
     bad: list[tuple[int, BadRecord]]
     """Each bad record, with its file's number."""
+    filtered: Sequence[tuple[str, np.ndarray]] = ()
+    """The origins of the records that the rules of one of `sources` have left out, after each reason."""
+
+    @property
+    def records(self) -> int:
+        return len(self.origins) + len(self.bad) + sum(len(origins) for _, origins in self.filtered)
+
+
+class Marker(NamedTuple):
+    """Adds columns to a chunk that has these columns of its files, as they are before any rule."""
+
+    schema: pa.Schema
+    add: Callable[[Chunk], Chunk]
+
+
+class RuledFormat(Format):
+    """A format that applies rules to the chunks of others. It is read by unit, and is in no registry."""
+
+    @abstractmethod
+    def read_unit(self, unit: Unit, request: Request, marker: Marker | None = None) -> Iterator[Chunk]:
+        """The chunks have the requested columns, and then those that the `marker` has added."""
+
+    @classmethod
+    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
+        return False
+
+    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
+        raise TypeError("records cannot tell of filtered rows: use `read_unit`")
 
 
 def cut_units(
@@ -91,6 +121,7 @@ def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_byte
             unit = units[-1]
             continues = bool(unit.ranges) and unit.ranges[-1].number == number
             full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > unit_rows
+            full = full or (bool(unit.ranges) and unit.ranges[-1].file.source != file.source)
             if unit.ranges and (full or (not continues and len(unit.ranges) == UNIT_FILES)):
                 units.append(unit := Unit())
                 continues = False
@@ -104,6 +135,9 @@ def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_byte
 
 def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
     """Read a unit in chunks. Small batches are joined, so that tiny files encode as fast as a large one."""
+    if isinstance(source, RuledFormat):
+        yield from source.read_unit(unit, request)
+        return
     pending: list[Chunk] = []
     pending_rows = pending_bytes = 0
     for file_range, batches in _records_by_range(source, unit, request):

@@ -14,9 +14,10 @@ from etl.features.registry import FEATURES
 from etl.options import OptionError
 from etl.sources.registry import FORMATS
 from etl.spec.joins import check_joins
-from etl.spec.model import Pack, Source, Spec, Table
+from etl.spec.model import Pack, Source, SourceEntry, Spec, Table
 from etl.spec.problems import Problems
 from etl.spec.secrets import check_secrets
+from etl.spec.sources import check_sources, with_replaced_path, with_shared_block
 from etl.spec.variables import Variables, escaped
 from etl.spec.yaml_file import KeyPath, read_yaml, shown_key
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
@@ -76,7 +77,9 @@ def load_spec(
     if not isinstance(content, Mapping):
         raise SpecError(f"{name}:1: a spec has the keys `source`, `output` and `features`, and this file has no keys.")
     content = dict(content)
-    if source is not None:
+    if source is not None and "sources" in content:
+        content["sources"] = with_replaced_path(content["sources"], source)
+    elif source is not None:
         given = content.get("source")
         content["source"] = {**(given if isinstance(given, Mapping) else {}), "path": escaped(absolute(source))}
     if output is not None:
@@ -90,13 +93,15 @@ def load_spec(
     if isinstance(features := content.get("features"), Mapping):
         given = {key: _feature(str(key), options, problems) for key, options in features.items()}
         content["features"] = _expanded(given, lines, problems)
-    checked = problems.validate(Spec, content)
+    checked = problems.validate(Spec, with_shared_block(content, problems))
     if isinstance(content.get("source"), Mapping):
         _check_format(content["source"], Source, ("source",), problems)
-    for key, table in tables.items() if isinstance(tables := content.get("tables"), Mapping) else ():
-        if isinstance(table, Mapping):
-            _check_format(table, Table, ("tables", key), problems)
+    for section, model in (("sources", SourceEntry), ("tables", Table)):
+        for key, block in blocks.items() if isinstance(blocks := content.get(section), Mapping) else ():
+            if isinstance(block, Mapping):
+                _check_format(block, model, (section, key), problems)
     if checked:
+        check_sources(checked, problems)
         check_joins(checked, problems)
     if checked and (bucket := checked.bucket):
         for wanted in (wanted for wanted in bucket.names if wanted not in checked.features):
@@ -109,6 +114,7 @@ def load_spec(
     assert checked is not None
     placed = {
         "source": _placed(checked.source, folder),
+        "sources": {key: _placed(entry, folder) for key, entry in checked.sources.items()},
         "tables": {key: _placed(table, folder) for key, table in checked.tables.items()},
         "output": absolute(checked.output, folder),
     }

@@ -19,7 +19,7 @@ from pydantic import (
 from etl.curation.options import DedupList
 from etl.features.base import Feature
 from etl.joins.options import AggregateList, JoinList, TableRules
-from etl.options import Count, OptionError, Options, Size, Whole
+from etl.options import Count, OptionError, Options, Real, Size, Whole
 from etl.rows.rules import Rules, YamlText, one_or_more
 from etl.spec.bucket import Bucket
 from etl.spec.checks import Checks
@@ -77,7 +77,41 @@ class Table(TableRules, Source):
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, table: Any) -> Any:
-        return {"path": table} if isinstance(table, str | list | os.PathLike) else table
+        return _with_path_key(table)
+
+
+class SourceEntry(Rules, Source):
+    """One of `sources`. It takes the options of `source`, and rules of its own, which run before the spec's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    path: dict[SplitName, Paths] = Field(default_factory=dict)
+    """As under `source`. Only one of the sources needs a `train` split."""
+    weight: Annotated[Real, Field(ge=0)] | None = None
+    """Its share in reading the training split. All sources have one, or none has."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, entry: Any) -> Any:
+        return _with_path_key(entry)
+
+    @model_validator(mode="after")
+    def _suits_a_source(self) -> Self:
+        if self.downsample:
+            raise OptionError("downsample", "it applies to all sources. Move it up, with `where: source = 'NAME'`.")
+        if "source" in self.derive:
+            raise OptionError("derive", "the column `source` holds the source's name. Name this one differently.")
+        return self
+
+
+def _with_path_key(block: Any) -> Any:
+    return {"path": block} if isinstance(block, str | list | os.PathLike) else block
+
+
+def _source_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(f"the name `{name}` goes into file names, so use only letters, digits, `_`, `.` and `-`")
+    return name
 
 
 class Pack(Options):
@@ -95,6 +129,9 @@ class Spec(Rules):
     """A dataset: where its rows come from, what is done to them, and where they go."""
 
     source: Source
+    """Left out if there are `sources`."""
+    sources: dict[Annotated[str, AfterValidator(_source_name)], SourceEntry] = Field(default_factory=dict, min_length=1)
+    """Several sources by name, in place of `source`. The column `source` holds each row's."""
     tables: dict[str, Table] = Field(default_factory=dict)
     """Further tables, by name."""
     dedup: DedupList = ()
@@ -131,13 +168,17 @@ class Spec(Rules):
     @field_validator("source", mode="before")
     @classmethod
     def _bare_path(cls, source: Any) -> Any:
-        return {"path": source} if isinstance(source, str | list | os.PathLike) else source
+        return _with_path_key(source)
 
     @model_validator(mode="after")
     def _one_grouping(self) -> Self:
         if self.bucket and self.pack:
             raise OptionError("pack", "packed rows all have about one length. Give `pack` or `bucket`, not both.")
         return self
+
+    def block_of(self, source: str) -> Source:
+        """The entry of `sources` with this name, or `source` if the name is empty."""
+        return self.sources[source] if source else self.source
 
     @property
     def time_column(self) -> str | None:

@@ -30,8 +30,16 @@ class Problems:
         self._name = name
         self._lines = lines
         self._found: dict[tuple[int, str], None] = {}
+        self._block: KeyPath = ()
+
+    def within(self, block: KeyPath) -> "Problems":
+        """A collector of its own, whose paths start at this block of the spec."""
+        inner = Problems(self._name, self._lines)
+        inner._block = block
+        return inner
 
     def add(self, path: KeyPath, message: str) -> None:
+        path = (*self._block, *path)
         known = (path[:size] for size in range(len(path), 0, -1) if path[:size] in self._lines)
         line = self._lines.get(next(known, ()), 1 if self._lines else 0)
         place = f"{self._name}:{line}" if line else ".".join([self._name, *map(shown_key, path)])

@@ -90,7 +90,9 @@ def flag_of(name: str) -> str:
 class RunOptions(CallOptions):
     """Where a build runs and how much it builds. None of these is stored with the dataset."""
 
-    source: Location | None = Field(None, title="PATH", description="Read this, not the spec's source.")
+    source: Location | None = Field(
+        None, title="PATH", description="Read this, not the spec's source. NAME=PATH replaces one of `sources`."
+    )
     output: Location | None = Field(None, title="URI", description="Write here, not to the spec's output.")
     workers: Positive | None = Field(
         None, title="N", description="Local worker processes. By default, as cores and memory allow."

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from etl.features.registry import FEATURES
 from etl.options import no_boolean
 from etl.sources.registry import FORMATS
-from etl.spec.model import Source, Spec, Table
+from etl.spec.model import Source, SourceEntry, Spec, Table
 
 _KINDS = ["string", "number", "boolean", "array"]
 
@@ -24,7 +24,7 @@ class _WithShortForms(GenerateJsonSchema):
 def json_schema() -> dict[str, Any]:
     features = {name: kind for name in FEATURES.names() if (kind := FEATURES.get(name))}
     formats = {name: model for name in FORMATS.names() if (model := FORMATS.get(name))}
-    models: list[Any] = [Spec, Source, Table, *features.values(), *formats.values()]
+    models: list[Any] = [Spec, Source, SourceEntry, Table, *features.values(), *formats.values()]
     refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
     definitions = shared["$defs"]
     for found in definitions.values():
@@ -41,7 +41,7 @@ def json_schema() -> dict[str, Any]:
     for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
         if option not in options.setdefault(key, []):
             options[key].append(option)
-    for source in map(definition, (Source, Table)):
+    for source in map(definition, (Source, SourceEntry, Table)):
         source["properties"] |= {
             key: forms[0] if len(forms) == 1 else {"anyOf": forms} for key, forms in options.items()
         }
@@ -52,6 +52,8 @@ def json_schema() -> dict[str, Any]:
         source["additionalProperties"] = False
 
     spec = definition(Spec)
+    spec["required"].remove("source")
+    spec["oneOf"] = [{"required": ["source"]}, {"required": ["sources"]}]
     spec["properties"]["features"]["additionalProperties"] = {
         "type": "object",
         "required": ["type"],

@@ -10,6 +10,7 @@ from etl.spec.yaml_file import KeyPath
 from etl.storage.credentials import is_data_option, is_secret_option
 
 _RULES = ("map", "derive", "filter", "downsample", "join", "aggregate")
+_SECTIONS = ("sources", "tables")
 _DRIVER_OPTIONS = (("storage_options",), ("source", "storage_options"), ("cluster", "options"))
 _SECRET_VARIABLE = re.compile(
     r"(\w+_)?(\w*PASSWORD|PASSWD|PASS|PASSPHRASE|SECRET(_\w+)?|CREDENTIALS?|SIGNATURE|(API|ACCESS|PRIVATE)_?KEY)"
@@ -21,7 +22,7 @@ _SECRET_VARIABLE = re.compile(
 def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
     for path, value in _entries(content):
         key = path[-1]
-        drivers = (*_DRIVER_OPTIONS, ("tables", *path[1:2], "storage_options"))
+        drivers = (*_DRIVER_OPTIONS, *((section, *path[1:2], "storage_options") for section in _SECTIONS))
         drivers += ((*path[: 1 if path[0] == "source" else 2], "catalog_options"),)
         if options := next((start for start in drivers if path[: len(start)] == start), None):
             # A driver would quote such a key in its complaint.
@@ -30,7 +31,7 @@ def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
         elif _is_stored_as_written(path) and any(
             isinstance(text, str) and has_password_or_signature(text) for text in (key, value)
         ):
-            option = path[2] if path[0] in ("features", "tables") else path[0]
+            option = path[2] if path[0] in ("features", *_SECTIONS) else path[0]
             problems.add(
                 path,
                 f"`{option}` is stored with the dataset as written, so it "
@@ -60,7 +61,7 @@ def check_secret_variable(name: str, value: str, text: str, path: KeyPath, probl
 def _is_stored_as_written(path: KeyPath) -> bool:
     if path[0] == "features" and len(path) > 2:
         return is_data_option(str(path[2]), path[3:] or "")
-    return path[2] in _RULES if path[0] == "tables" and len(path) > 2 else path[0] in _RULES
+    return path[2] in _RULES if path[0] in _SECTIONS and len(path) > 2 else path[0] in _RULES
 
 
 def _entries(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

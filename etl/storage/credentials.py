@@ -43,8 +43,8 @@ def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     masked = dict(spec)
     if "source" in spec:
         masked["source"] = masked_options(spec["source"])
-    if spec.get("tables"):
-        masked["tables"] = {name: _masked_table(table) for name, table in spec["tables"].items()}
+    for section in filter(spec.get, ("sources", "tables")):
+        masked[section] = {name: _masked_table(table) for name, table in spec[section].items()}
     if "output" in spec:
         masked["output"] = without_secrets(spec["output"])
     if "features" in spec:

@@ -148,6 +148,9 @@ class NamedSource(Record):
 
     # As the spec gives it. Either all sources have one, or none has.
     weight: float | None = None
+    # A digest of its format, its options and its rules.
+    recipe: str = ""
+    identity: Identity = Identity(kind="unused")
 
 
 class Packing(Record):
@@ -212,6 +215,13 @@ class Manifest(Record):
     @property
     def accounts(self) -> Accounts:
         return Accounts.total(segment.accounts for segment in self.segments)
+
+    @property
+    def source_accounts(self) -> dict[str, Accounts]:
+        return {
+            name: Accounts.total(segment.accounts for segment in self.segments if segment.source == name)
+            for name in self.sources
+        }
 
 
 def manifest_path(version: int) -> str:

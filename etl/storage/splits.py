@@ -23,6 +23,8 @@ class Identity(Record):
     columns: tuple[str, ...] = ()
     # Those of `columns` that hold times, whether a file has them as times or as text.
     times: tuple[str, ...] = ()
+    # Under `sources`: a text that is hashed with an id, since each source numbers its own rows.
+    salt: str = ""
 
 
 class Timeline(Record):

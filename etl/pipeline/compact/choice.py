@@ -24,6 +24,16 @@ def choose(
     store: Store, segments: Mapping[int, Segment], timeline: Timeline | None, most_bytes: int, *, everything: bool
 ) -> list[list[int]]:
     """The sets of `segments` to merge, by their keys: all that may be merged, or only those that have piled up."""
+    chosen: list[list[int]] = []
+    for source in dict.fromkeys(segment.source for segment in segments.values()):
+        own = {place: segment for place, segment in segments.items() if segment.source == source}
+        chosen += _of_one_source(store, own, timeline, most_bytes, everything)
+    return sorted(chosen)
+
+
+def _of_one_source(
+    store: Store, segments: Mapping[int, Segment], timeline: Timeline | None, most_bytes: int, everything: bool
+) -> list[list[int]]:
     by_inputs: dict[FileRef, list[int]] = {}
     for place, segment in segments.items():
         # The cuts of a stratified split of format 1 hold for one segment's files alone.
@@ -42,7 +52,7 @@ def choose(
         has_ended = isinstance(period, int) and period < latest and len(groups) > 1
         sets = (_filled if everything or has_ended else _piled_up)(sorted(groups), most_bytes)
         chosen += [sorted(place for group in members for place in group.places) for members in sets]
-    return sorted(places for places in chosen if len(places) > 1)
+    return [places for places in chosen if len(places) > 1]
 
 
 def source_bytes(store: Store, segment: Segment) -> int:

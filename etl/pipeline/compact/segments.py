@@ -63,6 +63,7 @@ def _merged(
     if sketch := stored_sketch(store, segments):
         summaries[TIMES] = (put(pending, "fitted/times", ".arrow", sketch_to_bytes(sketch), durable=False),)
     merged = Segment(
+        source=segments[0].source,
         accounts=Accounts.total(segment.accounts for segment in segments),
         fit=merged_fit(context, segments),
         inputs=put(pending, "inputs/files", ".json", json.dumps(files).encode(), durable=False),

@@ -21,13 +21,12 @@ def list_duplicates(context: BuildContext, files: FileRef, reasons: Sequence[str
     """The span with its list and its digests. `files` is a staged record that names the source's files."""
     if span.verdicts is None:
         return span
-    verdicts, uris = Verdicts.load(context.dataset_store, span.verdicts), load_record(context.staging, files).uris
+    verdicts, record = Verdicts.load(context.dataset_store, span.verdicts), load_record(context.staging, files)
 
     def columns(prefix: str, places: np.ndarray) -> dict[str, pa.Array]:
-        numbers, positions = split_origins(places)
-        rows, units = context.format.places(positions.astype(np.int64))
-        distinct, inverse = np.unique(numbers, return_inverse=True)
-        names = from_values([uris[number] for number in distinct.tolist()], pa.string()).take(to_arrow(inverse))
+        rows, units = record.places(context.format, places)
+        distinct, inverse = np.unique(split_origins(places)[0], return_inverse=True)
+        names = from_values([record.uris[number] for number in distinct.tolist()], pa.string()).take(to_arrow(inverse))
         return {
             f"{prefix}file": names,
             f"{prefix}row": to_arrow(rows),

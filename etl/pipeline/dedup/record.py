@@ -52,6 +52,8 @@ class DedupRecord(Record):
     settings: str
     files: tuple[FileKey, ...]
     uris: tuple[str, ...]
+    # Under `sources`: each file's.
+    sources: tuple[str, ...] = ()
     spans: tuple[Span, ...]
     # The places of the survivors of the largest clusters.
     largest: tuple[int, ...] = ()
@@ -73,9 +75,19 @@ class DedupRecord(Record):
         yield from (span.verdicts for span in self.spans if span.verdicts)
 
     def describe(self, source: Format, place: int) -> str:
-        [number], positions = split_origins(np.array([place], np.uint64))
-        [row], [unit] = source.places(positions.astype(np.int64))
-        return f"{self.uris[number]}, {unit} {row}"
+        [row], [unit] = self.places(source, np.array([place], np.uint64))
+        return f"{self.uris[place >> POSITION_BITS]}, {unit} {row}"
+
+    def places(self, source: Format, places: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """As `Format.places` gives them, each in the format of its own file."""
+        numbers, positions = split_origins(places)
+        distinct, inverse = np.unique(numbers, return_inverse=True)
+        names = np.array([self.sources[number] if self.sources else "" for number in distinct.tolist()])
+        rows, units = positions.astype(np.int64), np.empty(len(places), object)
+        for name in set(names.tolist()):
+            own = (names == name)[inverse]
+            rows[own], units[own] = source.format_of(name).places(rows[own])
+        return rows, units.tolist()
 
 
 def cut_spans(files: Sequence[FileKey], pieces: Mapping[FileKey, Sequence[Piece]]) -> list[Span]:

@@ -64,6 +64,8 @@ class Deduplication:
         keys = tuple(dict.fromkeys([*(key for key in (earlier.files if earlier else ()) if key in uris), *uris]))
         settings = checkpoints.digest([rule.options.model_dump() for rule in self.rules], context.boundaries.horizon)
         record = DedupRecord(settings=settings, files=keys, uris=tuple(map(uris.__getitem__, keys)), spans=())
+        sources = {(file.split, file.name): file.source for file in files if file.source}
+        record = record.model_copy(update={"sources": tuple(map(sources.__getitem__, keys if sources else ()))})
         spans, settled, source_order = cut_spans(keys, pieces), [], None
         if any(rule.options.compares_rows for rule in self.rules):
             ranks = {key: rank for rank, key in enumerate(uris)}

@@ -71,7 +71,8 @@ def _rewrite_run(context: BuildContext, fit: Fit, run: Run) -> tuple[list[Run], 
     inputs = context.inputs
     assert inputs is not None
     files = cache(lambda: load_json(get(context.dataset_store, inputs), inputs.path))
-    auditor = RowAuditor(context.pending, context.format, lambda number: files()[number]["uri"])
+    source = context.format.format_of(context.source)
+    auditor = RowAuditor(context.pending, source, lambda number: files()[number]["uri"])
     final_encoder = FinalEncoder(context, fit, [run])
     [file] = run.files
     pages = file.pages(context.staging)

@@ -198,8 +198,8 @@ def _slices(chunks: Iterable[Chunk], most: int) -> Iterator[Chunk]:
             continue
         for first in range(0, len(chunk.origins), most):
             # A copy, since a slice would count as large as the whole chunk.
-            rows, origins = pa.concat_batches([chunk.rows.slice(first, most)]), chunk.origins
-            yield replace(chunk, rows=rows, origins=origins[first : first + most], bad=[] if first else chunk.bad)
+            rows, origins = pa.concat_batches([chunk.rows.slice(first, most)]), chunk.origins[first : first + most]
+            yield Chunk(rows, origins, []) if first else replace(chunk, rows=rows, origins=origins)
 
 
 def _hash(file: SourceFile) -> np.uint64:

@@ -155,7 +155,8 @@ def _stage_unit(work: JoinWork, name: str, unit: Unit, scopes: Sequence[Scope], 
         duplicates = context.duplicates.reader(unit) if context.duplicates and name == SOURCE else None
         for span in unit.ranges:
             digester = Digester(work.joins, scopes, context.dataset_store)
-            auditor = RowAuditor(context.pending, work.definitions.readings[name].format, lambda _, f=span.file: str(f))  # type: ignore[misc]
+            source = work.definitions.readings[name].format.format_of(span.file.source)
+            auditor = RowAuditor(context.pending, source, lambda _, f=span.file: str(f))  # type: ignore[misc]
             for chunk, columns, times, ledger in work.definitions.chunks(table, Unit([span])):
                 digester.add(chunk.rows, columns, times, ledger.kept)
                 if duplicates:

@@ -68,7 +68,7 @@ class Definitions:
         """Yield each chunk, its columns after the rules, its times, and the ledger of its dropped records."""
         (source, options), schema = self.readings[table.name], table.inputs
         request = Request(schema, CHUNK_BYTES, storage_options=options, nested=frozenset(schema.names))
-        with errors_of_table(table.name):
+        with errors_of_block(block_of_table(table.name)):
             for chunk in read_unit(source, unit, request):
                 ledger = Ledger(len(chunk.origins))
                 columns = table.transforms.apply(dict(zip(schema.names, chunk.rows.columns, strict=True)), ledger)
@@ -105,17 +105,21 @@ class JoinWork:
         return [f"{names[number]}, {unit} {place}" for number, unit, place in zip(numbers, units, places, strict=True)]
 
 
-def for_table(name: str, message: str) -> str:
-    """A format's remedies name the options of `source`. A table has its own."""
-    return message if name == SOURCE else re.sub(r"(?<=[Uu]nder )`source`", lambda _: f"`tables.{name}`", message)
+def block_of_table(name: str) -> str:
+    return name if name == SOURCE else f"tables.{name}"
+
+
+def for_block(block: str, message: str) -> str:
+    """A format's remedies name the options of `source`. A table, or one of `sources`, has its own."""
+    return re.sub(r"(?<=[Uu]nder )`source`", lambda _: f"`{block}`", message)
 
 
 @contextmanager
-def errors_of_table(name: str) -> Iterator[None]:
+def errors_of_block(block: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        error.args = tuple(for_table(name, part) if isinstance(part, str) else part for part in error.args)
+        error.args = tuple(for_block(block, part) if isinstance(part, str) else part for part in error.args)
         raise
 
 

@@ -28,6 +28,7 @@ from etl.pipeline.plan.tables import ListedTables, words_in_joins
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
+from etl.rows.rules import Rules
 from etl.rows.transforms import RowTransforms, RuleError
 from etl.sources.schema import SourceSchema
 from etl.spec.model import Spec
@@ -89,7 +90,7 @@ def bind(
         joins = JoinedColumns(tables, columns, text, pinned.rule_formats) if tables.options else None
     columns, text, joined = (joins, joins.text, joins.joined) if joins else (columns, text, [])
     formats = rule_formats(spec, columns, function, text, pinned.rule_formats, joined)
-    transforms = _transforms(spec, columns, joined, function, pinned, formats, problems)
+    transforms = bound_rules(spec, columns, joined, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
     available = list(dict.fromkeys([*columns.names, *made]))
     if spec.downsample:
@@ -162,8 +163,8 @@ def _reported(problems: Problems) -> Iterator[None]:
         problems.check()
 
 
-def _transforms(
-    spec: Spec,
+def bound_rules(
+    spec: Rules,
     columns: SourceSchema,
     joined: Sequence[str],
     function: RowFunction | None,
@@ -202,6 +203,12 @@ def mentioned_names(spec: Spec) -> list[str]:
     for feature in spec.features.values():
         named += [*feature.traits.default_columns, *feature.named_columns()]
     return [*words_in_joins(spec), *(word for text in conditions for word in column_tokens(text)), *named]
+
+
+def words_in_rules(rules: Rules) -> list[str]:
+    conditions = [*rules.derive.values(), *rules.filter]
+    named = [*rules.map, *((rules.function and rules.function.columns) or ())]
+    return [*(word for text in conditions for word in column_tokens(text)), *named]
 
 
 def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:

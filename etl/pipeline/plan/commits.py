@@ -3,6 +3,8 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import zip_longest
 
 from etl.accounting import RowAudit, total_audit
 from etl.features.state import FittedState
@@ -12,6 +14,7 @@ from etl.pipeline.plan.diff import PreviousVersion, SegmentPlan
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.prepare.read import request_of
+from etl.spec.split import TRAIN
 from etl.steps.base import StepResult
 from etl.storage.changes import Changes
 from etl.storage.manifest import FORMAT, Accounts, Manifest, Segment
@@ -48,6 +51,7 @@ class Base:
     """Those of a random split, so far."""
     audit: RowAudit = field(default_factory=lambda: total_audit([]))
     """The records that this run has committed so far, but for those that it only encoded again."""
+    source_audits: Mapping[str, RowAudit] = field(default_factory=dict)
     resumed: Accounts = field(default_factory=Accounts)
     """The records that a stream had committed before it died."""
     changes: Changes = field(default_factory=Changes)
@@ -99,7 +103,7 @@ def first_base(plan: Plan) -> Base:
         version=version,
         first_version=version if plan.stream else None,
         # A follower takes a version's last segment for the new one.
-        segments=[kept for kept in segments if kept or not plan.stream],
+        segments=[kept for kept in segments if kept or not (plan.stream or plan.limit)],
         parent=previous if any(segments) else None,
         reused=plan.reused,
         changes=Changes(previous=previous.version if previous else None),
@@ -109,10 +113,10 @@ def first_base(plan: Plan) -> Base:
     if not (plan.stream and died and not died.complete):
         return base
     # A stream that died goes on under its own name. Clips are not listed with the source, so theirs starts again.
-    published, expired = PreviousVersion(plan.store, died), {old.file.uri for old in plan.expired}
-    files = [file for file in plan.snapshot.files if file.uri not in expired]
+    published, expired = PreviousVersion(plan.store, died), {old.file.key for old in plan.expired}
+    files = [file for file in plan.snapshot.files if file.key not in expired]
     same = (died.limit, died.fingerprint, died.format) == (plan.limit, plan.fingerprint, FORMAT)
-    if not same or any(group.reason for group in published.compare(files, lambda linked: not linked, lambda _: {})):
+    if not same or any(group.reason for group in published.compare(files, lambda _, linked: not linked, lambda _: {})):
         return base
     if published.state is None:
         return base
@@ -127,14 +131,26 @@ def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) 
     audit = stepped.audit if stepped else None
     if not segments or (plan.limit is None and not plan.stream):
         return [Commit(segments, is_last=True, takes_checksums=True, step_audit=audit)]
-    parts = []
-    for whole in segments:
-        sampler = InputSampler(context.format, whole.units, request_of(context), context.encoders)
-        if plan.limit is not None:
-            sampler.limit(plan.limit)
-        fitted = bool(plan.spec.bucket) or any(map(learns, context.encoders))
-        first, *rest = sampler.segments(fitted=fitted) if plan.stream else [sampler.whole()]
-        parts += [replace(whole, units=first), *(replace(whole, units=units, sketch=None) for units in rest)]
+    sampler_of = partial(InputSampler, context.format, request=request_of(context), encoders=context.encoders)
+    if plan.limit is None:
+        samplers = [sampler_of(whole.units) for whole in segments]
+    else:
+        # A sample has one segment for each source, and is drawn from all together.
+        sample = sampler_of([unit for whole in segments for unit in whole.units])
+        sample.limit(plan.limit)
+        samplers = [sample.of(whole.source) for whole in segments]
+    fitted = bool(plan.spec.bucket) or any(map(learns, context.encoders))
+    by_source: dict[str, list[SegmentPlan]] = {}
+    for whole, sampler in zip(segments, samplers, strict=True):
+        cuts = sampler.segments(fitted=fitted) if plan.stream else filter(None, [sampler.whole()])
+        by_source.setdefault(whole.source, []).extend(
+            replace(whole, units=units, sketch=None if number else whole.sketch) for number, units in enumerate(cuts)
+        )
+    # Sources take turns, so that a follower soon has rows of each. The first commit needs training rows.
+    turns = sorted(by_source.values(), key=lambda own: all(file.split != TRAIN for new in own for file in new.files))
+    parts = [part for turn in zip_longest(*turns) for part in turn if part]
+    if not plan.stream:
+        return [Commit(parts, is_last=True, takes_checksums=False, step_audit=audit)]
     return [
         Commit(
             [part],

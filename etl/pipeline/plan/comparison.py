@@ -26,6 +26,7 @@ from etl.pipeline.plan.fingerprint import (
 )
 from etl.pipeline.plan.inputs import content_checksums, describe_files
 from etl.pipeline.plan.reuse import categorical_columns
+from etl.pipeline.plan.sources import NamedSources, by_source, open_block
 from etl.pipeline.plan.table_changes import with_table_changes
 from etl.pipeline.plan.tables import ListedTables, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
@@ -35,7 +36,6 @@ from etl.sources.base import Format, Probing, Snapshot, Source
 from etl.sources.listing import SourceFile
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
-from etl.spec.open_source import open_source
 from etl.spec.problems import Problems
 from etl.spec.split import TRAIN, Split
 from etl.steps.base import Step
@@ -47,6 +47,7 @@ from etl.storage.store import Store
 PART_BYTES = 4 << 20
 # So little source is read sooner than workers start.
 SMALL_BYTES = 4 << 20
+REWEIGHTED = "Only the weights or the order of the sources have changed, so no row is built again."
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,36 @@ class Comparison:
     @property
     def may_move_rows(self) -> bool:
         """Whether a change of the source alone can take a row out of `train`."""
+        return any(map(self.may_move_rows_of, self.source_names))
+
+    def may_move_rows_of(self, source: str) -> bool:
         by_value = self.spec.split is not None and self.spec.split.column is not None
-        return by_value or any(file.split != TRAIN for file in self.snapshot.files)
+        return by_value or any(file.split != TRAIN for file in self.files_of(source))
+
+    @property
+    def source_names(self) -> list[str]:
+        """Those of `sources`, or the empty one of `source`."""
+        return list(self.spec.sources) or [""]
+
+    def files_of(self, source: str) -> list[SourceFile]:
+        return [file for file in self.snapshot.files if file.source == source]
+
+    def reads_all(self, source: str) -> bool:
+        return all(group.reason for group in self.groups if group.source == source)
+
+    @property
+    def recipes(self) -> dict[str, str]:
+        return {file.source: file.recipe for file in self.snapshot.files}
+
+    @property
+    def weights(self) -> dict[str, float | None]:
+        return {name: entry.weight for name, entry in self.spec.sources.items()}
+
+    @property
+    def is_reweighted(self) -> bool:
+        """Whether the newest version has other weights, or its sources in another order."""
+        stored = self.newest.sources if self.newest else {}
+        return [(name, source.weight) for name, source in stored.items()] != list(self.weights.items())
 
     @property
     def same_parts(self) -> bool:
@@ -98,7 +127,8 @@ class Comparison:
     @property
     def snapshots(self) -> dict[str, dict[str, Any]]:
         """What each source and table was read at, for the manifest."""
-        found = {"source": self.snapshot.read_at, **self.tables.snapshots}
+        own = self.snapshot.read_at if self.spec.sources else {"source": self.snapshot.read_at}
+        found = {**own, **self.tables.snapshots}
         return {key: dict(read_at) for key, read_at in found.items() if read_at}
 
     @property
@@ -108,6 +138,12 @@ class Comparison:
     def is_unchanged(self, part: str) -> bool:
         """Whether the previous version has the same fingerprint for this part of the spec."""
         return self.previous is not None and self.previous.manifest.recipe.get(part) == self.fingerprints.get(part)
+
+    def is_read_alike(self, source: str) -> bool:
+        """Whether the previous version has this source, with the same format and options, and any rules of its own."""
+        stored = self.previous.manifest.sources if self.previous else {}
+        same = source in stored and stored[source].recipe == self.recipes.get(source)
+        return same if source else self.is_unchanged(SOURCE)
 
     def probing(self, executor: Executor, progress: Progress) -> Probing:
         previous = self.previous if self.spec.update != "refit" and self.is_unchanged(SOURCE) else None
@@ -135,15 +171,7 @@ def compare(
         raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
     last = PreviousVersion(store, complete) if complete else None
     read_at = last.manifest.snapshots if last else {}
-    source = open_source(
-        spec.source,
-        ("source",),
-        loaded.problems(),
-        spec.output,
-        folder=loaded.folder,
-        previous=read_at.get("source"),
-        earlier_format=partial(_earlier_format, last),
-    )
+    source = NamedSources.open(loaded, last) if spec.sources else open_block(loaded, "", last)
     snapshot = source.snapshot()
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
@@ -167,9 +195,10 @@ def compare(
             snapshot = replace(snapshot, files=last.with_names_before_renaming(snapshot.files))
         links = partial(links_unchanged, spec, store, executor, progress)
         expired = last.still_expired(snapshot.files) if stored == fingerprints else []
-        too_old = {old.file.uri for old in expired}
-        files = [file for file in snapshot.files if file.uri not in too_old]
-        groups = last.compare(files, links, partial(content_checksums, executor, progress))
+        too_old = {old.file.key for old in expired}
+        files = [file for file in snapshot.files if file.key not in too_old]
+        groups = by_source(last.compare(files, links, partial(content_checksums, executor, progress)))
+        groups = [_unless_removed(group, spec) for group in groups]
     found = Comparison(
         spec=spec,
         limit=limit,
@@ -198,6 +227,11 @@ def compare(
     return replace(found, rebuild_reason=_rebuild_reason(found, last) if last else "there is no version yet")
 
 
+def _unless_removed(group: FileGroup, spec: Spec) -> FileGroup:
+    is_removed = group.source and group.source not in spec.sources
+    return replace(group, reason=f"the spec no longer has the source `{group.source}`") if is_removed else group
+
+
 def _reads_names(source: Format, last: PreviousVersion) -> bool:
     """Whether rows may take values from their files' names."""
     stored = last.manifest.source_schema
@@ -219,12 +253,6 @@ def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:
     if found.spec.update == "refit" and (manifest.inherits_fit or changes or found.newest is not manifest):
         return "`update` is `refit`"
     return changes[0] if changes and found.steps else None
-
-
-def _earlier_format(last: PreviousVersion | None, files: list[SourceFile]) -> str | None:
-    """The format that the dataset was built from, if it was built from any of these files."""
-    earlier = last.manifest.spec.get("source", {}) if last and any(last.has_uri(str(file)) for file in files) else {}
-    return earlier.get("format")
 
 
 def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:

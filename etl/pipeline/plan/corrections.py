@@ -21,6 +21,7 @@ from etl.sources.lines.file import TextFile
 from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
 from etl.sources.listing import GZIP_ENCODED, SourceFile
 from etl.sources.schema import SourceSchema, widen
+from etl.sources.units import RuledFormat
 from etl.storage.arrays import has_matrices
 from etl.storage.filesystems import Options
 from etl.storage.records import schema_from_text
@@ -57,6 +58,9 @@ class Correction:
 def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Probing) -> list[Correction]:
     if previous.state is None or previous.state.revision == REVISION:
         return []
+    if isinstance(snapshot.format, RuledFormat):
+        # The checks of the files need the one source that the version had. All its rows are built again anyway.
+        return [Correction("store wrong values", _source_schema(previous).names), *_in_features(previous)]
     files = [file for file in snapshot.files if previous.has_file(file)]
     found = [*_in_listing(previous, snapshot), *_in_rules(previous), *_in_features(previous)]
     found += [*_in_texts(previous, probing), *_in_chats(previous, files, probing)]

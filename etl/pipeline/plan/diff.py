@@ -1,30 +1,30 @@
 """Compare the source files with the previous version, to find the segments that can be reused."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from etl.errors import DatasetError
 from etl.features.numbers.quantiles import Sketch
-from etl.features.state import FittedState
+from etl.features.state import FittedState, SourceState
 from etl.pipeline.checkpoints import stamp_of
+from etl.pipeline.plan.fingerprint import blocks_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
-from etl.sources.listing import SourceFile, with_sidecars
+from etl.sources.listing import SourceFile, own_name, printable_uri, with_sidecars
 from etl.sources.units import Unit
 from etl.spec.split import TRAIN
 from etl.storage.inventory import FOLDERS, files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
 from etl.storage.records import FileRef, get, get_record, load_json
-from etl.storage.splits import TimeRanges
+from etl.storage.splits import Identity, TimeRanges
 from etl.storage.store import Store
 
-LinksUnchanged = Callable[[Sequence[FileRef]], bool]
+LinksUnchanged = Callable[[str, Sequence[FileRef]], bool]
 ChecksumsOf = Callable[[Sequence[SourceFile]], Checksums]
 
 
@@ -43,6 +43,10 @@ class SegmentPlan:
     times: TimeRanges = field(default_factory=dict)
     sketch: Sketch | None = None
     """Of its times, for cut-offs by fractions."""
+
+    @property
+    def source(self) -> str:
+        return self.files[0].source
 
 
 class ExpiredFile(NamedTuple):
@@ -71,6 +75,11 @@ class FileGroup:
     again: bool = False
     """The files have not changed, but a boundary in time, a joined table or the fitted state has."""
     lost_files: bool = False
+
+    @property
+    def source(self) -> str:
+        """Its name, under `sources`."""
+        return self.files[0].source if self.files else next((segment.source or "" for segment in self.stored), "")
 
     @property
     def strata(self) -> FileRef | None:
@@ -108,7 +117,27 @@ class PreviousVersion:
         return all(ref.path in self._stored_paths for ref in refs)
 
     def has_uri(self, uri: str) -> bool:
-        return any((split, uri) in self._names for split in self.manifest.splits)
+        return any((split, uri) in self._entries for split in self.manifest.splits)
+
+    def predecessor(self, source: str, files: Iterable[SourceFile]) -> str | None:
+        """The name that a source has in this version: its own, or else that of one which had some of its files."""
+        if source in (self.manifest.sources or [""]):
+            return source
+        entries = (entry for file in files for entry in self._entries.get((file.split, str(file)), ()))
+        return next((entry.get("source", "") for entry in entries), None)
+
+    def format_of(self, source: str, files: list[SourceFile]) -> str | None:
+        """The format that a source was read in, if the version was built from any of these files."""
+        known = source in (blocks := blocks_of(self.manifest.spec)) and any(self.has_uri(str(file)) for file in files)
+        return blocks[source].get("format") if known else None
+
+    def identity_of(self, source: str) -> Identity:
+        return self.manifest.sources[source].identity if source else self.manifest.identity
+
+    def source_state(self, source: str, recipe: str) -> SourceState | None:
+        """How the source was read, if with this recipe and in full."""
+        same = source in self.manifest.sources and self.manifest.sources[source].recipe == recipe
+        return self.state.sources.get(source) if same and self.state and self.manifest.limit is None else None
 
     def has_file(self, file: SourceFile) -> bool:
         """Whether the version was built from this file, wherever the source lies now."""
@@ -117,10 +146,23 @@ class PreviousVersion:
     def with_stored_names(self, files: list[SourceFile]) -> list[SourceFile]:
         """A file keeps the name that keyed its rows, though the list of paths around it has changed. A new file
         that would then have the name of another goes by its URI."""
-        stored = [self._names.get((file.split, str(file))) for file in files]
+        present, claimed = {file.source for file in files}, set[str]()
+
+        def stored_name(file: SourceFile) -> str | None:
+            entries = {entry.get("source", ""): entry for entry in self._entries.get((file.split, str(file)), ())}
+            if file.source in entries:
+                return entries[file.source]["name"]
+            # The file's source has been given a name, or another one.
+            left = [entry for source, entry in entries.items() if source not in present]
+            if not left or file.uri in claimed:
+                return None
+            claimed.add(file.uri)
+            return left[0]["name"] if file.source else own_name(left[0]["name"])
+
+        stored = list(map(stored_name, files))
         taken = {(file.split, name) for file, name in zip(files, stored, strict=True) if name}
         return [
-            replace(file, name=name or str(file)) if name or (file.split, file.name) in taken else file
+            replace(file, name=name or printable_uri(file.key)) if name or (file.split, file.name) in taken else file
             for file, name in zip(files, stored, strict=True)
         ]
 
@@ -148,13 +190,13 @@ class PreviousVersion:
     def left_training(self, files: list[SourceFile]) -> SourceFile | None:
         """A file that the version has in `train`, and that is only in another split now, here or under its old name."""
         present = {(file.split, str(file)) for file in files}
-        marks = {(file.name.rpartition("/")[2], file.size_bytes, file.stamp) for file in files if file.split == TRAIN}
+        marks = {(_base_name(file.name), file.size_bytes, file.stamp) for file in files if file.split == TRAIN}
         trained = [entry for _, entries in self._groups for entry in entries if entry["split"] == TRAIN]
         gone = [entry for entry in trained if (TRAIN, entry["uri"]) not in present]
         uris = {entry["uri"] for entry in gone}
-        marks = {(entry["name"].rpartition("/")[2], entry["size_bytes"], entry["stamp"]) for entry in gone} - marks
+        marks = {(_base_name(entry["name"]), entry["size_bytes"], entry["stamp"]) for entry in gone} - marks
         for file in files if gone else ():
-            mark = file.name.rpartition("/")[2], file.size_bytes, file.stamp
+            mark = _base_name(file.name), file.size_bytes, file.stamp
             if file.split != TRAIN and not self.has_file(file) and (str(file) in uris or mark in marks):
                 return file
         return None
@@ -182,16 +224,18 @@ class PreviousVersion:
         for before in entries:
             if (after := now.get((before["split"], before["name"]))) is None:
                 return f"{before['uri']} is gone"
+            if before.get("recipe", "") != after.recipe:
+                return f"the spec has changed in the source `{after.source}`"
             stamps = [(entry["size_bytes"], entry["stamp"]) for entry in with_sidecar_entries([before])]
             if stamps != [(file.size_bytes, file.stamp) for file in with_sidecars([after])]:
                 return f"{before['uri']} has changed"
-            if before["uri"] != str(after) and not str(after).endswith(before["name"]):
+            if before["uri"] != str(after) and not str(after).endswith(own_name(before["name"])):
                 return f"{before['uri']} has been renamed"
             if linked and before["uri"] != str(after):
                 return f"{before['uri']} has moved, and its rows may name other files now"
         if not entries or not all(map(self._is_complete, group.stored)):
             return "a file of the segment is missing from the dataset"
-        return None if links_unchanged(linked) else "a file that its rows name has changed"
+        return None if links_unchanged(group.source, linked) else "a file that its rows name has changed"
 
     def _compare_content(self, group: FileGroup, entries: list[FileEntry], checksums_of: ChecksumsOf) -> FileGroup:
         """Compare the files whose ctime has moved, in a group whose sizes and stamps are unchanged."""
@@ -224,17 +268,23 @@ class PreviousVersion:
             except DatasetError:
                 return group, []
 
-        by_list = groupby(enumerate(self.manifest.segments, 1), lambda pair: pair[1].inputs)
+        by_list: dict[FileRef | None, list[tuple[int, Segment]]] = {}
+        for number, segment in enumerate(self.manifest.segments, 1):
+            by_list.setdefault(segment.inputs, []).append((number, segment))
         with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(load, [list(numbered) for _, numbered in by_list]))
+            return list(pool.map(load, by_list.values()))
 
     @cached_property
     def _group_numbers(self) -> dict[tuple[str, str], int]:
         return {(entry["split"], entry["name"]): n for n, (_, entries) in enumerate(self._groups) for entry in entries}
 
     @cached_property
-    def _names(self) -> dict[tuple[str, str], str]:
-        return {(entry["split"], entry["uri"]): entry["name"] for _, entries in self._groups for entry in entries}
+    def _entries(self) -> dict[tuple[str, str], list[FileEntry]]:
+        """By split and URI: the file's entry in each source that has it."""
+        found: dict[tuple[str, str], list[FileEntry]] = {}
+        for entry in (entry for _, entries in self._groups for entry in entries):
+            found.setdefault((entry["split"], entry["uri"]), []).append(entry)
+        return found
 
     @cached_property
     def _stored_paths(self) -> set[str]:
@@ -245,3 +295,7 @@ class PreviousVersion:
             return self.has([*files_of(segment), *shards_of(self.store, segment)])
         except DatasetError:
             return False
+
+
+def _base_name(name: str) -> str:
+    return own_name(name).rpartition("/")[2]

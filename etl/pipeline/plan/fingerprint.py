@@ -13,7 +13,8 @@ from etl.options import Options
 from etl.pipeline.checkpoints import digest
 from etl.sources.base import Format
 from etl.sources.selection import name_of_format
-from etl.spec.model import Spec
+from etl.sources.units import RuledFormat
+from etl.spec.model import Source, Spec
 from etl.storage.credentials import masked_options, masked_spec
 from etl.storage.store import checksum
 
@@ -42,7 +43,8 @@ def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], 
         for name, feature in spec.features.items()
     }
     parts = {
-        SOURCE: [name_of_format(source), masked_options(_given(source))],
+        # Each of `sources` has a digest of its own, which its files carry.
+        SOURCE: "sources" if spec.sources else [name_of_format(source), masked_options(_given(source))],
         SPLIT: [given.get("split"), spec.seed if spec.split and spec.split.is_random else None],
         RULES: [rules, function],
         FILTERS: spec.dumped_rules("filter", "downsample"),
@@ -74,7 +76,8 @@ def unmasked_fingerprints(
         ]
         for name, feature in spec.features.items()
     }
-    parts[SOURCE] = [name_of_format(source), with_stored_secrets(_given(source), stored.get("source", {}))]
+    if not spec.sources:
+        parts[SOURCE] = [name_of_format(source), with_stored_secrets(_given(source), stored.get("source", {}))]
     rules = spec.dumped_rules("map", "function", "derive")
     if "function" in rules and stored.get("function"):
         rules["function"] = with_stored_secrets(rules["function"], stored["function"])
@@ -97,10 +100,25 @@ def differences(before: Fingerprints, after: Fingerprints) -> list[str]:
 
 def resolved(spec: Spec, source: Format) -> dict[str, Any]:
     """The spec with every default filled in, and without secrets."""
-    options: dict[str, Any] = {"path": spec.source.path} if spec.source.path else {}
+    content = spec.model_dump(mode="json", exclude={"source", "sources"})
+    if not isinstance(source, RuledFormat):
+        return masked_spec({"source": _resolved_block(spec.source, source), **content})
+    blocks = {
+        name: _resolved_block(entry, source.format_of(name)) | entry.dumped_rules() | {"weight": entry.weight}
+        for name, entry in spec.sources.items()
+    }
+    return masked_spec({"sources": blocks, **content})
+
+
+def _resolved_block(block: Source, source: Format) -> dict[str, Any]:
+    options: dict[str, Any] = {"path": block.path} if block.path else {}
     options |= {"format": name_of_format(source), **source.model_dump(mode="json")}
-    options |= {"time": spec.source.time} if spec.source.time else {}
-    return masked_spec(spec.model_dump(mode="json") | {"source": options})
+    return options | ({"time": block.time} if block.time else {})
+
+
+def blocks_of(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The sources of a resolved spec, by name. That of `source` is empty."""
+    return spec.get("sources") or {"": spec.get("source", {})}
 
 
 def _given(options: Options) -> dict[str, Any]:

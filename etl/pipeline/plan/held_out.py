@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from etl.pipeline.plan.bind import Binding
+from etl.joins.options import SOURCE
+from etl.pipeline.plan.bind import Binding, words_in_rules
 from etl.pipeline.plan.comparison import Comparison
-from etl.pipeline.plan.fingerprint import SOURCE, SPLIT, resolved
-from etl.pipeline.plan.rule_changes import rules_changed
+from etl.pipeline.plan.fingerprint import SPLIT, blocks_of, resolved
+from etl.pipeline.plan.rule_changes import rules_behind, rules_changed
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.spec.split import TRAIN, Split
 from etl.storage.splits import Identity
@@ -17,7 +18,7 @@ _READING = ("types", "missing", "decimal", "day_first", "encoding", "columns", "
 
 
 def leak_reason(
-    found: Comparison, binding: Binding, identity: Identity, cutoffs: tuple[float, ...] | None
+    found: Comparison, binding: Binding, identities: Mapping[str, Identity], cutoffs: tuple[float, ...] | None
 ) -> str | None:
     """Why all must be fitted afresh. Single rows that move show only once they are read."""
     if found.previous is None:
@@ -32,22 +33,41 @@ def leak_reason(
     if not (split and earlier):
         return None
     names = {name for key, name in split.columns if key != "stratify"}
-    spec = resolved(found.spec, found.snapshot.format)
     if rules_changed(found, binding, names):
         return "the rules for the split's columns have changed"
-    by_identity = split.is_random and not split.groups
-    if by_identity and identity != before.identity:
-        return "the columns that told rows apart are gone"
-    read = (
-        identity.columns if by_identity else [s for name in names for s in binding.transforms.origins.get(name, [name])]
-    )
-    if not found.is_unchanged(SOURCE) and _reading(before.spec["source"], read) != _reading(spec["source"], read):
-        return "the columns that decide the split are read in another way"
+    read = [source for name in names for source in binding.transforms.origins.get(name, [name])]
+    for name, identity in identities.items():
+        if reason := _in_source(found, name, identity if split.is_random and not split.groups else None, read):
+            return reason
     if same_time:
         was = _training_stretch(SplitAssigner(earlier, binding.field), before.cutoffs or ())
         now = _training_stretch(SplitAssigner(split, binding.field), cutoffs or ())
         if now[0] > was[0] or now[1] < was[1]:
             return "a cut-off has moved across rows that were trained on"
+    return None
+
+
+def _in_source(found: Comparison, name: str, identity: Identity | None, read: Collection[str]) -> str | None:
+    """The `identity` decides the split of this source's rows, or else the columns `read` do."""
+    assert found.previous is not None
+    earlier = found.previous.predecessor(name, found.files_of(name))
+    if earlier is None or (earlier != name and earlier in found.source_names):
+        return None
+    if identity and identity != found.previous.identity_of(earlier):
+        return "the columns that told rows apart are gone"
+    if found.is_read_alike(name):
+        return None
+    before = blocks_of(found.previous.manifest.spec)[earlier]
+    now = blocks_of(resolved(found.spec, found.snapshot.format))[name]
+    if not identity:
+        # Which columns a function makes is not recorded.
+        by_function, is_renamed = now.get("function") or before.get("function"), earlier != name and SOURCE in read
+        if by_function or is_renamed or rules_behind(now, read)[0] != rules_behind(before, read)[0]:
+            return f"the rules of the source `{name or earlier}` for the split's columns have changed"
+        read = [*read, *(words_in_rules(found.spec.sources[name]) if name else ())]
+    columns = identity.columns if identity else read
+    if _reading(before, columns) != _reading(now, columns):
+        return "the columns that decide the split are read in another way"
     return None
 
 

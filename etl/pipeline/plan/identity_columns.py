@@ -2,7 +2,7 @@
 that datasets of one source agree on their splits."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -16,7 +16,9 @@ from etl.parsing.typed import is_time
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.fingerprint import SPLIT
+from etl.pipeline.plan.source_format import probed_sources
 from etl.pipeline.prepare.identity import content_hashes
+from etl.rows.transforms import RowTransforms
 from etl.sources.base import Format, Probe, Probing, Request
 from etl.sources.csv.format import AmbiguousValueError, Delimited
 from etl.sources.listing import SourceFile
@@ -42,67 +44,132 @@ _DISTINCT_SHARE, _MOST_COPIES = 0.9, 2
 _LONG_TEXT_BYTES = 40
 
 
-def choose_identity(
+@dataclass(frozen=True)
+class Listed:
+    """The files of one source that a build reads, with their columns as they are before any rule."""
+
+    format: Format
+    files: Sequence[SourceFile]
+    probes: Sequence[Probe]
+    probing: Probing
+    columns: SourceSchema
+    read: pa.Schema
+    """The columns that are read anyway."""
+    labels: set[str]
+    """The columns behind labels, and behind those that say which split a row is in."""
+
+
+def listed_sources(
     found: Comparison,
     binding: Binding,
     columns: SourceSchema,
     files: Sequence[SourceFile],
     probes: Sequence[Probe],
     probing: Probing,
-) -> tuple[Identity, str | None]:
-    """The previous version's identity, or else a new one with a note. `files` are those that the build reads."""
-    source, kept = found.snapshot.format, _kept_identity(found)
-    fields = partial(_fields, source, binding, columns)
-    reads_all = all(group.reason for group in found.groups)
-    present = [name in columns.found for name in kept.columns] if kept and reads_all else []
-    # A table's column that is renamed or dropped leaves every row at once, which would give each a new identity.
-    if kept and (not present or (all(present) if source.has_one_schema else any(present))):
-        return kept, None
-    if found.steps or not _needs_identity(found):
-        return Identity(kind="position" if found.steps else "unused"), None
-    sample = _Sample(source, _units(source, files, probes), probing)
-    identity = _choose(found.spec, _candidates(found.spec, binding, columns), sample, fields)
-    return identity, _note(identity) if _splits_by_identity(found.spec) else None
+) -> dict[str, Listed]:
+    """By name. One of `sources` is left out if none of its files is read."""
+    spec = found.spec
+    aside = [name for key, name in (spec.split.columns if spec.split else ()) if key in ("stratify", "column")]
+    for encoder in binding.encoders:
+        if spec.features[encoder.name].traits.kind in ("label", "target"):
+            aside += encoder.inputs.names
+    labels = _behind(binding.transforms, aside)
+    if not spec.sources:
+        return {"": Listed(found.snapshot.format, files, probes, probing, columns, binding.schema, labels)}
+    return {
+        name: Listed(
+            own.entry.format,
+            own.files,
+            own.probes,
+            own.probing,
+            own.columns,
+            own.read_for(binding.schema),
+            _behind(own.transforms, labels),
+        )
+        for name, own in probed_sources(probes).items()
+    }
 
 
-def identity_schema(source: Format, binding: Binding, columns: SourceSchema, identity: Identity) -> pa.Schema:
-    """The columns that are read for the identity alone."""
-    fields = _fields(source, binding, columns, identity)
-    return pa.schema(field for field in fields if field.name not in binding.schema.names)
+def choose_identities(found: Comparison, sources: Mapping[str, Listed]) -> tuple[dict[str, Identity], list[str]]:
+    """By source: its identity in the previous version, or else a new one. Also returns notes on the new ones."""
+    identities, notes, by_uri = {}, [], dict[str, Identity]()
+    for name in sorted(found.source_names):
+        kept, own, uris = _kept_identity(found, name), sources.get(name), [file.uri for file in found.files_of(name)]
+        if kept and not (own and found.reads_all(name) and _is_gone(kept, own)):
+            identity = kept
+        elif found.steps or not own or not _needs_identity(found, name):
+            identity = Identity(kind="position" if found.steps else "unused")
+        elif shared := next(filter(None, map(by_uri.get, uris)), None):
+            # A row of a file that two sources read must fall into one split.
+            identity = shared
+        else:
+            sample = _Sample(own.format, _units(own.format, own.files, own.probes), own.probing)
+            identity = _choose(found.spec, _candidates(own), sample, partial(_fields, own))
+            identity = identity.model_copy(update={"salt": name}) if identity.kind == "id" else identity
+            if note := _splits_by_identity(found.spec) and _note(identity):
+                notes.append(f"In `{name}`: {note}" if name else note)
+        identities[name] = identity
+        by_uri |= dict.fromkeys(uris if name and identity.kind != "unused" else (), identity)
+    return {name: identities[name] for name in found.source_names}, notes
 
 
-def _needs_identity(found: Comparison) -> bool:
+def common_identity(identities: Mapping[str, Identity]) -> Identity:
+    """That of `source`. For `sources`, only the kind that lets a build follow the rows of all least well."""
+    kinds = {identity.kind for identity in identities.values()}
+    least_first: tuple[IdentityKind, ...] = ("position", "numbered", "content", "id", "unused")
+    return identities.get("") or Identity(kind=next(kind for kind in least_first if kind in kinds))
+
+
+def identity_schemas(sources: Mapping[str, Listed], identities: Mapping[str, Identity]) -> dict[str, pa.Schema]:
+    """By source: the columns that are read for the identity alone. One of `sources` lists the others too."""
+    return {
+        name: pa.schema(field for field in _fields(own, identities[name]) if name or field.name not in own.read.names)
+        for name, own in sources.items()
+    }
+
+
+def _is_gone(identity: Identity, source: Listed) -> bool:
+    """A table's column that is renamed or dropped leaves every row at once, which would give each a new identity."""
+    present = [name in source.columns.found for name in identity.columns]
+    return bool(present) and not (all(present) if source.format.has_one_schema else any(present))
+
+
+def _behind(transforms: RowTransforms, names: Iterable[str]) -> set[str]:
+    return {source for name in names for source in transforms.origins.get(name, [name])}
+
+
+def _needs_identity(found: Comparison, source: str) -> bool:
     spec = found.spec
     features = any(feature.traits.identity for feature in spec.features.values())
-    return _splits_by_identity(spec) or bool(spec.downsample) or features or found.may_move_rows
+    return _splits_by_identity(spec) or bool(spec.downsample) or features or found.may_move_rows_of(source)
 
 
-def _kept_identity(found: Comparison) -> Identity | None:
-    if found.previous is None:
+def _kept_identity(found: Comparison, source: str) -> Identity | None:
+    if found.previous is None or (before := found.previous.predecessor(source, found.files_of(source))) is None:
         return None
-    earlier, split = found.previous.manifest.identity, found.spec.split
+    earlier, split = found.previous.identity_of(before), found.spec.split
     if earlier.kind == "position":
         # Rows of format 1 keep their splits. So do its cut-offs, unless `retain` would then leave no training rows.
         splits = split and (split.is_random or (split.moves_forward and not found.spec.retain))
         return earlier if found.is_unchanged(SPLIT) and (splits or found.spec.downsample) else None
-    return earlier if earlier.kind != "unused" and _needs_identity(found) and found.same_parts else None
+    return earlier if earlier.kind != "unused" and _needs_identity(found, source) and found.same_parts else None
 
 
 def _splits_by_identity(spec: Spec) -> bool:
     return bool(spec.split and spec.split.is_random and not spec.split.groups)
 
 
-def _fields(source: Format, binding: Binding, columns: SourceSchema, identity: Identity) -> pa.Schema:
+def _fields(source: Listed, identity: Identity) -> pa.Schema:
     """How the identity's columns are read. One that nothing else reads must not stop a build, so it may be text."""
 
     def field(name: str) -> pa.Field:
-        if name in binding.schema.names:
-            return binding.schema.field(name)
-        kind = _type_of(columns, name)
-        as_text = kind is None or (isinstance(source, Delimited) and (name in identity.times or is_time(kind)))
+        if name in source.read.names:
+            return source.read.field(name)
+        kind = _type_of(source.columns, name)
+        as_text = kind is None or (isinstance(source.format, Delimited) and (name in identity.times or is_time(kind)))
         return pa.field(name, pa.string() if as_text else kind)
 
-    return pa.schema(field(name) for name in identity.columns if name in columns.names)
+    return pa.schema(field(name) for name in identity.columns if name in source.columns.names)
 
 
 def _type_of(columns: SourceSchema, name: str) -> pa.DataType | None:
@@ -112,19 +179,14 @@ def _type_of(columns: SourceSchema, name: str) -> pa.DataType | None:
         return None
 
 
-def _candidates(spec: Spec, binding: Binding, columns: SourceSchema) -> dict[str, pa.DataType]:
+def _candidates(source: Listed) -> dict[str, pa.DataType]:
     """The source's own columns, but for labels and those that say which split a row is in."""
-    aside = [name for key, name in (spec.split.columns if spec.split else ()) if key in ("stratify", "column")]
-    for encoder in binding.encoders:
-        if spec.features[encoder.name].traits.kind in ("label", "target"):
-            aside += encoder.inputs.names
-    origins = {source for name in aside for source in binding.transforms.origins.get(name, [name])}
-    names = set(columns.names)
+    columns, names = source.columns, set(source.columns.names)
     kinds = {
         name: _type_of(columns, name)
         for name in columns.names
         if not _UNSTEADY.fullmatch(name) and not ("." in name and root_of(name.rpartition(".")[0], names))
-        if name not in origins or _ID.fullmatch(name)
+        if name not in source.labels or _ID.fullmatch(name)
     }
     return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null())}
 

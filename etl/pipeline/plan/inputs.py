@@ -31,6 +31,7 @@ def describe_files(files: Sequence[SourceFile]) -> list[FileEntry]:
     return [
         {"uri": str(file), "name": file.name, "split": file.split, "size_bytes": file.size_bytes, "stamp": file.stamp}
         | ({"companions": describe_files(file.sidecars)} if file.sidecars else {})
+        | ({"source": file.source, "recipe": file.recipe} if file.source else {})
         for file in files
     ]
 

@@ -16,7 +16,7 @@ from etl.parsing.number_formats import Examples
 from etl.parsing.times import NO_TIME
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord, layout_of
-from etl.pipeline.joins.work import for_table
+from etl.pipeline.joins.work import block_of_table, for_block
 from etl.pipeline.plan.forgotten_times import check_forgotten_times, check_whole_days
 from etl.pipeline.plan.number_columns import rule_formats, with_formats
 from etl.pipeline.plan.table_changes import definitions_of
@@ -155,5 +155,6 @@ def _habits(table: ListedTable, inputs: pa.Schema, probing: Probing) -> dict[str
 
 def _notes(table: ListedTable, inputs: pa.Schema, probing: Probing) -> Iterator[str]:
     guesses = {name: note for probe in reversed(table.probes(probing)) for name, note in probe.notes.items()}
-    notes = (for_table(table.name, guesses[name]) for name in (WHOLE_FILE, *inputs.names) if name in guesses)
+    block = block_of_table(table.name)
+    notes = (for_block(block, guesses[name]) for name in (WHOLE_FILE, *inputs.names) if name in guesses)
     return (f"In `{table.name}`: {note}" for note in notes)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from etl.errors import listed
+from etl.features.state import SourceState
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import ReusedFit
 from etl.pipeline.plan.bind import Binding, bind
@@ -16,10 +17,12 @@ from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
-from etl.pipeline.plan.identity_columns import choose_identity, identity_schema
-from etl.pipeline.plan.reuse import known_types, parse_options_of, pinned_columns, reused_fit, stores_other_types
+from etl.pipeline.plan.identity_columns import choose_identities, common_identity, identity_schemas, listed_sources
+from etl.pipeline.plan.reuse import merged_parse_options, pinned_columns, reused_fit, stores_other_types
 from etl.pipeline.plan.rule_changes import joins_changed
 from etl.pipeline.plan.segments import SegmentCutter
+from etl.pipeline.plan.source_columns import check_columns, retyped, source_notes, source_states
+from etl.pipeline.plan.source_format import probed_sources
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.plan.timeline import follow_time
@@ -27,7 +30,7 @@ from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile
-from etl.sources.schema import SourceSchema
+from etl.sources.schema import SourceSchema, known_types
 from etl.sources.selection import no_rows_error
 from etl.sources.units import Unit
 from etl.spec.load import LoadedSpec
@@ -51,11 +54,17 @@ class Plan(Comparison):
     """The source columns that the first step reads."""
     parse_options: dict[str, tuple[str, ...]]
     """By column of delimited text that is read: how its cells are parsed."""
-    identity: Identity
+    source_states: dict[str, SourceState]
+    identities: dict[str, Identity]
+    """By source."""
     timeline: Timeline | None
     cutoffs: tuple[float, ...] | None
     newest_row: str | None
     notes: list[str]
+
+    @property
+    def identity(self) -> Identity:
+        return common_identity(self.identities)
 
     @property
     def lists_rows(self) -> bool:
@@ -121,6 +130,7 @@ def make_plan(
         return current
 
     is_current = reason is None and found.newest is not None and found.newest.complete
+    is_current = is_current and found.newest is not None and found.newest.sources.keys() == found.weights.keys()
     if is_current and not problems and not any(group.reason for group in found.groups):
         return found
     if reason is None and found.previous:
@@ -144,20 +154,24 @@ def _refit_reason(plan: Plan) -> str | None:
 
 
 def _all_rebuilt(found: Comparison, reason: str) -> Comparison:
-    """All files in one group. Those that a stratified split of format 1 has divided stay apart, with their cuts."""
+    """Each source's files in one group. Those that a stratified split of format 1 has divided stay apart."""
     apart = [group for group in found.groups if group.strata and found.is_unchanged(SPLIT) and found.limit is None]
-    others = {(file.split, file.uri) for group in apart for file in group.files}
-    others |= {(old.file.split, old.file.uri) for old in found.expired}
-    files = [file for file in found.snapshot.files if (file.split, file.uri) not in others]
-    numbers = tuple(number for group in found.groups if group not in apart for number in group.numbers)
-    groups = [*apart, FileGroup(files, numbers=numbers)] if files or numbers else apart
+    others = {(file.split, file.key) for group in apart for file in group.files}
+    others |= {(old.file.split, old.file.key) for old in found.expired}
+    groups, rest = list(apart), [group for group in found.groups if group not in apart]
+    for source in dict.fromkeys([*found.source_names, *(group.source for group in rest)]):
+        files = [file for file in found.files_of(source) if (file.split, file.key) not in others]
+        numbers = tuple(number for group in rest if group.source == source for number in group.numbers)
+        groups += [FileGroup(files, numbers=numbers)] if files or numbers else []
     return replace(found, groups=[replace(group, reason=reason, again=False) for group in groups])
 
 
 def with_line_limit(found: Comparison, groups: list[FileGroup], executor: Executor) -> list[FileGroup]:
     largest = max((file.size_bytes for group in groups if group.reason for file in group.files), default=0)
+    formats = [found.snapshot.format.format_of(group.source) for group in groups if group.files]
+    is_text = any(isinstance(own, TextFormat) for own in formats)
     # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
-    if not isinstance(found.snapshot.format, TextFormat) or not (executor.is_local or largest > _SHORT_FILE_BYTES):
+    if not is_text or not (executor.is_local or largest > _SHORT_FILE_BYTES):
         return groups
     longest = min(executor.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
     return [
@@ -201,30 +215,43 @@ def _plan(
         found.tables,
         record and record.of_files({(file.split, file.name) for group in found.groups for file in group.files}),
     )
-    by_uri = {file.uri: probe for file, probe in zip(files, probes, strict=True)}
+    sources = probed_sources(probes)
+    check_columns(found, binding, sources, problems)
+    by_key = {file.key: probe for file, probe in zip(files, probes, strict=True)}
     if not any(probe.parts for probe in probes) and all(group.reason for group in found.groups) and not found.expired:
         raise no_rows_error(found.snapshot.files)
-    identity, note = choose_identity(found, binding, columns, files, probes, probing)
-    cutter = SegmentCutter(found, by_uri, binding.encoders, identity_schema(source, binding, columns, identity))
-    timed = follow_time(found, binding, cutter, probing, identity.kind == "position", scanned)
+    unruled = listed_sources(found, binding, columns, files, probes, probing)
+    states = source_states(found, binding, sources)
+    identities, notes = choose_identities(found, unruled)
+    for name in (name for name in sources if not found.reads_all(name)):
+        is_other = found.previous and identities[name].columns != found.previous.identity_of(name).columns
+        if reason := "rows are told apart in another way now" if is_other else retyped(sources[name], states[name]):
+            groups = [
+                replace(g, reason=g.reason or reason, again=False) if g.source == name else g for g in found.groups
+            ]
+            return replace(found, groups=groups)
+    cutter = SegmentCutter(found, by_key, binding.encoders, identity_schemas(unruled, identities))
+    timed = follow_time(found, binding, cutter, probing, common_identity(identities).kind == "position", scanned)
     if not timed.is_final:
         return timed.found
-    found = replace(timed.found, leak=found.leak or leak_reason(found, binding, identity, timed.cutoffs))
+    found = replace(timed.found, leak=found.leak or leak_reason(found, binding, identities, timed.cutoffs))
     rejoined = joins_changed(found, binding)
     reused = reused_fit(
         spec, found.fingerprints, binding, found.previous, found.corrections, found.leak, joins_changed=rejoined
     )
+    habits = found.previous.state.habits if found.previous and found.previous.state else {}
     return Plan(
         **vars(found),
         binding=binding,
         reused=reused,
         step_inputs=step_inputs,
-        parse_options=parse_options_of(binding, probes, found.previous),
-        identity=identity,
+        parse_options={} if spec.sources else merged_parse_options(binding.schema.names, probes, habits),
+        source_states=states,
+        identities=identities,
         timeline=timed.timeline,
         cutoffs=timed.cutoffs,
         newest_row=timed.newest_row,
-        notes=[*_notes(found, binding, columns, files, probes), *([note] if note else []), *timed.notes],
+        notes=[*_notes(found, binding, columns, files, probes), *notes, *timed.notes],
     )
 
 
@@ -234,7 +261,12 @@ def _notes(
     yield from binding.notes
     guesses = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
     yield from dict.fromkeys(guesses[name] for name in (WHOLE_FILE, *binding.schema.names) if name in guesses)
-    if files and (absent := [name for name in binding.schema.names if name not in columns.found]):
+    yield from source_notes(binding, probed_sources(probes))
+    if (
+        files
+        and not found.spec.sources
+        and (absent := [name for name in binding.schema.names if name not in columns.found])
+    ):
         yield f"No file that was read has {listed(absent)}, which is missing in all their rows."
     if empty := [str(file) for file, probe in zip(files, probes, strict=True) if not probe.parts]:
         yield f"These files have no rows: {listed(empty, 3)}."

@@ -1,7 +1,7 @@
 """Decide which of the previous version's fitted state a build reuses, and why it fits the rest afresh."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -55,12 +55,6 @@ def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categor
     ]
     habits = previous.state.habits if previous and previous.state else {}
     return Categorical(patterns, {name for name, options in habits.items() if CODES in options})
-
-
-def known_types(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
-    """The types of the last version's columns, with text for the numbers that new files show to be codes."""
-    codes = {name for probe in probes for name, options in probe.parse_options.items() if CODES in options}
-    return pa.schema(field.with_type(pa.string()) if field.name in codes else field for field in known)
 
 
 def reused_fit(
@@ -166,21 +160,21 @@ def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> No
                 )
 
 
-def parse_options_of(
-    binding: Binding, probes: Sequence[Probe], previous: PreviousVersion | None
+def merged_parse_options(
+    names: Sequence[str], probes: Sequence[Probe], earlier: Mapping[str, Collection[str]]
 ) -> dict[str, tuple[str, ...]]:
     """The parse options of the columns that are read, in the files of this build or of an earlier one."""
     latest = [probe.parse_options for probe in probes if probe.parse_options]
     restated = {name for by_column in latest for name in by_column}
     options: dict[str, set[str]] = {}
-    for name, stored in (previous.state.habits if previous and previous.state else {}).items():
+    for name, stored in earlier.items():
         # These options follow from the spec, which may have changed, so the files of this build state them afresh.
         options[name] = {
             option for option in stored if name not in restated or not option.startswith((CODES, YEARS_FROM))
         }
     for name, found in (pair for by_column in latest for pair in by_column.items()):
         options.setdefault(name, set()).update(found)
-    return {name: tuple(sorted(options[name])) for name in binding.schema.names if name in options}
+    return {name: tuple(sorted(options[name])) for name in names if name in options}
 
 
 def stores_other_types(

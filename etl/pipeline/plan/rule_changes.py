@@ -28,15 +28,15 @@ def joins_changed(found: Comparison, binding: Binding) -> bool:
 def _own_rules_changed(found: Comparison, binding: Binding, names: Collection[str]) -> tuple[bool, set[str]]:
     assert found.previous is not None
     before, now = found.previous.manifest.spec, resolved(found.spec, found.snapshot.format)
-    rules, words = _rules_behind(now, names)
+    rules, words = rules_behind(now, names)
     same_function = found.is_unchanged(RULES) and found.is_unchanged(FUNCTION_INPUTS)
     # Which columns an earlier function made is not recorded.
     lost_function = bool(before.get("function")) and before["function"] != now["function"]
     by_function = lost_function or not words.isdisjoint(map(str.casefold, binding.transforms.returned))
-    return rules != _rules_behind(before, names)[0] or (by_function and not same_function), words
+    return rules != rules_behind(before, names)[0] or (by_function and not same_function), words
 
 
-def _rules_behind(spec: Mapping[str, Any], names: Collection[str]) -> tuple[list[dict[str, Any]], set[str]]:
+def rules_behind(spec: Mapping[str, Any], names: Collection[str]) -> tuple[list[dict[str, Any]], set[str]]:
     """The entries of `derive` and `map` that make these columns, and the words that may name columns behind them."""
     words, derive = set(map(str.casefold, names)), {}
     for name, text in reversed((spec.get("derive") or {}).items()):

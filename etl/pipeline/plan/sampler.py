@@ -6,6 +6,7 @@ Like units, the ranges follow from the input and the spec alone.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 
@@ -28,9 +29,9 @@ class InputSampler:
 
     def __init__(self, source: Format, units: Sequence[Unit], request: Request, encoders: Sequence[Encoder]) -> None:
         self._source, self._request = source, request
-        by_split: dict[str, list[FileRange]] = {TRAIN: []}
+        by_split: dict[tuple[str, str], list[FileRange]] = {(unit.ranges[0].file.source, TRAIN): [] for unit in units}
         for file_range in (file_range for unit in units if unit.share == 0 for file_range in unit.ranges):
-            by_split.setdefault(file_range.file.split, []).extend(
+            by_split.setdefault((file_range.file.source, file_range.file.split), []).extend(
                 replace(file_range, parts=[part]) for part in file_range.parts
             )
         ranked = [
@@ -46,7 +47,8 @@ class InputSampler:
 
     def limit(self, records: int) -> None:
         """Keep only so many records: the first few of several parts."""
-        share = -(-records // min(_PLACES, len(self._ranges)))
+        sources = len({file_range.file.source for file_range in self._ranges})
+        share = -(-records // min(max(_PLACES, 2 * sources), len(self._ranges)))
         while True:
             chosen, left = [], records
             counts = self._counted(share)
@@ -54,10 +56,17 @@ class InputSampler:
                 chosen.append(replace(entry[0], take=min(entry[1], left)))
                 left -= min(entry[1], left)
             # Some parts were short. Unless all were, the others make up for them.
-            if not left or all(file_range.take != share for file_range in chosen):
+            if not left or not (full := sum(file_range.take == share for file_range in chosen)):
                 self._ranges = [file_range for file_range in chosen if file_range.take]
                 return
-            share += max(left, share // 4)
+            # A large step would leave the last source nothing.
+            share += -(-left // full) if sources > 1 else max(left, share // 4)
+
+    def of(self, source: str) -> "InputSampler":
+        """The ranges of one source."""
+        own = copy(self)
+        own._ranges = [file_range for file_range in self._ranges if file_range.file.source == source]
+        return own
 
     def whole(self) -> list[Unit]:
         return self._units(self._ranges)
@@ -108,7 +117,7 @@ class InputSampler:
             if (rows := file_range.parts[0].rows) is not None:
                 return min(rows, most)
             chunks = read_unit(self._source, Unit([replace(file_range, take=most)]), self._request)
-            return sum(chunk.rows.num_rows + len(chunk.bad) for chunk in chunks)
+            return sum(chunk.records for chunk in chunks)
 
         ranges = iter(self._ranges)
         with ThreadPoolExecutor(_PLACES) as pool:

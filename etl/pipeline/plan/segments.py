@@ -1,7 +1,7 @@
 """Divide the files that a build reads into segments, and those into units."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -18,9 +18,10 @@ from etl.sources.units import Unit, cut_units
 class SegmentCutter:
     found: Comparison
     probes: dict[str, Probe]
-    """By URI."""
+    """By the files' keys."""
     encoders: Sequence[Encoder]
-    identity_schema: pa.Schema
+    identity_schemas: Mapping[str, pa.Schema]
+    """By source."""
 
     @property
     def most_bytes(self) -> int | None:
@@ -29,20 +30,20 @@ class SegmentCutter:
         return None if found.limit is not None or found.stream or found.steps else found.spec.segment_size
 
     def size_bytes(self, files: Sequence[SourceFile]) -> int:
-        return sum(part.size_bytes for file in files for part in self.probes[file.uri].parts)
+        return sum(part.size_bytes for file in files for part in self.probes[file.key].parts)
 
     def units(self, files: Sequence[SourceFile]) -> list[Unit]:
         needs = [encoder.needs for encoder in self.encoders]
         unit_rows = min((need.unit_rows for need in needs if need.unit_rows), default=None)
         unit_bytes = min(need.unit_bytes for need in needs)
-        return cut_units(files, [self.probes[file.uri] for file in files], unit_bytes, unit_rows)
+        return cut_units(files, [self.probes[file.key] for file in files], unit_bytes, unit_rows)
 
     def segment(self, group: FileGroup, files: list[SourceFile]) -> SegmentPlan:
         """A segment of some of the group's files."""
         strata = (
             group.strata if group.strata and self.found.previous and self.found.previous.has([group.strata]) else None
         )
-        return SegmentPlan(files, self.units(files), strata, self.identity_schema, group.again)
+        return SegmentPlan(files, self.units(files), strata, self.identity_schemas[group.source], group.again)
 
     def segments(self, group: FileGroup, files: list[SourceFile]) -> list[SegmentPlan]:
         """Each is drawn from across the list of files, and so is a fair sample of them."""

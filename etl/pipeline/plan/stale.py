@@ -6,7 +6,7 @@ from dataclasses import replace
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
-from etl.pipeline.plan.identity_columns import identity_schema
+from etl.pipeline.plan.identity_columns import identity_schemas, listed_sources
 from etl.pipeline.plan.plan import Plan, with_line_limit
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.time_scan import stored_sketch
@@ -39,11 +39,11 @@ def stale_segments(
 
 def _reopened(plan: Plan, group: FileGroup, executor: Executor, progress: Progress) -> FileGroup:
     source, [group] = plan.snapshot.format, with_line_limit(plan, [group], executor)
-    probes = source.probe_all(group.files, replace(plan.probing(executor, progress), known=plan.binding.schema))
+    probing = replace(plan.probing(executor, progress), known=plan.binding.schema)
+    probes = source.probe_all(group.files, probing)
     columns = SourceSchema(group.files, [probe.schema for probe in probes])
-    by_uri = {file.uri: probe for file, probe in zip(group.files, probes, strict=True)}
-    cutter = SegmentCutter(
-        plan, by_uri, plan.binding.encoders, identity_schema(source, plan.binding, columns, plan.identity)
-    )
+    by_key = {file.key: probe for file, probe in zip(group.files, probes, strict=True)}
+    listed = listed_sources(plan, plan.binding, columns, group.files, probes, probing)
+    cutter = SegmentCutter(plan, by_key, plan.binding.encoders, identity_schemas(listed, plan.identities))
     times, sketch = united(stored.times for stored in group.stored), stored_sketch(plan.store, group.stored)
     return replace(group, new=(replace(cutter.segment(group, group.files), times=times, sketch=sketch),))

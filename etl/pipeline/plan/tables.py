@@ -10,7 +10,7 @@ from etl.errors import InputError
 from etl.joins.options import SOURCE, JoinOptions
 from etl.pipeline.checkpoints import digest, stamp_of
 from etl.pipeline.joins.tables import TableUnits
-from etl.pipeline.joins.work import Reading, errors_of_table
+from etl.pipeline.joins.work import Reading, block_of_table, errors_of_block
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files
 from etl.rows.expression import column_tokens
@@ -22,7 +22,7 @@ from etl.sources.selection import name_of_format
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
 from etl.spec.load import LoadedSpec
-from etl.spec.model import Spec, Table
+from etl.spec.model import SourceEntry, Spec, Table
 from etl.spec.open_source import open_source, snapshot_key
 from etl.spec.problems import Problems
 from etl.steps.registry import steps_for
@@ -54,7 +54,7 @@ class ListedTable:
 
     def probes(self, probing: Probing) -> list[Probe]:
         if not self._probes:
-            with errors_of_table(self.name):
+            with errors_of_block(block_of_table(self.name)):
                 self._probes.extend(self.reading.format.probe_all(self.files, self.probing(probing)))
         return self._probes
 
@@ -133,7 +133,7 @@ def list_tables(
     for name, table in spec.tables.items():
         key = snapshot_key(keys := ("tables", name))
         files = open_source(table, keys, problems, spec.output, folder=loaded.folder, previous=previous.get(key))
-        found, code = files.snapshot(), _function(name, table, loaded.folder, problems)
+        found, code = files.snapshot(), block_function(table, loaded.folder, problems.within(keys))
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
         tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))
         snapshots[key] = found.read_at
@@ -172,11 +172,11 @@ def _listed(
     return ListedTable(name, source, Reading(snapshot.format, options), files, function)
 
 
-def _function(name: str, table: Table, folder: str, problems: Problems) -> LoadedFunction | None:
+def block_function(table: Table | SourceEntry, folder: str, problems: Problems) -> LoadedFunction | None:
     try:
         named = table.function
         return load_function(named.call, folder, named.files, table.storage_options) if named else None
     except ValueError as error:
-        problems.add(("tables", name, "function"), f"`function`: {error}.")
+        problems.add(("function",), f"`function`: {error}.")
         problems.check()
         raise

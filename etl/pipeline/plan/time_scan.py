@@ -55,16 +55,16 @@ class TimeScan:
         return cls(found.snapshot.format, request, axes, rules, inputs, found.function)
 
     def ranges(self, unit: Unit) -> dict[str, TimeRanges]:
-        """By the URI of each of the unit's files."""
-        uris = {span.number: span.file.uri for span in unit.ranges}
-        found: dict[str, TimeRanges] = {uri: {} for uri in uris.values()}
+        """By the key of each of the unit's files."""
+        keys = {span.number: span.file.key for span in unit.ranges}
+        found: dict[str, TimeRanges] = {file_key: {} for file_key in keys.values()}
         for numbers, by_key in self._times(unit):
             present, starts = np.unique(numbers, return_index=True)
             for key, times in by_key.items() if len(numbers) else ():
                 lows, highs = np.fmin.reduceat(times, starts).tolist(), np.fmax.reduceat(times, starts).tolist()
                 for number, low, high in zip(present.tolist(), lows, highs, strict=True):
                     if low == low:
-                        found[uris[number]] = united([found[uris[number]], {key: (low, high)}])
+                        found[keys[number]] = united([found[keys[number]], {key: (low, high)}])
         return found
 
     def sketch(self, units: Sequence[Unit], horizon: float | None) -> Sketch:

@@ -19,6 +19,7 @@ from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.plan.segments import SegmentCutter
+from etl.pipeline.plan.sources import by_source
 from etl.pipeline.plan.time_scan import TimeScan, merged, stored_sketch
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.pipeline.prepare.time_axis import TimeAxis
@@ -117,40 +118,40 @@ class _Follower:
         if span is None or not (found.spec.retain or (split and split.last)):
             return None
         files = (file for group in found.groups if group.reason for file in group.files)
-        holder = next((file for file in files if self.scanned[file.uri].get(key, (0, None))[1] == span[1]), None)
+        holder = next((file for file in files if self.scanned[file.key].get(key, (0, None))[1] == span[1]), None)
         axis = self.scan.axes[key]
         return f"The newest row is in {holder}, and has `{axis.name}` {axis.shown(span[1])}." if holder else None
 
     def _scan_ranges(self) -> None:
         groups = [group for group in self.found.groups if group.reason]
         for group in (group for group in groups if group.again and len(group.files) == 1):
-            self.scanned[group.files[0].uri] = united(segment.times for segment in group.stored)
+            self.scanned[group.files[0].key] = united(segment.times for segment in group.stored)
         files = [file for group in groups for file in group.files]
-        unknown = [file for file in files if file.uri not in self.scanned]
-        self.scanned.update({file.uri: {} for file in unknown})
+        unknown = [file for file in files if file.key not in self.scanned]
+        self.scanned.update({file.key: {} for file in unknown})
         tasks = [partial(self.scan.ranges, unit) for unit in self._units(unknown)]
-        for uri, times in (pair for part in self.probing.run("find times", tasks) for pair in part.items()):
-            self.scanned[uri] = united([self.scanned[uri], times])
+        for file_key, times in (pair for part in self.probing.run("find times", tasks) for pair in part.items()):
+            self.scanned[file_key] = united([self.scanned[file_key], times])
 
     def _units(self, files: Sequence[SourceFile]) -> list[Unit]:
         """The units to scan. The cut-offs of a sample are those of its own rows."""
-        units, limit = (
-            [replace(unit, shares=1) for unit in self.cutter.units(files) if not unit.share],
-            self.found.limit,
-        )
-        if limit is None or self.found.spec.retain or not units:
+        limit, sources = None if self.found.spec.retain else self.found.limit, {file.source for file in files}
+        # A sample is drawn from all sources together.
+        drawn = [files] if limit is None else [group.files for group in self.found.groups if group.reason]
+        units = [replace(unit, shares=1) for own in drawn for unit in self.cutter.units(own) if not unit.share]
+        if limit is None or not units:
             return units
         sampler = InputSampler(self.scan.source, units, self.scan.request, self.cutter.encoders)
         sampler.limit(limit)
-        return sampler.whole()
+        return [unit for source in sorted(sources) for unit in sampler.of(source).whole()]
 
     def _times_of(self, group: FileGroup) -> TimeRanges:
-        if group.reason and all(file.uri in self.scanned for file in group.files):
-            return united(self.scanned[file.uri] for file in group.files)
+        if group.reason and all(file.key in self.scanned for file in group.files):
+            return united(self.scanned[file.key] for file in group.files)
         return united(segment.times for segment in group.stored)
 
     def _waits(self, found: Comparison) -> bool:
-        return any(file.uri not in self.cutter.probes for group in found.groups if group.reason for file in group.files)
+        return any(file.key not in self.cutter.probes for group in found.groups if group.reason for file in group.files)
 
     def _retained(self) -> tuple[Comparison, Timeline, list[str]]:
         found, axis, retain = self.found, self.scan.axes[RETAIN_TIME], self.found.spec.retain or ""
@@ -164,9 +165,9 @@ class _Follower:
         for group in found.groups:
             low, high = self._times_of(group).get(RETAIN_TIME, (np.inf, np.inf))
             if group.reason:
-                latest = {file.uri: self.scanned[file.uri].get(RETAIN_TIME, (0, np.inf))[1] for file in group.files}
-                expired += [ExpiredFile(file, latest[file.uri]) for file in group.files if latest[file.uri] < horizon]
-                group = replace(group, files=[file for file in group.files if latest[file.uri] >= horizon])
+                latest = {file.key: self.scanned[file.key].get(RETAIN_TIME, (0, np.inf))[1] for file in group.files}
+                expired += [ExpiredFile(file, latest[file.key]) for file in group.files if latest[file.key] < horizon]
+                group = replace(group, files=[file for file in group.files if latest[file.key] >= horizon])
             elif high < horizon:
                 expired += [ExpiredFile(file, high) for file in group.files]
                 group = replace(group, files=[], reason=f"all its rows are older than {edge}")
@@ -174,7 +175,7 @@ class _Follower:
                 group = replace(group, reason=f"the retained rows now begin at {edge}", again=True)
             groups.append(group)
         if back := [old.file for old in found.expired if old.latest >= horizon]:
-            groups.append(FileGroup(back, reason=f"the retained rows now begin at {edge}"))
+            groups += by_source([FileGroup(back, reason=f"the retained rows now begin at {edge}")])
         timeline = Timeline(horizon=horizon, period=length / _RETAINED_PERIODS)
         return replace(found, groups=groups, expired=expired), timeline, [f"Rows are retained from {edge}."]
 
@@ -182,11 +183,11 @@ class _Follower:
         """The group's files in segments by the periods in which they end."""
         by_period: dict[object, list[SourceFile]] = {}
         for file in group.files if group.reason else ():
-            times = self.scanned[file.uri]
+            times = self.scanned[file.key]
             period = timeline.period_of(times), times[SPLIT_TIME][1] // width if width and SPLIT_TIME in times else None
             by_period.setdefault(self.cutter.most_bytes and period, []).append(file)
         segments = [segment for files in by_period.values() for segment in self.cutter.segments(group, files)]
-        return [replace(new, times=united(self.scanned[file.uri] for file in new.files)) for new in segments]
+        return [replace(new, times=united(self.scanned[file.key] for file in new.files)) for new in segments]
 
     def _cutoffs(
         self,
@@ -253,9 +254,9 @@ class _Follower:
         return [members[0] if len(members) == 1 else self._union(group, members) for members in sets]
 
     def _union(self, group: FileGroup, members: list[SegmentPlan]) -> SegmentPlan:
-        uris = {file.uri for member in members for file in member.files}
+        keys = {file.key for member in members for file in member.files}
         sketches = [member.sketch for member in members if member.sketch]
-        segment = self.cutter.segment(group, [file for file in group.files if file.uri in uris])
+        segment = self.cutter.segment(group, [file for file in group.files if file.key in keys])
         times = united(member.times for member in members)
         return replace(segment, times=times, sketch=merged(sketches) if sketches else None)
 

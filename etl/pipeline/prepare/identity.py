@@ -37,7 +37,7 @@ def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: i
     for name in identity.columns:
         if (values := columns.get(name)) is not None:
             total += _named(name, _time_hashes(values) if name in identity.times else _cell_hashes(values))
-    return total
+    return _named(identity.salt, total) if identity.salt else total
 
 
 def value_hashes(values: pa.Array, hash_texts: Callable[[pa.Array], np.ndarray] = hashes_of) -> np.ndarray:

@@ -14,7 +14,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
 from etl.sources.units import POSITION_BITS, Chunk, Unit
-from etl.spec.model import Spec
+from etl.spec.model import Source, Spec
 from etl.storage.arrays import from_values
 from etl.storage.filesystems import protocol_of, without_secrets
 from etl.storage.links import Links
@@ -29,13 +29,13 @@ class LinkedFiles:
     """Loads the files that one unit's rows name."""
 
     def __init__(self, context: BuildContext, unit: Unit) -> None:
-        self._context = context
+        self._context, self._block = context, context.spec.block_of(unit.ranges[0].file.source)
         self._folders = {file_range.number: posixpath.dirname(file_range.file.uri) for file_range in unit.ranges}
         self._stamps: dict[str, str] = {}
 
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
         """Yield parts of `chunk` with their loaded files, cut so that each part fits in memory."""
-        links = _links(self._context.spec, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        links = _links(self._block, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
         for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
             bad = [] if start else chunk.bad
             yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded
@@ -52,15 +52,17 @@ class LinkedFiles:
         return (put(self._context.pending, "inputs/linked", ".parquet", sink.getvalue(), durable=False),)
 
 
-def links_unchanged(spec: Spec, store: Store, executor: Executor, progress: Progress, refs: Sequence[FileRef]) -> bool:
+def links_unchanged(
+    spec: Spec, store: Store, executor: Executor, progress: Progress, source: str, refs: Sequence[FileRef]
+) -> bool:
     if len(refs) <= _LISTS_PER_TASK:
-        return lists_unchanged(spec, store, refs)
+        return lists_unchanged(spec, source, store, refs)
     starts = range(0, len(refs), _LISTS_PER_TASK)
-    tasks = [partial(lists_unchanged, spec, store, refs[start : start + _LISTS_PER_TASK]) for start in starts]
+    tasks = [partial(lists_unchanged, spec, source, store, refs[start : start + _LISTS_PER_TASK]) for start in starts]
     return all(executor.run("plan: linked files", tasks, progress))
 
 
-def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
+def lists_unchanged(spec: Spec, source: str, store: Store, refs: Sequence[FileRef]) -> bool:
     """Whether every file in these lists is as it was, or still absent."""
     # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
     logins = {without_secrets(url): url for url in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
@@ -73,7 +75,7 @@ def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
         listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
         uris = (with_login(uri.decode(errors="surrogateescape")) for uri in listed["uri"])
         try:
-            pairs = zip(_links(spec).follow(uris, heads=False), listed["stamp"], strict=True)
+            pairs = zip(_links(spec.block_of(source)).follow(uris, heads=False), listed["stamp"], strict=True)
             if any(link is None or not link.has_stamp(stamp) for link, stamp in pairs):
                 return False
         except StoreError:
@@ -82,6 +84,6 @@ def lists_unchanged(spec: Spec, store: Store, refs: Sequence[FileRef]) -> bool:
     return True
 
 
-def _links(spec: Spec, folder_of: Callable[[int], str] | None = None) -> Links:
-    protocols = (protocol_of(path) for paths in spec.source.path.values() for path in paths)
-    return Links(folder_of, spec.source.storage_options, next((name for name in protocols if name != "file"), "file"))
+def _links(block: Source, folder_of: Callable[[int], str] | None = None) -> Links:
+    protocols = (protocol_of(path) for paths in block.path.values() for path in paths)
+    return Links(folder_of, block.storage_options, next((name for name in protocols if name != "file"), "file"))

@@ -71,7 +71,7 @@ def prepare(
 def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: bool) -> Prepared:
     name = f"unit-{checkpoints.digest(checkpoints.unit_digest(unit), context.boundaries.model_dump())}"
     known = checkpoints.load(context, name, Prepared) if resumes else None
-    if known and lists_unchanged(context.spec, context.dataset_store, known.linked):
+    if known and lists_unchanged(context.spec, unit.ranges[0].file.source, context.dataset_store, known.linked):
         return replace(known, reused=1)
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
     writer = _UnitWriter(context, unit, reader.train)
@@ -80,7 +80,7 @@ def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: boo
         for chunk, loaded in linked_files.slices(kept):
             writer.add(chunk, loaded)
             report(len(chunk.origins) if counted else 0)
-        report(len(read.origins) - len(kept.origins) if counted else 0)
+        report(read.records - len(kept.origins) if counted else 0)
     prepared = replace(writer.close(), linked=linked_files.close(), row_lists=reader.row_lists())
     return checkpoints.save(context, name, Prepared, prepared)
 
@@ -89,7 +89,8 @@ class _UnitWriter:
     def __init__(self, context: BuildContext, unit: Unit, train: int) -> None:
         self._context, self._train = context, train
         files = {file_range.number: file_range.file for file_range in unit.ranges}
-        self.auditor = RowAuditor(context.pending, context.format, lambda number: str(files[number]))
+        source = context.format.format_of(unit.ranges[0].file.source)
+        self.auditor = RowAuditor(context.pending, source, lambda number: str(files[number]))
         self._run_writer = RunWriter(context)
         self._sums = TargetSums(context)
         self._tables: list[ValueTable] = []

@@ -19,7 +19,7 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, mix, salt
 from etl.sources.base import Request
-from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.sources.units import Chunk, Marker, RuledFormat, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef
@@ -34,7 +34,7 @@ def request_of(context: BuildContext) -> Request:
     in_rules = _ruled(context)
     plain = {name for encoder in context.encoders if not encoder.needs.dictionaries for name in encoder.inputs.names}
     flat = {name for encoder in context.encoders if not encoder.needs.nested for name in encoder.inputs.names}
-    schema = pa.schema([*context.schema, *context.identity_schema], context.schema.metadata)
+    schema = pa.schema([*context.schema, *_for_identity(context)], context.schema.metadata)
     return Request(
         schema,
         min(encoder.needs.chunk_bytes for encoder in context.encoders),
@@ -95,8 +95,7 @@ class RecordReader:
 
     def assigned(self, request: Request) -> Iterator[Assigned]:
         context, identity = self._context, self._context.identity
-        chunks = read_unit(context.format, self._unit, with_keys(context, request))
-        for chunk, raw, ledger in joined_chunks(context, self._unit, map(self._identified, chunks)):
+        for chunk, raw, ledger in joined_chunks(context, self._unit, self._chunks(with_keys(context, request))):
             content, numbers = (to_numpy(raw.pop(name)) if name in raw else None for name in (_HASH, _NUMBER))
             columns = context.transforms.apply(raw, ledger, context.curation)
             self._retain(columns, ledger)
@@ -125,7 +124,7 @@ class RecordReader:
     def chunks(self) -> Iterator[tuple[Chunk, Ledger, Chunk]]:
         """Yield each chunk as it was read, the ledger of its dropped records, and a chunk of the records kept."""
         context, spec = self._context, self._context.spec
-        unused = set(context.identity_schema.names) - context.transforms.made.keys()
+        unused = set(_for_identity(context).names) - context.transforms.made.keys()
         for chunk, columns, ledger, keys, splits, identities in self.assigned(request_of(context)):
             if thinning := spec.downsample:
                 thinned = context.transforms.thinned(columns, ledger) & (splits == self.train)
@@ -139,6 +138,12 @@ class RecordReader:
             if not ledger.kept.all():
                 kept = replace(kept, rows=kept.rows.filter(to_arrow(ledger.kept)), origins=kept.origins[ledger.kept])
             yield chunk, ledger, kept
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        source, marker = self._context.format, Marker(self._context.identity_schema, self._identified)
+        if isinstance(source, RuledFormat):
+            return source.read_unit(self._unit, request, marker)
+        return map(self._identified, read_unit(source, self._unit, request))
 
     def _identified(self, chunk: Chunk) -> Chunk:
         """Equal rows are numbered before the joins cut the chunk, so that no change in a table can move a row."""
@@ -187,6 +192,11 @@ class RecordReader:
         stratify = self._context.spec.split and self._context.spec.split.stratify
         strata, places = strata_of(columns[stratify]) if stratify else ([""], np.zeros(len(kept), np.int32))
         self._lists.add(listed[kept], parts[kept], trained[kept], places[kept], strata)
+
+
+def _for_identity(context: BuildContext) -> pa.Schema:
+    """The columns that chunks have for the identity alone. Under `sources`, they go with each source's own rules."""
+    return pa.schema([]) if context.spec.sources else context.identity_schema
 
 
 def _ruled(context: BuildContext) -> set[str]:

@@ -24,6 +24,7 @@ def plan_text(result: "PlanResult") -> str:
         size = f"{counted(segment.files, 'file')}, {format_size(segment.size_bytes)}"
         size += "" if segment.records is None else f", {counted(segment.records, 'record')}"
         names = f" ({first_few(segment.first_files, segment.files)})" if segment.action == "add" else ""
+        size += f", of `{segment.source}`" if segment.source else ""
         lines.append(f"{segment.action}{_numbered(segment.segments)}: {size}, since {segment.reason}{names}")
     if kept:
         files = counted(sum(segment.files for segment in kept), "file")

@@ -40,6 +40,7 @@ def build_text(result: "BuildResult") -> str:
         [head, kept] if result.built and result.segments_kept else [head],
         changes_text(result.changes) if result.changes else [],
         _accounts(result.accounts, result.examples),
+        _source_accounts(result.sources),
         join_lines(result.accounts, result.tables),
         _splits(result.splits),
         _tokens(result.tokens),
@@ -144,6 +145,15 @@ def _accounts(accounts: Accounts, examples: Mapping[str, str]) -> list[str]:
         lines.append(f"  {count:,} rejected: {reason}{example}")
     lines += [f"  {count:,} filtered: {reason}" for reason, count in accounts.filtered.items()]
     return lines + [f"  {count:,} {name}" for name, count in accounts.counters.items()]
+
+
+def _source_accounts(sources: Mapping[str, Accounts]) -> list[str]:
+    counts = {
+        name: (own.read, own.stored, sum(own.rejected.values()), sum(own.filtered.values()))
+        for name, own in sources.items()
+    }
+    rows = [[name, *(f"{count:,}" for count in own)] for name, own in counts.items()]
+    return table(["source", "in", "out", "rejected", "filtered"], rows) if rows else []
 
 
 def _splits(splits: Mapping[str, SplitSize]) -> list[str]:

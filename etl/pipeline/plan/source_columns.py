@@ -1,0 +1,109 @@
+"""Check each of a spec's `sources` against the columns that are read, and record how its own were read."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+import pyarrow as pa
+
+from etl.errors import listed, suggest
+from etl.features.base import ColumnsFeature
+from etl.features.state import SourceState
+from etl.joins.options import SOURCE
+from etl.options import OptionError
+from etl.parsing.words import CODES
+from etl.pipeline.joins.work import for_block
+from etl.pipeline.plan.bind import Binding, mentioned_names
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.reuse import merged_parse_options
+from etl.pipeline.plan.source_format import ProbedSource
+from etl.sources.base import WHOLE_FILE
+from etl.sources.schema import becomes_text
+from etl.spec.problems import Problems
+from etl.storage.records import schema_from_text, schema_to_text
+
+
+def check_columns(found: Comparison, binding: Binding, sources: Mapping[str, ProbedSource], problems: Problems) -> None:
+    """Refuse a source that lacks a column, which would be missing in all its rows."""
+    for name, source in sources.items():
+        # A column that only earlier files had counts while some of those are kept.
+        gone = set(source.columns.names) - source.columns.found if found.reads_all(name) else set()
+        offered = [column for column in source.offered if column not in gone or column in source.layout.made]
+        for column, reader in _lacking(found, binding, offered):
+            if column in source.columns.found:
+                source.columns.select([column])  # raises if its files disagree on the type
+            problems.add(
+                ("sources", name),
+                f"the source `{name}` has no column `{column}`, which {reader} reads. {suggest(column, offered)} Make "
+                f"it under `{name}`, as in `derive: {{{column}: COLUMN}}`. The expression `'null'` leaves it empty.",
+            )
+    problems.check()
+
+
+def _lacking(found: Comparison, binding: Binding, offered: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each column that is needed and not `offered`, with what reads it."""
+    spec, readers, optional = found.spec, dict[str, str](), set[str]()
+    available = list(dict.fromkeys([*offered, *binding.joined, *binding.transforms.made]))
+    for encoder in binding.encoders:
+        feature, needed = spec.features[encoder.name], encoder.inputs.names
+        # A feature may take a column only where there is one, such as a clip's `offset`.
+        with suppress(OptionError):
+            if not isinstance(feature, ColumnsFeature) and set(own := feature.inputs(available)) <= set(needed):
+                optional, needed = optional | set(needed), own
+        readers = dict.fromkeys(needed, f"feature `{encoder.name}`") | readers
+    # A function that names no columns is given whichever there are.
+    if spec.function and not spec.function.columns:
+        optional |= set(binding.transforms.inputs.names)
+    optional -= {*readers, *binding.curation.columns, *_ruled(found)}
+    for column in binding.schema.names:
+        if column not in offered and column not in optional:
+            yield column, readers.get(column, "the spec")
+
+
+def _ruled(found: Comparison) -> list[str]:
+    return mentioned_names(found.spec.model_copy(update={"features": {}}))
+
+
+def source_states(found: Comparison, binding: Binding, sources: Mapping[str, ProbedSource]) -> dict[str, SourceState]:
+    """By name. A source of which no file is read keeps its state."""
+    stored = found.previous.state.sources if found.previous and found.previous.state else {}
+    states = stored | {name: _state(source, source.read_for(binding.schema)) for name, source in sources.items()}
+    return {name: states[name] for name in found.spec.sources if name in states}
+
+
+def _state(source: ProbedSource, read: pa.Schema) -> SourceState:
+    entry = source.entry
+    return SourceState(
+        rules=entry.options.dumped_rules("map", "function", "derive"),
+        rule_inputs=schema_to_text(source.transforms.inputs),
+        columns=schema_to_text(read),
+        missing={field.name: texts for field in read if (texts := entry.format.missing_values(field))},
+        habits=merged_parse_options(read.names, source.probes, source.probing.habits),
+    )
+
+
+def retyped(source: ProbedSource, state: SourceState) -> str | None:
+    """Why the source's stored segments cannot be kept: its rules may give other values for a column's new type."""
+    earlier = source.entry.earlier
+    for field in schema_from_text(earlier.columns) if earlier and earlier.columns else ():
+        [kind] = source.columns.select([field.name]).types
+        is_ruled = field.name in source.transforms.inputs.names and field.type not in (kind, pa.null())
+        if is_ruled or (becomes_text(field.type, kind) and CODES not in state.habits.get(field.name, ())):
+            return f"column `{field.name}` of `{source.entry.name}` holds {kind} now"
+    return None
+
+
+def source_notes(binding: Binding, sources: Mapping[str, ProbedSource]) -> Iterator[str]:
+    for name, source in sources.items():
+        read, offered = source.read_for(binding.schema).names, source.offered
+        guesses = {column: note for probe in reversed(source.probes) for column, note in probe.notes.items()}
+        notes = [for_block(source.entry.block, guesses[key]) for key in (WHOLE_FILE, *read) if key in guesses]
+        if absent := [column for column in read if column not in source.columns.found]:
+            notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
+        if texts := [f.name for f in binding.schema if becomes_text(offered.get(f.name, f.type), f.type)]:
+            notes.append(f"The values of {listed(texts)} are read as text, which another source has there.")
+        if SOURCE in source.columns.names and SOURCE in binding.schema.names and SOURCE not in read:
+            notes.append(
+                f"The source's name hides its files' own column `{SOURCE}`. `derive: {{origin: {SOURCE}}}` under "
+                f"`{name}` keeps that."
+            )
+        yield from (f"In `{name}`: {note}" for note in dict.fromkeys(notes))

@@ -1,0 +1,104 @@
+"""Open the entries of a spec's `sources`, and list their files as those of one source."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from etl.errors import InputError
+from etl.pipeline.checkpoints import digest
+from etl.pipeline.plan.diff import FileGroup, PreviousVersion
+from etl.pipeline.plan.source_format import Entry, Sources
+from etl.pipeline.plan.tables import block_function
+from etl.sources.base import Snapshot, Source
+from etl.sources.listing import SourceFile, with_source
+from etl.sources.selection import name_of_format
+from etl.spec.load import LoadedSpec
+from etl.spec.open_source import open_source, snapshot_key
+from etl.steps.registry import steps_for
+from etl.storage.credentials import masked_options
+
+
+def open_block(loaded: LoadedSpec, name: str, last: PreviousVersion | None) -> Source:
+    """The entry of `sources` with this name, or `source` if the name is empty."""
+    keys = ("sources", name) if name else ("source",)
+    return open_source(
+        loaded.spec.block_of(name),
+        keys,
+        loaded.problems(),
+        loaded.spec.output,
+        folder=loaded.folder,
+        previous=last.manifest.snapshots.get(snapshot_key(keys)) if last else None,
+        earlier_format=partial(last.format_of, name) if last else lambda files: None,
+    )
+
+
+@dataclass(frozen=True)
+class NamedSources(Source):
+    loaded: LoadedSpec
+    last: PreviousVersion | None
+    opened: dict[str, Source]
+
+    @classmethod
+    def open(cls, loaded: LoadedSpec, last: PreviousVersion | None) -> "NamedSources":
+        return cls(loaded, last, {name: open_block(loaded, name, last) for name in loaded.spec.sources})
+
+    def snapshot(self) -> Snapshot:
+        """Its `read_at` has that of each source, by the source's key in the manifest's `snapshots`."""
+        entries, files, skipped, listed, read_at = {}, [], dict[str, list[str]](), 0, dict[str, Any]()
+        for name, source in self.opened.items():
+            own = source.snapshot()
+            entries[name], recipe = self._entry(name, own)
+            files += [with_source(file, name, recipe) for file in own.files]
+            skipped |= {rule: [*skipped.get(rule, ()), *uris] for rule, uris in own.skipped.items()}
+            listed += own.listed
+            read_at[snapshot_key(("sources", name))] = own.read_at
+        _refuse_other_splits(files)
+        features = self.loaded.spec.features.values()
+        labels = (name for feature in features if feature.traits.kind == "label" for name in feature.named_columns())
+        return Snapshot(Sources(entries=entries, labels=frozenset(labels)), files, skipped, listed, read_at)
+
+    def current_files(self) -> list[SourceFile]:
+        return [file for source in self.opened.values() for file in source.current_files()]
+
+    def _entry(self, name: str, snapshot: Snapshot) -> tuple[Entry, str]:
+        """The entry, and a digest of all that decides the rows of its files. Its path and its weight do not."""
+        spec, problems = self.loaded.spec, self.loaded.problems().within(("sources", name))
+        options, format_name = spec.sources[name], name_of_format(snapshot.format)
+        if steps_for(snapshot.format):
+            problems.add(
+                (),
+                f"`{name}` has the format {format_name}, whose rows are made from the whole source, with ids of their "
+                "own. Build it by itself, with `source`.",
+            )
+            problems.check()
+        function = block_function(options, self.loaded.folder, problems)
+        given = masked_options(snapshot.format.model_dump(mode="json", exclude_defaults=True))
+        rules = options.dumped_rules()
+        rules.get("function", {}).pop("files", None)
+        recipe = digest(name, format_name, given, rules, function and [function.digest, function.inputs])
+        earlier = self.last.source_state(name, recipe) if self.last and spec.update != "refit" else None
+        return Entry(name, options, snapshot.format, function and function.call, problems, earlier), recipe
+
+
+def by_source(groups: Iterable[FileGroup]) -> list[FileGroup]:
+    """The groups, cut so that none has files of two sources. The first part of each stands for its segments."""
+    parts = []
+    for group in groups:
+        files: dict[str, list[SourceFile]] = {}
+        for file in group.files:
+            files.setdefault(file.source, []).append(file)
+        first, *rest = files.values() or [[]]
+        parts += [replace(group, files=first), *(FileGroup(own, reason=group.reason) for own in rest)]
+    return parts
+
+
+def _refuse_other_splits(files: list[SourceFile]) -> None:
+    """Two sources may read one file, each with its own `filter`."""
+    firsts: dict[str, SourceFile] = {}
+    for file in files:
+        if (first := firsts.setdefault(file.uri, file)).split != file.split and first.source != file.source:
+            raise InputError(
+                f"{file}: the file is in `{first.split}` of the source `{first.source}`, and in `{file.split}` of "
+                f"`{file.source}`. Leave it out of one."
+            )
