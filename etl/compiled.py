@@ -10,7 +10,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def compile_now(function: Callable[..., Any]) -> Any:
+def compile_now(function: Callable[..., Any], **options: bool) -> Any:
     """Make a kernel that is cached on disk and releases the GIL, so that a busy worker still answers its scheduler.
 
     A kernel must not assign an array to a slice. That takes seconds to compile, and leaves cycles of exceptions which
@@ -19,9 +19,14 @@ def compile_now(function: Callable[..., Any]) -> Any:
     import numba
 
     try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+        return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
     except RuntimeError:  # no folder can hold the cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+
+
+def compile_borrowing(function: Callable[..., Any]) -> Any:
+    """As `compile_now`, for a kernel that makes and returns no array. It counts no references, so its calls are cheap."""
+    return compile_now(function, _nrt=False, no_cfunc_wrapper=True)
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

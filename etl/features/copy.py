@@ -59,16 +59,20 @@ class CopyEncoder(Encoder, Coerces, Describes):
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         for name, values in zip(rows.schema.names, rows.columns, strict=True):
-            # Parquet readers do not validate text, and bytes that are not UTF-8 would only fail in the trainer.
-            if not _is_valid(values):
-                bad = [not _is_valid(values.take(to_arrow(np.array([row])))) for row in range(len(values))]
-                ledger.reject(np.array(bad), "invalid value", f"column `{name}` does not hold valid {values.type}")
+            reject_invalid(name, values, ledger)
         if self._flat:
             return rows.column(0)
         by_row = np.arange(rows.num_columns * rows.num_rows).reshape(rows.num_columns, -1).T.ravel()
         return pa.FixedSizeListArray.from_arrays(
             pa.concat_arrays(rows.columns).take(to_arrow(by_row)), rows.num_columns
         )
+
+
+def reject_invalid(name: str, values: pa.Array, ledger: Ledger) -> None:
+    """Parquet readers do not validate text, and bytes that are not UTF-8 would only fail in the trainer."""
+    if not _is_valid(values):
+        bad = [not _is_valid(values.take(to_arrow(np.array([row])))) for row in range(len(values))]
+        ledger.reject(np.array(bad), "invalid value", f"column `{name}` does not hold valid {values.type}")
 
 
 def _is_valid(values: pa.Array) -> bool:

@@ -1,0 +1,26 @@
+"""datatrove's verdicts, in its own environment. It reads a JSON list of [rules, options, texts], and writes one."""
+
+import json
+import sys
+
+from datatrove.data import Document
+from datatrove.pipeline import filters
+from datatrove.utils.text import split_into_words
+
+FILTERS = {
+    "gopher": filters.GopherQualityFilter,
+    "gopher_repetition": filters.GopherRepetitionFilter,
+    "c4": filters.C4QualityFilter,
+    "fineweb": filters.FineWebQualityFilter,
+}
+
+
+def verdicts(name, options, texts):
+    """For each text, the reason to drop it or None, and the text after any edit. For `tokens`, those."""
+    if name == "tokens":
+        return [split_into_words(text) for text in texts]
+    rules, documents = FILTERS[name](**options), [Document(text, "0") for text in texts]
+    return [(None if (found := rules.filter(one)) is True else found[1], one.text) for one in documents]
+
+
+json.dump([verdicts(*job) for job in json.load(sys.stdin)], sys.stdout)
