@@ -25,7 +25,7 @@ def compile_now(function: Callable[..., Any], **options: bool) -> Any:
 
 
 def compile_borrowing(function: Callable[..., Any]) -> Any:
-    """As `compile_now`, for a kernel that makes and returns no array. It counts no references, so its calls are cheap."""
+    """As `compile_now`, for a kernel that makes and returns no array. It counts no references, so calls are cheap."""
     return compile_now(function, _nrt=False, no_cfunc_wrapper=True)
 
 

@@ -120,7 +120,9 @@ def _search(
         # The keys of the last `ngram` words, and of the last `min_words`.
         long = short = np.uint64(0)
         for at in range(first, stop):
-            long = long * factor + words[at] - (words[at - ngram] * long_factor if at - first >= ngram else np.uint64(0))
+            long = (
+                long * factor + words[at] - (words[at - ngram] * long_factor if at - first >= ngram else np.uint64(0))
+            )
             short = short * factor + words[at]
             short -= words[at - min_words] * short_factor if at - first >= min_words else np.uint64(0)
             if at - first + 1 >= ngram or (at == stop - 1 and stop - first < min_words):

@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from etl.accounting import total_audit
+from etl.curation.decontaminate import release_index
 from etl.errors import EtlError, InputError, StoreError
+from etl.pipeline.benchmark_index import with_benchmarks
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, commit_weights, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
@@ -74,6 +76,10 @@ def _build(
             notes += stepped.notes
             if stepped.release:
                 cleanup.callback(executor.call_everywhere, stepped.release)
+        if plan.benchmark_files:
+            cleanup.callback(workers.call_everywhere, release_index)
+            context, found = stage("prepare", with_benchmarks, plan.benchmark_files, context, executor, progress)
+            notes += found
         if plan.binding.joins:
             cleanup.callback(workers.call_everywhere, release_tables)
         commits = plan_commits(plan, context, stepped)

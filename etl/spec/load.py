@@ -14,7 +14,7 @@ from etl.features.registry import FEATURES
 from etl.options import OptionError
 from etl.sources.registry import FORMATS
 from etl.spec.joins import check_joins
-from etl.spec.model import Pack, Source, SourceEntry, Spec, Table
+from etl.spec.model import Benchmark, Pack, Source, SourceEntry, Spec, Table
 from etl.spec.problems import Problems
 from etl.spec.secrets import check_secrets
 from etl.spec.sources import check_sources, with_replaced_path, with_shared_block
@@ -100,6 +100,9 @@ def load_spec(
         for key, block in blocks.items() if isinstance(blocks := content.get(section), Mapping) else ():
             if isinstance(block, Mapping):
                 _check_format(block, model, (section, key), problems)
+    for number, benchmark in enumerate(checked.decontaminate.against if checked and checked.decontaminate else ()):
+        given = benchmark.model_dump(exclude_defaults=True)
+        _check_format(given, Benchmark, ("decontaminate", "against", number), problems)
     if checked:
         check_sources(checked, problems)
         check_joins(checked, problems)
@@ -112,12 +115,15 @@ def load_spec(
         checked = _with_weights(checked, checked.downsample.weight, problems)
     problems.check()
     assert checked is not None
-    placed = {
+    placed: dict[str, Any] = {
         "source": _placed(checked.source, folder),
         "sources": {key: _placed(entry, folder) for key, entry in checked.sources.items()},
         "tables": {key: _placed(table, folder) for key, table in checked.tables.items()},
         "output": absolute(checked.output, folder),
     }
+    if options := checked.decontaminate:
+        against = tuple(_placed(benchmark, folder) for benchmark in options.against)
+        placed["decontaminate"] = options.model_copy(update={"against": against})
     return LoadedSpec(checked.model_copy(update=placed), folder, name, lines)
 
 
@@ -191,8 +197,9 @@ def _check_format(source: Mapping[str, Any], model: type[Source], path: KeyPath,
     kinds = [kind for name in names if (kind := FORMATS.get(name))]
     known = [*model.model_fields, *(key for kind in kinds for key in kind.model_fields)]
     hints = {key: suggest(str(key), known) for key in extra if key not in known}
+    block = path[-1] if isinstance(path[-1], str) else path[-2]
     for key, hint in hints.items():
-        problems.add((*path, key), f"unknown option `{shown_key(key)}` in `{path[-1]}`. {hint}")
+        problems.add((*path, key), f"unknown option `{shown_key(key)}` in `{block}`. {hint}")
     places = ["path", *(key for kind in kinds for key in kind.instead_of_path)]
     if not any(key in source or f"Did you mean `{key}`?" in hints.values() for key in places):
-        problems.add((*path, "path"), f"`path` is missing from `{path[-1]}`.")
+        problems.add((*path, "path"), f"`path` is missing from `{block}`.")

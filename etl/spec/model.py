@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from etl.curation.options import DedupList
+from etl.curation.quality.options import Quality
 from etl.features.base import Feature
 from etl.joins.options import AggregateList, JoinList, TableRules
 from etl.options import Count, OptionError, Options, Real, Size, Whole
@@ -42,6 +43,7 @@ def _rejection_limit(limit: Any) -> Any:
 
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(path_text)]
 Paths = Annotated[tuple[PathText, ...], BeforeValidator(one_or_more), Field(min_length=1)]
+ColumnNames = Annotated[tuple[str, ...], BeforeValidator(one_or_more), Field(min_length=1)]
 
 
 class Source(Options):
@@ -114,6 +116,47 @@ def _source_name(name: str) -> str:
     return name
 
 
+class Benchmark(Source):
+    """Test items. It takes the options of `source`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    columns: ColumnNames | None = None
+    """The columns that hold the items, by default all with text. Each file needs one of them."""
+    name: str | None = Field(None, min_length=1)
+    """What its matches are counted under, by default each file's name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str | os.PathLike) else given
+
+
+class Decontaminate(Options):
+    """Drop the rows that hold part of a test item."""
+
+    column: str | None = None
+    """The column to search, by default `text`. It may hold conversations or lists of text."""
+    columns: ColumnNames | None = None
+    """Several such columns."""
+    against: Annotated[tuple[Benchmark, ...], BeforeValidator(one_or_more), Field(min_length=1)]
+    """One benchmark, or a list."""
+    ngram: Annotated[Count, Field(le=100)] = 13
+    """So many words in a row make a match. A shorter item matches as a whole."""
+    min_words: Count = 5
+    """An item with fewer words, such as `yes`, matches only a text that has no further word. `ngram` caps this."""
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if self.column is not None and self.columns:
+            raise OptionError("columns", "give `column` or `columns`, not both.")
+        return self
+
+    @property
+    def searched(self) -> tuple[str, ...]:
+        return self.columns or (self.column or "text",)
+
+
 class Pack(Options):
     """Join token sequences into rows of up to one length, so that batches need next to no padding."""
 
@@ -134,6 +177,8 @@ class Spec(Rules):
     """Several sources by name, in place of `source`. The column `source` holds each row's."""
     tables: dict[str, Table] = Field(default_factory=dict)
     """Further tables, by name."""
+    quality: Quality | None = None
+    decontaminate: Decontaminate | None = None
     dedup: DedupList = ()
     join: JoinList = ()
     aggregate: AggregateList = ()

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from etl.features.registry import FEATURES
 from etl.options import no_boolean
 from etl.sources.registry import FORMATS
-from etl.spec.model import Source, SourceEntry, Spec, Table
+from etl.spec.model import Benchmark, Source, SourceEntry, Spec, Table
 
 _KINDS = ["string", "number", "boolean", "array"]
 
@@ -18,13 +18,15 @@ class _WithShortForms(GenerateJsonSchema):
         strict = super().function_before_schema(schema)
         if schema["function"]["function"] is no_boolean:
             return strict
-        return {"anyOf": [strict, {"type": [kind for kind in _KINDS if kind != strict.get("type")]}]}
+        others = [{"type": [kind for kind in _KINDS if kind != strict.get("type")]}]
+        # One block may stand for a list of them.
+        return {"anyOf": [strict, *others, *([strict["items"]] if "$ref" in strict.get("items", ()) else ())]}
 
 
 def json_schema() -> dict[str, Any]:
     features = {name: kind for name in FEATURES.names() if (kind := FEATURES.get(name))}
     formats = {name: model for name in FORMATS.names() if (model := FORMATS.get(name))}
-    models: list[Any] = [Spec, Source, SourceEntry, Table, *features.values(), *formats.values()]
+    models: list[Any] = [Spec, Source, SourceEntry, Table, Benchmark, *features.values(), *formats.values()]
     refs, shared = models_json_schema([(model, "validation") for model in models], schema_generator=_WithShortForms)
     definitions = shared["$defs"]
     for found in definitions.values():
@@ -41,10 +43,10 @@ def json_schema() -> dict[str, Any]:
     for key, option in (pair for kind in formats.values() for pair in definition(kind).get("properties", {}).items()):
         if option not in options.setdefault(key, []):
             options[key].append(option)
-    for source in map(definition, (Source, SourceEntry, Table)):
-        source["properties"] |= {
+    for source in map(definition, (Source, SourceEntry, Table, Benchmark)):
+        source["properties"] = {
             key: forms[0] if len(forms) == 1 else {"anyOf": forms} for key, forms in options.items()
-        }
+        } | source["properties"]
         source["properties"]["format"] = {
             "enum": [*formats, None],
             "description": source["properties"]["format"]["description"],

@@ -11,7 +11,7 @@ from etl.storage.credentials import is_data_option, is_secret_option
 
 _RULES = ("map", "derive", "filter", "downsample", "join", "aggregate")
 _SECTIONS = ("sources", "tables")
-_DRIVER_OPTIONS = (("storage_options",), ("source", "storage_options"), ("cluster", "options"))
+_DRIVER_OPTIONS = (("storage_options",), ("cluster", "options"))
 _SECRET_VARIABLE = re.compile(
     r"(\w+_)?(\w*PASSWORD|PASSWD|PASS|PASSPHRASE|SECRET(_\w+)?|CREDENTIALS?|SIGNATURE|(API|ACCESS|PRIVATE)_?KEY)"
     r"|\w+_PWD|(\w+_)?(?<!EOS_)(?<!BOS_)(?<!PAD_)(?<!UNK_)TOKEN",
@@ -22,8 +22,8 @@ _SECRET_VARIABLE = re.compile(
 def check_secrets(content: Mapping[str, Any], problems: Problems) -> None:
     for path, value in _entries(content):
         key = path[-1]
-        drivers = (*_DRIVER_OPTIONS, *((section, *path[1:2], "storage_options") for section in _SECTIONS))
-        drivers += ((*path[: 1 if path[0] == "source" else 2], "catalog_options"),)
+        block = path[: len(path) - len(within_source(path))]
+        drivers = (*_DRIVER_OPTIONS, (*block, "storage_options"), (*block, "catalog_options"))
         if options := next((start for start in drivers if path[: len(start)] == start), None):
             # A driver would quote such a key in its complaint.
             if value is None and path != options and not re.fullmatch(r"[\w.-]+", str(key)):
@@ -45,8 +45,7 @@ def is_secret_variable(name: str) -> bool:
 
 def check_secret_variable(name: str, value: str, text: str, path: KeyPath, problems: Problems) -> None:
     """Refuse a variable with the name of a secret, where the `text` that it became a part of would be stored."""
-    in_block = path[1:] if path[0] == "source" else path[2:] if path[0] in ("sources", "tables") else ()
-    if path[0] == "cluster" or in_block[:1] in (("connection",), ("sql",)):
+    if path[0] == "cluster" or within_source(path)[:1] in (("connection",), ("sql",)):
         return
     if _is_stored_as_written(path) or (
         value in without_secrets(text) and not any(is_secret_option(str(key)) for key in path)
@@ -56,6 +55,13 @@ def check_secret_variable(name: str, value: str, text: str, path: KeyPath, probl
             f"`{name}` has the name of a secret, and here its value would be stored with the dataset. Use it in a "
             "`connection`, in `storage_options` or in an address's login or query. If it is no secret, rename it.",
         )
+
+
+def within_source(path: KeyPath) -> KeyPath:
+    """The keys of a path below the block of a source, a table or a benchmark. A path that is in none has none."""
+    if path[:2] == ("decontaminate", "against"):
+        return path[3:] if path[2:] and isinstance(path[2], int) else path[2:]
+    return path[1:] if path[0] == "source" else path[2:] if path[0] in ("sources", "tables") else ()
 
 
 def _is_stored_as_written(path: KeyPath) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from etl.spec.problems import Problems
-from etl.spec.secrets import check_secret_variable, is_secret_variable
+from etl.spec.secrets import check_secret_variable, is_secret_variable, within_source
 from etl.spec.yaml_file import KeyPath
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^{}]*))?\}", re.ASCII)
@@ -100,7 +100,7 @@ def _unset(name: str) -> str:
 
 def _holds_sql(path: KeyPath) -> bool:
     """Whether the text there is a query or an expression, in whose quotes a value must stay text."""
-    keys = path[2:] if path[0] in ("tables", "sources") else path[1:] if path[0] == "source" else path
+    keys = within_source(path) or path
     if keys[:1] == ("aggregate",):
         return "where" in keys or "columns" in keys
     return keys[:1] in (("sql",), ("filter",), ("derive",)) or keys == ("downsample", "where")

@@ -45,6 +45,8 @@ def masked_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
         masked["source"] = masked_options(spec["source"])
     for section in filter(spec.get, ("sources", "tables")):
         masked[section] = {name: _masked_table(table) for name, table in spec[section].items()}
+    if options := spec.get("decontaminate"):
+        masked["decontaminate"] = options | {"against": list(map(masked_options, options["against"]))}
     if "output" in spec:
         masked["output"] = without_secrets(spec["output"])
     if "features" in spec:

@@ -17,6 +17,13 @@ def parquet(source):
         pl.read_parquet(path)
 
 
+def jsonl(source):
+    import polars as pl
+
+    for path in sorted(source.glob("*.jsonl")):
+        pl.read_ndjson(path)
+
+
 def edges(source):
     import polars as pl
 
@@ -41,7 +48,7 @@ def write(path, size_bytes, block=memoryview(os.urandom(1 << 20))):  # noqa: B00
 
 if __name__ == "__main__":
     kind, source, output, total = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
-    {"parquet": parquet, "edges": edges, "clips": clips}[kind](source)
+    {"parquet": parquet, "jsonl": jsonl, "edges": edges, "clips": clips}[kind](source)
     with ThreadPoolExecutor(2 * os.cpu_count()) as writers:
         starts = range(0, total, SHARD_BYTES)
         list(writers.map(lambda start: write(output / str(start), min(SHARD_BYTES, total - start)), starts))

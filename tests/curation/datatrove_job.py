@@ -2,10 +2,11 @@
 
 import json
 import sys
+from functools import cache
 
 from datatrove.data import Document
 from datatrove.pipeline import filters
-from datatrove.utils.text import split_into_words
+from datatrove.utils.word_tokenizers import load_word_tokenizer
 
 FILTERS = {
     "gopher": filters.GopherQualityFilter,
@@ -16,11 +17,12 @@ FILTERS = {
 
 
 def verdicts(name, options, texts):
-    """For each text, the reason to drop it or None, and the text after any edit. For `tokens`, those."""
-    if name == "tokens":
-        return [split_into_words(text) for text in texts]
+    """For each text, the reason to drop it or None, and the text after any edit."""
     rules, documents = FILTERS[name](**options), [Document(text, "0") for text in texts]
     return [(None if (found := rules.filter(one)) is True else found[1], one.text) for one in documents]
 
 
+# Three of the filters cut the same texts into words, which is most of their work.
+english = load_word_tokenizer("eng")
+english.word_tokenize = cache(english.word_tokenize)
 json.dump([verdicts(*job) for job in json.load(sys.stdin)], sys.stdout)

@@ -44,7 +44,7 @@ def judge(texts: pa.Array, options: C4) -> Verdict:
     for documents in in_batches(texts):
         edited, found = edit(documents, options)
         parts.append(edited.to_arrow())
-        counts.append(np.column_stack([found, summed(edited, _measure_sentences)]))
+        counts.append(np.column_stack([found, summed(edited, measure_sentences)]))
     *lines, sentences = np.concatenate(counts).T
     failed = {
         "lorem ipsum": lines[_LOREM_IPSUM] > 0,
@@ -64,7 +64,7 @@ def edit(documents: Documents, options: C4) -> tuple[Documents, np.ndarray]:
     return Documents(documents.points, offsets, documents.kinds), counts
 
 
-def _measure_sentences(documents: Documents, tokens: Tokens) -> np.ndarray:
+def measure_sentences(documents: Documents, tokens: Tokens) -> np.ndarray:
     counts = np.zeros(len(documents), np.int64)
     _count_sentences(documents.points, *tokens, counts)
     return counts

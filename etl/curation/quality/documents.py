@@ -46,7 +46,7 @@ class Documents:
 
 
 def in_batches(texts: pa.Array) -> Iterator[Documents]:
-    """A few documents at a time, or a long one alone. Line ends of Windows become `\\n`. The texts must be valid UTF-8."""
+    """A few documents at a time, or a long one alone, without the returns of Windows. They must be valid UTF-8."""
     data, offsets = as_bytes(texts.fill_null("") if texts.null_count else texts)
     offsets, first = offsets.astype(np.int64), 0
     while first < len(texts):

@@ -5,9 +5,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from etl.curation.quality.stop_words import ENGLISH
 from etl.errors import suggest
-from etl.options import Count, Options, Real, Whole
+from etl.options import Count, OptionError, Options, Real, Whole
 from etl.rows.rules import YamlText, one_or_more
+
+# Raised when a release would judge or edit documents differently, which rebuilds them.
+VERSION = 1
 
 Share = Annotated[Real, Field(ge=0, le=1)] | None
 Amount = Annotated[Real, Field(ge=0)] | None
@@ -19,10 +23,13 @@ class Gopher(Options):
     """Drop documents that are not prose. A token is a word or a punctuation mark."""
 
     min_words: Number = 50
+    """Punctuation marks are no words."""
     max_words: Count | None = 100_000
+    """The most words."""
     min_word_length: Amount = 3
-    """The mean, in characters."""
+    """The mean length of the words, in characters."""
     max_word_length: Amount = 10
+    """The same."""
     max_hashes: Amount = 0.1
     """`#` signs for each token."""
     max_ellipses: Amount = 0.1
@@ -38,6 +45,15 @@ class Gopher(Options):
     stop_words: Annotated[tuple[Word, ...], Field(min_length=1)] | None = None
     """Required of every document. By default, eight English words are required of all but those in other languages."""
 
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        for low, high in (("min_words", "max_words"), ("min_word_length", "max_word_length")):
+            if getattr(self, high) is not None and (getattr(self, low) or 0) > getattr(self, high):
+                raise OptionError(low, f"it is above `{high}`, so no document would be kept.")
+        if (self.min_stop_words or 0) > len(set(self.stop_words or ENGLISH)):
+            raise OptionError("min_stop_words", "there are not so many `stop_words`, so no document would be kept.")
+        return self
+
 
 class GopherRepetition(Options):
     """Drop documents that repeat themselves. Each option is the largest share allowed."""
@@ -47,18 +63,27 @@ class GopherRepetition(Options):
     max_paragraph_characters: Share = 0.2
     """Of characters: those in such paragraphs."""
     max_lines: Share = 0.3
+    """Of lines: those that repeat an earlier one."""
     max_line_characters: Share = 0.2
+    """Of characters: those in such lines."""
     max_top_2gram: Share = 0.2
     """Of characters: those that the commonest two tokens in a row cover."""
     max_top_3gram: Share = 0.18
+    """The same for three."""
     max_top_4gram: Share = 0.16
+    """The same for four."""
     max_5grams: Share = 0.15
     """Of characters: those in runs of five tokens that repeat an earlier run."""
     max_6grams: Share = 0.14
+    """The same for six."""
     max_7grams: Share = 0.13
+    """The same for seven."""
     max_8grams: Share = 0.12
+    """The same for eight."""
     max_9grams: Share = 0.11
+    """The same for nine."""
     max_10grams: Share = 0.1
+    """The same for ten."""
 
 
 class C4(Options):
@@ -113,15 +138,15 @@ class RuleSet(Options):
     @model_validator(mode="before")
     @classmethod
     def _named(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            if given not in cls.model_fields:
-                raise ValueError(f"there are no rules named `{given}`. {suggest(given, cls.model_fields)}".rstrip(". "))
-            return {given: {}}
+        given = {given: {}} if isinstance(given, str) else given
         if not isinstance(given, Mapping):
             return given
         if len(given) != 1:
             raise ValueError("each entry has one name, with its options below it, as in `gopher: {min_words: 20}`")
-        return {name: {} if options in (None, True) else options for name, options in given.items()}
+        [(name, options)] = given.items()
+        if name not in cls.model_fields:
+            raise OptionError("rules", f"there are no rules named `{name}`. {suggest(str(name), cls.model_fields)}")
+        return {name: {} if options is None else options}
 
     @model_serializer(mode="wrap")
     def _only_the_named(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -140,6 +165,7 @@ class Quality(Options):
     """Drop documents of poor quality, by published rules."""
 
     column: str = "text"
+    """The column of text."""
     rules: Annotated[tuple[RuleSet, ...], BeforeValidator(_entries), Field(min_length=1)]
     """Any of `gopher`, `gopher_repetition`, `c4` and `fineweb`, which apply in the order given."""
 

@@ -18,8 +18,8 @@ from etl.curation.quality.documents import Documents
 PIECE_CHARACTERS = 1 << 20
 WIDE_WORD, UNSPACED_WORD = 2, 4
 ABBREVIATIONS = (
-    "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Rep Rev Sen Inc Ltd Corp Co co Bros vs Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct "
-    "Nov Dec"
+    "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Rep Rev Sen Inc Ltd Corp Co co Bros vs Jan Feb Mar Apr Jun Jul Aug Sep Sept "
+    "Oct Nov Dec"
 )
 UNITS = "km m cm mm nm yd in ft kg g mg t lb oz mph kb mb gb KB MB GB TB K M G T"
 CONTRACTIONS = "n't 'm 'd 're 've 'll"
@@ -105,9 +105,9 @@ def _split(
                 starts[slot], stops[slot], kinds[slot] = start, stop, bits | ch.ASCII_LETTER
             if kind & ch.UNSPACED:
                 if stop != start or stop >= taken or not table[points[stop - 1]] & ch.UNSPACED:
-                    starts[count], kinds[count], count = stop, kind, count + 1
+                    starts[count], kinds[count], count = stop, 0, count + 1
                     taken = stop + (WIDE_WORD if kind & ch.WIDE else UNSPACED_WORD)
-                stops[count - 1] = stop + 1
+                stops[count - 1], kinds[count - 1] = stop + 1, kinds[count - 1] | kind
             start, bits, plain_until = stop + 1, 0, end
         ends[row + 1] = count
 

@@ -21,7 +21,8 @@ class QualityStep:
     options: Quality
 
     def __call__(self, columns: Columns, ledger: Ledger) -> Columns:
-        texts = columns[self.options.column]
+        given = columns[self.options.column]
+        texts = given.cast(pa.string())
         reject_invalid(self.options.column, texts, ledger)
         for name, thresholds in (entry.named for entry in self.options.rules):
             if not ledger.kept.any():
@@ -38,7 +39,7 @@ class QualityStep:
                 places = np.arange(len(texts))
                 places[ledger.kept] = len(texts) + np.flatnonzero(ledger.kept[rows])
                 texts = pa.concat_arrays([texts, verdict.edited]).take(to_arrow(places))
-        return columns | {self.options.column: texts}
+        return columns | {self.options.column: texts if texts.type == given.type else given}
 
 
 def judge(name: str, texts: pa.Array, thresholds: Thresholds) -> Verdict:

@@ -46,11 +46,13 @@ class ListedBenchmarks:
     entries: tuple[tuple[Benchmark, Snapshot], ...] = ()
 
     def names(self) -> list[list[str]]:
-        """For each file of each entry: the entry's `name`, or as much of the file's path as tells it from the others."""
+        """For each file of each entry: the entry's `name`, or the file's path below the folder of all."""
         paths = [[str(file).partition("?")[0] for file in snapshot.files] for _, snapshot in self.entries]
         unnamed = [path for (entry, _), own in zip(self.entries, paths, strict=True) if not entry.name for path in own]
         shared = posixpath.commonprefix(unnamed).rfind("/") + 1
-        return [[entry.name or path[shared:] for path in own] for (entry, _), own in zip(self.entries, paths, strict=True)]
+        return [
+            [entry.name or path[shared:] for path in own] for (entry, _), own in zip(self.entries, paths, strict=True)
+        ]
 
     def fingerprints(self, loaded: LoadedSpec, executor: Executor, progress: Progress) -> Fingerprints:
         """A local file counts by its content, so that a copy or a fresh checkout of it rebuilds nothing."""
@@ -79,7 +81,9 @@ class ListedBenchmarks:
             keys = (*_KEYS, number, "columns") if len(self.entries) > 1 else (*_KEYS, "columns")
             unknown = [column for column in wanted if column not in available] if available else []
             for column in unknown:
-                problems.add(keys, f"`decontaminate`: the benchmark has no column `{column}`. {suggest(column, available)}")
+                problems.add(
+                    keys, f"`decontaminate`: the benchmark has no column `{column}`. {suggest(column, available)}"
+                )
             lacking = [str(own.file) for own in found[-len(names) :] if not len(own.schema)]
             if lacking and not unknown:
                 place = f" in {listed(wanted)}" if wanted else ""

@@ -12,6 +12,7 @@ from etl.options import OptionError
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.output import newest_manifests
+from etl.pipeline.plan.benchmarks import ListedBenchmarks, list_benchmarks
 from etl.pipeline.plan.bind import mentioned_names
 from etl.pipeline.plan.corrections import Correction, find_corrections
 from etl.pipeline.plan.diff import ExpiredFile, FileGroup, PreviousVersion
@@ -59,6 +60,7 @@ class Comparison:
     source: Source
     snapshot: Snapshot
     tables: ListedTables
+    benchmarks: ListedBenchmarks
     steps: list[Step]
     assets: dict[str, Assets]
     function: RowFunction | None
@@ -182,6 +184,8 @@ def compare(
     executor = executor.for_work(
         small=sum(file.size_bytes for file in snapshot.files) + tables.size_bytes <= SMALL_BYTES
     )
+    benchmarks = list_benchmarks(loaded, problems)
+    fingerprints |= benchmarks.fingerprints(loaded, executor, progress)
     expired = []
     if last:
         stored = last.manifest.recipe
@@ -207,6 +211,7 @@ def compare(
         source=source,
         snapshot=snapshot,
         tables=tables.with_source_files(snapshot.files),
+        benchmarks=benchmarks,
         steps=steps_for(snapshot.format),
         assets=assets,
         function=function.call if function else None,

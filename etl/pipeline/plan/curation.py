@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from etl.curation.curation import Curation, Step
+from etl.curation.decontaminate import DecontaminateStep
+from etl.curation.ngrams import Lengths
 from etl.curation.options import Dedup
+from etl.curation.quality.step import QualityStep
 from etl.curation.words import holds_text
 from etl.features.base import existing_column, matching
 from etl.options import OptionError
@@ -47,6 +50,16 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
     steps: list[Step] = []
     texts: list[str] = []
     rules: list[DedupRule] = []
+    if quality := spec.quality:
+        with noted(problems, "quality"):
+            if (kind := columns.field("column", quality.column).type) not in (pa.string(), pa.null()):
+                raise OptionError("column", f"column `{quality.column}` holds {kind}, not text.")
+            steps.append(QualityStep(quality))
+            texts.append(quality.column)
+    if search := spec.decontaminate:
+        with noted(problems, "decontaminate"):
+            texts += [columns.text("columns" if search.columns else "column", name).name for name in search.searched]
+            steps.append(DecontaminateStep(search.searched, Lengths(search.ngram, min(search.min_words, search.ngram))))
     for number, options in enumerate(spec.dedup):
         with noted(problems, "dedup", number):
             rules.append(_dedup_rule(options, columns))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from etl.curation import minhash
+from etl.curation.quality import options as quality
 from etl.features.base import Assets
 from etl.options import Options
 from etl.pipeline.checkpoints import digest
@@ -23,7 +24,9 @@ Fingerprints = dict[str, str]
 SOURCE, SPLIT, SEED, RULES, FILTERS, BUCKET = "source", "split", "seed", "rules", "filters", "bucket"
 FUNCTION_INPUTS, JOINS = "function inputs", "joins"
 TIME, DEDUP = "time", "dedup"
+QUALITY, DECONTAMINATE, BENCHMARKS = "quality", "decontaminate", "benchmarks"
 _NAMES = {
+    BENCHMARKS: "the files of the benchmarks",
     TIME: "`retain` or the `time` of `source`",
     FUNCTION_INPUTS: "the files, modules or values that `function` uses",
     JOINS: "`tables`, `join` or `aggregate`",
@@ -51,6 +54,7 @@ def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], 
         **{key: getattr(spec, key) for key in (SEED, "shard_size", "block_size")},
         **{key: given.get(key) for key in (BUCKET, "pack")},
         **({TIME: [spec.source.time, spec.retain]} if spec.source.time or spec.retain else {}),
+        **({QUALITY: [given[QUALITY], quality.VERSION]} if spec.quality else {}),
         **({DEDUP: [given[DEDUP], minhash.VERSION]} if spec.dedup else {}),
         **features,
     }

@@ -12,6 +12,7 @@ from etl.errors import listed
 from etl.features.state import SourceState
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import ReusedFit
+from etl.pipeline.plan.benchmarks import BenchmarkFile
 from etl.pipeline.plan.bind import Binding, bind
 from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
@@ -49,6 +50,7 @@ class Plan(Comparison):
     """A comparison that found work to do, with that work."""
 
     binding: Binding
+    benchmark_files: list[BenchmarkFile]
     reused: ReusedFit
     step_inputs: pa.Schema
     """The source columns that the first step reads."""
@@ -202,6 +204,7 @@ def _plan(
         columns = SourceSchema(found.snapshot.files[:1], [step.schema(columns.select(columns.names))])
     # Files that are too old for `retain` are in no group, and what they could see of the tables no longer matters.
     record = stored_record(found.previous, found.fingerprints)
+    benchmark_files = found.benchmarks.probed(probing, problems)
     binding = bind(
         spec,
         [name for step in found.steps for name in step.id_columns],
@@ -243,6 +246,7 @@ def _plan(
     return Plan(
         **vars(found),
         binding=binding,
+        benchmark_files=benchmark_files,
         reused=reused,
         step_inputs=step_inputs,
         parse_options={} if spec.sources else merged_parse_options(binding.schema.names, probes, habits),

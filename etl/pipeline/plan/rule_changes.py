@@ -44,4 +44,7 @@ def rules_behind(spec: Mapping[str, Any], names: Collection[str]) -> tuple[list[
             derive[name] = text
             words |= set(map(str.casefold, column_tokens(text)))
     maps = {name: values for name, values in (spec.get("map") or {}).items() if name.casefold() in words}
-    return [derive, maps], words
+    # C4 edits its column.
+    quality = spec.get("quality") or {}
+    edits = [rules for rules in quality.get("rules", ()) if "c4" in rules and quality["column"].casefold() in words]
+    return [derive, maps, *edits], words
