@@ -15,7 +15,7 @@ import xxhash
 from pydantic import BaseModel, TypeAdapter
 
 from etl.pipeline.context import BuildContext
-from etl.sources.listing import SourceFile, with_sidecars
+from etl.sources.source_file import SourceFile, with_sidecars
 from etl.sources.units import Unit
 from etl.storage.records import FileRef
 from etl.storage.store import checksum

@@ -23,7 +23,7 @@ from etl.pipeline.shrinking import check_held_out, check_shrinking
 from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
 from etl.pipeline.tolerance import check_each_source, check_rejected
-from etl.sources.listing import with_sidecars
+from etl.sources.source_file import with_sidecars
 from etl.storage.changes import Changes
 from etl.storage.inventory import files_of
 from etl.storage.manifest import (

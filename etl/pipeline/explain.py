@@ -8,7 +8,7 @@ from etl.pipeline.plan.comparison import REWEIGHTED, Comparison
 from etl.pipeline.plan.diff import FileGroup
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.result import FeaturePlan, PlanResult, SegmentSummary, SkippedFiles
-from etl.sources.listing import with_sidecars
+from etl.sources.source_file import with_sidecars
 
 _NAMED_FILES = 3
 

@@ -26,7 +26,7 @@ from etl.pipeline.prepare.stratify import balance, list_rows
 from etl.pipeline.tolerance import check_each_source, check_rejected, check_training_rows
 from etl.progress import Progress
 from etl.shuffle.runs import Run
-from etl.sources.listing import with_sidecars
+from etl.sources.source_file import with_sidecars
 from etl.storage.dropped import Duplicates
 from etl.storage.manifest import Accounts, Manifest
 from etl.storage.records import FileRef, get_record, put

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _FILES, _BYTES = 32, 64 << 20
 _PART_BYTES = 1 << 20
 # Formats whose files are all of one kind. The other formats choose their files themselves.
-FLAT = ("parquet", "json", "csv", "text", "edges")
+FLAT = ("parquet", "json", "csv", "text", "edges", "excel")
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|valid|validation|val|dev|test)(?![a-z])", re.I)
 
 
@@ -72,6 +72,8 @@ def format_named(name: str) -> Format:
 
 
 def kind_of(file: SourceFile) -> str:
+    if file.is_sheet:
+        return "xlsx"
     # Parts are often numbered after their dot, or have no dot at all.
     return suffix if "." in posixpath.basename(file.name) and (suffix := suffix_of(file)).isalpha() else ""
 
@@ -79,7 +81,9 @@ def kind_of(file: SourceFile) -> str:
 def with_rows(chosen: Sample, extent: Extent = FOR_COLUMNS) -> Sample:
     """Read rows of the files that were chosen."""
     source = format_named(chosen.format)
-    files = select_files(Listing(chosen.files), source, chosen.format, {}).files
+    whole = [path for paths in chosen.paths.values() for path in paths]
+    by_path = {} if whole[1:] else {path: [file.uri for file in chosen.files] for path in whole}
+    files = select_files(Listing(chosen.files, by_path=by_path), source, chosen.format, {}).files
     sample = Sample(chosen.paths, chosen.format, files, list(chosen.remarks))
     if sample.format != "edges":
         _read(sample, source, extent)
@@ -109,7 +113,7 @@ def choose_files(path: str, files: list[SourceFile]) -> Sample:
     failure = None
     for group in sorted(kinds.values(), key=lambda group: -sum(file.size_bytes for file in group)):
         probed = spread(group, _FILES)
-        if edges := [file for file in probed if looks_like_edges(file)]:
+        if edges := [file for file in probed if not file.is_sheet and looks_like_edges(file)]:
             return _sample_of_files(path, files, group if edges == probed else edges, "edges")
         try:
             return _sample_of_files(path, files, group, format_of(group, {}))
@@ -159,7 +163,9 @@ def paths_of(chosen: list[SourceFile], all_files: list[SourceFile]) -> list[str]
     end = posixpath.commonprefix([uri[len(start) :][::-1] for uri in uris])[::-1]
     start, end = start.rstrip("0123456789-_"), end[end.rfind("/") + 1 :].lstrip("0123456789")
     taken = [file.uri for file in all_files if file.uri.startswith(start) and file.uri.endswith(end)]
-    if len(uris) == 1 or taken != uris or re.search(r"[*?\[]", start + end):
+    # A pattern looks into no archive that it does not name.
+    in_archives = any(file.member and not start.startswith(f"{file.member.archive.uri}/") for file in chosen)
+    if len(uris) == 1 or in_archives or taken != uris or re.search(r"[*?\[]", start + end):
         return uris
     if any("/" in uri[len(start) :] for uri in uris):
         return [f"{start}**/*{end}"] if start.endswith("/") else uris

@@ -22,6 +22,7 @@ from etl.scaffold.model import Wanted
 from etl.scaffold.sample import Sample, spread
 from etl.scaffold.speech_models import audio_feature, draft_transcript, is_speech_model
 from etl.scaffold.trial import record_trial, try_feature
+from etl.sources.linked import SourceLinks
 from etl.storage.links import Links
 
 _RATE, _TRIAL_CLIPS, _SEEDS, _MAX_CHANNELS = 16_000, 16, 256, 64
@@ -199,7 +200,9 @@ def _links(sample: Sample, audio: pa.ChunkedArray) -> Links:
         # The rows are in the order of their files, so the likeliest folder is as far along as the row.
         expected = row * (len(folders) - 1) / max(1, len(audio) - 1)
         nearest = [folders[n] for n in sorted(range(len(folders)), key=lambda n: abs(n - expected))]
-        found = Links().follow((f"{folder}/{paths[row].as_py()}" for folder in nearest), heads=False)
+        found = SourceLinks(near=sample.read_files).follow(
+            (f"{folder}/{paths[row].as_py()}" for folder in nearest), heads=False
+        )
         return next((folder for folder, link in zip(nearest, found, strict=True) if link and link.stamp), nearest[0])
 
-    return Links(folder_of if folders[1:] else lambda row: folders[0])
+    return SourceLinks(folder_of if folders[1:] else lambda row: folders[0], near=sample.read_files)

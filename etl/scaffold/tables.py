@@ -11,7 +11,7 @@ from etl.sources.base import Probing
 from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
 
-_FORMATS = ("parquet", "csv", "json", "arrow")
+_FORMATS = ("parquet", "csv", "json", "arrow", "excel")
 # Files with more different names than this are named after what is in them, such as a city each.
 _MAX_NAMES = 64
 _SHARED_COLUMNS = 0.6
@@ -101,7 +101,8 @@ def _grouped(files: list[SourceFile], depth: int | None) -> dict[tuple[str, ...]
     groups: dict[tuple[str, ...], list[SourceFile]] = {}
     for file in files:
         *folders, last = file.name.split("/")
-        stem = last.lower().rpartition(f".{kind}")[0] if (kind := kind_of(file)) else last
+        kind = kind_of(file)
+        stem = last.lower().rpartition(f".{kind}")[0] if kind and not file.is_sheet else last
         names = [words for name in (*folders, stem) if (words := _words(name))]
         groups.setdefault((kind, *names[:depth]), []).append(file)
     return groups

@@ -149,6 +149,8 @@ class Format(Options, ABC):
     tiny_files: ClassVar[bool] = False
     # All files have the same columns, so a column that one lacks has left the source.
     has_one_schema: ClassVar[bool] = False
+    # Whether it reads the sheets of workbooks. To any other format, a sheet would be a file of XML.
+    reads_sheets: ClassVar[bool] = False
     # The options that say where the data is. A spec that gives one of them needs no `path`.
     instead_of_path: ClassVar[tuple[str, ...]] = ()
 

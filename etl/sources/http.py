@@ -4,81 +4,112 @@ A file is read by ranges if its server supports them and gives an ETag. Otherwis
 downloads a copy, and a checksum of the content serves as the file's version.
 """
 
-import hashlib
-import os
-import tempfile
+import re
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from typing import IO, Any
+from functools import partial
+from typing import Any, TypeVar
 
 import xxhash
 
-from etl.errors import InputError, require
+from etl.errors import InputError, StoreError, require
+from etl.sources.copies import Copy, kept_copy
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
+T = TypeVar("T")
+
 _CHECKSUM = "xxh3:"
+_BLOCK_BYTES = 1 << 20
+# A download may take any time, but not stall for longer than this.
+_SILENCE_S = 60
+_ATTEMPTS, _FIRST_WAIT_S = 4, 0.25
+_HUB_PAGE = re.compile(r"https://huggingface\.co/(datasets/[^/?]+/[^/?]+)")
 
 
 def is_http(uri: str) -> bool:
     return protocol_of(uri) in ("http", "https")
 
 
+def without_query(uri: str) -> str:
+    return uri.partition("?")[0] if is_http(uri) else uri
+
+
+def is_downloaded(stamp: str) -> bool:
+    return stamp.startswith(_CHECKSUM)
+
+
 def size_and_stamp(uri: str, options: Options) -> tuple[int, str]:
     """The file's size and version. Raises FileNotFoundError if the server has no such file."""
-    filesystem, info = _filesystem(uri, options), {}
+    info = {}
     # fsspec reports every failure as a missing file. The download below gives the real cause.
     with suppress(FileNotFoundError):
-        info = filesystem.info(uri)
-    if info.get("mimetype") == "text/html" and not without_secrets(uri).lower().endswith((".html", ".htm")):
-        raise InputError(f"{without_secrets(uri)}: this is a web page. Give the address of the data file itself.")
-    if info.get("size") and info.get("ETag") and _supports_ranges(uri, options):
+        info = _filesystem(uri, options).info(uri)
+    if info.get("mimetype") == "text/html" and not without_query(uri).lower().endswith((".html", ".htm")):
+        page = _HUB_PAGE.match(uri)
+        remedy = f"`hf://{page[1]}`" if page else "the address of the data file itself"
+        raise InputError(f"{without_secrets(uri)}: this is a web page. Give {remedy}.")
+    if info.get("size") and info.get("ETag") and _request(uri, options, partial(_supports_ranges, uri, options)):
         return info["size"], info["ETag"].strip('"')
     copy, version = _download(uri, options)
-    with copy:
-        return copy.tell(), version
+    return kept_copy(version, lambda: copy).size_bytes, version
 
 
 def read_range(uri: str, version: str, start: int, end: int, options: Options) -> bytes:
-    if version.startswith(_CHECKSUM):
-        copy = _cached_copy(uri, version, _HashableOptions(options))
-        return os.pread(copy.fileno(), end - start, start)
-    with store_errors(uri, options):
-        return _filesystem(uri, options).cat_file(uri, start=start, end=end)
+    if is_downloaded(version):
+        return kept_copy(version, partial(_download_again, uri, version, options)).read(start, end)
+    return _request(uri, options, partial(_filesystem(uri, options).cat_file, uri, start=start, end=end))
 
 
-class _HashableOptions(dict[str, Any]):
-    """Storage options with a constant hash, so that `lru_cache` accepts them."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return 0
-
-
-@lru_cache(maxsize=4)
-def _cached_copy(uri: str, version: str, options: _HashableOptions) -> IO[bytes]:
+def _download_again(uri: str, version: str, options: Options) -> Copy:
     copy, found = _download(uri, options)
     if found != version:
-        copy.close()
         raise InputError(f"{without_secrets(uri)}: the file changed during the build. Build again once it is complete.")
     return copy
 
 
-def _download(uri: str, options: Options) -> tuple[IO[bytes], str]:
-    """Download to an unnamed temporary file. Returns it, positioned at its end, and its checksum."""
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with store_errors(uri, options):
-        _filesystem(uri, options).get_file(uri, copy)
-    copy.seek(0)
-    return copy, _CHECKSUM + hashlib.file_digest(copy, xxhash.xxh3_64).hexdigest()
+def _download(uri: str, options: Options) -> tuple[Copy, str]:
+    """A copy of the file, and its checksum."""
+    copy = _request(uri, options, partial(Copy, partial(_filesystem(uri, options).get_file, uri)))
+    content = xxhash.xxh3_64()
+    for start in range(0, copy.size_bytes, _BLOCK_BYTES):
+        content.update(copy.read(start, start + _BLOCK_BYTES))
+    return copy, _CHECKSUM + content.hexdigest()
 
 
 def _supports_ranges(uri: str, options: Options) -> bool:
-    filesystem = _filesystem(uri, options, Range="bytes=0-0")
-    with store_errors(uri, options), filesystem.open(uri, block_size=0, size=1) as response:
+    with _filesystem(uri, options, Range="bytes=0-0").open(uri, block_size=0, size=1) as response:
         return bool(response.read(1)) and not response.read(1)
 
 
+def _request(uri: str, options: Options, send: Callable[[], T]) -> T:
+    """The result of `send`, which is called again while the server is busy or hangs up. aiohttp does not do that."""
+    import aiohttp
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+    def may_pass(error: BaseException) -> bool:
+        if isinstance(error, aiohttp.ClientResponseError):
+            return error.status in (408, 429) or error.status >= 500
+        return isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError)
+
+    wait, stop = wait_exponential(multiplier=_FIRST_WAIT_S), stop_after_attempt(_ATTEMPTS)
+    with store_errors(uri, options):
+        try:
+            return Retrying(retry=retry_if_exception(may_pass), wait=wait, stop=stop, reraise=True)(send)
+        except aiohttp.TooManyRedirects:
+            finding = "the server redirects without end."
+        except aiohttp.ClientResponseError as error:
+            finding = f"the server answered {error.status} {error.message}."
+            if error.status in (401, 403):
+                finding += " Renew a signed address, or give a login as `headers` in the source's `storage_options`."
+        except aiohttp.ClientPayloadError:
+            finding = "the server hung up before the end of the file."
+    raise StoreError(f"{without_secrets(uri)}: {finding}")
+
+
 def _filesystem(uri: str, options: Options, **headers: str) -> Any:
-    require("aiohttp", "http")
-    # A signature covers the exact text of the query, so the query must not be quoted again.
+    aiohttp = require("aiohttp", "http")
     headers = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
-    return open_filesystem(uri, {"encoded": "?" in uri, **options, "headers": headers})[0]
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENCE_S, sock_read=_SILENCE_S)
+    client = {"timeout": timeout, "trust_env": True, **options.get("client_kwargs", {})}
+    # A signature covers the exact text of the query, so the query must not be quoted again.
+    return open_filesystem(uri, {"encoded": "?" in uri, **options, "headers": headers, "client_kwargs": client})[0]

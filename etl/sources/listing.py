@@ -1,22 +1,24 @@
-"""List the files that a spec's paths name."""
+"""List the files that a spec's paths name. Zip archives and workbooks are listed as the folders of their members."""
 
 import os
 import posixpath
 import re
-import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from etl.errors import InputError, StoreError, suggest
-from etl.options import format_size
-from etl.sources import http
-from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
+from fsspec.utils import glob_translate
 
-LONGEST_LINE_BYTES = 256 << 20
-_SOURCE_PREFIX = re.compile(r"^[\w.-]+::")
+from etl.errors import EtlError, InputError, suggest
+from etl.sources import http, hub
+from etl.sources.archives.contents import Contents, archive_in, contents_of
+from etl.sources.source_file import SourceFile, printable_uri
+from etl.sources.stored_files import StoredFiles, Versions
+from etl.storage.filesystems import Options, protocol_of, without_secrets
+
 _PATTERN = re.compile(r"[*?\[]")
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
 _MARKER = re.compile(
@@ -24,68 +26,6 @@ _MARKER = re.compile(
     re.I,
 )
 _LEFTOVER = re.compile(r".*(~|\.(bak|orig|swp|tmp|part|partial|crdownload))", re.I)
-# The end of the stamp of an object that GCS lists with `Content-Encoding: gzip`.
-GZIP_ENCODED = "/gzip"
-_STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "created")
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    uri: str
-    name: str
-    """The file's path within the source. It keys the shuffle, so moving the source changes nothing."""
-    split: str
-    size_bytes: int
-    stamp: str
-    """Changes when the content does: an ETag, a generation or a modification time."""
-    sidecars: tuple["SourceFile", ...] = ()
-    """Other files that its records draw on, such as a clip's transcript. A format's `select` finds them."""
-    ctime_ns: int = 0
-    """When a local file's inode last changed. Unlike the modification time, no program can set this back."""
-    inode: tuple[int, int] | None = None
-    """A local file's device and inode number, which all links to it share."""
-    longest_line_bytes: int = LONGEST_LINE_BYTES
-    """The longest record of text that may be read from the file. A build lowers this to fit its memory."""
-    partition: Mapping[str, Any] | None = field(default=None, compare=False)
-    """In a table: the values that all its rows share, by column. Elsewhere the names of its folders give those."""
-    bounds: Mapping[str, tuple[Any, Any]] | None = field(default=None, compare=False)
-    """In a table that is partitioned by periods: the earliest and the latest time that its rows can have, by column."""
-    source: str = ""
-    """Under `sources`: the name of its source, with which `name` begins too."""
-    recipe: str = ""
-    """Under `sources`: a digest of how its source is read. With another, the file counts as changed."""
-
-    def __str__(self) -> str:
-        return printable_uri(self.uri)
-
-    @property
-    def key(self) -> str:
-        """Tells the files of a build apart. Two sources may have one URI."""
-        return f"{self.source}::{self.uri}" if self.source else self.uri
-
-    def check_line(self, size_bytes: int) -> None:
-        if size_bytes > self.longest_line_bytes:
-            remedy = ", or raise --memory or lower --workers" if self.longest_line_bytes < LONGEST_LINE_BYTES else ""
-            raise InputError(
-                f"{self}: a line or record is longer than {format_size(self.longest_line_bytes)}. Split it{remedy}."
-            )
-
-    def read(self, start: int, end: int, options: Options) -> bytes:
-        """A range of the bytes as they are stored."""
-        if (end := min(end, self.size_bytes)) <= start:
-            return b""
-        if http.is_http(self.uri):
-            data = http.read_range(self.uri, self.stamp, start, end, options)
-        else:
-            filesystem, path = open_filesystem(self.uri, _as_stored(self.uri, options))
-            with store_errors(self.uri):
-                data = filesystem.cat_file(path, start=start, end=end)
-        if len(data) > end - start:
-            raise StoreError(
-                f"{self}: the store sent {len(data):,} bytes for a range of {end - start:,}. It ignores ranges, or "
-                "inflates an object that has `Content-Encoding: gzip`. Store the file without that header."
-            )
-        return data
 
 
 @dataclass
@@ -97,45 +37,19 @@ class Listing:
     """By path of the spec: the URIs of its `files`."""
 
 
-class _Status(NamedTuple):
-    size_bytes: int
-    stamp: str
-    ctime_ns: int = 0
-    inode: tuple[int, int] | None = None
-
-
-def with_sidecars(files: Sequence[SourceFile]) -> Iterator[SourceFile]:
-    return (member for file in files for member in (file, *file.sidecars))
-
-
-def with_source(file: SourceFile, source: str, recipe: str) -> SourceFile:
-    return replace(file, name=f"{source}::{file.name}", source=source, recipe=recipe)
-
-
-def without_source(file: SourceFile) -> SourceFile:
-    """The file as its own source listed it."""
-    return replace(file, name=own_name(file.name), source="", recipe="")
-
-
-def own_name(name: str) -> str:
-    return _SOURCE_PREFIX.sub("", name)
-
-
-def printable_uri(uri: str) -> str:
-    # A name that is not UTF-8 is spelled out, so that it can be printed and stored.
-    return without_secrets(uri).encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def list_source(paths: Mapping[str, Sequence[str]], options: Options, output: str) -> Listing:
+def list_source(
+    paths: Mapping[str, Sequence[str]], options: Options, output: str, versions: Versions | None = None
+) -> Listing:
     """The files of each split, by name. `paths` are absolute. What lies in the output folder is never input."""
     listing, files = Listing(), dict[str, SourceFile]()
+    store = StoredFiles(options, versions or Versions(), _skip_rule)
+    marks = _marks_of_queries([entry for entries in paths.values() for entry in entries])
     for split, entries in paths.items():
-        found = [_expand(entry, options, output, listing.skipped) for entry in entries]
+        found = [_expand(entry, marks.get(entry, ""), store, output, listing.skipped) for entry in entries]
         listing.by_path |= {entry: list(listed) for entry, (_, listed) in zip(entries, found, strict=True)}
-        root = _common_folder([folder for folder, _ in found])
-        for uri, status in sorted(item for _, listed in found for item in listed.items()):
-            name = without_secrets(uri)[len(without_secrets(root)) :].lstrip("/")
-            file = files.setdefault(uri, SourceFile(uri, name, split, **status._asdict()))
+        root = without_secrets(_common_folder([folder for folder, _ in found]))
+        for uri, file in sorted({uri: file for _, listed in found for uri, file in listed.items()}.items()):
+            file = files.setdefault(uri, replace(file, name=without_secrets(uri)[len(root) :].lstrip("/"), split=split))
             if file.split != split:
                 raise InputError(f"{file}: the file is in both the `{file.split}` and the `{split}` source.")
     listing.files = list(files.values())
@@ -147,98 +61,88 @@ def list_files(paths: Mapping[str, Sequence[str]], options: Options, output: str
     return list_source(paths, options, output).files
 
 
-def _as_stored(uri: str, options: Options) -> Options:
-    """An object with `Content-Encoding: gzip` is listed at its compressed size, so it must not be inflated."""
-    if protocol_of(uri) not in ("gs", "gcs"):
-        return options
-    return {**options, "session_kwargs": {**options.get("session_kwargs", {}), "auto_decompress": False}}
+def _marks_of_queries(entries: Sequence[str]) -> dict[str, str]:
+    """A query is never stored, so web addresses that differ in nothing else are told apart as `#1`, `#2` and so on."""
+    printed = {entry: without_secrets(entry) for entry in entries if http.is_http(entry) and not archive_in(entry)}
+    counts, seen, marks = Counter(printed.values()), Counter[str](), {}
+    for entry, place in printed.items():
+        seen[place] += 1
+        marks[entry] = f"#{seen[place]}" if counts[place] > 1 else ""
+    return marks
 
 
-def _expand(entry: str, options: Options, output: str, skipped: dict[str, str]) -> tuple[str, dict[str, _Status]]:
+def _expand(
+    entry: str, mark: str, store: StoredFiles, output: str, skipped: dict[str, str]
+) -> tuple[str, dict[str, SourceFile]]:
     """The folder that names start from, and the files to consider. The others are added to `skipped`."""
-    place = without_secrets(entry)
-    folder, everything = entry, dict(_below(entry, options))
-    if entry in everything:
-        return posixpath.dirname(entry.partition("?")[0] if http.is_http(entry) else entry), everything
-    magic = _PATTERN.search(entry)
-    if magic and not everything and not http.is_http(entry):
-        folder = posixpath.dirname(entry[: magic.start()])
-        everything = dict(_matching(entry, options))
-        if not everything:
-            raise InputError(f"{place}: no file matches this pattern.")
-    if not everything:
-        raise InputError(_nothing_at(entry))
+    outer, folder, stored = _stored(entry, store)
+    if mark:
+        stored = [replace(file, uri=http.without_query(file.uri) + mark, address=file.uri) for file in stored]
+    named = stored[0].uri if len(stored) == 1 and outer in (stored[0].uri, stored[0].address) else None
     real = cache(lambda folder: f"{os.path.realpath(folder) if protocol_of(folder) == 'file' else folder}/")
-    outside = [uri for uri in everything if not real(posixpath.dirname(uri)).startswith(real(output))]
-    if not outside:
-        raise InputError(f"{place}: all its files are in the output folder. Give the output a folder of its own.")
-    rules = dict.fromkeys(everything, "in the output folder") | {uri: _skip_rule(uri[len(folder) :]) for uri in outside}
+    inside = {file.uri for file in stored if not named and real(posixpath.dirname(file.uri)).startswith(real(output))}
+    if len(inside) == len(stored):
+        raise InputError(
+            f"{without_secrets(entry)}: all its files are in the output folder. Give the output a folder of its own."
+        )
+    skipped |= dict.fromkeys(inside, "in the output folder")
+    outside = [file for file in stored if file.uri not in inside]
+    found = contents_of(outside, store.options, named, lambda uri: _skip_rule(uri[len(folder) :]))
+    if outer != entry:
+        named = http.without_query(entry)
+        folder, found = _within(named, without_secrets(outer), found)
+    elif named and named not in found.files and not next(iter(found.files.values())).is_sheet:
+        folder = http.without_query(named)
+    rules = {uri: found.rules.get(uri) or _skip_rule(uri[len(folder) :]) for uri in found.files if uri != named}
+    rules |= {uri: "a script or a description of the Hub's" for uri in rules if hub.is_about_dataset(uri)}
     skipped |= {uri: rule for uri, rule in rules.items() if rule}
-    kept = {uri: everything[uri] for uri in outside if not rules[uri]}
+    kept = {uri: file for uri, file in found.files.items() if not rules.get(uri)}
     if not kept:
-        raise InputError(f"{place}: no data files here, only markers such as {posixpath.basename(min(everything))}.")
+        first = min(found.files)
+        finding = f"only markers such as {posixpath.basename(first)}"
+        if first in found.rules:
+            finding = f"and {printable_uri(first)} is {found.rules[first]}"
+        raise InputError(f"{without_secrets(entry)}: no data files here, {finding}.")
+    for file in kept.values():
+        if file.member:
+            file.member.check_readable()
     return folder, kept
 
 
-def _below(uri: str, options: Options) -> Iterator[tuple[str, _Status]]:
-    """The file at `uri`, or every file below it."""
-    if protocol_of(uri) == "file":
-        if os.path.lexists(uri):
-            yield from _walk(uri, frozenset())
-        return
-    try:
-        if http.is_http(uri):
-            yield uri, _Status(*http.size_and_stamp(uri, options))
-            return
-        filesystem, path = open_filesystem(uri, options)
-        with store_errors(uri):
-            found = filesystem.find(path, detail=True)
-            if not found and filesystem.isfile(path):
-                found = {path: filesystem.info(path)}
-    except FileNotFoundError:
-        return
-    for name, info in found.items():
-        if info["type"] == "file" and not name.endswith("/"):
-            yield uri + name[len(path) :], _details(info)
+def _stored(entry: str, store: StoredFiles) -> tuple[str, str, list[SourceFile]]:
+    """The path up to any archive that it leads through, the folder that names start from, and the files there."""
+    outer, is_web = archive_in(entry) or entry, http.is_http(entry)
+    if is_web and outer != entry:
+        # Some servers have addresses such as `data.zip/content`.
+        with suppress(EtlError):
+            if files := list(store.below(entry)):
+                return entry, posixpath.dirname(http.without_query(entry)), files
+    if files := list(store.below(outer)):
+        return outer, posixpath.dirname(http.without_query(outer)) if files[0].uri == outer else outer, files
+    if (magic := _PATTERN.search(outer)) and not is_web:
+        if files := list({file.uri: file for file in store.matching(outer)}.values()):
+            return outer, posixpath.dirname(outer[: magic.start()]), files
+        raise InputError(f"{without_secrets(entry)}: no file matches this pattern.")
+    raise InputError(_nothing_at(outer))
 
 
-def _matching(pattern: str, options: Options) -> Iterator[tuple[str, _Status]]:
-    filesystem, path = open_filesystem(pattern, options)
-    prefix = pattern.removesuffix(path)
-    try:
-        with store_errors(pattern):
-            found = filesystem.glob(path, detail=True)
-    except FileNotFoundError:
-        return
-    for name, info in found.items():
-        if protocol_of(pattern) != "file" and info["type"] == "file":
-            if not name.endswith("/"):
-                yield prefix + name, _details(info)
-        else:
-            yield from _below(prefix + name.rstrip("/"), options)
+def _within(entry: str, outer: str, found: Contents) -> tuple[str, Contents]:
+    """The part of the archives' contents that a path into them names, and the folder that names start from."""
+    if entry in found.files:
+        folder, uris = posixpath.dirname(entry), [entry]
+    elif uris := [uri for uri in found.files if uri.startswith(f"{entry}/")]:
+        folder = entry
+    elif magic := _PATTERN.search(entry):
+        pattern = re.compile(glob_translate(entry).removesuffix(r"\Z") + r"(/|\Z)")
+        folder, uris = posixpath.dirname(entry[: magic.start()]), list(filter(pattern.match, found.files))
+    if not uris:
+        raise InputError(f"{without_secrets(entry)}: no such file, folder or sheet. {_hint(entry, outer, found.files)}")
+    return folder, Contents({uri: found.files[uri] for uri in uris}, found.rules)
 
 
-def _walk(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, _Status]]:
-    """fsspec's own walk passes over linked folders and unreadable ones, which would lose their rows in silence."""
-    try:
-        status = Path(path).stat()
-        identity = (status.st_dev, status.st_ino)
-        if not stat.S_ISDIR(status.st_mode):
-            # Some mounts of buckets number no inodes.
-            inode = identity if status.st_ino else None
-            yield path, _Status(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns, inode)
-        elif identity not in ancestors:
-            for child in Path(path).iterdir():
-                yield from _walk(str(child), ancestors | {identity})
-    except OSError as error:
-        if not _skip_rule(posixpath.basename(path)):
-            cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
-            raise InputError(f"{path}: cannot be read: {cause}.") from None
-
-
-def _details(info: Mapping[str, Any]) -> _Status:
-    stamp = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
-    return _Status(int(info["size"]), stamp + GZIP_ENCODED * (info.get("contentEncoding") == "gzip"))
+def _hint(entry: str, outer: str, uris: Collection[str]) -> str:
+    names = (without_secrets(uri)[len(outer) + 1 :] for uri in uris)
+    return suggest(without_secrets(entry)[len(outer) + 1 :], [name for name in names if not _skip_rule(name)])
 
 
 def _skip_rule(name: str) -> str:
@@ -259,6 +163,8 @@ def _common_folder(folders: list[str]) -> str:
 
 
 def _nothing_at(entry: str) -> str:
+    if http.is_http(entry) and "*" in http.without_query(entry):
+        return f"{without_secrets(entry)}: a web server lists no files, so give each address in place of a pattern."
     if protocol_of(entry) != "file":
         return f"{without_secrets(entry)}: no such file or folder."
     path = Path(entry)

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from etl.errors import InputError
-from etl.sources.listing import SourceFile
+from etl.sources.source_file import SourceFile
 from etl.storage.filesystems import Options
 
 LARGEST_READ_BYTES = 4 << 20

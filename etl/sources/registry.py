@@ -7,6 +7,7 @@ from etl.sources.base import Format, SourceKind
 FORMATS: Registry[Format] = Registry(
     "etl.sources",
     {
+        "excel": "etl.sources.excel.format:Excel",
         "parquet": "etl.sources.parquet.format:Parquet",
         "arrow": "etl.sources.arrow.format:Arrow",
         "edges": "etl.sources.edges.format:Edges",

@@ -4,16 +4,20 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from etl.errors import InputError
+from etl.sources import hub
 from etl.sources.base import Format, Snapshot, Source
 from etl.sources.hive import partition_values
+from etl.sources.hub_splits import with_hub_splits
 from etl.sources.lake.logs import refuse_table_files
 from etl.sources.lines.file import suffix_of, text_start
-from etl.sources.listing import Listing, SourceFile, list_source, printable_uri, with_sidecars
+from etl.sources.listing import Listing, list_source
 from etl.sources.media.clips import AUDIO_SUFFIXES, is_audio
 from etl.sources.registry import FORMATS
+from etl.sources.source_file import SourceFile, printable_uri, with_sidecars
+from etl.sources.stored_files import Versions
 from etl.storage.filesystems import Options
 
 _CONTAINERS = ("parquet", "arrow", "feather", "tar", "tgz")
@@ -29,14 +33,18 @@ class FileSource(Source):
     options: Options
     output: str
     choose_format: Callable[[list[SourceFile]], Format]
+    versions: Versions = field(default_factory=Versions)
 
     def snapshot(self) -> Snapshot:
-        listing = list_source(self.paths, self.options, self.output)
+        listing = list_source(self.paths, self.options, self.output, self.versions)
         source = self.choose_format(listing.files)
-        return select_files(listing, source, name_of_format(source), self.options)
+        found = select_files(listing, source, name_of_format(source), self.options)
+        on_hub = [hub.parse(path) for paths in self.paths.values() for path in paths if hub.is_hub(path)]
+        commits = {address.root: self.versions.commits[address.branch] for address in on_hub}
+        return replace(found, read_at={"commits": commits} if commits else {})
 
     def current_files(self) -> list[SourceFile]:
-        return list_source(self.paths, self.options, self.output).files
+        return list_source(self.paths, self.options, self.output, self.versions).files
 
 
 def no_rows_error(files: list[SourceFile]) -> InputError:
@@ -48,7 +56,7 @@ def name_of_format(source: Format) -> str:
 
 
 def select_files(listing: Listing, source: Format, format_name: str, options: Options) -> Snapshot:
-    refuse_table_files([file.uri for file in listing.files], options)
+    refuse_table_files([file.address or file.uri for file in listing.files if not file.member], options)
     files = every = source.select(listing.files, options)
     rules = dict(listing.skipped)
     if repeats := _repeats(files):
@@ -56,6 +64,10 @@ def select_files(listing: Listing, source: Format, format_name: str, options: Op
         files = source.select([file for file in listing.files if file.uri not in repeats], options)
         rules |= dict.fromkeys(repeats, "a link to a file that is read under another name")
     read = _uris(files)
+    if getattr(source, "assign_splits", True):
+        files = with_hub_splits(files, listing.by_path, options)
+    if not source.reads_sheets and (sheets := [str(file) for file in files if file.is_sheet]):
+        raise InputError(_left_out(sheets, format_name))
     _refuse_compressed_copies(files)
     unread = [file for file in listing.files if file.uri not in read and file.uri not in rules]
     rules |= source.skip_rules(unread, every, options) if unread else {}

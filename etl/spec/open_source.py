@@ -10,6 +10,7 @@ from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
 from etl.sources.registry import FORMATS, SOURCES
 from etl.sources.selection import FileSource
+from etl.sources.stored_files import Versions
 from etl.spec import model
 from etl.spec.problems import Problems
 from etl.spec.yaml_file import KeyPath
@@ -24,11 +25,13 @@ def open_source(
     folder: str = ".",
     previous: Mapping[str, Any] | None = None,
     earlier_format: Callable[[list[SourceFile]], str | None] = lambda files: None,
+    versions: Versions | None = None,
 ) -> Source:
     """The source of the kind that the block names, or that recognises it, or else its files.
 
     `keys` lead to the block in the spec, and `previous` is its entry in the last manifest's `snapshots`.
-    `earlier_format` gives the format in which the last version read some of these files, if it did.
+    `earlier_format` gives the format in which the last version read some of these files, if it did. The blocks of one
+    build share their `versions`.
     """
     options = block.model_extra or {}
     location = Location(block.path, options, block.storage_options, output, folder, previous or {})
@@ -45,7 +48,7 @@ def open_source(
     def choose_format(files: list[SourceFile]) -> Format:
         return checked(block.format or earlier_format(files) or format_of(files, block.storage_options, options))
 
-    return FileSource(block.path, block.storage_options, output, choose_format)
+    return FileSource(block.path, block.storage_options, output, choose_format, versions or Versions())
 
 
 def snapshot_key(keys: KeyPath) -> str:

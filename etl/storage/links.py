@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, BinaryIO
 
 from etl.errors import EtlError, InputError, StoreError
@@ -15,7 +16,7 @@ from etl.storage.filesystems import Options, absolute, open_filesystem, protocol
 
 REQUESTS = 32
 # This much of a remote file is prefetched, which covers most clips. The rest is fetched as it is read.
-_HEAD_BYTES = 1 << 20
+HEAD_BYTES = 1 << 20
 _RANGE_BYTES = 2 << 20
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
 
@@ -29,7 +30,8 @@ class Link:
     error: str = ""
     """Why the file cannot be read."""
     head: bytes = field(default=b"", repr=False)
-    options: Options = field(default_factory=dict, repr=False)
+    read: Callable[[int, int], bytes] | None = field(default=None, repr=False)
+    """Fetches a range. None for a local file."""
 
     def __str__(self) -> str:
         return without_secrets(self.uri)
@@ -39,7 +41,7 @@ class Link:
         return self.stamp == stamp or (protocol_of(self.uri) == "file" and self.stamp.startswith(f"{stamp}/"))
 
     def open(self) -> BinaryIO:
-        if protocol_of(self.uri) == "file":
+        if self.read is None:
             return open(self.uri, "rb")  # noqa: PTH123
         return io.BytesIO(self.head) if len(self.head) == self.size_bytes else _RemoteFile(self)  # type: ignore[return-value]
 
@@ -73,12 +75,12 @@ class Links:
         previous = None
         try:
             for uri in uris:
-                if uri is None or protocol_of(uri) == "file":
+                if uri is None or self.is_local(uri):
                     ahead.append(uri)
                     if heads and uri and uri != previous:
                         _prefetch(uri)
                 else:
-                    ahead.append(ahead[-1] if uri == previous else pool.submit(self._remote, uri, heads))
+                    ahead.append(ahead[-1] if uri == previous else pool.submit(self.remote, uri, heads))
                 previous = uri
                 if len(ahead) > REQUESTS:
                     yield self._record(ahead.popleft())
@@ -94,9 +96,16 @@ class Links:
         self.stamps[str(link)] = link.stamp
         return link
 
-    def _remote(self, uri: str, head: bool) -> Link:
+    def is_local(self, uri: str) -> bool:
+        return protocol_of(uri) == "file"
+
+    def options_for(self, uri: str) -> Options:
         # One store's keys mean nothing to another kind, and must not be sent there.
-        options = self._options if self._protocol in ("file", protocol_of(uri)) else {}
+        return self._options if self._protocol in ("file", protocol_of(uri)) else {}
+
+    def remote(self, uri: str, head: bool) -> Link:
+        """Look up a file that is not local, and fetch its start if `head`."""
+        options = self.options_for(uri)
         try:
             filesystem, path = open_filesystem(uri, options)
         except InputError:
@@ -108,14 +117,20 @@ class Links:
                     return Link(uri, error="not a file")
                 if (size_bytes := info.get("size")) is None:
                     return Link(uri, error="the server does not give its size")
-                wanted = min(size_bytes, _HEAD_BYTES) if head else 0
+                wanted = min(size_bytes, HEAD_BYTES) if head else 0
                 data = filesystem.cat_file(path, start=0, end=wanted) if wanted else b""
         except FileNotFoundError:
             return Link(uri, error="no such file")
         version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
         # More than was asked for is the whole file: its server ignores ranges, or has inflated it.
         whole_bytes = len(data) if len(data) > wanted else size_bytes
-        return Link(uri, whole_bytes, f"{size_bytes}/{version}", head=data, options=options)
+        return Link(uri, whole_bytes, f"{size_bytes}/{version}", head=data, read=partial(_read_range, uri, options))
+
+
+def _read_range(uri: str, options: Options, start: int, end: int) -> bytes:
+    filesystem, path = open_filesystem(uri, options)
+    with store_errors(uri):
+        return filesystem.cat_file(path, start=start, end=end)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -160,9 +175,8 @@ class _RemoteFile(io.RawIOBase):
         link = self._link
         end = min(link.size_bytes, self._position + _RANGE_BYTES)
         try:
-            filesystem, path = open_filesystem(link.uri, link.options)
-            with store_errors(link.uri):
-                self._start, self._data = self._position, filesystem.cat_file(path, start=self._position, end=end)
+            assert link.read is not None
+            self._start, self._data = self._position, link.read(self._position, end)
             if len(self._data) != end - self._position:
                 raise StoreError(f"{link}: the file changed while it was read, or its server ignores ranges.")
         except FileNotFoundError:
@@ -190,7 +204,7 @@ def _prefetch(path: str) -> None:
     with suppress(OSError, ValueError, AttributeError):
         if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-                os.posix_fadvise(file.fileno(), 0, _HEAD_BYTES, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(file.fileno(), 0, HEAD_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _without_dots(uri: str) -> str:

@@ -1,6 +1,7 @@
 """Sources behind web servers of every ability, and objects that are served with `Content-Encoding: gzip`."""
 
 import gzip
+import itertools
 import json
 import random
 import re
@@ -11,7 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import etl
+from etl.sources import http
 from tests.inline import build_inline
+from tests.sources.test_zip import zipped
 from tests.tables import ROW, spec_for, stored, write
 
 
@@ -27,8 +30,15 @@ class Handler(BaseHTTPRequestHandler):
         body = server.files.get(self.path)
         if body is None and self.path.startswith("/storage/v1/b/b/o"):
             return self.gcs_listing()
+        if self.path.startswith("/moved/"):
+            return self.send(302, {"Location": self.path.removeprefix("/moved"), "Content-Length": 0}, b"")
+        if "no head" in server.abilities and self.command == "HEAD":
+            return self.send(403, {"Content-Length": 0}, b"")
+        if self.command == "GET" and (fault := next(server.faults, None)):
+            return self.send(fault, {"Content-Length": len(body) * (fault == 200)}, body[:-5] * (fault == 200))
         if body is None:
             status, body = 404, b""
+        server.downloads += self.command == "GET" and not self.headers["Range"]
         if "gzip" in server.abilities:
             body, headers["Content-Encoding"] = gzip.compress(body, mtime=0), "gzip"
         if "etag" in server.abilities:
@@ -66,6 +76,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.abilities, server.address = {}, (), f"http://127.0.0.1:{server.server_port}"
+        server.faults, server.downloads = iter(()), 0
         server.handle_error = lambda *_: None  # a client may hang up early
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -82,11 +93,21 @@ def rows_of(result):
 
 
 @pytest.mark.parametrize(
-    "abilities", [(), ("ranges",), ("etag",), ("ranges", "etag"), ("gzip", "ranges", "etag"), ("no length",)], ids=str
+    "abilities",
+    [
+        (),
+        ("ranges",),
+        ("etag",),
+        ("ranges", "etag"),
+        ("gzip", "ranges", "etag"),
+        ("no length",),
+        ("no head", "ranges", "etag"),
+    ],
+    ids=str,
 )
 def test_a_file_is_read_and_a_change_of_equal_size_and_time_is_noticed(server, tmp_path, abilities):
     server.abilities, path = abilities, "/rows.csv?signature=a%2Fb%3D"
-    spec = spec_for(tmp_path, ROW) | {"source": server.address + path}
+    spec = spec_for(tmp_path, ROW) | {"source": f"{server.address}/moved{path}"}
     for rows in (range(10_000, 18_000), range(20_000, 28_000)):
         server.files[path] = csv_of(rows)
         assert rows_of(build_inline(spec)) == list(rows)
@@ -109,6 +130,42 @@ def test_an_absent_file_and_a_web_page_are_named(server, tmp_path):
     server.files["/rows.csv"], server.abilities = b"<html>Sign in</html>\n", ("html",)
     with pytest.raises(etl.InputError, match="this is a web page"):
         etl.plan(spec)
+
+
+def test_files_without_versions_are_downloaded_once_and_told_apart_by_their_queries(server, tmp_path):
+    server.files = {f"/export?id={n}": csv_of([n, 10 + n]) for n in range(6)}
+    spec = spec_for(tmp_path, ROW, [server.address + path for path in server.files])
+    assert rows_of(build_inline(spec)) == [*range(6), *range(10, 16)]
+    assert server.downloads == 6
+    assert not build_inline(spec).built
+    server.files["/export?id=0"] = csv_of([20, 21])
+    assert rows_of(build_inline(spec)) == [*range(1, 6), *range(11, 16), 20, 21]
+
+
+@pytest.mark.parametrize(
+    ("served", "path", "rows"),
+    [
+        ("/a.zip?key=1", "/a.zip/y.csv?key=1", [3, 4]),
+        ("/a.zip/content", None, [1, 2, 3, 4]),
+        ("/get.php?id=7", None, [1, 2, 3, 4]),
+    ],
+)
+def test_an_archive_is_read_whatever_its_address(server, tmp_path, served, path, rows):
+    server.files[served] = zipped(None, {"x.csv": csv_of([1, 2]), "y.csv": csv_of([3, 4])})
+    server.abilities = ("ranges", "etag")
+    assert rows_of(build_inline(spec_for(tmp_path, ROW, [server.address + (path or served)]))) == rows
+    assert server.downloads == 0
+
+
+def test_a_busy_server_is_asked_again_and_a_refusal_or_a_cut_download_is_named(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(http, "_FIRST_WAIT_S", 0)
+    server.files["/rows.csv"], spec = csv_of([1, 2]), spec_for(tmp_path, ROW, [f"{server.address}/rows.csv"])
+    for status, message in [(403, "answered 403 Forbidden. Renew"), (503, "answered 503"), (200, "hung up before")]:
+        server.faults = itertools.repeat(status)
+        with pytest.raises(etl.EtlError, match=f"rows.csv: the server {message}"):
+            etl.plan(spec)
+    server.faults = iter([503, 200, 429])
+    assert rows_of(build_inline(spec)) == [1, 2]
 
 
 def test_a_gzip_object_in_gcs_gives_all_its_rows_or_none(server, tmp_path):

@@ -35,6 +35,7 @@ from etl.progress import Progress
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Format, Probing, Snapshot, Source
 from etl.sources.listing import SourceFile
+from etl.sources.stored_files import Versions
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
@@ -173,11 +174,12 @@ def compare(
         raise InputError(f"{store}: this holds a full build, which a sample must not replace. Give another --output.")
     last = PreviousVersion(store, complete) if complete else None
     read_at = last.manifest.snapshots if last else {}
-    source = NamedSources.open(loaded, last) if spec.sources else open_block(loaded, "", last)
+    versions = Versions()
+    source = NamedSources.open(loaded, last, versions) if spec.sources else open_block(loaded, "", last, versions)
     snapshot = source.snapshot()
     assets, function = _assets(loaded, problems), _function(loaded, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
-    tables = list_tables(loaded, problems, source, snapshot, function.call if function else None, read_at)
+    tables = list_tables(loaded, problems, source, snapshot, function.call if function else None, read_at, versions)
     fingerprints, groups = spec_fingerprints(*fingerprinted) | tables.fingerprints, []
     if function and function.inputs:
         fingerprints[FUNCTION_INPUTS] = function.inputs
@@ -197,7 +199,7 @@ def compare(
         snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
         if last.splits_by_position and not _reads_names(snapshot.format, last):
             snapshot = replace(snapshot, files=last.with_names_before_renaming(snapshot.files))
-        links = partial(links_unchanged, spec, store, executor, progress)
+        links = partial(links_unchanged, spec, store, executor, progress, snapshot.files)
         expired = last.still_expired(snapshot.files) if stored == fingerprints else []
         too_old = {old.file.key for old in expired}
         files = [file for file in snapshot.files if file.key not in too_old]

@@ -19,8 +19,9 @@ from etl.rows.numeric_text import used_as_numbers
 from etl.sources.base import Format, Probe, Probing, Snapshot
 from etl.sources.lines.file import TextFile
 from etl.sources.lines.ranges import ByteRange, ranges_of, scan_ranges
-from etl.sources.listing import GZIP_ENCODED, SourceFile
 from etl.sources.schema import SourceSchema, widen
+from etl.sources.source_file import SourceFile
+from etl.sources.stored_files import GZIP_ENCODED
 from etl.sources.units import RuledFormat
 from etl.storage.arrays import has_matrices
 from etl.storage.filesystems import Options

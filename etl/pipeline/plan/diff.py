@@ -15,7 +15,7 @@ from etl.features.state import FittedState, SourceState
 from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.plan.fingerprint import blocks_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
-from etl.sources.listing import SourceFile, own_name, printable_uri, with_sidecars
+from etl.sources.source_file import SourceFile, own_name, printable_uri, with_sidecars
 from etl.sources.units import Unit
 from etl.spec.split import TRAIN
 from etl.storage.inventory import FOLDERS, files_of

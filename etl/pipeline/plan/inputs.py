@@ -14,7 +14,7 @@ import xxhash
 from etl.errors import InputError
 from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
-from etl.sources.listing import SourceFile, with_sidecars
+from etl.sources.source_file import SourceFile, with_sidecars
 from etl.storage.store import checksum
 
 FileEntry = dict[str, Any]

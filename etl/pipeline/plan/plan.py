@@ -30,9 +30,9 @@ from etl.pipeline.plan.timeline import follow_time
 from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.lines.decoded import TextFormat
-from etl.sources.listing import LONGEST_LINE_BYTES, SourceFile
 from etl.sources.schema import SourceSchema, known_types
 from etl.sources.selection import no_rows_error
+from etl.sources.source_file import LONGEST_LINE_BYTES, SourceFile
 from etl.sources.units import Unit
 from etl.spec.load import LoadedSpec
 from etl.spec.problems import Problems

@@ -26,10 +26,10 @@ from etl.rows.function import RowFunction
 from etl.rows.numeric_text import formats_of
 from etl.rows.transforms import RowTransforms
 from etl.sources.base import BadRecord, Format, Probe, Probing, Request
-from etl.sources.listing import SourceFile, without_source
 from etl.sources.nested import root_of
 from etl.sources.schema import SourceSchema, becomes_text, conform, known_types
 from etl.sources.selection import no_rows_error
+from etl.sources.source_file import SourceFile, without_source
 from etl.sources.units import Chunk, Marker, RuledFormat, Unit, read_unit, split_origins
 from etl.spec.model import SourceEntry
 from etl.spec.problems import Problems

@@ -11,15 +11,16 @@ from etl.pipeline.plan.diff import FileGroup, PreviousVersion
 from etl.pipeline.plan.source_format import Entry, Sources
 from etl.pipeline.plan.tables import block_function
 from etl.sources.base import Snapshot, Source
-from etl.sources.listing import SourceFile, with_source
 from etl.sources.selection import name_of_format
+from etl.sources.source_file import SourceFile, with_source
+from etl.sources.stored_files import Versions
 from etl.spec.load import LoadedSpec
 from etl.spec.open_source import open_source, snapshot_key
 from etl.steps.registry import steps_for
 from etl.storage.credentials import masked_options
 
 
-def open_block(loaded: LoadedSpec, name: str, last: PreviousVersion | None) -> Source:
+def open_block(loaded: LoadedSpec, name: str, last: PreviousVersion | None, versions: Versions) -> Source:
     """The entry of `sources` with this name, or `source` if the name is empty."""
     keys = ("sources", name) if name else ("source",)
     return open_source(
@@ -30,6 +31,7 @@ def open_block(loaded: LoadedSpec, name: str, last: PreviousVersion | None) -> S
         folder=loaded.folder,
         previous=last.manifest.snapshots.get(snapshot_key(keys)) if last else None,
         earlier_format=partial(last.format_of, name) if last else lambda files: None,
+        versions=versions,
     )
 
 
@@ -40,8 +42,8 @@ class NamedSources(Source):
     opened: dict[str, Source]
 
     @classmethod
-    def open(cls, loaded: LoadedSpec, last: PreviousVersion | None) -> "NamedSources":
-        return cls(loaded, last, {name: open_block(loaded, name, last) for name in loaded.spec.sources})
+    def open(cls, loaded: LoadedSpec, last: PreviousVersion | None, versions: Versions) -> "NamedSources":
+        return cls(loaded, last, {name: open_block(loaded, name, last, versions) for name in loaded.spec.sources})
 
     def snapshot(self) -> Snapshot:
         """Its `read_at` has that of each source, by the source's key in the manifest's `snapshots`."""

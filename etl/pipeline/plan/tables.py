@@ -19,6 +19,7 @@ from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
 from etl.sources.listing import SourceFile
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format
+from etl.sources.stored_files import Versions
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
 from etl.spec.load import LoadedSpec
@@ -120,6 +121,7 @@ def list_tables(
     snapshot: Snapshot,
     function: RowFunction | None,
     previous: Mapping[str, Mapping[str, Any]],
+    versions: Versions,
 ) -> ListedTables:
     """`previous` is the last manifest's `snapshots`."""
     spec = loaded.spec
@@ -132,7 +134,9 @@ def list_tables(
     tables = {SOURCE: _listed(SOURCE, source, snapshot, spec.source.storage_options, function)}
     for name, table in spec.tables.items():
         key = snapshot_key(keys := ("tables", name))
-        files = open_source(table, keys, problems, spec.output, folder=loaded.folder, previous=previous.get(key))
+        files = open_source(
+            table, keys, problems, spec.output, folder=loaded.folder, previous=previous.get(key), versions=versions
+        )
         found, code = files.snapshot(), block_function(table, loaded.folder, problems.within(keys))
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
         tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))

@@ -13,6 +13,8 @@ from etl.features.loading import loaded_slices
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
+from etl.sources.linked import SourceLinks, one_of_each_place
+from etl.sources.source_file import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Source, Spec
 from etl.storage.arrays import from_values
@@ -31,11 +33,12 @@ class LinkedFiles:
     def __init__(self, context: BuildContext, unit: Unit) -> None:
         self._context, self._block = context, context.spec.block_of(unit.ranges[0].file.source)
         self._folders = {file_range.number: posixpath.dirname(file_range.file.uri) for file_range in unit.ranges}
+        self._files = [file_range.file for file_range in unit.ranges]
         self._stamps: dict[str, str] = {}
 
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
         """Yield parts of `chunk` with their loaded files, cut so that each part fits in memory."""
-        links = _links(self._block, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        links = _links(self._block, self._files, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
         for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
             bad = [] if start else chunk.bad
             yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded
@@ -53,16 +56,27 @@ class LinkedFiles:
 
 
 def links_unchanged(
-    spec: Spec, store: Store, executor: Executor, progress: Progress, source: str, refs: Sequence[FileRef]
+    spec: Spec,
+    store: Store,
+    executor: Executor,
+    progress: Progress,
+    files: Sequence[SourceFile],
+    source: str,
+    refs: Sequence[FileRef],
 ) -> bool:
+    near = one_of_each_place(file for file in files if file.source == source) if refs else []
     if len(refs) <= _LISTS_PER_TASK:
-        return lists_unchanged(spec, source, store, refs)
+        return lists_unchanged(spec, source, store, refs, near)
     starts = range(0, len(refs), _LISTS_PER_TASK)
-    tasks = [partial(lists_unchanged, spec, source, store, refs[start : start + _LISTS_PER_TASK]) for start in starts]
+    tasks = [
+        partial(lists_unchanged, spec, source, store, refs[start : start + _LISTS_PER_TASK], near) for start in starts
+    ]
     return all(executor.run("plan: linked files", tasks, progress))
 
 
-def lists_unchanged(spec: Spec, source: str, store: Store, refs: Sequence[FileRef]) -> bool:
+def lists_unchanged(
+    spec: Spec, source: str, store: Store, refs: Sequence[FileRef], near: Sequence[SourceFile] = ()
+) -> bool:
     """Whether every file in these lists is as it was, or still absent."""
     # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
     logins = {without_secrets(url): url for url in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}
@@ -75,7 +89,7 @@ def lists_unchanged(spec: Spec, source: str, store: Store, refs: Sequence[FileRe
         listed = pq.ParquetFile(pa.BufferReader(get(store, ref))).read().to_pydict()
         uris = (with_login(uri.decode(errors="surrogateescape")) for uri in listed["uri"])
         try:
-            pairs = zip(_links(spec.block_of(source)).follow(uris, heads=False), listed["stamp"], strict=True)
+            pairs = zip(_links(spec.block_of(source), near).follow(uris, heads=False), listed["stamp"], strict=True)
             if any(link is None or not link.has_stamp(stamp) for link, stamp in pairs):
                 return False
         except StoreError:
@@ -84,6 +98,7 @@ def lists_unchanged(spec: Spec, source: str, store: Store, refs: Sequence[FileRe
     return True
 
 
-def _links(block: Source, folder_of: Callable[[int], str] | None = None) -> Links:
+def _links(block: Source, near: Sequence[SourceFile], folder_of: Callable[[int], str] | None = None) -> Links:
     protocols = (protocol_of(path) for paths in block.path.values() for path in paths)
-    return Links(folder_of, block.storage_options, next((name for name in protocols if name != "file"), "file"))
+    protocol = next((name for name in protocols if name != "file"), "file")
+    return SourceLinks(folder_of, block.storage_options, protocol, near)

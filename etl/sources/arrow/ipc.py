@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from etl.sources.range_file import LARGEST_READ_BYTES, RangeFile
-from etl.storage.filesystems import protocol_of
 
 MARK = b"\xff\xff\xff\xff"
 SCHEMA, RECORD_BATCH, END = 1, 3, 0
@@ -91,7 +90,7 @@ class IpcFile(RangeFile):
 
     def message(self, header: Header) -> pa.Buffer:
         size = header.end - header.offset
-        if size > _MAPPED_BYTES and protocol_of(self.file.uri) == "file":
+        if size > _MAPPED_BYTES and self.file.is_local:
             with pa.memory_map(self.file.uri) as mapped:
                 mapped.seek(header.offset)
                 return mapped.read_buffer(size)

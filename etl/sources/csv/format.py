@@ -1,10 +1,10 @@
 """CSV, TSV and their like."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,8 @@ from etl.sources.lines.file import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.storage.arrays import to_arrow, validity
 from etl.storage.filesystems import Options
+
+T = TypeVar("T")
 
 _TYPES = {
     "string": pa.string(),
@@ -134,11 +136,14 @@ class Delimited(DelimitedOptions):
         # Every task is sent the encodings, so UTF-8, the usual one, is left out.
         others = {uri: encoding.name for uri, encoding in encodings.items() if encoding.name != UTF8}
         find = partial(self._dialect, frozenset(mentioned), others, probing.storage_options)
-        filled = [found for found in for_each_file("find headers", find, files, probing) if found]
+        filled = [found for found in self._for_each_file(find, files, probing) if found]
         scans = scan_files(filled, self, probing)
         names = _source_names([scan.dialect for scan in scans], mentioned)
         scanned = zip(filled, scans, names, strict=True)
         return [_ScannedFile(file, scan, columns, encodings[file.uri]) for (file, *_), scan, columns in scanned]
+
+    def _for_each_file(self, find: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:
+        return for_each_file("find headers", find, files, probing)
 
     def _dialect(
         self, mentioned: Collection[str], encodings: Mapping[str, str], options: Options, file: SourceFile

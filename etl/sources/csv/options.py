@@ -41,7 +41,7 @@ class DelimitedOptions(TextFormat, ABC):
     comments: CommentMarks = ""
     """The punctuation marks that start a comment line, such as `#`. By default there are none."""
 
-    @field_validator("delimiter", mode="before")
+    @field_validator("delimiter", mode="before", check_fields=False)
     @classmethod
     def _usable(cls, delimiter: object) -> object:
         if delimiter in ('"', "\n", "\r"):

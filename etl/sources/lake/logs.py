@@ -43,7 +43,7 @@ def refuse_table_files(uris: Collection[str], options: Options) -> None:
 
 def _possible_logs(folder: str) -> Iterator[str]:
     names = folder.split("/")
-    for depth in range(1 if protocol_of(folder) == "file" else 3, len(names) + 1):
+    for depth in range({"file": 1, "hf": 5}.get(protocol_of(folder), 3), len(names) + 1):
         # A partition folder is never a table's root, and a bucket may have thousands.
         if "=" not in names[depth - 1]:
             root = "/".join(names[:depth])

@@ -13,7 +13,7 @@ from etl.masking import without_secrets
 from etl.sources.base import Location, Snapshot, SourceKind
 from etl.sources.lake.columns import TableColumn
 from etl.sources.lake.format import TableFile
-from etl.sources.listing import SourceFile, printable_uri
+from etl.sources.source_file import SourceFile, printable_uri
 from etl.storage.store import checksum
 
 

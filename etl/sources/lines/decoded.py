@@ -59,7 +59,7 @@ class TextFormat(Format, ABC):
     encoding: str | None = None
     """Of files without a byte order mark. By default UTF-8 or Windows-1252, whichever a file is found to be."""
 
-    @field_validator("encoding")
+    @field_validator("encoding", check_fields=False)
     @classmethod
     def _known(cls, name: str | None) -> str | None:
         try:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.sources.base import Part
+from etl.sources.http import without_query
 from etl.sources.listing import SourceFile
 from etl.sources.range_file import LARGEST_READ_BYTES, RangeFile, fetch
 from etl.storage.filesystems import Options
@@ -64,7 +65,7 @@ def text_start(head: bytes) -> str:
 
 def suffix_of(file: SourceFile) -> str:
     """The file's extension, ignoring a compression suffix such as `.gz`."""
-    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", file.uri.lower())
+    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", without_query(file.address or file.uri).lower())
     return name.rpartition("/")[2].rpartition(".")[2]
 
 

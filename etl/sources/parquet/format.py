@@ -17,7 +17,7 @@ from etl.sources.parquet.remote import MOST_COPIED_BYTES, column_ranges, local_c
 from etl.sources.parquet.row_groups import Decoder, open_reader
 from etl.sources.parquet.times import mark_distant_times
 from etl.sources.range_file import RangeFile
-from etl.storage.filesystems import Options, protocol_of
+from etl.storage.filesystems import Options
 
 _MAGIC = b"PAR1"
 # A remote file this small takes one request.
@@ -50,7 +50,7 @@ class Parquet(Format):
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             lacks_columns = len(columns) < len(request.schema)
             index = range_index(reader.schema_arrow, lambda: metadata.num_rows) if lacks_columns else None
-            path, downloads = file.uri if protocol_of(file.uri) == "file" else None, None
+            path, downloads = file.uri if file.is_local else None, None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
                 groups = [column_ranges(metadata.row_group(part.start), set(columns)) for part in parts]
                 if sum(end - start for spans in groups for start, end in spans) <= MOST_COPIED_BYTES:
@@ -83,7 +83,7 @@ def _shared_schema(serialized: bytes) -> pa.Schema:
 @contextmanager
 def _opened(file: SourceFile, options: Options, remote: RangeFile | None = None) -> Iterator[pa.NativeFile]:
     try:
-        if protocol_of(file.uri) == "file":
+        if file.is_local:
             handle = pa.OSFile(os.fsencode(file.uri))
         elif file.size_bytes <= _WHOLE_FILE_BYTES:
             handle = pa.BufferReader(file.read(0, file.size_bytes, options))

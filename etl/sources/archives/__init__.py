@@ -1,0 +1,1 @@
+"""Zip archives, and the workbooks that are stored as such."""
