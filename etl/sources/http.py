@@ -110,6 +110,6 @@ def _filesystem(uri: str, options: Options, **headers: str) -> Any:
     aiohttp = require("aiohttp", "http")
     headers = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENCE_S, sock_read=_SILENCE_S)
-    client = {"timeout": timeout, "trust_env": True, **options.get("client_kwargs", {})}
-    # A signature covers the exact text of the query, so the query must not be quoted again.
+    # A signature covers the exact text of the query, so the query must not be quoted again, nor that of a redirect.
+    client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False, **options.get("client_kwargs", {})}
     return open_filesystem(uri, {"encoded": "?" in uri, **options, "headers": headers, "client_kwargs": client})[0]

@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(fault, {"Content-Length": len(body) * (fault == 200)}, body[:-5] * (fault == 200))
         if body is None:
             status, body = 404, b""
-        server.downloads += self.command == "GET" and not self.headers["Range"]
+        server.downloads += status == 200 and self.command == "GET" and not self.headers["Range"]
         if "gzip" in server.abilities:
             body, headers["Content-Encoding"] = gzip.compress(body, mtime=0), "gzip"
         if "etag" in server.abilities:
