@@ -126,7 +126,9 @@ def _prepare_segment(
     context = replace(context, inputs=inputs, rows=sum(unit.rows for unit in units) * counted)
     name = checkpoints.digest(checkpoints.units_digest(units), context.boundaries.model_dump())
     known = checkpoints.load(context, f"stats-{name}", _Counted) if context.resumed else None
-    if known and lists_unchanged(context.spec, segment.source, context.dataset_store, known.stats.linked):
+    if known and lists_unchanged(
+        context.spec, segment.source, context.dataset_store, known.stats.linked, segment.files
+    ):
         return PreparedSegment(segment, context, name, checksums, known.stats, known.row_lists, None, len(units))
     prepared = prepare(context, units, executor, progress)
     stats = segment_stats(context, prepared, executor, progress)

@@ -74,9 +74,7 @@ def links_unchanged(
     return all(executor.run("plan: linked files", tasks, progress))
 
 
-def lists_unchanged(
-    spec: Spec, source: str, store: Store, refs: Sequence[FileRef], near: Sequence[SourceFile] = ()
-) -> bool:
+def lists_unchanged(spec: Spec, source: str, store: Store, refs: Sequence[FileRef], near: Sequence[SourceFile]) -> bool:
     """Whether every file in these lists is as it was, or still absent."""
     # The lists hold no secrets, so a server's login is taken from the spec, where it may be a new one.
     logins = {without_secrets(url): url for url in re.findall(r'https?://[^/"]+@[^/"]+', spec.model_dump_json())}

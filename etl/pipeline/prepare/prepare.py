@@ -71,7 +71,8 @@ def prepare(
 def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: bool) -> Prepared:
     name = f"unit-{checkpoints.digest(checkpoints.unit_digest(unit), context.boundaries.model_dump())}"
     known = checkpoints.load(context, name, Prepared) if resumes else None
-    if known and lists_unchanged(context.spec, unit.ranges[0].file.source, context.dataset_store, known.linked):
+    files = [file_range.file for file_range in unit.ranges]
+    if known and lists_unchanged(context.spec, files[0].source, context.dataset_store, known.linked, files):
         return replace(known, reused=1)
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
     writer = _UnitWriter(context, unit, reader.train)
