@@ -178,7 +178,7 @@ def export(
     progress: Progress | None = None,
     **options: Any,
 ) -> "ExportResult":
-    """Write a dataset as `parquet`, `webdataset` or `nemo`, with a folder for each split. See docs/export.md.
+    """Write a dataset as `parquet`, `webdataset`, `nemo` or `megatron`. See docs/export.md.
 
     `storage_options` reach the dataset, and `destination_options` the destination. The cluster is chosen as in `build`.
     Raises `etl.InputError` if the data does not fit the format. An export that fails leaves nothing.

@@ -10,6 +10,7 @@ from etl.features.state import FittedState
 from etl.frames import Framer
 from etl.reader.arguments import Count, checked
 from etl.reader.batches import Batches
+from etl.reader.catalog import Catalog
 from etl.serving.preprocessor import Preprocessor
 from etl.serving.saved import Saved
 from etl.storage.columns import Column
@@ -69,8 +70,10 @@ class Dataset(Preprocessor):
         """For each of the spec's `sources`: the records `read`, `kept`, `filtered` and `rejected`, and more."""
         return self.manifest.source_accounts
 
-    def rows(self, split: str = "train") -> int:
-        """The split's rows, as stored."""
+    def rows(self, split: str = "train", source: str | None = None) -> int:
+        """The split's rows, as stored, or those of one of the spec's `sources`."""
+        if source is not None:
+            return sum(Catalog(self.store, self.manifest, split, source=source).bucket_rows)
         return sum(shard.rows for shard in self._shards_of(split))
 
     def shards(self, split: str = "train") -> list[str]:

@@ -13,20 +13,25 @@ from etl.options import format_size
 from etl.report.terminal.text import paragraphs, table
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
 
+_ADVICE = {
+    "nemo": "Merge these settings, which are also in nemo.yaml there, into NeMo's configuration:",
+    "megatron": "Give Megatron these arguments, which are also in megatron.args and blend.json there:",
+}
+
 
 @flags(ExportOptions, *FILE_OPTIONS)
 @flags(RunOptions, *CLUSTER_OPTIONS)
 def export(
     uri: Uri,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, on disk or in a bucket.")],
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="parquet, webdataset or nemo.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="parquet, webdataset, nemo or megatron.")],
     version: Version = None,
     split: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. May be repeated.")] = None,
     *,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Write a dataset as Parquet, WebDataset or NeMo's tars, with a folder for each split."""
+    """Write a dataset as Parquet, WebDataset, NeMo's tars or Megatron's tokens, with a folder for each split."""
     with reported(as_json, "Nothing was exported."), shown_progress() as progress:
         result = api.export(uri, destination, to, version=version, splits=split or None, progress=progress, **options)
     show(result, _text(result), as_json)
@@ -42,11 +47,10 @@ def _text(result: ExportResult) -> str:
         [name, f"{split.rows:,}", f"{split.files:,}", format_size(split.size_bytes)]
         for name, split in result.splits.items()
     ]
-    advice = "Merge these settings, which are also in nemo.yaml there, into NeMo's configuration:"
     return paragraphs(
         [head],
         table(["split", "rows", "files", "size"], rows),
-        [advice] if result.settings else [],
+        [_ADVICE[result.to]] if result.settings else [],
         (result.settings or "").splitlines(),
         [f"Note: {note}" for note in result.notes],
     )

@@ -19,6 +19,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError
 from etl.pipeline.result import ScheduleResult
 from etl.reader.epoch.sizing import Sizing
+from etl.reader.mixing.weights import Weighting
 from etl.report.inspect.overview import overview
 from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify as verify_dataset
@@ -103,6 +104,8 @@ def inspect(
     world_size: Annotated[
         int | None, typer.Option(metavar="N", help="The ranks that will train. 1 by default.")
     ] = None,
+    temperature: Annotated[float | None, typer.Option(metavar="T", help=_AS_LOADER)] = None,
+    epoch_rows: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's rows, splits, features and buckets. With a batch budget, also an epoch's steps and padding."""
@@ -112,7 +115,9 @@ def inspect(
         if not sampled and (rows is not None or split is not None):
             raise InputError("A number of rows and --split go with --sample.")
         data = Dataset(uri, version)
-        result = overview(data, sizing, 1 if world_size is None else world_size)
+        result = overview(
+            data, sizing, 1 if world_size is None else world_size, Weighting(None, temperature, epoch_rows)
+        )
         if sampled:
             result = result.model_copy(update={"sample": sample(data, split or "train", 3 if rows is None else rows)})
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

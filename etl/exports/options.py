@@ -12,9 +12,17 @@ from etl.spec.run_options import CallOptions, Positive, SizeText, flag_of, must_
 from etl.storage.filesystems import Options
 from etl.storage.heartbeat import STAGING
 
-FORMATS = ("parquet", "webdataset", "nemo")
-_ONLY_FOR = {"spread": "parquet", "audio": "nemo", "text": "nemo", "max_seconds": "nemo"}
-FILE_OPTIONS = ("file_size", "world_size", "audio_format", *_ONLY_FOR)
+FORMATS = ("parquet", "webdataset", "nemo", "megatron")
+_MEGATRON_FLAGS = ("append_eod", "allow_cut", "drop_mask")
+_ONLY_FOR = {
+    **dict.fromkeys(("file_size", "world_size", "audio_format"), ("parquet", "webdataset", "nemo")),
+    "spread": ("parquet",),
+    "audio": ("nemo",),
+    "text": ("nemo", "megatron"),
+    "max_seconds": ("nemo",),
+    **dict.fromkeys(_MEGATRON_FLAGS, ("megatron",)),
+}
+FILE_OPTIONS = tuple(_ONLY_FOR)
 
 Seconds = Annotated[Real, Field(gt=0), must_be("a number of seconds above 0")]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
@@ -28,10 +36,15 @@ class ExportOptions(CallOptions):
     audio_format: str = Field("flac", title="FORMAT", description="Of clips: flac or wav.")
     spread: bool = Field(False, description="parquet: give each of a feature's `columns` a column of its own.")
     audio: str | None = Field(None, title="FEATURE", description="nemo: the clips, if several could be.")
-    text: str | None = Field(None, title="FEATURE", description="nemo: the transcripts, likewise.")
+    text: str | None = Field(
+        None, title="FEATURE", description="nemo: the transcripts, likewise. megatron: the tokens."
+    )
     max_seconds: Seconds | None = Field(
         None, title="S", description="nemo: the audio in a batch, for the settings. 200 by default."
     )
+    append_eod: bool = Field(False, description="megatron: end each document with the EOS token, if it lacks it.")
+    allow_cut: bool = Field(False, description="megatron: export the pieces of documents that the build has cut.")
+    drop_mask: bool = Field(False, description="megatron: export a feature with a loss mask, to train on all tokens.")
 
     @field_validator("to")
     @classmethod
@@ -57,8 +70,9 @@ class ExportOptions(CallOptions):
     @model_validator(mode="after")
     def _fit_the_format(self) -> Self:
         for name, needed in _ONLY_FOR.items():
-            if getattr(self, name) and needed != self.to:
-                raise ValueError(f"{flag_of(name)} goes with `--to {needed}`, not with `{self.to}`")
+            if getattr(self, name) != type(self).model_fields[name].default and self.to not in needed:
+                formats = " or ".join(f"`--to {to}`" for to in needed)
+                raise ValueError(f"{flag_of(name)} goes with {formats}, not with `{self.to}`")
         return self
 
     def for_dataset(self, data: Dataset) -> Self:
@@ -75,7 +89,8 @@ class ExportOptions(CallOptions):
     def fingerprint(self) -> dict[str, Any]:
         """The options as `_export.json` digests them. Changing a key or the order would orphan finished exports."""
         first = {"to": self.to, "splits": self.splits, "file_bytes": parse_size(self.file_size)}
-        return first | self.model_dump(exclude={"to", "splits", "file_size"})
+        unused = () if self.to == "megatron" else _MEGATRON_FLAGS
+        return first | self.model_dump(exclude={"to", "splits", "file_size", *unused})
 
 
 def open_dataset(

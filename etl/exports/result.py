@@ -19,5 +19,5 @@ class ExportResult(Record):
     """False if the destination held this export already."""
     splits: dict[str, ExportedSplit]
     settings: str | None = None
-    """For NeMo: the YAML to merge into its configuration."""
+    """For NeMo, the YAML to merge into its configuration. For Megatron, the arguments that name the blend."""
     notes: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError
 from etl.exports.destination import CLAIM, Destination
 from etl.exports.formats.base import Format
+from etl.exports.formats.megatron import Megatron
 from etl.exports.formats.nemo import Nemo
 from etl.exports.formats.parquet import Parquet
 from etl.exports.formats.webdataset import WebDataset
@@ -30,6 +31,7 @@ _FORMATS: dict[str, Callable[[Dataset, ExportOptions], Format]] = {
     "parquet": Parquet,
     "webdataset": WebDataset,
     "nemo": Nemo,
+    "megatron": Megatron,
 }
 _SAMPLE_ROWS = 2048
 
@@ -42,13 +44,14 @@ def run_export(
     exporter, splits = _FORMATS[options.to](data, options), options.splits or ()
     shards = [shard for shard in all_shards(data.store, data.manifest) if shard.split in splits]
     fit = data.manifest.fit
-    destination = Destination(
-        store, _digest([options.fingerprint(), fit and fit.checksum, [shard.path for shard in shards]])
-    )
+    identity = [options.fingerprint(), fit and fit.checksum, [shard.path for shard in shards], *exporter.identity()]
+    destination = Destination(store, _digest(identity))
     if finished := destination.finished():
         return finished.model_copy(update={"written": False, "destination": str(store)})
 
-    parts = _parts(data, exporter, shards, options)
+    parts = exporter.parts(data, splits) or _parts(data, exporter, shards, options)
+    if options.to != "megatron" and any(source.weight for source in data.manifest.sources.values()):
+        exporter.notes.append("The export has each row once. The sources' weights apply only in the loader.")
     joined, settings = exporter.joined(parts), exporter.settings(parts, store)
     texts = settings | exporter.descriptions(parts)
     staging = destination.claim(_digest([(part.folder, part.rows) for part in parts]))

@@ -1,7 +1,7 @@
 """Reading an axolotl config as `Shards`. Nothing here imports axolotl."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
@@ -39,6 +39,9 @@ class Reading(BaseModel):
     version: PositiveInt | None = None
     follow: bool = False
     max_tokens: PositiveInt | None = None
+    weights: dict[str, float] | Literal[False] | None = None
+    temperature: float | None = None
+    epoch_rows: PositiveInt | None = None
     cache_dir: str | None = None
     cache_bytes: PositiveInt | None = None
 
@@ -56,7 +59,7 @@ def check(config: Mapping[str, Any]) -> None:
     for key in ("datasets", "test_datasets"):
         entries = config.get(key) or []
         if len(entries) > 1:
-            problems.append(f"`{key}`: Give one. A spec's `source.path` can list several sources.")
+            problems.append(f"`{key}`: Give one. A spec's `sources` mixes several.")
         for option in (option for entry in entries for option in _DATASET_OPTIONS if entry.get(option)):
             problems.append(f"`{key}`: Leave `{option}` out. A built dataset needs only `path` and `split`.")
     if not config.get("datasets"):
@@ -76,9 +79,8 @@ def shards_of(config: Mapping[str, Any]) -> tuple[Shards, Shards | None]:
         "fetch": Fetch(**reading.model_dump(include={"cache_dir", "cache_bytes"}, exclude_none=True)),
     }
     (entry,), tests = config["datasets"], config.get("test_datasets")
-    train = Shards(
-        entry["path"], entry.get("split") or "train", version=reading.version, follow=reading.follow, **shared
-    )
+    training = reading.model_dump(include={"version", "follow", "weights", "temperature", "epoch_rows"})
+    train = Shards(entry["path"], entry.get("split") or "train", **training, **shared)
     if not tests:
         return train, None
     if (same := tests[0]["path"] == entry["path"]) and reading.follow:

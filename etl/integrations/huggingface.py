@@ -59,7 +59,8 @@ class ShardsMixin(Resuming, Packing, Weighting, TrlHooks):
     def num_examples(self, dataloader: Any) -> int:
         loader = dataloader.loader if isinstance(dataloader, WholeBatches) else dataloader
         if isinstance(loader, Loader):
-            return int(loader.state_dict()["dataset"]["rows"])
+            state = loader.state_dict()
+            return int(state["mix"]["epoch_rows"] if state["mix"] else state["dataset"]["rows"])
         return int(super().num_examples(dataloader))
 
     def _eval_loader(self, shards: Shards) -> Loader | WholeBatches:

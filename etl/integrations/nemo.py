@@ -117,7 +117,8 @@ class SpeechData(LightningDataModule):
         if self._train is not None:
             options["version"] = self._train.version
         data = open_dataset(self._uri, options.get("storage_options"), options.get("version"))
-        return self._loader(split, options) if split in data.splits and data.rows(split) else []
+        has_rows = split in data.splits and data.rows(split, options.get("source"))
+        return self._loader(split, options) if has_rows else []
 
     def _loader(self, split: str, options: dict[str, Any]) -> SpeechLoader:
         assert self.trainer is not None

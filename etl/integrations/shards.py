@@ -10,6 +10,7 @@ from etl.errors import InputError, listed
 from etl.masking import without_secrets
 from etl.reader.batch import ROW_MASK, Batch
 from etl.reader.collate import batch_keys
+from etl.reader.mixing.weights import WEIGHTED_SPLIT
 from etl.reader.tokens import ATTENTION_ARGUMENTS
 from etl.storage.columns import Column
 from etl.storage.inventory import all_shards
@@ -37,7 +38,7 @@ class Shards:
         return True
 
     def __len__(self) -> int:
-        """The rows. Like an iterable dataset, one that follows a build has no length."""
+        """The rows of an epoch. Like an iterable dataset, one that follows a build has no length."""
         if self.follows:
             raise TypeError(f"{self} follows a build, so it has no known length. Train for a number of steps.")
         return self._rows
@@ -66,7 +67,8 @@ class Shards:
 
     @cached_property
     def _rows(self) -> int:
-        return self.dataset().rows(self.split)
+        epoch_rows = self.options.get("epoch_rows") if self.split == WEIGHTED_SPLIT else None
+        return epoch_rows or self.dataset().rows(self.split, self.options.get("source"))
 
 
 class Endless:

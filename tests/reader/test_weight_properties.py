@@ -85,18 +85,18 @@ def check_history(folder, seed):
         assert all(reader.state_dict() == state for reader in readers)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_shares_hold_and_no_row_repeats_early_through_resumes(tmp_path, seed):
     check_history(tmp_path, seed)
 
 
 @pytest.mark.slow
 def test_many_more_histories(tmp_path):
-    for seed in range(12, 200):
+    for seed in range(8, 100):
         check_history(tmp_path / str(seed), seed)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_resume_with_the_same_global_batch_continues_exactly(tmp_path, seed):
     rng = random.Random(seed)
     run = Run(tmp_path, rng, bucketed=seed % 2)

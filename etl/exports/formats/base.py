@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from etl.dataset import Dataset
 from etl.exports.parts import Group, Part, by_bucket
 from etl.storage.manifest import Shard
 from etl.storage.store import Store
@@ -21,6 +22,14 @@ class Format(ABC):
     def __init__(self, world_size: int) -> None:
         self.world_size = world_size
         self.notes: list[str] = []
+
+    def identity(self) -> list[Any]:
+        """What the export depends on beside the options, the shards and the fitted state."""
+        return []
+
+    def parts(self, data: Dataset, splits: Sequence[str]) -> list[Part] | None:
+        """The files, if the format decides them itself. Otherwise `groups` are cut by size."""
+        return None
 
     def groups(self, split: str, shards: Sequence[Shard]) -> list[Group]:
         """Group shards by bucket: a bucket's rows are of similar size, so files with equally many are too."""

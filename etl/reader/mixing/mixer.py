@@ -1,6 +1,7 @@
 """A weighted loader's states: where an epoch begins, and how a saved one goes on under other weights or ranks."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from etl.errors import InputError
 from etl.reader.catalog import Catalog
@@ -38,13 +39,16 @@ class Mixer:
             for (name, source), part in zip(self._catalog.sources.items(), self.parts, strict=True)
         }
 
+    def first_epoch(self, lanes: int) -> tuple[list[int], list[int]]:
+        """The rows and the steps of each bucket in the first epoch."""
+        rows, steps = [0] * len(self._step_rows), [0] * len(self._step_rows)
+        for portion in chain.from_iterable(self._plan(self._first(), lanes)):
+            rows[portion.bucket] += sum(portion.rows)
+            steps[portion.bucket] += portion.steps
+        return rows, steps
+
     def steps(self, state: State, mix: Mix, ranks: Ranks) -> MixedSteps:
-        key = mix.begun, mix.owed, mix.rows, mix.whole, state.lanes
-        if self._planned[0] != key:
-            quotas = plan.source_quotas(mix.rows, mix.parts, mix.owed)
-            found = plan.stretches(self._sizes, mix.begun, quotas, mix.step_rows)
-            self._planned = key, plan.lengthened(found, self.length, state.lanes) if mix.whole else found
-        return MixedSteps(self._sizes, self._planned[1], state, mix, ranks)
+        return MixedSteps(self._sizes, self._plan(mix, state.lanes), state, mix, ranks)
 
     def start(self, fresh: State, before: State | None) -> State:
         """The start of `fresh`'s epoch. An epoch since `before` counts as far as it was read, or whole if not begun."""
@@ -68,15 +72,19 @@ class Mixer:
 
     def resumed(self, saved: State, lanes: int) -> State:
         """Go on from a state. Under the same options its plan stands, and under others the rest is planned anew."""
-        mix, done = (
-            self._of_unweighted(saved) if saved.mix is None else self._matched(saved, saved.mix),
-            sum(saved.consumed),
-        )
-        planned = mix.parts, mix.epoch_rows, mix.step_rows
+        mix = self._of_unweighted(saved) if saved.mix is None else self._matched(saved, saved.mix)
+        done, planned = sum(saved.consumed), (mix.parts, mix.epoch_rows, mix.step_rows)
         if done and planned == (self.parts, self.epoch_rows, self._step_rows):
             return saved.model_copy(update={"mix": mix})
         mix = self._replanned(mix, max(0, self.epoch_rows - done), whole=not done)
         return saved.model_copy(update={"mix": mix, "lanes": lanes if done or saved.between_epochs else saved.lanes})
+
+    def _plan(self, mix: Mix, lanes: int) -> list[list[plan.Portion]]:
+        if self._planned[0] != (key := (mix.begun, mix.owed, mix.rows, mix.whole, lanes)):
+            quotas = plan.source_quotas(mix.rows, mix.parts, mix.owed)
+            found = plan.stretches(self._sizes, mix.begun, quotas, mix.step_rows)
+            self._planned = key, plan.lengthened(found, self.length, lanes) if mix.whole else found
+        return self._planned[1]
 
     def _first(self) -> Mix:
         sources = self._catalog.sources

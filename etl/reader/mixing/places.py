@@ -122,7 +122,7 @@ def _lane_ends(place: Place) -> list[int]:
     return _ends((place.taken - place.dealt + sum(place.left)) % lanes, place.dealt, lanes)
 
 
-@lru_cache(4096)
+@lru_cache(512)
 def _ends(position: int, rows: int, lanes: int) -> list[int]:
     return np.cumsum(lane_rows(position, rows, lanes)).tolist()
 

@@ -23,7 +23,8 @@ from etl.reader.rows import Part, Rows
 from etl.storage.columns import Column
 
 # Steps are planned ahead to find what to fetch: a few more with each that is taken, so that the first comes soon.
-_STEPS_AT_ONCE, _MOST_STEPS_AHEAD = 16, 4096
+# Each holds a number for each source and lane, so with many of those there are fewer.
+_STEPS_AT_ONCE, _FEWEST_STEPS_AHEAD, _NUMBERS_AHEAD = 16, 64, 1 << 13
 
 
 @dataclass
@@ -58,9 +59,10 @@ class MixedWindows:
     def read(self, steps: MixedSteps) -> Iterator[tuple[MixedStep, list[list[Part]]]]:
         """Yield each step with this rank's rows of each source."""
         coming, planned = iter(steps), deque[tuple[MixedStep, _Slices]]()
+        most = max(_FEWEST_STEPS_AHEAD, _NUMBERS_AHEAD // (self._state.lanes * len(self._sources)))
         while True:
             for _ in range(_STEPS_AT_ONCE):
-                if planned and (self._room_bytes <= 0 or len(planned) >= _MOST_STEPS_AHEAD):
+                if planned and (self._room_bytes <= 0 or len(planned) >= most):
                     break
                 planned.extend((step, self._request(step)) for step in islice(coming, 1))
             if not planned:

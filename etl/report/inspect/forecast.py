@@ -12,6 +12,8 @@ from etl.dataset import Dataset
 from etl.reader.catalog import Bucket, Catalog
 from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.steps import count_steps
+from etl.reader.mixing.mixer import checked_mixer
+from etl.reader.mixing.weights import Weighting
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import Column
 from etl.storage.manifest import Shard
@@ -91,7 +93,9 @@ def extent(shards: Sequence[Shard], column: Column) -> Extent:
     )
 
 
-def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Forecast:
+def forecast(
+    data: Dataset, split: str, sizing: Sizing, world_size: int, weighting: Weighting | None = None
+) -> Forecast:
     catalog = Catalog(data.store, data.manifest, split)
     ragged = (column for column in catalog.columns if column.layout == "ragged")
     column = next((column for column in ragged if catalog.bucket_column in (None, column.name)), None)
@@ -111,11 +115,20 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
 
     sizes = sizing.batch_sizes(catalog, catalog.columns)
     steps = [-(-rows // (size * world_size)) for rows, size in zip(catalog.bucket_rows, sizes, strict=True)]
-    padded = [padding(bucket, count * world_size) for bucket, count in zip(catalog.buckets, steps, strict=True)]
+    rows, total = list(catalog.bucket_rows), count_steps(catalog.bucket_rows, sizes, world_size)
+    if (weighting := weighting or Weighting()).applies(catalog, shuffle=True):
+        rows, steps = checked_mixer(catalog, weighting, [size * world_size for size in sizes]).first_epoch(world_size)
+        total = sum(steps)
+    padded = []
+    for bucket, count, taken in zip(catalog.buckets, steps, rows, strict=True):
+        # Under weights, an epoch takes more or fewer of a bucket's rows than it has.
+        times = taken / (bucket.rows or 1)
+        items, cells = padding(bucket, max(1, round(count * world_size / (times or 1))))
+        padded.append((round(items * times), cells * times))
     result = Forecast(
         split=split,
         world_size=world_size,
-        steps=count_steps(catalog.bucket_rows, sizes, world_size),
+        steps=total,
         padding=_share(sum(items for items, _ in padded), sum(cells for _, cells in padded)),
         padding_is_bound=counted is None,
         buckets=[
@@ -128,8 +141,8 @@ def forecast(data: Dataset, split: str, sizing: Sizing, world_size: int) -> Fore
         return result
     whole = Bucket([shard for bucket in catalog.buckets for shard in bucket.shards], [], sum(catalog.bucket_rows))
     unbucketed = {
-        "unbucketed_steps": -(-whole.rows // (min(bucket.batch_size for bucket in result.buckets) * world_size)),
-        "unbucketed_padding": _share(*padding(whole, result.steps * world_size)),
+        "unbucketed_steps": -(-sum(rows) // (min(bucket.batch_size for bucket in result.buckets) * world_size)),
+        "unbucketed_padding": _share(*padding(whole, max(1, result.steps * world_size * whole.rows // sum(rows)))),
     }
     return result.model_copy(update=unbucketed)
 

@@ -6,8 +6,10 @@ from typing import Any
 from etl.dataset import Dataset
 from etl.reader.arguments import Count, checked
 from etl.reader.epoch.sizing import Sizing
+from etl.reader.mixing.weights import Weighting
 from etl.report.inspect.forecast import Forecast, extent, forecast
 from etl.report.inspect.sample import SampleRow
+from etl.report.inspect.sources import SourceOverview, source_overviews
 from etl.storage.inventory import SplitSize, all_shards, split_sizes
 from etl.storage.manifest import Accounts, Manifest, Shard, list_versions
 from etl.storage.records import Record
@@ -44,6 +46,8 @@ class Overview(Record):
     created: str
     accounts: Accounts
     splits: dict[str, SplitSize]
+    sources: dict[str, SourceOverview]
+    """What a training epoch takes of each."""
     features: dict[str, FeatureOverview]
     tokens: dict[str, TokenCount]
     buckets: list[BucketOverview]
@@ -58,8 +62,10 @@ class Overview(Record):
     sample: tuple[SampleRow, ...] = ()
 
 
-def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -> Overview:
-    manifest = data.manifest
+def overview(
+    data: Dataset, sizing: Sizing | None = None, world_size: int = 1, weighting: Weighting | None = None
+) -> Overview:
+    manifest, weighting = data.manifest, weighting or Weighting()
     shards = all_shards(data.store, manifest)
     bucketed = manifest.buckets.column if manifest.buckets else None
     rate = next((column.rate for column in manifest.columns if column.name == bucketed), None)
@@ -71,12 +77,13 @@ def overview(data: Dataset, sizing: Sizing | None = None, world_size: int = 1) -
         created=manifest.created,
         accounts=manifest.accounts,
         splits=split_sizes(manifest.splits, shards),
+        sources=source_overviews(data, weighting),
         features={name: FeatureOverview(**vars(feature)) for name, feature in data.features.items()},
         tokens=token_counts(manifest, shards),
         buckets=bucket_overviews(manifest, shards),
         rate=rate,
         second_column=manifest.buckets.second_column if manifest.buckets else None,
-        forecasts=[forecast(data, split, sizing, ranks) for split in data.splits] if sizing else [],
+        forecasts=[forecast(data, split, sizing, ranks, weighting) for split in data.splits] if sizing else [],
         rejected_files=[data.store.place(ref.path) for segment in manifest.segments for ref in segment.rejected],
         stage_seconds=manifest.stage_seconds,
     )

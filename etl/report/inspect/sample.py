@@ -40,7 +40,7 @@ def sample(data: Dataset, split: str, rows: int) -> tuple[SampleRow, ...]:
     if rows < 1:
         raise InputError(f"--sample takes a number of rows from 1, not {rows}.")
     columns = tuple(column for column in data.manifest.columns if column.is_in(split))
-    batches = data.batches(split, batch_size=1, shuffle=True, rank=0, world_size=1)
+    batches = data.batches(split, batch_size=1, shuffle=True, rank=0, world_size=1, weights=False)
     return tuple(_row(data, columns, batch) for batch in islice(batches, rows))
 
 

@@ -9,6 +9,7 @@ from etl.report.figures import counted
 from etl.report.inspect.forecast import Forecast
 from etl.report.inspect.overview import FeatureOverview, Overview
 from etl.report.inspect.sample import SampleRow
+from etl.report.inspect.sources import SourceOverview
 from etl.report.inspect.verify import Verdict
 from etl.report.terminal.joins import join_lines
 from etl.storage.changes import Changes
@@ -85,6 +86,7 @@ def overview_text(overview: Overview) -> str:
         [f"Rejected records are listed in {overview.uri}/rejected/."] if overview.rejected_files else [],
         _splits(overview.splits),
         _tokens(overview.tokens),
+        _epoch_of_sources(overview.sources),
         table(["feature", "type", "in a batch", "source columns", "ids"], features, left=5),
         _buckets(overview),
         [line for forecast in overview.forecasts for line in _forecast(forecast)],
@@ -194,6 +196,29 @@ def _buckets(overview: Overview) -> list[str]:
     header = ["split", "bucket", *spans, "rows", *(["hours"] if rate else [])]
     header += ["batch size", "steps", "padding"] if planned else ["most padding"]
     return table(header, rows, left=2 + len(spans)) if rows else []
+
+
+def _epoch_of_sources(sources: Mapping[str, SourceOverview]) -> list[str]:
+    if not sources:
+        return []
+    first = next(iter(sources.values()))
+    unit = [] if first.length is None else ["length" if first.hours is None else "hours"]
+    rows = [
+        [
+            name,
+            f"{own.rows:,}",
+            *(f"{own.length:,}" if own.hours is None else f"{own.hours:,.2f}" for _ in unit),
+            f"{100 * own.share:.3g}%",
+            _rounded(own.epoch_rows),
+            _rounded(own.repeats),
+        ]
+        for name, own in sources.items()
+    ]
+    return table(["source", "training rows", *unit, "share", "rows an epoch", "repeats an epoch"], rows)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _forecast(forecast: Forecast) -> list[str]:
