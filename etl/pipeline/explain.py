@@ -37,8 +37,15 @@ def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
         features=_explain_features(plan) if plan else {},
         joins=tuple(explain_joins(joins, _task_bytes(executor))) if joins and read else (),
         last_changes=found.newest.changes if found.newest else None,
-        notes=tuple(plan.notes) if plan else (REWEIGHTED,) * builds,
+        notes=(*plan.notes, *_dedup_notes(plan)) if plan else (REWEIGHTED,) * builds,
     )
+
+
+def _dedup_notes(plan: Plan) -> list[str]:
+    rules, changes = plan.spec.dedup, any(group.reason and group.stored for group in plan.groups)
+    if rules and not all(group.reason for group in plan.groups) and (changes or any(r.compares_rows for r in rules)):
+        return ["A segment that is kept here is built again if `dedup` then drops other rows of it."]
+    return []
 
 
 def _task_bytes(executor: Executor | None) -> int:

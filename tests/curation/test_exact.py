@@ -154,3 +154,15 @@ def test_a_record_that_cannot_be_parsed_stands_for_no_other(tmp_path):
 def test_a_rule_that_does_not_fit_is_refused(tmp_path, rule, message):
     with pytest.raises(SpecError, match=message):
         built(tmp_path, {"a": {"row": [1], "key": ["a"], "tags": [[1]]}}, dedup=[rule])
+
+
+def test_a_newer_state_of_a_record_stays_in_its_split(tmp_path):
+    rules = {"dedup": {"column": "order", "keep": "last"}, "split": {"fractions": {"train": 0.5, "test": 0.5}}}
+
+    def orders_in_test(night):
+        rows = {"row": range(1000 * night, 1000 * night + 200), "order": [n // 2 for n in range(200)]}
+        data, _ = built(tmp_path, {str(night): pa.table(rows)}, **rules)
+        return sorted(row % 1000 // 2 for row in stored(data, "test")["row"].to_pylist())
+
+    assert 30 < len(first := orders_in_test(0)) < 70
+    assert orders_in_test(1) == first

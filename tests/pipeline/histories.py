@@ -56,7 +56,7 @@ class Killed(BaseException):
     """Like a signal, it is no failure after which a build tidies up."""
 
 
-class _DyingExecutor(PicklingExecutor):
+class DyingExecutor(PicklingExecutor):
     def __init__(self, steps):
         super().__init__()
         self._steps = steps
@@ -129,7 +129,7 @@ class History:
         """The source changes again before the next build, or it does not."""
         self.stream() if self.random.random() < 0.3 else getattr(self.source, self.random.choice(EDITS))()
         self.source.save()
-        dying = _DyingExecutor(self.random.randrange(10))
+        dying = DyingExecutor(self.random.randrange(10))
         with suppress(Killed):
             run_build(load_spec(self.spec), dying, allow_shrink=True, **self._options)
         if (data := etl.Dataset(self.spec["output"])).version > self._before.version:

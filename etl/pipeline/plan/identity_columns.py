@@ -40,6 +40,8 @@ _SAMPLE_ROWS, _SAMPLE_FILES, _TINY_FILES, _SAMPLE_BYTES, _CHUNK_BYTES = 1 << 14,
 # Exact columns are enough if this share of rows is distinct in them. Equal rows are numbered once the average row has
 # more copies than this, since they would otherwise upset the shares.
 _DISTINCT_SHARE, _MOST_COPIES = 0.9, 2
+# The key of `dedup` is enough if this share of rows has one.
+_KEYED_SHARE = 0.999
 # A text of this mean length is enough alone, so that correcting an answer does not move its question.
 _LONG_TEXT_BYTES = 40
 
@@ -198,6 +200,12 @@ def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields
     def copies(found: Identity) -> np.ndarray:
         return np.unique(sample.hashes(found, fields(found)), return_counts=True)[1]
 
+    # A row that takes the place of its duplicate must get the same split.
+    for rule in sorted(spec.dedup, key=lambda rule: not rule.compares_rows):
+        if rule.near is None and kinds.keys() >= set(rule.patterns):
+            found = identity("content" if rule.patterns[1:] else "id", rule.patterns)
+            if np.count_nonzero(hashes := sample.hashes(found, fields(found))) >= _KEYED_SHARE * len(hashes):
+                return found
     exact = [name for name, kind in kinds.items() if _is_exact(kind)]
     keys = [name for name in kinds if _ID.fullmatch(name)] + [name for name in list(kinds)[:1] if _KEY.fullmatch(name)]
     # Where the identity only shows that a row has moved, an id that starts again in each file would mislead.
