@@ -8,7 +8,7 @@ import pytest
 import etl
 from etl.errors import SpecError
 from tests.curation.dedup import built, kept, survivors
-from tests.tables import ROW, rejected, stored
+from tests.tables import ROW, rejected, stored, write
 
 
 def polars_survivors(files, rules):
@@ -166,3 +166,16 @@ def test_a_newer_state_of_a_record_stays_in_its_split(tmp_path):
 
     assert 30 < len(first := orders_in_test(0)) < 70
     assert orders_in_test(1) == first
+
+
+def test_whole_rows_are_equal_across_sources_and_adding_one_builds_only_that(tmp_path):
+    write(tmp_path / "web" / "0.parquet", {"row": [0, 1], "text": ["a", "b"]})
+    (tmp_path / "books.csv").write_text("text,row\nb,1\nb,2\n")
+    spec = {"output": str(tmp_path / "out"), "features": ROW, "dedup": {"columns": "*"}}
+    web, books = {"web": str(tmp_path / "web")}, {"books": str(tmp_path / "books.csv")}
+    etl.build(spec | {"sources": web})
+    assert etl.build(spec | {"sources": books | web}).segments_kept == 1
+    data = etl.Dataset(spec["output"])
+    assert (kept(data), data.source_accounts["books"].filtered) == ([0, 1, 2], {"duplicate row": 1})
+    [listed] = pl.read_parquet(data.duplicate_files()).select("unit", "row", "survivor_unit", "survivor_row").rows()
+    assert listed == ("line", 2, "row", 1)

@@ -13,6 +13,7 @@ from etl.curation.options import Dedup
 from etl.curation.quality.step import QualityStep
 from etl.curation.words import holds_text
 from etl.features.base import existing_column, matching
+from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.pipeline.dedup.rules import DedupRule, RowOrder
 from etl.spec.model import Spec
@@ -40,8 +41,8 @@ class CuratedColumns:
             raise OptionError(key, f"column `{name}` holds {field.type}, not text.")
         return field
 
-    def matching(self, key: str, pattern: str) -> list[str]:
-        own = [name for name in self.names if name not in self.joined]
+    def matching(self, key: str, pattern: str, unmatched: Collection[str]) -> list[str]:
+        own = [name for name in self.names if name not in self.joined and name not in unmatched]
         return [pattern] if pattern in self.names else matching(pattern, own) or [existing_column(key, pattern, own)]
 
 
@@ -62,7 +63,7 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
             steps.append(DecontaminateStep(search.searched, Lengths(search.ngram, min(search.min_words, search.ngram))))
     for number, options in enumerate(spec.dedup):
         with noted(problems, "dedup", number):
-            rules.append(_dedup_rule(options, columns))
+            rules.append(_dedup_rule(options, columns, [SOURCE] if spec.sources else []))
     steps += [rule.order for rule in rules if rule.order]
     texts += [name for rule in rules if rule.options.near for name in rule.columns]
     read = [*texts, *(name for rule in rules for name in rule.inputs)]
@@ -72,8 +73,9 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
     return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(quoted, None)), tuple(rules)
 
 
-def _dedup_rule(options: Dedup, columns: CuratedColumns) -> DedupRule:
-    names = sorted({name for pattern in options.patterns for name in columns.matching(options.key, pattern)})
+def _dedup_rule(options: Dedup, columns: CuratedColumns, unmatched: Collection[str]) -> DedupRule:
+    """No pattern takes the columns `unmatched`, which tell where a row is from."""
+    names = sorted({name for pattern in options.patterns for name in columns.matching(options.key, pattern, unmatched)})
     for name in names:
         (columns.text if options.near else columns.field)(options.key, name)
     return DedupRule(options, tuple(names), RowOrder(columns.field("order", options.order)) if options.order else None)

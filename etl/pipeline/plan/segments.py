@@ -13,6 +13,9 @@ from etl.sources.base import Probe
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit, cut_units
 
+# Curation goes through every word, so a unit of text takes about as long as a larger one of a table.
+_CURATED_UNIT_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class SegmentCutter:
@@ -35,7 +38,9 @@ class SegmentCutter:
     def units(self, files: Sequence[SourceFile]) -> list[Unit]:
         needs = [encoder.needs for encoder in self.encoders]
         unit_rows = min((need.unit_rows for need in needs if need.unit_rows), default=None)
-        unit_bytes = min(need.unit_bytes for need in needs)
+        unit_bytes, spec = min(need.unit_bytes for need in needs), self.found.spec
+        if spec.quality or spec.decontaminate or any(rule.near for rule in spec.dedup):
+            unit_bytes = min(unit_bytes, _CURATED_UNIT_BYTES)
         return cut_units(files, [self.probes[file.key] for file in files], unit_bytes, unit_rows)
 
     def segment(self, group: FileGroup, files: list[SourceFile]) -> SegmentPlan:
