@@ -20,7 +20,7 @@ from etl.vocabulary.rule import VocabularyRule
 # An encoder's statistics of some training rows: flat arrays of numbers by name, so that they can be stored as Arrow.
 Summary = dict[str, np.ndarray]
 Assets = Mapping[str, bytes]
-Kind = Literal["input", "label", "target", "copy", "text", "chat", "audio"]
+Kind = Literal["input", "label", "target", "copy", "text", "chat", "audio", "image"]
 
 
 @dataclass(frozen=True)

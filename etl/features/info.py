@@ -31,7 +31,7 @@ class FeatureInfo:
 
     @property
     def kind(self) -> Kind:
-        """`label`, `target`, `copy`, `text`, `chat` or `audio`, and `input` for any other feature."""
+        """`label`, `target`, `copy`, `text`, `chat`, `audio` or `image`, and `input` for any other feature."""
         return self.traits.kind
 
     @property

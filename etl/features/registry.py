@@ -21,6 +21,7 @@ FEATURES: Registry[Feature] = Registry(
         "chat": "etl.features.tokens.chat:Chat",
         "preference": "etl.features.tokens.preference:Preference",
         "audio": "etl.features.audio.feature:Audio",
+        "image": "etl.features.image.feature:Image",
         "walk": "etl.features.walk:Walk",
     },
 )

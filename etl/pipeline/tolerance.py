@@ -21,6 +21,7 @@ _READABLE = frozenset(
     {
         *("missing label", "missing target", "missing text", "missing time", "missing vector", "missing audio"),
         *("empty text", "empty record", "nothing to train on", "too long", "audio too long", "unseen label"),
+        *("missing image", "image too large"),
     }
 )
 _NOT_DATA = ("row of totals", "note below the table", "repeated header")

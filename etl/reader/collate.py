@@ -13,6 +13,7 @@ from etl.reader.tokens import derive, derived_keys, helper_columns, is_target, i
 from etl.storage.arrays import pooled, to_arrow
 from etl.storage.codecs import decode_into
 from etl.storage.columns import UNTRAINED, Column
+from etl.storage.pixels import holds_pixels, scale_pixels
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
@@ -47,7 +48,9 @@ def gather(
         widths[upper] = widths[lower] = max(widths[upper], widths[lower])
     for column in columns:
         name = column.name
-        if column.codec is not None:
+        if holds_pixels(column):
+            batch[name] = _images(parts, column)
+        elif column.codec is not None:
             batch[name] = _decoded(parts, column, lengths.get(name), widths.get(name, 0))
         elif column.layout == "fixed":
             batch[name] = _fixed(parts, column)
@@ -162,6 +165,16 @@ def _decoded(parts: Sequence[Part], column: Column, lengths: np.ndarray | None, 
     decode_into(targets, encoded, column)
     for target in targets:
         _scale(target, column)
+    return out
+
+
+def _images(parts: Sequence[Part], column: Column) -> np.ndarray:
+    images = [rows.values[column.name][pick] for rows, picks in parts for pick in picks.tolist()]
+    if column.codec is not None:
+        encoded, images = images, list(pooled((len(images), *column.shape), np.uint8))
+        decode_into(images, encoded, column)
+    out = pooled((len(images), *column.shape), column.dtype)
+    scale_pixels(images, out, column)
     return out
 
 

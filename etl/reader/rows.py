@@ -11,6 +11,7 @@ from etl.reader.tokens import is_target
 from etl.storage.arrays import offsets_of, to_numpy, validity
 from etl.storage.codecs import lengths_of
 from etl.storage.columns import UNTRAINED, Column
+from etl.storage.pixels import holds_pixels
 
 # Gathering rows below this size waits mostly for memory, and a window below this size fits in a processor's cache.
 _NARROW_ROW_BYTES, _CACHED_BYTES = 512, 16 << 20
@@ -28,6 +29,10 @@ class Rows:
         self.nulls: dict[str, np.ndarray] = {}
         for column in columns:
             name = column.name
+            if holds_pixels(column) and column.codec is None:
+                # Images are taken one by one, so their blocks need not be joined.
+                self.values[name] = [image for block in blocks for image in to_numpy(block[name])]
+                continue
             array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
             if column.codec is not None:
                 # Rows are decoded as batches take them, so that an open window stays small.

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,10 @@ from etl.storage.columns import Column
 
 # A ragged column with a codec: each row's number of items, and their encoding.
 ENCODED = pa.struct({"length": pa.int32(), "encoded": pa.binary()})
+# Hugging Face's struct for a clip or an image.
+FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _THREADS = 4
+_IMAGE_OPTIONS = {"png": {"compress_level": 1}, "jpeg": {"quality": 90, "subsampling": 0}}
 
 
 def is_ragged(kind: pa.DataType) -> bool:
@@ -29,6 +33,14 @@ def lengths_of(array: pa.Array) -> np.ndarray:
 def encode_flac(samples: np.ndarray, rate: int) -> bytes:
     sink = io.BytesIO()
     require("soundfile", "audio").write(sink, samples, rate, "PCM_16", format="FLAC")
+    return sink.getvalue()
+
+
+def encode_image(image: Any, codec: str) -> bytes:
+    """A Pillow image as a file, without the metadata of the file that it came from."""
+    sink = io.BytesIO()
+    image.info = {}
+    image.save(sink, codec, **_IMAGE_OPTIONS[codec])
     return sink.getvalue()
 
 
@@ -52,4 +64,14 @@ def _hold_last(row: pa.Scalar, out: np.ndarray) -> None:
     out[:, len(frames) :] = frames[-1][:, None]
 
 
-_DECODERS: dict[str, Callable[[pa.Scalar, np.ndarray], None]] = {"flac": _flac, "hold_last": _hold_last}
+def _image(row: pa.Scalar, out: np.ndarray) -> None:
+    file = io.BytesIO(row["encoded"].as_buffer())
+    out[...] = require("PIL.Image", "image").open(file, formats=("PNG", "JPEG")).split()
+
+
+_DECODERS: dict[str, Callable[[pa.Scalar, np.ndarray], None]] = {
+    "flac": _flac,
+    "hold_last": _hold_last,
+    "png": _image,
+    "jpeg": _image,
+}

@@ -40,6 +40,9 @@ class Column(Record):
     pad: int | float = 0
     # What to multiply by after the cast.
     scale: float | None = None
+    # For images, whose 8-bit pixels a batch has as `(pixel / 255 - mean) / std`: a value for each channel.
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
     # Items a second of a ragged column that is a signal.
     rate: float | None = None
     # How each row is encoded, where it is not stored as its items.

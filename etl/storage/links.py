@@ -53,6 +53,9 @@ class Links:
     protocol is `protocol`.
     """
 
+    decoding_bytes: int | None = None
+    """The memory that decoding one file may take. A build sets it."""
+
     def __init__(
         self, folder_of: Callable[[int], str] | None = None, options: Options | None = None, protocol: str = "file"
     ) -> None:

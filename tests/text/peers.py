@@ -11,7 +11,7 @@ VARIABLES = {"PYTHONPATH": str(ROOT), "TRANSFORMERS_VERBOSITY": "error", "HF_HUB
 
 
 def peer_python():
-    return environment("transformers", [TORCH, *_THEIRS, *declared("text", "audio", "image")])
+    return environment("transformers", [TORCH, *_THEIRS, *dict.fromkeys(declared("text", "audio", "image"))])
 
 
 def trl_templates():

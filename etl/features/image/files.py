@@ -1,0 +1,82 @@
+"""Find each row's image file: one that the row names, its inline bytes, or what a caller of `transform` gave."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+from pydantic_core import from_json
+
+from etl.image.decode import BadImage
+from etl.storage.codecs import FILE
+from etl.storage.links import Link, Links
+
+
+class ImageFile(NamedTuple):
+    place: str
+    """The image's name in messages."""
+    content: Link | pa.Buffer | None
+
+    def open(self) -> BinaryIO:
+        """Raises BadImage."""
+        if self.content is None:
+            raise BadImage("missing image", "the row has no image")
+        if not isinstance(self.content, Link):
+            return io.BytesIO(self.content)
+        if self.content.error:
+            raise BadImage("missing image", self.content.error)
+        try:
+            return self.content.open()
+        except OSError as error:
+            raise BadImage("missing image", str(error.strerror).lower()) from None
+
+
+def holds_files(kind: pa.DataType) -> bool:
+    if not pa.types.is_struct(kind):
+        return kind in (pa.string(), pa.binary(), pa.null())
+    known = [field for field in kind if field.name in FILE.names]
+    return bool(known) and all(field.type in (FILE.field(field.name).type, pa.null()) for field in known)
+
+
+def files_of(values: pa.Array, links: Links, prefix: str) -> Iterator[ImageFile]:
+    if pa.types.is_struct(values.type):
+        fields = dict(zip(values.type.names, values.flatten(), strict=True))
+    else:
+        fields = {"path" if values.type == pa.string() else "bytes": values}
+    nulls = pa.nulls(len(values))
+    paths = [text and _path(text) for text in fields.get("path", nulls).to_pylist()]
+    inline = [data.as_buffer() if data.is_valid else None for data in fields.get("bytes", nulls)]
+    uris = (links.locate(row, path, prefix) if path and not inline[row] else None for row, path in enumerate(paths))
+    for row, link in enumerate(links.follow(uris)):
+        yield ImageFile(str(link or paths[row] or ""), link or inline[row])
+
+
+def as_file(value: Any) -> dict[str, Any] | None:
+    """A path, bytes, a Pillow image or a uint8 array of `[H, W]` or `[H, W, C]`, as a FILE. Raises TypeError."""
+    if value is None or (isinstance(value, Mapping) and not value.keys().isdisjoint(FILE.names)):
+        return value and {"bytes": value.get("bytes"), "path": value.get("path") and os.fspath(value["path"])}
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return {"path": value} if isinstance(value, str) else {"bytes": bytes(value)}
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1:
+        value = Image.fromarray(value)
+    if not isinstance(value, Image.Image):
+        raise TypeError
+    # An image that was only opened is still its file, and decoding that gives exactly what a build stored.
+    if getattr(value, "tile", None) and getattr(value, "filename", "") and not value.tell():
+        return {"bytes": Path(value.filename).read_bytes()}  # type: ignore[attr-defined]
+    sink, details = io.BytesIO(), {"exif": value.getexif(), "icc_profile": value.info.get("icc_profile")}
+    value.save(sink, "PNG" if "transparency" in value.info else "TIFF", compression="raw", **details)
+    return {"bytes": sink.getvalue()}
+
+
+def _path(text: str) -> str:
+    """JSON gives a struct as text, and a table that was written on Windows has backslashes."""
+    if text.startswith('{"'):
+        with suppress(ValueError):
+            text = str(from_json(text).get("path") or "")
+    return text.replace("\\", "/")

@@ -1,0 +1,42 @@
+"""How an image of any size gets the size of a batch's images."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+BILINEAR, BICUBIC = 2, 3
+# A strip of 1 by 100,000 pixels must not be enlarged whole.
+_MOST_CROPS = 16
+
+
+class Resize(NamedTuple):
+    """Resize, and then crop the centre. Sizes are a height and a width, and are rounded as transformers rounds them."""
+
+    size: tuple[int, int]
+    """The size after the crop."""
+    target: tuple[int, int]
+    """The size before it."""
+    keeps_ratio: bool
+    """Whether the image only covers `target`, and is not stretched to it."""
+    resample: int = BILINEAR
+    """Pillow's number for the filter."""
+    exact: bool = False
+    """Every pixel is decoded and resized, as another program would. Otherwise work that changes little is saved."""
+
+    def __call__(self, image: "Image") -> "Image":
+        (height, width), (crop_height, crop_width) = self._resized(image.height, image.width), self.size
+        top, left = (height - crop_height) // 2, (width - crop_width) // 2
+        if self.exact and height * width <= _MOST_CROPS * self.target[0] * self.target[1]:
+            return image.resize((width, height), self.resample).crop((left, top, left + crop_width, top + crop_height))
+        xs = [x * image.width / width for x in (left, left + crop_width)]
+        ys = [y * image.height / height for y in (top, top + crop_height)]
+        return image.resize((crop_width, crop_height), self.resample, (xs[0], ys[0], xs[1], ys[1]))
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        least_height, least_width = self.target
+        if not self.keeps_ratio:
+            return self.target
+        if least_height * width >= least_width * height:
+            return least_height, least_height * width // height
+        return least_width * height // width, least_width
