@@ -1,5 +1,6 @@
-"""Seeded augmentation of audio, as a loader's `transform`."""
+"""Seeded augmentation of audio and images, as a loader's `transform`."""
 
+from etl.augment.images import CropAndFlip
 from etl.augment.transform import Augment
 
-__all__ = ["Augment"]
+__all__ = ["Augment", "CropAndFlip"]

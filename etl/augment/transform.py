@@ -11,6 +11,7 @@ from etl.audio.mel import WHISPER_FRAMES, WHISPER_RATE, WHISPER_SECONDS, Mel
 from etl.audio.normalize import normalized
 from etl.augment.noise import Noise
 from etl.augment.options import AugmentOptions
+from etl.augment.seeds import generator, origin
 from etl.dataset import Dataset
 from etl.errors import InputError, suggest
 from etl.features.audio.options import LogMel
@@ -65,7 +66,7 @@ class Augment:
         if self._on_samples:
             values, lengths = self._changed_samples(batch, column, values, lengths, whisper)
         if masks := self.options.spec_augment:
-            random = _generator(batch, _MASKS)
+            random = generator(batch, _MASKS)
             for row, length in zip(values.swapaxes(1, 2) if whisper else values, lengths.tolist(), strict=True):
                 mean = float(row[:length].mean()) if length else 0
                 effects.mask_rows(row[:length].T, masks.frequency_masks, masks.frequency_bins, mean, random)
@@ -113,16 +114,16 @@ class Augment:
         clips = [row[:length] for row, length in zip(values, lengths.tolist(), strict=True)]
         if options.speeds:
             room = _WHISPER_SAMPLES if whisper else values.shape[1] if batch.fixed_shape else np.inf
-            draws = _generator(batch, _SPEED).random(len(clips))
+            draws = generator(batch, _SPEED).random(len(clips))
             clips = [_at_a_speed(clip, options.speeds, draw, room) for clip, draw in zip(clips, draws, strict=True)]
         if self._noise:
-            recordings = self._noise.recordings(rate, _origin(batch, _NOISE_PART), batch.step)
-            random = _generator(batch, _NOISE)
+            recordings = self._noise.recordings(rate, origin(batch, _NOISE_PART), batch.step)
+            random = generator(batch, _NOISE)
             for row in np.flatnonzero(random.random(len(clips)) < options.noise_probability):
                 noise = recordings.stretch(len(clips[row]), random)
                 clips[row] = effects.with_noise(clips[row], noise, random.uniform(*options.snr_db))
         if options.gain_db:
-            gains = 10 ** (_generator(batch, _GAIN).uniform(*options.gain_db, len(clips)) / 20)
+            gains = 10 ** (generator(batch, _GAIN).uniform(*options.gain_db, len(clips)) / 20)
             clips = [clip * np.float32(gain) for clip, gain in zip(clips, gains, strict=True)]
         if _is_normalized(column):
             clips = [normalized(clip) if len(clip) else clip for clip in clips]
@@ -136,15 +137,6 @@ class Augment:
         for row, clip in zip(changed, clips, strict=True):
             row[: len(clip)] = clip
         return changed, np.array([len(clip) for clip in clips])
-
-
-def _origin(batch: Batch, effect: int) -> tuple[int, ...]:
-    # A generator takes no negative number, and reads a large one as several.
-    return *divmod(batch.seed % (1 << 64), 1 << 32), effect, batch.epoch, batch.rank
-
-
-def _generator(batch: Batch, effect: int) -> np.random.Generator:
-    return np.random.default_rng([*_origin(batch, effect), batch.step])
 
 
 @cache

@@ -12,11 +12,10 @@ from etl.exports.clips import clip_files, holds_samples
 from etl.reader.collate import collate
 from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns, items_key
 from etl.storage.arrays import as_lists, to_arrow, to_numpy
-from etl.storage.codecs import lengths_of
+from etl.storage.codecs import FILE, lengths_of
 from etl.storage.columns import Column
+from etl.storage.pixels import holds_pixels, image_files
 
-# Hugging Face's struct for a clip, which the `audio` feature reads too.
-CLIP = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _SLICE_BYTES = 4 << 20
 
 
@@ -36,7 +35,7 @@ class PlainRows:
             if feature.kind in ("text", "chat")
         }
         for column in self.columns:
-            if column.codec not in (None, "flac", "hold_last"):
+            if column.codec not in (None, "flac", "hold_last", "png", "jpeg"):
                 raise DatasetError(f"Column `{column.name}` has the codec `{column.codec}`. Upgrade shard-etl.")
         self.schema = self._converted(pa.RecordBatch.from_pylist([], manifest.shard_schema)).schema
 
@@ -55,7 +54,9 @@ class PlainRows:
             values = stored[column.name]
             if holds_samples(column):
                 files = clip_files(values, column, self._audio_format)
-                arrays[column.name] = pa.array([{"bytes": file, "path": None} for file in files], CLIP)
+                arrays[column.name] = pa.array([{"bytes": file, "path": None} for file in files], FILE)
+            elif holds_pixels(column):
+                arrays[column.name] = pa.array([{"bytes": file} for file in image_files(values, column)], FILE)
             elif _grows(column):
                 arrays[column.name] = _grown(values, column)
             elif column.below:

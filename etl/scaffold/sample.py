@@ -183,7 +183,7 @@ def _read(sample: Sample, source: Format, extent: Extent) -> None:
     sample.hints = {name: hint for probe in probes for name, hint in probe.hints.items()}
     notes = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
     sample.remarks += dict.fromkeys(notes.values())
-    for name in columns.names:
+    for name in (name for name in columns.names if name not in source.identity_columns):
         try:
             fields[name] = columns.select([name]).field(0)
         except InputError as error:

@@ -20,6 +20,11 @@ from etl.sources.source_file import with_sidecars as with_sidecars
 from etl.sources.stored_files import StoredFiles, Versions
 from etl.storage.filesystems import Options, protocol_of, without_secrets
 
+IMAGE_SUFFIXES = frozenset(
+    "apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg mpo pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
+)
+# Cameras name their files so when they shoot in Adobe RGB, as in `_DSC0042.JPG`.
+_PHOTO = re.compile(rf"_\w{{3}}\d{{4}}\b.*\.({'|'.join(IMAGE_SUFFIXES)})", re.I)
 _PATTERN = re.compile(r"[*?\[]")
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.(txt|md|rst))?|.*\.(ya?ml|jinja)", re.I)
 _MARKER = re.compile(
@@ -150,7 +155,7 @@ def _skip_rule(name: str) -> str:
     """The rule that skips a file, or an empty string. Spark and Hive skip such names too."""
     *folders, last = name.split("/")
     hidden = any(folder.startswith(".") or (folder.startswith("_") and "=" not in folder) for folder in folders)
-    if hidden or last.startswith((".", "_")):
+    if hidden or (last.startswith((".", "_")) and not _PHOTO.fullmatch(last)):
         return "the name, or a folder's, starts with `.` or `_`"
     if _MARKER.fullmatch(last):
         return "a checksum, or a marker that a program left"

@@ -8,6 +8,9 @@ FORMATS: Registry[Format] = Registry(
     "etl.sources",
     {
         "excel": "etl.sources.excel.format:Excel",
+        "images_csv": "etl.sources.media.image_tables:DelimitedImages",
+        "images_json": "etl.sources.media.image_tables:JsonImages",
+        "images_parquet": "etl.sources.media.image_tables:ParquetImages",
         "parquet": "etl.sources.parquet.format:Parquet",
         "arrow": "etl.sources.arrow.format:Arrow",
         "edges": "etl.sources.edges.format:Edges",
@@ -16,6 +19,7 @@ FORMATS: Registry[Format] = Registry(
         "ljspeech": "etl.sources.media.corpora:LJSpeech",
         "common_voice": "etl.sources.media.corpora:CommonVoice",
         "clips": "etl.sources.media.clips:Clips",
+        "images": "etl.sources.media.images:Images",
         "webdataset": "etl.sources.media.webdataset:WebDataset",
         "json": "etl.sources.lines.json:Json",
         "csv": "etl.sources.csv.format:Delimited",

@@ -20,6 +20,7 @@ from etl.exports.parts import Part
 from etl.exports.rows import PlainRows
 from etl.frames import position_names
 from etl.storage.arrays import to_arrow
+from etl.storage.pixels import holds_pixels
 
 _ROW_GROUP_BYTES = 16 << 20
 # `datasets` guesses splits from folders' names. It renames others, leaves them out, or merges them with one of these.
@@ -36,13 +37,13 @@ class Parquet(Format):
             _check_type(data, field)
             names = self._spread.get(field.name)
             fields += [pa.field(name, field.type.value_type) for name in names] if names else [field]
-        # With this, `datasets` decodes the clips.
-        clips = {
+        # With this, `datasets` decodes the clips and the images.
+        files = {
             column.name: {"_type": "Audio", "sampling_rate": round(column.rate or 0)}
             for column in self._rows.columns
             if holds_samples(column)
-        }
-        self._schema = pa.schema(fields, {"huggingface": json.dumps({"info": {"features": clips}})} if clips else None)
+        } | {column.name: {"_type": "Image"} for column in self._rows.columns if holds_pixels(column)}
+        self._schema = pa.schema(fields, {"huggingface": json.dumps({"info": {"features": files}})} if files else None)
 
     def files(self, part: Part) -> list[str]:
         return [f"{part.folder}/part-{part.number:05}.parquet"]

@@ -20,6 +20,7 @@ from etl.exports.values import json_bytes, json_values
 from etl.reader.collate import collate
 from etl.storage.arrays import offsets_of, validity
 from etl.storage.columns import Column, describe
+from etl.storage.pixels import holds_pixels, image_format
 
 # Python objects take many times the memory of the Arrow values that they come from.
 _ROWS_AT_ONCE = 1024
@@ -36,6 +37,8 @@ class WebDataset(Format):
             column, plain = stored.get(field.name), describe(field.name, field.name, field.type)
             if column and holds_samples(column):
                 self._members[field.name] = options.audio_format
+            elif column and holds_pixels(column):
+                self._members[field.name] = image_format(column)
             elif pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
                 self._members[field.name] = "bin"
             # Release 0.2.0 described integers with a null among them as objects.

@@ -104,6 +104,8 @@ def choose_identities(found: Comparison, sources: Mapping[str, Listed]) -> tuple
         elif shared := next(filter(None, map(by_uri.get, uris)), None):
             # A row of a file that two sources read must fall into one split.
             identity = shared
+        elif own.format.identity_columns:
+            identity = Identity(kind="content", columns=own.format.identity_columns)
         else:
             sample = _Sample(own.format, _units(own.format, own.files, own.probes), own.probing)
             identity = _choose(found.spec, _candidates(own), sample, partial(_fields, own))

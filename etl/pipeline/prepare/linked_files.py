@@ -25,6 +25,8 @@ from etl.storage.store import Store
 
 # The driver checks up to this many lists itself, which is quicker than waiting for a cluster.
 _LISTS_PER_TASK = 64
+# What a worker's own memory allows for the chunk that is being decoded.
+_CHUNK_BYTES = 64 << 20
 
 
 class LinkedFiles:
@@ -39,6 +41,8 @@ class LinkedFiles:
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
         """Yield parts of `chunk` with their loaded files, cut so that each part fits in memory."""
         links = _links(self._block, self._files, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        # Staged rows take up to half of a task's memory.
+        links.decoding_bytes = self._context.task_bytes // 2 + _CHUNK_BYTES
         for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
             bad = [] if start else chunk.bad
             yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded

@@ -59,6 +59,20 @@ class Corpus(TextFormat):
         assigned = [replace(file, split=str(split)) for file, split in zip(files, splits, strict=True)]
         return sorted(assigned, key=lambda file: ("train", "validation", "test").index(file.split))
 
+    def text_beside(self, file: SourceFile, options: Options) -> str | BadRecord:
+        """A transcript or a caption that has a file of its own, as one line."""
+        if file.size_bytes > _LONGEST_TRANSCRIPT_BYTES:
+            return BadRecord(0, "transcript too long", f"{file} has {file.size_bytes:,} bytes")
+        text = TextFile(file, options)
+        try:
+            encoding = self.find_encoding(text).name
+        except InputError as error:
+            return BadRecord(0, WRONG_ENCODING, str(error))
+        lines = list(decoded_lines(text, encoding))
+        if damaged := next((line for line in lines if not line.valid), None):
+            return undecodable(damaged, encoding)._replace(position=0)
+        return " ".join(filter(None, (line.text.strip() for line in lines)))
+
 
 class Clips(Corpus):
     """Audio files, recognised by their extensions. The columns are `audio`, `id`, `folder`, `name` and `text`."""
@@ -87,7 +101,7 @@ class Clips(Corpus):
         stems = [_stem(file.uri) for file in files if is_audio(file)]
         clip_stems = set(stems)
         # A file that is named after a clip belongs to it, whatever its type.
-        return len(stems) > sum(not _is_named_after(file, clip_stems) for file in files)
+        return len(stems) > sum(not is_named_after(file, clip_stems) for file in files)
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return positions + 1, [self.position_unit] * len(positions)
@@ -110,7 +124,7 @@ class Clips(Corpus):
     ) -> dict[str, str]:
         stems = {_stem(file.uri) for file in selected}
         rule = "named after a clip, and not its transcript"
-        return {file.uri: rule for file in unread if _is_named_after(file, stems)}
+        return {file.uri: rule for file in unread if is_named_after(file, stems)}
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         probes = super().probe_all(files, probing)
@@ -132,7 +146,7 @@ class Clips(Corpus):
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         row, bad = self._row(file), None
         if file.sidecars and "text" in request.schema.names:
-            text = self._transcript(file.sidecars[0], request.storage_options)
+            text = self.text_beside(file.sidecars[0], request.storage_options)
             row["text"], bad = (text, None) if isinstance(text, str) else (None, text)
         wanted = [name for name in row if name in request.schema.names] or ["audio"]
         rows = pa.RecordBatch.from_arrays([pa.array([row[name]], pa.string()) for name in wanted], wanted)
@@ -146,19 +160,6 @@ class Clips(Corpus):
             match = re.search(self.name_pattern, _stem(file.name))
             row |= match.groupdict() if match else dict.fromkeys(re.compile(self.name_pattern).groupindex)
         return row
-
-    def _transcript(self, file: SourceFile, options: Options) -> str | BadRecord:
-        if file.size_bytes > _LONGEST_TRANSCRIPT_BYTES:
-            return BadRecord(0, "transcript too long", f"{file} has {file.size_bytes:,} bytes")
-        text = TextFile(file, options)
-        try:
-            encoding = self.find_encoding(text).name
-        except InputError as error:
-            return BadRecord(0, WRONG_ENCODING, str(error))
-        lines = list(decoded_lines(text, encoding))
-        if damaged := next((line for line in lines if not line.valid), None):
-            return undecodable(damaged, encoding)._replace(position=0)
-        return " ".join(filter(None, (line.text.strip() for line in lines)))
 
 
 def is_audio(file: SourceFile) -> bool:
@@ -183,7 +184,7 @@ def _named_folders(clips: Sequence[SourceFile], tables: Sequence[SourceFile], op
     return named
 
 
-def _is_named_after(file: SourceFile, stems: set[str]) -> bool:
+def is_named_after(file: SourceFile, stems: set[str]) -> bool:
     return _stem(file.uri) in stems or _stem(_stem(file.uri)) in stems
 
 

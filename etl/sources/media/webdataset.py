@@ -22,7 +22,7 @@ from pydantic_core import from_json
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Format, Part, Probe, Probing, Records, Request
 from etl.sources.lines.json_types import as_text, column_of, type_of
-from etl.sources.listing import SourceFile
+from etl.sources.listing import IMAGE_SUFFIXES, SourceFile
 from etl.sources.media.clips import AUDIO_SUFFIXES
 from etl.sources.range_file import RangeFile
 from etl.storage.filesystems import Options
@@ -52,12 +52,14 @@ class _Sample:
 
     @property
     def row(self) -> dict[str, Any]:
-        return self.fields | self.values | {"id": self.key}
+        # The images of one tar often differ in their extensions.
+        images = [value for name, value in self.values.items() if name in IMAGE_SUFFIXES]
+        return ({"image": images[0]} if len(images) == 1 else {}) | self.fields | self.values | {"id": self.key}
 
 
 class WebDataset(Format):
     """Tar files, also compressed. The columns are `id`, `audio`, `text`, the fields of a `.json` member, and any other
-    member under its extension."""
+    member under its extension. A sample's only image is also `image`."""
 
     position_unit: ClassVar[str] = "sample"
 
@@ -210,7 +212,7 @@ def _add_member(
     if name in sample.members:
         return "malformed sample", f"the sample has `{name}` already"
     sample.members.add(name)
-    if not textual and name not in wanted:
+    if not textual and name not in wanted and not (name in IMAGE_SUFFIXES and "image" in wanted):
         sample.values[name] = b""
         return None
     if member.size > LARGEST_MEMBER_BYTES:
