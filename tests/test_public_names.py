@@ -13,7 +13,7 @@ from tests.environments import ROOT
 NAMES = {
     "etl": "BudgetError BuildResult CheckError Dataset DatasetError EtlError InputError MissingExtraError Preprocessor "
     "SpecError StoreError __version__ build clean compact export init pin plan unpin write_report",
-    "etl.augment": "Augment",
+    "etl.augment": "Augment CropAndFlip",
     "etl.features.base": "Encoder Feature existing_column",
     "etl.flows.build": "build_dataset",
     "etl.flows.clean": "clean_dataset",

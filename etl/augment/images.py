@@ -1,4 +1,4 @@
-"""`CropAndFlip`: the usual random changes of training images, by a generator that the batch's place in training seeds."""
+"""`CropAndFlip`: changes each image of a batch, by a generator that the batch's place in training seeds."""
 
 import math
 from typing import Annotated, Any, Self
@@ -80,7 +80,8 @@ class CropAndFlip:
 def _shift(image: np.ndarray, out: np.ndarray, most: int, draws: list[float]) -> None:
     height, width = image.shape[1:]
     down, right = (
-        min(side, max(-side, int(draw * (2 * most + 1)) - most)) for side, draw in ((height, draws[0]), (width, draws[1]))
+        min(side, max(-side, int(draw * (2 * most + 1)) - most))
+        for side, draw in ((height, draws[0]), (width, draws[1]))
     )
     top, bottom, left, end = max(down, 0), height + min(down, 0), max(right, 0), width + min(right, 0)
     out[:, :top] = out[:, bottom:] = out[:, :, :left] = out[:, :, end:] = 0

@@ -1,5 +1,6 @@
 """Decode an image file to upright RGB pixels of one size, within a limit of pixels and one of memory."""
 
+import math
 import re
 import struct
 import warnings
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from etl.errors import require
 from etl.image.colours import PLAIN_MODES, UnknownScale, flattened, in_srgb
@@ -29,7 +31,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 # The most bytes that a pixel takes at one time. Pillow holds it in four, and these decoders have copies of their own.
-_PIXEL_BYTES = {"WEBP": 17, "AVIF": 20, "HEIF": 20, "JPEG2000": 24, "TIFF": 13}
+_PIXEL_BYTES = {"WEBP": 17, "AVIF": 16, "HEIF": 10, "JPEG2000": 22, "TIFF": 13}
 
 
 class BadImage(Exception):
@@ -53,7 +55,13 @@ class Decoder(NamedTuple):
         """Decode the file's first frame. Both limits are checked on its header. Raises BadImage and NeedsMemory."""
         try:
             with _strict():
-                image = self._opened(file, most_bytes)
+                image = self._opened(file)
+                full_size = image.height, image.width
+                if not self.resize.exact and isinstance(image, JpegImageFile):
+                    # A large JPEG is decoded at a half, a quarter or an eighth of its size.
+                    image.draft(None, (max(self.resize.target),) * 2)
+                if most_bytes is not None and (size_bytes := _peak_bytes(image, math.prod(full_size))) > most_bytes:
+                    raise NeedsMemory(math.prod(full_size), size_bytes)
                 image.load()
                 turn, profile = _turn_of(image), image.info.get("icc_profile")
                 image = flattened(image, self.background)
@@ -67,27 +75,24 @@ class Decoder(NamedTuple):
             raise BadImage("undecodable image", f"it is damaged or cut off ({str(error).strip()})") from None
         if turn is not None:
             image = image.transpose(turn)
+        if (image.height > image.width) != (full_size[0] > full_size[1]):
+            full_size = full_size[::-1]
         if self.resize.exact:
             # A model's processor knows nothing of colour profiles.
             image = in_srgb(image, None)
-            return self.resize(image)
-        return in_srgb(self.resize(image), profile if isinstance(profile, bytes) else None)
+            return self.resize(image, full_size)
+        return in_srgb(self.resize(image, full_size), profile if isinstance(profile, bytes) else None)
 
-    def _opened(self, file: BinaryIO, most_bytes: int | None) -> Image.Image:
+    def _opened(self, file: BinaryIO) -> Image.Image:
         head = file.read(32)
         if not head:
             raise BadImage("undecodable image", "the file is empty")
         file.seek(0)
         is_heic = _HEIC.match(head)
         image = require("pillow_heif", "heif").HeifImageFile(file) if is_heic else Image.open(file, formats=_FORMATS)
-        if (pixels := image.width * image.height) > self.max_pixels:
+        if image.width * image.height > self.max_pixels:
             detail = f"{image.width:,} by {image.height:,} is more than `max_pixels`, {self.max_pixels:,}"
             raise BadImage("image too large", detail)
-        if not (self.resize.exact or is_heic):
-            # A large JPEG is decoded at a half, a quarter or an eighth of its size.
-            image.draft(None, (max(self.resize.target),) * 2)
-        if most_bytes is not None and (size_bytes := _peak_bytes(image, pixels)) > most_bytes:
-            raise NeedsMemory(pixels, size_bytes)
         return image
 
 

@@ -24,8 +24,9 @@ class Resize(NamedTuple):
     exact: bool = False
     """Every pixel is decoded and resized, as another program would. Otherwise work that changes little is saved."""
 
-    def __call__(self, image: "Image") -> "Image":
-        (height, width), (crop_height, crop_width) = self._resized(image.height, image.width), self.size
+    def __call__(self, image: "Image", full_size: tuple[int, int]) -> "Image":
+        """`full_size` is the image's own, even if it was decoded at a fraction of that."""
+        (height, width), (crop_height, crop_width) = self._resized(*full_size), self.size
         top, left = (height - crop_height) // 2, (width - crop_width) // 2
         if self.exact and height * width <= _MOST_CROPS * self.target[0] * self.target[1]:
             return image.resize((width, height), self.resample).crop((left, top, left + crop_width, top + crop_height))

@@ -1,4 +1,4 @@
-"""Whole rows for the report: values on the raw scale, text with its trained tokens marked, and clips that play."""
+"""Whole rows for the report: values on the raw scale, text with its trained tokens marked, clips and images."""
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from etl.report.sampling import BlockSample
 from etl.report.version import Version
 from etl.storage.arrays import to_numpy
 from etl.storage.columns import UNTRAINED, Column
+from etl.storage.pixels import holds_pixels, image_files
 from etl.storage.records import Record
 
 _MAX_ITEMS = 16
@@ -47,6 +48,7 @@ class Signal(Record):
     cut: bool
     audio: str | None = Field(default=None, exclude=True, repr=False)
     picture: str | None = Field(default=None, exclude=True, repr=False)
+    thumbnail: str | None = Field(default=None, exclude=True, repr=False)
     peaks: tuple[float, ...] = Field(default=(), exclude=True, repr=False)
 
 
@@ -70,7 +72,8 @@ def examples(version: Version, sample: BlockSample, count: int) -> list[Example]
 
 
 def _example(version: Version, row: pa.RecordBatch) -> Example:
-    cells, texts, signals = [], [], []
+    cells, texts = [], []
+    signals = [_image(column, row) for column in version.manifest.columns if holds_pixels(column)]
     words = (channel.column for channel in version.channels if channel.is_text)
     beside_words = {tags.name for column in words if (tags := tags_of(version.data, column))}
     for channel in version.channels:
@@ -81,7 +84,7 @@ def _example(version: Version, row: pa.RecordBatch) -> Example:
             texts += _texts(version, column, row)
         elif column.rate or column.codec:
             signals.append(_signal(column, row))
-        elif channel.kind not in ("length", "variety"):
+        elif channel.kind not in ("length", "variety", "brightness"):
             cells.append(_cell(channel, row))
     return Example(cells=cells, texts=texts, signals=signals)
 
@@ -134,6 +137,14 @@ def _abridged(document: Document) -> Document:
 
     spans = [span.model_copy(update={"text": cut(span.text)}) for span in document.pieces]
     return document.model_copy(update={"pieces": spans})
+
+
+def _image(column: Column, row: pa.RecordBatch) -> Signal:
+    if column.codec:
+        thumbnail = media.data_uri(f"image/{column.codec}", image_files(row[column.name], column)[0])
+    else:
+        thumbnail = media.as_thumbnail(to_numpy(row[column.name])[0])
+    return Signal(feature=column.name, duration_s=None, cut=False, thumbnail=thumbnail)
 
 
 def _signal(column: Column, row: pa.RecordBatch) -> Signal:

@@ -9,7 +9,7 @@ from base64 import b64encode
 import numpy as np
 
 _PEAKS = 160
-_MAX_WIDTH = 600
+_MAX_WIDTH, _THUMBNAIL_SIDE = 600, 256
 # From quiet to loud.
 _COLOURS = np.array([[15, 23, 42], [37, 79, 160], [45, 180, 170], [250, 240, 150]])
 
@@ -38,11 +38,23 @@ def as_png(frames: np.ndarray) -> str:
     low, high = np.quantile(shown, [0.01, 1])
     levels = np.clip((shown - low) / (high - low or 1) * 255, 0, 255).astype(np.uint8)
     palette = [np.interp(np.arange(256), np.linspace(0, 255, len(_COLOURS)), component) for component in _COLOURS.T]
+    return _png(levels, np.stack(palette, axis=1).astype(np.uint8).tobytes())
+
+
+def as_thumbnail(pixels: np.ndarray) -> str:
+    """Return a PNG data URI of uint8 `[3, H, W]`, thinned if it is large."""
+    step = -(-max(pixels.shape) // _THUMBNAIL_SIDE)
+    return _png(pixels[:, ::step, ::step].transpose(1, 2, 0))
+
+
+def _png(levels: np.ndarray, palette: bytes = b"") -> str:
+    """`levels` are RGB as `[H, W, 3]`, or places in the palette as `[H, W]`."""
+    height, width = levels.shape[:2]
     chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", *levels.shape[::-1], 8, 3, 0, 0, 0),
-        b"PLTE": np.stack(palette, axis=1).astype(np.uint8).tobytes(),
+        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 3 if palette else 2, 0, 0, 0),
+        **({b"PLTE": palette} if palette else {}),
         # Each line begins with its filter: none.
-        b"IDAT": zlib.compress(np.pad(levels, [(0, 0), (1, 0)]).tobytes()),
+        b"IDAT": zlib.compress(np.pad(levels.reshape(height, -1), [(0, 0), (1, 0)]).tobytes()),
         b"IEND": b"",
     }
     parts = [

@@ -15,6 +15,7 @@ from etl.parsing.number_formats import INVALID, NoNumberFormat, examples_of, num
 from etl.parsing.numbers import has_equal_codes, read_floats
 from etl.parsing.times import EARLIEST, LATEST, NO_TIME, POSIX_EARLIEST_YEAR, read_times
 from etl.parsing.typed import is_number, is_time
+from etl.sources.listing import IMAGE_SUFFIXES
 from etl.sources.media.clips import AUDIO_SUFFIXES
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
@@ -25,6 +26,9 @@ _MAX_CLASSES = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|code|zip|postcode|type|index|idx)$)|[a-z](ID|Id|Code|Type)$")
 _DOTTED_CODE_NAME = re.compile(r"(?i:(^|[\W_])(code|icd[\w-]*|diag(nosis)?[\W_]?\d*|version)$)|[a-z](Code|Version)$")
 _AUDIO_START = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xf2\xf3\xfa\xfb]|NIST_1A", re.S)
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftyp(avif|heic)", re.S
+)
 
 
 class Guess(NamedTuple):
@@ -39,8 +43,10 @@ def guess_column(name: str, values: pa.Array) -> Guess:
     present = values.filter(pc.invert(pc.is_null(values, nan_is_null=True)))
     if not len(present):
         return Guess("out", "it has no value in the sample")
-    if _is_audio(present):
+    if _holds_files(present, AUDIO_SUFFIXES, _AUDIO_START):
         return Guess("audio", "it names or holds audio files")
+    if _holds_files(present, IMAGE_SUFFIXES, _IMAGE_START):
+        return Guess("image", "it names or holds images")
     if pa.types.is_struct(kind):
         return Guess("out", "its fields are taken one by one")
     if is_list(kind):
@@ -92,15 +98,14 @@ def guess_model_target(values: pa.Array) -> Guess:
     return Guess("list", why, guess.options | {"encoding": "multi_hot"})
 
 
-def _is_audio(present: pa.Array) -> bool:
+def _holds_files(present: pa.Array, suffixes: frozenset[str], start: re.Pattern[bytes]) -> bool:
+    """Whether the values are paths with one of the `suffixes`, or the bytes of files that `start` so."""
     if pa.types.is_struct(present.type):
-        names = present.type.names
-        return set(names) == {"bytes", "path"} and any(_is_audio(field.drop_null()) for field in present.flatten())
+        fields = present.flatten() if set(present.type.names) == {"bytes", "path"} else []
+        return any(_holds_files(field.drop_null(), suffixes, start) for field in fields)
     if present.type == pa.string():
-        return bool(pc.all(pc.match_substring_regex(present, rf"(?i)\.({'|'.join(AUDIO_SUFFIXES)})$")).as_py())
-    return (
-        present.type == pa.binary() and len(present) > 0 and all(_AUDIO_START.match(v) for v in present[:8].to_pylist())
-    )
+        return bool(pc.all(pc.match_substring_regex(present, rf"(?i)\.({'|'.join(suffixes)})$")).as_py())
+    return present.type == pa.binary() and len(present) > 0 and all(start.match(v) for v in present[:8].to_pylist())
 
 
 def _guess_numbers(name: str, numbers: np.ndarray, unique: bool) -> Guess:

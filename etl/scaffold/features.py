@@ -10,6 +10,7 @@ from etl.errors import InputError, suggest
 from etl.options import OptionError
 from etl.scaffold.columns import Guess, guess_column, guess_model_target, guess_target
 from etl.scaffold.draft import Draft, quoted
+from etl.scaffold.images import draft_images, image_label, image_split
 from etl.scaffold.joins import Joins, draft_joins
 from etl.scaffold.layouts import Layout, find_layout
 from etl.scaffold.model import Wanted
@@ -51,7 +52,11 @@ def draft_features(draft: Draft, sample: Sample, wanted: Wanted, joins: Joins | 
         unused = (table.name for table in joins.used if table.name not in draft.tables)
         draft.tables_left_out |= dict.fromkeys(unused, "the task does not use it") | joins.left_out
     given = {key for options, _ in draft.features.values() for key in options}
-    if wanted.model and "tokenizer" not in given and not (draft.task and is_speech_model(wanted.model)):
+    if (
+        wanted.model
+        and given.isdisjoint(("tokenizer", "processor"))
+        and not (draft.task and is_speech_model(wanted.model))
+    ):
         sample.remarks.append("--tokenizer is not used, since no column was taken for text.")
     if wanted.language and "language" not in given:
         sample.remarks.append("--language is not used, since only a multilingual Whisper, mBART and NLLB take it.")
@@ -73,6 +78,14 @@ class _Drafter:
             target = None if target in used else target
             label_name = "labels" if is_speech_model(model) else None
             self._leave_out(rest, used, "only the audio and its transcript are taken")
+        elif used := draft_images(draft, self._sample, guesses, self._wanted):
+            target = target or image_label(rest)
+            others = {name: guess for name, guess in guesses.items() if name not in (*used, target)}
+            if model and model.takes_images:
+                label_name = "labels"
+                self._leave_out(rest, [*used, str(target)], "the model does not take it")
+            else:
+                self._table(others)
         elif layout := self._layout(guesses):
             used, target = draft_text(draft, self._sample, layout, self._wanted), layout.label
             label_name = "labels" if layout.kind in ("pair", "classes") else None
@@ -99,6 +112,8 @@ class _Drafter:
                 draft.keys["split"] = by_time, "guess: the latest rows are held out, as the model will meet later ones"
             if audio:
                 draft.keys |= speaker_split(rest, _FRACTIONS)
+        if any(options["type"] == "image" for options, _ in draft.features.values()):
+            image_split(draft, self._sample)
 
     def _leave_out(self, columns: dict[str, pa.Array], used: list[str], why: str) -> None:
         roots = (name for name in columns if name not in used and name.partition(".")[0] in (name, ""))
@@ -147,6 +162,8 @@ class _Drafter:
                 draft.left_out[column] = f"{guess.why}. {self._sample.hints.get(column, '')}".strip(" .")
         for name, (options, _) in draft.features.items():
             rows = self._sample.rows
+            if options["type"] == "image":
+                continue
             self._try(name, rows.take(spread(range(len(rows)), _TEXT_ROWS)) if "tokenizer" in options else rows)
         self._sample.remarks += [
             f"Column `{column}`: {hint}" for column, hint in self._sample.hints.items() if column not in draft.left_out

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from etl.errors import InputError, suggest
 from etl.scaffold import names
+from etl.scaffold.image_folders import read_images
 from etl.scaffold.joins import Joins
 from etl.scaffold.keys import find_keys
 from etl.scaffold.links import Link, WouldLeak, links_to
@@ -19,6 +20,8 @@ _LABEL_WORDS = {"label", "labels", "target", "y", "clicked", "churned", "convert
 
 
 def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple[Sample, Joins | None]:
+    if images := read_images(path, files):
+        return images, None
     one = choose_files(path, files)
     tables = find_tables(files) if _may_hold_tables(one, files) else []
     # A copy of a table in another format is no second table.

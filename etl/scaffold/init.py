@@ -54,6 +54,7 @@ def write_spec(
     short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
     draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
     draft.source["format"] = sample.format, ""
+    draft.source |= {key: (value, "") for key, value in sample.options.items()}
     draft.keys["output"] = output, ""
     if tokenizer is not None and Path(tokenizer).exists():
         tokenizer = _relative_to(folder, absolute(tokenizer))

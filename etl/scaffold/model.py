@@ -35,6 +35,7 @@ class Model:
     """Whether each text has the code of its language, as for mBART and NLLB."""
     has_template: bool = False
     """Whether it has a chat template. Many a model that was only pre-trained has none."""
+    takes_images: bool = False
 
 
 class Wanted(NamedTuple):
@@ -69,6 +70,7 @@ def find_model(tokenizer: str, folder: str) -> Model:
         multilingual=config.get("vocab_size") != 51_864,
         marks_languages=bool(_MARKS_LANGUAGES.match(str(settings.get("tokenizer_class") or config.get("model_type")))),
         has_template=kind == "causal" and _has_template(fetch, settings),
+        takes_images=not config.keys().isdisjoint(("num_channels", "image_size", "vision_config")),
     )
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from etl.sources.csv.format import AmbiguousValueError
 from etl.sources.detect import format_of
 from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, SourceFile
+from etl.sources.media.images import is_image
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format, no_rows_error, select_files
@@ -58,6 +59,12 @@ class Sample:
     read_files: list[SourceFile] = field(default_factory=list)
     whole: bool = False
     """Whether `rows` are all the rows of the training files."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The options of the format that the files need."""
+    image_names: list[str] = field(default_factory=list)
+    """The images that lie beside a table."""
+    image_key: tuple[str, str] | None = None
+    """A column that names those images without their extension, and the extension."""
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
@@ -80,11 +87,11 @@ def kind_of(file: SourceFile) -> str:
 
 def with_rows(chosen: Sample, extent: Extent = FOR_COLUMNS) -> Sample:
     """Read rows of the files that were chosen."""
-    source = format_named(chosen.format)
+    source = format_named(chosen.format).model_copy(update=chosen.options)
     whole = [path for paths in chosen.paths.values() for path in paths]
     by_path = {} if whole[1:] else {path: [file.uri for file in chosen.files] for path in whole}
     files = select_files(Listing(chosen.files, by_path=by_path), source, chosen.format, {}).files
-    sample = Sample(chosen.paths, chosen.format, files, list(chosen.remarks))
+    sample = replace(chosen, files=files, remarks=list(chosen.remarks), unreadable={})
     if sample.format != "edges":
         _read(sample, source, extent)
     return sample
@@ -100,7 +107,7 @@ def sample_of_snapshot(paths: list[str], snapshot: Snapshot, extent: Extent = FO
 def choose_files(path: str, files: list[SourceFile]) -> Sample:
     """The files of one source: all of them, or those of the largest kind."""
     kinds: dict[str, list[SourceFile]] = {}
-    for file in files:
+    for file in [file for file in files if not is_image(file)] or files:
         kinds.setdefault(kind_of(file), []).append(file)
     if manifests := [file for kind in ("json", "jsonl") for file in kinds.get(kind, [])[:_FILES] if lists_clips(file)]:
         return _sample_of_files(path, files, manifests, "json")
@@ -108,7 +115,7 @@ def choose_files(path: str, files: list[SourceFile]) -> Sample:
         whole = format_of(files, {})
     except InputError:
         whole = None
-    if whole is not None and whole not in FLAT:
+    if whole is not None and whole not in (*FLAT, "images"):
         return Sample({TRAIN: [path]}, whole, files)
     failure = None
     for group in sorted(kinds.values(), key=lambda group: -sum(file.size_bytes for file in group)):

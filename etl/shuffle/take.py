@@ -12,7 +12,7 @@ from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
 
 # Arrow concatenates narrower columns, or fewer rows, in less time than a kernel takes to load.
 _WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
-_LONG_BYTES = 4 << 10
+_LONG_BYTES, _IMAGE_BYTES = 4 << 10, 64 << 10
 # The Python layers of `pc.take` cost more than taking a page of numbers does.
 _TAKE = pc.get_function("array_take")
 
@@ -127,7 +127,9 @@ def from_row_bytes(data: np.ndarray, kind: pa.DataType, count: int) -> pa.Array:
 def _concatenated(parts: list[pa.Array], counts: np.ndarray) -> pa.Array | _WideRows | _LongLists | _ShortLists:
     kind = parts[0].type
     if leaf_type(kind) and fixed_bytes([kind]) >= _WIDE_BYTES:
-        if counts.sum() >= _MANY_ROWS and not any(map(holds_nulls, parts)):
+        # Arrow takes a list's items one by one, which is slow for rows as wide as images, however few.
+        worthwhile = counts.sum() >= _MANY_ROWS or fixed_bytes([kind]) >= _IMAGE_BYTES
+        if worthwhile and not any(map(holds_nulls, parts)):
             return _WideRows(parts, counts)
     elif pa.types.is_list(kind) and (leaf_type(kind.value_type) or kind.value_type == pa.bool_()):
         items = [part.flatten() for part in parts]

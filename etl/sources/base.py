@@ -159,6 +159,11 @@ class Format(Options, ABC):
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         """Whether a source is in this format, given its files and the first bytes of the first that is not empty."""
 
+    @property
+    def identity_columns(self) -> tuple[str, ...]:
+        """Columns that tell rows apart, in place of those that a build would choose. `init` leaves them out."""
+        return ()
+
     def select(self, files: list[SourceFile], storage_options: StorageOptions) -> list[SourceFile]:
         """The files that hold records. A format whose layout has splits may assign them here."""
         return files

@@ -83,4 +83,6 @@ class Image(ColumnFeature):
         if self.processor:
             resize, mean, std = Processor.from_bytes(assets[_PROCESSOR])  # type: ignore[assignment]
         given = {"mean": list(mean), "std": list(std)} if self.processor or self.mean or self.scale == "none" else None
-        return ImageEncoder(name, inputs, Decoder(resize, background, self.max_pixels), self.storage, self.prefix, given)
+        return ImageEncoder(
+            name, inputs, Decoder(resize, background, self.max_pixels), self.storage, self.prefix, given
+        )

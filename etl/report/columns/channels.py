@@ -19,6 +19,7 @@ from etl.report.columns.entries import Entries
 from etl.report.figures import figure
 from etl.serving.preprocessor import FeatureInfo
 from etl.storage.columns import Column
+from etl.storage.pixels import holds_pixels
 
 MISSING, UNKNOWN = "missing", "unknown"
 # A vector with more positions than this is charted as one series.
@@ -36,8 +37,8 @@ class Name(NamedTuple):
 class Channel:
     name: str
     column: Column
-    kind: Literal["numbers", "ids", "objects", "length", "variety"]
-    """`variety` is the number of different ids in a row."""
+    kind: Literal["numbers", "ids", "objects", "length", "variety", "brightness"]
+    """`variety` is the number of different ids in a row, and `brightness` the mean of an image's pixels."""
     position: int | None = None
     """The position in the column's last axis. None takes all positions as one series."""
     unit: str = ""
@@ -61,6 +62,10 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
     unpacked = {column.name: column for column in manifest.packing.columns} if manifest.packing else {}
     for column in (column for column in manifest.columns if column.name not in helper_columns(manifest.columns)):
         info = data.features.get(column.feature)
+        if holds_pixels(column):
+            # Encoded images would all have to be decoded.
+            found += [] if column.codec else [Channel("brightness", column, "brightness", unit="of 255")]
+            continue
         # Of a pair of texts, the type of each token.
         if info and info.kind == "text" and info.name != column.name:
             continue

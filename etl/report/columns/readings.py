@@ -71,6 +71,8 @@ class DecodedSample:
         rows = self.rows(name)
         if channel.kind == "length" and not column.documents:
             return rows.lengths[name] / (column.rate or 1), weights
+        if channel.kind == "brightness":
+            return np.array([image.mean() for image in rows.values[name]]), weights
         if channel.kind == "variety":
             ordered = np.sort(positions_of(rows.values[name], None), axis=1)
             return ((np.diff(ordered, axis=1, prepend=column.pad) != 0) & (ordered != column.pad)).sum(axis=1), weights

@@ -9,6 +9,7 @@ from etl.dataset import Dataset
 from etl.errors import InputError
 from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns, items_key
 from etl.storage.columns import Column
+from etl.storage.pixels import holds_pixels
 from etl.storage.records import Record
 
 _SHOWN_VALUES = 12
@@ -53,6 +54,8 @@ def _row(data: Dataset, columns: tuple[Column, ...], batch: dict[str, Any]) -> S
             documents |= documents_of(data, column, batch)
         elif info and info.kind == "label":
             values[column.name] = f"{value} ({_shortened(data.decode(column.name, [value])[0])})"
+        elif holds_pixels(column):
+            values[column.name] = f"an image of shape {value.shape}, from {value.min():.3g} to {value.max():.3g}"
         else:
             values[column.name] = _shortened(value)
     return SampleRow(documents=documents, values=values)

@@ -36,6 +36,11 @@ class ImageTable(Format, ABC):
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         return len(tables := cls._tables(files)) > 0 and 2 * sum(map(is_image, files)) >= len(files) - len(tables) > 0
 
+    @property
+    def identity_columns(self) -> tuple[str, ...]:
+        """The rows of one image, such as its captions, share a split."""
+        return (self.file_column,)
+
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
         if not (tables := self._tables(files)):
             raise InputError(f"{files[0]}: neither this file nor any other is named `metadata.{self.suffixes[0]}`.")
@@ -46,8 +51,8 @@ class ImageTable(Format, ABC):
         for image in (image for image in images if image.split != "train"):
             if any(image.uri.startswith(folder) and split == "train" for folder, split in splits.items()):
                 raise InputError(
-                    f"{image}: its folder holds it out, and its table is not in that folder. To split the rows by their "
-                    "images' folders, set `assign_splits: false` under `source`, and `split: {column: split}`."
+                    f"{image}: its folder holds it out, and its table is not in that folder. To split rows by their "
+                    "images' folders, set `assign_splits: false` under `source`, and give `split` the `column: split`."
                 )
         return tables
 
@@ -85,12 +90,12 @@ class ImageTable(Format, ABC):
         parts = [part._replace(detail=part.detail[1]) for part in parts]
         for records in super().read(file, parts, replace(request, schema=pa.schema(fields))):  # type: ignore[safe-super]
             rows = records.rows
-            values = [self._values(file, path) for path in rows[self.file_column].to_pylist()] if added else []
+            values = [self._added_values(file, path) for path in rows[self.file_column].to_pylist()] if added else []
             for name in added:
                 rows = rows.append_column(name, from_values([row.get(name) for row in values], pa.string()))
             yield replace(records, rows=rows)
 
-    def _values(self, table: SourceFile, given: object) -> dict[str, str | None]:
+    def _added_values(self, table: SourceFile, given: object) -> dict[str, str | None]:
         if not given:
             return {}
         path = posixpath.normpath(posixpath.join(posixpath.dirname(table.name), str(given).replace("\\", "/")))

@@ -31,14 +31,17 @@ class Images(Corpus):
 
     position_unit: ClassVar[str] = "image"
     tiny_files: ClassVar[bool] = True
-    # So an image keeps its split when it is renamed or filed under another class, and copies share a split.
-    identity_columns: ClassVar[tuple[str, ...]] = ("checksum",)
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         stems = [posixpath.splitext(file.uri)[0] for file in files if is_image(file)]
         known = set(stems)
         return bool(stems) and len(stems) > sum(not is_named_after(file, known) for file in files)
+
+    @property
+    def identity_columns(self) -> tuple[str, ...]:
+        """An image keeps its split when it is renamed or filed under another class, and copies share a split."""
+        return ("checksum",)
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return positions + 1, [self.position_unit] * len(positions)
