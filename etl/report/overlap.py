@@ -10,6 +10,7 @@ from etl.report.columns.readings import DecodedSample
 from etl.report.version import Version
 from etl.shuffle.keys import derived_keys
 from etl.storage.arrays import offsets_of, to_numpy
+from etl.storage.codecs import ENCODED
 from etl.storage.columns import Column
 from etl.storage.records import Record
 from etl.vocabulary.table import kernels
@@ -72,6 +73,8 @@ def _row_hashes(block: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray:
 def _row_bytes(block: pa.RecordBatch, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """The stored bytes, and the offsets between those of the rows. A column of structs has none."""
     values, ends = block.column(column.name), np.arange(len(block) + 1)
+    if values.type == ENCODED:
+        values = values.field("encoded")
     if column.documents:
         values, ends = values.flatten(), np.append(0, np.cumsum(to_numpy(block.column(column.documents).flatten())))
     while hasattr(values, "values") and values.type.num_fields == 1:
@@ -91,7 +94,7 @@ def _chance(blocks: list[pa.RecordBatch], column: Column) -> float:
     """That two rows are equal in this column, if its positions were independent."""
     parts = [_row_bytes(block, column) for block in blocks]
     sizes = np.concatenate([np.diff(offsets) for _, offsets in parts])
-    if column.layout == "fixed":
+    if column.layout == "fixed" and not column.codec:
         table = np.concatenate([to_numpy(block.column(column.name)).reshape(len(block), -1) for block in blocks])
         positions = list(table.T[:: -(-table.shape[1] // _MAX_POSITIONS) or 1])
     elif column.documents or sizes.mean() >= _LONG_BYTES:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.benchmarks.contest import RESULTS, recorded
 
-SUITE = ["clicks", "events", "web", "chat", "speech", "graph_walks", "reader_speed"]
+SUITE = ["clicks", "events", "web", "chat", "speech", "images", "graph_walks", "reader_speed"]
 
 
 def benchmarks():

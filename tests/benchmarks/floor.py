@@ -38,6 +38,13 @@ def clips(source):
         list(pool.map(lambda path: len(soundfile.read(path, dtype="int16")[0]), paths))
 
 
+def images(source):
+    from PIL import Image
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda path: Image.open(path).getpixel((0, 0)), source.glob("*/*.jpg")))
+
+
 def write(path, size_bytes, block=memoryview(os.urandom(1 << 20))):  # noqa: B008
     with path.open("wb", buffering=0) as file:
         while size_bytes:
@@ -48,7 +55,7 @@ def write(path, size_bytes, block=memoryview(os.urandom(1 << 20))):  # noqa: B00
 
 if __name__ == "__main__":
     kind, source, output, total = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
-    {"parquet": parquet, "jsonl": jsonl, "edges": edges, "clips": clips}[kind](source)
+    {"parquet": parquet, "jsonl": jsonl, "edges": edges, "clips": clips, "images": images}[kind](source)
     with ThreadPoolExecutor(2 * os.cpu_count()) as writers:
         starts = range(0, total, SHARD_BYTES)
         list(writers.map(lambda start: write(output / str(start), min(SHARD_BYTES, total - start)), starts))

@@ -48,6 +48,16 @@ def add_json(folder, rows):
     return {"path": str(folder)}
 
 
+def add_images(folder, rows):
+    """Class folders hold no table, but one may lie beside them."""
+    part = next_file(folder, "images")
+    write(
+        part / "metadata.parquet", rows.append_column("file_name", pa.array([f"{n}.png" for n in rows["row"]], "str"))
+    )
+    (part / "0.png").touch()
+    return {"path": str(folder)}
+
+
 # An entry that needs a server takes `marks=pytest.mark.slow`. It may be a function of pytest's `request` that gives a
 # Kind, and so use fixtures.
 KINDS = [
@@ -55,6 +65,7 @@ KINDS = [
     pytest.param(Kind(add_arrow), id="arrow"),
     pytest.param(Kind(add_csv, lacks=("price", "blob", "items", "place")), id="csv"),
     pytest.param(Kind(add_json, lacks=("price", "blob", "day", "at", "instant", "place")), id="json"),
+    pytest.param(Kind(add_images), id="images"),
     pytest.param(Kind(add_delta), id="delta"),
     pytest.param(Kind(add_iceberg), id="iceberg", marks=pytest.mark.slow),
 ]

@@ -1,9 +1,9 @@
 """The `image` feature type, and its options."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pyarrow as pa
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from etl.errors import require
 from etl.features.base import Assets, ColumnFeature, Encoder, Traits
@@ -13,6 +13,7 @@ from etl.options import Count, OptionError, Real
 
 Side = Annotated[Count, Field(le=LONGEST_SIDE)]
 Deviation = Annotated[Real, Field(gt=0)]
+_THREE = Field(min_length=3, max_length=3)
 _PROCESSOR = "processor.json"
 
 
@@ -23,15 +24,15 @@ class Image(ColumnFeature):
     traits = Traits(kind="image")
 
     type: Literal["image"]
-    size: tuple[Side, Side] | None = None
+    size: Side | tuple[Side, Side] | None = None
     """The side of a square, or a height and a width. By default 224."""
     fit: Literal["crop", "stretch"] = "crop"
     """`crop` resizes the shorter side and keeps the centre. `stretch` keeps the whole image."""
     scale: Literal["standard", "none"] = "standard"
     """`standard` gives each channel mean 0 and variance 1 over the training split. `none` gives 0 to 1."""
-    mean: tuple[Real, Real, Real] | None = None
-    """With `std`, in place of the training split's statistics, for values from 0 to 1."""
-    std: tuple[Deviation, Deviation, Deviation] | None = None
+    mean: Annotated[tuple[Real, ...], _THREE] | None = None
+    """With `std`, in place of the training split's statistics: red, green and blue, for values from 0 to 1."""
+    std: Annotated[tuple[Deviation, ...], _THREE] | None = None
     """The deviations that go with `mean`."""
     processor: str | None = None
     """A model on the Hugging Face Hub, or its folder. Its image processor decides all of the above."""
@@ -43,11 +44,6 @@ class Image(ColumnFeature):
     """A folder to put before each relative path. It starts at the folder of the row's source file."""
     max_pixels: Annotated[Count, Field(le=175_000_000)] = 120_000_000
     """A larger image is rejected before it is decoded."""
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _square(cls, given: Any) -> Any:
-        return given if given is None or isinstance(given, list | tuple) else (given, given)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -78,10 +74,10 @@ class Image(ColumnFeature):
             background = colours.getcolor(self.background, "RGB")
         except ValueError:
             raise OptionError("background", f"`{self.background}` is no colour's name, and not `#rrggbb`.") from None
-        size = self.size or (224, 224)
+        size = self.size if isinstance(self.size, tuple) else (self.size or 224, self.size or 224)
         resize, mean, std = Resize(size, size, self.fit == "crop"), self.mean or (0, 0, 0), self.std or (1, 1, 1)
         if self.processor:
-            resize, mean, std = Processor.from_bytes(assets[_PROCESSOR])  # type: ignore[assignment]
+            resize, mean, std = Processor.from_bytes(assets[_PROCESSOR])
         given = {"mean": list(mean), "std": list(std)} if self.processor or self.mean or self.scale == "none" else None
         return ImageEncoder(
             name, inputs, Decoder(resize, background, self.max_pixels), self.storage, self.prefix, given
