@@ -175,7 +175,6 @@ def test_gsm8k_in_real_web_pages(tmp_path, real_data):
     known = set().union(*map(ngrams, questions))
     clean = [row for row, text in enumerate(texts) if known.isdisjoint(ngrams(text))]
     data, _ = built(tmp_path, rows(*texts), decontaminate={"against": {"path": str(benchmark), "columns": "question"}})
-    print(len(clean), len(texts))
     assert kept(data) == clean
     assert 50 < data.filtered["decontaminate: gsm8k_test.jsonl"] < 145
 

@@ -1,5 +1,6 @@
 # ruff: noqa: RUF001
 import json
+import re
 
 import jsonschema
 import pyarrow as pa
@@ -127,13 +128,17 @@ def test_stop_words():
     assert reasons("gopher", texts, stop_words=["der", "und"]) == ["too few stop words", None, "too few stop words"]
 
 
+def test_punctuation_counts_against_english_only():
+    texts = [re.sub(r"(\w{5}) ", r"\1, ", text) for text in (prose(0), OTHER_LANGUAGES["Russian"] + " to be")]
+    assert reasons("gopher", texts) == ["too few alphabetic words", None]
+
+
 def test_real_chinese_fares_no_worse_than_english(real_data):
     def shares(language):
         records = json.loads((real_data / "text" / f"alpaca_{language}_demo.json").read_bytes())
         texts = [own["output"] for own in records if len(own["output"].encode()) > 500]
         return [reasons(name, texts).count(None) / len(texts) for name in ALL]
 
-    print(shares("zh"), shares("en"))
     for chinese, english in zip(shares("zh"), shares("en"), strict=True):
         assert chinese > max(0.7, english - 0.1)
 

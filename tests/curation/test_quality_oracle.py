@@ -62,7 +62,7 @@ def test_real_web_pages(real_data):
 
 
 def test_documents_that_break_each_rule():
-    texts = ["", prose(0, 30), *spoiled([prose(seed) for seed in range(50)], 12)]
+    texts = ["", prose(0, 30), *spoiled([prose(seed, 5 + seed % 5) for seed in range(50)], 12)]
     for name, ours, theirs in both_verdicts(texts, 700):
         assert set(REASONS[name]) <= set(theirs) & set(ours)
         assert agreement(name, ours, theirs) >= 0.99

@@ -9,7 +9,7 @@ from etl.compiled import compile_borrowing
 from etl.curation.quality import characters as ch
 from etl.curation.quality import stop_words
 from etl.curation.quality.documents import DOT, Documents, ends_in_dots, in_batches, line_end, occurrences, stripped
-from etl.curation.quality.hashes import hash_of
+from etl.curation.quality.hashes import enter, find, hash_of
 from etl.curation.quality.options import Gopher
 from etl.curation.quality.splitter import Tokens, summed
 from etl.curation.quality.verdict import Verdict, above, below
@@ -21,9 +21,11 @@ def judge(texts: pa.Array, options: Gopher) -> Verdict:
     tokens, words, letters, alphabetic, caseless, stops, foreign, hashes, ellipses, lines, bullets, trailing = (
         np.concatenate([measure(documents, options) for documents in in_batches(texts)]).T
     )
-    # The thresholds for word length and punctuation suit alphabets, and not scripts such as Han, Hangul or Tamil.
+    # The word lengths suit alphabets, and not scripts such as Han, Hangul or Tamil.
     cased = 2 * caseless <= words
-    exempt = above(foreign, words, None if options.stop_words else stop_words.OTHER_SHARE)
+    # Languages with longer words have more punctuation for each, so only English has it counted against it.
+    english = ~above(foreign, words, stop_words.OTHER_SHARE)
+    needs_stop_words = english | bool(options.stop_words)
     failed = {
         "too few words": below(words, 1, options.min_words),
         "too many words": above(words, 1, options.max_words),
@@ -33,8 +35,8 @@ def judge(texts: pa.Array, options: Gopher) -> Verdict:
         "too many ellipses": above(ellipses, tokens, options.max_ellipses),
         "too many bullet lines": above(bullets, lines, options.max_bullet_lines),
         "too many ellipsis lines": above(trailing, lines, options.max_ellipsis_lines),
-        "too few alphabetic words": below(alphabetic, np.where(cased, tokens, words), options.min_alphabetic),
-        "too few stop words": ~exempt & below(stops, 1, options.min_stop_words),
+        "too few alphabetic words": below(alphabetic, np.where(english, tokens, words), options.min_alphabetic),
+        "too few stop words": needs_stop_words & below(stops, 1, options.min_stop_words),
     }
     return Verdict(failed)
 
@@ -46,16 +48,18 @@ def measure(documents: Documents, options: Gopher) -> np.ndarray:
 
 
 def _measure_words(options: Gopher, documents: Documents, tokens: Tokens) -> np.ndarray:
-    counts, listed = np.zeros((len(documents), 7), np.int64), _hashes(options.stop_words or stop_words.ENGLISH)
-    last_rows, enough = np.full(len(listed), -1), options.min_stop_words or 0
-    _count_words(documents.points, *tokens, listed, last_rows, enough, _hashes(stop_words.OTHER), counts)
+    counts, listed = np.zeros((len(documents), 7), np.int64), _table(options.stop_words or stop_words.ENGLISH)
+    last_rows, enough = np.full(len(listed), -1), (options.min_stop_words or 0, options.min_alphabetic or 0.0)
+    _count_words(documents.points, *tokens, listed, last_rows, *enough, _table(stop_words.OTHER), counts)
     return counts
 
 
 @cache
-def _hashes(words: tuple[str, ...]) -> np.ndarray:
-    found = [hash_of(np.array([*map(ord, word)], np.int32), 0, len(word)) for word in words]
-    return np.unique(np.array(found, np.uint64))
+def _table(words: tuple[str, ...]) -> np.ndarray:
+    table = np.zeros(1 << max(12, (4 * len(words)).bit_length()), np.uint64)
+    for word in words:
+        enter(table, len(table), np.uint64(hash_of(np.array([*map(ord, word)], np.int32), 0, len(word))))
+    return table
 
 
 @compile_borrowing
@@ -67,11 +71,12 @@ def _count_words(
     offsets: np.ndarray,
     listed: np.ndarray,
     last_rows: np.ndarray,
-    enough: int,
+    min_stop_words: int,
+    min_alphabetic: float,
     other: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    """Words are looked up only until `enough` different ones of those `listed` have come."""
+    """Words are looked up only until a document is sure to pass the rules that depend on its language."""
     for row in range(len(offsets) - 1):
         words = letters = alphabetic = caseless = found = foreign = 0
         for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
@@ -79,28 +84,17 @@ def _count_words(
             words, letters = words + is_word, letters + is_word * (stops[at] - starts[at])
             alphabetic += kinds[at] & ch.LETTER != 0
             caseless += kinds[at] & ch.CASELESS != 0
+        tokens = offsets[row + 1] - offsets[row]
         for token in range(offsets[row], offsets[row + 1]):
-            if found >= enough:
+            if found >= min_stop_words and alphabetic / tokens >= min_alphabetic:
                 break
             key = hash_of(points, np.int64(starts[token]), np.int64(stops[token]))
-            place = _place(listed, key)
-            if listed[place] == key and last_rows[place] != row:
-                last_rows[place], found = row, found + 1
-            foreign += kinds[token] & ch.NOT_ASCII != 0 or other[_place(other, key)] == key
-        for column, count in enumerate(
-            (offsets[row + 1] - offsets[row], words, letters, alphabetic, caseless, found, foreign)
-        ):
+            slot, entry = find(listed, len(listed), key)
+            if listed[slot] == entry and last_rows[slot] != row:
+                last_rows[slot], found = row, found + 1
+            foreign += (kinds[token] & ch.NOT_ASCII != 0) | (other[find(other, len(other), key)[0]] == entry)
+        for column, count in enumerate((tokens, words, letters, alphabetic, caseless, found, foreign)):
             counts[row, column] = count
-
-
-@compile_borrowing
-def _place(keys: np.ndarray, key: np.uint64) -> int:
-    """The index of the last of the sorted keys that is not above this one, or else 0."""
-    low, size = 0, len(keys)
-    while size > 1:
-        low += size // 2 * (keys[low + size // 2] <= key)
-        size -= size // 2
-    return low
 
 
 @compile_borrowing

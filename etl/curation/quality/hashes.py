@@ -1,4 +1,4 @@
-"""A set of hashes, for finding the repeated lines and n-grams of one document."""
+"""A set of hashes, for finding stop words, and the repeated lines and n-grams of one document."""
 
 import numpy as np
 
@@ -26,15 +26,22 @@ def cleared(table: np.ndarray, items: int) -> int:
 
 
 @compile_borrowing
-def enter(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, bool]:
-    """Put a key in the table. Returns its slot, and whether it was there. No choice of keys makes this slow."""
+def find(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, np.uint64]:
+    """The slot for a key, and what it holds if the key is there. No choice of keys makes this slow."""
     key = (key ^ key >> np.uint64(29)) * FACTOR | np.uint64(1)
     slot = key >> np.uint64(40) & np.uint64(size - 1)
     for _ in range(_MOST_PROBES):
         if table[slot] == key or table[slot] == 0:
             break
         slot = slot + np.uint64(1) & np.uint64(size - 1)
-    seen, table[slot] = table[slot] == key, key
+    return slot, key
+
+
+@compile_borrowing
+def enter(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, bool]:
+    """Put a key in the table. Returns its slot, and whether it was there."""
+    slot, entry = find(table, size, key)
+    seen, table[slot] = table[slot] == entry, entry
     return slot, seen
 
 

@@ -21,7 +21,7 @@ ABBREVIATIONS = (
     "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Rep Rev Sen Inc Ltd Corp Co co Bros vs Jan Feb Mar Apr Jun Jul Aug Sep Sept "
     "Oct Nov Dec"
 )
-UNITS = "km m cm mm nm yd in ft kg g mg t lb oz mph kb mb gb KB MB GB TB K M G T"
+UNITS = "km m cm mm nm yd in ft kg g mg t lb oz mph kb mb gb KB MB GB TB K M G T am pm"
 CONTRACTIONS = "n't 'm 'd 're 've 'll"
 _DOT, _SLASH, _COLON, _COMMA, _PLUS, _MINUS, _PERCENT, _EQUALS, _APOSTROPHE, _CURLY_APOSTROPHE = map(
     ord, "./:,+-%='\u2019"

@@ -26,7 +26,7 @@ FUNCTION_INPUTS, JOINS = "function inputs", "joins"
 TIME, DEDUP = "time", "dedup"
 QUALITY, DECONTAMINATE, BENCHMARKS = "quality", "decontaminate", "benchmarks"
 _NAMES = {
-    BENCHMARKS: "the files of the benchmarks",
+    BENCHMARKS: "the files that `decontaminate` reads",
     TIME: "`retain` or the `time` of `source`",
     FUNCTION_INPUTS: "the files, modules or values that `function` uses",
     JOINS: "`tables`, `join` or `aggregate`",
