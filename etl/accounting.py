@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from etl.features.ledger import Ledger
 from etl.sources.base import BadRecord, Format
-from etl.sources.units import POSITION_BITS, Chunk, split_origins
+from etl.sources.units import POSITION_BITS, Chunk, Unit, split_origins
 from etl.storage.arrays import to_arrow
 from etl.storage.dropped import EXAMPLES_PER_REASON, Example, first_examples
 from etl.storage.manifest import Accounts
@@ -92,6 +92,15 @@ class RowAuditor:
         """Count the records of a chunk that no feature will see, such as one of a joined table."""
         self._count_read(chunk)
         self.enter(chunk, ledger)
+
+    def enter_skipped(self, unit: Unit) -> None:
+        """Count the records of the unit's files that a filter rules out. Of units that share files, the first does."""
+        for span in unit.ranges if not unit.share else ():
+            if span.skipped and span.skipped.rows is None:
+                self._counters["skipped files whose records are not counted"] += 1
+            elif span.skipped and span.skipped.rows:
+                self._read += span.skipped.rows
+                self._filtered[span.skipped.reason] += span.skipped.rows
 
     def count_in_file(self, number: int, counts: FileCounts) -> None:
         self._by_file[number] = self._by_file.get(number, FileCounts()).plus(counts)

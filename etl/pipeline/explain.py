@@ -15,20 +15,24 @@ _NAMED_FILES = 3
 
 def explain(found: Comparison, executor: Executor | None = None) -> PlanResult:
     plan, newest = found if isinstance(found, Plan) else None, found.newest.version if found.newest else 0
-    read = [file for segment in plan.segments for file in segment.files] if plan else []
+    read = [file for segment in plan.segments for file in segment.read_files] if plan else []
     joins = plan.binding.joins if plan else None
     expired = [str(file) for file in with_sidecars([old.file for old in found.expired])]
-    too_old = {f"older than {found.spec.retain}": expired} if expired else {}
+    unread = {f"older than {found.spec.retain}": expired} if expired else {}
     builds = plan is not None or found.is_reweighted
+    skipped = {str(file) for segment in plan.segments for file in segment.skipped_files} if plan else set()
+    # Another source may read the same file.
+    ruled_out = sorted(skipped - set(map(str, read))) if skipped else []
+    unread |= {"`filter` rules out their partitions": ruled_out} if ruled_out else {}
     return PlanResult(
         uri=str(found.store),
         up_to_date=not builds,
         version=newest + builds,
         files_listed=found.snapshot.listed,
-        files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}) - len(expired),
+        files_used=len({file.uri for file in with_sidecars(found.snapshot.files)}) - len(expired) - len(ruled_out),
         skipped=[
             SkippedFiles(rule=rule, files=len(files), first_files=tuple(files[:_NAMED_FILES]))
-            for rule, files in (found.snapshot.skipped | too_old).items()
+            for rule, files in (found.snapshot.skipped | unread).items()
         ],
         files_to_read=len(read),
         bytes_to_read=sum(file.size_bytes for file in read),

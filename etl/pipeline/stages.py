@@ -118,9 +118,8 @@ def _prepare_segment(
     build: Build, base: Base, commit: Commit, segment: SegmentPlan, executor: Executor
 ) -> PreparedSegment:
     context, progress, units = _segment_context(build, base, segment), build.progress, segment.units
-    checksums = (
-        content_checksums(executor, progress, list(with_sidecars(segment.files))) if commit.takes_checksums else {}
-    )
+    read = list(with_sidecars(segment.read_files)) if commit.takes_checksums else []
+    checksums = content_checksums(executor, progress, read)
     inputs = put(context.pending, "inputs/files", ".json", inputs_data(segment.files, checksums), durable=False)
     counted = all(unit.rows for unit in units) and not any(encoder.needs.splits_records for encoder in context.encoders)
     context = replace(context, inputs=inputs, rows=sum(unit.rows for unit in units) * counted)

@@ -55,8 +55,8 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     try:
         executor.require(partial(reaches_output, store, heartbeat.path, f"{STAGING}/{folder}"))
         for name in dict.fromkeys(segment.source for segment in plan.segments):
-            segments = [segment for segment in plan.segments if segment.source == name]
-            ends = list({file.uri: file for file in (segments[0].files[0], segments[-1].files[-1])}.values())
+            read = [file for segment in plan.segments if segment.source == name for file in segment.read_files]
+            ends = list({file.uri: file for file in (*read[:1], *read[-1:])}.values())
             executor.require(partial(reaches_source, ends, plan.spec.block_of(name).storage_options))
         yield _context(plan, folder, executor)
     except BaseException as error:

@@ -1,5 +1,6 @@
 """SQL expressions over one row, parsed and computed by Polars. No Python is evaluated, and no file is read."""
 
+import copy
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -99,6 +100,26 @@ class Expression:
         """Which rows meet the condition. As in SQL's `where`, null is not true."""
         values = self(columns, ledger)
         return to_numpy(values) & validity(values)
+
+    def terms(self) -> list["Expression"]:
+        """The parts of a bound condition that `and` joins, each bound. A row must meet them all."""
+        from etl.rows.operations import NUMBER_SUFFIX, Steps, terms_of
+
+        terms = []
+        for parsed in terms_of(self._parsed):
+            term, read = copy.copy(self), parsed.meta.root_names()
+            term._formats = {name: found for name, found in self._formats.items() if name + NUMBER_SUFFIX in read}
+            term._parsed, term.columns = parsed, [name for name in self.columns if name in (*read, *term._formats)]
+            names = [*term.columns, *(name + NUMBER_SUFFIX for name in term._formats)]
+            term._schema = pa.schema(map(self._schema.field, names))
+            term._steps = Steps(parsed, _frame(no_rows(term._schema)).schema) if self._steps else None
+            terms.append(term)
+        return terms
+
+    def is_monotonic(self) -> bool:
+        from etl.rows.operations import is_monotonic
+
+        return is_monotonic(self._parsed)
 
     def _numbers(self, name: str, texts: pa.Array, ledger: Ledger) -> pa.Array:
         numbers, invalid = self._formats[name].read(texts)

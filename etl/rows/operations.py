@@ -164,6 +164,23 @@ def read_text_as_numbers(parsed: pl.Expr, schema: pl.Schema, is_number: Callable
     return _parsed(tree)
 
 
+def terms_of(condition: pl.Expr) -> list[pl.Expr]:
+    """The operands of a condition's outermost `and`s."""
+    if _name(node := _tree(condition)) != "And":
+        return [condition]
+    return [term for child in _children(node) for term in terms_of(_parsed(child))]
+
+
+def is_monotonic(condition: pl.Expr) -> bool:
+    """Whether it orders a column, or the column's date, against a constant. If it fails for two values, it then fails
+    for all between them."""
+    if _name(node := _tree(condition)) not in ORDERINGS:
+        return False
+    varying = [child for child in _children(node) if _parsed(child).meta.root_names()]
+    dates = [child["Cast"]["expr"] for child in varying if child.get("Cast", {}).get("dtype") == {"Literal": "Date"}]
+    return len(varying) == 1 and _name((dates or varying)[0]) == "Column"
+
+
 def _dtype(expression: pl.Expr, types: Mapping[str, Any]) -> Any:
     schema = {name: types[name] for name in expression.meta.root_names()}
     return pl.DataFrame(schema=schema).lazy().select(expression).collect_schema().dtypes()[0]

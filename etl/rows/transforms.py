@@ -49,6 +49,10 @@ def recorded_format(field: pa.Field, only_amounts: bool) -> NumberFormat | None:
     return found if found and (found.amounts or not only_amounts) else None
 
 
+def filter_reason(condition: Expression) -> str:
+    return f"not ({condition.text})" if re.search(r"(?i)\b(and|or)\b", condition.text) else f"not {condition.text}"
+
+
 class RowTransforms:
     """The rules, bound to the `available` source columns. Raises RuleError if they do not suit those columns.
 
@@ -74,7 +78,7 @@ class RowTransforms:
         self._source, self._select, self._call = list(available), select, call
         self._revision, self._format_of = revision, format_of
         self._derived: dict[str, Expression] = {}
-        self._maps, self._filters = {}, []
+        self._maps, self.filters = {}, list[Expression]()
         self._returned = pa.schema([])
         available = [name for name in available if name not in joined]
         for name, mapping in rules.map.items():
@@ -99,7 +103,7 @@ class RowTransforms:
             self._make(name, expression.type, expression.columns)
         for number, text in enumerate(rules.filter):
             with rule_errors("filter", number):
-                self._filters.append(self._condition(text))
+                self.filters.append(self._condition(text))
         with rule_errors("downsample", "where"):
             self._thinned = self._condition(where) if rules.downsample and (where := rules.downsample.where) else None
         self.inputs = pa.schema(
@@ -138,9 +142,8 @@ class RowTransforms:
         results = self.curated(columns, ledger, curate)
         for name in list(self._derived)[len(self._derived_before(curate)) :]:
             results[name] = self._derived[name](results, ledger)
-        for condition in self._filters if ledger.filters else ():
-            text = f"({condition.text})" if re.search(r"(?i)\b(and|or)\b", condition.text) else condition.text
-            ledger.filter(~(holds := condition.holds(results, ledger)), f"not {text}")
+        for condition in self.filters if ledger.filters else ():
+            ledger.filter(~(holds := condition.holds(results, ledger)), filter_reason(condition))
             # A filter may be there to keep private rows out of the dataset, whatever else would drop them too.
             ledger.text_of = partial(_only_where, holds, ledger.text_of)
         return results

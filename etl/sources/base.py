@@ -26,6 +26,13 @@ CHUNK_ROWS = 1 << 16
 _FILES_PER_TASK = 256
 
 
+class Skipped(NamedTuple):
+    """Why a filter drops every record of a file, and how many those are, if that is known without reading them."""
+
+    reason: str
+    rows: int | None
+
+
 class Part(NamedTuple):
     """A range of a file that can be read by itself. The format decides what `start` and `stop` count."""
 
@@ -36,6 +43,8 @@ class Part(NamedTuple):
     rows: int | None = None
     detail: Any = None
     """Whatever else the probe learned that reading it needs."""
+    skipped: Skipped | None = None
+    """Planning sets this in the only part of a file that is not read. No format is given such a part."""
 
 
 @dataclass(frozen=True)

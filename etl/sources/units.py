@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request
+from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request, Skipped
 from etl.sources.listing import SourceFile
 from etl.sources.schema import conform
 from etl.storage.arrays import to_arrow
@@ -42,6 +42,10 @@ class FileRange:
     take: int | None = None
     """How many records to read after the first `skip`, counting bad ones. None reads to the end of the parts."""
 
+    @property
+    def skipped(self) -> Skipped | None:
+        return self.parts[0].skipped if self.parts else None
+
 
 @dataclass
 class Unit:
@@ -51,6 +55,9 @@ class Unit:
     share: int = 0
     shares: int = 1
     """How many units have these same ranges and take turns at their rows. `share` is the index of this one."""
+
+    def without_skipped(self) -> "Unit":
+        return replace(self, ranges=[span for span in self.ranges if not span.skipped])
 
 
 @dataclass(frozen=True)
@@ -115,18 +122,20 @@ def _share_out(unit: Unit, unit_rows: int) -> list[Unit]:
 
 def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int) -> list[Unit]:
     """Group consecutive parts into units, so that tiny files share a task and a large file spreads over many."""
-    units = [Unit()]
+    units, opened = [Unit()], 0
     for number, (file, probe) in enumerate(zip(files, probes, strict=True)):
         for part in probe.parts:
             unit = units[-1]
             continues = bool(unit.ranges) and unit.ranges[-1].number == number
             full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > unit_rows
-            full = full or (bool(unit.ranges) and unit.ranges[-1].file.source != file.source)
-            if unit.ranges and (full or (not continues and len(unit.ranges) == UNIT_FILES)):
+            # A skipped file is no work, and goes with its neighbours.
+            full = opened > 0 and not part.skipped and (full or (not continues and opened == UNIT_FILES))
+            if full or (unit.ranges and unit.ranges[-1].file.source != file.source):
                 units.append(unit := Unit())
-                continues = False
+                continues, opened = False, 0
             if not continues:
                 unit.ranges.append(FileRange(number, file, []))
+                opened += not part.skipped
             unit.ranges[-1].parts.append(part)
             unit.size_bytes += part.size_bytes
             unit.rows += part.rows or 0
@@ -135,6 +144,8 @@ def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_byte
 
 def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
     """Read a unit in chunks. Small batches are joined, so that tiny files encode as fast as a large one."""
+    if not (unit := unit.without_skipped()).ranges:
+        return
     if isinstance(source, RuledFormat):
         yield from source.read_unit(unit, request)
         return

@@ -32,7 +32,7 @@ TYPED = pa.table(
         "place": [{"town": "Oslo", "floor": 2}, None, {"town": None, "floor": 0}],
     }
 )
-ROLES = ["source", "tables"]
+ROLES = ["source", "sources", "tables"]
 SPLIT = {"fractions": {"train": 0.7, "test": 0.3}}
 
 

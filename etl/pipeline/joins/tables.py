@@ -157,6 +157,7 @@ def _stage_unit(work: JoinWork, name: str, unit: Unit, scopes: Sequence[Scope], 
             digester = Digester(work.joins, scopes, context.dataset_store)
             source = work.definitions.readings[name].format.format_of(span.file.source)
             auditor = RowAuditor(context.pending, source, lambda _, f=span.file: str(f))  # type: ignore[misc]
+            auditor.enter_skipped(Unit([span]))
             for chunk, columns, times, ledger in work.definitions.chunks(table, Unit([span])):
                 digester.add(chunk.rows, columns, times, ledger.kept)
                 if duplicates:

@@ -45,6 +45,16 @@ class SegmentPlan:
     """Of its times, for cut-offs by fractions."""
 
     @property
+    def skipped_files(self) -> list[SourceFile]:
+        """Those of its files that a filter rules out."""
+        return [span.file for unit in self.units if not unit.share for span in unit.ranges if span.skipped]
+
+    @property
+    def read_files(self) -> list[SourceFile]:
+        skipped = {file.key for file in self.skipped_files}
+        return [file for file in self.files if file.key not in skipped]
+
+    @property
     def source(self) -> str:
         return self.files[0].source
 

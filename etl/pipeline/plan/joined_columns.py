@@ -82,7 +82,7 @@ class JoinedColumns(SourceSchema):
         return JoinPlan(
             definitions_of(self._tables, JoinState.of(built)),
             state.model_dump(mode="json"),
-            {table.name: table.units(probing) for table in tables},
+            {table.name: table.units(probing, served.tables[table.name]) for table in tables},
             earlier.of_files(present) if earlier and earlier.layout == layout_of(built) else None,
             list(dict.fromkeys(note for table, inputs in others for note in _notes(table, inputs, probing))),
         )
@@ -111,7 +111,7 @@ class JoinedColumns(SourceSchema):
         definitions = definitions_of(self._tables, JoinState.of(joins))
         for name, table in joins.tables.items():
             time = (self._options.source if name == SOURCE else self._options.tables[name]).time
-            for unit in self._tables.tables[name].units(self._probing).units if time else ():
+            for unit in self._tables.tables[name].units(self._probing, table).units if time else ():
                 for _, columns, _, _ in definitions.chunks(table, unit):
                     micros, zoned = text_times(columns[time or ""].cast(pa.string()))
                     if (micros != NO_TIME).any():

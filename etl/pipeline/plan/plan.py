@@ -19,11 +19,13 @@ from etl.pipeline.plan.diff import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
 from etl.pipeline.plan.identity_columns import choose_identities, common_identity, identity_schemas, listed_sources
+from etl.pipeline.plan.pruning import pruning_notes
 from etl.pipeline.plan.reuse import merged_parse_options, pinned_columns, reused_fit, stores_other_types
 from etl.pipeline.plan.rule_changes import joins_changed
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.source_columns import check_columns, retyped, source_notes, source_states
 from etl.pipeline.plan.source_format import probed_sources
+from etl.pipeline.plan.source_pruning import pruned_source
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.plan.timeline import follow_time
@@ -220,7 +222,6 @@ def _plan(
     )
     sources = probed_sources(probes)
     check_columns(found, binding, sources, problems)
-    by_key = {file.key: probe for file, probe in zip(files, probes, strict=True)}
     if not any(probe.parts for probe in probes) and all(group.reason for group in found.groups) and not found.expired:
         raise no_rows_error(found.snapshot.files)
     unruled = listed_sources(found, binding, columns, files, probes, probing)
@@ -233,6 +234,8 @@ def _plan(
                 replace(g, reason=g.reason or reason, again=False) if g.source == name else g for g in found.groups
             ]
             return replace(found, groups=groups)
+    probes = pruned_source(found, binding, identities, files, probes)
+    by_key = {file.key: probe for file, probe in zip(files, probes, strict=True)}
     cutter = SegmentCutter(found, by_key, binding.encoders, identity_schemas(unruled, identities))
     timed = follow_time(found, binding, cutter, probing, common_identity(identities).kind == "position", scanned)
     if not timed.is_final:
@@ -274,5 +277,6 @@ def _notes(
         yield f"No file that was read has {listed(absent)}, which is missing in all their rows."
     if empty := [str(file) for file, probe in zip(files, probes, strict=True) if not probe.parts]:
         yield f"These files have no rows: {listed(empty, 3)}."
+    yield from pruning_notes(probes)
     if found.corrections:
         yield f"All rows are built again, since {found.correction_reason}."

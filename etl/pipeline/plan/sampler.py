@@ -30,7 +30,10 @@ class InputSampler:
     def __init__(self, source: Format, units: Sequence[Unit], request: Request, encoders: Sequence[Encoder]) -> None:
         self._source, self._request = source, request
         by_split: dict[tuple[str, str], list[FileRange]] = {(unit.ranges[0].file.source, TRAIN): [] for unit in units}
-        for file_range in (file_range for unit in units if unit.share == 0 for file_range in unit.ranges):
+        spans = [file_range for unit in units if unit.share == 0 for file_range in unit.ranges]
+        # The files that a filter rules out are counted in a stream's first segment, and are no part of a sample.
+        self._skipped = [span for span in spans if span.skipped]
+        for file_range in (span for span in spans if not span.skipped):
             by_split.setdefault((file_range.file.source, file_range.file.split), []).extend(
                 replace(file_range, parts=[part]) for part in file_range.parts
             )
@@ -40,13 +43,16 @@ class InputSampler:
             for turn, place in enumerate(sorted(range(len(ranges)), key=lambda place: place * _GOLDEN % 1))
         ]
         self._ranges = [file_range for _, file_range in sorted(ranked, key=lambda pair: pair[0])]
-        self._record_bytes = self._measure_record()
+        self._record_bytes = self._measure_record() if self._ranges else 1.0
         unit_bytes = min(encoder.needs.unit_bytes for encoder in encoders)
         caps = [encoder.needs.unit_rows or UNIT_ROWS for encoder in encoders]
         self._unit_records = max(1, min(*caps, int(unit_bytes / self._record_bytes)))
 
     def limit(self, records: int) -> None:
         """Keep only so many records: the first few of several parts."""
+        if not self._ranges:
+            return
+        self._skipped = []
         sources = len({file_range.file.source for file_range in self._ranges})
         share = -(-records // min(max(_PLACES, 2 * sources), len(self._ranges)))
         while True:
@@ -66,10 +72,11 @@ class InputSampler:
         """The ranges of one source."""
         own = copy(self)
         own._ranges = [file_range for file_range in self._ranges if file_range.file.source == source]
+        own._skipped = [file_range for file_range in self._skipped if file_range.file.source == source]
         return own
 
     def whole(self) -> list[Unit]:
-        return self._units(self._ranges)
+        return self._units(self._ranges) + ([Unit(self._skipped)] if self._skipped else [])
 
     def segments(self, *, fitted: bool) -> list[list[Unit]]:
         """The units of each segment. Small segments come first, so that training starts soon."""
@@ -89,7 +96,9 @@ class InputSampler:
                     break
             segments.append(self._units(chosen))
             size = min(2 * size, _LARGEST_SEGMENT_UNITS * self._unit_records)
-        return segments
+        if not segments:
+            return [self.whole()]
+        return [[*segments[0], Unit(self._skipped)], *segments[1:]] if self._skipped else segments
 
     def _records(self, file_range: FileRange) -> int:
         """A range's records: exact where the format or a count tells, and otherwise a guess that sizes the work."""

@@ -160,6 +160,8 @@ class Sources(RuledFormat):
         return [next(probes[file.source]) for file in files]
 
     def read_unit(self, unit: Unit, request: Request, marker: Marker | None = None) -> Iterator[Chunk]:
+        if not (unit := unit.without_skipped()).ranges:
+            return
         file, (layout, _) = unit.ranges[0].file, unit.ranges[0].parts[0].detail
         entry, ruled = self.entries[file.source], set(layout.rule_inputs.names)
         fields = {field.name: field for field in (marker.schema if marker else ())}

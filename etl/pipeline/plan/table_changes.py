@@ -82,7 +82,7 @@ def _changes(
         return
     scopes = [scope_of(definitions.joins, table.name, view) for view in views]
     due = [number for number, stamp in enumerate(stamps) if stamp not in known]
-    units = table.units(probing).only(due)
+    units = table.units(probing, definitions.joins.tables[table.name]).only(due)
     tasks = [partial(digest_unit, definitions, table.name, unit, scopes, store) for unit in units]
     contents = combined(probing.run(f"compare {table.name}", tasks), due, scopes)
     new = {stamps[n]: TableFile(stamp=stamps[n], uri=str(table.files[n]), content=contents[n]) for n in due}

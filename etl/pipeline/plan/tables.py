@@ -8,11 +8,13 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.joins.options import SOURCE, JoinOptions
+from etl.joins.tables import BoundTable
 from etl.pipeline.checkpoints import digest, stamp_of
 from etl.pipeline.joins.tables import TableUnits
 from etl.pipeline.joins.work import Reading, block_of_table, errors_of_block
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files
+from etl.pipeline.plan.pruning import filter_reasons, pruned
 from etl.rows.expression import column_tokens
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
@@ -62,8 +64,12 @@ class ListedTable:
     def columns(self, probing: Probing) -> SourceSchema:
         return SourceSchema(self.files, [probe.schema for probe in self.probes(probing)], self.probing(probing).known)
 
-    def units(self, probing: Probing) -> TableUnits:
-        return TableUnits(self.files, cut_units(self.files, self.probes(probing), _UNIT_BYTES))
+    def units(self, probing: Probing, bound: BoundTable) -> TableUnits:
+        """The source's own history has the rows that its filters drop, so none of its files is skipped."""
+        probes = self.probes(probing)
+        if self.name != SOURCE:
+            probes = pruned(probes, filter_reasons(bound.transforms, self.files, probes))
+        return TableUnits(self.files, cut_units(self.files, probes, _UNIT_BYTES))
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: boo
         return replace(known, reused=1)
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
     writer = _UnitWriter(context, unit, reader.train)
+    writer.auditor.enter_skipped(unit)
     for read, ledger, kept in reader.chunks():
         writer.auditor.enter(read, ledger, final=False)
         for chunk, loaded in linked_files.slices(kept):

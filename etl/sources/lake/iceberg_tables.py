@@ -80,7 +80,7 @@ def in_catalog(name: str | None, given: Mapping[str, Any], table: str, options: 
         raise InputError(
             f"There is no Iceberg catalog `{name}`. Describe it in .pyiceberg.yaml, or under `catalog_options`."
         )
-    reading = {"py-io-impl": f"{__name__}.{StoreIO.__name__}", _STORAGE_OPTIONS: options}
+    reading: dict[str, Any] = {"py-io-impl": f"{__name__}.{StoreIO.__name__}", _STORAGE_OPTIONS: options}
     with (
         library_errors(f"`{table}` in the catalog `{name}`", "Iceberg", properties, options),
         load_catalog(name, **{"init_catalog_tables": "false"} | properties | reading) as catalog,

@@ -50,7 +50,7 @@ class TableSource(SourceKind):
         places = [(split, path) for split, paths in self.location.paths.items() for path in dict.fromkeys(paths)]
         if places[1:] and self.options.version is not None:
             raise InputError("`version` belongs to one table, and `path` names several. List them under `sources`.")
-        tables = [(split, self.load(path)) for split, path in places or [("train", None)]]
+        tables = [(split, self.load(path)) for split, path in places] or [("train", self.load(None))]
         folder = "/".join(os.path.commonprefix([table.root.split("/") for _, table in tables]))  # noqa: RUF071
         files, read_at = dict[str, SourceFile](), {}
         for split, table in tables:
