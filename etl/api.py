@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from etl.exports.result import ExportResult
     from etl.report.summary import Report
     from etl.scaffold.draft import InitResult
+    from etl.spec.load import LoadedSpec
 
 GRACE = "7d"
 
@@ -36,7 +37,8 @@ def build(
 ) -> BuildResult:
     """Bring the dataset that a spec describes up to date, doing only the work that is missing.
 
-    `spec` is a YAML file or a dict; `source` and `output` replace its paths. The build runs on a local Dask cluster
+    `spec` is a YAML file or a dict; `source` and `output` replace its paths. A source may be a pandas, Polars or Dask
+    DataFrame, an Arrow table or reader, or a Hugging Face dataset. The build runs on a local Dask cluster
     of `workers` processes that take `memory` in all, or on the cluster of `scheduler`, `client` or the spec.
     `limit` builds a sample of that many records, and `stream` commits segment after segment for `follow=True`.
     `allow_shrink` publishes a version that has lost over half of the last one's records.
@@ -44,10 +46,8 @@ def build(
     """
     from etl.pipeline.build import run_build
     from etl.pipeline.cluster.dask_executor import open_executor
-    from etl.spec.load import load_spec
 
-    run = RunOptions.checked(**options)
-    loaded = load_spec(spec, source=run.source, output=run.output)
+    run, loaded = _loaded(spec, options)
     with open_executor(run, client, loaded.spec.cluster) as executor:
         return run_build(loaded, executor, progress, limit=run.limit, stream=run.stream, allow_shrink=run.allow_shrink)
 
@@ -62,33 +62,47 @@ def plan(
 ) -> PlanResult:
     """Say what `build` with these arguments would read, keep and rebuild, and why. Writes nothing."""
     from etl.pipeline.cluster.dask_executor import open_executor
+    from etl.pipeline.copies import copied_sources
     from etl.pipeline.explain import explain
     from etl.pipeline.plan.plan import make_plan
+
+    run, loaded = _loaded(spec, options)
+    progress = progress or Progress()
+    with (
+        open_executor(run, client, loaded.spec.cluster) as executor,
+        copied_sources(loaded, executor, progress, sampled=True, limit=run.limit) as notes,
+    ):
+        result = explain(make_plan(loaded, executor, progress, limit=run.limit, stream=run.stream), executor)
+        return result if result.up_to_date else result.model_copy(update={"notes": (*result.notes, *notes)})
+
+
+def _loaded(spec: Any, options: dict[str, Any]) -> "tuple[RunOptions, LoadedSpec]":
+    from etl.spec.given import frames_in
     from etl.spec.load import load_spec
 
+    frame = options.pop("source") if frames_in(options.get("source")) else None
     run = RunOptions.checked(**options)
-    loaded = load_spec(spec, source=run.source, output=run.output)
-    with open_executor(run, client, loaded.spec.cluster) as executor:
-        found = make_plan(loaded, executor, progress or Progress(), limit=run.limit, stream=run.stream)
-        return explain(found, executor)
+    return run, load_spec(spec, source=run.source if frame is None else frame, output=run.output)
 
 
 def init(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Any,
     spec: str | os.PathLike[str] | None = None,
     *,
     target: str | None = None,
     tokenizer: str | None = None,
     language: str | None = None,
+    sql: str | None = None,
 ) -> "InitResult":
     """Look at a sample of the data, and write a commented spec that builds. An existing file is never overwritten.
 
     `target` is the column to predict, and `tokenizer` the model to train. `language` is what is spoken, for Whisper, or
     the codes of a text and of its translation with a comma between, for mBART and NLLB.
+    `path` may be a frame, or with the query `sql`, a database's `connection`.
     """
     from etl.scaffold.init import write_spec
 
-    return write_spec(path, spec, target, tokenizer, language)
+    return write_spec(path, spec, target, tokenizer, language, sql)
 
 
 @RunOptions.as_keywords(*CLUSTER_OPTIONS)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.loopback  # noqa: F401
+from tests.postgres import fresh_database, postgres_server, programs
 from tests.servers import Root, fresh_root, serving
 
 settings.register_profile(
@@ -18,7 +19,9 @@ def pytest_collection_modifyitems(items):
     """A test that needs Dask's processes or an object store is a slow test."""
     for item in items:
         store = item.callspec.params.get("store_root") if hasattr(item, "callspec") else None
-        servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "remote"} & set(item.fixturenames)
+        servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "remote", "postgres"} & set(
+            item.fixturenames
+        )
         if servers and not item.get_closest_marker("trainer"):
             item.add_marker(pytest.mark.slow)
 
@@ -71,6 +74,20 @@ def s3_endpoint():
 def gcs_endpoint():
     with serving("tests.servers", "gcs") as endpoint:
         yield endpoint
+
+
+@pytest.fixture(scope="session")
+def postgres_port():
+    if programs() is None:
+        pytest.skip("PostgreSQL is not installed")
+    with postgres_server() as port:
+        yield port
+
+
+@pytest.fixture
+def postgres(postgres_port):
+    """The address of an empty PostgreSQL database, with its password."""
+    return fresh_database(postgres_port)
 
 
 @pytest.fixture(params=["local", "s3", "gcs"])

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,3 +42,17 @@ def postgres_server():
             yield port
         finally:
             run("pg_ctl", "--mode=immediate", "stop")
+
+
+def fresh_database(port):
+    """The address of a new, empty database."""
+    address, name = f"postgresql://postgres:{PASSWORD}@127.0.0.1:{port}/", f"test_{uuid.uuid4().hex}"
+    with connect(f"{address}postgres") as connection, connection.cursor() as cursor:
+        cursor.execute(f"create database {name}")
+    return address + name
+
+
+def connect(address, autocommit=True):
+    from adbc_driver_postgresql import dbapi
+
+    return dbapi.connect(address, autocommit=autocommit)

@@ -58,11 +58,14 @@ def init(
         str | None,
         typer.Option(metavar="CODE", help="For Whisper: the spoken language. For mBART and NLLB: SOURCE,TARGET."),
     ] = None,
+    sql: Annotated[
+        str | None, typer.Option(metavar="QUERY", help="Read this query. PATH is then its connection, such as '${DB}'.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Look at the data, and write a commented spec that builds."""
     with reported(as_json, "Nothing was written."):
-        result = api.init(path, spec, target=target, tokenizer=tokenizer, language=language)
+        result = api.init(path, spec, target=target, tokenizer=tokenizer, language=language, sql=sql)
     show(result, init_text(result), as_json)
 
 

@@ -14,6 +14,7 @@ from etl.pipeline.benchmark_index import with_benchmarks
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, commit_weights, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
+from etl.pipeline.copies import copied_sources
 from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
@@ -51,10 +52,11 @@ def run_build(
     progress, store = progress or Progress(), Store(loaded.spec.output, loaded.spec.storage_options)
     stage = _Stages(store, run_stage)
     planned = partial(make_plan, loaded, executor, progress, limit=limit, stream=stream)
-    try:
-        return _build(stage("plan", planned), stage, executor, progress, allow_shrink)
-    except LeakError as leak:
-        return _build(stage("plan", planned, leak=str(leak)), stage, executor, progress, allow_shrink)
+    with copied_sources(loaded, executor, progress, limit=limit, run_stage=stage):
+        try:
+            return _build(stage("plan", planned), stage, executor, progress, allow_shrink)
+        except LeakError as leak:
+            return _build(stage("plan", planned, leak=str(leak)), stage, executor, progress, allow_shrink)
 
 
 def _build(

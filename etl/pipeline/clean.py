@@ -9,6 +9,7 @@ from etl.features.state import FittedState
 from etl.options import parse_duration
 from etl.pipeline.result import CleanResult
 from etl.reader.arguments import Count, checked
+from etl.storage.copies import copy_lists, pieces_of
 from etl.storage.heartbeat import FOLDER, STAGING, all_beats
 from etl.storage.inventory import named_files
 from etl.storage.manifest import Manifest, list_versions, manifest_path, read_manifest, shards_of
@@ -27,6 +28,7 @@ _WRITTEN = re.compile(
     rf"|inputs/(dedup-{_DIGEST}\.json|(signatures|verdicts)-{_DIGEST}\.arrow)"
     rf"|filtered/(examples-{_DIGEST}\.json|duplicates-{_DIGEST}\.parquet)"
     r"|(fitted|inputs|rejected|filtered|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
+    rf"|inputs/(copy-{_DIGEST}\.json|rows-{_DIGEST}\.parquet)"
 )
 _STAGED = re.compile(rf"{STAGING}/({_DIGEST})/.+")
 _BEAT = re.compile(rf"{FOLDER}/(({_DIGEST})\.json|\.draft-[0-9a-f]{{32}})")
@@ -119,6 +121,7 @@ def _old_versions(manifests: list[Manifest], keep: int, old: set[str]) -> list[i
 def _needed(store: Store, manifest: Manifest) -> Iterator[str]:
     yield from (ref.path for ref in named_files(manifest))
     yield from (shard.path for segment in manifest.segments for shard in shards_of(store, segment))
+    yield from (piece.path for ref in copy_lists(manifest) for piece in pieces_of(store, ref))
     # The version's own state reads all its segments, so the files of the states that encoded them may go.
     if manifest.fit:
         yield from (ref.path for ref in get_record(store, manifest.fit, FittedState).files())

@@ -21,7 +21,7 @@ def check_shrinking(plan: Plan, segments: Sequence[Segment]) -> None:
     last = plan.previous.manifest
     earlier = blocks_of(last.spec)
     for name, block in blocks_of(resolved(plan.spec, plan.snapshot.format)).items():
-        if not plan.is_read_alike(name) or earlier[name].get("path") != block.get("path"):
+        if not plan.is_read_alike(name) or any(earlier[name].get(key) != block.get(key) for key in ("path", "sql")):
             continue
         # A changed filter or feature may well keep fewer rows, but has as many records to read.
         counted = "kept" if last.recipe == plan.fingerprints else "read"

@@ -9,13 +9,16 @@ from typing import Any
 
 from etl.errors import InputError
 from etl.masking import has_secrets
-from etl.scaffold.draft import Draft, InitResult, comment
+from etl.scaffold.copied import sample_of_frames, sample_of_query
+from etl.scaffold.draft import Draft, InitResult, Verbatim, comment
 from etl.scaffold.features import draft_features
 from etl.scaffold.folder import read_folder
 from etl.scaffold.joins import Joins
 from etl.scaffold.model import Wanted, find_model
 from etl.scaffold.sample import Sample, sample_of_snapshot
 from etl.sources.selection import FileSource
+from etl.sources.sql.databases import sqlite_path
+from etl.spec.given import frames_in
 from etl.spec.model import Source
 from etl.spec.open_source import open_source
 from etl.spec.problems import Problems
@@ -28,13 +31,15 @@ SCHEMA_FILE = ".shard-etl.schema.json"
 
 
 def write_spec(
-    path: str | os.PathLike[str],
+    path: Any,
     spec: str | os.PathLike[str] | None,
     target: str | None,
     tokenizer: str | None,
     language: str | None = None,
+    sql: str | None = None,
 ) -> InitResult:
-    source = absolute(path)
+    frames = frames_in(path)
+    source = "frame" if frames else absolute(path) if sql is None else _first_table(sql)
     if has_secrets(source):
         raise InputError(
             f"{without_secrets(source)}: a spec is no place for a password or a signature. Use a provider chain."
@@ -48,12 +53,20 @@ def write_spec(
         raise _exists(file)
     folder = absolute(file.parent)
     output = f"datasets/{stem if spec is None else file.stem}"
-    sample, joins = _read(source, absolute(output, folder), target)
-    draft = Draft()
-    paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
-    short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
-    draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
-    draft.source["format"] = sample.format, ""
+    draft, joins = Draft(), None
+    if frames:
+        sample = sample_of_frames(frames)
+    elif sql is not None:
+        sample = sample_of_query(connection := os.fspath(path), sql)
+        # A file's path starts at the spec's folder.
+        connection = _relative_to(folder, local) if (local := sqlite_path(connection)) else Verbatim(connection)
+        draft.source |= {"sql": (Verbatim(sql), ""), "connection": (connection, "")}
+    else:
+        sample, joins = _read(source, absolute(output, folder), target)
+        paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
+        short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
+        draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
+    draft.source["format"] = sample.format, "Build with etl.build(spec, source=frame)." * bool(frames)
     draft.source |= {key: (value, "") for key, value in sample.options.items()}
     draft.keys["output"] = output, ""
     if tokenizer is not None and Path(tokenizer).exists():
@@ -65,6 +78,7 @@ def write_spec(
         options["path"] = uris[0] if len(uris) == 1 else uris
 
     files = "1 file" if len(sample.files) == 1 else f"{len(sample.files):,} files"
+    files = {"sql": "the query", "frame": "the frame"}.get(sample.format, files)
     sampled = f"{len(sample.rows):,} rows of {files}" if len(sample.rows) else files
     head = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
@@ -108,6 +122,12 @@ def _read(path: str, output: str, target: str | None) -> tuple[Sample, Joins | N
     if isinstance(source, FileSource):
         return read_folder(path, source.current_files(), target)
     return sample_of_snapshot([path], source.snapshot()), None
+
+
+def _first_table(sql: str) -> str:
+    """A name for the spec."""
+    match = re.search(r"\bfrom\s+(?:\w+\.)?(\w+)", sql, re.I)
+    return match[1] if match else "query"
 
 
 def _columns(options: dict[str, Any]) -> list[str]:

@@ -13,6 +13,8 @@ FORMATS: Registry[Format] = Registry(
         "images_parquet": "etl.sources.media.image_tables:ParquetImages",
         "parquet": "etl.sources.parquet.format:Parquet",
         "arrow": "etl.sources.arrow.format:Arrow",
+        "sql": "etl.sources.copied.format:Sql",
+        "frame": "etl.sources.copied.format:Frame",
         "edges": "etl.sources.edges.format:Edges",
         "kaldi": "etl.sources.media.kaldi:Kaldi",
         "librispeech": "etl.sources.media.corpora:LibriSpeech",

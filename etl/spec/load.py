@@ -13,6 +13,7 @@ from etl.features.copy import Copy
 from etl.features.registry import FEATURES
 from etl.options import OptionError
 from etl.sources.registry import FORMATS
+from etl.spec.given import take_given, with_other_data
 from etl.spec.joins import check_joins
 from etl.spec.model import Benchmark, Pack, Source, SourceEntry, Spec, Table
 from etl.spec.problems import Problems
@@ -62,10 +63,11 @@ def names_spec(location: Location) -> bool:
     return uri.partition("?")[0].lower().endswith((".yaml", ".yml", ".json"))
 
 
-def load_spec(
-    spec: Location | Mapping[str, Any], *, source: Location | None = None, output: Location | None = None
-) -> LoadedSpec:
-    """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder."""
+def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output: Location | None = None) -> LoadedSpec:
+    """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder.
+
+    `source` may be a frame.
+    """
     lines: dict[KeyPath, int]
     if isinstance(spec, Mapping):
         content, lines, name, folder = spec, {}, "spec", absolute(".")
@@ -80,13 +82,14 @@ def load_spec(
     if source is not None and "sources" in content:
         content["sources"] = with_replaced_path(content["sources"], source)
     elif source is not None:
-        given = content.get("source")
-        content["source"] = {**(given if isinstance(given, Mapping) else {}), "path": escaped(absolute(source))}
+        content["source"] = with_other_data(content.get("source"), source)
     if output is not None:
         content["output"] = escaped(absolute(output))
 
     problems = Problems(name, lines)
-    content = Variables(problems, lines).expanded(content)
+    content = (variables := Variables(problems, lines)).expanded(content)
+    problems.check()
+    taken = take_given(content, variables, problems)
     check_secrets(content, problems)
     # Further messages could quote what was found.
     problems.check()
@@ -115,6 +118,8 @@ def load_spec(
         checked = _with_weights(checked, checked.downsample.weight, problems)
     problems.check()
     assert checked is not None
+    for keys, private in taken.items():
+        checked.blocks[keys]._given = private
     placed: dict[str, Any] = {
         "source": _placed(checked.source, folder),
         "sources": {key: _placed(entry, folder) for key, entry in checked.sources.items()},

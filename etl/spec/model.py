@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     SerializeAsAny,
     SerializerFunctionWrapHandler,
     field_validator,
@@ -25,6 +26,7 @@ from etl.rows.rules import Rules, YamlText, one_or_more
 from etl.spec.bucket import Bucket
 from etl.spec.checks import Checks
 from etl.spec.cluster import NamedCluster
+from etl.spec.given import Given
 from etl.spec.run_options import path_text
 from etl.spec.split import TRAIN, Split, SplitName, with_train
 
@@ -60,6 +62,11 @@ class Source(Options):
     """The column of each row's time: the moment at which its prediction is made."""
     storage_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
     """Passed to the source's fsspec filesystem, and never stored."""
+    _given: Given = PrivateAttr(default_factory=Given)
+
+    @property
+    def given(self) -> Given:
+        return self._given
 
     @model_serializer(mode="wrap")
     def _without_empty_path(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -224,6 +231,14 @@ class Spec(Rules):
     def block_of(self, source: str) -> Source:
         """The entry of `sources` with this name, or `source` if the name is empty."""
         return self.sources[source] if source else self.source
+
+    @property
+    def blocks(self) -> dict[tuple[str | int, ...], Source]:
+        """All that say where data is, by the keys that lead to them."""
+        blocks: dict[tuple[str | int, ...], Source] = {("source",): self.source}
+        blocks |= {(key, name): block for key in ("sources", "tables") for name, block in getattr(self, key).items()}
+        against = enumerate(self.decontaminate.against if self.decontaminate else ())
+        return blocks | {("decontaminate", "against", number): block for number, block in against}
 
     @property
     def time_column(self) -> str | None:

@@ -33,6 +33,8 @@ def open_source(
     `earlier_format` gives the format in which the last version read some of these files, if it did. The blocks of one
     build share their `versions`.
     """
+    if block.given.copy:  # a query or a frame, which `copied_sources` has read
+        return block.given.copy
     options = block.model_extra or {}
     location = Location(block.path, options, block.storage_options, output, folder, previous or {})
     checked = partial(_checked_format, block, keys, problems)

@@ -6,11 +6,10 @@ from typing import Any
 
 from etl.errors import InputError, listed
 from etl.joins.options import SOURCE
+from etl.spec.given import frames_in, with_other_data
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
 from etl.spec.split import MOST_SPLITS, TRAIN
-from etl.spec.variables import escaped
-from etl.storage.filesystems import absolute
 
 
 def with_shared_block(content: dict[str, Any], problems: Problems) -> dict[str, Any]:
@@ -34,15 +33,14 @@ def with_replaced_path(sources: Any, given: str | os.PathLike[str]) -> Any:
     """`sources` with the path that `--source NAME=PATH` gives. A spec with one entry needs no name."""
     if not isinstance(sources, Mapping) or not sources:
         return sources
-    name, path = named_path(given, sources)
+    name, path = ("", given) if frames_in(given) else named_path(given, sources)
     if not name and len(sources) > 1:
         raise InputError(
             "The spec has several sources. Say whose path to replace: --source NAME=PATH. The names are "
             f"{listed(list(sources))}."
         )
     name = name or next(iter(sources))
-    entry = sources[name] if isinstance(sources[name], Mapping) else {}
-    return {**sources, name: {**entry, "path": escaped(absolute(path))}}
+    return {**sources, name: with_other_data(sources[name], path)}
 
 
 def check_sources(spec: Spec, problems: Problems) -> None:

@@ -24,13 +24,15 @@ class Variables:
         self._problems, self._lines = problems, lines
         self.values: dict[str, str] = {}
         """Of the variables that were used."""
+        self.written: dict[str, str] = {}
+        """By expanded text: the text as the spec has it."""
 
     def expanded(self, value: Any, path: KeyPath = ()) -> Any:
         if isinstance(value, str):
             return self._text(value, path) if "${" in value else value
         if type(value) in (list, tuple):
             return type(value)(self.expanded(item, (*path, number)) for number, item in enumerate(value))
-        if type(value) is not dict:
+        if not isinstance(value, Mapping):
             return value
         if path == ("cluster",) and str(value.get("class")).startswith("dask_jobqueue."):
             # These options go into a job script, whose shell has the variables of its own machine.
@@ -69,16 +71,13 @@ class Variables:
         for name in filter(is_secret_variable, used):
             check_secret_variable(name, used[name], result, path, self._problems)
         self.values |= used
+        self.written[result] = text
         return result
 
 
 def escaped(text: str) -> str:
     """`text` as a spec must spell it, if it is to name no variable."""
     return _VARIABLE.sub(lambda match: f"${match[0]}", text)
-
-
-def names_a_variable(text: str) -> bool:
-    return any(not match[1] for match in _VARIABLE.finditer(text))
 
 
 def masked_values(text: str, values: Mapping[str, str]) -> str:

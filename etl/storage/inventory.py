@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from etl.storage.copies import copy_lists
 from etl.storage.manifest import Manifest, Segment, Shard, shards_of
 from etl.storage.records import FileRef, Record
 from etl.storage.store import Store
@@ -35,6 +36,7 @@ def named_files(manifest: Manifest) -> Iterator[FileRef]:
     yield from (
         ref for ref in (manifest.fit, manifest.exceptions, manifest.departed, manifest.step_state, expired) if ref
     )
+    yield from copy_lists(manifest)
     yield from manifest.joins.files() if manifest.joins else ()
     yield from manifest.duplicates.files() if manifest.duplicates else ()
     for segment in manifest.segments:

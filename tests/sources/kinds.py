@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 
+from tests.sources.copied_kinds import ADD_FRAME, add_postgres, add_sqlite
 from tests.sources.lakes import add_delta, add_iceberg
 from tests.tables import write
 
@@ -58,6 +60,12 @@ def add_images(folder, rows):
     return {"path": str(folder)}
 
 
+def postgres(request, **options):
+    add = partial(add_postgres, request.getfixturevalue("postgres"), **options)
+    return Kind(add, lacks=("place",), appends=bool(options))
+
+
+NOT_IN_SQLITE = ("price", "day", "at", "instant", "items", "place")
 # An entry that needs a server takes `marks=pytest.mark.slow`. It may be a function of pytest's `request` that gives a
 # Kind, and so use fixtures.
 KINDS = [
@@ -68,4 +76,12 @@ KINDS = [
     pytest.param(Kind(add_images), id="images"),
     pytest.param(Kind(add_delta), id="delta"),
     pytest.param(Kind(add_iceberg), id="iceberg", marks=pytest.mark.slow),
+    pytest.param(Kind(add_sqlite, NOT_IN_SQLITE, appends=False), id="sqlite", marks=pytest.mark.slow),
+    pytest.param(Kind(partial(add_sqlite, cursor="row"), NOT_IN_SQLITE), id="sqlite with a cursor"),
+    pytest.param(postgres, id="postgres", marks=pytest.mark.slow),
+    pytest.param(partial(postgres, cursor="row"), id="postgres with a cursor", marks=pytest.mark.slow),
+    *(
+        pytest.param(Kind(add, appends=False), id=name, marks=() if name == "pandas" else pytest.mark.slow)
+        for name, add in ADD_FRAME.items()
+    ),
 ]

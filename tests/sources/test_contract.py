@@ -8,11 +8,13 @@ import pyarrow as pa
 import pytest
 
 import etl
+from etl.pipeline.copies import copied_sources
+from etl.progress import Progress
 from etl.sources.base import Probing, Request
 from etl.sources.units import cut_units, read_unit
 from etl.spec.load import load_spec
 from etl.spec.open_source import open_source
-from tests.inline import build_inline
+from tests.inline import PicklingExecutor, build_inline
 from tests.sources.kinds import KINDS, Kind
 from tests.tables import ROW, stored, write
 
@@ -108,10 +110,11 @@ def test_wide_rows_are_read_in_chunks_of_the_size_asked_for(tmp_path, kind):
     count, chunk_bytes = 4000, 256 << 10
     rows = pa.table({"row": np.arange(count), "word": [f"w{n:04}" * 400 for n in range(count)]})
     spec = load_spec({"source": kind.add(tmp_path / "raw", rows), "output": tmp_path / "out", "features": ROW})
-    snapshot = open_source(spec.spec.source, ("source",), spec.problems(), spec.spec.output).snapshot()
-    options = spec.spec.source.storage_options
-    units = cut_units(snapshot.files, snapshot.format.probe_all(snapshot.files, Probing(1 << 20, options)), 1 << 30)
-    request = Request(rows.schema, chunk_bytes, storage_options=options)
-    sizes = [(len(c.rows), c.rows.nbytes) for unit in units for c in read_unit(snapshot.format, unit, request)]
+    with copied_sources(spec, PicklingExecutor(), Progress()):
+        snapshot = open_source(spec.spec.source, ("source",), spec.problems(), spec.spec.output).snapshot()
+        options = spec.spec.source.storage_options
+        units = cut_units(snapshot.files, snapshot.format.probe_all(snapshot.files, Probing(1 << 20, options)), 1 << 30)
+        request = Request(rows.schema, chunk_bytes, storage_options=options)
+        sizes = [(len(c.rows), c.rows.nbytes) for unit in units for c in read_unit(snapshot.format, unit, request)]
     assert sum(length for length, _ in sizes) == count
     assert max(size for _, size in sizes) <= 2 * chunk_bytes < rows.nbytes / 10

@@ -130,6 +130,9 @@ class DaskExecutor(Executor):
         self._unfinished.remove(dispatch)
         return results
 
+    def dask_scheduler(self) -> object:
+        return self._ready().client
+
     def call_everywhere(self, function: Callable[[], None]) -> None:
         if connection := self._connection:
             with suppress(EtlError):

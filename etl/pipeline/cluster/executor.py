@@ -60,6 +60,10 @@ class Executor(ABC):
         """The executor to use. `small` work would be done in this process before workers had started."""
         return self
 
+    def dask_scheduler(self) -> object:
+        """What Dask is to compute a collection with."""
+        return "synchronous"
+
     def call_everywhere(self, function: Callable[[], None]) -> None:
         """Call `function` in this process, and in every worker that can still be reached."""
         function()

@@ -8,6 +8,7 @@ from typing import Any
 from etl.errors import EtlError, listed
 from etl.pipeline.cluster.connection import Connection
 from etl.pipeline.cluster.executor import Check
+from etl.sources.copied.format import CopiedFile
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 from etl.storage.store import Store
@@ -77,7 +78,8 @@ def reaches_output(store: Store, written: str, folder: str) -> str | None:
 
 
 def reaches_source(files: Sequence[SourceFile], options: Options) -> str | None:
-    for file in files:
+    # A copy lies in the output folder.
+    for file in (file for file in files if not isinstance(file, CopiedFile)):
         try:
             file.read(0, 1, options)
         except FileNotFoundError:

@@ -117,6 +117,7 @@ def resolved(spec: Spec, source: Format) -> dict[str, Any]:
 def _resolved_block(block: Source, source: Format) -> dict[str, Any]:
     options: dict[str, Any] = {"path": block.path} if block.path else {}
     options |= {"format": name_of_format(source), **source.model_dump(mode="json")}
+    options |= {key: value for key, value in (block.model_extra or {}).items() if key in ("sql", "cursor")}
     return options | ({"time": block.time} if block.time else {})
 
 

@@ -10,6 +10,7 @@ import xxhash
 from etl.dataset import Dataset
 from etl.errors import DatasetError
 from etl.progress import Progress
+from etl.storage.copies import copy_lists, pieces_of
 from etl.storage.inventory import named_files
 from etl.storage.manifest import Shard, shards_of
 from etl.storage.records import FileRef, Record
@@ -36,6 +37,7 @@ def verify(data: Dataset, progress: Progress | None = None) -> Verdict:
     problems: list[str] = []
     refs = list(named_files(manifest))
     lists: list[Callable[[], Sequence[FileRef]]] = [partial(shards_of, store, segment) for segment in manifest.segments]
+    lists += [partial(pieces_of, store, ref) for ref in copy_lists(manifest)]
     for listing in [*lists, lambda: data.fitted_state.files()]:
         try:
             refs += listing()

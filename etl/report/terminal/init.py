@@ -35,8 +35,9 @@ def init_text(result: "InitResult") -> str:
         )
         tried = f". In {counted(result.tried_rows, 'row')} tried: {counts}." if counts else ""
         task.append(f"Tokenizer: {result.tokenizer}{tried}")
+    files = f"{counted(result.files, 'file')} in the format {result.format}"
     return paragraphs(
-        [f"Wrote {result.spec}, for {counted(result.files, 'file')} in the format {result.format}."],
+        [f"Wrote {result.spec}, for {'a query' if result.format == 'sql' else files}."],
         task,
         _joins(result),
         table(["feature", "type", "columns"], features, left=3),

@@ -1,0 +1,1 @@
+"""DataFrames, Arrow tables and Hugging Face datasets."""

@@ -1,0 +1,1 @@
+"""The results of queries, read through ADBC."""
