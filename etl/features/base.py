@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from etl.errors import suggest
 from etl.features.ledger import Ledger
+from etl.implicit import explicit
 from etl.options import OptionError, Options
 from etl.version import REVISION
 from etl.vocabulary.rule import VocabularyRule
@@ -233,7 +234,7 @@ def matching(pattern: str, available: Sequence[str]) -> list[str]:
     known = set(available)
     return [
         name
-        for name in available
+        for name in explicit(available)
         if fnmatchcase(name, pattern)
         and (name.count(".") <= pattern.count(".") or name.rpartition(".")[0] not in known)
     ]

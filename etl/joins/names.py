@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from etl.errors import suggest
 from etl.features.base import matching
+from etl.implicit import explicit
 from etl.joins.options import SOURCE, Aggregate, Join, JoinOptions, TableRules, parse_call
 from etl.rows.expression import column_tokens
 from etl.rows.rules import Rules
@@ -40,7 +41,7 @@ def entries_of(options: JoinOptions, names: Mapping[str, Sequence[str]]) -> list
 
 
 def check_clashes(entries: Iterable[Entry], source: Collection[str]) -> None:
-    owners = dict.fromkeys(source, "the source has")
+    owners = dict.fromkeys(explicit(source), "the source has")
     for entry in entries:
         table = entry.options.table
         for name in entry.columns:
@@ -92,7 +93,7 @@ def early_rules(
 def _joined_columns(join: Join, path: tuple[str, int], table: TableRules, names: Sequence[str]) -> list[str]:
     for key in (key for key in join.key.values() if key not in names):
         raise RuleError((*path, "key"), f"the table `{join.table}` has no column `{key}`. {suggest(key, names)}")
-    others = [name for name in names if name not in (*join.key.values(), table.time)]
+    others = [name for name in explicit(names) if name not in (*join.key.values(), table.time)]
     if join.columns is None:
         return others
     columns = []

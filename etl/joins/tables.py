@@ -11,6 +11,7 @@ import pyarrow as pa
 from etl.errors import suggest
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.implicit import names_of, with_added
 from etl.joins.aggregates import take
 from etl.joins.index import shown_column
 from etl.joins.keys import canonical_keys
@@ -40,7 +41,7 @@ class RawColumns(NamedTuple):
         def bind(rules: Rules) -> RowTransforms:
             return RowTransforms.for_inputs(rules, schema, function)
 
-        return cls(schema.names, lambda names: pa.schema(map(schema.field, names)), bind)
+        return cls(names_of(schema), lambda names: pa.schema(map(schema.field, names)), bind)
 
 
 @dataclass
@@ -73,7 +74,7 @@ class BoundTable:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self._raw.names, *self.transforms.made, *self._joined]))
+        return with_added(self._raw.names, [*self.transforms.made, *self._joined])
 
     @property
     def inputs(self) -> pa.Schema:

@@ -13,6 +13,7 @@ from etl.errors import InputError
 from etl.features.base import existing_column, matching
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.implicit import names_of
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.rows.expression import Expression
@@ -122,7 +123,7 @@ class RowTransforms:
         """Bind the rules again, to the `inputs` of an earlier instance."""
         joined = [field.name for field in inputs if _JOINED.items() <= (field.metadata or {}).items()]
         return cls(
-            rules, inputs.names, lambda names: pa.schema(map(inputs.field, names)), call, revision, joined=joined
+            rules, names_of(inputs), lambda names: pa.schema(map(inputs.field, names)), call, revision, joined=joined
         )
 
     def curated(self, columns: Mapping[str, pa.Array], ledger: Ledger, curate: Curate | None) -> Columns:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from etl.errors import InputError
+from etl.implicit import IMPLICIT, ImplicitName, is_implicit
 from etl.parsing.floats import needs_widening, widen_floats
 from etl.parsing.words import CODES
 from etl.sources.base import Probe
@@ -36,6 +37,8 @@ class SourceSchema:
         """The columns that these files have."""
         self._repeated: dict[str, SourceFile] = {}
         self._distant_times: set[str] = set()
+        implicit = {field.name for field in known if is_implicit(field)}
+        held = earlier.keys() - implicit
         partitions: dict[str, dict[str | None, SourceFile]] = {}
         previous, names = None, Counter[str]()
         for file, schema in zip(files, schemas, strict=True):
@@ -50,12 +53,15 @@ class SourceSchema:
                         self.found.add(name)
                         if BEYOND_NANOSECONDS.items() <= (field.metadata or {}).items():
                             self._distant_times.add(name)
+                    (implicit if is_implicit(field) else held).add(field.name)
                     if names[field.name] > 1:
                         self._repeated.setdefault(field.name, file)
             for name, value in partition_values(file).items():
                 if name not in names:
                     partitions.setdefault(name, {}).setdefault(value, file)
         self.found.update(partitions)
+        self._implicit = implicit - held - partitions.keys()
+        earlier = {name: kind for name, kind in earlier.items() if name not in implicit - self._implicit}
         for name, values in partitions.items():
             # Folders that were text to earlier builds stay text, even if the new ones look like numbers.
             if earlier.get(name) != pa.string():
@@ -67,11 +73,14 @@ class SourceSchema:
 
     @property
     def names(self) -> list[str]:
-        return list(self._types)
+        return [ImplicitName(name) if name in self._implicit else name for name in self._types]
 
     def select(self, names: Iterable[str]) -> pa.Schema:
         """These columns, each with the narrowest type that holds every file's."""
-        return pa.schema([(name, self._unify(name)) for name in names])
+        return pa.schema(
+            pa.field(str(name), self._unify(name), metadata=IMPLICIT if name in self._implicit else None)
+            for name in names
+        )
 
     def _unify(self, name: str) -> pa.DataType:
         if name in self._repeated:
@@ -173,6 +182,8 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
         try:
             if values is None and (root := root_of(field.name, given)) is not None:
                 values = inner_values(given[root].cast(plain_type(given[root].type)), field.name[len(root) + 1 :])
+            if values is None and is_implicit(field):
+                values = pa.repeat(file.name.encode(errors="replace").decode(), rows.num_rows)
             if values is None:
                 partitions = partition_values(file) if partitions is None else partitions
                 text = partitions.get(field.name)

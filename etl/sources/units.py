@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from etl.implicit import is_implicit
 from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request, Skipped
 from etl.sources.listing import SourceFile
 from etl.sources.schema import conform
@@ -171,6 +172,8 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
 
 
 def _records_by_range(source: Format, unit: Unit, request: Request) -> Iterator[tuple[FileRange, Iterable[Records]]]:
+    held = pa.schema((field for field in request.schema if not is_implicit(field)), request.schema.metadata)
+    request = replace(request, schema=held)
     streams: Iterable[Iterable[Records]] = (read_file_range(source, span, request) for span in unit.ranges)
     if source.tiny_files and protocol_of(unit.ranges[0].file.uri) != "file":
         with ThreadPoolExecutor(_TINY_FILE_THREADS) as pool:

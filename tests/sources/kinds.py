@@ -1,17 +1,24 @@
 """Every kind of source that holds a table, for test_contract.py. A new kind is one function and one entry of KINDS."""
 
+import io
 import json
+import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
+from tests.hub import serving_hub
 from tests.sources.copied_kinds import ADD_FRAME, add_postgres, add_sqlite
 from tests.sources.lakes import add_delta, add_iceberg
 from tests.tables import write
+from tests.web import serving_files
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,50 @@ def postgres(request, **options):
 
 
 NOT_IN_SQLITE = ("price", "day", "at", "instant", "items", "place")
+
+
+def add_excel(folder, rows):
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("Data")
+    for row in [rows.column_names, *(list(row.values()) for row in rows.to_pylist())]:
+        sheet.append(row)
+    book.save(next_file(folder, "xlsx"))
+    return {"path": str(folder)}
+
+
+def parquet_bytes(rows):
+    pq.write_table(rows, sink := io.BytesIO(), row_group_size=1000)
+    return sink.getvalue()
+
+
+def add_zip(folder, rows):
+    with zipfile.ZipFile(path := folder.with_suffix(".zip"), "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(f"part-{len(archive.namelist())}.parquet", parquet_bytes(rows))
+    return {"path": str(path)}
+
+
+def on_hub(request):
+    hub = (stack := ExitStack()).enter_context(serving_hub())
+    request.addfinalizer(stack.close)
+
+    def add(folder, rows):
+        hub.repository().push({f"data/{len(hub.repository().commits)}.parquet": parquet_bytes(rows)})
+        return hub.block("hf://datasets/me/rows/data")
+
+    return Kind(add)
+
+
+def on_web(request):
+    server = (stack := ExitStack()).enter_context(serving_files())
+    request.addfinalizer(stack.close)
+
+    def add(folder, rows):
+        server.files[f"/{len(server.files)}.parquet"] = parquet_bytes(rows)
+        return {"path": [server.address + path for path in server.files]}
+
+    return Kind(add)
+
+
 # An entry that needs a server takes `marks=pytest.mark.slow`. It may be a function of pytest's `request` that gives a
 # Kind, and so use fixtures.
 KINDS = [
@@ -74,6 +125,14 @@ KINDS = [
     pytest.param(Kind(add_csv, lacks=("price", "blob", "items", "place")), id="csv"),
     pytest.param(Kind(add_json, lacks=("price", "blob", "day", "at", "instant", "place")), id="json"),
     pytest.param(Kind(add_images), id="images"),
+    pytest.param(
+        Kind(add_excel, lacks=("whole", "price", "at", "instant", "blob", "items", "place")),
+        id="excel",
+        marks=pytest.mark.slow,
+    ),
+    pytest.param(Kind(add_zip), id="zip", marks=pytest.mark.slow),
+    pytest.param(on_hub, id="hub", marks=pytest.mark.slow),
+    pytest.param(on_web, id="http", marks=pytest.mark.slow),
     pytest.param(Kind(add_delta), id="delta"),
     pytest.param(Kind(add_iceberg), id="iceberg", marks=pytest.mark.slow),
     pytest.param(Kind(add_sqlite, NOT_IN_SQLITE, appends=False), id="sqlite", marks=pytest.mark.slow),

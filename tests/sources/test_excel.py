@@ -149,12 +149,19 @@ def test_a_header_of_two_rows_is_not_taken_for_data(tmp_path):
 
 def test_no_sheet_is_dropped_in_silence(tmp_path):
     more = [TABLE[0], [4, "c4"]]
-    sheets = {"Jan": TABLE, "Feb": more, "Blank": [], "Old": [TABLE[0], [9, "c9"]]}
+    sheets = {
+        "Jan": TABLE,
+        "Feb": more,
+        "Blank": [],
+        "Notes": [["Made by us"], ["Do not edit"]],
+        "Old": [TABLE[0], [9, "c9"]],
+    }
     path = workbook(tmp_path / "a.xlsx", sheets, lambda book: setattr(book["Old"], "sheet_state", "hidden"))
     assert len(columns(path, "city")["city"]) == 5
     spec = spec_for(tmp_path, ROW, "a.xlsx")
     plan = repr(etl.plan(spec))
     assert "a hidden sheet" in plan
+    assert "no column of the spec is in `Notes`" in plan
     assert "`Feb`, `Jan` are all read" in plan
     assert stored(etl.Dataset(build_inline(spec_for(tmp_path, ROW, "a.xlsx/Old")).uri))["row"].to_pylist() == [9]
 

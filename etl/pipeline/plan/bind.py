@@ -11,6 +11,7 @@ from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
+from etl.implicit import explicit, with_added
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
@@ -92,7 +93,7 @@ def bind(
     formats = rule_formats(spec, columns, function, text, pinned.rule_formats, joined)
     transforms = bound_rules(spec, columns, joined, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
-    available = list(dict.fromkeys([*columns.names, *made]))
+    available = with_added(columns.names, made)
     if spec.downsample:
         made[spec.downsample.weight] = pa.float32()
 
@@ -151,7 +152,7 @@ def bind(
     if plan:
         read = dict.fromkeys([*(name for name in read if name not in joined), *plan.joins.inputs[SOURCE].names])
     notes += plan.notes if plan else ()
-    return Binding(columns.select(read), transforms, encoders, notes, columns.names, curation, dedup, plan)
+    return Binding(columns.select(read), transforms, encoders, notes, explicit(columns.names), curation, dedup, plan)
 
 
 @contextmanager

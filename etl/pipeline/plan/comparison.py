@@ -196,7 +196,8 @@ def compare(
         if stored == fingerprints and last.state and spec.update != "refit":
             # All shards have one schema, so the order of the features in the spec must not count.
             spec = spec.model_copy(update={"features": {name: spec.features[name] for name in last.state.features}})
-        snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
+        if not last.stores_file_names:
+            snapshot = replace(snapshot, files=last.with_stored_names(snapshot.files))
         if last.splits_by_position and not _reads_names(snapshot.format, last):
             snapshot = replace(snapshot, files=last.with_names_before_renaming(snapshot.files))
         links = partial(links_unchanged, spec, store, executor, progress, snapshot.files)

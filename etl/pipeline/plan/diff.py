@@ -12,6 +12,7 @@ import pyarrow as pa
 from etl.errors import DatasetError
 from etl.features.numbers.quantiles import Sketch
 from etl.features.state import FittedState, SourceState
+from etl.implicit import is_implicit
 from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.plan.fingerprint import blocks_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
@@ -20,7 +21,7 @@ from etl.sources.units import Unit
 from etl.spec.split import TRAIN
 from etl.storage.inventory import FOLDERS, files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
-from etl.storage.records import FileRef, get, get_record, load_json
+from etl.storage.records import FileRef, get, get_record, load_json, schema_from_text
 from etl.storage.splits import Identity, TimeRanges
 from etl.storage.store import Store
 
@@ -118,6 +119,13 @@ class PreviousVersion:
         split = self.manifest.spec.get("split") or {}
         is_random = bool(split) and not any(split.get(key) for key in ("by", "time", "column"))
         return is_random and self.manifest.identity.kind == "position"
+
+    @property
+    def stores_file_names(self) -> bool:
+        """Whether rows have values from the implicit column `file`."""
+        sources = self.state.sources.values() if self.state else ()
+        schemas = filter(None, [self.manifest.source_schema, *(source.columns for source in sources)])
+        return any(is_implicit(field) for schema in schemas for field in schema_from_text(schema))
 
     @property
     def file_count(self) -> int:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.errors import InputError, listed
+from etl.implicit import explicit
 from etl.parsing.typed import is_time
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
@@ -188,7 +189,7 @@ def _candidates(source: Listed) -> dict[str, pa.DataType]:
     columns, names = source.columns, set(source.columns.names)
     kinds = {
         name: _type_of(columns, name)
-        for name in columns.names
+        for name in explicit(columns.names)
         if not _UNSTEADY.fullmatch(name) and not ("." in name and root_of(name.rpartition(".")[0], names))
         if name not in source.labels or _ID.fullmatch(name)
     }

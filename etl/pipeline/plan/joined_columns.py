@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from etl.implicit import with_added
 from etl.joins.bound import BoundJoins
 from etl.joins.joiner import JoinState
 from etl.joins.names import late_columns
@@ -54,7 +55,7 @@ class JoinedColumns(SourceSchema):
 
     @property
     def names(self) -> list[str]:
-        return [*self._source.names, *self.joined]
+        return with_added(self._source.names, self.joined)
 
     def select(self, names: Iterable[str]) -> pa.Schema:
         return pa.schema(

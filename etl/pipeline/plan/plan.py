@@ -31,6 +31,7 @@ from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.plan.timeline import follow_time
 from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
+from etl.sources.file_column import probe_files
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.schema import SourceSchema, known_types
 from etl.sources.selection import no_rows_error
@@ -193,7 +194,7 @@ def _plan(
     found = replace(found, groups=with_line_limit(found, found.groups, executor))
     files = [file for group in found.groups if group.reason for file in group.files]
     probing = found.probing(executor, progress)
-    probes = source.probe_all(files, probing)
+    probes = source.probe_all(files, probing) if found.steps else probe_files(source, files, probing)
     columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
     if files and not columns.names and not any(file.size_bytes for file in files):
         raise no_rows_error(files)

@@ -8,6 +8,7 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.features.base import Encoder
 from etl.features.protocols import CountsIds
+from etl.implicit import is_implicit, names_of
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.words import CODES, YEARS_FROM
 from etl.pipeline.fit.fit import ReusedFit, learns
@@ -38,7 +39,7 @@ def pinned_columns(spec: Spec, fingerprints: Fingerprints, previous: PreviousVer
     unchanged = [previous.state.features[name].inputs for name in features] if RULES in same else []
     return PinnedColumns(
         features,
-        schema_from_text(rules).names if rules else None,
+        names_of(schema_from_text(rules)) if rules else None,
         _number_formats(unchanged),
         _number_formats([rules] if rules else []),
     )
@@ -183,6 +184,8 @@ def stores_other_types(
     """Why the stored segments cannot be kept beside a new one, if that is so."""
     now = dict(zip(binding.schema.names, binding.schema.types, strict=True))
     for field in schema_from_text(previous.manifest.source_schema) if previous.manifest.source_schema else ():
+        if is_implicit(field) and field.name in now and not is_implicit(binding.schema.field(field.name)):
+            return f"files have a column `{field.name}` of their own now"
         # As text, a cell such as `NA` or `1.50` is another value. Codes are read as the numbers were.
         if becomes_text(field.type, now.get(field.name, field.type)) and CODES not in parse_options.get(field.name, ()):
             return f"column `{field.name}` holds text now"

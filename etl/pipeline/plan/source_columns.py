@@ -8,6 +8,7 @@ import pyarrow as pa
 from etl.errors import listed, suggest
 from etl.features.base import ColumnsFeature
 from etl.features.state import SourceState
+from etl.implicit import is_implicit
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.words import CODES
@@ -85,7 +86,10 @@ def retyped(source: ProbedSource, state: SourceState) -> str | None:
     """Why the source's stored segments cannot be kept: its rules may give other values for a column's new type."""
     earlier = source.entry.earlier
     for field in schema_from_text(earlier.columns) if earlier and earlier.columns else ():
-        [kind] = source.columns.select([field.name]).types
+        [now] = source.columns.select([field.name])
+        kind = now.type
+        if is_implicit(field) and not is_implicit(now):
+            return f"files of `{source.entry.name}` have a column `{field.name}` of their own now"
         is_ruled = field.name in source.transforms.inputs.names and field.type not in (kind, pa.null())
         if is_ruled or (becomes_text(field.type, kind) and CODES not in state.habits.get(field.name, ())):
             return f"column `{field.name}` of `{source.entry.name}` holds {kind} now"

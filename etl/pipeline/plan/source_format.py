@@ -16,6 +16,7 @@ from pydantic import Field
 from etl.errors import InputError
 from etl.features.ledger import Ledger
 from etl.features.state import SourceState
+from etl.implicit import IMPLICIT, is_implicit, names_of
 from etl.joins.options import SOURCE
 from etl.parsing.words import CODES
 from etl.pipeline.joins.work import errors_of_block, for_block
@@ -26,6 +27,7 @@ from etl.rows.function import RowFunction
 from etl.rows.numeric_text import formats_of
 from etl.rows.transforms import RowTransforms
 from etl.sources.base import BadRecord, Format, Probe, Probing, Request
+from etl.sources.file_column import probe_files
 from etl.sources.nested import root_of
 from etl.sources.schema import SourceSchema, becomes_text, conform, known_types
 from etl.sources.selection import no_rows_error
@@ -65,14 +67,14 @@ class Entry:
             habits=earlier.habits,
         )
         with errors_of_block(self.block):
-            probes = self.format.probe_all(files, probing)
+            probes = probe_files(self.format, files, probing)
             columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
             if not columns.names:
                 raise no_rows_error(files)
             inputs = schema_from_text(earlier.rule_inputs) if earlier.rule_inputs else None
             text = TextNumbers(self.format, files, probes, probing)
             formats = rule_formats(rules, columns, self.function, text, formats_of(inputs or ()))
-        pinned = PinnedColumns({}, None if inputs is None else inputs.names)
+        pinned = PinnedColumns({}, None if inputs is None else names_of(inputs))
         transforms = bound_rules(rules, columns, (), self.function, pinned, formats, self.problems)
         if SOURCE in transforms.made and SOURCE not in columns.names:
             self.problems.add((), f"the column `{SOURCE}` holds the source's name, so no rule of it can make one.")
@@ -127,7 +129,7 @@ class ProbedSource:
     def read_for(self, wanted: pa.Schema) -> pa.Schema:
         """The files' own columns that are read to give these."""
         fields = self.layout.fields_behind(wanted).values()
-        return pa.schema(field.remove_metadata() for field in fields if field.name in self.columns.names)
+        return pa.schema(_bare(field) for field in fields if field.name in self.columns.names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +171,7 @@ class Sources(RuledFormat):
         passed = set(request.schema.names) - layout.made
         own_request = replace(
             request,
-            schema=pa.schema(field.remove_metadata() for field in fields.values()),
+            schema=pa.schema(_bare(field) for field in fields.values()),
             dictionaries=frozenset(n for n in (request.dictionaries & passed) - ruled if fields[n].type == pa.string()),
             storage_options=entry.options.storage_options,
             nested=request.nested | (fields.keys() - passed),
@@ -191,14 +193,24 @@ class Sources(RuledFormat):
 
 def _probes_of(source: ProbedSource, texts: Collection[str]) -> Iterator[Probe]:
     """A column that any source has as text is text in all."""
+    implicit = {field.name for field in source.layout.columns if is_implicit(field)} - source.layout.made
     schema = pa.schema(
-        (name, pa.string() if name in texts and becomes_text(kind, pa.string()) else kind)
+        pa.field(
+            name,
+            pa.string() if name in texts and becomes_text(kind, pa.string()) else kind,
+            metadata=IMPLICIT if name in implicit else None,
+        )
         for name, kind in source.offered.items()
     )
     for probe in source.probes:
         parts = [part._replace(detail=(source.layout, part.detail)) for part in probe.parts]
         hints = {name: for_block(source.entry.block, hint) for name, hint in probe.hints.items()}
         yield _SourceProbe(schema, parts, hints, source=source)
+
+
+def _bare(field: pa.Field) -> pa.Field:
+    """The field without what rules have noted on it."""
+    return field.with_metadata(IMPLICIT) if is_implicit(field) else field.remove_metadata()
 
 
 def _own_unit(unit: Unit) -> Unit:

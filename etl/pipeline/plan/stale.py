@@ -11,6 +11,7 @@ from etl.pipeline.plan.plan import Plan, with_line_limit
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.time_scan import stored_sketch
 from etl.progress import Progress
+from etl.sources.file_column import probe_files
 from etl.sources.schema import SourceSchema
 from etl.storage.records import get, load_json
 from etl.storage.splits import united
@@ -40,7 +41,7 @@ def stale_segments(
 def _reopened(plan: Plan, group: FileGroup, executor: Executor, progress: Progress) -> FileGroup:
     source, [group] = plan.snapshot.format, with_line_limit(plan, [group], executor)
     probing = replace(plan.probing(executor, progress), known=plan.binding.schema)
-    probes = source.probe_all(group.files, probing)
+    probes = probe_files(source, group.files, probing)
     columns = SourceSchema(group.files, [probe.schema for probe in probes])
     by_key = {file.key: probe for file, probe in zip(group.files, probes, strict=True)}
     listed = listed_sources(plan, plan.binding, columns, group.files, probes, probing)

@@ -18,6 +18,7 @@ from etl.pipeline.plan.pruning import filter_reasons, pruned
 from etl.rows.expression import column_tokens
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
+from etl.sources.file_column import probe_files
 from etl.sources.listing import SourceFile
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format
@@ -58,7 +59,7 @@ class ListedTable:
     def probes(self, probing: Probing) -> list[Probe]:
         if not self._probes:
             with errors_of_block(block_of_table(self.name)):
-                self._probes.extend(self.reading.format.probe_all(self.files, self.probing(probing)))
+                self._probes.extend(probe_files(self.reading.format, self.files, self.probing(probing)))
         return self._probes
 
     def columns(self, probing: Probing) -> SourceSchema:

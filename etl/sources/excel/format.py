@@ -29,6 +29,7 @@ from etl.storage.filesystems import Options
 
 T = TypeVar("T")
 
+_NOTES = 4
 _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods")
 # How both a workbook with a password and one of Excel 2003 begin.
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
@@ -57,7 +58,7 @@ class Excel(Delimited):
     escape: ClassVar[Any] = '"'  # type: ignore[misc]
 
     sheet: tuple[str, ...] | None = None
-    """The sheets to read, by name or by pattern such as `2024-*`. By default all, if they have the same columns."""
+    """The sheets to read, by name or by pattern such as `2024-*`. By default those with the spec's columns."""
 
     @field_validator("sheet", mode="before")
     @classmethod
@@ -78,7 +79,7 @@ class Excel(Delimited):
         if self.sheet is None:
             return files
         for workbook, sheets in _by_workbook(files).items():
-            names = sorted(map(_name_of, sheets))
+            names = _names(sheets)
             for pattern in (word for word in self.sheet if not any(_matches(name, word) for name in names)):
                 raise InputError(
                     f"{workbook}: no visible sheet with cells is named `{pattern}`. {suggest(pattern, names)}"
@@ -94,18 +95,20 @@ class Excel(Delimited):
         return [Encoding()] * len(files)
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
-        probes = dict(zip(files, super().probe_all(files, probing), strict=True))
+        probes, notes = dict(zip(files, super().probe_all(files, probing), strict=True)), []
         for workbook, sheets in _by_workbook(files).items() if self.sheet is None else ():
-            names = sorted(map(_name_of, sheets))
-            if len({frozenset(probes[sheet].schema.names) for sheet in sheets} - {frozenset()}) > 1:
-                largest = _name_of(max(sheets, key=lambda sheet: sheet.size_bytes))
-                raise InputError(
-                    f"{workbook}: the sheets {listed(names)} have different columns. Name those to read, as in "
-                    f'`sheet: "{largest}"`, or read them all with `sheet: "*"`.'
-                )
-            if sheets[1:]:
-                note = f"{workbook}: the sheets {listed(names)} are all read. `sheet` chooses among them."
-                probes[sheets[0]] = replace(probes[sheets[0]], notes={**probes[sheets[0]].notes, WHOLE_FILE: note})
+            tables = [sheet for sheet in sheets if _has_any(probes[sheet].schema, probing.mentioned)] or sheets
+            _refuse_unlike(workbook, {sheet: probes[sheet].schema for sheet in tables})
+            if others := [sheet for sheet in sheets if sheet not in tables]:
+                probes |= dict.fromkeys(others, Probe(pa.schema([]), []))
+                notes.append(f"{workbook}: no column of the spec is in {listed(_names(others))}, so that is not read.")
+            if tables[1:]:
+                notes.append(f"{workbook}: the sheets {listed(_names(tables))} are all read.")
+        if notes:
+            note = " ".join(
+                [*notes[:_NOTES], *["Other workbooks are alike."] * bool(notes[_NOTES:]), "`sheet` chooses."]
+            )
+            probes[files[0]] = replace(probes[files[0]], notes={**probes[files[0]].notes, WHOLE_FILE: note})
         return [probes[file] for file in files]
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
@@ -140,6 +143,23 @@ class Excel(Delimited):
 
 def _copy_of(sheet: SourceFile, decimal: str | None, options: Options) -> Copy:
     return kept_copy((sheet, decimal), partial(Copy, partial(write_csv, sheet, decimal, options)))
+
+
+def _has_any(schema: pa.Schema, words: Collection[str]) -> bool:
+    return any(name == word or fnmatchcase(name, word) for name in schema.names for word in words)
+
+
+def _refuse_unlike(workbook: str, schemas: Mapping[SourceFile, pa.Schema]) -> None:
+    if len({frozenset(schema.names) for schema in schemas.values() if len(schema)}) > 1:
+        largest = _name_of(max(schemas, key=lambda sheet: sheet.size_bytes))
+        raise InputError(
+            f"{workbook}: the sheets {listed(_names(schemas))} have different columns. Name those to read, as in "
+            f'`sheet: "{largest}"`, or read them all with `sheet: "*"`.'
+        )
+
+
+def _names(sheets: Collection[SourceFile]) -> list[str]:
+    return sorted(map(_name_of, sheets))
 
 
 def _name_of(sheet: SourceFile) -> str:
