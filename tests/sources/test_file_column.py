@@ -1,5 +1,7 @@
 """The column `file`, which a spec gets only by naming it."""
 
+import runpy
+
 import pyarrow as pa
 import pytest
 
@@ -48,7 +50,9 @@ def test_naming_it_changes_no_pattern_no_function_and_no_split(tmp_path, role):
         named = built(tmp_path, features | FILE, role, filter="file <> 'z'", **keys)
         for split in plain.splits:
             assert stored(named, split).drop_columns("file").equals(stored(plain, split))
-    assert named.transform({"row": 1, "x": 2, "file": "a"})["n"].tolist() == [2]
+    count = runpy.run_path(str(tmp_path / "code.py"))["count"]
+    given = {"row": 1, "x": 2, "file": "a"} | ({"source": "only"} if role == "sources" else {})
+    assert named.transform(given, function=count)["n"].tolist() == stored(plain)["n"].to_pylist()[:1]
 
 
 @ROLES

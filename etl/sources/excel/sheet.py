@@ -20,7 +20,7 @@ BREAKS = {"\n": "\uffff", "\r": "\ufffe"}
 # The library keeps every cell between the first value and the last, empty or not. This is as much as a cell's XML.
 _CELL_BYTES = 32
 _WRITTEN_ROWS = 1 << 14
-_PLAIN_NUMBER = r"^-?\d+(\.\d+)?$"
+_PLAIN_NUMBER, _LONG_NUMBER = r"^-?\d+(\.\d+)?$", r"^-?\d{19,}$"
 _MOMENT, _MIDNIGHT = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", r"^(\d{4}-\d\d-\d\d)[ T]00:00:00$"
 
 
@@ -79,14 +79,19 @@ def _columns(reader: Any, name: str, decimal: str | None) -> dict[int, pa.Array]
         return dict(zip(indexes, sheet.to_arrow().columns, strict=True))
 
     columns = load("string")
-    for index, floats in load("float").items():
+    columns_of_floats = load("float")
+    # The library writes 5.97e24 with all its digits, like an id in text. It makes a boolean only of a number.
+    has_long = any(pc.match_substring_regex(cells, _LONG_NUMBER).true_count for cells in columns.values())
+    flags = load("boolean") if has_long or decimal == "," else {}
+    for index, floats in columns_of_floats.items():
         # As text, the library rounds a number to nine decimals. A cell of text equals its own number.
         plain = pc.if_else(pc.match_substring_regex(columns[index], _PLAIN_NUMBER), columns[index], None)
         rounded = pc.not_equal(plain.cast(pa.float64()), floats).fill_null(False)
         columns[index] = pc.if_else(rounded, floats.cast(pa.string()), columns[index])
-    # The library makes a boolean of a number, and of no text.
-    for index, flags in load("boolean").items() if decimal == "," else ():
-        columns[index] = pc.if_else(flags.is_valid(), pc.replace_substring(columns[index], ".", ","), columns[index])
+        if flags:
+            cells, is_long = columns[index], pc.match_substring_regex(columns[index], _LONG_NUMBER)
+            numbers = pc.replace_substring(pc.if_else(is_long, floats.cast(pa.string()), cells), ".", decimal or ".")
+            columns[index] = pc.if_else(flags[index].is_valid(), numbers, cells)
     return columns
 
 
