@@ -16,10 +16,10 @@ from etl.scaffold.draft import Draft, quoted
 from etl.scaffold.model import Wanted
 from etl.scaffold.sample import Sample, spread
 from etl.scaffold.trial import record_trial, try_feature
+from etl.sources.linked import SourceLinks
 from etl.sources.listing import IMAGE_SUFFIXES
 from etl.sources.media.images import PATH_COLUMNS, split_of
 from etl.storage.filesystems import open_filesystem, protocol_of
-from etl.storage.links import Links
 
 _TRIAL_IMAGES, _MOST_FOLDERS = 16, 64
 _LABELS = ("label", "labels", "cls", "class")
@@ -91,7 +91,9 @@ def _add(draft: Draft, sample: Sample, column: str, picks: list[int], wanted: Wa
         why = "images, resized and cropped to this size. `processor: MODEL` prepares them for a pre-trained model"
         name = draft.add("image" if column == "image_path" else column, options | {"size": 224}, why)
     try:
-        trial = try_feature(draft.features[name][0], rows, wanted.folder, Links(folders.__getitem__))
+        trial = try_feature(
+            draft.features[name][0], rows, wanted.folder, SourceLinks(folders.__getitem__, near=sample.read_files)
+        )
         record_trial(draft, sample, name, trial)
     except OptionError as error:
         raise InputError(f"--tokenizer: {error.message}") from None
@@ -104,7 +106,7 @@ def _prefix(sample: Sample, paths: list[str | None], folders: list[str]) -> str 
     """The first folder in which most of the paths lead to a file, if there is one."""
 
     def holds_most(prefix: str) -> bool:
-        links = Links(folders.__getitem__)
+        links = SourceLinks(folders.__getitem__, near=sample.read_files)
         uris = [links.locate(row, path.replace("\\", "/"), prefix) for row, path in enumerate(paths) if path]
         return bool(uris) and np.mean([bool(link and link.stamp) for link in links.follow(uris, heads=False)]) > 0.5
 

@@ -16,7 +16,6 @@ from etl.errors import EtlError, InputError, suggest
 from etl.sources import http, hub
 from etl.sources.archives.contents import Contents, archive_in, contents_of
 from etl.sources.source_file import SourceFile, printable_uri
-from etl.sources.source_file import with_sidecars as with_sidecars
 from etl.sources.stored_files import StoredFiles, Versions
 from etl.storage.filesystems import Options, protocol_of, without_secrets
 

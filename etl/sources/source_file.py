@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from etl.sources.archives.member import Member
 
 LONGEST_LINE_BYTES = 256 << 20
+# Reading, decoding, parsing and staging a line of text take up to so many times its size.
+_COPIES_OF_A_LINE = 12
 _SOURCE_PREFIX = re.compile(r"^[\w.-]+::")
 
 
@@ -96,6 +98,10 @@ class SourceFile:
                 "inflates an object that has `Content-Encoding: gzip`. Store the file without that header."
             )
         return data
+
+
+def longest_line_bytes(task_bytes: int) -> int:
+    return min(task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
 
 
 def with_sidecars(files: Sequence[SourceFile]) -> Iterator[SourceFile]:

@@ -14,6 +14,7 @@ import etl
 from etl.sources.archives import member
 from etl.sources.listing import list_files
 from etl.sources.source_file import SourceFile
+from tests.images.pictures import file_of, picture
 from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, spec_for, stored, write
 
@@ -57,7 +58,7 @@ def rows_of(data):
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-@pytest.mark.parametrize("kind", ["csv", "parquet", "clips", "manifest"])
+@pytest.mark.parametrize("kind", ["csv", "parquet", "clips", "manifest", "images"])
 def test_an_archive_gives_the_shards_of_its_unpacked_folder(tmp_path, kind, method):
     clips = {f"{name}/{n}.wav": clip(800 + 100 * n) for n, name in enumerate(["yes", "no", "yes"])}
     files, features, inner = {
@@ -68,6 +69,11 @@ def test_an_archive_gives_the_shards_of_its_unpacked_folder(tmp_path, kind, meth
             "",
         ),
         "clips": (clips, AUDIO | {"label": {"type": "label", "column": "folder"}}, ""),
+        "images": (
+            {f"{name}/{n}.png": file_of(picture(n)) for n, name in enumerate(["cat", "dog", "cat"])},
+            {"image": {"type": "image", "column": "image", "size": 8}, "label": {"type": "label", "column": "label"}},
+            "",
+        ),
         "manifest": (clips | {"l/all.csv": b"row,audio\n1,../no/1.wav\n2,../yes/0.wav\n"}, ROW | AUDIO, "/l/all.csv"),
     }[kind]
     zipped(tmp_path / "raw.zip", files | LITTER, method)
@@ -188,3 +194,11 @@ def test_init_finds_the_splits_in_an_archive(tmp_path):
     data = etl.Dataset(build_inline(tmp_path / "spec.yaml").uri)
     assert len(stored(data, "test")) == 40
     assert data.manifest.accounts.kept == 120
+
+
+def test_init_finds_the_class_folders_in_an_archive(tmp_path):
+    names = [f"pets/{split}/{kind}" for split in ("train", "test") for kind in ("cat", "dog") for _ in range(3)]
+    zipped(tmp_path / "raw.zip", {f"{name}/{n}.png": file_of(picture(n)) for n, name in enumerate(names)} | LITTER)
+    etl.init(tmp_path / "raw.zip", tmp_path / "spec.yaml")
+    data = etl.Dataset(build_inline(tmp_path / "spec.yaml").uri)
+    assert sorted(stored(data, "test")["label"].to_pylist()) == [0, 0, 0, 1, 1, 1]

@@ -14,9 +14,9 @@ from etl.pipeline.plan.fingerprint import BENCHMARKS, DECONTAMINATE, Fingerprint
 from etl.pipeline.plan.inputs import content_checksums
 from etl.progress import Progress
 from etl.sources.base import Format, Probe, Probing, Snapshot
-from etl.sources.listing import SourceFile, with_sidecars
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format
+from etl.sources.source_file import SourceFile, with_sidecars
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Benchmark
 from etl.spec.open_source import open_source

@@ -213,7 +213,7 @@ def compare(
         store=store,
         source=source,
         snapshot=snapshot,
-        tables=tables.with_source_files(snapshot.files),
+        tables=tables.with_source_files(snapshot.files).within_memory(executor),
         benchmarks=benchmarks,
         steps=steps_for(snapshot.format),
         assets=assets,

@@ -35,14 +35,13 @@ from etl.sources.file_column import probe_files
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.schema import SourceSchema, known_types
 from etl.sources.selection import no_rows_error
-from etl.sources.source_file import LONGEST_LINE_BYTES, SourceFile
+from etl.sources.source_file import SourceFile, longest_line_bytes
 from etl.sources.units import Unit
 from etl.spec.load import LoadedSpec
 from etl.spec.problems import Problems
 from etl.storage.splits import Identity, Timeline, TimeRanges
 
-# Reading, decoding, parsing and staging a line of text take up to so many times its size.
-_COPIES_OF_A_LINE, _SHORT_FILE_BYTES = 12, 16 << 10
+_SHORT_FILE_BYTES = 16 << 10
 # A build this small runs sooner than workers start: its rows, and the counts that earlier builds stored.
 # So few rows are also read without Polars, whose threads would hang a fork of the calling process.
 _SMALL_ROWS, _SMALL_HISTORY_BYTES = 30_000, 32 << 20
@@ -178,7 +177,7 @@ def with_line_limit(found: Comparison, groups: list[FileGroup], executor: Execut
     # Asking another cluster for its budget starts it, which a faulty spec on small files should not wait for.
     if not is_text or not (executor.is_local or largest > _SHORT_FILE_BYTES):
         return groups
-    longest = min(executor.budget.task_bytes // _COPIES_OF_A_LINE, LONGEST_LINE_BYTES)
+    longest = longest_line_bytes(executor.budget.task_bytes)
     return [
         replace(group, files=[replace(file, longest_line_bytes=longest) for file in group.files]) for group in groups
     ]

@@ -10,6 +10,7 @@ from etl.errors import InputError
 from etl.joins.options import SOURCE, JoinOptions
 from etl.joins.tables import BoundTable
 from etl.pipeline.checkpoints import digest, stamp_of
+from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.joins.tables import TableUnits
 from etl.pipeline.joins.work import Reading, block_of_table, errors_of_block
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
@@ -19,9 +20,9 @@ from etl.rows.expression import column_tokens
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
 from etl.sources.file_column import probe_files
-from etl.sources.listing import SourceFile
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format
+from etl.sources.source_file import SourceFile, longest_line_bytes
 from etl.sources.stored_files import Versions
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
@@ -112,6 +113,18 @@ class ListedTables:
             return self
         source = replace(self.tables[SOURCE], files=sorted(files, key=lambda file: file.uri))
         return replace(self, tables=self.tables | {SOURCE: source})
+
+    def within_memory(self, executor: Executor) -> "ListedTables":
+        """The tables, with a limit on the sheets of workbooks, which are read whole."""
+
+        def limited(file: SourceFile) -> SourceFile:
+            return replace(file, longest_line_bytes=longest_line_bytes(executor.budget.task_bytes))
+
+        tables = {
+            name: replace(table, files=[limited(file) if file.is_sheet else file for file in table.files])
+            for name, table in self.tables.items()
+        }
+        return replace(self, tables=tables)
 
     def check_unchanged(self) -> None:
         """A file that was replaced while it was read may have given rows of both its versions."""
