@@ -199,10 +199,10 @@ def test_a_sheet_beyond_the_limit_is_refused_before_it_is_opened(tmp_path, monke
     rewritten(workbook(path, TABLE), b"<sheetData>", b"<sheetData>" + b" " * (3 << 20))
     with pytest.raises(etl.InputError, match=r"a.xlsx/Data: unpacked, this takes 3.0 MiB, and the limit is 2.0 MiB"):
         build_cramped(spec_for(tmp_path, ROW, "a.xlsx"), 12 << 20)
-    workbook(tmp_path / "b.xlsx", [["row"], [1], [2]])
+    (tmp_path / "b.csv").write_text("row\n1\n2\n")
     joins = {"tables": {"t": str(path)}, "join": [{"table": "t", "key": "row"}]}
     with pytest.raises(etl.InputError, match=r"a.xlsx/Data: unpacked, this takes 3.0 MiB"):
-        build_cramped(spec_for(tmp_path, ROW, "b.xlsx", **joins), 12 << 20)
+        build_cramped(spec_for(tmp_path, ROW, "b.csv", **joins), 12 << 20)
 
 
 @pytest.mark.parametrize(
