@@ -60,6 +60,8 @@ class Traits:
     """The order of the ids has a meaning, as that of bins has."""
     identity: bool = False
     """What a row gets depends on its identity, as its fold does."""
+    takes_files: bool = False
+    """A value of its `column` is a file: a path, bytes, or a struct with `path` and `bytes`."""
 
 
 class Feature(Options, ABC):

@@ -121,6 +121,8 @@ class SourceState(Record):
 
     # The columns of its files that were read, as a base64 Arrow schema.
     columns: str | None = None
+    # The columns that the spec took from it, with the types that they had after its rules.
+    gives: str | None = None
     rules: dict[str, Any] = {}  # noqa: RUF012
     rule_inputs: str | None = None
     missing: dict[str, tuple[str, ...]] = {}  # noqa: RUF012

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from etl.options import Options
-from etl.sources.listing import SourceFile
+from etl.sources.source_file import SourceFile, files_by_source
 from etl.storage.arrays import to_arrow
 from etl.storage.filesystems import Options as StorageOptions
 from etl.storage.filesystems import protocol_of
@@ -226,6 +226,10 @@ class Snapshot:
     """The number of files that the spec leads to: those read, such as clips and transcripts, and those skipped."""
     read_at: Mapping[str, Any] = field(default_factory=dict)
     """The moment, as JSON data without secrets, such as a table's version. The manifest keeps it in `snapshots`."""
+
+    @cached_property
+    def by_source(self) -> dict[str, list[SourceFile]]:
+        return files_by_source(self.files)
 
 
 @dataclass(frozen=True)

@@ -140,5 +140,6 @@ def _left_out(places: list[str], format_name: str) -> str:
     more = f" and {len(places) - _NAMED_FILES:,} more" if places[_NAMED_FILES:] else ""
     return (
         f"{places[0]}: this gives no rows, since the source is read in the format {format_name}. A source has one "
-        f"format: build the other data by itself, or leave it out of `path`.{others}{more}{'.' * bool(others)}"
+        f"format: give the other data its own entry in `sources`, or leave it out of `path`."
+        f"{others}{more}{'.' * bool(others)}"
     )

@@ -117,6 +117,13 @@ def without_source(file: SourceFile) -> SourceFile:
     return replace(file, name=own_name(file.name), source="", recipe="")
 
 
+def files_by_source(files: Sequence[SourceFile]) -> dict[str, list[SourceFile]]:
+    found: dict[str, list[SourceFile]] = {}
+    for file in files:
+        found.setdefault(file.source, []).append(file)
+    return found
+
+
 def own_name(name: str) -> str:
     return _SOURCE_PREFIX.sub("", name)
 

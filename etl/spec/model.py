@@ -179,7 +179,7 @@ class Spec(Rules):
     """A dataset: where its rows come from, what is done to them, and where they go."""
 
     source: Source
-    """Left out if there are `sources`."""
+    """Where the raw data is. Required, unless there are `sources`."""
     sources: dict[Annotated[str, AfterValidator(_source_name)], SourceEntry] = Field(default_factory=dict, min_length=1)
     """Several sources by name, in place of `source`. The column `source` holds each row's."""
     tables: dict[str, Table] = Field(default_factory=dict)

@@ -27,7 +27,9 @@ def pages():
 def spec_page():
     lines = [NOTICE, "", "# Spec reference", ""]
     lines += ["Every key of a spec. [The spec](../spec.md) explains how they work together, and their short forms.", ""]
-    lines += _block("##", "Top-level keys", Spec.model_json_schema(), first=("source", "output", "features"))
+    schema = Spec.model_json_schema()
+    schema["required"].remove("source")
+    lines += _block("##", "Top-level keys", schema, first=("source", "sources", "output", "features"))
     for title, key, registry in (("Feature types", "type", FEATURES), ("Source formats", "format", FORMATS)):
         names = ", ".join(f"[`{name}`](#{key}-{name})" for name in registry.built_in)
         lines += [f"## {title}", "", f"{names}.", ""]
@@ -44,7 +46,7 @@ def _block(level, title, schema, definitions=None, first=()):
         option, meaning = options[key], options[key].get("description", "")
         values = "text, list or mapping" if key == "path" else _values(option, key)
         forms = {"a block": option.get("anyOf", [option]), "a list of blocks": [option.get("items", {})]}
-        forms |= {"blocks by name": [option["additionalProperties"]]} if key == "tables" else {}
+        forms |= {"blocks by name": [option["additionalProperties"]]} if key in ("sources", "tables") else {}
         blocks = [(form, own["$ref"]) for form, owns in forms.items() for own in owns if "$ref" in own]
         if blocks:
             inner = definitions[blocks[0][1].rpartition("/")[2]]

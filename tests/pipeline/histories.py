@@ -20,7 +20,7 @@ from etl.pipeline.build import run_build
 from etl.report.inspect.verify import verify
 from etl.spec.load import load_spec
 from tests.inline import PicklingExecutor, build_inline
-from tests.pipeline.history_source import START, Source
+from tests.pipeline.history_source import START, Source, Sources
 from tests.tables import ROW, stored
 
 FRACTIONS = {"train": 0.7, "validation": 0.2, "test": 0.1}
@@ -40,6 +40,9 @@ KINDS = {
     "retain": {"retain": "5d", "split": {"fractions": FRACTIONS}},
     "retain and last": {"retain": "5d", "split": LAST},
     "retain and time": {"retain": "5d", "split": {"time": "at", "fractions": FRACTIONS}},
+    "sources and id": {"split": {"fractions": FRACTIONS}},
+    "sources and stratify": {"split": {"fractions": FRACTIONS, "stratify": "y"}},
+    "sources, retain and last": {"retain": "5d", "split": LAST},
 }
 FEATURES = ROW | {
     "x": {"type": "number", "column": "x"},
@@ -49,6 +52,7 @@ FEATURES = ROW | {
 EDITS = ["append"] * 4 + ["append_late_rows", "correct", "delete_rows", "delete_file", "restore_file"]
 EDITS += ["rename", "recut", "reorder"]
 STEPS = [*EDITS, "hold_out_rows", "change_spec", "change_spec", "compact", "clean", "kill", "stream"]
+SOURCE_STEPS = ["add_or_remove_source"] * 2 + ["change_source", "change_weight"]
 _MOST_WAITING = 0.01
 
 
@@ -73,10 +77,14 @@ class History:
     def __init__(self, folder, kind, seed):
         self.folder, self.kind, self.random = Path(folder), kind, random.Random(f"{kind} {seed}")
         folders = ("train", "test") if kind == "folders" else ("train",)
-        self.source = Source(self.folder / "raw", self.random, has_id=kind == "id", is_csv=seed % 2, folders=folders)
-        source = {"path": {name: str(self.source.folder / name) for name in folders}}
-        self.spec = {"source": source | ({"time": "at"} if "retain" in kind else {}), "features": FEATURES}
-        self.spec |= KINDS[kind] | {"output": str(self.folder / "out"), "max_rejected": "100%"}
+        raw, has_id, time = self.folder / "raw", kind.endswith("id"), {"time": "at"} if "retain" in kind else {}
+        if "sources" in kind:
+            self.source, self.steps = Sources(raw, self.random, has_id=has_id, time=time), STEPS + SOURCE_STEPS
+            self.spec = {"sources": self.source.entries}
+        else:
+            self.source, self.steps = Source(raw, self.random, has_id=has_id, is_csv=seed % 2, folders=folders), STEPS
+            self.spec = {"source": {"path": {name: str(raw / name) for name in folders}} | time}
+        self.spec |= KINDS[kind] | {"features": FEATURES, "output": str(self.folder / "out"), "max_rejected": "100%"}
         self.done, self._before, self._trained, self._splits, self._options = [], None, set(), {}, {}
         self.step("append")
 
@@ -84,7 +92,7 @@ class History:
         """Every kind of step comes once before any comes again."""
         waiting = []
         for _ in range(steps):
-            waiting = waiting or self.random.sample(STEPS, len(STEPS))
+            waiting = waiting or self.random.sample(self.steps, len(self.steps))
             self.step(waiting.pop())
 
     def step(self, name):
@@ -93,6 +101,7 @@ class History:
         try:
             getattr(self.source if hasattr(self.source, name) else self, name)()
             self.source.save()
+            self.spec = self.spec | ({"sources": self.source.entries} if "sources" in spec else {})
             build_inline(self.spec, allow_shrink=True, **self._options)
             self._check(spec)
         except Exception as error:
@@ -149,6 +158,9 @@ class History:
         fresh = etl.Dataset(build_inline(self.spec | {"output": str(self.folder / "fresh")}).uri)
         assert verify(data).ok
         assert data.manifest.accounts.balanced
+        assert [(name, own.weight) for name, own in data.manifest.sources.items()] == [
+            (name, entry["weight"]) for name, entry in self.spec.get("sources", {}).items()
+        ]
         assert not build_inline(self.spec).built, "a second build found more to do"
         splits, same_split = splits_of(data), earlier_spec.get("split") == self.spec.get("split")
         self._check_splits(data, splits, fresh, same_split)
@@ -192,7 +204,7 @@ class History:
         rows = self.source.rows
         for split in filter(data.rows, data.splits):
             [batch] = data.batches(split, batch_size=1 << 20, shuffle=False)
-            np.testing.assert_equal(data.transform(self.source.table(rows[n] for n in batch["row"].tolist())), batch)
+            np.testing.assert_equal(self.source.transformed(data, batch["row"].tolist()), batch)
         trained = [rows[number] for number in stored(data)["row"].to_pylist()]
         counts, ids = Counter(row["item"] for row in trained), ids_of(data, "item")
         assert {item: data.frequencies("item")[n] for item, n in ids.items()} == {item: counts[item] for item in ids}

@@ -4,6 +4,7 @@ import shutil
 from datetime import datetime, timedelta
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -30,14 +31,26 @@ class Source:
     def table(self, rows):
         return pa.Table.from_pylist([({"id": f"r{row['row']}"} if self.has_id else {}) | row for row in rows])
 
+    def transformed(self, data, numbers):
+        rows = self.rows
+        return data.transform(self.table(rows[number] for number in numbers))
+
     def save(self):
-        for name in self._written.keys() - self.files.keys():
+        files = self._stored_files()
+        for name in self._written.keys() - files.keys():
             (self.folder / name).unlink()
-        for name, rows in self.files.items():
+        for name, rows in files.items():
             if self._written.get(name) != rows:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (pyarrow.csv.write_csv if self.is_csv else pq.write_table)(self.table(rows), self.folder / name)
-        self._written = {name: list(rows) for name, rows in self.files.items()}
+                write = pyarrow.csv.write_csv if name.endswith(".csv") else pq.write_table
+                write(self._stored_table(name, rows), self.folder / name)
+        self._written = {name: list(rows) for name, rows in files.items()}
+
+    def _stored_files(self):
+        return self.files
+
+    def _stored_table(self, name, rows):
+        return self.table(rows)
 
     def append(self):
         self._add_day(self.random.choice(self.folders) if self.random.random() < 0.3 else "train")
@@ -112,3 +125,60 @@ class Source:
             "y": random.choice("pppq"),
             "part": random.randrange(5),
         }
+
+
+class Sources(Source):
+    """The same table as three sources, each with a third of each file's rows. `books` is CSV with a column renamed.
+
+    `entries` is the spec's `sources`.
+    """
+
+    _NAMES = ("web", "books", "news")
+
+    def __init__(self, folder, random, *, has_id, time):
+        super().__init__(folder, random, has_id=has_id, is_csv=False)
+        self._all = {name: {"path": str(folder / name), "weight": 1} | time for name in self._NAMES}
+        self._all["books"] |= {"derive": {"item": "title"}}
+        self.entries = {name: self._all[name] for name in self._NAMES[:2]}
+
+    @property
+    def rows(self):
+        least = {name: int(entry.get("filter", "part > -1").split()[-1]) for name, entry in self.entries.items()}
+        return {n: row for n, row in super().rows.items() if row["part"] > least.get(self._NAMES[n % 3], 9)}
+
+    def transformed(self, data, numbers):
+        rows, batches = self.rows, []
+        for name in self.entries:
+            if own := [rows[number] for number in numbers if self._NAMES[number % 3] == name]:
+                batches.append(data.transform(self._stored_table(name, own), source=name))
+        places = {row: place for place, row in enumerate(np.concatenate([batch["row"] for batch in batches]))}
+        return {
+            key: np.concatenate([own[key] for own in batches])[list(map(places.get, numbers))] for key in batches[0]
+        }
+
+    def rename(self):
+        self.files[self._name("train")] = self.files.pop(self._any_file())
+
+    def add_or_remove_source(self):
+        name = self.random.choice(self._NAMES if len(self.entries) > 1 else sorted({*self._NAMES} - {*self.entries}))
+        self.entries = {own: self._all[own] for own in self._NAMES if (own in self.entries) != (own == name)}
+
+    def change_source(self):
+        self._change({"filter": self.random.choice(["part > 0", "part > 1"])})
+
+    def change_weight(self):
+        self._change({"weight": self.random.random()})
+
+    def _change(self, keys):
+        name = self.random.choice(list(self.entries))
+        self.entries = self.entries | {name: self.entries[name] | keys}
+
+    def _stored_files(self):
+        files = {}
+        for path, row in ((path, row) for path, rows in self.files.items() for row in rows):
+            name = self._NAMES[row["row"] % 3]
+            files.setdefault(f"{name}/{path}" + ".csv" * (name == "books"), []).append(row)
+        return files
+
+    def _stored_table(self, name, rows):
+        return self.table(rows).rename_columns({"item": "title"} if name.startswith("books") else {})

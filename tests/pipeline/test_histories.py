@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.pipeline.histories import KINDS, STEPS, History
+from tests.pipeline.histories import KINDS, History
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -13,4 +13,5 @@ def test_a_short_history(tmp_path, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS, 1)))
 def test_a_history_with_every_step(tmp_path, seed, kind):
-    History(tmp_path, kind, seed).run(len(STEPS))
+    history = History(tmp_path, kind, seed)
+    history.run(len(history.steps))

@@ -86,6 +86,20 @@ def test_a_changed_rule_for_the_column_of_the_split_fits_afresh(spec):
     assert refitted["x"] == "the rules of the source `web` for the split's columns have changed"
 
 
+def test_a_file_that_moves_to_another_source_fits_afresh(tmp_path, spec):
+    write(tmp_path / "web" / "more.parquet", pa.Table.from_pylist(web_rows(200, 250)))
+    write(tmp_path / "news" / "part-0.parquet", pa.Table.from_pylist(web_rows(2000, 2050)))
+    build_inline(spec := changed(spec, news={"path": str(tmp_path / "news")}))
+    (tmp_path / "web" / "more.parquet").rename(tmp_path / "news" / "more.parquet")
+    assert "more.parquet was trained on, and is in another source now" in build_inline(spec).changes.refitted["x"]
+
+
+def test_numbers_are_numbers_again_once_no_source_has_text(tmp_path, spec):
+    spec |= {"features": {"id": {"type": "copy", "column": "id"}}}
+    for entries, kind in (({"derive": {"id": "'b' || id"}}, pa.string()), ({"derive": {}}, pa.int64())):
+        assert built(changed(spec, books=entries)).manifest.shard_schema.types == [kind]
+
+
 def test_a_wider_type_rebuilds_the_source_whose_rules_read_it(tmp_path, spec):
     first = built(spec)
     write_csv(tmp_path / "books" / "part-1.csv", [{"id": 100, "number": 1100, "cents": 0.5}])

@@ -123,7 +123,7 @@ def test_numbers_become_text_where_another_source_has_text_but_not_in_labels(tmp
     data = built(spec)
     assert data.frequencies("id")[data.vocabulary("id").index("7")] == 3
     assert data.transform({"id": 7}, source="web")["id"] == data.transform({"id": "7"}, source="news")["id"]
-    with pytest.raises(InputError, match=r"no type holds both. Give it one type .* under `sources.news`"):
+    with pytest.raises(InputError, match="`id` holds int64 in `web` and text in another source"):
         build_inline(spec | {"features": {"y": {"type": "label", "column": "id"}}, "output": str(tmp_path / "y")})
 
 

@@ -11,7 +11,7 @@ from etl.options import OptionError
 class Audio(AudioOptions):
     """Decode clips to mono at one rate. The column holds paths, a file's bytes, or Hugging Face's audio struct."""
 
-    traits = Traits(kind="audio")
+    traits = Traits(kind="audio", takes_files=True)
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         # Imported on use, so that reading a dataset loads no audio library.

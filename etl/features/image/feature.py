@@ -21,7 +21,7 @@ class Image(ColumnFeature):
     """Decode images to upright RGB of one size, as float32 `[B, 3, H, W]`. The column holds paths, a file's bytes,
     or Hugging Face's `{bytes, path}`."""
 
-    traits = Traits(kind="image")
+    traits = Traits(kind="image", takes_files=True)
 
     type: Literal["image"]
     size: Side | tuple[Side, Side] | None = None

@@ -27,7 +27,7 @@ from etl.pipeline.plan.fingerprint import (
 )
 from etl.pipeline.plan.inputs import content_checksums, describe_files
 from etl.pipeline.plan.reuse import categorical_columns
-from etl.pipeline.plan.sources import NamedSources, by_source, open_block
+from etl.pipeline.plan.sources import NamedSources, by_source, known_columns, open_block
 from etl.pipeline.plan.table_changes import with_table_changes
 from etl.pipeline.plan.tables import ListedTables, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
@@ -94,14 +94,14 @@ class Comparison:
         return list(self.spec.sources) or [""]
 
     def files_of(self, source: str) -> list[SourceFile]:
-        return [file for file in self.snapshot.files if file.source == source]
+        return self.snapshot.by_source.get(source, [])
 
     def reads_all(self, source: str) -> bool:
         return all(group.reason for group in self.groups if group.source == source)
 
     @property
     def recipes(self) -> dict[str, str]:
-        return {file.source: file.recipe for file in self.snapshot.files}
+        return {name: files[0].recipe for name, files in self.snapshot.by_source.items()}
 
     @property
     def weights(self) -> dict[str, float | None]:
@@ -153,11 +153,15 @@ class Comparison:
         # After a step, the manifest has the step's columns and not the source's.
         stored = previous.manifest.source_schema if previous and not self.steps else None
         retyped = {name for correction in self.corrections if correction.retyped for name in correction.columns}
+        known = pa.schema(field for field in (schema_from_text(stored) if stored else ()) if field.name not in retyped)
+        if self.spec.sources and previous:
+            states = (previous.source_state(name, recipe) for name, recipe in self.recipes.items())
+            known = known_columns(known, list(filter(None, states)))
         return Probing(
             PART_BYTES,
             self.spec.source.storage_options,
             lambda name, tasks: executor.run(name if name == "plan" else f"plan: {name}", tasks, progress),
-            pa.schema(known for known in (schema_from_text(stored) if stored else ()) if known.name not in retyped),
+            known,
             [*(previous.manifest.identity.columns if previous else ()), *mentioned_names(self.spec)],
             categorical=categorical_columns(self.spec, previous),
             habits=previous.state.habits if previous and previous.state else {},

@@ -1,6 +1,6 @@
 """Compare the source files with the previous version, to find the segments that can be reused."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -218,6 +218,19 @@ class PreviousVersion:
             if file.split != TRAIN and not self.has_file(file) and (str(file) in uris or mark in marks):
                 return file
         return None
+
+    def changed_source(self, files: list[SourceFile]) -> Iterator[tuple[SourceFile, str]]:
+        """Each file that the version has in `train` of another source, which has lost it, with that source's name."""
+        present = {(file.split, file.name) for file in files}
+        entries = (entry for _, entries in self._groups for entry in entries if entry["split"] == TRAIN)
+        gone = {
+            (_base_name(entry["name"]), entry["size_bytes"], entry["stamp"]): entry.get("source", "")
+            for entry in entries
+            if (TRAIN, entry["name"]) not in present
+        }
+        for file in (file for file in files if gone and not self.has_file(file)):
+            if (source := gone.get((_base_name(file.name), file.size_bytes, file.stamp), file.source)) != file.source:
+                yield file, source
 
     def compare(
         self, files: list[SourceFile], links_unchanged: LinksUnchanged, checksums_of: ChecksumsOf

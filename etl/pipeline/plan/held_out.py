@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from etl.joins.options import SOURCE
-from etl.pipeline.plan.bind import Binding, words_in_rules
+from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.fingerprint import SPLIT, blocks_of, resolved
 from etl.pipeline.plan.rule_changes import rules_behind, rules_changed
+from etl.pipeline.plan.source_format import ProbedSource
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.spec.split import TRAIN, Split
 from etl.storage.splits import Identity
@@ -18,7 +19,11 @@ _READING = ("types", "missing", "decimal", "day_first", "encoding", "columns", "
 
 
 def leak_reason(
-    found: Comparison, binding: Binding, identities: Mapping[str, Identity], cutoffs: tuple[float, ...] | None
+    found: Comparison,
+    binding: Binding,
+    sources: Mapping[str, ProbedSource],
+    identities: Mapping[str, Identity],
+    cutoffs: tuple[float, ...] | None,
 ) -> str | None:
     """Why all must be fitted afresh. Single rows that move show only once they are read."""
     if found.previous is None:
@@ -36,9 +41,13 @@ def leak_reason(
     if rules_changed(found, binding, names):
         return "the rules for the split's columns have changed"
     read = [source for name in names for source in binding.transforms.origins.get(name, [name])]
+    by_identity = split.is_random and not split.groups
     for name, identity in identities.items():
-        if reason := _in_source(found, name, identity if split.is_random and not split.groups else None, read):
+        if reason := _in_source(found, name, sources.get(name), identity if by_identity else None, read):
             return reason
+    for file, source in found.previous.changed_source(found.snapshot.files):
+        if not by_identity or identities[file.source] != found.previous.identity_of(source):
+            return f"{file} was trained on, and is in another source now"
     if same_time:
         was = _training_stretch(SplitAssigner(earlier, binding.field), before.cutoffs or ())
         now = _training_stretch(SplitAssigner(split, binding.field), cutoffs or ())
@@ -47,7 +56,9 @@ def leak_reason(
     return None
 
 
-def _in_source(found: Comparison, name: str, identity: Identity | None, read: Collection[str]) -> str | None:
+def _in_source(
+    found: Comparison, name: str, source: ProbedSource | None, identity: Identity | None, read: Collection[str]
+) -> str | None:
     """The `identity` decides the split of this source's rows, or else the columns `read` do."""
     assert found.previous is not None
     earlier = found.previous.predecessor(name, found.files_of(name))
@@ -60,11 +71,13 @@ def _in_source(found: Comparison, name: str, identity: Identity | None, read: Co
     before = blocks_of(found.previous.manifest.spec)[earlier]
     now = blocks_of(resolved(found.spec, found.snapshot.format))[name]
     if not identity:
-        # Which columns a function makes is not recorded.
-        by_function, is_renamed = now.get("function") or before.get("function"), earlier != name and SOURCE in read
-        if by_function or is_renamed or rules_behind(now, read)[0] != rules_behind(before, read)[0]:
+        rules, words = rules_behind(now, read)
+        # Which columns an earlier function made is not recorded.
+        by_function = before.get("function") not in (None, now.get("function"))
+        by_function |= bool(source and not words.isdisjoint(map(str.casefold, source.transforms.returned)))
+        if by_function or (earlier != name and SOURCE in read) or rules != rules_behind(before, read)[0]:
             return f"the rules of the source `{name or earlier}` for the split's columns have changed"
-        read = [*read, *(words_in_rules(found.spec.sources[name]) if name else ())]
+        read = [own for column in read for own in source.transforms.origins.get(column, [column])] if source else read
     columns = identity.columns if identity else read
     if _reading(before, columns) != _reading(now, columns):
         return "the columns that decide the split are read in another way"

@@ -24,7 +24,7 @@ from etl.pipeline.plan.reuse import merged_parse_options, pinned_columns, reused
 from etl.pipeline.plan.rule_changes import joins_changed
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.source_columns import check_columns, retyped, source_notes, source_states
-from etl.pipeline.plan.source_format import probed_sources
+from etl.pipeline.plan.source_format import known_after, probed_sources
 from etl.pipeline.plan.source_pruning import pruned_source
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
@@ -33,7 +33,7 @@ from etl.progress import Progress
 from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.file_column import probe_files
 from etl.sources.lines.decoded import TextFormat
-from etl.sources.schema import SourceSchema, known_types
+from etl.sources.schema import SourceSchema
 from etl.sources.selection import no_rows_error
 from etl.sources.source_file import SourceFile, longest_line_bytes
 from etl.sources.units import Unit
@@ -194,7 +194,7 @@ def _plan(
     files = [file for group in found.groups if group.reason for file in group.files]
     probing = found.probing(executor, progress)
     probes = source.probe_all(files, probing) if found.steps else probe_files(source, files, probing)
-    columns = SourceSchema(files, [probe.schema for probe in probes], known_types(probing.known, probes))
+    columns = SourceSchema(files, [probe.schema for probe in probes], known_after(probing.known, probes))
     if files and not columns.names and not any(file.size_bytes for file in files):
         raise no_rows_error(files)
     if found.steps and spec.dedup:
@@ -240,7 +240,7 @@ def _plan(
     timed = follow_time(found, binding, cutter, probing, common_identity(identities).kind == "position", scanned)
     if not timed.is_final:
         return timed.found
-    found = replace(timed.found, leak=found.leak or leak_reason(found, binding, identities, timed.cutoffs))
+    found = replace(timed.found, leak=found.leak or leak_reason(found, binding, sources, identities, timed.cutoffs))
     rejoined = joins_changed(found, binding)
     reused = reused_fit(
         spec, found.fingerprints, binding, found.previous, found.corrections, found.leak, joins_changed=rejoined

@@ -18,6 +18,7 @@ from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, JOINS, RULES, SOURCE, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
 from etl.sources.base import Categorical, Probe
+from etl.sources.common_types import is_other_form
 from etl.sources.schema import becomes_text, widen
 from etl.spec.model import Spec
 from etl.storage.records import schema_from_text
@@ -139,7 +140,8 @@ def reused_fit(
 def _holds_earlier(old: pa.DataType, new: pa.DataType, declared: bool) -> bool:
     """Whether ids stay when a column's type changes. They do when a later file shows numbers to be codes, but not
     when the spec has `declared` them text, since `007` is then another value."""
-    return widen(old, new) == new or (old in (pa.int64(), pa.float64()) and new == pa.string() and not declared)
+    is_codes = old in (pa.int64(), pa.float64()) and new == pa.string()
+    return widen(old, new) == new or ((is_codes or is_other_form(old, new)) and not declared)
 
 
 def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:

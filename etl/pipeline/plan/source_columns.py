@@ -18,6 +18,7 @@ from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.reuse import merged_parse_options
 from etl.pipeline.plan.source_format import ProbedSource
 from etl.sources.base import WHOLE_FILE
+from etl.sources.common_types import is_written_as_text
 from etl.sources.schema import becomes_text
 from etl.spec.problems import Problems
 from etl.storage.records import schema_from_text, schema_to_text
@@ -37,7 +38,26 @@ def check_columns(found: Comparison, binding: Binding, sources: Mapping[str, Pro
                 f"the source `{name}` has no column `{column}`, which {reader} reads. {suggest(column, offered)} Make "
                 f"it under `{name}`, as in `derive: {{{column}: COLUMN}}`. The expression `'null'` leaves it empty.",
             )
+        for column, reader in _misread(found, binding, source.offered):
+            problems.add(
+                ("sources", name),
+                f"column `{column}` holds {source.offered[column]} in `{name}` and text in another source, and feature "
+                f"`{reader}` would take those for different values. Give it one type, with `map` or `derive`.",
+            )
     problems.check()
+
+
+def _misread(found: Comparison, binding: Binding, offered: Mapping[str, pa.DataType]) -> Iterator[tuple[str, str]]:
+    """The columns that must not become text, each with its feature: `1` and `yes` would be two classes, and a list
+    would be one value."""
+    for encoder in binding.encoders:
+        is_label = found.spec.features[encoder.name].traits.kind == "label"
+        for field in encoder.inputs:
+            kind = offered.get(field.name, field.type)
+            is_text = field.type == pa.string() and field.name not in binding.transforms.made
+            is_harmed = not encoder.needs.nested if pa.types.is_nested(kind) else is_label
+            if is_text and is_written_as_text(kind) and is_harmed:
+                yield field.name, encoder.name
 
 
 def _lacking(found: Comparison, binding: Binding, offered: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -67,16 +87,17 @@ def _ruled(found: Comparison) -> list[str]:
 def source_states(found: Comparison, binding: Binding, sources: Mapping[str, ProbedSource]) -> dict[str, SourceState]:
     """By name. A source of which no file is read keeps its state."""
     stored = found.previous.state.sources if found.previous and found.previous.state else {}
-    states = stored | {name: _state(source, source.read_for(binding.schema)) for name, source in sources.items()}
+    states = stored | {name: _state(source, binding.schema) for name, source in sources.items()}
     return {name: states[name] for name in found.spec.sources if name in states}
 
 
-def _state(source: ProbedSource, read: pa.Schema) -> SourceState:
-    entry = source.entry
+def _state(source: ProbedSource, common: pa.Schema) -> SourceState:
+    entry, read, offered = source.entry, source.read_for(common), source.offered
     return SourceState(
         rules=entry.options.dumped_rules("map", "function", "derive"),
         rule_inputs=schema_to_text(source.transforms.inputs),
         columns=schema_to_text(read),
+        gives=schema_to_text(pa.schema((name, offered[name]) for name in common.names if name in offered)),
         missing={field.name: texts for field in read if (texts := entry.format.missing_values(field))},
         habits=merged_parse_options(read.names, source.probes, source.probing.habits),
     )

@@ -3,7 +3,7 @@
 The rest of the pipeline so sees one source, whose columns are those that the rules leave, and `source`.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,11 +27,12 @@ from etl.rows.function import RowFunction
 from etl.rows.numeric_text import formats_of
 from etl.rows.transforms import RowTransforms
 from etl.sources.base import BadRecord, Format, Probe, Probing, Request
+from etl.sources.common_types import common_types, in_common_form
 from etl.sources.file_column import probe_files
 from etl.sources.nested import root_of
-from etl.sources.schema import SourceSchema, becomes_text, conform, known_types
+from etl.sources.schema import SourceSchema, conform, known_types
 from etl.sources.selection import no_rows_error
-from etl.sources.source_file import SourceFile, without_source
+from etl.sources.source_file import SourceFile, files_by_source, without_source
 from etl.sources.units import Chunk, Marker, RuledFormat, Unit, read_unit, split_origins
 from etl.spec.model import SourceEntry
 from etl.spec.problems import Problems
@@ -119,7 +120,7 @@ class ProbedSource:
                 fields += self.columns.select([name])
         return _Layout(pa.schema(fields), self.transforms.inputs, frozenset({*self.transforms.made, SOURCE}))
 
-    @property
+    @cached_property
     def offered(self) -> dict[str, pa.DataType]:
         """The columns after the source's rules."""
         own = {field.name: field.type for field in self.layout.columns}
@@ -135,6 +136,12 @@ class ProbedSource:
 @dataclass(frozen=True, kw_only=True)
 class _SourceProbe(Probe):
     source: ProbedSource
+    known: pa.Schema
+
+
+def known_after(known: pa.Schema, probes: Sequence[Probe]) -> pa.Schema:
+    """The last version's columns, with the types that they need beside these files."""
+    return probes[0].known if probes and isinstance(probes[0], _SourceProbe) else known_types(known, probes)
 
 
 def probed_sources(probes: Sequence[Probe]) -> dict[str, ProbedSource]:
@@ -145,20 +152,21 @@ def probed_sources(probes: Sequence[Probe]) -> dict[str, ProbedSource]:
 class Sources(RuledFormat):
     entries: Mapping[str, Any] = Field(repr=False)
     """Each `Entry`, by name."""
-    labels: frozenset[str]
-    """The columns in which numbers must not become text, since `1` and `yes` would then be two classes."""
+    file_columns: frozenset[str]
+    """The columns whose values a feature takes for files."""
 
     def format_of(self, source: str) -> Format:
         return self.entries[source].format
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
-        by_source: dict[str, list[SourceFile]] = {}
-        for file in files:
-            by_source.setdefault(file.source, []).append(without_source(file))
-        sources = [self.entries[name].probed(own, probing) for name, own in by_source.items()]
-        columns = [*(source.offered for source in sources), {known.name: known.type for known in probing.known}]
-        texts = {name for own in columns for name, kind in own.items() if kind == pa.string()} - self.labels
-        probes = {source.entry.name: _probes_of(source, texts) for source in sources}
+        sources = [
+            self.entries[name].probed(list(map(without_source, own)), probing)
+            for name, own in files_by_source(files).items()
+        ]
+        earlier = dict(zip(probing.known.names, probing.known.types, strict=True))
+        kinds, *columns = common_types([earlier, *(own.offered for own in sources)], self.file_columns)
+        known = pa.schema(field.with_type(kinds[field.name]) for field in probing.known)
+        probes = {own.entry.name: _probes_of(own, types, known) for own, types in zip(sources, columns, strict=True)}
         return [next(probes[file.source]) for file in files]
 
     def read_unit(self, unit: Unit, request: Request, marker: Marker | None = None) -> Iterator[Chunk]:
@@ -169,10 +177,11 @@ class Sources(RuledFormat):
         fields = {field.name: field for field in (marker.schema if marker else ())}
         fields |= layout.fields_behind(request.schema)
         passed = set(request.schema.names) - layout.made
+        texts = {name for name, field in fields.items() if field.type == pa.string()}
         own_request = replace(
             request,
             schema=pa.schema(_bare(field) for field in fields.values()),
-            dictionaries=frozenset(n for n in (request.dictionaries & passed) - ruled if fields[n].type == pa.string()),
+            dictionaries=(request.dictionaries & passed & texts) - ruled,
             storage_options=entry.options.storage_options,
             nested=request.nested | (fields.keys() - passed),
             would_read=lambda name: name not in layout.made and request.would_read(name),
@@ -186,26 +195,21 @@ class Sources(RuledFormat):
                 if SOURCE in request.schema.names:
                     columns[SOURCE] = pa.repeat(entry.name, len(chunk.origins))
                 marks = [field for field in chunk.rows.schema if field.name not in fields]
+                columns |= {
+                    f.name: in_common_form(columns[f.name], f.type) for f in request.schema if f.name in columns
+                }
                 rows = pa.RecordBatch.from_pydict(columns)
                 rows = conform(rows, file, pa.schema([*request.schema, *marks]), request.dictionaries)
                 yield _without_dropped(replace(chunk, rows=rows), ledger)
 
 
-def _probes_of(source: ProbedSource, texts: Collection[str]) -> Iterator[Probe]:
-    """A column that any source has as text is text in all."""
+def _probes_of(source: ProbedSource, kinds: Mapping[str, pa.DataType], known: pa.Schema) -> Iterator[Probe]:
     implicit = {field.name for field in source.layout.columns if is_implicit(field)} - source.layout.made
-    schema = pa.schema(
-        pa.field(
-            name,
-            pa.string() if name in texts and becomes_text(kind, pa.string()) else kind,
-            metadata=IMPLICIT if name in implicit else None,
-        )
-        for name, kind in source.offered.items()
-    )
+    schema = pa.schema(pa.field(name, kinds[name], metadata=IMPLICIT if name in implicit else None) for name in kinds)
     for probe in source.probes:
         parts = [part._replace(detail=(source.layout, part.detail)) for part in probe.parts]
         hints = {name: for_block(source.entry.block, hint) for name, hint in probe.hints.items()}
-        yield _SourceProbe(schema, parts, hints, source=source)
+        yield _SourceProbe(schema, parts, hints, source=source, known=known)
 
 
 def _bare(field: pa.Field) -> pa.Field:

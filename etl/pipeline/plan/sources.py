@@ -1,23 +1,28 @@
 """Open the entries of a spec's `sources`, and list their files as those of one source."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from etl.errors import InputError
+from etl.features.state import SourceState
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.plan.diff import FileGroup, PreviousVersion
 from etl.pipeline.plan.source_format import Entry, Sources
 from etl.pipeline.plan.tables import block_function
 from etl.sources.base import Snapshot, Source
+from etl.sources.schema import widen
 from etl.sources.selection import name_of_format
-from etl.sources.source_file import SourceFile, with_source
+from etl.sources.source_file import SourceFile, files_by_source, with_source
 from etl.sources.stored_files import Versions
 from etl.spec.load import LoadedSpec
 from etl.spec.open_source import open_source, snapshot_key
 from etl.steps.registry import steps_for
 from etl.storage.credentials import masked_options
+from etl.storage.records import schema_from_text
 
 
 def open_block(loaded: LoadedSpec, name: str, last: PreviousVersion | None, versions: Versions) -> Source:
@@ -57,8 +62,8 @@ class NamedSources(Source):
             read_at[snapshot_key(("sources", name))] = own.read_at
         _refuse_other_splits(files)
         features = self.loaded.spec.features.values()
-        labels = (name for feature in features if feature.traits.kind == "label" for name in feature.named_columns())
-        return Snapshot(Sources(entries=entries, labels=frozenset(labels)), files, skipped, listed, read_at)
+        named = (getattr(feature, "column", "") for feature in features if feature.traits.takes_files)
+        return Snapshot(Sources(entries=entries, file_columns=frozenset(named)), files, skipped, listed, read_at)
 
     def current_files(self) -> list[SourceFile]:
         return [file for source in self.opened.values() for file in source.current_files()]
@@ -87,12 +92,24 @@ def by_source(groups: Iterable[FileGroup]) -> list[FileGroup]:
     """The groups, cut so that none has files of two sources. The first part of each stands for its segments."""
     parts = []
     for group in groups:
-        files: dict[str, list[SourceFile]] = {}
-        for file in group.files:
-            files.setdefault(file.source, []).append(file)
-        first, *rest = files.values() or [[]]
+        first, *rest = files_by_source(group.files).values() or [[]]
         parts += [replace(group, files=first), *(FileGroup(own, reason=group.reason) for own in rest)]
     return parts
+
+
+def known_columns(stored: pa.Schema, kept: Sequence[SourceState]) -> pa.Schema:
+    """The last version's columns, for a build that reads the `kept` sources as it did. Numbers that were read as text
+    for another source's sake get their own type back."""
+    gives = [schema_from_text(state.gives) for state in kept if state.gives]
+
+    def known(field: pa.Field) -> pa.Field:
+        kind: pa.DataType | None = pa.null()
+        for own in (schema.field(field.name).type for schema in gives if field.name in schema.names):
+            kind = None if kind is None else widen(kind, own)
+        is_own = field.type == pa.string() and kind is not None and pa.types.is_primitive(kind)
+        return field.with_type(kind) if is_own else field
+
+    return pa.schema(map(known, stored) if gives else ())
 
 
 def _refuse_other_splits(files: list[SourceFile]) -> None:
