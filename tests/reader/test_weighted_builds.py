@@ -11,6 +11,7 @@ from etl.integrations.axolotl_config import shards_of
 from etl.torch import Loader
 from tests.audio.sounds import noise, save
 from tests.pipeline.corpora import built, write_lines
+from tests.reader.datasets import make_sources, sequences
 from tests.text.talks import write_tokenizer
 
 
@@ -81,3 +82,37 @@ def test_the_rows_of_a_pair_and_the_nulls_stay_with_their_record(tmp_path):
         assert min(n) < 9 <= n[0]
         assert (batch["completion_mask"].sum(1) - 1).tolist() == n + [count + 1 for count in n]
         assert batch.is_null("even").tolist() == [count % 2 == 1 for count in n]
+
+
+@pytest.mark.slow
+def test_lightning_reads_whole_epochs_and_resumes_under_other_weights(tmp_path):
+    import lightning
+    import torch
+
+    tables = {"a": [sequences([1, 4, 7] * 20)], "b": [sequences([2, 6] * 4, 1000)]}
+    uri, seen = make_sources(tmp_path / "data", tables, weights={"a": 1, "b": 1}, edges=[2, 5]), []
+
+    class Model(lightning.LightningModule):
+        def __init__(self, **options):
+            super().__init__()
+            self.weight, self.options = torch.nn.Parameter(torch.ones(1)), options
+
+        def train_dataloader(self):
+            return Loader(uri, batch_size=4, epoch_rows=50, **self.options)
+
+        def training_step(self, batch):
+            seen.extend((self.current_epoch, row) for row in batch["id"].tolist())
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    stop = len(Model().train_dataloader()) + 5
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "last", every_n_train_steps=stop)
+    lightning.Trainer(max_steps=stop, callbacks=[saving], **quiet | {"enable_checkpointing": True}).fit(Model())
+    before = len(seen)
+    lightning.Trainer(max_epochs=3, **quiet).fit(Model(weights={"a": 1, "b": 0}), ckpt_path=tmp_path / "last.ckpt")
+    assert Counter(epoch for epoch, _ in seen) == {0: 50, 1: 50, 2: 50}
+    assert max(row for _, row in seen[before:]) < 1000
+    assert sorted([row for _, row in seen if row < 1000][:60]) == [*range(60)]

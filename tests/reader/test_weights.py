@@ -51,6 +51,13 @@ def test_every_rank_gets_a_mix_that_is_spread_over_its_batch(uri):
         assert {tuple(by_source(ids([batch])[half : half + 4])[1] for half in (0, 4)) for batch in reader} == {(1, 1)}
 
 
+def test_the_order_that_saved_states_depend_on_stays(uri):
+    assert [ids(islice(reader, 2)) for reader in job(uri, 2, batch_size=2, seed=1)] == [
+        [83, 1004, 81, 82],
+        [18, 44, 75, 1003],
+    ]
+
+
 def test_a_tiny_weight_gets_its_rows_over_the_epochs(uri):
     batches = Batches(uri, batch_size=50, weights={"web": 499, "books": 1})
     assert sum(by_source(ids(batches))[1] for _ in range(10)) == 2
