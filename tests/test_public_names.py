@@ -18,6 +18,7 @@ NAMES = {
     "etl.flows.build": "build_dataset",
     "etl.flows.clean": "clean_dataset",
     "etl.graph.skipgram": "SkipGram",
+    "etl.graph.triples": "NegativeTriples",
     "etl.options": "OptionError",
     "etl.pipeline.budget": "available_cores",
     "etl.progress": "LineProgress",

@@ -19,6 +19,7 @@ from etl.scaffold.speech import audio_column, draft_speech, speaker_split
 from etl.scaffold.speech_models import is_speech_model
 from etl.scaffold.text import draft_text
 from etl.scaffold.trial import filter_missing, record_trial, try_feature
+from etl.scaffold.triples import draft_triples, triple_columns
 
 _SPLIT_ROWS, _TEXT_ROWS = 100, 300
 _FRACTIONS = {"train": 0.9, "validation": 0.1}
@@ -86,6 +87,8 @@ class _Drafter:
                 self._leave_out(rest, [*used, str(target)], "the model does not take it")
             else:
                 self._table(others)
+        elif target is None and not (joins and joins.links) and (triple := triple_columns(list(rest))):
+            draft_triples(draft, self._sample, triple)
         elif layout := self._layout(guesses):
             used, target = draft_text(draft, self._sample, layout, self._wanted), layout.label
             label_name = "labels" if layout.kind in ("pair", "classes") else None

@@ -11,6 +11,7 @@ from etl.scaffold.links import Link, WouldLeak, links_to
 from etl.scaffold.profile import Profile
 from etl.scaffold.sample import FLAT, FOR_KEYS, Sample, by_split, choose_files, lists_clips, other_files, with_rows
 from etl.scaffold.tables import TableFiles, alike, find_tables, table_paths
+from etl.scaffold.triples import triple_files
 from etl.sources.listing import SourceFile
 from etl.sources.media.clips import is_audio
 from etl.spec.split import TRAIN
@@ -23,6 +24,8 @@ def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple
     if images := read_images(path, files):
         return images, None
     one = choose_files(path, files)
+    if one.format in ("csv", "text", "edges") and target is None and (triples := triple_files(path, files)):
+        return with_rows(triples), None
     tables = find_tables(files) if _may_hold_tables(one, files) else []
     # A copy of a table in another format is no second table.
     tables = [table for n, table in enumerate(tables) if not any(alike(table, other) for other in tables[:n])]

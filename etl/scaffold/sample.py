@@ -72,10 +72,10 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if len(items) <= count else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
 
 
-def format_named(name: str) -> Format:
+def format_named(name: str, **options: Any) -> Format:
     kind = FORMATS.get(name)
     assert kind is not None
-    return kind()
+    return kind(**options)
 
 
 def kind_of(file: SourceFile) -> str:
@@ -87,7 +87,7 @@ def kind_of(file: SourceFile) -> str:
 
 def with_rows(chosen: Sample, extent: Extent = FOR_COLUMNS) -> Sample:
     """Read rows of the files that were chosen."""
-    source = format_named(chosen.format).model_copy(update=chosen.options)
+    source = format_named(chosen.format, **chosen.options)
     whole = [path for paths in chosen.paths.values() for path in paths]
     by_path = {} if whole[1:] else {path: [file.uri for file in chosen.files] for path in whole}
     files = select_files(Listing(chosen.files, by_path=by_path), source, chosen.format, {}).files
