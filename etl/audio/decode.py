@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from typing import BinaryIO
 
 import numpy as np
 
-from etl.audio.decoders import TRUNCATED, Unsupported, ffmpeg_blocks, soundfile_blocks
-from etl.audio.headers import has_several_ogg_streams, id3_bytes, is_truncated
+from etl.audio.decoders import Unsupported, ffmpeg_frames, soundfile_blocks
+from etl.audio.headers import has_several_ogg_streams, id3_bytes, is_shortened, is_truncated
+from etl.audio.playhead import Playhead
 from etl.audio.request import (
     BLOCK_VALUES,
+    TRUNCATED,
     BadAudio,
     Block,
     ChannelsCancel,
@@ -24,16 +27,18 @@ from etl.errors import require
 _CANCELLED_ENERGY = 0.1
 
 
-def decode(file: BinaryIO, wanted: DecodeRequest) -> np.ndarray:
+def decode(file: BinaryIO, wanted: DecodeRequest, playhead: Playhead | None = None) -> np.ndarray:
     """Decode the wanted samples: int16 if the file's samples need no change, otherwise float32.
 
+    The segments of one file may share a `playhead`, which their caller closes.
     Raises BadAudio, TooLong and ChannelsCancel.
     """
     file.seek(0)
     if not (head := file.read(4)):
         raise BadAudio("empty audio", "the file has 0 bytes")
     start = id3_bytes(file) if head.startswith(b"ID3") else 0
-    samples = _decode_any(file, start, wanted)
+    with ExitStack() as stack:
+        samples = _decode_any(file, start, wanted, playhead or stack.enter_context(closing(Playhead())))
     # A segment that a truncated file still holds in full is good.
     reached_end = wanted.duration_s is None or len(samples) + 1 < wanted.duration_s * wanted.rate
     if reached_end and not wanted.legacy and is_truncated(file, start):
@@ -50,20 +55,25 @@ def from_samples(frames: np.ndarray, rate: int, wanted: DecodeRequest) -> np.nda
     return _check_duration(_collect(blocks, wanted), wanted)
 
 
-def _decode_any(file: BinaryIO, start: int, wanted: DecodeRequest) -> np.ndarray:
+def _decode_any(file: BinaryIO, start: int, wanted: DecodeRequest, playhead: Playhead) -> np.ndarray:
     file.seek(start)
     magic = file.read(4)
+    if magic == b"NIST" and not wanted.legacy and is_shortened(file, start):
+        # Imported on use, since it loads numba.
+        from etl.audio.shorten import shorten_frames
+
+        return _collect(playhead.blocks(shorten_frames, file, start, wanted), wanted)
     if magic == b"OggS" and not wanted.legacy and has_several_ogg_streams(file, start):
         # libsndfile stops after the first stream.
-        return _collect(ffmpeg_blocks(file, start, wanted), wanted)
+        return _collect(playhead.blocks(ffmpeg_frames, file, start, wanted), wanted)
     # libsndfile guesses the length of an MP3 from its first frames, and never reads past its guess.
     if not magic.startswith(b"\xff") and (not start or magic in (b"RIFF", b"RIFX", b"RF64", b"FORM", b".snd", b"NIST")):
         try:
             return _collect(soundfile_blocks(file, start, wanted), wanted)
         except Unsupported:
-            return _collect(ffmpeg_blocks(file, start, wanted), wanted)
+            return _collect(playhead.blocks(ffmpeg_frames, file, start, wanted), wanted)
     # FFmpeg knows the tags of MP3, AAC and FLAC, and finds the encoder's delay in them.
-    return _collect(ffmpeg_blocks(file, 0, wanted), wanted)
+    return _collect(playhead.blocks(ffmpeg_frames, file, 0, wanted), wanted)
 
 
 def _check_duration(samples: np.ndarray, wanted: DecodeRequest) -> np.ndarray:

@@ -1,15 +1,16 @@
 """Read a segment of an audio file in blocks, with libsndfile or with FFmpeg."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from etl.audio.request import BLOCK_VALUES, BadAudio, Block, DecodeRequest, check_rate
+from etl.audio.playhead import FileView, Frames
+from etl.audio.request import BLOCK_VALUES, LEAD_S, TRUNCATED, BadAudio, Block, DecodeRequest, check_rate
 from etl.errors import require
 
-TRUNCATED = "truncated audio", "the file is cut off before the end that it declares"
 # FFmpeg also reads playlists, which would make it open other files and addresses.
 _CONTAINERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,shn,tta,"
@@ -17,28 +18,14 @@ _CONTAINERS = (
 )
 # Containers that declare a duration, and the seconds by which a codec's delay can leave a whole track short of it.
 _DURATION_SLACK_S = {"flac": 0.001, "wv": 0.001, "tta": 0.001, "ape": 0.001, "caf": 0.25, "mov": 0.25, "matroska": 0.25}
-# Decoders need some of what comes before a sample. Opus, which needs the most, has long settled after this.
-_LEAD_S = 1.0
+# FFmpeg seeks in an MP3 by reading all that comes before, so a segment this near is decoded on from the last.
+_MP3_REACH_S = 120.0
 # An Ogg page has up to 255 packets, and a Vorbis packet up to 4,096 frames.
 _OGG_PAGE_FRAMES = 255 * 4096
 
 
 class Unsupported(Exception):
     """libsndfile could not read the file. FFmpeg may."""
-
-
-class _FileView:
-    """A file from `start` on, without the name by which a decoder would guess its format."""
-
-    def __init__(self, file: BinaryIO, start: int) -> None:
-        self.read, self._file, self._start = file.read, file, start
-        file.seek(start)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset if whence else offset + self._start, whence) - self._start
-
-    def tell(self) -> int:
-        return self._file.tell() - self._start
 
 
 @cache
@@ -63,7 +50,7 @@ def soundfile_blocks(file: BinaryIO, start: int, wanted: DecodeRequest) -> Itera
     source = getattr(file, "name", file)
     # These suffixes make libsndfile take anything at all for audio without a header.
     if start or (isinstance(source, str) and source.lower().endswith((".raw", ".au", ".snd", ".vox", ".gsm", ".mp3"))):
-        source = _FileView(file, start)
+        source = FileView(file, start)
     try:
         with _sound_file()(source) as reader:
             if not reader.frames or reader.format == "MP3":
@@ -94,7 +81,7 @@ def _seek(reader: Any, frame: int, wanted: DecodeRequest) -> None:
     position = frame
     if reader.format == "OGG" and not wanted.legacy:
         # libsndfile misplaces a seek into the last page of Vorbis, and gives Opus too little time to settle.
-        settled = frame - round(_LEAD_S * reader.samplerate)
+        settled = frame - round(LEAD_S * reader.samplerate)
         position = max(0, min(frame, reader.frames - _OGG_PAGE_FRAMES) if reader.subtype == "VORBIS" else settled)
     elif not (reader.can_seek() or wanted.legacy):
         position = 0
@@ -105,27 +92,29 @@ def _seek(reader: Any, frame: int, wanted: DecodeRequest) -> None:
         reader.read(min(step, frame - skipped), "float32")
 
 
-def ffmpeg_blocks(file: BinaryIO, start: int, wanted: DecodeRequest) -> Iterator[Block]:
-    """The wanted segment of the first audio track, whose container starts at byte `start`. Raises BadAudio."""
+def ffmpeg_frames(file: FileView, wanted: DecodeRequest) -> Generator[Frames, None, None]:
+    """The first audio track, from before the wanted segment to its end. Raises BadAudio."""
     av = require("av", "audio")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
     try:
-        with av.open(_FileView(file, start), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise BadAudio("undecodable audio", "it has no audio track that can be decoded")
-            yield from _track_blocks(container, container.streams.audio[0], wanted)
+            yield from _track_frames(container, container.streams.audio[0], wanted)
     except av.FFmpegError as error:
         raise BadAudio("undecodable audio", f"neither libsndfile nor FFmpeg reads it ({error.strerror})") from None
 
 
-def _track_blocks(container: Any, track: Any, wanted: DecodeRequest) -> Iterator[Block]:
+def _track_frames(container: Any, track: Any, wanted: DecodeRequest) -> Iterator[Frames]:
     origin = track.start_time or 0
     # Where the next frame starts. After a seek, only the frame's time stamp tells.
     position_s: float | None = 0.0
     # Matroska's time stamps are whole milliseconds, which cannot place a sample. In Ogg they are wrong after a seek.
     exact_stamps = track.time_base and 1 / track.time_base >= track.sample_rate
-    if wanted.offset_s > 2 * _LEAD_S and exact_stamps and (container.format.name != "ogg" or wanted.legacy):
-        container.seek(origin + int((wanted.offset_s - _LEAD_S) / track.time_base), stream=track)
+    seeks = exact_stamps and (container.format.name != "ogg" or wanted.legacy)
+    reach_s = (_MP3_REACH_S if container.format.name == "mp3" else -math.inf) if seeks else math.inf
+    if wanted.offset_s > 2 * LEAD_S and seeks:
+        container.seek(origin + int((wanted.offset_s - LEAD_S) / track.time_base), stream=track)
         position_s = None
     frame = None
     for frame in container.decode(track):
@@ -133,13 +122,8 @@ def _track_blocks(container: Any, track: Any, wanted: DecodeRequest) -> Iterator
         check_rate(rate)
         if position_s is None:
             position_s = float(((frame.pts or 0) - origin) * track.time_base)
-        first, count = wanted.frames(rate)
-        at = round(position_s * rate)
-        if first - frame.samples < at < first + count:
-            yield _float_frames(frame)[max(0, first - at) : int(min(frame.samples, first + count - at))], rate
-        if at + frame.samples >= first + count:
-            return
-        position_s = (at + frame.samples) / rate
+        yield Frames(position_s, rate, frame.samples, _float_frames, frame, reach_s)
+        position_s = (round(position_s * rate) + frame.samples) / rate
     if frame is not None and frame.time is not None and not wanted.legacy:
         slack_s = _DURATION_SLACK_S.get(container.format.name.partition(",")[0])
         if slack_s and frame.time + frame.samples / frame.sample_rate + slack_s < _declared_s(container, track):

@@ -36,6 +36,11 @@ def has_several_ogg_streams(file: BinaryIO, start: int) -> bool:
     return len(serial) == 4 and serial != _read(file, start + 14, 4)
 
 
+def is_shortened(file: BinaryIO, start: int) -> bool:
+    """Whether the samples of a SPHERE file are compressed with Shorten."""
+    return b"embedded-shorten" in _read(file, start, 1024)
+
+
 def _declared_bytes(file: BinaryIO, start: int, head: bytes) -> int:
     magic = head[:4]
     if magic in (b"RIFF", b"RIFX", b"FORM"):

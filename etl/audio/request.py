@@ -11,6 +11,9 @@ _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 # Frames by channels, and their rate.
 Block = tuple[np.ndarray, int]
 BLOCK_VALUES = 1 << 18
+# Decoders need some of what comes before a sample. Opus, which needs the most, has long settled after this.
+LEAD_S = 1.0
+TRUNCATED = "truncated audio", "the file is cut off before the end that it declares"
 
 
 class BadAudio(Exception):

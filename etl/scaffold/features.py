@@ -40,6 +40,7 @@ def draft_features(draft: Draft, sample: Sample, wanted: Wanted, joins: Joins | 
             raise InputError("--target names a column, and this looks like a graph's list of edges.")
         walks = {"length": 80, "per_node": 10, "p": 1, "q": 1, "directed": False}
         draft.source["walks"] = walks, "guess: the graph is undirected. The rest is node2vec's usual setting"
+        sample.remarks.append("To test link prediction, give `source` a `holdout: {validation: 0.05, test: 0.1}`.")
         draft.add("walk", {"type": "walk"}, "two ids a line are a list of edges")
     else:
         columns = {name: sample.rows[name].combine_chunks() for name in sample.rows.column_names}
@@ -87,7 +88,7 @@ class _Drafter:
                 self._leave_out(rest, [*used, str(target)], "the model does not take it")
             else:
                 self._table(others)
-        elif target is None and not (joins and joins.links) and (triple := triple_columns(list(rest))):
+        elif target is None and not (joins and joins.links) and (triple := triple_columns(self._sample.rows.schema)):
             draft_triples(draft, self._sample, triple)
         elif layout := self._layout(guesses):
             used, target = draft_text(draft, self._sample, layout, self._wanted), layout.label

@@ -69,9 +69,9 @@ def draft_speech(draft: Draft, sample: Sample, audio: str, columns: dict[str, pa
 
 
 def speaker_split(columns: dict[str, pa.Array], fractions: dict[str, float]) -> dict[str, tuple[Any, str]]:
-    """The spec's keys for a split by speaker. There are none unless the rows name at least two speakers."""
-    for name, values in columns.items():
-        if not _SPEAKER.fullmatch(name) or pa.types.is_nested(values.type) or 2 * values.null_count > len(values):
+    """The spec's keys for a split by speaker. With fewer than two it is by recording, and otherwise there is none."""
+    for name in [*filter(_SPEAKER.fullmatch, columns), *{"recording"}.intersection(columns)]:
+        if pa.types.is_nested((values := columns[name]).type) or 2 * values.null_count > len(values):
             continue
         speakers, rows = np.unique(value_hashes(values), return_counts=True)
         if len(speakers) < 2:
@@ -85,7 +85,7 @@ def speaker_split(columns: dict[str, pa.Array], fractions: dict[str, float]) -> 
             share = rows[split_draws(speakers, seed) >= train].sum() / len(values)
             misses.append(max(abs(np.log2(share / (1 - train))), 0.5) if 0 < share < 1 else np.inf)
         if seed := int(np.argmin(misses)):
-            keys["seed"] = seed, f"With {len(speakers):,} speakers, this seed comes near the fractions"
+            keys["seed"] = seed, f"With {len(speakers):,} values of `{name}`, this seed comes near the fractions"
         return keys
     return {}
 

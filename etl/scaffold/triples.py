@@ -3,8 +3,10 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from itertools import islice, permutations
+from itertools import islice
 from typing import Any
+
+import pyarrow as pa
 
 from etl.errors import InputError
 from etl.scaffold.draft import Draft, quoted
@@ -19,19 +21,24 @@ _ROLES = {
     "tail": r"t|o|tail|obj(ect)?|target|dst|to|(e|entity|node)2",
 }
 _TEXT_KINDS = ("", "txt", "tsv", "csv", "tab", "triples", "del")
-_LINES, _FILES = 20_000, 8
+_LINES, _FILES, _MAX_COLUMNS = 20_000, 8, 6
 _DELIMITERS = {"tab": "\t", ";": ";", ",": ",", "whitespace": None}
 # A weight, a sign, a time or NetworkX's attributes.
 _NO_NAME = re.compile(r"[-+.,:\d\seETZ]*|\{.*")
 
 
-def triple_columns(names: Sequence[str]) -> tuple[str, ...] | None:
-    """The head, the relation and the tail, if those are the only columns and are named so."""
-    for order in permutations(names) if len(names) == 3 else ():
-        words = (re.sub(r"(?<=.)(id|name|label|entity)$", "", re.sub(r"[\W_]", "", name.lower())) for name in order)
-        if all(map(re.fullmatch, _ROLES.values(), words)):
-            return order
-    return None
+def triple_columns(schema: pa.Schema) -> list[str] | None:
+    """The head, the relation and the tail, by their names. A label or many other columns make it a table."""
+    if len(schema) > _MAX_COLUMNS or "label" in schema.names:
+        return None
+    words = {
+        field.name: re.sub(r"(?<=.)(id|name|label|entity)$", "", re.sub(r"[\W_]", "", field.name.lower()))
+        for field in schema
+        if not (pa.types.is_floating(field.type) or pa.types.is_nested(field.type))
+    }
+    names = {name: word for name, word in words.items() if len(word) > 1 or len(schema) == 3}
+    found = [name for role in _ROLES.values() for name in [n for n in names if re.fullmatch(role, names[n])][:1]]
+    return found if len(found) == 3 else None
 
 
 def triple_files(path: str, files: list[SourceFile]) -> Sample | None:
@@ -68,6 +75,8 @@ def draft_triples(draft: Draft, sample: Sample, columns: Sequence[str]) -> None:
     draft.add("head", entities | {"column": head}, "an entity has one id, whether it is a head or a tail")
     draft.add("relation", {"type": "category", "column": relation}, "the kind of link")
     draft.add("tail", entities | {"column": tail}, "the same entities. `NegativeTriples` draws negatives in training")
+    others = (name for name in sample.rows.column_names if name not in columns)
+    draft.left_out |= dict.fromkeys(others, "no part of a triple")
     if sample.format == "csv" and "missing" not in draft.source:
         draft.source["missing"] = [], "`NA` and `null` may be names"
     draft.add_filter(" and ".join(f"{quoted(name)} is not null" for name in columns), "A triple needs all its parts")

@@ -20,6 +20,8 @@ FORMATS: Registry[Format] = Registry(
         "librispeech": "etl.sources.media.corpora:LibriSpeech",
         "ljspeech": "etl.sources.media.corpora:LJSpeech",
         "common_voice": "etl.sources.media.corpora:CommonVoice",
+        "lhotse": "etl.sources.media.lhotse:Lhotse",
+        "subtitles": "etl.sources.media.subtitles:Subtitles",
         "clips": "etl.sources.media.clips:Clips",
         "images": "etl.sources.media.images:Images",
         "webdataset": "etl.sources.media.webdataset:WebDataset",

@@ -32,6 +32,8 @@ class Link:
     head: bytes = field(default=b"", repr=False)
     read: Callable[[int, int], bytes] | None = field(default=None, repr=False)
     """Fetches a range. None for a local file."""
+    ranges: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=2), repr=False, compare=False)
+    """The last ranges that were fetched, by their starts. The next segment of a recording is likely to be in them."""
 
     def __str__(self) -> str:
         return without_secrets(self.uri)
@@ -142,7 +144,6 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, link: Link) -> None:
         self._link, self._position = link, 0
-        self._start, self._data = 0, link.head
         self._failure: EtlError | None = None
 
     def readable(self) -> bool:
@@ -158,8 +159,10 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         out, done = memoryview(buffer).cast("B"), 0
         while done < len(out) and self._position < self._link.size_bytes and self._failure is None:
-            start, data = (0, self._link.head) if self._position < len(self._link.head) else (self._start, self._data)
-            if not start <= self._position < start + len(data):
+            for start, data in ((0, self._link.head), *self._link.ranges):
+                if start <= self._position < start + len(data):
+                    break
+            else:
                 self._fetch()
                 continue
             chunk = memoryview(data)[self._position - start :][: len(out) - done]
@@ -179,9 +182,10 @@ class _RemoteFile(io.RawIOBase):
         end = min(link.size_bytes, self._position + _RANGE_BYTES)
         try:
             assert link.read is not None
-            self._start, self._data = self._position, link.read(self._position, end)
-            if len(self._data) != end - self._position:
+            data = link.read(self._position, end)
+            if len(data) != end - self._position:
                 raise StoreError(f"{link}: the file changed while it was read, or its server ignores ranges.")
+            link.ranges.append((self._position, data))
         except FileNotFoundError:
             self._failure = StoreError(f"{link}: the file was removed while it was read.")
         except EtlError as error:

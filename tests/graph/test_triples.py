@@ -48,7 +48,11 @@ LAYOUTS = {
     "ids": (NUMBERED, "{}.del", lines),
     "relation last": (WORDNET, "{}.txt", lambda rows: lines([(h, t, r) for h, r, t in rows], " ")),
     "openke": (NUMBERED, "{}2id.txt", lambda rows: f"{len(rows)}\n" + lines([(h, t, r) for h, r, t in rows], " ")),
-    "header": (WORDS, "kg_{}.tsv", lambda rows: lines([("Subject", "Predicate", "Object"), *rows])),
+    "header": (
+        WORDS,
+        "kg_{}.tsv",
+        lambda rows: lines([("Subject", "Predicate", "Object", "score"), *((*r, "1") for r in rows)]),
+    ),
 }
 
 

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from etl.audio.decode import decode, from_samples
+from etl.audio.playhead import Playhead
 from etl.audio.request import BadAudio, DecodeRequest, TooLong, rounding_s
 from etl.features.lists import is_list
 from etl.storage.arrays import to_numpy
@@ -32,6 +33,8 @@ class Clip:
     duration_s: float | None = None
     channel: Any = None
     """The row's channel, as the source gives it."""
+    playhead: Playhead | None = None
+    """Shared by consecutive rows that name one file."""
 
     def samples(self, wanted: DecodeRequest) -> np.ndarray:
         """Decode the row's time range and channel. Raises BadAudio, TooLong and ChannelsCancel."""
@@ -55,7 +58,7 @@ class Clip:
         except OSError as error:
             raise BadAudio("missing audio", str(error.strerror).lower()) from None
         with file:
-            return decode(file, wanted)
+            return decode(file, wanted, None if wanted.legacy else self.playhead)
 
     def already_cut(self, wanted: DecodeRequest) -> np.ndarray | None:
         """Return all samples if they are already the segment: they last its duration, with no room for its offset."""
@@ -115,8 +118,13 @@ def clips_of(
     uris = (links.locate(row, path, prefix) if path and inline[row] is None else None for row, path in enumerate(paths))
     starts, lengths = (nothing if times is None else _seconds(times) for times in (offsets, durations))
     selected = nothing if channels is None else [value if value == value else None for value in channels.to_pylist()]
-    for row, link in enumerate(links.follow(uris)):
-        yield Clip(str(link or paths[row] or ""), link or inline[row], starts[row], lengths[row], selected[row])
+    with closing(Playhead()) as playhead:
+        previous = None
+        for row, link in enumerate(links.follow(uris)):
+            if link != previous:
+                playhead.close()
+            place, previous = str(link or paths[row] or ""), link
+            yield Clip(place, link or inline[row], starts[row], lengths[row], selected[row], link and playhead)
 
 
 def _inline(fields: dict[str, pa.Array], row: int) -> pa.Buffer | tuple[pa.Array, int] | None:

@@ -23,6 +23,8 @@ from etl.storage.filesystems import Options
 AUDIO_SUFFIXES = frozenset(
     "aac aif aifc aiff amr au caf flac m4a mka mp3 mp4 oga ogg opus sph w64 wav wave webm wma wv".split()  # noqa: SIM905
 )
+# Of 16-bit samples at 16 kHz. The work of a row follows its clip's length, and not the few bytes that name the clip.
+DECODED_BYTES_A_SECOND = 32_000
 
 _COLUMNS = ("audio", "id", "folder", "name")
 _TRANSCRIPT_SUFFIXES = (".txt", ".lab")

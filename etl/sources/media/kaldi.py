@@ -14,6 +14,7 @@ from etl.sources.base import Part, Probe, Request
 from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile
 from etl.sources.listing import SourceFile
+from etl.sources.media.commands import REMEDY, decoded_file
 from etl.sources.media.corpora import Parsed, Utterance, Utterances, files_named, key_and_rest
 from etl.storage.filesystems import Options
 
@@ -27,7 +28,7 @@ _SEARCHED_BYTES = 256 << 10
 
 class Kaldi(Utterances):
     """The columns are `audio`, `id`, `text` and `speaker`, with segments also `recording`, `offset` and `duration`,
-    and `channel_selector` where the tables name channels."""
+    and `channel_selector` where the tables or `sph2pipe` name channels."""
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -64,12 +65,18 @@ class Kaldi(Utterances):
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         probe = super().probe(file, part_bytes, storage_options)
         tables = _sidecars(file)
-        if _CHANNELS in tables or ("wav.scp" in tables and self._has_fifth_field(TextFile(file, storage_options))):
+        if _CHANNELS in tables or any(self._names_channels(table, storage_options) for table in (file, *file.sidecars)):
             return probe
         return replace(probe, schema=probe.schema.remove(probe.schema.get_field_index("channel_selector")))
 
-    def _has_fifth_field(self, segments: TextFile) -> bool:
-        return any(len(line.text.split()) == 5 for line in decoded_lines(segments, self.find_encoding(segments).name))
+    def _names_channels(self, table: SourceFile, options: Options) -> bool:
+        if (name := posixpath.basename(table.uri)) not in ("segments", "wav.scp"):
+            return False
+        text = TextFile(table, options)
+        lines = (line.text for line in decoded_lines(text, self.find_encoding(text).name))
+        if name == "segments":
+            return any(len(line.split()) == 5 for line in lines)
+        return any("sph2pipe" in line and re.search(r"\s-c", line) for line in lines)
 
     def utterance(self, file: SourceFile, line: Line) -> Parsed:
         if file.uri.endswith("/segments"):
@@ -114,8 +121,14 @@ def _checked(line: Line, row: Utterance) -> Parsed:
     if not path:
         return bad_line(line, "missing audio", "wav.scp has no file for it")
     if path.endswith("|") or path.startswith("|") or path == "-":
-        remedy = "commands are never run. Name the file itself: it is decoded and resampled here"
-        return bad_line(line._replace(text=path), "shell command", remedy)
+        if (decoded := decoded_file(path)) is None:
+            return bad_line(line._replace(text=path), "shell command", REMEDY)
+        row["audio"] = decoded.path
+        if decoded.side:
+            # The other tables number the channels of the command's output.
+            if row.get("channel_selector") not in (None, "0"):
+                return bad_line(line, "bad channel", f"`{path}` gives one channel, which is number 0")
+            row["channel_selector"] = decoded.side
     if re.search(r"\.ark:\d+(\[.*\])?$", path):
         return bad_line(line._replace(text=path), "Kaldi archive", "only audio files are read")
     if "file_and_side" in row and not row.get("channel_selector"):

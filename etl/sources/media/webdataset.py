@@ -28,6 +28,7 @@ from etl.sources.range_file import RangeFile
 from etl.storage.filesystems import Options
 
 LARGEST_MEMBER_BYTES = 256 << 20
+TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 _SAMPLE_RECORDS = 64
 _LONE_MEMBERS_SEARCHED = 10_000
@@ -164,7 +165,7 @@ def _group_members(file: SourceFile, options: Options, wanted: frozenset[str]) -
     """Group consecutive members with one key into samples. Unwanted binary members are left empty."""
     sample = None
     try:
-        with _open(file, options) as archive:
+        with open_tar(file, options) as archive:
             while (member := archive.next()) is not None:
                 # tarfile keeps every header that it has read.
                 archive.members.clear()  # type: ignore[attr-defined]
@@ -182,14 +183,14 @@ def _group_members(file: SourceFile, options: Options, wanted: frozenset[str]) -
                     sample = _Sample(sample.position + 1 if sample else 1, match[1])
                 if problem := _add_member(sample, archive, member, match[2].lower(), wanted):
                     sample.bad = BadRecord(sample.position, problem[0], f"{member.name}: {problem[1]}")
-    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+    except TAR_ERRORS as error:
         place = f", after sample {sample.position}" if sample else ""
         raise InputError(f"{file}{place}: not a tar file, or damaged or cut off ({error}).") from None
     if sample is not None:
         yield sample
 
 
-def _open(file: SourceFile, options: Options) -> tarfile.TarFile:
+def open_tar(file: SourceFile, options: Options) -> tarfile.TarFile:
     stream = io.BufferedReader(RangeFile(file, options, read_ahead=True), 64 << 10)
     head = stream.peek(512)
     for magic, decompressor in _DECOMPRESSORS.items():
