@@ -84,7 +84,7 @@ def test_whole_cuts_splits_and_a_later_build(tmp_path, lhotse, corpus):
     options = ({"path": str(folder), "record": "cut"}, tmp_path / "out", AUDIO, ("id", "text"))
     first = built(*options)
     lhotse.CutSet([bare]).to_file(folder / "cuts_train-other.jsonl")
-    etl.plan(spec_of(*options))
+    assert etl.plan(spec_of(*options)).files_to_read == 1
     later = built(*options)
     assert later.manifest.segments[0].shards == first.manifest.segments[0].shards
     rows = rows_of(later, "id") | rows_of(later, "id", "validation")

@@ -6,7 +6,7 @@ import etl
 from etl.sources.base import Request
 from etl.sources.listing import list_files
 from etl.sources.media.subtitles import Subtitles
-from tests.audio.sounds import RATE, built, noise, rejections, rows_of, same, save, spec_of
+from tests.audio.sounds import RATE, built, noise, rejections, rows_of, same, save, spec_of, write_lines
 
 SRT = """1
 00:00:00,500 --> 00:00:01,250
@@ -133,6 +133,8 @@ def test_init_plan_and_later_builds(tmp_path):
     talk, other = save(raw / "talk.v2.wav", noise(4)), save(raw / "more/other.flac", noise(4, 1))
     (raw / "talk.v2.srt").write_text(SRT)
     (raw / "talk.v2.vtt").write_text(VTT)
+    (raw / "talk.v2.jpg").write_bytes(b"a thumbnail")
+    (raw / "talk.v2.info.json").write_text("{}")
     drafted = etl.init(raw, tmp_path / "spec.yaml")
     assert (drafted.format, list(drafted.features)) == ("subtitles", ["audio", "transcript"])
     assert etl.build(drafted.spec).accounts.kept == 4
@@ -141,7 +143,7 @@ def test_init_plan_and_later_builds(tmp_path):
     first = built(raw, tmp_path / "out", *options)
     assert [row["speaker"] for _, row in sorted(rows_of(first, "id").items())] == ["Ann", None, None, None]
     (raw / "more/other.en.srt").write_text(SRT + "\n5\n00:00:03,900 --> 00:00:09,000\npast the end\n")
-    assert etl.plan(spec_of(raw, tmp_path / "out", *options)).files
+    assert etl.plan(spec_of(raw, tmp_path / "out", *options)).files_to_read == 1
     later = built(raw, tmp_path / "out", *options, max_rejected=1)
     assert later.manifest.segments[0].shards == first.manifest.segments[0].shards
     assert [(row["row"], row["reason"]) for row in rejections(later)] == [(19, "segment past the end")]
@@ -152,6 +154,28 @@ def test_init_plan_and_later_builds(tmp_path):
             row = found[f"{name}-{round(start * 1000):08}-{round((start + length) * 1000):08}"]
             assert row["text"] == text
             assert same(row["audio"], samples[round(start * RATE) :][: round(length * RATE)])
+
+
+def test_subtitles_lhotse_and_kaldi_in_one_dataset(tmp_path):
+    samples = {name: save(tmp_path / name / "talk.flac", noise(4, n)) for n, name in enumerate(("srt", "cuts", "scp"))}
+    (tmp_path / "srt/talk.srt").write_text(SRT)
+    (tmp_path / "scp/wav.scp").write_text("scp flac -cds talk.flac |\n")
+    (tmp_path / "scp/text").write_text("scp all\n")
+    recording = {"id": "talk", "sources": [{"type": "file", "channels": [0], "source": "talk.flac"}], "duration": 4}
+    write_lines(tmp_path / "cuts/recordings.jsonl", [recording])
+    supervision = {"id": "cuts", "recording_id": "talk", "start": 1, "duration": 2, "text": "some"}
+    write_lines(tmp_path / "cuts/supervisions.jsonl", [supervision])
+    spec = spec_of("", tmp_path / "out", {"column": "audio"}, ("id", "text"))
+    del spec["source"]
+    etl.build(spec | {"sources": {name: {"path": str(tmp_path / name)} for name in samples}})
+    rows = rows_of(etl.Dataset(tmp_path / "out"), "id")
+    wanted = {
+        "scp": samples["scp"],
+        "cuts": samples["cuts"][RATE:-RATE],
+        "talk-00002500-00003000": samples["srt"][40_000:48_000],
+    }
+    assert len(rows) == 6
+    assert all(same(rows[name]["audio"], own) for name, own in wanted.items())
 
 
 def test_several_languages_need_a_choice_and_clips_stay_clips(tmp_path):

@@ -72,15 +72,15 @@ def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, 
     check(tight, edges, **rules)
 
 
-@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("weighted", "holdout"), [(False, None), (True, None), (True, {"test": 0.5})])
 @pytest.mark.slow
-def test_the_set_up_keeps_to_a_tasks_memory(tmp_path, weighted):
+def test_the_set_up_keeps_to_a_tasks_memory(tmp_path, weighted, holdout):
     ends = np.random.default_rng(0).integers(150_000, size=(250_000, 2 + weighted)) + 1
     path = write_edges(tmp_path / "edges.txt", ends.tolist())
-    SetUpGraph(write_edges(tmp_path / "warm.txt", ends[:9].tolist()), walks={"q": 2})
+    SetUpGraph(write_edges(tmp_path / "warm.txt", (ends[:99] % 20 + 1).tolist()), walks={"q": 2}, holdout=holdout)
     tracemalloc.start()
     try:
-        graph = SetUpGraph(path, task_bytes=16 << 20, part_bytes=1 << 30, walks={"q": 2})
+        graph = SetUpGraph(path, task_bytes=16 << 20, part_bytes=1 << 30, walks={"q": 2}, holdout=holdout)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

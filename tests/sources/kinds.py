@@ -57,6 +57,15 @@ def add_json(folder, rows):
     return {"path": str(folder)}
 
 
+def add_lhotse(folder, rows):
+    """A table's columns are the custom fields of cuts."""
+    recording = {"id": "r", "sources": [{"type": "file", "channels": [0], "source": "r.wav"}]}
+    cut = {"id": "c", "start": 0, "duration": 1, "channel": 0, "supervisions": [], "recording": recording}
+    lines = (json.dumps(cut | {"custom": row}) + "\n" for row in rows.to_pylist())
+    next_file(folder, "cuts.jsonl").write_text("".join(lines))
+    return {"path": str(folder), "format": "lhotse"}
+
+
 def add_images(folder, rows):
     """Class folders hold no table, but one may lie beside them."""
     part = next_file(folder, "images")
@@ -124,6 +133,7 @@ KINDS = [
     pytest.param(Kind(add_arrow), id="arrow"),
     pytest.param(Kind(add_csv, lacks=("price", "blob", "items", "place")), id="csv"),
     pytest.param(Kind(add_json, lacks=("price", "blob", "day", "at", "instant", "place")), id="json"),
+    pytest.param(Kind(add_lhotse, lacks=("price", "blob", "day", "at", "instant", "items", "place")), id="lhotse"),
     pytest.param(Kind(add_images), id="images"),
     pytest.param(
         Kind(add_excel, lacks=("whole", "price", "at", "instant", "blob", "items", "place")),

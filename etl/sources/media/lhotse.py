@@ -112,7 +112,7 @@ class Lhotse(Corpus):
         schema = pa.schema(_COLUMNS | found | ({"audio": pa.binary()} if lhotse_files.is_shar(file) else {}))
         step = max(1, len(parts) if lhotse_files.is_shar(file) else -(-len(parts) // _MAX_PARTS))
         parts = [_merged(parts[first : first + step], (schema, encoding.name)) for first in range(0, len(parts), step)]
-        return Probe(schema, parts, notes=encoding.notes)
+        return Probe(schema if parts else pa.schema([]), parts, notes=encoding.notes)
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         (schema, encoding), options = parts[0].detail, request.storage_options
