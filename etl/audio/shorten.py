@@ -21,6 +21,8 @@ _QUIT, _BLOCK_SIZE, _SHIFT, _LINEAR, _SILENCE = range(4, 9)
 _MORE, _DONE, _DAMAGED = range(3)
 _MAX_CHANNELS, _MAX_BLOCK, _MAX_ORDER = 16, 1 << 14, 64
 _READ_BYTES = 256 << 10
+# Widens a constant or a byte, so that each function is compiled for one type.
+_whole: Any = np.int64
 _STATE = np.dtype([(name, np.int64) for name in ("bit", "version", "type", "block", "shift", "means", "status")])
 
 
@@ -79,7 +81,7 @@ def _unsigned(data: np.ndarray, bit: int, width: int) -> tuple[int, int]:
     if width > 32 or bit + width >= end:
         return 0, end + 1
     for place in range(bit + 1, bit + 1 + width):
-        value = value << 1 | (np.int64(data[place >> 3]) >> (7 - (place & 7)) & 1)
+        value = value << 1 | (_whole(data[place >> 3]) >> (7 - (place & 7)) & 1)
     return value, bit + 1 + width
 
 
@@ -91,18 +93,18 @@ def _signed(data: np.ndarray, bit: int, width: int) -> tuple[int, int]:
 
 @compile_now
 def _number(data: np.ndarray, bit: int) -> tuple[int, int]:
-    width, bit = _unsigned(data, bit, np.int64(2))
+    width, bit = _unsigned(data, bit, _whole(2))
     return _unsigned(data, bit, width)
 
 
 @compile_now
 def _header(data: np.ndarray) -> np.ndarray:
     """The type, the channels, the block size, the highest order, the means that are kept, and the next bit."""
-    fields, bit = np.zeros(6, np.int64), np.int64(0)
+    fields, bit = np.zeros(6, np.int64), _whole(0)
     for place in range(6):
         fields[place], bit = _number(data, bit)
     for _ in range(min(fields[5], len(data))):
-        bit = _unsigned(data, bit, np.int64(7))[1]
+        bit = _unsigned(data, bit, _whole(7))[1]
     fields[5] = bit
     return fields
 
@@ -122,7 +124,7 @@ def _decode(
     values, weights = np.empty(depth + state.block, np.int64), np.empty(depth, np.int64)
     bit, done, channel = state.bit, 0, 0
     while state.status == _MORE and (channel or (done + state.block <= len(out) and bit <= 8 * last_start)):
-        command, bit = _unsigned(data, bit, np.int64(2))
+        command, bit = _unsigned(data, bit, _whole(2))
         valid, size = command <= _SILENCE, state.block
         if command == _QUIT:
             state.status = _DONE
@@ -130,18 +132,18 @@ def _decode(
             state.block, bit = _number(data, bit)
             valid = 0 < state.block <= size and not channel
         elif command == _SHIFT:
-            state.shift, bit = _unsigned(data, bit, np.int64(2))
+            state.shift, bit = _unsigned(data, bit, _whole(2))
             valid = state.shift <= 32
         elif valid:
             width, order, mean = 0, 0, 0
             scale = state.shift if state.version > 1 else 0
             if command != _SILENCE:
-                width, bit = _unsigned(data, bit, np.int64(3))
+                width, bit = _unsigned(data, bit, _whole(3))
             if command == _LINEAR:
-                order, bit = _unsigned(data, bit, np.int64(2))
+                order, bit = _unsigned(data, bit, _whole(2))
                 valid, order = order <= depth, min(order, depth)
                 for back in range(order):
-                    weights[back], bit = _signed(data, bit, np.int64(5))
+                    weights[back], bit = _signed(data, bit, _whole(5))
             if state.means:
                 mean = _rounded_mean(means[channel].sum(), state.means, state.version) >> scale
             for at in range(depth):

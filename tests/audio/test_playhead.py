@@ -42,6 +42,7 @@ def outcome(data, offset_s, shared=None):
         return error.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["none", "cut", "hole"])
 def test_any_order_gives_the_samples_of_a_new_decoder(recording, damage, monkeypatch):
     monkeypatch.setattr(playhead, "_KEPT_FRAMES", 4 * RATE)

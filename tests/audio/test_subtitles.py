@@ -128,6 +128,7 @@ def test_highlighted_words_are_one_cue_and_a_chant_is_several(tmp_path):
     assert cues_of(tmp_path, timed(*((n, n + 1, "hey") for n in range(4))))[0] == [(n, 1, "hey") for n in range(4)]
 
 
+@pytest.mark.slow
 def test_init_plan_and_later_builds(tmp_path):
     raw = tmp_path / "raw"
     talk, other = save(raw / "talk.v2.wav", noise(4)), save(raw / "more/other.flac", noise(4, 1))
@@ -181,11 +182,13 @@ def test_subtitles_lhotse_and_kaldi_in_one_dataset(tmp_path):
 def test_several_languages_need_a_choice_and_clips_stay_clips(tmp_path):
     save(tmp_path / "raw/talk.wav", noise(4))
     (tmp_path / "raw/talk.de.srt").write_text(SRT)
-    (tmp_path / "raw/talk.en-GB.srt").write_text(SRT.replace("No.", "Nay."))
+    (tmp_path / "raw/talk.en-GB.srt").write_text(SRT.replace("No.", "Nay.").replace("42", "[Music]"))
     options = (tmp_path / "out", {"column": "audio"}, ("id", "text", "language"))
     with pytest.raises(etl.InputError, match="subtitles in `de`, `en-GB`"):
         built(tmp_path / "raw", *options)
-    rows = rows_of(built({"path": str(tmp_path / "raw"), "language": "en-GB"}, *options), "id")
-    assert ("Nay.", "en-GB") in {(row["text"], row["language"]) for row in rows.values()}
+    rows = rows_of(
+        built({"path": str(tmp_path / "raw"), "language": "en-GB"}, *options, filter="text not like '[%]'"), "id"
+    )
+    assert sorted((row["text"], row["language"]) for row in rows.values())[1:] == [("Nay.", "en-GB")] * 2
     (tmp_path / "raw/talk.txt").write_text("all of it")
     assert etl.init(tmp_path / "raw", tmp_path / "spec.yaml").format == "clips"

@@ -124,7 +124,7 @@ def clips_of(
             if link != previous:
                 playhead.close()
             place, previous = str(link or paths[row] or ""), link
-            yield Clip(place, link or inline[row], starts[row], lengths[row], selected[row], link and playhead)
+            yield Clip(place, link or inline[row], starts[row], lengths[row], selected[row], playhead if link else None)
 
 
 def _inline(fields: dict[str, pa.Array], row: int) -> pa.Buffer | tuple[pa.Array, int] | None:
