@@ -64,7 +64,7 @@ class NgramIndex:
         """For each text, the lowest number of a benchmark that it matches, or NO_MATCH."""
         found = np.full(len(texts.offsets) - 1, NO_MATCH, np.int32)
         words = read_only(texts.hashes), read_only(texts.offsets)
-        _search(*words, *lengths, self._keys, self._owners, self._bits, self._shift, found)  # type: ignore[call-arg]
+        _search(*words, *lengths, self._keys, self._owners, self._bits, self._shift, found)
         return found
 
 

@@ -63,7 +63,7 @@ def test_the_index_finds_what_a_plain_search_finds(lengths):
 
 def test_long_short_and_tiny_items(tmp_path):
     lines(tmp_path / "tests" / "maths.jsonl", {"question": LONG, "answer": 42, "note": prose(0)})
-    lines(tmp_path / "tests" / "quiz" / "a.jsonl", {"query": SHORT, "answer": "yes"}, {"query": LONG, "answer": "42"})
+    write(tmp_path / "tests" / "quiz" / "a[1].parquet", {"query": [SHORT, LONG], "answer": ["yes", "42"]})
     words = LONG.split()
     texts = [
         f"{prose(0)} Yes, it is 42.",
@@ -77,8 +77,8 @@ def test_long_short_and_tiny_items(tmp_path):
     against = {"path": str(tmp_path / "tests"), "columns": ["question", "query", "answer"]}
     data, result = built(tmp_path, rows(*texts), decontaminate={"column": "text", "against": against})
     assert kept(data) == [0, 2, 4, 6]
-    assert data.filtered == {"decontaminate: maths.jsonl": 1, "decontaminate: quiz/a.jsonl": 2}
-    assert any("3 of 6 test items have under 5 words" in note for note in result.notes)
+    assert data.filtered == {"decontaminate: maths.jsonl": 1, "decontaminate: quiz/a[1].parquet": 2}
+    assert any("2 of 5 test items have under 5 words" in note for note in result.notes)
     assert data.transform({"row": 1})["row"].tolist() == [1]
 
 
@@ -119,6 +119,20 @@ def test_a_changed_benchmark_rebuilds_and_ids_stay(tmp_path):
     later, _ = built(tmp_path, **keys)
     assert (kept(later), later.filtered) == ([0, 3], {"decontaminate: maths": 2})
     assert stored(later, by="row")["id"][1].as_py() == ids[3]
+
+
+def test_every_source_is_curated_after_its_own_rules(tmp_path):
+    write(tmp_path / "web.parquet", rows(prose(0), f"{prose(1)} {SHORT}", "Short.")["a"])
+    books = lines(tmp_path / "books.jsonl", {"row": 3, "body": f"{LONG} {prose(2)}"}, {"row": 4, "body": prose(3)})
+    spec = {
+        "sources": {"web": str(tmp_path / "web.parquet"), "books": {"path": books, "derive": {"text": "body"}}},
+        "output": str(tmp_path / "out"),
+        "quality": {"rules": "gopher"},
+        "decontaminate": {"against": lines(tmp_path / "tests.jsonl", {"question": LONG}, {"question": SHORT})},
+        "features": ROW,
+    }
+    build_inline(spec)
+    assert kept(etl.Dataset(spec["output"])) == [0, 4]
 
 
 def test_paths_start_from_the_spec_and_secrets_are_not_stored(tmp_path):

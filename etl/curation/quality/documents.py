@@ -23,6 +23,7 @@ from etl.vocabulary.values import as_bytes
 _BATCH_BYTES = 128 << 10
 # A loop over so many characters, if it has no branch, takes only a few vector instructions.
 _BLOCK = 64
+_LAST_POINT = np.int64(CODE_POINTS - 1)
 NEWLINE, _RETURN, DOT = map(ord, "\n\r.")
 
 
@@ -77,7 +78,7 @@ def _decode(data: np.ndarray, offsets: np.ndarray, kinds: np.ndarray, points: np
                     following = min(end, at + (1 if point < 0xE0 else 2 if point < 0xF0 else 3))
                     point &= 0x3F >> following - at
                     while at < following:
-                        point, at = min(point << 6 | data[np.uint64(at)] & 0x3F, CODE_POINTS - 1), at + 1
+                        point, at = min(point << 6 | data[np.uint64(at)] & 0x3F, _LAST_POINT), at + 1
                     unknown |= kinds[np.uint64(point)] == 0
                 elif point == _RETURN and at < end and data[at] == NEWLINE:
                     continue

@@ -25,6 +25,7 @@ def judge(texts: pa.Array, options: Gopher) -> Verdict:
     cased = 2 * caseless <= words
     # Languages with longer words have more punctuation for each, so only English has it counted against it.
     english = ~above(foreign, words, stop_words.OTHER_SHARE)
+    counted = words + english * (tokens - words)
     needs_stop_words = english | bool(options.stop_words)
     failed = {
         "too few words": below(words, 1, options.min_words),
@@ -35,7 +36,7 @@ def judge(texts: pa.Array, options: Gopher) -> Verdict:
         "too many ellipses": above(ellipses, tokens, options.max_ellipses),
         "too many bullet lines": above(bullets, lines, options.max_bullet_lines),
         "too many ellipsis lines": above(trailing, lines, options.max_ellipsis_lines),
-        "too few alphabetic words": below(alphabetic, np.where(english, tokens, words), options.min_alphabetic),
+        "too few alphabetic words": below(alphabetic, counted, options.min_alphabetic),
         "too few stop words": needs_stop_words & below(stops, 1, options.min_stop_words),
     }
     return Verdict(failed)

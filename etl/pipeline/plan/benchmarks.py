@@ -1,7 +1,9 @@
 """List the files of the benchmarks that `decontaminate` names, and find their columns of text."""
 
 import posixpath
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -14,17 +16,20 @@ from etl.pipeline.plan.fingerprint import BENCHMARKS, DECONTAMINATE, Fingerprint
 from etl.pipeline.plan.inputs import content_checksums
 from etl.progress import Progress
 from etl.sources.base import Format, Probe, Probing, Snapshot
+from etl.sources.lines.file import suffix_of
 from etl.sources.schema import SourceSchema
-from etl.sources.selection import name_of_format
+from etl.sources.selection import FileSource, name_of_format
 from etl.sources.source_file import SourceFile, with_sidecars
 from etl.spec.load import LoadedSpec
 from etl.spec.model import Benchmark
 from etl.spec.open_source import open_source
 from etl.spec.problems import Problems
+from etl.spec.split import TRAIN
 from etl.storage.credentials import masked_options
 from etl.storage.filesystems import Options
 
 _PART_BYTES, _KEYS = 4 << 20, ("decontaminate", "against")
+_EXTENSIONS = {"arrow", "csv", "feather", "json", "jsonl", "ndjson", "parquet", "tsv", "txt", "xlsx"}
 
 
 @dataclass(frozen=True)
@@ -43,62 +48,76 @@ class BenchmarkFile:
 class ListedBenchmarks:
     """The benchmarks as they are at one moment. Without `decontaminate` it is empty."""
 
-    entries: tuple[tuple[Benchmark, Snapshot], ...] = ()
-
-    def names(self) -> list[list[str]]:
-        """For each file of each entry: the entry's `name`, or the file's path below the folder of all."""
-        paths = [[str(file).partition("?")[0] for file in snapshot.files] for _, snapshot in self.entries]
-        unnamed = [path for (entry, _), own in zip(self.entries, paths, strict=True) if not entry.name for path in own]
-        shared = posixpath.commonprefix(unnamed).rfind("/") + 1
-        return [
-            [entry.name or path[shared:] for path in own] for (entry, _), own in zip(self.entries, paths, strict=True)
-        ]
+    entries: tuple[tuple[Benchmark, list[Snapshot]], ...] = ()
+    """Each entry of `against`, with a snapshot for each format that its files have."""
 
     def fingerprints(self, loaded: LoadedSpec, executor: Executor, progress: Progress) -> Fingerprints:
         """A local file counts by its content, so that a copy or a fresh checkout of it rebuilds nothing."""
         if (options := loaded.spec.decontaminate) is None:
             return {}
-        given, contents = [options.model_dump(mode="json", exclude_defaults=True, exclude={"against"})], []
-        for entry, snapshot in self.entries:
+        given = options.model_dump(mode="json", exclude_defaults=True, exclude={"against"})
+        contents = []
+        for entry, snapshot in ((entry, snapshot) for entry, snapshots in self.entries for snapshot in snapshots):
             reading = masked_options(snapshot.format.model_dump(mode="json", exclude_defaults=True))
-            given.append({"columns": entry.columns, "format": [name_of_format(snapshot.format), reading]})
             checksums = content_checksums(executor, progress, files := list(with_sidecars(snapshot.files)))
-            contents.append([checksums.get(file.uri) or [file.size_bytes, file.stamp] for file in files])
-        return {DECONTAMINATE: digest(given, ngrams.VERSION), BENCHMARKS: digest(self.names(), contents)}
+            stamps = [(self._name(entry, own), checksums.get(own.uri) or [own.size_bytes, own.stamp]) for own in files]
+            contents.append([name_of_format(snapshot.format), reading, stamps])
+        columns = [entry.columns for entry, _ in self.entries]
+        return {DECONTAMINATE: digest(given, columns, ngrams.VERSION), BENCHMARKS: digest(contents)}
 
     def probed(self, probing: Probing, problems: Problems) -> list[BenchmarkFile]:
         found = []
-        for number, ((entry, snapshot), names) in enumerate(zip(self.entries, self.names(), strict=True)):
-            wanted, options = entry.columns or (), entry.storage_options
-            own = Probing(_PART_BYTES, options, probing.run, mentioned=wanted or ["*"])
-            probes, available = snapshot.format.probe_all(snapshot.files, own), dict[str, None]()
-            for name, file, probe in zip(names, snapshot.files, probes, strict=True):
-                columns = SourceSchema([file], [probe.schema])
-                available |= dict.fromkeys(columns.names)
-                fields = columns.select(column for column in wanted or probe.schema.names if column in columns.names)
-                schema = pa.schema(field for field in fields if holds_text(field.type))
-                found.append(BenchmarkFile(name, snapshot.format, file, probe, schema, options))
+        for number, (entry, snapshots) in enumerate(self.entries):
+            files = [file for snapshot in snapshots for file in self._probed(entry, snapshot, probing)]
             keys = (*_KEYS, number, "columns") if len(self.entries) > 1 else (*_KEYS, "columns")
-            unknown = [column for column in wanted if column not in available] if available else []
-            for column in unknown:
-                problems.add(
-                    keys, f"`decontaminate`: the benchmark has no column `{column}`. {suggest(column, available)}"
-                )
-            lacking = [str(own.file) for own in found[-len(names) :] if not len(own.schema)]
-            if lacking and not unknown:
-                place = f" in {listed(wanted)}" if wanted else ""
-                problems.add(
-                    keys,
-                    f"`decontaminate`: {lacking[0]} has no text{place}, so none of its items would be found. "
-                    + ("Add its column to `columns`, or leave" if wanted else "Leave")
-                    + " the file out.",
-                )
+            for finding in _column_problems(entry.columns or (), files):
+                problems.add(keys, f"`decontaminate`: {finding}")
+            found += files
         return found
+
+    def _probed(self, entry: Benchmark, snapshot: Snapshot, probing: Probing) -> Iterator[BenchmarkFile]:
+        options = entry.storage_options
+        own = Probing(_PART_BYTES, options, probing.run, mentioned=entry.columns or ["*"])
+        for file, probe in zip(snapshot.files, snapshot.format.probe_all(snapshot.files, own), strict=True):
+            columns = SourceSchema([file], [probe.schema])
+            fields = columns.select(name for name in entry.columns or probe.schema.names if name in columns.names)
+            schema = pa.schema(field for field in fields if holds_text(field.type))
+            yield BenchmarkFile(self._name(entry, file), snapshot.format, file, probe, schema, options)
+
+    def _name(self, entry: Benchmark, file: SourceFile) -> str:
+        return entry.name or str(file).partition("?")[0][len(self._folder) :]
+
+    @cached_property
+    def _folder(self) -> str:
+        """The one that holds all files that go by their own names."""
+        unnamed = (snapshot for entry, snapshots in self.entries if not entry.name for snapshot in snapshots)
+        shared = posixpath.commonprefix([str(file).partition("?")[0] for own in unnamed for file in own.files])
+        return shared[: shared.rfind("/") + 1]
 
 
 def list_benchmarks(loaded: LoadedSpec, problems: Problems) -> ListedBenchmarks:
     entries = []
     for number, entry in enumerate(loaded.spec.decontaminate.against if loaded.spec.decontaminate else ()):
-        snapshot = open_source(entry, (*_KEYS, number), problems, loaded.spec.output, folder=loaded.folder).snapshot()
-        entries.append((entry, replace(snapshot, files=sorted(snapshot.files, key=lambda file: file.uri))))
+        source = open_source(entry, (*_KEYS, number), problems, loaded.spec.output, folder=loaded.folder)
+        parts = _by_extension(source) if isinstance(source, FileSource) and not entry.format else [source]
+        entries.append((entry, [part.snapshot() for part in parts]))
     return ListedBenchmarks(tuple(entries))
+
+
+def _by_extension(source: FileSource) -> list[FileSource]:
+    """A source has one format, and a folder of benchmarks often has several."""
+    paths: dict[str, list[str]] = {}
+    for file in source.current_files():
+        paths.setdefault(suffix_of(file), []).append(file.address or file.uri)
+    if len(paths) < 2 or not paths.keys() <= _EXTENSIONS:
+        return [source]
+    return [replace(source, paths={TRAIN: own}) for _, own in sorted(paths.items())]
+
+
+def _column_problems(wanted: Sequence[str], files: Sequence[BenchmarkFile]) -> list[str]:
+    available = dict.fromkeys(name for own in files for name in SourceSchema([own.file], [own.probe.schema]).names)
+    if available and (unknown := [name for name in wanted if name not in available]):
+        return [f"the benchmark has no column `{name}`. {suggest(name, available)}" for name in unknown]
+    place, remedy = (f" in {listed(wanted)}", "Add its column to `columns`, or leave") if wanted else ("", "Leave")
+    lacking = [own.file for own in files if not len(own.schema)]
+    return [f"{file} has no text{place}, so none of its items would be found. {remedy} it out." for file in lacking[:3]]
