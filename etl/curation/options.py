@@ -41,6 +41,10 @@ class Dedup(Options):
         return self.columns or (self.column or "",)
 
     @property
+    def named(self) -> tuple[str, ...]:
+        return (*self.patterns, self.order) if self.order else self.patterns
+
+    @property
     def key(self) -> str:
         """The one that names the columns."""
         return "columns" if self.columns else "column"

@@ -179,3 +179,16 @@ def test_whole_rows_are_equal_across_sources_and_adding_one_builds_only_that(tmp
     assert (kept(data), data.source_accounts["books"].filtered) == ([0, 1, 2], {"duplicate row": 1})
     [listed] = pl.read_parquet(data.duplicate_files()).select("unit", "row", "survivor_unit", "survivor_row").rows()
     assert listed == ("line", 2, "row", 1)
+
+
+def test_a_source_may_lack_a_whole_key_but_not_a_part_of_one(tmp_path):
+    write(tmp_path / "web" / "0.parquet", {"row": [0, 1], "url": ["a", "a"], "at": [1, 2], "language": ["en"] * 2})
+    write(tmp_path / "books" / "0.parquet", {"row": [2, 3], "language": ["en"] * 2})
+    spec = {"sources": {name: str(tmp_path / name) for name in ("web", "books")}, "features": ROW}
+    spec["output"] = str(tmp_path / "out")
+    etl.build(spec | {"dedup": {"columns": ["url"], "keep": "last", "order": "at"}})
+    assert kept(etl.Dataset(spec["output"])) == [1, 2, 3]
+    etl.build(spec | {"dedup": {"columns": "*"}})
+    assert kept(etl.Dataset(spec["output"])) == [0, 1, 2, 3]
+    with pytest.raises(SpecError, match="`books` has no column `url`"):
+        etl.build(spec | {"dedup": {"columns": ["url", "language"]}})

@@ -199,7 +199,7 @@ def mentioned_names(spec: Spec) -> list[str]:
         *spec.map,
         *([spec.quality.column] if spec.quality else ()),
         *(spec.decontaminate.searched if spec.decontaminate else ()),
-        *(name for rule in spec.dedup for name in (*rule.patterns, rule.order) if name),
+        *(name for rule in spec.dedup for name in rule.named),
         *(name for _, name in spec.deciding_columns),
         *((spec.function and spec.function.columns) or ()),
     ]

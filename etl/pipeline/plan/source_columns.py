@@ -74,14 +74,21 @@ def _lacking(found: Comparison, binding: Binding, offered: Collection[str]) -> I
     # A function that names no columns is given whichever there are.
     if spec.function and not spec.function.columns:
         optional |= set(binding.transforms.inputs.names)
-    optional -= {*readers, *binding.curation.columns, *_ruled(found)}
+    # Rows without any of a rule's key are no duplicates. With a part of it, distinct rows would seem equal.
+    exact = [rule for rule in binding.dedup if rule.options.near is None]
+    idle = [rule for rule in exact if set(offered).isdisjoint(rule.columns)]
+    spared = {name for rule in idle for name in rule.inputs} | {
+        name for rule in exact for name in rule.columns if name not in rule.options.patterns
+    }
+    compared = {name for rule in binding.dedup if rule not in idle for name in rule.options.named}
+    optional = (optional | spared) - {*readers, *(set(binding.curation.columns) - spared), *compared, *_ruled(found)}
     for column in binding.schema.names:
         if column not in offered and column not in optional:
             yield column, readers.get(column, "the spec")
 
 
 def _ruled(found: Comparison) -> list[str]:
-    return mentioned_names(found.spec.model_copy(update={"features": {}}))
+    return mentioned_names(found.spec.model_copy(update={"features": {}, "dedup": ()}))
 
 
 def source_states(found: Comparison, binding: Binding, sources: Mapping[str, ProbedSource]) -> dict[str, SourceState]:
