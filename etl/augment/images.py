@@ -1,6 +1,8 @@
 """`CropAndFlip`: changes each image of a batch, by a generator that the batch's place in training seeds."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -17,6 +19,7 @@ from etl.storage.pixels import holds_pixels
 
 Share = Annotated[Real, Field(gt=0, le=1)]
 _WIDEST_RATIO = 4 / 3
+_THREADS, _THREAD_BYTES = 4, 4 << 20
 
 
 class CropOptions(Options):
@@ -50,20 +53,28 @@ class CropAndFlip:
         self.options = checked
 
     def __call__(self, batch: Batch) -> Batch:
-        name, options = self._column_of(batch).name, self.options
+        name = self._column_of(batch).name
         images = np.asarray(batch[name])
         out = pooled(images.shape, images.dtype)
-        for image, target, draws in zip(images, out, generator(batch, 0).random((len(out), 5)).tolist(), strict=True):
-            flips = options.flip and draws[4] < 0.5
-            if options.shift is None:
-                _enlarge(image, target, options.area, draws, flips)
-            else:
-                _shift(image[..., ::-1] if flips else image, target, options.shift, draws)
+        draws = generator(batch, 0).random((len(out), 5)).tolist()
+        count = max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(lambda n: self._change(images[n::count], out[n::count], draws[n::count]), range(count)))
         if isinstance(batch[name], np.ndarray):
             return batch.holding(batch | {name: out})
         import torch
 
         return batch.holding(batch | {name: torch.from_numpy(out)})
+
+    def _change(self, images: np.ndarray, out: np.ndarray, all_draws: list[list[float]]) -> None:
+        options = self.options
+        for image, target, draws in zip(images, out, all_draws, strict=True):
+            flips = options.flip and draws[4] < 0.5
+            if options.shift is None:
+                _enlarge(image, target, options.area, draws, flips)
+            else:
+                # Reading rows backwards from memory is slow, so the copy brings the image into the cache first.
+                _shift(image.copy()[..., ::-1] if flips else image, target, options.shift, draws)
 
     def _column_of(self, batch: Batch) -> Column:
         if not isinstance(batch, Batch) or not batch.columns:

@@ -26,9 +26,9 @@ def flattened(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
     return image if image.mode in PLAIN_MODES else image.convert("RGB")
 
 
-def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """An image of PLAIN_MODES as RGB. `profile` is its file's colour profile, such as a phone's Display P3."""
-    if profile and image.mode != "L" and (transform := _transform(profile, image.mode)):
+def in_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform | None) -> Image.Image:
+    """An image of PLAIN_MODES as RGB."""
+    if transform:
         return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -50,8 +50,13 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 @lru_cache(16)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a profile that is damaged or of another mode, which viewers ignore too."""
+def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """The conversion from a file's colour profile, such as a phone's Display P3.
+
+    None for sRGB itself, and for a profile that is damaged or of another mode, which viewers ignore too.
+    """
+    if not profile or mode == "L":
+        return None
     try:
         given = ImageCms.getOpenProfile(io.BytesIO(profile))
         if ImageCms.getProfileDescription(given).startswith("sRGB"):

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from etl.errors import require
-from etl.image.colours import PLAIN_MODES, UnknownScale, flattened, in_srgb
+from etl.image import kernels
+from etl.image.colours import PLAIN_MODES, UnknownScale, flattened, in_srgb, to_srgb
 from etl.image.resize import Resize
 
 # Pillow knows more, but some of those run other programs.
@@ -32,6 +34,8 @@ _TURNS = {
 }
 # The most bytes that a pixel takes at one time. Pillow holds it in four, and these decoders have copies of their own.
 _PIXEL_BYTES = {"WEBP": 17, "AVIF": 16, "HEIF": 10, "JPEG2000": 22, "TIFF": 13}
+# The kernel is three times as fast as Pillow, while its copies of an image fit in a processor's cache.
+_KERNEL_SIDE = 1280
 
 
 class BadImage(Exception):
@@ -51,8 +55,8 @@ class Decoder(NamedTuple):
     background: tuple[int, ...]
     max_pixels: int
 
-    def __call__(self, file: BinaryIO, most_bytes: int | None = None) -> Image.Image:
-        """Decode the file's first frame. Both limits are checked on its header. Raises BadImage and NeedsMemory."""
+    def __call__(self, file: BinaryIO, most_bytes: int | None = None) -> np.ndarray:
+        """The first frame as uint8 `[3, H, W]`. Limits are checked on the header. Raises BadImage and NeedsMemory."""
         try:
             with _strict():
                 image = self._opened(file)
@@ -79,9 +83,15 @@ class Decoder(NamedTuple):
             full_size = full_size[::-1]
         if self.resize.exact:
             # A model's processor knows nothing of colour profiles.
-            image = in_srgb(image, None)
-            return self.resize(image, full_size)
-        return in_srgb(self.resize(image, full_size), profile if isinstance(profile, bytes) else None)
+            image, profile = in_srgb(image, None), None
+        return self._resized(image, full_size, profile if isinstance(profile, bytes) else None)
+
+    def _resized(self, image: Image.Image, full_size: tuple[int, int], profile: bytes | None) -> np.ndarray:
+        resize, transform = self.resize, to_srgb(profile, image.mode)
+        if resize.exact or transform or image.mode != "RGB" or max(image.size) > _KERNEL_SIDE:
+            return np.array(in_srgb(resize(image, full_size), transform).split())
+        pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, image.width)
+        return kernels.resize(pixels, resize.box(image, full_size), *resize.size)
 
     def _opened(self, file: BinaryIO) -> Image.Image:
         head = file.read(32)

@@ -26,13 +26,22 @@ class Resize(NamedTuple):
 
     def __call__(self, image: "Image", full_size: tuple[int, int]) -> "Image":
         """`full_size` is the image's own, even if it was decoded at a fraction of that."""
-        (height, width), (crop_height, crop_width) = self._resized(*full_size), self.size
-        top, left = (height - crop_height) // 2, (width - crop_width) // 2
+        (height, width), (left, top, right, bottom) = self._crop(full_size)
         if self.exact and height * width <= _MOST_CROPS * self.target[0] * self.target[1]:
-            return image.resize((width, height), self.resample).crop((left, top, left + crop_width, top + crop_height))
-        xs = [x * image.width / width for x in (left, left + crop_width)]
-        ys = [y * image.height / height for y in (top, top + crop_height)]
-        return image.resize((crop_width, crop_height), self.resample, (xs[0], ys[0], xs[1], ys[1]))
+            return image.resize((width, height), self.resample).crop((left, top, right, bottom))
+        return image.resize((right - left, bottom - top), self.resample, self.box(image, full_size))
+
+    def box(self, image: "Image", full_size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of the part of the image that is kept."""
+        (height, width), (left, top, right, bottom) = self._crop(full_size)
+        xs, ys = [x * image.width / width for x in (left, right)], [y * image.height / height for y in (top, bottom)]
+        return xs[0], ys[0], xs[1], ys[1]
+
+    def _crop(self, full_size: tuple[int, int]) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The size of the resized image, and the box of the crop in it."""
+        height, width = self._resized(*full_size)
+        top, left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
+        return (height, width), (left, top, left + self.size[1], top + self.size[0])
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         least_height, least_width = self.target

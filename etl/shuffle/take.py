@@ -12,7 +12,7 @@ from etl.storage.arrays import holds_nulls, offsets_of, to_arrow, to_numpy
 
 # Arrow concatenates narrower columns, or fewer rows, in less time than a kernel takes to load.
 _WIDE_BYTES, _MANY_ROWS = 32, 1 << 12
-_LONG_BYTES, _IMAGE_BYTES = 4 << 10, 64 << 10
+_LONG_BYTES, _IMAGE_BYTES = 4 << 10, 8 << 10
 # The Python layers of `pc.take` cost more than taking a page of numbers does.
 _TAKE = pc.get_function("array_take")
 

@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,11 +35,10 @@ def encode_flac(samples: np.ndarray, rate: int) -> bytes:
     return sink.getvalue()
 
 
-def encode_image(image: Any, codec: str) -> bytes:
-    """A Pillow image as a file, without the metadata of the file that it came from."""
-    sink = io.BytesIO()
-    image.info = {}
-    image.save(sink, codec, **_IMAGE_OPTIONS[codec])
+def encode_image(pixels: np.ndarray, codec: str) -> bytes:
+    """uint8 `[3, H, W]` as a file."""
+    sink, pillow = io.BytesIO(), require("PIL.Image", "image")
+    pillow.merge("RGB", list(map(pillow.fromarray, pixels))).save(sink, codec, **_IMAGE_OPTIONS[codec])
     return sink.getvalue()
 
 

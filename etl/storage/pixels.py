@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from etl.errors import require
 from etl.storage.arrays import to_numpy
 from etl.storage.codecs import encode_image
 from etl.storage.columns import Column
@@ -15,15 +14,10 @@ def holds_pixels(column: Column) -> bool:
     return column.mean is not None
 
 
-def scaling_of(column: Column) -> tuple[np.ndarray, np.ndarray]:
-    """What an image's pixels are multiplied by, and what is then added."""
-    mean, std = (np.reshape(values, (-1, 1, 1)) for values in (column.mean, column.std))  # type: ignore[arg-type]
-    return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
-
-
 def scale_pixels(images: Sequence[np.ndarray], out: np.ndarray, column: Column) -> None:
     """Scale one channel of one image at a time, which stays in a processor's cache between the passes."""
-    factors, shifts = (values.reshape(-1) for values in scaling_of(column))
+    mean, std = np.array(column.mean), np.array(column.std)
+    factors, shifts = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
     for image, target in zip(images, out, strict=True):
         for channel, plane, factor, shift in zip(image, target, factors, shifts, strict=True):
             plane[...] = channel
@@ -35,8 +29,7 @@ def image_files(images: pa.Array, column: Column) -> list[bytes]:
     """Each row as a file that holds the stored pixels exactly. `image_format` gives its format."""
     if column.codec:
         return images.field("encoded").to_pylist()
-    from_array = require("PIL.Image", "image").fromarray
-    return [encode_image(from_array(pixels.transpose(1, 2, 0)), "png") for pixels in to_numpy(images)]
+    return [encode_image(pixels, "png") for pixels in to_numpy(images)]
 
 
 def image_format(column: Column) -> str:

@@ -13,13 +13,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import webdataset
 from PIL import Image, ImageOps
 
 CORES, STORED, CROPPED, BATCH_SIZE, TAR_IMAGES = os.cpu_count(), 256, 224, 64, 2000
 
 
 def write_tar(path, examples):
+    # Writing needs no torch, which would take seconds to import.
+    sys.modules["torch"] = None
+    import webdataset
+
     with webdataset.TarWriter(str(path)) as writer:
         for file, number in examples:
             photo, sink = Image.open(file), io.BytesIO()
@@ -48,6 +51,7 @@ def example(sample):
 
 
 def read(source, output):
+    import webdataset
     from torch.utils.data import DataLoader
 
     tars = sorted(map(str, output.glob("*.tar")))

@@ -9,6 +9,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
+from etl.image import kernels
 from etl.image.decode import BadImage, Decoder, NeedsMemory
 from etl.image.resize import Resize
 from tests.images.pictures import expected, file_of, picture
@@ -20,7 +21,7 @@ DEEP = np.asarray(GREY).astype(np.uint16) * 257
 
 def decoded(content, side=24, most_bytes=None, max_pixels=10**7, **resize):
     decoder = Decoder(Resize((side, side), (side, side), True, **resize), (255, 255, 255), max_pixels)
-    return np.asarray(decoder(io.BytesIO(content), most_bytes)).transpose(2, 0, 1).astype(float)
+    return decoder(io.BytesIO(content), most_bytes).astype(float)
 
 
 def exif(orientation):
@@ -172,3 +173,17 @@ def test_the_memory_is_checked_on_the_header_and_a_large_jpeg_needs_little():
 @pytest.mark.parametrize("size", [(1, 1), (1, 50_000), (50_000, 1)])
 def test_a_strip_is_not_enlarged_whole(size):
     assert (decoded(file_of(Image.new("L", size, 7)), side=2000, exact=True) == 7).all()
+
+
+def test_the_kernels_give_what_pillow_and_numpy_give():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        height, width, *size = (random.integers(1, 8, 4) ** random.integers(1, 3, 4)).tolist()
+        image = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+        resize = Resize(size, size, random.random() < 0.7)
+        pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(height, width)
+        found = kernels.resize(pixels, resize.box(image, (height, width)), *size)
+        # Pillow rounds after each axis too, but takes a tall image's axes in the other order.
+        assert np.abs(found - np.array(resize(image, (height, width)).split(), int)).max() <= 1
+        sums = [(found.astype(int) ** power).sum(axis=(1, 2)) for power in (1, 2)]
+        assert (kernels.channel_sums(found.reshape(3, -1)) == np.concatenate(sums)).all()

@@ -16,15 +16,14 @@ from etl.features.loading import LoadingEncoder
 from etl.features.numbers import moments
 from etl.features.protocols import Coerces
 from etl.image.decode import BadImage, Decoder, NeedsMemory
+from etl.image.kernels import channel_sums
 from etl.options import format_size
 from etl.storage.arrays import from_values, offsets_of, to_arrow, to_numpy
 from etl.storage.codecs import ENCODED, FILE, encode_image
 from etl.storage.columns import Column
 from etl.storage.links import Links
 
-# The sum of a channel's values and that of their squares are this times its histogram.
-_POWERS = np.arange(256, dtype=np.int64) ** np.array([[1], [2]])
-_NO_SUMS = np.zeros((2, 3), np.int64)
+_NO_SUMS = np.zeros(6, np.int64)
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
         return pa.StructArray.from_arrays([data, sums], ["data", "sums"])
 
     def summarize(self, prepared: pa.Array) -> Summary:
-        totals, squares = to_numpy(prepared.field("sums")).sum(axis=0).reshape(_NO_SUMS.shape) / [[255], [255**2]]
+        totals, squares = to_numpy(prepared.field("sums")).sum(axis=0).reshape(2, 3) / [[255], [255**2]]
         count = np.full(3, float(len(prepared) * math.prod(self._shape[1:])))
         mean = totals / np.maximum(count, 1)
         squares = np.maximum(squares - totals * mean, 0)
@@ -119,7 +118,7 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
     def _loaded(self, file: ImageFile, most_bytes: int | None) -> LoadedImage:
         try:
             with file.open() as stream:
-                image = self._decoder(stream, most_bytes)
+                pixels = self._decoder(stream, most_bytes)
         except NeedsMemory as need:
             # Rejecting it would make the dataset's rows depend on the memory.
             raise BudgetError(
@@ -127,7 +126,5 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
                 f"{format_size(need.size_bytes)}, and a worker has {format_size(most_bytes or 0)} for that. Raise "
                 "--memory or lower --workers, or lower `max_pixels` to have such images rejected."
             ) from None
-        sums = _POWERS @ np.reshape(image.histogram(), (3, 256)).T if self.needs.statistics else _NO_SUMS
-        if self._codec:
-            return LoadedImage(encode_image(image, self._codec), sums)
-        return LoadedImage(b"".join(channel.tobytes() for channel in image.split()), sums)
+        sums = channel_sums(pixels.reshape(3, -1)) if self.needs.statistics else _NO_SUMS
+        return LoadedImage(encode_image(pixels, self._codec) if self._codec else pixels.tobytes(), sums)
