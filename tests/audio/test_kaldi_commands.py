@@ -130,6 +130,7 @@ def test_plain_sphere_headers(order, coding, size):
     assert np.array_equal(channel_of(sphere(body, len(samples), coding, size, order=order)), samples[:, 1])
 
 
+@pytest.mark.slow
 def test_a_recipes_directory(tmp_path):
     book, call = save(tmp_path / "in/a b.flac", noise(1)), noise(1, 1, channels=2)
     (tmp_path / "in/call.sph").write_bytes(sphere(shortened(call, 5), RATE, "pcm,embedded-shorten-v2.00"))

@@ -61,6 +61,7 @@ def segments(path, offsets):
     return [clip.samples(DecodeRequest(RATE, None, 1 << 30)) for clip in clips]
 
 
+@pytest.mark.slow
 def test_consecutive_rows_decode_their_recording_once(tmp_path, recording, monkeypatch):
     decoded_s, frames_of = [], decoders.Frames
     monkeypatch.setattr(decoders, "Frames", lambda *own: decoded_s.append(own[2] / own[1]) or frames_of(*own))

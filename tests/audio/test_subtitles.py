@@ -157,6 +157,7 @@ def test_init_plan_and_later_builds(tmp_path):
             assert same(row["audio"], samples[round(start * RATE) :][: round(length * RATE)])
 
 
+@pytest.mark.slow
 def test_subtitles_lhotse_and_kaldi_in_one_dataset(tmp_path):
     samples = {name: save(tmp_path / name / "talk.flac", noise(4, n)) for n, name in enumerate(("srt", "cuts", "scp"))}
     (tmp_path / "srt/talk.srt").write_text(SRT)
@@ -179,6 +180,7 @@ def test_subtitles_lhotse_and_kaldi_in_one_dataset(tmp_path):
     assert all(same(rows[name]["audio"], own) for name, own in wanted.items())
 
 
+@pytest.mark.slow
 def test_several_languages_need_a_choice_and_clips_stay_clips(tmp_path):
     save(tmp_path / "raw/talk.wav", noise(4))
     (tmp_path / "raw/talk.de.srt").write_text(SRT)

@@ -92,6 +92,7 @@ def test_every_edge_is_walked_or_held_out(tmp_path, directed, seed):
     assert directed or all(rank[a] < rank[b] for a, b in [*held, *negatives])
 
 
+@pytest.mark.slow
 def test_the_choice_follows_the_names_and_the_seed_alone(tmp_path, monkeypatch):
     edges = random_edges(6000, 30_000)
     graph = SetUpGraph(write_edges(tmp_path / "e", edges), holdout=HOLDOUT)
@@ -122,6 +123,7 @@ def test_a_dense_graph_gives_its_last_pairs_and_then_says_so(tmp_path):
         SetUpGraph(path, holdout={"test": 0.2})
 
 
+@pytest.mark.slow
 def test_a_graph_that_grows_and_shrinks_holds_out_no_edge_that_was_walked(tmp_path):
     edges, path = random_edges(150, 500)[:500], tmp_path / "e"
     spec, walked = spec_of(path, tmp_path / "out", per_node=40), set()

@@ -57,6 +57,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_init_finds_the_triples_and_their_splits(tmp_path, layout):
     (splits, pattern, text), folder = LAYOUTS[layout], tmp_path / "raw"
     folder.mkdir()
@@ -72,6 +73,7 @@ def test_init_finds_the_triples_and_their_splits(tmp_path, layout):
     assert data.vocabulary("head") == data.vocabulary("tail")
 
 
+@pytest.mark.slow
 def test_one_table_of_triples_is_split_and_loses_those_that_lack_a_part(tmp_path):
     rows = [*WORDS["train"], ("a", "isIn", None)]
     pq.write_table(
@@ -142,6 +144,7 @@ def test_negatives_are_even_over_the_entities_that_remain(dense):
         list(negatives_of(data, "train", corrupt="tail"))
 
 
+@pytest.mark.slow
 def test_a_loader_resumes_with_the_same_negatives(dense):
     torch = pytest.importorskip("torch")
     from etl.torch import Loader
