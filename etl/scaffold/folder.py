@@ -33,12 +33,7 @@ def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple
         return with_rows(one), None
     profiles = [profile for table in tables if (profile := _profile(path, files, table))]
     problems = [table for table in tables if table.problem]
-    having = [table for table in profiles if target in (None, *table.columns)]
-    if not having:
-        columns = {name for table in profiles for name in table.sample.rows.column_names}
-        wrong = InputError(f"--target: no table has a column `{target}`. {suggest(str(target), sorted(columns))}")
-        raise next((table.problem for table in problems if table.problem), wrong)
-    joins = max((_joins(source, profiles, target) for source in having), key=_rank)
+    joins = choose_source(profiles, [table.problem for table in problems if table.problem], target)
     is_graph = one.format == "edges" and target is None and len(joins.used) < 2
     if is_graph or (not joins.links and _TEXT_COLUMNS.intersection(*(table.columns for table in tables))):
         return with_rows(one), None
@@ -47,15 +42,30 @@ def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple
         if table.size_bytes > joins.source.size_bytes:
             raise table.problem
         joins.left_out[table.name] = str(table.problem)
-    sample = with_rows(joins.source.sample)
+    others = other_files(files, [file for table in tables for file in table.files])
+    return with_choice(with_rows(joins.source.sample), joins, len(tables), others, target), joins
+
+
+def choose_source(profiles: list[Profile], problems: list[InputError], target: str | None) -> Joins:
+    """The likeliest source, with its links to the other tables. `problems` are why further ones could not be read."""
+    having = [table for table in profiles if target in (None, *table.columns)]
+    if not having:
+        columns = {name for table in profiles for name in table.sample.rows.column_names}
+        wrong = InputError(f"--target: no table has a column `{target}`. {suggest(str(target), sorted(columns))}")
+        raise next(iter(problems), wrong)
+    return max((_joins(source, profiles, target) for source in having), key=_rank)
+
+
+def with_choice(sample: Sample, joins: Joins, count: int, others: list[str], target: str | None) -> Sample:
+    """The source's sample, with remarks on how it was chosen of `count` tables, on `others`, and on the tables."""
     chosen = f"which has `{target}`" if target else "which refers to the most. --target chooses the table that has it"
     sample.remarks = [
-        f"guess: of {len(tables)} tables, the source is `{joins.source.name}`, {chosen}",
+        *([f"guess: of {count} tables, the source is `{joins.source.name}`, {chosen}"] if count > 1 else []),
         *dict.fromkeys(sample.remarks),
-        *other_files(files, [file for table in tables for file in table.files]),
+        *others,
         *(f"Table `{table.name}`: {remark}" for table in joins.used for remark in table.sample.remarks),
     ]
-    return sample, joins
+    return sample
 
 
 def _may_hold_tables(one: Sample, files: list[SourceFile]) -> bool:

@@ -12,16 +12,10 @@ from etl.masking import has_secrets
 from etl.scaffold.copied import sample_of_frames, sample_of_query
 from etl.scaffold.draft import Draft, InitResult, Verbatim, comment
 from etl.scaffold.features import draft_features
-from etl.scaffold.folder import read_folder
-from etl.scaffold.joins import Joins
+from etl.scaffold.lake import read_path
 from etl.scaffold.model import Wanted, find_model
-from etl.scaffold.sample import Sample, sample_of_snapshot
-from etl.sources.selection import FileSource
 from etl.sources.sql.databases import sqlite_path
 from etl.spec.given import frames_in
-from etl.spec.model import Source
-from etl.spec.open_source import open_source
-from etl.spec.problems import Problems
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
 from etl.storage.filesystems import absolute, protocol_of, without_secrets
@@ -62,7 +56,7 @@ def write_spec(
         connection = _relative_to(folder, local) if (local := sqlite_path(connection)) else Verbatim(connection)
         draft.source |= {"sql": (Verbatim(sql), ""), "connection": (connection, "")}
     else:
-        sample, joins = _read(source, absolute(output, folder), target)
+        sample, joins = read_path(source, absolute(output, folder), target)
         paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
         short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
         draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
@@ -115,13 +109,6 @@ def write_spec(
         tried_rows=draft.tried_rows,
         counts=dict(+draft.counts),
     )
-
-
-def _read(path: str, output: str, target: str | None) -> tuple[Sample, Joins | None]:
-    source = open_source(Source.model_validate({"path": path}), ("source",), Problems("spec", {}), output)
-    if isinstance(source, FileSource):
-        return read_folder(path, source.current_files(), target)
-    return sample_of_snapshot([path], source.snapshot()), None
 
 
 def _first_table(sql: str) -> str:

@@ -34,7 +34,7 @@ TYPED = pa.table(
         "place": [{"town": "Oslo", "floor": 2}, None, {"town": None, "floor": 0}],
     }
 )
-ROLES = ["source", "sources", "tables"]
+ROLES = ["source", *(pytest.param(role, marks=pytest.mark.slow) for role in ("sources", "tables"))]
 SPLIT = {"fractions": {"train": 0.7, "test": 0.3}}
 
 

@@ -14,6 +14,7 @@ from pyiceberg.types import LongType, StringType
 import etl
 from tests.inline import build_inline
 from tests.sources.lakes import (
+    add_delta,
     add_iceberg,
     add_iceberg_file,
     assert_builds,
@@ -24,7 +25,7 @@ from tests.sources.lakes import (
 )
 from tests.tables import stored, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:Delete operation did not match")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Delete operation did not match")]
 
 
 def numbered(first, stop):
@@ -122,6 +123,13 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, content, file_format, 
         etl.plan(copying(table.location(), ["row"], tmp_path / "out"))
 
 
+def test_equality_deletes_that_are_older_than_every_file_do_no_harm(tmp_path):
+    table = iceberg_table(tmp_path, numbered(0, 1).schema)
+    add_iceberg_file(table, write(tmp_path / "file", {"row": [1]}), "EQUALITY_DELETES", "PARQUET")
+    table.append(numbered(0, 2))
+    assert_builds(table.location(), table.scan().to_arrow(), tmp_path / "out")
+
+
 def test_a_folder_that_does_not_tell_the_current_metadata_is_refused(tmp_path):
     table = with_rows(tmp_path, numbered(0, 2))
     spec, current = copying(table.location(), ["row"], tmp_path / "out"), Path(table.metadata_location[7:])
@@ -172,7 +180,7 @@ def test_a_catalog_s_secrets_are_neither_stored_nor_shown(tmp_path, monkeypatch,
     for changed, message in [
         ({"table": "shop.absent"}, "Table does not exist"),
         ({"catalog_options": {"uri": "unknown://me:CANARY@127.0.0.1/db"}}, "Could not infer the catalog type"),
-        ({"catalog_options": {"token": ["CANARY"]}}, "expected text"),
+        ({"catalog_options": "token=CANARY"}, "expected keys with values"),
         ({"catalog_options": {"token:CANARY": None}}, "has no value"),
         ({"catalog_options": {}}, "There is no Iceberg catalog `prod`"),
         ({"path": "x"}, "Give only one"),
@@ -180,3 +188,16 @@ def test_a_catalog_s_secrets_are_neither_stored_nor_shown(tmp_path, monkeypatch,
         with pytest.raises(etl.InputError, match=message) as caught:
             etl.plan(spec("CANARY3", **changed))
         assert "CANARY" not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
+
+
+def test_init_joins_the_tables_of_a_warehouse(tmp_path):
+    rng = np.random.default_rng(0)
+    orders = pa.table({"order_id": range(300), "user_id": rng.integers(0, 40, 300), "returned": rng.random(300) < 0.3})
+    with_rows(tmp_path / "lake", orders).delete("order_id < 10")
+    add_delta(tmp_path / "lake/shop/users", pa.table({"user_id": range(40), "age": rng.integers(18, 80, 40)}))
+    (tmp_path / "lake/shop/notes.txt").write_text("hello")
+    found = etl.init(tmp_path / "lake/shop", spec=tmp_path / "shop.yaml", target="returned")
+    assert (found.format, found.tables["users"]["format"], found.join[0]["key"]) == ("iceberg", "delta", "user_id")
+    assert "notes.txt" in str(found.remarks)
+    accounts = etl.Dataset(build_inline(found.spec).uri).manifest.accounts
+    assert (accounts.kept, list(accounts.match_rates.values())) == (290, [1])

@@ -40,6 +40,10 @@ def hive(folder, suffix="parquet"):
     return {"path": str(folder)}
 
 
+def delta(folder):
+    return add_delta(folder, ROWS, partition_by=["year", "land"])
+
+
 def iceberg(folder):
     table = iceberg_table(folder, ROWS.schema)
     table.update_spec().add_identity("year").add_identity("land").commit()
@@ -69,8 +73,7 @@ def opened(monkeypatch):
 
 @pytest.mark.parametrize(
     "make",
-    [hive, lambda folder: add_delta(folder, ROWS, partition_by=["year", "land"]), iceberg],
-    ids=["hive", "delta", "iceberg"],
+    [hive, *(pytest.param(make, marks=pytest.mark.slow) for make in (delta, iceberg))],
 )
 @pytest.mark.parametrize("role", ["source", "own filter", "shared filter", "tables"])
 def test_files_that_a_filter_rules_out_are_counted_and_not_read(tmp_path, opened, make, role):
@@ -89,7 +92,7 @@ def test_files_that_a_filter_rules_out_are_counted_and_not_read(tmp_path, opened
     assert len({uri for uri in opened if "/raw/" in uri}) == 2
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_any_filter_gives_the_bytes_that_reading_all_files_gives(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
 
@@ -120,7 +123,7 @@ def test_any_filter_gives_the_bytes_that_reading_all_files_gives(tmp_path, monke
     ],
     ids=["map", "derive", "function", "dedup"],
 )
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_no_file_is_skipped_whose_rows_are_changed_or_needed_before_the_filter(tmp_path, keys, condition, named):
     spec = copying(hive(tmp_path / "raw"), ["row"], tmp_path / "out", filter="year = 2024")
     if "dedup" in keys:
@@ -157,6 +160,7 @@ def test_rows_are_counted_where_the_format_tells(tmp_path, suffix, read, uncount
     assert (accounts.read, accounts.kept, sum(accounts.counters.values())) == (read, 12, uncounted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_later_builds_streams_and_samples(tmp_path, stream):
     spec = copying(hive(tmp_path / "raw"), ["row"], tmp_path / "out", filter="year = 2024")
@@ -171,6 +175,7 @@ def test_later_builds_streams_and_samples(tmp_path, stream):
         build_inline(spec | {"filter": "year = 1"}, stream=stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "transform", "condition", "files"),
     [

@@ -21,7 +21,7 @@ class Iceberg(TableFormat):
     """Its name in the catalog, such as `shop.orders`."""
     catalog: str | None = None
     """The catalog's name in pyiceberg's configuration, by default that of its default catalog."""
-    catalog_options: dict[str, str | bool] = Field(default_factory=dict, exclude=True, repr=False)
+    catalog_options: dict[str, Any] = Field(default_factory=dict, exclude=True, repr=False)
     """The catalog's properties, such as `uri` and `token`, on top of that configuration. They are never stored."""
     version: Whole | str | None = Field(None, exclude=True)
     """The id of the snapshot to read, or a tag or a branch. By default the current snapshot."""

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from pyiceberg.io.pyarrow import schema_to_pyarrow
-from pyiceberg.manifest import DataFile, FileFormat
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestContent, ManifestEntry
 from pyiceberg.schema import Schema
-from pyiceberg.table import DataScan, FileScanTask
+from pyiceberg.table import DataScan
+from pyiceberg.table.delete_file_index import DeleteFileIndex
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.name_mapping import MappedField
+from pyiceberg.table.snapshots import Snapshot
 
 from etl.errors import InputError, listed
 from etl.masking import without_secrets
@@ -39,7 +41,7 @@ def table_version(table: FoundTable, wanted: int | str | None) -> TableVersion:
         names = dict(_mapped_names(metadata.name_mapping() or ()))
         columns = tuple(_column(field, schema, names) for field in schema_to_pyarrow(schema))
         by_id = {column.field_id: column for column in columns}
-        files = [_data_file(table, task, by_id) for task in scan.plan_files()]
+        files = [_data_file(table, data, deletes, by_id) for data, deletes in _live_files(table, scan.snapshot())]
     return TableVersion(table.root, metadata.current_snapshot_id if pinned is None else pinned, columns, files)
 
 
@@ -50,6 +52,27 @@ def _snapshot_id(metadata: TableMetadata, wanted: int | str, place: str) -> int:
         choices = f"It has {listed(list(known), 5)}." if known else "It has none."
         raise InputError(f"{place}: the table has no snapshot, tag or branch `{wanted}`. {choices}")
     return known[str(wanted)]
+
+
+def _live_files(table: FoundTable, snapshot: Snapshot | None) -> Iterator[tuple[DataFile, set[DataFile]]]:
+    """Each data file, with its files of deletes. pyiceberg's own plan would hold all files' statistics in memory."""
+    manifests, index, newest_by_value = snapshot.manifests(table.io) if snapshot else [], DeleteFileIndex(), 0
+
+    def entries(content: ManifestContent) -> Iterator[ManifestEntry]:
+        return (entry for own in manifests if own.content == content for entry in own.fetch_manifest_entry(table.io))
+
+    for entry in entries(ManifestContent.DELETES):
+        if entry.data_file.content == DataFileContent.POSITION_DELETES:
+            index.add_delete_file(entry, entry.data_file.partition)
+        else:
+            newest_by_value = max(newest_by_value, entry.sequence_number or 0)
+    for entry in entries(ManifestContent.DATA):
+        if (number := entry.sequence_number or 0) < newest_by_value:
+            raise InputError(
+                f"{without_secrets(table.root)}: the table has equality deletes, which cannot be read. Compact it "
+                "first, as with Spark's `rewrite_data_files`."
+            )
+        yield entry.data_file, index.for_data_file(number, entry.data_file, entry.data_file.partition)
 
 
 def _mapped_names(fields: Iterable[MappedField]) -> Iterator[tuple[int | None, tuple[str, ...]]]:
@@ -65,8 +88,10 @@ def _column(field: pa.Field, schema: Schema, names: Mapping[int | None, tuple[st
     return TableColumn(field.name, plain_type(field.type), field_id, names.get(field_id, ()), children, default)
 
 
-def _data_file(table: FoundTable, task: FileScanTask, columns: Mapping[int | None, TableColumn]) -> TableFile:
-    data, others = task.file, sorted(task.delete_files, key=lambda file: file.file_path)
+def _data_file(
+    table: FoundTable, data: DataFile, deletes: set[DataFile], columns: Mapping[int | None, TableColumn]
+) -> TableFile:
+    others = sorted(deletes, key=lambda file: file.file_path)
     uri = _checked_uri(table, data, [FileFormat.PARQUET])
     partition, bounds = {}, {}
     for place, field in enumerate(table.metadata.specs()[data.spec_id].fields):

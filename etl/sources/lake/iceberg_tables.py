@@ -75,7 +75,7 @@ def in_catalog(name: str | None, given: Mapping[str, Any], table: str, options: 
     configuration = Config()
     name = name or configuration.get_default_catalog_name()
     properties: dict[str, Any] = {**(configuration.get_catalog_config(name) or {})}
-    properties |= {key: str(value).lower() if isinstance(value, bool) else value for key, value in given.items()}
+    properties |= {key: str(value).lower() if isinstance(value, int | float) else value for key, value in given.items()}
     if not properties:
         raise InputError(
             f"There is no Iceberg catalog `{name}`. Describe it in .pyiceberg.yaml, or under `catalog_options`."

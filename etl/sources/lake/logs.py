@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 
 from etl.errors import InputError, StoreError
 from etl.sources.base import Location
@@ -24,21 +25,23 @@ def starts_with_table(location: Location, log: str) -> bool:
     return _is_log(f"{first}/{log}", location.storage_options)
 
 
-def refuse_table_files(uris: Collection[str], options: Options) -> None:
-    """Look for a table's log in every folder above these files, whichever way the spec names them."""
+def tables_around(uris: Collection[str], options: Options) -> dict[str, str]:
+    """The kind of each table that has a log in a folder above these files, by that folder."""
     folders = {posixpath.dirname(uri) for uri in uris if uri.endswith((".parquet", ".orc", ".avro"))}
     folders |= {os.path.realpath(folder) for folder in folders if protocol_of(folder) == "file"}
-    logs = sorted({log for folder in folders for log in _possible_logs(folder)})
+    logs = sorted({log for folder in folders for log in _possible_logs(folder)}, reverse=True)
     with ThreadPoolExecutor(16) as pool:
-        for log, found in zip(logs, pool.map(lambda log: _is_log(log, options), logs), strict=True):
-            if found:
-                root, name = posixpath.split(log)
-                kind = _LOGS.get(name, "Iceberg")
-                remedy = "Export a snapshot to Parquet" if kind == "Hudi" else "Name just this folder, with no `format`"
-                raise InputError(
-                    f"{without_secrets(root)}: this is a {kind} table. Its loose files may hold deleted rows, so they "
-                    f"are not read. {remedy}."
-                )
+        found = [posixpath.split(log) for log in compress(logs, pool.map(lambda log: _is_log(log, options), logs))]
+    return dict(sorted({root: _LOGS.get(name, "Iceberg") for root, name in found}.items()))
+
+
+def refuse_table_files(uris: Collection[str], options: Options) -> None:
+    for root, kind in tables_around(uris, options).items():
+        remedy = "Export a snapshot to Parquet" if kind == "Hudi" else "Name just this folder, with no `format`"
+        raise InputError(
+            f"{without_secrets(root)}: this is a {kind} table. Its loose files may hold deleted rows, so they are not "
+            f"read. {remedy}."
+        )
 
 
 def _possible_logs(folder: str) -> Iterator[str]:

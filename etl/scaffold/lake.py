@@ -1,0 +1,52 @@
+"""Read what a path names: a lakehouse table, a folder of such tables, or files."""
+
+import posixpath
+import re
+
+from etl.errors import InputError
+from etl.scaffold.folder import choose_source, read_folder, with_choice
+from etl.scaffold.joins import Joins
+from etl.scaffold.profile import Profile
+from etl.scaffold.sample import FOR_KEYS, Sample, other_files, sample_of_snapshot
+from etl.sources.base import Source
+from etl.sources.lake.logs import tables_around
+from etl.sources.listing import SourceFile
+from etl.sources.selection import FileSource
+from etl.spec import model
+from etl.spec.open_source import open_source
+from etl.spec.problems import Problems
+
+
+def read_path(path: str, output: str, target: str | None) -> tuple[Sample, Joins | None]:
+    if not isinstance(source := _opened(path, output), FileSource):
+        return sample_of_snapshot([path], source.snapshot()), None
+    files = source.current_files()
+    roots = [root for root in tables_around([file.uri for file in files], {}) if root.startswith(f"{path}/")]
+    return _read_tables(roots, files, output, target) if roots else read_folder(path, files, target)
+
+
+def _opened(path: str, output: str) -> Source:
+    return open_source(model.Source.model_validate({"path": path}), ("source",), Problems("spec", {}), output)
+
+
+def _read_tables(
+    roots: list[str], files: list[SourceFile], output: str, target: str | None
+) -> tuple[Sample, Joins | None]:
+    profiles, snapshots, problems, taken = [], {}, dict[str, InputError](), {"source"}
+    for root in roots:
+        name = re.sub(r"\W+", "_", posixpath.basename(root))
+        while name in taken:
+            name += "_2"
+        taken.add(name)
+        try:
+            snapshots[name] = found = _opened(root, output).snapshot()
+            size_bytes = sum(file.size_bytes for file in found.files)
+            profiles.append(Profile(name, sample_of_snapshot([root], found, FOR_KEYS), [root], size_bytes))
+        except InputError as error:
+            problems[name] = error
+    joins = choose_source(profiles, list(problems.values()), target)
+    joins.left_out |= {name: str(error) for name, error in problems.items()}
+    sample = sample_of_snapshot(joins.source.paths, snapshots[joins.source.name])
+    inside = tuple(f"{root}/" for root in roots)
+    others = other_files(files, [file for file in files if file.uri.startswith(inside)])
+    return with_choice(sample, joins, len(roots), others, target), joins
