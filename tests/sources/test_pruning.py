@@ -195,3 +195,25 @@ def test_iceberg_s_periods_bound_a_time(tmp_path, opened, column, transform, con
     table.append(rows)
     data = built(copying(table.location(), ["row"], tmp_path / "out", filter=condition))
     assert (rows_of(data), len(opened), data.manifest.accounts.read) == (meeting(condition, rows), files, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("work", ["dedup", "aggregate", "retain"])
+def test_work_across_rows_passes_over_skipped_files(tmp_path, opened, work, stream):
+    block, kept = delta(tmp_path / "raw"), meeting("year = 2024")
+    spec = copying(block | {"time": "row"}, ["row"], tmp_path / "out", filter="year = 2024")
+    if work == "dedup":
+        spec |= {"sources": {"one": block | {"filter": spec.pop("filter")}}}
+        spec["dedup"], kept = {"columns": ["x"], "keep": "last", "order": "row"}, kept[-5:]
+        del spec["source"]
+    elif work == "aggregate":
+        # Lists are never broadcast, so the source's keys are staged too.
+        spec["tables"] = {"t": {"path": str(write(tmp_path / "t.parquet", {"row": range(48), "n": range(48)}))}}
+        spec["aggregate"] = [{"table": "t", "key": "row", "columns": {"own": "list(n)"}}]
+        spec["features"]["own"] = {"type": "copy", "column": "own"}
+    else:
+        spec["retain"], kept = "10", kept[-3:]
+    data = built(spec, stream=stream)
+    assert (rows_of(data), data.manifest.accounts.read, sum("/raw/" in uri for uri in opened)) == (kept, 48, 3)
+    assert all(row.get("own", [row["row"]]) == [row["row"]] for row in stored(data).to_pylist())
