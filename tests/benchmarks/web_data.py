@@ -33,7 +33,7 @@ def families(rows):
 
 
 def web_folder(rows):
-    """About 2.5 kB a document, of words drawn from the English of Python's own reference."""
+    """Under 3 kB a document, of words drawn from the English of Python's own reference."""
     folder = WORK / f"web-{rows}"
     if (done := folder / "_SUCCESS").exists():
         return folder

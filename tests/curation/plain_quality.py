@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import cache
 
 from etl.curation.quality import characters as ch
 from etl.curation.quality import stop_words
@@ -9,6 +10,7 @@ from etl.curation.quality.c4 import POLICIES
 from etl.curation.quality.splitter import ABBREVIATIONS, CONTRACTIONS, UNITS
 
 
+@cache
 def has(text, bits):
     return any(ch.kind_of(character) & bits for character in text)
 
@@ -19,6 +21,7 @@ def shapes(text):
     return "".join(next((mark for bit, mark in marks.items() if has(own, bit)), own) for own in text)
 
 
+@cache
 def tokens(text):
     found = []
     for piece in text.split():
