@@ -72,26 +72,24 @@ class Hooks(NamedTuple):
     deliver: Callable[[Any], Any] = lambda batch: batch
 
 
+class SourceCounts(NamedTuple):
+    """What each source gives to a batch: its rows, and their length in the unit of the weights."""
+
+    rows: Mapping[str, int]
+    lengths: Mapping[str, int]
+
+
 class ReadyBatch(NamedTuple):
     prepared: Any
     step: Step | Leftovers | MixedStep
     rows: int
     items: int
     padding_items: int
-    source_rows: Mapping[str, int]
-    source_lengths: Mapping[str, int]
+    sources: SourceCounts | None
 
 
-class _Taken(NamedTuple):
-    """A rank's rows of a step."""
-
-    step: Step | Leftovers | MixedStep
-    bucket: int
-    parts: list[Part]
-    filler_row: Callable[[], list[Part]]
-    # Under weights, by source: the rows, which `parts` holds source after source, and their length.
-    source_rows: Mapping[str, int] = {}
-    source_lengths: Mapping[str, int] = {}
+# A step, with a rank's bucket and rows of it. Under weights the rows come source after source, and are counted.
+_Taken = tuple[Any, int, list[Part], SourceCounts | None]
 
 
 class Extras(NamedTuple):
@@ -145,26 +143,31 @@ class BatchBuilder(NamedTuple):
         counted = [name for column in ragged for name in (column.name, column.below) if name]
         packed = next((column for column in columns if "position_ids" in derived_keys(column)), None)
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
-            taken = (
-                self._plain(start, steps, fetcher) if isinstance(steps, Steps) else self._mixed(start, steps, fetcher)
-            )
+            windows: Any
+            taken: Iterator[_Taken]
+            if isinstance(steps, Steps):
+                windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
+                taken = ((step, *windows.take(step), None) for step in steps)
+            else:
+                windows = MixedWindows(catalog, columns, start, steps.mix, fetcher)
+                taken = self._counted(windows.read(steps))
             row_bytes = [
                 sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
             ]
             for number in range(start.step, start.step + len(steps)):
-                step, bucket, parts, filler_row, source_rows, lengths = next(taken)
+                step, bucket, parts, sources = next(taken)
                 shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
                 real = None
                 if rows < (total := shape.rows if shape.fixed else 1):
                     real = np.arange(total) < rows
-                    parts = [*parts, _repeated((parts or filler_row())[0], total - rows)]
+                    parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
                 batch = Batch(gather(parts, columns, shape.multiple, real=real, widths=shape.widths))
                 if any(held.nulls for held, _ in parts):
                     batch.nulls = gather_nulls(parts, batch, columns)
                 del parts
-                if sum(map(bool, source_rows.values())) > 1:
-                    order = partial(reordered, order=interleaved(tuple(source_rows.values())), rows=max(rows, total))
+                if sources and sum(map(bool, sources.rows.values())) > 1:
+                    order = partial(reordered, order=interleaved(tuple(sources.rows.values())), rows=max(rows, total))
                     batch, nulls = Batch(order(batch)), batch.nulls
                     batch.nulls = order(nulls) if nulls else nulls
                 batch.real_rows, batch.filler, batch.bucket, batch.rank = rows, not rows, bucket, self.ranks.rank
@@ -173,28 +176,22 @@ class BatchBuilder(NamedTuple):
                 self.extras.add(batch, packed, shape, real)
                 cells = sum(math.prod(batch[items_key(column)].shape[:2]) for column in ragged)
                 size = max(rows * row_bytes[bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))
-                yield ReadyBatch(prepare(batch), step, rows, items, cells - items, source_rows, lengths), size
+                yield ReadyBatch(prepare(batch), step, rows, items, cells - items, sources), size
 
-    def _plain(self, start: State, steps: Steps, fetcher: Fetcher) -> Iterator[_Taken]:
-        windows = Windows(self.catalog, self.columns, start, steps, self.ranks, fetcher)
-        for step in steps:
-            yield _Taken(step, *windows.take(step), partial(windows.filler_row, step))
-
-    def _mixed(self, start: State, steps: MixedSteps, fetcher: Fetcher) -> Iterator[_Taken]:
+    def _counted(self, steps: Iterator[tuple[MixedStep, list[list[Part]]]]) -> Iterator[_Taken]:
         catalog, column = self.catalog, measured_column(self.catalog.manifest)
-        windows = MixedWindows(catalog, self.columns, start, steps.mix, fetcher)
         is_read = column is not None and any(own.name == column.name for own in self.columns)
         sides = [name for name in (column.name, column.below) if name] if column and is_read else []
         # Where the measured column is not read, a row counts as its source's average.
         means = {name: length / (catalog.sources[name].rows or 1) for name, length in source_lengths(catalog).items()}
-        for step, by_source in windows.read(steps):
+        for step, by_source in steps:
             rows, lengths = {}, {}
             for name, parts in zip(catalog.sources, by_source, strict=True):
                 rows[name] = sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[side][picks].sum()) for held, picks in parts for side in sides)
                 lengths[name] = items if sides else round(rows[name] * means[name])
             flat = [part for parts in by_source for part in parts]
-            yield _Taken(step, step.bucket, flat, partial(windows.filler_row, step), rows, lengths)
+            yield step, step.bucket, flat, SourceCounts(rows, lengths)
 
 
 def _feeds_a_model(column: Column) -> bool:

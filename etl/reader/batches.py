@@ -212,9 +212,9 @@ class Batches:
                 batch = hooks.deliver(ready.prepared)
                 ready.step.advance(consumed)
                 self._start, self._step, self._consumed = start, number, consumed
-                if isinstance(ready.step, MixedStep):
+                if ready.sources and isinstance(ready.step, MixedStep):
                     self._places = ready.step.places
-                    self.stats.add_sources(ready.source_rows, ready.source_lengths)
+                    self.stats.add_sources(*ready.sources)
                 self._restart = None if trains and number > began[1].step + 1 else began
                 if number == last and not continues:
                     self._end_epoch(start)

@@ -47,6 +47,7 @@ def test_packed_text_gets_its_shares_of_tokens(tmp_path):
     assert [batch["input_ids"].max() for batch in shards.loader(4)] == [1] * (len(shards) // 4) == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_bucketed_audio_gets_its_shares_of_seconds_in_the_steps_that_inspect_says(tmp_path):
     lengths = [0.1, 0.2, 0.4, 0.5] * 3, [0.1, 0.2, 0.3] * 2
     rows = [[{"audio": f"{name}{n}.wav"} for n in range(len(own))] for name, own in zip("ab", lengths, strict=True)]
