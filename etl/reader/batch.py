@@ -146,8 +146,8 @@ class BatchBuilder(NamedTuple):
             windows: Any
             taken: Iterator[_Taken]
             if isinstance(steps, Steps):
-                windows = Windows(catalog, columns, start, steps, self.ranks, fetcher)
-                taken = ((step, *windows.take(step), None) for step in steps)
+                windows = plain = Windows(catalog, columns, start, steps, self.ranks, fetcher)
+                taken = ((step, *plain.take(step), None) for step in steps)
             else:
                 windows = MixedWindows(catalog, columns, start, steps.mix, fetcher)
                 taken = self._counted(windows.read(steps))
