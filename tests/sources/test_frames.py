@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
+from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.sources.copied import pieces
 from etl.sources.copied.content import Digest
 from tests.audio.sounds import corpus
@@ -166,11 +167,17 @@ def test_a_dask_frame_is_computed_and_written_by_the_workers(tmp_path, client, m
     import dask.dataframe as dd
 
     plain = ROWS.to_pandas()
-    frame = dd.from_pandas(plain, 4).shuffle("word", shuffle_method="tasks")
-    frame = frame.map_partitions(lambda part: part.assign(process=os.getpid()))
+    frame = dd.from_pandas(plain, 4)
+    frame = (frame if persisted else frame.shuffle("word")).map_partitions(
+        lambda part: part.assign(process=os.getpid())
+    )
+    # Neither writing nor a shuffle through this machine's disk can happen here.
     monkeypatch.setattr(pieces, "_write", None)
+    monkeypatch.setattr("dask.dataframe.dask_expr._shuffle.DiskShuffle._layer", None)
     spec = spec_for(tmp_path, client.persist(frame) if persisted else frame, ["id", "word", "process"])
-    rows = rows_of(etl.build(spec, client=None if persisted else client))
+    rows = rows_of(etl.build(spec, client=client))
+    with client.as_current():
+        assert DaskExecutor().dask_scheduler() is client
     assert os.getpid() not in {row.pop("process") for row in rows}
     assert rows == ROWS.to_pylist()
 

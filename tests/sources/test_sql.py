@@ -323,7 +323,7 @@ def test_plan_fetches_a_sample_and_writes_nothing(db, monkeypatch, transferred, 
     db.fill(range(500))
     planned = etl.plan(spec := db.spec(cursor=cursor, split=SPLIT))
     assert [(segment.action, segment.records) for segment in planned.segments] == [("add", 500)]
-    assert sum(transferred) < 40
+    assert sum(transferred) < 50
     assert "Only a sample of `source` was read" in planned.notes[-1]
     assert not (db.folder / "out").exists()
     built(spec)
@@ -333,6 +333,19 @@ def test_plan_fetches_a_sample_and_writes_nothing(db, monkeypatch, transferred, 
     expected = [("keep", 500), ("add", 30)] if cursor else [("rebuild", 530)]
     assert [(segment.action, segment.records) for segment in etl.plan(spec).segments] == expected
     assert snapshot(db.folder / "out") == before
+
+
+def test_plan_fetches_few_wide_rows_and_follows_a_split_by_time(sqlite, monkeypatch, transferred):
+    monkeypatch.setattr(ranges, "SAMPLE_BYTES", 20_000)
+    sqlite.fill(range(500))
+    split = {"time": "at", "last": {"test": 5}}
+    spec = sqlite.spec("select *, hex(zeroblob(500)) as wide from t", cursor="at", split=split, retain=30)
+    assert etl.plan(spec).segments[0].action == "add"
+    assert sum(transferred) < 50
+    built(spec)
+    sqlite.fill(range(500, 600))
+    assert not etl.plan(spec).up_to_date
+    assert by_split(built(spec)) == by_split(built(spec | {"output": str(sqlite.folder / "fresh")}))
 
 
 def test_a_sample_build_fetches_only_its_rows(pg):

@@ -131,6 +131,12 @@ class DaskExecutor(Executor):
         return results
 
     def dask_scheduler(self) -> object:
+        """The caller's own client goes before a local cluster, since a persisted collection lies there."""
+        from distributed import Client
+
+        with suppress(ValueError):
+            if self.is_local:
+                return Client.current()
         return self._ready().client
 
     def call_everywhere(self, function: Callable[[], None]) -> None:

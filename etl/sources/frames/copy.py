@@ -26,16 +26,7 @@ class _Partition(NamedTuple):
 
 def copy_frame(frame: Any, name: str, store: Store | None, scheduler: Callable[[], Any] = lambda: None) -> Copied:
     """Without a `store`, only a sample is kept. `scheduler` gives the one that computes a Dask frame."""
-    if library_of(frame) == "dask":
-        import dask
-        from distributed import futures_of
-
-        tasks = [dask.delayed(_copied, pure=False)(part, store, 1 / frame.npartitions) for part in frame.to_delayed()]
-        # A persisted frame lies on its own cluster.
-        held = futures_of(tasks[0]) or futures_of(frame)
-        partitions = dask.compute(*tasks, scheduler=held[0].client if held else scheduler())
-    else:
-        partitions = (_copied(frame, store, 1),)
+    partitions = _computed(frame, store, scheduler) if library_of(frame) == "dask" else (_copied(frame, store, 1),)
     digest, pieces = Digest(), tuple(piece for partition in partitions for piece in partition.pieces)
     for partition in partitions:
         digest.add(partition.digest)
@@ -47,6 +38,19 @@ def copy_frame(frame: Any, name: str, store: Store | None, scheduler: Callable[[
         name=name, rows=digest.rows, digest=digest.value, size_bytes=digest.size_bytes, columns=columns, pieces=pieces
     )
     return Copied(rows, None if store else [batch for partition in partitions for batch in partition.sample])
+
+
+def _computed(frame: Any, store: Store | None, scheduler: Callable[[], Any]) -> Sequence[_Partition]:
+    import dask
+
+    settings = {
+        "scheduler": scheduler() or dask.config.get("scheduler", None),
+        # Unless a client is the default one, Dask would shuffle through a disk that other machines do not see.
+        "dataframe.shuffle.method": dask.config.get("dataframe.shuffle.method", None) or "tasks",
+    }
+    with dask.config.set(settings):
+        copied = dask.delayed(_copied, pure=False)
+        return dask.compute(*(copied(part, store, 1 / frame.npartitions) for part in frame.to_delayed()))
 
 
 def _copied(frame: Any, store: Store | None, share: float) -> _Partition:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from etl.sources.copied.content import WORD, row_sizes
 from etl.sources.copied.format import Copied
-from etl.sources.copied.pieces import PIECE_BYTES, SAMPLE_ROWS, thinned, write_pieces
+from etl.sources.copied.pieces import PIECE_BYTES, SAMPLE_BYTES, SAMPLE_ROWS, thinned, write_pieces
 from etl.sources.sql.query import Fetched, Query, Totals
 from etl.storage.copies import CopiedRows, Copy
 from etl.storage.records import schema_to_text
@@ -23,6 +23,7 @@ from etl.storage.store import Store, checksum
 
 # The bucket of the rows that have no cursor. Those of earlier ranges count from 0, and new rows come after them.
 _NULL = -1
+_FIRST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -157,9 +158,16 @@ class Ranges:
         )
 
     def _sampled(self, number: int, totals: Totals, limit: int) -> Copied:
-        batches = self.query.fetch(self._bucket, self._where([number]), self.cursor, limit)
-        watched, fields = self.query.schema(batch.rows for batch in batches)
-        sample = thinned(watched, limit / SAMPLE_ROWS)
+        def first(count: int) -> tuple[list[pa.RecordBatch], list[pa.Field]]:
+            batches = self.query.fetch(self._bucket, self._where([number]), self.cursor, count)
+            watched, fields = self.query.schema(batch.rows for batch in batches)
+            return thinned(watched, max(limit, _FIRST_ROWS) / SAMPLE_ROWS), fields
+
+        # A few rows tell how many fit in the sample.
+        sample, fields = first(min(limit, _FIRST_ROWS))
+        if limit > _FIRST_ROWS == sum(map(len, sample)):
+            row_bytes = sum(rows.nbytes for rows in sample) // _FIRST_ROWS + 1
+            sample, fields = first(max(1, min(limit, limit * SAMPLE_BYTES // SAMPLE_ROWS // row_bytes)))
         size_bytes = sum(int(row_sizes(rows).sum()) for rows in sample) * totals.rows // max(1, sum(map(len, sample)))
         if (before := self._earlier.get(number)) and totals == (before.rows, before.digest):
             size_bytes = before.size_bytes
