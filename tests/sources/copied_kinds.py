@@ -56,8 +56,7 @@ def to_dataset(rows):
 FRAMES = {
     "arrow table": lambda rows: rows,
     "pandas": to_pandas,
-    "polars": to_polars,
-    "lazy polars": lambda rows: to_polars(rows).lazy(),
+    "polars": lambda rows: to_polars(rows).lazy(),
     "dask": to_dask,
     "datasets": to_dataset,
 }

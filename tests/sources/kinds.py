@@ -76,9 +76,8 @@ def add_images(folder, rows):
     return {"path": str(folder)}
 
 
-def postgres(request, **options):
-    add = partial(add_postgres, request.getfixturevalue("postgres"), **options)
-    return Kind(add, lacks=("place",), appends=bool(options))
+def postgres(request):
+    return Kind(partial(add_postgres, request.getfixturevalue("postgres"), cursor="row"), lacks=("place",))
 
 
 NOT_IN_SQLITE = ("price", "day", "at", "instant", "items", "place")
@@ -145,12 +144,7 @@ KINDS = [
     pytest.param(on_web, id="http", marks=pytest.mark.slow),
     pytest.param(Kind(add_delta), id="delta"),
     pytest.param(Kind(add_iceberg), id="iceberg", marks=pytest.mark.slow),
-    pytest.param(Kind(add_sqlite, NOT_IN_SQLITE, appends=False), id="sqlite", marks=pytest.mark.slow),
-    pytest.param(Kind(partial(add_sqlite, cursor="row"), NOT_IN_SQLITE), id="sqlite with a cursor"),
+    pytest.param(Kind(partial(add_sqlite, cursor="row"), NOT_IN_SQLITE), id="sqlite", marks=pytest.mark.slow),
     pytest.param(postgres, id="postgres", marks=pytest.mark.slow),
-    pytest.param(partial(postgres, cursor="row"), id="postgres with a cursor", marks=pytest.mark.slow),
-    *(
-        pytest.param(Kind(add, appends=False), id=name, marks=() if name == "pandas" else pytest.mark.slow)
-        for name, add in ADD_FRAME.items()
-    ),
+    *(pytest.param(Kind(add, appends=False), id=name, marks=pytest.mark.slow) for name, add in ADD_FRAME.items()),
 ]

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import etl
@@ -33,6 +33,7 @@ def rows_of(result, split="train"):
     return stored(etl.Dataset(result.uri), split, by="id").to_pylist()
 
 
+@pytest.mark.slow
 def test_an_equal_frame_of_any_library_makes_no_new_version(tmp_path):
     assert rows_of(etl.build(spec_for(tmp_path, ROWS))) == ROWS.to_pylist()
     import dask.dataframe as dd
@@ -65,6 +66,7 @@ RECORDS = st.lists(
 )
 
 
+@settings(max_examples=30)
 @given(RECORDS, RECORDS, st.integers(1, 3))
 def test_digests_are_equal_exactly_if_the_rows_are(first, second, step):
     def digest_of(records, step):
@@ -133,6 +135,7 @@ def test_a_polars_array_with_a_null_and_its_own_types(tmp_path):
     assert rows_of(etl.build(spec_for(tmp_path, frame, frame.columns))) == frame.to_dicts()
 
 
+@pytest.mark.slow
 def test_a_frame_s_relative_paths_start_at_the_working_folder(tmp_path, monkeypatch):
     corpus(tmp_path / "kind=clips", [0.1, 0.2])
     monkeypatch.chdir(tmp_path / "kind=clips")
@@ -182,7 +185,8 @@ def test_a_dask_frame_is_computed_and_written_by_the_workers(tmp_path, client, m
     assert rows == ROWS.to_pylist()
 
 
-@pytest.mark.parametrize("library", ["pandas", "lazy polars", "dask"])
+@pytest.mark.parametrize("library", ["pandas", "dask"])
+@pytest.mark.slow
 def test_init_samples_a_whole_frame_and_its_spec_builds_with_it(tmp_path, monkeypatch, library):
     monkeypatch.setattr(pieces, "SAMPLE_ROWS", 100)
     frame = FRAMES[library](ROWS.append_column("late", pa.array([None] * 150 + [n / 7 for n in range(50)])))

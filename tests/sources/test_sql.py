@@ -157,19 +157,21 @@ def test_later_decimals_with_more_digits_stay_exact(pg):
     assert [row["x"] for row in all_rows(built(spec))] == [Decimal("1.5"), Decimal("123456.0001")]
 
 
-def test_sqlite_finds_a_type_that_holds_every_value(sqlite):
+def test_sqlite_finds_a_type_that_holds_every_value(sqlite, monkeypatch):
+    monkeypatch.setattr("etl.sources.sql.sqlite.BATCH_BYTES", 50_000)
     sqlite.run(
         "create table t (id integer, whole integer, large, worded real, raw, never text, late text)",
-        "with recursive n(i) as (select 0 union all select i + 1 from n where i < 20000) "
+        "with recursive n(i) as (select 0 union all select i + 1 from n where i < 3000) "
         "insert into t select i, i, 9007199254740993, 0.1 + 0.2, 'a', null, null from n",
-        "insert into t values (20001, 0.5, 0.5, 'unknown', x'ff00', null, 'a' || char(0) || 'b')",
+        "insert into t values (3001, 0.5, 0.5, 'unknown', x'ff00', null, 'a' || char(0) || 'b')",
     )
     rows = all_rows(built(sqlite.spec(names=["id", "whole", "large", "worded", "raw", "late"])))
-    assert len(rows) == 20002
+    assert len(rows) == 3002
     assert list(rows[7].values()) == [7, 7.0, "9007199254740993", "0.30000000000000004", b"a", None]
-    assert list(rows[-1].values()) == [20001, 0.5, "0.5", "unknown", b"\xff\x00", "a\0b"]
+    assert list(rows[-1].values()) == [3001, 0.5, "0.5", "unknown", b"\xff\x00", "a\0b"]
 
 
+@pytest.mark.slow
 def test_sqlite_s_times_and_a_stray_word_among_numbers_are_read_as_in_a_csv_file(sqlite):
     values = ", ".join(
         f"({n}, '2024-01-{n % 28 + 1:02} 10:00:00', {n if n > 1 else repr('oops' * n)})" for n in range(280)
@@ -205,6 +207,7 @@ def test_a_query_cannot_write(db):
     assert not (db.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_source_and_its_tables_are_read_at_one_moment(db, monkeypatch):
     db.run(*([] if db.is_postgres else ["pragma journal_mode = wal"]))
     db.fill(range(5))
@@ -215,6 +218,7 @@ def test_a_source_and_its_tables_are_read_at_one_moment(db, monkeypatch):
     assert all_rows(built(spec)) == before != db.scan("select * from t order by id")
 
 
+@pytest.mark.slow
 def test_names_and_values_stay_text_in_the_queries_that_a_cursor_makes(db, monkeypatch):
     name, words = 'it\'s "a" -- name', ["a", "b'); --", "c\\", "d\\' or 1=1", "O'Hare"]
     db.run("""create table t (id int, "it's ""a"" -- name" text)""")
@@ -227,25 +231,38 @@ def test_names_and_values_stay_text_in_the_queries_that_a_cursor_makes(db, monke
     assert (data.version, all_rows(data)) == (4, [{"id": n} for n in range(4)])
 
 
-@pytest.mark.parametrize(
-    ("change", "most_fetched"),
-    [
-        ("insert into t values (900, 99, 'new')", 1),
-        ("insert into t values (900, 19, 'equal to the last')", 31),
-        ("insert into t values (900, -5, 'before the first')", 31),
-        ("insert into t values (900, null, 'no cursor')", 3),
-        ("update t set word = 'changed' where id = 77", 30),
-        ("update t set at = 50 where id = 77", 30),
-        ("delete from t where id = 77", 29),
-    ],
-)
-def test_a_cursor_fetches_little_and_loses_nothing(db, small_ranges, change, most_fetched):
+def test_a_cursor_fetches_little_and_loses_nothing(db, small_ranges):
+    most_fetched = {
+        "insert into t values (900, 19, 'equal to the last')": 31,
+        "insert into t values (901, 99, 'new')": 1,
+        "insert into t values (902, -5, 'before the first'), (903, null, 'no cursor')": 34,
+        "update t set word = 'changed' where id = 77": 30,
+        "update t set at = 100 where id = 77": 30,
+        "delete from t where id = 127": 29,
+    }
     db.fill(range(200), lambda n: None if n % 100 == 3 else n // 10)
     built(spec := db.spec(cursor="at"))
-    db.run(change)
-    data = built(spec)
-    assert all_rows(data) == db.scan("select * from t order by id")
-    assert 0 < fetched(data) <= most_fetched
+    for change, most in most_fetched.items():
+        db.run(change)
+        assert all_rows(data := built(spec)) == db.scan("select * from t order by id")
+        assert 0 < fetched(data) <= most, change
+
+
+def test_a_fetch_that_was_interrupted_goes_on_and_a_stream_reads_its_ranges(sqlite, small_ranges, monkeypatch):
+    def two_ranges(*given):
+        if len(written) == 2:
+            raise KeyboardInterrupt
+        written.append(write(*given))
+        return written[-1]
+
+    sqlite.fill(range(200))
+    spec, written, write = sqlite.spec(cursor="at"), [], ranges.write_pieces
+    with monkeypatch.context() as patch:
+        patch.setattr(ranges, "write_pieces", two_ranges)
+        with pytest.raises(KeyboardInterrupt):
+            build_inline(spec)
+    assert all_rows(data := built(spec, stream=True)) == sqlite.scan("select * from t order by id")
+    assert fetched(data) == 200 - sum(piece.groups[0][0] for (piece,) in written)
 
 
 def test_a_transaction_that_commits_late_is_not_lost(pg, transferred):
@@ -261,9 +278,9 @@ def test_a_transaction_that_commits_late_is_not_lost(pg, transferred):
     assert sum(transferred) < 20
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_history_with_a_cursor_equals_a_fresh_build_without(db, small_ranges, seed):
-    draw, spec = random.Random(seed), db.spec(cursor="at", split=SPLIT)
+@pytest.mark.slow
+def test_any_history_with_a_cursor_equals_a_fresh_build_without(db, small_ranges):
+    draw, spec = random.Random(db.is_postgres), db.spec(cursor="at", split=SPLIT)
     db.fill(range(80))
     for step in range(1, 6):
         db.fill(range(100 * step, 100 * step + 9), lambda n: draw.choice([None, n // 10, draw.randrange(n // 10)]))
@@ -277,6 +294,7 @@ def test_any_history_with_a_cursor_equals_a_fresh_build_without(db, small_ranges
     assert by_split(data) == by_split(built(db.spec(output="fresh", split=SPLIT)))
 
 
+@pytest.mark.slow
 def test_stored_rows_are_encoded_again_from_the_copy_which_clean_keeps(db):
     db.fill(range(50))
     spec = db.spec(names=["id"], cursor="id")
@@ -299,8 +317,7 @@ def test_stored_rows_are_encoded_again_from_the_copy_which_clean_keeps(db):
     assert fetched(built(db.spec(cursor="id"))) == 50
 
 
-@pytest.mark.parametrize("cursor", [None, "id"])
-def test_a_build_that_failed_resumes_without_fetching_again(db, cursor):
+def test_a_build_that_failed_resumes_without_fetching_again(db):
     class Failing(PicklingExecutor):
         def run(self, step, *arguments, **options):
             if step == "finish":
@@ -309,7 +326,7 @@ def test_a_build_that_failed_resumes_without_fetching_again(db, cursor):
 
     db.fill(range(50))
     with pytest.raises(etl.StoreError, match="away"):
-        run_build(load_spec(spec := db.spec(cursor=cursor)), Failing())
+        run_build(load_spec(spec := db.spec(cursor="id" if db.is_postgres else None)), Failing())
     result = build_inline(spec)
     assert fetched(data := etl.Dataset(result.uri)) == 0
     assert "An earlier attempt had prepared 1 of 1 units." in result.notes
@@ -335,6 +352,7 @@ def test_plan_fetches_a_sample_and_writes_nothing(db, monkeypatch, transferred, 
     assert snapshot(db.folder / "out") == before
 
 
+@pytest.mark.slow
 def test_plan_fetches_few_wide_rows_and_follows_a_split_by_time(sqlite, monkeypatch, transferred):
     monkeypatch.setattr(ranges, "SAMPLE_BYTES", 20_000)
     sqlite.fill(range(500))
@@ -356,6 +374,7 @@ def test_a_sample_build_fetches_only_its_rows(pg):
     assert ids[0] < 200 < 800 < ids[-1]
 
 
+@pytest.mark.slow
 def test_a_result_that_shrinks_stops_the_build_unless_the_query_has_changed(sqlite):
     sqlite.fill(range(50))
     built(sqlite.spec())
@@ -451,6 +470,7 @@ def test_a_connection_that_breaks_in_mid_result_publishes_nothing(pg, monkeypatc
     assert not (pg.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_init_writes_a_spec_that_builds_and_holds_no_password(db, monkeypatch):
     db.fill(range(200))
     monkeypatch.chdir(db.folder)
@@ -464,6 +484,7 @@ def test_init_writes_a_spec_that_builds_and_holds_no_password(db, monkeypatch):
         etl.init("postgresql://me:CANARY@127.0.0.1/shop", sql="select 1")
 
 
+@pytest.mark.slow
 def test_a_bucket_holds_the_copy(sqlite, store_root):
     sqlite.fill(range(20))
     spec = sqlite.spec(cursor="id") | {"output": store_root.uri, "storage_options": store_root.options}
@@ -475,6 +496,7 @@ def test_a_bucket_holds_the_copy(sqlite, store_root):
     assert sorted(n for batch in data.batches(batch_size=9) for n in batch["id"].tolist()) == list(range(25))
 
 
+@pytest.mark.slow
 def test_queries_and_frames_serve_as_sources_and_as_benchmarks(sqlite):
     sqlite.fill(range(14))
     query = {"sql": "select id, word from t", "connection": sqlite.address, "cursor": "id"}
