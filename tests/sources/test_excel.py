@@ -62,6 +62,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.tuples(*(st.lists(st.none() | cells, min_size=5, max_size=5) for cells in CELLS)))
 def test_a_sheet_gives_the_rows_of_the_same_table_as_csv(tmp_path_factory, drawn):
@@ -235,6 +236,7 @@ def test_workers_read_workbooks_in_an_archive(tmp_path, client):
     assert stored(data, by="row")["row"].to_pylist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_init_joins_the_sheets_of_a_workbook(tmp_path):
     orders = [["shop_id", "amount", "late"], *([100 + n % 20, n % 13 + 0.5, n % 3 == 0] for n in range(200))]
     shops = [["shop_id", "area"], *([100 + n, 30.5 + n % 7] for n in range(20))]

@@ -35,6 +35,7 @@ def test_every_format_gives_the_path_within_the_source(tmp_path, add):
 
 
 @ROLES
+@pytest.mark.slow
 def test_naming_it_changes_no_pattern_no_function_and_no_split(tmp_path, role):
     (tmp_path / "code.py").write_text(
         "import numpy\ndef count(rows):\n    return {'given': numpy.full(len(rows), len(rows.schema))}\n"

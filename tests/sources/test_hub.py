@@ -14,6 +14,7 @@ from tests.inline import build_inline
 from tests.sources.test_zip import AUDIO, clip
 from tests.tables import ROW, stored
 
+pytestmark = pytest.mark.slow
 REPO = "hf://datasets/me/rows"
 
 

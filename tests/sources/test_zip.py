@@ -57,6 +57,7 @@ def rows_of(data):
     return stored(data, by="row")["row"].to_pylist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("kind", ["csv", "parquet", "clips", "manifest", "images"])
 def test_an_archive_gives_the_shards_of_its_unpacked_folder(tmp_path, kind, method):
@@ -187,6 +188,7 @@ def test_a_range_fetches_little_of_the_archive(large, monkeypatch):
         assert sum(fetched) < file.member.stored_bytes * 0.6
 
 
+@pytest.mark.slow
 def test_init_finds_the_splits_in_an_archive(tmp_path):
     rows = b"x,y\n" + b"".join(b"%d.5,%d\n" % (n % 9, n % 2) for n in range(40))
     zipped(tmp_path / "raw.zip", {"train_1.csv": rows, "train_2.csv": rows, "test.csv": rows} | LITTER)
@@ -196,6 +198,7 @@ def test_init_finds_the_splits_in_an_archive(tmp_path):
     assert data.manifest.accounts.kept == 120
 
 
+@pytest.mark.slow
 def test_init_finds_the_class_folders_in_an_archive(tmp_path):
     names = [f"pets/{split}/{kind}" for split in ("train", "test") for kind in ("cat", "dog") for _ in range(3)]
     zipped(tmp_path / "raw.zip", {f"{name}/{n}.png": file_of(picture(n)) for n, name in enumerate(names)} | LITTER)

@@ -138,7 +138,7 @@ class Excel(Delimited):
 
     def _as_text(self, sheet: SourceFile, options: Options) -> SourceFile:
         size_bytes = _copy_of(sheet, self.decimal, options).size_bytes
-        return _SheetText(**vars(sheet) | {"size_bytes": size_bytes}, sheet=sheet, decimal=self.decimal)
+        return replace(_SheetText(**vars(sheet), sheet=sheet, decimal=self.decimal), size_bytes=size_bytes)
 
 
 def _copy_of(sheet: SourceFile, decimal: str | None, options: Options) -> Copy:

@@ -107,7 +107,7 @@ def _merged_texts(columns: dict[int, pa.Array], merges: Sequence[Merge]) -> dict
     has it in each column, so that the header is known for what it is. A title stays one cell."""
     if not merges or not columns:
         return {}
-    filled = sum(column.is_valid().to_numpy(zero_copy_only=False).astype(np.int32) for column in columns.values())
+    filled = np.sum([column.is_valid().to_numpy(zero_copy_only=False) for column in columns.values()], axis=0)
     top, height, texts = int(np.argmax(filled > 1)), len(filled), dict[int, dict[int, str]]()
     grouped = any(first[0] == top == last[0] and first[1] < last[1] for first, last in merges)
     for (row, index), (last_row, last_index) in merges:
