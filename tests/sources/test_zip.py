@@ -14,6 +14,7 @@ import etl
 from etl.sources.archives import member
 from etl.sources.listing import list_files
 from etl.sources.source_file import SourceFile
+from etl.storage.store import Store
 from tests.images.pictures import file_of, picture
 from tests.inline import build_inline
 from tests.tables import ROW, shard_bytes, spec_for, stored, write
@@ -205,3 +206,13 @@ def test_init_finds_the_class_folders_in_an_archive(tmp_path):
     etl.init(tmp_path / "raw.zip", tmp_path / "spec.yaml")
     data = etl.Dataset(build_inline(tmp_path / "spec.yaml").uri)
     assert sorted(stored(data, "test")["label"].to_pylist()) == [0, 0, 0, 1, 1, 1]
+
+
+def test_an_archive_and_the_clips_that_its_rows_name_are_read_in_any_store(tmp_path, store_root):
+    store = Store(store_root.uri, store_root.options)
+    store.write("raw.zip", zipped(None, {"rows.csv": b"row,audio\n1,a/b.wav\n", "a/b.wav": clip(800)}))
+    source = {"path": store.uri("raw.zip/rows.csv"), "storage_options": store_root.options}
+    spec = spec_for(tmp_path, ROW | AUDIO) | {"source": source}
+    [batch] = etl.Dataset(build_inline(spec).uri).batches(batch_size=1)
+    assert batch["audio_length"].tolist() == [800]
+    assert not build_inline(spec).built
