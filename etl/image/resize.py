@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 BILINEAR, BICUBIC = 2, 3
 # A strip of 1 by 100,000 pixels must not be enlarged whole.
-_MOST_CROPS = 16
+_MOST_PIXELS = 4 << 20
 
 
 class Resize(NamedTuple):
@@ -27,7 +27,7 @@ class Resize(NamedTuple):
     def __call__(self, image: "Image", full_size: tuple[int, int]) -> "Image":
         """`full_size` is the image's own, even if it was decoded at a fraction of that."""
         (height, width), (left, top, right, bottom) = self._crop(full_size)
-        if self.exact and height * width <= _MOST_CROPS * self.target[0] * self.target[1]:
+        if self.exact and height * width <= max(_MOST_PIXELS, 2 * self.target[0] * self.target[1]):
             return image.resize((width, height), self.resample).crop((left, top, right, bottom))
         return image.resize((right - left, bottom - top), self.resample, self.box(image, full_size))
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,9 @@ from PIL import Image
 
 import etl
 from etl.errors import BudgetError, EtlError, InputError
+from etl.pipeline.build import run_build
 from etl.report.inspect.sample import sample
+from etl.spec.load import load_spec
 from tests.images.pictures import (
     NAME,
     built,
@@ -28,6 +31,7 @@ from tests.images.pictures import (
     picture,
     put,
 )
+from tests.inline import PicklingExecutor
 
 SPLIT = {"fractions": {"train": 0.5, "test": 0.5}}
 
@@ -149,6 +153,7 @@ def test_exports_and_the_report_hold_the_stored_pixels(datasets, tmp_path, stora
     assert sample(data, "train", 1)[0].values["image"].startswith("an image of shape (3, 12, 12)")
 
 
+@pytest.mark.slow
 def test_later_builds_refit_the_scale_once_the_images_have_drifted_and_compact(tmp_path):
     photos = class_folders(tmp_path / "photos", 4)
     before = built(photos, tmp_path / "out", {"size": 160}).features["image"].statistics
@@ -165,6 +170,16 @@ def test_later_builds_refit_the_scale_once_the_images_have_drifted_and_compact(t
     assert [np.abs(dark[f"dark{number}"] - number).max() < 0.01 for number in range(31)] == [True] * 31
 
 
+def test_other_workers_and_memory_give_the_same_bytes(datasets, tmp_path):
+    spec = datasets["raw"].manifest.spec | {"output": str(tmp_path)}
+    run_build(load_spec(spec), PicklingExecutor(workers=3, task_bytes=64 << 20))
+    assert etl.Dataset(tmp_path).manifest.columns == datasets["raw"].manifest.columns
+    assert [Path(path).name for path in etl.Dataset(tmp_path).shards()] == [
+        Path(path).name for path in datasets["raw"].shards()
+    ]
+
+
+@pytest.mark.slow
 def test_raw_images_are_read_without_pillow(datasets):
     code = "import sys, etl; next(iter(etl.Dataset(sys.argv[1]).batches(batch_size=2))); print('PIL' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, datasets["raw"].uri], text=True) == "False\n"

@@ -173,6 +173,14 @@ def test_a_column_of_images_beside_other_features(tmp_path, form):
     assert sizes(data) == {"train": 12}
 
 
+def test_a_path_finds_its_file_however_its_accents_are_spelled(tmp_path):
+    for number, name in enumerate(["cafe\u0301 0.png", "caf\xe9 1.png"]):
+        put(tmp_path / name, file_of(picture(number)))
+    rows = [{"image": "caf\xe9 0.png", "name": "0"}, {"image": "cafe\u0301 1.png", "name": "1"}]
+    write_table(tmp_path / "rows.parquet", rows)
+    check_pictures(built(tmp_path / "rows.parquet", tmp_path / "out", features={"name": NAME}), 2)
+
+
 def test_a_tar_whose_images_have_several_extensions(tmp_path):
     members = {}
     for number in range(12):
@@ -216,6 +224,16 @@ def test_init_takes_a_table_and_not_the_plots_beside_it(tmp_path):
     write_table(tmp_path / "data" / "rows.csv", [{"x": n / 4, "y": n / 3} for n in range(12)])
     class_folders(tmp_path / "data", 3, ["plots"])
     assert etl.init(tmp_path / "data", tmp_path / "spec.yaml").format == "csv"
+
+
+def test_class_folders_in_a_zip_and_among_several_sources(tmp_path):
+    archive = shutil.make_archive(tmp_path / "photos", "zip", class_folders(tmp_path / "photos", 8))
+    assert sizes(drafted(archive, tmp_path)[1]) == {"train": 8}
+    sources = {"packed": archive, "loose": str(class_folders(tmp_path / "more", 4, first=8))}
+    features = {"image": {"type": "image", "column": "image", "size": 12}, "name": NAME, "label": LABEL}
+    build_inline({"sources": sources, "output": str(tmp_path / "out"), "features": features})
+    check_pictures(data := etl.Dataset(tmp_path / "out"))
+    assert labels(data) == CLASSES
 
 
 def test_class_folders_in_a_bucket(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,10 @@ def files_of(values: pa.Array, links: Links, prefix: str) -> Iterator[ImageFile]
     inline = [data.as_buffer() if data.is_valid else None for data in fields.get("bytes", nulls)]
     uris = (links.locate(row, path, prefix) if path and not inline[row] else None for row, path in enumerate(paths))
     for row, link in enumerate(links.follow(uris)):
+        if link and link.error and not (path := paths[row]).isascii():
+            # macOS spells the accents of a file's name in another way than a table is likely to.
+            others = (links.locate(row, unicodedata.normalize(form, path), prefix) for form in ("NFC", "NFD"))
+            link = next((other for other in links.follow(others) if other and not other.error), link)
         yield ImageFile(str(link or paths[row] or ""), link or inline[row])
 
 
