@@ -20,9 +20,10 @@ from etl.pipeline.plan.fingerprint import resolved
 from etl.pipeline.plan.inputs import content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.shrinking import check_held_out, check_shrinking
+from etl.pipeline.source_checks import check_each_source
 from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
-from etl.pipeline.tolerance import check_each_source, check_rejected
+from etl.pipeline.tolerance import check_rejected
 from etl.sources.source_file import with_sidecars
 from etl.storage.changes import Changes
 from etl.storage.inventory import files_of

@@ -23,7 +23,8 @@ from etl.pipeline.prepare.linked_files import lists_unchanged
 from etl.pipeline.prepare.prepare import prepare
 from etl.pipeline.prepare.row_lists import lists_of
 from etl.pipeline.prepare.stratify import balance, list_rows
-from etl.pipeline.tolerance import check_each_source, check_rejected, check_training_rows
+from etl.pipeline.source_checks import check_each_source
+from etl.pipeline.tolerance import check_rejected, check_training_rows
 from etl.progress import Progress
 from etl.shuffle.runs import Run
 from etl.sources.source_file import with_sidecars

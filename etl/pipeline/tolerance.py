@@ -4,9 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from etl.accounting import RowAudit
 from etl.errors import InputError
-from etl.pipeline.fit import checks
-from etl.spec.checks import Checks
-from etl.spec.model import Spec
 from etl.spec.split import TRAIN
 from etl.storage.manifest import Segment, shards_of
 from etl.storage.store import Store
@@ -45,17 +42,6 @@ def check_rejected(limit: int | str | None, audit: RowAudit) -> None:
         finding = f"{fate}, which is more than the {percent}% that are allowed without `max_rejected`"
         _refuse_above(max(_ALWAYS_ALLOWED, read * percent / 100), counts, audit, finding)
     _check_files(audit)
-
-
-def check_each_source(spec: Spec, audits: Mapping[str, RowAudit], *, is_last: bool) -> None:
-    """A large source must not hide that a small one is misread."""
-    for name, audit in audits.items():
-        try:
-            check_rejected(spec.max_rejected, audit)
-        except InputError as error:
-            raise InputError(f"In the source `{name}`: {error}") from None
-        failures = checks.check_counts(Checks(rejected=spec.checks.rejected), audit.accounts, None) if is_last else []
-        checks.refuse([f"in the source `{name}`, {failure}" for failure in failures])
 
 
 def _refuse_above(allowed: float, counts: Mapping[str, int], audit: RowAudit, finding: str) -> None:

@@ -41,7 +41,8 @@ def overlaps(version: Version, groups: Mapping[str, DecodedSample]) -> dict[str,
     if "train" not in blocks or len(blocks) < 2:
         return {}
     packed = [column for column in columns if column.documents][:1]
-    for chosen in (packed and [packed]) or [[own for own in columns if traits[own.feature].kind != "copy"], columns]:
+    encoded = [column for column in columns if traits[column.feature].kind != "copy"]
+    for chosen in [packed] if packed else [encoded, columns]:
         if chosen and (found := _overlaps(blocks, chosen)):
             return found
     return {}
@@ -62,12 +63,12 @@ def _overlaps(blocks: Mapping[str, list[pa.RecordBatch]], columns: Sequence[Colu
 
 
 def _row_hashes(block: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray:
-    total = np.uint64(0)
+    total = np.zeros(1, np.uint64)
     for column in columns:
         data, offsets = _row_bytes(block, column)
         total = derived_keys(total, kernels().digest(data, offsets)[1])
     # Packing cuts documents, and their short ends are equal by chance.
-    return total[np.diff(offsets) >= _LONG_BYTES] if column.documents else total  # type: ignore[index,return-value]
+    return total[np.diff(offsets) >= _LONG_BYTES] if column.documents else total
 
 
 def _row_bytes(block: pa.RecordBatch, column: Column) -> tuple[np.ndarray, np.ndarray]:
