@@ -58,7 +58,7 @@ def follow(page):
                 Path(named[1]).parent.mkdir(exist_ok=True)
                 Path(named[1]).write_text(code, "utf-8")
             elif language == "yaml":
-                load_spec(_SPEC | YAML(typ="safe").load(code))
+                load_spec(_SPEC | YAML(typ="safe").load(re.sub(r"\$\{(\w+)}", r"${\1:-value}", code)))
             elif language == "python":
                 with redirect_stdout(io.StringIO()) as output:
                     exec(compile(code, str(page), "exec"), names)
