@@ -25,6 +25,8 @@ class Identity(Record):
     times: tuple[str, ...] = ()
     # Under `sources`: a text that is hashed with an id, since each source numbers its own rows.
     salt: str = ""
+    # And the names that the source's rules give to some of `columns`. They are hashed as in any source that has these.
+    renamed: dict[str, str] = {}  # noqa: RUF012
 
 
 class Timeline(Record):

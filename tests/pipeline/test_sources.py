@@ -72,6 +72,19 @@ def test_equal_ids_and_file_names_draw_apart(tmp_path):
     assert [n for n in order if n in both] != [n - 1000 for n in order if n - 1000 in both]
 
 
+@pytest.mark.parametrize("keys", [{}, {"dedup": {"columns": ["text"]}}])
+def test_an_equal_text_has_one_split_in_all_sources(tmp_path, keys):
+    texts = [f"This is document number {n}, which is in both of the corpora." for n in range(60)]
+    sources = {
+        "web": {"path": str(write(tmp_path / "web.parquet", {"text": texts, "row": range(60)}))},
+        "books": {"path": str(write(tmp_path / "b.parquet", {"body": texts, "row": range(60)}))},
+    }
+    sources["books"] |= {"derive": {"text": "body"}}
+    spec = {"features": ROW, "split": {"fractions": FRACTIONS}, **keys}
+    web, books = (built(spec | {"sources": {n: sources[n]}, "output": str(tmp_path / n)}) for n in sources)
+    assert rows_of(web, "validation") == rows_of(books, "validation") != []
+
+
 def test_two_sources_may_filter_one_folder_and_agree_on_splits(tmp_path):
     spec = two_sources(tmp_path, split={"fractions": FRACTIONS})
     web = spec["sources"]["web"]

@@ -60,6 +60,7 @@ class Listed:
     """The columns that are read anyway."""
     labels: set[str]
     """The columns behind labels, and behind those that say which split a row is in."""
+    renamed: Mapping[str, str]
 
 
 def listed_sources(
@@ -78,7 +79,7 @@ def listed_sources(
             aside += encoder.inputs.names
     labels = _behind(binding.transforms, aside)
     if not spec.sources:
-        return {"": Listed(found.snapshot.format, files, probes, probing, columns, binding.schema, labels)}
+        return {"": Listed(found.snapshot.format, files, probes, probing, columns, binding.schema, labels, {})}
     return {
         name: Listed(
             own.entry.format,
@@ -88,6 +89,7 @@ def listed_sources(
             own.columns,
             own.read_for(binding.schema),
             _behind(own.transforms, labels),
+            own.renamed,
         )
         for name, own in probed_sources(probes).items()
     }
@@ -108,9 +110,7 @@ def choose_identities(found: Comparison, sources: Mapping[str, Listed]) -> tuple
         elif own.format.identity_columns:
             identity = Identity(kind="content", columns=own.format.identity_columns)
         else:
-            sample = _Sample(own.format, _units(own.format, own.files, own.probes), own.probing)
-            identity = _choose(found.spec, _candidates(own), sample, partial(_fields, own))
-            identity = identity.model_copy(update={"salt": name}) if identity.kind == "id" else identity
+            identity = _choose(found.spec, name, own)
             if note := _splits_by_identity(found.spec) and _note(identity):
                 notes.append(f"In `{name}`: {note}" if name else note)
         identities[name] = identity
@@ -196,17 +196,24 @@ def _candidates(source: Listed) -> dict[str, pa.DataType]:
     return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null())}
 
 
-def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields: partial) -> Identity:
+def _choose(spec: Spec, source_name: str, source: Listed) -> Identity:
+    kinds, fields = _candidates(source), partial(_fields, source)
+    sample = _Sample(source.format, _units(source.format, source.files, source.probes), source.probing)
+    own_names = {common: name for name, common in source.renamed.items()}
+
     def identity(kind: IdentityKind, names: Sequence[str]) -> Identity:
-        return Identity(kind=kind, columns=tuple(names), times=tuple(name for name in names if is_time(kinds[name])))
+        times = tuple(name for name in names if is_time(kinds[name]))
+        renamed = {name: source.renamed[name] for name in names if name in source.renamed}
+        return Identity(kind=kind, columns=tuple(names), times=times, renamed=renamed)
 
     def copies(found: Identity) -> np.ndarray:
         return np.unique(sample.hashes(found, fields(found)), return_counts=True)[1]
 
     # A row that takes the place of its duplicate must get the same split.
     for rule in sorted(spec.dedup, key=lambda rule: not rule.compares_rows):
-        if rule.near is None and kinds.keys() >= set(rule.patterns):
-            found = identity("content" if rule.patterns[1:] else "id", rule.patterns)
+        key = [own_names.get(name, name) for name in rule.patterns]
+        if rule.near is None and kinds.keys() >= set(key):
+            found = identity("content" if key[1:] else "id", key)
             if np.count_nonzero(hashes := sample.hashes(found, fields(found))) >= _KEYED_SHARE * len(hashes):
                 return found
     exact = [name for name, kind in kinds.items() if _is_exact(kind)]
@@ -214,7 +221,7 @@ def _choose(spec: Spec, kinds: dict[str, pa.DataType], sample: "_Sample", fields
     # Where the identity only shows that a row has moved, an id that starts again in each file would mislead.
     for name in (name for name in keys if name in exact and _splits_by_identity(spec)):
         if (copies(found := identity("id", [name])) == 1).all():
-            return found
+            return found.model_copy(update={"salt": source_name})
     texts = [name for name in exact[:_FEW_COLUMNS] if kinds[name] == pa.string()] if exact[1:] else []
     choices = [[name] for name in sample.long_texts(fields(identity("content", texts)))] if texts else []
     for names in filter(None, [*choices, exact[:_FEW_COLUMNS]]):

@@ -127,6 +127,14 @@ class ProbedSource:
         hidden = {name for name in own if name not in self.layout.made and root_of(name, self.layout.made)}
         return {name: own[name] for name in own if name not in hidden} | self.transforms.made | {SOURCE: pa.string()}
 
+    @property
+    def renamed(self) -> dict[str, str]:
+        """By column of the files: the name under which `derive` passes it on unchanged."""
+        pairs = ((name, text, self.transforms.origins[name]) for name, text in self.entry.options.derive.items())
+        return {
+            own: name for name, text, origins in pairs for own in origins if text.strip(' "').lower() == own.lower()
+        }
+
     def read_for(self, wanted: pa.Schema) -> pa.Schema:
         """The files' own columns that are read to give these."""
         fields = self.layout.fields_behind(wanted).values()

@@ -36,7 +36,8 @@ def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: i
     total = np.zeros(count, np.uint64)
     for name in identity.columns:
         if (values := columns.get(name)) is not None:
-            total += _named(name, _time_hashes(values) if name in identity.times else _cell_hashes(values))
+            hashes = _time_hashes(values) if name in identity.times else _cell_hashes(values)
+            total += _named(identity.renamed.get(name, name), hashes)
     return _named(identity.salt, total) if identity.salt else total
 
 
