@@ -51,8 +51,8 @@ def make_deployments(
     loaded = load_spec(spec, source=options.source, output=options.output).spec
     output = loaded.output
     if options.source is not None:
-        name, path = named_path(options.source, loaded.sources)
-        parameters["source"] = f"{name}={absolute(path)}" if name else absolute(path)
+        source, path = named_path(options.source, loaded.sources)
+        parameters["source"] = f"{source}={absolute(path)}" if source else absolute(path)
     # This starts nothing, and refuses options that do not go together.
     open_executor(options)
     runs = [(build_dataset, cron, parameters)]

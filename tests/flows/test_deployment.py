@@ -248,9 +248,12 @@ def test_an_invalid_schedule_is_refused(server, tmp_path, arguments, message):
 
 def test_without_a_pool_the_command_runs_the_builds_itself(server, client, tmp_path):
     api, environment = server
-    write(tmp_path / "raw" / "a", {"row": range(100)})
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW)))
+    write(tmp_path / "raw" / "a", {"row": range(60)})
+    write(tmp_path / "more" / "a", {"row": range(40)})
+    spec = {"sources": {"a": "raw", "b": "absent"}, "output": "out", "features": ROW}
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
     command = [*PYTHON, "etl", "schedule", tmp_path / "spec.yaml", "--cron", "0 2 1 1 *", "--name", "served"]
+    command += ["--source", f"b={tmp_path / 'more'}"]
     with service(
         [*command, "--scheduler", client.scheduler.address, "--grace", "14d"],
         tmp_path / "home",

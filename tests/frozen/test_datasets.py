@@ -140,6 +140,18 @@ def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afre
     assert "a file has lost rows" in etl.build(copy / "spec.json").changes.refitted["sparse"]
 
 
+@frozen("table")
+def test_its_rows_keep_their_splits_as_one_of_several_sources(folder, tmp_path):
+    copy = checked_out(folder, tmp_path, STAMP_NS + 1)
+    etl.build(copy / "spec.json")
+    spec, rows = json.loads((copy / "spec.json").read_text()), pq.read_table(copy / "raw")
+    pq.write_table(rows.drop_columns("row").append_column("row", [range(900, 900 + len(rows))]), copy / "more.parquet")
+    spec["sources"] = {"new": "more.parquet", "old": spec.pop("source")}
+    (copy / "spec.json").write_text(json.dumps(spec))
+    assert etl.build(copy / "spec.json").changes.refitted == {}
+    assert splits_of(etl.Dataset(folder / "dataset")).items() < splits_of(etl.Dataset(copy / "dataset")).items()
+
+
 @frozen("csv", "chat", "text", "audio", "graph")
 def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
     copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]

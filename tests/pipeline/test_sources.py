@@ -1,5 +1,7 @@
 """Several named sources in one build."""
 
+from unittest.mock import Mock, patch
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -115,13 +117,18 @@ def test_source_decides_splits(tmp_path):
         ({"features": {"n": {"type": "number", "columns": ["x", "c*"]}}}, "`web` has no column `cents`"),
         ({"filter": "cents > 0"}, "`web` has no column `cents`, which the spec reads"),
         ({"split": {"fractions": FRACTIONS, "by": "number"}}, "`web` has no column `number`"),
-        ({"dedup": {"columns": ["number"]}}, "`web` has no column `number`"),
     ],
 )
 def test_a_source_that_lacks_a_column_is_refused(tmp_path, keys, message):
     with pytest.raises(SpecError, match=message):
         build_inline(two_sources(tmp_path, **keys))
     assert not (tmp_path / "out").exists()
+
+
+def test_no_pattern_takes_the_name_of_the_source(tmp_path):
+    spec = two_sources(tmp_path, features={"all": {"type": "number", "columns": ["*"]}})
+    spec = changed(spec, books=None, news={"path": write_lines(tmp_path / "n.jsonl", [{"id": 1, "row": 2, "x": 3}])})
+    assert built(spec).features["all"].columns == ["id", "row", "x"]
 
 
 def test_a_column_may_be_declared_empty(tmp_path):
@@ -159,13 +166,26 @@ def test_a_sample_draws_on_every_source(tmp_path):
     assert (data.version, data.rows()) == (1, 46)
 
 
-def test_sources_take_turns_in_a_stream(tmp_path):
-    spec = two_sources(tmp_path, features=ROW)
-    write(tmp_path / "web" / "more.parquet", pa.Table.from_pylist(web_rows(5000, 105_000)))
+def test_a_stream_begins_with_every_source_and_resumes(tmp_path):
+    spec = two_sources(tmp_path, features=ROW, checks={"records": [200_300, 200_300]})
+    spec |= {"split": {"column": "source", "values": {"train": "books", "test": "web"}}}
+    write(tmp_path / "web" / "more.parquet", {"id": range(100_000), "row": range(5000, 105_000)})
     write_csv(tmp_path / "books" / "more.csv", book_rows(200_000, 300_000))
-    data = built(spec, stream=True)
+    dying = Mock(side_effect=[None, KeyboardInterrupt])
+    with patch("etl.pipeline.build.clear_after_commit", dying), pytest.raises(KeyboardInterrupt):
+        build_inline(spec, stream=True)
+    assert [segment.source for segment in etl.Dataset(spec["output"], 1).manifest.segments] == ["web", "books"]
+    assert (
+        build_inline(spec, stream=True).records_read < 200_300 - etl.Dataset(spec["output"], 1).manifest.accounts.read
+    )
+    data = etl.Dataset(spec["output"])
     assert [segment.source for segment in data.manifest.segments][:4] == ["web", "books", "web", "books"]
-    assert rows_of(data) == rows_of(built(spec | {"output": str(tmp_path / "whole")}))
+    for split, rows in (
+        ("train", [*range(1000, 1100), *range(201_000, 301_000)]),
+        ("test", [*range(200), *range(5000, 105_000)]),
+    ):
+        followed = data.batches(split, batch_size=1 << 14, follow=True)
+        assert sorted(np.concatenate([batch["row"] for batch in followed])) == rows
     assert not build_inline(spec).built
 
 

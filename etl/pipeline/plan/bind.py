@@ -11,7 +11,7 @@ from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
-from etl.implicit import explicit, with_added
+from etl.implicit import ImplicitName, explicit, with_added
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
@@ -93,7 +93,8 @@ def bind(
     formats = rule_formats(spec, columns, function, text, pinned.rule_formats, joined)
     transforms = bound_rules(spec, columns, joined, function, pinned, formats, problems)
     made, notes = dict(transforms.made), []
-    available = with_added(columns.names, made)
+    # No pattern of a feature takes the source's name.
+    available = [ImplicitName(n) if spec.sources and n == SOURCE else n for n in with_added(columns.names, made)]
     if spec.downsample:
         made[spec.downsample.weight] = pa.float32()
 

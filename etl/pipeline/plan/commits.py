@@ -14,7 +14,6 @@ from etl.pipeline.plan.diff import PreviousVersion, SegmentPlan
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.prepare.read import request_of
-from etl.spec.split import TRAIN
 from etl.steps.base import StepResult
 from etl.storage.changes import Changes
 from etl.storage.manifest import FORMAT, Accounts, Manifest, Segment
@@ -122,7 +121,8 @@ def first_base(plan: Plan) -> Base:
         return base
     base = replace(base, build=died.build, first_version=died.first_version)
     base = base.after(died, published.state, base.audit, grows=plan.stream_grows)
-    return replace(base, resumed=Accounts.total(segment.accounts for segment in died.segments[-base.commits_done :]))
+    count = base.commits_done + len({segment.source for segment in plan.segments}) - 1
+    return replace(base, resumed=Accounts.total(segment.accounts for segment in died.segments[-count:]))
 
 
 def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) -> list[Commit]:
@@ -146,14 +146,12 @@ def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) 
         by_source.setdefault(whole.source, []).extend(
             replace(whole, units=units, sketch=None if number else whole.sketch) for number, units in enumerate(cuts)
         )
-    # Sources take turns, so that a follower soon has rows of each. The first commit needs training rows.
-    turns = sorted(by_source.values(), key=lambda own: all(file.split != TRAIN for new in own for file in new.files))
-    parts = [part for turn in zip_longest(*turns) for part in turn if part]
-    if not plan.stream:
-        return [Commit(parts, is_last=True, takes_checksums=False, step_audit=audit)]
+    # The first commit has a segment of every source, so that buckets and scalers suit all. Then they take turns.
+    first, *later = (list(filter(None, turn)) for turn in zip_longest(*by_source.values()))
+    parts = [first, *([segment] for turn in later for segment in turn)]
     return [
         Commit(
-            [part],
+            part,
             is_last=number == len(parts),
             takes_checksums=False,
             step_audit=total_audit([]) if audit and number > 1 else audit,

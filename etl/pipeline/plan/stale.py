@@ -23,9 +23,10 @@ def stale_segments(
     """The plan with the further work, and what takes the place of each stale segment, by its index in `base.kept`."""
     kept, groups = base.kept, list(plan.groups)
     # A stream's own segments come last.
-    older = len(kept) - base.commits_done
+    own = [segment for commit in commits[: base.commits_done] for segment in commit.segments]
+    older = len(kept) - len(own)
     new: dict[int, Sequence[SegmentPlan]] = {
-        index: [replace(commits[index - older].segments[0], again=True)] for index in stale if index >= older
+        index: [replace(own[index - older], again=True)] for index in stale if index >= older
     }
     group_of = {(file.split, file.name): number for number, group in enumerate(groups) for file in group.files}
     for index, reason in sorted(stale.items()):
