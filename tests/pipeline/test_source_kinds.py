@@ -61,6 +61,7 @@ def test_corpora_of_three_layouts_share_buckets_and_are_split_by_speaker(tmp_pat
     assert same(data.transform({"audio_filepath": tmp_path / "nemo" / "3.wav"}, source="nemo")["audio"][0], clips["n3"])
 
 
+@pytest.mark.slow
 def test_a_changed_clip_rebuilds_only_its_source(tmp_path):
     sources = {name: str(corpus(tmp_path / name, [0.1, 0.2])[0]) for name in ("a", "b")}
     spec = {"sources": sources, "output": str(tmp_path / "out")}
@@ -87,6 +88,7 @@ def test_packs_hold_the_documents_of_one_source(tmp_path, tokenizer):
     assert pq.read_table(tmp_path / "export" / "train").num_rows == 100
 
 
+@pytest.mark.slow
 def test_conversations_in_json_and_in_parquet_give_the_tokens_of_one_source(tmp_path, tokenizer):
     rows = [{"row": n, "messages": talk} for n, talk in enumerate(random_talks(30))]
     renamed = [

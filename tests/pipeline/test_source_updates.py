@@ -60,6 +60,7 @@ def test_a_changed_weight_is_a_version_with_the_same_shards(spec, update):
     assert not build_inline(spec).built
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("columns", "stratify"), [(["id", "row", "x"], None), (["row", "x"], None), (["x"], "odd")])
 def test_naming_and_renaming_a_source_moves_no_row(tmp_path, spec, columns, stratify):
     """The rows are told apart by an id, by their content, and by their number among equal rows."""
@@ -78,6 +79,7 @@ def test_naming_and_renaming_a_source_moves_no_row(tmp_path, spec, columns, stra
         assert not build_inline(later).built
 
 
+@pytest.mark.slow
 def test_a_changed_rule_for_the_column_of_the_split_fits_afresh(spec):
     spec |= {"split": {"fractions": FRACTIONS, "by": "id"}}
     build_inline(spec)
@@ -86,6 +88,7 @@ def test_a_changed_rule_for_the_column_of_the_split_fits_afresh(spec):
     assert refitted["x"] == "the rules of the source `web` for the split's columns have changed"
 
 
+@pytest.mark.slow
 def test_a_file_that_moves_to_another_source_fits_afresh(tmp_path, spec):
     write(tmp_path / "web" / "more.parquet", pa.Table.from_pylist(web_rows(200, 250)))
     write(tmp_path / "news" / "part-0.parquet", pa.Table.from_pylist(web_rows(2000, 2050)))
@@ -94,12 +97,14 @@ def test_a_file_that_moves_to_another_source_fits_afresh(tmp_path, spec):
     assert "more.parquet was trained on, and is in another source now" in build_inline(spec).changes.refitted["x"]
 
 
+@pytest.mark.slow
 def test_numbers_are_numbers_again_once_no_source_has_text(tmp_path, spec):
     spec |= {"features": {"id": {"type": "copy", "column": "id"}}}
     for entries, kind in (({"derive": {"id": "'b' || id"}}, pa.string()), ({"derive": {}}, pa.int64())):
         assert built(changed(spec, books=entries)).manifest.shard_schema.types == [kind]
 
 
+@pytest.mark.slow
 def test_a_wider_type_rebuilds_the_source_whose_rules_read_it(tmp_path, spec):
     first = built(spec)
     write_csv(tmp_path / "books" / "part-1.csv", [{"id": 100, "number": 1100, "cents": 0.5}])
@@ -108,6 +113,7 @@ def test_a_wider_type_rebuilds_the_source_whose_rules_read_it(tmp_path, spec):
     assert shards_by_source(etl.Dataset(result.uri))["web"] == shards_by_source(first)["web"]
 
 
+@pytest.mark.slow
 def test_one_source_must_not_shrink_unnoticed(tmp_path, spec):
     build_inline(spec)
     write_csv(tmp_path / "books" / "part-0.csv", book_rows(0, 10))
@@ -116,6 +122,7 @@ def test_one_source_must_not_shrink_unnoticed(tmp_path, spec):
     assert build_inline(spec, allow_shrink=True).sources["books"].read == 10
 
 
+@pytest.mark.slow
 def test_a_source_whose_files_have_lost_a_column_is_refused(tmp_path, spec):
     build_inline(spec)
     write(tmp_path / "web" / "part-0.parquet", pa.Table.from_pylist(web_rows()).drop_columns("x"))
@@ -123,6 +130,7 @@ def test_a_source_whose_files_have_lost_a_column_is_refused(tmp_path, spec):
         build_inline(spec)
 
 
+@pytest.mark.slow
 def test_compaction_stays_within_a_source(tmp_path, spec):
     for day in range(3):
         write(tmp_path / "web" / f"{day}.parquet", pa.Table.from_pylist(web_rows(200 + day, 201 + day)))

@@ -74,6 +74,7 @@ def test_equal_ids_and_file_names_draw_apart(tmp_path):
     assert [n for n in order if n in both] != [n - 1000 for n in order if n - 1000 in both]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"dedup": {"columns": ["text"]}}])
 def test_an_equal_text_has_one_split_in_all_sources(tmp_path, keys):
     texts = [f"This is document number {n}, which is in both of the corpora." for n in range(60)]
@@ -166,6 +167,7 @@ def test_a_sample_draws_on_every_source(tmp_path):
     assert (data.version, data.rows()) == (1, 46)
 
 
+@pytest.mark.slow
 def test_a_stream_begins_with_every_source_and_resumes(tmp_path):
     spec = two_sources(tmp_path, features=ROW, checks={"records": [200_300, 200_300]})
     spec |= {"split": {"column": "source", "values": {"train": "books", "test": "web"}}}
@@ -189,6 +191,7 @@ def test_a_stream_begins_with_every_source_and_resumes(tmp_path):
     assert not build_inline(spec).built
 
 
+@pytest.mark.slow
 def test_joins_see_the_columns_that_each_source_makes(tmp_path):
     spec = changed(
         two_sources(tmp_path),
@@ -209,6 +212,7 @@ def test_joins_see_the_columns_that_each_source_makes(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_duplicates_across_sources_are_listed_in_the_terms_of_each_format(tmp_path):
     news = {"path": write_lines(tmp_path / "n.jsonl", [{"row": 2000 + n, "x": 1, "id": n} for n in (500, 5)])}
     data = built(changed(two_sources(tmp_path, dedup={"columns": ["id"]}), web={"filter": "id > 9"}, news=news))
@@ -218,6 +222,7 @@ def test_duplicates_across_sources_are_listed_in_the_terms_of_each_format(tmp_pa
     assert (places[0], places[-1]) == (("line", 12, "row", 10), ("line", 2, "line", 7))
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_bytes_on_a_cluster(tmp_path, client):
     spec = changed(
         two_sources(tmp_path, split={"fractions": FRACTIONS}), web={"function": lambda rows: {"x": rows["id"]}}

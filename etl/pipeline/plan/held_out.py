@@ -9,7 +9,7 @@ from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.fingerprint import SPLIT, blocks_of, resolved
 from etl.pipeline.plan.rule_changes import rules_behind, rules_changed
-from etl.pipeline.plan.source_format import ProbedSource
+from etl.pipeline.plan.source_entry import ProbedSource
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.spec.split import TRAIN, Split
 from etl.storage.splits import Identity

@@ -18,7 +18,7 @@ from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
 from etl.pipeline.plan.diff import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
-from etl.pipeline.plan.identity_columns import choose_identities, common_identity, identity_schemas, listed_sources
+from etl.pipeline.plan.identities import choose_identities, common_identity, identity_schemas, listed_sources
 from etl.pipeline.plan.pruning import pruning_notes
 from etl.pipeline.plan.reuse import merged_parse_options, pinned_columns, reused_fit, stores_other_types
 from etl.pipeline.plan.rule_changes import joins_changed

@@ -16,7 +16,7 @@ from etl.pipeline.joins.work import for_block
 from etl.pipeline.plan.bind import Binding, mentioned_names
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.reuse import merged_parse_options
-from etl.pipeline.plan.source_format import ProbedSource
+from etl.pipeline.plan.source_entry import ProbedSource
 from etl.sources.base import WHOLE_FILE
 from etl.sources.common_types import is_written_as_text
 from etl.sources.schema import becomes_text

@@ -11,7 +11,8 @@ from etl.errors import InputError
 from etl.features.state import SourceState
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.plan.diff import FileGroup, PreviousVersion
-from etl.pipeline.plan.source_format import Entry, Sources
+from etl.pipeline.plan.source_entry import Entry
+from etl.pipeline.plan.source_format import Sources
 from etl.pipeline.plan.tables import block_function
 from etl.sources.base import Snapshot, Source
 from etl.sources.schema import widen
