@@ -14,7 +14,7 @@ from etl.storage.manifest import Accounts
 
 _REJECTED, _UNKNOWN, _MISSING, _PADDING, _FILL = 0.01, 0.05, 0.5, 0.25, 0.9
 _MATCHED = 0.5
-_NAMED = 4
+_NAMED, _COMPARED = 4, 16
 
 
 def findings(report: Report) -> Iterator[str]:
@@ -73,7 +73,9 @@ def _of_overlaps(report: Report) -> Iterator[str]:
         found = f"{overlap.equal:,} of the {overlap.read:,} {unit} of `{split}`"
         if not (report.splits[split].exact and report.splits["train"].exact):
             found = f"At least {found} that were read"
-        yield f"{found} are training {unit} too, which flatters a model. `dedup` removes them."
+        # Not `"*"`, under which an id or a partition's value tells such rows apart.
+        columns = listed(overlap.columns, _COMPARED) if overlap.columns else "the columns that they share"
+        yield f"{found} are training {unit} too, which flatters a model. `dedup` on {columns} removes them."
 
 
 def _of_rejected(records: str, accounts: Accounts) -> Iterator[str]:

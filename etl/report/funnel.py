@@ -83,6 +83,6 @@ def _reason_starts(spec: Mapping[str, Any]) -> list[str]:
         return [f"not {bracket}{text}" for text in rules.get("filter") or () for bracket in ("", "(")]
 
     own = [start for source in (spec.get("sources") or {}).values() for start in filters(source)]
-    quality = [f"{rule}: " for rule in (spec.get("quality") or {}).get("rules", ())]
+    quality = [f"{name}: " for rule in (spec.get("quality") or {}).get("rules", ()) for name in rule]
     dedup = [Dedup.model_validate(rule).reason for rule in spec.get("dedup") or ()]
     return [*own, *quality, "decontaminate: ", *dedup, "no match", *filters(spec), "older than", "downsampled"]

@@ -27,6 +27,8 @@ class Overlap(Record):
     equal: int
     """The split's rows, or documents if they are packed, that equal one of the training rows that were read."""
     read: int
+    columns: tuple[str, ...]
+    """Those behind the features that were compared. Empty with joins, whose columns `dedup` does not see."""
 
 
 def overlaps(version: Version, groups: Mapping[str, DecodedSample]) -> dict[str, Overlap]:
@@ -43,12 +45,19 @@ def overlaps(version: Version, groups: Mapping[str, DecodedSample]) -> dict[str,
     packed = [column for column in columns if column.documents][:1]
     encoded = [column for column in columns if traits[column.feature].kind != "copy"]
     for chosen in [packed] if packed else [encoded, columns]:
-        if chosen and (found := _overlaps(blocks, chosen)):
+        if chosen and (found := _overlaps(blocks, chosen, _source_columns(version, chosen))):
             return found
     return {}
 
 
-def _overlaps(blocks: Mapping[str, list[pa.RecordBatch]], columns: Sequence[Column]) -> dict[str, Overlap]:
+def _source_columns(version: Version, columns: Sequence[Column]) -> tuple[str, ...]:
+    names = dict.fromkeys(name for column in columns for name in version.data.features[column.feature].columns)
+    return () if version.manifest.joins else tuple(names)
+
+
+def _overlaps(
+    blocks: Mapping[str, list[pa.RecordBatch]], columns: Sequence[Column], names: tuple[str, ...]
+) -> dict[str, Overlap]:
     def hashes(split: str) -> np.ndarray:
         return np.concatenate([_row_hashes(block, columns) for block in blocks[split]])
 
@@ -56,7 +65,7 @@ def _overlaps(blocks: Mapping[str, list[pa.RecordBatch]], columns: Sequence[Colu
     by_chance = len(train) * np.prod([_chance(blocks["train"], column) for column in columns])
     counts = {split: np.isin(hashes(split), train) for split in blocks if split != "train"}
     return {
-        split: Overlap(equal=int(equal.sum()), read=len(equal))
+        split: Overlap(equal=int(equal.sum()), read=len(equal), columns=names)
         for split, equal in counts.items()
         if equal.sum() > _ABOVE_CHANCE * by_chance * len(equal)
     }

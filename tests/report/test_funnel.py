@@ -30,6 +30,14 @@ def test_the_funnel_follows_the_rules_order_with_examples_and_clusters(tmp_path)
     ]
 
 
+def test_the_funnel_has_quality_rules_in_their_order_and_before_duplicates(tmp_path):
+    page = ["the", "with", *document(1), "end."]
+    rules = {"quality": {"rules": ["gopher_repetition", "gopher"]}, "dedup": {"column": "text"}}
+    data, _ = built(tmp_path, {"a": texts(0, page, page, page[:30], page[:20] * 9)}, ROW | TEXT, **rules)
+    stages = [stage.reason.partition(":")[0] for stage in report_of(data, tmp_path)[0].funnel.stages]
+    assert stages == ["gopher_repetition", "gopher", "duplicate text"]
+
+
 def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
     rng = np.random.default_rng(0)
     values = rng.normal(size=(1500, 4)).round(2)[rng.integers(1500, size=2000)]
@@ -41,7 +49,8 @@ def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
         [tuple(values[row]) for row in stored(data, name)["id"].to_pylist()] for name in ("train", "validation")
     )
     expected = f"{sum(row in set(train) for row in held)} of the {len(held)} rows of `validation` are training rows too"
-    assert report_of(data, tmp_path)[0].findings[0].startswith(expected)
+    remedy = "which flatters a model. `dedup` on `a`, `b`, `c`, `d` removes them."
+    assert report_of(data, tmp_path)[0].findings[0] == f"{expected}, {remedy}"
     data, _ = built(tmp_path, None, features, split=split, dedup={"columns": list("abcd")})
     assert not report_of(data, tmp_path)[0].overlaps
 
@@ -63,4 +72,4 @@ def test_equal_documents_are_found_in_packs_too(tmp_path, pack):
     features = {"ids": {"type": "text", "column": "text", "tokenizer": str(tmp_path / "tokenizer")}}
     source = {name: str(tmp_path / f"{name}.parquet") for name in ("train", "test")}
     data, _ = built(tmp_path, None, features, source=source, pack=pack)
-    assert dict(report_of(data, tmp_path)[0].overlaps["test"]) == {"equal": 5, "read": 15}
+    assert dict(report_of(data, tmp_path)[0].overlaps["test"]) == {"equal": 5, "read": 15, "columns": ("text",)}
