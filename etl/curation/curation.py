@@ -24,6 +24,8 @@ class Curation:
     steps: tuple[Step, ...] = ()
     text: str | None = None
     """The column from which examples of dropped rows are quoted."""
+    files: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """The features whose clips or images `dedup` compares, each with the columns that lead to them."""
 
     def __call__(self, columns: Columns, ledger: Ledger) -> Columns:
         if self.text:

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
 from etl.features.base import Encoder
 from etl.features.ledger import Ledger
-from etl.storage.links import Links
+from etl.storage.links import Link, Links
 
 
 class Sized(Protocol):
@@ -16,11 +16,28 @@ class Sized(Protocol):
     def size_bytes(self) -> int: ...
 
 
+class RowFile(NamedTuple):
+    """The file that a row holds or names, or its array of samples with their rate."""
+
+    content: Link | pa.Buffer | tuple[pa.Array, int] | None
+    part: tuple[object, ...] = ()
+    """Tells apart the rows that take different parts of one file."""
+
+
 T = TypeVar("T", bound=Sized)
 
 
 class LoadingEncoder(Encoder, Generic[T]):
     """Splits `prepare` into `load` and `assemble`, so that a build can end a chunk once the loaded data fills it."""
+
+    @property
+    def file_inputs(self) -> list[str]:
+        """The column of the files, and then any that choose a part of one."""
+        return self.inputs.names[:1]
+
+    @abstractmethod
+    def files(self, columns: Mapping[str, pa.Array], links: Links) -> Iterator[RowFile]:
+        """Each row's file, undecoded, from the columns of `file_inputs`."""
 
     @abstractmethod
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[T]:

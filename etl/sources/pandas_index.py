@@ -1,13 +1,16 @@
-"""The index of a pandas frame, where pandas stored it as a range in a file's metadata and not as a column."""
+"""The index of a pandas frame, which a file has as an unnamed column, or as a range in its metadata."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from etl.storage.arrays import to_arrow
+
+_UNNAMED = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_0__")
 
 
 class RangeIndex(NamedTuple):
@@ -38,3 +41,10 @@ def range_index(schema: pa.Schema, count_rows: Callable[[], int]) -> RangeIndex 
     if name is None or str(name) in schema.names or length != count_rows():
         return None
     return RangeIndex(str(name), values)
+
+
+def row_numbers(names: Collection[str], type_of: Callable[[str], pa.DataType | None]) -> list[str]:
+    """The columns in which pandas has numbered the rows. In a CSV file, that is the first, with an empty heading."""
+    unnamed = [name for name in names if _UNNAMED.fullmatch(name)]
+    unnamed += ["column_1"] if "column_1" in names and "column_2" not in names and len(names) > 1 else []
+    return [name for name in unnamed if (kind := type_of(name)) is not None and pa.types.is_integer(kind)]

@@ -1,6 +1,7 @@
 import datetime
 import random
 
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -192,3 +193,33 @@ def test_a_source_may_lack_a_whole_key_but_not_a_part_of_one(tmp_path):
     assert kept(etl.Dataset(spec["output"])) == [0, 1, 2, 3]
     with pytest.raises(SpecError, match="`books` has no column `url`"):
         etl.build(spec | {"dedup": {"columns": ["url", "language"]}})
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda frame, path: frame.to_csv(path / "a.csv"),
+        lambda frame, path: frame.rename_axis("Unnamed: 0").to_csv(path / "a.csv"),
+        lambda frame, path: frame.to_parquet(path / "a.parquet", index=True),
+    ],
+)
+def test_the_row_numbers_of_pandas_neither_tell_rows_apart_nor_decide_splits(tmp_path, save):
+    frame, split = pd.DataFrame({"row": [*range(60), *range(20)]}), {"fractions": {"train": 0.5, "test": 0.5}}
+    (tmp_path / "raw").mkdir()
+    save(frame, tmp_path / "raw")
+    data, _ = built(tmp_path, dedup={"columns": "*"}, split=split)
+    assert kept(data) == frame.drop_duplicates()["row"].tolist()
+    held = sorted(stored(data, "test")["row"].to_pylist())
+    save(frame[::-1].reset_index(drop=True), tmp_path / "raw")
+    assert sorted(stored(built(tmp_path, dedup={"columns": "*"}, split=split)[0], "test")["row"].to_pylist()) == held
+
+
+def test_a_newer_state_in_another_source_stays_in_its_split(tmp_path):
+    spec = {"sources": {}, "output": str(tmp_path / "out"), "features": ROW, "dedup": {"column": "url", "keep": "last"}}
+    spec["split"], held = {"fractions": {"train": 0.5, "test": 0.5}}, []
+    for year in (1, 2):
+        write(tmp_path / f"{year}.parquet", {"row": [100 * year + n for n in range(60)], "url": list(range(60))})
+        spec["sources"][f"crawl{year}"] = str(tmp_path / f"{year}.parquet")
+        etl.build(spec, allow_shrink=True)
+        held.append(sorted(row - 100 * year for row in stored(etl.Dataset(spec["output"]), "test")["row"].to_pylist()))
+    assert held[0] == held[1] != []

@@ -1,7 +1,7 @@
 """The encoders of the `audio` feature: one way to load a clip, and five to store it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from etl.features.audio.clips import Clip, clips_of, holds_clips
 from etl.features.audio.options import AudioOptions
 from etl.features.base import Fitted, Needs, Summary
 from etl.features.ledger import Ledger
-from etl.features.loading import LoadingEncoder
+from etl.features.loading import LoadingEncoder, RowFile
 from etl.features.numbers import moments
 from etl.features.protocols import Coerces, plain_column
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
@@ -64,13 +64,25 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
     def encode(self, samples: np.ndarray, notes: list[str]) -> np.ndarray:
         """Return the values to store for a clip's int16 or float32 samples."""
 
-    def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedClip]:
+    @property
+    def file_inputs(self) -> list[str]:
+        return [name for name in self.inputs.names if name != self.options.transcript_column]
+
+    def files(self, columns: Mapping[str, pa.Array], links: Links) -> Iterator[RowFile]:
+        for clip in self._clips(columns, links):
+            stretch = () if clip.offset_s is None else (clip.offset_s, clip.duration_s)
+            yield RowFile(clip.content, (*stretch, str(clip.channel)))
+
+    def _clips(self, columns: Mapping[str, pa.Array], links: Links) -> Iterator[Clip]:
         options = self.options
+        names = (options.offset_column, options.duration_column, options.channel_column)
+        offsets, durations, channels = (None if name is None else columns.get(name) for name in names)
+        return clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
+
+    def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedClip]:
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        names = (options.offset_column, options.duration_column, options.channel_column, options.transcript_column)
-        offsets, durations, channels, texts = (None if name is None else columns.get(name) for name in names)
-        clips = clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
-        for row, clip in enumerate(clips):
+        texts = columns.get(self.options.transcript_column or "")
+        for row, clip in enumerate(self._clips(columns, links)):
             yield self._load_clip(clip, "" if texts is None else texts[row].as_py() or "", filters)
 
     def assemble(self, clips: Sequence[LoadedClip], ledger: Ledger) -> pa.Array:

@@ -1,7 +1,7 @@
 """The encoder of the `image` feature. Shards hold 8-bit pixels, and the reader scales them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from etl.errors import BudgetError
 from etl.features.base import Fitted, Needs, Summary
 from etl.features.image.files import ImageFile, as_file, files_of, holds_files
 from etl.features.ledger import Ledger
-from etl.features.loading import LoadingEncoder
+from etl.features.loading import LoadingEncoder, RowFile
 from etl.features.numbers import moments
 from etl.features.protocols import Coerces
 from etl.image.decode import BadImage, Decoder, NeedsMemory
@@ -50,6 +50,9 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
         self._codec, self._shape = None if storage == "raw" else storage, (3, *decoder.resize.size)
         # However few its bytes in the source, a row takes milliseconds.
         self.needs = replace(self.needs, statistics=given is None, unit_rows=1024 if max(self._shape) < 64 else 256)
+
+    def files(self, columns: Mapping[str, pa.Array], links: Links) -> Iterator[RowFile]:
+        return (RowFile(file.content) for file in files_of(columns[self.file_inputs[0]], links, self._prefix))
 
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedImage]:
         for file in files_of(rows.column(0), links, self._prefix):

@@ -86,7 +86,7 @@ class TokenEncoder(Encoder, ABC):
             ledger.reject(
                 lengths > limits.max_length,
                 "too long",
-                lambda row: f"{lengths[row]} tokens, and `{self.name}` takes {limits.max_length}",
+                lambda row: f"{lengths[row]} tokens, and `{self.name}` takes {limits.max_length}; see its `too_long`",
             )
 
     def python_values(self, values: pa.Array, ledger: Ledger, convert: Callable[[pa.Array], list[Any]]) -> list[Any]:

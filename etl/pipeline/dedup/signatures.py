@@ -11,6 +11,7 @@ from etl.curation import minhash
 from etl.curation.words import as_text
 from etl.features.ledger import Ledger
 from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.files import with_digests
 from etl.pipeline.dedup.record import SPAN_BYTES, FileKey, Piece, Span
 from etl.pipeline.dedup.rules import DedupRule
 from etl.pipeline.prepare.identity import value_hashes
@@ -81,7 +82,8 @@ def _curated(context: BuildContext, early: Rules, unit: Unit) -> Iterator[tuple[
         kept = np.flatnonzero(ledger.kept)
         for first in range(0, len(kept), _SIGNED_ROWS):
             picks = kept[first : first + _SIGNED_ROWS]
-            yield chunk.origins[picks], {name: columns[name].take(to_arrow(picks)) for name in needed}
+            origins, picked = chunk.origins[picks], {name: columns[name].take(to_arrow(picks)) for name in needed}
+            yield origins, with_digests(context, unit, origins, picked)
 
 
 def _signed(context: BuildContext, rules: Sequence[DedupRule], columns: Columns) -> Arrays:

@@ -10,6 +10,7 @@ from etl.curation.curation import Curation
 from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.features.loading import LoadingEncoder
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
 from etl.implicit import ImplicitName, explicit, with_added
 from etl.joins.options import SOURCE
@@ -138,7 +139,8 @@ def bind(
     )
     from_joins = {*joined, *(name for name, origins in transforms.origins.items() if not origins.isdisjoint(joined))}
     quotable = {n for own in encoders if not spec.features[own.name].traits.categorical for n in own.inputs.names}
-    curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select, quotable), problems)
+    files = {own.name: own.file_inputs for own in encoders if isinstance(own, LoadingEncoder)}
+    curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select, quotable, files), problems)
     wanted += curation.columns
     problems.check()
     _check_combinations(spec, encoders, problems)

@@ -1,6 +1,6 @@
 """Check `quality`, `decontaminate` and `dedup` against the columns that they name."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from etl.features.base import existing_column, matching
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.pipeline.dedup.rules import DedupRule, RowOrder
+from etl.sources.pandas_index import row_numbers
 from etl.spec.model import Spec
 from etl.spec.problems import Problems
 
@@ -30,6 +31,8 @@ class CuratedColumns:
     select: Callable[[Sequence[str]], pa.Schema]
     quotable: Collection[str]
     """Those whose text a feature stores anyway. Examples of dropped rows must show no other."""
+    files: Mapping[str, Sequence[str]]
+    """By feature that loads files: their column, and then any that choose a part of one."""
 
     def field(self, key: str, name: str) -> pa.Field:
         if existing_column(key, name, self.names) in self.joined:
@@ -61,16 +64,21 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
         with noted(problems, "decontaminate"):
             texts += [columns.text("columns" if search.columns else "column", name).name for name in search.searched]
             steps.append(DecontaminateStep(search.searched, Lengths(search.ngram, min(search.min_words, search.ngram))))
+    numbering = row_numbers(columns.names, lambda name: columns.select([name]).field(0).type) if spec.dedup else []
     for number, options in enumerate(spec.dedup):
         with noted(problems, "dedup", number):
-            rules.append(_dedup_rule(options, columns, [SOURCE] if spec.sources else []))
+            rules.append(_dedup_rule(options, columns, [SOURCE, *numbering] if spec.sources else numbering))
     steps += [rule.order for rule in rules if rule.order]
     texts += [name for rule in rules if rule.options.near for name in rule.columns]
     read = [*texts, *(name for rule in rules for name in rule.inputs)]
     if rules and spec.retain and (time := spec.time_column or "") in columns.names:
         read.append(time)
     quoted = (name for name in read if name in columns.quotable and holds_text(columns.select([name]).field(0).type))
-    return Curation(tuple(dict.fromkeys(read)), tuple(steps), next(quoted, None)), tuple(rules)
+    text, compared = next(quoted, None), {name for rule in rules if not rule.options.near for name in rule.columns}
+    files = {feature: tuple(names) for feature, names in columns.files.items() if names[0] in compared}
+    with noted(problems, "dedup"):
+        read += [columns.field("columns", name).name for names in files.values() for name in names]
+    return Curation(tuple(dict.fromkeys(read)), tuple(steps), text, tuple(files.items())), tuple(rules)
 
 
 def _dedup_rule(options: Dedup, columns: CuratedColumns, unmatched: Collection[str]) -> DedupRule:

@@ -19,6 +19,7 @@ from etl.sources.base import Format, Probe, Probing, Request
 from etl.sources.csv.format import AmbiguousValueError, Delimited
 from etl.sources.listing import SourceFile
 from etl.sources.nested import root_of
+from etl.sources.pandas_index import row_numbers
 from etl.sources.schema import SourceSchema
 from etl.sources.units import Chunk, FileRange, Unit, read_unit
 from etl.spec.model import Spec
@@ -91,7 +92,8 @@ def _candidates(source: Listed) -> dict[str, pa.DataType]:
         if not _UNSTEADY.fullmatch(name) and not ("." in name and root_of(name.rpartition(".")[0], names))
         if name not in source.labels or _ID.fullmatch(name)
     }
-    return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null())}
+    numbering = row_numbers(explicit(columns.names), kinds.get)
+    return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null()) and name not in numbering}
 
 
 def new_identity(spec: Spec, source_name: str, source: Listed) -> Identity:
@@ -107,10 +109,11 @@ def new_identity(spec: Spec, source_name: str, source: Listed) -> Identity:
     def copies(found: Identity) -> np.ndarray:
         return np.unique(sample.hashes(found, fields(found)), return_counts=True)[1]
 
-    # A row that takes the place of its duplicate must get the same split.
+    # A row that takes the place of its duplicate must get the same split. Many rows may be parts of one recording.
+    files = {getattr(feature, "column", "") for feature in spec.features.values() if feature.traits.takes_files}
     for rule in sorted(spec.dedup, key=lambda rule: not rule.compares_rows):
         key = [own_names.get(name, name) for name in rule.patterns]
-        if rule.near is None and kinds.keys() >= set(key):
+        if rule.near is None and kinds.keys() >= set(key) and files.isdisjoint(rule.patterns):
             found = identity("content" if key[1:] else "id", key)
             if np.count_nonzero(hashes := sample.hashes(found, fields(found))) >= _KEYED_SHARE * len(hashes):
                 return found

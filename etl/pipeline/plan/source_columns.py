@@ -80,6 +80,7 @@ def _lacking(found: Comparison, binding: Binding, offered: Collection[str]) -> I
     spared = {name for rule in idle for name in rule.inputs} | {
         name for rule in exact for name in rule.columns if name not in rule.options.patterns
     }
+    spared |= {name for _, names in binding.curation.files for name in names[1:]}
     compared = {name for rule in binding.dedup if rule not in idle for name in rule.options.named}
     optional = (optional | spared) - {*readers, *(set(binding.curation.columns) - spared), *compared, *_ruled(found)}
     for column in binding.schema.names:

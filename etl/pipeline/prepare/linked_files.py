@@ -2,22 +2,25 @@
 
 import posixpath
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.errors import StoreError
-from etl.features.loading import loaded_slices
+from etl.features.loading import LoadingEncoder, RowFile, loaded_slices
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
+from etl.rows.transforms import Columns
 from etl.sources.linked import SourceLinks, one_of_each_place
 from etl.sources.source_file import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Source, Spec
-from etl.storage.arrays import from_values
+from etl.storage.arrays import from_values, to_arrow
 from etl.storage.filesystems import protocol_of, without_secrets
 from etl.storage.links import Links
 from etl.storage.records import FileRef, get, put
@@ -40,13 +43,30 @@ class LinkedFiles:
 
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:
         """Yield parts of `chunk` with their loaded files, cut so that each part fits in memory."""
-        links = _links(self._block, self._files, lambda row: self._folders[int(chunk.origins[row]) >> POSITION_BITS])
+        links = self._links_from(chunk.origins)
         # Staged rows take up to half of a task's memory.
         links.decoding_bytes = self._context.task_bytes // 2 + _CHUNK_BYTES
         for start, stop, loaded in loaded_slices(self._context.encoders, chunk.rows, links):
             bad = [] if start else chunk.bad
             yield Chunk(chunk.rows.slice(start, stop - start), chunk.origins[start:stop], bad), loaded
         self._stamps |= links.stamps
+
+    def compared(self, origins: np.ndarray, columns: Columns) -> Iterator[tuple[str, Iterator[RowFile]]]:
+        """Each column whose files `dedup` compares, with those of these rows."""
+        links, inputs = self._links_from(origins), dict(self._context.curation.files)
+        for encoder in self._context.encoders:
+            if isinstance(encoder, LoadingEncoder) and (names := inputs.get(encoder.name)):
+                yield names[0], encoder.files({name: columns[name] for name in names}, links)
+        self._stamps |= links.stamps
+
+    def note_dropped(self, origins: np.ndarray, columns: Columns, kept: np.ndarray) -> None:
+        """List the compared files of the rows that are not kept, since a change in one changes the duplicates."""
+        names = {name for _, names in self._context.curation.files for name in names}
+        for _, files in self.compared(origins[~kept], {name: columns[name].filter(to_arrow(~kept)) for name in names}):
+            deque(files, maxlen=0)
+
+    def _links_from(self, origins: np.ndarray) -> Links:
+        return _links(self._block, self._files, lambda row: self._folders[int(origins[row]) >> POSITION_BITS])
 
     def close(self) -> tuple[FileRef, ...]:
         if not self._stamps:

@@ -77,7 +77,7 @@ def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: boo
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
     writer = _UnitWriter(context, unit, reader.train)
     writer.auditor.enter_skipped(unit)
-    for read, ledger, kept in reader.chunks():
+    for read, ledger, kept in reader.chunks(linked_files):
         writer.auditor.enter(read, ledger, final=False)
         for chunk, loaded in linked_files.slices(kept):
             writer.add(chunk, loaded)

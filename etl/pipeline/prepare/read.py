@@ -13,6 +13,7 @@ from etl.features.ledger import Ledger
 from etl.pipeline.context import BuildContext
 from etl.pipeline.joins.attach import joined_chunks, with_keys
 from etl.pipeline.prepare.identity import content_hashes, occurrences
+from etl.pipeline.prepare.linked_files import LinkedFiles
 from etl.pipeline.prepare.row_lists import NO_PART, RowListWriter, read_lists
 from etl.pipeline.prepare.splits import SplitAssigner, strata_of
 from etl.pipeline.prepare.time_axis import TimeAxis
@@ -121,7 +122,7 @@ class RecordReader:
                 self._list(columns, ledger.kept, listed, parts, splits == self.train)
             yield Assigned(chunk, columns, ledger, keys, splits, identities)
 
-    def chunks(self) -> Iterator[tuple[Chunk, Ledger, Chunk]]:
+    def chunks(self, linked_files: LinkedFiles) -> Iterator[tuple[Chunk, Ledger, Chunk]]:
         """Yield each chunk as it was read, the ledger of its dropped records, and a chunk of the records kept."""
         context, spec = self._context, self._context.spec
         unused = set(_for_identity(context).names) - context.transforms.made.keys()
@@ -132,6 +133,8 @@ class RecordReader:
                 ledger.filter(thinned & dropped, "downsampled")
                 columns[thinning.weight] = to_arrow(np.where(thinned, 1 / thinning.keep, 1).astype(np.float32))
                 unused.discard(thinning.weight)
+            if context.curation.files:
+                linked_files.note_dropped(chunk.origins, columns, ledger.kept)
             columns = {name: values for name, values in columns.items() if name not in unused}
             columns |= {KEY: to_arrow(keys), SPLIT: to_arrow(splits), IDENTITY: to_arrow(identities)}
             kept = Chunk(pa.RecordBatch.from_arrays(list(columns.values()), list(columns)), chunk.origins, [])
