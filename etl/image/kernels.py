@@ -26,7 +26,7 @@ def channel_sums(planes: np.ndarray) -> np.ndarray:
     """For uint8 `[3, n]`: the sum of each channel's values, and then that of their squares."""
     sums = np.zeros(6, np.int64)
     for channel in range(3):
-        total = squares = 0
+        total = squares = np.int64(0)
         plane = planes[channel]
         for i in range(len(plane)):
             total += np.int64(plane[i])

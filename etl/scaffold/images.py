@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -108,7 +107,7 @@ def _prefix(sample: Sample, paths: list[str | None], folders: list[str]) -> str 
     def holds_most(prefix: str) -> bool:
         links = SourceLinks(folders.__getitem__, near=sample.read_files)
         uris = [links.locate(row, path.replace("\\", "/"), prefix) for row, path in enumerate(paths) if path]
-        return bool(uris) and np.mean([bool(link and link.stamp) for link in links.follow(uris, heads=False)]) > 0.5
+        return 2 * sum(bool(link and link.stamp) for link in links.follow(uris, heads=False)) > len(uris)
 
     with suppress(StoreError, OSError):
         if holds_most(""):

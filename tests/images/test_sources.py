@@ -125,7 +125,7 @@ def test_a_later_build_notices_a_changed_image(tmp_path, layout):
     assert np.abs(by_name(built(source, tmp_path / "out"))["0"] - expected(picture(99))).max() < 0.01
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("suffix", ["csv", pytest.param("jsonl", marks=pytest.mark.slow), "parquet"])
 def test_a_metadata_table_in_each_split(tmp_path, suffix):
     for split, numbers in (("train", range(12)), ("test", range(12, 16))):
         folder = class_folders(tmp_path / "photos" / split, len(numbers), first=numbers[0])
@@ -199,6 +199,7 @@ def test_init_on_class_folders(tmp_path):
     assert data.vocabulary("label") == ["cat", "dog"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", ".png"])
 def test_init_on_a_competition_takes_the_table_that_names_the_images(tmp_path, ending):
     for folder, first in (("test_images", 50), ("train_images", 0)):

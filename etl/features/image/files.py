@@ -63,8 +63,10 @@ def files_of(values: pa.Array, links: Links, prefix: str) -> Iterator[ImageFile]
 
 def as_file(value: Any) -> dict[str, Any] | None:
     """A path, bytes, a Pillow image or a uint8 array of `[H, W]` or `[H, W, C]`, as a FILE. Raises TypeError."""
-    if value is None or (isinstance(value, Mapping) and not value.keys().isdisjoint(FILE.names)):
-        return value and {"bytes": value.get("bytes"), "path": value.get("path") and os.fspath(value["path"])}
+    if value is None:
+        return None
+    if isinstance(value, Mapping) and not value.keys().isdisjoint(FILE.names):
+        return {"bytes": value.get("bytes"), "path": value.get("path") and os.fspath(value["path"])}
     if isinstance(value, str | bytes | bytearray | memoryview):
         return {"path": value} if isinstance(value, str) else {"bytes": bytes(value)}
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1:

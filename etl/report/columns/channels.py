@@ -64,7 +64,7 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
         info = data.features.get(column.feature)
         if holds_pixels(column):
             # Encoded images would all have to be decoded.
-            found += [] if column.codec else [Channel("brightness", column, "brightness", unit="of 255")]
+            found += [] if column.codec else [Channel("brightness", column, "brightness", unit="levels of 255")]
             continue
         # Of a pair of texts, the type of each token.
         if info and info.kind == "text" and info.name != column.name:
