@@ -223,3 +223,11 @@ def test_a_newer_state_in_another_source_stays_in_its_split(tmp_path):
         etl.build(spec, allow_shrink=True)
         held.append(sorted(row - 100 * year for row in stored(etl.Dataset(spec["output"]), "test")["row"].to_pylist()))
     assert held[0] == held[1] != []
+
+
+def test_codes_that_are_equal_as_numbers_are_different_keys(tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw" / "a.csv").write_text("row,section,size\n0,1.1,1.5\n1,1.10,1.5\n2,1.10,1.50\n")
+    features = ROW | {"size": {"type": "copy", "column": "size"}}
+    data, _ = built(tmp_path, None, features, dedup={"columns": ["section", "size"]})
+    assert stored(data, by="row").to_pydict() == {"row": [0, 1], "size": [1.5, 1.5]}

@@ -6,13 +6,15 @@ import jsonschema
 import pyarrow as pa
 import pytest
 
+import etl
 from etl.curation.quality.options import RuleSet
 from etl.curation.quality.step import judge
 from etl.errors import SpecError
 from etl.spec.schema import json_schema
 from tests.curation.dedup import built, kept
 from tests.curation.documents import prose
-from tests.tables import ROW, rejected, shard_bytes, stored
+from tests.inline import build_inline
+from tests.tables import ROW, rejected, shard_bytes, stored, write
 
 TEXT = ROW | {"text": {"type": "copy", "column": "text"}}
 ALL = ["gopher", "gopher_repetition", "c4", "fineweb"]
@@ -173,3 +175,14 @@ def test_an_editor_accepts_each_form_and_knows_the_options():
 def test_errors(tmp_path, quality, message):
     with pytest.raises(SpecError, match=message):
         built(tmp_path, {"a": rows("x")}, quality=quality)
+
+
+def test_rules_for_some_sources_spare_the_others(tmp_path):
+    for first, name in enumerate(("web", "books")):
+        write(tmp_path / f"{name}.parquet", {"row": [first, first + 2], "text": ["Too short.", "Short"]})
+    sources = {name: str(tmp_path / f"{name}.parquet") for name in ("web", "books")}
+    spec = {"sources": sources, "output": str(tmp_path / "out"), "features": ROW, "dedup": {"column": "text"}}
+    result = build_inline(spec | {"quality": {"rules": ["gopher"], "sources": "web"}})
+    assert (kept(etl.Dataset(spec["output"])), result.accounts.filtered) == ([1, 3], {"gopher: too few words": 2})
+    with pytest.raises(SpecError, match=r"no entry `webb`\. Did you mean `web`"):
+        build_inline(spec | {"quality": {"rules": ["gopher"], "sources": ["webb"]}})

@@ -46,7 +46,8 @@ def _block(level, title, schema, definitions=None, first=()):
         option, meaning = options[key], options[key].get("description", "")
         values = "text, list or mapping" if key == "path" else _values(option, key)
         forms = {"a block": option.get("anyOf", [option]), "a list of blocks": [option.get("items", {})]}
-        forms |= {"blocks by name": [option["additionalProperties"]]} if key in ("sources", "tables") else {}
+        has_blocks = key in ("sources", "tables") and "additionalProperties" in option
+        forms |= {"blocks by name": [option["additionalProperties"]]} if has_blocks else {}
         blocks = [(form, own["$ref"]) for form, owns in forms.items() for own in owns if "$ref" in own]
         if blocks:
             inner = definitions[blocks[0][1].rpartition("/")[2]]

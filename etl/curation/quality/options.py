@@ -168,6 +168,8 @@ class Quality(Options):
     """The column of text."""
     rules: Annotated[tuple[RuleSet, ...], BeforeValidator(_entries), Field(min_length=1)]
     """Any of `gopher`, `gopher_repetition`, `c4` and `fineweb`, which apply in the order given."""
+    sources: Annotated[tuple[str, ...], BeforeValidator(one_or_more), Field(min_length=1)] | None = None
+    """The entries of `sources` that the rules apply to. By default all. They suit web pages, and not books or code."""
 
     @model_validator(mode="after")
     def _each_once(self) -> Self:

@@ -12,6 +12,7 @@ from etl.curation.ngrams import Lengths
 from etl.curation.options import Dedup
 from etl.curation.quality.step import QualityStep
 from etl.curation.words import holds_text
+from etl.errors import suggest
 from etl.features.base import existing_column, matching
 from etl.joins.options import SOURCE
 from etl.options import OptionError
@@ -58,6 +59,8 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
         with noted(problems, "quality"):
             if (kind := columns.field("column", quality.column).type) not in (pa.string(), pa.null()):
                 raise OptionError("column", f"column `{quality.column}` holds {kind}, not text.")
+            for name in (name for name in quality.sources or () if name not in spec.sources):
+                raise OptionError("sources", f"`sources` has no entry `{name}`. {suggest(name, spec.sources)}")
             steps.append(QualityStep(quality))
             texts.append(quality.column)
     if search := spec.decontaminate:
@@ -75,6 +78,7 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
         read.append(time)
     quoted = (name for name in read if name in columns.quotable and holds_text(columns.select([name]).field(0).type))
     text, compared = next(quoted, None), {name for rule in rules if not rule.options.near for name in rule.columns}
+    read += [SOURCE] if quality and quality.sources and spec.sources else []
     files = {feature: tuple(names) for feature, names in columns.files.items() if names[0] in compared}
     with noted(problems, "dedup"):
         read += [columns.field("columns", name).name for names in files.values() for name in names]

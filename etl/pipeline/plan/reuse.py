@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import pyarrow as pa
 
@@ -55,6 +56,10 @@ def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categor
     patterns += [
         name for feature in spec.features.values() if feature.traits.categorical for name in feature.named_columns()
     ]
+    # A key of `dedup` is a name too, unless a feature takes it for something else.
+    taken = [name for feature in spec.features.values() for name in feature.named_columns()]
+    keys = (name for rule in spec.dedup for name in rule.patterns if not set(name) & set("*?["))
+    patterns += [name for name in keys if not any(fnmatchcase(name, pattern) for pattern in taken)]
     habits = previous.state.habits if previous and previous.state else {}
     return Categorical(patterns, {name for name, options in habits.items() if CODES in options})
 
