@@ -3,8 +3,8 @@
 # Services listen on the compose network, and are published on the host's loopback alone.
 name: shard-etl
 
+# Each service builds an image under its own name, from the same layers. Builds that share a name race for it.
 x-etl: &etl
-  image: shard-etl
   build: {context: .., dockerfile: infra/Dockerfile}
   restart: unless-stopped
   environment:
@@ -16,7 +16,7 @@ x-etl: &etl
 
 services:
   minio:
-    image: ${MINIO_IMAGE:-minio/minio}
+    image: ${MINIO_IMAGE:-quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z}
     # A folder under /data is a bucket.
     entrypoint: [sh, -c, mkdir -p /data/etl && exec minio server /data --address :9000]
     restart: unless-stopped
@@ -49,7 +49,7 @@ services:
 
   scheduler:
     <<: *etl
-    command: [dask, scheduler, --port, "8786", --dashboard-address, "127.0.0.1:8787"]
+    command: [dask, scheduler, --host, scheduler, --port, "8786", --dashboard-address, "127.0.0.1:8787"]
 
   worker:
     <<: *etl
