@@ -134,3 +134,11 @@ def test_a_stratified_split_is_exact_for_each_value_and_moves_no_row_later(tmp_p
 def test_an_invalid_split_is_named(tmp_path, split, message):
     with pytest.raises(etl.InputError, match=message):
         build(tmp_path, ROW, {"row": range(10_001)}, split=split)
+
+
+def test_many_small_classes_fill_a_small_split_and_are_each_trained_on(tmp_path):
+    labels = [number for number in range(80) for _ in range(1 + number % 5)]
+    split = {"fractions": {"train": 0.8, "validation": 0.1, "test": 0.1}, "stratify": "y"}
+    data = build(tmp_path, ROW, {"row": range(len(labels)), "y": labels}, split=split)
+    assert [data.rows(name) for name in split["fractions"]] == [192, 24, 24]
+    assert {labels[row] for row in stored(data)["row"].to_pylist()} == set(labels)

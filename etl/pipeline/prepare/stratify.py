@@ -62,8 +62,9 @@ def balance(
         return earlier
     strata = sorted(counts)
     rows = np.array([counts[name] for name in strata])
-    ends = np.floor(rows.sum(axis=1, keepdims=True) * np.cumsum(split.shares) / sum(split.shares) + 0.5)
-    surplus = rows - np.diff(ends, axis=1, prepend=0).astype(np.int64)
+    # Which fold is held out must change no row's part.
+    trained = np.array(split.model_copy(update={"fold": None}).parts) == TRAIN
+    surplus = rows - _quotas(rows.sum(axis=1), np.array(split.shares) / sum(split.shares), trained)
     empty = rows.sum(axis=0) == 0 if split.groups else np.zeros(rows.shape[1], np.bool_)
     wanted = {
         (name, part): max(int(extra), 0) + _SPARE
@@ -84,6 +85,23 @@ def balance(
     identity = np.concatenate([*(old.identity for old in before), np.array(list(moves), np.uint64)])
     part = np.concatenate([*(old.part for old in before), list(moves.values())])
     return RowList.of_identities(identity, part, identity != identity).write(context.pending, "fitted/exceptions")
+
+
+def _quotas(sizes: np.ndarray, shares: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """The rows that each stratum owes each part: its share, rounded so that the parts' totals are right too.
+
+    Rounding each alone would leave a small split empty where strata are small. Every stratum gets a training row.
+    """
+    exact = (sizes[:, None] * shares).round(9)
+    quotas, owed = np.floor(exact).astype(np.int64), np.zeros(len(shares))
+    for stratum in np.argsort(sizes, kind="stable"):
+        own, rests = quotas[stratum], exact[stratum] - quotas[stratum]
+        claims = np.where(rests > 0, owed + rests, -np.inf)
+        if trained.any() and not own[trained].any():
+            claims[np.where(trained, claims, -np.inf).argmax()] = np.inf
+        own[np.argsort(-claims, kind="stable")[: sizes[stratum] - own.sum()]] += 1
+        owed += exact[stratum] - own
+    return quotas
 
 
 class _Mover:
