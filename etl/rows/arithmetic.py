@@ -46,8 +46,10 @@ def exact_operation(name: str, operation: _Operation, operands: Sequence[Operand
         return _compared(operation, *operands) if numeric else operation(*_comparable(*operands))
     if name == "IsIn" and operands[1].literal is not None:
         return _in_list(operation, *operands)
-    if name == "Div" and numeric:
-        return operation(*map(_as_float64, operands))
+    if numeric and (name == "Div" or (name in ("Rem", "IntDiv") and any(side.dtype.is_float() for side in operands))):
+        dividend, divisor = map(_as_float64, operands)
+        # Polars multiplies by the reciprocal of a constant, so that 49 / 49 is below 1. This makes it a column.
+        return operation(dividend, divisor - dividend.is_null().cast(pl.Float64))
     if dtype.is_integer() and name in (*_SUMS_AND_PRODUCTS, "Generic", "Sum"):
         return _checked_integer(name, operation, operands, dtype)
     if getattr(dtype, "time_unit", None) == "ns":

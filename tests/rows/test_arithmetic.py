@@ -114,3 +114,11 @@ def test_a_literal_beyond_float64_is_refused():
 def test_text_is_not_compared_with_a_number(text):
     with pytest.raises(ExpressionError, match="cannot be computed"):
         computed(text, x=["10"])
+
+
+@pytest.mark.parametrize("divisor", [49, 100.0])
+def test_a_constant_divides_as_a_column_does(divisor):
+    for numbers in (list(range(400)), [float(number) for number in range(400)]):
+        assert computed(f"a / {divisor}", a=[*numbers, None]) == [*(a / divisor for a in numbers), None]
+        assert computed(f"a % {divisor}", a=numbers) == [a % divisor for a in numbers]
+        assert computed(f"div(a, {divisor})", a=numbers) == [a // divisor for a in numbers]
