@@ -10,7 +10,6 @@ from etl.curation.quality.options import Quality, Thresholds
 from etl.curation.quality.verdict import Verdict
 from etl.features.copy import reject_invalid
 from etl.features.ledger import Ledger
-from etl.joins.options import SOURCE
 from etl.rows.transforms import Columns
 from etl.storage.arrays import to_arrow
 
@@ -23,7 +22,7 @@ class QualityStep:
 
     def __call__(self, columns: Columns, ledger: Ledger) -> Columns:
         # A chunk's rows are of one source.
-        if self.options.sources and set(columns[SOURCE][:1].to_pylist()).isdisjoint(self.options.sources):
+        if self.options.sources and set(columns["source"][:1].to_pylist()).isdisjoint(self.options.sources):
             return columns
         given = columns[self.options.column]
         texts = given.cast(pa.string())
