@@ -5,6 +5,7 @@ Each function imports its work when called, so a trainer that only reads loads n
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etl.dataset import Dataset
@@ -70,10 +71,11 @@ def plan(
     progress = progress or Progress()
     with (
         open_executor(run, client, loaded.spec.cluster) as executor,
-        copied_sources(loaded, executor, progress, sampled=True, limit=run.limit) as notes,
+        copied_sources(loaded, executor, progress, sampled=True, limit=run.limit) as copier,
     ):
-        result = explain(make_plan(loaded, executor, progress, limit=run.limit, stream=run.stream), executor)
-        return result if result.up_to_date else result.model_copy(update={"notes": (*result.notes, *notes)})
+        planned = partial(make_plan, loaded, executor, progress, limit=run.limit, stream=run.stream)
+        result = copier.retried(lambda: explain(planned(), executor))
+        return result if result.up_to_date else result.model_copy(update={"notes": (*result.notes, *copier.notes)})
 
 
 def _loaded(spec: Any, options: dict[str, Any]) -> "tuple[RunOptions, LoadedSpec]":

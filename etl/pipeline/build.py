@@ -51,12 +51,18 @@ def run_build(
 ) -> BuildResult:
     progress, store = progress or Progress(), Store(loaded.spec.output, loaded.spec.storage_options)
     stage = _Stages(store, run_stage)
-    planned = partial(make_plan, loaded, executor, progress, limit=limit, stream=stream)
-    with copied_sources(loaded, executor, progress, limit=limit, run_stage=stage):
+    with copied_sources(loaded, executor, progress, limit=limit, run_stage=stage) as copier:
+
+        def planned(leak: str | None) -> Comparison:
+            return copier.keep(make_plan(loaded, executor, progress, limit=limit, stream=stream, leak=leak))
+
+        def built(leak: str | None) -> BuildResult:
+            return _build(stage("plan", planned, leak), stage, executor, progress, allow_shrink)
+
         try:
-            return _build(stage("plan", planned), stage, executor, progress, allow_shrink)
+            return copier.retried(partial(built, None))
         except LeakError as leak:
-            return _build(stage("plan", planned, leak=str(leak)), stage, executor, progress, allow_shrink)
+            return copier.retried(partial(built, str(leak)))
 
 
 def _build(

@@ -1,25 +1,28 @@
 """Before planning, copy the rows of queries and frames to the output folder, where every worker can read them.
 
-The copy of a query with a cursor stays in the dataset, so that its rows can be encoded again without the database.
-Any other lasts as long as the build. `etl plan` writes nothing, and takes a sample in place of a copy.
+A copy lasts as long as the build. Of a query with a cursor, the dataset keeps the columns that are read, so that its
+rows can be encoded again without fetching them. `etl plan` writes nothing, and takes a sample instead.
 """
 
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from etl.errors import DatasetError, EtlError, InputError, suggest
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.cluster.executor import Executor
+from etl.pipeline.kept_copies import columns_read, keep_copy
 from etl.pipeline.output import absent_folders, newest_manifests
+from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.plan import Plan
 from etl.pipeline.staging import remove_staging
 from etl.progress import Progress
-from etl.sources.copied.format import Copied, CopySource, Frame, Sql, copied_file
+from etl.sources.copied.format import Copied, CopySource, Frame, LeftOutError, Sql, copied_file
 from etl.sources.copied.pieces import FOLDER
 from etl.sources.frames.batches import class_names
 from etl.sources.frames.copy import copy_frame
@@ -34,8 +37,12 @@ from etl.spec.yaml_file import KeyPath
 from etl.storage.copies import COPY, CopiedRows, Copy
 from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats
 from etl.storage.manifest import Manifest, list_versions
-from etl.storage.records import FileRef, get_record, put
+from etl.storage.records import FileRef, get_record
 from etl.storage.store import Store
+
+T = TypeVar("T")
+
+_FORMATS = ("sql", "frame")
 
 
 @contextmanager
@@ -47,39 +54,18 @@ def copied_sources(
     sampled: bool = False,
     limit: int | None = None,
     run_stage: Callable[[str, Callable[[], Any]], Any] = lambda name, function: function(),
-) -> Iterator[list[str]]:
-    """Within this, the spec's queries and frames open as any source does. Yields notes on what was only sampled."""
-    blocks = {keys: block for keys, block in loaded.spec.blocks.items() if block.format in ("sql", "frame")}
-    if not blocks:
-        yield []
-        return
+) -> Iterator["Copier"]:
+    """Within this, the spec's queries and frames open as any source does."""
     store = Store(loaded.spec.output, loaded.spec.storage_options)
-    copier = _Copier(loaded, store, newest_manifests(store)[1], executor, sampled, limit, [])
-
-    def copy_all() -> None:
-        with Databases(loaded.folder) as databases:
-            progress.begin("fetch", len(blocks), "sources")
-            try:
-                # Queries come first, so that no frame keeps their transaction open.
-                ordered = sorted(blocks.items(), key=lambda pair: pair[1].format != "sql")
-                for done, (keys, block) in enumerate(ordered, 1):
-                    if block.format == "sql":
-                        block.given.copy = copier.query(keys, block, databases)
-                    else:
-                        databases.close()
-                        block.given.copy = copier.frames(keys, block)
-                    progress.advance(done)
-            finally:
-                progress.end()
-
+    has_any = any(block.format in _FORMATS for block in loaded.spec.blocks.values())
+    last = newest_manifests(store)[1] if has_any else None
+    copier = Copier(loaded, store, last, executor, progress, run_stage, sampled, limit)
     with ExitStack() as stack:
-        if not sampled:
+        if has_any and not sampled:
             stack.enter_context(_staged(store, copier.folder, executor))
-        run_stage("fetch", copy_all)
-        yield [
-            f"Only a sample of `{name}` was read, so the build may find other types, times and sizes."
-            for name in dict.fromkeys(copier.partly_read)
-        ]
+        if has_any:
+            run_stage("fetch", partial(copier.fetch, _FORMATS))
+        yield copier
 
 
 @contextmanager
@@ -108,14 +94,18 @@ def _staged(store: Store, folder: str, executor: Executor) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Copier:
+class Copier:
     loaded: LoadedSpec
     store: Store
     last: Manifest | None
     executor: Executor
+    progress: Progress
+    run_stage: Callable[[str, Callable[[], Any]], Any]
     sampled: bool
     limit: int | None
-    partly_read: list[str]
+    _partly_read: list[str] = field(default_factory=list)
+    _to_keep: dict[KeyPath, tuple[Copy, str, dict[str, Any]]] = field(default_factory=dict)
+    """For each query with a cursor: its copy, the cursor, and its entry in the manifest's `snapshots`."""
 
     @property
     def folder(self) -> str:
@@ -125,7 +115,47 @@ class _Copier:
     def staging(self) -> Store:
         return Store(self.store.uri(f"{STAGING}/{self.folder}"), self.store.options)
 
-    def frames(self, keys: KeyPath, block: model.Source) -> CopySource:
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"Only a sample of `{name}` was read, so the build may find other types, times and sizes."
+            for name in dict.fromkeys(self._partly_read)
+        ]
+
+    def fetch(self, formats: tuple[str, ...], *, whole: bool = False) -> None:
+        """Copy the blocks of these formats. With `whole`, no range may lack a column."""
+        # Queries come first, so that no frame keeps their transaction open.
+        blocks = [pair for name in formats for pair in self.loaded.spec.blocks.items() if pair[1].format == name]
+        self._to_keep.clear()
+        with Databases(self.loaded.folder) as databases:
+            self.progress.begin("fetch", len(blocks), "sources")
+            try:
+                for done, (keys, block) in enumerate(blocks, 1):
+                    if block.format == "sql":
+                        block.given.copy = self._query(keys, block, databases, whole)
+                    else:
+                        databases.close()
+                        block.given.copy = self._frames(keys, block)
+                    self.progress.advance(done)
+            finally:
+                self.progress.end()
+
+    def retried(self, work: Callable[[], T]) -> T:
+        """Do the work. If it reads a column that the dataset has not kept, fetch whole rows and do it again."""
+        with suppress(LeftOutError):
+            return work()
+        self.run_stage("fetch", partial(self.fetch, ("sql",), whole=True))
+        return work()
+
+    def keep(self, plan: Comparison) -> Comparison:
+        """Store what the plan's versions keep of each query with a cursor."""
+        if isinstance(plan, Plan):
+            for keys, (copy, cursor, read_at) in self._to_keep.items():
+                read, executor = {cursor, *columns_read(plan, keys)}, self.executor.for_work(small=plan.is_small)
+                read_at[COPY] = keep_copy(copy, read, self.staging, self.store, executor, self.progress).model_dump()
+        return plan
+
+    def _frames(self, keys: KeyPath, block: model.Source) -> CopySource:
         name, frames, files, rows = snapshot_key(keys), block.given.frames, [], 0
         if not frames:
             problems = self.loaded.problems()
@@ -137,20 +167,22 @@ class _Copier:
                 copied = copy_frame(frame, "" if split == TRAIN else split, store, self.executor.dask_scheduler)
             except InputError as error:
                 raise InputError(f"`{name}`: {error}") from None
-            files.append(self._file(copied, copied.rows.columns, name, split, self.staging))
+            files.append(self._file(copied, copied.rows.columns, name, split))
             rows += copied.rows.rows
         classes = class_names(next(iter(frames.values())))
         return CopySource(Frame(), files, {"rows": rows} | ({"class_names": classes} if classes else {}))
 
-    def query(self, keys: KeyPath, block: model.Source, databases: Databases) -> CopySource:
+    def _query(self, keys: KeyPath, block: model.Source, databases: Databases, whole: bool) -> CopySource:
         problems = self.loaded.problems()
         options = problems.validate(Sql, block.model_extra, keys, " for the format sql")
         problems.check()
         assert options is not None
         with block.given.query_errors(problems, keys):
-            return self._query(keys, block, options, databases)
+            return self._result(keys, block, options, databases, whole)
 
-    def _query(self, keys: KeyPath, block: model.Source, options: Sql, databases: Databases) -> CopySource:
+    def _result(
+        self, keys: KeyPath, block: model.Source, options: Sql, databases: Databases, whole: bool
+    ) -> CopySource:
         name, query = snapshot_key(keys), databases.query(block.given.connection, block.given.sql)
         if options.cursor is not None and options.cursor not in query.names:
             hint = suggest(options.cursor, query.names)
@@ -163,12 +195,12 @@ class _Copier:
             and all(entry.table != SOURCE for entry in self.loaded.spec.aggregate)
         ):
             query = query.sampled(self.limit)
-        store = self.staging if cursor is None else self.store
-        # A list of pieces that lie in the staging folder goes when they do.
-        saved = f"{FOLDER}/" * (cursor is None) + f"{digest(name)}.json"
-        sizes = {path: size for path, (size, _) in store.ages(FOLDER).items()}
+        saved = f"{FOLDER}/{digest(name)}.json"
+        staged = _sizes(self.staging)
+        kept = _sizes(self.store) if cursor is not None else {}
 
         def has_pieces(rows: CopiedRows) -> bool:
+            sizes = staged if rows.left_out is None else {} if whole and rows.left_out else kept
             return bool(rows.pieces) and all(sizes.get(piece.path) == piece.size_bytes for piece in rows.pieces)
 
         ranges = Ranges(query, cursor, list(self._known(name, saved)), has_pieces)
@@ -176,15 +208,17 @@ class _Copier:
         if self.sampled:
             copies = ranges.sample(compared=self.last is not None)
         else:
-            copy, fetched = ranges.copy(store, lambda copy: self.staging.write(saved, copy.model_dump_json().encode()))
+            copy, fetched = ranges.copy(
+                self.staging, lambda so_far: self.staging.write(saved, so_far.model_dump_json().encode())
+            )
             copies = [Copied(rows) for rows in copy.ranges]
             read_at |= {"rows": sum(rows.rows for rows in copy.ranges), "fetched": fetched}
             if cursor is None:
                 read_at["result"] = copy.model_dump(exclude={"ranges": {0: {"pieces", "columns"}}}, exclude_none=True)
             elif read_at["rows"]:
-                listed = put(store, f"{FOLDER}/copy", ".json", copy.model_dump_json().encode())
-                read_at |= {"cursor": options.cursor, COPY: listed.model_dump()}
-        return CopySource(options, [self._file(c, ranges.layout, name, TRAIN, store) for c in copies], read_at)
+                read_at["cursor"] = options.cursor
+                self._to_keep[keys] = copy, query.names[cursor], read_at
+        return CopySource(options, [self._file(c, ranges.layout, name, TRAIN) for c in copies], read_at)
 
     def _known(self, name: str, saved: str) -> Iterator[Copy]:
         """What a build that did not end has fetched, and then what the last version was built from."""
@@ -197,7 +231,12 @@ class _Copier:
         if "result" in read_at:
             yield Copy.model_validate(read_at["result"])
 
-    def _file(self, copied: Copied, layout: str, name: str, split: str, store: Store) -> SourceFile:
+    def _file(self, copied: Copied, layout: str, name: str, split: str) -> SourceFile:
+        store = self.staging if copied.rows.left_out is None else self.store
         if copied.sample is not None and sum(map(len, copied.sample)) < copied.rows.rows:
-            self.partly_read.append(name)
+            self._partly_read.append(name)
         return copied_file(copied, layout, self.loaded.folder, name, split, store)
+
+
+def _sizes(store: Store) -> dict[str, int]:
+    return {path: size for path, (size, _) in store.ages(FOLDER).items()}

@@ -29,6 +29,8 @@ class CopiedRows(Record):
     # For a range: the cursor's least and greatest value, as the database writes them.
     first: str | None = None
     last: str | None = None
+    # For a range that a dataset keeps: the columns that its pieces lack. None while they are whole, and staged.
+    left_out: tuple[str, ...] | None = None
 
 
 class Copy(Record):

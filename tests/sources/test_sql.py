@@ -300,11 +300,11 @@ def test_stored_rows_are_encoded_again_from_the_copy_which_clean_keeps(db):
     spec = db.spec(names=["id"], cursor="id")
     spec["features"]["at"] = {"type": "number", "column": "at"}
     built(spec)
-    db.run("update t set word = 'other'")
+    db.run("update t set at = at + 1")
     built(spec)
     etl.clean(spec["output"], keep=1, grace=0)
     [piece] = (db.folder / "out" / "inputs").glob("rows-*")
-    assert pq.read_table(piece).to_pylist() == db.scan("select * from t order by id")
+    assert pq.read_table(piece).to_pylist() == db.scan("select id, at from t order by id")
     # So far from the others that the scaler is fitted afresh, which shows only once the new rows are read.
     db.fill(range(50, 100), lambda n: 1000 + n)
     data = built(spec)
@@ -314,7 +314,49 @@ def test_stored_rows_are_encoded_again_from_the_copy_which_clean_keeps(db):
     assert verify(data).ok
     piece.unlink()
     assert not verify(data).ok
-    assert fetched(built(db.spec(cursor="id"))) == 50
+    assert fetched(built(db.spec(names=["id", "at"], cursor="id"))) == 50
+
+
+def kept_columns(folder):
+    return {tuple(pq.read_schema(path).names) for path in folder.rglob("rows-*.parquet")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", ["source", "sources", "tables"])
+def test_a_cursor_keeps_only_the_columns_that_are_read(sqlite, small_ranges, block):
+    def spec(*names):
+        plain = sqlite.spec("select *, id || '@example.org' as email from t", names, cursor="at", split=SPLIT)
+        query = plain.pop("source")
+        if block != "tables":
+            return plain | {block: query if block == "source" else {"shop": query}}
+        join = [{"table": "shop", "key": "id", "unmatched": "filter"}]
+        return plain | {"source": pa.table({"id": range(99)}), "tables": {"shop": query}, "join": join}
+
+    def fetched_for(*names):
+        etl.plan(spec(*names))
+        data = built(spec(*names))
+        assert all_rows(data) == sqlite.scan(f"select {', '.join(names)} from t order by id")
+        etl.clean(data.uri, keep=1, grace=0)
+        assert verify(data).ok
+        return sum(read_at.get("fetched", 0) for read_at in data.manifest.snapshots.values())
+
+    sqlite.fill(range(60))
+    assert (fetched_for("id"), kept_columns(sqlite.folder)) == (60, {("id", "at")})
+    sqlite.fill(range(60, 70))
+    assert (fetched_for("id"), kept_columns(sqlite.folder)) == (10, {("id", "at")})
+    assert (fetched_for("id", "word"), kept_columns(sqlite.folder)) == (70, {("id", "at", "word")})
+    assert (fetched_for("id", "at"), kept_columns(sqlite.folder)) == (0, {("id", "at")})
+
+
+@pytest.mark.slow
+def test_a_cursor_keeps_what_splits_and_histories_read(sqlite):
+    sqlite.fill(range(60))
+    aggregate = [{"table": "source", "key": "one", "columns": {"words": "count(distinct word)"}}]
+    spec = sqlite.spec("select *, 1 as one, 'x' as email from t", ["words"], cursor="at", split=SPLIT)
+    spec |= {"source": spec["source"] | {"time": "at"}, "aggregate": aggregate}
+    built(spec)
+    sqlite.fill(range(60, 70))
+    assert (fetched(built(spec)), kept_columns(sqlite.folder)) == (10, {("id", "at", "word", "one")})
 
 
 def test_a_build_that_failed_resumes_without_fetching_again(db):

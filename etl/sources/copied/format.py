@@ -1,6 +1,6 @@
 """The formats `sql` and `frame`. Both read the copy that a build has made, or the sample that stands in for it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from etl.errors import InputError
+from etl.errors import EtlError, InputError, listed
 from etl.sources.base import Format, Part, Probe, Probing, Records, Request, Snapshot, Source
 from etl.sources.copied.pieces import GROUP_BYTES
 from etl.sources.listing import SourceFile
@@ -19,6 +19,15 @@ from etl.storage.records import schema_from_text, table_from_bytes, table_to_byt
 from etl.storage.store import Store, checksum
 
 SQLITE_MAGIC = b"SQLite format 3\0"
+
+
+class LeftOutError(EtlError):
+    """The dataset's copy of a query's result lacks a column that is read now, so the result must be fetched again."""
+
+
+def check_kept(left_out: Iterable[str] | None, read: Collection[str]) -> None:
+    if lacking := [name for name in left_out or () if name in read]:
+        raise LeftOutError(f"The dataset's copy of the query's result lacks {listed(lacking)}.")
 
 
 class Copied(NamedTuple):
@@ -50,6 +59,7 @@ class _Group(NamedTuple):
     number: int
     first: int
     """The place of the piece's first row among all."""
+    left_out: tuple[str, ...] | None
 
 
 class CopyFormat(Format):
@@ -63,6 +73,7 @@ class CopyFormat(Format):
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         for part in parts:
             if isinstance(group := part.detail, _Group):
+                check_kept(group.left_out, request.schema.names)
                 inner = [Part(group.number, group.number + 1, part.size_bytes, part.rows)]
                 own = replace(request, storage_options=group.storage_options)
                 for records in Parquet().read(group.piece, inner, own):
@@ -84,8 +95,8 @@ class Sql(CopyFormat):
     connection: str = Field(min_length=1, exclude=True, repr=False)
     """`postgresql://user:password@host/database`, libpq's `host=... dbname=...`, or an SQLite file. Never stored."""
     cursor: str | None = Field(None, exclude=True)
-    """A column that mostly grows, such as an id or a time. The dataset then keeps a copy of the result, and a later
-    build fetches only the rows that it lacks, and the ranges of the cursor in which any row has changed."""
+    """A column that mostly grows, such as an id or a time. The dataset then keeps a copy of the columns that are
+    read, and a later build fetches only new rows, and the ranges of the cursor in which any row has changed."""
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -129,7 +140,8 @@ def _parts(rows: CopiedRows, store: Store) -> Iterator[Part]:
     for piece in rows.pieces:
         file, first = SourceFile(store.uri(piece.path), piece.path, "", piece.size_bytes, piece.checksum), start
         for number, (count, size_bytes) in enumerate(piece.groups):
-            yield Part(start, start + count, size_bytes, count, _Group(file, store.options, number, first))
+            group = _Group(file, store.options, number, first, rows.left_out)
+            yield Part(start, start + count, size_bytes, count, group)
             start += count
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,18 @@ SAMPLE_ROWS, SAMPLE_BYTES = 32_000, 16 << 20
 
 def write_pieces(batches: Iterable[pa.RecordBatch], store: Store) -> tuple[Piece, ...]:
     """Equal rows give equal files, however they are cut into batches. Each file is named by its checksum."""
-    pieces, waiting = [], _groups(batches)
-    for first in waiting:
-        further = islice(waiting, PIECE_BYTES // GROUP_BYTES - 1)
-        with store.draft(FOLDER) as draft:
-            with pq.ParquetWriter(_Sink(draft), first[0].schema, write_page_checksum=True) as writer:
-                groups = [_write(writer, *first), *(_write(writer, *group) for group in further)]
-            draft.publish(path := f"{FOLDER}/rows-{draft.checksum}.parquet")
-        pieces.append(Piece(path=path, size_bytes=draft.size_bytes, checksum=draft.checksum, groups=tuple(groups)))
-    return tuple(pieces)
+    waiting, further = _groups(batches), PIECE_BYTES // GROUP_BYTES - 1
+    return tuple(write_groups(chain([first], islice(waiting, further)), store) for first in waiting)
+
+
+def write_groups(groups: Iterator[tuple[pa.RecordBatch | pa.Table, int]], store: Store) -> Piece:
+    """One file of these row groups, each of which comes with its size."""
+    first = next(groups)
+    with store.draft(FOLDER) as draft:
+        with pq.ParquetWriter(_Sink(draft), first[0].schema, write_page_checksum=True) as writer:
+            written = [_write(writer, *first), *(_write(writer, *group) for group in groups)]
+        draft.publish(path := f"{FOLDER}/rows-{draft.checksum}.parquet")
+    return Piece(path=path, size_bytes=draft.size_bytes, checksum=draft.checksum, groups=tuple(written))
 
 
 def thinned(batches: Iterable[pa.RecordBatch], share: float = 1) -> list[pa.RecordBatch]:
@@ -68,8 +71,8 @@ def _groups(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch,
         yield pa.concat_batches(held), size_bytes
 
 
-def _write(writer: pq.ParquetWriter, rows: pa.RecordBatch, size_bytes: int) -> tuple[int, int]:
-    writer.write_batch(rows, len(rows))
+def _write(writer: pq.ParquetWriter, rows: pa.RecordBatch | pa.Table, size_bytes: int) -> tuple[int, int]:
+    writer.write(rows, len(rows))
     return len(rows), size_bytes
 
 

@@ -33,7 +33,7 @@ class Parquet(Format):
         return head.startswith(_MAGIC) or any(file.name.lower().endswith(".parquet") for file in files)
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
-        with _opened(file, storage_options) as handle:
+        with opened(file, storage_options) as handle:
             reader = open_reader(handle)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
@@ -45,7 +45,7 @@ class Parquet(Format):
 
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         remote = RangeFile(file, request.storage_options)
-        with _opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
+        with opened(file, request.storage_options, remote) as handle, ExitStack() as stack:
             reader = open_reader(handle)
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             lacks_columns = len(columns) < len(request.schema)
@@ -81,7 +81,7 @@ def _shared_schema(serialized: bytes) -> pa.Schema:
 
 
 @contextmanager
-def _opened(file: SourceFile, options: Options, remote: RangeFile | None = None) -> Iterator[pa.NativeFile]:
+def opened(file: SourceFile, options: Options, remote: RangeFile | None = None) -> Iterator[pa.NativeFile]:
     try:
         if file.is_local:
             handle = pa.OSFile(os.fsencode(file.uri))
