@@ -31,7 +31,7 @@ def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple
     tables = [table for n, table in enumerate(tables) if not any(alike(table, other) for other in tables[:n])]
     if sum(not table.problem for table in tables) < 2:
         return with_rows(one), None
-    profiles = [profile for table in tables if (profile := _profile(path, files, table))]
+    profiles = [profile for table in tables if (profile := profile_of(path, files, table))]
     problems = [table for table in tables if table.problem]
     joins = choose_source(profiles, [table.problem for table in problems if table.problem], target)
     is_graph = one.format == "edges" and target is None and len(joins.used) < 2
@@ -75,7 +75,7 @@ def _may_hold_tables(one: Sample, files: list[SourceFile]) -> bool:
     return one.format in FLAT or (one.format == "arrow" and not any(file.name.endswith("state.json") for file in files))
 
 
-def _profile(path: str, files: list[SourceFile], table: TableFiles) -> Profile | None:
+def profile_of(path: str, files: list[SourceFile], table: TableFiles) -> Profile | None:
     """Read a table. If that fails, the table gets the problem."""
     if table.problem:
         return None

@@ -74,7 +74,7 @@ def image_split(draft: Draft, sample: Sample) -> None:
 
 def _add(draft: Draft, sample: Sample, column: str, picks: list[int], wanted: Wanted) -> bool:
     rows, options = sample.rows.take(picks), dict[str, Any](type="image", column=column)
-    folders = [posixpath.dirname(sample.read_files[number].uri) for number in sample.file_numbers[picks]]
+    folders = [sample.read_files[number].folder for number in sample.file_numbers[picks]]
     if rows[column].type == pa.string():
         paths = rows[column].to_pylist()
         if any(path and protocol_of(path) in ("http", "https") for path in paths):
@@ -115,7 +115,8 @@ def _prefix(sample: Sample, paths: list[str | None], folders: list[str]) -> str 
         filesystem, start = open_filesystem(folders[0])
         beside = [entry["name"] for entry in filesystem.ls(start, detail=True) if entry["type"] == "directory"]
         fullest = Counter(posixpath.dirname(name) for name in sample.image_names).most_common(_MOST_FOLDERS)
-        table = posixpath.dirname(sample.read_files[0].name) or "."
+        first = sample.read_files[0]
+        table = posixpath.dirname(posixpath.dirname(first.name) if first.is_sheet else first.name) or "."
         listed = [posixpath.relpath(folder or ".", table) for folder, _ in fullest]
         nearby = [*listed, *sorted(map(posixpath.basename, beside))[:_MOST_FOLDERS], ".."]
         # Test images are often numbered as the training images are.

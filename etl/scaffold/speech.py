@@ -1,6 +1,5 @@
 """Draft the spec of a speech corpus: its clips or segments, its transcripts, and a split by speaker."""
 
-import posixpath
 import re
 from contextlib import suppress
 from typing import Any
@@ -194,7 +193,7 @@ def _are_already_cut(sample: Sample, audio: pa.ChunkedArray, offsets: np.ndarray
 def _links(sample: Sample, audio: pa.ChunkedArray) -> Links:
     """Find the clips of sampled rows, trying the source's folders in turn."""
     paths = pc.struct_field(audio, "path") if pa.types.is_struct(audio.type) and "path" in audio.type.names else audio
-    folders = list(dict.fromkeys(posixpath.dirname(file.uri) for file in sample.files))
+    folders = list(dict.fromkeys(file.folder for file in sample.files))
 
     def folder_of(row: int) -> str:
         # The rows are in the order of their files, so the likeliest folder is as far along as the row.

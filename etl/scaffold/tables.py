@@ -37,12 +37,12 @@ class TableFiles:
         return sum(file.size_bytes for file in self.files)
 
 
-def find_tables(files: list[SourceFile]) -> list[TableFiles]:
+def find_tables(files: list[SourceFile], least: int = 2) -> list[TableFiles]:
     """The largest first. Files whose names differ only in numbers are one table, and so are those with like columns."""
     groups = _grouped(files, None)
     if len(groups) > _MAX_NAMES:
         groups = _grouped(files, 1)
-    if not 1 < len(groups) <= _MAX_NAMES:
+    if not least <= len(groups) <= _MAX_NAMES:
         return []
     tables: list[TableFiles] = []
     probed = sorted(filter(None, map(_probed, groups.items())), key=lambda table: -table.size_bytes)
@@ -57,7 +57,7 @@ def find_tables(files: list[SourceFile]) -> list[TableFiles]:
     taken = {"source"}
     for table in tables:
         folder = _own_folder(table.files, files)
-        stem = (folder and _words(posixpath.basename(folder))) or table.name or "table"
+        stem = (folder and _words(posixpath.basename(folder).removesuffix(".xlsx"))) or table.name or "table"
         table.name = next(
             name for n in range(len(taken) + 1) if (name := f"{stem}_{n + 1}" if n else stem) not in taken
         )

@@ -1,7 +1,7 @@
 """Convert a caller's rows, in any supported form, to the Arrow columns that a build would have read."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,10 +13,18 @@ from etl.features.protocols import Coerces
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.typed import is_number
 from etl.serving.text_parser import TextParser, keys_in_other_case
+from etl.sources.frames.pandas_columns import interval_text, pandas_columns
 from etl.sources.nested import inner_values, root_of
 from etl.sources.schema import plain_type
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
+# By the name of its class: what a build makes of such a value.
+_PANDAS_VALUES: dict[str, Callable[[Any], Any]] = {
+    "NAType": lambda value: None,
+    "NaTType": lambda value: None,
+    "Interval": interval_text,
+    "Period": lambda value: value.to_timestamp(),
+}
 
 
 def columns_of(
@@ -30,7 +38,8 @@ def columns_of(
     elif hasattr(rows, "get_column"):  # Polars
         names, column = rows.columns, lambda name: rows.get_column(name).to_arrow()
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        names, column = list(rows.columns), lambda name: _from_pandas(rows[name])
+        series = dict(pandas_columns(rows))
+        names, column = list(series), lambda name: _from_pandas(series[name]())
     elif isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
         names = list(dict.fromkeys(name for row in rows for name in row))
         column = lambda name: [plain_value(row.get(name)) for row in rows]  # noqa: E731
@@ -51,8 +60,8 @@ def columns_of(
 def plain_value(value: Any) -> Any:
     if isinstance(value, np.number | np.bool_ | np.str_):
         return value.item()
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
+    if from_pandas := _PANDAS_VALUES.get(type(value).__name__):
+        return from_pandas(value)
     return os.fspath(value) if hasattr(value, "__fspath__") else value
 
 

@@ -1,5 +1,6 @@
 """One file of a source, and reading a range of it wherever it lies."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -65,6 +66,11 @@ class SourceFile:
     @property
     def is_sheet(self) -> bool:
         return self.member is not None and bool(self.member.sheet)
+
+    @property
+    def folder(self) -> str:
+        """Where the relative paths in its rows start. For a sheet, that is the folder of its workbook."""
+        return posixpath.dirname(posixpath.dirname(self.uri) if self.is_sheet else self.uri)
 
     @property
     def stored(self) -> "SourceFile":

@@ -173,3 +173,19 @@ def test_init_drafts_a_spec_from_the_current_rows(tmp_path):
     found = etl.init(tmp_path / "orders", spec=tmp_path / "orders.yaml", target="word")
     assert (found.format, found.sampled_rows) == ("delta", 70)
     assert etl.Dataset(build_inline(found.spec).uri).manifest.accounts.kept == 70
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_delta", ["orders", "prices"])
+def test_init_joins_a_table_and_the_files_beside_it(tmp_path, in_delta):
+    tables = {
+        "orders": pa.table({"sku": [f"s{n % 20}" for n in range(200)], "late": [n % 3 == 0 for n in range(200)]}),
+        "prices": pa.table({"sku": [f"s{n}" for n in range(20)], "price": [n % 7 + 0.5 for n in range(20)]}),
+    }
+    add_delta(tmp_path / "shop" / in_delta, tables.pop(in_delta))
+    for name, rows in tables.items():
+        rows.to_pandas().to_excel(tmp_path / f"shop/{name}.xlsx", sheet_name=name, index=False)
+    found = etl.init(tmp_path / "shop", spec=tmp_path / "shop.yaml", target="late")
+    assert [(join["table"], join["key"]) for join in found.join] == [("prices", "sku")]
+    accounts = etl.Dataset(build_inline(found.spec).uri).manifest.accounts
+    assert (accounts.kept, list(accounts.match_rates.values())) == (200, [1])

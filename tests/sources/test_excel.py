@@ -3,12 +3,14 @@
 import csv
 import zipfile
 from datetime import date, datetime, time, timedelta
+from pathlib import Path
 
 import openpyxl
 import pytest
 import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import etl
 from tests.inline import build_inline
@@ -245,3 +247,19 @@ def test_init_joins_the_sheets_of_a_workbook(tmp_path):
     accounts = etl.Dataset(build_inline(tmp_path / "spec.yaml").uri).manifest.accounts
     assert accounts.kept == 200
     assert list(accounts.match_rates.values()) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["shop", "shop.zip"])
+def test_the_paths_in_a_sheet_start_at_its_workbook_s_folder(tmp_path, place):
+    workbook(tmp_path / "shop/items.xlsx", [["row", "photo"], *([n, f"{n}.png"] for n in range(4))])
+    for n in range(4):
+        Image.new("RGB", (4, 4), (50 * n,) * 3).save(tmp_path / f"shop/{n}.png")
+    zipped(tmp_path / "shop.zip", {path.name: path.read_bytes() for path in (tmp_path / "shop").iterdir()})
+    path = tmp_path / place / "items.xlsx"
+    features = {"row": {"type": "copy", "column": "row"}, "photo": {"type": "image", "column": "photo", "size": 4}}
+    data = etl.Dataset(build_inline({"source": str(path), "output": str(tmp_path / "out"), "features": features}).uri)
+    batch = next(iter(data.batches(batch_size=4)))
+    shades = 50.0 * batch["row"]
+    assert batch["photo"][:, 0, 0, 0] == pytest.approx((shades - shades.mean()) / shades.std(), abs=1e-4)
+    assert "{type: image, column: photo, size" in Path(etl.init(path, tmp_path / "spec.yaml").spec).read_text()

@@ -98,6 +98,30 @@ def test_pandas_own_kinds_of_column(tmp_path):
     assert rows[-2]["mixed"] is None
 
 
+def test_transform_sees_a_pandas_frame_as_the_build_did(tmp_path):
+    months = pd.PeriodIndex(["2024-02", None, "2024-03"], freq="M")
+    columns = {"band": pd.cut([1, 7, 99], [0, 5, 10]), "month": months, 7: [0.5, 1.5, 2.5], "age": [30, 40, 50]}
+    frame = pd.DataFrame(columns).rename_axis("id").set_index("age", append=True)
+    spec = spec_for(tmp_path, frame, ["id", "band"])
+    spec["features"] |= {
+        "numbers": {"type": "number", "columns": ["age", "7"], "scale": "none"},
+        "bands": {"type": "category", "column": "band"},
+        "month": {"type": "date", "column": "month", "parts": ["month"]},
+    }
+    rows = rows_of(result := etl.build(spec))
+    assert [(row["band"], row["numbers"]) for row in rows] == [
+        ("(0, 5]", [30, 0.5]),
+        ("(5, 10]", [40, 1.5]),
+        (None, [50, 2.5]),
+    ]
+    data = etl.Dataset(result.uri)
+    assert rows[0]["month"] == data.transform({"month": date(2024, 2, 15)})["month"][0].tolist() != rows[2]["month"]
+    for given_rows in (frame, frame.reset_index().rename(columns=str).to_dict("records")):
+        batch = data.transform(given_rows)
+        for name in ("id", "numbers", "bands", "month"):
+            assert batch[name].tolist() == [row[name] for row in rows], name
+
+
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
@@ -107,6 +131,7 @@ def test_pandas_own_kinds_of_column(tmp_path):
         (pd.DataFrame({"id": [2**70]}), "column `id` cannot be read"),
         (pd.DataFrame([[1, 2]], columns=["id", "id"]), "two columns are named `id`"),
         (pd.DataFrame(), "no columns"),
+        (pd.Series([1], name="id"), "a Series is no table"),
         (pl.DataFrame({"id": [object()]}), "column `id` holds Python objects"),
         ({"format": "frame"}, r"Pass it, as in `etl.build\(spec, source=frame\)`"),
     ],

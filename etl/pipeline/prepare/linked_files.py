@@ -1,6 +1,5 @@
 """Load the files that rows name, and list their versions (`stamp`), so that the next build notices a change."""
 
-import posixpath
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +36,7 @@ class LinkedFiles:
 
     def __init__(self, context: BuildContext, unit: Unit) -> None:
         self._context, self._block = context, context.spec.block_of(unit.ranges[0].file.source)
-        self._folders = {file_range.number: posixpath.dirname(file_range.file.uri) for file_range in unit.ranges}
+        self._folders = {file_range.number: file_range.file.folder for file_range in unit.ranges}
         self._files = [file_range.file for file_range in unit.ranges]
         self._stamps: dict[str, str] = {}
 

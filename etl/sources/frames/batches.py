@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from etl.errors import InputError
 from etl.sources.copied.pieces import BATCH_BYTES
+from etl.sources.frames.pandas_columns import pandas_columns
 from etl.sources.schema import plain_type
 
 _CLASSES = {"DataFrame", "LazyFrame", "Dataset", "IterableDataset", "Scanner"}
@@ -87,7 +88,11 @@ def _arrow(frame: Any) -> Iterable[pa.Table | pa.RecordBatch]:
         return
     frame = frame.scanner(batch_readahead=1, fragment_readahead=1) if hasattr(frame, "scanner") else frame
     frame = frame.to_reader() if hasattr(frame, "to_reader") else frame
-    reader, count = frame if isinstance(frame, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(frame), 0
+    try:
+        reader = frame if isinstance(frame, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(frame)
+    except pa.ArrowInvalid:
+        raise InputError(f"a {type(frame).__name__} is no table. Make it one, as with `to_frame()`.") from None
+    count = 0
     yield reader.schema.empty_table()
     for rows in reader:
         count += len(rows)
@@ -124,12 +129,7 @@ def _dataset(frame: Any) -> Iterable[pa.Table]:
 
 
 def _pandas(frame: Any) -> Iterable[pa.Table]:
-    """An index with a name becomes a column."""
-    if frame.columns.nlevels > 1:
-        raise InputError("the columns have several levels of names. Give each column one name.")
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    columns = [(str(name), frame.index.get_level_values(name).to_series()) for name in levels]
-    columns += [(str(name), series) for name, series in frame.items()]
+    columns = [(name, series()) for name, series in pandas_columns(frame)]
     names, types = [name for name, _ in columns], [_object_type(*column) for column in columns]
     start, step = 0, 64
     while not start or start < len(frame):
@@ -166,7 +166,7 @@ def _converted(name: str, series: Any, kind: pa.DataType | None) -> pa.Array:
     try:
         if kind == pa.string():
             return pa.array(list(map(str, series)), kind, mask=series.isna().to_numpy())
-        return pa.array(series.sparse.to_dense() if hasattr(series, "sparse") else series, kind, from_pandas=True)
+        return pa.array(series, kind, from_pandas=True)
     except _ARROW_ERRORS as error:
         raise _unreadable(name, error) from None
 
