@@ -15,6 +15,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.commit import commit_version, commit_weights, lost_race
 from etl.pipeline.compact.stage import compact_kept, piled_up
 from etl.pipeline.copies import copied_sources
+from etl.pipeline.cutoffs_stage import place_cutoffs
 from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
@@ -94,6 +95,11 @@ def _build(
         build, due = Build(plan, context, executor, progress), commits[base.commits_done :]
         if plan.binding.dedup:
             build, stale = stage("dedup", deduplicate, build, base, commits)
+            if stale:
+                build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
+        if plan.guesses_cutoffs:
+            build, stale, found = stage("prepare", place_cutoffs, build, base, commits)
+            notes += found
             if stale:
                 build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
         build = _joined(stage, build, commits)

@@ -58,7 +58,7 @@ def finish_segments(build: Build, base: Base, commit: Commit, prepared: list[Pre
     units = [len(segment.plan.units) for segment in prepared]
     for segment, written in zip(prepared, run_together(build.executor, calls, units), strict=True):
         audits.append(_final_audit(build, commit, segment.stats.audit, written))
-        segments.append(_describe_segment(segment, written.shards, audits[-1], state_file))
+        segments.append(_describe_segment(build, segment, written.shards, audits[-1], state_file))
     new = [(read.plan.source, audit) for audit, read in zip(audits, prepared, strict=True) if not read.plan.again]
     sources = by_source([*base.source_audits.items(), *new])
     return Finished(segments, total_audit([audit for _, audit in new]), sources, state, state_file, schema)
@@ -112,13 +112,14 @@ def _final_audit(build: Build, commit: Commit, prepared: RowAudit, written: _Wri
     return audit
 
 
-def _describe_segment(segment: PreparedSegment, shards: list[Shard], audit: RowAudit, state: FileRef) -> Segment:
+def _describe_segment(
+    build: Build, segment: PreparedSegment, shards: list[Shard], audit: RowAudit, state: FileRef
+) -> Segment:
     context, plan = segment.context, segment.plan
     summaries = segment.stats.summaries(context) | ({ROWS: segment.row_lists} if segment.row_lists else {})
     if plan.sketch:
-        summaries[TIMES] = (
-            put(context.pending, "fitted/times", ".arrow", sketch_to_bytes(plan.sketch), durable=False),
-        )
+        data = sketch_to_bytes(build.sketches.get(plan.files[0].key, plan.sketch))
+        summaries[TIMES] = (put(context.pending, "fitted/times", ".arrow", data, durable=False),)
     dropped = json.dumps([example.model_dump(exclude_defaults=True) for example in audit.dropped]).encode()
     examples = [put(context.pending, "filtered/examples", ".json", dropped, durable=False)] if audit.dropped else []
     described = Segment(

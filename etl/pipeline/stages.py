@@ -1,10 +1,11 @@
 """The prepare and fit stages of one commit. They hand one another references to staged files, never rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from etl.accounting import by_source, total_audit
+from etl.features.numbers.quantiles import Sketch
 from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.together import run_together
@@ -42,6 +43,8 @@ class Build:
     executor: Executor
     progress: Progress
     duplicates: Duplicates | None = None
+    sketches: Mapping[str, Sketch] = field(default_factory=dict)
+    """By the key of a new segment's first file: the times of the rows that curation leaves, in place of the plan's."""
 
 
 @dataclass(frozen=True)

@@ -48,12 +48,18 @@ def leak_reason(
     for file, source in found.previous.changed_source(found.snapshot.files):
         if not by_identity or identities[file.source] != found.previous.identity_of(source):
             return f"{file} was trained on, and is in another source now"
-    if same_time:
-        was = _training_stretch(SplitAssigner(earlier, binding.field), before.cutoffs or ())
-        now = _training_stretch(SplitAssigner(split, binding.field), cutoffs or ())
-        if now[0] > was[0] or now[1] < was[1]:
-            return "a cut-off has moved across rows that were trained on"
-    return None
+    return cutoff_leak(found, binding, cutoffs or ()) if same_time else None
+
+
+def cutoff_leak(found: Comparison, binding: Binding, cutoffs: tuple[float, ...]) -> str | None:
+    """As `leak_reason`, where the previous version was split by the same column of times."""
+    assert found.previous is not None
+    assert found.spec.split is not None
+    before = found.previous.manifest
+    earlier = Split.model_validate(before.spec["split"])
+    was = _training_stretch(SplitAssigner(earlier, binding.field), before.cutoffs or ())
+    now = _training_stretch(SplitAssigner(found.spec.split, binding.field), cutoffs)
+    return "a cut-off has moved across rows that were trained on" if now[0] > was[0] or now[1] < was[1] else None
 
 
 def _in_source(

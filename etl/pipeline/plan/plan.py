@@ -63,6 +63,8 @@ class Plan(Comparison):
     """By source."""
     timeline: Timeline | None
     cutoffs: tuple[float, ...] | None
+    guesses_cutoffs: bool
+    """They are placed once curation has run."""
     newest_row: str | None
     notes: list[str]
 
@@ -257,6 +259,7 @@ def _plan(
         identities=identities,
         timeline=timed.timeline,
         cutoffs=timed.cutoffs,
+        guesses_cutoffs=timed.is_guess,
         newest_row=timed.newest_row,
         notes=[*_notes(found, binding, columns, files, probes), *notes, *timed.notes],
     )

@@ -1,16 +1,20 @@
 """Read the columns of times that `retain` and `split` go by, in the rows that pass the rules."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 
+from etl.curation.curation import Curation
 from etl.features.ledger import Ledger
 from etl.features.numbers.quantiles import Sketch
+from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.verdicts import DuplicateRows
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.prepare.read import request_of
 from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
@@ -38,21 +42,31 @@ class TimeScan:
     rules: Rules
     rule_inputs: pa.Schema
     function: RowFunction | None
+    curation: Curation | None = None
+    duplicates: DuplicateRows | None = None
 
     @classmethod
-    def of(cls, found: Comparison, binding: Binding, axes: dict[str, TimeAxis]) -> "TimeScan":
-        """The joins have not run yet, so rules that need their columns are left out."""
+    def of(
+        cls, found: Comparison, binding: Binding, axes: dict[str, TimeAxis], context: BuildContext | None = None
+    ) -> "TimeScan":
+        """The joins have not run yet, so rules that need their columns are left out. So is curation, unless the
+        `context` is given in which it has run."""
+        curation = context.curation if context and context.curation.steps else None
         spec, joined, names = found.spec, binding.joined, {axis.name for axis in axes.values()}
         folded = {name.casefold() for name in joined}
         filters = [text for text in spec.filter if folded.isdisjoint(map(str.casefold, column_tokens(text)))]
         rules, inputs = Rules(), pa.schema([])
+        names |= set(curation.columns if curation else ())
         if filters or names & binding.transforms.made.keys():
             derive = {name: text for name, text in spec.derive.items() if name not in joined}
             rules = Rules.model_construct(map=spec.map, function=spec.function, derive=derive, filter=tuple(filters))
             inputs = pa.schema(field for field in binding.transforms.inputs if field.name in binding.schema.names)
         schema = pa.schema(field for field in binding.schema if field.name in {*names, *inputs.names})
         request = Request(schema, _CHUNK_BYTES, storage_options=spec.source.storage_options, is_partial=True)
-        return cls(found.snapshot.format, request, axes, rules, inputs, found.function)
+        if context is None:
+            return cls(found.snapshot.format, request, axes, rules, inputs, found.function)
+        request = replace(request_of(context), schema=schema, is_partial=True)
+        return cls(context.format, request, axes, rules, inputs, found.function, curation, context.duplicates)
 
     def ranges(self, unit: Unit) -> dict[str, TimeRanges]:
         """By the key of each of the unit's files."""
@@ -79,9 +93,13 @@ class TimeScan:
         """Yield each chunk's file numbers, and its times. Those of rows that do not count are NaN."""
         transforms = RowTransforms.for_inputs(self.rules, self.rule_inputs, self.function)
         training = [span.number for span in unit.ranges if span.file.split == TRAIN]
+        duplicates = self.duplicates.reader(unit) if self.duplicates else None
         for chunk in read_unit(self.source, unit, self.request):
             ledger, numbers = Ledger(len(chunk.origins)), split_origins(chunk.origins)[0]
-            columns = transforms.apply(dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True)), ledger)
+            if duplicates:
+                duplicates.drop(chunk.origins, ledger)
+            columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
+            columns = transforms.apply(columns, ledger, self.curation)
             counts = {RETAIN_TIME: ledger.kept, SPLIT_TIME: ledger.kept & np.isin(numbers, training)}
             yield (
                 numbers,

@@ -4,7 +4,7 @@ A stored segment is built again only if one of those boundaries has moved across
 of them are too old.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -12,15 +12,14 @@ from itertools import pairwise
 import numpy as np
 
 from etl.errors import InputError
-from etl.features.numbers.quantiles import Sketch
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.cutoffs import by_fractions, by_last, crosses, crossing, cutoff_notes, earlier_cutoffs
 from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
-from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.sources import by_source
-from etl.pipeline.plan.time_scan import TimeScan, merged, stored_sketch
+from etl.pipeline.plan.time_scan import TimeScan, merged
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.sources.base import Probing
@@ -30,8 +29,6 @@ from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, Timeline, TimeRanges, un
 
 # Into so many periods `retain` is cut; and the held-out stretch of `last`, or all time under `fractions`.
 _RETAINED_PERIODS, _LAST_PERIODS, _ALL_PERIODS = 32, 8, 64
-# Cut-offs stay where they would go back only so little: by this share of all rows, and of the smallest split.
-_STAY_OF_ALL, _STAY_OF_SPLIT = 0.01, 0.1
 _UNITS_PER_TASK = 4
 
 
@@ -45,6 +42,8 @@ class Timed:
     notes: list[str] = field(default_factory=list)
     newest_row: str | None = None
     """Where the time stands that `retain` or `last` count back from, if it is in a file that is read."""
+    is_guess: bool = False
+    """The cut-offs are by fractions of rows that curation has yet to choose."""
 
 
 def follow_time(
@@ -70,7 +69,8 @@ def follow_time(
             _with_new(group, cutter.segments(group, group.files) if group.reason else []) for group in found.groups
         ]
         return Timed(replace(found, groups=groups), cutoffs=cutoffs, notes=notes)
-    return _Follower(found, cutter, TimeScan.of(found, binding, axes), probing, scanned).follow(assigner, cutoffs)
+    follower = _Follower(found, cutter, TimeScan.of(found, binding, axes), probing, scanned)
+    return follower.follow(assigner, cutoffs, curates=bool(binding.curation.columns))
 
 
 def _with_new(group: FileGroup, segments: Iterable[SegmentPlan]) -> FileGroup:
@@ -85,11 +85,11 @@ class _Follower:
     probing: Probing
     scanned: dict[str, TimeRanges]
 
-    def follow(self, assigner: SplitAssigner | None, cutoffs: tuple[float, ...] | None) -> Timed:
+    def follow(self, assigner: SplitAssigner | None, cutoffs: tuple[float, ...] | None, *, curates: bool) -> Timed:
         self._scan_ranges()
         found, timeline, notes = self._retained() if RETAIN_TIME in self.scan.axes else (self.found, Timeline(), [])
         moves = assigner if SPLIT_TIME in self.scan.axes else None
-        waits = self._waits(found)
+        waits, curates = self._waits(found), curates and bool(moves and not moves.last_lengths)
         # Cut-offs by fractions need the times of the retained rows, which the groups that wait do not tell.
         if waits and not (moves and moves.split.last):
             return Timed(found, is_final=False)
@@ -99,18 +99,22 @@ class _Follower:
         width = _width(moves, span) if moves and span else None
         new = [[] if waits else self._cut(group, timeline, width) for group in found.groups]
         if moves and span:
-            new, cutoffs = self._cutoffs(found, moves, span[1], new, timeline.horizon)
+            if moves.last_lengths:
+                cutoffs = by_last(found, moves, span[1])
+            else:
+                new = self._sketched(new, timeline.horizon)
+                # Until curation has run, the last version's cut-offs are the better guess.
+                cutoffs = earlier_cutoffs(found) if curates else None
+                cutoffs = cutoffs or by_fractions(found, moves, (segment.sketch for cut in new for segment in cut))
             found = self._crossed_by_cutoffs(found, moves, cutoffs)
             if self._waits(found):
                 return Timed(found, is_final=False)
             timeline = timeline.model_copy(update={"settled": cutoffs[0] - moves.gap if cutoffs else None})
-            places = zip(moves.split.names[1:], cutoffs, strict=True)
-            starts = [f"`{name}` at {moves.axis.shown(cutoff)}" for name, cutoff in places]
-            notes += [f"The splits begin: {', '.join(starts)}."] if starts else []
+            notes += [] if curates else cutoff_notes(moves, cutoffs)
         groups = [
             _with_new(group, self._joined(group, cut, timeline)) for group, cut in zip(found.groups, new, strict=True)
         ]
-        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes, self._newest_row(found))
+        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes, self._newest_row(found), curates)
 
     def _newest_row(self, found: Comparison) -> str | None:
         key, split = RETAIN_TIME if found.spec.retain else SPLIT_TIME, found.spec.split
@@ -171,7 +175,7 @@ class _Follower:
             elif high < horizon:
                 expired += [ExpiredFile(file, high) for file in group.files]
                 group = replace(group, files=[], reason=f"all its rows are older than {edge}")
-            elif earlier and earlier.horizon is not None and _crosses(earlier.horizon, horizon, low, high):
+            elif earlier and earlier.horizon is not None and crosses(earlier.horizon, horizon, low, high):
                 group = replace(group, reason=f"the retained rows now begin at {edge}", again=True)
             groups.append(group)
         if back := [old.file for old in found.expired if old.latest >= horizon]:
@@ -189,32 +193,6 @@ class _Follower:
         segments = [segment for files in by_period.values() for segment in self.cutter.segments(group, files)]
         return [replace(new, times=united(self.scanned[file.key] for file in new.files)) for new in segments]
 
-    def _cutoffs(
-        self,
-        found: Comparison,
-        moves: SplitAssigner,
-        newest: float,
-        new: list[list[SegmentPlan]],
-        horizon: float | None,
-    ) -> tuple[list[list[SegmentPlan]], tuple[float, ...]]:
-        """The new segments, with the sketches of their times if the split needs them, and the cut-offs."""
-        position: Callable[[np.ndarray], np.ndarray] = np.asarray
-        if lengths := moves.last_lengths:
-            cutoffs = np.array([moves.axis.after(newest - sum(lengths[first:])) for first in range(len(lengths))])
-            slack = _STAY_OF_SPLIT * min(lengths)
-        else:
-            new = self._sketched(new, horizon)
-            kept = (segment for group in found.groups if not group.reason for segment in group.stored)
-            sketches = [stored_sketch(found.store, kept), *(segment.sketch for cut in new for segment in cut)]
-            total = merged([sketch for sketch in sketches if sketch])
-            cutoffs, position = total.quantiles(moves.bounds)[0], partial(_share_before, total)
-            slack = min(_STAY_OF_ALL, _STAY_OF_SPLIT * min(moves.split.shares))
-        earlier = found.previous.manifest.cutoffs if found.previous and found.is_unchanged(SPLIT) else None
-        # Going back would hold out rows that were trained on, and so cost the ids. That is not worth a few rows.
-        if earlier and (position(np.array(earlier)) - position(cutoffs) <= slack).all():
-            cutoffs = np.maximum(cutoffs, earlier)
-        return new, tuple(cutoffs.tolist())
-
     def _sketched(self, new: list[list[SegmentPlan]], horizon: float | None) -> list[list[SegmentPlan]]:
         tasks, ends = [], [0]
         for segment in (segment for cut in new for segment in cut):
@@ -228,14 +206,8 @@ class _Follower:
 
     def _crossed_by_cutoffs(self, found: Comparison, moves: SplitAssigner, cutoffs: tuple[float, ...]) -> Comparison:
         def marked(group: FileGroup) -> FileGroup:
-            if group.reason or not found.previous or SPLIT_TIME not in (times := self._times_of(group)):
-                return group
-            for name, before, now in zip(
-                moves.split.names[1:], found.previous.manifest.cutoffs or (), cutoffs, strict=True
-            ):
-                if any(_crosses(before - gap, now - gap, *times[SPLIT_TIME]) for gap in (0, moves.gap)):
-                    return replace(group, reason=f"`{name}` now begins at {moves.axis.shown(now)}", again=True)
-            return group
+            reason = None if group.reason else crossing(found, moves, self._times_of(group), cutoffs)
+            return replace(group, reason=reason, again=True) if reason else group
 
         return replace(found, groups=list(map(marked, found.groups)))
 
@@ -266,15 +238,6 @@ def _width(moves: SplitAssigner, span: tuple[float, float]) -> float:
     if moves.last_lengths:
         return (sum(moves.last_lengths) + moves.gap) / _LAST_PERIODS
     return (span[1] - span[0]) / _ALL_PERIODS
-
-
-def _crosses(before: float, now: float, low: float, high: float) -> bool:
-    """Whether a boundary that has moved may have a time from `low` to `high` on its other side."""
-    return before != now and low < max(before, now) and high >= min(before, now)
-
-
-def _share_before(sketch: Sketch, times: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(sketch.count))[sketch.low.searchsorted(times)] / max(1, sketch.count.sum())
 
 
 def _no_times(key: str, axis: TimeAxis) -> InputError:

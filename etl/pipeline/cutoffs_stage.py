@@ -1,0 +1,48 @@
+"""Place the cut-offs of a split by time and `fractions` among the rows that curation leaves, which no plan can know."""
+
+from dataclasses import replace
+from functools import partial
+
+from etl.pipeline.plan.commits import Base, Commit
+from etl.pipeline.plan.cutoffs import by_fractions, crossing, cutoff_notes
+from etl.pipeline.plan.held_out import cutoff_leak
+from etl.pipeline.plan.time_scan import TimeScan, merged
+from etl.pipeline.prepare.departed import LeakError
+from etl.pipeline.prepare.splits import SplitAssigner
+from etl.pipeline.prepare.time_axis import TimeAxis
+from etl.pipeline.stages import Build
+from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, united
+
+
+def place_cutoffs(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str], list[str]]:
+    """The build with its cut-offs, why kept segments are stale, by their index in `base.kept`, and notes."""
+    plan, context, spec = build.plan, build.context, build.plan.spec
+    assert spec.split is not None
+    assert plan.timeline is not None
+    moves = SplitAssigner(spec.split, plan.binding.field)
+    axes = {RETAIN_TIME: TimeAxis(plan.binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
+    scan = TimeScan.of(plan, plan.binding, axes | {SPLIT_TIME: moves.axis}, context)
+    segments = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
+    units = [(new.files[0].key, replace(unit, shares=1)) for new in segments for unit in new.units if not unit.share]
+    tasks = [partial(scan.sketch, [unit], plan.timeline.horizon) for _, unit in units]
+    sketches = {new.files[0].key: merged([]) for new in segments}
+    # A few at a time, since each sketch takes up to 400 KB.
+    for first in range(0, len(tasks), 1024):
+        found = build.executor.run("split pre-scan", tasks[first : first + 1024], build.progress)
+        for (key, _), sketch in zip(units[first:], found, strict=False):
+            sketches[key] = merged([sketches[key], sketch])
+
+    cutoffs = by_fractions(plan, moves, sketches.values())
+    if plan.previous and not plan.leak and (leak := cutoff_leak(plan, plan.binding, cutoffs)):
+        raise LeakError(leak)
+    reasons = {
+        id(old): reason
+        for group in plan.groups
+        if not group.reason and (reason := crossing(plan, moves, united(old.times for old in group.stored), cutoffs))
+        for old in group.stored
+    }
+    timeline = plan.timeline.model_copy(update={"settled": cutoffs[0] - moves.gap if cutoffs else None})
+    context = replace(context, boundaries=context.boundaries.model_copy(update={"times": cutoffs}))
+    build = replace(build, plan=replace(plan, cutoffs=cutoffs, timeline=timeline), context=context, sketches=sketches)
+    stale = {index: reasons[id(old)] for index, old in enumerate(base.kept) if id(old) in reasons}
+    return build, stale, cutoff_notes(moves, cutoffs)
