@@ -10,7 +10,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def compile_now(function: Callable[..., Any], **options: bool) -> Any:
+def compile_now(function: Callable[..., Any], **options: Any) -> Any:
     """Make a kernel that is cached on disk and releases the GIL, so that a busy worker still answers its scheduler.
 
     A kernel must not assign an array to a slice. That takes seconds to compile, and leaves cycles of exceptions which
