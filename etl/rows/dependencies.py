@@ -36,6 +36,8 @@ class Dependencies:
         self._texts: set[str] = set()
         self._seen: set[object] = set()
         self._digests: list[str] = []
+        self.modules: dict[str, str] = {}
+        """The file of each module of the user's own that the code imports."""
 
     def digests(self) -> list[str]:
         folders = self._folders | {path for path in self._paths(self._folders) if os.path.isdir(path)}
@@ -76,11 +78,11 @@ class Dependencies:
             values = []
         if inspect.ismethod(call):
             values, call = [*values, call.__self__], call.__func__
-        if inspect.isfunction(call) and _is_users(call.__code__.co_filename):
+        if inspect.isfunction(call) and is_users(call.__code__.co_filename):
             values += [*(call.__defaults__ or ()), *_variables(call)]
             self._digests += map(self._digest, (call.__kwdefaults__ or {}).values())
             self._digests += [] if top else [_source(call)]
-            for code in _nested(call.__code__):
+            for code in nested_code(call.__code__):
                 self._texts.update(constant for constant in code.co_consts if isinstance(constant, str))
             with suppress(SyntaxError):  # the source of a lambda may be part of a line
                 self.add_code(textwrap.dedent(_source(call)).encode(), None)
@@ -104,6 +106,7 @@ class Dependencies:
         if parent:
             self._add_module(parent)
         if (path := _module_file(name)) and os.path.realpath(path) not in self._seen:
+            self.modules[name] = path
             module = sys.modules.get(name) or types.ModuleType(name)
             if name not in sys.modules:
                 module.__file__, module.__package__ = path, name if path.endswith("__init__.py") else parent
@@ -140,7 +143,7 @@ class Dependencies:
                     [value] if inspect.isfunction(value) else [m for kind in value.__mro__ for m in vars(kind).values()]
                 )
                 for member in filter(inspect.isfunction, members):
-                    if _is_users(member.__code__.co_filename):
+                    if is_users(member.__code__.co_filename):
                         self.add_callable(member, top=False)
             return value.__qualname__
         return None
@@ -179,10 +182,10 @@ def _module_file(name: str) -> str | None:
     below = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()] if rest else []
     paths = [str(file) for path in below for file in (path / "__init__.py", path.with_suffix(".py"))]
     found = next(filter(os.path.isfile, paths), None) if rest else spec.origin
-    return found if found and found.endswith(".py") and _is_users(found) else None
+    return found if found and found.endswith(".py") and is_users(found) else None
 
 
-def _is_users(path: str) -> bool:
+def is_users(path: str) -> bool:
     return not path.startswith("<frozen") and not os.path.realpath(path).startswith(_library_folders())
 
 
@@ -197,11 +200,11 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _variables(call: types.FunctionType) -> Iterator[Any]:
@@ -209,7 +212,7 @@ def _variables(call: types.FunctionType) -> Iterator[Any]:
     for cell in call.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
-    names = dict.fromkeys(name for code in _nested(call.__code__) for name in code.co_names)
+    names = dict.fromkeys(name for code in nested_code(call.__code__) for name in code.co_names)
     yield from (call.__globals__[name] for name in names if name in call.__globals__)
 
 
@@ -217,7 +220,7 @@ def _source(call: types.FunctionType) -> str:
     try:
         return inspect.getsource(call)
     except OSError:
-        codes = list(_nested(call.__code__))
+        codes = list(nested_code(call.__code__))
         constants = [
             value for code in codes for value in code.co_consts if isinstance(value, int | float | str | tuple)
         ]

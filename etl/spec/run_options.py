@@ -9,11 +9,12 @@ from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 from pydantic.fields import FieldInfo
 
 from etl.errors import InputError, suggest
-from etl.options import Count, Options, parse_size
+from etl.options import Count, Options, parse_duration, parse_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-CLUSTER_OPTIONS = ("workers", "memory", "scheduler")
+CLUSTER_OPTIONS = ("workers", "memory", "scheduler", "stall_timeout")
+STALL_TIMEOUT = "5min"
 
 
 def must_be(requirement: str) -> WrapValidator:
@@ -37,8 +38,15 @@ def _size_text(size: Any) -> str:
     return str(size)
 
 
+def _timeout_text(timeout: Any) -> str:
+    if parse_duration(str(timeout)) < 1:
+        raise ValueError(f"must be 1s or more, not {timeout!r}")
+    return str(timeout)
+
+
 Positive = Annotated[Count, must_be("a whole number, 1 or more")]
 SizeText = Annotated[str, BeforeValidator(_size_text)]
+TimeoutText = Annotated[str, BeforeValidator(_timeout_text)]
 Location = Annotated[str, BeforeValidator(path_text)]
 
 
@@ -101,6 +109,11 @@ class RunOptions(CallOptions):
         None, title="SIZE", description="For all processes, such as 2GiB. By default, half the machine's."
     )
     scheduler: str | None = Field(None, title="ADDRESS", description="Run on this Dask cluster.")
+    stall_timeout: TimeoutText | None = Field(
+        None,
+        title="TIME",
+        description=f"Retry a task after so long without progress; fail the third time. {STALL_TIMEOUT} by default.",
+    )
     limit: Positive | None = Field(None, title="ROWS", description="Build a sample from across the source.")
     stream: bool = Field(False, description="Commit segments as they are built.")
     allow_shrink: bool = Field(

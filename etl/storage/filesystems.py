@@ -12,6 +12,7 @@ import fsspec
 from etl.errors import EtlError, InputError, StoreError, require
 from etl.masking import has_secrets
 from etl.masking import without_secrets as without_secrets
+from etl.storage.cancellation import stop_if_cancelled
 
 Options = Mapping[str, Any]
 
@@ -71,6 +72,7 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
 @contextmanager
 def store_errors(uri: str, options: Options | None = None) -> Iterator[None]:
     """Turn a driver's failure into a StoreError that names the place. A missing file stays FileNotFoundError."""
+    stop_if_cancelled()
     try:
         yield
     except EtlError:

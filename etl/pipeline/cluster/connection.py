@@ -2,11 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+import uuid
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from etl.errors import EtlError
+from etl.pipeline.cluster.stalls import Patience
+from etl.pipeline.cluster.survey import Survey, survey
 from etl.storage.filesystems import without_secrets
 
 if TYPE_CHECKING:
@@ -27,8 +32,10 @@ class ClusterLostError(EtlError):
 class Connection:
     """Wraps a client so that every call ends, with an answer or with `ClusterLostError`."""
 
-    def __init__(self, client: "distributed.Client") -> None:
-        self.client = client
+    def __init__(self, client: "distributed.Client", patience: Patience) -> None:
+        self.client, self.patience = client, patience
+        self.topic = f"etl-{uuid.uuid4().hex[:12]}"
+        """Under which tasks report. A scheduler never forgets a topic, so the steps share one."""
         self.address = without_secrets(client.scheduler.address) if client.scheduler else "the Dask client"
         self.threads: dict[str, int] = {}
         """Each worker's thread count, as of the scheduler's last answer."""
@@ -46,17 +53,32 @@ class Connection:
         self._check_open()
         return asyncio.run_coroutine_threadsafe(called(), self.client.loop.asyncio_loop)  # type: ignore[union-attr]
 
-    def ask(self, call: Callable[[], Awaitable[T]]) -> T:
-        pending = self.start(call)
+    def ask(self, call: Callable[[], Awaitable[T]], limit_s: float = float("inf")) -> T:
+        """Raises TimeoutError after `limit_s`."""
+        pending, deadline = self.start(call), time.monotonic() + limit_s
         try:
             while not futures.wait([pending], POLL_S).done:
                 self.check()
+                if time.monotonic() > deadline:
+                    raise TimeoutError
         finally:
             pending.cancel()
         try:
             return pending.result()
-        except OSError as error:
-            raise self.lost(str(error)) from None
+        except (OSError, futures.CancelledError) as error:
+            raise self.lost(str(error) or "the connection is closed") from None
+
+    def survey(self, keys: Sequence[Any] = ()) -> Survey:
+        return self.ask(partial(self.client.run_on_scheduler, survey, keys))
+
+    def ask_workers(self, call: Callable[..., Any], among: Collection[str] | None = None) -> dict[str, Any]:
+        """Each worker's answer or error. A silent worker is left out, and all are if one falls silent meanwhile."""
+        limit_s = self.patience.silence_s
+        heard = [name for name, worker in self.survey().workers.items() if worker.silent_s < limit_s]
+        with suppress(TimeoutError):
+            if workers := [name for name in heard if among is None or name in among]:
+                return self.ask(partial(self.client.run, call, workers=workers, on_error="return"), limit_s)
+        return {}
 
     def count_workers(self) -> int:
         self._record_workers(self.ask(self.client.nthreads))

@@ -5,17 +5,18 @@ Dask is imported only when the first task is sent, so a very small build and an 
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from etl.errors import EtlError, InputError
+from etl.options import parse_duration
 from etl.pipeline.budget import Budget, local_budget, shared_budget
 from etl.pipeline.cluster.connection import ClusterLostError, Connection
 from etl.pipeline.cluster.executor import Check, Executor, LocalExecutor
 from etl.pipeline.cluster.preflight import WorkerPreflight
+from etl.pipeline.cluster.stalls import Patience
 from etl.progress import Progress
 from etl.spec.cluster import NamedCluster
-from etl.spec.run_options import RunOptions
+from etl.spec.run_options import STALL_TIMEOUT, RunOptions
 
 if TYPE_CHECKING:
     import distributed
@@ -39,7 +40,12 @@ def open_executor(
         if not isinstance(client, distributed.Client) or client.asynchronous:
             raise InputError("`client` must be a `distributed.Client` that is not asynchronous.")
     return DaskExecutor(
-        workers=workers, memory=options.memory, scheduler=scheduler, client=client, named=None if choices else named
+        workers=workers,
+        memory=options.memory,
+        scheduler=scheduler,
+        client=client,
+        named=None if choices else named,
+        stall_timeout=options.stall_timeout,
     )
 
 
@@ -54,8 +60,13 @@ class DaskExecutor(Executor):
         scheduler: str | None = None,
         client: "distributed.Client | None" = None,
         named: NamedCluster | None = None,
+        stall_timeout: str | None = None,
     ) -> None:
         self._workers, self._memory = workers, memory
+        self._patience = Patience(parse_duration(stall_timeout or STALL_TIMEOUT))
+        # A task that runs in this process can be neither watched nor retried elsewhere.
+        self._wants_workers = workers is not None or stall_timeout is not None
+        self._note = Progress().note
         self._scheduler, self._client, self._named = scheduler, client, named
         self.is_local = scheduler is None and client is None and named is None
         self._budget = local_budget(workers, memory) if self.is_local else None
@@ -84,14 +95,14 @@ class DaskExecutor(Executor):
                     self.run("wait for a worker", [int], Progress())
                     connection.count_workers()
                 self._check_workers()
-                sizes = list(connection.ask(partial(connection.client.run, _worker_size, on_error="ignore")).values())
+                sizes = [(worker.threads, worker.memory_bytes) for worker in connection.survey().workers.values()]
             # Workers that still wait in a queue are assumed to be like the first, and get their share of --memory.
             awaited = (self._named.workers or 0) - len(sizes) if self._named else 0
             self._budget = shared_budget(sizes + sizes[:1] * awaited, self._memory)
         return self._budget
 
     def for_work(self, *, small: bool) -> Executor:
-        if small and self.is_local and self._workers is None and self._connection is None:
+        if small and self.is_local and not self._wants_workers and self._connection is None:
             return LocalExecutor(self.budget)
         return self
 
@@ -115,10 +126,13 @@ class DaskExecutor(Executor):
         from etl.pipeline.cluster.dispatch import Dispatch
 
         connection = self._ready()
-        dispatch = Dispatch(connection, step, tasks)
+        if type(progress) is not Progress:
+            # A step that shows no progress must still say what it waits for.
+            self._note = progress.note
+        dispatch = Dispatch(connection, step, tasks, self._preflight, self._note)
         self._unfinished.append(dispatch)
         try:
-            results = dispatch.run(progress, weights, unit, self._check_workers)
+            results = dispatch.run(progress, weights, unit)
         except ClusterLostError:
             raise
         except Exception:
@@ -142,7 +156,7 @@ class DaskExecutor(Executor):
     def call_everywhere(self, function: Callable[[], None]) -> None:
         if connection := self._connection:
             with suppress(EtlError):
-                connection.ask(partial(connection.client.run, function, on_error="ignore"))
+                connection.ask_workers(function)
         function()
 
     def stop_tasks(self) -> None:
@@ -151,6 +165,8 @@ class DaskExecutor(Executor):
             self.close()
         while self._unfinished:
             self._unfinished.pop().stop()
+        if self._preflight:
+            self._preflight.reset()
 
     def _connected(self) -> Connection:
         if self._connection is None:
@@ -164,7 +180,7 @@ class DaskExecutor(Executor):
                 client = launch.start_named(self._stack, self._named)
             else:
                 client = launch.start_local(self._stack, self.budget.workers)
-            self._connection = Connection(client)
+            self._connection = Connection(client, self._patience)
         return self._connection
 
     def _ready(self) -> Connection:
@@ -180,7 +196,3 @@ class DaskExecutor(Executor):
     def _check_workers(self) -> None:
         if self._preflight:
             self._preflight.check_workers()
-
-
-def _worker_size(dask_worker: "distributed.Worker") -> tuple[int, int]:
-    return dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or 0

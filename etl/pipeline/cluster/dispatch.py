@@ -2,29 +2,31 @@
 
 import pickle
 import queue
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import distributed
 from distributed.protocol.pickle import dumps
 
 from etl.errors import EtlError, StoreError
+from etl.pipeline.cluster.attempt import Key, Outcome, execute, has_tasks
 from etl.pipeline.cluster.connection import POLL_S, Connection
 from etl.pipeline.cluster.executor import RETRIES
-from etl.pipeline.cluster.reporting import reporter
+from etl.pipeline.cluster.preflight import WorkerPreflight
+from etl.pipeline.cluster.progress_counter import ProgressCounter
+from etl.pipeline.cluster.stalls import Attempt, Watched
+from etl.pipeline.cluster.supervisor import Supervisor
 from etl.progress import Progress
 
 T = TypeVar("T")
 
 MOST_TASKS_IN_FLIGHT = 50_000
 _TASKS_PER_THREAD = 3
-_REPORT_INTERVAL_S = 0.25
 _STOP_WAIT_S = 60
 
 
@@ -36,38 +38,56 @@ def tasks_in_flight(threads: int) -> int:
 class Dispatch(Generic[T]):
     """Runs one step. A task is taken from `tasks` only when it is sent, so the sequence may make them on demand."""
 
-    def __init__(self, connection: Connection, step: str, tasks: Sequence[Callable[[], T]]) -> None:
-        self._connection, self._step, self._tasks = connection, step, tasks
+    def __init__(
+        self,
+        connection: Connection,
+        step: str,
+        tasks: Sequence[Callable[[], T]],
+        preflight: WorkerPreflight | None,
+        note: Callable[[str], None],
+    ) -> None:
+        self._connection, self._step, self._tasks, self._preflight = connection, step, tasks, preflight
         self._name = f"{step.replace(' ', '-')}-{uuid.uuid4().hex[:12]}"
-        self._running: dict[int, tuple[distributed.Future, futures.Future[_Outcome]]] = {}
-        self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._supervisor = Supervisor(connection, step, tasks, note)
+        self._open: dict[int, Watched] = {}
+        self._running: dict[Any, tuple[distributed.Future, futures.Future[Outcome]]] = {}
+        self._finished: queue.SimpleQueue[Key] = queue.SimpleQueue()
 
-    def run(self, progress: Progress, weights: Sequence[int] | None, unit: str, poll: Callable[[], None]) -> list[T]:
-        """Return the results, in order. `poll` is called often while waiting, and may raise."""
+    def run(self, progress: Progress, weights: Sequence[int] | None, unit: str) -> list[T]:
+        """Return the results, in order."""
         connection, count = self._connection, len(self._tasks)
-        counter = _ProgressCounter(weights, progress)
+        counter = ProgressCounter(weights, progress)
         results: list[Any] = [None] * count
         sent = 0
         progress.begin(self._step, count if weights is None else sum(weights), unit)
         try:
-            self._send(connection.client.subscribe_topic, self._name, lambda event: counter.set(*event[1]))
-            while sent < count or self._running:
-                room = tasks_in_flight(sum(connection.threads.values())) - len(self._running)
+            self._send(
+                connection.client.subscribe_topic, connection.topic, lambda event: self._hear(counter, *event[1])
+            )
+            while sent < count or self._open:
+                room = tasks_in_flight(sum(connection.threads.values())) - len(self._open)
                 for _ in range(min(room, count - sent)):
                     counter.open(sent)
+                    self._open[sent] = Watched(counter.weight(sent))
                     self._submit(sent)
                     sent += 1
                 with suppress(queue.Empty):
-                    number = self._finished.get(timeout=POLL_S)
-                    results[number] = self._result(number)
-                    counter.finish(number)
+                    key = self._finished.get(timeout=POLL_S)
+                    if key in self._running and (outcome := self._outcome(key)):
+                        results[key[1]] = outcome.value
+                        counter.finish(key[1])
                 connection.check()
-                poll()
+                if self._preflight:
+                    self._preflight.check_workers()
+                for verdict in self._supervisor.review(self._open, counter.total) if self._finished.empty() else ():
+                    if verdict.kind in ("stalled", "unplaced"):
+                        self._cancel(verdict.number)
+                    self._submit(verdict.number, verdict.others)
         finally:
             counter.close()
             progress.end()
             with suppress(Exception):  # the scheduler may be what failed
-                connection.client.unsubscribe_topic(self._name)
+                connection.client.unsubscribe_topic(connection.topic)
         return results
 
     def stop(self) -> None:
@@ -77,8 +97,8 @@ class Dispatch(Generic[T]):
         if left:
             with suppress(EtlError):
                 connection.ask(partial(connection.client.cancel, left))
-                held = partial(connection.client.run, _has_tasks, self._name, on_error="ignore")
-                while any(connection.ask(held).values()) and time.monotonic() < deadline:
+                held = partial(has_tasks, self._name)
+                while True in connection.ask_workers(held).values() and time.monotonic() < deadline:
                     time.sleep(POLL_S / 4)
 
     def forget(self) -> list[distributed.Future]:
@@ -89,13 +109,19 @@ class Dispatch(Generic[T]):
                 fetch.cancel()
         return [future for future, _ in running]
 
-    def _submit(self, number: int) -> None:
+    def _submit(self, number: int, workers: Sequence[str] = ()) -> None:
+        connection, task, watched = self._connection, self._tasks[number], self._open[number]
+        if self._preflight and not number:
+            self._preflight.require_code_of(task)
+            self._preflight.check_workers()
+        key, checks = (self._name, number, watched.sent), dict(self._preflight.checks) if self._preflight else {}
         # As bytes, so that the scheduler neither loads the task's libraries nor shows its credentials.
-        call = (_execute, dumps(self._tasks[number]), self._name, number)
-        future = self._send(self._connection.client.submit, *call, key=(self._name, number), retries=RETRIES)
-        fetch = self._connection.start(partial(_fetch, future))
-        self._running[number] = future, fetch
-        fetch.add_done_callback(lambda _: self._finished.put(number))
+        call = partial(execute, dumps(task), key, checks, connection.topic, connection.patience.pulse_s)
+        watched.attempts[key], watched.sent = Attempt(time.monotonic(), time.monotonic()), watched.sent + 1
+        future = self._send(connection.client.submit, call, key=key, retries=RETRIES, workers=list(workers) or None)
+        fetch = connection.start(partial(_fetch, future))
+        self._running[key] = future, fetch
+        fetch.add_done_callback(lambda _: self._finished.put(key))
 
     def _send(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
@@ -104,104 +130,49 @@ class Dispatch(Generic[T]):
             self._connection.check()
             raise
 
-    def _result(self, number: int) -> T:
-        future, fetch = self._running.pop(number)
+    def _hear(
+        self, counter: ProgressCounter, name: str, number: int, sent: int, done: int, run_s: float, is_active: bool
+    ) -> None:
+        """Take an attempt's sign of life, on the client's thread."""
+        if (task := self._open.get(number)) and (attempt := task.attempts.get((name, number, sent))):
+            attempt.started_at = time.monotonic() - run_s
+            attempt.progress_at = time.monotonic() if is_active else attempt.progress_at
+            counter.set(number, done)
+
+    def _cancel(self, number: int) -> None:
+        attempts = self._open[number].attempts
+        while attempts:
+            future, fetch = self._running.pop(attempts.popitem()[0])
+            fetch.cancel()
+            future.release()
+
+    def _outcome(self, key: Key) -> Outcome | None:
+        """The task's result, or None if this attempt has failed and another may still succeed."""
+        (future, fetch), task = self._running.pop(key), self._open[key[1]]
+        del task.attempts[key]
         outcome = fetch.result()
         # Otherwise the worker holds the result until the next garbage collection here, and `stop` waits for that.
         future.release()
-        if isinstance(outcome.error, distributed.KilledWorker):
+        if (error := outcome.error) is None:
+            self._cancel(key[1])
+            self._supervisor.finished(self._open.pop(key[1]), outcome.duration_s)
+            return outcome
+        if task.attempts and isinstance(error, StoreError | distributed.KilledWorker):
+            return None
+        if isinstance(error, distributed.KilledWorker):
             raise EtlError(
                 f"Workers kept dying in the step `{self._step}`, most likely killed for lack of memory. "
                 "Set --memory to what the machine really has free."
             )
-        if isinstance(outcome.error, futures.CancelledError):
+        if isinstance(error, futures.CancelledError):
             raise self._connection.lost("it dropped the build's tasks")
-        if outcome.error is not None:
-            raise outcome.error
-        return outcome.value
+        raise error
 
 
-class _Outcome(NamedTuple):
-    value: Any
-    error: BaseException | None
-
-
-class _AbandonedError(Exception):
-    """The build that asked for this task has failed, or was killed."""
-
-
-async def _fetch(future: distributed.Future) -> _Outcome:
+async def _fetch(future: distributed.Future) -> Outcome:
     try:
-        return _Outcome(*pickle.loads(await future))
+        return pickle.loads(await future)
     except Exception as error:
         # Unless the task raised it, an OSError is the connection breaking while its result was on the way.
         broken = isinstance(error, OSError) and future.status != "error"
-        return _Outcome(None, futures.CancelledError() if broken else error)
-
-
-def _execute(task: bytes, name: str, number: int) -> bytes:
-    """Run a task on a worker. An error in the input is returned, not raised, so that Dask does not retry it."""
-    done, reported_at = 0, time.monotonic()
-    worker = distributed.get_worker()
-    task_state = worker.state.tasks.get((name, number))
-
-    def send(amount: int) -> None:
-        nonlocal done, reported_at
-        done += amount
-        # Dask cannot interrupt a task, and only marks it.
-        if task_state is not None and task_state.state == "cancelled":
-            raise _AbandonedError
-        if time.monotonic() - reported_at >= _REPORT_INTERVAL_S:
-            reported_at = time.monotonic()
-            worker.log_event(name, [number, done])
-
-    token = reporter.set(send)
-    try:
-        return dumps((pickle.loads(task)(), None))
-    except StoreError as error:
-        # Dask logs the chain of causes, and a driver's own message may quote a signed address.
-        error.__cause__ = error.__context__ = None
-        raise
-    except EtlError as error:
-        error.__cause__ = error.__context__ = None
-        return dumps((None, error))
-    finally:
-        reporter.reset(token)
-
-
-def _has_tasks(name: str, dask_worker: distributed.Worker) -> bool:
-    """Whether the worker runs a task of this step, or has yet to hear that it need not."""
-    return any(isinstance(key, tuple) and key[0] == name for key in dask_worker.state.tasks)
-
-
-class _ProgressCounter:
-    """Adds up the tasks' progress. A task's reports come on another thread, and can arrive after its result."""
-
-    def __init__(self, weights: Sequence[int] | None, progress: Progress) -> None:
-        self._weights, self._progress = weights, progress
-        self._open: dict[int, int] = {}
-        self._total = 0
-        self._lock = threading.RLock()
-
-    def open(self, number: int) -> None:
-        self._open[number] = 0
-
-    def set(self, number: int, done: int) -> None:
-        with self._lock:
-            if number in self._open:
-                gain = max(0, min(done, self._weight(number)) - self._open[number])
-                self._open[number] += gain
-                self._total += gain
-                self._progress.advance(self._total)
-
-    def finish(self, number: int) -> None:
-        with self._lock:
-            self.set(number, self._weight(number))
-            del self._open[number]
-
-    def close(self) -> None:
-        with self._lock:
-            self._open.clear()
-
-    def _weight(self, number: int) -> int:
-        return 1 if self._weights is None else self._weights[number]
+        return Outcome(None, futures.CancelledError() if broken else error)

@@ -21,7 +21,11 @@ _BATCH_BYTES, _BATCH_TASKS = 4 << 20, 32
 
 
 class Executor(ABC):
-    """Runs tasks: picklable calls without arguments, which may run twice."""
+    """Runs tasks: picklable calls without arguments.
+
+    A task may run twice, also at once or after its step has ended. So it removes only files that it has made itself,
+    and writes a file either under a new name or with content that is as good as the other attempt's.
+    """
 
     is_local = True
     """Whether the tasks run on this machine, in processes that the build controls."""

@@ -1,5 +1,6 @@
-"""Check that an external cluster runs the same releases, and can reach the source and the output."""
+"""Check that an external cluster runs the same releases and code, and can reach the source and the output."""
 
+import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 from etl.errors import EtlError, listed
 from etl.pipeline.cluster.connection import Connection
 from etl.pipeline.cluster.executor import Check
+from etl.pipeline.cluster.user_code import code_digests, has_same_code, user_modules
 from etl.sources.copied.format import CopiedFile
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
@@ -17,37 +19,60 @@ from etl.storage.store import Store
 _ON_SCHEDULER = ("etl", "distributed")
 _ON_WORKERS = (*_ON_SCHEDULER, "numpy", "pyarrow")
 
+Checks = dict[str, bytes]
+"""Pickled checks, each under a name that is never used again."""
+
+# In a worker: the checks that it has passed.
+_passed: set[str] = set()
+
 
 class WorkerPreflight:
-    """Checks the workers that are there at the start, and each that joins later."""
+    """Checks the workers that are there at the start, and each that joins later.
+
+    Every task carries `checks` too, and makes those that are due first: Dask gives a new worker tasks at once.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._checks: list[Check] = []
-        self._passed: dict[str, int] = {}
-        """How many of `_checks` each worker has passed. Its releases are checked before those."""
+        self.checks: Checks = {}
+        self._asked: dict[str, str] = {}
+        """By worker: the newest check that it was asked to make."""
+        self._code: set[str] = set()
         found = connection.ask(partial(connection.client.run_on_scheduler, _releases(_ON_SCHEDULER)))
         if difference := _difference(_releases(_ON_SCHEDULER)(), found):
             raise EtlError(f"The Dask scheduler at {connection.address} {difference}")
+        self.reset()
+
+    def reset(self) -> None:
+        """Keep only the check of releases. The others may look for files that a failed build removes."""
+        self.checks, self._code = {}, set()
+        self.require(partial(_has_releases, _releases(_ON_WORKERS)()))
 
     def require(self, check: Check) -> None:
-        self._checks.append(check)
+        from distributed.protocol.pickle import dumps
+
+        self.checks[uuid.uuid4().hex] = dumps(check)
+
+    def require_code_of(self, task: object) -> None:
+        """Require the same copy of the user's modules and plug-ins that the task refers to."""
+        if modules := user_modules(task) - self._code:
+            self._code |= modules
+            self.require(partial(has_same_code, sorted(modules), code_digests(modules)))
 
     def check_workers(self) -> None:
         """Raise if a worker fails a check. No request is made unless a worker or a check is new."""
-        due = [worker for worker in self._connection.threads if self._passed.get(worker) != len(self._checks)]
-        if new := [worker for worker in due if worker not in self._passed]:
+        newest = next(reversed(self.checks))
+        due = {worker for worker in self._connection.threads if self._asked.get(worker) != newest}
+        if new := due - self._asked.keys():
             releases = _releases(_ON_WORKERS)
             ours = releases()
             self._refuse({worker: _difference(ours, found) for worker, found in self._ask(new, releases).items()})
-        for number, check in enumerate(self._checks if due else ()):
-            self._refuse(self._ask([worker for worker in due if self._passed.get(worker, 0) <= number], check))
-        self._passed.update(dict.fromkeys(due, len(self._checks)))
+        if due:
+            self._refuse(self._ask(due, partial(first_finding, self.checks)))
+        self._asked.update(dict.fromkeys(due, newest))
 
-    def _ask(self, workers: list[str], call: Callable[[], Any]) -> dict[str, Any]:
-        if not workers:
-            return {}
-        answers = self._connection.ask(partial(self._connection.client.run, call, workers=workers, on_error="return"))
+    def _ask(self, workers: set[str], call: Callable[[], Any]) -> dict[str, Any]:
+        answers = self._connection.ask_workers(call, workers)
         for worker, answer in answers.items():
             # An OSError is a worker that has died since, and will take no task.
             if isinstance(answer, Exception) and not isinstance(answer, OSError):
@@ -58,6 +83,18 @@ class WorkerPreflight:
         if failed := sorted(worker for worker, finding in findings.items() if finding):
             others = f"\nAlso failing: {listed(failed[1:], 3)}." if failed[1:] else ""
             raise EtlError(f"The worker at {failed[0]} {findings[failed[0]]}{others}")
+
+
+def first_finding(checks: Checks) -> str | None:
+    """On a worker: what the first check that it fails has found."""
+    for name, check in checks.items():
+        try:
+            if name not in _passed and (finding := pickle.loads(check)()):
+                return finding
+        except (ImportError, AttributeError) as error:
+            return f"could not be checked: {error}. Install the same code everywhere."
+        _passed.add(name)
+    return None
 
 
 def reaches_output(store: Store, written: str, folder: str) -> str | None:
@@ -108,6 +145,10 @@ def _releases(modules: Sequence[str]) -> Callable[[], dict[str, str | None]]:
         return found
 
     return releases
+
+
+def _has_releases(ours: Mapping[str, str | None]) -> str | None:
+    return _difference(ours, _releases(_ON_WORKERS)())
 
 
 def _difference(ours: Mapping[str, str | None], theirs: Mapping[str, str | None]) -> str | None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -107,7 +108,8 @@ def _write_shards(
             merge = Merge(context, runs, RowRange(missing[0].start, sum(plan.rows for plan in missing)), final_encoder)
             for plan in missing:
                 drained = threading.Event()
-                written[plan] = pool.submit(_write_shard, context, merge, schema, plan, names[plan], drained)
+                write = partial(_write_shard, context, merge, schema, plan, names[plan], drained)
+                written[plan] = pool.submit(copy_context().run, write)
                 drained.wait()
                 for earlier in list(written.values())[-3:]:
                     if earlier.done():
