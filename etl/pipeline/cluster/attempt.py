@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import distributed
 import psutil
 from distributed.protocol.pickle import dumps
+from distributed.utils import sync
 
 from etl.errors import EtlError, StoreError
 from etl.pipeline.cluster.preflight import Checks, first_finding
 from etl.pipeline.cluster.reporting import reporter
+from etl.pipeline.cluster.stalls import Patience
 from etl.storage.cancellation import Cancelled, is_cancelled, stop_if_cancelled
 
 Key = tuple[str, int, int]
@@ -35,18 +37,35 @@ class Outcome(NamedTuple):
     duration_s: float = 0
 
 
-def execute(task: bytes, key: Key, checks: Checks, topic: str, pulse_s: float) -> bytes:
-    """Run a task, and publish how it is getting on at least every `pulse_s`."""
-    worker, started = distributed.get_worker(), time.monotonic()
-    task_state, result = worker.state.tasks.get(key), Future[bytes]()
-    done = reports = 0
+class _Lease:
+    """A task's right to use the stores. A worker that was frozen or cut off has not heard that it was overtaken."""
 
-    def cancelled() -> bool:
-        # Dask cannot interrupt a task, and only marks it.
-        return (task_state is not None and task_state.state == "cancelled") or worker.status.name in (
-            "closing",
-            "closed",
-        )
+    def __init__(self, worker: distributed.Worker, key: Key, length_s: float) -> None:
+        self._worker, self._key, self._length_s = worker, key, length_s
+        self._task, self._renewed_at = worker.state.tasks.get(key), time.monotonic()
+
+    def is_revoked(self) -> bool:
+        """Dask cannot interrupt a task, and only marks it."""
+        return self._worker.status.name in ("closing", "closed") or bool(self._task and self._task.state == "cancelled")
+
+    def has_ended(self) -> bool:
+        """Asks the scheduler once the lease is old, and waits for its answer."""
+        if not self.is_revoked() and time.monotonic() - self._renewed_at > self._length_s:
+            try:
+                states = sync(self._worker.loop, self._worker.scheduler.get_task_status, keys=[self._key])
+            except OSError:
+                return True
+            if states[self._key] != "processing":
+                return True
+            self._renewed_at = time.monotonic()
+        return self.is_revoked()
+
+
+def execute(task: bytes, key: Key, checks: Checks, topic: str, patience: Patience) -> bytes:
+    """Run a task, and publish how it is getting on while it runs."""
+    worker, started = distributed.get_worker(), time.monotonic()
+    lease, result, pulse_s = _Lease(worker, key, patience.straggler_s / 2), Future[bytes](), patience.pulse_s
+    done = reports = 0
 
     def report(amount: int) -> None:
         nonlocal done, reports
@@ -55,7 +74,7 @@ def execute(task: bytes, key: Key, checks: Checks, topic: str, pulse_s: float) -
 
     def run() -> None:
         reporter.set(report)
-        is_cancelled.set(cancelled)
+        is_cancelled.set(lease.has_ended)
         try:
             result.set_result(dumps(Outcome(*_outcome(task, checks, worker.address), time.monotonic() - started)))
         except Cancelled:
@@ -68,12 +87,12 @@ def execute(task: bytes, key: Key, checks: Checks, topic: str, pulse_s: float) -
     seen, usage, sent_at, wanted_at = 0, None, started, started
     while not wait([result], min(pulse_s, _REPORT_INTERVAL_S)).done:
         now = time.monotonic()
-        wanted_at = wanted_at if cancelled() else now
+        wanted_at = wanted_at if lease.is_revoked() else now
         if reports != seen or now - sent_at >= pulse_s:
             before, usage = usage, None if reports != seen else _processor_times(thread, worker.thread_id)
             is_active, seen, sent_at = usage is None or usage != before, reports, now
             worker.log_event(topic, [*key, done, now - started, is_active])
-            if cancelled() and (not is_active or now - wanted_at > _LONGEST_STOP_S):
+            if lease.is_revoked() and (not is_active or now - wanted_at > _LONGEST_STOP_S):
                 raise distributed.Reschedule
     return result.result()
 

@@ -116,7 +116,7 @@ class Dispatch(Generic[T]):
             self._preflight.check_workers()
         key, checks = (self._name, number, watched.sent), dict(self._preflight.checks) if self._preflight else {}
         # As bytes, so that the scheduler neither loads the task's libraries nor shows its credentials.
-        call = partial(execute, dumps(task), key, checks, connection.topic, connection.patience.pulse_s)
+        call = partial(execute, dumps(task), key, checks, connection.topic, connection.patience)
         watched.attempts[key], watched.sent = Attempt(time.monotonic(), time.monotonic()), watched.sent + 1
         future = self._send(connection.client.submit, call, key=key, retries=RETRIES, workers=list(workers) or None)
         fetch = connection.start(partial(_fetch, future))
