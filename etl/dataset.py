@@ -88,7 +88,7 @@ class Dataset(Preprocessor):
         """URIs of Parquet files that list each row that `dedup` dropped: its `file`, `row` and `reason`, and the
         `survivor_file` and `survivor_row` that were kept in its place."""
         duplicates = self.manifest.duplicates
-        return [self.store.uri(ref.path) for ref in duplicates.lists] if duplicates else []
+        return [self.store.uri(ref.path) for ref in duplicates.lists(self.store)] if duplicates else []
 
     def batches(self, split: str = "train", **options: Any) -> Batches:
         """NumPy batches, with the options and methods of `etl.torch.Loader` but for `device`."""

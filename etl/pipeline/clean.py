@@ -25,7 +25,7 @@ _WRITTEN = re.compile(
     rf"|fitted/((state|strata)-{_DIGEST}\.json|asset-{_DIGEST}\.bin)"
     rf"|fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed|spared)-{_DIGEST}\.arrow"
     rf"|inputs/((files|expired|joins)-{_DIGEST}\.json|linked-{_DIGEST}\.parquet|keys-{_DIGEST}\.bin)"
-    rf"|inputs/(dedup-{_DIGEST}\.json|(signatures|verdicts)-{_DIGEST}\.arrow)"
+    rf"|inputs/(dedup(-files)?-{_DIGEST}\.json|(signatures|verdicts)-{_DIGEST}\.bin)"
     rf"|filtered/(examples-{_DIGEST}\.json|duplicates-{_DIGEST}\.parquet)"
     r"|(fitted|inputs|rejected|filtered|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
     rf"|inputs/(copy-{_DIGEST}\.json|rows-{_DIGEST}\.parquet)"
@@ -122,6 +122,8 @@ def _needed(store: Store, manifest: Manifest) -> Iterator[str]:
     yield from (ref.path for ref in named_files(manifest))
     yield from (shard.path for segment in manifest.segments for shard in shards_of(store, segment))
     yield from (piece.path for ref in copy_lists(manifest) for piece in pieces_of(store, ref))
+    if manifest.duplicates:
+        yield from (ref.path for ref in manifest.duplicates.listed_files(store))
     # The version's own state reads all its segments, so the files of the states that encoded them may go.
     if manifest.fit:
         yield from (ref.path for ref in get_record(store, manifest.fit, FittedState).files())

@@ -74,7 +74,8 @@ def commit_version(
     timeline = _with_expired(plan, context)
     others = [finished.state_file, *finished.state.files(), *refreshed.values(), *(joins.files() if joins else ())]
     others += [ref for ref in (base.exceptions, departed, context.step_state, timeline and timeline.expired) if ref]
-    others += build.duplicates.files() if build.duplicates else ()
+    if duplicates := build.duplicates:
+        others += [*duplicates.files(), *duplicates.listed_files(context.dataset_store)]
     put_in_place(context, [*finished.segments, *(segments[place] for place in base.changes.merged)], others)
 
     reuses_fit = any(learns(encoder) and encoder.name in plan.reused.features for encoder in context.encoders)

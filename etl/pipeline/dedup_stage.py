@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from etl.joins.options import SOURCE
 from etl.pipeline.dedup.record import DedupRecord, FileKey
-from etl.pipeline.dedup.run import Deduplication
+from etl.pipeline.dedup.run import Deduplication, put_record
 from etl.pipeline.dedup.verdicts import DuplicateRows
 from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.stages import Build
@@ -25,7 +25,7 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
     derive = {name: text for name, text in spec.derive.items() if name not in plan.binding.joined}
     early = Rules.model_construct(map=spec.map, function=spec.function, derive=derive)
     work = Deduplication(context, plan.binding.dedup, build.executor, build.progress)
-    pieces |= work.sign([replace(unit, shares=1) for new in unsigned for unit in new.units if not unit.share], early)
+    pieces |= work.sign(plan.snapshot.files, [unit for new in unsigned for unit in new.units if not unit.share], early)
     kept = [group for group in plan.groups if not group.reason]
     present = {_key(file) for holder in (*kept, *segments) for file in holder.files}  # type: ignore[attr-defined]
     record, stored = work.judge([file for file in plan.snapshot.files if _key(file) in present], pieces, earlier)
@@ -35,7 +35,8 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
     # A row's aggregates over the source leave out its duplicates, in whichever file.
     sees_all = bool(changed and plan.binding.joins and SOURCE in plan.binding.joins.tables)
     stale = {id(old) for g in kept if sees_all or not changed.isdisjoint(map(_key, g.files)) for old in g.stored}
-    rows = DuplicateRows(context.dataset_store, stored.record, tuple(r.reason for r in spec.dedup), context.format)
+    staged, reasons = put_record(context.staging, "dedup/verdicts", record.for_tasks()), [r.reason for r in spec.dedup]
+    rows = DuplicateRows(context.dataset_store, context.staging, staged, tuple(reasons), context.format)
     boundaries = context.boundaries.model_copy(update={"duplicates": stored.record.checksum})
     build = replace(build, context=replace(context, duplicates=rows, boundaries=boundaries), duplicates=stored)
     return build, {n: "other rows are duplicates now" for n, old in enumerate(base.kept) if id(old) in stale}
@@ -50,7 +51,7 @@ def _earlier_record(build: Build, base: Base) -> DedupRecord | None:
     if not (previous and stored and previous.has([stored.record])):
         return None
     record = get_record(previous.store, stored.record, DedupRecord)
-    return record if previous.has(stored.files()) else record.model_copy(update={"spans": ()})
+    return record if previous.has_duplicates else record.model_copy(update={"spans": ()})
 
 
 def _key(file: SourceFile) -> FileKey:

@@ -1,19 +1,24 @@
 """Merge runs until one task can hold a page of each, to keep requests large and their number linear in the data."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+
+import numpy as np
 
 from etl.shuffle.context import RunTasks, TaskContext
 from etl.shuffle.merge import Finish, Merge, RowRange, merging_bytes
-from etl.shuffle.runs import Run, discard, page_bytes, write_sorted
+from etl.shuffle.runs import SPAN, Run, discard, page_bytes, write_sorted
 
 MAX_RUNS = 256
 # A task reads a page of every run before its first row, so it should write many more pages than that: this many for
 # each run, or the minimum if workers would otherwise be idle.
 _PAGES_PER_RUN, _MIN_PAGES_PER_RUN = 32, 4
 _MIN_PAGES = 256
+# A task is sent whole runs, unless they have more files than this each.
+_FEW_FILES = 4
 
 MakeFinish = Callable[[list[Run]], Finish]
 
@@ -39,13 +44,25 @@ def premerge(
         groups = [runs[span.start : span.stop] for span in plan_merges(map_bytes, held_bytes, room_bytes, max_runs)]
         if len(groups) == 1:
             return runs
-        replaced = [run for group in groups if len(group) > 1 for run in group]
-        worker_pages = _loaded_bytes(replaced) // page_bytes(context) // workers
-        plan = [(group, _row_ranges(context, group, worker_pages) if len(group) > 1 else []) for group in groups]
-        tasks = [partial(_merge, context, group, rows, make_finish) for group, ranges in plan for rows in ranges]
-        merged = iter(run_tasks("merge runs", tasks))
-        discard(context, replaced)
-        runs = [Run.joined(list(islice(merged, len(ranges)))) if ranges else group[0] for group, ranges in plan]
+        runs = merge_groups(context, groups, run_tasks, workers=workers, make_finish=make_finish)
+
+
+def merge_groups(
+    context: TaskContext,
+    groups: Sequence[list[Run]],
+    run_tasks: RunTasks,
+    *,
+    workers: int,
+    make_finish: MakeFinish | None = None,
+) -> list[Run]:
+    """Make one run of each group, which a task must be able to merge, and discard the runs replaced."""
+    replaced = [run for group in groups if len(group) > 1 for run in group]
+    worker_pages = _loaded_bytes(replaced) // page_bytes(context) // workers
+    plan = [(group, _row_ranges(context, group, worker_pages) if len(group) > 1 else []) for group in groups]
+    tasks = [partial(_merge, context, *own, make_finish) for group, ranges in plan for own in _narrowed(group, ranges)]
+    merged = iter(run_tasks("merge runs", tasks))
+    discard(context, replaced)
+    return [Run.joined(list(islice(merged, len(ranges)))) if ranges else group[0] for group, ranges in plan]
 
 
 def plan_merges(map_bytes: list[int], held_bytes: list[int], room_bytes: int, max_runs: int = MAX_RUNS) -> list[range]:
@@ -85,6 +102,19 @@ def _row_ranges(context: TaskContext, runs: Sequence[Run], worker_pages: int) ->
     pages = min(_PAGES_PER_RUN * len(runs), max(worker_pages, _MIN_PAGES_PER_RUN * len(runs)))
     step = max(1, max(_MIN_PAGES, pages) * page_bytes(context) * rows // _loaded_bytes(runs))
     return [RowRange(start, min(step, rows - start)) for start in range(0, rows, step)]
+
+
+def _narrowed(runs: list[Run], ranges: list[RowRange]) -> Iterator[tuple[list[Run], RowRange]]:
+    """For each range: the runs with only the files that it needs, and the range counted among those."""
+    files = [(number, file) for number, run in enumerate(runs) for file in run.files]
+    spans = np.array([(file.rows, file.first, file.last) for _, file in files], SPAN)
+    for rows in ranges:
+        if len(files) <= _FEW_FILES * len(runs):
+            yield runs, rows
+            continue
+        chosen, rows = rows.select(spans)
+        by_run = groupby((files[place] for place in np.sort(chosen)), lambda pair: pair[0])
+        yield [replace(runs[number], files=tuple(file for _, file in own)) for number, own in by_run], rows
 
 
 def _merge(context: TaskContext, runs: list[Run], wanted: RowRange, make_finish: MakeFinish | None) -> Run:

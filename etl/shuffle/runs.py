@@ -4,6 +4,7 @@ A run file is a sequence of pages, each of a few megabytes at most, and then an 
 """
 
 import uuid
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,6 +41,7 @@ _PAGE_BYTES, _REMOTE_PAGE_BYTES = 2 << 20, 8 << 20
 _RUN_BYTES = 256 << 20
 # NumPy sorts fewer words in less time than a kernel takes to load.
 _MANY_WORDS = 1 << 14
+_REMOVED_AT_ONCE = 1 << 12
 
 Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
 
@@ -55,7 +57,9 @@ class RunFile(FileRef):
     last: int
 
     def pages(self, staging: Store) -> np.ndarray:
-        return np.frombuffer(read_staged(staging, self.path, self.index_offset), PAGE)
+        return np.frombuffer(
+            read_staged(staging, self.path, self.index_offset, self.size_bytes - self.index_offset), PAGE
+        )
 
 
 class IdMaps(NamedTuple):
@@ -95,6 +99,16 @@ class Run:
         return cls(files, runs[0].schema, total(run.rows for run in runs), total(run.variable_bytes for run in runs))
 
 
+def within(runs: Iterable[Run], first: int, last: int) -> list[Run]:
+    """The runs with only the files that may hold these sort words, to send to a task. Their counts stay."""
+    narrowed = []
+    for run in runs:
+        low = bisect_left(run.files, first, key=lambda file: file.last)
+        if files := run.files[low : bisect_right(run.files, last, low, key=lambda file: file.first)]:
+            narrowed.append(run if len(files) == len(run.files) else replace(run, files=files))
+    return narrowed
+
+
 def total(counters: Iterable[Counter[T]]) -> Counter[T]:
     summed = Counter[T]()
     for counter in counters:
@@ -104,7 +118,10 @@ def total(counters: Iterable[Counter[T]]) -> Counter[T]:
 
 def discard(context: TaskContext, runs: Iterable[Run]) -> None:
     """Delete intermediate runs. Runs with id maps are kept until their segment is finished, for a rerun to use."""
-    context.staging.remove_all([file.path for run in runs if run.maps is None for file in run.files])
+    paths = [file.path for run in runs if run.maps is None for file in run.files]
+    # Each removal that waits its turn takes memory.
+    for first in range(0, len(paths), _REMOVED_AT_ONCE):
+        context.staging.remove_all(paths[first : first + _REMOVED_AT_ONCE])
 
 
 def page_bytes(context: TaskContext, run_rows: int = 0) -> int:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from etl.storage.records import FileRef, Record
+from etl.storage.records import FileRef, Record, get_record
+from etl.storage.store import Store
 
 EXAMPLES_PER_REASON = 3
 
@@ -28,16 +29,31 @@ class Cluster(Record):
     rows: PositiveInt
 
 
-class Duplicates(Record):
+class DuplicateFiles(Record):
     # Parquet files with a row for each duplicate.
     lists: tuple[FileRef, ...]
+    # The signatures and the verdicts.
+    others: tuple[FileRef, ...]
+
+
+class Duplicates(Record):
     largest: tuple[Cluster, ...]
-    # For later builds: the order of the source's files, and the files of signatures and verdicts that this names.
+    # For later builds: the order of the source's files, and where their signatures and verdicts are.
     record: FileRef
-    named: tuple[FileRef, ...]
+    # A `DuplicateFiles`. Those grow in number with the source, so the manifest does not name them itself.
+    listing: FileRef
+    # Of the signatures and the verdicts.
+    size_bytes: NonNegativeInt
 
     def files(self) -> list[FileRef]:
-        return [self.record, *self.lists, *self.named]
+        return [self.record, self.listing]
+
+    def lists(self, store: Store) -> tuple[FileRef, ...]:
+        return get_record(store, self.listing, DuplicateFiles).lists
+
+    def listed_files(self, store: Store) -> list[FileRef]:
+        listing = get_record(store, self.listing, DuplicateFiles)
+        return [*listing.lists, *listing.others]
 
 
 def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:

@@ -153,7 +153,8 @@ def test_lost_signatures_are_made_again_and_clean_keeps_the_others(tmp_path):
     etl.clean(data.uri, keep=1, grace="0s")
     on_disk = {f"{path.parent.name}/{path.name}" for path in (tmp_path / "out").glob("[fi]*/*")}
     newest = etl.Dataset(data.uri)
-    assert on_disk == {ref.path for ref in (*named_files(newest.manifest), *newest.fitted_state.files())}
+    listed = newest.manifest.duplicates.listed_files(newest.store)
+    assert on_disk == {ref.path for ref in (*named_files(newest.manifest), *listed, *newest.fitted_state.files())}
     data, result = built(tmp_path, {"c": texts(4, document(2))}, dedup=NEAR)
     assert (survivors(data), result.segments_kept) == ({1: 0, 2: 0, 4: 3}, 1)
     before = snapshot(tmp_path / "out")

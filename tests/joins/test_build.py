@@ -51,6 +51,26 @@ def test_a_key_too_busy_for_memory_gives_the_same_bytes(tmp_path, monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize("seed", [1, 6])
+def test_tasks_of_several_units_and_merged_results_give_the_same_rows(tmp_path, monkeypatch, seed):
+    """As in a source that is too large for a task to each unit."""
+    monkeypatch.setattr("etl.pipeline.task_sizes.MOST_TASKS", 2)
+    monkeypatch.setattr("etl.sources.units.UNIT_ROWS", 3)
+    monkeypatch.setattr("etl.shuffle.premerge._FEW_FILES", 0)
+    monkeypatch.setattr("etl.shuffle.premerge._MIN_PAGES", 1)
+    monkeypatch.setattr(run, "_MOST_WASTE", -1000)
+    case, given = random_case(seed)
+    for name, table in given.items():
+        for number, first in enumerate(range(0, len(table), 14)):
+            write(tmp_path / name / f"{number:03}.parquet", table.slice(first, 14), row_group_size=3)
+    grouped, merged = counted(monkeypatch, run, "in_tasks"), counted(monkeypatch, run, "merge_groups")
+    build(spec := full_spec(tmp_path, case), CRAMPED)
+    assert_same(stored_rows(spec), expected_rows(case, given))
+    assert len(grouped[0][0]) > 4
+    assert any(len(runs) > 1 for _, [runs], _ in merged)
+
+
+@slow
 def test_keys_that_share_a_hash_stay_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "key_words", lambda keys: np.full(len(keys), 256, np.uint64))
     case, given = random_case(3)

@@ -217,7 +217,7 @@ def test_duplicates_across_sources_are_listed_in_the_terms_of_each_format(tmp_pa
     news = {"path": write_lines(tmp_path / "n.jsonl", [{"row": 2000 + n, "x": 1, "id": n} for n in (500, 5)])}
     data = built(changed(two_sources(tmp_path, dedup={"columns": ["id"]}), web={"filter": "id > 9"}, news=news))
     assert rows_of(data) == [*range(10, 200), *range(1000, 1010), 2500]
-    listed = pq.read_table([data.store.uri(ref.path) for ref in data.manifest.duplicates.lists]).to_pylist()
+    listed = pq.read_table(data.duplicate_files()).to_pylist()
     places = [(row["unit"], row["row"], row["survivor_unit"], row["survivor_row"]) for row in listed]
     assert (places[0], places[-1]) == (("line", 12, "row", 10), ("line", 2, "line", 7))
 

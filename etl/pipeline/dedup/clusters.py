@@ -3,26 +3,33 @@
 Each round, a span asks the spans of its survivors whether those are duplicates themselves. That halves every chain.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.blocks import BlockFile
 from etl.pipeline.dedup.matching import PLACE_SHARE, SURVIVOR
 from etl.pipeline.dedup.record import Span
 from etl.pipeline.dedup.verdicts import Verdicts
 from etl.shuffle.context import RunTasks
 from etl.shuffle.merge import Merge, WordRange
 from etl.shuffle.premerge import premerge
-from etl.shuffle.runs import ORDER, Run, discard, staged_rows, write_runs
+from etl.shuffle.runs import ORDER, Run, discard, staged_rows, within, write_runs
 from etl.storage.arrays import to_arrow, to_numpy
 
 LARGEST = 10
 _ASKER, _COUNT, _ASKED = "asker", "count", "asked"
-_MAX_RUNS = 32
+_MAX_RUNS, _SPANS_PER_TASK = 32, 16
+
+T = TypeVar("T")
+Pages = Iterable[list[np.ndarray]]
+"""Batches of staged rows: their sort words, and then some of their columns."""
 
 Size = tuple[int, int]
 """A cluster's survivor, and its number of duplicates."""
@@ -32,32 +39,25 @@ def collect(
     context: BuildContext, spans: list[Span], rule: int, runs: list[Run], run: RunTasks, workers: int
 ) -> list[Span]:
     """The spans, with the duplicates that a rule has staged by place."""
-    runs = _readable(context, runs, run, workers)
-    tasks = [partial(_collect, context, span, words, rule, runs) for span, words in _ranges(spans)]
-    spans = run("collect duplicates", tasks) if runs else spans
-    discard(context, runs)
-    return spans
+    return _updated(context, "collect duplicates", spans, runs, partial(_collect, context, rule), run, workers)
 
 
-def resolve(
-    context: BuildContext, spans: list[Span], groups: int, run: RunTasks, workers: int
-) -> tuple[list[Span], list[Size]]:
-    """The spans with survivors that are no duplicates, and the largest clusters. Each of `groups` tasks asks."""
+def resolve(context: BuildContext, spans: list[Span], run: RunTasks, workers: int) -> tuple[list[Span], list[Size]]:
+    """The spans with survivors that are no duplicates, and the largest clusters."""
     while True:
-        tasks = [partial(_ask, context, part) for part in in_groups(spans, groups)]
-        asked = _readable(context, [staged for part in run("find clusters", tasks) for staged in part], run, workers)
-        replies = [partial(_answer, context, span, words, asked) for span, words in _ranges(spans) if asked]
-        answers = run("find clusters", replies)
+        groups = in_groups(spans, workers)
+        found = run("find clusters", [partial(_ask, context, group) for group in groups])
+        asked = _readable(context, [staged for part in found for staged in part], run, workers)
+        answers = run("find clusters", _tasks(partial(_answer, context), groups, asked) if asked else [])
         discard(context, asked)
         if not (moved := [staged for runs, _ in answers for staged in runs]):
             return spans, _largest([size for _, sizes in answers for size in sizes])
-        moved = _readable(context, moved, run, workers)
-        spans = run("find clusters", [partial(_redirect, context, span, moved) for span in spans])
-        discard(context, moved)
+        spans = _updated(context, "find clusters", spans, moved, partial(_redirect, context), run, workers)
 
 
-def in_groups(spans: Sequence[Span], count: int) -> list[Sequence[Span]]:
-    """At most so many groups of consecutive spans."""
+def in_groups(spans: Sequence[Span], workers: int) -> list[Sequence[Span]]:
+    """Consecutive spans for each task, so that every worker gets as many tasks."""
+    count = workers * (-(-len(spans) // (_SPANS_PER_TASK * workers)) or 1)
     return [spans[low:high] for low, high in pairwise(len(spans) * n // count for n in range(count + 1)) if low < high]
 
 
@@ -65,20 +65,60 @@ def _readable(context: BuildContext, runs: list[Run], run: RunTasks, workers: in
     return runs and premerge(context, runs, run, workers=workers, share=PLACE_SHARE, max_runs=_MAX_RUNS)
 
 
-def _ranges(spans: Sequence[Span]) -> Iterator[tuple[Span, WordRange]]:
-    ends = [*(span.first for span in spans[1:]), 1 << 64]
-    return ((span, WordRange(span.first, end - 1)) for span, end in zip(spans, ends, strict=False))
+def _tasks(
+    function: Callable[[Sequence[Span], list[Run], WordRange], T], groups: list[Sequence[Span]], runs: list[Run]
+) -> list[Callable[[], T]]:
+    """Each group is given its range of places, and only those files of the runs that reach into it."""
+    ends = [*(group[0].first for group in groups[1:]), 1 << 64]
+    ranges = [WordRange(group[0].first, end - 1) for group, end in zip(groups, ends, strict=True)]
+    return [partial(function, group, within(runs, *words), words) for group, words in zip(groups, ranges, strict=True)]
 
 
-def _pages(context: BuildContext, runs: list[Run], words: WordRange, *names: str) -> Iterator[list[np.ndarray]]:
-    return ([to_numpy(page.column(name)) for name in names] for page in Merge(context, runs, words).pages())
+def _updated(
+    context: BuildContext,
+    step: str,
+    spans: list[Span],
+    runs: list[Run],
+    update: Callable[[Sequence[Span], list[Run], WordRange], dict[int, BlockFile | None]],
+    run: RunTasks,
+    workers: int,
+) -> list[Span]:
+    """`update` reads runs that are sorted by place, and gives new verdicts by the spans' first places."""
+    runs = _readable(context, runs, run, workers)
+    parts = run(step, _tasks(update, in_groups(spans, workers), runs) if runs else [])
+    discard(context, runs)
+    new = {first: file for part in parts for first, file in part.items()}
+    return [span.model_copy(update={"verdicts": new[span.first]}) if span.first in new else span for span in spans]
 
 
-def _collect(context: BuildContext, span: Span, words: WordRange, rule: int, runs: list[Run]) -> Span:
-    parts = [Verdicts.load(context.dataset_store, span.verdicts)]
-    for places, survivors in _pages(context, runs, words, ORDER, SURVIVOR):
-        parts.append(_one_each(Verdicts(places, np.full(len(places), rule, np.uint8), survivors)))
-    return _with_verdicts(context, span, _one_each(Verdicts(*map(np.concatenate, zip(*parts, strict=True)))))
+def _by_span(
+    context: BuildContext, spans: Sequence[Span], runs: list[Run], words: WordRange, *names: str
+) -> Iterator[tuple[Span, Pages]]:
+    """The spans that have rows in the runs, each with those rows."""
+    firsts = np.array([span.first for span in spans], np.uint64)
+
+    def parts() -> Iterator[tuple[int, list[np.ndarray]]]:
+        for page in Merge(context, runs, words).pages():
+            columns = [to_numpy(page.column(name)) for name in (ORDER, *names)]
+            report(0)
+            for number, (low, high) in enumerate(pairwise([*columns[0].searchsorted(firsts), page.num_rows])):
+                if low < high:
+                    yield number, [values[low:high] for values in columns]
+
+    for number, group in groupby(parts(), lambda part: part[0]):
+        yield spans[number], (columns for _, columns in group)
+
+
+def _collect(
+    context: BuildContext, rule: int, spans: Sequence[Span], runs: list[Run], words: WordRange
+) -> dict[int, BlockFile | None]:
+    saved = {}
+    for span, pages in _by_span(context, spans, runs, words, SURVIVOR):
+        parts = [Verdicts.load(context.dataset_store, span.verdicts)]
+        for places, survivors in pages:
+            parts.append(_one_each(Verdicts(places, np.full(len(places), rule, np.uint8), survivors)))
+        saved[span.first] = _saved(context, _one_each(Verdicts(*map(np.concatenate, zip(*parts, strict=True)))))
+    return saved
 
 
 def _one_each(found: Verdicts) -> Verdicts:
@@ -88,12 +128,12 @@ def _one_each(found: Verdicts) -> Verdicts:
     return Verdicts(*(values[order] for values in found))
 
 
-def _with_verdicts(context: BuildContext, span: Span, verdicts: Verdicts) -> Span:
+def _saved(context: BuildContext, verdicts: Verdicts) -> BlockFile | None:
     """Chains within the span are followed at once."""
     survivors = verdicts.survivor.copy()
     while len((found := verdicts.find(survivors))[0]):
         survivors[found[0]] = survivors[found[1]]
-    return span.model_copy(update={"verdicts": verdicts._replace(survivor=survivors).save(context.pending)})
+    return verdicts._replace(survivor=survivors).save(context.pending)
 
 
 def _ask(context: BuildContext, spans: Sequence[Span]) -> list[Run]:
@@ -106,13 +146,15 @@ def _ask(context: BuildContext, spans: Sequence[Span]) -> list[Run]:
     return write_runs(context, rows, PLACE_SHARE)
 
 
-def _answer(context: BuildContext, span: Span, words: WordRange, asked: list[Run]) -> tuple[list[Run], list[Size]]:
-    verdicts, sizes = Verdicts.load(context.dataset_store, span.verdicts), list[Size]()
-    unfinished = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+def _answer(
+    context: BuildContext, spans: Sequence[Span], asked: list[Run], words: WordRange
+) -> tuple[list[Run], list[Size]]:
+    sizes, unfinished = list[Size](), (np.zeros(0, np.uint64), np.zeros(0, np.int64))
 
-    def answers() -> Iterator[pa.RecordBatch]:
+    def answers(span: Span, pages: Pages) -> Iterator[pa.RecordBatch]:
         nonlocal sizes, unfinished
-        for places, askers, counts in _pages(context, asked, words, ORDER, _ASKER, _COUNT):
+        verdicts = Verdicts.load(context.dataset_store, span.verdicts)
+        for places, askers, counts in pages:
             hits, found = verdicts.find(places)
             yield staged_rows(
                 {_ASKED: to_arrow(places[hits]), SURVIVOR: to_arrow(verdicts.survivor[found])}, askers[hits]
@@ -122,18 +164,22 @@ def _answer(context: BuildContext, span: Span, words: WordRange, asked: list[Run
             top, unfinished = np.argsort(-counts[:-1], kind="stable")[:LARGEST], (places[-1:], counts[-1:])
             sizes = _largest([*sizes, *zip(places[top].tolist(), counts[top].tolist(), strict=True)])
 
-    runs = write_runs(context, answers(), PLACE_SHARE)
+    batches = (rows for own in _by_span(context, spans, asked, words, _ASKER, _COUNT) for rows in answers(*own))
+    runs = write_runs(context, batches, PLACE_SHARE)
     return runs, [*sizes, *zip(unfinished[0].tolist(), unfinished[1].tolist(), strict=True)]
 
 
-def _redirect(context: BuildContext, span: Span, moved: list[Run]) -> Span:
-    if not (pages := list(_pages(context, moved, WordRange(span.first, span.first), _ASKED, SURVIVOR))):
-        return span
-    asked, further = map(np.concatenate, zip(*pages, strict=True))
-    verdicts, order = Verdicts.load(context.dataset_store, span.verdicts), np.argsort(asked)
-    hits, found = Verdicts(asked[order], asked, further).find(survivors := verdicts.survivor.copy())
-    survivors[hits] = further[order][found]
-    return _with_verdicts(context, span, verdicts._replace(survivor=survivors))
+def _redirect(
+    context: BuildContext, spans: Sequence[Span], moved: list[Run], words: WordRange
+) -> dict[int, BlockFile | None]:
+    saved = {}
+    for span, pages in _by_span(context, spans, moved, words, _ASKED, SURVIVOR):
+        _, asked, further = map(np.concatenate, zip(*pages, strict=True))
+        verdicts, order = Verdicts.load(context.dataset_store, span.verdicts), np.argsort(asked)
+        hits, found = Verdicts(asked[order], asked, further).find(survivors := verdicts.survivor.copy())
+        survivors[hits] = further[order][found]
+        saved[span.first] = _saved(context, verdicts._replace(survivor=survivors))
+    return saved
 
 
 def _largest(sizes: list[Size]) -> list[Size]:

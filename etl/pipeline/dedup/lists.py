@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.pipeline.context import BuildContext
-from etl.pipeline.dedup.record import Span
+from etl.pipeline.dedup.blocks import BlockFile
 from etl.pipeline.dedup.verdicts import Verdicts, load_record
 from etl.shuffle.keys import derived_keys, mix
 from etl.sources.units import split_origins
@@ -17,11 +17,11 @@ from etl.storage.records import FileRef, put
 _BATCH_ROWS = 1 << 15
 
 
-def list_duplicates(context: BuildContext, files: FileRef, reasons: Sequence[str], span: Span) -> Span:
-    """The span with its list and its digests. `files` is a staged record that names the source's files."""
-    if span.verdicts is None:
-        return span
-    verdicts, record = Verdicts.load(context.dataset_store, span.verdicts), load_record(context.staging, files)
+def list_duplicates(
+    context: BuildContext, files: FileRef, reasons: Sequence[str], file: BlockFile
+) -> tuple[FileRef, dict[int, int]]:
+    """The list and the digests of a span with these verdicts. `files` is a staged record of the source's files."""
+    verdicts, record = Verdicts.load(context.dataset_store, file), load_record(context.staging, files)
 
     def columns(prefix: str, places: np.ndarray) -> dict[str, pa.Array]:
         rows, units = record.places(context.format, places)
@@ -48,5 +48,4 @@ def list_duplicates(context: BuildContext, files: FileRef, reasons: Sequence[str
     distinct, starts = np.unique(numbers, return_index=True)
     digests = np.bitwise_xor.reduceat(derived_keys(mix(positions), verdicts.rule), starts)
     listed = put(context.pending, "filtered/duplicates", ".parquet", sink.getvalue(), durable=False)
-    by_file = dict(zip(distinct.tolist(), digests.tolist(), strict=True))
-    return span.model_copy(update={"listed": listed, "digests": by_file})
+    return listed, dict(zip(distinct.tolist(), digests.tolist(), strict=True))

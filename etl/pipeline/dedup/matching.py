@@ -8,9 +8,11 @@ import pyarrow as pa
 
 from etl.curation.minhash import Matcher
 from etl.curation.options import Dedup
+from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.blocks import Arrays
 from etl.pipeline.dedup.record import Span
-from etl.pipeline.dedup.signatures import KEYS, ORDER, SKETCH, Arrays, read_span
+from etl.pipeline.dedup.signatures import KEYS, ORDER, SKETCH, read_span
 from etl.pipeline.dedup.verdicts import Verdicts
 from etl.shuffle.exchange import Partition
 from etl.shuffle.keys import KEY_BITS
@@ -67,10 +69,7 @@ class Matching:
 
     def match(self, partition: Partition, source_order: FileRef | None) -> list[Run]:
         """Stage the partition's duplicates by place, each with a row that it duplicates."""
-        batches = (
-            {name: to_numpy(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)}
-            for batch in partition.batches(self.context)
-        )
+        batches = map(_arrays, partition.batches(self.context))
         ranks = None if source_order is None else np.frombuffer(get(self.context.staging, source_order), np.uint64)
         pairs = _similar(batches, self.rule.near) if self.rule.near else _equal(batches, self.rule, ranks)
         rows = (
@@ -93,6 +92,11 @@ class Matching:
     def _words(self, arrays: Arrays) -> np.ndarray:
         """Each row's sort words: one for each band, or one for its two words of hash."""
         return (arrays[KEYS] if self.rule.near else arrays[KEYS][:, :1]) >> np.uint64(64 - KEY_BITS)
+
+
+def _arrays(batch: pa.RecordBatch) -> Arrays:
+    report(0)
+    return dict(zip(batch.schema.names, map(to_numpy, batch.columns), strict=True))
 
 
 def _bit_of(words: np.ndarray, size_bytes: int) -> tuple[np.ndarray, np.ndarray]:

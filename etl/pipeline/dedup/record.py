@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from etl.pipeline.dedup.blocks import BlockFile
 from etl.sources.base import Format
 from etl.sources.units import POSITION_BITS, split_origins
 from etl.storage.records import FileRef, Record
@@ -16,14 +17,15 @@ from etl.storage.records import FileRef, Record
 FileKey = tuple[str, str]
 """A source file's split and name."""
 
-# A task holds the verdicts of a span, which has so many bytes of signatures, or up to twice that.
-SPAN_BYTES = 4 << 20
+# A task holds the verdicts of a span, which has so many bytes of signatures, or up to twice that. The driver holds
+# a record of each span, so after `STEADY_SPANS` they grow with the signatures before them, up to `SPAN_ROWS` rows.
+SPAN_BYTES, STEADY_SPANS, SPAN_ROWS = 4 << 20, 4096, 1 << 24
 
 
 class Piece(NamedTuple):
     """The signatures of consecutive rows of one source file."""
 
-    signatures: FileRef
+    signatures: BlockFile
     start: int
     rows: int
     position: int
@@ -37,7 +39,7 @@ class Span(Record):
     first: int
     # Each with the number of its file.
     pieces: tuple[tuple[int, Piece], ...]
-    verdicts: FileRef | None = None
+    verdicts: BlockFile | None = None
     listed: FileRef | None = None
     # By file number: a digest of which of its rows are dropped, and why.
     digests: dict[int, int] = {}  # noqa: RUF012
@@ -74,6 +76,11 @@ class DedupRecord(Record):
         yield from dict.fromkeys(piece.signatures for span in self.spans for _, piece in span.pieces)
         yield from (span.verdicts for span in self.spans if span.verdicts)
 
+    def for_tasks(self) -> "DedupRecord":
+        """Without what only the driver needs."""
+        spans = tuple(Span(first=span.first, pieces=(), verdicts=span.verdicts) for span in self.spans)
+        return self.model_copy(update={"spans": spans})
+
     def describe(self, source: Format, place: int) -> str:
         [row], [unit] = self.places(source, np.array([place], np.uint64))
         return f"{self.uris[place >> POSITION_BITS]}, {unit} {row}"
@@ -93,12 +100,12 @@ class DedupRecord(Record):
 def cut_spans(files: Sequence[FileKey], pieces: Mapping[FileKey, Sequence[Piece]]) -> list[Span]:
     """Further files change only the last span."""
     groups: list[list[tuple[int, Piece]]] = []
-    size_bytes = SPAN_BYTES
+    before_bytes = size_bytes = rows = 0
     for number, key in enumerate(files):
         for piece in sorted(pieces.get(key, ()), key=lambda piece: piece.position):
-            if size_bytes >= SPAN_BYTES:
+            if not groups or size_bytes >= max(SPAN_BYTES, before_bytes // STEADY_SPANS) or rows >= SPAN_ROWS:
                 groups.append([])
-                size_bytes = 0
+                before_bytes, size_bytes, rows = before_bytes + size_bytes, 0, 0
             groups[-1].append((number, piece))
-            size_bytes += piece.size_bytes
+            size_bytes, rows = size_bytes + piece.size_bytes, rows + piece.rows
     return [Span(first=held[0][0] << POSITION_BITS | held[0][1].position, pieces=tuple(held)) for held in groups]

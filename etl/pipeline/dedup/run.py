@@ -5,7 +5,7 @@ been added, the earlier verdicts stand, and only the stored signatures that shar
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -19,22 +19,25 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.dedup.clusters import collect, in_groups, resolve
 from etl.pipeline.dedup.lists import list_duplicates
 from etl.pipeline.dedup.matching import Matching
-from etl.pipeline.dedup.record import DedupRecord, FileKey, Piece, Span, cut_spans
+from etl.pipeline.dedup.record import STEADY_SPANS, DedupRecord, FileKey, Piece, Span, cut_spans
 from etl.pipeline.dedup.rules import DedupRule
-from etl.pipeline.dedup.signatures import sign_unit
+from etl.pipeline.dedup.signatures import sign_ranges
+from etl.pipeline.task_sizes import items_per_task
 from etl.progress import Progress
 from etl.rows.rules import Rules
 from etl.shuffle.exchange import partition
-from etl.shuffle.runs import discard
+from etl.shuffle.grouping import group_by_size
+from etl.shuffle.runs import discard, page_bytes, within
 from etl.sources.listing import SourceFile
-from etl.sources.units import Unit
-from etl.storage.dropped import Cluster, Duplicates
-from etl.storage.records import FileRef, put
+from etl.sources.units import UNIT_FILES, FileRange, Unit
+from etl.storage.dropped import Cluster, DuplicateFiles, Duplicates
+from etl.storage.records import FileRef, Record, put
 from etl.storage.store import Store
 
 T = TypeVar("T")
 
-_SPANS_PER_TASK, _PARTITION_BYTES, _SMALLEST_PARTITION_BYTES = 16, 256 << 20, 8 << 20
+# A partition reads a page of up to 32 runs in part, so it should read several times as many in full.
+_PARTITION_PAGES, _SMALLEST_PARTITION_BYTES = 192, 8 << 20
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,10 @@ class Deduplication:
     executor: Executor
     progress: Progress
 
-    def sign(self, units: Sequence[Unit], early: Rules) -> dict[FileKey, list[Piece]]:
-        """`early` are the spec's rules that need no join."""
-        tasks = [
-            partial(_checkpointed, self.context, checkpoints.unit_digest(unit), list[tuple[FileKey, Piece]], task)
-            for unit in units
-            for task in [partial(sign_unit, self.context, self.rules, early, unit)]
-        ]
+    def sign(self, files: Sequence[SourceFile], units: Sequence[Unit], early: Rules) -> dict[FileKey, list[Piece]]:
+        """`files` gives the source's order, and `early` the spec's rules that need no join."""
+        sign = partial(_sign, self.context, self.rules, early, -(-len(units) // STEADY_SPANS))
+        tasks = [partial(sign, ranges) for ranges in _consecutive(files, units)]
         pieces: dict[FileKey, list[Piece]] = {}
         for key, piece in (pair for part in self._run("sign", tasks) for pair in part):
             pieces.setdefault(key, []).append(piece)
@@ -80,16 +80,21 @@ class Deduplication:
             matching = Matching(context, number, self.rules[number].options, new[0].first)
             applied = partial(self._apply, matching, settled, new, source_order)
             new = _checkpointed(context, [name, number], list[Span], applied)
-        spans, sizes = resolve(context, [*settled, *new], self._groups(spans), self._run, self._workers)
+        spans, sizes = resolve(context, [*settled, *new], self._run, self._workers)
         reasons = [rule.options.reason for rule in self.rules]
-        listing = partial(list_duplicates, context, _put_record(context.staging, "dedup/files", record), reasons)
-        listed = self._run("list", [partial(listing, span) for span in spans[len(settled) :]])
-        record = record.model_copy(update={"spans": (*settled, *listed), "largest": tuple(place for place, _ in sizes)})
+        listing = partial(list_duplicates, context, put_record(context.staging, "dedup/files", record), reasons)
+        due = {number: span.verdicts for number, span in enumerate(spans) if number >= len(settled) and span.verdicts}
+        lists = self._run("list", [partial(listing, file) for file in due.values()])
+        for number, (listed, digests) in zip(due, lists, strict=True):
+            spans[number] = spans[number].model_copy(update={"listed": listed, "digests": digests})
+        spans[: len(settled)] = settled
+        record = record.model_copy(update={"spans": tuple(spans), "largest": tuple(place for place, _ in sizes)})
+        named = DuplicateFiles(lists=tuple(span.listed for span in spans if span.listed), others=tuple(record.named()))
         return record, Duplicates(
-            lists=tuple(span.listed for span in record.spans if span.listed),
             largest=tuple(Cluster(survivor=record.describe(context.format, place), rows=n + 1) for place, n in sizes),
-            record=_put_record(context.pending, "inputs/dedup", record),
-            named=tuple(record.named()),
+            record=put_record(context.pending, "inputs/dedup", record),
+            listing=put_record(context.pending, "inputs/dedup-files", named),
+            size_bytes=sum(ref.size_bytes for ref in named.others),
         )
 
     def _apply(self, matching: Matching, settled: list[Span], new: list[Span], order: FileRef | None) -> list[Span]:
@@ -98,16 +103,18 @@ class Deduplication:
         keys = width * sum(span.rows for span in new)
         if settled and matching.can_filter(keys):
             [new_keys] = self._run("list new keys", [partial(matching.key_filter, new, keys)])
-        groups = [group for spans in (settled, new) for group in in_groups(spans, self._groups(spans))]
+        groups = [group for spans in (settled, new) for group in in_groups(spans, self._workers)]
         tasks = [partial(matching.stage, group, new_keys) for group in groups]
         if not (runs := [run for part in self._run("sort by key", tasks) for run in part]):
             return new
         size_bytes = sum(file.loaded_bytes for run in runs for file in run.files)
-        share_bytes = min(_PARTITION_BYTES, max(_SMALLEST_PARTITION_BYTES, size_bytes // (2 * self._workers)))
+        most_bytes = max(_PARTITION_PAGES * page_bytes(context), items_per_task(size_bytes))
+        share_bytes = min(most_bytes, max(_SMALLEST_PARTITION_BYTES, size_bytes // (2 * self._workers)))
         parts = [
             part for [part] in partition(context, [runs], self._run, workers=self._workers, partition_bytes=share_bytes)
         ]
-        tasks = [partial(matching.match, part, order if matching.rule.compares_rows else None) for part in parts]
+        order = order if matching.rule.compares_rows else None
+        tasks = [partial(matching.match, replace(part, runs=within(part.runs, *part.words)), order) for part in parts]
         found = [run for part in self._run("compare", tasks) for run in part]
         discard(context, parts[0].runs)
         return collect(context, new, matching.number, found, self._run, self._workers)
@@ -116,15 +123,30 @@ class Deduplication:
     def _workers(self) -> int:
         return self.executor.budget.workers
 
-    def _groups(self, spans: Sequence[Span]) -> int:
-        return self._workers * (-(-len(spans) // (_SPANS_PER_TASK * self._workers)) or 1)
-
     def _run(self, name: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
         return self.executor.run(f"dedup: {name}", tasks, self.progress)
 
 
-def _put_record(store: Store, stem: str, record: DedupRecord) -> FileRef:
+def put_record(store: Store, stem: str, record: Record) -> FileRef:
     return put(store, stem, ".json", record.model_dump_json().encode(), durable=False)
+
+
+def _consecutive(files: Sequence[SourceFile], units: Sequence[Unit]) -> list[list[FileRange]]:
+    """The units' ranges for each task, in the source's order, so that a span reads few files of signatures."""
+    ranks = {(file.split, file.name): rank for rank, file in enumerate(files)}
+    ranges = [span for unit in units for span in unit.ranges if not span.skipped]
+    ranges.sort(key=lambda span: (span.parts[0].start, span.skip))
+    ranges.sort(key=lambda span: ranks[span.file.split, span.file.name])
+    sizes, count = [sum(part.size_bytes for part in span.parts) for span in ranges], items_per_task(len(units))
+    most_bytes = count * max((unit.size_bytes * unit.shares for unit in units), default=0)
+    return group_by_size(ranges, sizes, max_size=most_bytes, max_items=count * UNIT_FILES)
+
+
+def _sign(
+    context: BuildContext, rules: Sequence[DedupRule], early: Rules, file_blocks: int, ranges: list[FileRange]
+) -> list[tuple[FileKey, Piece]]:
+    name, kind = [checkpoints.unit_digest(Unit(ranges)), file_blocks], list[tuple[FileKey, Piece]]
+    return _checkpointed(context, name, kind, partial(sign_ranges, context, rules, early, ranges, file_blocks))
 
 
 def _checkpointed(context: BuildContext, name: object, kind: type[T], compute: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,11 @@ import pyarrow.compute as pc
 from etl.curation import minhash
 from etl.curation.words import as_text
 from etl.features.ledger import Ledger
+from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
+from etl.pipeline.dedup.blocks import Arrays, BlockReader, write_blocks
 from etl.pipeline.dedup.files import with_digests
-from etl.pipeline.dedup.record import SPAN_BYTES, FileKey, Piece, Span
+from etl.pipeline.dedup.record import SPAN_BYTES, SPAN_ROWS, FileKey, Piece, Span
 from etl.pipeline.dedup.rules import DedupRule
 from etl.pipeline.prepare.identity import value_hashes
 from etl.pipeline.prepare.read import request_of
@@ -20,9 +23,8 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.shuffle.keys import mix, salt
-from etl.sources.units import POSITION_BITS, Unit, read_unit, split_origins
+from etl.sources.units import POSITION_BITS, UNIT_FILES, FileRange, Unit, read_unit, split_origins
 from etl.storage.arrays import from_values, to_arrow, to_numpy
-from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 from etl.storage.store import Store
 from etl.vocabulary.table import hashes_of
 
@@ -31,41 +33,78 @@ POSITION, TIME = "position", "time"
 KEYS, SKETCH, ORDER = "keys", "sketch", "order"
 _SIGNED_ROWS = 1 << 13
 
-Arrays = dict[str, np.ndarray]
 
-
-def sign_unit(
-    context: BuildContext, rules: Sequence[DedupRule], early: Rules, unit: Unit
+def sign_ranges(
+    context: BuildContext, rules: Sequence[DedupRule], early: Rules, ranges: Sequence[FileRange], file_blocks: int
 ) -> list[tuple[FileKey, Piece]]:
-    """`early` are the spec's rules that need no join."""
-    keys = {span.number: (span.file.split, span.file.name) for span in unit.ranges}
-    pieces, held, size_bytes = list[tuple[int, Piece]](), list[Arrays](), 0
-    for origins, columns in _curated(context, early, unit):
-        held.append({POSITION: origins, **_signed(context, rules, columns)})
-        if (size_bytes := size_bytes + sum(array.nbytes for array in held[-1].values())) >= SPAN_BYTES:
-            pieces += _store(context.pending, held)
-            held, size_bytes = [], 0
-    return [(keys[number], piece) for number, piece in [*pieces, *(_store(context.pending, held) if held else ())]]
+    """`early` are the spec's rules that need no join. A file of signatures has at most `file_blocks` blocks."""
+    keys = list(dict.fromkeys((span.file.split, span.file.name) for span in ranges))
+    numbers = {key: number for number, key in enumerate(keys)}
+    numbered = [replace(span, number=numbers[span.file.split, span.file.name]) for span in ranges]
+    blocks = _blocks(context, rules, (rows for unit in _units(numbered) for rows in _curated(context, early, unit)))
+    # Each turn takes further blocks from the same stream.
+    files = (_store(context.pending, chain([first], islice(blocks, file_blocks - 1))) for first in blocks)
+    return [(keys[number], piece) for pieces in files for number, piece in pieces]
 
 
 def read_span(store: Store, span: Span, rule: int, horizon: float | None) -> Iterator[tuple[np.ndarray, Arrays]]:
     """Yield the places of the retained rows that have a value under this rule, in rising order, with their columns."""
-    by_file: list[tuple[FileRef, list[tuple[int, Piece]]]] = []
+    for group in _in_stored_order(span):
+        numbers, starts, counts = np.array([(number, piece.start, piece.rows) for number, piece in group]).T
+        reader, ends = BlockReader(store, group[0][1].signatures), starts + counts
+        held = zip(reader.holding(starts), reader.holding(ends - 1), strict=True)
+        for first, stored in reader.blocks(sorted({block for low, high in held for block in range(low, high + 1)})):
+            lows, highs = (np.clip(edges - first, 0, len(stored[POSITION])) for edges in (starts, ends))
+            rows, owners = np.concatenate(list(map(np.arange, lows, highs))), np.repeat(numbers, highs - lows)
+            wanted = stored[f"{rule} {KEYS}"].max(axis=1) > 0
+            if horizon is not None:
+                wanted &= stored[TIME] >= horizon
+            rows, owners = rows[wanted[rows]], owners[wanted[rows]]
+            own = {n: stored[f"{rule} {n}"][rows] for n in (KEYS, SKETCH, ORDER) if f"{rule} {n}" in stored}
+            report(0)
+            yield owners.astype(np.uint64) << np.uint64(POSITION_BITS) | stored[POSITION][rows], own
+
+
+def _in_stored_order(span: Span) -> list[list[tuple[int, Piece]]]:
+    """The span's pieces, cut wherever one does not follow the last in a file of signatures."""
+    groups: list[list[tuple[int, Piece]]] = []
     for number, piece in span.pieces:
-        if not by_file or by_file[-1][0] != piece.signatures:
-            by_file.append((piece.signatures, []))
-        by_file[-1][1].append((number, piece))
-    for ref, pieces in by_file:
-        [batch] = table_from_bytes(get(store, ref)).to_batches()
-        stored = {name: to_numpy(column) for name, column in zip(batch.schema.names, batch.columns, strict=True)}
-        rows = np.concatenate([np.arange(piece.start, piece.start + piece.rows) for _, piece in pieces])
-        numbers = np.repeat([number for number, _ in pieces], [piece.rows for _, piece in pieces])
-        wanted = stored[f"{rule} {KEYS}"].max(axis=1) > 0
-        if horizon is not None:
-            wanted &= stored[TIME] >= horizon
-        rows, numbers = rows[wanted[rows]], numbers[wanted[rows]]
-        own = {name: stored[f"{rule} {name}"][rows] for name in (KEYS, SKETCH, ORDER) if f"{rule} {name}" in stored}
-        yield numbers.astype(np.uint64) << np.uint64(POSITION_BITS) | stored[POSITION][rows], own
+        if not groups or (last := groups[-1][-1][1]).signatures != piece.signatures or last.start > piece.start:
+            groups.append([])
+        groups[-1].append((number, piece))
+    return groups
+
+
+def _units(ranges: Sequence[FileRange]) -> Iterator[Unit]:
+    """As a format expects them: of one source, with a bounded number of files and one range of each."""
+    unit = Unit()
+    for span in ranges:
+        last = unit.ranges[-1] if unit.ranges else None
+        if last and (
+            last.number == span.number or last.file.source != span.file.source or unit.ranges[UNIT_FILES - 1 :]
+        ):
+            yield unit
+            unit = Unit()
+        unit.ranges.append(span)
+    yield unit
+
+
+def _blocks(
+    context: BuildContext, rules: Sequence[DedupRule], chunks: Iterator[tuple[np.ndarray, Columns]]
+) -> Iterator[Arrays]:
+    """The signatures, `SPAN_BYTES` at a time. `POSITION` still holds origins."""
+    held, size_bytes = list[Arrays](), 0
+    for origins, columns in chunks:
+        held.append({POSITION: origins, **_signed(context, rules, columns)})
+        if (size_bytes := size_bytes + sum(array.nbytes for array in held[-1].values())) >= SPAN_BYTES:
+            yield _joined(held)
+            held, size_bytes = [], 0
+    if held:
+        yield _joined(held)
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _curated(context: BuildContext, early: Rules, unit: Unit) -> Iterator[tuple[np.ndarray, Columns]]:
@@ -80,6 +119,7 @@ def _curated(context: BuildContext, early: Rules, unit: Unit) -> Iterator[tuple[
         ledger, rows = Ledger(len(chunk.origins)), chunk.rows
         columns = transforms.curated(dict(zip(rows.schema.names, rows.columns, strict=True)), ledger, context.curation)
         kept = np.flatnonzero(ledger.kept)
+        report(0)
         for first in range(0, len(kept), _SIGNED_ROWS):
             picks = kept[first : first + _SIGNED_ROWS]
             origins, picked = chunk.origins[picks], {name: columns[name].take(to_arrow(picks)) for name in needed}
@@ -116,14 +156,26 @@ def _second_hashes(texts: pa.Array) -> np.ndarray:
     )
 
 
-def _store(pending: Store, held: list[Arrays]) -> list[tuple[int, Piece]]:
-    arrays = {name: np.concatenate([part[name] for part in held]) for name in held[0]}
-    numbers, arrays[POSITION] = split_origins(arrays[POSITION])
-    batch = pa.RecordBatch.from_arrays(list(map(to_arrow, arrays.values())), list(arrays))
-    ref = put(pending, "inputs/signatures", ".arrow", table_to_bytes(batch), durable=False)
-    row_bytes = sum(array.nbytes for array in arrays.values()) // len(numbers)
-    found = (part.tolist() for part in np.unique(numbers, return_index=True, return_counts=True))
+def _store(pending: Store, blocks: Iterator[Arrays]) -> list[tuple[int, Piece]]:
+    """Write blocks as one file, until it has `SPAN_ROWS` rows. Returns a piece for each file of the source."""
+    # By the number of each such file: its first row here, and that row's position.
+    firsts: dict[int, tuple[int, int]] = {}
+    rows = size_bytes = 0
+
+    def keyed() -> Iterator[tuple[int, Arrays]]:
+        nonlocal rows, size_bytes
+        for arrays in blocks:
+            numbers, arrays[POSITION] = split_origins(arrays[POSITION])
+            for number, start in zip(*(part.tolist() for part in np.unique(numbers, return_index=True)), strict=True):
+                firsts.setdefault(number, (rows + start, int(arrays[POSITION][start])))
+            yield rows, arrays
+            rows, size_bytes = rows + len(numbers), size_bytes + sum(array.nbytes for array in arrays.values())
+            if rows >= SPAN_ROWS:
+                return
+
+    file = write_blocks(pending, "inputs/signatures", keyed())
+    ends = [*(start for start, _ in firsts.values()), rows][1:]
     return [
-        (number, Piece(ref, start, rows, int(arrays[POSITION][start]), rows * row_bytes))
-        for number, start, rows in zip(*found, strict=True)
+        (number, Piece(file, start, end - start, position, (end - start) * (size_bytes // rows)))
+        for (number, (start, position)), end in zip(firsts.items(), ends, strict=True)
     ]

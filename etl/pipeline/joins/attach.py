@@ -1,10 +1,12 @@
 """Add the joined columns to the chunks of a unit: from a small table in memory, or from the staged results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from pydantic import TypeAdapter
 
 from etl.features.ledger import Ledger
 from etl.joins.aggregates import take
@@ -17,15 +19,22 @@ from etl.rows.transforms import Columns
 from etl.shuffle.keys import salt
 from etl.shuffle.merge import WordRange
 from etl.shuffle.ranges import ALL_WORDS, RangeReader, in_word_order
-from etl.shuffle.runs import BYTES, ORDER, Run
+from etl.shuffle.runs import BYTES, ORDER, Run, within
 from etl.sources.base import Request
 from etl.sources.listing import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit, split_origins
 from etl.storage.arrays import to_numpy
 from etl.storage.manifest import Joins
+from etl.storage.records import FileRef, get, put
+from etl.storage.store import Store
+
+T = TypeVar("T")
 
 # Sorting a small table takes longer than a small unit does, so a worker keeps those of its last build.
 _indexes: dict[tuple[str, str], TableIndex] = {}
+# What grows with the source is staged, and not sent with every task. A worker keeps the last few that it has read.
+_loaded: dict[FileRef, Any] = {}
+_MOST_LOADED = 32
 
 
 @dataclass(frozen=True)
@@ -35,26 +44,36 @@ class JoinStep:
     links: list[str]
     tables: list[list[Run]] | None = None
     """If the tables are broadcast: each link's."""
-    results: list[Run] | None = None
-    """Otherwise the links' columns, sorted by the rows' places in the source."""
+    results: FileRef | None = None
+    """Otherwise a staged list of runs: the links' columns, sorted by the rows' places in the source."""
+
+    @classmethod
+    def with_results(cls, links: list[str], staging: Store, runs: list[Run]) -> "JoinStep":
+        return cls(
+            links, results=put(staging, "results/runs", "", TypeAdapter(list[Run]).dump_json(runs), durable=False)
+        )
 
 
 @dataclass(frozen=True)
 class FileNumbers:
     """Numbers the source files of all segments that are joined together."""
 
-    hashes: np.ndarray
-    numbers: np.ndarray
+    staged: FileRef
+    """The files' hashes in order, and then the number of each."""
 
     @classmethod
-    def of(cls, files: Sequence[SourceFile]) -> "FileNumbers":
-        return cls(*np.unique(np.array([_hash(file) for file in files], np.uint64), return_index=True))
+    def of(cls, staging: Store, files: Sequence[SourceFile]) -> "FileNumbers":
+        hashes, numbers = np.unique(np.array([_hash(file) for file in files], np.uint64), return_index=True)
+        return cls(
+            put(staging, "files/numbers", "", np.append(hashes, numbers.astype(np.uint64)).tobytes(), durable=False)
+        )
 
-    def places(self, unit: Unit) -> np.ndarray:
+    def places(self, staging: Store, unit: Unit) -> np.ndarray:
         """By a file's number in the unit, less that of the first: the word of its position 0."""
+        hashes, numbers = _load(staging, self.staged, lambda data: np.frombuffer(data, np.uint64).reshape(2, -1))
         words = np.zeros(unit.ranges[-1].number - unit.ranges[0].number + 1, np.uint64)
         for span in unit.ranges:
-            number = int(self.numbers[self.hashes.searchsorted(_hash(span.file))])
+            number = int(numbers[hashes.searchsorted(_hash(span.file))])
             words[span.number - unit.ranges[0].number] = number << POSITION_BITS
         return words
 
@@ -89,7 +108,7 @@ class JoinedReader:
     def __init__(self, joined: Joined, unit: Unit) -> None:
         self._work, self._steps = joined.work, joined.steps
         self._links = {link.name: link for link in joined.work.joins.links}
-        self._first, self._words = unit.ranges[0].number, joined.numbers.places(unit)
+        self._first, self._words = unit.ranges[0].number, joined.numbers.places(joined.work.context.staging, unit)
         self._readers: dict[int, RangeReader] = {}
 
     def places(self, origins: np.ndarray) -> np.ndarray:
@@ -111,22 +130,24 @@ class JoinedReader:
                     )
         return columns
 
-    def _staged(self, number: int, links: list[Link], runs: list[Run], places: np.ndarray) -> Columns:
+    def _staged(self, number: int, links: list[Link], results: FileRef, places: np.ndarray) -> Columns:
         if not len(places):
             return _unmatched(self._work, links, 0)
         if number not in self._readers:
             last = int(self._words.max()) | ((1 << POSITION_BITS) - 1)
-            self._readers[number] = RangeReader(self._work.context, runs, WordRange(int(places[0]), last))
+            context, words = self._work.context, WordRange(int(places[0]), last)
+            runs = _load(context.staging, results, lambda data: TypeAdapter(list[Run]).validate_json(data))
+            self._readers[number] = RangeReader(context, within(runs, *words), words)
         # A unit that takes only some rows of its files passes over the others' results.
         for _ in self._readers[number].through(int(places[0]) - 1):
             pass
         if not (batches := list(self._readers[number].through(int(places[-1])))):
             return _unmatched(self._work, links, len(places))
         rows = in_word_order(batches)
-        if np.array_equal(words := to_numpy(rows.column(ORDER)), places):
+        if np.array_equal(staged := to_numpy(rows.column(ORDER)), places):
             return {name: rows.column(name) for name in rows.schema.names if name not in (ORDER, BYTES)}
-        picks, blank = words.searchsorted(places), _unmatched(self._work, links, 1)
-        picks[words[picks % len(words)] != places] = len(words)
+        picks, blank = staged.searchsorted(places), _unmatched(self._work, links, 1)
+        picks[staged[picks % len(staged)] != places] = len(staged)
         return {name: take(pa.concat_arrays([rows.column(name), none]), picks) for name, none in blank.items()}
 
 
@@ -180,6 +201,14 @@ def index_of(work: JoinWork, key: TableKey, links: Sequence[Link], batches: list
     """`batches` come from a `RangeReader`."""
     rows = in_word_order(batches) if batches else work.joins.tables[key.table].no_rows(key.key)
     return TableIndex(rows, links, work.places)
+
+
+def _load(staging: Store, ref: FileRef, parse: Callable[[bytes], T]) -> T:
+    if (value := _loaded.get(ref)) is None:
+        if len(_loaded) >= _MOST_LOADED:
+            _loaded.clear()
+        value = _loaded[ref] = parse(get(staging, ref))
+    return value
 
 
 def _unmatched(work: JoinWork, links: Sequence[Link], count: int) -> Columns:

@@ -27,11 +27,12 @@ from etl.pipeline.joins.tables import WRITER_SHARE, KeyWriter, StagedTable, Tabl
 from etl.pipeline.joins.views import find_views
 from etl.pipeline.joins.visible import JoinRecord, View, has_joined_history, layout_of, scope_of
 from etl.pipeline.joins.work import CHUNK_BYTES, JoinWork
+from etl.pipeline.task_sizes import in_tasks
 from etl.progress import Progress
 from etl.shuffle.keys import KEY_BITS
 from etl.shuffle.merge import WordRange
-from etl.shuffle.premerge import premerge
-from etl.shuffle.runs import BYTES, ORDER, Run, discard, page_bytes
+from etl.shuffle.premerge import merge_groups, premerge
+from etl.shuffle.runs import BYTES, ORDER, Run, discard, page_bytes, within
 from etl.shuffle.sizes import fixed_bytes
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit
@@ -41,6 +42,8 @@ from etl.storage.records import get_record
 _PARTITION_BYTES, _SMALLEST_PARTITION_BYTES = 64 << 20, 8 << 20
 # A partition reads a page of every run in part, so it should read this many in full.
 _PAGES_PER_RUN = 6
+# A merge reads and writes all results once more, which costs less than reading this many times their size in vain.
+_MOST_WASTE = 4
 
 Segments = Sequence[tuple[list[SourceFile], list[Unit]]]
 
@@ -48,6 +51,8 @@ Segments = Sequence[tuple[list[SourceFile], list[Unit]]]
 @dataclass(frozen=True)
 class _Staged:
     steps: list[JoinStep]
+    results: list[Run]
+    """Those that the steps list, so that a rerun checks their files."""
     record: JoinRecord
     row_bytes: int
     """About how large a row's joined columns are, by their values alone."""
@@ -64,7 +69,7 @@ def with_joins(
         return context
     if context.joined and context.joined.stored:
         plan = replace(plan, earlier=get_record(context.dataset_store, context.joined.stored.record, JoinRecord))
-    segments = [(files, [replace(unit, shares=1) for unit in units if not unit.share]) for files, units in segments]
+    segments = [(files, [_unshared(unit) for unit in units if not unit.share]) for files, units in segments]
     # A stream empties the build's own folder after each commit, and joining further segments shares no checkpoint.
     folder = f"{context.folder}/joins/{checkpoints.digest([checkpoints.units_digest(units) for _, units in segments])}"
     own = replace(context, folder=folder, rows=0, joined=None, task_bytes=executor.budget.task_bytes)
@@ -88,8 +93,9 @@ class _Runner:
         self._executor, self._progress, self._workers = executor, progress, executor.budget.workers
         # An earlier row's joined columns count towards a later row's aggregates, so then all rows are joined.
         whole = [(plan.tables[SOURCE].files, plan.tables[SOURCE].units)] if has_joined_history(work.joins) else segments
-        self._units = [unit for _, units in whole for unit in units]
-        self.joined = Joined(work, FileNumbers.of([file for files, _ in whole for file in files]))
+        all_units = sum(len(units) for _, units in whole)
+        self._groups = [group for _, units in whole for group in in_tasks(units, all_units)]
+        self.joined = Joined(work, FileNumbers.of(work.context.staging, [file for files, _ in whole for file in files]))
 
     def stage(self) -> _Staged:
         work, joins = self._work, self._work.joins
@@ -97,7 +103,7 @@ class _Runner:
         kept, joined, broadcasts = list(self._kept_views(views)), self.joined, Broadcasts(work.context.task_bytes)
         tables: dict[str, StagedTable] = {}
         runs: dict[TableKey, list[Run]] = {}
-        row_bytes = 1
+        row_bytes, results = 1, list[Run]()
         for number, links in enumerate(link_groups(joins)):
             if links[0].theirs.table not in tables:
                 waits = waits_for_joins(joins, links[0])
@@ -114,22 +120,24 @@ class _Runner:
                 }
             names, inputs = [link.name for link in links], {link.theirs: runs[link.theirs] for link in links}
             if broadcasts.take(links, {key: _size(listed) for key, listed in inputs.items()}):
-                step = JoinStep(names, tables=[runs[link.theirs] for link in links])
+                step, own = JoinStep(names, tables=[runs[link.theirs] for link in links]), []
                 lookups = {link.theirs: None for link in links if link.kind == "lookup"}
                 self._run("check keys", [partial(_check_unique, work, key, runs[key]) for key in lookups])
             else:
                 exchange = partial(self._exchange, links, inputs, joined)
-                step = JoinStep(names, results=work.checkpointed(["results", number], list[Run], exchange))
-            row_bytes += _row_bytes(links, inputs, step)
+                own = work.checkpointed(["results", number], list[Run], exchange)
+                step = JoinStep.with_results(names, work.context.staging, own)
+            row_bytes, results = row_bytes + _row_bytes(links, inputs, own), results + own
             joined = replace(joined, steps=(*joined.steps, step))
         record = JoinRecord(
             layout=layout_of(joins),
             views=(*kept, *views),
             tables={name: tuple(table.files) for name, table in tables.items()},
         )
-        results = [run for step in joined.steps for run in step.results or ()]
         held_bytes = broadcasts.held_bytes + sum(max(file.largest_page_bytes for file in run.files) for run in results)
-        staged = work.checkpointed("joins", _Staged, lambda: _Staged(list(joined.steps), record, row_bytes, held_bytes))
+        staged = work.checkpointed(
+            "joins", _Staged, lambda: _Staged(list(joined.steps), results, record, row_bytes, held_bytes)
+        )
         loaded = [listed for step in joined.steps for listed in step.tables or ()]
         discard(work.context, [run for listed in runs.values() if listed not in loaded for run in listed])
         return staged
@@ -174,18 +182,32 @@ class _Runner:
             earlier = replace(earlier, steps=())
 
         def stage_source() -> list[Run]:
-            parts = self._run(f"sort by {key}", [partial(_stage_keys, earlier, names, unit) for unit in self._units])
+            parts = self._run(f"sort by {key}", [partial(_stage_keys, earlier, names, units) for units in self._groups])
             return readable(work, [run for part in parts for run in part], self._run, self._workers)
 
         source = work.checkpointed(["keys", names], list[Run], stage_source)
         tasks = [
             partial(work.checkpointed, ["partition", names, words], list[Run], task)
             for words in self._partitions([*source, *(run for runs in tables.values() for run in runs)])
-            for task in [partial(join_partition, work, names, source, tables, words)]
+            for theirs in [{table: within(runs, *words) for table, runs in tables.items()}]
+            for task in [partial(join_partition, work, names, within(source, *words), theirs, words)]
         ]
         results = [run for part in self._run(f"match by {key}", tasks) for run in part]
         discard(work.context, source)
-        return results and premerge(work.context, results, self._run, workers=self._workers, share=results_share(work))
+        return results and self._for_units(results)
+
+    def _for_units(self, results: list[Run]) -> list[Run]:
+        """Every unit reads a page of each run. Where that is far more than its own rows, the runs become one."""
+        context, workers = self._work.context, self._workers
+        runs = premerge(context, results, self._run, workers=workers, share=results_share(self._work))
+        pages_bytes = sum(max(file.largest_page_bytes for file in run.files) for run in runs)
+        saved_bytes = sum(map(len, self._groups)) * (pages_bytes - page_bytes(context))
+        size_bytes = sum(file.loaded_bytes for run in runs for file in run.files)
+        return (
+            merge_groups(context, [runs], self._run, workers=workers)
+            if saved_bytes > _MOST_WASTE * size_bytes
+            else runs
+        )
 
     def _partitions(self, runs: list[Run]) -> list[WordRange]:
         size_bytes = sum(file.loaded_bytes for run in runs for file in run.files)
@@ -195,33 +217,35 @@ class _Runner:
         return [WordRange(low, high - 1) for low, high in pairwise((n << KEY_BITS) // count for n in range(count + 1))]
 
 
+def _unshared(unit: Unit) -> Unit:
+    return unit if unit.shares == 1 else replace(unit, shares=1)
+
+
 def _only_joins(joined: Joined) -> Joined:
     """Without the steps whose keys only aggregates use, since the source's history does not read those keys."""
     names = {link.name for link in joined.work.joins.links if link.is_join}
     return replace(joined, steps=tuple(step for step in joined.steps if not names.isdisjoint(step.links)))
 
 
-def _stage_keys(earlier: Joined, names: list[str], unit: Unit) -> list[Run]:
+def _stage_keys(earlier: Joined, names: list[str], units: Sequence[Unit]) -> list[Run]:
     """Stage the key, the time and the place of each row of the source."""
 
     def stage() -> list[Run]:
         links = [link for link in work.joins.links if link.name in names]
-        writer, reader, key = (
-            KeyWriter(work, WRITER_SHARE / (1 + bool(earlier.steps))),
-            earlier.reader(unit),
-            links[0].ours,
-        )
-        for chunk, columns, times, ledger in work.definitions.chunks(work.joins.source, unit):
-            columns = reader.add_to(columns, times, chunk.origins)
-            rows: dict[str, pa.Array] = {KEY: canonical_keys([columns[name] for name in key.columns], key.forms)}
-            rows[PLACE] = to_arrow(reader.places(chunk.origins))
-            if times is not None and any(link.scale for link in links):
-                rows[TIME] = to_arrow(times)
-            writer.add(kept_rows(rows, ledger.kept & validity(rows[KEY])))
+        writer, key = KeyWriter(work, WRITER_SHARE / (1 + bool(earlier.steps))), links[0].ours
+        for unit in units:
+            reader = earlier.reader(unit)
+            for chunk, columns, times, ledger in work.definitions.chunks(work.joins.source, unit):
+                columns = reader.add_to(columns, times, chunk.origins)
+                rows: dict[str, pa.Array] = {KEY: canonical_keys([columns[name] for name in key.columns], key.forms)}
+                rows[PLACE] = to_arrow(reader.places(chunk.origins))
+                if times is not None and any(link.scale for link in links):
+                    rows[TIME] = to_arrow(times)
+                writer.add(kept_rows(rows, ledger.kept & validity(rows[KEY])))
         return writer.close()
 
     work = earlier.work
-    return work.checkpointed(["keys", names, checkpoints.unit_digest(unit)], list[Run], stage)
+    return work.checkpointed(["keys", names, checkpoints.units_digest(units)], list[Run], stage)
 
 
 def _check_unique(work: JoinWork, key: TableKey, runs: list[Run]) -> None:
@@ -235,9 +259,9 @@ def _size(runs: Sequence[Run]) -> tuple[int, int]:
     return rows, rows * width + sum(run.variable_bytes.total() for run in runs)
 
 
-def _row_bytes(links: Sequence[Link], tables: dict[TableKey, list[Run]], step: JoinStep) -> int:
+def _row_bytes(links: Sequence[Link], tables: dict[TableKey, list[Run]], results: list[Run]) -> int:
     if any(output.function == "list" for link in links for output in link.outputs):
-        sizes = [_size(step.results or [])]
+        sizes = [_size(results)]
     else:
         sizes = [_size(tables[link.theirs]) for link in links]
     return sum(size_bytes // rows for rows, size_bytes in sizes if rows)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -15,6 +16,7 @@ from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.joins.attach import Joined
 from etl.pipeline.joins.visible import Content, Digester, Scope, TableFile
 from etl.pipeline.joins.work import Definitions, JoinWork, key_words
+from etl.pipeline.task_sizes import in_tasks
 from etl.pipeline.tolerance import check_rejected
 from etl.shuffle.context import RunTasks
 from etl.shuffle.premerge import premerge
@@ -37,6 +39,8 @@ class TableUnits:
     def only(self, numbers: Iterable[int]) -> list[Unit]:
         """The units, cut down to the files with these numbers."""
         wanted = set(numbers)
+        if len(wanted) == len(self.files):
+            return self.units
         units = [replace(unit, ranges=[span for span in unit.ranges if span.number in wanted]) for unit in self.units]
         return [unit for unit in units if unit.ranges]
 
@@ -49,7 +53,7 @@ class StagedTable:
 
 
 @dataclass(frozen=True)
-class _StagedUnit:
+class _StagedUnits:
     runs: list[list[Run]]
     contents: list[tuple[int, Content]]
     audits: list[RowAudit]
@@ -91,9 +95,10 @@ class TableReading:
         self._due = [
             n for n, file in enumerate(self._files) if file is None or any(map(file.content.overlaps, scopes[1]))
         ]
-        self.tasks = [partial(_stage_unit, work, name, unit, self._scopes, earlier) for unit in table.only(self._due)]
+        groups = in_tasks(table.only(self._due))
+        self.tasks = [partial(_stage_units, work, name, units, self._scopes, earlier) for units in groups]
 
-    def staged(self, parts: Sequence[_StagedUnit], run: RunTasks, workers: int) -> StagedTable:
+    def staged(self, parts: Sequence[_StagedUnits], run: RunTasks, workers: int) -> StagedTable:
         work, name, files = self._work, self._name, list(self._files)
         audits: dict[int, list[RowAudit]] = {number: [] for number in self._due}
         for part in parts:
@@ -147,27 +152,31 @@ def combined(
     }
 
 
-def _stage_unit(work: JoinWork, name: str, unit: Unit, scopes: Sequence[Scope], earlier: Joined | None) -> _StagedUnit:
-    def stage() -> _StagedUnit:
+def _stage_units(
+    work: JoinWork, name: str, units: Sequence[Unit], scopes: Sequence[Scope], earlier: Joined | None
+) -> _StagedUnits:
+    def stage() -> _StagedUnits:
         table, context = work.joins.tables[name], work.context
         writers = {key: KeyWriter(work, WRITER_SHARE / len(table.keys)) for key in table.keys}
-        reader, contents, audits = earlier.reader(unit) if earlier else None, [], []
-        duplicates = context.duplicates.reader(unit) if context.duplicates and name == SOURCE else None
-        for span in unit.ranges:
+        ranges, contents, audits = [span for unit in units for span in unit.ranges], [], []
+        reader = earlier.reader(Unit(ranges)) if earlier else None
+        duplicates = context.duplicates.reader(Unit(ranges)) if context.duplicates and name == SOURCE else None
+        for (number, file), spans in groupby(ranges, lambda span: (span.number, span.file)):
             digester = Digester(work.joins, scopes, context.dataset_store)
-            source = work.definitions.readings[name].format.format_of(span.file.source)
-            auditor = RowAuditor(context.pending, source, lambda _, f=span.file: str(f))  # type: ignore[misc]
-            auditor.enter_skipped(Unit([span]))
-            for chunk, columns, times, ledger in work.definitions.chunks(table, Unit([span])):
-                digester.add(chunk.rows, columns, times, ledger.kept)
-                if duplicates:
-                    duplicates.drop(chunk.origins, ledger)
-                columns = reader.add_to(columns, times, chunk.origins) if reader else columns
-                for key, rows in table.prepare(columns, times, chunk.origins, ledger).items():
-                    writers[key].add(rows)
-                auditor.enter_whole(chunk, ledger)
-            contents.append((span.number, digester.content))
+            source = work.definitions.readings[name].format.format_of(file.source)
+            auditor = RowAuditor(context.pending, source, lambda _, f=file: str(f))  # type: ignore[misc]
+            for unit in (Unit([span]) for span in spans):
+                auditor.enter_skipped(unit)
+                for chunk, columns, times, ledger in work.definitions.chunks(table, unit):
+                    digester.add(chunk.rows, columns, times, ledger.kept)
+                    if duplicates:
+                        duplicates.drop(chunk.origins, ledger)
+                    columns = reader.add_to(columns, times, chunk.origins) if reader else columns
+                    for key, rows in table.prepare(columns, times, chunk.origins, ledger).items():
+                        writers[key].add(rows)
+                    auditor.enter_whole(chunk, ledger)
+            contents.append((number, digester.content))
             audits.append(auditor.close())
-        return _StagedUnit([writer.close() for writer in writers.values()], contents, audits)
+        return _StagedUnits([writer.close() for writer in writers.values()], contents, audits)
 
-    return work.checkpointed(["table", name, checkpoints.unit_digest(unit)], _StagedUnit, stage)
+    return work.checkpointed(["table", name, checkpoints.units_digest(units)], _StagedUnits, stage)

@@ -12,6 +12,7 @@ from etl.joins.keys import canonical_keys
 from etl.joins.links import Link
 from etl.pipeline.joins.visible import View, has_joined_history
 from etl.pipeline.joins.work import JoinWork, key_hashes
+from etl.pipeline.task_sizes import in_tasks
 from etl.shuffle.context import RunTasks
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit
@@ -31,9 +32,11 @@ class _Asked:
 def find_views(work: JoinWork, segments: Sequence[tuple[list[SourceFile], list[Unit]]], run: RunTasks) -> list[View]:
     """A view for each segment. Its files of keys are pending in `work.context`."""
     by_key = [link.name for link in _recorded_links(work.joins)]
-    tasks = [partial(_scan, work, unit) for _, units in segments for unit in units]
+    all_units = sum(len(units) for _, units in segments)
+    groups = [in_tasks(units, all_units) for _, units in segments]
+    tasks = [partial(_scan, work, units) for own in groups for units in own]
     found = iter(run("scan keys", tasks) if by_key or work.joins.scale else [_Asked([], {})] * len(tasks))
-    parts = [list(islice(found, len(units))) for _, units in segments]
+    parts = [list(islice(found, len(own))) for own in groups]
     merges = [partial(_merge_keys, work, [part.keys[name] for part in asked]) for asked in parts for name in by_key]
     merged, views = iter(run("merge keys", merges)), []
     for (files, _), asked in zip(segments, parts, strict=True):
@@ -50,16 +53,18 @@ def _recorded_links(joins: BoundJoins) -> list[Link]:
     return [] if has_joined_history(joins) else [link for link in direct if link.scale is None]
 
 
-def _scan(work: JoinWork, unit: Unit) -> _Asked:
-    links, ends = _recorded_links(work.joins), []
-    hashes: dict[str, list[np.ndarray]] = {link.name: [] for link in links}
-    for _, columns, times, ledger in work.definitions.chunks(work.joins.source, unit):
-        if times is not None and ledger.kept.any():
-            ends += [int(times[ledger.kept].min()), int(times[ledger.kept].max())]
-        for link in links:
-            keys = canonical_keys([columns[name] for name in link.ours.columns], link.ours.forms)
-            hashes[link.name].append(_distinct(key_hashes(keys.filter(to_arrow(ledger.kept)).drop_null())))
-    staged = {name: _union(parts) for name, parts in hashes.items()}
+def _scan(work: JoinWork, units: Sequence[Unit]) -> _Asked:
+    links, ends = _recorded_links(work.joins), list[int]()
+    staged: dict[str, np.ndarray | None] = {link.name: np.zeros(0, np.uint64) for link in links}
+    for unit in units:
+        hashes = {name: [keys] for name, keys in staged.items() if keys is not None}
+        for _, columns, times, ledger in work.definitions.chunks(work.joins.source, unit):
+            if times is not None and ledger.kept.any():
+                ends += [int(times[ledger.kept].min()), int(times[ledger.kept].max())]
+            for link in (link for link in links if link.name in hashes):
+                keys = canonical_keys([columns[name] for name in link.ours.columns], link.ours.forms)
+                hashes[link.name].append(_distinct(key_hashes(keys.filter(to_arrow(ledger.kept)).drop_null())))
+        staged |= {name: _union(parts) for name, parts in hashes.items()}
     return _Asked(
         [min(ends), max(ends)] if ends else [],
         {

@@ -17,6 +17,7 @@ from etl.joins.joiner import JoinState
 from etl.joins.options import SOURCE
 from etl.joins.tables import BoundTable
 from etl.pipeline import checkpoints
+from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.rows.function import RowFunction
 from etl.rows.transforms import Columns
@@ -70,6 +71,7 @@ class Definitions:
         request = Request(schema, CHUNK_BYTES, storage_options=options, nested=frozenset(schema.names))
         with errors_of_block(block_of_table(table.name)):
             for chunk in read_unit(source, unit, request):
+                report(0)
                 ledger = Ledger(len(chunk.origins))
                 columns = table.transforms.apply(dict(zip(schema.names, chunk.rows.columns, strict=True)), ledger)
                 yield chunk, columns, table.times(columns, ledger), ledger

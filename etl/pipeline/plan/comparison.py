@@ -258,7 +258,7 @@ def _rebuild_reason(found: Comparison, last: PreviousVersion) -> str | None:
         return found.correction_reason
     if last.state is None:
         return "a file of the last fit is missing"
-    if manifest.duplicates and not last.has(manifest.duplicates.files()):
+    if manifest.duplicates and not last.has_duplicates:
         return "a file of the last deduplication is missing"
     if manifest.limit is not None and (manifest.limit != found.limit or changes or found.newest is not manifest):
         return "the last version is a sample"

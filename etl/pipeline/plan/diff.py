@@ -134,6 +134,12 @@ class PreviousVersion:
     def has(self, refs: Sequence[FileRef]) -> bool:
         return all(ref.path in self._stored_paths for ref in refs)
 
+    @cached_property
+    def has_duplicates(self) -> bool:
+        """Whether all files of the version's deduplication are still there."""
+        stored = self.manifest.duplicates
+        return bool(stored and self.has(stored.files()) and self.has(stored.listed_files(self.store)))
+
     def has_uri(self, uri: str) -> bool:
         return any((split, uri) in self._entries for split in self.manifest.splits)
 

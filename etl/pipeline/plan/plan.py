@@ -108,7 +108,7 @@ class Plan(Comparison):
         stored = self.previous.manifest.segments if self.previous else ()
         history = sum(ref.size_bytes for segment in stored for refs in segment.summaries.values() for ref in refs)
         if self.previous and (duplicates := self.previous.manifest.duplicates):
-            history += sum(ref.size_bytes for ref in duplicates.named)
+            history += duplicates.size_bytes
         most_rows = min(encoder.needs.unit_rows or _SMALL_ROWS for encoder in self.binding.encoders)
         rows, size_bytes = sum(unit.rows for unit in self.units), sum(unit.size_bytes for unit in self.units)
         small = size_bytes <= SMALL_BYTES and rows <= min(most_rows, _SMALL_ROWS)

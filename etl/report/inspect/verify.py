@@ -38,6 +38,7 @@ def verify(data: Dataset, progress: Progress | None = None) -> Verdict:
     refs = list(named_files(manifest))
     lists: list[Callable[[], Sequence[FileRef]]] = [partial(shards_of, store, segment) for segment in manifest.segments]
     lists += [partial(pieces_of, store, ref) for ref in copy_lists(manifest)]
+    lists += [partial(manifest.duplicates.listed_files, store)] if manifest.duplicates else []
     for listing in [*lists, lambda: data.fitted_state.files()]:
         try:
             refs += listing()
