@@ -45,7 +45,7 @@ test-slow: $(READY) ## Run the tests that train models, kill builds, or need ser
 test-trainers: $(READY) ## Install each supported trainer in turn, and train with it (ETL_KEEP_ENVIRONMENTS=1 keeps them)
 	$(BIN)/python -m pytest tests/trainers -m trainer $(ARGS)
 
-test-install: $(READY) ## Install the last commit as a wheel and from git, and build with each
+test-install: $(READY) ## Install the last commit as a wheel, from git, and with the oldest torch and Prefect, and build with each
 	$(BIN)/python -m tests.installs
 
 docs: $(READY) ## Write the reference of the spec and the commands from the code

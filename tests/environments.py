@@ -43,7 +43,14 @@ def declared(*extras):
 
 def lowest(*extras):
     """The same, each pinned to its floor."""
-    return [line.partition(",")[0].replace(">=", "==") for line in declared(*extras)]
+    return list(dict.fromkeys(line.partition(",")[0].replace(">=", "==") for line in declared(*extras)))
+
+
+def all_extras():
+    return set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]) - {
+        "all",
+        "dev",
+    }
 
 
 def entry_points(folder):

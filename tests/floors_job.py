@@ -1,4 +1,4 @@
-"""`python -m tests.floors_job PLACES` prints a digest of what is read from each [URI, storage options] in PLACES."""
+"""`python -m tests.floors_job JOB ARGUMENTS` prints, as JSON, what a function here gives for each list in ARGUMENTS."""
 
 import hashlib
 import json
@@ -7,6 +7,9 @@ import sys
 import numpy as np
 
 import etl
+import tests.loopback  # noqa: F401
+from etl.storage.store import Store
+from tests.inline import build_inline
 
 
 def digest(batches):
@@ -34,5 +37,15 @@ def reading(uri, options):
     }
 
 
+def building(spec):
+    return build_inline(spec).version
+
+
+def creating(uri, options):
+    """Whether each of two creates of one file succeeded, and what the file then holds."""
+    store = Store(uri, options)
+    return [store.create("one", b"first"), store.create("one", b"second"), store.read("one").decode()]
+
+
 if __name__ == "__main__":
-    print(json.dumps([reading(*place) for place in json.loads(sys.argv[1])]))
+    print(json.dumps([globals()[sys.argv[1]](*arguments) for arguments in json.loads(sys.argv[2])]))

@@ -10,16 +10,24 @@ import pytest
 
 import etl
 from tests.audio.sounds import built, corpus
-from tests.environments import ROOT, environment, lowest
+from tests.environments import ROOT, all_extras, environment, lowest
 from tests.floors_job import reading
+from tests.floors_sources import specs_by_extra
+from tests.flows.services import s3_server
+from tests.hub import serving_hub
+from tests.inline import build_inline
 from tests.servers import fresh_root
+from tests.soak.workloads import TABLE, rows_of
+from tests.sources.copied_kinds import add_postgres
 from tests.tables import spec_for, stored, write
 from tests.text.talks import write_tokenizer
 from tests.trainers.language import build_chats
+from tests.web import serving_files
 
 pytestmark = pytest.mark.slow
-# Not torch, whose old releases come only with gigabytes of CUDA libraries, nor Prefect, which no trainer needs.
-FLOORS = lowest("text", "audio", "s3", "gcs")
+# `make test-install` has the other two. Old releases of torch come only with gigabytes of CUDA libraries.
+EXTRAS = sorted(all_extras() - {"torch", "prefect"})
+FLOORS = lowest(*EXTRAS)
 FEATURES = {
     "id": {"type": "copy", "column": "id"},
     "name": {"type": "copy", "column": "town"},
@@ -34,8 +42,8 @@ FEATURES = {
 def there():
     python = environment("lowest", [*FLOORS, "pytest", "hypothesis"])
 
-    def run(*arguments):
-        variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    def run(*arguments, **variables):
+        variables = os.environ | variables | {"PYTHONPATH": str(ROOT)}
         done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT, env=variables)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return done.stdout
@@ -52,8 +60,26 @@ def table(tmp_path_factory):
     return etl.Dataset(folder / "out")
 
 
+def job(there, name, arguments, **variables):
+    return json.loads(there("-m", "tests.floors_job", name, json.dumps(arguments), **variables))
+
+
+def all_rows(uri):
+    data = etl.Dataset(uri)
+    return {split: stored(data, split).to_pylist() for split in data.splits}, data.manifest.accounts
+
+
+def assert_same_builds(there, specs, folder, **variables):
+    old = [[spec | {"output": str(folder / "old" / name)}] for name, spec in specs.items()]
+    assert job(there, "building", old, **variables) == [1] * len(specs)
+    for name, spec in specs.items():
+        new = build_inline(spec | {"output": str(folder / "new" / name)})
+        assert new.accounts.stored, name
+        assert all_rows(folder / "old" / name) == all_rows(new.uri), name
+
+
 def test_every_dependency_has_a_floor():
-    assert [line for line in FLOORS if line.count("==") != 1 or "," in line] == []
+    assert [line for line in lowest(*all_extras()) if line.count("==") != 1 or "," in line] == []
 
 
 def test_old_releases_read_the_same_batches_from_each_store(there, table, s3_endpoint, gcs_endpoint, tmp_path):
@@ -66,7 +92,31 @@ def test_old_releases_read_the_same_batches_from_each_store(there, table, s3_end
         for path in (path for path in Path(table.uri).rglob("*") if path.is_file()):
             root.store.write(path.relative_to(table.uri).as_posix(), path.read_bytes())
         places.append([root.uri, root.options])
-    assert json.loads(there("-m", "tests.floors_job", json.dumps(places))) == [reading(*place) for place in places]
+    assert job(there, "reading", places) == [reading(*place) for place in places]
+
+
+def test_of_two_creates_under_old_releases_only_the_first_succeeds(there, gcs_endpoint, tmp_path):
+    """Under an older botocore, s3fs drops the condition without a word."""
+    with s3_server(tmp_path) as endpoint:
+        places = [[root.uri, root.options] for root in (fresh_root("s3", endpoint), fresh_root("gcs", gcs_endpoint))]
+        assert job(there, "creating", places) == [[True, False, "first"]] * 2
+        write(tmp_path / "raw" / "rows.parquet", rows_of(0))
+        specs = [spec_for(tmp_path, TABLE) | {"output": f"{uri}-out", "storage_options": own} for uri, own in places]
+        assert job(there, "building", [[spec] for spec in specs]) == [1, 1]
+        assert [etl.Dataset(own["output"], storage_options=own["storage_options"]).rows() for own in specs] == [60, 60]
+
+
+def test_old_releases_of_each_extra_build_the_same_rows(there, tmp_path):
+    with serving_files() as web, serving_hub() as hub:
+        by_extra = specs_by_extra(tmp_path, web, hub)
+        assert {*by_extra, "s3", "gcs"} == {"", *EXTRAS}
+        specs = {f"{extra}{number}": spec for extra, own in by_extra.items() for number, spec in enumerate(own)}
+        assert_same_builds(there, specs, tmp_path, HF_ENDPOINT=hub.endpoint)
+
+
+def test_the_oldest_driver_reads_postgresql(there, postgres, tmp_path):
+    spec = {"source": add_postgres(postgres, tmp_path, rows_of(0), cursor="row"), "features": TABLE}
+    assert_same_builds(there, {"postgres": spec}, tmp_path)
 
 
 def test_old_releases_pass_the_reader_s_own_tests(there, tmp_path):
