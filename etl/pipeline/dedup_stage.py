@@ -10,12 +10,14 @@ from etl.pipeline.plan.commits import Base, Commit
 from etl.pipeline.stages import Build
 from etl.rows.rules import Rules
 from etl.sources.listing import SourceFile
+from etl.sources.units import check_file_count
 from etl.storage.records import get_record
 
 
 def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str]]:
     """The build whose tasks drop the duplicates, and why kept segments are stale, by their index in `base.kept`."""
     plan, context, spec = build.plan, build.context, build.plan.spec
+    check_file_count(len(plan.snapshot.files), "`dedup`")
     earlier = _earlier_record(build, base)
     pieces = earlier.pieces() if earlier else {}
     segments = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]

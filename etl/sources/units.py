@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from etl.errors import InputError
 from etl.implicit import is_implicit
 from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request, Skipped
 from etl.sources.listing import SourceFile
@@ -25,6 +26,7 @@ UNIT_ROWS = 1 << 20
 UNIT_FILES = 256
 # An origin packs a file's number and a position in it into one word.
 POSITION_BITS = 40
+MOST_FILES = (1 << (64 - POSITION_BITS)) - 1
 # The bytes assumed for a row where the format gives no row count.
 _GUESSED_ROW_BYTES = 160
 # When rows are costly to encode, several units share one part. Each unit reads the whole part and keeps every nth run
@@ -102,6 +104,7 @@ class RuledFormat(Format):
 def cut_units(
     files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int | None = None
 ) -> list[Unit]:
+    check_file_count(len(files), "a segment or a table")
     if unit_rows is None:
         return _group_parts(files, probes, unit_bytes, UNIT_ROWS)
     if any(part.rows is None for probe in probes for part in probe.parts):
@@ -214,6 +217,12 @@ def _share_of(stream: Iterable[Records], unit: Unit) -> Iterator[Records]:
         passed += records.rows.num_rows
         kept = np.flatnonzero(turns % unit.shares == unit.share)
         yield Records(records.rows.take(to_arrow(kept)), records.positions[kept], () if unit.share else records.bad)
+
+
+def check_file_count(count: int, purpose: str) -> None:
+    """Refuse more files than origins can tell apart."""
+    if count > MOST_FILES:
+        raise InputError(f"The source has {count:,} files, and {purpose} takes {MOST_FILES:,}. Merge the small ones.")
 
 
 def split_origins(origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,279 +1,211 @@
-"""A simulated build of 100 TB of clicks on 1,000 workers: tasks at once, staging requests, and the driver's memory.
+"""A simulated build of 100 TB on 1,000 workers: tasks at once, staging requests, and the driver's memory.
 
-The driver's code is the real one. It plans all the source, which is a listing of made-up files, and takes a few
-segments through every stage. A model stands in for the workers: it is handed each task, counts the requests that the
-task would make, and gives back a result with the sizes of one unit that was really prepared.
+The driver's code is the real one. It plans all the source, which is a listing of made-up files, deduplicates and joins
+all of it, and takes a few segments through every other stage. A model stands in for the workers.
 """
 
 import argparse
 import pickle
 import resource
-import shutil
 import tempfile
 import uuid
-from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
 import tests.loopback  # noqa: F401
-from etl.features.state import VocabularyFile
 from etl.pipeline import stages
 from etl.pipeline.budget import shared_budget
+from etl.pipeline.build import _joined
 from etl.pipeline.cluster.dispatch import tasks_in_flight
-from etl.pipeline.finish import id_maps
+from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish.schema import shard_schema_of
 from etl.pipeline.finish_stage import finish_segments
-from etl.pipeline.fit import counts
-from etl.pipeline.fit.extension import FittedVocabulary
+from etl.pipeline.joins.plan import Broadcasts
 from etl.pipeline.plan.commits import first_base, plan_commits
 from etl.pipeline.plan.plan import make_plan
 from etl.pipeline.prepare import prepare
 from etl.pipeline.staging import staging_area
 from etl.progress import Progress
-from etl.shuffle.merge import RowRange
-from etl.shuffle.runs import PAGE, SPAN, Run, page_bytes
-from etl.shuffle.sizes import fixed_bytes
-from etl.sources.base import Probe, Snapshot
-from etl.sources.listing import SourceFile, list_files
+from etl.shuffle.runs import Run
+from etl.sources.base import Probe
+from etl.sources.listing import SourceFile
 from etl.sources.parquet.format import Parquet
 from etl.sources.selection import FileSource
 from etl.spec.load import load_spec
-from etl.storage.manifest import Shard, Span
-from etl.storage.records import FileRef
+from etl.storage.records import get
+from etl.storage.store import Store
+from tests.benchmarks import web_data
 from tests.benchmarks.clicks_data import FEATURES, clicks_table
+from tests.benchmarks.scale_exchanges import ExchangeModel
+from tests.benchmarks.scale_model import MAX_SIZE, WORKER_BYTES, WORKERS
 from tests.inline import PicklingExecutor
 
-WORKERS, WORKER_BYTES, FILE_BYTES, MAX_SIZE = 1000, 8 << 30, 1 << 30, 5_000_000
-UPLOAD_PART_BYTES, WORDS, ENTRY_BYTES = 8 << 20, 1 << 48, 20
+FILE_BYTES, CLICK_ROWS, WEB_ROWS = 1 << 30, 750_000, 5000
+# The joined table is this share of the source's size.
+TABLE_SHARE = 0.01
 
 
-def ref(size_bytes, folder="staged"):
-    return {"path": f"{folder}/{uuid.uuid4().hex}", "size_bytes": int(size_bytes), "checksum": "0" * 16}
+def clicks(folder, table=None):
+    pq.write_table(table or clicks_table(0, CLICK_ROWS), folder / "unit.parquet", row_group_size=CLICK_ROWS)
+    return {"features": FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": MAX_SIZE}}}
 
 
-class Model(PicklingExecutor):
-    """A method for each kind of task, under that task's name."""
+def joined_clicks(folder):
+    chance, rows = np.random.default_rng(0), np.arange(CLICK_ROWS)
+    users = {"user": rows} | {f"I{number}": chance.random(CLICK_ROWS) for number in range(14, 18)}
+    pq.write_table(pa.table(users), folder / "users.parquet", row_group_size=CLICK_ROWS)
+    table = clicks_table(0, CLICK_ROWS).append_column("user", pa.array(chance.permutation(rows)))
+    return clicks(folder, table.append_column("event", pa.array(np.maximum(rows, 1)))) | {
+        "tables": {"users": str(folder / "users.parquet")},
+        "join": [{"table": "users", "key": "user"}],
+        "dedup": {"column": "event"},
+    }
 
-    def __init__(self, unit, summary):
-        budget = shared_budget([(1, WORKER_BYTES)] * WORKERS, None)
-        super().__init__(budget.workers, budget.task_bytes)
-        self.unit, self.summary, self.ranges = unit, summary, {}
-        [self.run_of_unit] = unit.runs
-        self.requests, self.bytes, self.tasks, self.largest_step, self.in_flight_bytes = Counter(), Counter(), 0, 0, 0
 
-    def run(self, step, tasks, progress, weights=None, unit="tasks"):
-        self.step, self.tasks, self.largest_step = step, self.tasks + len(tasks), max(self.largest_step, len(tasks))
-        if tasks:
-            held = min(len(tasks), tasks_in_flight(WORKERS))
-            self.in_flight_bytes = max(self.in_flight_bytes, held * len(pickle.dumps(tasks[0])))
-        # Through pickle, as from a worker, so that results share nothing in memory.
-        return [pickle.loads(pickle.dumps(self.result(task))) for task in tasks]
+def web(folder):
+    """Uncompressed, so that the source's size is that of its text."""
+    words = np.random.default_rng(0).integers(50_000, size=(WEB_ROWS, 450))
+    texts = [" ".join(map("w{}".format, own)) for own in words.tolist()]
+    table = pa.table({"id": np.arange(WEB_ROWS), "text": [texts[1], *texts[1:]]})
+    pq.write_table(table, folder / "unit.parquet", compression="none", use_dictionary=False)
+    return {key: web_data.spec_of("", "")[key] for key in ("dedup", "features")}
 
-    def result(self, task):
-        return getattr(self, task.func.__name__)(*task.args) if hasattr(self, task.func.__name__) else task()
 
-    def count(self, sizes):
-        self.requests[self.step] += len(sizes)
-        self.bytes[self.step] += int(sum(sizes))
+WORKLOADS = {"clicks": clicks, "joined": joined_clicks, "web": web}
 
-    def upload(self, size_bytes):
-        """With the two requests that frame a large one, and the one that removes the file."""
-        parts = -(-int(size_bytes) // UPLOAD_PART_BYTES) or 1
-        self.count([size_bytes / parts] * parts + [0] * (1 + 2 * (parts > 1)))
 
-    def merged_entries(self, share):
-        """Counted as if no two units had a value in common, in each column whose values keep coming."""
-        part = share.high - share.low
-        self.count([own.size_bytes for own in share.inputs])
-        endless = self.run_of_unit.dictionaries[share.vocabulary][2] > self.run_of_unit.total_rows // 10
-        # Each input holds the values of a range of hashes, and the task takes its own part of those.
-        entries = [own.entries * min(1, part / self.ranges.get(own.path, 1 << 32)) for own in share.inputs]
-        return max(1, int(sum(entries) if endless else max(entries)))
+class Recording(PicklingExecutor):
+    """Keeps the first result of each kind of task."""
 
-    def _run_batch(self, tasks):
-        return [self.result(task) for task in tasks]
+    def __init__(self):
+        super().__init__(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)
+        self.real = {}
 
-    def _prepare_unit(self, context, unit, counted, recalls):
-        run = self.run_of_unit
-        if recalls:
-            self.count([4000])
-        else:
-            for size_bytes in (run.files[0].size_bytes, self.summary.size_bytes, 4000):
-                self.upload(size_bytes)
-        file = run.files[0].model_copy(update={"path": f"runs/{uuid.uuid4().hex}"})
-        return replace(self.unit, runs=[replace(run, files=(file,))])
-
-    def _merge_files(self, context, refs):
-        self.count([own.size_bytes for own in refs])
-        self.upload(self.summary.size_bytes)
-        return self.summary
-
-    _write_summaries = _merge_files
-
-    def _statistics(self, context, refs, names, version):
-        self.count([own.size_bytes for own in refs])
-        return self.statistics
-
-    def _density(self, context, share):
-        entries, span = self.merged_entries(share), share.high - share.low
-        return entries / span, entries * (ENTRY_BYTES - 8) / span
-
-    def _scatter(self, context, share, count):
-        entries, path = self.merged_entries(share), uuid.uuid4().hex
-        self.upload(entries * ENTRY_BYTES)
-        self.ranges[path] = (share.high - share.low) // count
-        return [counts.Entries(path, 0, entries * ENTRY_BYTES // count, entries // count)] * count
-
-    def keep_counts(self, context, share, most=None):
-        entries = min(self.merged_entries(share), most or 1 << 62)
-        self.upload(entries * ENTRY_BYTES)
-        return counts.Entries((file := FileRef(**ref(entries * ENTRY_BYTES))).path, 0, file.size_bytes, entries, file)
-
-    def _total(self, context, share):
-        return self.keep_counts(context, share, MAX_SIZE)
-
-    def _fit_afresh(self, context, slot, parts, earlier, version):
-        values = min(MAX_SIZE, sum(part.entries for part in parts))
-        self.count([part.size_bytes for part in parts])
-        self.upload(values * ENTRY_BYTES)
-        rule = context.vocabularies[slot].rule
-        file = VocabularyFile(**ref(values * ENTRY_BYTES), name=rule.name, first_id=3, values=values, sizes={1: values})
-        return FittedVocabulary(file)
-
-    def _map(self, context, slot, file, dictionaries):
-        self.count([file.size_bytes, *(own.size_bytes for own in dictionaries)])
-        self.upload(4 * sum(own.entries for own in dictionaries))
-        return uuid.uuid4().hex, []
-
-    def read_merged(self, context, runs, start, count):
-        """The maps, indexes and pages that `Merge` would fetch, were the keys spread evenly."""
-        for lot in id_maps._neighbours(runs):
-            self.count((4 * sum(run.map_sizes for run, _ in lot)).tolist())
-        files = [(file, run) for run in runs for file in run.files]
-        spans = np.array([(file.rows, file.first, file.last) for file, _ in files], SPAN)
-        chosen, wanted = RowRange(start, count).select(spans)
-        indexes = []
-        for file, run in (files[place] for place in chosen):
-            size_bytes = file.rows * fixed_bytes(run.schema.types)
-            index = np.zeros(-(-size_bytes // page_bytes(context)), PAGE)
-            words, rows = np.linspace(file.first, file.last, len(index) + 1), np.linspace(0, file.rows, len(index) + 1)
-            index["first"], index["last"], index["rows"] = words[:-1], words[1:], np.diff(rows.round())
-            index["size_bytes"] = size_bytes * file.index_offset // file.loaded_bytes // len(index)
-            indexes.append(index)
-        pages = np.concatenate(indexes)
-        self.count([own.nbytes for own in indexes] + pages["size_bytes"][wanted.select(pages)[0]].tolist())
-
-    def _merge(self, context, runs, wanted, make_finish):
-        start, count = wanted
-        self.read_merged(context, runs, start, count)
-        total, size_bytes = sum(run.total_rows for run in runs), count * fixed_bytes(self.finished.types)
-        # Finished rows are taken not to be squeezed at all.
-        self.upload(size_bytes)
-        own = {
-            "loaded_bytes": size_bytes,
-            "rows": count,
-            "first": WORDS * start // total,
-            "last": WORDS * (start + count) // total - 1,
-        }
-        file = self.run_of_unit.files[0].model_copy(update=ref(size_bytes, "runs") | own | {"index_offset": size_bytes})
-        return Run((file,), self.finished, Counter({0: count}), Counter())
-
-    def _write_shards(self, context, fitted, runs, schema, name, cuts):
-        self.read_merged(context, runs, cuts[0].start, sum(cut.rows for cut in cuts))
-        for _ in cuts:
-            self.upload(300)
-        index = Span(offset=0, size_bytes=0, checksum="0" * 16)
-        place = {"split": "train", "index": index}
-        return [Shard(**ref(cut.size_bytes), rows=cut.rows, block_rows=cut.block_rows, **place) for cut in cuts]
+    def run(self, step, tasks, *arguments, **options):
+        results = super().run(step, tasks, *arguments, **options)
+        for task, result in zip(tasks, results, strict=True):
+            self.real.setdefault(task.func.__name__, result)
+        return results
 
 
 @contextmanager
-def started(loaded, executor):
+def started(loaded, executor, after=lambda stage: None):
+    """The build as it is before its first segment is prepared."""
     plan = make_plan(loaded, executor, Progress())
     base = first_base(plan)
     with staging_area(plan, base, executor, Progress()) as context:
-        [commit] = plan_commits(plan, context, None)
-        yield stages.Build(plan, context, executor, Progress()), base, commit
+        [commit] = commits = plan_commits(plan, context, None)
+        build = stages.Build(plan, context, executor, Progress())
+        after(f"planning {len(plan.units):,} units, as {len(plan.segments)} segments")
+        if plan.binding.dedup:
+            build, _ = deduplicate(build, base, commits)
+            after("dedup")
+        if plan.binding.joins:
+            build = _joined(lambda name, function, *arguments: function(*arguments), build, commits)
+            after("the join")
+        yield build, base, commit
 
 
 def real_unit(loaded):
-    """A unit's result, and what the fit makes of it."""
-    with started(loaded, PicklingExecutor(1, shared_budget([(1, WORKER_BYTES)], None).task_bytes)) as (build, *planned):
+    """The model, with a unit's results and what the fit makes of them."""
+    with started(loaded, Recording()) as (build, *planned):
         _, [segment] = stages.prepare_segments(build, *planned)
         unit = prepare._prepare_unit(segment.context, segment.plan.units[0], True, True)
         fitted = stages.fit_segments(build, *planned, [segment])
-    model = Model(unit, unit.summaries[0])
+    model = ExchangeModel(unit, unit.summaries[0] if unit.summaries else None, build.executor.real)
     model.statistics = fitted.features, None
     model.finished = shard_schema_of(build.context, fitted).schema.append(unit.runs[0].schema.field("__order"))
     return model
 
 
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+def make_up_files(model, size_bytes):
+    """From now on, each real file stands for a listing of files that repeat its row group."""
+    real_snapshot, real_probe, probes = FileSource.snapshot, Parquet.probe, {}
+
+    def snapshot(source):
+        [real] = (listed := real_snapshot(source)).files
+        stem, groups = Path(real.uri).stem, round(FILE_BYTES / real.size_bytes)
+        probes[stem] = real_probe(Parquet(), real, 0, {}), groups
+        count = round(size_bytes * (1 if stem == "unit" else TABLE_SHARE) / (groups * real.size_bytes)) or 1
+        if stem == "unit":
+            rows = probes[stem][0].parts[0].rows
+            model.set_source(count, count * groups * rows, rows)
+            print(f"{size_bytes / 1e12:g} TB: {count:,} files, {model.rows:,} rows", flush=True)
+        names = (f"{n // 1000:04}/part-{n:06}.parquet" for n in range(count))
+        files = [
+            SourceFile(f"s3://bucket/{stem}/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
+            for name in names
+        ]
+        return replace(listed, files=files)
+
+    def probe(_, file, *arguments, **options):
+        real, groups = probes[file.uri.split("/")[3]]
+        return Probe(real.schema, [real.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)])
+
+    FileSource.snapshot, Parquet.probe = snapshot, probe
+    # The model counts the removal of a file when it counts its upload.
+    Store.remove_all = lambda *_: None
+
+
+def note_peak(stage):
+    print(
+        f"The driver's peak after {stage}: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB",
+        flush=True,
+    )
+
+
+def simulate(loaded, model, count):
+    """Requests and bytes by step, and tasks. Those of `count` segments are scaled up to all."""
+    with started(loaded, model, note_peak) as (build, base, commit):
+        if joined := build.context.joined:
+            model.results = TypeAdapter(list[Run]).validate_json(
+                get(joined.work.context.staging, joined.steps[0].results)
+            )
+        segments, marks = commit.segments, [model.totals()]
+        _, tried = stages.prepare_segments(build, base, replace(commit, segments=segments[:count]))
+        marks.append(model.totals())
+        stats = [pickle.dumps(segment.stats) for segment in tried]
+        every = [replace(tried[0], stats=pickle.loads(stats[n % len(tried)])) for n in range(len(segments))]
+        fitted = stages.fit_segments(build, base, commit, every)
+        marks.append(model.totals())
+        for segment in tried:
+            finish_segments(build, base, commit, [segment], fitted)
+        note_peak("all stages")
+    once, total = marks[0] + (marks[2] - marks[1]), model.totals()
+    return {key: once[key] + (total[key] - once[key]) * len(segments) / len(tried) for key in total}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="joined")
     parser.add_argument("--terabytes", type=float, default=100)
     parser.add_argument("--segments", type=int, default=2, help="how many go through every stage")
-    options, folder = parser.parse_args(), Path(tempfile.mkdtemp())
-    pq.write_table(clicks_table(0, 750_000), folder / "unit.parquet", row_group_size=750_000)
-    features = FEATURES | {"sparse": FEATURES["sparse"] | {"max_size": MAX_SIZE}}
-    loaded = load_spec(
-        {"source": str(folder / "unit.parquet"), "output": f"bucket://{folder}/out", "features": features}
-    )
-    model = real_unit(loaded)
-
-    [real] = list_files(loaded.spec.source.path, {}, "")
-    probe, groups = Parquet().probe(real, 0, {}), round(FILE_BYTES / real.size_bytes)
-    count = round(options.terabytes * 1e12 / (groups * real.size_bytes))
-    names = (f"day={n // 1000:04}/part-{n:06}.parquet" for n in range(count))
-    files = [
-        SourceFile(f"s3://bucket/clicks/{name}", name, "train", groups * real.size_bytes, uuid.uuid4().hex)
-        for name in names
-    ]
-    FileSource.snapshot = lambda _: Snapshot(Parquet(), files, {}, len(files))
-    Parquet.probe = lambda *_, **__: Probe(
-        probe.schema, [probe.parts[0]._replace(start=n, stop=n + 1) for n in range(groups)]
-    )
-    with started(loaded, model) as (build, base, commit):
-        segments, planning_tasks = commit.segments, model.tasks
-        print(
-            f"{options.terabytes:g} TB: {count:,} files, {len(build.plan.units):,} units, {len(segments)} segments",
-            flush=True,
-        )
-        _, tried = stages.prepare_segments(build, base, replace(commit, segments=segments[: options.segments]))
-        before, stats = (
-            (model.requests.copy(), model.bytes.copy(), model.tasks),
-            [pickle.dumps(segment.stats) for segment in tried],
-        )
-        every = [replace(tried[0], stats=pickle.loads(stats[n % len(tried)])) for n in range(len(segments))]
-        fitted = stages.fit_segments(build, base, commit, every)
-        once = model.requests - before[0], model.bytes - before[1], model.tasks - before[2] + planning_tasks
-        for segment in tried:
-            finish_segments(build, base, commit, [segment], fitted)
-            print(f"peak after a segment: {peak_bytes() / 2**30:.2f} GiB", flush=True)
-    shutil.rmtree(folder)
-
-    def scaled(total, own):
-        return own + (total - own) * len(segments) / len(tried)
-
-    requests, sizes = (
-        {step: scaled(all_[step], own[step]) for step in all_}
-        for all_, own in zip((model.requests, model.bytes), once, strict=False)
-    )
-    for step, number in requests.items():
-        print(f"{step:32}{number:14,.0f} requests of {sizes[step] / number / 2**20:6.2f} MiB")
-    number = sum(requests.values())
-    print(f"{'all staging':32}{number:14,.0f} requests of {sum(sizes.values()) / number / 2**20:6.2f} MiB")
-    at_once = min(model.largest_step, tasks_in_flight(WORKERS))
-    tasks, held_mib = scaled(model.tasks, once[2]), model.in_flight_bytes / 2**20
-    print(f"{tasks:,.0f} tasks, at most {at_once:,} at once, which take {held_mib:.0f} MiB")
-    print(f"The driver's peak: {peak_bytes() / 2**30:.2f} GiB, the model's included.")
+    options = parser.parse_args()
+    # The real unit's table is small, and must be exchanged all the same.
+    with tempfile.TemporaryDirectory() as name, mock.patch.object(Broadcasts, "take", return_value=False):
+        spec = WORKLOADS[options.workload](Path(name))
+        loaded = load_spec({"source": f"{name}/unit.parquet", "output": f"bucket://{name}/out", **spec})
+        make_up_files(model := real_unit(loaded), options.terabytes * 1e12)
+        totals = simulate(loaded, model, options.segments)
+    steps = [step for kind, step in totals if kind == "requests"]
+    groups = {step: [step] for step in steps} | {
+        f"all of {stage or 'the build'}": own
+        for stage in ("dedup", "join", "")
+        if (own := [s for s in steps if s.startswith(stage)])
+    }
+    for name, own in groups.items():
+        requests, size_bytes = (sum(totals.get((kind, step), 0) for step in own) for kind in ("requests", "bytes"))
+        mib, rate = size_bytes / requests / 2**20, requests / options.terabytes
+        print(f"{name:28}{requests:14,.0f} requests of {mib:5.2f} MiB,{rate:12,.0f} a terabyte")
+    at_once, held_mib = min(model.largest_step, tasks_in_flight(WORKERS)), model.in_flight_bytes / 2**20
+    print(f"{totals['tasks', '']:,.0f} tasks, at most {at_once:,} at once, which take {held_mib:.0f} MiB")
 
 
 if __name__ == "__main__":

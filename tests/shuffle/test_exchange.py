@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from etl.errors import StoreError
 from etl.shuffle.exchange import key_words, partition, stage_by_key
 from etl.steps.base import StepContext
 from etl.storage.store import Store
@@ -122,3 +123,12 @@ def test_dask_workers_give_the_same_partitions(tmp_path, client):
     parts = partition(context, [[run for runs in staged for run in runs]], run_on_dask, partition_bytes=20_000)
     found = run_on_dask("reduce", [partial(rows_of, part) for [part] in parts])
     assert [found] == exchanged(context, [table], 1, 5000)
+
+
+def test_a_run_whose_index_is_cut_off_is_not_taken_for_a_shorter_one(tmp_path):
+    context = context_for(tmp_path, 64 << 20)
+    [[part]] = partition(context, [runs := stage_by_key(context, events(0, 50).to_batches(), KEYS)], run_here)
+    [file] = runs[0].files
+    (tmp_path / file.path).write_bytes((tmp_path / file.path).read_bytes()[: file.index_offset])
+    with pytest.raises(StoreError, match="cut off"):
+        read(context, part)

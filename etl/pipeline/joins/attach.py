@@ -22,7 +22,7 @@ from etl.shuffle.ranges import ALL_WORDS, RangeReader, in_word_order
 from etl.shuffle.runs import BYTES, ORDER, Run, within
 from etl.sources.base import Request
 from etl.sources.listing import SourceFile
-from etl.sources.units import POSITION_BITS, Chunk, Unit, split_origins
+from etl.sources.units import POSITION_BITS, Chunk, Unit, check_file_count, split_origins
 from etl.storage.arrays import to_numpy
 from etl.storage.manifest import Joins
 from etl.storage.records import FileRef, get, put
@@ -63,6 +63,7 @@ class FileNumbers:
 
     @classmethod
     def of(cls, staging: Store, files: Sequence[SourceFile]) -> "FileNumbers":
+        check_file_count(len(files), "a join")
         hashes, numbers = np.unique(np.array([_hash(file) for file in files], np.uint64), return_index=True)
         return cls(
             put(staging, "files/numbers", "", np.append(hashes, numbers.astype(np.uint64)).tobytes(), durable=False)

@@ -14,7 +14,8 @@ from etl.sources.listing import SourceFile
 from etl.sources.units import Unit, cut_units
 
 # Curation goes through every word, so a unit of text takes about as long as a larger one of a table.
-_CURATED_UNIT_BYTES = 16 << 20
+# The driver holds every unit, so in a large segment they grow rather than pass this number.
+_CURATED_UNIT_BYTES, _MOST_CURATED_UNITS = 16 << 20, 1 << 13
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class SegmentCutter:
         unit_rows = min((need.unit_rows for need in needs if need.unit_rows), default=None)
         unit_bytes, spec = min(need.unit_bytes for need in needs), self.found.spec
         if spec.quality or spec.decontaminate or any(rule.near for rule in spec.dedup):
-            unit_bytes = min(unit_bytes, _CURATED_UNIT_BYTES)
+            unit_bytes = min(unit_bytes, max(_CURATED_UNIT_BYTES, self.size_bytes(files) // _MOST_CURATED_UNITS))
         return cut_units(files, [self.probes[file.key] for file in files], unit_bytes, unit_rows)
 
     def segment(self, group: FileGroup, files: list[SourceFile]) -> SegmentPlan:
