@@ -40,13 +40,14 @@ test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10 -m "not slow and not trainer" $(ARGS)
 
 test-slow: $(READY) ## Run the tests that train models, kill builds, or need servers or environments of their own
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10 -m slow $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10 -m "slow and not install" $(ARGS)
 
 test-trainers: $(READY) ## Install each supported trainer in turn, and train with it (ETL_KEEP_ENVIRONMENTS=1 keeps them)
 	$(BIN)/python -m pytest tests/trainers -m trainer $(ARGS)
 
-test-install: $(READY) ## Install the last commit as a wheel, from git, and with the oldest torch and Prefect, and build with each
+test-install: $(READY) ## Install the last commit as a wheel, from git, and with the oldest release of each extra, and build with each
 	$(BIN)/python -m tests.installs
+	$(BIN)/python -m pytest -q tests/test_floors.py -m install
 
 docs: $(READY) ## Write the reference of the spec and the commands from the code
 	$(BIN)/python -m tests.docs.reference

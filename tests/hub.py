@@ -38,6 +38,10 @@ def blob_id(data):
     return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
 
 
+def file_entry(path, data):
+    return {"type": "file", "path": path, "size": len(data), "oid": blob_id(data)}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, address = self.server, urlsplit(self.path)
@@ -72,6 +76,14 @@ class Handler(BaseHTTPRequestHandler):
         hub.blobs[blob_id(files[path])] = files[path]
         return self.send(302, b"", Location=f"/cdn/{blob_id(files[path])}")
 
+    def do_POST(self):
+        """`paths-info`, by which older releases of the library ask for a file's size."""
+        name, _, revision, _ = _API.fullmatch(self.path).groups()
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        repository = self.server.repositories[name]
+        files = repository.commits[repository.branches.get(unquote(revision), revision)]
+        self.send(200, json.dumps([file_entry(path, files[path]) for path in asked if path in files]).encode())
+
     def tree(self, files, folder, address):
         query, start = parse_qs(address.query), f"{folder}/" if folder else ""
         folders = {name.rsplit("/", n)[0] for name in files for n in range(1, name.count("/") + 1)}
@@ -81,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
         if folder and not names:
             return self.refuse(404, "EntryNotFound")
         entries = [
-            {"type": "file", "path": name, "size": len(files[name]), "oid": blob_id(files[name])}
+            file_entry(name, files[name])
             if name in files
             else {"type": "directory", "path": name, "size": 0, "oid": "0" * 40}
             for name in names

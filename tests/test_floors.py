@@ -106,6 +106,7 @@ def test_of_two_creates_under_old_releases_only_the_first_succeeds(there, gcs_en
         assert [etl.Dataset(own["output"], storage_options=own["storage_options"]).rows() for own in specs] == [60, 60]
 
 
+@pytest.mark.install
 def test_old_releases_of_each_extra_build_the_same_rows(there, tmp_path):
     with serving_files() as web, serving_hub() as hub:
         by_extra = specs_by_extra(tmp_path, web, hub)
@@ -114,6 +115,7 @@ def test_old_releases_of_each_extra_build_the_same_rows(there, tmp_path):
         assert_same_builds(there, specs, tmp_path, HF_ENDPOINT=hub.endpoint)
 
 
+@pytest.mark.install
 def test_the_oldest_driver_reads_postgresql(there, postgres, tmp_path):
     spec = {"source": add_postgres(postgres, tmp_path, rows_of(0), cursor="row"), "features": TABLE}
     assert_same_builds(there, {"postgres": spec}, tmp_path)
