@@ -20,6 +20,7 @@ import dask
 import distributed
 
 from etl.errors import EtlError, InputError, SpecError
+from etl.pipeline.cluster.scaling import scale
 from etl.spec.cluster import NamedCluster
 from etl.storage.filesystems import without_secrets
 
@@ -102,8 +103,7 @@ def start_named(stack: ExitStack, named: NamedCluster) -> distributed.Client:
     try:
         cluster = kind(**options)
         stack.callback(cluster.close)
-        if named.workers is not None:
-            cluster.scale(named.workers)
+        scale(cluster, named)
         client = distributed.Client(cluster, set_as_default=False)
     except Exception as error:  # a class from anywhere may raise anything
         cause = error
