@@ -52,6 +52,7 @@ def run_build(
 ) -> BuildResult:
     progress, store = progress or Progress(), Store(loaded.spec.output, loaded.spec.storage_options)
     stage = _Stages(store, run_stage)
+    executor.send_notes_to(progress)
     with copied_sources(loaded, executor, progress, limit=limit, run_stage=stage) as copier:
 
         def planned(leak: str | None) -> Comparison:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from functools import partial
 
 import dask
 import distributed
@@ -63,6 +64,8 @@ def executor(request, monkeypatch):
     queue_moves.clear()
     named = NamedCluster.model_validate({"class": f"{__name__}.Jobs", **request.param})
     quick = {"distributed.adaptive.interval": "20ms", "distributed.deploy.lost-worker-timeout": "200ms"}
+    # Then one death is blamed on the task, as four are by default.
+    quick["distributed.scheduler.allowed-failures"] = 0
     with dask.config.set(quick), DaskExecutor(named=named) as own:
         yield own
 
@@ -83,6 +86,28 @@ def test_a_job_keeps_its_place_in_the_queue_and_is_replaced_once_it_ends(executo
     client.cluster.sync(submitted[0].expire)
     assert sorted(executor.run("meet", [wait_for_the_others] * 4, Progress())) == [0, 1, 2, 3]
     assert len(submitted) == 3
+
+
+def outlast_the_jobs(count):
+    if len(submitted) <= count:
+        job = submitted[-1]
+        until(lambda: len(job.workers) == 2)
+        time.sleep(0.2)  # for the cluster to see them
+        for worker in job.workers:
+            worker.loop.add_callback(worker.batched_stream.abort)
+        until(lambda: job.status.name == "closed")
+    return len(submitted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", [{"workers": 2}], indirect=True)
+def test_a_task_is_blamed_for_the_death_of_its_workers_only_the_second_time(executor):
+    queue_moves.set()
+    executor.client.wait_for_workers(2)
+    assert executor.run("once", [partial(outlast_the_jobs, 1)], Progress()) == [2]
+    executor.client.wait_for_workers(2)
+    with pytest.raises(etl.EtlError, match="Workers kept dying"):
+        executor.run("always", [partial(outlast_the_jobs, 100)], Progress())
 
 
 @pytest.mark.slow

@@ -32,8 +32,8 @@ class ClusterLostError(EtlError):
 class Connection:
     """Wraps a client so that every call ends, with an answer or with `ClusterLostError`."""
 
-    def __init__(self, client: "distributed.Client", patience: Patience) -> None:
-        self.client, self.patience = client, patience
+    def __init__(self, client: "distributed.Client", patience: Patience, workerless_s: float = WORKERLESS_S) -> None:
+        self.client, self.patience, self._workerless_s = client, patience, workerless_s
         self.topic = f"etl-{uuid.uuid4().hex[:12]}"
         """Under which tasks report. A scheduler never forgets a topic, so the steps share one."""
         self.address = without_secrets(client.scheduler.address) if client.scheduler else "the Dask client"
@@ -119,8 +119,8 @@ class Connection:
             self._workerless_since = None
         elif self._workerless_since is None:
             self._workerless_since = now
-        elif now - self._workerless_since > WORKERLESS_S:
+        elif now - self._workerless_since > self._workerless_s:
             raise ClusterLostError(
-                f"{self.address}: the Dask cluster has had no workers for {WORKERLESS_S:g} s. "
-                "Look at their logs, or at the queue that they wait in."
+                f"{self.address}: the Dask cluster has had no workers for {self._workerless_s:g} s. "
+                "Look at their logs, or at the queue that they wait in. A spec's `cluster` waits as long as its `wait`."
             )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from etl.errors import EtlError, InputError
 from etl.options import parse_duration
 from etl.pipeline.budget import Budget, local_budget, shared_budget
-from etl.pipeline.cluster.connection import ClusterLostError, Connection
+from etl.pipeline.cluster.connection import WORKERLESS_S, ClusterLostError, Connection
 from etl.pipeline.cluster.executor import Check, Executor, LocalExecutor
 from etl.pipeline.cluster.preflight import WorkerPreflight
 from etl.pipeline.cluster.stalls import Patience
@@ -92,6 +92,7 @@ class DaskExecutor(Executor):
             while not sizes:
                 if not connection.count_workers():
                     # An adaptive cluster starts a worker only once it has a task.
+                    self._note("Waiting for the cluster's first worker.")
                     self.run("wait for a worker", [int], Progress())
                     connection.count_workers()
                 self._check_workers()
@@ -100,6 +101,9 @@ class DaskExecutor(Executor):
             awaited = (self._named.workers or 0) - len(sizes) if self._named else 0
             self._budget = shared_budget(sizes + sizes[:1] * awaited, self._memory)
         return self._budget
+
+    def send_notes_to(self, progress: Progress) -> None:
+        self._note = progress.note
 
     def for_work(self, *, small: bool) -> Executor:
         if small and self.is_local and not self._wants_workers and self._connection is None:
@@ -180,7 +184,7 @@ class DaskExecutor(Executor):
                 client = launch.start_named(self._stack, self._named)
             else:
                 client = launch.start_local(self._stack, self.budget.workers)
-            self._connection = Connection(client, self._patience)
+            self._connection = Connection(client, self._patience, self._named.wait_s if self._named else WORKERLESS_S)
         return self._connection
 
     def _ready(self) -> Connection:

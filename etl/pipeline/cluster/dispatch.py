@@ -159,6 +159,11 @@ class Dispatch(Generic[T]):
             return outcome
         if task.attempts and isinstance(error, StoreError | distributed.KilledWorker):
             return None
+        if isinstance(error, distributed.KilledWorker) and self._preflight and not task.was_killed:
+            # When a cluster's jobs end together, Dask hands a task from one dead worker to the next, and blames it.
+            task.was_killed = True
+            self._submit(key[1])
+            return None
         if isinstance(error, distributed.KilledWorker):
             raise EtlError(
                 f"Workers kept dying in the step `{self._step}`, most likely killed for lack of memory. "

@@ -60,6 +60,9 @@ class Executor(ABC):
         results = self.run(step, [partial(_run_batch, batch) for batch in batches], progress, list(map(len, batches)))
         return [result for batch in results for result in batch]
 
+    def send_notes_to(self, progress: Progress) -> None:  # noqa: B027
+        """Say there what the executor waits for, even before the first step."""
+
     def for_work(self, *, small: bool) -> "Executor":
         """The executor to use. `small` work would be done in this process before workers had started."""
         return self

@@ -56,6 +56,7 @@ class Watched:
     """By Dask's key, for those that are still under way."""
     sent: int = 0
     stalls: int = 0
+    was_killed: bool = False
 
 
 class Verdict(NamedTuple):
