@@ -95,16 +95,18 @@ def init(
     tokenizer: str | None = None,
     language: str | None = None,
     sql: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> "InitResult":
     """Look at a sample of the data, and write a commented spec that builds. An existing file is never overwritten.
 
     `target` is the column to predict, and `tokenizer` the model to train. `language` is what is spoken, for Whisper, or
     the codes of a text and of its translation with a comma between, for mBART and NLLB.
     `path` may be a frame, or with the query `sql`, a database's `connection`.
+    `storage_options` reach the data and go into the spec, so give each secret in them as `${NAME}`.
     """
     from etl.scaffold.init import write_spec
 
-    return write_spec(path, spec, target, tokenizer, language, sql)
+    return write_spec(path, spec, target, tokenizer, language, sql, storage_options)
 
 
 @RunOptions.as_keywords(*CLUSTER_OPTIONS)
@@ -124,13 +126,14 @@ def compact(
     from etl.pipeline.cluster.dask_executor import open_executor
     from etl.pipeline.compact.command import run_compact
     from etl.spec.load import load_spec, names_spec
+    from etl.spec.output import merged
 
     run = RunOptions.checked(**{name: options.pop(name, None) for name in CLUSTER_OPTIONS})
     CallOptions.checked(**options)
     if isinstance(dataset, Mapping) or names_spec(dataset):
         spec = load_spec(dataset).spec
         store, size, cluster = (
-            Store(spec.output, storage_options or spec.storage_options),
+            Store(spec.output, merged(spec.storage_options, storage_options or {})),
             spec.segment_size,
             spec.cluster,
         )

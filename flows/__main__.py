@@ -32,7 +32,7 @@ def run(
         # Prefect reads its settings on import.
         from .build import build_dataset
 
-        result = build_dataset(spec, retries=0, **options)
+        result = build_dataset(spec, retries=0, timeout=None, **options)
         if report is not None:
             page = write_report(loaded.output, report, version=result.version, storage_options=loaded.storage_options)
             final_lines.append(report_text(page))

@@ -1,7 +1,7 @@
 """The build as a Prefect flow, with a task for each stage. The stages are those that `etl build` runs."""
 
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,73 +11,87 @@ require("prefect", "prefect")
 
 from prefect import get_run_logger, task  # noqa: E402
 from prefect.cache_policies import NO_CACHE  # noqa: E402
-from prefect.states import Failed, State  # noqa: E402
+from prefect.states import State  # noqa: E402
 from prefect.transactions import CommitMode, transaction  # noqa: E402
 
+from etl.dataset import Dataset  # noqa: E402
 from etl.pipeline.build import run_build  # noqa: E402
 from etl.pipeline.cluster.dask_executor import open_executor  # noqa: E402
 from etl.pipeline.result import BuildResult  # noqa: E402
-from etl.report.terminal.text import build_text, printable  # noqa: E402
+from etl.report.terminal.text import build_text  # noqa: E402
 from etl.spec.load import load_spec  # noqa: E402
 from etl.spec.run_options import RunOptions  # noqa: E402
-from etl.storage.running import running_builds  # noqa: E402
+from etl.spec.schedule_options import TIME_LIMIT, seconds_of  # noqa: E402
 from etl.storage.store import Store  # noqa: E402
+from etl.storage.turns import AlreadyQueuedError, Turn  # noqa: E402
 
-from .artifacts import RunProgress, announce, post_summary  # noqa: E402
+from .artifacts import RunProgress, post_report, post_summary, report_if_stale  # noqa: E402
 from .parameters import masked_flow  # noqa: E402
-
-_WAIT_S = 5
+from .runs import TimeLimitError, failed, mark_overdue_runs, own_turn, skipped, time_limit  # noqa: E402
 
 
 @masked_flow("etl-build")
 @RunOptions.as_keywords()
-def build_dataset(spec: str, *, retries: int = 2, retry_delay_s: float = 60, **options: Any) -> Any:
-    """Bring the dataset that a spec describes up to date. The other parameters are the options of `etl build`.
+def build_dataset(
+    spec: str,
+    *,
+    retries: int = 2,
+    retry_delay_s: float = 60,
+    timeout: str | None = TIME_LIMIT,
+    stale: str | None = None,
+    **options: Any,
+) -> Any:
+    """Bring the dataset that a spec describes up to date, with the options of `etl build` and `etl schedule`.
 
     A retry resumes from the work that is done. An error in the spec or the data is not retried.
     """
     outputs: list[str] = []
+    logger = get_run_logger()
 
-    def attempt() -> BuildResult:
+    def attempt() -> BuildResult | None:
         run = RunOptions.checked(**options)
         loaded = load_spec(spec, source=run.source, output=run.output)
         outputs.append(loaded.spec.output)
-        progress = RunProgress(loaded.spec.output, get_run_logger())
-        # Without an eager commit, Prefect would show finished stages as rolled back when a later one fails.
-        with open_executor(run, named=loaded.spec.cluster) as executor, transaction(commit_mode=CommitMode.EAGER):
-            _wait_for_turn(Store(loaded.spec.output, loaded.spec.storage_options), progress)
-            build_options = run.model_dump(include={"limit", "stream", "allow_shrink"})
-            result = run_build(loaded, executor, progress, run_stage=partial(_run_stage, progress), **build_options)
-        progress.complete()
-        return result
+        store = Store(loaded.spec.output, loaded.spec.storage_options)
+        with suppress(AlreadyQueuedError), own_turn(store) as turn:
+            progress = RunProgress(loaded.spec.output, get_run_logger())
+            # Without an eager commit, Prefect would show finished stages as rolled back when a later one fails.
+            with open_executor(run, named=loaded.spec.cluster) as executor, transaction(commit_mode=CommitMode.EAGER):
+                chosen = run.model_dump(include={"limit", "stream", "allow_shrink"})
+                result = run_build(loaded, executor, progress, run_stage=partial(_run_stage, progress, turn), **chosen)
+            progress.complete()
+            logger.info("%s", build_text(result))
+            post_summary(result.uri, "build", build_text(result))
+            data = Dataset(store.root, result.version, storage_options=store.options)
+            post_report(result, data)
+            if stale is not None:
+                report_if_stale(result, data, stale, logger)
+            return result
+        return None
 
+    mark_overdue_runs()
     try:
-        result = _run_task(
-            "build", attempt, retries=retries, retry_delay_seconds=retry_delay_s, retry_condition_fn=_can_retry
-        )
+        if stale is not None:
+            seconds_of("--stale", stale)
+        with time_limit(timeout):
+            retrying = {"retries": retries, "retry_delay_seconds": retry_delay_s, "retry_condition_fn": _can_retry}
+            return _run_task("build", attempt, **retrying) or skipped()
+    except TimeLimitError:
+        state = failed(EtlError(f"The run reached its time limit of {timeout}. The next one resumes."), "TimedOut")
     except EtlError as error:
-        if outputs:
-            post_summary(outputs[-1], "build", f"The build failed.\n\n{error}")
-        return failed(error)
-    get_run_logger().info("%s", build_text(result))
-    post_summary(result.uri, "build", build_text(result))
-    if result.built:
-        announce(result)
-    return result
-
-
-def failed(error: EtlError) -> Any:
-    """A failed state with the message alone. Had the error been raised, Prefect would log its traceback."""
-    error.__cause__ = error.__context__ = None
-    return Failed(message=printable(str(error)), data=error)
+        state = failed(error)
+    if outputs:
+        post_summary(outputs[-1], "build", f"The build failed.\n\n{state.data}")
+    return state
 
 
 def _can_retry(task: Any, task_run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, EtlError) and not isinstance(state.data, InputError | ImportError)
 
 
-def _run_stage(progress: RunProgress, name: str, function: Callable[[], Any]) -> Any:
+def _run_stage(progress: RunProgress, turn: Turn, name: str, function: Callable[[], Any]) -> Any:
     def stage() -> Any:
+        turn.check()
         progress.enter(name, get_run_logger())
         return function()
 
@@ -98,11 +112,3 @@ def _run_task(name: str, function: Callable[[], Any], **settings: Any) -> Any:
 
     call(return_state=True).result()
     return results[0]
-
-
-def _wait_for_turn(store: Store, progress: RunProgress) -> None:
-    """Wait for other builds: a deployment's concurrency limit covers neither other deployments nor `etl build`."""
-    if running_builds(store):
-        progress.note(f"Another build is running in {store}. Waiting for it to end.")
-        while running_builds(store):
-            time.sleep(_WAIT_S)

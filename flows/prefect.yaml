@@ -1,4 +1,5 @@
 # A nightly build and a daily clean-up. docs/deployment.md shows how to deploy them for your own spec.
+# Set no concurrency_limit: the runs take turns by themselves, and Prefect loses a slot when its server restarts.
 name: shard-etl
 
 deployments:
@@ -10,10 +11,6 @@ deployments:
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC
-    # One run at a time. A run that is due while the last still goes on is cancelled: the next one catches up.
-    concurrency_limit:
-      limit: 1
-      collision_strategy: CANCEL_NEW
     work_pool:
       name: etl
 
@@ -27,8 +24,5 @@ deployments:
     schedules:
       - cron: "0 14 * * *"
         timezone: UTC
-    concurrency_limit:
-      limit: 1
-      collision_strategy: CANCEL_NEW
     work_pool:
       name: etl

@@ -6,7 +6,7 @@ import typer
 
 from etl import api
 from etl.cli.bars import shown_progress
-from etl.cli.shared import AsJson, Uri, Version, flags, reported, show
+from etl.cli.shared import AsJson, StorageOptions, Uri, Version, flags, located, options_of, reported, show
 from etl.exports.options import FILE_OPTIONS, ExportOptions
 from etl.exports.result import ExportResult
 from etl.options import format_size
@@ -28,11 +28,17 @@ def export(
     version: Version = None,
     split: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this split. May be repeated.")] = None,
     *,
+    storage: StorageOptions = None,
+    destination_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="As --storage-option, for DEST.")
+    ] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Write a dataset as Parquet, WebDataset, NeMo's tars or Megatron's tokens, with a folder for each split."""
     with reported(as_json, "Nothing was exported."), shown_progress() as progress:
+        uri, options["storage_options"] = located(uri, storage)
+        options["destination_options"] = options_of(destination_option, "--destination-option")
         result = api.export(uri, destination, to, version=version, splits=split or None, progress=progress, **options)
     show(result, _text(result), as_json)
 

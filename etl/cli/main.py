@@ -1,6 +1,5 @@
 """The `etl` command. Each subcommand computes a result, and prints it as text or as JSON."""
 
-import importlib
 import io
 import json
 import os
@@ -14,10 +13,21 @@ from etl import api
 from etl.cli import versions
 from etl.cli.bars import shown_progress
 from etl.cli.export import export
-from etl.cli.shared import AsJson, SpecFile, Uri, Version, flags, reported, show
+from etl.cli.schedule import schedule
+from etl.cli.shared import (
+    STORAGE_OPTION,
+    AsJson,
+    SpecFile,
+    StorageOptions,
+    Uri,
+    Version,
+    flags,
+    located,
+    reported,
+    show,
+)
 from etl.dataset import Dataset
 from etl.errors import InputError
-from etl.pipeline.result import ScheduleResult
 from etl.reader.epoch.sizing import Sizing
 from etl.reader.mixing.weights import Weighting
 from etl.report.inspect.overview import overview
@@ -61,11 +71,17 @@ def init(
     sql: Annotated[
         str | None, typer.Option(metavar="QUERY", help="Read this query. PATH is then its connection, such as '${DB}'.")
     ] = None,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Look at the data, and write a commented spec that builds."""
+    from etl.spec.output import parse_options
+
     with reported(as_json, "Nothing was written."):
-        result = api.init(path, spec, target=target, tokenizer=tokenizer, language=language, sql=sql)
+        access = parse_options(STORAGE_OPTION, storage or ())
+        result = api.init(
+            path, spec, target=target, tokenizer=tokenizer, language=language, sql=sql, storage_options=access
+        )
     show(result, init_text(result), as_json)
 
 
@@ -109,6 +125,7 @@ def inspect(
     ] = None,
     temperature: Annotated[float | None, typer.Option(metavar="T", help=_AS_LOADER)] = None,
     epoch_rows: Annotated[int | None, typer.Option(metavar="N", help=_AS_LOADER)] = None,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a dataset's rows, splits, features and buckets. With a batch budget, also an epoch's steps and padding."""
@@ -117,7 +134,8 @@ def inspect(
         sizing = Sizing(*budget) if any(given is not None for given in (*budget, world_size)) else None
         if not sampled and (rows is not None or split is not None):
             raise InputError("A number of rows and --split go with --sample.")
-        data = Dataset(uri, version)
+        uri, access = located(uri, storage)
+        data = Dataset(uri, version, storage_options=access)
         result = overview(
             data, sizing, 1 if world_size is None else world_size, Weighting(None, temperature, epoch_rows)
         )
@@ -135,19 +153,22 @@ def report(
     ] = None,
     version: Version = None,
     samples: Annotated[int, typer.Option(metavar="N", help="How many rows to show whole.")] = 6,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page that shows what a dataset holds."""
     with reported(as_json):
-        result = api.write_report(uri, file, version=version, samples=samples)
+        uri, access = located(uri, storage)
+        result = api.write_report(uri, file, version=version, samples=samples, storage_options=access)
     show(result, text.report_text(result), as_json)
 
 
 @app.command()
-def verify(uri: Uri, version: Version = None, as_json: AsJson = False) -> None:
+def verify(uri: Uri, version: Version = None, storage: StorageOptions = None, as_json: AsJson = False) -> None:
     """Check every file of a dataset against its manifest."""
     with reported(as_json), shown_progress() as progress:
-        result = verify_dataset(Dataset(uri, version), progress)
+        uri, access = located(uri, storage)
+        result = verify_dataset(Dataset(uri, version, storage_options=access), progress)
     show(result, text.verdict_text(result), as_json)
     raise typer.Exit(0 if result.ok else 1)
 
@@ -157,38 +178,7 @@ app.command()(versions.compact)
 app.command()(versions.pin)
 app.command()(versions.unpin)
 app.command()(versions.clean)
-
-
-@app.command()
-@flags(RunOptions, "source", "output", *CLUSTER_OPTIONS)
-def schedule(
-    spec: SpecFile,
-    cron: Annotated[str, typer.Option(metavar="RULE", help='When to build, such as "0 2 * * *".')],
-    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Of the rule.")] = "UTC",
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="By default, the dataset's.")] = None,
-    pool: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A Prefect work pool. Without one, this command runs the builds.")
-    ] = None,
-    keep: Annotated[
-        int | None, typer.Option(metavar="N", help="Also clean up daily, down to so many versions.")
-    ] = None,
-    grace: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Also clean up daily, with this grace period. 7d by default.")
-    ] = None,
-    *,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
-    """Have the Prefect server at PREFECT_API_URL build the dataset on a schedule."""
-    with reported(as_json):
-        importlib.import_module("etl.flows.settings").keep_quiet()
-        flows = importlib.import_module("etl.flows.schedule")
-        run = RunOptions.checked(**options)
-        deployments = flows.make_deployments(spec, run, cron, timezone, name, pool, keep, grace)
-        result = ScheduleResult(deployments=flows.register(deployments, pool), cron=cron, timezone=timezone, pool=pool)
-        show(result, changes.schedule_text(result), as_json)
-        if pool is None:
-            flows.serve(deployments)
+app.command()(schedule)
 
 
 @app.command()

@@ -15,7 +15,12 @@ from etl.spec.run_options import CallOptions, Function, flag_of
 from etl.storage.records import Record
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Uri = Annotated[str, typer.Argument(metavar="URI", help="The dataset's folder.")]
+Uri = Annotated[str, typer.Argument(metavar="URI|SPEC", help="The dataset's folder, or its spec.")]
+STORAGE_OPTION = "--storage-option"
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(STORAGE_OPTION, metavar="KEY=VALUE", help="For the store, such as 'secret=${NAME}'. May be repeated."),
+]
 SpecFile = Annotated[str, typer.Argument(metavar="SPEC", help="The YAML spec.")]
 Version = Annotated[int | None, typer.Option(metavar="N", help="A version other than the newest.")]
 
@@ -27,6 +32,19 @@ def flags(model: type[CallOptions], *names: str) -> Callable[[Function], Functio
         return Annotated[kind, typer.Option(flag_of(name), metavar=field.title, help=field.description)]
 
     return model.as_keywords(*names, annotate=annotate)
+
+
+def options_of(pairs: list[str] | None, flag: str = STORAGE_OPTION) -> dict[str, Any]:
+    from etl.spec.output import expanded_options, parse_options
+
+    return expanded_options(flag, parse_options(flag, pairs or ()))
+
+
+def located(dataset: str, pairs: list[str] | None) -> tuple[str, dict[str, Any]]:
+    """The folder and the storage options that a command's arguments give."""
+    from etl.spec.output import find_dataset
+
+    return find_dataset(dataset, options_of(pairs))
 
 
 def show(result: Record, rendered: str, as_json: bool) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from etl import api
 from etl.cli.bars import shown_progress
-from etl.cli.shared import AsJson, Uri, Version, flags, reported, show
+from etl.cli.shared import AsJson, StorageOptions, Uri, Version, flags, located, options_of, reported, show
 from etl.report.terminal import changes
 from etl.report.terminal.text import paragraphs
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
@@ -17,14 +17,15 @@ _Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The p
 
 @flags(RunOptions, *CLUSTER_OPTIONS)
 def compact(
-    dataset: Annotated[str, typer.Argument(metavar="URI|SPEC", help="The dataset's folder, or its spec.")],
+    dataset: Uri,
     *,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Merge small segments into a new version with the same rows, splits and ids."""
     with reported(as_json, "Nothing was published."), shown_progress() as progress:
-        result = api.compact(dataset, progress=progress, **options)
+        result = api.compact(dataset, storage_options=options_of(storage), progress=progress, **options)
     show(result, changes.compact_text(result), as_json)
 
 
@@ -33,18 +34,23 @@ def clean(
     keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest complete versions stay.")] = 3,
     grace: Annotated[str, typer.Option(metavar="TIME", help="Nothing goes that was in use so lately.")] = api.GRACE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Remove old versions that are not pinned, and abandoned staging."""
     with reported(as_json):
-        result = api.clean(uri, keep=keep, grace=grace, dry_run=dry_run)
+        uri, access = located(uri, storage)
+        result = api.clean(uri, keep=keep, grace=grace, dry_run=dry_run, storage_options=access)
     show(result, changes.clean_text(result), as_json)
 
 
-def pin(uri: Uri, version: Version = None, name: _Name = None, as_json: AsJson = False) -> None:
+def pin(
+    uri: Uri, version: Version = None, name: _Name = None, storage: StorageOptions = None, as_json: AsJson = False
+) -> None:
     """Keep a version until it is unpinned, whatever `etl clean` is told."""
     with reported(as_json):
-        result = api.pin(uri, version, name=name)
+        uri, access = located(uri, storage)
+        result = api.pin(uri, version, name=name, storage_options=access)
     show(result, _pins_text(result), as_json)
 
 
@@ -52,11 +58,13 @@ def unpin(
     uri: Uri,
     version: Annotated[int | None, typer.Option(metavar="N", help="Remove every pin of this version.")] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Remove the pin of this name.")] = None,
+    storage: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Remove a pin, so that `etl clean` may remove its version."""
     with reported(as_json):
-        result = api.unpin(uri, version, name=name)
+        uri, access = located(uri, storage)
+        result = api.unpin(uri, version, name=name, storage_options=access)
     show(result, _pins_text(result), as_json)
 
 

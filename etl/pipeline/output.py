@@ -11,7 +11,7 @@ from etl.storage.store import Store
 
 # What a build leaves behind if it is killed before its first commit.
 _OURS = re.compile(
-    rf"{STAGING}/([0-9a-f]{{16}}|heartbeats)/.*"
+    rf"{STAGING}/([0-9a-f]{{16}}|heartbeats|turns)/.*"
     r"|(fitted|inputs|rejected|filtered|shards)/.*-[0-9a-f]{16}\.(arrow|json|parquet|bin)"
     r"|(fitted|inputs|rejected|filtered|shards|manifests)/(.*/)?(\.draft-[0-9a-f]{32}|\.lock)"
     r"|(.*/)?\.(DS_Store|gitkeep|gitignore)"

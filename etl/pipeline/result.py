@@ -122,7 +122,11 @@ class CleanResult(Record):
 
 class ScheduleResult(Record):
     deployments: tuple[str, ...]
-    cron: str
+    cron: str | None
     timezone: str
+    after: tuple[str, ...]
+    """The datasets whose runs it follows."""
+    timeout: str
+    notify: str | None
     pool: str | None
     """None if `etl schedule` itself serves the deployments."""

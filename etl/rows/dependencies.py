@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path, PurePath
@@ -22,6 +22,7 @@ from typing import Any
 import xxhash
 
 from etl.masking import has_password_or_signature, without_secrets
+from etl.rows.siblings import MAIN, ModuleFile
 
 _LONGEST_PATH = 1024
 # A function writes to these, so they would differ in every build.
@@ -68,6 +69,17 @@ class Dependencies:
                     )
                     for name in (base, *(f"{base}.{alias.name}" for alias in node.names)):
                         self._add_module(name)
+
+    def add_siblings(self, files: Mapping[str, ModuleFile], loaded: Mapping[str, types.ModuleType]) -> None:
+        """Digest the files that a `file.py` imports from beside it, and follow what they use."""
+        self._seen.update([MAIN, *files, *(name.removeprefix(f"{MAIN}.") for name in files)])
+        self._seen.update(os.path.realpath(file.path) for file in files.values())
+        for name, file in sorted(files.items()):
+            self._digests.append(f"{name} {xxhash.xxh3_64_hexdigest(file.code)}")
+            module = loaded.get(name) or types.ModuleType(name)
+            module.__file__, module.__package__ = file.path, file.package
+            with suppress(SyntaxError, ValueError):  # importing it will say so
+                self.add_code(file.code, module)
 
     def add_callable(self, call: Any, *, top: bool = True) -> None:
         """Follow what a function object uses. The source and plain values of the `top` one are digested elsewhere."""

@@ -14,10 +14,12 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.masking import has_password_or_signature, without_secrets
 from etl.rows.dependencies import Dependencies, file_digest
+from etl.rows.file_function import FileFunction
+from etl.rows.siblings import MAIN, read_sources
 from etl.sources.listing import list_files
 from etl.sources.schema import plain_type
 from etl.storage.credentials import masked_call
-from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors
+from etl.storage.filesystems import Options, absolute, protocol_of
 from etl.storage.store import checksum
 
 RowFunction = Callable[[pa.RecordBatch], Any]
@@ -46,6 +48,9 @@ def load_function(
     dependencies = Dependencies(folder)
     if isinstance(call, str):
         call, code, module = _imported(call, folder)
+        if isinstance(call, FileFunction):
+            siblings = {name: file for name, file in call.sources.modules.items() if name != MAIN}
+            dependencies.add_siblings(siblings, call.modules)
         with suppress(SyntaxError, ValueError):  # a compiled module has no source
             dependencies.add_code(code, module)
     else:
@@ -53,6 +58,14 @@ def load_function(
         dependencies.add_callable(call)
     inputs = [*dependencies.digests(), *(_files_digest(absolute(path, folder), options or {}) for path in files)]
     return LoadedFunction(call, checksum(code), checksum(repr(inputs).encode()) if inputs else None)
+
+
+def named_function(call: str) -> RowFunction:
+    """The function that a caller of `transform` names, with a path that starts at the working folder."""
+    try:
+        return _imported(call, absolute("."))[0]
+    except ValueError as error:
+        raise InputError(f"`function`: {error}.") from None
 
 
 def _files_digest(uri: str, options: Options) -> str:
@@ -69,13 +82,8 @@ def _imported(call: str, folder: str) -> tuple[RowFunction, bytes, types.ModuleT
     place, _, name = call.rpartition(":")
     try:
         if without_secrets(place).endswith(".py"):
-            filesystem, path = open_filesystem(uri := absolute(place, folder))
-            with store_errors(uri):
-                code = filesystem.cat_file(path)
-            # No process can import this module, so its functions travel to the workers as code.
-            module = types.ModuleType("spec_function")
-            exec(compile(code, without_secrets(uri), "exec"), vars(module))
-            found = getattr(module, name)
+            found = FileFunction(read_sources(absolute(place, folder)), name)
+            code, module = found.sources.modules[MAIN].code, found.modules[MAIN]
         else:
             found = pkgutil.resolve_name(call)
             module = pkgutil.resolve_name(place)
@@ -83,7 +91,7 @@ def _imported(call: str, folder: str) -> tuple[RowFunction, bytes, types.ModuleT
     except Exception as error:  # importing runs the user's code
         cause = without_secrets(str(error), place)
         raise ValueError(f"`{name_of(call)}` cannot be loaded: {type(error).__name__}: {cause}") from None
-    if not callable(found):
+    if not callable(found.call if isinstance(found, FileFunction) else found):
         raise ValueError(f"`{name_of(call)}` is not a function")
     return found, code, module
 

@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from etl.errors import InputError
 from etl.masking import has_secrets
 from etl.scaffold.copied import sample_of_frames, sample_of_query
+from etl.scaffold.credentials import as_defaults, as_written
 from etl.scaffold.draft import Draft, InitResult, Verbatim, comment
 from etl.scaffold.features import draft_features
 from etl.scaffold.lake import read_path
@@ -18,7 +19,7 @@ from etl.sources.sql.databases import sqlite_path
 from etl.spec.given import frames_in
 from etl.spec.schema import json_schema
 from etl.spec.split import TRAIN
-from etl.storage.filesystems import absolute, protocol_of, without_secrets
+from etl.storage.filesystems import Options, absolute, protocol_of, without_secrets
 
 # Hidden, so that a source in the same folder skips it.
 SCHEMA_FILE = ".shard-etl.schema.json"
@@ -31,12 +32,31 @@ def write_spec(
     tokenizer: str | None,
     language: str | None = None,
     sql: str | None = None,
+    storage_options: Options | None = None,
+) -> InitResult:
+    written = as_written(storage_options or {})
+    is_path = sql is None and not frames_in(path)
+    if written and not is_path:
+        raise InputError("--storage-option is for files. A query's `connection` holds its credentials.")
+    with as_defaults(absolute(path), written) if written else nullcontext({}) as options:
+        return _write_spec(path, spec, target, tokenizer, language, sql, written, options)
+
+
+def _write_spec(
+    path: Any,
+    spec: str | os.PathLike[str] | None,
+    target: str | None,
+    tokenizer: str | None,
+    language: str | None,
+    sql: str | None,
+    written: Options,
+    storage_options: Options,
 ) -> InitResult:
     frames = frames_in(path)
     source = "frame" if frames else absolute(path) if sql is None else _first_table(sql)
     if has_secrets(source):
         raise InputError(
-            f"{without_secrets(source)}: a spec is no place for a password or a signature. Use a provider chain."
+            f"{without_secrets(source)}: a spec is no place for a password or a signature. Use --storage-option."
         )
     named = next(part for part in [*reversed(source.split("/")), "data"] if re.match(r"\w[^*?\[]*$", part))
     stem = re.sub(r"[^\w-]+", "_", named.partition(".")[0])
@@ -56,12 +76,13 @@ def write_spec(
         connection = _relative_to(folder, local) if (local := sqlite_path(connection)) else Verbatim(connection)
         draft.source |= {"sql": (Verbatim(sql), ""), "connection": (connection, "")}
     else:
-        sample, joins = read_path(source, absolute(output, folder), target)
+        sample, joins = read_path(source, absolute(output, folder), target, storage_options)
         paths = {split: [_relative_to(folder, uri) for uri in listed] for split, listed in sample.paths.items()}
         short = {split: uris[0] if len(uris) == 1 else uris for split, uris in paths.items()}
         draft.source["path"] = short[TRAIN] if len(short) == 1 else short, ""
     draft.source["format"] = sample.format, "Build with etl.build(spec, source=frame)." * bool(frames)
     draft.source |= {key: (value, "") for key, value in sample.options.items()}
+    draft.source |= {"storage_options": (written, "")} if written else {}
     draft.keys["output"] = output, ""
     if tokenizer is not None and Path(tokenizer).exists():
         tokenizer = _relative_to(folder, absolute(tokenizer))
@@ -70,6 +91,7 @@ def write_spec(
     for options, _ in draft.tables.values():
         uris = [_relative_to(folder, uri) for uri in options["path"]]
         options["path"] = uris[0] if len(uris) == 1 else uris
+        options.update({"storage_options": written} if written else {})
 
     files = "1 file" if len(sample.files) == 1 else f"{len(sample.files):,} files"
     files = {"sql": "the query", "frame": "the frame"}.get(sample.format, files)

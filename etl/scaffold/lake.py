@@ -16,22 +16,28 @@ from etl.sources.selection import FileSource
 from etl.spec import model
 from etl.spec.open_source import open_source
 from etl.spec.problems import Problems
+from etl.storage.filesystems import Options
 
 
-def read_path(path: str, output: str, target: str | None) -> tuple[Sample, Joins | None]:
-    if not isinstance(source := _opened(path, output), FileSource):
+def read_path(path: str, output: str, target: str | None, options: Options) -> tuple[Sample, Joins | None]:
+    if not isinstance(source := _opened(path, output, options), FileSource):
         return sample_of_snapshot([path], source.snapshot()), None
     files = source.current_files()
-    roots = [root for root in tables_around([file.uri for file in files], {}) if root.startswith(f"{path}/")]
-    return _read_tables(path, roots, files, output, target) if roots else read_folder(path, files, target)
+    roots = [root for root in tables_around([file.uri for file in files], options) if root.startswith(f"{path}/")]
+    return _read_tables(path, roots, files, output, target, options) if roots else read_folder(path, files, target)
 
 
-def _opened(path: str, output: str) -> Source:
-    return open_source(model.Source.model_validate({"path": path}), ("source",), Problems("spec", {}), output)
+def _opened(path: str, output: str, options: Options) -> Source:
+    return open_source(
+        model.Source.model_validate({"path": path, "storage_options": options}),
+        ("source",),
+        Problems("spec", {}),
+        output,
+    )
 
 
 def _read_tables(
-    path: str, roots: list[str], files: list[SourceFile], output: str, target: str | None
+    path: str, roots: list[str], files: list[SourceFile], output: str, target: str | None, options: Options
 ) -> tuple[Sample, Joins | None]:
     profiles, snapshots, problems, taken = [], {}, dict[str, InputError](), {"source"}
     for root in roots:
@@ -40,7 +46,7 @@ def _read_tables(
             name += "_2"
         taken.add(name)
         try:
-            snapshots[name] = found = _opened(root, output).snapshot()
+            snapshots[name] = found = _opened(root, output, options).snapshot()
             size_bytes = sum(file.size_bytes for file in found.files)
             profiles.append(Profile(name, sample_of_snapshot([root], found, FOR_KEYS), [root], size_bytes))
         except InputError as error:

@@ -22,8 +22,7 @@ from etl.storage.records import schema_from_text
 from etl.storage.store import Store
 
 if TYPE_CHECKING:
-    from etl.rows.function import RowFunction
-    from etl.serving.tables import Functions, IndexedTable
+    from etl.serving.tables import GivenFunctions, IndexedTable
     from etl.serving.transform import Transformer
 
 
@@ -123,7 +122,7 @@ class Preprocessor:
         *,
         features: Sequence[str] | None = None,
         source: str | None = None,
-        function: "RowFunction | Functions | None" = None,
+        function: "GivenFunctions | None" = None,
         tables: Mapping[str, Any] | None = None,
         frame: bool = False,
     ) -> Any:
@@ -133,8 +132,8 @@ class Preprocessor:
         are absent are left out, and so is a label or target that any row lacks. Any other absent column is a missing
         value, unless a key nearly spells it, which raises InputError. No row is dropped: filters are skipped, and a
         row that a build would reject raises InputError. `features` names the only ones to encode, as where a clip
-        has no transcript yet. `function` is the one that the spec had, if any. With `frame`, the batch comes as
-        the pandas frame that `Dataset.frames` gives, and not as a dict of arrays.
+        has no transcript yet. `function` is the one that the spec had, if any, or its `file.py:name`. With `frame`,
+        the batch comes as the pandas frame that `Dataset.frames` gives, and not as a dict of arrays.
 
         `tables` has the raw rows of the spec's tables by name, in the forms that `rows` may have, and under `source`
         the source's own history. A joined column that the rows bring needs no table, and one that has neither raises
@@ -149,7 +148,7 @@ class Preprocessor:
         return self._framer(batch) if frame else batch
 
     def index_tables(
-        self, tables: Mapping[str, Any], *, function: "RowFunction | Functions | None" = None
+        self, tables: Mapping[str, Any], *, function: "GivenFunctions | None" = None
     ) -> "dict[str, IndexedTable]":
         """Convert and sort tables once, for any number of calls of `transform`, which takes them in `tables`."""
         return self._transformer.indexed(tables, function)
@@ -159,7 +158,7 @@ class Preprocessor:
         transformer: "Transformer",
         rows: Any,
         features: Sequence[str] | None,
-        function: "RowFunction | Functions | None",
+        function: "GivenFunctions | None",
         tables: Mapping[str, Any] | None,
     ) -> dict[str, Any]:
         if features is not None and (isinstance(features, str) or not [self._feature(name) for name in features]):

@@ -18,6 +18,8 @@ from etl.serving.table_columns import TableColumns
 from etl.storage.records import schema_from_text
 
 Functions = Mapping[str, RowFunction | None]
+# What a caller may give: a function or its name, or a dict of those.
+GivenFunctions = RowFunction | str | Mapping[str, RowFunction | str | None]
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ from etl.joins.joiner import JoinState
 from etl.joins.options import SOURCE
 from etl.parsing.floats import needs_widening, widen_floats
 from etl.rows.expression import column_tokens
-from etl.rows.function import RowFunction
+from etl.rows.function import RowFunction, named_function
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.serving.convert import columns_of, convert, plain_value
 from etl.serving.misspelled import KeyCheck
 from etl.serving.source_rules import SourceRules
-from etl.serving.tables import Functions, IndexedTable, Joiner, refuse_partly_given
+from etl.serving.tables import Functions, GivenFunctions, IndexedTable, Joiner, refuse_partly_given
 from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import schema_from_text, validated
@@ -54,6 +54,7 @@ class Transformer:
         self._has_rules = bool(state.rules)
         self._rule_inputs = schema_from_text(state.rule_inputs) if state.rule_inputs else pa.schema([])
         self._transforms: dict[RowFunction | None, RowTransforms] = {}
+        self._named: dict[str, RowFunction] = {}
         self._joiner = Joiner(validated(JoinState, state.joins, f"{store}: the joins")) if state.joins else None
         self._joined = set(self._joiner.state.columns if self._joiner else ())
         self._join_inputs = self._joiner.source.schema.names if self._joiner else []
@@ -121,7 +122,7 @@ class Transformer:
             batch |= entries
         return batch
 
-    def indexed(self, tables: Mapping[str, Any], function: RowFunction | Functions | None) -> dict[str, IndexedTable]:
+    def indexed(self, tables: Mapping[str, Any], function: GivenFunctions | None) -> dict[str, IndexedTable]:
         if self._joiner is None:
             raise InputError(_NO_JOINS)
         return self._joiner.indexed(tables, self._functions(function))
@@ -130,7 +131,7 @@ class Transformer:
         self,
         rows: Any,
         features: Sequence[str] | None,
-        function: RowFunction | Functions | None,
+        function: GivenFunctions | None,
         tables: Mapping[str, Any] | None,
     ) -> pa.RecordBatch:
         """Return the rows as they would be stored. An absent column is missing in every row."""
@@ -205,13 +206,18 @@ class Transformer:
             (labels if encoder.name in self._labels else inputs).update(origins & self._joined)
         return inputs, labels
 
-    def _functions(self, function: RowFunction | Functions | None) -> Functions:
+    def _functions(self, function: GivenFunctions | None) -> Functions:
         if not isinstance(function, Mapping):
             is_own = self._source and self._source.rules.function and not self._rules.function
-            return {self._source.name if self._source and is_own else SOURCE: function}
+            return {self._source.name if self._source and is_own else SOURCE: self._loaded(function)}
         if self._joiner:
             self._joiner.check_names({name: call for name, call in function.items() if name not in self._sources})
-        return function
+        return {name: self._loaded(call) for name, call in function.items()}
+
+    def _loaded(self, function: RowFunction | str | None) -> RowFunction | None:
+        if isinstance(function, str) and function not in self._named:
+            self._named[function] = named_function(function)
+        return self._named[function] if isinstance(function, str) else function
 
     def _refuse_unruled(self, given: Collection[str], keys: Sequence[str], features: Sequence[str] | None) -> None:
         """Rows that name no source must have the columns that a source's rules, or its name, would give them."""
@@ -251,7 +257,7 @@ class Transformer:
         if (named := self._rules.function) and not callable(function):
             raise InputError(
                 f"These rows were built with the function `{named.call}`, which is never loaded from a dataset. "
-                "Import it, and pass it: `transform(rows, function=...)`."
+                "Pass it, or its name: `transform(rows, function=...)`."
             )
         if function is not None and not named:
             raise InputError("These rows were built without a `function`, so `transform` takes none.")

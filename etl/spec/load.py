@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from etl.errors import SpecError, suggest
 from etl.features.base import Feature
@@ -39,6 +39,15 @@ class LoadedSpec:
         return Problems(self.name, self.lines)
 
 
+class RawSpec(NamedTuple):
+    """A spec as it is written: unchecked, and with its variables."""
+
+    content: dict[str, Any]
+    lines: dict[KeyPath, int]
+    name: str
+    folder: str
+
+
 @runtime_checkable
 class _Expands(Protocol):
     def expanded(self, name: str) -> dict[str, Feature]:
@@ -63,11 +72,7 @@ def names_spec(location: Location) -> bool:
     return uri.partition("?")[0].lower().endswith((".yaml", ".yml", ".json"))
 
 
-def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output: Location | None = None) -> LoadedSpec:
-    """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder.
-
-    `source` may be a frame.
-    """
+def read_spec(spec: Location | Mapping[str, Any]) -> RawSpec:
     lines: dict[KeyPath, int]
     if isinstance(spec, Mapping):
         content, lines, name, folder = spec, {}, "spec", absolute(".")
@@ -78,7 +83,15 @@ def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output:
         content, lines = read_yaml(uri, name)
     if not isinstance(content, Mapping):
         raise SpecError(f"{name}:1: a spec has the keys `source`, `output` and `features`, and this file has no keys.")
-    content = dict(content)
+    return RawSpec(dict(content), lines, name, folder)
+
+
+def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output: Location | None = None) -> LoadedSpec:
+    """`source` and `output` replace the spec's. Like the paths in a dict, they are relative to the working folder.
+
+    `source` may be a frame.
+    """
+    content, lines, name, folder = read_spec(spec)
     if source is not None and "sources" in content:
         content["sources"] = with_replaced_path(content["sources"], source)
     elif source is not None:

@@ -26,6 +26,7 @@ class Variables:
         """Of the variables that were used."""
         self.written: dict[str, str] = {}
         """By expanded text: the text as the spec has it."""
+        self.unset: set[str] = set()
 
     def expanded(self, value: Any, path: KeyPath = ()) -> Any:
         if isinstance(value, str):
@@ -56,6 +57,7 @@ class Variables:
                 return match[0][1:]
             if not (value := os.environ.get(name, "")):
                 if default is None:
+                    self.unset.add(name)
                     self._problems.add(path, _unset(name))
                 return default or ""
             used[name] = value

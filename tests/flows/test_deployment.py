@@ -24,24 +24,6 @@ pytestmark = pytest.mark.slow
 PREFECT = [sys.executable, "-m", "prefect"]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """A client of the server's API, and the environment that reaches it."""
-    home = tmp_path_factory.mktemp("prefect")
-    port = free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    environment = os.environ | {"PREFECT_HOME": str(home), "PREFECT_API_URL": url, "PREFECT_UI_ENABLED": "false"}
-    command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", port]
-    with service(command, home, environment), Api(base_url=url, trust_env=False, timeout=60) as api:
-        eventually(lambda: api.get("/health").is_success)
-        # Made through the API: `prefect work-pool create` has the server look the worker types up on the internet.
-        from prefect.workers.process import ProcessWorker
-
-        pool = {"name": "etl", "type": "process", "base_job_template": ProcessWorker.get_default_base_job_template()}
-        api.post("/work_pools/", json=pool).raise_for_status()
-        yield api, environment
-
-
 def run(environment, *command):
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=400)
 
@@ -187,6 +169,7 @@ def test_scheduled_runs_on_a_separate_cluster_build_only_the_new_file(server, tm
         uri, features = f"{root.uri}/out", ROW | {"c": {"type": "category", "column": "c"}}
         add("monday", range(50_000))
         spec = {"source": f"{root.uri}/raw", "output": uri, "features": features, "block_size": 10_000}
+        spec["storage_options"] = {"key": "${AWS_ACCESS_KEY_ID}", "secret": "${AWS_SECRET_ACCESS_KEY}"}
         root.store.write("spec.yaml", json.dumps(spec).encode())
         scheduling = [
             "schedule",
@@ -202,7 +185,6 @@ def test_scheduled_runs_on_a_separate_cluster_build_only_the_new_file(server, tm
         [name] = json.loads(done.stdout)["deployments"]
         deployment = api.get(f"/deployments/name/{name}").json()
         stack.callback(api.delete, f"/deployments/{deployment['id']}")
-        assert deployment["global_concurrency_limit"]["limit"] == 1
         assert eventually(lambda: published(1)) == [{"uri": uri, "version": 1, "rows": {"train": 50_000}}]
 
         batches = iter(Loader(uri, batch_size=100, storage_options=root.options))
@@ -225,7 +207,7 @@ def test_scheduled_runs_on_a_separate_cluster_build_only_the_new_file(server, tm
         assert sum(own["auto_scheduled"] and own["start_time"] is not None for own in runs) >= 2
 
         told = [
-            json.dumps([artifacts, runs, api.post("/logs/filter").json()]),
+            json.dumps([artifacts, runs, deployment, api.post("/logs/filter").json()]),
             *(log.read_text() for log in tmp_path.glob("[!s]*/log")),
         ]
         told += [root.store.read(path).decode(errors="replace") for path in root.store.files("out/manifests")]

@@ -78,8 +78,11 @@ def clean_text(result: "CleanResult") -> str:
 
 def schedule_text(result: "ScheduleResult") -> str:
     runner = f"A worker of the pool `{result.pool}` runs it." if result.pool else "This command runs it, until Ctrl-C."
+    starts = [f"at `{result.cron}` ({result.timezone})"] * bool(result.cron) + [f"after {uri}" for uri in result.after]
+    trouble = f"Trouble is reported to {result.notify}." if result.notify else "To hear of failures, add --notify."
     return paragraphs(
-        [f"Scheduled {result.deployments[0]} at `{result.cron}` ({result.timezone}). {runner}"],
+        [f"Scheduled {result.deployments[0]} {' and '.join(starts)}. {runner}"],
+        [f"A run may take {result.timeout}. {trouble}"],
         [f"{name} cleans up once a day." for name in result.deployments[1:]],
         ["For a run now:", f"  prefect deployment run {shlex.quote(result.deployments[0])}"],
     )

@@ -1,0 +1,263 @@
+"""A schedule that looks after itself, on a real Prefect server. Its ticks are seconds apart."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pytest
+
+import etl
+from tests.flows.services import PYTHON, eventually, service
+from tests.tables import ROW, shard_bytes, spec_for, write
+
+pytestmark = pytest.mark.slow
+
+TICKS = "* * * * * */12"
+# It stops at a row that ends in 99, while the gate is shut, and notes which process has come so far.
+GATE = """
+import os, pathlib, time
+
+def wait(rows):
+    gate = pathlib.Path(os.environ.get("GATE", "nowhere"))
+    while any(row % 100 == 99 for row in rows["row"].to_pylist()) and (gate / "shut").exists():
+        (gate / str(os.getpid())).touch()
+        time.sleep(0.1)
+    return {"row": rows["row"]}
+"""
+# Several commands in one process, with ten seconds for the automations' ten minutes.
+COMMANDS = """
+import json, sys
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+from prefect.blocks.webhook import Webhook
+from typer.testing import CliRunner
+from etl.cli.main import app
+from etl.flows import automations
+
+Webhook(url=sys.argv[1]).save("ops")
+body = {"problem": "{{subject}}", "text": "{{body}}"}
+CustomWebhookNotificationBlock(name="chat", url=sys.argv[1], json_data=body).save("chat")
+automations.SILENCE_S = automations.LEAST_WAIT_S = 10
+results = [CliRunner().invoke(app, arguments, catch_exceptions=False) for arguments in json.loads(sys.argv[2])]
+print(json.dumps([[result.exit_code, result.output] for result in results]))
+"""
+
+
+@pytest.fixture(scope="module")
+def webhook():
+    """Its address, and the messages that it has got."""
+    messages = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.server_port}/hook", messages
+        listener.shutdown()
+
+
+@pytest.fixture(scope="module")
+def idle(prefect_server, webhook, tmp_path_factory):
+    """What `etl schedule` said of some schedules in a pool without workers. `first` is due at every tick."""
+    folder = tmp_path_factory.mktemp("idle")
+    for name in ("first", "second", "third"):
+        source = {"sql": "select 1 as row", "connection": "${ONLY_ON_THE_WORKER}"}
+        spec = {"source": source, "output": f"{name} {{{{ 1 }}}} '\"", "features": ROW}
+        (folder / f"{name}.yaml").write_text(json.dumps(spec))
+    commands = {
+        "unscheduled": ["second", "--after", "first.yaml"],
+        "first": ["first", "--cron", TICKS, "--notify", "custom-webhook/chat"],
+        "second with a rule": ["second", "--cron", "0 2 1 1 *", "--notify", "webhook/ops"],
+        "second": ["second", "--after", "first.yaml"],
+        "third": ["third", "--after", "second.yaml"],
+        "circle": ["first", "--after", "third.yaml"],
+        "no block": ["third", "--cron", TICKS, "--notify", "webhook/absent"],
+        "address": ["third", "--cron", TICKS, "--notify", "https://127.0.0.1:9/hunter2"],
+    }
+    listed = [
+        ["schedule", f"{name}.yaml", "--name", name, "--pool", "idle", *rest] for name, *rest in commands.values()
+    ]
+    command = [sys.executable, "-c", COMMANDS, webhook[0], json.dumps(listed)]
+    done = subprocess.run(command, env=prefect_server.environment, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    yield dict(zip(commands, json.loads(done.stdout), strict=True))
+    prefect_server.api.delete(f"/deployments/{deployment(prefect_server.api, 'first')['id']}")
+
+
+def deployment(api, name):
+    return api.get(f"/deployments/name/etl-build/{name}").json()
+
+
+def runs(api, name, *states):
+    query = {"deployments": {"name": {"any_": [name]}}, "sort": "EXPECTED_START_TIME_ASC"}
+    found = api.post("/flow_runs/filter", json=query).json()
+    return [run for run in found if not states or run["state_name"] in states]
+
+
+def events(api, name, **filters):
+    return api.post("/events/filter", json={"filter": {"event": {"name": [name]}, **filters}}).json()["events"]
+
+
+def told(webhook, problem):
+    return [message for message in webhook[1] if message["problem"].endswith(problem)]
+
+
+def test_a_build_follows_another_and_a_wrong_schedule_is_refused(server, idle):
+    api, _ = server
+    refused = {name: text for name, (status, text) in idle.items() if status}
+    causes = {"unscheduled": "no deployment", "circle": "never end", "no block": "no block", "address": "TYPE/NAME"}
+    assert refused.keys() == causes.keys(), idle
+    assert [name for name, cause in causes.items() if cause not in refused[name] or "hunter2" in refused[name]] == []
+    assert deployment(api, "second")["schedules"] == []
+    names = [automation["name"] for automation in api.post("/automations/filter").json()]
+    assert sorted(name for name in names if "/second" in name) == [
+        "etl-build/second: dead run",
+        "etl-build/second: follow",
+    ]
+
+    def end_a_run_of_first(state):
+        run = api.post(f"/deployments/{deployment(api, 'first')['id']}/create_flow_run", json={}).json()
+        api.post(f"/flow_runs/{run['id']}/set_state", json={"state": {"type": state}, "force": True})
+
+    end_a_run_of_first("FAILED")
+    end_a_run_of_first("COMPLETED")
+    [run] = eventually(lambda: [run for run in runs(api, "second") if not run["auto_scheduled"]], 120)
+    assert (run["parameters"]["spec"].endswith("second.yaml"), runs(api, "third")) == (True, [])
+
+
+@contextmanager
+def runner(folder, environment):
+    """`etl schedule`, which ends as in a power cut, with all its runs."""
+    command = [*PYTHON, "etl", "schedule", folder / "spec.yaml", "--cron", TICKS, "--name", "kept", "--stale", "1s"]
+    with service([*command, "--notify", "webhook/ops"], folder / "runner", environment) as process:
+        try:
+            yield process
+        finally:
+            for own in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    own.kill()
+
+
+def test_later_ticks_publish_after_the_runner_and_the_server_are_killed(prefect_server, idle, webhook, tmp_path):
+    api, gate = prefect_server.api, tmp_path / "gate"
+    environment = prefect_server.environment | {"GATE": str(gate), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    (tmp_path / "gate.py").write_text(GATE)
+    spec = spec_for(tmp_path, ROW, function=f"{tmp_path}/gate.py:wait", segment_size=1)
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+
+    def add_day(day):
+        """Two files at once, the second of which waits at the gate."""
+        for half in (0, 1):
+            write(tmp_path / "new" / f"{day}-{half}", {"row": range(100 * day + 50 * half, 100 * day + 50 * half + 50)})
+        (tmp_path / "raw").mkdir(exist_ok=True)
+        (tmp_path / "new").rename(tmp_path / "raw" / str(day))
+        etl.build(spec, output=tmp_path / "direct")
+
+    def at_the_gate():
+        return [int(path.name) for path in gate.iterdir() if path.name != "shut"]
+
+    def check_version(number):
+        eventually((tmp_path / "out" / "manifests" / f"{number:08}.json").exists)
+        data = etl.Dataset(tmp_path / "out")
+        assert (data.version, data.rows()) == (number, 100 * number)
+        assert shard_bytes(data) == shard_bytes(etl.Dataset(tmp_path / "direct"))
+
+    def artifacts(kind):
+        found = api.post("/artifacts/filter", json={"artifacts": {"key": {"like_": f"out-%-{kind}"}}}).json()
+        return [artifact for artifact in found if str(tmp_path) in artifact["data"]]
+
+    gate.mkdir()
+    (gate / "shut").touch()
+    add_day(0)
+    with runner(tmp_path, environment):
+        # One run builds, one waits, and the next is not needed.
+        eventually(lambda: at_the_gate() and runs(api, "kept", "Skipped"))
+        assert len(at_the_gate()) == 1
+        logs = api.post("/logs/filter", json={"sort": "TIMESTAMP_DESC"}).json()
+        [killed] = {log["flow_run_id"] for log in logs if "prepare" in log["message"]} & {
+            run["id"] for run in runs(api, "kept", "Running")
+        }
+    for path in list(gate.iterdir()):
+        path.unlink()
+
+    with ExitStack() as stack:
+        process = stack.enter_context(runner(tmp_path, environment))
+        stack.callback(api.delete, f"/deployments/{deployment(api, 'kept')['id']}")
+        check_version(1)
+        assert api.get(f"/flow_runs/{killed}").json()["state_type"] == "CRASHED"
+        eventually(lambda: any("had prepared 1 of 2 units" in own["data"] for own in artifacts("build")), 120)
+        crash = eventually(lambda: told(webhook, "Crashed"), 120)[0]
+        assert (crash["dataset"], "heartbeat stopped" in crash["text"]) == (str(tmp_path / "out"), True)
+        assert "no new version for over 1s" in eventually(lambda: told(webhook, "Stale"))[0]["text"]
+        eventually(lambda: told(webhook, "Late") and runs(api, "first", "Cancelled"))
+        api.post(f"/deployments/{deployment(api, 'first')['id']}/pause_deployment")
+
+        (gate / "shut").touch()
+        add_day(1)
+        [builder] = eventually(at_the_gate)
+        prefect_server.kill()
+        # The build goes too, so the server has a run that holds the dataset and will never end.
+        psutil.Process(builder).kill()
+        (gate / "shut").unlink()
+        prefect_server.start()
+        check_version(2)
+        eventually(lambda: any("Version 2 of 2" in own["data"] for own in artifacts("report")))
+        assert process.poll() is None
+
+        def announced():
+            payloads = [event["payload"] for event in events(api, "shard-etl.dataset.published")]
+            return {payload["version"] for payload in payloads if payload["uri"] == str(tmp_path / "out")}
+
+        eventually(lambda: announced() == {1, 2}, 120)
+        ticks = Counter(run["expected_start_time"] for run in runs(api, "kept"))
+        assert set(ticks.values()) == {1}
+        reported = {own["flow_run_id"] for own in artifacts("report")}
+        assert {run["id"] for run in runs(api, "kept", "Completed")[:1]} <= reported
+
+
+def test_the_server_itself_ends_a_silent_run_and_says_when_nothing_runs(server, idle, webhook, tmp_path):
+    api, environment = server
+    (tmp_path / "gate.py").write_text(GATE)
+    (tmp_path / "shut").touch()
+    write(tmp_path / "raw" / "a", {"row": range(100)})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW, function=f"{tmp_path}/gate.py:wait")))
+    parameters = {"spec": str(tmp_path / "spec.yaml")}
+    made = api.post(f"/deployments/{deployment(api, 'third')['id']}/create_flow_run", json={"parameters": parameters})
+    run = made.json()["id"]
+    environment = environment | {"GATE": str(tmp_path), "PREFECT__FLOW_RUN_ID": run}
+    with service([*PYTHON, "prefect.engine"], tmp_path / "engine", environment):
+        eventually(lambda: events(api, "prefect.flow-run.heartbeat", resource={"id": [f"prefect.flow-run.{run}"]}))
+    assert eventually(lambda: runs(api, "third", "Crashed"), 120)[0]["state"]["message"] == "Its heartbeat stopped."
+    assert eventually(lambda: told(webhook, "Late"))[0]["text"].endswith(
+        """first {{ 1 }} '": a run is due, and nothing runs it."""
+    )
+
+
+LIMITED = """
+import os, sys
+from etl.flows.build import build_dataset
+
+state = build_dataset(sys.argv[1], timeout="8s", return_state=True)
+print(state.name, state.message)
+os.remove("shut")
+print(build_dataset(sys.argv[1]).version)
+"""
+
+
+def test_a_run_stops_at_its_time_limit_and_the_next_one_publishes(server, tmp_path):
+    (tmp_path / "gate.py").write_text(GATE)
+    (tmp_path / "shut").touch()
+    write(tmp_path / "raw" / "a", {"row": range(100)})
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW, function=f"{tmp_path}/gate.py:wait")))
+    command, environment = [sys.executable, "-c", LIMITED, "spec.yaml"], server[1] | {"GATE": str(tmp_path)}
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    expected = ["TimedOut The run reached its time limit of 8s. The next one resumes.", "1"]
+    assert (done.stdout.splitlines(), "Traceback" in done.stderr) == (expected, False), done.stderr
