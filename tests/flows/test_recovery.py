@@ -17,7 +17,7 @@ from tests.tables import ROW, shard_bytes, spec_for, write
 
 pytestmark = pytest.mark.slow
 
-TICKS = "* * * * * */12"
+TICKS = "* * * * * */10"
 # It stops at a row that ends in 99, while the gate is shut, and notes which process has come so far.
 GATE = """
 import os, pathlib, time
@@ -134,8 +134,9 @@ def test_a_build_follows_another_and_a_wrong_schedule_is_refused(server, idle):
 
 
 @contextmanager
-def runner(folder, environment):
-    """`etl schedule`, which ends as in a power cut, with all its runs."""
+def runner(folder, environment, most_runs):
+    """`etl schedule`, which ends as in a power cut, with all its runs. `most_runs` spares a busy machine."""
+    environment = environment | {"PREFECT_RUNNER_PROCESS_LIMIT": str(most_runs)}
     command = [*PYTHON, "etl", "schedule", folder / "spec.yaml", "--cron", TICKS, "--name", "kept", "--stale", "1s"]
     with service([*command, "--notify", "webhook/ops"], folder / "runner", environment) as process:
         try:
@@ -177,7 +178,7 @@ def test_later_ticks_publish_after_the_runner_and_the_server_are_killed(prefect_
     gate.mkdir()
     (gate / "shut").touch()
     add_day(0)
-    with runner(tmp_path, environment):
+    with runner(tmp_path, environment, 3):
         # One run builds, one waits, and the next is not needed.
         eventually(lambda: at_the_gate() and runs(api, "kept", "Skipped"))
         assert len(at_the_gate()) == 1
@@ -189,7 +190,7 @@ def test_later_ticks_publish_after_the_runner_and_the_server_are_killed(prefect_
         path.unlink()
 
     with ExitStack() as stack:
-        process = stack.enter_context(runner(tmp_path, environment))
+        process = stack.enter_context(runner(tmp_path, environment, 1))
         stack.callback(api.delete, f"/deployments/{deployment(api, 'kept')['id']}")
         check_version(1)
         assert api.get(f"/flow_runs/{killed}").json()["state_type"] == "CRASHED"
