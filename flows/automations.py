@@ -10,6 +10,7 @@ from prefect.events.schemas.automations import AutomationCore
 from etl.storage.store import checksum
 
 from .artifacts import STALE
+from .ending import COMPLETED, FAILED
 
 # A run sends Prefect a heartbeat every three minutes.
 SILENCE_S = 600.0
@@ -27,8 +28,7 @@ def _events(*states: str) -> list[str]:
 
 
 _STARTED = _events("Pending", "Running")
-_FAILED = _events("Failed", "Crashed", "TimedOut")
-_ENDED = [*_FAILED, *_events("Completed", "Cancelled", "Skipped")]
+_ENDED = [COMPLETED, FAILED, *_events("Completed", "Failed", "Crashed", "TimedOut", "Cancelled", "Skipped")]
 
 
 def upkeep(deployment: UUID, longest_gap_s: float | None) -> dict[str, dict[str, Any]]:
@@ -52,7 +52,7 @@ def upkeep(deployment: UUID, longest_gap_s: float | None) -> dict[str, dict[str,
 def following(deployment: UUID, tags: list[str]) -> dict[str, dict[str, Any]]:
     """Any good run counts, also one that publishes nothing: it makes up for an event that was lost."""
     related = {"prefect.resource.role": "tag", "prefect.resource.id": [f"prefect.tag.{tag}" for tag in tags]}
-    trigger = {"type": "event", "expect": _events("Completed"), "match_related": related}
+    trigger = {"type": "event", "expect": [COMPLETED], "match_related": related}
     action = {"type": "run-deployment", "source": "selected", "deployment_id": str(deployment)}
     return {"follow": {"trigger": trigger, "actions": [action]}} if tags else {}
 
@@ -72,11 +72,12 @@ def notifications(deployment: UUID, uri: str, block: Block, stale_s: float | Non
 
     state, message = (f"event.resource['prefect.{label}']" for label in ("state-name", "state-message"))
     ended = f"'the run ' ~ event.resource.name ~ ' ended as ' ~ {state} ~ '. ' ~ {message}"
+    # Without `for_each`, Prefect would not wait for a late run, and would fire in every quiet period.
+    each = {"for_each": ["related:deployment:prefect.resource.id"]}
+    late = _absence(deployment, _events("Late"), _STARTED, SILENCE_S) | each
     automations = {
-        "notify of failure": notifying(_trigger(deployment, _FAILED), state, ended),
-        "notify of no runner": notifying(
-            _absence(deployment, _events("Late"), _STARTED, SILENCE_S), "'Late'", "'a run is due, and nothing runs it.'"
-        ),
+        "notify of failure": notifying(_trigger(deployment, [FAILED, *_events("Crashed")]), state, ended),
+        "notify of no runner": notifying(late, "'Late'", "'a run is due, and nothing runs it.'"),
     }
     if stale_s is not None:
         # `within` holds it to one message in each such period.

@@ -7,6 +7,8 @@ from prefect import Flow
 
 from etl.masking import without_secrets
 
+from .ending import announce_end
+
 
 class _MaskedFlow(Flow[..., Any]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -16,4 +18,6 @@ class _MaskedFlow(Flow[..., Any]):
 
 
 def masked_flow(name: str) -> Callable[[Callable[..., Any]], Flow[..., Any]]:
-    return lambda function: _MaskedFlow(function, name=name, persist_result=False)
+    return lambda function: _MaskedFlow(
+        function, name=name, persist_result=False, on_completion=[announce_end], on_failure=[announce_end]
+    )

@@ -4,11 +4,16 @@ A run takes a numbered ticket, and has its turn when no lower ticket is left. It
 so the runs behind it can tell that it has died and remove its ticket. No server holds any of this state.
 """
 
+import os
 import re
+import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 from etl.errors import EtlError
 from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
@@ -19,6 +24,8 @@ from etl.storage.store import Store
 TURNS = f"{STAGING}/turns"
 _TICKET = re.compile(r"\d{8}\.json")
 _PAUSE_S = 1.0
+# A live run may be silent for this long, as when a request to the store is retried.
+_TRUSTED_S = 60.0
 
 
 class Ticket(Record):
@@ -26,6 +33,12 @@ class Ticket(Record):
     run: str
     work: str | None
     """Runs with the same `work` would do the same thing."""
+    machine: str
+    pid: int
+
+    @property
+    def has_no_process(self) -> bool:
+        return self.machine == _machine() and not psutil.pid_exists(self.pid)
 
 
 class AlreadyQueuedError(Exception):
@@ -35,7 +48,8 @@ class AlreadyQueuedError(Exception):
 class Turn:
     def __init__(self, store: Store, run: str, work: str | None = None) -> None:
         self._store, self._queue = store, Store(store.uri(TURNS), store.options)
-        self._ticket, self._path = Ticket(heartbeat=uuid.uuid4().hex[:16], run=run, work=work), ""
+        self._ticket = Ticket(heartbeat=uuid.uuid4().hex[:16], run=run, work=work, machine=_machine(), pid=os.getpid())
+        self._path = ""
 
     @contextmanager
     def taken(self, on_wait: Callable[[], None], on_dead: Callable[[str], None]) -> Iterator[None]:
@@ -79,12 +93,16 @@ class Turn:
             self._queue.remove(self._path)
 
     def _must_wait(self, on_dead: Callable[[str], None]) -> bool:
+        paths = self._paths()
         self.check()
-        earlier = {path: ticket for path in self._paths() if path < self._path and (ticket := self._read(path))}
+        if self._path not in paths:
+            return True
+        earlier = {path: ticket for path in paths if path < self._path and (ticket := self._read(path))}
         if not earlier:
             return bool(running_builds(self._store))
         beats = {beat.build for beat in all_beats(self._queue)}
-        alive = {beat.build for beat in running_builds(self._queue)}
+        alive = {beat.build for beat in running_builds(self._queue, _TRUSTED_S)}
+        alive -= {ticket.heartbeat for ticket in earlier.values() if ticket.has_no_process}
         ahead = []
         # A run returns its ticket before it ends its heartbeat, so one that has ended is not taken for dead.
         for path, ticket in earlier.items():
@@ -94,7 +112,9 @@ class Turn:
                 ahead.append(ticket)
             else:
                 self._queue.remove(path)
-                on_dead(ticket.run)
+                # An earlier attempt of this run may have been unable to return its ticket.
+                if ticket.run != self._ticket.run:
+                    on_dead(ticket.run)
         for name in beats - alive:
             remove_beat(self._queue, name)
         if self._ticket.work and any(ticket.work == self._ticket.work for ticket in ahead[1:]):
@@ -113,3 +133,9 @@ class Turn:
     def _remove_folders(self) -> None:
         for folder in (f"{TURNS}/{STAGING}", TURNS, STAGING):
             self._store.remove_if_empty(folder)
+
+
+def _machine() -> str:
+    """Equal for two processes only if they see the same process ids. Containers may share a host's name."""
+    space = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {psutil.boot_time():.0f} {space.readlink() if space.exists() else ''}"

@@ -29,7 +29,7 @@ def wait(rows):
         time.sleep(0.1)
     return {"row": rows["row"]}
 """
-# Several commands in one process, with ten seconds for the automations' ten minutes.
+# Several commands in one process. The automations of `first` wait ten seconds, and not minutes.
 COMMANDS = """
 import json, sys
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
@@ -41,8 +41,10 @@ from etl.flows import automations
 Webhook(url=sys.argv[1]).save("ops")
 body = {"problem": "{{subject}}", "text": "{{body}}"}
 CustomWebhookNotificationBlock(name="chat", url=sys.argv[1], json_data=body).save("chat")
-automations.SILENCE_S = automations.LEAST_WAIT_S = 10
-results = [CliRunner().invoke(app, arguments, catch_exceptions=False) for arguments in json.loads(sys.argv[2])]
+results, usual = [], (automations.SILENCE_S, automations.LEAST_WAIT_S)
+for arguments in json.loads(sys.argv[2]):
+    automations.SILENCE_S, automations.LEAST_WAIT_S = (10, 10) if arguments[1] == "first.yaml" else usual
+    results.append(CliRunner().invoke(app, arguments, catch_exceptions=False))
 print(json.dumps([[result.exit_code, result.output] for result in results]))
 """
 
@@ -66,7 +68,7 @@ def webhook():
 
 @pytest.fixture(scope="module")
 def idle(prefect_server, webhook, tmp_path_factory):
-    """What `etl schedule` said of some schedules in a pool without workers. `first` is due at every tick."""
+    """What `etl schedule` said of some schedules in a pool without workers."""
     folder = tmp_path_factory.mktemp("idle")
     for name in ("first", "second", "third"):
         source = {"sql": "select 1 as row", "connection": "${ONLY_ON_THE_WORKER}"}
@@ -75,8 +77,8 @@ def idle(prefect_server, webhook, tmp_path_factory):
     commands = {
         "unscheduled": ["second", "--after", "first.yaml"],
         "first": ["first", "--cron", TICKS, "--notify", "custom-webhook/chat"],
-        "second with a rule": ["second", "--cron", "0 2 1 1 *", "--notify", "webhook/ops"],
-        "second": ["second", "--after", "first.yaml"],
+        "second": ["second", "--after", "first.yaml", "--notify", "webhook/ops"],
+        "third with a rule": ["third", "--cron", "0 2 1 1 *", "--notify", "webhook/ops"],
         "third": ["third", "--after", "second.yaml"],
         "circle": ["first", "--after", "third.yaml"],
         "no block": ["third", "--cron", TICKS, "--notify", "webhook/absent"],
@@ -88,8 +90,8 @@ def idle(prefect_server, webhook, tmp_path_factory):
     command = [sys.executable, "-c", COMMANDS, webhook[0], json.dumps(listed)]
     done = subprocess.run(command, env=prefect_server.environment, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    yield dict(zip(commands, json.loads(done.stdout), strict=True))
-    prefect_server.api.delete(f"/deployments/{deployment(prefect_server.api, 'first')['id']}")
+    prefect_server.api.post(f"/deployments/{deployment(prefect_server.api, 'first')['id']}/pause_deployment")
+    return dict(zip(commands, json.loads(done.stdout), strict=True))
 
 
 def deployment(api, name):
@@ -110,27 +112,64 @@ def told(webhook, problem):
     return [message for message in webhook[1] if message["problem"].endswith(problem)]
 
 
-def test_a_build_follows_another_and_a_wrong_schedule_is_refused(server, idle):
+def gated_spec(folder):
+    (folder / "gate.py").write_text(GATE)
+    (folder / "shut").touch()
+    write(folder / "raw" / "a", {"row": range(100)})
+    (folder / "spec.yaml").write_text(json.dumps(spec_for(folder, ROW, function=f"{folder}/gate.py:wait")))
+
+
+@contextmanager
+def one_run(server, name, folder, **parameters):
+    """A run of a deployment on the spec in `folder`, in a process such as a worker starts."""
+    api, environment = server
+    body = {"parameters": {"spec": str(folder / "spec.yaml"), **parameters}}
+    run = api.post(f"/deployments/{deployment(api, name)['id']}/create_flow_run", json=body).json()["id"]
+    api.post(f"/flow_runs/{run}/set_state", json={"state": {"type": "PENDING"}})
+    environment = environment | {"GATE": str(folder), "PREFECT__FLOW_RUN_ID": run}
+    with service([*PYTHON, "prefect.engine"], folder / "engine", environment):
+        yield run
+
+
+def test_a_wrong_schedule_is_refused_and_a_new_one_replaces_the_old(server, idle):
     api, _ = server
     refused = {name: text for name, (status, text) in idle.items() if status}
     causes = {"unscheduled": "no deployment", "circle": "never end", "no block": "no block", "address": "TYPE/NAME"}
     assert refused.keys() == causes.keys(), idle
     assert [name for name, cause in causes.items() if cause not in refused[name] or "hunter2" in refused[name]] == []
-    assert deployment(api, "second")["schedules"] == []
+    assert deployment(api, "third")["schedules"] == []
     names = [automation["name"] for automation in api.post("/automations/filter").json()]
-    assert sorted(name for name in names if "/second" in name) == [
-        "etl-build/second: dead run",
-        "etl-build/second: follow",
-    ]
+    assert {name.partition(": ")[2] for name in names if "/third" in name} == {"dead run", "follow"}
 
-    def end_a_run_of_first(state):
-        run = api.post(f"/deployments/{deployment(api, 'first')['id']}/create_flow_run", json={}).json()
-        api.post(f"/flow_runs/{run['id']}/set_state", json={"state": {"type": state}, "force": True})
 
-    end_a_run_of_first("FAILED")
-    end_a_run_of_first("COMPLETED")
-    [run] = eventually(lambda: [run for run in runs(api, "second") if not run["auto_scheduled"]], 120)
-    assert (run["parameters"]["spec"].endswith("second.yaml"), runs(api, "third")) == (True, [])
+def test_the_server_itself_ends_a_silent_run_and_says_when_nothing_runs(server, idle, webhook, tmp_path):
+    api, _ = server
+    gated_spec(tmp_path)
+    with one_run(server, "first", tmp_path) as run:
+        eventually(lambda: events(api, "prefect.flow-run.heartbeat", resource={"id": [f"prefect.flow-run.{run}"]}))
+    assert told(webhook, "Late") == []
+    overdue = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2020-01-01T00:00:00Z"}}
+    missed = api.post(f"/deployments/{deployment(api, 'first')['id']}/create_flow_run", json={"state": overdue}).json()
+    crash, late = (eventually(lambda own=own: told(webhook, own), 120)[0]["text"] for own in ("Crashed", "Late"))
+    assert crash.endswith("ended as Crashed. Its heartbeat stopped.")
+    assert late.endswith("""/first {{ 1 }} '": a run is due, and nothing runs it.""")
+    assert [own["id"] for own in runs(api, "first", "Crashed")] == [run]
+    eventually(lambda: missed["id"] in [own["id"] for own in runs(api, "first", "Cancelled")], 120)
+
+
+def test_a_run_stops_at_its_time_limit_and_only_a_good_one_is_followed(server, idle, webhook, tmp_path):
+    api, _ = server
+    gated_spec(tmp_path)
+    with one_run(server, "second", tmp_path, timeout="3s"):
+        [message] = eventually(lambda: told(webhook, "TimedOut"))
+    assert message["dataset"].endswith("""/second {{ 1 }} '\"""")
+    assert message["text"].endswith("The run reached its time limit of 3s. The next one resumes.")
+    assert "Traceback" not in (tmp_path / "engine" / "log").read_text()
+    (tmp_path / "shut").unlink()
+    with one_run(server, "second", tmp_path):
+        eventually(lambda: runs(api, "second", "Completed"))
+        [follower] = eventually(lambda: runs(api, "third"), 120)
+    assert (etl.Dataset(tmp_path / "out").rows(), follower["parameters"]["spec"][-10:]) == (100, "third.yaml")
 
 
 @contextmanager
@@ -188,18 +227,17 @@ def test_later_ticks_publish_after_the_runner_and_the_server_are_killed(prefect_
         }
     for path in list(gate.iterdir()):
         path.unlink()
+    # As release 0.2.0 left it.
+    api.patch(f"/deployments/{deployment(api, 'kept')['id']}", json={"concurrency_limit": 1})
 
     with ExitStack() as stack:
         process = stack.enter_context(runner(tmp_path, environment, 1))
         stack.callback(api.delete, f"/deployments/{deployment(api, 'kept')['id']}")
         check_version(1)
+        assert deployment(api, "kept")["global_concurrency_limit"] is None
         assert api.get(f"/flow_runs/{killed}").json()["state_type"] == "CRASHED"
         eventually(lambda: any("had prepared 1 of 2 units" in own["data"] for own in artifacts("build")), 120)
-        crash = eventually(lambda: told(webhook, "Crashed"), 120)[0]
-        assert (crash["dataset"], "heartbeat stopped" in crash["text"]) == (str(tmp_path / "out"), True)
         assert "no new version for over 1s" in eventually(lambda: told(webhook, "Stale"))[0]["text"]
-        eventually(lambda: told(webhook, "Late") and runs(api, "first", "Cancelled"))
-        api.post(f"/deployments/{deployment(api, 'first')['id']}/pause_deployment")
 
         (gate / "shut").touch()
         add_day(1)
@@ -222,43 +260,3 @@ def test_later_ticks_publish_after_the_runner_and_the_server_are_killed(prefect_
         assert set(ticks.values()) == {1}
         reported = {own["flow_run_id"] for own in artifacts("report")}
         assert {run["id"] for run in runs(api, "kept", "Completed")[:1]} <= reported
-
-
-def test_the_server_itself_ends_a_silent_run_and_says_when_nothing_runs(server, idle, webhook, tmp_path):
-    api, environment = server
-    (tmp_path / "gate.py").write_text(GATE)
-    (tmp_path / "shut").touch()
-    write(tmp_path / "raw" / "a", {"row": range(100)})
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW, function=f"{tmp_path}/gate.py:wait")))
-    parameters = {"spec": str(tmp_path / "spec.yaml")}
-    made = api.post(f"/deployments/{deployment(api, 'third')['id']}/create_flow_run", json={"parameters": parameters})
-    run = made.json()["id"]
-    environment = environment | {"GATE": str(tmp_path), "PREFECT__FLOW_RUN_ID": run}
-    with service([*PYTHON, "prefect.engine"], tmp_path / "engine", environment):
-        eventually(lambda: events(api, "prefect.flow-run.heartbeat", resource={"id": [f"prefect.flow-run.{run}"]}))
-    assert eventually(lambda: runs(api, "third", "Crashed"), 120)[0]["state"]["message"] == "Its heartbeat stopped."
-    assert eventually(lambda: told(webhook, "Late"))[0]["text"].endswith(
-        """first {{ 1 }} '": a run is due, and nothing runs it."""
-    )
-
-
-LIMITED = """
-import os, sys
-from etl.flows.build import build_dataset
-
-state = build_dataset(sys.argv[1], timeout="8s", return_state=True)
-print(state.name, state.message)
-os.remove("shut")
-print(build_dataset(sys.argv[1]).version)
-"""
-
-
-def test_a_run_stops_at_its_time_limit_and_the_next_one_publishes(server, tmp_path):
-    (tmp_path / "gate.py").write_text(GATE)
-    (tmp_path / "shut").touch()
-    write(tmp_path / "raw" / "a", {"row": range(100)})
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec_for(tmp_path, ROW, function=f"{tmp_path}/gate.py:wait")))
-    command, environment = [sys.executable, "-c", LIMITED, "spec.yaml"], server[1] | {"GATE": str(tmp_path)}
-    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=400)
-    expected = ["TimedOut The run reached its time limit of 8s. The next one resumes.", "1"]
-    assert (done.stdout.splitlines(), "Traceback" in done.stderr) == (expected, False), done.stderr

@@ -56,6 +56,7 @@ def test_a_run_is_not_needed_if_an_equal_one_is_waiting(store):
 def test_a_silent_run_loses_its_turn_and_stops_when_it_wakes(store, monkeypatch):
     monkeypatch.setattr(heartbeat, "INTERVAL_S", 3600)
     monkeypatch.setattr(running, "WATCH_S", 0.02)
+    monkeypatch.setattr(turns, "_TRUSTED_S", 0.05)
     silent, dead = Turn(store, "silent"), []
     with silent.taken(pytest.fail, pytest.fail):
         silent.check()
