@@ -15,7 +15,7 @@ from etl.storage.filesystems import protocol_of
 
 def as_written(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options for the spec. Refuses a secret that is given as itself."""
-    written = {}
+    written: dict[str, Any] = {}
     for key, value in options.items():
         if isinstance(value, Mapping):
             written[key] = as_written(value)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,8 @@ def write_spec(
     is_path = sql is None and not frames_in(path)
     if written and not is_path:
         raise InputError("--storage-option is for files. A query's `connection` holds its credentials.")
-    with as_defaults(absolute(path), written) if written else nullcontext({}) as options:
+    with ExitStack() as stack:
+        options = stack.enter_context(as_defaults(absolute(path), written)) if written else {}
         return _write_spec(path, spec, target, tokenizer, language, sql, written, options)
 
 

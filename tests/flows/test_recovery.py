@@ -1,11 +1,12 @@
 """A schedule that looks after itself, on a real Prefect server. Its ticks are seconds apart."""
 
 import json
+import sqlite3
 import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
@@ -157,7 +158,7 @@ def test_the_server_itself_ends_a_silent_run_and_says_when_nothing_runs(server, 
     eventually(lambda: missed["id"] in [own["id"] for own in runs(api, "first", "Cancelled")], 120)
 
 
-def test_a_run_stops_at_its_time_limit_and_only_a_good_one_is_followed(server, idle, webhook, tmp_path):
+def test_a_run_stops_at_its_time_limit_and_only_a_good_one_is_followed(prefect_server, server, idle, webhook, tmp_path):
     api, _ = server
     gated_spec(tmp_path)
     with one_run(server, "second", tmp_path, timeout="3s"):
@@ -165,10 +166,18 @@ def test_a_run_stops_at_its_time_limit_and_only_a_good_one_is_followed(server, i
     assert message["dataset"].endswith("""/second {{ 1 }} '\"""")
     assert message["text"].endswith("The run reached its time limit of 3s. The next one resumes.")
     (tmp_path / "shut").unlink()
+    # A run of long ago, whose end the server never heard of.
+    lost = api.post(f"/deployments/{deployment(api, 'second')['id']}/create_flow_run", json={}).json()["id"]
+    api.post(f"/flow_runs/{lost}/set_state", json={"state": {"type": "RUNNING"}, "force": True})
+    with closing(sqlite3.connect(prefect_server.home / "prefect.db", timeout=60)) as database, database:
+        database.execute(
+            "update flow_run_state set timestamp = '2020' || substr(timestamp, 5) where flow_run_id = ?", [lost]
+        )
     with one_run(server, "second", tmp_path):
         eventually(lambda: runs(api, "second", "Completed"))
         [follower] = eventually(lambda: runs(api, "third"), 120)
     assert (etl.Dataset(tmp_path / "out").rows(), follower["parameters"]["spec"][-10:]) == (100, "third.yaml")
+    assert [run["id"] for run in runs(api, "second", "Crashed")] == [lost]
 
 
 @contextmanager

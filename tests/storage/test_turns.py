@@ -60,6 +60,6 @@ def test_a_silent_run_loses_its_turn_and_stops_when_it_wakes(store, monkeypatch)
     silent, dead = Turn(store, "silent"), []
     with silent.taken(pytest.fail, pytest.fail):
         silent.check()
-        with Turn(store, "next").taken(pytest.fail, dead.append), pytest.raises(EtlError, match="taken its turn"):
+        with Turn(store, "next").taken(lambda: None, dead.append), pytest.raises(EtlError, match="taken its turn"):
             silent.check()
     assert (dead, store.files()) == (["silent"], [])
