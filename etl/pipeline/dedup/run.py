@@ -49,7 +49,9 @@ class Deduplication:
 
     def sign(self, files: Sequence[SourceFile], units: Sequence[Unit], early: Rules) -> dict[FileKey, list[Piece]]:
         """`files` gives the source's order, and `early` the spec's rules that need no join."""
-        sign = partial(_sign, self.context, self.rules, early, -(-len(units) // STEADY_SPANS))
+        # A file that a row names may have changed since a checkpoint, which its unit does not show.
+        context = replace(self.context, resumed=False) if self.context.curation.files else self.context
+        sign = partial(_sign, context, self.rules, early, -(-len(units) // STEADY_SPANS))
         tasks = [partial(sign, ranges) for ranges in _consecutive(files, units)]
         pieces: dict[FileKey, list[Piece]] = {}
         for key, piece in (pair for part in self._run("sign", tasks) for pair in part):
