@@ -1,7 +1,14 @@
 """The interface through which a build reports progress. The terminal and Prefect each implement it."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+FIRST_NOTE_S, _LONGEST_PAUSE_S = 3.0, 30.0
+
+_files_found: ContextVar[list[int] | None] = ContextVar("files_found", default=None)
 
 
 class Progress:
@@ -38,3 +45,31 @@ class LineProgress(Progress):
         if time.monotonic() - self._shown_at >= self.interval_s:
             self._shown_at = time.monotonic()
             self.note(f"{self._step}: {done:,} of {self._total:,} {self._unit} ({done / max(self._total, 1):.0%})")
+
+
+@contextmanager
+def ongoing(progress: Progress, work: str) -> Iterator[None]:
+    """For work of unknown length in this process: if it lasts, say now and then that it goes on."""
+    started, ended, files = time.monotonic(), threading.Event(), [0]
+
+    def keep_noting() -> None:
+        pause_s = FIRST_NOTE_S
+        while not ended.wait(pause_s):
+            found = f", {files[0]:,} files so far" if files[0] > 1 else ""
+            progress.note(f"{work} ({time.monotonic() - started:.0f} s{found})")
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    token, thread = _files_found.set(files), threading.Thread(target=keep_noting, name="etl-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        _files_found.reset(token)
+        ended.set()
+        thread.join()
+
+
+def count_files(count: int) -> None:
+    """Add to the files that `ongoing` says have been found."""
+    if files := _files_found.get():
+        files[0] += count

@@ -180,7 +180,7 @@ class _Stages:
         try:
             result = function()
         except (EtlError, FileNotFoundError) as error:
-            # A build of the same spec shares the staging folder, and clears it when it wins.
+            # A build that seemed dead has lost its staging folder to another, which clears it when it wins.
             may_have_lost = self.version and name != "commit" and not isinstance(error, InputError)
             if may_have_lost and (winner := overtaking_version(self.store, self.version or 0)):
                 raise lost_race(self.store, winner) from None

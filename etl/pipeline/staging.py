@@ -1,6 +1,7 @@
 """A build's staging folder: setting it up, and deciding what stays there when the build ends.
 
 The folder is named by a hash of the spec, the schema and the previous version, so a rerun finds its checkpoints.
+A build that starts while another uses that folder gets one of its own.
 """
 
 import uuid
@@ -23,7 +24,8 @@ from etl.pipeline.plan.plan import Plan
 from etl.pipeline.prepare.departed import LeakError
 from etl.progress import Progress
 from etl.shuffle.runs import STAGING_FORMAT
-from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
+from etl.storage.claims import claim_staging
+from etl.storage.heartbeat import STAGING, Beat, all_beats, remove_beat
 from etl.storage.manifest import list_versions, read_manifest
 from etl.storage.records import put, schema_to_text
 from etl.storage.store import Store
@@ -51,7 +53,8 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     )
     new_folders, resumable = absent_folders(store), False
     # Followers and `etl clean` learn of the build from its heartbeat.
-    heartbeat = Heartbeat(store, Beat(build=base.build, staging=folder, first_version=base.first_version))
+    heartbeat = claim_staging(store, Beat(build=base.build, staging=folder, first_version=base.first_version))
+    can_be_found, folder = heartbeat.staging == folder, heartbeat.staging
     try:
         executor.require(partial(reaches_output, store, heartbeat.path, f"{STAGING}/{folder}"))
         for name in dict.fromkeys(segment.source for segment in plan.segments):
@@ -66,7 +69,7 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
     finally:
         try:
             heartbeat.stop()
-            if not (resumable and _has_checkpoints(store, folder)):
+            if not (resumable and can_be_found and _has_checkpoints(store, folder)):
                 remove_staging(store, folder)
                 for path in new_folders:
                     with suppress(OSError):

@@ -4,12 +4,13 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from etl.errors import InputError, StoreError
 from etl.options import format_size
 from etl.sources import http, hub
-from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
+from etl.storage.filesystems import Options, open_filesystem, protocol_of, read_in_full, store_errors, without_secrets
 
 if TYPE_CHECKING:
     from etl.sources.archives.member import Member
@@ -90,20 +91,28 @@ class SourceFile:
             return b""
         if self.member:
             return self.member.read(start, end, options)
-        if http.is_http(self.uri):
-            data = http.read_range(self.address or self.uri, self.stamp, start, end, options)
-        elif hub.is_hub(self.address):
-            data = hub.read_range(self.address, start, end, options)
-        else:
-            filesystem, path = open_filesystem(self.uri, _as_stored(self.uri, options))
-            with store_errors(self.uri):
-                data = filesystem.cat_file(path, start=start, end=end)
+        data = read_in_full(partial(self._request, start, end, options), end - start)
+        if len(data) < end - start and not self.is_local:
+            # Either is worth another build, which lists the file afresh.
+            raise StoreError(
+                f"{self}: the store keeps sending {len(data):,} bytes for a range of {end - start:,}. "
+                "Its answers are cut short, or the file has just been replaced. Build again."
+            )
         if len(data) > end - start:
             raise StoreError(
                 f"{self}: the store sent {len(data):,} bytes for a range of {end - start:,}. It ignores ranges, or "
                 "inflates an object that has `Content-Encoding: gzip`. Store the file without that header."
             )
         return data
+
+    def _request(self, start: int, end: int, options: Options) -> bytes:
+        if http.is_http(self.uri):
+            return http.read_range(self.address or self.uri, self.stamp, start, end, options)
+        if hub.is_hub(self.address):
+            return hub.read_range(self.address, start, end, options)
+        filesystem, path = open_filesystem(self.uri, _as_stored(self.uri, options))
+        with store_errors(self.uri):
+            return filesystem.cat_file(path, start=start, end=end)
 
 
 def longest_line_bytes(task_bytes: int) -> int:

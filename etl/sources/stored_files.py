@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from etl.errors import InputError
+from etl.progress import count_files
 from etl.sources import http, hub
 from etl.sources.source_file import SourceFile
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors
@@ -97,6 +98,7 @@ class StoredFiles:
                 # Some mounts of buckets number no inodes.
                 inode = identity if status.st_ino else None
                 stamp = str(status.st_mtime_ns)
+                count_files(1)
                 yield SourceFile(path, "", "", status.st_size, stamp, ctime_ns=status.st_ctime_ns, inode=inode)
             elif identity not in ancestors:
                 for child in Path(path).iterdir():

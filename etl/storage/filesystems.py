@@ -1,8 +1,9 @@
 """From a URI to an fsspec filesystem, set up so that it never serves stale data."""
 
 import os
+import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,11 @@ from etl.storage.cancellation import stop_if_cancelled
 
 Options = Mapping[str, Any]
 
-_DRIVERS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
+_S3 = "s3fs", "s3", "etl.storage.s3:S3FileSystem"
+# gcsfs's default is an experimental class, which does not survive a fork and cannot always copy a file.
+_GCS = "gcsfs", "gcs", "gcsfs.core:GCSFileSystem"
+_DRIVERS = {"s3": _S3, "s3a": _S3, "gs": _GCS, "gcs": _GCS}
+_READS = 3
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _CHAINED = re.compile(r"(\w+::)+[\w+.-]+://")
 # A forked child empties fsspec's cache. Were it to finalize a filesystem, it would take the parent's connections out
@@ -51,9 +56,10 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
     if protocol == "file":
         return fsspec.filesystem("file"), uri
     if protocol in _DRIVERS:
-        require(*_DRIVERS[protocol])
+        require(*_DRIVERS[protocol][:2])
     try:
-        driver = fsspec.get_filesystem_class(protocol)
+        name = _DRIVERS[protocol][2] if protocol in _DRIVERS else None
+        driver = pkgutil.resolve_name(name) if name else fsspec.get_filesystem_class(protocol)
     except (ValueError, ImportError) as error:
         raise InputError(f"{without_secrets(uri)}: cannot open `{protocol}://` addresses: {error}") from None
     # A cached listing gives the old size of a replaced object, and with it truncated reads.
@@ -67,6 +73,14 @@ def open_filesystem(uri: str, options: Options | None = None) -> tuple[fsspec.Ab
         if filesystem.async_impl and filesystem.cachable:
             _never_finalized[id(filesystem)] = filesystem
         return filesystem, driver._strip_protocol(uri)
+
+
+def read_in_full(read: Callable[[], bytes], size_bytes: int) -> bytes:
+    """`read()`, called again while it gives too few bytes. An answer without a length can be cut unnoticed."""
+    for _ in range(_READS):
+        if len(data := read()) >= size_bytes:
+            break
+    return data
 
 
 @contextmanager

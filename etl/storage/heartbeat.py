@@ -1,11 +1,14 @@
 """A build's heartbeat: a small file that changes every few seconds, and is removed when the build ends."""
 
+import os
+import socket
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from etl.errors import DatasetError, StoreError
 from etl.storage.records import Record, load_json, validated
-from etl.storage.store import Store
+from etl.storage.store import Store, checksum
 
 STAGING = "_staging"
 FOLDER = f"{STAGING}/heartbeats"
@@ -20,17 +23,26 @@ class Beat(Record):
     first_version: int | None = None
     # A count and not a time, so that no two clocks need agree.
     count: int = 0
+    # Where the build runs, so that the next one there knows at once that it was killed.
+    machine: str = ""
+    pid: int = 0
+
+
+_beating: set[tuple[int, str]] = set()
 
 
 class Heartbeat:
     def __init__(self, store: Store, beat: Beat) -> None:
-        self._store, self._beat, self.path = store, beat, _path(beat.build)
+        self._store, self.path, self.staging = store, _path(beat.build), beat.staging
+        self._beat = beat.model_copy(update={"machine": this_machine(), "pid": os.getpid()})
         self._stopped = threading.Event()
         self._write()
         self._thread = threading.Thread(target=self._keep_beating, name="etl-heartbeat", daemon=True)
         self._thread.start()
+        _beating.add((os.getpid(), beat.build))
 
     def stop(self) -> None:
+        _beating.discard((os.getpid(), self._beat.build))
         self._stopped.set()
         self._thread.join()
         remove_beat(self._store, self._beat.build)
@@ -44,6 +56,16 @@ class Heartbeat:
     def _write(self) -> None:
         self._beat = self._beat.model_copy(update={"count": self._beat.count + 1})
         self._store.write(self.path, self._beat.model_dump_json().encode(), durable=False)
+
+
+def is_beating_here(beat: Beat) -> bool:
+    return (os.getpid(), beat.build) in _beating
+
+
+def this_machine() -> str:
+    """A digest of what decides the meaning of a process id. Containers may share a host's name."""
+    namespace = Path("/proc/self/ns/pid")
+    return checksum(f"{socket.gethostname()} {namespace.exists() and namespace.readlink()}".encode())
 
 
 def read_beat(store: Store, build: str) -> Beat | None:

@@ -12,7 +12,15 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from etl.errors import EtlError, InputError, StoreError
-from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
+from etl.storage.filesystems import (
+    Options,
+    absolute,
+    open_filesystem,
+    protocol_of,
+    read_in_full,
+    store_errors,
+    without_secrets,
+)
 
 REQUESTS = 32
 # This much of a remote file is prefetched, which covers most clips. The rest is fetched as it is read.
@@ -123,7 +131,9 @@ class Links:
                 if (size_bytes := info.get("size")) is None:
                     return Link(uri, error="the server does not give its size")
                 wanted = min(size_bytes, HEAD_BYTES) if head else 0
-                data = filesystem.cat_file(path, start=0, end=wanted) if wanted else b""
+                data = _read_range(uri, options, 0, wanted) if wanted else b""
+                if len(data) < wanted:
+                    raise StoreError(f"{without_secrets(uri)}: the store keeps cutting its answer short.")
         except FileNotFoundError:
             return Link(uri, error="no such file")
         version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
@@ -135,7 +145,7 @@ class Links:
 def _read_range(uri: str, options: Options, start: int, end: int) -> bytes:
     filesystem, path = open_filesystem(uri, options)
     with store_errors(uri):
-        return filesystem.cat_file(path, start=start, end=end)
+        return read_in_full(partial(filesystem.cat_file, path, start=start, end=end), end - start)
 
 
 class _RemoteFile(io.RawIOBase):

@@ -7,7 +7,7 @@ from etl.storage.store import Store
 
 # A build whose heartbeat stays the same for this long was killed.
 WATCH_S = 6 * INTERVAL_S
-_PAUSE_S = 0.25
+PAUSE_S = 0.25
 
 
 def running_builds(store: Store, trusted_s: float = 0) -> list[Beat]:
@@ -17,7 +17,7 @@ def running_builds(store: Store, trusted_s: float = 0) -> list[Beat]:
     running = {build for build in first if time.time() - ages.get(f"{FOLDER}/{build}.json", (0, 0))[1] < trusted_s}
     latest, deadline = first, time.monotonic() + WATCH_S
     while latest.keys() - running and time.monotonic() < deadline:
-        time.sleep(_PAUSE_S)
+        time.sleep(PAUSE_S)
         latest = {beat.build: beat for beat in all_beats(store)}
         running |= {build for build, beat in latest.items() if beat != first.get(build)}
     return [beat for build, beat in latest.items() if build in running]

@@ -20,6 +20,7 @@ from etl.errors import StoreError
 from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
 
 _UPLOAD_PART_BYTES = 8 << 20
+_CREATE_ATTEMPTS = 8
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV}
 
 
@@ -123,12 +124,19 @@ class Store:
             with self.draft(path.rpartition("/")[0]) as draft:
                 draft.write(data)
                 return draft.link(path)
+        from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
+
         filesystem, name = self.locate(path)
+        # S3 answers so while another write to the name is under way, which may yet fail.
+        in_conflict = retry_if_exception(lambda error: "ConditionalRequestConflict" in _codes(error))
+        wait, stop = wait_random_exponential(0.1), stop_after_attempt(_CREATE_ATTEMPTS)
+        retrying = Retrying(retry=in_conflict, wait=wait, stop=stop, reraise=True)
         try:
             with store_errors(self.uri(path)):
-                filesystem.pipe_file(name, data, mode="create")
+                retrying(filesystem.pipe_file, name, data, mode="create")
         except StoreError as error:
-            if _lost_race(error):
+            # Each driver and server says in its own way that the name is taken.
+            if _codes(error.__context__) & {FileExistsError, "PreconditionFailed", 412}:
                 return False
             raise
         return True
@@ -175,7 +183,7 @@ class Store:
         parent = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
         with store_errors(str(parent)):
             parent.mkdir(parents=True, exist_ok=True)
-            draft = Draft(self, parent / f".draft-{uuid.uuid4().hex}")
+            draft = Draft(self, parent)
         try:
             yield draft
         finally:
@@ -207,15 +215,16 @@ class Store:
 class Draft:
     """A file being written. It is a hidden local file until it is whole, and only then gets its name in the store.
 
+    For a bucket the file has no name at all, so nothing is left of it if the process is killed.
     An fsspec file would publish what it has so far if an error closed it, and needs its name from the start.
     """
 
-    def __init__(self, store: Store, path: Path) -> None:
+    def __init__(self, store: Store, folder: Path) -> None:
         self.size_bytes = 0
         self._hash = xxhash.xxh3_64()
         self._store = store
-        self._path = path
-        self._file = path.open("xb")
+        self._path = folder / f".draft-{uuid.uuid4().hex}"
+        self._file = self._path.open("xb") if store.is_local else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     @property
     def checksum(self) -> str:
@@ -232,8 +241,8 @@ class Draft:
         """Give the file its name. A durable file also survives a power cut."""
         store = self._store
         with store_errors(store.uri(path)):
-            self._close(sync=durable and store.is_local)
             if store.is_local:
+                self._close(sync=durable)
                 self._path.replace(store.uri(path))
                 if durable:
                     sync_path(self._path.parent)
@@ -243,7 +252,9 @@ class Draft:
             tuning = {"chunksize": _UPLOAD_PART_BYTES} if filesystem.async_impl else {}
             if "s3" in filesystem.protocol:
                 tuning["max_concurrency"] = 3
-            filesystem.put_file(str(self._path), name, **tuning)
+            self._file.seek(0)
+            self._file.flush()
+            filesystem.put_file(f"/dev/fd/{self._file.fileno()}", name, **tuning)
 
     def link(self, path: str) -> bool:
         """Publish on a local disk unless the name is taken."""
@@ -310,12 +321,12 @@ def _timeout_argument(filesystem: Any, timeout_s: float | None) -> dict[str, flo
     return {"timeout": timeout_s} if timeout_s and filesystem.async_impl else {}
 
 
-def _lost_race(error: BaseException | None) -> bool:
-    """Whether a failed create means that the name is taken. Each driver and server says so in its own way."""
+def _codes(error: BaseException | None) -> set[object]:
+    """The classes and the store's codes of an error and its causes."""
+    codes: set[object] = set()
     while error is not None:
         response = getattr(error, "response", None)
         code = response.get("Error", {}).get("Code") if isinstance(response, dict) else getattr(error, "code", None)
-        if isinstance(error, FileExistsError) or code in ("PreconditionFailed", 412):
-            return True
+        codes |= {type(error), code}
         error = error.__cause__
-    return False
+    return codes

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ import etl
 from etl.features.copy import CopyEncoder
 from etl.pipeline.finish import shards as shard_writing
 from etl.pipeline.prepare import prepare
-from etl.storage import heartbeat, store
+from etl.storage import claims, heartbeat, store
 from etl.storage.filesystems import store_errors
 from tests.inline import Bucket, build_inline
 from tests.paused import PausedBuild
@@ -144,7 +145,18 @@ def test_a_stream_that_died_goes_on_from_its_last_segment(night):
     assert data.manifest.build == etl.Dataset(result.uri, version=1).manifest.build
 
 
-def test_a_twin_that_loses_its_staging_to_the_winner_says_so(night):
+@pytest.mark.parametrize("checks", [{}, {"records": [10**6, None]}, {"rows": [10**6, None]}])
+def test_a_twin_that_wins_or_fails_its_checks_leaves_the_other_build_its_files(night, checks):
+    with PausedBuild(night.fresh(), 2) as slow:
+        with pytest.raises(etl.CheckError) if checks else nullcontext():
+            build_inline(night.spec("out") | {"checks": checks})
+        assert slow.advance(20).version == 2
+    assert night.whole_version() == 2
+    assert not Path(night.folder, "out", "_staging").exists()
+
+
+def test_a_build_that_seemed_dead_and_lost_its_staging_to_the_winner_says_so(night, monkeypatch):
+    monkeypatch.setattr(claims, "is_beating_here", lambda beat: False)
     with PausedBuild(night.fresh(), 2) as slow:
         build_inline(night.spec("out"))
         with pytest.raises(etl.EtlError, match="another build published version 2"):

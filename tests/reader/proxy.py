@@ -14,7 +14,11 @@ from tests.servers import announce_and_wait
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(path, range)` decides each request's fate: None, a status code, "stall", "flip" or "cut"."""
+    """`fault(path, range)` decides each request's fate: None, a status code, "stall", "flip", "cut", "short" or "gzip".
+
+    An answer that is "cut" ends before its length. A "short" one gives no length, so that its end looks right.
+    "gzip" adds the header of an object that was stored with that encoding.
+    """
 
     request_queue_size = 256
 
@@ -63,9 +67,12 @@ class _Handler(BaseHTTPRequestHandler):
                 proxy.shard_bytes += len(body)
         if fate == "flip":
             body = body[:-1] + bytes([body[-1] ^ 1])
-        elif fate == "cut":
+        elif fate in ("cut", "short"):
             body, self.close_connection = body[: len(body) // 2], True
-        self._answer(response.status, [item for item in response.getheaders() if item[0] != "Connection"], body)
+        dropped = ("connection", "content-length", "x-amz-checksum") if fate == "short" else "connection"
+        headers = [item for item in response.getheaders() if not item[0].lower().startswith(dropped)]
+        added = {"short": [("Connection", "close")], "gzip": [("Content-Encoding", "gzip")]}.get(fate, [])
+        self._answer(response.status, headers + added, body)
 
     do_HEAD = do_GET
 

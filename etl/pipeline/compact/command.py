@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -22,7 +23,8 @@ from etl.progress import Progress
 from etl.sources.parquet.format import Parquet
 from etl.spec.model import Spec
 from etl.storage.changes import Changes
-from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats
+from etl.storage.claims import claim_staging
+from etl.storage.heartbeat import STAGING, Beat, all_beats
 from etl.storage.manifest import Manifest, list_versions, read_manifest
 from etl.storage.records import get_record
 from etl.storage.running import running_builds
@@ -55,12 +57,13 @@ def _next_version(
     context: BuildContext, last: Manifest, sets: list[list[int]], executor: Executor, progress: Progress
 ) -> Manifest:
     store = context.store
-    heartbeat = Heartbeat(store, Beat(build=context.attempt, staging=context.folder))
+    heartbeat, folder = claim_staging(store, Beat(build=context.attempt, staging=context.folder)), context.folder
+    context = replace(context, folder=heartbeat.staging)
     try:
         executor.require(partial(reaches_output, store, heartbeat.path, f"{STAGING}/{context.folder}"))
         dead = all_beats(store)
         segments, merged = compacted(context, last.shard_schema, last.segments, sets, executor, progress)
-        if any(beat.staging != context.folder and beat not in dead for beat in all_beats(store)):
+        if any(beat.staging not in (folder, context.folder) and beat not in dead for beat in all_beats(store)):
             raise EtlError(f"{store}: a build has begun, and would lose its work. Compact when it has ended.")
         put_in_place(context, [segments[place] for place in merged], ())
         changed: dict[str, object] = {

@@ -29,7 +29,7 @@ from etl.pipeline.plan.source_pruning import pruned_source
 from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.plan.timeline import follow_time
-from etl.progress import Progress
+from etl.progress import Progress, ongoing
 from etl.sources.base import WHOLE_FILE, Probe
 from etl.sources.file_column import probe_files
 from etl.sources.lines.decoded import TextFormat
@@ -127,12 +127,14 @@ def make_plan(
 ) -> Comparison:
     """A `Plan`, or the bare comparison if the newest version is up to date. A `leak` has all fitted afresh."""
     problems = loaded.problems()
-    found = replace(compare(loaded, problems, executor, progress, limit, stream), leak=leak)
+    with ongoing(progress, "plan: listing the source and comparing it with the last version"):
+        found = replace(compare(loaded, problems, executor, progress, limit, stream), leak=leak)
     reason, scanned = found.rebuild_reason or leak, dict[str, TimeRanges]()
 
     def planned(current: Comparison) -> Plan:
-        while not isinstance(current := _plan(current, problems, executor, progress, scanned), Plan):
-            pass
+        with ongoing(progress, "plan: checking the columns and dividing the work"):
+            while not isinstance(current := _plan(current, problems, executor, progress, scanned), Plan):
+                pass
         return current
 
     is_current = reason is None and found.newest is not None and found.newest.complete
