@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from etl import forks as _forks  # noqa: F401  (it must see every fork)
 from etl.errors import (
     BudgetError,
     CheckError,

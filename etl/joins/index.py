@@ -4,6 +4,7 @@ Polars sorts the rows and matches the keys.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from etl.compiled import kernel, read_only
 from etl.errors import InputError
+from etl.forks import in_helper, polars_hangs
 from etl.joins.aggregates import take
 from etl.joins.links import KEY, PLACE, TIME, Key, Link, shown_key
 from etl.joins.sums import running_totals
@@ -35,10 +37,8 @@ class TableIndex:
 
     def __init__(self, rows: pa.RecordBatch, links: Sequence[Link], places: Places) -> None:
         self._links = links
-        rows, starts = _sorted(rows)
-        keys = _series(rows.column(KEY).take(to_arrow(starts[:-1])))
-        order = keys.arg_sort()
-        self._keys, numbers = keys.gather(order), order.to_numpy()
+        rows, starts, keys, numbers = in_helper(_indexed, rows) if polars_hangs() else _indexed(rows)
+        self._keys = keys
         # The last entry is for keys that the table lacks.
         self._starts, self._stops = np.append(starts[numbers], 0), np.append(starts[numbers + 1], 0)
         self._times = to_numpy(rows.column(TIME)) if TIME in rows.schema.names else None
@@ -88,12 +88,22 @@ class TableIndex:
     def value_bytes(self, link: Link, name: str) -> int:
         return value_bytes(self._values[link.name][name])
 
+    @cached_property
+    def _known(self) -> Any:
+        return _series(self._keys)
+
+    @cached_property
+    def _number_of(self) -> dict[int | bytes, int]:
+        return {key: number for number, key in enumerate(self._keys.to_pylist()) if key is not None}
+
     def _numbers(self, keys: pa.Array) -> np.ndarray:
         if not len(self._keys) or not len(keys):
             return np.full(len(keys), -1)
-        wanted = _series(keys)
-        numbers = self._keys.search_sorted(wanted).clip(0, len(self._keys) - 1)
-        equal = (self._keys.gather(numbers) == wanted).fill_null(False).to_numpy()
+        if polars_hangs():
+            return np.array([self._number_of.get(key, -1) for key in keys.to_pylist()], np.int64)
+        known, wanted = self._known, _series(keys)
+        numbers = known.search_sorted(wanted).clip(0, len(known) - 1)
+        equal = (known.gather(numbers) == wanted).fill_null(False).to_numpy()
         return np.where(equal & validity(keys), numbers.to_numpy().astype(np.int64), -1)
 
     def _search(self, starts: np.ndarray, stops: np.ndarray, times: np.ndarray, *, after: bool) -> np.ndarray:
@@ -130,6 +140,16 @@ def _series(keys: pa.Array) -> Any:
     import polars as pl
 
     return pl.Series(KEY, keys)
+
+
+def _indexed(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray, pa.Array, np.ndarray]:
+    """What `_sorted` gives, the distinct keys in order, and the place of each among the starts."""
+    import polars as pl
+
+    rows, starts = _sorted(rows)
+    keys = _series(rows.column(KEY).take(to_arrow(starts[:-1])))
+    order = keys.arg_sort()
+    return rows, starts, keys.gather(order).to_arrow(compat_level=pl.CompatLevel.newest()), order.to_numpy()
 
 
 def _sorted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:

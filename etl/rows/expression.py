@@ -1,8 +1,10 @@
 """SQL expressions over one row, parsed and computed by Polars. No Python is evaluated, and no file is read."""
 
 import copy
+import pickle
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import pyarrow as pa
 from etl.errors import suggest
 from etl.features.chunk import no_rows
 from etl.features.ledger import Ledger
+from etl.forks import in_helper, polars_hangs
 from etl.parsing.amounts import NumberFormat
 from etl.sources.schema import plain_type
 from etl.storage.arrays import to_numpy, validity
@@ -39,6 +42,9 @@ class Expression:
         import polars as pl
 
         self.text, self._revision = text, revision
+        if polars_hangs():
+            self.columns: list[str] = in_helper(_columns, text, available and list(available), revision)
+            return
         try:
             checked = _checked(text, set(column_tokens(text) if available is None else available))
             self._parsed = pl.sql_expr(checked)
@@ -70,8 +76,16 @@ class Expression:
 
         from etl.rows.operations import NUMBER_SUFFIX, Steps
 
+        if polars_hangs():
+            texts = [name for name in self.columns if format_of and types[name] == pa.string()]
+            formats = {(name, flag): format_of(name, flag) for name in texts for flag in (False, True) if format_of}
+            self._keep_recipe(types, formats)
+            self._formats, self._schema, self.type = in_helper(_binding, self._recipe)
+            return self.type
+        formats = {}
+        lookup = format_of and (lambda *asked: formats.setdefault(asked, format_of(*asked)))
         try:
-            self._formats = self.read_numbers(types, format_of) if format_of and self._revision > 1 else {}
+            self._formats = self.read_numbers(types, lookup) if lookup and self._revision > 1 else {}
             fields = [(name, _widened(types[name])) for name in self.columns]
             self._schema = pa.schema(fields + [(name + NUMBER_SUFFIX, pa.float64()) for name in self._formats])
             schema = _frame(no_rows(self._schema)).schema
@@ -84,6 +98,7 @@ class Expression:
             raise ExpressionError("the expression is nested too deeply. Compute its parts with `derive`.") from None
         except (pl.exceptions.PolarsError, pa.ArrowException) as error:
             raise ExpressionError(f"`{self.text}` cannot be computed: {_first_line(error)}.") from None
+        self._keep_recipe(types, formats)
         return self.type
 
     def __call__(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> pa.Array:
@@ -91,8 +106,7 @@ class Expression:
         arrays = [columns[name].cast(self._schema.field(name).type) for name in self.columns]
         arrays += [self._numbers(name, columns[name], ledger) for name in self._formats]
         rows = pa.RecordBatch.from_arrays([*arrays, pa.nulls(len(ledger.kept))], [*self._schema.names, "__row"])
-        failures: dict[int, str] = {}
-        values = self._bisect(rows, 0, failures)
+        values, failures = in_helper(_results, self._recipe, rows) if polars_hangs() else self._results(rows)
         ledger.reject(np.array(list(failures), np.int64), "expression failed", failures.__getitem__)
         return values
 
@@ -105,6 +119,8 @@ class Expression:
         """The parts of a bound condition that `and` joins, each bound. A row must meet them all."""
         from etl.rows.operations import NUMBER_SUFFIX, Steps, terms_of
 
+        if polars_hangs():
+            return [self]
         terms = []
         for parsed in terms_of(self._parsed):
             term, read = copy.copy(self), parsed.meta.root_names()
@@ -119,13 +135,22 @@ class Expression:
     def is_monotonic(self) -> bool:
         from etl.rows.operations import is_monotonic
 
-        return is_monotonic(self._parsed)
+        return not polars_hangs() and is_monotonic(self._parsed)
 
     def _numbers(self, name: str, texts: pa.Array, ledger: Ledger) -> pa.Array:
         numbers, invalid = self._formats[name].read(texts)
         detail = f"`{name}` holds {self._formats[name]}"
         ledger.reject(invalid, "expression failed", lambda row: f"{detail}, not `{texts[row].as_py()[:80]}`")
         return numbers
+
+    def _keep_recipe(self, types: Mapping[str, pa.DataType], formats: Mapping[Any, NumberFormat | None]) -> None:
+        """What makes this expression again in another process. Polars' own objects cannot be used after a fork."""
+        arguments = self.text, self.columns, self._revision
+        self._recipe = pickle.dumps((arguments, {name: types[name] for name in self.columns}, formats))
+
+    def _results(self, rows: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+        failures: dict[int, str] = {}
+        return self._bisect(rows, 0, failures), failures
 
     def _bisect(self, rows: pa.RecordBatch, first: int, failures: dict[int, str]) -> pa.Array:
         """Compute the rows, halving them on an error until the failing ones are found."""
@@ -153,6 +178,28 @@ class Expression:
 def column_tokens(text: str) -> list[str]:
     """The tokens of an expression that may name a column."""
     return [match[0].strip('"') for match in _TOKEN.finditer(text) if match.lastgroup]
+
+
+# The next four run in the helper of a forked process.
+def _columns(text: str, available: Sequence[str] | None, revision: int) -> list[str]:
+    return Expression(text, available, revision).columns
+
+
+@lru_cache(maxsize=1024)
+def _bound(recipe: bytes) -> Expression:
+    arguments, types, formats = pickle.loads(recipe)
+    expression = Expression(*arguments)
+    expression.bind(types, (lambda *asked: formats.get(asked)) if formats else None)
+    return expression
+
+
+def _binding(recipe: bytes) -> tuple[dict[str, NumberFormat], pa.Schema, pa.DataType]:
+    expression = _bound(recipe)
+    return expression._formats, expression._schema, expression.type
+
+
+def _results(recipe: bytes, rows: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+    return _bound(recipe)._results(rows)
 
 
 def _checked(text: str, available: Collection[str]) -> str:

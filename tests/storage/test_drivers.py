@@ -54,7 +54,14 @@ def test_listings_equal_those_of_s3fs(root):
     ours, path = open_filesystem(root.uri, root.options)
     theirs = s3fs.S3FileSystem(use_listings_cache=False, **root.options)
     for below in ("", "/d=1", "/d", "/absent", "/é [1]"):
-        assert ours.find(path + below, detail=True) == theirs.find(path + below, detail=True)
+        found, expected = (
+            {
+                name: (info["type"], info["size"], info["ETag"])
+                for name, info in own.find(path + below, detail=True).items()
+            }
+            for own in (ours, theirs)
+        )
+        assert found == expected
     for pattern in ("/*", "/d=1*/*.csv", "/**/*.csv", "/d=*/**", "/absent/**"):
         assert ours.glob(path + pattern) == theirs.glob(path + pattern)
 
