@@ -80,6 +80,22 @@ class Connection:
                 return self.ask(partial(self.client.run, call, workers=workers, on_error="return"), limit_s)
         return {}
 
+    def compute(self, graph: Any, keys: Any, **options: Any) -> Any:
+        """A scheduler for `dask.compute`. The client's own would wait for ever, or fail with Dask's errors."""
+        results = self.client.get(graph, keys, sync=False, **options)
+
+        async def gathered() -> tuple[Any, Exception | None]:
+            try:
+                return await self.client.gather(results, asynchronous=True), None
+            except Exception as error:  # a task's own OSError is no lost connection
+                return None, error
+
+        values, error = self.ask(gathered)
+        if error:
+            self._check_open()
+            raise error
+        return values
+
     def count_workers(self) -> int:
         self._record_workers(self.ask(self.client.nthreads))
         return len(self.threads)

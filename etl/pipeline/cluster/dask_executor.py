@@ -155,7 +155,7 @@ class DaskExecutor(Executor):
         with suppress(ValueError):
             if self.is_local:
                 return Client.current()
-        return self._ready().client
+        return self._ready().compute
 
     def call_everywhere(self, function: Callable[[], None]) -> None:
         if connection := self._connection:

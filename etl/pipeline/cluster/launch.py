@@ -186,10 +186,13 @@ def _without_main_module() -> Iterator[None]:
 @contextmanager
 def _without_dask_logs() -> Iterator[None]:
     """`silence_logs` quiets Dask's own handler, but not the root one, which Prefect sets up."""
-    logger = logging.getLogger("distributed")
-    before = logger.level
+    logger, client = logging.getLogger("distributed"), logging.getLogger("distributed.client")
+    before = logger.level, client.level
     logger.setLevel(logging.ERROR)
+    # It logs tracebacks for a lost scheduler, which the build reports in its own words.
+    client.setLevel(logging.CRITICAL + 1)
     try:
         yield
     finally:
-        logger.setLevel(before)
+        logger.setLevel(before[0])
+        client.setLevel(before[1])

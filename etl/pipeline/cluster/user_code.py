@@ -20,6 +20,7 @@ import cloudpickle
 
 from etl.masking import without_secrets
 from etl.rows.dependencies import Dependencies, is_users, nested_code
+from etl.rows.file_function import FileFunction
 from etl.rows.rules import Function
 from etl.storage.store import checksum
 
@@ -34,7 +35,7 @@ def user_modules(task: object) -> set[str]:
     finder = _Finder(io.BytesIO())
     finder.imported, finder.named = set(), set()
     finder.dump(task)
-    found = {name for name in finder.imported if _package(name) in _plug_ins() or is_users(_file(name))}
+    found = {name for name in finder.imported if name and (_package(name) in _plug_ins() or is_users(_file(name)))}
     by_value = {*cloudpickle.list_registry_pickle_by_value(), "__main__", "etl"}
     return {name for name in found | finder.named if _file(name) and by_value.isdisjoint((name, _package(name)))}
 
@@ -77,6 +78,11 @@ class _Finder(cloudpickle.Pickler):
         if isinstance(value, Function):
             place = value.call.rpartition(":")[0] if isinstance(value.call, str) else _module_of(value.call)
             self.named |= set() if without_secrets(place).endswith(".py") else {place}
+        elif isinstance(value, FileFunction):
+            # It may travel as source, which imports these again.
+            used = [own for module in value.modules.values() for own in vars(module).values()]
+            self.imported |= {own.__name__ for own in used if inspect.ismodule(own)}
+            self.imported |= {own.__module__ for own in used if inspect.isfunction(own) or inspect.isclass(own)}
         elif isinstance(value, ModuleType):
             self.imported.add(value.__name__)
         elif reduced is NotImplemented and (inspect.isclass(value) or inspect.isfunction(value)):
