@@ -16,7 +16,7 @@ from etl.storage.turns import AlreadyQueuedError, Turn
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "INTERVAL_S", 0.01)
-    monkeypatch.setattr(running, "_PAUSE_S", 0.005)
+    monkeypatch.setattr(running, "PAUSE_S", 0.005)
     monkeypatch.setattr(turns, "_PAUSE_S", 0.005)
     return Store(tmp_path)
 
