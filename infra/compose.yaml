@@ -43,7 +43,7 @@ services:
 
   prefect-worker:
     <<: *etl
-    command: [prefect, worker, start, --pool, etl, --type, process]
+    command: [prefect, worker, start, --pool, etl, --type, process, --limit, "5"]
     depends_on:
       prefect: {condition: service_healthy}
 

@@ -92,7 +92,9 @@ def main() -> None:
         ]
         services.start("dask-workers", "dask", "worker", scheduler, *sizes, *local)
         services.wait_until(lambda: api.get("/health").is_success and _listens(options.dask_port))
-        services.start("prefect-worker", "prefect", "worker", "start", "--pool", POOL, "--type", "process")
+        services.start(
+            "prefect-worker", "prefect", "worker", "start", "--pool", POOL, "--type", "process", "--limit", 5
+        )
         services.wait_until(lambda: api.get(f"/work_pools/{POOL}").is_success)
         schedule = ["schedule", options.spec, "--cron", options.cron, "--pool", POOL, "--scheduler", scheduler]
         if status := subprocess.call([sys.executable, "-m", "etl", *schedule, "--keep", "3"]):

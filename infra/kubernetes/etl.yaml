@@ -85,7 +85,7 @@ spec:
       containers:
         - name: prefect-worker
           image: shard-etl
-          args: [prefect, worker, start, --pool, etl, --type, process]
+          args: [prefect, worker, start, --pool, etl, --type, process, --limit, "5"]
           envFrom:
             - secretRef: {name: etl-environment}
           resources:
