@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+import distributed
 import pytest
 
 import etl
@@ -40,6 +41,11 @@ def test_tasks_are_made_on_demand_and_the_scheduler_holds_only_a_window(client):
     assert max(held) <= 2 * tasks_in_flight(2)
     assert progress.done == sorted(progress.done)
     assert tasks_in_flight(1000) < tasks_in_flight(1000 * 64) < 100_000
+
+
+def test_a_task_can_ask_dask_for_its_worker(client):
+    [address] = DaskExecutor(client=client).run("ask", [lambda: distributed.get_worker().address], Progress())
+    assert address in client.nthreads()
 
 
 def endless(folder, number):

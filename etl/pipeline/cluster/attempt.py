@@ -9,12 +9,13 @@ import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import distributed
 import psutil
 from distributed.protocol.pickle import dumps
-from distributed.utils import sync
+from distributed.utils import sync, thread_state
 
 from etl.errors import EtlError, StoreError
 from etl.pipeline.cluster.preflight import Checks, first_finding
@@ -72,7 +73,9 @@ def execute(task: bytes, key: Key, checks: Checks, topic: str, patience: Patienc
         done, reports = done + amount, reports + 1
         stop_if_cancelled()
 
-    def run() -> None:
+    def run(dask_state: dict[str, Any]) -> None:
+        # A user's function may call `get_worker` or `get_client`, which need this and the context.
+        vars(thread_state).update(dask_state)
         reporter.set(report)
         is_cancelled.set(lease.has_ended)
         try:
@@ -82,7 +85,9 @@ def execute(task: bytes, key: Key, checks: Checks, topic: str, patience: Patienc
         except BaseException as error:
             result.set_exception(error)
 
-    thread = threading.Thread(target=run, name=_THREAD_NAME, daemon=True)
+    thread = threading.Thread(
+        target=copy_context().run, args=[run, dict(vars(thread_state))], name=_THREAD_NAME, daemon=True
+    )
     thread.start()
     seen, usage, sent_at, wanted_at = 0, None, started, started
     while not wait([result], min(pulse_s, _REPORT_INTERVAL_S)).done:
