@@ -48,16 +48,16 @@ class LineProgress(Progress):
 
 
 @contextmanager
-def ongoing(progress: Progress, work: str) -> Iterator[None]:
+def ongoing(progress: Progress, work: str, after_s: float = 0) -> Iterator[None]:
     """For work of unknown length in this process: if it lasts, say now and then that it goes on."""
     started, ended, files = time.monotonic(), threading.Event(), [0]
 
     def keep_noting() -> None:
-        pause_s = FIRST_NOTE_S
+        pause_s = max(FIRST_NOTE_S, after_s)
         while not ended.wait(pause_s):
             found = f", {files[0]:,} files so far" if files[0] > 1 else ""
             progress.note(f"{work} ({time.monotonic() - started:.0f} s{found})")
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            pause_s = max(min(2 * pause_s, _LONGEST_PAUSE_S), after_s)
 
     token, thread = _files_found.set(files), threading.Thread(target=keep_noting, name="etl-progress", daemon=True)
     thread.start()

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from etl.errors import StoreError
 from etl.pipeline.budget import Budget
-from etl.progress import Progress
+from etl.progress import Progress, ongoing
 from etl.shuffle.grouping import group_by_size
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ Check = Callable[[], str | None]
 """A check runs on a worker, and returns what is wrong there, or None."""
 
 RETRIES = 2
+_LONG_S = 60
 _BATCH_BYTES, _BATCH_TASKS = 4 << 20, 32
 
 
@@ -113,9 +114,10 @@ class LocalExecutor(Executor):
         weights, results = weights or [1] * len(tasks), []
         progress.begin(step, sum(weights), unit)
         try:
-            for task, done in zip(tasks, accumulate(weights), strict=True):
-                results.append(retrying(task))
-                progress.advance(done)
+            with ongoing(progress, f"{step}: still running in this process. --workers would retry a stall", _LONG_S):
+                for task, done in zip(tasks, accumulate(weights), strict=True):
+                    results.append(retrying(task))
+                    progress.advance(done)
         finally:
             progress.end()
         return results
