@@ -1,6 +1,7 @@
 """Tasks on the shared workers: the window, the progress, and what a failure leaves running."""
 
 import gc
+import os
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +13,7 @@ import etl
 from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.pipeline.cluster.dispatch import tasks_in_flight
 from etl.pipeline.cluster.reporting import report
+from etl.pipeline.cluster.stalls import elsewhere
 from etl.progress import Progress
 
 
@@ -95,3 +97,33 @@ def test_a_task_is_tried_again_unless_the_input_is_invalid(client, tmp_path, err
     with pytest.raises(type(error)):
         DaskExecutor(client=client).run("fail", [partial(fail, tmp_path, error)], Progress())
     assert len((tmp_path / "tries").read_text()) == tries
+
+
+def square_unless_on(pid, number):
+    if os.getpid() == pid:
+        raise etl.StoreError("s3://bucket/a: Access Denied")
+    time.sleep(0.05)
+    return number**2
+
+
+def test_a_worker_that_has_lost_the_store_leaves_its_tasks_to_the_others(client):
+    notes, progress, (address, pid) = [], Watched(), min(client.run(os.getpid).items())
+    progress.note = notes.append
+    tasks = [partial(square_unless_on, pid, number) for number in range(20)]
+    assert DaskExecutor(client=client).run("square", tasks, progress) == [number**2 for number in range(20)]
+    [note] = (note for note in notes if "Access Denied" in note)
+    assert f"on the worker at {address}" in note
+
+
+@pytest.mark.parametrize(
+    ("failed_on", "failing", "expected"),
+    [
+        (["tcp://a:1"], [], ["tcp://b:1", "tcp://c:1"]),
+        (["tcp://a:1"], ["tcp://b:1"], ["tcp://c:1"]),
+        (["tcp://a:1"], ["tcp://b:1", "tcp://c:1"], ["tcp://a:2"]),
+        (["tcp://a:1", "tcp://b:1"], ["tcp://a:2", "tcp://c:1"], ["tcp://a:2", "tcp://c:1"]),
+        (["tcp://a:1", "tcp://a:2", "tcp://b:1", "tcp://c:1"], [], []),
+    ],
+)
+def test_a_retry_prefers_another_host_and_workers_that_still_reach_the_store(failed_on, failing, expected):
+    assert elsewhere(["tcp://a:1", "tcp://a:2", "tcp://b:1", "tcp://c:1"], failed_on, failing) == expected

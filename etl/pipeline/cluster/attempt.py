@@ -17,7 +17,7 @@ import psutil
 from distributed.protocol.pickle import dumps
 from distributed.utils import sync, thread_state
 
-from etl.errors import EtlError, StoreError
+from etl.errors import EtlError
 from etl.pipeline.cluster.preflight import Checks, first_finding
 from etl.pipeline.cluster.reporting import reporter
 from etl.pipeline.cluster.stalls import Patience
@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     value: Any
     error: BaseException | None
     duration_s: float = 0
+    worker: str = ""
 
 
 class _Lease:
@@ -79,7 +80,8 @@ def execute(task: bytes, key: Key, checks: Checks, topic: str, patience: Patienc
         reporter.set(report)
         is_cancelled.set(lease.has_ended)
         try:
-            result.set_result(dumps(Outcome(*_outcome(task, checks, worker.address), time.monotonic() - started)))
+            value, error = _outcome(task, checks, worker.address)
+            result.set_result(dumps(Outcome(value, error, time.monotonic() - started, worker.address)))
         except Cancelled:
             result.set_exception(distributed.Reschedule())
         except BaseException as error:
@@ -108,7 +110,7 @@ def has_tasks(name: str, dask_worker: distributed.Worker) -> bool:
 
 
 def _outcome(task: bytes, checks: Checks, address: str) -> tuple[Any, EtlError | None]:
-    """An error in the input is returned, not raised, so that Dask does not retry it."""
+    """Our own errors are returned, not raised. Dask would retry bad input, and a store's failure on the same worker."""
     if finding := first_finding(checks):
         return None, EtlError(f"The worker at {address} {finding}")
     try:
@@ -120,8 +122,6 @@ def _outcome(task: bytes, checks: Checks, address: str) -> tuple[Any, EtlError |
     except EtlError as error:
         # Dask logs the chain of causes, and a driver's own message may quote a signed address.
         error.__cause__ = error.__context__ = None
-        if isinstance(error, StoreError):
-            raise
         return None, error
 
 

@@ -155,9 +155,12 @@ class Dispatch(Generic[T]):
         future.release()
         if (error := outcome.error) is None:
             self._cancel(key[1])
-            self._supervisor.finished(self._open.pop(key[1]), outcome.duration_s)
+            self._supervisor.finished(self._open.pop(key[1]), outcome.duration_s, outcome.worker)
             return outcome
         if task.attempts and isinstance(error, StoreError | distributed.KilledWorker):
+            return None
+        if isinstance(error, StoreError) and len(task.failed_on) < RETRIES:
+            self._submit(key[1], self._supervisor.store_failed(key[1], task, outcome.worker, error))
             return None
         if isinstance(error, distributed.KilledWorker) and self._preflight and not task.was_killed:
             # When a cluster's jobs end together, Dask hands a task from one dead worker to the next, and blames it.

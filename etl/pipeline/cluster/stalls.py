@@ -5,7 +5,7 @@ A task makes progress while it reports or uses a processor, however long it take
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -57,6 +57,8 @@ class Watched:
     sent: int = 0
     stalls: int = 0
     was_killed: bool = False
+    failed_on: list[str] = field(default_factory=list)
+    """The worker of each attempt that a store has failed."""
 
 
 class Verdict(NamedTuple):
@@ -112,6 +114,13 @@ class StallDetector:
             return now - first.placed_at >= self._patience.straggler_s
         usual_s = self._patience.stall_s if rate is None else _SLOWER * rate * max(task.weight, 1)
         return now - first.started_at >= max(self._patience.straggler_s, usual_s * (first.worker in healthy))
+
+
+def elsewhere(workers: Collection[str], failed_on: Collection[str], failing: Collection[str]) -> list[str]:
+    """Where to retry a task that a store has failed, or empty for anywhere. A host's workers lose a store together."""
+    untried, hosts = set(workers).difference(failed_on), {name.rpartition(":")[0] for name in failed_on}
+    working = untried.difference(failing)
+    return sorted({name for name in working if name.rpartition(":")[0] not in hosts} or working or untried)
 
 
 def condition(address: str | None, survey: Survey, patience: Patience) -> str:

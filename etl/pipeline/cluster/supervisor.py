@@ -8,7 +8,7 @@ from typing import Any
 
 from etl.errors import EtlError
 from etl.pipeline.cluster.connection import Connection
-from etl.pipeline.cluster.stalls import MOST_ATTEMPTS, StallDetector, Verdict, Watched, condition
+from etl.pipeline.cluster.stalls import MOST_ATTEMPTS, StallDetector, Verdict, Watched, condition, elsewhere
 from etl.pipeline.cluster.survey import Survey, is_computing
 from etl.sources.units import Unit
 
@@ -33,10 +33,23 @@ class Supervisor:
         """By nanny: how many tasks had finished when its worker was last restarted."""
         self._asked: dict[str, Future[Any]] = {}
         self._named: set[str | None] = set()
+        self._failing: dict[str, bool] = {}
+        """By worker that a store has failed: whether no task has succeeded there since."""
 
-    def finished(self, task: Watched, duration_s: float) -> None:
+    def finished(self, task: Watched, duration_s: float, worker: str) -> None:
         self._detector.finished(task, duration_s)
         self._finished += 1
+        if worker in self._failing:
+            self._failing[worker] = False
+
+    def store_failed(self, number: int, task: Watched, worker: str, error: Exception) -> list[str]:
+        """The workers on which to try the task again. One note for each worker."""
+        if worker not in self._failing:
+            self._note(f"{self._task(number)} failed on the worker at {worker} ({error}). Trying it again.")
+        self._failing[worker] = True
+        task.failed_on.append(worker)
+        failing = [name for name, still in self._failing.items() if still]
+        return elsewhere(self._connection.threads, task.failed_on, failing)
 
     def review(self, tasks: Mapping[int, Watched], done: int) -> list[Verdict]:
         """The tasks to send again, given how much of the step is `done`. Cheap enough to call often."""
