@@ -1,7 +1,8 @@
 """Filter 20,000 web documents by Gopher's rules and remove near duplicates, beside datatrove.
 
-`--tenfold` compares our own runs on 100,000 documents and on a million, which takes 10 GB of disk. `--rules` times
-each set of quality rules alone, on those documents and on text that is made to be slow.
+`--tenfold` compares our own runs on 100,000 documents and on a million, which takes 10 GB of disk. `--copies` builds a
+million copies of one page. `--rules` times each set of quality rules alone, on the documents and on text that is made
+to be slow.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from etl.curation.quality.step import judge
 from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
 from tests.benchmarks.events import within
 from tests.benchmarks.measure import WORK
-from tests.benchmarks.web_data import DATATROVE, families, spec_of, web_folder
+from tests.benchmarks.web_data import DATATROVE, copies_folder, families, spec_of, web_folder
 from tests.environments import environment
 
 OUTPUT, PEER, MEMORY = WORK / "web-output", "datatrove", "2GiB"
@@ -65,6 +66,14 @@ def tenfold(options):
     return verdict(f"{growth:.1f} times the time, at most 12", growth <= 12) & within(runs[1], MEMORY) & met
 
 
+def copies(options):
+    run = timed(build_command(spec_of(copies_folder(50 * options.rows), OUTPUT), "--memory", MEMORY), OUTPUT)
+    print(f"{50 * options.rows:13,} copies{run}  {run.stages}", flush=True)
+    [cluster, *_] = (data := etl.Dataset(OUTPUT)).manifest.duplicates.largest
+    is_one = (data.rows(), cluster.rows) == (1, 50 * options.rows)
+    return verdict(f"{data.rows()} kept, of a cluster of {cluster.rows:,}", is_one) & within(run, MEMORY)
+
+
 def rules(options):
     texts, met = pa.json.read_json(web_folder(options.rows) / "0.jsonl")["text"].combine_chunks(), True
     for name in RuleSet.model_fields:
@@ -91,13 +100,14 @@ def cpu_seconds(name, texts):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--tenfold", action="store_true")
+    parser.add_argument("--copies", action="store_true")
     parser.add_argument("--rules", action="store_true")
     options = sized(__doc__, parser, rows=(2000, 20_000))
     if options.rules:
         return rules(options)
     # The first run compiles.
     timed(ours(3000), OUTPUT)
-    met = (tenfold if options.tenfold else beside_peer)(options)
+    met = (tenfold if options.tenfold else copies if options.copies else beside_peer)(options)
     shutil.rmtree(OUTPUT, ignore_errors=True)
     return met
 

@@ -49,6 +49,19 @@ def web_folder(rows):
     return folder
 
 
+def copies_folder(rows):
+    """One page of 150 words, in every second copy of which a word is the copy's own."""
+    folder = WORK / f"web-copies-{rows}"
+    if not (done := folder / "_SUCCESS").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        page = _text([*re.findall(r"(?<!\S)[a-z]+(?!\S)", topics["assignment"])[:149], "{}"])
+        for number, ids in enumerate(np.array_split(np.arange(rows), FILES)):
+            lines = (json.dumps({"id": str(own), "text": page.format(own % 2 * own)}) + "\n" for own in ids.tolist())
+            (folder / f"{number}.jsonl").write_text("".join(lines))
+        done.touch()
+    return folder
+
+
 def _chosen(words, own, family, kind):
     chance = np.random.default_rng([1, family])
     chosen = words[chance.integers(len(words), size=min(4000, max(150, int(400 * chance.lognormal(0, 0.6)))))]
