@@ -38,9 +38,14 @@ def export(
     """Write a dataset as Parquet, WebDataset, NeMo's tars or Megatron's tokens, with a folder for each split."""
     with reported(as_json, "Nothing was exported."), shown_progress() as progress:
         uri, options["storage_options"] = located(uri, storage)
-        options["destination_options"] = options_of(destination_option, "--destination-option")
+        inherited = options["storage_options"] if _share_a_bucket(uri, destination) else {}
+        options["destination_options"] = options_of(destination_option, "--destination-option") or inherited
         result = api.export(uri, destination, to, version=version, splits=split or None, progress=progress, **options)
     show(result, _text(result), as_json)
+
+
+def _share_a_bucket(uri: str, destination: str) -> bool:
+    return "://" in uri and uri.split("/")[:3] == destination.split("/")[:3]
 
 
 def _text(result: ExportResult) -> str:

@@ -3,6 +3,7 @@
 import json
 
 import fsspec
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
@@ -56,6 +57,14 @@ def run(*arguments):
 
 def files_with_the_secret(folder):
     return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+def test_an_export_has_the_credentials_of_the_dataset_in_its_bucket_alone(uri, tmp_path):
+    export = ["export", "spec.yaml", "--to", "parquet"]
+    assert run(*export, f"vault://{tmp_path}/copy").exit_code == 0
+    assert sum(pq.read_metadata(path).num_rows for path in (tmp_path / "copy").rglob("*.parquet")) == 50
+    assert "denied for None" in run(*export, "vault://another/copy").output
+    assert "denied" in run(*export, f"vault://{tmp_path}/again", "--destination-option", "login=nobody").output
 
 
 @pytest.mark.parametrize("through", ["spec", "flag"])

@@ -72,8 +72,11 @@ def test_a_function_that_always_hangs_fails_the_build_by_file_and_worker(client,
         return {"same": rows["row"]}
 
     write(tmp_path / "raw" / "a", {"row": [1]})
+    write(tmp_path / "raw" / "b", {"row": [2]})
     notes, spec = Notes(), spec_for(tmp_path, {"same": {"type": "copy", "column": "same"}}, function=hang)
-    with pytest.raises(etl.EtlError, match=r"which reads .*raw/a.* no progress for 1 s on the worker at tcp") as caught:
+    with pytest.raises(
+        etl.EtlError, match=r"which reads .*raw/a and 1 more, .* for 1 s on the worker at tcp"
+    ) as caught:
         etl.build(spec, client=client, stall_timeout="1s", progress=notes)
     assert not isinstance(caught.value, etl.InputError)
     assert notes.text.count("Trying it again") == MOST_ATTEMPTS - 1

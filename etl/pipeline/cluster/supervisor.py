@@ -95,7 +95,9 @@ class Supervisor:
 
     def _task(self, number: int) -> str:
         units = [given for given in getattr(self._tasks[number], "args", ()) if isinstance(given, Unit)]
-        reads = f", which reads {units[0].ranges[0].file}," if units and units[0].ranges else ""
+        files = list(dict.fromkeys(str(span.file) for unit in units for span in unit.ranges))
+        more = f" and {len(files) - 1:,} more" if files[1:] else ""
+        reads = f", which reads {files[0]}{more}," if files else ""
         return f"{self._step}: task {number + 1:,} of {len(self._tasks):,}{reads}"
 
     def _ask_nannies(self, tasks: Mapping[int, Watched], survey: Survey, now: float) -> None:
