@@ -8,7 +8,7 @@ import sentencepiece
 from tests.audio.sounds import corpus, spec_of
 from tests.images.pictures import picture, put
 from tests.soak import workloads
-from tests.sources.lakes import add_iceberg, delete_by_vector, iceberg_table
+from tests.sources.lakes import delete_by_vector, iceberg_table
 from tests.sources.test_excel import workbook
 from tests.sources.test_hub import REPO, parquet
 from tests.tables import ROW, write
@@ -26,8 +26,7 @@ def specs_by_extra(folder, web, hub):
     [delta], rows = of("delta"), workloads.rows_of(0)
     delete_by_vector(folder / "delta" / "table", [1, 5], "u")
     # By its address: a catalog needs packages that the extra leaves to its user.
-    add_iceberg(folder / "lake", rows)
-    iceberg = iceberg_table(folder / "lake", rows.schema).location()
+    (iceberg := iceberg_table(folder / "lake", rows.schema)).append(rows)
     web.files["/rows.parquet"], web.abilities = parquet(range(9)), ("ranges", "etag")
     hub.repository().push({"data/rows.parquet": parquet(range(9))})
     pillow_heif.from_pillow(picture(0)).save(heif := io.BytesIO())
@@ -43,7 +42,7 @@ def specs_by_extra(folder, web, hub):
         "hub": [{"source": hub.block(REPO), "features": ROW}],
         "excel": [{"source": str(workbook(folder / "rows.xlsx", [["row"], [1], [2]])), "features": ROW}],
         "delta": [delta],
-        "iceberg": [{"source": iceberg, "features": workloads.TABLE}],
+        "iceberg": [{"source": iceberg.location(), "features": workloads.TABLE}],
         "sql": of("sql", "sql_with_cursor"),
     }
 
