@@ -11,7 +11,7 @@ import pytest
 import etl
 from tests.audio.sounds import built, corpus
 from tests.environments import ROOT, all_extras, environment, lowest
-from tests.floors_job import reading
+from tests.floors_job import digest, reading
 from tests.floors_sources import specs_by_extra
 from tests.flows.services import s3_server
 from tests.hub import serving_hub
@@ -65,8 +65,9 @@ def job(there, name, arguments, **variables):
 
 
 def all_rows(uri):
+    """As they are read, since an encoded clip names the release of its library."""
     data = etl.Dataset(uri)
-    return {split: stored(data, split).to_pylist() for split in data.splits}, data.manifest.accounts
+    return {split: digest(data.batches(split, batch_size=16)) for split in data.splits}, data.manifest.accounts
 
 
 def assert_same_builds(there, specs, folder, **variables):
