@@ -194,7 +194,7 @@ def main():
         loaded = load_spec({"source": f"{name}/unit.parquet", "output": f"bucket://{name}/out", **spec})
         make_up_files(model := real_unit(loaded), options.terabytes * 1e12)
         totals = simulate(loaded, model, options.segments)
-    steps = [step for kind, step in totals if kind == "requests"]
+    steps = [step for (kind, step), count in totals.items() if kind == "requests" and count]
     groups = {step: [step] for step in steps} | {
         f"all of {stage or 'the build'}": own
         for stage in ("dedup", "join", "")
