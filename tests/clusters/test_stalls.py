@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import etl
+from etl.pipeline.cluster.attempt import has_tasks
 from etl.pipeline.cluster.dask_executor import DaskExecutor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.cluster.stalls import MOST_ATTEMPTS, Attempt, Patience, StallDetector, Watched
@@ -33,6 +34,9 @@ class Notes(Progress):
 
 
 def run(client, tasks, timeout):
+    # On a busy machine, a worker's first imports take as long as these timeouts.
+    client.run(partial(has_tasks, ""))
+    client.run(spin, 0)
     notes, executor = Notes(), DaskExecutor(client=client, stall_timeout=timeout)
     try:
         return executor.run("step", tasks, notes), notes.text

@@ -13,6 +13,8 @@ from etl.pipeline.cluster.survey import Survey, is_computing
 from etl.sources.units import Unit
 
 _PAUSE_S = 5
+# Between two heartbeats a worker is not silent, and its own timers would pass for the task's work.
+_MISSED_HEARTBEATS_S = 1.5
 
 
 class StallError(EtlError):
@@ -102,12 +104,13 @@ class Supervisor:
 
     def _ask_nannies(self, tasks: Mapping[int, Watched], survey: Survey, now: float) -> None:
         """A silent worker that computes is making progress. The answers are read at a later review."""
+        silent_s = max(self._patience.stall_s / 3, _MISSED_HEARTBEATS_S)
         answered = {name: self._asked.pop(name) for name, asked in list(self._asked.items()) if asked.done()}
         computing = {name for name, asked in answered.items() if not asked.exception() and asked.result().get(name)}
         for attempt in (own for task in tasks.values() for own in task.attempts.values()):
             worker = survey.workers.get(name := attempt.worker or "")
             attempt.progress_at = now if name in computing else attempt.progress_at
-            if worker and worker.nanny and worker.silent_s > self._patience.stall_s / 3 and name not in self._asked:
+            if worker and worker.nanny and worker.silent_s > silent_s and name not in self._asked:
                 ask = partial(self._connection.client.run, is_computing, workers=[name], nanny=True, on_error="ignore")
                 self._asked[name] = self._connection.start(ask)
 
