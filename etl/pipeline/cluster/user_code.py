@@ -17,6 +17,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from etl.masking import without_secrets
 from etl.rows.dependencies import Dependencies, is_users, nested_code
@@ -102,12 +103,18 @@ def _is_stale(module: ModuleType, digest: str, *, is_fresh: bool) -> bool:
     seen = _first_seen.get(module.__name__)
     if seen and seen[0] is module.__spec__:
         return seen[1] != digest
-    if not is_fresh and type(loader := module.__loader__) is SourceFileLoader:
+    loader = module.__loader__
+    # A decorator may rewrite a function's code, so only a file that is newer than the process is compared.
+    if not is_fresh and type(loader) is SourceFileLoader and _is_newer(loader.path):
         compiled = set(nested_code(loader.source_to_code(loader.get_data(loader.path), loader.path)))
         if any(code.co_filename == loader.path and code not in compiled for code in _functions(module)):
             return True
     _first_seen[module.__name__] = module.__spec__, digest
     return False
+
+
+def _is_newer(file: str) -> bool:
+    return Path(file).stat().st_ctime > psutil.Process().create_time()
 
 
 def _functions(module: ModuleType) -> Iterator[CodeType]:
