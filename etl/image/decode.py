@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
@@ -16,6 +17,7 @@ from etl.errors import require
 from etl.image import kernels
 from etl.image.colours import PLAIN_MODES, UnknownScale, flattened, in_srgb, to_srgb
 from etl.image.resize import Resize
+from etl.storage.arrays import to_numpy
 
 # Pillow knows more, but some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
@@ -90,7 +92,8 @@ class Decoder(NamedTuple):
         resize, transform = self.resize, to_srgb(profile, image.mode)
         if resize.exact or transform or image.mode != "RGB" or max(image.size) > _KERNEL_SIDE:
             return np.array(in_srgb(resize(image, full_size), transform).split())
-        pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, image.width)
+        # Pillow holds so small an image in one block, as RGBX, and lends that without a copy.
+        pixels = to_numpy(pa.array(image)).view(np.uint32).reshape(image.height, image.width)
         return kernels.resize(pixels, resize.box(image, full_size), *resize.size)
 
     def _opened(self, file: BinaryIO) -> Image.Image:
