@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
 
@@ -11,11 +12,11 @@ from pydantic import Field, model_validator
 from etl.augment.seeds import generator
 from etl.errors import InputError, suggest
 from etl.options import OptionError, Options, Real, Whole
-from etl.reader.batch import Batch
+from etl.reader.batch import Batch, PixelTransform
 from etl.spec.problems import Problems
 from etl.storage.arrays import pooled
 from etl.storage.columns import Column
-from etl.storage.pixels import holds_pixels
+from etl.storage.pixels import holds_pixels, scale_pixels
 
 Share = Annotated[Real, Field(gt=0, le=1)]
 _WIDEST_RATIO = 4 / 3
@@ -41,7 +42,7 @@ class CropOptions(Options):
         return self
 
 
-class CropAndFlip:
+class CropAndFlip(PixelTransform):
     """A `transform` that crops and mirrors each image at random, and keeps its size. The options are those of
     `CropOptions`. The result depends only on the loader's seed, the epoch, the step and the rank."""
 
@@ -66,6 +67,22 @@ class CropAndFlip:
 
         return batch.holding(batch | {name: torch.from_numpy(out)})
 
+    def stored_column(self, columns: Sequence[Column]) -> Column | None:
+        # Enlarging needs the scaled values, and a subclass may do more in its call.
+        if self.options.shift is None or type(self).__call__ is not CropAndFlip.__call__:
+            return None
+        found = [column for column in columns if holds_pixels(column) and self.options.column in (None, column.name)]
+        return found[0] if len(found) == 1 and found[0].codec is None else None
+
+    def from_stored(self, batch: Batch, column: Column) -> np.ndarray:
+        images, options, most = batch[column.name], self.options, self.options.shift or 0
+        out, moved = pooled((len(images), *column.shape), column.dtype), np.zeros(column.shape, np.uint8)
+        for image, target, draws in zip(images, out, generator(batch, 0).random((len(out), 5)).tolist(), strict=True):
+            window = _shift(image[..., ::-1] if options.flip and draws[4] < 0.5 else image, moved, most, draws)
+            scale_pixels([moved], target[None], column)
+            _clear_around(target, *window)
+        return out
+
     def _change(self, images: np.ndarray, out: np.ndarray, all_draws: list[list[float]]) -> None:
         options = self.options
         for image, target, draws in zip(images, out, all_draws, strict=True):
@@ -74,7 +91,8 @@ class CropAndFlip:
                 _enlarge(image, target, options.area, draws, flips)
             else:
                 # Reading rows backwards from memory is slow, so the copy brings the image into the cache first.
-                _shift(image.copy()[..., ::-1] if flips else image, target, options.shift, draws)
+                window = _shift(image.copy()[..., ::-1] if flips else image, target, options.shift, draws)
+                _clear_around(target, *window)
 
     def _column_of(self, batch: Batch) -> Column:
         if not isinstance(batch, Batch) or not batch.columns:
@@ -88,15 +106,20 @@ class CropAndFlip:
         return found[name or next(iter(found))]
 
 
-def _shift(image: np.ndarray, out: np.ndarray, most: int, draws: list[float]) -> None:
+def _shift(image: np.ndarray, out: np.ndarray, most: int, draws: list[float]) -> tuple[int, int, int, int]:
+    """Return the top, bottom, left and right of the part of `out` that it fills."""
     height, width = image.shape[1:]
     down, right = (
         min(side, max(-side, int(draw * (2 * most + 1)) - most))
         for side, draw in ((height, draws[0]), (width, draws[1]))
     )
     top, bottom, left, end = max(down, 0), height + min(down, 0), max(right, 0), width + min(right, 0)
-    out[:, :top] = out[:, bottom:] = out[:, :, :left] = out[:, :, end:] = 0
     out[:, top:bottom, left:end] = image[:, top - down : bottom - down, left - right : end - right]
+    return top, bottom, left, end
+
+
+def _clear_around(out: np.ndarray, top: int, bottom: int, left: int, right: int) -> None:
+    out[:, :top] = out[:, bottom:] = out[:, :, :left] = out[:, :, right:] = 0
 
 
 def _enlarge(image: np.ndarray, out: np.ndarray, area: tuple[float, float], draws: list[float], flips: bool) -> None:

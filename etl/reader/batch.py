@@ -1,6 +1,7 @@
 """A batch, and the loop that builds one rank's batches from the steps of an epoch."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -53,6 +54,8 @@ class Batch(dict[str, Any]):
     fixed_shape = False
     # For each entry of integers or booleans that may hold a null: where it does.
     nulls: Mapping[str, np.ndarray] = {}
+    # Whether the loader's `transform` was applied while the batch was built.
+    transformed = False
 
     def is_null(self, key: str) -> np.ndarray:
         """Where an entry of integers or booleans stands for a null, as NumPy booleans of the entry's shape."""
@@ -63,6 +66,18 @@ class Batch(dict[str, Any]):
         batch = type(self)(entries)
         vars(batch).update(vars(self))
         return batch
+
+
+class PixelTransform(ABC):
+    """A `transform` that can start from the stored pixels, which are a quarter of the size of a batch's values."""
+
+    @abstractmethod
+    def stored_column(self, columns: Sequence[Column]) -> Column | None:
+        """The column of raw pixels that it changes, or None if it must be called as any other transform."""
+
+    @abstractmethod
+    def from_stored(self, batch: Batch, column: Column) -> np.ndarray:
+        """What a call would make of the column, given a batch that has a list of its stored images."""
 
 
 class Hooks(NamedTuple):
@@ -131,6 +146,7 @@ class BatchBuilder(NamedTuple):
     # One for each bucket.
     shapes: Sequence[Shape]
     extras: Extras
+    pixels: PixelTransform | None = None
 
     def batches(
         self, start: State, steps: Steps | MixedSteps, prepare: Callable[[Batch], Any]
@@ -142,6 +158,8 @@ class BatchBuilder(NamedTuple):
         ]
         counted = [name for column in ragged for name in (column.name, column.below) if name]
         packed = next((column for column in columns if "position_ids" in derived_keys(column)), None)
+        stored = self.pixels.stored_column(columns) if self.pixels else None
+        gathered = [column.model_copy(update={"dtype": "uint8"}) if column is stored else column for column in columns]
         with closing(Fetcher(catalog, self.fetch_state)) as fetcher:
             windows: Any
             taken: Iterator[_Taken]
@@ -162,7 +180,7 @@ class BatchBuilder(NamedTuple):
                 if rows < (total := shape.rows if shape.fixed else 1):
                     real = np.arange(total) < rows
                     parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
-                batch = Batch(gather(parts, columns, shape.multiple, real=real, widths=shape.widths))
+                batch = Batch(gather(parts, gathered, shape.multiple, real=real, widths=shape.widths))
                 if any(held.nulls for held, _ in parts):
                     batch.nulls = gather_nulls(parts, batch, columns)
                 del parts
@@ -173,6 +191,8 @@ class BatchBuilder(NamedTuple):
                 batch.real_rows, batch.filler, batch.bucket, batch.rank = rows, not rows, bucket, self.ranks.rank
                 batch.seed, batch.epoch, batch.step = start.seed, start.epoch, number
                 batch.columns, batch.multiple, batch.fixed_shape = columns, shape.multiple, shape.fixed
+                if self.pixels and stored:
+                    batch[stored.name], batch.transformed = self.pixels.from_stored(batch, stored), True
                 self.extras.add(batch, packed, shape, real)
                 cells = sum(math.prod(batch[items_key(column)].shape[:2]) for column in ragged)
                 size = max(rows * row_bytes[bucket], sum(getattr(entry, "nbytes", 0) for entry in batch.values()))

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from etl.errors import InputError
 from etl.reader.agreement import Agreement
 from etl.reader.arguments import Count, Index, Integer, checked
-from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks
+from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks, PixelTransform
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import stream_count
 from etl.reader.epoch.order import WINDOW_BLOCKS
@@ -205,6 +205,7 @@ class Batches:
                 self._end_epoch(start)
             return continues
         builder = BatchBuilder(self._catalog, self._columns, self._fetch_state, self._ranks, self._shapes, self._extras)
+        builder = builder._replace(pixels=self._transform) if isinstance(self._transform, PixelTransform) else builder
         with closing(Prefetcher(builder.batches(start, steps, hooks.prepare))) as prefetcher:
             for number in range(start.step + 1, last + 1):
                 self._check_no_seek(seeks)
@@ -277,7 +278,7 @@ class Batches:
         return Hooks(self._transformed)
 
     def _transformed(self, batch: Batch) -> Any:
-        if self._transform is None:
+        if self._transform is None or batch.transformed:
             return batch
         result = self._transform(batch)
         if result is None:

@@ -168,11 +168,14 @@ def _decoded(parts: Sequence[Part], column: Column, lengths: np.ndarray | None, 
     return out
 
 
-def _images(parts: Sequence[Part], column: Column) -> np.ndarray:
+def _images(parts: Sequence[Part], column: Column) -> np.ndarray | list[np.ndarray]:
+    """Asked for as uint8, they are not scaled or copied."""
     images = [rows.values[column.name][pick] for rows, picks in parts for pick in picks.tolist()]
     if column.codec is not None:
         encoded, images = images, list(pooled((len(images), *column.shape), np.uint8))
         decode_into(images, encoded, column)
+    if column.dtype == "uint8":
+        return images
     out = pooled((len(images), *column.shape), column.dtype)
     scale_pixels(images, out, column)
     return out

@@ -1,6 +1,7 @@
 """Columns of images: from the stored 8-bit pixels to a batch's values, and to image files."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +17,17 @@ def holds_pixels(column: Column) -> bool:
 
 def scale_pixels(images: Sequence[np.ndarray], out: np.ndarray, column: Column) -> None:
     """Scale one channel of one image at a time, which stays in a processor's cache between the passes."""
-    mean, std = np.array(column.mean), np.array(column.std)
-    factors, shifts = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+    factors, shifts = _scaling(tuple(column.mean or ()), tuple(column.std or ()))
     for image, target in zip(images, out, strict=True):
         for channel, plane, factor, shift in zip(image, target, factors, shifts, strict=True):
             plane[...] = channel
             plane *= factor
             plane += shift
+
+
+@cache
+def _scaling(mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    return (1 / (255 * np.array(std))).astype(np.float32), (-np.array(mean) / np.array(std)).astype(np.float32)
 
 
 def image_files(images: pa.Array, column: Column) -> list[bytes]:

@@ -65,3 +65,12 @@ def test_mistakes_are_named(ramps):
         epoch(ramps, column="imag")
     with pytest.raises(EtlError, match="no `image` feature"):
         list(ramps.batches(batch_size=2, columns=["label"], transform=CropAndFlip()))
+
+
+@pytest.mark.parametrize("shift", [0, 3, 99])
+def test_a_shift_of_the_stored_pixels_equals_one_of_the_batch(ramps, shift):
+    transform = CropAndFlip(shift=shift)
+    early, late = (ramps.batches(batch_size=7, transform=own) for own in (transform, lambda batch: transform(batch)))
+    for first, second in zip(early, late, strict=True):
+        assert (first.transformed, second.transformed) == (True, False)
+        assert (first["image"].dtype, first["image"].tobytes()) == (np.float32, second["image"].tobytes())
