@@ -50,10 +50,10 @@ def opened(browser, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "sections"),
     [
-        ("table", "rows features lengths drift samples rejected build"),
+        ("table", "rows funnel features lengths drift samples rejected build"),
         ("chat", "rows features packing samples rejected build"),
         ("audio", "rows features lengths samples rejected build"),
-        ("graph", "rows features samples rejected build"),
+        ("graph", "rows funnel features samples rejected build"),
     ],
 )
 def test_each_kind_shows_its_sections_and_fits_the_window(opened, kind, sections):
