@@ -2,7 +2,9 @@
 
 import importlib
 import re
+import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -93,7 +95,7 @@ class Registry(Generic[T]):
     def __iter__(self) -> Iterator[str]:
         """Finding the entry points opens every installed package, so it waits until the built-in names are used up."""
         yield from self.built_in
-        yield from sorted(entry_points(group=self.group).names - self.built_in.keys())
+        yield from sorted(_installed_names(self.group, tuple(sys.path)) - self.built_in.keys())
 
     def names(self) -> list[str]:
         return list(self)
@@ -103,3 +105,9 @@ class Registry(Generic[T]):
             module, _, attribute = self.built_in[name].partition(":")
             return getattr(importlib.import_module(module), attribute)
         return next((point.load() for point in entry_points(group=self.group, name=name)), None)
+
+
+@cache
+def _installed_names(group: str, search_path: tuple[str, ...]) -> set[str]:
+    """`search_path` is only the cache's key."""
+    return entry_points(group=group).names
