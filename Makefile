@@ -37,10 +37,10 @@ endif
 	$(BIN)/python infra/up.py "$(or $(SPEC),$(FLIGHTS)/flights.yaml)" $(ARGS)
 
 test: $(READY) ## Run the tests (pytest's flags in ARGS=...)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10 -m "not slow and not trainer" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations 10 -m "not slow and not trainer" $(ARGS)
 
 test-slow: $(READY) ## Run the tests that train models, kill builds, or need servers or environments of their own
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 10 -m "slow and not install" $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder --durations 40 -m "slow and not install" $(ARGS)
 
 test-trainers: $(READY) ## Install each supported trainer in turn, and train with it (ETL_KEEP_ENVIRONMENTS=1 keeps them)
 	$(BIN)/python -m pytest tests/trainers -m trainer $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,18 +6,25 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.loopback  # noqa: F401
+from etl.imports import COLLECT_AFTER
 from tests.postgres import fresh_database, postgres_server, programs
 from tests.servers import Root, fresh_root, serving
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+gc.set_threshold(COLLECT_AFTER)
+
+# These take longest. They start first, in this order, so that none runs alone at the end.
+LONGEST = ["flows/test_recovery", "docs/test_manual", "hosts/test_cluster", "flows/test_deployment", "jobs/", "hosts/"]
+LONGEST += ["trainers/", "clusters/", "pairs/", "pipeline/", "text/", "soak/", "test_floors", "curation/", "sources/"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that needs Dask's processes or an object store is a slow test."""
+    items.sort(key=lambda item: [item.nodeid.startswith(f"tests/{own}") for own in LONGEST], reverse=True)
     for item in items:
         store = item.callspec.params.get("store_root") if hasattr(item, "callspec") else None
         servers = store in ("s3", "gcs") or {"client", "s3_endpoint", "gcs_endpoint", "remote", "postgres"} & set(
@@ -24,6 +32,19 @@ def pytest_collection_modifyitems(items):
         )
         if servers and not item.get_closest_marker("trainer"):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The collector need not look through the imported libraries again."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,13 @@ import pytest
 
 import etl
 from tests.audio.sounds import built, corpus
-from tests.environments import ROOT, all_extras, environment, lowest
+from tests.environments import ROOT, all_extras, lowest
 from tests.floors_job import digest, reading
 from tests.floors_sources import specs_by_extra
 from tests.flows.services import s3_server
 from tests.hub import serving_hub
 from tests.inline import build_inline
+from tests.oracles import LOWEST_EXTRAS, python_of
 from tests.servers import fresh_root
 from tests.soak.workloads import TABLE, rows_of
 from tests.sources.copied_kinds import add_postgres
@@ -25,9 +26,6 @@ from tests.trainers.language import build_chats
 from tests.web import serving_files
 
 pytestmark = pytest.mark.slow
-# `make test-install` has the other two. Old releases of torch come only with gigabytes of CUDA libraries.
-EXTRAS = sorted(all_extras() - {"torch", "prefect"})
-FLOORS = lowest(*EXTRAS)
 FEATURES = {
     "id": {"type": "copy", "column": "id"},
     "name": {"type": "copy", "column": "town"},
@@ -40,7 +38,7 @@ FEATURES = {
 
 @pytest.fixture(scope="module")
 def there():
-    python = environment("lowest", [*FLOORS, "pytest", "hypothesis"])
+    python = python_of("lowest")
 
     def run(*arguments, **variables):
         variables = os.environ | variables | {"PYTHONPATH": str(ROOT)}
@@ -111,7 +109,7 @@ def test_of_two_creates_under_old_releases_only_the_first_succeeds(there, gcs_en
 def test_old_releases_of_each_extra_build_the_same_rows(there, tmp_path):
     with serving_files() as web, serving_hub() as hub:
         by_extra = specs_by_extra(tmp_path, web, hub)
-        assert {*by_extra, "s3", "gcs"} == {"", *EXTRAS}
+        assert {*by_extra, "s3", "gcs"} == {"", *LOWEST_EXTRAS}
         specs = {f"{extra}{number}": spec for extra, own in by_extra.items() for number, spec in enumerate(own)}
         assert_same_builds(there, specs, tmp_path, HF_ENDPOINT=hub.endpoint)
 

@@ -22,8 +22,8 @@ from etl.curation.quality.step import judge
 from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
 from tests.benchmarks.events import within
 from tests.benchmarks.measure import WORK
-from tests.benchmarks.web_data import DATATROVE, copies_folder, families, spec_of, web_folder
-from tests.environments import environment
+from tests.benchmarks.web_data import copies_folder, families, spec_of, web_folder
+from tests.oracles import python_of
 
 OUTPUT, PEER, MEMORY = WORK / "web-output", "datatrove", "2GiB"
 HOSTILE = ["a", ".", "(", "a.", "1-", "a-b", "[1", "\n", "a\n", " \r", "a ", "中", "😀", "'s", "use cookie"]
@@ -47,7 +47,7 @@ def keeps_one_of_each_family(name, rows):
 
 def beside_peer(options):
     folder, exact = web_folder(options.rows), {}
-    peer = [environment("datatrove", DATATROVE), Path(__file__).with_name("web_peer.py"), folder, OUTPUT]
+    peer = [python_of("datatrove"), Path(__file__).with_name("web_peer.py"), folder, OUTPUT]
 
     def check(name):
         exact[name] = keeps_one_of_each_family(name, options.rows)

@@ -8,7 +8,6 @@ import numpy as np
 
 from tests.benchmarks.measure import WORK
 
-DATATROVE = ["datatrove[processing]==0.10.1", "orjson", "spacy"]
 FILES, SENTENCE_WORDS, LINE_SENTENCES = 10, 14, 5
 KINDS = {"original": 0.7, "copy": 0.08, "near": 0.14, "short": 0.04, "symbols": 0.04}
 

@@ -9,9 +9,8 @@ import pytest
 
 from etl.curation.quality.options import RuleSet
 from etl.curation.quality.step import judge
-from tests.benchmarks.web_data import DATATROVE
 from tests.curation.documents import prose, spoiled
-from tests.environments import environment
+from tests.oracles import python_of
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +37,7 @@ REASONS = {
 def both_verdicts(texts, max_words):
     """By set of rules, our verdicts and datatrove's: for each text, the reason to drop it, or else the edited text."""
     jobs = [[name, {"max_doc_words": max_words} if name == "gopher" else {}, texts] for name in REASONS]
-    command = [environment("datatrove", DATATROVE), Path(__file__).with_name("datatrove_job.py")]
+    command = [python_of("datatrove"), Path(__file__).with_name("datatrove_job.py")]
     done = subprocess.run(command, input=json.dumps(jobs), stdout=subprocess.PIPE, text=True, check=True)
     for (name, reasons), theirs in zip(REASONS.items(), json.loads(done.stdout), strict=True):
         options = RuleSet.model_validate({name: {"max_words": max_words} if name == "gopher" else {}}).named[1]

@@ -15,8 +15,9 @@ from typer.testing import CliRunner
 import etl
 from etl.cli.main import app
 from etl.errors import InputError
-from tests.environments import ROOT, environment
+from tests.environments import ROOT
 from tests.exports import samples
+from tests.oracles import python_of
 from tests.pipeline.corpora import built, write_lines
 from tests.text.talks import write_tokenizer
 
@@ -115,7 +116,7 @@ def test_the_end_token_is_added_on_request_and_once(tmp_path):
 @pytest.mark.slow
 def test_megatron_core_reads_the_export_token_for_token(tmp_path):
     # Only the package is installed there, and it runs beside this environment's torch.
-    home = environment("megatron", ["--no-deps", "megatron-core==0.16.1"]).parent.parent
+    home = python_of("megatron").parent.parent
     cases = {"narrow": (250, {}), "packed": (65_536, {"pack": PACK}), "wide": (150_000, {}), "widest": (1 << 32, {})}
     expected = []
     for name, (size, keys) in cases.items():

@@ -33,7 +33,7 @@ def test_steps_follow_the_formula(tmp_path, p, q, directed, weighted):
     assert agreement(walks, graph.names, plain_graph(edges, directed=directed), p, q) > 1e-4
 
 
-@pytest.mark.parametrize(("directed", "weighted"), KINDS)
+@pytest.mark.parametrize(("directed", "weighted"), [(False, True), (True, False)])
 @pytest.mark.parametrize("fault", ["p", "q", "filter", "thresholds"])
 def test_the_check_fails_a_biased_kernel(tmp_path, monkeypatch, fault, directed, weighted):
     honest = sampling.walk

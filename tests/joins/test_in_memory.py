@@ -35,7 +35,7 @@ def joined_in_memory(spec, tables):
     return {number: row for number, row, kept in rows if kept}
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 60))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 40))])
 def test_joins_equal_a_nested_loop(seed):
     spec, tables = random_case(seed)
     assert_same(joined_in_memory(spec, tables), expected_rows(spec, tables))

@@ -1,7 +1,6 @@
 """Every operation on the store fails in turn. The last version stays whole, and a rerun gives the same bytes."""
 
 import errno
-import os
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
@@ -32,8 +31,6 @@ IN_BUCKET = {Bucket: ["cat_file", "pipe_file", "put_file", "cp_file", "find", "i
 def night(tmp_path, monkeypatch):
     monkeypatch.setattr(CopyEncoder, "needs", replace(CopyEncoder.needs, unit_rows=60))
     monkeypatch.setattr(heartbeat, "INTERVAL_S", 1000)
-    # Nothing here cuts the power, and the disk's time would be most of the test's.
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     return Night(tmp_path, files=2, rows=60)
 
 

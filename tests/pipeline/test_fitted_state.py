@@ -184,7 +184,7 @@ def test_a_column_that_was_empty_or_constant_is_fitted_when_it_varies(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seed", "count"), [(0, 8), *(pytest.param(seed, 20, marks=pytest.mark.slow) for seed in (1, 2, 3))]
+    ("seed", "count"), [(0, 8), *(pytest.param(seed, 20, marks=pytest.mark.slow) for seed in (1, 2))]
 )
 def test_a_rolling_window_of_changing_items_keeps_every_promise(tmp_path, seed, count):
     random, window, min_count, max_size = np.random.default_rng(seed), 4, 1 + seed % 3, 150

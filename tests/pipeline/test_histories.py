@@ -8,7 +8,7 @@ OF_SOURCES = [kind for kind in KINDS if "sources" in kind]
 OTHERS = [kind for kind in KINDS if kind not in OF_SOURCES]
 
 
-@pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.parametrize("kind", ["id", "content", "by and stratify", "folds", "time", "folders", "retain and last"])
 def test_a_short_history(tmp_path, kind):
     History(tmp_path, kind, seed=0).run(2)
 

@@ -15,8 +15,9 @@ from tests.pipeline.nightly import Night
 
 pytestmark = pytest.mark.slow
 
-KILLS = 54
 STEPS = ["prepare", "fit: count values", "fit: rank values", "finish: map ids", "finish: regroup", "finish"]
+# Each victim dies once in each step. `python -m tests.soak` kills many more.
+KILLS = 3 * len(STEPS)
 
 
 class Machines:

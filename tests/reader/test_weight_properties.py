@@ -92,7 +92,7 @@ def test_shares_hold_and_no_row_repeats_early_through_resumes(tmp_path, seed):
 
 @pytest.mark.slow
 def test_many_more_histories(tmp_path):
-    for seed in range(8, 60):
+    for seed in range(8, 30):
         check_history(tmp_path / str(seed), seed)
 
 

@@ -14,7 +14,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "trial", map(Trial.of, [0, 2, 6, 8, 11, 12, 24]), ids=lambda own: f"{own.workload}: {own.fault}"
+    "trial", [Trial.of(n) for n in (0, 2, 6, 8, 11, 12, 24)], ids=lambda own: f"{own.workload}: {own.fault}"
 )
 def test_a_broken_build_tears_no_version_and_its_rerun_gives_the_same_bytes(run, trial):
     run(trial)

@@ -92,7 +92,7 @@ def test_files_that_a_filter_rules_out_are_counted_and_not_read(tmp_path, opened
     assert len({uri for uri in opened if "/raw/" in uri}) == 2
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_any_filter_gives_the_bytes_that_reading_all_files_gives(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
 

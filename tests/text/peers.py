@@ -3,15 +3,15 @@
 import os
 import subprocess
 
-from tests.environments import ROOT, TORCH, declared, environment
+from tests.environments import ROOT
+from tests.oracles import python_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_THEIRS = ["transformers==5.27.1", "trl==1.20.0", "datasets==5.2.0", "tokenizers==0.23.3"]
 VARIABLES = {"PYTHONPATH": str(ROOT), "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def peer_python():
-    return environment("transformers", [TORCH, *_THEIRS, *dict.fromkeys(declared("text", "audio", "image"))])
+    return python_of("transformers")
 
 
 def trl_templates():
