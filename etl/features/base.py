@@ -146,6 +146,11 @@ class Needs:
     """The decoded source bytes in one call of `prepare`."""
     unit_rows: int | None = None
     """About the most rows in a unit, where a row is costly however few its bytes, as one that names a file is."""
+    large_values: bool = False
+    """A prepared row holds tens of kilobytes or more, as bytes or a list of numbers, and no null.
+
+    On a disk, such values are kept out of the sort.
+    """
 
 
 class Encoder(ABC):

@@ -51,6 +51,10 @@ def finish_rows(
     return columns
 
 
+def prepared_type(encoder: Encoder) -> pa.DataType:
+    return encoder.prepare(no_rows(encoder.inputs), Ledger(0)).type
+
+
 def no_rows(schema: pa.Schema) -> pa.RecordBatch:
     """Return an empty chunk, on which an encoder can be run to learn its output types."""
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)

@@ -144,6 +144,12 @@ class BuildContext:
     def transforms(self) -> RowTransforms:
         return self._loaded()[1]
 
+    @property
+    def large_encoders(self) -> list[Encoder]:
+        """The encoders whose values are staged apart from their rows. Packing needs the values themselves."""
+        apart = self.store.is_local and self.spec.pack is None
+        return [encoder for encoder in self.encoders if apart and encoder.needs.large_values]
+
     def remember(self, encoders: list[Encoder], transforms: RowTransforms) -> None:
         _loaded.clear()
         _loaded[self.attempt] = encoders, transforms

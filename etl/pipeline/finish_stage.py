@@ -95,7 +95,7 @@ def _write_shards(
     )
     written = _Written(*finish(context, fitted, schema, runs, name, executor, progress))
     checkpoints.save(context, f"segment-{name}", _Written, written)
-    context.staging.remove_all([file.path for run in runs for file in run.files])
+    context.staging.remove_all([file.path for run in runs for file in (*run.files, *run.values)])
     return written
 
 

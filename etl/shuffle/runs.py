@@ -29,9 +29,11 @@ T = TypeVar("T")
 
 # Columns staged beside the data: a row's sort word, its place in the source, and its variable bytes.
 ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
+# How many of those bytes are not in the run, but in a file of large values.
+LARGE_BYTES = "__large_bytes"
 
 # Raise this whenever the format of staged files changes, so that no build resumes from another release's files.
-STAGING_FORMAT = 4
+STAGING_FORMAT = 5
 
 SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])
@@ -83,6 +85,8 @@ class Run:
     """The offset, size and entries of each vocabulary's values and counts, which are in the run's one file."""
     maps: IdMaps | None = None
     """Set while the run's rows still hold local ids."""
+    values: tuple[FileRef, ...] = ()
+    """The files of large values that were written with the run. Runs made from this one point into them too."""
 
     @property
     def map_sizes(self) -> np.ndarray:
@@ -134,13 +138,30 @@ def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | Non
     try:
         data = staging.read(path, start, None if size_bytes is None else start + size_bytes)
     except FileNotFoundError:
-        raise StoreError(
-            f"{staging.place(path)}: a staged file is gone. Every worker must reach the same output folder, "
-            "and neither another build of this spec nor anything else may clear it meanwhile."
-        ) from None
+        raise _gone(staging, path) from None
     if size_bytes is not None and len(data) != size_bytes:
-        raise StoreError(f"{staging.place(path)}: a staged file is cut off.")
+        raise _cut_off(staging, path)
     return pa.py_buffer(data)
+
+
+def read_staged_into(staging: Store, path: str, start: int, out: np.ndarray) -> None:
+    """Fill `out` from a file on a disk."""
+    try:
+        if staging.read_into(path, start, out) != out.nbytes:
+            raise _cut_off(staging, path)
+    except FileNotFoundError:
+        raise _gone(staging, path) from None
+
+
+def _gone(staging: Store, path: str) -> StoreError:
+    return StoreError(
+        f"{staging.place(path)}: a staged file is gone. Every worker must reach the same output folder, "
+        "and neither another build of this spec nor anything else may clear it meanwhile."
+    )
+
+
+def _cut_off(staging: Store, path: str) -> StoreError:
+    return StoreError(f"{staging.place(path)}: a staged file is cut off.")
 
 
 def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.ndarray | None = None) -> pa.RecordBatch:
@@ -236,7 +257,8 @@ def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray, size_byt
     if BYTES not in rows.schema.names:
         count = -(-len(order) // max(1, target // width))
         return np.arange(1, count) * len(order) // count
-    ends = np.cumsum(rows.column(BYTES)[order] + width)
+    elsewhere = rows.column(LARGE_BYTES)[order] if LARGE_BYTES in rows.schema.names else 0
+    ends = np.cumsum(rows.column(BYTES)[order] + (width - elsewhere))
     return 1 + np.flatnonzero(np.diff(ends // target))
 
 

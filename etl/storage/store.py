@@ -72,15 +72,19 @@ class Store:
 
     def read_buffer(self, path: str, start: int, size_bytes: int, *, timeout_s: float | None = None) -> pa.Buffer:
         """Read a range into Arrow's memory pool, which avoids the page faults of fresh `bytes`."""
+        if self.is_local:
+            buffer = pa.allocate_buffer(size_bytes)
+            return buffer.slice(0, self.read_into(path, start, buffer))
         with store_errors(self.uri(path)):
-            if self.is_local:
-                buffer = pa.allocate_buffer(size_bytes)
-                with open(self.uri(path), "rb") as file:  # noqa: PTH123
-                    file.seek(start)
-                    return buffer.slice(0, file.readinto(buffer))
             filesystem, name = self.locate(path)
             limit = _timeout_argument(filesystem, timeout_s or self.timeout_s)
             return pa.py_buffer(filesystem.cat_file(name, start=start, end=start + size_bytes, **limit))
+
+    def read_into(self, path: str, start: int, out: Any) -> int:
+        """Fill `out` from a local file. Returns the number of bytes read, which is less only at the file's end."""
+        with store_errors(self.uri(path)), open(self.uri(path), "rb") as file:  # noqa: PTH123
+            file.seek(start)
+            return file.readinto(out)
 
     def size(self, path: str) -> int:
         filesystem, name = self.locate(path)

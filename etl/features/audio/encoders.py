@@ -45,7 +45,14 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
     # What `encode` would return for no samples.
     empty: np.ndarray
     # JSON gives an audio struct as text, and so too a list among channels that are numbers.
-    needs = Needs(statistics=False, nested=True, stores_input_types=False, unit_bytes=32 << 20, chunk_bytes=8 << 20)
+    needs = Needs(
+        statistics=False,
+        nested=True,
+        stores_input_types=False,
+        unit_bytes=32 << 20,
+        chunk_bytes=8 << 20,
+        large_values=True,
+    )
 
     def __init__(self, name: str, inputs: pa.Schema, options: AudioOptions) -> None:
         super().__init__(name, inputs)

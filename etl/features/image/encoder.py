@@ -18,12 +18,14 @@ from etl.features.protocols import Coerces
 from etl.image.decode import BadImage, Decoder, NeedsMemory
 from etl.image.kernels import channel_sums
 from etl.options import format_size
-from etl.storage.arrays import from_values, offsets_of, to_arrow, to_numpy
+from etl.storage.arrays import from_values, to_arrow, to_numpy
 from etl.storage.codecs import ENCODED, FILE, encode_image
 from etl.storage.columns import Column
 from etl.storage.links import Links
 
 _NO_SUMS = np.zeros(6, np.int64)
+# Smaller images are moved faster with their rows than they are read one by one.
+_LARGE_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,14 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
         super().__init__(name, inputs)
         self._decoder, self._prefix, self._given = decoder, prefix, given
         self._codec, self._shape = None if storage == "raw" else storage, (3, *decoder.resize.size)
-        # However few its bytes in the source, a row takes milliseconds.
-        self.needs = replace(self.needs, statistics=given is None, unit_rows=1024 if max(self._shape) < 64 else 256)
+        self._raw_bytes = math.prod(self._shape)
+        self.needs = replace(
+            self.needs,
+            statistics=given is None,
+            # However few its bytes in the source, a row takes milliseconds.
+            unit_rows=1024 if max(self._shape) < 64 else 256,
+            large_values=self._raw_bytes >= _LARGE_BYTES,
+        )
 
     def files(self, columns: Mapping[str, pa.Array], links: Links) -> Iterator[RowFile]:
         return (RowFile(file.content) for file in files_of(columns[self.file_inputs[0]], links, self._prefix))
@@ -59,14 +67,19 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
             try:
                 yield self._loaded(file, links.decoding_bytes)
             except BadImage as bad:
-                yield LoadedImage(b"", _NO_SUMS, (bad.reason, f"{file.place}: {bad.detail}".removeprefix(": ")))
+                blank = bytes(0 if self._codec else self._raw_bytes)
+                yield LoadedImage(blank, _NO_SUMS, (bad.reason, f"{file.place}: {bad.detail}".removeprefix(": ")))
 
     def assemble(self, images: Sequence[LoadedImage], ledger: Ledger) -> pa.Array:
         for row, image in enumerate(images):
             if image.rejected:
                 ledger.reject(np.array([row]), *image.rejected)
         # As bytes, rows are sorted and merged with one copy each.
-        data = from_values([image.data for image in images], pa.binary())
+        if self._codec:
+            data = from_values([image.data for image in images], pa.binary())
+        else:
+            pixels = pa.py_buffer(b"".join(image.data for image in images))
+            data = pa.Array.from_buffers(pa.binary(self._raw_bytes), len(images), [None, pixels])
         sums = to_arrow(np.array([image.sums for image in images], np.int64).reshape(-1, _NO_SUMS.size))
         return pa.StructArray.from_arrays([data, sums], ["data", "sums"])
 
@@ -90,8 +103,9 @@ class ImageEncoder(LoadingEncoder[LoadedImage], Coerces):
         if self._codec:
             lengths = to_arrow(np.ones(len(data), np.int32))
             return {self.name: pa.StructArray.from_arrays([lengths, data], fields=list(ENCODED))}
-        offsets = offsets_of(data)
-        pixels = np.frombuffer(data.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+        pixels = np.frombuffer(
+            data.buffers()[1] or b"", np.uint8, len(data) * self._raw_bytes, data.offset * self._raw_bytes
+        )
         return {self.name: to_arrow(pixels.reshape(len(data), *self._shape))}
 
     def describe(self, column: pa.Field, fitted: Fitted) -> Column:

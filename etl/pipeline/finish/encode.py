@@ -7,18 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from etl.accounting import RowAudit, RowAuditor, total_audit
-from etl.features.chunk import finish_rows
-from etl.features.protocols import row_lengths
+from etl.features.chunk import finish_rows, prepared_type
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.finish.id_maps import load_maps
 from etl.pipeline.fit.fit import Fit
+from etl.pipeline.prepare.lengths import bucket_lengths
 from etl.progress import Progress
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.keys import with_buckets
+from etl.shuffle.large_values import read_values
 from etl.shuffle.merge import read_pages
-from etl.shuffle.runs import BYTES, ORDER, ORIGIN, Run, write_runs
+from etl.shuffle.runs import BYTES, LARGE_BYTES, ORDER, ORIGIN, Run, write_runs
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import get, load_json
 from etl.vocabulary.ids import refused_rows, translated
@@ -30,12 +31,16 @@ class FinalEncoder:
 
     def __init__(self, context: BuildContext, fit: Fit, runs: Sequence[Run]) -> None:
         # The fit may have given a feature an asset, which the build's encoder has not seen.
-        self._encoders = [
+        encoders = [
             encoder
             if (feature := fit.features[encoder.name]).assets == context.features[encoder.name].assets
             else feature.encoder(encoder.name, context.dataset_store)
             for encoder in context.encoders
         ]
+        self._large_types = {encoder.name: prepared_type(encoder) for encoder in context.large_encoders}
+        self._encoders = [encoder for encoder in encoders if encoder.name not in self._large_types]
+        self._large_encoders = [encoder for encoder in encoders if encoder.name in self._large_types]
+        self._staging = context.staging
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
         self._vocabularies = context.vocabulary_indices
         self._maps, self._starts = load_maps(context, runs)
@@ -51,7 +56,16 @@ class FinalEncoder:
 
     def finished(self, arrays: dict[str, pa.Array]) -> pa.RecordBatch:
         columns = finish_rows(self._encoders, arrays, self._fitted)
-        columns |= {name: arrays[name] for name in (ORDER, BYTES) if name in arrays}
+        columns |= {name: arrays[name] for name in (*self._large_types, ORDER, BYTES, LARGE_BYTES) if name in arrays}
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+    def with_large_values(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Read and finish the values of which `finished` rows hold only the places."""
+        if not self._large_types:
+            return rows
+        arrays = {name: read_values(self._staging, rows[name], kind) for name, kind in self._large_types.items()}
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        columns |= finish_rows(self._large_encoders, arrays, self._fitted)
         return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
@@ -84,20 +98,13 @@ def _rewrite_run(context: BuildContext, fit: Fit, run: Run) -> tuple[list[Run], 
                 arrays = _without_refused(context, arrays, auditor)
             rows = final_encoder.finished(arrays)
             if fit.buckets:
-                buckets = fit.buckets.assign(_lengths(context, arrays, fit.buckets.columns))
+                buckets = fit.buckets.assign(bucket_lengths(context, arrays))
                 words = with_buckets(to_numpy(rows.column(ORDER)), buckets)
                 rows = rows.set_column(rows.schema.get_field_index(ORDER), ORDER, to_arrow(words))
             yield rows
             report(int(page["rows"]))
 
     return write_runs(context, batches(), share=0.9), auditor.close()
-
-
-def _lengths(context: BuildContext, prepared: dict[str, pa.Array], features: Sequence[str]) -> list[np.ndarray]:
-    """The lengths that the buckets were fitted to. For a pair of rows, that is the longer one's."""
-    encoders = {encoder.name: encoder for encoder in context.encoders}
-    found = [row_lengths(encoders[name], prepared[name]) for name in features]
-    return [lengths for lengths in found if lengths is not None]
 
 
 def _without_refused(context: BuildContext, arrays: dict[str, pa.Array], auditor: RowAuditor) -> dict[str, pa.Array]:

@@ -108,7 +108,7 @@ def _write_shards(
             merge = Merge(context, runs, RowRange(missing[0].start, sum(plan.rows for plan in missing)), final_encoder)
             for plan in missing:
                 drained = threading.Event()
-                write = partial(_write_shard, context, merge, schema, plan, names[plan], drained)
+                write = partial(_write_shard, context, merge, final_encoder, schema, plan, names[plan], drained)
                 written[plan] = pool.submit(copy_context().run, write)
                 drained.wait()
                 for earlier in list(written.values())[-3:]:
@@ -119,13 +119,20 @@ def _write_shards(
 
 
 def _write_shard(
-    context: BuildContext, merge: Merge, schema: pa.Schema, plan: _ShardPlan, name: str, drained: threading.Event
+    context: BuildContext,
+    merge: Merge,
+    final_encoder: FinalEncoder,
+    schema: pa.Schema,
+    plan: _ShardPlan,
+    name: str,
+    drained: threading.Event,
 ) -> Shard:
     """`drained` is set once the merge is free for the next shard."""
 
     def blocks() -> Iterator[pa.RecordBatch]:
         for first in range(0, plan.rows, plan.block_rows):
-            yield merge.take(min(plan.block_rows, plan.rows - first)).select(schema.names)
+            rows = merge.take(min(plan.block_rows, plan.rows - first))
+            yield final_encoder.with_large_values(rows).select(schema.names)
         drained.set()
 
     split, bucket = split_and_bucket(plan.group)

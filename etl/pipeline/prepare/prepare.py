@@ -16,11 +16,13 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.prepare import summaries
+from etl.pipeline.prepare.lengths import staged_lengths
 from etl.pipeline.prepare.linked_files import LinkedFiles, lists_unchanged
 from etl.pipeline.prepare.read import IDENTITY, KEY, SPLIT, RecordReader
 from etl.pipeline.prepare.target_sums import SumFiles, TargetSums, joined
 from etl.progress import Progress
 from etl.shuffle.keys import derived_keys, order_words
+from etl.shuffle.large_values import ValueWriter
 from etl.shuffle.runs import Run, RunWriter, staged_rows, total
 from etl.sources.units import Chunk, Unit
 from etl.storage.arrays import to_arrow, to_numpy
@@ -75,21 +77,22 @@ def _prepare_unit(context: BuildContext, unit: Unit, counted: bool, resumes: boo
     if known and lists_unchanged(context.spec, files[0].source, context.dataset_store, known.linked, files):
         return replace(known, reused=1)
     reader, linked_files = RecordReader(context, unit), LinkedFiles(context, unit)
-    writer = _UnitWriter(context, unit, reader.train)
-    writer.auditor.enter_skipped(unit)
-    for read, ledger, kept in reader.chunks(linked_files):
-        writer.auditor.enter(read, ledger, final=False)
-        for chunk, loaded in linked_files.slices(kept):
-            writer.add(chunk, loaded)
-            report(len(chunk.origins) if counted else 0)
-        report(read.records - len(kept.origins) if counted else 0)
-    prepared = replace(writer.close(), linked=linked_files.close(), row_lists=reader.row_lists())
+    with ValueWriter(context.staging, [encoder.name for encoder in context.large_encoders]) as values:
+        writer = _UnitWriter(context, unit, reader.train, values)
+        writer.auditor.enter_skipped(unit)
+        for read, ledger, kept in reader.chunks(linked_files):
+            writer.auditor.enter(read, ledger, final=False)
+            for chunk, loaded in linked_files.slices(kept):
+                writer.add(chunk, loaded)
+                report(len(chunk.origins) if counted else 0)
+            report(read.records - len(kept.origins) if counted else 0)
+        prepared = replace(writer.close(), linked=linked_files.close(), row_lists=reader.row_lists())
     return checkpoints.save(context, name, Prepared, prepared)
 
 
 class _UnitWriter:
-    def __init__(self, context: BuildContext, unit: Unit, train: int) -> None:
-        self._context, self._train = context, train
+    def __init__(self, context: BuildContext, unit: Unit, train: int, values: ValueWriter) -> None:
+        self._context, self._train, self._values = context, train, values
         files = {file_range.number: file_range.file for file_range in unit.ranges}
         source = context.format.format_of(unit.ranges[0].file.source)
         self.auditor = RowAuditor(context.pending, source, lambda number: str(files[number]))
@@ -131,7 +134,8 @@ class _UnitWriter:
             for name, indices in context.vocabulary_indices.items()
         }
         origins = chunk.origins[rows.records] if self._keeps_origins else None
-        self._run_writer.add(staged_rows(arrays, order_words(splits, keys), origins))
+        arrays |= staged_lengths(context, arrays)
+        self._run_writer.add(self._values.with_places(staged_rows(arrays, order_words(splits, keys), origins)))
         if self._run_writer.is_full(sum(table.next_size_bytes for table in self._tables)):
             self._flush()
 
@@ -156,7 +160,7 @@ class _UnitWriter:
                 # Tables that started with much of a run's memory would leave it no room for rows.
                 if 4 * sum(table.size_bytes for table in self._tables) <= self._context.task_bytes:
                     _last_sizes[self._context.attempt] = [table.size for table in self._tables]
-            self._runs.append(self._run_writer.flush(self._dictionaries()))
+            self._runs.append(replace(self._run_writer.flush(self._dictionaries()), values=self._values.flush()))
         self._tables = []
 
     def _dictionaries(self) -> Iterator[pa.RecordBatch]:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from etl.features.base import Summary
-from etl.features.protocols import row_lengths
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
+from etl.pipeline.prepare.lengths import bucket_lengths
 from etl.progress import Progress
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
@@ -58,9 +58,7 @@ def summarize(context: BuildContext, prepared: Mapping[str, pa.Array], training:
         if encoder.needs.statistics:
             summaries[encoder.name] = encoder.summarize(rows if mask is None else safe_to_take(rows).filter(mask))
     if context.spec.bucket:
-        encoders = {encoder.name: encoder for encoder in context.encoders}
-        lengths = [row_lengths(encoders[name], prepared[name]) for name in context.spec.bucket.names]
-        summaries |= count_lengths([found[training] for found in lengths if found is not None])
+        summaries |= count_lengths([lengths[training] for lengths in bucket_lengths(context, prepared)])
     return summaries
 
 
