@@ -6,6 +6,8 @@ from etl.compiled import kernel
 
 # Weights are fixed-point numbers with so many bits after the point.
 _BITS = 22
+# So many rows are transposed at a time, which stay in the processor's nearest cache.
+_BAND_ROWS = 32
 
 
 def resize(pixels: np.ndarray, box: tuple[float, ...], height: int, width: int) -> np.ndarray:
@@ -40,7 +42,7 @@ def _weights(side: int, start: np.float32, stop: np.float32, count: int) -> tupl
     """For each of `count` new pixels along an axis: the first old one that it draws on, and the weights from there."""
     step = np.float64(stop - start) / count
     reach = max(step, 1.0)
-    firsts, weights = np.empty(count, np.int64), np.zeros((count, 2 * int(np.ceil(reach)) + 1), np.int32)
+    firsts, weights = np.empty(count, np.int64), np.zeros((count, 4 * (int(2 * reach) // 4 + 1)), np.int32)
     shares = np.empty(weights.shape[1])
     for i in range(count):
         centre, total = start + (i + 0.5) * step, 0.0
@@ -57,17 +59,26 @@ def _weights(side: int, start: np.float32, stop: np.float32, count: int) -> tupl
 
 @kernel
 def _mix(lines: np.ndarray, firsts: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Make each line of `out` a weighted mean of neighbouring `lines`."""
-    totals = np.empty(lines.shape[1], np.int32)
+    """Make each line of `out` a weighted mean of neighbouring `lines`, of which each pass adds four."""
+    totals, last = np.empty(lines.shape[1], np.int32), len(lines) - 1
     for i in range(len(out)):
-        totals.fill(1 << _BITS - 1)
-        for tap in range(weights.shape[1]):
-            weight = weights[i, tap]
-            if weight != 0:
-                line = lines[firsts[i] + tap]
-                for x in range(len(totals)):
-                    totals[x] += weight * line[x]
         target = out[i]
+        totals.fill(1 << _BITS - 1)
+        for tap in range(0, weights.shape[1], 4):
+            # A line beyond the last has no weight.
+            at, a, b, c, d = (
+                firsts[i] + tap,
+                weights[i, tap],
+                weights[i, tap + 1],
+                weights[i, tap + 2],
+                weights[i, tap + 3],
+            )
+            if tap and not a:
+                break
+            first, second = lines[min(at, last)], lines[min(at + 1, last)]
+            third, fourth = lines[min(at + 2, last)], lines[min(at + 3, last)]
+            for x in range(len(totals)):
+                totals[x] += np.int32(a * first[x] + b * second[x] + c * third[x] + d * fourth[x])
         for x in range(len(totals)):
             target[x] = totals[x] >> _BITS
 
@@ -76,10 +87,12 @@ def _mix(lines: np.ndarray, firsts: np.ndarray, weights: np.ndarray, out: np.nda
 def _transposed(pixels: np.ndarray, start: int, stop: int) -> np.ndarray:
     """The columns from `start` to `stop`, as lines."""
     lines = np.empty((stop - start, len(pixels)), np.uint32)
-    for x in range(len(lines)):
-        line, column = lines[x], pixels[:, start + x]
-        for y in range(len(line)):
-            line[y] = column[y]
+    for top in range(0, len(pixels), _BAND_ROWS):
+        band = pixels[top : top + _BAND_ROWS]
+        for x in range(len(lines)):
+            line = lines[x, top:]
+            for y in range(len(band)):
+                line[y] = band[y, start + x]
     return lines
 
 
