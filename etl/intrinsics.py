@@ -73,3 +73,32 @@ def prefetch_address(_: Any, address: Any) -> Any:
         return _prefetch(context, builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
 
     return types.void(types.int64), emit
+
+
+@intrinsic
+def equal_bytes(_: Any, data: Any, at: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes from `at` on, which is set where it equals `byte`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind, places = ir.VectorType(ir.IntType(8), 64), ir.VectorType(cgutils.int32_t, 64)
+        place = builder.bitcast(_pointer(context, builder, signature, arguments), kind.as_pointer())
+        first = builder.insert_element(kind(None), arguments[2], cgutils.int32_t(0))
+        repeated = builder.shuffle_vector(first, first, places(None))
+        return builder.bitcast(builder.icmp_unsigned("==", builder.load(place, align=1), repeated), ir.IntType(64))
+
+    return types.uint64(data, types.int64, types.uint8), emit
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    return types.int64(types.uint64), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set, or 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.false_bit)
+
+    return types.int64(types.uint64), emit

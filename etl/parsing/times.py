@@ -58,6 +58,11 @@ def read_times(texts: pa.Array, earliest_year: int | None = None) -> Times:
     return Times(*(values[to_numpy(encoded.indices)] for values in _read_any(encoded.dictionary, earliest_year)))
 
 
+def may_hold_times(texts: pa.Array) -> bool:
+    """False only if no text is a time. Most columns of words and codes are told in far less time than by parsing."""
+    return pc.match_substring_regex(texts, "^[0-9A-Za-z]+[-/. ].*[0-9]").true_count > 0
+
+
 def full_years(years: np.ndarray, earliest_year: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Expand two-digit years, and tell for each whether its century is in doubt."""
     first = earliest_year or POSIX_EARLIEST_YEAR

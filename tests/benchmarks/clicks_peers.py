@@ -33,7 +33,11 @@ def with_duckdb(source, output):
 def with_polars(source, output):
     import polars as pl
 
-    clicks = pl.scan_parquet(f"{source}/*.parquet")
+    if source.endswith(".csv"):
+        # Parsing is costly, so it is done once, into memory.
+        clicks = pl.read_csv(source, schema_overrides=dict.fromkeys(STRINGS, pl.String) | {"label": pl.Int8}).lazy()
+    else:
+        clicks = pl.scan_parquet(f"{source}/*.parquet")
     logs = {name: pl.col(name).fill_null(0).log1p() for name in COUNTS}
     moments = clicks.select(
         pl.struct(mean=log.mean(), std=log.std(ddof=0)).alias(name) for name, log in logs.items()

@@ -1,40 +1,32 @@
-"""The clicks job from one CSV file, beside the same rows as Parquet."""
+"""The clicks job on 3 million rows of one CSV file, beside Polars."""
 
-import argparse
-import json
-import shutil
 import sys
 
-import pyarrow.csv
-import pyarrow.parquet as pq
+import numpy as np
 
-import etl
-from tests.benchmarks.clicks_data import FEATURES, clicks_table
-from tests.benchmarks.measure import WORK, machine, measure
+from tests.benchmarks.clicks import contenders, work_done
+from tests.benchmarks.contest import OURS, ahead, alternate, sized, timed
+from tests.benchmarks.files_data import clicks_csv
+from tests.benchmarks.measure import WORK
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=3_000_000)
-    table, folder = clicks_table(0, parser.parse_args().rows), WORK / "delimited"
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        pq.write_table(table, folder / "rows.parquet", row_group_size=250_000)
-        pyarrow.csv.write_csv(table, folder / "rows.csv", pyarrow.csv.WriteOptions(quoting_style="none"))
-        print(f"{len(table):,} rows, {(folder / 'rows.csv').stat().st_size / 1e6:.0f} MB as CSV; {machine()}")
-        counts = []
-        for kind in ("parquet", "csv"):
-            (folder / "spec.yaml").write_text(
-                json.dumps({"source": f"rows.{kind}", "output": kind, "features": FEATURES})
+    options, output, expected = sized(__doc__, rows=(500_000, 3_000_000)), WORK / "delimited-output", {}
+    timed(contenders(clicks_csv(500_000), output)[OURS], output)
+
+    def check(name):
+        found = work_done(name, output)
+        for key, values in (found | {"every row once": options.rows, "shuffled": True}).items():
+            np.testing.assert_allclose(
+                found[key], expected.setdefault(key, values), atol=1e-5, rtol=0, err_msg=f"{name}: {key}"
             )
-            print(
-                f"{kind:8}{measure([sys.executable, '-m', 'etl', 'build', folder / 'spec.yaml', '--memory', '2GiB'])}"
-            )
-            counts.append(etl.Dataset(folder / kind).frequencies("sparse", "C3").tolist())
-        assert counts[0] == counts[1]
-    finally:
-        shutil.rmtree(folder)
+
+    commands = contenders(source := clicks_csv(options.rows), output)
+    runs = alternate(
+        {name: commands[name] for name in (OURS, "Polars")}, output, options.rounds, check, ("csv", source)
+    )
+    return ahead("Build clicks from CSV", "Polars", runs["Polars"].seconds / runs[OURS].seconds, 1, options)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

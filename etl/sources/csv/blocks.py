@@ -1,14 +1,16 @@
 """Delimited text as columns of cells, a block at a time.
 
 Arrow's parser takes a block in which every line is one regular row. Any other goes through `cells.rows_of`, since
-Arrow would take stray quotes in silence, and cannot say which line a row is on.
+Arrow would take stray quotes in silence, and cannot say which line a row is on. In much text, a regular block that has
+no quotes goes to compiled loops instead.
 """
 
 import codecs
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,17 +20,20 @@ import pyarrow.csv
 from etl.parsing.words import with_nulls
 from etl.sources.base import BadRecord
 from etl.sources.csv.cells import BLANKS, WHITESPACE, Row, rows_of
-from etl.sources.csv.dialect import MALFORMED, Dialect
+from etl.sources.csv.dialect import DELIMITERS, MALFORMED, Dialect
 from etl.sources.lines.decoded import Line, as_utf8, decoded_line
 from etl.sources.lines.file import TextFile
 from etl.storage.arrays import offsets_of, to_numpy
 
-_BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 32 << 10, 512 << 10, 4 << 20
+if TYPE_CHECKING:
+    from etl.sources.csv.unquoted import UnquotedColumns
+
+_BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 512 << 10, 4 << 20
 _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 
 class Block(NamedTuple):
-    columns: list[pa.Array]
+    columns: Sequence[pa.Array]
     """Unquoted cells are trimmed, outside the `untrimmed` columns. An empty cell is null unless it was quoted."""
     lines: np.ndarray
     """The number of each row's first line."""
@@ -42,6 +47,8 @@ class Block(NamedTuple):
     """Some quote looks like part of the text."""
     backslash_quotes: bool = False
     """Some row is malformed, and some quote follows a backslash."""
+    unquoted: "UnquotedColumns | None" = None
+    """The same as `columns`, where compiled loops have cut them and so have quicker ways to read them."""
 
 
 class Span(NamedTuple):
@@ -52,8 +59,10 @@ class Span(NamedTuple):
     line: int
 
 
-def blocks_of(text: TextFile, dialect: Dialect, span: Span, indexes: Sequence[int], most_bytes: int) -> Iterator[Block]:
-    """Read the columns at `indexes`, numbering lines from `span.line`."""
+def blocks_of(
+    text: TextFile, dialect: Dialect, span: Span, indexes: Sequence[int], most_bytes: int, *, compiled: bool = False
+) -> Iterator[Block]:
+    """Read the columns at `indexes`, numbering lines from `span.line`. `compiled` pays where there is much text."""
     size = min(most_bytes, _LARGEST_BLOCK, max(_SMALLEST_BLOCK, _BYTES_A_COLUMN * len(dialect.names)))
     feed, line = Feed(text, span.start, span.stop, size), span.line
     while span.start == 0 and line <= dialect.header_end and (passed := len(feed.lines(0, 1))):
@@ -64,7 +73,8 @@ def blocks_of(text: TextFile, dialect: Dialect, span: Span, indexes: Sequence[in
         all_data = stop <= (dialect.footer_offset or stop) and not any(
             feed.offset <= offset < stop for offset in dialect.skipped_offsets
         )
-        block = _regular(data, dialect, indexes, feed.offset, line) if all_data else None
+        block = _unquoted(data, dialect, indexes, feed.offset, line) if all_data and compiled else None
+        block = block or (_regular(data, dialect, indexes, feed.offset, line) if all_data else None)
         block = block or _by_line(feed, len(data), dialect, indexes, line)
         feed.advance(block.end - feed.offset)
         line = block.end_line
@@ -87,11 +97,32 @@ class Feed:
             if (more := next(self._blocks, None)) is None:
                 return bytes(self._held[skip:])
             self._held += more
-        return bytes(self._held[skip : end + 1]) if size > 0 else b""
+        return bytes(memoryview(self._held)[skip : end + 1]) if size > 0 else b""
 
     def advance(self, size: int) -> None:
         del self._held[:size]
         self.offset += size
+
+
+def _unquoted(raw: bytes, dialect: Dialect, indexes: Sequence[int], offset: int, line: int) -> Block | None:
+    """Cut whole lines with compiled loops. None unless every line is one row, without quotes."""
+    from etl.sources.csv.unquoted import UnquotedColumns
+
+    if dialect.loose or dialect.delimiter not in DELIMITERS or len(raw) > 2 * _LARGEST_BLOCK or b'"' in raw:
+        return None
+    data = as_utf8(raw, dialect.encoding)
+    if data is None or any(mark.encode() in data for mark in dialect.comments):
+        return None
+    if b"\r" in data and b"\r" in (data := data.replace(b"\r\n", b"\n")):
+        return None
+    if codecs.BOM_UTF8[:1] in data and codecs.BOM_UTF8 in data:
+        return None
+    columns = UnquotedColumns(data, dialect.delimiter, len(dialect.names), indexes, partial(_trimmed, dialect=dialect))
+    # A header that comes again is found by its first name.
+    if not columns.rows or columns.holds(0, dialect.names[0]):
+        return None
+    numbers = np.arange(line, line + columns.rows)
+    return Block(columns, numbers, [], offset + len(raw), line + columns.rows, raw, unquoted=columns)
 
 
 def _regular(raw: bytes, dialect: Dialect, indexes: Sequence[int], offset: int, line: int) -> Block | None:

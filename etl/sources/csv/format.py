@@ -37,6 +37,8 @@ _TYPES = {
     "timestamp": NAIVE,
     "timestamp_utc": ZONED,
 }
+# Compiled loops pay for their loading only in a file of this size.
+_COMPILED_BYTES = 1 << 20
 _OUTCOMES = {pa.string(): "which is kept as text", pa.null(): "and nothing else, so it is read as missing"}
 
 
@@ -125,7 +127,8 @@ class Delimited(DelimitedOptions):
                 "If it has no header, name its `columns` under `source`."
             )
         span, indexes = Span(parts[0].start, parts[-1].stop, line), [layout.indexes[field.name] for field in wanted]
-        for block in blocks_of(text, layout.dialect, span, indexes, request.chunk_bytes):
+        compiled = file.size_bytes >= _COMPILED_BYTES and not request.may_stop
+        for block in blocks_of(text, layout.dialect, span, indexes, request.chunk_bytes, compiled=compiled):
             records = self._records(file, block, wanted, [layout.parsings[index] for index in indexes])
             yield from records.in_slices(request.chunk_rows)
 
@@ -224,9 +227,14 @@ class Delimited(DelimitedOptions):
         )
 
     def _records(self, file: SourceFile, block: Block, fields: list[pa.Field], parsings: list[_Parsing]) -> Records:
-        columns, wrong_type = {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
-        for field, cells, parsing in zip(fields, block.columns, parsings, strict=True):
-            cells = words.without(cells, self.missing_values(field.with_type(pa.null()) if parsing.codes else field))
+        columns, wrong_type = {} if fields else {"": pa.nulls(len(block.lines))}, dict[int, BadRecord]()
+        ready = self._without_parsing(block, fields, parsings)
+        for number, (field, parsing) in enumerate(zip(fields, parsings, strict=True)):
+            if number in ready:
+                columns[field.name] = ready[number]
+                continue
+            missing = self.missing_values(field.with_type(pa.null()) if parsing.codes else field)
+            cells = words.without(block.columns[number], missing)
             columns[field.name] = values = self._values(file, block, field, cells, parsing)
             if values.null_count > cells.null_count:
                 for row in np.flatnonzero(validity(cells) & ~validity(values)).tolist():
@@ -238,6 +246,15 @@ class Delimited(DelimitedOptions):
             return Records(rows, block.lines, block.bad)
         kept = np.delete(np.arange(len(rows)), list(wrong_type))
         return Records(rows.take(to_arrow(kept)), block.lines[kept], [*block.bad, *wrong_type.values()])
+
+    def _without_parsing(self, block: Block, fields: list[pa.Field], parsings: list[_Parsing]) -> dict[int, pa.Array]:
+        """By their numbers among the fields: the columns of ordinary text and integers that compiled loops give."""
+        if not block.unquoted:
+            return {}
+        kinds = {n: field.type for n, field in enumerate(fields) if not parsings[n].codes}
+        texts, integers = ([n for n in kinds if kinds[n] == kind] for kind in (pa.string(), pa.int64()))
+        missing = self.missing_in_numbers
+        return block.unquoted.texts(texts, missing) | block.unquoted.integers(integers, missing)
 
     def _values(self, file: SourceFile, block: Block, field: pa.Field, cells: pa.Array, parsing: _Parsing) -> pa.Array:
         """Parse the cells, with a null for each that is not of the field's type."""

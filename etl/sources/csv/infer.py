@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from etl.parsing import numbers, words
-from etl.parsing.times import NO_TIME, POSIX_EARLIEST_YEAR, read_times
+from etl.parsing.times import NO_TIME, POSIX_EARLIEST_YEAR, may_hold_times, read_times
 from etl.parsing.words import MISSING
 
 NAIVE, ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
@@ -96,7 +96,7 @@ class TypeCandidates(NamedTuple):
             if seen <= {*words.TRUE, *words.FALSE}:
                 fits.add("boolean")
                 signs.update(f"says {word}" for word in seen)
-        if not fits and self.fits & _ORDERS:
+        if not fits and self.fits & _ORDERS and may_hold_times(values):
             times = read_times(values, POSIX_EARLIEST_YEAR)
             readings = {"day first": times.day_first, "month first": times.month_first}
             fits.update(order for order, micros in readings.items() if (micros != NO_TIME).all())
@@ -125,6 +125,10 @@ class TypeCandidates(NamedTuple):
         for sign, pattern in _LOSSY.items():
             if sign not in self.signs and pc.match_substring_regex(numeric, pattern).true_count:
                 yield sign
+
+
+# What integers of up to 15 characters show.
+SHORT_INTEGERS = TypeCandidates(frozenset({"integer", *_DECIMALS}), frozenset({"value"}))
 
 
 def type_of(files: Iterable[TypeCandidates], known: pa.DataType | None) -> pa.DataType:

@@ -19,11 +19,11 @@ from etl.sources.csv.blocks import Block, Feed, Span, blocks_of
 from etl.sources.csv.cells import rows_of
 from etl.sources.csv.dialect import MALFORMED, Dialect
 from etl.sources.csv.header import footer_length
-from etl.sources.csv.infer import TypeCandidates
+from etl.sources.csv.infer import SHORT_INTEGERS, TypeCandidates
 from etl.sources.csv.options import DelimitedOptions
 from etl.sources.lines.decoded import decoded_line
 from etl.sources.lines.file import TextFile
-from etl.sources.lines.ranges import ByteRange, scan_ranges
+from etl.sources.lines.ranges import ByteRange, is_scanned_here, scan_ranges
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
@@ -106,11 +106,12 @@ def _folder(file: SourceFile) -> str:
 
 def _scan_chained(files: list[list[_Range]], missing: tuple[str, ...], probing: Probing) -> list[Scan]:
     """Scan the ranges of each file until every range begins where the previous one ends."""
-    scan = partial(_scan, missing, probing.part_bytes, probing.storage_options, probing.sampled)
     done: dict[_Range, Scan] = {}
     while due := [span for ranges in files for span in ranges if span not in done]:
         # Ranges are batched by size, and opening a file costs about as much as scanning 64 KiB.
         sizes = [ByteRange(span.file, span.start, max(span.stop, span.start + (64 << 10))) for span in due]
+        compiled = not is_scanned_here(sizes)
+        scan = partial(_scan, missing, probing.part_bytes, probing.storage_options, probing.sampled, compiled)
         scans = [(size, partial(scan, span)) for size, span in zip(sizes, due, strict=True)]
         done.update(zip(due, scan_ranges("find types", scans, probing), strict=True))
         for ranges in () if probing.sampled else files:
@@ -129,16 +130,19 @@ def _ranges(file: SourceFile, dialect: Dialect, can_be_cut: bool, sampled: bool)
     return [_Range(file, dialect, start, min(stop, start + most), start == 0) for start, stop in pairwise(cuts)]
 
 
-def _scan(missing: tuple[str, ...], part_bytes: int, options: Options, sampled: bool, span: _Range, *_: object) -> Scan:
+def _scan(
+    missing: tuple[str, ...], part_bytes: int, options: Options, sampled: bool, compiled: bool, span: _Range, *_: object
+) -> Scan:
     text, start = TextFile(span.file, options), span.start
     if not span.at_row:
         start += len(Feed(text, start - 1, start, 64 << 10).lines(0, 1)) - 1
     columns, non_numbers = [TypeCandidates()] * len(span.dialect.names), dict[int, tuple[int, str]]()
     parts: list[Part] = []
     end, line, bare, backslash, malformed, bad, tail = start, 1, False, False, 0, 0, b""
-    for block in blocks_of(text, span.dialect, Span(start, span.stop, 1), range(len(columns)), part_bytes):
-        for index, cells in enumerate(block.columns):
-            before, columns[index] = columns[index], columns[index].updated(cells, missing)
+    indexes = range(len(columns))
+    for block in blocks_of(text, span.dialect, Span(start, span.stop, 1), indexes, part_bytes, compiled=compiled):
+        earlier, columns = columns, _updated(columns, block, missing)
+        for index, before in enumerate(earlier):
             if before.fits and not columns[index].fits and (found := _first_non_number(block, index, before, missing)):
                 non_numbers[index] = found
         if not parts or (text.can_be_cut and parts[-1].size_bytes + block.end - end > part_bytes):
@@ -157,8 +161,19 @@ def _scan(missing: tuple[str, ...], part_bytes: int, options: Options, sampled: 
         if searched and (offset := _footer_offset(tail, end, span.dialect, start == 0)):
             # The footer's words have counted towards the columns' types.
             with_footer = span._replace(dialect=replace(span.dialect, footer_offset=offset))
-            return _scan(missing, part_bytes, options, sampled, with_footer)
+            return _scan(missing, part_bytes, options, sampled, compiled, with_footer)
     return Scan(span.dialect, parts, columns, non_numbers, start, end, line - 1, bare, backslash, malformed, bad)
+
+
+def _updated(columns: list[TypeCandidates], block: Block, missing: tuple[str, ...]) -> list[TypeCandidates]:
+    """Most blocks only confirm that a column is text or integers, which shows without reading it as strings."""
+    found: dict[int, TypeCandidates] = {}
+    if block.unquoted:
+        texts = block.unquoted.ordinary([n for n, column in enumerate(columns) if not column.fits], missing)
+        integers = block.unquoted.integers([n for n, column in enumerate(columns) if "integer" in column.fits], missing)
+        found = {n: columns[n] for n in (*texts, *integers)}
+        found |= {n: columns[n].merge(SHORT_INTEGERS) for n, own in integers.items() if own.null_count < len(own)}
+    return [found[n] if n in found else column.updated(block.columns[n], missing) for n, column in enumerate(columns)]
 
 
 def _footer_offset(tail: bytes, end: int, dialect: Dialect, only_range: bool) -> int | None:

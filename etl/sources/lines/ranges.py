@@ -26,6 +26,10 @@ def ranges_of(file: SourceFile, can_be_cut: bool) -> list[ByteRange]:
     return [ByteRange(file, start, min(start + step, size)) for start in range(0, size, step)]
 
 
+def is_scanned_here(ranges: Sequence[ByteRange]) -> bool:
+    return sum(stop - start for _, start, stop in ranges) <= _IN_PROCESS_BYTES
+
+
 def scan_ranges(step: str, scans: Sequence[tuple[ByteRange, Callable[[ByteRange], T]]], probing: Probing) -> list[T]:
     """The result of each function on its range, in order. Small ranges share a task."""
     batches: dict[int, list[Callable[[], T]]] = {}
@@ -34,7 +38,11 @@ def scan_ranges(step: str, scans: Sequence[tuple[ByteRange, Callable[[ByteRange]
         batches.setdefault(total_bytes // _RANGE_BYTES, []).append(partial(scan, byte_range))
         total_bytes += byte_range.stop - byte_range.start
     tasks = [partial(_call_all, batch) for batch in batches.values()]
-    results = [task() for task in tasks] if total_bytes <= _IN_PROCESS_BYTES else probing.run(step, tasks)
+    results = (
+        [task() for task in tasks]
+        if is_scanned_here([byte_range for byte_range, _ in scans])
+        else probing.run(step, tasks)
+    )
     return [result for batch in results for result in batch]
 
 
