@@ -23,9 +23,7 @@ class Identity(Record):
     columns: tuple[str, ...] = ()
     # Those of `columns` that hold times, whether a file has them as times or as text.
     times: tuple[str, ...] = ()
-    # Under `sources`: a text that is hashed with an id, since each source numbers its own rows.
-    salt: str = ""
-    # And the names that the source's rules give to some of `columns`. They are hashed as in any source that has these.
+    # Under `sources`: the names that a source's rules give to some of `columns`, and under which those are hashed.
     renamed: dict[str, str] = {}  # noqa: RUF012
 
 

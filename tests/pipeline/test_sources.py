@@ -62,13 +62,13 @@ def test_own_rules_run_first_and_are_accounted_by_source(tmp_path):
     assert ["web", "200", "150", "0", "50"] in [line.split() for line in build_text(result).splitlines()]
 
 
-def test_equal_ids_and_file_names_draw_apart(tmp_path):
+def test_an_id_has_one_split_in_all_sources_and_its_own_place_in_the_shuffle(tmp_path):
     for name, first in (("web", 0), ("books", 1000)):
         write(tmp_path / name / "part-0.parquet", {"id": range(400), "row": range(first, first + 400)})
     spec = {"sources": {name: str(tmp_path / name) for name in ("web", "books")}, "features": ROW}
     data = built(spec | {"output": str(tmp_path / "out"), "split": {"fractions": FRACTIONS}})
     held_out = set(rows_of(data, "validation"))
-    assert 0.04 < sum(n in held_out and n + 1000 in held_out for n in range(400)) / 400 < 0.15
+    assert {n for n in held_out if n < 1000} == {n - 1000 for n in held_out if n >= 1000} != set()
     order = stored(data)["row"].to_numpy()
     both = set(order[order < 1000]) & set(order[order >= 1000] - 1000)
     assert [n for n in order if n in both] != [n - 1000 for n in order if n - 1000 in both]

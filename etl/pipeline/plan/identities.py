@@ -63,7 +63,7 @@ def choose_identities(found: Comparison, sources: Mapping[str, Listed]) -> tuple
         elif own.format.identity_columns:
             identity = Identity(kind="content", columns=own.format.identity_columns)
         else:
-            identity = new_identity(found.spec, name, own)
+            identity = new_identity(found.spec, own)
             if note := splits_by_identity(found.spec) and identity_note(identity):
                 notes.append(f"In `{name}`: {note}" if name else note)
         identities[name] = identity

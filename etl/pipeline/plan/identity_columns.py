@@ -96,7 +96,7 @@ def _candidates(source: Listed) -> dict[str, pa.DataType]:
     return {name: kind for name, kind in kinds.items() if kind not in (None, pa.null()) and name not in numbering}
 
 
-def new_identity(spec: Spec, source_name: str, source: Listed) -> Identity:
+def new_identity(spec: Spec, source: Listed) -> Identity:
     kinds, fields = _candidates(source), partial(identity_fields, source)
     sample = _Sample(source.format, _units(source.format, source.files, source.probes), source.probing)
     own_names = {common: name for name, common in source.renamed.items()}
@@ -122,7 +122,7 @@ def new_identity(spec: Spec, source_name: str, source: Listed) -> Identity:
     # Where the identity only shows that a row has moved, an id that starts again in each file would mislead.
     for name in (name for name in keys if name in exact and splits_by_identity(spec)):
         if (copies(found := identity("id", [name])) == 1).all():
-            return found.model_copy(update={"salt": source_name})
+            return found
     texts = [name for name in exact[:_FEW_COLUMNS] if kinds[name] == pa.string()] if exact[1:] else []
     choices = [[name] for name in sample.long_texts(fields(identity("content", texts)))] if texts else []
     for names in filter(None, [*choices, exact[:_FEW_COLUMNS]]):

@@ -38,7 +38,7 @@ def content_hashes(identity: Identity, columns: Mapping[str, pa.Array], count: i
         if (values := columns.get(name)) is not None:
             hashes = _time_hashes(values) if name in identity.times else _cell_hashes(values)
             total += _named(identity.renamed.get(name, name), hashes)
-    return _named(identity.salt, total) if identity.salt else total
+    return total
 
 
 def value_hashes(values: pa.Array, hash_texts: Callable[[pa.Array], np.ndarray] = hashes_of) -> np.ndarray:
