@@ -11,7 +11,7 @@ from etl.features.ledger import Ledger
 from etl.parsing.floats import EXACT_INTEGERS, NARROW_FLOATS, nearest, needs_widening, widen_floats
 from etl.parsing.typed import is_number, read_as
 from etl.storage.arrays import to_numpy
-from etl.vocabulary.values import canonical, canonical_type
+from etl.vocabulary.values import canonical, canonical_type, composed
 
 Scalar = bool | int | float | str | None
 
@@ -27,7 +27,7 @@ class ValueMap:
         if not self._exact and field.type in NARROW_FLOATS:
             # Revision 1 compared the keys as float64.
             field = field.with_type(pa.float64())
-        self._old = listed_values(field, list(mapping))
+        self._old = self._compared(listed_values(field, list(mapping)))
         if len(pc.unique(self._old)) < len(self._old):
             raise ValueError("two of the keys are the same value")
         kind, self._new = self._old.type, _column(list(mapping.values()), self._old.type)
@@ -41,7 +41,7 @@ class ValueMap:
 
     def __call__(self, values: pa.Array, ledger: Ledger) -> pa.Array:
         given, values = values, canonical(values)
-        indices = pc.index_in(values, self._old)
+        indices = pc.index_in(self._compared(values), self._old)
         mapped = self._new.take(indices)
         if self._keeps:
             kept = values.cast(self.type, safe=False)
@@ -51,6 +51,9 @@ class ValueMap:
         unlisted = to_numpy(pc.and_(indices.is_null(), values.is_valid()))
         ledger.reject(unlisted, "unmapped value", lambda row: f"`{self._name}` holds `{str(values[row])[:80]}`")
         return mapped
+
+    def _compared(self, values: pa.Array) -> pa.Array:
+        return composed(values) if self._exact else values
 
     def _as_floats(self, given: pa.Array, rounded: pa.Array, unmapped: pa.Array, ledger: Ledger) -> pa.Array:
         """Convert numbers to float64. A row is rejected if its integer is `unmapped` and float64 would change it."""

@@ -107,6 +107,9 @@ def test_dictionary_pages_and_plain_pages_give_the_same_ids(tmp_path):
         {"type": "category", "column": "c", "separator": ";"},
         {"type": "label", "column": "c"},
         {"type": "cross", "columns": ["c", "k"]},
+        {"type": "cross", "columns": ["c", "k"], "buckets": 1000},
+        {"type": "hash", "column": "c", "buckets": 1000},
+        {"type": "hash", "column": "c", "buckets": 1000, "separator": ";"},
     ],
 )
 @pytest.mark.parametrize("as_dictionary", [False, True])
@@ -121,3 +124,12 @@ def test_the_two_forms_of_an_accent_are_one_value(tmp_path, feature, as_dictiona
     assert found[0] == found[1]
     for name in (mixed[0], names[0]):
         assert data.transform({"row": 0, "k": 1, "c": name})["c"].ravel().tolist() == np.ravel(found[0][0]).tolist()
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_map_and_split_find_a_value_in_both_forms_of_its_accent(tmp_path, form):
+    listed, names = unicodedata.normalize(form, "Z\xfcrich"), ["Z\xfcrich", "Zu\u0308rich", "Gene\u0300ve"]
+    columns, copy = {"row": range(3), "c": names, "city": names}, ROW | {"c": {"type": "copy", "column": "c"}}
+    split = {"column": "city", "values": {"train": "Gen\xe8ve", "test": listed}}
+    data = build(tmp_path, copy, columns, map={"c": {listed: "ZH"}}, split=split)
+    assert [stored(data, name)["c"].to_pylist() for name in ("train", "test")] == [names[2:], ["ZH", "ZH"]]

@@ -80,6 +80,16 @@ def accents(raw):
     write(raw / "a", {"c": ["caf\xe9", "cafe\u0301", "tea"]})
 
 
+@fault("hash two ways", [634, 634], {"type": "hash", "column": "c", "buckets": 1000})
+def hashed_accents(raw):
+    write(raw / "a", {"c": ["caf\xe9", "cafe\u0301"]})
+
+
+@fault("`map` or `split` names", ["bar", "bar"], copy("c"), map={"c": {"caf\xe9": "bar"}})
+def mapped_accents(raw):
+    write(raw / "a", {"c": ["caf\xe9", "cafe\u0301"]})
+
+
 @fault("the quotes", ['a "b", c', "x"], copy("t"))
 def backslashes(raw):
     (raw / "a.csv").write_text('n,t\n1,"a \\"b\\", c"\n2,x\n')

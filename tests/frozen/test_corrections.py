@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -59,12 +60,15 @@ def test_labels_are_padded_with_minus_100_after_the_next_build(name, tmp_path):
         "near_constant",
         "cancelling_channels",
         "accents",
+        "hashed_accents",
+        "mapped_accents",
     ],
 )
 def test_until_then_transform_gives_the_stored_values(name):
     data = etl.Dataset(FROZEN / name / "dataset")
     [batch] = data.batches(batch_size=10)
-    assert sorted(data.transform(pq.read_table(FROZEN / name / "raw/a"))["v"].tolist()) == sorted(batch["v"].tolist())
+    served = data.transform(pq.read_table(FROZEN / name / "raw/a"))
+    assert sorted(np.array(served["v"]).tolist()) == sorted(np.array(batch["v"]).tolist())
 
 
 @pytest.mark.parametrize("name", ["typed_end_of_turn", "quoted_arguments", "reply_as_json"])

@@ -55,9 +55,10 @@ class CrossEncoder(ValueEncoder):
             text = pc.replace_substring(pc.replace_substring(canonical_text(column), "\\", "\\\\"), '"', '\\"')
             parts.append(pc.binary_join_element_wise('"', text, '"', "").fill_null("null"))
         joined = pc.binary_join_element_wise("[", pc.binary_join_element_wise(*parts, ","), "]", "")
+        joined = composed(joined) if self._composes else joined
         if self._buckets:
             return hashed([joined], self._buckets, 0, flat=True)
-        return pa.StructArray.from_arrays([composed(joined) if self._composes else joined], [self.name])
+        return pa.StructArray.from_arrays([joined], [self.name])
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         return {"cardinalities": [FIRST_ID + self._buckets]} if self._buckets else {}

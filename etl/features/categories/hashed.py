@@ -15,7 +15,7 @@ from etl.features.lists import ListsFeature
 from etl.options import Count, Whole
 from etl.storage.arrays import as_lists, validity
 from etl.vocabulary.hashing import hash_buckets
-from etl.vocabulary.values import canonical
+from etl.vocabulary.values import canonical, composed
 
 Buckets = Annotated[Count, Field(le=2**31 - 1 - FIRST_ID)]
 
@@ -49,11 +49,15 @@ class HashEncoder(ValueEncoder):
         self.needs = replace(self.needs, dictionaries=not reads_lists)
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        options = self.options
         if not self._reads_lists:
-            return hashed(rows.columns, options.buckets, options.seed, flat=options.column is not None)
-        items, lengths = options.listed_items(rows.column(0), ledger)
-        return as_lists(hashed([items], options.buckets, options.seed, flat=True), lengths)
+            return self._hashed(rows.columns, flat=self.options.column is not None)
+        items, lengths = self.options.listed_items(rows.column(0), ledger)
+        return as_lists(self._hashed([items], flat=True), lengths)
+
+    def _hashed(self, columns: list[pa.Array], *, flat: bool) -> pa.Array:
+        if self.options.state_revision > 1:
+            columns = [composed(canonical(column)) for column in columns]
+        return hashed(columns, self.options.buckets, self.options.seed, flat=flat)
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         return {"cardinalities": [FIRST_ID + self.options.buckets] * len(self.inputs)}

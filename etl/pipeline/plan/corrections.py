@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.stored_chats import signs_of_faults
+from etl.pipeline.plan.stored_hashes import hashed_decomposed_text
 from etl.pipeline.plan.stored_tokens import has_misplaced_tokens
 from etl.rows.numeric_text import used_as_numbers
 from etl.sources.base import Format, Probe, Probing, Snapshot
@@ -65,6 +66,8 @@ def find_corrections(previous: PreviousVersion, snapshot: Snapshot, probing: Pro
     files = [file for file in snapshot.files if previous.has_file(file)]
     found = [*_in_listing(previous, snapshot), *_in_rules(previous), *_in_features(previous)]
     found += [*_in_texts(previous, probing), *_in_chats(previous, files, probing)]
+    if hashed_decomposed_text(previous, snapshot.format, files, replace(probing, known=pa.schema([]))):
+        found.append(Correction("hash two ways of writing an accent apart"))
     return (
         [*found, *_in_files(previous, snapshot.format, files, replace(probing, known=pa.schema([])))]
         if files
@@ -103,6 +106,9 @@ def _in_rules(previous: PreviousVersion) -> Iterator[Correction]:
         field.name for field in _source_schema(previous) if field.name in compared and _is_narrow(field.type)
     ]:
         yield Correction("miss a float32 or a decimal that `map` or `split` names", narrow)
+    listed = {**spec.get("map", {}), split.get("column"): map("".join, (split.get("values") or {}).values())}
+    if accented := [name for name, values in listed.items() if not "".join(values).isascii()]:
+        yield Correction("miss a value that `map` or `split` names, if its accents are written another way", accented)
 
 
 def _in_features(previous: PreviousVersion) -> Iterator[Correction]:

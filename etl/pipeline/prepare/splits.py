@@ -18,7 +18,7 @@ from etl.shuffle.keys import draws, mix, salt
 from etl.spec.split import Split
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.table import hashes_of
-from etl.vocabulary.values import canonical, canonical_text, canonical_type
+from etl.vocabulary.values import canonical, canonical_text, canonical_type, composed
 
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -48,7 +48,7 @@ class SplitAssigner:
         if split.column is not None:
             listed = list((split.values or {}).values())
             try:
-                self._values = listed_values(field(split.column), [text for texts in listed for text in texts])
+                self._values = composed(listed_values(field(split.column), [text for own in listed for text in own]))
             except ValueError as error:
                 raise OptionError("values", f"{error}.") from None
             if len(pc.unique(self._values)) < len(self._values):
@@ -83,7 +83,7 @@ class SplitAssigner:
 
     def by_value(self, values: pa.Array, ledger: Ledger, training: np.ndarray) -> np.ndarray:
         """Each row's part. `training` rows that fit none are dropped in `ledger`."""
-        found = self._value_parts[to_numpy(pc.index_in(canonical(values), self._values).fill_null(-1))]
+        found = self._value_parts[to_numpy(pc.index_in(composed(canonical(values)), self._values).fill_null(-1))]
         ledger.filter(training & (found < 0), f"`{self.split.column}` is in no split")
         return np.maximum(found, 0)
 
