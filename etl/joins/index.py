@@ -89,6 +89,11 @@ class TableIndex:
         return value_bytes(self._values[link.name][name])
 
     @cached_property
+    def time_range(self) -> list[int]:
+        """The earliest and the latest time, if the rows have any."""
+        return [] if self._times is None or not len(self._times) else [int(self._times.min()), int(self._times.max())]
+
+    @cached_property
     def _known(self) -> Any:
         return _series(self._keys)
 

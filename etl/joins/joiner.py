@@ -88,6 +88,8 @@ def joined_columns(
     times = joins.source.times(columns, ledger) if any(link.scale for link in links) else None
     columns = _with_links(links, columns, times, indexes)
     for link in links:
+        if times is not None and ledger.kept.any():
+            _check_time_units(link, times[ledger.kept], indexes[link.theirs])
         link.account(columns, ledger)
     return {output.field.name: columns[output.field.name] for link in links for output in link.outputs}
 
@@ -105,6 +107,14 @@ def _with_links(links: Sequence[Link], columns: Columns, times: np.ndarray | Non
         if link.matched not in columns:
             columns = link_results(link, indexes[link.theirs], columns, times) | columns
     return columns
+
+
+def _check_time_units(link: Link, times: np.ndarray, index: TableIndex) -> None:
+    if link.scale and (units := link.scale.unlike_units([int(times.min()), int(times.max())], index.time_range)):
+        raise InputError(
+            f"By their size, the times of the table `{link.theirs.table}` count {units[1]}, and those of the rows "
+            f"{units[0]}. Give both in the units that the build read."
+        )
 
 
 def _places(table: str, places: np.ndarray) -> list[str]:

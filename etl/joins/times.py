@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -92,7 +93,15 @@ class TimeScale:
             )
         return _scaled(micros, 1000 // _NANOSECONDS[self.unit]), present
 
-    def unix_units(self, times: Sequence[int]) -> set[str]:
+    def unlike_units(self, ours: Sequence[int], theirs: Sequence[int]) -> tuple[str, str] | None:
+        """Two units of Unix time, if some of `ours` count the first and some of `theirs` the second.
+
+        Rows that count milliseconds would see the whole future of a table that counts seconds.
+        """
+        pairs = product(sorted(self._unix_units(ours)), sorted(self._unix_units(theirs)))
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+    def _unix_units(self, times: Sequence[int]) -> set[str]:
         """For times on this scale: the units in which they would be Unix times of this century."""
         if self.unit in ("us", "ns"):
             return set()

@@ -178,6 +178,11 @@ def test_unix_times_in_unlike_units_are_refused(shop, tmp_path, second):
     spec["tables"]["events"]["derive"] = {"at": "at * 1000"}
     build(spec)
     assert stored_rows(spec)[1]["n"] == 1
+    data, tables = etl.Dataset(spec["output"]), {"events": [{"user": 7, "at": time} for time in times]}
+    assert data.transform({"user": 7, "at": 1_700_000_000_000}, tables=tables)["n"] == [1]
+    for given in (tables, data.index_tables(tables)):
+        with pytest.raises(etl.InputError, match="`events` count milliseconds, and those of the rows seconds"):
+            data.transform([{"user": 7, "at": 1_700_000_000_000}, {"user": 7, "at": 1_700_000_000}], tables=given)
 
 
 def test_the_remedy_for_keys_of_unlike_kinds_keeps_codes_apart(shop, tmp_path):

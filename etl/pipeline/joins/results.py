@@ -27,15 +27,13 @@ def stored_joins(record: JoinRecord, pending: Store) -> Joins:
 
 
 def check_time_units(joins: BoundJoins, views: Iterable[View], table: str, files: Iterable[TableFile]) -> None:
-    """Rows that count milliseconds would see the whole future of a table that counts seconds."""
     if joins.scale is None or table == SOURCE or not joins.options.tables[table].time:
         return
-    ours = joins.scale.unix_units([time for view in views for time in view.times or ()])
     ends = [time for file in files if file.content.whole.rows for time in (file.content.first, file.content.last)]
-    if ours and (others := joins.scale.unix_units(ends) - ours):
+    if units := joins.scale.unlike_units([time for view in views for time in view.times or ()], ends):
         raise InputError(
-            f"By their size, times in `{joins.options.tables[table].time}` of `{table}` count {min(others)}, and those "
-            f"in the source's `{joins.options.source.time}` {min(ours)}. Bring them to one unit with `derive`."
+            f"By their size, times in `{joins.options.tables[table].time}` of `{table}` count {units[1]}, and those "
+            f"in the source's `{joins.options.source.time}` {units[0]}. Bring them to one unit with `derive`."
         )
 
 
