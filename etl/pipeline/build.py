@@ -98,12 +98,13 @@ def _build(
             build, stale = stage("dedup", deduplicate, build, base, commits)
             if stale:
                 build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
+        build = _joined(stage, build, commits)
         if plan.guesses_cutoffs:
             build, stale, found = stage("prepare", place_cutoffs, build, base, commits)
             notes += found
             if stale:
                 build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
-        build = _joined(stage, build, commits)
+                build = _joined(stage, build, commits)
 
         compares_rows = plan.lists_rows or (plan.previous and plan.previous.splits_by_position)
         for commit in due:

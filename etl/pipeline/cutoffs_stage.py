@@ -1,10 +1,10 @@
-"""Place the cut-offs of a split by time and `fractions` among the rows that curation leaves, which no plan can know."""
+"""Place the cut-offs of a split by time among the rows that curation and the joins leave, which no plan can know."""
 
 from dataclasses import replace
 from functools import partial
 
 from etl.pipeline.plan.commits import Base, Commit
-from etl.pipeline.plan.cutoffs import by_fractions, crossing, cutoff_notes
+from etl.pipeline.plan.cutoffs import by_sketches, crossing, cutoff_notes
 from etl.pipeline.plan.held_out import cutoff_leak
 from etl.pipeline.plan.time_scan import TimeScan, merged
 from etl.pipeline.prepare.departed import LeakError
@@ -32,7 +32,7 @@ def place_cutoffs(build: Build, base: Base, commits: list[Commit]) -> tuple[Buil
         for (key, _), sketch in zip(units[first:], found, strict=False):
             sketches[key] = merged([sketches[key], sketch])
 
-    cutoffs = by_fractions(plan, moves, sketches.values())
+    cutoffs = by_sketches(plan, moves, sketches.values())
     if plan.previous and not plan.leak and (leak := cutoff_leak(plan, plan.binding, cutoffs)):
         raise LeakError(leak)
     reasons = {

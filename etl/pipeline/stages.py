@@ -44,7 +44,7 @@ class Build:
     progress: Progress
     duplicates: Duplicates | None = None
     sketches: Mapping[str, Sketch] = field(default_factory=dict)
-    """By the key of a new segment's first file: the times of the rows that curation leaves, in place of the plan's."""
+    """By the key of a new segment's first file: the times of the rows that curation and the joins leave."""
 
 
 @dataclass(frozen=True)

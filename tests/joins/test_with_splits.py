@@ -8,7 +8,7 @@ import pytest
 
 import etl
 from etl.pipeline.joins import run
-from tests.joins.builds import build, full_spec, stored_rows
+from tests.joins.builds import CRAMPED, build, full_spec, stored_rows
 from tests.joins.oracle import START, assert_same, expected_rows, random_log
 from tests.tables import stored, write
 
@@ -100,3 +100,25 @@ def test_the_size_of_joined_columns_moves_no_row_among_equal_ones(tmp_path, monk
     monkeypatch.setattr(run, "CHUNK_BYTES", 1000)
     build(cut := full_spec(tmp_path, case, "cut", [], **keys))
     assert by_split(cut, "age") == by_split(whole, "age")
+
+
+@pytest.mark.parametrize(
+    ("split", "keys", "task_bytes"),
+    [
+        ({"fractions": {"train": 0.8, "test": 0.2}}, {"unmatched": "filter"}, 256 << 20),
+        ({"fractions": {"train": 0.8, "test": 0.2}}, {}, CRAMPED),
+        ({"last": {"test": 10}}, {"unmatched": "reject"}, 256 << 20),
+    ],
+)
+def test_cutoffs_follow_the_rows_that_joins_leave(tmp_path, split, keys, task_bytes):
+    """The outcomes of the newest 30 rows are not known yet."""
+    case = {"tables": {"outcomes": {}}, "join": [{"table": "outcomes", "key": "row", **keys}]}
+    case |= {"filter": [] if keys else "bought is not null", "split": {"time": "at", **split}}
+    spec = full_spec(tmp_path, case, names=["bought"])
+    for known in (50, 130):
+        rows = range(known - 50, known + 30)
+        write(tmp_path / "source" / f"{known}.parquet", {"row": rows, "at": rows})
+        write(tmp_path / "outcomes" / "all.parquet", {"row": range(known), "bought": [1] * known})
+        build(spec, task_bytes)
+        first = known - (10 if "last" in split else known // 5)
+        assert by_split(spec) == {"train": [*range(first)], "test": [*range(first, known)]}

@@ -24,10 +24,12 @@ def by_last(found: Comparison, moves: SplitAssigner, newest: float) -> Cutoffs:
     return _steadied(found, cutoffs, np.asarray, _STAY_OF_SPLIT * min(lengths))
 
 
-def by_fractions(found: Comparison, moves: SplitAssigner, new: Iterable[Sketch | None]) -> Cutoffs:
+def by_sketches(found: Comparison, moves: SplitAssigner, new: Iterable[Sketch | None]) -> Cutoffs:
     """`new` are the sketches of the segments that are built."""
     kept = (segment for group in found.groups if not group.reason for segment in group.stored)
     total = merged([sketch for sketch in (stored_sketch(found.store, kept), *new) if sketch])
+    if moves.last_lengths:
+        return by_last(found, moves, total.high[-1] if len(total.high) else 0)
     slack = min(_STAY_OF_ALL, _STAY_OF_SPLIT * min(moves.split.shares))
     return _steadied(found, total.quantiles(moves.bounds)[0], partial(_share_before, total), slack)
 

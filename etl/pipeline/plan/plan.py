@@ -64,7 +64,7 @@ class Plan(Comparison):
     timeline: Timeline | None
     cutoffs: tuple[float, ...] | None
     guesses_cutoffs: bool
-    """They are placed once curation has run."""
+    """They are placed once curation and the joins have run."""
     newest_row: str | None
     notes: list[str]
 

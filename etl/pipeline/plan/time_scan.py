@@ -7,11 +7,10 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from etl.curation.curation import Curation
 from etl.features.ledger import Ledger
 from etl.features.numbers.quantiles import Sketch
 from etl.pipeline.context import BuildContext
-from etl.pipeline.dedup.verdicts import DuplicateRows
+from etl.pipeline.joins.attach import joined_chunks, with_keys
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.prepare.read import request_of
@@ -19,9 +18,9 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
-from etl.rows.transforms import RowTransforms
+from etl.rows.transforms import Columns, RowTransforms
 from etl.sources.base import Format, Request
-from etl.sources.units import Unit, read_unit, split_origins
+from etl.sources.units import Chunk, Unit, read_unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.manifest import Segment
@@ -42,17 +41,15 @@ class TimeScan:
     rules: Rules
     rule_inputs: pa.Schema
     function: RowFunction | None
-    curation: Curation | None = None
-    duplicates: DuplicateRows | None = None
+    context: BuildContext | None = None
+    """That in which curation and the joins have run. Without it, they and the rules that need them are left out."""
 
     @classmethod
     def of(
         cls, found: Comparison, binding: Binding, axes: dict[str, TimeAxis], context: BuildContext | None = None
     ) -> "TimeScan":
-        """The joins have not run yet, so rules that need their columns are left out. So is curation, unless the
-        `context` is given in which it has run."""
         curation = context.curation if context and context.curation.steps else None
-        spec, joined, names = found.spec, binding.joined, {axis.name for axis in axes.values()}
+        spec, joined, names = found.spec, set() if context else binding.joined, {axis.name for axis in axes.values()}
         folded = {name.casefold() for name in joined}
         filters = [text for text in spec.filter if folded.isdisjoint(map(str.casefold, column_tokens(text)))]
         rules, inputs = Rules(), pa.schema([])
@@ -60,13 +57,13 @@ class TimeScan:
         if filters or names & binding.transforms.made.keys():
             derive = {name: text for name, text in spec.derive.items() if name not in joined}
             rules = Rules.model_construct(map=spec.map, function=spec.function, derive=derive, filter=tuple(filters))
-            inputs = pa.schema(field for field in binding.transforms.inputs if field.name in binding.schema.names)
+            inputs = pa.schema(own for own in binding.transforms.inputs if context or own.name in binding.schema.names)
         schema = pa.schema(field for field in binding.schema if field.name in {*names, *inputs.names})
         request = Request(schema, _CHUNK_BYTES, storage_options=spec.source.storage_options, is_partial=True)
         if context is None:
             return cls(found.snapshot.format, request, axes, rules, inputs, found.function)
-        request = replace(request_of(context), schema=schema, is_partial=True)
-        return cls(context.format, request, axes, rules, inputs, found.function, curation, context.duplicates)
+        request = with_keys(context, replace(request_of(context), schema=schema, is_partial=True))
+        return cls(context.format, request, axes, rules, inputs, found.function, context)
 
     def ranges(self, unit: Unit) -> dict[str, TimeRanges]:
         """By the key of each of the unit's files."""
@@ -93,13 +90,10 @@ class TimeScan:
         """Yield each chunk's file numbers, and its times. Those of rows that do not count are NaN."""
         transforms = RowTransforms.for_inputs(self.rules, self.rule_inputs, self.function)
         training = [span.number for span in unit.ranges if span.file.split == TRAIN]
-        duplicates = self.duplicates.reader(unit) if self.duplicates else None
-        for chunk in read_unit(self.source, unit, self.request):
-            ledger, numbers = Ledger(len(chunk.origins)), split_origins(chunk.origins)[0]
-            if duplicates:
-                duplicates.drop(chunk.origins, ledger)
-            columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
-            columns = transforms.apply(columns, ledger, self.curation)
+        context, chunks = self.context, read_unit(self.source, unit, self.request)
+        curation = context.curation if context and context.curation.steps else None
+        for chunk, raw, ledger in joined_chunks(context, unit, chunks) if context else map(_unjoined, chunks):
+            columns, numbers = transforms.apply(raw, ledger, curation), split_origins(chunk.origins)[0]
             counts = {RETAIN_TIME: ledger.kept, SPLIT_TIME: ledger.kept & np.isin(numbers, training)}
             yield (
                 numbers,
@@ -108,6 +102,10 @@ class TimeScan:
                     for key, axis in self.axes.items()
                 },
             )
+
+
+def _unjoined(chunk: Chunk) -> tuple[Chunk, Columns, Ledger]:
+    return chunk, dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True)), Ledger(len(chunk.origins))
 
 
 def merged(sketches: Sequence[Sketch]) -> Sketch:

@@ -14,7 +14,7 @@ import numpy as np
 from etl.errors import InputError
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
-from etl.pipeline.plan.cutoffs import by_fractions, by_last, crosses, crossing, cutoff_notes, earlier_cutoffs
+from etl.pipeline.plan.cutoffs import by_last, by_sketches, crosses, crossing, cutoff_notes, earlier_cutoffs
 from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.plan.segments import SegmentCutter
@@ -25,6 +25,7 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.sources.base import Probing
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit
+from etl.spec.model import Spec
 from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, Timeline, TimeRanges, united
 
 # Into so many periods `retain` is cut; and the held-out stretch of `last`, or all time under `fractions`.
@@ -43,7 +44,7 @@ class Timed:
     newest_row: str | None = None
     """Where the time stands that `retain` or `last` count back from, if it is in a file that is read."""
     is_guess: bool = False
-    """The cut-offs are by fractions of rows that curation has yet to choose."""
+    """The cut-offs follow rows that curation or the joins have yet to choose."""
 
 
 def follow_time(
@@ -70,7 +71,14 @@ def follow_time(
         ]
         return Timed(replace(found, groups=groups), cutoffs=cutoffs, notes=notes)
     follower = _Follower(found, cutter, TimeScan.of(found, binding, axes), probing, scanned)
-    return follower.follow(assigner, cutoffs, curates=bool(binding.curation.columns))
+    return follower.follow(assigner, cutoffs, drops_later=_drops_rows_later(found.spec, binding))
+
+
+def _drops_rows_later(spec: Spec, binding: Binding) -> bool:
+    """Whether rows are dropped by work that a plan does not do."""
+    joined = binding.joined
+    by_filter = any(not joined.isdisjoint(condition.columns) for condition in binding.transforms.filters)
+    return bool(binding.curation.columns) or by_filter or any(join.unmatched != "keep" for join in spec.join)
 
 
 def _with_new(group: FileGroup, segments: Iterable[SegmentPlan]) -> FileGroup:
@@ -85,11 +93,11 @@ class _Follower:
     probing: Probing
     scanned: dict[str, TimeRanges]
 
-    def follow(self, assigner: SplitAssigner | None, cutoffs: tuple[float, ...] | None, *, curates: bool) -> Timed:
+    def follow(self, assigner: SplitAssigner | None, cutoffs: tuple[float, ...] | None, *, drops_later: bool) -> Timed:
         self._scan_ranges()
         found, timeline, notes = self._retained() if RETAIN_TIME in self.scan.axes else (self.found, Timeline(), [])
         moves = assigner if SPLIT_TIME in self.scan.axes else None
-        waits, curates = self._waits(found), curates and bool(moves and not moves.last_lengths)
+        waits, guesses = self._waits(found), drops_later and bool(moves)
         # Cut-offs by fractions need the times of the retained rows, which the groups that wait do not tell.
         if waits and not (moves and moves.split.last):
             return Timed(found, is_final=False)
@@ -101,20 +109,21 @@ class _Follower:
         if moves and span:
             if moves.last_lengths:
                 cutoffs = by_last(found, moves, span[1])
+                new = [[replace(own, sketch=merged([]) if guesses else None) for own in cut] for cut in new]
             else:
                 new = self._sketched(new, timeline.horizon)
-                # Until curation has run, the last version's cut-offs are the better guess.
-                cutoffs = earlier_cutoffs(found) if curates else None
-                cutoffs = cutoffs or by_fractions(found, moves, (segment.sketch for cut in new for segment in cut))
+                # Until those rows are dropped, the last version's cut-offs are the better guess.
+                cutoffs = earlier_cutoffs(found) if guesses else None
+                cutoffs = cutoffs or by_sketches(found, moves, (segment.sketch for cut in new for segment in cut))
             found = self._crossed_by_cutoffs(found, moves, cutoffs)
             if self._waits(found):
                 return Timed(found, is_final=False)
             timeline = timeline.model_copy(update={"settled": cutoffs[0] - moves.gap if cutoffs else None})
-            notes += [] if curates else cutoff_notes(moves, cutoffs)
+            notes += [] if guesses else cutoff_notes(moves, cutoffs)
         groups = [
             _with_new(group, self._joined(group, cut, timeline)) for group, cut in zip(found.groups, new, strict=True)
         ]
-        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes, self._newest_row(found), curates)
+        return Timed(replace(found, groups=groups), True, timeline, cutoffs, notes, self._newest_row(found), guesses)
 
     def _newest_row(self, found: Comparison) -> str | None:
         key, split = RETAIN_TIME if found.spec.retain else SPLIT_TIME, found.spec.split
