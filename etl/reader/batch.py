@@ -177,7 +177,7 @@ class BatchBuilder(NamedTuple):
                 shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)
                 items = sum(int(held.lengths[name][picks].sum()) for held, picks in parts for name in counted)
                 real = None
-                if rows < (total := shape.rows if shape.fixed else 1):
+                if rows < (total := shape.rows if shape.fixed and shape.filled else 1):
                     real = np.arange(total) < rows
                     parts = [*parts, _repeated((parts or windows.filler_row(step))[0], total - rows)]
                 batch = Batch(gather(parts, gathered, shape.multiple, real=real, widths=shape.widths))

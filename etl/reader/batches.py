@@ -28,6 +28,7 @@ from etl.reader.older import as_of
 from etl.reader.resume import catalog_of, identity_of
 from etl.reader.stats import Stats
 from etl.reader.threads import Prefetcher
+from etl.reader.tokens import loss_counts_stand_ins
 from etl.storage.columns import Column
 from etl.storage.filesystems import Options
 from etl.storage.manifest import read_manifest
@@ -86,6 +87,8 @@ class Batches:
         self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
         self._weighting = Weighting(weights, temperature, epoch_rows)
         self._column_names, self._transform, self._fixed_shape = columns, transform, bool(fixed_shape)
+        # A caller who names the mask weighs the loss by it.
+        self._weighs_rows = mask_key is not None
         mask_key = ROW_MASK if fixed_shape and mask_key is None else mask_key
         self._extras = Extras(mask_key, bool(cu_seq_lens), bool(attention_arguments))
         self._ranks = find_ranks(rank, world_size)
@@ -294,7 +297,9 @@ class Batches:
     def _read_of(self, catalog: Catalog) -> tuple[Sequence[Column], Sequence[Shape]]:
         columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
         self._extras.check(columns)
-        return columns, self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
+        filled = self._weighs_rows or not loss_counts_stand_ins(columns)
+        shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
+        return columns, [shape._replace(filled=filled) for shape in shapes]
 
     @cached_property
     def _mixer(self) -> Mixer:

@@ -68,6 +68,15 @@ def is_target(column: Column) -> bool:
     )
 
 
+def loss_counts_stand_ins(columns: Sequence[Column]) -> bool:
+    """Whether a model's own loss on `labels` may be unable to leave a row out, as a regression's and CTC are."""
+    by_key = {items_key(column): column for column in columns}
+    if (labels := by_key.get("labels")) is None:
+        return False
+    speech = any(key in by_key and by_key[key].layout == "ragged" for key in ("input_values", "input_features"))
+    return not is_target(labels) or (speech and labels.layout == "ragged")
+
+
 def document_bounds(positions: np.ndarray, most_documents: int | None = None) -> np.ndarray:
     """The int32 bounds of the documents in a flattened batch. A row's padding counts as one more document.
 

@@ -75,6 +75,9 @@ def fixed(folder):
     t5 = transformers.T5Config(**SIZES, d_kv=8, d_ff=16, num_decoder_layers=1, decoder_start_token_id=0)
     models = {
         "classes": transformers.BertForSequenceClassification(bert),
+        "scores": transformers.BertForSequenceClassification(
+            transformers.BertConfig(**SIZES, intermediate_size=16, num_labels=1)
+        ),
         "tags": transformers.BertForTokenClassification(bert),
         "targets": transformers.T5ForConditionalGeneration(t5),
     }
@@ -89,10 +92,7 @@ def fixed(folder):
     for name, model in models.items():
         [plain] = Loader(folder / name, batch_size=8)
         [padded] = Loader(folder / name, batch_size=8, fixed_shape=True, pad_to_multiple_of=8)
-        assert len(plain["labels"]) < len(padded["labels"])
-        if name == "wav2vec2":
-            # CTC scores a row without labels too, so only the mask leaves it out.
-            padded = {key: entry[padded["row_mask"]] for key, entry in padded.items()}
+        assert (len(plain["labels"]) < len(padded["labels"])) == (name not in ("wav2vec2", "scores"))
         bare = {key: plain[key] for key in (model.main_input_name, "attention_mask", "labels") if key in plain}
         first, *others = (loss_and_gradient(model, [model.eval()(**batch).loss]) for batch in (bare, plain, padded))
         gaps[name] = max(((first - other).abs().max() / first.abs().max()).item() for other in others)

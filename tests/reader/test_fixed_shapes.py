@@ -72,3 +72,21 @@ def test_real_rows_are_unchanged_and_stand_ins_have_no_target(built):
                 untrained = -100 if key == "labels" else 0
                 assert (entry != untrained).sum() == (plain[key] != untrained).sum() > 0
     assert stand_ins
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"labels": {"type": "target", "column": "score"}},
+        {"labels": {"type": "category", "column": "tags", "encoding": "multi_hot"}},
+        {"input_values": {"type": "audio", "column": "clip"}} | LABELS,
+    ],
+    ids=["regression", "several labels", "CTC"],
+)
+def test_labels_that_cannot_mark_a_stand_in_get_none_unless_the_mask_is_named(tmp_path, features):
+    clips = [encoded(noise(0.01 * length)) for length in LENGTHS[:5]]
+    write(tmp_path / "raw" / "rows.parquet", {"score": LENGTHS[:5], "tags": [[1, 2]] * 5, "clip": clips})
+    uri = build_inline(spec_for(tmp_path, features)).uri
+    for options, rows in (({}, 5), ({"mask_key": "real"}, 8)):
+        [batch] = Batches(uri, batch_size=8, fixed_shape=True, **options)
+        assert ({len(entry) for entry in batch.values()}, batch.real_rows) == ({rows}, 5)

@@ -20,6 +20,7 @@ def gaps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     labels = {
         "classes": [len(ids) % 3 for ids in DOCUMENTS],
+        "scores": [len(ids) for ids in DOCUMENTS],
         "tags": [[number % 3 for number in ids] for ids in DOCUMENTS],
         "targets": DOCUMENTS[::-1],
     }
@@ -28,7 +29,7 @@ def gaps(tmp_path_factory):
     (folder / "documents.json").write_text(json.dumps(DOCUMENTS))
     build_inline(spec_for(folder, IDS, output="packed", pack={"feature": "input_ids", "length": 13}))
     for name in labels:
-        kind = "label" if name == "classes" else "copy"
+        kind = {"classes": "label", "scores": "target"}.get(name, "copy")
         build_inline(spec_for(folder, IDS | {"labels": {"type": kind, "column": name}}, output=name))
     for name, key, options in [
         ("whisper", "input_features", {"log_mel": "whisper"}),
@@ -47,6 +48,6 @@ def test_packed_documents_stay_apart_in_a_batch_of_several_rows(gaps, model, att
     assert bare > 1e-2
 
 
-@pytest.mark.parametrize("task", ["classes", "tags", "targets", "whisper", "wav2vec2"])
+@pytest.mark.parametrize("task", ["classes", "scores", "tags", "targets", "whisper", "wav2vec2"])
 def test_extra_entries_and_stand_ins_do_not_change_a_loss(gaps, task):
     assert gaps["fixed"][task] < 1e-4

@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     fixed: bool
     # If `fixed`, the width of each ragged column.
     widths: Mapping[str, int]
+    # If `fixed`, whether stand-ins fill up a batch that has fewer rows.
+    filled: bool = True
 
 
 @dataclass(frozen=True)
