@@ -1,6 +1,7 @@
 """Compile loops with numba, which is imported only when a loop first runs. A build's driver runs none."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,15 +19,17 @@ def compile_now(function: Callable[..., Any], **options: Any) -> Any:
     """
     import numba
 
-    try:
-        return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
-    except RuntimeError:  # no folder can hold the cache
-        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+    from etl.kernel_cache import KernelCache
+
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    with suppress(RuntimeError):  # no folder can hold the cache
+        compiled._cache = KernelCache(function)
+    return compiled
 
 
 def compile_borrowing(function: Callable[..., Any]) -> Any:
     """As `compile_now`, for a kernel that makes and returns no array. It counts no references, so calls are cheap."""
-    return compile_now(function, _nrt=False, no_cfunc_wrapper=True)
+    return compile_now(function, _nrt=False)
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

@@ -1,11 +1,16 @@
 """The base of every block of options in a spec, and the registries of feature types and source formats."""
 
+import ast
 import importlib
+import inspect
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import pairwise
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -22,6 +27,23 @@ _DURATIONS = {
 }
 
 
+def _describe(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    """Describe each option by the docstring below it. Pydantic would read those at import, which doubles its time."""
+    described = {}
+    for ancestor in (own for own in reversed(model.__mro__) if issubclass(own, Options)):
+        with suppress(OSError, TypeError):  # the class has no source file
+            [definition] = ast.parse(textwrap.dedent(inspect.getsource(ancestor))).body
+            for statement, below in pairwise(getattr(definition, "body", ())):
+                match statement, below:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        described[name] = inspect.cleandoc(text)
+    # A model with a short form is the first of two choices.
+    options = schema.get("anyOf", [schema])[0]["properties"]
+    for name, field in model.model_fields.items():
+        if name in described and (option := options.get(field.alias or name)) is not None:
+            option.setdefault("description", described[name])
+
+
 class Options(BaseModel):
     """A block of options. The model gives their validation, their JSON Schema and the build's fingerprint."""
 
@@ -30,7 +52,7 @@ class Options(BaseModel):
         extra="forbid",
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
+        json_schema_extra=_describe,
         defer_build=True,
     )
 

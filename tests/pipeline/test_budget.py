@@ -85,7 +85,7 @@ from etl.progress import Progress
 hosts = set()
 class Watch(Progress):
     def end(self):
-        for process in [psutil.Process(), *psutil.Process().children()]:
+        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
             hosts.update(link.laddr.ip for link in process.net_connections() if link.status == "LISTEN")
 
 before = dict(os.environ)

@@ -13,6 +13,7 @@ from etl.pipeline.budget import Budget, local_budget, shared_budget
 from etl.pipeline.cluster.connection import WORKERLESS_S, ClusterLostError, Connection
 from etl.pipeline.cluster.executor import Check, Executor, LocalExecutor
 from etl.pipeline.cluster.preflight import WorkerPreflight
+from etl.pipeline.cluster.processes import WorkerProcesses
 from etl.pipeline.cluster.stalls import Patience
 from etl.progress import Progress
 from etl.spec.cluster import NamedCluster
@@ -71,6 +72,7 @@ class DaskExecutor(Executor):
         self.is_local = scheduler is None and client is None and named is None
         self._budget = local_budget(workers, memory) if self.is_local else None
         self._stack = ExitStack()
+        self._processes: WorkerProcesses | None = None
         self._connection: Connection | None = None
         self._preflight: WorkerPreflight | None = None
         self._unfinished: list[Dispatch[Any]] = []
@@ -78,7 +80,7 @@ class DaskExecutor(Executor):
     def close(self) -> None:
         while self._unfinished:
             self._unfinished.pop().forget()
-        self._connection = self._preflight = None
+        self._processes = self._connection = self._preflight = None
         self._stack.close()
 
     @property
@@ -108,6 +110,9 @@ class DaskExecutor(Executor):
     def for_work(self, *, small: bool) -> Executor:
         if small and self.is_local and not self._wants_workers and self._connection is None:
             return LocalExecutor(self.budget)
+        if self.is_local:
+            # They load while the build is planned.
+            self._local_processes()
         return self
 
     def require(self, check: Check) -> None:
@@ -172,6 +177,12 @@ class DaskExecutor(Executor):
         if self._preflight:
             self._preflight.reset()
 
+    def _local_processes(self) -> WorkerProcesses:
+        if self._processes is None:
+            self._processes = WorkerProcesses(self.budget.workers)
+            self._stack.callback(self._processes.close)
+        return self._processes
+
     def _connected(self) -> Connection:
         if self._connection is None:
             from etl.pipeline.cluster import launch
@@ -183,7 +194,7 @@ class DaskExecutor(Executor):
             elif self._named is not None:
                 client = launch.start_named(self._stack, self._named)
             else:
-                client = launch.start_local(self._stack, self.budget.workers)
+                client = launch.start_local(self._stack, self._local_processes(), self.budget.workers)
             self._connection = Connection(client, self._patience, self._named.wait_s if self._named else WORKERLESS_S)
         return self._connection
 

@@ -3,12 +3,10 @@
 Each function registers its clean-up on the given exit stack.
 """
 
-import atexit
 import inspect
 import logging
 import os
 import pkgutil
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +18,9 @@ import dask
 import distributed
 
 from etl.errors import EtlError, InputError, SpecError
+from etl.pipeline.cluster.environment import WORKER_ENVIRONMENT
+from etl.pipeline.cluster.nanny import LocalNanny
+from etl.pipeline.cluster.processes import WorkerProcesses
 from etl.pipeline.cluster.scaling import scale
 from etl.spec.cluster import NamedCluster
 from etl.storage.filesystems import without_secrets
@@ -27,24 +28,8 @@ from etl.storage.filesystems import without_secrets
 _LOOPBACK = "127.0.0.1:0"
 _CLOSE_S = 10
 
-_WORKER_ENVIRONMENT = {
-    # One allocator for Arrow and NumPy, so that each reuses what the other freed. It keeps freed memory rather
-    # than fault it in again, which Dask's own setting would make a large share of the work.
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_ARENA_MAX": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    # Polars has an allocator of its own, which would hand its pages back between one row group and the next.
-    "_RJEM_MALLOC_CONF": "narenas:1,dirty_decay_ms:10000,thp:always",
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "POLARS_MAX_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 _SETTINGS = {
-    "distributed.nanny.pre-spawn-environ": _WORKER_ENVIRONMENT,
+    "distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT,
     # Tasks keep to their own budget. Dask can neither see nor spill what they hold, so a pause would last forever.
     "distributed.worker.memory.pause": False,
     "distributed.worker.profile.enabled": False,
@@ -58,15 +43,16 @@ _SETTINGS = {
 }
 
 
-def start_local(stack: ExitStack, workers: int) -> distributed.Client:
+def start_local(stack: ExitStack, processes: WorkerProcesses, workers: int) -> distributed.Client:
     enter = stack.enter_context
-    enter(_as_parent_of_workers())
+    enter(_without_dask_logs())
     enter(dask.config.set(_SETTINGS))
     cluster = enter(
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
-            processes=True,
+            worker_class=LocalNanny,
+            source=processes,
             memory_limit=0,
             host="127.0.0.1",
             dashboard_address=_LOOPBACK,
@@ -76,9 +62,7 @@ def start_local(stack: ExitStack, workers: int) -> distributed.Client:
             silence_logs=logging.CRITICAL,
         )
     )
-    client = enter(distributed.Client(cluster, set_as_default=False))
-    client.run(_set_up_worker)
-    return client
+    return enter(distributed.Client(cluster, set_as_default=False))
 
 
 def connect(stack: ExitStack, scheduler: str) -> distributed.Client:
@@ -144,13 +128,6 @@ def _close_client(client: distributed.Client) -> None:
         client.close(timeout=_CLOSE_S)
 
 
-def _set_up_worker() -> None:
-    # Unloading the libraries in good order takes seconds, and a worker that has closed holds nothing of value.
-    atexit.register(os._exit, 0)
-    # Ctrl-C reaches every process, and each worker would print a traceback. The driver stops them instead.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 @contextmanager
 def _as_parent_of_workers() -> Iterator[None]:
     with _restored_environment(), _without_main_module(), _without_dask_logs():
@@ -160,7 +137,7 @@ def _as_parent_of_workers() -> Iterator[None]:
 @contextmanager
 def _restored_environment() -> Iterator[None]:
     """Dask passes variables to its workers by setting them in this process."""
-    before = {name: os.environ.get(name) for name in [*_WORKER_ENVIRONMENT, "PYTHONHASHSEED", "__DASK_PARENT_PID"]}
+    before = {name: os.environ.get(name) for name in [*WORKER_ENVIRONMENT, "__DASK_PARENT_PID"]}
     try:
         yield
     finally:
