@@ -28,6 +28,14 @@ def load_word(_: Any, data: Any, at: Any) -> Any:
 
 
 @intrinsic
+def load_int32(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], cgutils.int32_t.as_pointer()))
+
+    return types.int32(types.int64), emit
+
+
+@intrinsic
 def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         place = _pointer(context, builder, signature, arguments)

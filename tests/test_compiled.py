@@ -5,16 +5,16 @@ import sys
 SCRIPT = """
 import gc, weakref
 import numpy as np
-from etl.shuffle.kernels import restore
-from etl.shuffle.kernels import squeeze
+from etl.shuffle.kernels import gather
 
 def task():
-    rows, stretches = np.arange(32, dtype=np.uint8), np.array([[0, 8]])
-    assert (restore(squeeze(rows, 8, stretches), 4, rows[:8], stretches) == rows).all()
+    rows, copy = np.arange(32, dtype=np.uint8), np.empty(32, np.uint8)
+    gather(np.array([rows.ctypes.data]), np.zeros(4, np.uint32), np.arange(4), 8, copy)
+    assert (copy == rows).all()
     return weakref.ref(rows)
 
 gc.disable()
-print(task()() is None, sum(squeeze.stats.cache_misses.values()))
+print(task()() is None, sum(gather.stats.cache_misses.values()))
 """
 
 

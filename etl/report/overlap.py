@@ -13,7 +13,7 @@ from etl.storage.arrays import offsets_of, to_numpy
 from etl.storage.codecs import ENCODED
 from etl.storage.columns import Column
 from etl.storage.records import Record
-from etl.vocabulary.table import kernels
+from etl.vocabulary.table import hashes_between
 from etl.vocabulary.values import as_bytes, canonical_type
 
 # Rows with few and small values are often equal by chance. Equal rows must be so many times as common as that.
@@ -75,7 +75,7 @@ def _row_hashes(block: pa.RecordBatch, columns: Sequence[Column]) -> np.ndarray:
     total = np.zeros(1, np.uint64)
     for column in columns:
         data, offsets = _row_bytes(block, column)
-        total = derived_keys(total, kernels().digest(data, offsets)[1])
+        total = derived_keys(total, hashes_between(data, offsets))
     # Packing cuts documents, and their short ends are equal by chance.
     return total[np.diff(offsets) >= _LONG_BYTES] if column.documents else total
 
@@ -110,6 +110,6 @@ def _chance(blocks: list[pa.RecordBatch], column: Column) -> float:
     elif column.documents or sizes.mean() >= _LONG_BYTES:
         return 0.0
     else:
-        positions = [np.concatenate([kernels().digest(*part)[1] for part in parts])]
+        positions = [np.concatenate([hashes_between(*part) for part in parts])]
     shares = (np.unique(values, return_counts=True)[1] for values in positions)
     return float(np.prod([counts @ (counts - 1) / max(1, len(sizes) * (len(sizes) - 1)) for counts in shares]))

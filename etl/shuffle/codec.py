@@ -8,6 +8,8 @@ message of the plain columns. A compressed column has three: its number and meth
 of lists the items are compressed, and the offsets follow the method.
 """
 
+from functools import lru_cache
+
 import numpy as np
 import pyarrow as pa
 
@@ -19,6 +21,7 @@ _BY_BYTES, _BY_CODES = 0, 1
 _MIN_BYTES = 64 << 10
 _MIN_ROW_BYTES = 8
 _MAX_KEPT = 0.7
+_LINE_BYTES = 4 << 10
 _VALUES_PER_CODE, _MAX_CODES = 6, (1 << 16) - 1
 
 
@@ -70,18 +73,20 @@ def _compress(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
         return None
     if (rows := row_bytes_of(column)).size < _MIN_BYTES or rows.shape[1] < _MIN_ROW_BYTES:
         return None
-    from etl.shuffle import kernels
-
-    varying, data = kernels.varying_bytes(rows if rows.shape[1] % 8 else rows.view(np.uint64)), rows.reshape(-1)
+    varying = _varying_bytes(rows)
     kept = np.count_nonzero(varying) / len(varying)
     if pa.types.is_floating(leaf) and kept * leaf.byte_width > 3:
-        values = data.view(f"u{leaf.byte_width}")
-        distinct, codes = kernels.dictionary_encode(values, min(_MAX_CODES, len(values) // _VALUES_PER_CODE))
-        if len(codes):
+        distinct, codes = _dictionary_encode(rows.reshape(-1).view(f"u{leaf.byte_width}"))
+        if len(distinct) > 1:
             return _BY_CODES, distinct, codes
     if kept > _MAX_KEPT:
         return None
-    body = kernels.squeeze(data, len(varying), kernels.varying_ranges(varying))
+    from etl.shuffle.kernels import squeeze
+
+    starts, sizes = _ranges(varying.tobytes())
+    body = np.empty(len(rows) * np.count_nonzero(varying) + 8, np.uint8)
+    squeeze(rows.reshape(-1), len(varying), starts, sizes, body)
+    body[-8:] = 0
     return _BY_BYTES, np.concatenate([rows[0], varying]), body
 
 
@@ -91,10 +96,51 @@ def _decompress(kind: pa.DataType, count: int, method: int, table: pa.Buffer, bo
     if method == _BY_CODES:
         leaf = leaf_type(kind)
         assert leaf is not None
-        distinct = np.frombuffer(table, f"u{leaf.byte_width}")
-        return from_row_bytes(kernels.dictionary_decode(distinct, np.frombuffer(body, np.uint16)), kind, count)
-    first, varying = np.frombuffer(table, np.uint8).reshape(2, -1).copy()
+        distinct, codes = np.frombuffer(table, f"u{leaf.byte_width}"), np.frombuffer(body, np.uint16)
+        values = np.empty(len(codes), distinct.dtype)
+        kernels.dictionary_decode(distinct, codes, values)
+        return from_row_bytes(values, kind, count)
+    first, varying = np.frombuffer(table, np.uint8).reshape(2, -1)
     if body.size != count * np.count_nonzero(varying) + 8:
         raise pa.ArrowInvalid("a staged page does not hold the rows that it lists")
-    data = kernels.restore(np.frombuffer(body, np.uint8), count, first, kernels.varying_ranges(varying))
-    return from_row_bytes(data, kind, count)
+    starts, sizes = _ranges(varying.tobytes())
+    masks = ~(np.int64(-1) << 8 * sizes)
+    # The word that begins at each byte of the first row.
+    words = np.ndarray(len(first), np.int64, first.tobytes() + bytes(8), strides=(1,))
+    data = np.empty(count * len(first) + 8, np.uint8)
+    ranges = np.stack([starts, sizes, masks, words[starts] & ~masks], axis=1)
+    kernels.restore(np.frombuffer(body, np.uint8), len(first), ranges, data)
+    return from_row_bytes(data[:-8], kind, count)
+
+
+def _varying_bytes(rows: np.ndarray) -> np.ndarray:
+    """For each byte of a row: whether any two rows differ in it."""
+    # NumPy reduces long rows much faster, so many are laid side by side. The last line overlaps the one before.
+    count, flat = min(len(rows), -(-_LINE_BYTES // rows.shape[1])), rows.reshape(-1)
+    lines, last = flat[: len(rows) // count * count * rows.shape[1]].reshape(len(rows) // count, -1), rows[-count:]
+    ones = np.bitwise_or.reduce(lines).reshape(last.shape) | last
+    always = np.bitwise_and.reduce(lines).reshape(last.shape) & last
+    return np.bitwise_or.reduce(ones) != np.bitwise_and.reduce(always)
+
+
+@lru_cache(64)
+def _ranges(varying: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Cut a row into words that each begin with their varying bytes. Returns their starts, and how many those are."""
+    words, start = [], 0
+    while start < len(varying):
+        word = varying[start : start + 8]
+        rest = word.lstrip(b"\1")
+        words.append((start, len(word) - len(rest)))
+        start += len(word) - len(rest.lstrip(b"\0"))
+    starts, sizes = np.array(words, np.int64).T.copy()
+    return starts, sizes
+
+
+def _dictionary_encode(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values after a zero, and each value's place there. If too many differ, only the zero."""
+    from etl.shuffle.kernels import dictionary_encode
+
+    most = min(_MAX_CODES, len(values) // _VALUES_PER_CODE)
+    distinct, codes = np.zeros(most + 1, values.dtype), np.empty(len(values), np.uint16)
+    count = dictionary_encode(values, np.zeros(4 << most.bit_length(), np.uint16), distinct, codes)
+    return distinct[: count + 1], codes

@@ -11,8 +11,9 @@ from contextlib import ExitStack
 import numpy as np
 import pyarrow as pa
 
-from etl.shuffle.runs import LARGE_BYTES, read_staged_into
+from etl.shuffle.runs import LARGE_BYTES
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
+from etl.shuffle.staged import read_staged_into
 from etl.shuffle.take import from_row_bytes, leaf_type, row_bytes_of
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy
 from etl.storage.records import FileRef

@@ -9,7 +9,9 @@ import pyarrow as pa
 
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.context import TaskContext
-from etl.shuffle.runs import ORDER, PAGE, SPAN, Run, RunFile, page_bytes, page_cuts, read_staged, stable_order
+from etl.shuffle.order import stable_order
+from etl.shuffle.runs import ORDER, PAGE, SPAN, Run, RunFile, page_bytes, page_cuts
+from etl.shuffle.staged import read_staged
 from etl.shuffle.take import RowBuffer
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_numpy

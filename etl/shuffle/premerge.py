@@ -19,6 +19,8 @@ _PAGES_PER_RUN, _MIN_PAGES_PER_RUN = 32, 4
 _MIN_PAGES = 256
 # A task is sent whole runs, unless they have more files than this each.
 _FEW_FILES = 4
+# Id maps in the page cache are read at random, so they must not be without limit: one byte in this many counts.
+_MAPPED = 16
 
 MakeFinish = Callable[[list[Run]], Finish]
 
@@ -32,14 +34,16 @@ def premerge(
     share: float = 0.85,
     max_runs: int = MAX_RUNS,
     make_finish: MakeFinish | None = None,
+    maps_are_shared: bool = False,
 ) -> list[Run]:
     """Return the same rows in runs that one task can merge in `share` of its memory, and discard the runs replaced.
 
-    Each task calls `make_finish` with its runs, and passes their pages through the result.
+    Each task calls `make_finish` with its runs, and passes their pages through the result. `maps_are_shared`
+    says that the id maps stay in the page cache, and that no task is charged for them.
     """
     room_bytes = int(share * context.task_bytes) - context.ahead_bytes
     while True:
-        map_bytes = [4 * int(run.map_sizes.sum()) for run in runs]
+        map_bytes = [4 * int(run.map_sizes.sum()) // (_MAPPED if maps_are_shared else 1) for run in runs]
         held_bytes = [max(map(merging_bytes, run.files)) for run in runs]
         groups = [runs[span.start : span.stop] for span in plan_merges(map_bytes, held_bytes, room_bytes, max_runs)]
         if len(groups) == 1:

@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 from pydantic import PlainSerializer, PlainValidator
 
-from etl.compiled import read_only
-from etl.errors import StoreError
 from etl.shuffle.codec import page_to_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.keys import groups_of
+from etl.shuffle.order import stable_order
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
+from etl.shuffle.staged import read_staged
 from etl.shuffle.take import RowBuffer
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
@@ -41,8 +41,6 @@ PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8
 _PAGE_BYTES, _REMOTE_PAGE_BYTES = 2 << 20, 8 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
 _RUN_BYTES = 256 << 20
-# NumPy sorts fewer words in less time than a kernel takes to load.
-_MANY_WORDS = 1 << 14
 _REMOVED_AT_ONCE = 1 << 12
 
 Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
@@ -134,36 +132,6 @@ def page_bytes(context: TaskContext, run_rows: int = 0) -> int:
     return max(least, min(3 * least, context.task_bytes * run_rows // (10 * context.rows))) if context.rows else least
 
 
-def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | None = None) -> pa.Buffer:
-    try:
-        data = staging.read(path, start, None if size_bytes is None else start + size_bytes)
-    except FileNotFoundError:
-        raise _gone(staging, path) from None
-    if size_bytes is not None and len(data) != size_bytes:
-        raise _cut_off(staging, path)
-    return pa.py_buffer(data)
-
-
-def read_staged_into(staging: Store, path: str, start: int, out: np.ndarray) -> None:
-    """Fill `out` from a file on a disk."""
-    try:
-        if staging.read_into(path, start, out) != out.nbytes:
-            raise _cut_off(staging, path)
-    except FileNotFoundError:
-        raise _gone(staging, path) from None
-
-
-def _gone(staging: Store, path: str) -> StoreError:
-    return StoreError(
-        f"{staging.place(path)}: a staged file is gone. Every worker must reach the same output folder, "
-        "and neither another build of this spec nor anything else may clear it meanwhile."
-    )
-
-
-def _cut_off(staging: Store, path: str) -> StoreError:
-    return StoreError(f"{staging.place(path)}: a staged file is cut off.")
-
-
 def staged_rows(arrays: Mapping[str, pa.Array], order: np.ndarray, origins: np.ndarray | None = None) -> pa.RecordBatch:
     columns = {**arrays, ORDER: to_arrow(order)}
     if origins is not None:
@@ -215,40 +183,6 @@ def write_runs(context: TaskContext, batches: Iterable[pa.RecordBatch], share: f
         if writer.is_full():
             runs.append(writer.flush())
     return [*runs, writer.flush()] if writer else runs
-
-
-def stable_order(words: np.ndarray) -> np.ndarray:
-    """A stable argsort of sort words, in linear time where they are spread evenly."""
-    if len(words) < _MANY_WORDS:
-        return np.argsort(words, kind="stable")
-    if (order := _packed_order(words)) is not None:
-        return order
-    groups = groups_of(words).astype(np.uint16)
-    if groups.min() == groups.max():
-        from etl.shuffle.kernels import order_of_spread
-
-        # Keys are hashes, so within a group they are spread evenly, unless many rows share one.
-        order = order_of_spread(read_only(words))
-        return order if len(order) else np.argsort(words, kind="stable")
-    order = np.argsort(groups, kind="stable")
-    for indices in np.split(order, 1 + np.flatnonzero(np.diff(groups[order]))):
-        indices[:] = indices[stable_order(words[indices])]
-    return order
-
-
-def _packed_order(words: np.ndarray) -> np.ndarray | None:
-    """If the words differ in few enough bits, a row's number fits beside them, and NumPy's vectorised sort does it."""
-    low, varying = words.min(), int(np.bitwise_or.reduce(words ^ words[0]))
-    shift, number_bits = max(0, (varying & -varying).bit_length() - 1), (len(words) - 1).bit_length()
-    if (int(words.max() - low) >> shift).bit_length() + number_bits > 64:
-        return None
-    packed = words - low
-    packed >>= np.uint64(shift)
-    packed <<= np.uint64(number_bits)
-    packed |= np.arange(len(words), dtype=np.uint64)
-    packed.sort()
-    packed &= np.uint64((1 << number_bits) - 1)
-    return packed.view(np.int64)
 
 
 def page_cuts(context: TaskContext, rows: RowBuffer, order: np.ndarray, size_bytes: int | None = None) -> np.ndarray:

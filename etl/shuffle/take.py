@@ -55,7 +55,9 @@ class _WideRows:
     def take(self, owners: np.ndarray, indices: np.ndarray) -> pa.Array:
         from etl.shuffle.kernels import gather
 
-        return from_row_bytes(gather(self._origins, owners, indices, self._row_bytes), self._kind, len(indices))
+        data = np.empty(len(indices) * self._row_bytes, np.uint8)
+        gather(self._origins, owners, indices, self._row_bytes, data)
+        return from_row_bytes(data, self._kind, len(indices))
 
 
 class _LongLists:
@@ -90,7 +92,9 @@ class _ShortLists:
         from etl.shuffle.kernels import gather_spans
 
         lengths = self._lengths[indices]
-        data = gather_spans(self._addresses[indices], lengths.astype(np.int64) * self._item_bytes)
+        sizes = lengths.astype(np.int64) * self._item_bytes
+        data = np.empty(sizes.sum(), np.uint8)
+        gather_spans(self._addresses[indices], sizes, data)
         return _lists(self._kind, data.view(self._items[0].dtype).reshape(-1, *self._items[0].shape[1:]), lengths)
 
 

@@ -30,7 +30,7 @@ def write_shard(
     rows: int,
     block_rows: int,
     ragged: Sequence[str] = (),
-    durable: bool = True,
+    buffer_bytes: int = 4 << 20,
 ) -> Shard:
     """Stream `rows` rows, given in blocks of `block_rows`, into one shard. `ragged` names the columns to measure."""
     # pyarrow wants the footer's metadata before the first block, so it gets a placeholder that is overwritten below.
@@ -38,7 +38,7 @@ def write_shard(
     spans = []
     lengths: dict[str, list[np.ndarray]] = {name: [] for name in ragged}
     written = 0
-    with store.draft(f"shards/{split}") as draft:
+    with store.draft(f"shards/{split}", buffer_bytes) as draft:
         sink = _Sink(draft)
         with pa.ipc.new_file(pa.PythonFile(sink, "w"), schema, metadata={INDEX_KEY: placeholder}) as writer:
             # The magic and the schema go out with the first block.
@@ -64,7 +64,7 @@ def write_shard(
         sink.write(footer)
         digest = draft.checksum
         path = f"shards/{split}/{bucket:03}-{number:06}-{digest}.arrow"
-        draft.publish(path, durable=durable)
+        draft.publish(path)
     return Shard(
         path=path,
         size_bytes=draft.size_bytes,

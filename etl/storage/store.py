@@ -17,6 +17,7 @@ import pyarrow as pa
 import xxhash
 
 from etl.errors import StoreError
+from etl.storage.direct import DirectFile
 from etl.storage.filesystems import Options, absolute, open_filesystem, protocol_of, store_errors, without_secrets
 
 _UPLOAD_PART_BYTES = 8 << 20
@@ -166,15 +167,6 @@ class Store:
             finally:
                 hidden.unlink(missing_ok=True)
 
-    def flush(self, path: str) -> None:
-        """Flush a file to disk now, so that `adopt` need not wait, and free its pages in the cache."""
-        if self.is_local and hasattr(os, "posix_fadvise"):
-            # The kernel reports a failed write only to the first sync, so the error must not be ignored here.
-            with store_errors(self.uri(path)), Path(self.uri(path)).open("rb") as file:
-                os.fdatasync(file.fileno())
-                with suppress(OSError):
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
     def sync_folders(self, paths: Iterable[str]) -> None:
         """Wait until the names of these files are on the disk."""
         for folder in {str(parent) for path in paths for parent in Path(path).parents} if self.is_local else ():
@@ -182,12 +174,15 @@ class Store:
                 sync_path(Path(self.uri(folder)))
 
     @contextmanager
-    def draft(self, folder: str) -> Iterator["Draft"]:
-        """Start a file that is to be published in `folder`. If it is not published, nothing remains of it."""
+    def draft(self, folder: str, direct_bytes: int = 0) -> Iterator["Draft"]:
+        """Start a file that is to be published in `folder`. If it is not published, nothing remains of it.
+
+        With `direct_bytes`, a local file is written past the page cache, through a buffer of that size.
+        """
         parent = Path(self.uri(folder) if self.is_local else tempfile.gettempdir())
         with store_errors(str(parent)):
             parent.mkdir(parents=True, exist_ok=True)
-            draft = Draft(self, parent)
+            draft = Draft(self, parent, direct_bytes)
         try:
             yield draft
         finally:
@@ -223,12 +218,16 @@ class Draft:
     An fsspec file would publish what it has so far if an error closed it, and needs its name from the start.
     """
 
-    def __init__(self, store: Store, folder: Path) -> None:
+    def __init__(self, store: Store, folder: Path, direct_bytes: int = 0) -> None:
         self.size_bytes = 0
         self._hash = xxhash.xxh3_64()
         self._store = store
         self._path = folder / f".draft-{uuid.uuid4().hex}"
-        self._file = self._path.open("xb") if store.is_local else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file: Any
+        if not store.is_local:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        else:
+            self._file = DirectFile(self._path, direct_bytes) if direct_bytes else self._path.open("xb")
 
     @property
     def checksum(self) -> str:

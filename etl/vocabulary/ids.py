@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from etl.compiled import kernel
 from etl.errors import InputError
 from etl.storage.arrays import offsets_of, to_arrow, to_numpy
 from etl.vocabulary.hashing import hash_buckets
@@ -13,7 +12,8 @@ from etl.vocabulary.rule import REFUSED, VocabularyRule
 from etl.vocabulary.table import ValueTable, kernels
 from etl.vocabulary.values import canonical_text
 
-_TILE_ROWS = 128
+# A map of so few ids stays in the cache, and fetching ahead would only cost time.
+_CACHED_IDS = 1 << 13
 # A run has far fewer than 2**31 values, so one int64 holds a value's counts in its training and its held-out rows.
 _HELD_OUT_BIT = 32
 
@@ -28,19 +28,18 @@ class Vocabulary:
         self.rule = rule
         self._table = ValueTable(rule.value_type, len(values))
         self._table.add(values)
-        self._results = None
+        known = np.arange(rule.first_id, rule.first_id + len(values), dtype=np.int32)
         if rule.gives_counts:
             assert counts is not None
-            self._results = np.append(0, counts).astype(np.float32).view(np.int32)
-        elif rule.unknown_id == REFUSED and unused is not None and unused.any():
-            self._results = np.append(0, np.where(unused, REFUSED, rule.first_id + np.arange(len(values)))).astype(
-                np.int32
-            )
+            known = counts.astype(np.float32).view(np.int32)
+        elif rule.unknown_id == REFUSED and unused is not None:
+            known[unused] = REFUSED
+        # By what the table finds: 0 for a null, and -1 for a value that it lacks.
+        self._results = np.concatenate([[rule.missing_id], known, [rule.unknown_id]], dtype=np.int32)
 
     def ids(self, values: pa.Array) -> np.ndarray:
         found, rule = self._table.find(values), self.rule
-        known = found + np.int32(rule.first_id - 1) if self._results is None else self._results[found]
-        ids = np.where(found > 0, known, np.where(found == 0, np.int32(rule.missing_id), np.int32(rule.unknown_id)))
+        ids = self._results.take(found)
         if rule.unknown_ids > 1 and len(unknown := np.flatnonzero(found < 0)):
             ids[unknown] = fallback_ids(rule, values.take(to_arrow(unknown)))
         return ids
@@ -54,7 +53,7 @@ class Vocabulary:
         except (UnicodeError, OverflowError):
             return None
         if (found := self._table.find_one(data)) > 0:
-            return found + self.rule.first_id - 1 if self._results is None else int(self._results[found])
+            return int(self._results[found])
         return self.rule.unknown_id if self.rule.unknown_ids == 1 else None
 
 
@@ -85,7 +84,9 @@ def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.nda
     ids = np.empty((len(columns), len(weights)), np.int32)
     for table, values, out in zip(tables, columns, ids, strict=True):
         table.add(values, weights, out)
-    return _shaped_like(prepared, _interleave(ids))
+    rows = np.empty(ids.shape[::-1], np.int32)
+    kernels().interleave(ids, rows)
+    return _shaped_like(prepared, rows)
 
 
 def counts_of(counted: np.ndarray, *, held_out: bool) -> np.ndarray:
@@ -98,9 +99,13 @@ def no_ids(prepared: pa.Array) -> pa.Array:
     return _shaped_like(prepared, np.zeros((0, len(_value_columns(prepared))), np.int32))
 
 
-def translated(staged: pa.Array, starts: np.ndarray, maps: np.ndarray) -> pa.Array:
-    """Map local ids to final ids. The map of vocabulary j begins at `starts[j]` in `maps`."""
-    return _shaped_like(staged, kernels().translate(_id_matrix(staged), starts, maps))
+def translated(staged: pa.Array, maps: Sequence[np.ndarray]) -> pa.Array:
+    """Map local ids to final ids, by an int32 array for each vocabulary."""
+    ids, addresses = _id_matrix(staged), np.array([own.ctypes.data for own in maps], np.int64)
+    large = np.array([j for j, own in enumerate(maps) if len(own) > _CACHED_IDS], np.uint64)
+    result = np.empty(ids.shape, np.int32)
+    kernels().translate(ids, addresses, large, result)
+    return _shaped_like(staged, result)
 
 
 def final_ids(prepared: pa.Array, vocabularies: Sequence[Vocabulary]) -> pa.Array:
@@ -131,15 +136,3 @@ def _shaped_like(array: pa.Array, ids: np.ndarray) -> pa.Array:
         return to_arrow(ids)
     offsets = offsets_of(array)
     return pa.ListArray.from_arrays(to_arrow(offsets - offsets[0]), to_arrow(ids[:, 0]))
-
-
-@kernel
-def _interleave(columns: np.ndarray) -> np.ndarray:
-    """Return a contiguous transpose. NumPy's is several times slower on rows this short."""
-    rows = np.empty((columns.shape[1], columns.shape[0]), columns.dtype)
-    for first in range(0, len(rows), _TILE_ROWS):
-        for j in range(len(columns)):
-            source, target = columns[j, first : first + _TILE_ROWS], rows[first : first + _TILE_ROWS, j]
-            for i in range(len(source)):
-                target[i] = source[i]
-    return rows

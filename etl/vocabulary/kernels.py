@@ -6,87 +6,98 @@ word is a hash, and a match is confirmed on the bytes, so two different values n
 
 import numpy as np
 
-from etl.compiled import compile_now
-from etl.intrinsics import load_word, prefetch, store_word
+from etl.compiled import compile_borrowing
+from etl.intrinsics import copy_from, load_int32, load_word, prefetch, prefetch_address, store_word
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
 _ONE = np.uint64(1)
-# How many values ahead a slot is fetched, to overlap the cache misses of a large table.
-_AHEAD, _ROWS_AHEAD = 48, 4
-# A table of so few ids stays in the cache, and fetching ahead would only cost time.
-_CACHED_IDS = 1 << 13
+# How many values ahead a slot is fetched, to overlap the cache misses of a large table. A power of two.
+AHEAD = 32
+_ROWS_AHEAD = 4
+_TILE_ROWS = 64
 
 
-@compile_now
+@compile_borrowing
 def mix(word: np.uint64) -> np.uint64:
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
 
 
-@compile_now
-def digest(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return each value's word and hash. Splits by a column depend on this hash, so it must never change."""
-    words = np.empty(len(offsets) - 1, np.uint64)
-    hashes = np.empty(len(words), np.uint64)
-    for i in range(len(words)):
-        start, end = np.int64(offsets[i]), np.int64(offsets[i + 1])
-        word = np.uint64(0)
-        if end - start > 8:
-            for at in range(start, end - 8, 8):
-                word = mix(word + load_word(data, at) + _GOLDEN)
-            word += load_word(data, end - 8)
-        elif end > start and start + 8 <= len(data):
-            word = load_word(data, start) & (~np.uint64(0) >> np.uint64(64 - 8 * (end - start)))
-        else:
-            for at in range(start, end):
-                word |= np.uint64(data[at]) << np.uint64(8 * (at - start))
-        words[i] = word
-        hashes[i] = mix(word + np.uint64(end - start) * _GOLDEN)
-    return words, hashes
+@compile_borrowing
+def word_of(data: np.ndarray, start: int, length: int) -> np.uint64:
+    word = np.uint64(0)
+    if np.uint64(length - 1) < np.uint64(8) and start + 8 <= len(data):
+        return load_word(data, start) & (~word >> np.uint64(64 - 8 * length))
+    at = start
+    if length <= 8:
+        while at < start + length:
+            word |= np.uint64(data[np.uint64(at)]) << np.uint64(8 * (at - start))
+            at += 1
+        return word
+    while at < start + length - 8:
+        word = mix(word + load_word(data, at) + _GOLDEN)
+        at += 8
+    return word + load_word(data, start + length - 8)
 
 
-@compile_now
+@compile_borrowing
+def digest(data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
+    """Fill in each value's hash. Splits by a column depend on it, so it must never change."""
+    for i in range(len(hashes)):
+        length = np.int64(offsets[i + 1] - offsets[i])
+        hashes[i] = mix(word_of(data, np.int64(offsets[i]), length) + np.uint64(length) * _GOLDEN)
+
+
+@compile_borrowing
 def number(
     data: np.ndarray,
     offsets: np.ndarray,
     present: np.ndarray,
-    words: np.ndarray,
-    hashes: np.ndarray,
     slots: np.ndarray,
     heap: np.ndarray,
     ends: np.ndarray,
     size: int,
     insert: bool,
-    first: int,
+    coming: np.ndarray,
     ids: np.ndarray,
 ) -> tuple[int, int]:
-    """Give ids to the values from `first` on: 0 for a null, and -1 for a new value unless `insert`.
+    """Give ids to the values: 0 for a null, and -1 for a new value unless `insert`.
 
-    A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`.
-    Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
+    A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`. `coming` has
+    room for the word and the slot of the next `AHEAD` values. Returns where it stopped, which is early if `ends` or
+    `heap` is full, and the new number of values.
     """
     mask = np.uint64(len(slots) - 2)
-    for i in range(max(first, 0), len(words)):
-        prefetch(slots, hashes[np.uint64(min(i + _AHEAD, len(words) - 1))] & mask)
+    for ahead in range(len(ids) + AHEAD):
+        place = np.uint64(ahead & (AHEAD - 1)) << _ONE
+        word, at = coming[place], coming[place + _ONE]
+        if ahead < len(ids):
+            start = np.int64(offsets[np.uint64(ahead)])
+            length = offsets[np.uint64(ahead + 1)] - start
+            coming[place] = word_of(data, start, length)
+            coming[place + _ONE] = mix(coming[place] + np.uint64(length) * _GOLDEN) & mask
+            prefetch(slots, coming[place + _ONE])
+        if ahead < AHEAD:
+            continue
+        i = np.uint64(ahead - AHEAD)
         if not present[i]:
             ids[i] = 0
             continue
         start = np.int64(offsets[i])
-        length = offsets[i + 1] - start
-        at = hashes[i] & mask
+        length = offsets[i + _ONE] - start
         tag = slots[at + _ONE]
         while tag != 0:
-            if slots[at] == words[i] and tag >> _HALF == np.uint64(length):
+            if slots[at] == word and tag >> _HALF == np.uint64(length):
                 if length <= 8:
                     break
                 # The words are equal, so the last eight bytes are if those before them are.
-                stored, differs = np.int64(ends[(tag & _LOW) - _ONE]), np.uint64(0)
-                for k in range(0, length - 8, 8):
-                    differs |= load_word(heap, stored + k) ^ load_word(data, start + k)
-                if differs == 0:
+                stored, k = np.int64(ends[(tag & _LOW) - _ONE]), 0
+                while k < length - 8 and load_word(heap, stored + k) == load_word(data, start + k):
+                    k += 8
+                if k >= length - 8:
                     break
             at = (at + np.uint64(2)) & mask
             tag = slots[at + _ONE]
@@ -96,55 +107,58 @@ def number(
             ids[i] = -1
         else:
             end = np.int64(ends[np.uint64(size)])
-            if size + 1 == len(ends) or end + length > len(heap):
-                return i, size
-            if length <= 8 and end + 8 <= len(heap):
-                store_word(heap, end, words[i])
+            if size + 1 == len(ends) or end + length + 8 > len(heap):
+                return ahead - AHEAD, size
+            if length <= 8:
+                store_word(heap, end, word)
             else:
-                for k in range(length):
-                    heap[np.uint64(end + k)] = data[np.uint64(start + k)]
+                copy_from(heap, end, np.int64(data.ctypes.data) + start, length)
             size += 1
             ends[np.uint64(size)] = end + length
-            slots[at] = words[i]
+            slots[at] = word
             slots[at + _ONE] = np.uint64(length) << _HALF | np.uint64(size)
             ids[i] = size
-    return len(words), size
+    return len(ids), size
 
 
-@compile_now
-def find_one(value: bytes, slots: np.ndarray, heap: np.ndarray, ends: np.ndarray, size: int) -> int:
-    data, offsets, ids = np.frombuffer(value, np.uint8), np.array([0, len(value)], np.int32), np.empty(1, np.int32)
-    words, hashes = digest(data, offsets)
-    number(data, offsets, np.ones(1, np.bool_), words, hashes, slots, heap, ends, size, False, 0, ids)
-    return ids[0]
-
-
-@compile_now
+@compile_borrowing
 def add_counts(ids: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
     for i in range(len(ids)):
-        if len(counts) > 4 * _CACHED_IDS:
-            prefetch(counts, np.uint64(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]))
         counts[np.uint32(ids[i])] += weights[i]
 
 
-@compile_now
-def translate(ids: np.ndarray, starts: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """Look column j of `ids` up in the map that begins at `starts[j]`."""
-    result, large, count = np.empty_like(ids), np.empty(len(starts), np.uint64), 0
-    for j in range(len(starts)):
-        if len(ids) and ids[:_AHEAD, j].max() > _CACHED_IDS:
-            large[count], count = j, count + 1
-    rows_ahead = max(_ROWS_AHEAD, _AHEAD // max(count, 1))
+@compile_borrowing
+def expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np.ndarray) -> None:
+    """Fill `ids` for a dictionary array from the `known` ids of its dictionary."""
+    for i in range(len(indices)):
+        ids[i] = known[np.uint32(indices[i] * present[i])] * present[i]
+
+
+@compile_borrowing
+def interleave(columns: np.ndarray, rows: np.ndarray) -> None:
+    """Transpose `columns` into `rows`. NumPy is several times slower on rows this short."""
+    for first in range(0, len(rows), _TILE_ROWS):
+        stop = np.uint64(first + _TILE_ROWS if first + _TILE_ROWS < len(rows) else len(rows))
+        for j in range(len(columns)):
+            i = np.uint64(first)
+            while i < stop:
+                rows[i, np.uint64(j)] = columns[np.uint64(j), i]
+                i += _ONE
+
+
+@compile_borrowing
+def translate(ids: np.ndarray, maps: np.ndarray, large: np.ndarray, result: np.ndarray) -> None:
+    """Look column j of `ids` up in the int32 array at address `maps[j]`. The `large` columns are fetched ahead."""
+    rows_ahead = _ROWS_AHEAD + AHEAD // (len(large) + 1)
     for i in range(len(ids)):
-        ahead = np.uint64(min(i + rows_ahead, len(ids) - 1))
-        for k in range(count):
-            prefetch(maps, np.uint64(starts[large[k]] + ids[ahead, large[k]]))
-        for j in range(len(starts)):
-            result[i, j] = maps[np.uint64(starts[j] + ids[i, j])]
-    return result
+        if i + rows_ahead < len(ids):
+            for k in range(len(large)):
+                prefetch_address(maps[large[k]] + 4 * ids[np.uint64(i + rows_ahead), large[k]])
+        for j in range(len(maps)):
+            result[i, j] = load_int32(maps[j] + 4 * ids[i, j])
 
 
-@compile_now
+@compile_borrowing
 def rehash(old: np.ndarray, slots: np.ndarray) -> None:
     mask = np.uint64(len(slots) - 2)
     for i in range(0, len(old), 2):

@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 import pyarrow as pa
 
-from etl.compiled import kernel
+from etl.compiled import read_only
 from etl.errors import BudgetError
 from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.vocabulary.values import as_bytes, from_bytes
@@ -16,6 +16,7 @@ from etl.vocabulary.values import as_bytes, from_bytes
 # arrays while the table doubles.
 ENTRY_BYTES = 132
 _HEAP_LIMIT = 2**31 - 1
+_PRESENT = np.ones(1, np.bool_)
 
 
 def table_bytes(entries: int, value_bytes: int) -> int:
@@ -25,7 +26,14 @@ def table_bytes(entries: int, value_bytes: int) -> int:
 
 def hashes_of(values: pa.Array) -> np.ndarray:
     """A stable 64-bit hash of each canonical value; 0 for a null."""
-    return kernels().digest(*as_bytes(values))[1] * validity(values)
+    return hashes_between(*as_bytes(values)) * validity(values)
+
+
+def hashes_between(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """A stable 64-bit hash of the bytes between each offset and the next."""
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    kernels().digest(data, offsets, hashes)
+    return hashes
 
 
 class ValueTable:
@@ -38,7 +46,7 @@ class ValueTable:
         self._slots = np.zeros(4 * capacity, np.uint64)
         self._ends = np.zeros(capacity + 1, np.int32)
         self._counts = np.zeros(capacity + 1, np.int64)
-        self._heap = np.empty(8 * capacity, np.uint8)
+        self._heap = np.empty(8 * capacity + 8, np.uint8)
         self._dictionary: tuple[pa.Array | None, np.ndarray] = None, self._ends[:0]
 
     @property
@@ -70,7 +78,9 @@ class ValueTable:
 
     def find_one(self, value: bytes) -> int:
         """Return the id of one value, given as bytes, or -1."""
-        return kernels().find_one(value, self._slots, self._heap, self._ends, self.size)
+        offsets, ids = read_only(np.array([0, len(value)], np.int32)), np.empty(1, np.int32)
+        self._number_some(np.frombuffer(value, np.uint8), offsets, _PRESENT, ids, insert=False)
+        return int(ids[0])
 
     def values(self) -> pa.Array:
         """Return the values in the order of their ids: entry n has id n + 1."""
@@ -91,18 +101,24 @@ class ValueTable:
             if not (insert and dictionary is not None and dictionary.equals(values.dictionary)):
                 known = self._number(values.dictionary, None, insert=insert)
                 self._dictionary = (values.dictionary, known) if insert else self._dictionary
-            _expand(to_numpy(values.indices), present, known, ids)
+            kernels().expand(to_numpy(values.indices), present, known, ids)
             return ids
         data, offsets = as_bytes(values)
-        words, hashes = kernels().digest(data, offsets)
         done = 0
-        while True:
-            done, self.size = kernels().number(
-                data, offsets, present, words, hashes, self._slots, self._heap, self._ends, self.size, insert, done, ids
-            )
-            if done == len(values):
-                return ids
+        while (done := done + self._number_some(data, offsets[done:], present[done:], ids[done:], insert)) < len(ids):
             self._grow(int(offsets[done + 1] - offsets[done]))
+        return ids
+
+    def _number_some(
+        self, data: np.ndarray, offsets: np.ndarray, present: np.ndarray, ids: np.ndarray, insert: bool
+    ) -> int:
+        """Number values until the table is full, and return how many those were."""
+        coming = np.empty(2 * kernels().AHEAD, np.uint64)
+        done, size = kernels().number(
+            data, offsets, present, self._slots, self._heap, self._ends, self.size, insert, coming, ids
+        )
+        self.size = size
+        return done
 
     def _grow(self, value_bytes: int) -> None:
         if self.size + 1 == len(self._ends):
@@ -110,7 +126,8 @@ class ValueTable:
             kernels().rehash(old, self._slots)
             self._ends = _extended(self._ends, 2 * self.size + 1)
             self._counts = _extended(self._counts, 2 * self.size + 1)
-        needed = int(self._ends[self.size]) + value_bytes
+        # A short value is stored as a whole word.
+        needed = int(self._ends[self.size]) + value_bytes + 8
         if needed > _HEAP_LIMIT:
             raise BudgetError("A vocabulary's values pass 2 GiB. Raise `min_count` or set `max_size`.")
         if needed > len(self._heap):
@@ -127,13 +144,6 @@ def _extended(array: np.ndarray, size: int) -> np.ndarray:
     larger = np.zeros(size, array.dtype)
     larger[: len(array)] = array
     return larger
-
-
-@kernel
-def _expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np.ndarray) -> None:
-    """Fill `ids` for a dictionary array from the `known` ids of its dictionary."""
-    for i in range(len(indices)):
-        ids[i] = known[np.uint32(indices[i] * present[i])] * present[i]
 
 
 def dictionary_of(table: ValueTable) -> pa.RecordBatch:

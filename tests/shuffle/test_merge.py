@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etl.shuffle.merge import Merge, RowRange, WordRange
+from etl.shuffle.order import stable_order
 from etl.shuffle.premerge import MAX_RUNS, plan_merges
-from etl.shuffle.runs import RunWriter, page_bytes, stable_order, staged_rows, write_sorted
+from etl.shuffle.runs import RunWriter, page_bytes, staged_rows, write_sorted
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.storage.store import Store
 
@@ -91,6 +92,13 @@ def test_many_words_are_sorted_stably_however_they_are_spread(keys, groups, seed
     words = rng.integers(0, keys, 20_000 * min(groups, 3), np.uint64) | rng.integers(
         0, groups, 20_000 * min(groups, 3), np.uint64
     ) << np.uint64(48)
+    assert (stable_order(words) == np.argsort(words, kind="stable")).all()
+
+
+@given(st.integers(0, 99))
+def test_words_that_differ_only_in_their_last_bits_are_sorted(seed):
+    rng = np.random.default_rng(seed)
+    words = rng.choice(rng.integers(0, 2**63, 900, np.uint64), 2000) + rng.integers(0, 5, 2000, np.uint64)
     assert (stable_order(words) == np.argsort(words, kind="stable")).all()
 
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etl.vocabulary import kernels
+from etl.storage.arrays import to_arrow, to_numpy
+from etl.vocabulary.ids import translated
 from etl.vocabulary.table import ValueTable, hashes_of
-from etl.vocabulary.values import as_bytes
 
 MASK, GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15
 # Zero bytes and lengths around a word's are where values could be confused.
@@ -39,6 +39,7 @@ def test_the_table_numbers_and_counts_like_a_dict(batches):
         assert table.find(array).tolist() == [ids.get(value, -1) for value in batch]
         found = table.add(array, np.ones(len(batch), np.int64))
         assert found.tolist() == [ids.setdefault(value, len(ids)) for value in batch]
+        assert all(table.find_one(value) == ids[value] for value in batch if value is not None)
         assert hashes_of(array).tolist() == [0 if value is None else plain_hash(value) for value in batch]
         counts.update(value for value in batch if value is not None)
     assert list(zip(table.values().to_pylist(), table.counts(), strict=True)) == list(counts.items())
@@ -48,8 +49,7 @@ def test_two_values_with_the_same_hash_get_different_ids():
     first, start = b"AAAAAAAA" + bytes(8), b"BBBBBBBB"
     second = start + (chained(first) - chained(start + bytes(8)) & MASK).to_bytes(8, "little")
     values = pa.array([first, second, first, second])
-    words, hashes = kernels.digest(*as_bytes(values))
-    assert len(set(words)) == len(set(hashes)) == 1
+    assert len(set(hashes_of(values))) == 1
     assert ValueTable(pa.binary()).add(values).tolist() == [1, 2, 1, 2]
 
 
@@ -78,7 +78,7 @@ def test_ids_are_translated_each_by_its_own_map(rows, columns):
     size = 20_000
     ids = rng.integers(0, rng.choice([5, size], columns), (rows, columns), np.int32)
     starts, maps = size * rng.permutation(columns), rng.integers(0, 99, size * columns, np.int32)
-    assert (kernels.translate(ids, starts, maps) == maps[ids + starts]).all()
+    assert (to_numpy(translated(to_arrow(ids), [maps[start:][:size] for start in starts])) == maps[ids + starts]).all()
 
 
 def test_a_table_tells_before_it_doubles():

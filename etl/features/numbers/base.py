@@ -125,14 +125,3 @@ def _as_summary(sketches: list[Sketch]) -> Summary:
 def _nulls_to_nan(values: np.ndarray, present: np.ndarray) -> None:
     for i in range(len(values)):
         values[i] = values[i] if present[i] else np.nan
-
-
-@kernel
-def finite_rows(columns: np.ndarray) -> np.ndarray:
-    """Transpose `columns`, and replace infinities by NaN."""
-    rows = np.empty((columns.shape[1], columns.shape[0]))
-    for i in range(columns.shape[1]):
-        for j in range(columns.shape[0]):
-            # Zero times a finite number is zero, and times any other is NaN.
-            rows[i, j] = columns[j, i] + 0.0 * columns[j, i]
-    return rows

@@ -12,7 +12,9 @@ KEYS = ("count", "mean", "squares", "min", "max")
 
 def measure(values: np.ndarray) -> Summary:
     """Return the moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
-    return dict(zip(KEYS, _measure(values), strict=True))
+    found = [np.full(values.shape[1], start) for start in (0.0, 0.0, 0.0, np.inf, -np.inf)]
+    _measure(values, *found)
+    return dict(zip(KEYS, found, strict=True))
 
 
 def merge(first: Summary, second: Summary) -> Summary:
@@ -39,10 +41,10 @@ def of_column(summary: Summary, j: int) -> dict[str, Any]:
 
 
 @kernel
-def _measure(values: np.ndarray) -> np.ndarray:
+def _measure(
+    values: np.ndarray, count: np.ndarray, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> None:
     rows, columns = values.shape
-    count, mean, squares = np.zeros(columns), np.zeros(columns), np.zeros(columns)
-    low, high = np.full(columns, np.inf), np.full(columns, -np.inf)
     for i in range(rows):
         for j in range(columns):
             value = values[i, j]
@@ -51,13 +53,8 @@ def _measure(values: np.ndarray) -> np.ndarray:
             low[j] = value if value < low[j] else low[j]
             high[j] = value if value > high[j] else high[j]
     for j in range(columns):
-        mean[j] = low[j] if low[j] == high[j] else mean[j] / max(count[j], 1.0)
+        mean[j] = low[j] if low[j] == high[j] else mean[j] / (count[j] if count[j] else 1.0)
     for i in range(rows):
         for j in range(columns):
             deviation = values[i, j] - mean[j]
             squares[j] += deviation * deviation if deviation == deviation else 0.0
-    result = np.empty((5, columns))
-    for j in range(columns):
-        result[0, j], result[1, j], result[2, j] = count[j], mean[j], squares[j]
-        result[3, j], result[4, j] = low[j], high[j]
-    return result

@@ -126,7 +126,7 @@ def _write(store: Store, schema: pa.Schema, inputs: list[_Rows], seed: int, numb
                 held[owner], count = held[owner][count:], count - len(parts[-1])
         return RowBuffer(parts).take(drawn.argsort(kind="stable").argsort())
 
-    shard = write_shard(
+    return write_shard(
         store,
         map(block, range(0, len(owners), block_rows)),
         schema=schema,
@@ -135,8 +135,5 @@ def _write(store: Store, schema: pa.Schema, inputs: list[_Rows], seed: int, numb
         number=number,
         rows=len(owners),
         block_rows=block_rows,
-        durable=False,
         ragged=[field.name for field in schema if is_ragged(field.type)],
     )
-    store.flush(shard.path)
-    return shard

@@ -43,7 +43,7 @@ class FinalEncoder:
         self._staging = context.staging
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
         self._vocabularies = context.vocabulary_indices
-        self._maps, self._starts = load_maps(context, runs)
+        self._maps = load_maps(context, runs)
 
     def __call__(self, run: Run, page: pa.RecordBatch) -> pa.RecordBatch:
         return page if run.maps is None else self.finished(self.with_final_ids(run, page))
@@ -51,7 +51,7 @@ class FinalEncoder:
     def with_final_ids(self, run: Run, page: pa.RecordBatch) -> dict[str, pa.Array]:
         arrays = dict(zip(page.schema.names, page.columns, strict=True))
         for name, indices in self._vocabularies.items():
-            arrays[name] = translated(arrays[name], self._starts[run.files[0].path][indices], self._maps)
+            arrays[name] = translated(arrays[name], [self._maps[run.files[0].path][index] for index in indices])
         return arrays
 
     def finished(self, arrays: dict[str, pa.Array]) -> pa.RecordBatch:

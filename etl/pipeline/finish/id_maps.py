@@ -12,7 +12,8 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.counts import Entries, read_each
 from etl.progress import Progress
-from etl.shuffle.runs import IdMaps, Run, read_staged
+from etl.shuffle.runs import IdMaps, Run
+from etl.shuffle.staged import map_staged
 from etl.storage.ahead import prefetched
 from etl.vocabulary.rule import REFUSED
 
@@ -44,25 +45,20 @@ def with_maps(
     return mapped
 
 
-def load_maps(context: BuildContext, runs: Sequence[Run]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Read the maps of `runs` into one array. Also returns, by a run's path, where each vocabulary's map starts."""
-    maps = np.empty(sum(int(run.map_sizes.sum()) for run in runs if run.maps), np.int32)
-    starts, filled, reads = dict[str, np.ndarray](), 0, list[tuple[str, int, int, int]]()
-    for group in _neighbours(runs):
-        first = group[0][1]
-        counts = np.sum([run.map_sizes for run, _ in group], axis=0)
-        targets = filled + np.cumsum(counts) - counts
-        reads += zip(first.paths, first.starts, counts.tolist(), targets.tolist(), strict=True)
-        shifts = targets - np.array(first.starts, np.int64)
-        starts |= {run.files[0].path: np.array(run_maps.starts, np.int64) + shifts for run, run_maps in group}
-        filled += int(np.sum(counts))
-
-    def read(span: tuple[str, int, int, int]) -> None:
-        path, first, count, at = span
-        maps[at : at + count] = np.frombuffer(read_staged(context.staging, path, 4 * first, 4 * count), np.int32)
-
-    list(prefetched(read, reads, [4 * count for _, _, count, _ in reads], context.ahead_bytes))
-    return maps, starts
+def load_maps(context: BuildContext, runs: Sequence[Run]) -> dict[str, list[np.ndarray]]:
+    """By the path of each run that has them: its map for each vocabulary."""
+    groups, spans = _neighbours(runs), list[tuple[str, int, int]]()
+    for group in groups:
+        first, counts = group[0][1], np.sum([run.map_sizes for run, _ in group], axis=0)
+        spans += zip(first.paths, (4 * start for start in first.starts), (4 * counts).tolist(), strict=True)
+    sizes = [size_bytes for _, _, size_bytes in spans]
+    buffers = prefetched(lambda span: map_staged(context.staging, *span), spans, sizes, context.ahead_bytes)
+    maps: dict[str, list[np.ndarray]] = {}
+    for group in groups:
+        for ends in np.cumsum([run.map_sizes for run, _ in group], axis=0).T:
+            for (run, _), own in zip(group, np.split(np.frombuffer(next(buffers), np.int32), ends[:-1]), strict=True):
+                maps.setdefault(run.files[0].path, []).append(own)
+    return maps
 
 
 def _neighbours(runs: Sequence[Run]) -> list[list[tuple[Run, IdMaps]]]:

@@ -33,6 +33,8 @@ from etl.storage.shard import write_shard
 
 # A task reads the id maps and a page of every run before its first row, so tasks are few and long.
 _MAX_TASK_BYTES = 4 << 30
+# Rows come in bursts, and a buffer keeps the disk busy between them.
+_MAX_BUFFER_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ def finish(
     if layout.packing and runs:
         runs = premerge(context, runs, run_tasks, workers=workers, share=MERGING_SHARE, make_finish=make_finish)
         runs = pack(context, fit, runs, layout.packing.columns, executor, progress)
-    runs = premerge(context, runs, run_tasks, workers=workers, make_finish=make_finish)
+    # Dask counts mapped pages against the memory limit of an external cluster's worker.
+    shared = executor.is_local and context.staging.is_local
+    runs = premerge(context, runs, run_tasks, workers=workers, make_finish=make_finish, maps_are_shared=shared)
     plans = list(_plan_shards(context, runs, layout.schema))
     sizes = [plan.size_bytes for plan in plans]
     groups = group_by_size(plans, sizes, count=workers * max(1, -(-sum(sizes) // (workers * _MAX_TASK_BYTES))))
@@ -146,7 +150,7 @@ def _write_shard(
             number=plan.number,
             rows=plan.rows,
             block_rows=plan.block_rows,
-            durable=False,
+            buffer_bytes=min(context.task_bytes // 32, _MAX_BUFFER_BYTES),
             ragged=[field.name for field in schema if is_ragged(field.type)],
         )
     except BaseException:
@@ -156,5 +160,4 @@ def _write_shard(
         raise
     finally:
         drained.set()
-    context.shard_store.flush(shard.path)
     return checkpoints.save(context, name, Shard, shard)

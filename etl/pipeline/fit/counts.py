@@ -18,7 +18,8 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
 from etl.shuffle.grouping import group_by_size
-from etl.shuffle.runs import Run, append, read_staged
+from etl.shuffle.runs import Run, append
+from etl.shuffle.staged import read_staged
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes

@@ -18,7 +18,7 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.statistics import STATISTICS, SegmentStats
 from etl.pipeline.prepare import summaries
 from etl.progress import Progress
-from etl.shuffle.runs import read_staged
+from etl.shuffle.staged import read_staged
 from etl.storage.manifest import Segment
 from etl.storage.records import FileRef, put, table_to_bytes
 

@@ -23,7 +23,8 @@ from etl.rows.transforms import Columns
 from etl.shuffle.merge import Merge
 from etl.shuffle.premerge import premerge
 from etl.shuffle.ranges import ALL_WORDS
-from etl.shuffle.runs import BYTES, ORDER, Run, discard, read_staged, staged_rows
+from etl.shuffle.runs import BYTES, ORDER, Run, discard, staged_rows
+from etl.shuffle.staged import read_staged
 from etl.storage.arrays import to_numpy
 from etl.storage.records import table_from_bytes, table_to_bytes
 

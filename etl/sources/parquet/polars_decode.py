@@ -28,15 +28,15 @@ def copy_slice(column: pa.Array, first: int, count: int) -> pa.Array:
     column = column.slice(first, count)
     if not pa.types.is_string_view(column.type):
         return pa.concat_arrays([column])
-    from etl.sources.parquet.view_kernels import bytes_of_views, offsets_of_views
+    from etl.sources.parquet.view_kernels import INLINE_BYTES, copy_views
 
     views, present = _views(column), validity(column)
-    offsets = offsets_of_views(views, present)
-    if offsets[-1] >> 31:
+    if (size_bytes := int(views[:, 0].view(np.uint32).sum(dtype=np.int64))) >> 31:
         raise pa.ArrowCapacityError("a batch of strings passes 2 GiB")
-    data = bytes_of_views(views, np.array([data.address for data in column.buffers()[2:]], np.int64), offsets)
+    offsets, data = np.zeros(len(views) + 1, np.int32), np.empty(size_bytes + INLINE_BYTES, np.uint8)
+    copy_views(views, present, np.array([buffer.address for buffer in column.buffers()[2:]], np.int64), offsets, data)
     mask = to_arrow(present).buffers()[1] if column.null_count else None
-    buffers = [mask, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    buffers = [mask, pa.py_buffer(offsets), pa.py_buffer(data[: offsets[-1]])]
     return pa.Array.from_buffers(pa.string(), len(column), buffers, column.null_count)
 
 

@@ -2,30 +2,24 @@
 
 import numpy as np
 
-from etl.compiled import compile_now
+from etl.compiled import compile_borrowing
 from etl.intrinsics import copy_from
 
 # A view is four int32: a length, then a value of up to 12 bytes, or else a prefix, a buffer and an offset.
 VIEW_BYTES, INLINE_BYTES = 16, 12
 
 
-@compile_now
-def offsets_of_views(views: np.ndarray, present: np.ndarray) -> np.ndarray:
-    offsets, end = np.zeros(len(views) + 1, np.int64), 0
-    for i in range(len(views)):
-        end += views[i, 0] * present[i]
-        offsets[i + 1] = end
-    return offsets
-
-
-@compile_now
-def bytes_of_views(views: np.ndarray, buffers: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+@compile_borrowing
+def copy_views(
+    views: np.ndarray, present: np.ndarray, buffers: np.ndarray, offsets: np.ndarray, data: np.ndarray
+) -> None:
     """`buffers` holds addresses. Fixed-size copies are quickest, and each overwrites the excess of the last."""
-    data, first = np.empty(offsets[-1] + INLINE_BYTES, np.uint8), np.int64(views.ctypes.data)
+    first, end = np.int64(views.ctypes.data), 0
     for i in range(len(views)):
-        length = offsets[i + 1] - offsets[i]
+        length = np.int64(views[i, 0] * present[i])
         if length <= INLINE_BYTES:
-            copy_from(data, offsets[i], first + i * VIEW_BYTES + 4, INLINE_BYTES)
+            copy_from(data, end, first + i * VIEW_BYTES + 4, INLINE_BYTES)
         else:
-            copy_from(data, offsets[i], buffers[views[i, 2]] + views[i, 3], length)
-    return data[: offsets[-1]]
+            copy_from(data, end, buffers[views[i, 2]] + views[i, 3], length)
+        end += length
+        offsets[i + 1] = end
