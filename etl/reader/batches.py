@@ -4,8 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property, partial
-from operator import gt
+from functools import partial
 from typing import Any, Literal
 
 from etl.errors import InputError
@@ -13,23 +12,17 @@ from etl.reader.agreement import Agreement
 from etl.reader.arguments import Count, Index, Integer, checked
 from etl.reader.batch import ROW_MASK, Batch, BatchBuilder, Extras, Hooks, PixelTransform
 from etl.reader.catalog import Catalog
-from etl.reader.epoch.mixed import stream_count
-from etl.reader.epoch.order import WINDOW_BLOCKS
 from etl.reader.epoch.ranks import find_ranks
-from etl.reader.epoch.sizing import Shape, Sizing
+from etl.reader.epoch.sizing import Sizing
 from etl.reader.epoch.state import State, parse_state
-from etl.reader.epoch.steps import Steps
 from etl.reader.fetch import Fetch, FetchState
 from etl.reader.follow import first_catalog, first_manifest, last_catalog, next_catalog
-from etl.reader.mixing.mixer import Mixer, checked_mixer
-from etl.reader.mixing.steps import MixedStep, MixedSteps
+from etl.reader.mixing.steps import MixedStep
 from etl.reader.mixing.weights import Weighting
-from etl.reader.older import as_of
-from etl.reader.resume import catalog_of, identity_of
+from etl.reader.resume import catalog_of
+from etl.reader.schedule import ReadOptions, Schedule
 from etl.reader.stats import Stats
 from etl.reader.threads import Prefetcher
-from etl.reader.tokens import loss_counts_stand_ins
-from etl.storage.columns import Column
 from etl.storage.filesystems import Options
 from etl.storage.manifest import read_manifest
 from etl.storage.store import Store
@@ -45,9 +38,9 @@ class Batches:
     # What the steps of the current catalog are counted from.
     _start: State
     # Where this epoch was entered: at its beginning, or at a loaded state.
-    _entered: tuple[Catalog, State]
+    _entered: tuple[Schedule, State]
     # Where the next pass begins, if not after the last delivered batch.
-    _restart: tuple[Catalog, State] | None
+    _restart: tuple[Schedule, State] | None
 
     def __init__(
         self,
@@ -84,17 +77,18 @@ class Batches:
             raise InputError(f"`transform` must be a function of a batch, not {transform!r}.")
         if fetch is not None and not isinstance(fetch, Fetch):
             raise InputError(f"`fetch` must be a `Fetch(...)`, not {fetch!r}.")
-        self._sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
-        self._weighting = Weighting(weights, temperature, epoch_rows)
-        self._column_names, self._transform, self._fixed_shape = columns, transform, bool(fixed_shape)
-        # A caller who names the mask weighs the loss by it.
-        self._weighs_rows = mask_key is not None
+        sizing = Sizing(batch_size, max_tokens, max_seconds, pad_to_multiple_of, quadratic_seconds)
+        weighting = Weighting(weights, temperature, epoch_rows)
+        self._transform = transform
+        weighs_rows = mask_key is not None
         mask_key = ROW_MASK if fixed_shape and mask_key is None else mask_key
-        self._extras = Extras(mask_key, bool(cu_seq_lens), bool(attention_arguments))
+        extras = Extras(mask_key, bool(cu_seq_lens), bool(attention_arguments))
         self._ranks = find_ranks(rank, world_size)
-        self._lanes = checked("lanes", lanes, Count | None) or self._ranks.world_size
+        lanes = checked("lanes", lanes, Count | None) or self._ranks.world_size
+        self._options = ReadOptions(
+            sizing, weighting, extras, self._ranks, lanes, columns, vocabulary_version, bool(fixed_shape), weighs_rows
+        )
         self._pinned = checked("version", version, Count | None)
-        self._vocabulary_version = vocabulary_version
         fetch = fetch or Fetch()
         self._fetch_state, self._silence_s = FetchState(fetch), fetch.silence_s
         store = Store(uri, storage_options, timeout_s=fetch.timeout_s)
@@ -108,13 +102,17 @@ class Batches:
         catalog = (
             first_catalog(store, manifest, split, source) if follow else Catalog(store, manifest, split, source=source)
         )
-        self._weighting.check(catalog)
+        weighting.check(catalog)
         self._use_catalog(catalog)
         # Counts the calls of `_seek`, which end any pass in progress.
         self._seeks = 0
         self._open_passes = 0
         shuffle = split == "train" if shuffle is None else shuffle
-        self._seek(self._weighted(self._epoch_start(0, shuffle, checked("seed", seed, Integer)), None))
+        self._seek(self._schedule.weighted(self._schedule.start(0, shuffle, checked("seed", seed, Integer)), None))
+
+    @property
+    def _catalog(self) -> Catalog:
+        return self._schedule.catalog
 
     @property
     def version(self) -> int:
@@ -131,7 +129,7 @@ class Batches:
     @property
     def batch_sizes(self) -> tuple[int, ...]:
         """The most rows in one rank's batch, for each bucket."""
-        return tuple(shape.rows for shape in self._shapes)
+        return self._schedule.batch_sizes
 
     @property
     def epoch(self) -> int:
@@ -147,12 +145,12 @@ class Batches:
     def steps_left(self) -> int:
         """Batches still to come in this epoch."""
         self._check_has_length()
-        return self._start.step + len(self._steps(self._start)) - self._step
+        return self._start.step + len(self._schedule.steps(self._start)) - self._step
 
     @property
     def weights(self) -> dict[str, float] | None:
         """The share that each source is to get. None if an epoch has each row once."""
-        return None if self._start.mix is None else dict(self._mixer.shares)
+        return None if self._start.mix is None else dict(self._schedule.mixer.shares)
 
     @property
     def passes(self) -> dict[str, float] | None:
@@ -172,8 +170,8 @@ class Batches:
         self._check_has_length()
         if (mix := self._start.mix) is not None:
             # The epoch after a resume can need more steps, if that has left a pass uneven between buckets.
-            return max(self._mixer.length, self._step + self.steps_left if mix.whole else 0)
-        return len(self._steps(self._epoch_start(0, False, 0)))
+            return max(self._schedule.mixer.length, self._step + self.steps_left if mix.whole else 0)
+        return len(self._schedule.steps(self._schedule.start(0, False, 0)))
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the rest of the epoch.
@@ -183,7 +181,7 @@ class Batches:
         """
         self._ranks.check_current()
         self._agreement.check(self.version)
-        began = self._restart or (self._catalog, self._position())
+        began = self._restart or (self._schedule, self._position())
         self._go_to(*began)
         seeks, asked_at = self._seeks, time.perf_counter()
         self._open_passes += 1
@@ -191,24 +189,31 @@ class Batches:
             while (yield from self._read_catalog(began, seeks, asked_at)):
                 asked_at = time.perf_counter()
                 self._check_no_seek(seeks)
-                start, kept = self._start, {"step": self._step, "format": self._start.format}
                 self._use_catalog(next_catalog(self._catalog, self._silence_s))
-                self._set_start(self._epoch_start(start.epoch, start.shuffle, start.seed).model_copy(update=kept))
+                self._set_start(self._schedule.continued(self._start, self._step))
         finally:
             self._open_passes -= 1
 
-    def _read_catalog(self, began: tuple[Catalog, State], seeks: int, asked_at: float) -> Generator[Any, None, bool]:
+    def _read_catalog(self, began: tuple[Schedule, State], seeks: int, asked_at: float) -> Generator[Any, None, bool]:
         """Yield the rest of the current catalog. Returns whether the epoch continues in a later version."""
         clock, start = asked_at, self._start
         continues = self._catalog.followed is not None and not self._catalog.manifest.complete
-        steps, hooks, consumed = self._steps(start), self._hooks(), list(start.consumed)
+        steps, hooks, consumed = self._schedule.steps(start), self._hooks(), list(start.consumed)
         last, trains = start.step + len(steps), start.shuffle or self._catalog.split == "train"
         if not steps:
             if not continues:
                 self._end_epoch(start)
             return continues
-        builder = BatchBuilder(self._catalog, self._columns, self._fetch_state, self._ranks, self._shapes, self._extras)
-        builder = builder._replace(pixels=self._transform) if isinstance(self._transform, PixelTransform) else builder
+        schedule, pixels = self._schedule, self._transform if isinstance(self._transform, PixelTransform) else None
+        builder = BatchBuilder(
+            self._catalog,
+            schedule.columns,
+            self._fetch_state,
+            self._ranks,
+            schedule.shapes,
+            self._options.extras,
+            pixels,
+        )
         with closing(Prefetcher(builder.batches(start, steps, hooks.prepare))) as prefetcher:
             for number in range(start.step + 1, last + 1):
                 self._check_no_seek(seeks)
@@ -236,19 +241,19 @@ class Batches:
             if not self._open_passes:
                 self._go_to(*self._entered)
             return
-        chosen = self._epoch_start(epoch, start.shuffle, start.seed)
+        chosen = self._schedule.start(epoch, start.shuffle, start.seed)
         if self._resumed and start.between_epochs and epoch == start.epoch - 1:
             # The caller saved on this epoch's last batch and is coming back to finish it. Nothing is left of it.
             chosen = chosen.model_copy(update={"step": len(self), "consumed": self._catalog.bucket_rows})
-            self._seek(chosen if start.mix is None else self._mixer.finished(chosen, start.mix))
+            self._seek(chosen if start.mix is None else self._schedule.mixer.finished(chosen, start.mix))
             return
         if self._follows and (catalog := self._catalog).manifest.first_version is not None:
             if epoch == 0:
                 self._use_catalog(first_catalog(catalog.store, catalog.manifest, catalog.split, catalog.source))
             else:
                 self._use_catalog(last_catalog(catalog, self._silence_s))
-            chosen = self._epoch_start(epoch, start.shuffle, start.seed)
-        self._seek(self._weighted(chosen, self._restart[1] if self._restart else self._position()))
+            chosen = self._schedule.start(epoch, start.shuffle, start.seed)
+        self._seek(self._schedule.weighted(chosen, self._restart[1] if self._restart else self._position()))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as JSON data. It is the same on every rank."""
@@ -257,16 +262,9 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, with its version and seed, on any ranks and with any batch size or weights."""
         saved = parse_state(state)
-        catalog = catalog_of(saved, self._catalog, self._pinned, self._weighting)
-        rows = catalog.bucket_rows
-        if len(saved.consumed) != len(rows) or (saved.mix is None and any(map(gt, saved.consumed, rows))):
-            raise InputError(f"The loader state is damaged: `consumed` does not fit buckets of {list(rows)} rows.")
-        if saved.mix is not None or self._weighting.applies(catalog, saved.shuffle):
-            saved = self._mixer_of(catalog, self._read_of(catalog)[1]).resumed(saved, self._lanes)
-        self._use_catalog(catalog)
-        if saved.between_epochs:
-            saved = saved.model_copy(update={"lanes": self._lanes})
-        self._seek(saved.model_copy(update={"dataset": identity_of(self._catalog)}))
+        schedule = Schedule(catalog_of(saved, self._catalog, self._pinned, self._options.weighting), self._options)
+        start, self._schedule = schedule.resumed(saved), schedule
+        self._seek(start)
         self._resumed = True
         self._agreement.settle()
 
@@ -290,29 +288,7 @@ class Batches:
 
     def _use_catalog(self, catalog: Catalog) -> None:
         """Read this catalog from now on, if the options suit it."""
-        self._columns, self._shapes = self._read_of(catalog)
-        self._catalog, self._streams = catalog, stream_count(catalog.buckets)
-        vars(self).pop("_mixer", None)
-
-    def _read_of(self, catalog: Catalog) -> tuple[Sequence[Column], Sequence[Shape]]:
-        columns = as_of(catalog.store, catalog.select(self._column_names), self._vocabulary_version)
-        self._extras.check(columns)
-        filled = self._weighs_rows or not loss_counts_stand_ins(columns)
-        shapes = self._sizing.shapes(catalog, columns, fixed=self._fixed_shape)
-        return columns, [shape._replace(filled=filled) for shape in shapes]
-
-    @cached_property
-    def _mixer(self) -> Mixer:
-        return self._mixer_of(self._catalog, self._shapes)
-
-    def _mixer_of(self, catalog: Catalog, shapes: Sequence[Shape]) -> Mixer:
-        return checked_mixer(catalog, self._weighting, [shape.rows * self.world_size for shape in shapes])
-
-    def _weighted(self, start: State, before: State | None) -> State:
-        """The start of an epoch, with the places in the sources if it is weighted. Once a run is, it stays so."""
-        if (before is not None and before.mix is not None) or self._weighting.applies(self._catalog, start.shuffle):
-            return self._mixer.start(start, before)
-        return start
+        self._schedule = Schedule(catalog, self._options)
 
     def _check_has_length(self) -> None:
         if self._catalog.followed is not None:
@@ -324,48 +300,22 @@ class Batches:
         if seeks != self._seeks:
             raise InputError("`set_epoch` or `load_state_dict` moved the loader during a pass. Start a new one.")
 
-    def _steps(self, state: State) -> Steps | MixedSteps:
-        if state.mix is not None:
-            return self._mixer.steps(state, state.mix, self._ranks)
-        # Format 1 had no steps of leftovers. With fixed shapes, all ranks' batches of a step have one shape.
-        mixes = state.format > 1 and not self._fixed_shape
-        return Steps(self._catalog.bucket_rows, self.batch_sizes, self.world_size, state, mix_leftovers=mixes)
-
-    def _epoch_start(self, epoch: int, shuffle: bool, seed: int, *, between: bool = False) -> State:
-        buckets = len(self._catalog.buckets)
-        return State(
-            dataset=identity_of(self._catalog),
-            epoch=epoch,
-            shuffle=bool(shuffle),
-            seed=seed,
-            lanes=self._lanes,
-            window_blocks=WINDOW_BLOCKS,
-            streams=self._streams,
-            step=0,
-            consumed=(0,) * buckets,
-            between_epochs=between,
-            build=None if self._catalog.followed is None else self._catalog.manifest.build,
-            segment=self._catalog.followed,
-        )
-
     def _end_epoch(self, start: State) -> None:
         if (catalog := self._catalog).followed is not None:
             self._use_catalog(catalog.of(catalog.manifest))
-        fresh = self._epoch_start(start.epoch + 1, start.shuffle, start.seed, between=True)
-        self._enter(self._weighted(fresh, self._position()))
+        fresh = self._schedule.start(start.epoch + 1, start.shuffle, start.seed, between=True)
+        self._enter(self._schedule.weighted(fresh, self._position()))
 
     def _seek(self, start: State) -> None:
         self._seeks += 1
         self._enter(start)
 
     def _enter(self, start: State) -> None:
-        self._entered, self._restart, self._resumed = (self._catalog, start), None, False
+        self._entered, self._restart, self._resumed = (self._schedule, start), None, False
         self._set_start(start)
 
-    def _go_to(self, catalog: Catalog, start: State) -> None:
-        if catalog is not self._catalog:
-            self._use_catalog(catalog)
-        self._restart = None
+    def _go_to(self, schedule: Schedule, start: State) -> None:
+        self._schedule, self._restart = schedule, None
         self._set_start(start)
 
     def _set_start(self, start: State) -> None:

@@ -5,16 +5,19 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import lanes_of
-from etl.reader.epoch.order import Block, Piece, Window
+from etl.reader.epoch.order import Block, Piece, Window, turns
+from etl.reader.epoch.pools import bucketed_lengths
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
-from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, turns, usual_lanes
+from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, usual_lanes
 from etl.reader.fetch import Fetcher
 from etl.reader.rows import Part, Rows
 from etl.storage.columns import Column
@@ -27,6 +30,23 @@ class _Requested:
     window: Window
     requests: "list[Future[pa.RecordBatch]]"
     opened: tuple[Rows, np.ndarray] | None = None
+    # In a bucket with pools: the length of each opened row.
+    lengths: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+class _Sorted(NamedTuple):
+    """A lane's rows of a pool. In their new order, each has the number of its window and its index there."""
+
+    span: range
+    windows: Sequence[Rows]
+    numbers: np.ndarray
+    picks: np.ndarray
+
+    def parts(self, start: int, stop: int) -> Iterator[Part]:
+        numbers, picks = (own[start - self.span.start : stop - self.span.start] for own in (self.numbers, self.picks))
+        changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+        for first, end in pairwise([0, *changes.tolist(), len(picks)]):
+            yield self.windows[numbers[first]], picks[first:end]
 
 
 @dataclass
@@ -36,10 +56,14 @@ class _Lane:
     next_row: int = 0
     # For each stream, its latest block and the request for it.
     current: "dict[int, tuple[Block, Future[pa.RecordBatch]]]" = field(default_factory=dict)
+    pool: _Sorted | None = None
 
 
 class Windows:
-    """Holds one open window for each lane and bucket that the rank reads, and about `Fetch.ahead_bytes` more."""
+    """Holds one open window for each lane and bucket that the rank reads, or those of a pool that it has begun.
+
+    It holds about `Fetch.ahead_bytes` more.
+    """
 
     def __init__(
         self,
@@ -50,7 +74,7 @@ class Windows:
         ranks: Ranks,
         fetcher: Fetcher,
     ) -> None:
-        self._columns = columns
+        self._columns, self._length_columns = columns, catalog.length_columns
         self._lane_count = state.lanes
         self._steps = steps
         self._ranks = ranks
@@ -67,7 +91,9 @@ class Windows:
         for bucket in self._orders:
             for lane in usual_lanes(state.lanes, ranks.rank, ranks.world_size):
                 self._lanes[bucket][lane] = _Lane()
-                self._schedule(bucket, lane, turns(state.consumed[bucket], lane, state.lanes))
+                self._schedule(
+                    bucket, lane, turns(self._first_needed(bucket, state.consumed[bucket]), lane, state.lanes)
+                )
 
     def take(self, step: Step | Leftovers) -> tuple[int, list[Part]]:
         """This rank's bucket and rows of a step. Steps must come in order."""
@@ -76,8 +102,11 @@ class Windows:
         runs = share(step, self._lane_count, self._ranks.rank, self._ranks.world_size)
         self._read_ahead()
         parts = [part for run in runs for part in self._parts(step.bucket, run)]
+        needed = self._first_needed(step.bucket, step.stop)
         for number, lane in self._lanes[step.bucket].items():
-            passed = turns(step.stop, number, self._lane_count)
+            passed = turns(needed, number, self._lane_count)
+            if lane.pool and lane.pool.span.stop <= passed:
+                lane.pool = None
             self._drop(lane, passed)
             if lane.next_row < passed:
                 self._schedule(step.bucket, number, passed)
@@ -98,9 +127,35 @@ class Windows:
         row, lane = divmod(position, self._lane_count)
         return bucket, list(self._parts(bucket, Run(lane, row, row + 1)))
 
+    def _first_needed(self, bucket: int, position: int) -> int:
+        """Any row of a pool may come at a position of it."""
+        pools = self._steps.pools.get(bucket)
+        return pools.at(position).edges[0] if pools else position
+
     def _parts(self, bucket: int, run: Run) -> Iterator[Part]:
-        lane = self._lanes[bucket].setdefault(run.lane, _Lane())
-        row = run.start
+        lane, row = self._lanes[bucket].setdefault(run.lane, _Lane()), run.start
+        if bucket not in self._steps.pools:
+            yield from (part for part, _ in self._shuffled(bucket, run))
+            return
+        while row < run.stop:
+            if lane.pool is None or row not in lane.pool.span:
+                lane.pool = self._sorted(bucket, run.lane, row)
+            stop = min(run.stop, lane.pool.span.stop)
+            yield from lane.pool.parts(row, stop)
+            row = stop
+
+    def _sorted(self, bucket: int, lane: int, row: int) -> _Sorted:
+        pool = self._steps.pools[bucket].at(row * self._lane_count + lane)
+        span = pool.rows(lane, self._lane_count)
+        parts, lengths = zip(*self._shuffled(bucket, Run(lane, span.start, span.stop)), strict=True)
+        windows, picks = zip(*parts, strict=True)
+        order = pool.order(np.concatenate(list(map(np.take, lengths, picks))), lane, self._lane_count)
+        numbers = np.repeat(np.arange(len(picks)), list(map(len, picks)))
+        return _Sorted(span, windows, numbers[order], np.concatenate(picks)[order])
+
+    def _shuffled(self, bucket: int, run: Run) -> Iterator[tuple[Part, np.ndarray]]:
+        """A run's rows before any sorting, window by window, with the `lengths` of each window."""
+        lane, row = self._lanes[bucket][run.lane], run.start
         while row < run.stop:
             self._drop(lane, row)
             if not lane.held:
@@ -108,7 +163,7 @@ class Windows:
             held = lane.held[0]
             rows, picks = held.opened or self._open(bucket, held)
             stop = min(run.stop, held.window.stop)
-            yield rows, picks[row - held.window.start : stop - held.window.start]
+            yield (rows, picks[row - held.window.start : stop - held.window.start]), held.lengths
             row = stop
 
     def _open(self, bucket: int, held: _Requested) -> tuple[Rows, np.ndarray]:
@@ -121,6 +176,8 @@ class Windows:
             for piece, request in zip(window.pieces, held.requests, strict=True)
         ]
         held.requests = []
+        if bucket in self._steps.pools:
+            held.lengths = bucketed_lengths(blocks, self._length_columns)
         rows = Rows(blocks, self._columns)
         rows.prefetch()
         held.opened = rows, picks

@@ -19,6 +19,11 @@ from etl.storage.manifest import Shard
 WINDOW_BLOCKS = 4
 
 
+def turns(position: int, index: int, count: int) -> int:
+    """Count the positions below `position` that go to `index`, when `count` lanes or ranks take turns."""
+    return (position - index + count - 1) // count
+
+
 class Block(NamedTuple):
     shard: Shard
     number: int

@@ -7,7 +7,7 @@ _MASK = (1 << 64) - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 # What a key is for, so that no two uses share one.
-BLOCKS, SEGMENTS, WINDOW, CUT, STEP = range(5)
+BLOCKS, SEGMENTS, WINDOW, CUT, STEP, POOL = range(6)
 
 
 def derive(key: int, *parts: int) -> int:

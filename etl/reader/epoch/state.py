@@ -27,6 +27,13 @@ class Identity(Record):
         return f"{self.uri}, version {self.version}, {part} ({self.rows:,} rows, content {self.content})"
 
 
+class Pooling(NamedTuple):
+    """A bucket's steps as the epoch began, and the pools among which they are divided."""
+
+    steps: NonNegativeInt
+    pools: NonNegativeInt
+
+
 class Order(Record):
     """Everything but the dataset that the order of an epoch's rows depends on."""
 
@@ -37,6 +44,8 @@ class Order(Record):
     window_blocks: PositiveInt
     # The most streams in which a bucket's segments are mixed. Without it, windows are made of whole blocks.
     streams: PositiveInt | None = None
+    # One for each bucket, where rows are sorted by length in pools. Under weights they are not.
+    pools: tuple[Pooling, ...] = ()
 
 
 class Earlier(Order):

@@ -14,6 +14,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from etl.reader.epoch import shuffle
+from etl.reader.epoch.order import turns
+from etl.reader.epoch.pools import SPREAD_STEPS, pools_of
 from etl.reader.epoch.state import State
 
 
@@ -62,6 +64,9 @@ class Steps:
         self._ends = [total - count for total, count in zip(rows, leftovers, strict=True)]
         self._length = count_steps(remaining, sizes, world_size, mix_leftovers=mix_leftovers)
         self._keys = [shuffle.derive(0, state.seed, state.epoch, bucket, shuffle.STEP) for bucket in range(len(rows))]
+        self.pools = pools_of(rows, state)
+        # The fraction of the epoch within which a pool's steps come.
+        self._spread = SPREAD_STEPS / max(1, sum(own.steps for own in state.pools))
 
     def __len__(self) -> int:
         return self._length
@@ -71,7 +76,9 @@ class Steps:
         return chain(steps, self._leftovers())
 
     def time(self, bucket: int, position: int) -> float:
-        """The fraction of the epoch at which a position is due."""
+        """The fraction of the epoch at which a position is due, or the first of its pool."""
+        if pools := self.pools.get(bucket):
+            position = max(pools.at(position).edges[0], self._state.consumed[bucket])
         return self._at(bucket, position).time if position < self._ends[bucket] else 1.0
 
     def _at(self, bucket: int, position: int) -> Step:
@@ -82,7 +89,10 @@ class Steps:
             origin, size = first_larger, size + 1
         start = position - (position - origin) % size
         jitter = shuffle.fraction(shuffle.derive(self._keys[bucket], start)) if self._state.shuffle else 0.5
-        return Step((start + jitter * size) / total, bucket, start, start + size)
+        due = start + jitter * size
+        if pools := self.pools.get(bucket):
+            due = pools.at(int(due)).squeezed(due, self._spread * total)
+        return Step(due / total, bucket, start, start + size)
 
     def _of_bucket(self, bucket: int) -> Iterator[Step]:
         position = self._state.consumed[bucket]
@@ -113,11 +123,6 @@ def _divide(
         leftovers.append(total % world_size if mix_leftovers and (size == 1 or total < world_size) else 0)
         counts.append(-((leftovers[-1] - total) // (size * world_size)))
     return counts, leftovers
-
-
-def turns(position: int, index: int, count: int) -> int:
-    """Count the positions below `position` that go to `index`, when `count` lanes or ranks take turns."""
-    return (position - index + count - 1) // count
 
 
 def share(step: Step, lanes: int, rank: int, world_size: int) -> list[Run]:

@@ -2,15 +2,17 @@
 
 from bisect import bisect_right
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import lanes_of
-from etl.reader.epoch.order import Piece, Window
+from etl.reader.epoch.order import Piece, Window, turns
+from etl.reader.epoch.pools import Pool, bucketed_lengths, pools_of
 from etl.reader.epoch.state import Earlier
-from etl.reader.epoch.steps import turns
+from etl.reader.fetch import Fetch, Fetcher, FetchState
 
 
 class Unread:
@@ -23,8 +25,14 @@ class Unread:
         # Each window's lane and first unread row, and for each source its rows before each window.
         self.starts: list[tuple[int, int]] = []
         self.edges = [[0] for _ in own]
+        # For each lane that stopped within a pool: the rows of it that were read, by their place before the sorting.
+        self._read: dict[int, np.ndarray] = {}
+        pools = pools_of(catalog.bucket_rows, earlier).get(bucket)
         for lane in range(earlier.lanes):
             row = turns(earlier.consumed[bucket], lane, earlier.lanes)
+            if pools and (first := (pool := pools.at(earlier.consumed[bucket])).rows(lane, earlier.lanes).start) < row:
+                self._read[lane] = first + self._sorted(catalog, pool, lane, earlier.lanes)[: row - first]
+                row = first
             while row < self.lanes.rows(lane):
                 window = self.lanes.window(lane, row)
                 counts = self._counts(window, row)
@@ -37,16 +45,30 @@ class Unread:
         return self._sources[id(piece.block.shard)]
 
     def rows(self, window: Window, row: int) -> tuple[np.ndarray, np.ndarray]:
-        """The source of each row of the window's pieces, and which of those are the lane's from `row` on."""
+        """The source of each row of the window's pieces, and which of those are unread from the lane's `row` on."""
         sizes = [piece.stop - piece.start for piece in window.pieces]
         sources = np.repeat([self.source_of(piece) for piece in window.pieces], sizes)
-        return sources, self.lanes.picks(window)[row - window.start :]
+        unread = np.setdiff1d(np.arange(row, window.stop), self._read.get(window.lane, np.empty(0, np.int64)))
+        return sources, self.lanes.picks(window)[unread - window.start]
+
+    def _sorted(self, catalog: Catalog, pool: Pool, lane: int, lanes: int) -> np.ndarray:
+        """The order of a lane's rows in a pool. Only their blocks tell their lengths."""
+        rows, lengths = pool.rows(lane, lanes), []
+        with closing(Fetcher(catalog, FetchState(Fetch()))) as fetcher:
+            while rows:
+                window = self.lanes.window(lane, rows.start)
+                requests = [(piece, fetcher.request(piece.block)) for piece in window.pieces]
+                blocks = [fetcher.wait(piece.block, request)[piece.start : piece.stop] for piece, request in requests]
+                picks = self.lanes.picks(window)[rows.start - window.start :][: len(rows)]
+                lengths.append(bucketed_lengths(blocks, catalog.length_columns)[picks])
+                rows = rows[len(picks) :]
+        return pool.order(np.concatenate(lengths), lane, lanes)
 
     def _counts(self, window: Window, row: int) -> Counter[int]:
         counts = Counter[int]()
         for piece in window.pieces:
             counts[self.source_of(piece)] += piece.stop - piece.start
-        if counts.total() == window.stop - row:
+        if counts.total() == window.stop - row and window.lane not in self._read:
             return counts
         sources, picks = self.rows(window, row)
         return Counter(dict(enumerate(np.bincount(sources[picks]).tolist())))

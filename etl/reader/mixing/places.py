@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from etl.reader.epoch.order import turns
 from etl.reader.epoch.state import Place, Ranges
-from etl.reader.epoch.steps import turns
 
 
 class Read(NamedTuple):

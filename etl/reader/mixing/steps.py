@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from etl.reader.epoch import shuffle
+from etl.reader.epoch.order import turns
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import Mix, Place, State
-from etl.reader.epoch.steps import Step, share, turns
+from etl.reader.epoch.steps import Step, share
 from etl.reader.mixing.places import Read, dealt, fill_lanes, lane_rows, take
 from etl.reader.mixing.plan import Portion, Table, apportion
 
