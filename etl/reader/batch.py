@@ -169,9 +169,7 @@ class BatchBuilder(NamedTuple):
             else:
                 windows = MixedWindows(catalog, columns, start, steps.mix, fetcher)
                 taken = self._counted(windows.read(steps))
-            row_bytes = [
-                sum(shard.size_bytes for shard in bucket.shards) // max(1, bucket.rows) for bucket in catalog.buckets
-            ]
+            row_bytes = [bucket.size_bytes // max(1, bucket.rows) for bucket in catalog.buckets]
             for number in range(start.step, start.step + len(steps)):
                 step, bucket, parts, sources = next(taken)
                 shape, rows = self.shapes[bucket], sum(len(picks) for _, picks in parts)

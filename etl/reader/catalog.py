@@ -21,6 +21,10 @@ class Bucket:
     segment_blocks: list[int] = field(default_factory=list)
     rows: int = 0
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards)
+
     def add_segment(self, shards: Sequence[Shard]) -> None:
         self.shards += shards
         self.segment_blocks.append(sum(shard.blocks for shard in shards))

@@ -115,7 +115,7 @@ class Schedule:
     def _with_pools(self, start: State) -> State:
         sorts = start.shuffle and start.format > 1 and self.catalog.length_columns
         pools = tuple(
-            pooling(bucket, size, self._options.ranks.world_size, start.lanes)
+            pooling(bucket.rows, bucket.size_bytes, size * self._options.ranks.world_size, start.lanes)
             for bucket, size in zip(self.catalog.buckets if sorts else (), self.batch_sizes, strict=False)
         )
         return start.model_copy(update={"pools": pools})

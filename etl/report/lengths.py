@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from etl.reader.epoch.pools import pooling
 from etl.report.columns.distribution import Histogram, histogram
 from etl.report.columns.readings import DecodedSample, Numbers
 from etl.report.inspect.forecast import Lengths, counted_lengths
@@ -26,7 +27,7 @@ class Bucketing(Record):
     exact: bool
     """Whether the histogram counts all training rows, as a build does for a bucketed column."""
     padding: float
-    """The expected share of padding in random training batches of 32 rows."""
+    """The expected share of padding in training batches of 32 rows."""
     unbucketed_padding: float
     buckets: list[BucketOverview]
     second_column: str | None = None
@@ -72,8 +73,8 @@ def bucketing(version: Version, train: DecodedSample) -> Bucketing | None:
             {"train": Numbers(numbers.values / rate, numbers.weights, rows)}, even=True, tail=0.001, bins=130
         ),
         exact=exact or train.sample.exact,
-        padding=_padding(parts),
-        unbucketed_padding=_padding([lengths]),
+        padding=_padding(parts, sorts=buckets is not None),
+        unbucketed_padding=_padding([lengths], sorts=False),
         buckets=bucket_overviews(manifest, version.shards()),
         second_column=buckets.second_column if buckets else None,
     )
@@ -95,7 +96,10 @@ def packs(version: Version, groups: Mapping[str, DecodedSample]) -> Packs | None
     return Packs(column=column.name, length=packing.length, splits=splits, histogram=histogram(sizes, even=True))
 
 
-def _padding(buckets: list[Lengths]) -> float:
+def _padding(buckets: list[Lengths], *, sorts: bool) -> float:
     filled = [bucket for bucket in buckets if bucket.counts.sum()]
-    cells = sum(bucket.cells(-(-int(bucket.counts.sum()) // BATCH_ROWS)) for bucket in filled)
+    cells = 0.0
+    for bucket in filled:
+        pools = pooling(int(bucket.counts.sum()), 0, BATCH_ROWS, 1)
+        cells += bucket.sorted_cells(pools, 1) if sorts else bucket.cells(pools.steps)
     return max(0.0, 1 - sum(float(bucket.lengths @ bucket.counts) for bucket in filled) / cells) if cells else 0.0

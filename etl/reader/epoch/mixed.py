@@ -51,7 +51,7 @@ class MixedLanes(Lanes):
     def __init__(self, bucket: Bucket, number: int, order: Order) -> None:
         super().__init__(bucket, number, order)
         self._window_rows = order.window_blocks * max(shard.block_rows for shard in bucket.shards)
-        self._size_bytes = sum(shard.size_bytes for shard in bucket.shards)
+        self._size_bytes = bucket.size_bytes
         # A window begins where the one before it ends.
         self._rows_read = lru_cache(2)(self._apportion)
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from etl.reader.catalog import Bucket
 from etl.reader.epoch import shuffle
 from etl.reader.epoch.order import turns
 from etl.reader.epoch.state import Order, Pooling
@@ -22,10 +21,10 @@ POOL_STEPS, POOL_BYTES = 4, 64 << 20
 SPREAD_STEPS = 32
 
 
-def pooling(bucket: Bucket, batch_size: int, world_size: int, lanes: int) -> Pooling:
+def pooling(rows: int, size_bytes: int, step_rows: int, lanes: int) -> Pooling:
     """A bucket has two pools at least, since a single one would give the same batches in every epoch."""
-    steps = -(-bucket.rows // (batch_size * world_size))
-    step_bytes = sum(shard.size_bytes for shard in bucket.shards) // max(1, steps * lanes)
+    steps = -(-rows // step_rows)
+    step_bytes = size_bytes // max(1, steps * lanes)
     most = min(POOL_STEPS, max(1, POOL_BYTES // max(1, step_bytes)))
     return Pooling(steps, min(steps, max(2, -(-steps // most))))
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from etl.dataset import Dataset
 from etl.reader.catalog import Bucket, Catalog
+from etl.reader.epoch.pools import pooling
 from etl.reader.epoch.sizing import Sizing
+from etl.reader.epoch.state import Pooling
 from etl.reader.epoch.steps import count_steps
 from etl.reader.mixing.mixer import checked_mixer
 from etl.reader.mixing.weights import Weighting
@@ -67,6 +69,22 @@ class Lengths:
         size, larger = divmod(rows, batches)
         return (batches - larger) * size * self._longest(size) + larger * (size + 1) * self._longest(size + 1)
 
+    def sorted_cells(self, pools: Pooling, world_size: int, rows: int | None = None) -> float:
+        """`cells` for a loader that sorts each rank's rows of a pool by length."""
+        rows = rows or int(self.counts.sum())
+        if (size := rows / (pools.steps * world_size)) < 1 or pools.steps == pools.pools:
+            return self.cells(min(rows, pools.steps * world_size), rows)
+        cumulative = np.cumsum(self.counts)
+
+        def widths(steps: int) -> float:
+            # The k-th shortest of n rows lies, on average, k / (n + 1) of the way through all.
+            ranks = np.arange(1, steps) * size / (steps * size + 1) * (cumulative[-1] + 1)
+            shorter = self.lengths[np.searchsorted(cumulative, ranks.round().clip(max=cumulative[-1]))]
+            return float(shorter.sum()) + self._longest(min(round(steps * size), cumulative[-1]))
+
+        steps, larger = divmod(pools.steps, pools.pools)
+        return world_size * size * ((pools.pools - larger) * widths(steps) + larger * widths(steps + 1))
+
     def _longest(self, size: int) -> float:
         """Return the expected maximum length among `size` rows, sampled without replacement."""
         cumulative = np.cumsum(self.counts)
@@ -103,27 +121,31 @@ def forecast(
     if counted is not None and counted.counts.sum() != sum(catalog.bucket_rows):
         counted = None
 
-    def padding(bucket: Bucket, batches: int) -> tuple[int, float]:
+    def padding(bucket: Bucket, batches: int, pools: Pooling | None = None) -> tuple[int, float]:
         """Return the bucket's number of items, without and with padding."""
         if column is None or not bucket.rows:
             return 0, 0.0
         low, high, items = extent(bucket.shards, column)
         found = Lengths(np.array([high]), np.array([bucket.rows])) if counted is None else counted.between(low, high)
         rounded = Lengths(-(-found.lengths // sizing.multiple) * sizing.multiple, found.counts)
-        cells = rounded.cells(min(batches, bucket.rows), bucket.rows)
-        return items, cells
+        if pools:
+            return items, rounded.sorted_cells(pools, world_size, bucket.rows)
+        return items, rounded.cells(min(batches, bucket.rows), bucket.rows)
 
     sizes = sizing.batch_sizes(catalog, catalog.columns)
     steps = [-(-rows // (size * world_size)) for rows, size in zip(catalog.bucket_rows, sizes, strict=True)]
     rows, total = list(catalog.bucket_rows), count_steps(catalog.bucket_rows, sizes, world_size)
-    if (weighting := weighting or Weighting()).applies(catalog, shuffle=True):
+    weighting = weighting or Weighting()
+    if weighted := weighting.applies(catalog, shuffle=True):
         rows, steps = checked_mixer(catalog, weighting, [size * world_size for size in sizes]).first_epoch(world_size)
         total = sum(steps)
     padded = []
-    for bucket, count, taken in zip(catalog.buckets, steps, rows, strict=True):
+    for bucket, size, count, taken in zip(catalog.buckets, sizes, steps, rows, strict=True):
         # Under weights, an epoch takes more or fewer of a bucket's rows than it has.
         times = taken / (bucket.rows or 1)
-        items, cells = padding(bucket, max(1, round(count * world_size / (times or 1))))
+        pools = pooling(bucket.rows, bucket.size_bytes, size * world_size, world_size)
+        sorts = counted is not None and not weighted
+        items, cells = padding(bucket, max(1, round(count * world_size / (times or 1))), pools if sorts else None)
         padded.append((round(items * times), cells * times))
     result = Forecast(
         split=split,
