@@ -21,7 +21,7 @@ _BY_BYTES, _BY_CODES = 0, 1
 _MIN_BYTES = 64 << 10
 _MIN_ROW_BYTES = 8
 _MAX_KEPT = 0.7
-_LINE_BYTES = 4 << 10
+_LINE_BYTES = 2 << 10
 _VALUES_PER_CODE, _MAX_CODES = 6, (1 << 16) - 1
 
 
@@ -115,12 +115,13 @@ def _decompress(kind: pa.DataType, count: int, method: int, table: pa.Buffer, bo
 
 def _varying_bytes(rows: np.ndarray) -> np.ndarray:
     """For each byte of a row: whether any two rows differ in it."""
-    # NumPy reduces long rows much faster, so many are laid side by side. The last line overlaps the one before.
-    count, flat = min(len(rows), -(-_LINE_BYTES // rows.shape[1])), rows.reshape(-1)
-    lines, last = flat[: len(rows) // count * count * rows.shape[1]].reshape(len(rows) // count, -1), rows[-count:]
-    ones = np.bitwise_or.reduce(lines).reshape(last.shape) | last
-    always = np.bitwise_and.reduce(lines).reshape(last.shape) & last
-    return np.bitwise_or.reduce(ones) != np.bitwise_and.reduce(always)
+    from etl.shuffle.kernels import mark_differences
+
+    # The loop is vectorised only over long lines, so the first row is repeated to make one.
+    count = -(-_LINE_BYTES // rows.shape[1])
+    differences = np.zeros((count, rows.shape[1]), np.uint8)
+    mark_differences(rows.reshape(-1), np.tile(rows[0], count), differences.reshape(-1))
+    return differences.any(axis=0)
 
 
 @lru_cache(64)

@@ -40,6 +40,14 @@ def gather_spans(addresses: np.ndarray, sizes: np.ndarray, data: np.ndarray) -> 
 
 
 @compile_borrowing
+def mark_differences(data: np.ndarray, line: np.ndarray, differences: np.ndarray) -> None:
+    """Cut `data` into lines, and set each bit of `differences` in which one of them differs from `line`."""
+    for first in range(0, len(data), len(line)):
+        for j in range(len(line) if first + len(line) <= len(data) else len(data) - first):
+            differences[j] |= data[np.uint64(first + j)] ^ line[j]
+
+
+@compile_borrowing
 def squeeze(data: np.ndarray, row_bytes: int, starts: np.ndarray, sizes: np.ndarray, kept: np.ndarray) -> None:
     """Keep some ranges of each row, of eight bytes at most. Each word copied overwrites the last one's excess."""
     at, row = 0, 0

@@ -34,12 +34,12 @@ class Vocabulary:
             known = counts.astype(np.float32).view(np.int32)
         elif rule.unknown_id == REFUSED and unused is not None:
             known[unused] = REFUSED
-        # By what the table finds: 0 for a null, and -1 for a value that it lacks.
-        self._results = np.concatenate([[rule.missing_id], known, [rule.unknown_id]], dtype=np.int32)
+        # By what the table finds, from -1 for a value that it lacks and 0 for a null.
+        self._results = np.concatenate([[rule.unknown_id, rule.missing_id], known], dtype=np.int32)
 
     def ids(self, values: pa.Array) -> np.ndarray:
         found, rule = self._table.find(values), self.rule
-        ids = self._results.take(found)
+        ids = self._results.take(found + 1)
         if rule.unknown_ids > 1 and len(unknown := np.flatnonzero(found < 0)):
             ids[unknown] = fallback_ids(rule, values.take(to_arrow(unknown)))
         return ids
@@ -53,7 +53,7 @@ class Vocabulary:
         except (UnicodeError, OverflowError):
             return None
         if (found := self._table.find_one(data)) > 0:
-            return int(self._results[found])
+            return int(self._results[found + 1])
         return self.rule.unknown_id if self.rule.unknown_ids == 1 else None
 
 

@@ -16,7 +16,6 @@ _ONE = np.uint64(1)
 # How many values ahead a slot is fetched, to overlap the cache misses of a large table. A power of two.
 AHEAD = 32
 _ROWS_AHEAD = 4
-_TILE_ROWS = 64
 
 
 @compile_borrowing
@@ -137,13 +136,9 @@ def expand(indices: np.ndarray, present: np.ndarray, known: np.ndarray, ids: np.
 @compile_borrowing
 def interleave(columns: np.ndarray, rows: np.ndarray) -> None:
     """Transpose `columns` into `rows`. NumPy is several times slower on rows this short."""
-    for first in range(0, len(rows), _TILE_ROWS):
-        stop = np.uint64(first + _TILE_ROWS if first + _TILE_ROWS < len(rows) else len(rows))
+    for i in range(len(rows)):
         for j in range(len(columns)):
-            i = np.uint64(first)
-            while i < stop:
-                rows[i, np.uint64(j)] = columns[np.uint64(j), i]
-                i += _ONE
+            rows[i, j] = columns[j, i]
 
 
 @compile_borrowing

@@ -125,3 +125,18 @@ def _as_summary(sketches: list[Sketch]) -> Summary:
 def _nulls_to_nan(values: np.ndarray, present: np.ndarray) -> None:
     for i in range(len(values)):
         values[i] = values[i] if present[i] else np.nan
+
+
+def finite_rows(columns: np.ndarray) -> np.ndarray:
+    """Transpose `columns`, and replace infinities by NaN."""
+    rows = np.empty(columns.shape[::-1])
+    _transpose_finite(columns, rows)
+    return rows
+
+
+@kernel
+def _transpose_finite(columns: np.ndarray, rows: np.ndarray) -> None:
+    for i in range(len(rows)):
+        for j in range(len(columns)):
+            # Zero times a finite number is zero, and times any other is NaN.
+            rows[i, j] = columns[j, i] + 0.0 * columns[j, i]

@@ -14,7 +14,7 @@ from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.ids import FIRST_ID, IdEncoder, id_columns
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
-from etl.features.numbers.base import NumericEncoder, sketch_of
+from etl.features.numbers.base import NumericEncoder, finite_rows, sketch_of
 from etl.features.numbers.items import numeric_encoder
 from etl.options import Count, OptionError, Real
 from etl.parsing.floats import EXACT_INTEGERS, nearest
@@ -55,9 +55,7 @@ class BinsEncoder(NumericEncoder, IdEncoder):
         self.options, self.one_hot = options, options.encoding != "id"
 
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
-        columns = self.columns_of(rows)
-        columns[np.isinf(columns)] = np.nan
-        return to_arrow(columns.T)
+        return to_arrow(finite_rows(self.columns_of(rows)))
 
     def fit(self, summary: Summary) -> dict[str, Any]:
         levels = np.linspace(0, 1, (self.options.count or _DEFAULT_COUNT) + 1)

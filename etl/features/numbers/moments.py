@@ -4,17 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from etl.compiled import kernel
+from etl.compiled import kernel, read_only
 from etl.features.base import Summary
 
 KEYS = ("count", "mean", "squares", "min", "max")
+_LINE_VALUES = 512
 
 
 def measure(values: np.ndarray) -> Summary:
     """Return the moments of a `[rows, columns]` array, in which NaN is missing. `squares` is taken about the mean."""
-    found = [np.full(values.shape[1], start) for start in (0.0, 0.0, 0.0, np.inf, -np.inf)]
-    _measure(values, *found)
-    return dict(zip(KEYS, found, strict=True))
+    flat, shape = read_only(values).reshape(-1), (rows_a_line(values), values.shape[1])
+    counts, sums, lows, highs, squares = (np.full(shape, start) for start in (0.0, 0.0, np.inf, -np.inf, 0.0))
+    _add_up(flat, *(line.reshape(-1) for line in (counts, sums, lows, highs)))
+    count, low, high = counts.sum(axis=0), lows.min(axis=0), highs.max(axis=0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = np.where(low == high, low, sums.sum(axis=0) / np.maximum(count, 1))
+        _add_squares(flat, np.tile(mean, shape[0]), squares.reshape(-1))
+        return dict(zip(KEYS, (count, mean, squares.sum(axis=0), low, high), strict=True))
+
+
+def rows_a_line(values: np.ndarray) -> int:
+    """How many rows a kernel takes as one line. A loop over only a few columns would not be vectorised."""
+    return max(1, min(len(values), _LINE_VALUES // values.shape[1]))
 
 
 def merge(first: Summary, second: Summary) -> Summary:
@@ -41,20 +52,19 @@ def of_column(summary: Summary, j: int) -> dict[str, Any]:
 
 
 @kernel
-def _measure(
-    values: np.ndarray, count: np.ndarray, mean: np.ndarray, squares: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> None:
-    rows, columns = values.shape
-    for i in range(rows):
-        for j in range(columns):
-            value = values[i, j]
-            count[j] += 1.0 if value == value else 0.0
-            mean[j] += value if value == value else 0.0
-            low[j] = value if value < low[j] else low[j]
-            high[j] = value if value > high[j] else high[j]
-    for j in range(columns):
-        mean[j] = low[j] if low[j] == high[j] else mean[j] / (count[j] if count[j] else 1.0)
-    for i in range(rows):
-        for j in range(columns):
-            deviation = values[i, j] - mean[j]
+def _add_up(values: np.ndarray, counts: np.ndarray, sums: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
+    for first in range(0, len(values), len(sums)):
+        for j in range(len(sums) if first + len(sums) <= len(values) else len(values) - first):
+            value = values[np.uint64(first + j)]
+            counts[j] += 1.0 if value == value else 0.0
+            sums[j] += value if value == value else 0.0
+            lows[j] = value if value < lows[j] else lows[j]
+            highs[j] = value if value > highs[j] else highs[j]
+
+
+@kernel
+def _add_squares(values: np.ndarray, means: np.ndarray, squares: np.ndarray) -> None:
+    for first in range(0, len(values), len(means)):
+        for j in range(len(means) if first + len(means) <= len(values) else len(values) - first):
+            deviation = values[np.uint64(first + j)] - means[j]
             squares[j] += deviation * deviation if deviation == deviation else 0.0

@@ -1,8 +1,8 @@
 """Numbers: filled, clipped, transformed and scaled to float32."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,8 @@ from etl.errors import InputError, listed
 from etl.features.base import Assets, Encoder, Fitted, Summary, Traits
 from etl.features.ledger import Ledger
 from etl.features.lists import ListsFeature
-from etl.features.numbers.base import NumericEncoder, check_numbers, sketch_of
+from etl.features.numbers import moments
+from etl.features.numbers.base import NumericEncoder, check_numbers, finite_rows, sketch_of
 from etl.features.numbers.items import numeric_encoder
 from etl.features.numbers.scaling import FIXED_TRANSFORMS, Scaling
 from etl.features.protocols import plain_column
@@ -22,7 +23,6 @@ from etl.parsing.floats import nearest
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.columns import Column
 
-_TABLE_SIZE = 1 << 14
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -136,12 +136,13 @@ class NumberEncoder(NumericEncoder):
     def _prepared(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the values as `[rows, columns]` and, with an indicator, a mask of those that are filled in."""
         absent, transform = np.isnan(columns).T if self._indicator else None, self.options.transform
-        values, table = np.empty(columns.shape[::-1]), _table_of(transform)
-        others = np.empty(values.size + 1 if len(table) else 0, np.int64)
-        if count := _clip_and_look_up(columns, self._fill_and_bounds, table, values, others):
-            values.put(others[:count], _transformed(values.take(others[:count]), transform))
-        if transform == "box-cox":
-            values[values <= 0] = np.nan
+        _fill_and_clip(columns, self._fill_and_bounds)
+        if transform in FIXED_TRANSFORMS:
+            with np.errstate(all="ignore"):
+                FIXED_TRANSFORMS[transform][0](columns, out=columns)
+        elif transform == "box-cox":
+            columns[columns <= 0] = np.nan
+        values = finite_rows(columns)
         return values, None if absent is None else (absent | np.isnan(values)).astype(np.uint8)
 
     def _finished(self, values: np.ndarray, absent: np.ndarray | None, fitted: Fitted) -> dict[str, np.ndarray]:
@@ -155,8 +156,7 @@ class NumberEncoder(NumericEncoder):
                     column[:] = options.reshaped(np.ascontiguousarray(column), column_state)
                 if options.by_quantiles:
                     column[:] = options.ranked(np.where(column == column, column, column_state["fill"]), column_state)
-        columns = {self.name: np.empty(values.shape, np.float32)}
-        _fill_and_scale(read_only(values), state["fill"], state["center"], state["spread"], columns[self.name])
+        columns = {self.name: _scaled(values, state)}
         if gaps is not None:
             columns[self.name][gaps] = np.nan
         if self._indicator and absent is not None:
@@ -168,51 +168,29 @@ def _column_state(fitted: Fitted, j: int) -> dict[str, Any]:
     return {key: values[j] for key, values in fitted.arrays.items()}
 
 
-def _transformed(values: np.ndarray, name: str) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        values = FIXED_TRANSFORMS[name][0](values)
-    values[np.isinf(values)] = np.nan
-    return values
+@kernel
+def _fill_and_clip(columns: np.ndarray, steps: np.ndarray) -> None:
+    for j in range(len(columns)):
+        constant, low, high = steps[j, 0], steps[j, 1], steps[j, 2]
+        for i in range(columns.shape[1]):
+            value = columns[j, i] if columns[j, i] == columns[j, i] else constant
+            value = low if value < low else value
+            columns[j, i] = high if value > high else value
 
 
-@cache
-def _table_of(name: str) -> np.ndarray:
-    """The transforms of small counts, which take a tenth of the time to look up. Empty for a fitted transform."""
-    return _transformed(np.arange(_TABLE_SIZE, dtype=np.float64), name) if name in FIXED_TRANSFORMS else np.zeros(0)
+def _scaled(values: np.ndarray, state: Mapping[str, np.ndarray]) -> np.ndarray:
+    constants = np.tile([state["fill"], state["center"], state["spread"]], moments.rows_a_line(values))
+    scaled = np.empty(values.shape, np.float32)
+    _fill_and_scale(read_only(values).reshape(-1), constants, scaled.reshape(-1))
+    return scaled
 
 
 @kernel
-def _clip_and_look_up(
-    columns: np.ndarray, steps: np.ndarray, table: np.ndarray, rows: np.ndarray, others: np.ndarray
-) -> int:
-    """Fill and clip `columns` into `rows`, with NaN for infinities.
-
-    With a `table`, its entries replace the values that are indices of it. The positions of the rest go to `others`, and
-    their number is returned.
-    """
-    count, limit = 0, float(len(table))
-    for i in range(len(rows)):
-        for j in range(len(columns)):
-            value = columns[j, i] if columns[j, i] == columns[j, i] else steps[j, 0]
-            value = steps[j, 1] if value < steps[j, 1] else value
-            value = steps[j, 2] if value > steps[j, 2] else value
-            if len(table):
-                index = np.int64(value if (value >= 0.0) & (value < limit) else 0.0)
-                others[np.uint64(count)] = i * len(columns) + j
-                count += value != index
-                rows[i, j] = table[np.uint64(index)] if value == index else value
-            else:
-                # Zero times a finite number is zero, and times any other is NaN.
-                rows[i, j] = value + 0.0 * value
-    return count
-
-
-@kernel
-def _fill_and_scale(
-    values: np.ndarray, fill: np.ndarray, center: np.ndarray, spread: np.ndarray, scaled: np.ndarray
-) -> None:
-    for i in range(values.shape[0]):
-        for j in range(values.shape[1]):
-            value = ((values[i, j] if values[i, j] == values[i, j] else fill[j]) - center[j]) / spread[j]
+def _fill_and_scale(values: np.ndarray, constants: np.ndarray, scaled: np.ndarray) -> None:
+    width = constants.shape[1]
+    for first in range(0, len(values), width):
+        for j in range(width if first + width <= len(values) else len(values) - first):
+            at = np.uint64(first + j)
+            value = ((values[at] if values[at] == values[at] else constants[0, j]) - constants[1, j]) / constants[2, j]
             value = -_FLOAT32_MAX if value < -_FLOAT32_MAX else value
-            scaled[i, j] = _FLOAT32_MAX if value > _FLOAT32_MAX else value
+            scaled[at] = _FLOAT32_MAX if value > _FLOAT32_MAX else value
