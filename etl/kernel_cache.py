@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
@@ -12,7 +12,16 @@ def load_runtime() -> None:
     rtsys.initialize(cpu_target.target_context)
 
 
+class _Entries(CompileResultCacheImpl):
+    def reduce(self, cres: Any) -> Any:
+        """Leave out the empty environments of numba's own helpers. Unpickling one would import its module."""
+        *kernel, environments = super().reduce(cres)
+        return *kernel, tuple(own for own in environments if own.consts)
+
+
 class KernelCache(FunctionCache):
+    _impl_class = _Entries
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Numba would first import all that it can compile, and SciPy, which takes longer than the rest of it."""
         load_runtime()

@@ -3,18 +3,19 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from rich import progress as rich
-from rich.console import Console
+from typing import TYPE_CHECKING
 
 from etl.progress import LineProgress, Progress
 from etl.report.terminal.text import printable
+
+if TYPE_CHECKING:
+    from rich import progress as rich
 
 
 class _Bars(Progress):
     """One bar for each stage, which the stage's steps share."""
 
-    def __init__(self, bars: rich.Progress) -> None:
+    def __init__(self, bars: "rich.Progress") -> None:
         self._bars = bars
         self._tasks: dict[str, rich.TaskID] = {}
 
@@ -39,6 +40,9 @@ def shown_progress() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield LineProgress(lambda text: print(printable(text), file=sys.stderr, flush=True))
         return
+    from rich import progress as rich
+    from rich.console import Console
+
     columns = (
         rich.TextColumn("{task.description:<22}", markup=False),
         rich.BarColumn(),

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any, Self, TypeVar, get_type_hints
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 from pydantic.fields import FieldInfo
 
 from etl.errors import InputError, suggest
@@ -52,8 +52,6 @@ Location = Annotated[str, BeforeValidator(path_text)]
 
 class CallOptions(Options):
     """Options that are both keywords and flags. A field's `title` is its placeholder in `--help`."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
 
     @classmethod
     def checked(cls, **values: Any) -> Self:

@@ -62,7 +62,11 @@ def start_local(stack: ExitStack, processes: WorkerProcesses, workers: int) -> d
             silence_logs=logging.CRITICAL,
         )
     )
-    return enter(distributed.Client(cluster, set_as_default=False))
+    client = enter(distributed.Client(cluster, set_as_default=False))
+    # Dask holds messages back to send them in batches, which would leave the workers idle between two steps.
+    for stream in (client.scheduler_comm, *cluster.scheduler.stream_comms.values()):
+        stream.interval = 0
+    return client
 
 
 def connect(stack: ExitStack, scheduler: str) -> distributed.Client:

@@ -70,9 +70,13 @@ def _preload() -> None:
     gc.disable()
     import_task_modules()
     importlib.import_module("etl.pipeline.cluster.attempt")
+    from distributed.versions import get_versions
+
     from etl.kernel_cache import load_runtime
 
     load_runtime()
+    # Each worker reports them, and Dask keeps the answer.
+    get_versions()
     # A collection would write to every object, and so copy the pages that the workers share.
     gc.freeze()
     gc.enable()

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from etl.pipeline.plan.diff import PreviousVersion
-from etl.pipeline.plan.stored_chats import signs_of_faults
 from etl.pipeline.plan.stored_hashes import hashed_decomposed_text
 from etl.pipeline.plan.stored_tokens import has_misplaced_tokens
 from etl.rows.numeric_text import used_as_numbers
@@ -155,6 +154,9 @@ def _in_chats(previous: PreviousVersion, files: Sequence[SourceFile], probing: P
     readable = spec["source"]["format"] == "json" and not any(map(spec.get, ("map", "function", "derive")))
     for name, feature in previous.state.features.items():
         if feature.options["type"] == "chat":
+            # Imported on use, since it loads the tokenizers' modules and Jinja.
+            from etl.pipeline.plan.stored_chats import signs_of_faults
+
             signs = signs_of_faults(name, feature, previous.store) if readable else None
             if signs is None or _any_match(signs, files, probing):
                 yield Correction("train on a reply that was garbled or incomplete, or on a special token in a message")
