@@ -1,12 +1,11 @@
 """Stored samples as audio files."""
 
-import io
 from collections.abc import Iterator
 
 import pyarrow as pa
 
-from etl.errors import require
 from etl.storage.arrays import to_numpy
+from etl.storage.codecs import decode_flac, encode_audio
 from etl.storage.columns import Column
 
 
@@ -17,15 +16,9 @@ def holds_samples(column: Column) -> bool:
 
 def clip_files(clips: pa.Array, column: Column, audio_format: str) -> Iterator[bytes]:
     """Each row as a mono 16-bit file, which holds the stored samples exactly."""
-    soundfile = require("soundfile", "audio")
     for clip in clips:
         if column.codec == audio_format:
             yield clip["encoded"].as_py()
-            continue
-        if column.codec:
-            samples, _ = soundfile.read(io.BytesIO(clip["encoded"].as_buffer()), dtype="int16")
         else:
-            samples = to_numpy(clip.values)
-        sink = io.BytesIO()
-        soundfile.write(sink, samples, round(column.rate or 0), "PCM_16", format=audio_format.upper())
-        yield sink.getvalue()
+            samples = decode_flac(clip) if column.codec else to_numpy(clip.values)
+            yield encode_audio(samples, round(column.rate or 0), audio_format)

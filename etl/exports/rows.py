@@ -41,9 +41,9 @@ class PlainRows:
 
     def convert(self, blocks: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         # One-hot vectors and Whisper's frames take thousands of times what is stored of them.
-        grown = sum(4 * math.prod(_grown_shape(column)) for column in self.columns if _grows(column))
+        expanded_bytes = sum(4 * math.prod(_expanded_shape(column)) for column in self.columns if _expands(column))
         for block in blocks:
-            step = max(1, _SLICE_BYTES // (grown + block.nbytes // len(block) + 1))
+            step = max(1, _SLICE_BYTES // (expanded_bytes + block.nbytes // len(block) + 1))
             for start in range(0, len(block), step):
                 yield self._converted(block.slice(start, step))
 
@@ -57,8 +57,8 @@ class PlainRows:
                 arrays[column.name] = pa.array([{"bytes": file, "path": None} for file in files], FILE)
             elif holds_pixels(column):
                 arrays[column.name] = pa.array([{"bytes": file} for file in image_files(values, column)], FILE)
-            elif _grows(column):
-                arrays[column.name] = _grown(values, column)
+            elif _expands(column):
+                arrays[column.name] = _expanded(values, column)
             elif column.below:
                 arrays |= self._pair(stored, column)
             elif column.name in self._token_types:
@@ -110,15 +110,15 @@ def _tokens(values: pa.Array, trained: pa.Array | None, column: Column, dtype: s
     return {name: as_lists(to_arrow(items), lengths) for name, items in found.items()}
 
 
-def _grows(column: Column) -> bool:
+def _expands(column: Column) -> bool:
     return bool(column.one_hot) or column.codec == "hold_last"
 
 
-def _grown_shape(column: Column) -> tuple[int, ...]:
+def _expanded_shape(column: Column) -> tuple[int, ...]:
     return (sum(column.one_hot) - len(column.one_hot),) if column.one_hot else column.shape
 
 
-def _grown(values: pa.Array, column: Column) -> pa.Array:
+def _expanded(values: pa.Array, column: Column) -> pa.Array:
     if not len(values):
-        return to_arrow(np.empty((0, *_grown_shape(column)), np.float32))
+        return to_arrow(np.empty((0, *_expanded_shape(column)), np.float32))
     return to_arrow(collate(pa.record_batch({column.name: values}), [column])[column.name])

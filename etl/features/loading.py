@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from etl.features.base import Encoder
 from etl.features.ledger import Ledger
+from etl.storage.codecs import FILE
 from etl.storage.links import Link, Links
 
 
@@ -50,6 +51,21 @@ class LoadingEncoder(Encoder, Generic[T]):
     def prepare(self, rows: pa.RecordBatch, ledger: Ledger) -> pa.Array:
         items = ledger.loaded.get(self.name)
         return self.assemble(list(self.load(rows, Links(), filters=ledger.filters)) if items is None else items, ledger)
+
+
+def holds_files(kind: pa.DataType) -> bool:
+    """Whether a column of this type holds paths, files' bytes, or Hugging Face's struct of both."""
+    if not pa.types.is_struct(kind):
+        return kind in (pa.string(), pa.binary(), pa.null())
+    known = [field for field in kind if field.name in FILE.names]
+    return bool(known) and all(field.type in (FILE.field(field.name).type, pa.null()) for field in known)
+
+
+def file_fields(values: pa.Array) -> dict[str, pa.Array]:
+    """A column of files as the fields of a struct, such as `path` and `bytes`."""
+    if pa.types.is_struct(values.type):
+        return dict(zip(values.type.names, values.flatten(), strict=True))
+    return {"path" if values.type == pa.string() else "bytes": values}
 
 
 def loaded_slices(

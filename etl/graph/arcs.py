@@ -14,7 +14,11 @@ import numpy as np
 
 from etl.errors import BudgetError, InputError
 from etl.graph.adjacency import ARRAYS, AdjacencyFile
-from etl.graph.names import EdgeRules, EdgeRun, NameRange
+from etl.graph.edge_runs import (
+    EdgeRules,
+    EdgeRun,
+)
+from etl.graph.names import NameRange
 from etl.graph.staged import Span, read_array, write_arrays
 from etl.options import format_size
 from etl.storage.store import Store
@@ -55,11 +59,10 @@ def build_adjacency(
     varied = len({weight for run in runs for weight in run.weight_range or ()}) > 1
     kind = _WEIGHTED if varied or rules.sums_duplicates else _KEY
     bounds = _source_ranges(ranges, _WORK_BYTES[kind], context.task_bytes)
-    partition_tasks = [
-        partial(_partition, context.staging, rules, kind, run.ends, run.weights, maps, bounds)
-        for number, run in enumerate(runs)
-        for maps in [[(name_range.maps[number], first) for name_range, first in zip(ranges, firsts, strict=False)]]
-    ]
+    partition_tasks = []
+    for number, run in enumerate(runs):
+        maps = [(name_range.maps[number], first) for name_range, first in zip(ranges, firsts, strict=False)]
+        partition_tasks.append(partial(_partition, context.staging, rules, kind, run.ends, run.weights, maps, bounds))
     partitioned = run_tasks("sort edges", partition_tasks)
     index_tasks = [
         partial(_index, context.staging, rules, kind, first, stop, [spans[number] for spans in partitioned])

@@ -16,7 +16,7 @@ from etl.parsing.numbers import has_equal_codes, read_floats
 from etl.parsing.times import EARLIEST, LATEST, NO_TIME, POSIX_EARLIEST_YEAR, read_times
 from etl.parsing.typed import is_number, is_time
 from etl.sources.listing import IMAGE_SUFFIXES
-from etl.sources.media.clips import AUDIO_SUFFIXES
+from etl.sources.media.corpus import AUDIO_SUFFIXES
 from etl.storage.arrays import to_numpy
 from etl.vocabulary.values import canonical, canonical_type
 

@@ -4,16 +4,17 @@ import pyarrow as pa
 
 from etl.errors import InputError, suggest
 from etl.scaffold import names
+from etl.scaffold.files import FLAT, by_split, choose_files, lists_clips, other_files
 from etl.scaffold.image_folders import read_images
 from etl.scaffold.joins import Joins
 from etl.scaffold.keys import find_keys
 from etl.scaffold.links import Link, WouldLeak, links_to
 from etl.scaffold.profile import Profile
-from etl.scaffold.sample import FLAT, FOR_KEYS, Sample, by_split, choose_files, lists_clips, other_files, with_rows
+from etl.scaffold.sample import FOR_KEYS, Sample, with_rows
 from etl.scaffold.tables import TableFiles, alike, find_tables, table_paths
 from etl.scaffold.triples import triple_files
 from etl.sources.listing import SourceFile
-from etl.sources.media.clips import is_audio
+from etl.sources.media.corpus import is_audio
 from etl.spec.split import TRAIN
 
 _TEXT_COLUMNS = {"text", "content", "messages", "conversations", "instruction", "prompt", "chosen"}

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.scaffold.sample import Sample, by_split, kind_of, spread, with_rows
+from etl.scaffold.files import by_split, kind_of
+from etl.scaffold.sample import Sample, spread, with_rows
 from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
 from etl.sources.media.images import is_image, with_splits

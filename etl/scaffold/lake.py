@@ -4,10 +4,11 @@ import posixpath
 import re
 
 from etl.errors import InputError
+from etl.scaffold.files import other_files
 from etl.scaffold.folder import choose_source, profile_of, read_folder, with_choice
 from etl.scaffold.joins import Joins
 from etl.scaffold.profile import Profile
-from etl.scaffold.sample import FOR_KEYS, Sample, other_files, sample_of_snapshot, with_rows
+from etl.scaffold.sample import FOR_KEYS, Sample, sample_of_snapshot, with_rows
 from etl.scaffold.tables import find_tables
 from etl.sources.base import Source
 from etl.sources.lake.logs import tables_around

@@ -5,11 +5,13 @@ import re
 from dataclasses import dataclass, field
 
 from etl.errors import InputError
+from etl.scaffold.files import kind_of, paths_of
 from etl.scaffold.names import is_id_name, is_time_name, plain, singulars
-from etl.scaffold.sample import SPLIT_WORD, format_named, kind_of, paths_of, spread
+from etl.scaffold.sample import format_named, spread
 from etl.sources.base import Probing
 from etl.sources.detect import format_of
 from etl.sources.listing import SourceFile
+from etl.sources.split_names import SPLIT_WORD
 
 _FORMATS = ("parquet", "csv", "json", "arrow", "excel")
 # Files with more different names than this are named after what is in them, such as a city each.

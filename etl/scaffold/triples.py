@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.scaffold.draft import Draft, quoted
-from etl.scaffold.sample import SPLIT_WORD, Sample, by_split, kind_of, other_files, spread
+from etl.scaffold.files import by_split, kind_of, other_files
+from etl.scaffold.sample import Sample, spread
 from etl.sources.lines.decoded import decoded_lines
 from etl.sources.lines.file import TextFile
 from etl.sources.listing import SourceFile
+from etl.sources.split_names import SPLIT_WORD
 
 _ROLES = {
     "head": r"h|s|head|subj(ect)?|source|src|from|(e|entity|node)1",

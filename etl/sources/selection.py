@@ -14,7 +14,7 @@ from etl.sources.hub_splits import with_hub_splits
 from etl.sources.lake.logs import refuse_table_files
 from etl.sources.lines.file import suffix_of, text_start
 from etl.sources.listing import Listing, list_source
-from etl.sources.media.clips import AUDIO_SUFFIXES, is_audio
+from etl.sources.media.corpus import AUDIO_SUFFIXES, is_audio
 from etl.sources.registry import FORMATS
 from etl.sources.source_file import SourceFile, printable_uri, with_sidecars
 from etl.sources.stored_files import Versions

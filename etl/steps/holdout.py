@@ -13,7 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from etl.graph.names import EdgeRun, NameRange, names_of
+from etl.graph.edge_runs import (
+    EdgeRun,
+    names_of,
+    weight_range,
+)
+from etl.graph.names import NameRange
 from etl.graph.staged import Span, read_array, write_arrays
 from etl.shuffle.context import RunTasks
 from etl.shuffle.keys import draws, mix, salt
@@ -110,10 +115,9 @@ class _Divider:
         by_split = [pairs[parts[held] == number] for number in range(len(self.shares))]
         arrays = [ends[is_walked], weights, np.unique(identities[chosen[spared]]), *by_split]
         walked, weight_span, listed, *spans = self._write(arrays)
-        extremes = (float(weights.min()), float(weights.max())) if len(weights) else (1.0, 1.0)
         count = len(ends) - len(held)
         return (
-            EdgeRun(walked, run.weights and weight_span, extremes if count else None, count, run.pages),
+            EdgeRun(walked, run.weights and weight_span, weight_range(weights, count), count, run.pages),
             {
                 split: EdgeRun(span, None, None, len(edges), run.pages)
                 for split, span, edges in zip(self.shares, spans, by_split, strict=True)

@@ -10,7 +10,10 @@ import numpy as np
 from etl.errors import InputError, listed
 from etl.graph.adjacency import Adjacency, AdjacencyFile
 from etl.graph.arcs import Graph, build_adjacency
-from etl.graph.names import EdgeRules, NameRange
+from etl.graph.edge_runs import (
+    EdgeRules,
+)
+from etl.graph.names import NameRange
 from etl.graph.staged import Span
 from etl.shuffle.context import RunTasks
 from etl.shuffle.keys import derived_keys, salt

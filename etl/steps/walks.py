@@ -1,94 +1,44 @@
 """The step that builds a graph from its edges, and gives node2vec walks over it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Self
 
-import numpy as np
 import pyarrow as pa
-from pydantic import PrivateAttr
 
 from etl.accounting import RowAudit, RowAuditor, total_audit
 from etl.errors import InputError
 from etl.features.ledger import Ledger
-from etl.graph.adjacency import AdjacencyFile
-from etl.graph.arcs import Graph, build_adjacency
-from etl.graph.names import EdgeRules, EdgeRun, EdgeRunWriter, number_nodes
-from etl.graph.staged import Span, read_array
+from etl.graph.arcs import build_adjacency
+from etl.graph.edge_runs import (
+    EdgeRules,
+    EdgeRun,
+    EdgeRunWriter,
+)
+from etl.graph.names import number_nodes
 from etl.shuffle.context import RunTasks
-from etl.sources.base import Format, Part, Probe, Records, Request
+from etl.sources.base import Format, Request
 from etl.sources.edges.format import COMMENT, Edges, Holdout, Walks
-from etl.sources.listing import SourceFile
-from etl.sources.units import UNIT_ROWS, FileRange, Unit, read_unit
+from etl.sources.units import Unit, read_unit
 from etl.steps.base import Rows, Step, StepContext, StepResult
 from etl.steps.holdout import hold_out
-from etl.steps.pairs import ROW_BYTES, HeldOutPairs, held_out_pairs
-from etl.storage.arrays import to_arrow, to_numpy
-from etl.storage.columns import UNTRAINED
-from etl.storage.filesystems import Options as StorageOptions
+from etl.steps.pairs import HeldOutPairs, held_out_pairs
+from etl.steps.walk_rows import WALK_COLUMN, walk_rows, walk_schema
+from etl.storage.arrays import to_numpy
 from etl.storage.manifest import Accounts
 from etl.storage.records import FileRef
 from etl.storage.store import checksum
 
-_COLUMN = "walk"
-_CHUNK_BYTES, _UNIT_BYTES = 512 << 10, 64 << 20
+_CHUNK_BYTES = 512 << 10
 _MOST_WALKS = 1 << 40
 # A task holds the visits of each node up to three times while it adds them up, and the fit holds the names too.
 _NODE_BYTES = 36
-# Walks belong to no file, so renaming or splitting the files changes no byte of a shard.
-_WALKS = "walks"
-
-
-class WalkReader(Format):
-    """Generates walks over a staged adjacency. Parts count walks: first node 0's, then node 1's, and so on.
-
-    The file of a held-out split gives that split's staged pairs.
-    """
-
-    walks: Walks
-    seed: int
-    nodes: int
-    _adjacency: AdjacencyFile = PrivateAttr()
-    _pairs: dict[str, Span] = PrivateAttr()
-
-    @classmethod
-    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
-        return False
-
-    def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
-        row_bytes, count = 4 * self.walks.length, self.nodes * self.walks.per_node
-        if file.split in self._pairs:
-            count = self._pairs[file.split].size_bytes // ROW_BYTES
-        part_count = -(-count // min(UNIT_ROWS, part_bytes // row_bytes))
-        cuts = [count * number // part_count for number in range(part_count + 1)]
-        parts = [Part(start, stop, (stop - start) * row_bytes, stop - start) for start, stop in pairwise(cuts)]
-        return Probe(_schema(self.walks, bool(self._pairs)), parts)
-
-    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        # Imported on use, since it loads numba.
-        from etl.graph.sampling import walk
-
-        walks, staging = self.walks, self._adjacency.staging
-        graph = () if file.split in self._pairs else tuple(self._adjacency.mapped())
-        rows = max(1, min(request.chunk_rows, request.chunk_bytes // (4 * walks.length)))
-        for first in range(parts[0].start, parts[-1].stop, rows):
-            out = np.empty((min(rows, parts[-1].stop - first), walks.length), np.int32)
-            if staged := self._pairs.get(file.split):
-                out[:], span = -1, Span(staged.path, first * ROW_BYTES, len(out) * ROW_BYTES)
-                pairs = read_array(staging, span, np.int32).reshape(-1, 3)
-            else:
-                walk(graph, walks.directed, 1 / walks.p, 1 / walks.q, np.uint64(self.seed), walks.per_node, first, out)
-                pairs = np.broadcast_to(np.array([-1, -1, UNTRAINED], np.int32), (len(out), 3))
-            columns = [out, pairs[:, :2].copy(), pairs[:, 2].astype(np.int8)] if self._pairs else [out]
-            batch = pa.RecordBatch.from_arrays(list(map(to_arrow, columns)), _schema(walks, bool(self._pairs)).names)
-            yield Records(batch, np.arange(first, first + len(out)))
 
 
 class WalksStep(Step):
-    id_columns = (_COLUMN,)
+    id_columns = (WALK_COLUMN,)
 
     def __init__(self, walks: Walks, holdout: Holdout | None = None) -> None:
         self.walks, self.holdout = walks, holdout
@@ -100,7 +50,7 @@ class WalksStep(Step):
         return cls(source.walks, source.holdout) if isinstance(source, Edges) else None
 
     def schema(self, inputs: pa.Schema) -> pa.Schema:
-        return _schema(self.walks, self.holdout is not None)
+        return walk_schema(self.walks, self.holdout is not None)
 
     def run(self, rows: Rows, context: StepContext, run_tasks: RunTasks) -> StepResult:
         walks = self.walks
@@ -139,35 +89,18 @@ class WalksStep(Step):
         )
         size = f"{graph.nodes:,} nodes and {distinct:,} {'directed' if walks.directed else 'undirected'} edges"
         state = divided.spared if divided else None
-        made = self._rows_of(graph, held.spans, context.seed, _stamp(rows.units, state))
+        made = walk_rows(walks, graph, held.spans, context.seed, _stamp(rows.units, state))
         return StepResult(
             rows=made,
             audit=total_audit([audit, RowAudit(accounts, (), {}, {})]),
             stored_bytes=sum(unit.size_bytes for unit in made.units),
-            vocabularies={_COLUMN: names},
+            vocabularies={WALK_COLUMN: names},
             mapped_bytes=graph.file.size_bytes,
             task_bytes=graph.nodes * _NODE_BYTES + 2 * names_bytes,
             release=graph.file.release,
             notes=[*notes, f"The graph has {size}. The largest degree is {graph.largest_degree:,}.", *held.notes],
             state=state,
         )
-
-    def _rows_of(self, graph: Graph, pairs: dict[str, Span], seed: int, stamp: str) -> Rows:
-        reader = WalkReader(walks=self.walks, seed=seed, nodes=graph.nodes)
-        reader._adjacency, reader._pairs = graph.file, pairs
-        names = {"train": _WALKS} | {split: f"{split} pairs" for split in pairs}
-        files = [SourceFile(name, name, split, 0, stamp) for split, name in names.items()]
-        units = [
-            Unit([FileRange(number, file, [part])], part.size_bytes, part.stop - part.start)
-            for number, file in enumerate(files)
-            for part in reader.probe(file, _UNIT_BYTES, {}).parts
-        ]
-        return Rows(reader, _schema(self.walks, bool(pairs)), units)
-
-
-def _schema(walks: Walks, has_pairs: bool) -> pa.Schema:
-    pairs = {"pair": pa.list_(pa.int32(), 2), "label": pa.int8()} if has_pairs else {}
-    return pa.schema({_COLUMN: pa.list_(pa.int32(), walks.length), **pairs})
 
 
 def _stamp(edges: Sequence[Unit], spared: FileRef | None) -> str:

@@ -29,10 +29,16 @@ def lengths_of(array: pa.Array) -> np.ndarray:
     return to_numpy(array.field("length")) if array.type == ENCODED else np.diff(offsets_of(array))
 
 
-def encode_flac(samples: np.ndarray, rate: int) -> bytes:
+def encode_audio(samples: np.ndarray, rate: int, audio_format: str) -> bytes:
+    """int16 samples as a mono file, `flac` or `wav`."""
     sink = io.BytesIO()
-    require("soundfile", "audio").write(sink, samples, rate, "PCM_16", format="FLAC")
+    require("soundfile", "audio").write(sink, samples, rate, "PCM_16", format=audio_format.upper())
     return sink.getvalue()
+
+
+def decode_flac(row: pa.Scalar) -> np.ndarray:
+    """A row of an ENCODED column, as int16 samples."""
+    return require("soundfile", "audio").read(io.BytesIO(row["encoded"].as_buffer()), dtype="int16")[0]
 
 
 def encode_image(pixels: np.ndarray, codec: str) -> bytes:
@@ -52,8 +58,7 @@ def decode_into(targets: Sequence[np.ndarray], rows: Sequence[pa.Scalar], column
 
 
 def _flac(row: pa.Scalar, out: np.ndarray) -> None:
-    samples, _ = require("soundfile", "audio").read(io.BytesIO(row["encoded"].as_buffer()), dtype="int16")
-    out[:] = samples
+    out[:] = decode_flac(row)
 
 
 def _hold_last(row: pa.Scalar, out: np.ndarray) -> None:

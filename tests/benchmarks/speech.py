@@ -63,7 +63,7 @@ def build(options):
     for command in contenders(speech_manifest(300)).values():
         timed(command, output)
     runs = alternate(contenders(manifest), output, options.rounds, check, ("clips", manifest))
-    return ahead("Build speech", "lhotse", runs["lhotse"].seconds / runs[OURS].seconds, 1, options)
+    return ahead("Build speech", "lhotse", runs["lhotse"].seconds / runs[OURS].seconds, 1.5, options)
 
 
 def our_epoch(seed):

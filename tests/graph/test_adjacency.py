@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etl.errors import BudgetError, InputError, StoreError
+from etl.graph import edge_runs
 from etl.graph import names as numbering
 from etl.steps import walks
 from tests.graph.graphs import SetUpGraph, plain_graph, write_edges
@@ -57,7 +58,7 @@ def test_any_small_graph(tmp_path, edges, weighted, rules, part_bytes):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_many_runs_ranges_and_retries_give_the_same_file(tmp_path, monkeypatch, weighted):
-    monkeypatch.setattr(numbering, "_PAGE_NAMES", 64)
+    monkeypatch.setattr(edge_runs, "_PAGE_NAMES", 64)
     monkeypatch.setattr(numbering, "_GROUP_ARCS", 256)
     monkeypatch.setattr(walks, "_CHUNK_BYTES", 4096)
     random = np.random.default_rng(0)

@@ -19,7 +19,7 @@ from etl.graph.skipgram import SkipGram
 from etl.pipeline.prepare import summaries
 from etl.progress import LineProgress
 from etl.report.inspect.verify import verify
-from etl.steps import walks as walks_step
+from etl.steps import walk_rows
 from etl.storage.arrays import to_arrow
 from etl.storage.store import Store
 from tests.environments import ROOT
@@ -44,7 +44,7 @@ def random_edges(nodes, count):
 
 
 def test_walks_names_and_frequencies(tmp_path, monkeypatch):
-    monkeypatch.setattr(walks_step, "_UNIT_BYTES", 64 << 10)
+    monkeypatch.setattr(walk_rows, "_UNIT_BYTES", 64 << 10)
     edges, said = random_edges(30, 70), []
     spec = spec_of(
         write_edges(tmp_path / "e", edges), tmp_path / "out", length=9, per_node=1500, p=3, q=0.5, directed=True
@@ -117,7 +117,7 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
 
     first = built("whole.txt", "a", client=client)
     assert built("whole.txt", "b", seed=1, client=client)[0] != first[0]
-    monkeypatch.setattr(walks_step, "_UNIT_BYTES", 1 << 20)
+    monkeypatch.setattr(walk_rows, "_UNIT_BYTES", 1 << 20)
     assert built("parts", "c", workers=1, memory="520MiB") == first
 
 

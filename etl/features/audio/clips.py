@@ -1,7 +1,6 @@
 """Find each row's clip: in a file that the row names, in inline bytes, or in an inline array of samples."""
 
 import io
-import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -10,18 +9,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from etl.audio.decode import decode, from_samples
 from etl.audio.playhead import Playhead
 from etl.audio.request import BadAudio, DecodeRequest, TooLong, rounding_s
+from etl.features.audio.sample_arrays import frames_of
 from etl.features.lists import is_list
-from etl.storage.arrays import to_numpy
+from etl.features.loading import file_fields, holds_files
 from etl.storage.links import Link, Links
 
 _SIDES = {"A": 0, "B": 1}
-_MAX_CHANNELS = 1024
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Clip:
         if content is None:
             raise BadAudio("missing audio", "the row has no clip")
         if isinstance(content, tuple):
-            return from_samples(_frames(content[0], wanted), content[1], wanted)
+            return from_samples(frames_of(content[0], wanted), content[1], wanted)
         if isinstance(content, Link) and content.error:
             raise BadAudio("missing audio", content.error)
         try:
@@ -81,20 +79,14 @@ class Clip:
 
 
 def holds_clips(kind: pa.DataType) -> bool:
-    if not pa.types.is_struct(kind):
-        return kind in (pa.string(), pa.binary(), pa.null())
-    fields = {field.name: field.type for field in kind}
+    fields = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
     if "array" in fields:
         array, rate = fields["array"], fields.get("sampling_rate", pa.null())
         if not (is_list(array) and pa.types.is_integer(rate)):
             return False
         sample = array.value_type.value_type if is_list(array.value_type) else array.value_type
         return pa.types.is_floating(sample) or pa.types.is_integer(sample)
-    return (
-        not fields.keys().isdisjoint(("bytes", "path"))
-        and fields.get("bytes", pa.null()) in (pa.binary(), pa.null())
-        and fields.get("path", pa.null()) in (pa.string(), pa.null())
-    )
+    return holds_files(kind)
 
 
 def clips_of(
@@ -105,11 +97,7 @@ def clips_of(
     links: Links,
     prefix: str,
 ) -> Iterator[Clip]:
-    if pa.types.is_struct(values.type):
-        fields = dict(zip((field.name for field in values.type), values.flatten(), strict=True))
-    else:
-        fields = {"path" if values.type == pa.string() else "bytes": values}
-    nothing = [None] * len(values)
+    fields, nothing = file_fields(values), [None] * len(values)
     paths: list[Any] = fields["path"].to_pylist() if "path" in fields else nothing
     inline = [_inline(fields, row) for row in range(len(values))]
     for row, path in enumerate(paths):
@@ -140,7 +128,7 @@ def _json_clip(text: str) -> tuple[str | None, pa.Buffer | tuple[pa.Array, int] 
     with suppress(ValueError, TypeError, OverflowError):
         clip = pa.array([{name: value for name, value in from_json(text).items() if value is not None}])
         if holds_clips(clip.type):
-            fields = dict(zip(clip.type.names, clip.flatten(), strict=True))
+            fields = file_fields(clip)
             return str(fields["path"][0].as_py()) if "path" in fields else None, _inline(fields, 0)
     return None, None
 
@@ -165,35 +153,3 @@ def _with_channel(wanted: DecodeRequest, value: Any) -> DecodeRequest:
             channels = tuple(map(int, numbers))
             return replace(wanted, channel=channels if channels[1:] else channels[0])
     raise BadAudio("bad channel", f"{value!r:.40} is not a number from 0, a list of numbers, `A`, `B` or `average`")
-
-
-def _frames(array: pa.Array, wanted: DecodeRequest) -> np.ndarray:
-    """Return an `array` of samples as float32 `[frames, channels]`. Of two axes, the shorter is the channels."""
-    shape = (len(array), 1)
-    if is_list(array.type):
-        lengths = pc.unique(pc.list_value_length(array)).to_pylist() or [1]
-        if len(lengths) > 1 or None in lengths or min(len(array), lengths[0]) > _MAX_CHANNELS:
-            raise BadAudio("undecodable audio", "its array is not a few channels of one length")
-        shape, array = (len(array), lengths[0]), array.flatten()
-    if not len(array):
-        return np.zeros((0, 1), np.float32)
-    if array.null_count:
-        array = array.cast(pa.float64(), safe=False).fill_null(math.nan)
-    frames = _full_scale(to_numpy(array), wanted).reshape(shape)
-    return frames.T if shape[0] <= shape[1] else frames
-
-
-def _full_scale(values: np.ndarray, wanted: DecodeRequest) -> np.ndarray:
-    """Scale samples to float32 from -1 to 1. JSON and Python widen integers, so the type does not give the depth."""
-    floats = values.astype(np.float32, copy=False)
-    peak = max(floats.max(), -floats.min())
-    if values.dtype.kind == "f" and (wanted.legacy or not 1 < peak < math.inf or (floats % 1).any()):
-        return floats
-    if values.dtype.itemsize == 1 or values.dtype == np.uint16:
-        half = np.float32(1 << 8 * values.dtype.itemsize - 1)
-        return floats / half - (values.dtype.kind == "u")
-    if peak <= 1 << 15:
-        return floats / np.float32(1 << 15)
-    if 1 << 23 < peak <= 1 << 31:
-        return floats / np.float32(1 << 31)
-    raise BadAudio("undecodable audio", f"its integers reach {peak:,.0f}, which does not tell their depth. Give floats")

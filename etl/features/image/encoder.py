@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from etl.errors import BudgetError
 from etl.features.base import Fitted, Needs, Summary
-from etl.features.image.files import ImageFile, as_file, files_of, holds_files
+from etl.features.image.files import ImageFile, as_file, files_of
 from etl.features.ledger import Ledger
-from etl.features.loading import LoadingEncoder, RowFile
+from etl.features.loading import LoadingEncoder, RowFile, holds_files
 from etl.features.numbers import moments
 from etl.features.protocols import Coerces
 from etl.image.decode import BadImage, Decoder, NeedsMemory

@@ -65,7 +65,7 @@ class Image(ColumnFeature):
         colours = require("PIL.ImageColor", "image")
         # Imported on use, so that reading a dataset loads no image library.
         from etl.features.image.encoder import ImageEncoder
-        from etl.features.image.files import holds_files
+        from etl.features.loading import holds_files
         from etl.image.decode import Decoder
 
         if not holds_files(kind := inputs.field(self.column).type):

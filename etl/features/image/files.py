@@ -13,6 +13,7 @@ import pyarrow as pa
 from PIL import Image
 from pydantic_core import from_json
 
+from etl.features.loading import file_fields
 from etl.image.decode import BadImage
 from etl.storage.codecs import FILE
 from etl.storage.links import Link, Links
@@ -37,19 +38,8 @@ class ImageFile(NamedTuple):
             raise BadImage("missing image", str(error.strerror).lower()) from None
 
 
-def holds_files(kind: pa.DataType) -> bool:
-    if not pa.types.is_struct(kind):
-        return kind in (pa.string(), pa.binary(), pa.null())
-    known = [field for field in kind if field.name in FILE.names]
-    return bool(known) and all(field.type in (FILE.field(field.name).type, pa.null()) for field in known)
-
-
 def files_of(values: pa.Array, links: Links, prefix: str) -> Iterator[ImageFile]:
-    if pa.types.is_struct(values.type):
-        fields = dict(zip(values.type.names, values.flatten(), strict=True))
-    else:
-        fields = {"path" if values.type == pa.string() else "bytes": values}
-    nulls = pa.nulls(len(values))
+    fields, nulls = file_fields(values), pa.nulls(len(values))
     paths = [text and _path(text) for text in fields.get("path", nulls).to_pylist()]
     inline = [data.as_buffer() if data.is_valid else None for data in fields.get("bytes", nulls)]
     uris = (links.locate(row, path, prefix) if path and not inline[row] else None for row, path in enumerate(paths))

@@ -17,7 +17,7 @@ from etl.sources.csv.format import Delimited
 from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
-from etl.sources.media.clips import AUDIO_SUFFIXES, Corpus
+from etl.sources.media.corpus import AUDIO_SUFFIXES, Corpus
 from etl.storage.filesystems import Options
 
 Utterance = dict[str, Any]

@@ -2,19 +2,18 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 
 from etl.errors import InputError
-from etl.sources.base import Part, Probe, Records, Request
+from etl.sources.base import Part, Probe, Request
 from etl.sources.listing import IMAGE_SUFFIXES, SourceFile
-from etl.sources.media.clips import Corpus, is_named_after
-from etl.storage.arrays import from_values
+from etl.sources.media.corpus import stem_of
+from etl.sources.media.one_per_file import OnePerFile
+from etl.sources.split_names import in_splits, split_in
 from etl.storage.filesystems import Options
 
 PATH_COLUMNS = ("id", "folder", "name", "label")
@@ -25,59 +24,35 @@ _HELD_OUT = re.compile(r"([^/]*_)?(dev|val|valid|validation|test|testing)\d*", r
 _RANGE_BYTES = 4 << 20
 
 
-class Images(Corpus):
+class Images(OnePerFile):
     """Image files, recognised by their extensions. The columns are `image`, `label` (the name of the class folder),
     `id`, `folder`, `name`, `checksum`, and `text` from a `.txt` file of the same name."""
 
     position_unit: ClassVar[str] = "image"
-    tiny_files: ClassVar[bool] = True
+    beside_rule: ClassVar[str] = "named after an image, and not its caption"
 
-    @classmethod
-    def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
-        stems = [posixpath.splitext(file.uri)[0] for file in files if is_image(file)]
-        known = set(stems)
-        return bool(stems) and len(stems) > sum(not is_named_after(file, known) for file in files)
+    @staticmethod
+    def is_record(file: SourceFile) -> bool:
+        return is_image(file)
 
     @property
     def identity_columns(self) -> tuple[str, ...]:
         """An image keeps its split when it is renamed or filed under another class, and copies share a split."""
         return ("checksum",)
 
-    def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        return positions + 1, [self.position_unit] * len(positions)
-
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
         captions = {file.uri[:-4]: (file,) for file in files if file.uri.endswith(".txt")}
-        images = list(filter(is_image, files))
-        if not images:
-            raise InputError(f"{files[0]}: neither this file nor any other has the extension of an image.")
-        if garbled := next((file for file in images if re.search("[\udc80-\udcff]", file.uri)), None):
-            raise InputError(f"{garbled.uri!a}: the file's name is not UTF-8. Rename it.")
+        images = self.record_files(files, "an image")
         if captions:
-            images = [replace(file, sidecars=captions.get(posixpath.splitext(file.uri)[0], ())) for file in images]
+            images = [replace(file, sidecars=captions.get(stem_of(file.uri), ())) for file in images]
         return with_splits(images) if self.assign_splits else images
-
-    def skip_rules(
-        self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
-    ) -> dict[str, str]:
-        stems = {posixpath.splitext(file.uri)[0] for file in selected}
-        rule = "named after an image, and not its caption"
-        return {file.uri: rule for file in unread if is_named_after(file, stems)}
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         return Probe(_CAPTIONED if file.sidecars else _PLAIN, [Part(0, 1, file.size_bytes, 1)])
 
-    def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
-        row: dict[str, str | None] = {"image": posixpath.basename(file.uri), **path_values(file.name, file.split)}
-        names, bad = request.schema.names, None
-        if "checksum" in names:
-            row["checksum"] = _checksum(file, request.storage_options)
-        if file.sidecars and "text" in names:
-            text = self.text_beside(file.sidecars[0], request.storage_options)
-            row["text"], bad = (text, None) if isinstance(text, str) else (None, text)
-        wanted = [name for name in names if name in row] or ["image"]
-        rows = pa.RecordBatch.from_arrays([from_values([row[name]], pa.string()) for name in wanted], wanted)
-        yield Records(rows.slice(0, 0), np.zeros(0, np.int64), [bad]) if bad else Records(rows, np.zeros(1, np.int64))
+    def row(self, file: SourceFile, request: Request) -> dict[str, str | None]:
+        checksum = _checksum(file, request.storage_options) if "checksum" in request.schema.names else None
+        return {"image": posixpath.basename(file.uri), **path_values(file.name, file.split), "checksum": checksum}
 
 
 def is_image(file: SourceFile) -> bool:
@@ -87,7 +62,7 @@ def is_image(file: SourceFile) -> bool:
 
 def path_values(path: str, split: str) -> dict[str, str | None]:
     """The PATH_COLUMNS of an image, from its path within the source."""
-    stem = posixpath.splitext(path)[0]
+    stem = stem_of(path)
     *folders, name = stem.split("/")
     classes = folders[:-1] if folders[-1:] == ["images"] else folders
     # Test images often come without classes.
@@ -98,8 +73,7 @@ def path_values(path: str, split: str) -> dict[str, str | None]:
 
 def split_of(path: str) -> str | None:
     """The split that the first such folder of a path names."""
-    word = match[1].lower() if (match := _SPLIT_FOLDER.search(path)) else None
-    return word if word in ("train", "test", None) else "validation"
+    return split_in(path, _SPLIT_FOLDER)
 
 
 def with_splits(files: list[SourceFile]) -> list[SourceFile]:
@@ -108,8 +82,7 @@ def with_splits(files: list[SourceFile]) -> list[SourceFile]:
     if "train" not in splits or any(file.split != "train" for file in files):
         return files
     if None not in splits:
-        assigned = [replace(file, split=str(split)) for file, split in zip(files, splits, strict=True)]
-        return sorted(assigned, key=lambda file: ("train", "validation", "test").index(file.split))
+        return in_splits(files, splits)
     # A folder with folders in it is no class, and its held-out images must not be trained on.
     nested = {split for file, split in zip(files, splits, strict=True) if _is_class(file.name.split("/")[:-1])}
     if "train" in nested and {"validation", "test"} & set(splits):

@@ -1,7 +1,6 @@
 """Lhotse's manifests: cuts, recordings with supervisions, and Shar. Lhotse itself is not needed."""
 
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,7 +17,7 @@ from etl.sources.lines.file import TextFile, suffix_of
 from etl.sources.lines.json_types import as_text
 from etl.sources.listing import SourceFile
 from etl.sources.media import lhotse_files
-from etl.sources.media.clips import DECODED_BYTES_A_SECOND, Corpus, is_audio
+from etl.sources.media.corpus import DECODED_BYTES_A_SECOND, Corpus, is_audio
 from etl.sources.media.cuts import (
     LABELS,
     Manifest,
@@ -29,9 +28,9 @@ from etl.sources.media.cuts import (
     supervision_groups,
     whole_cut,
 )
+from etl.sources.split_names import SPLIT_WORD
 from etl.storage.filesystems import Options
 
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|dev|val|valid|validation|test)(?![a-z])", re.I)
 _COLUMNS = dict.fromkeys(("audio", "id", "cut", "recording", "channel_selector"), pa.string())
 _COLUMNS |= {"offset": pa.float64(), "duration": pa.float64()}
 # A position is a line's number, and then the number of a supervision in it.
@@ -65,7 +64,7 @@ class Lhotse(Corpus):
         return named and not lhotse_files.kind_by_name(first)
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
-        return self.with_splits(lhotse_files.record_files(files, storage_options), _SPLIT_WORD)
+        return self.with_splits(lhotse_files.record_files(files, storage_options), SPLIT_WORD)
 
     def skip_rules(
         self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options

@@ -13,7 +13,7 @@ from etl.sources.lines.decoded import BLOCK_BYTES, transcoded
 from etl.sources.lines.file import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.sources.media.cuts import Manifest
-from etl.sources.media.webdataset import LARGEST_MEMBER_BYTES, TAR_ERRORS, open_tar
+from etl.sources.media.tar import LARGEST_MEMBER_BYTES, TAR_ERRORS, members_of, open_tar
 from etl.storage.filesystems import Options
 
 HEAD_BYTES = 160 << 10
@@ -72,8 +72,7 @@ def shar_clips(tar: SourceFile, options: Options) -> Iterator[tuple[str, bytes |
     """Each cut's id and audio, which is None if the cut has none or it is too large."""
     try:
         with open_tar(tar, options) as archive:
-            while (member := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]
+            for member in members_of(archive):
                 name, _, suffix = member.name.rpartition(".")
                 if suffix not in ("json", "nometa"):
                     yield name, _content(archive, member)

@@ -15,7 +15,7 @@ from etl.sources.base import WHOLE_FILE, BadRecord, Part, Probe, Records, Reques
 from etl.sources.lines.decoded import decoded_lines
 from etl.sources.lines.file import TextFile
 from etl.sources.listing import SourceFile
-from etl.sources.media.clips import AUDIO_SUFFIXES, DECODED_BYTES_A_SECOND, Corpus
+from etl.sources.media.corpus import AUDIO_SUFFIXES, DECODED_BYTES_A_SECOND, Corpus, is_named_after, stem_of
 from etl.sources.media.cues import Cue, parse_cues, spoken
 from etl.storage.filesystems import Options
 
@@ -41,11 +41,13 @@ class Subtitles(Corpus):
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         recordings = {file.uri: file for _, file, _ in _pairs(files) if file}
-        transcribed = {_stem(file.uri) for file in files if file.uri.endswith((".txt", ".lab"))}
+        transcribed = {stem_of(file.uri) for file in files if file.uri.endswith((".txt", ".lab"))}
         long = [
-            file for file in recordings.values() if file.size_bytes > _CLIP_BYTES or _stem(file.uri) not in transcribed
+            file
+            for file in recordings.values()
+            if file.size_bytes > _CLIP_BYTES or stem_of(file.uri) not in transcribed
         ]
-        return bool(long) and 2 * len(recordings) >= len({_stem(file.uri) for file in files if _is_recording(file)})
+        return bool(long) and 2 * len(recordings) >= len({stem_of(file.uri) for file in files if _is_recording(file)})
 
     def select(self, files: list[SourceFile], storage_options: Options) -> list[SourceFile]:
         pairs, by_recording = list(_pairs(files)), dict[str, dict[str | None, SourceFile]]()
@@ -57,7 +59,7 @@ class Subtitles(Corpus):
         # WebVTT comes last, and so is taken: it may name speakers.
         for file, recording, language in sorted(pairs, key=lambda pair: pair[0].uri[-3:].lower()):
             if self.language is None or language in (self.language, None):
-                key = _stem(recording.uri if recording else file.uri)
+                key = stem_of(recording.uri if recording else file.uri)
                 by_recording.setdefault(key, {})[language] = replace(file, sidecars=(recording,) if recording else ())
         chosen = []
         for by_language in by_recording.values():
@@ -74,9 +76,9 @@ class Subtitles(Corpus):
     def skip_rules(
         self, unread: Sequence[SourceFile], selected: Sequence[SourceFile], storage_options: Options
     ) -> dict[str, str]:
-        stems = {_stem(recording.uri) for file in selected for recording in file.sidecars}
+        stems = {stem_of(recording.uri) for file in selected for recording in file.sidecars}
         rules = {file.uri: "a recording without subtitles" for file in unread if _is_recording(file)}
-        beside = (file for file in unread if not stems.isdisjoint((_stem(file.uri), _stem(_stem(file.uri)))))
+        beside = (file for file in unread if is_named_after(file, stems))
         return rules | {file.uri: "named after a recording, and not the one or the subtitles read" for file in beside}
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
@@ -111,7 +113,7 @@ def _cues(text: TextFile, encoding: str) -> tuple[list[Cue], list[BadRecord], in
 
 def _row(file: SourceFile, cue: Cue) -> dict[str, Any]:
     [(_, recording, language)] = _pairs([file, *file.sidecars])
-    name = _stem((recording or file).name)
+    name = stem_of((recording or file).name)
     return {
         "audio": posixpath.basename(recording.uri) if recording else None,
         "id": f"{name}-{cue.start_ms:08}-{cue.end_ms:08}",
@@ -129,7 +131,7 @@ def _pairs(files: Sequence[SourceFile]) -> Iterator[tuple[SourceFile, SourceFile
     if not (subtitles := [(file, match[1]) for file in files if (match := _SUBTITLES.fullmatch(file.uri))]):
         return
     ranked = sorted(filter(_is_recording, files), key=lambda file: file.uri.lower().endswith(_LOSSLESS))
-    recordings = {name: file for file in ranked for name in (_stem(file.uri), file.uri)}
+    recordings = {name: file for file in ranked for name in (stem_of(file.uri), file.uri)}
     for file, stem in subtitles:
         tagged = None if stem in recordings else _LANGUAGE.fullmatch(stem)
         yield file, recordings.get(tagged[1] if tagged else stem), tagged[2] if tagged else None
@@ -137,7 +139,3 @@ def _pairs(files: Sequence[SourceFile]) -> Iterator[tuple[SourceFile, SourceFile
 
 def _is_recording(file: SourceFile) -> bool:
     return file.uri.rpartition(".")[2].lower() in _RECORDINGS
-
-
-def _stem(path: str) -> str:
-    return posixpath.splitext(path)[0]

@@ -1,15 +1,10 @@
 """WebDataset: tar files in which neighbours that share a name up to its first dot are one record."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
 import posixpath
 import re
 import tarfile
-import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -23,20 +18,15 @@ from etl.errors import InputError
 from etl.sources.base import BadRecord, Format, Part, Probe, Probing, Records, Request
 from etl.sources.lines.json_types import as_text, column_of, type_of
 from etl.sources.listing import IMAGE_SUFFIXES, SourceFile
-from etl.sources.media.clips import AUDIO_SUFFIXES
-from etl.sources.range_file import RangeFile
+from etl.sources.media.corpus import AUDIO_SUFFIXES
+from etl.sources.media.tar import LARGEST_MEMBER_BYTES, TAR_ERRORS, members_of, open_tar
 from etl.storage.filesystems import Options
-
-LARGEST_MEMBER_BYTES = 256 << 20
-TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
 
 _SAMPLE_RECORDS = 64
 _LONE_MEMBERS_SEARCHED = 10_000
 _NAME = re.compile(r"((?:.*/)?[^./][^./]*)\.([^/]+)")
 # What macOS adds to a folder, and to a tar of it.
 _MACOS_METADATA = re.compile(r"(^|/)(\._[^/]*|\.DS_Store)$")
-# tarfile's own decompression stops after the first of several concatenated streams.
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @dataclass
@@ -166,9 +156,7 @@ def _group_members(file: SourceFile, options: Options, wanted: frozenset[str]) -
     sample = None
     try:
         with open_tar(file, options) as archive:
-            while (member := archive.next()) is not None:
-                # tarfile keeps every header that it has read.
-                archive.members.clear()  # type: ignore[attr-defined]
+            for member in members_of(archive):
                 if member.isdir() or _MACOS_METADATA.search(member.name):
                     continue
                 if not (match := _NAME.fullmatch(member.name.removeprefix("./"))):
@@ -188,18 +176,6 @@ def _group_members(file: SourceFile, options: Options, wanted: frozenset[str]) -
         raise InputError(f"{file}{place}: not a tar file, or damaged or cut off ({error}).") from None
     if sample is not None:
         yield sample
-
-
-def open_tar(file: SourceFile, options: Options) -> tarfile.TarFile:
-    stream = io.BufferedReader(RangeFile(file, options, read_ahead=True), 64 << 10)
-    head = stream.peek(512)
-    for magic, decompressor in _DECOMPRESSORS.items():
-        if head.startswith(magic) and head[257:262] != b"ustar":
-            stream = decompressor(stream)
-    # With `ignore_zeros`, a tar that was concatenated to this one is read too.
-    return tarfile.open(
-        fileobj=stream, mode="r|*", bufsize=64 << 10, tarinfo=_Header, errors="replace", ignore_zeros=True
-    )
 
 
 def _add_member(
@@ -230,19 +206,3 @@ def _add_member(
     except ValueError as error:
         return "malformed sample", str(error)
     return None
-
-
-class _Header(tarfile.TarInfo):
-    """tarfile takes a damaged or absent header for the archive's end, which would silently lose the rest."""
-
-    @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
-        after_end_marker, archive.after_end_marker = getattr(archive, "after_end_marker", False), False
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            kind = type(error).__name__
-            archive.after_end_marker = kind == "EOFHeaderError"
-            if archive.after_end_marker or (after_end_marker and kind != "InvalidHeaderError"):
-                raise
-            raise tarfile.ReadError(str(error)) from None
