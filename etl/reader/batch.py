@@ -73,7 +73,7 @@ class PixelTransform(ABC):
 
     @abstractmethod
     def stored_column(self, columns: Sequence[Column]) -> Column | None:
-        """The column of raw pixels that it changes, or None if it must be called as any other transform."""
+        """The column of images that it changes, or None if it must be called as any other transform."""
 
     @abstractmethod
     def from_stored(self, batch: Batch, column: Column) -> np.ndarray:

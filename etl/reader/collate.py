@@ -13,7 +13,7 @@ from etl.reader.tokens import derive, derived_keys, helper_columns, is_target, i
 from etl.storage.arrays import pooled, to_arrow
 from etl.storage.codecs import decode_into
 from etl.storage.columns import UNTRAINED, Column
-from etl.storage.pixels import holds_pixels, scale_pixels
+from etl.storage.pixels import fill_images, holds_pixels, scale_pixels
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
@@ -143,12 +143,14 @@ def _fixed(parts: Sequence[Part], column: Column) -> np.ndarray:
 
 def _ragged(parts: Sequence[Part], column: Column, lengths: np.ndarray, width: int) -> np.ndarray:
     name = column.name
-    out = np.empty((len(lengths), width, *parts[0][0].values[name].shape[1:]), column.dtype)
+    out = pooled((len(lengths), width, *column.shape), column.dtype)
     at = 0
     for rows, picks in parts:
         here = slice(at, at + len(picks))
-        copy = _copy_long_rows if out.size >= _LONG_ROW_VALUES * len(out) else _copy_short_rows
-        copy(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
+        if out.size >= _LONG_ROW_VALUES * len(out) or name in rows.apart:
+            _copy_long_rows(out[here], rows.items(name, picks), column)
+        else:
+            _copy_short_rows(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
         at += len(picks)
     return out
 
@@ -157,10 +159,11 @@ def _decoded(parts: Sequence[Part], column: Column, lengths: np.ndarray | None, 
     """Decode the rows of a column with a codec. It has `lengths` if it is ragged."""
     encoded = [rows.values[column.name][pick] for rows, picks in parts for pick in picks.tolist()]
     if lengths is None:
-        out = np.empty((len(encoded), *column.shape), column.dtype)
+        out = pooled((len(encoded), *column.shape), column.dtype)
         targets = list(out)
     else:
-        out = np.full((len(encoded), width, *column.shape), column.pad, column.dtype)
+        out = pooled((len(encoded), width, *column.shape), column.dtype)
+        out.fill(column.pad)
         targets = [row[:length] for row, length in zip(out, lengths.tolist(), strict=True)]
     decode_into(targets, encoded, column)
     for target in targets:
@@ -177,8 +180,7 @@ def _images(parts: Sequence[Part], column: Column) -> np.ndarray | list[np.ndarr
     if column.dtype == "uint8":
         return images
     out = pooled((len(images), *column.shape), column.dtype)
-    scale_pixels(images, out, column)
-    return out
+    return fill_images(out, lambda number: scale_pixels(images[number], out[number], column))
 
 
 def _objects(parts: Sequence[Part], name: str) -> list[Any]:
@@ -188,15 +190,14 @@ def _objects(parts: Sequence[Part], name: str) -> list[Any]:
         raise InputError(f"`{name}` holds a time that Python has no value for. Check its unit in the source.") from None
 
 
-def _copy_long_rows(
-    out: np.ndarray, items: np.ndarray, starts: np.ndarray, lengths: np.ndarray, column: Column
-) -> None:
-    for row, start, length in zip(out, starts.tolist(), lengths.tolist(), strict=True):
-        if column.scale is None:
-            row[:length] = items[start : start + length]
+def _copy_long_rows(out: np.ndarray, rows: Sequence[np.ndarray], column: Column) -> None:
+    scale = None if column.scale is None else out.dtype.type(column.scale)
+    for target, items in zip(out, rows, strict=True):
+        if scale is None:
+            target[: len(items)] = items
         else:
-            np.multiply(items[start : start + length], out.dtype.type(column.scale), row[:length], dtype=out.dtype)
-        row[length:] = column.pad
+            np.multiply(items, scale, target[: len(items)], dtype=out.dtype)
+        target[len(items) :] = column.pad
 
 
 def _copy_short_rows(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from etl.reader.arguments import Count, Folder, Seconds, check_fields
 from etl.reader.cache import DiskCache
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.order import Block
+from etl.reader.page_cache import PageCache
 from etl.reader.stats import Stats
 from etl.reader.threads import Workers
 from etl.storage.filesystems import is_refusal
@@ -65,8 +67,15 @@ class FetchState:
         self.footers: dict[str, np.ndarray] = {}
 
 
+class _NotInMemoryError(Exception):
+    """The read could hang, so it is left to a thread that can be given up on."""
+
+
 class Fetcher:
-    """Makes the requests of one pass over the data."""
+    """Makes the requests of one pass over the data.
+
+    Threads read ahead, except while local blocks come from memory. Those are read by the thread that waits for them.
+    """
 
     def __init__(self, catalog: Catalog, state: FetchState) -> None:
         self._store = catalog.store
@@ -79,12 +88,27 @@ class Fetcher:
         self._loading: dict[str, Future[np.ndarray]] = {}
         # A private generator: drawing from the global one would disturb a seeded trainer.
         self._jitter = random.Random()
+        self._page_cache, self._waiter = PageCache(), threading.get_ident()
+        self._deferred: WeakKeyDictionary[Future[pa.RecordBatch], Block] = WeakKeyDictionary()
 
     def request(self, block: Block) -> "Future[pa.RecordBatch]":
-        return self._workers.submit(partial(self._block, block))
+        request: Future[pa.RecordBatch] = Future()
+        if self._page_cache.is_warm and self._state.cache is None and self._needs_one_read(block.shard):
+            self._deferred[request] = block
+        else:
+            self._workers.submit(request, partial(self._block, block))
+        return request
 
     def wait(self, block: Block, request: "Future[pa.RecordBatch]") -> pa.RecordBatch:
         """Return the block. Times out even where the read cannot be interrupted, as on a hung network mount."""
+        if request in self._deferred:
+            try:
+                request.set_result(self._block(block))
+                del self._deferred[request]
+            except _NotInMemoryError:
+                for deferred, own in list(self._deferred.items()):
+                    self._workers.submit(deferred, partial(self._block, own))
+                self._deferred.clear()
         while True:
             finished = self._workers.finished
             with suppress(TimeoutError):
@@ -95,6 +119,9 @@ class Fetcher:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _needs_one_read(self, shard: Shard) -> bool:
+        return shard.blocks == 1 or shard.index.checksum in self._state.footers
 
     def _block(self, block: Block) -> pa.RecordBatch:
         shard, number = block
@@ -124,6 +151,9 @@ class Fetcher:
         with self._lock:
             if (known := footers.get(key)) is not None:
                 return known
+            if threading.get_ident() == self._waiter:
+                # It was evicted since the block was requested.
+                raise _NotInMemoryError
             loading = self._loading.setdefault(key, future)
         if loading is not future:
             return loading.result()
@@ -194,11 +224,15 @@ class Fetcher:
         return data
 
     def _request_range(self, shard: Shard, span: Span, limit_s: float, is_retry: bool) -> pa.Buffer:
-        stats = self._state.stats
+        stats, store = self._state.stats, self._store
+        data = self._page_cache.read(store.uri(shard.path), span.offset, span.size_bytes) if store.is_local else None
+        if data is None and threading.get_ident() == self._waiter:
+            raise _NotInMemoryError
         with self._lock:
             stats.requests += 1
             stats.retries += is_retry
-        data = self._store.read_buffer(shard.path, span.offset, span.size_bytes, timeout_s=limit_s)
+        if data is None:
+            data = store.read_buffer(shard.path, span.offset, span.size_bytes, timeout_s=limit_s)
         with self._lock:
             stats.fetched_bytes += len(data)
         return data

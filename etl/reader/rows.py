@@ -1,6 +1,8 @@
 """Arrow rows as NumPy arrays, from which batches are gathered."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,19 @@ from etl.storage.pixels import holds_pixels
 # Gathering rows below this size waits mostly for memory, and a window below this size fits in a processor's cache.
 _NARROW_ROW_BYTES, _CACHED_BYTES = 512, 16 << 20
 _CACHE_LINE_BYTES = 64
+# From this many items in an average row, a view of each row costs less than joining the blocks.
+_LONG_ROW_ITEMS = 4096
 
 
 class Rows:
-    """Arrow rows, converted once so that many batches can be gathered from them."""
+    """Arrow rows, converted once so that many batches can be gathered from them.
 
-    def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> None:
+    A `window` is only gathered from, so its long rows may be `apart` and have no `values`.
+    """
+
+    def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], *, window: bool = False) -> None:
         self.values: dict[str, Any] = {}
+        self.apart: dict[str, list[np.ndarray]] = {}
         self.starts: dict[str, np.ndarray] = {}
         self.lengths: dict[str, np.ndarray] = {}
         # Where `values` only stand for nulls, for each column of integers or booleans that has any.
@@ -32,6 +40,9 @@ class Rows:
             if holds_pixels(column) and column.codec is None:
                 # Images are taken one by one, so their blocks need not be joined.
                 self.values[name] = [image for block in blocks for image in to_numpy(block[name])]
+                continue
+            if window and (rows := _long_rows(blocks, column)):
+                self.apart[name], self.lengths[name] = rows, np.array(list(map(len, rows)), np.int64)
                 continue
             array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
             if column.codec is not None:
@@ -47,8 +58,20 @@ class Rows:
             self.values[name] = array if column.layout == "object" else self._numbers(array, column)
             if isinstance(column, OlderColumn):
                 self.values[name] = column.known_ids(self.values[name])
+        if window:
+            self._prefetch()
 
-    def prefetch(self) -> None:
+    def items(self, name: str, picks: np.ndarray) -> list[np.ndarray]:
+        """The items of some rows of a ragged column."""
+        if name in self.apart:
+            return [self.apart[name][pick] for pick in picks.tolist()]
+        values, spans = (
+            self.values[name],
+            zip(self.starts[name][picks].tolist(), self.lengths[name][picks].tolist(), strict=True),
+        )
+        return [values[start : start + length] for start, length in spans]
+
+    def _prefetch(self) -> None:
         """Read narrow rows once in order, which brings them into the cache far sooner than gathering them does."""
         for name, values in self.values.items():
             narrow = isinstance(values, np.ndarray) and name not in self.lengths
@@ -84,6 +107,21 @@ def null_value(column: Column) -> Any:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min or np.iinfo(dtype).max
     return dtype.type({"f": np.nan, "b": False}.get(dtype.kind, "NaT"))
+
+
+def _long_rows(blocks: Sequence[pa.RecordBatch], column: Column) -> list[np.ndarray]:
+    """A view of each row of a ragged column, if they are long and the stored values need no change. Otherwise none."""
+    if column.layout != "ragged" or column.codec or isinstance(column, OlderColumn):
+        return []
+    arrays = [block[column.name] for block in blocks]
+    offsets = list(map(offsets_of, arrays))
+    items = sum(int(own[-1] - own[0]) for own in offsets) * math.prod(column.shape)
+    if items < _LONG_ROW_ITEMS * sum(map(len, arrays)) or any(own.null_count or _nulls(own.values) for own in arrays):
+        return []
+    flat = (to_numpy(array.values) for array in arrays)
+    return [
+        values[start:stop] for values, own in zip(flat, offsets, strict=True) for start, stop in pairwise(own.tolist())
+    ]
 
 
 def _nulls(array: pa.Array) -> list[tuple[int, np.ndarray]]:

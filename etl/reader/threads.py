@@ -34,13 +34,11 @@ class Workers:
         self._running = 0
         self._calls: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
 
-    def submit(self, call: Callable[[], T]) -> "Future[T]":
-        future: Future[T] = Future()
+    def submit(self, future: "Future[T]", call: Callable[[], T]) -> None:
         self._calls.put((future, call))
         if self._running < self._count:
             self._running += 1
             _start("etl-fetch", self._work, self.close)
-        return future
 
     def close(self) -> None:
         self._closed.set()

@@ -178,9 +178,7 @@ class Windows:
         held.requests = []
         if bucket in self._steps.pools:
             held.lengths = bucketed_lengths(blocks, self._length_columns)
-        rows = Rows(blocks, self._columns)
-        rows.prefetch()
-        held.opened = rows, picks
+        held.opened = Rows(blocks, self._columns, window=True), picks
         return held.opened
 
     def _drop(self, lane: _Lane, before_row: int) -> None:

@@ -1,6 +1,8 @@
 """Columns of images: from the stored 8-bit pixels to a batch's values, and to image files."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -10,24 +12,40 @@ from etl.storage.arrays import to_numpy
 from etl.storage.codecs import encode_image
 from etl.storage.columns import Column
 
+_THREADS, _THREAD_BYTES = 4, 4 << 20
+
 
 def holds_pixels(column: Column) -> bool:
     return column.mean is not None
 
 
-def scale_pixels(images: Sequence[np.ndarray], out: np.ndarray, column: Column) -> None:
-    """Scale one channel of one image at a time, which stays in a processor's cache between the passes."""
+def scale_pixels(image: np.ndarray, out: np.ndarray, column: Column, axis: int = 0) -> None:
+    """Scale one image, which stays in a processor's cache between the passes. `axis` is that of its channels."""
     factors, shifts = _scaling(tuple(column.mean or ()), tuple(column.std or ()))
-    for image, target in zip(images, out, strict=True):
-        for channel, plane, factor, shift in zip(image, target, factors, shifts, strict=True):
-            plane[...] = channel
-            plane *= factor
-            plane += shift
+    if axis:
+        # Repeated along the last axis, they give NumPy longer loops.
+        factors, shifts = (own[:, 0].repeat(out.shape[2], 1) for own in (factors, shifts))
+    out[...] = image
+    out *= factors
+    out += shifts
 
 
 @cache
 def _scaling(mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-    return (1 / (255 * np.array(std))).astype(np.float32), (-np.array(mean) / np.array(std)).astype(np.float32)
+    means, deviations = np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1))
+    return (1 / (255 * deviations)).astype(np.float32), (-means / deviations).astype(np.float32)
+
+
+def fill_images(out: np.ndarray, fill: Callable[[int], None]) -> np.ndarray:
+    """Call `fill` with the number of each image of `out`, on several threads if it is large."""
+    count = max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))
+    numbers = iter(range(len(out)))
+    with ThreadPoolExecutor(count) as pool:
+        others = [pool.submit(list, map(fill, numbers)) for _ in range(count - 1)]
+        list(map(fill, numbers))
+    for other in others:
+        other.result()
+    return out
 
 
 def image_files(images: pa.Array, column: Column) -> list[bytes]:

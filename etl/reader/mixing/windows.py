@@ -129,7 +129,5 @@ class MixedWindows:
             # Kept are the blocks that the next window needs: those of streams, and all of a pass's first window, which
             # may be the whole pass.
             held.requests = [request for piece, request in pairs if piece.stream is not None or not window.start]
-            rows = Rows(blocks, self._columns)
-            rows.prefetch()
-            held.opened = rows, held.order.picks(window)
+            held.opened = Rows(blocks, self._columns, window=True), held.order.picks(window)
         return held.opened[0], held.opened[1][start:stop]
