@@ -191,13 +191,10 @@ def _objects(parts: Sequence[Part], name: str) -> list[Any]:
 
 
 def _copy_long_rows(out: np.ndarray, rows: Sequence[np.ndarray], column: Column) -> None:
-    scale = None if column.scale is None else out.dtype.type(column.scale)
     for target, items in zip(out, rows, strict=True):
-        if scale is None:
-            target[: len(items)] = items
-        else:
-            np.multiply(items, scale, target[: len(items)], dtype=out.dtype)
-        target[len(items) :] = column.pad
+        # Two passes over a row in the cache are quicker than NumPy's multiplication with a cast.
+        target[: len(items)], target[len(items) :] = items, column.pad
+        _scale(target[: len(items)], column)
 
 
 def _copy_short_rows(

@@ -24,7 +24,13 @@ SHARDS, TARS = WORK / "images-shards", WORK / "images-tars"
 SIZES = [(500, 375), (500, 375), (375, 500), (500, 333), (640, 480)]
 CLASSES, SCENES = 100, 200
 FEATURES = {"image": {"type": "image", "column": "image", "size": 224}, "label": {"type": "label", "column": "label"}}
-TRANSFORMS = {"as stored": None, "shifted and flipped": CropAndFlip(shift=16), "enlarged and flipped": CropAndFlip()}
+# To crop as the peer does, we store images as large as it does.
+LARGER, CROPPED = WORK / "images-shards-256", "cropped and flipped"
+READS = {
+    CROPPED: (LARGER, CropAndFlip(size=224)),
+    "enlarged and flipped": (SHARDS, CropAndFlip()),
+    "as stored": (SHARDS, None),
+}
 
 
 def scene(number):
@@ -83,10 +89,10 @@ def build(options):
     return ahead("Build images", PEER, runs[PEER].seconds / runs[OURS].seconds, 1, options)
 
 
-def our_speed(transform):
+def our_speed(shards, transform):
     from etl.torch import Loader
 
-    loader = Loader(SHARDS, batch_size=64, transform=transform)
+    loader = Loader(shards, batch_size=64, transform=transform)
     for _ in range(2):
         began = time.perf_counter()
         images = sum(len(batch["image"]) for batch in loader)
@@ -95,18 +101,20 @@ def our_speed(transform):
 
 def read(options):
     """Each reads a second epoch. Ours gives scaled float32, and the peer uint8."""
-    speeds = {name: [] for name in (*TRANSFORMS, PEER)}
+    features = FEATURES | {"image": FEATURES["image"] | {"size": 256}}
+    timed(build_command({"source": str(photos(options.images)), "output": str(LARGER), "features": features}), LARGER)
+    speeds = {name: [] for name in (*READS, PEER)}
     for _ in range(options.rounds):
-        for name, transform in TRANSFORMS.items():
-            speeds[name].append(our_speed(transform))
+        for name, own in READS.items():
+            speeds[name].append(our_speed(*own))
         theirs = json.loads(measure(peer("read", WORK, TARS)).output)
         assert theirs["images"] == options.images
         speeds[PEER].append(theirs["images"] / theirs["seconds"])
     medians = {name: statistics.median(own) for name, own in speeds.items()}
     for name, speed in medians.items():
         print(f"{name:25}{speed:9,.0f} images/s  {speed / medians[PEER]:5.1f} times the peer")
-    # The peer crops and flips, so the figure that counts is the one that does too.
-    return ahead("Read images", PEER, medians["shifted and flipped"] / medians[PEER], 3, options)
+    shutil.rmtree(LARGER)
+    return ahead("Read images", PEER, medians[CROPPED] / medians[PEER], 3, options)
 
 
 def main():

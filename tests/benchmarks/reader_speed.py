@@ -1,6 +1,7 @@
-"""Shuffled click rows a second into tensors: this reader on one core, other loaders on all.
+"""Shuffled click rows a second into tensors, on one core, beside a bare NumPy gather of the same rows from memory.
 
-Each run is a new process that times one epoch from opening the dataset, after its imports, with a warm page cache.
+Each run is a new process that times one epoch, after its imports. Ours starts by opening the dataset, with a warm page
+cache. The gather has its rows and its permutation ready. `--loaders` adds other loaders, which get all cores.
 """
 
 import argparse
@@ -12,12 +13,17 @@ import time
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
+from etl.storage.arrays import to_numpy
 from etl.storage.store import Store, checksum
-from tests.benchmarks.contest import FLOOR, OURS, ahead, sized, verdict
+from tests.benchmarks.contest import FLOOR, OURS, ahead, sized
 from tests.benchmarks.measure import WORK, measure
 from tests.benchmarks.reader_clicks import BATCH, measured, scratch, write_clicks
 from tests.environments import ROOT, TORCH, environment
 
+GATHER = "NumPy gather"
 PEERS_HOME = WORK / "reader-peers"
 PEERS_SCRIPT = Path(__file__).with_name("reader_peers.py")
 ENVIRONMENTS = {
@@ -39,12 +45,29 @@ PEERS = {
 
 
 def one_epoch(uri):
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     from etl.torch import Loader
 
     began = time.perf_counter()
     rows = sum(len(batch["label"]) for batch in Loader(uri, batch_size=BATCH))
     return rows, time.perf_counter() - began
+
+
+def one_gather(uri):
+    import torch
+
+    files = [pa.ipc.open_file(pa.memory_map(str(path))) for path in Path(uri).rglob("*.arrow")]
+    blocks = [block for file in files for block in file.read_all().to_batches()]
+    columns = {name: np.concatenate([to_numpy(block[name]) for block in blocks]) for name in blocks[0].schema.names}
+    order, rows = np.random.default_rng(0).permutation(len(columns["label"])), 0
+    began = time.perf_counter()
+    for first in range(0, len(order), BATCH):
+        # `take` is about three times as fast as indexing.
+        batch = {name: torch.from_numpy(own.take(order[first : first + BATCH], 0)) for name, own in columns.items()}
+        rows += len(batch["label"])
+    return rows, time.perf_counter() - began
+
+
+ONE_CORE = {OURS: one_epoch, GATHER: one_gather}
 
 
 def limit(uri):
@@ -69,18 +92,18 @@ def python_of(name):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--no-peers", action="store_true")
-    options, runs = sized(__doc__, parser, rows=(2_000_000, 10_000_000)), {}
+    parser.add_argument("--loaders", action="store_true")
+    options, runs = sized(__doc__, parser, rows=(2_000_000, 10_000_000), rounds=(1, 5)), {}
     os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(PEERS_HOME / "huggingface"))
-    peers = {name: own for name, own in PEERS.items() if not (options.no_peers or (options.quick and name == "mosaic"))}
+    peers = {name: own for name, own in PEERS.items() if options.loaders and not (options.quick and name == "mosaic")}
     with scratch() as folder:
         uri = write_clicks(Store(folder), options.rows)
         for _ in range(options.rounds):
             runs.setdefault((FLOOR, 0), []).append((options.rows / min(limit(uri), limit(uri)), 0))
-            for name, (home, choices) in {OURS: (None, (0,)), **peers}.items():
+            for name, (home, choices) in (dict.fromkeys(ONE_CORE, (None, (0,))) | peers).items():
                 for workers in choices:
                     theirs = home and [python_of(home), PEERS_SCRIPT, PEERS_HOME / "data", name, str(workers)]
-                    run = measure(theirs or [sys.executable, "-m", __spec__.name, "--epoch", uri], cwd=ROOT)
+                    run = measure(theirs or [sys.executable, "-m", __spec__.name, "--epoch", name, uri], cwd=ROOT)
                     rows, seconds = json.loads(run.output.splitlines()[-1])
                     assert home or rows == options.rows
                     runs.setdefault((name, workers), []).append((rows / seconds, run.peak_bytes))
@@ -90,14 +113,14 @@ def main():
         best[name] = max(best.get(name, 0), rate := statistics.median(rates))
         spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
         print(f"{name:28}{workers} workers {rate:14,.0f} rows/s {spread:30}{max(peaks) / 2**30:5.2f} GiB")
-    met = options.quick or verdict(f"{best[OURS] / 1e6:.1f}M rows/s on one core, at least 5M", best[OURS] >= 5e6)
     if fastest := max(peers, key=best.get, default=None):
-        met &= ahead("Read clicks", fastest, best[OURS] / best[fastest], 8, options)
-    return met
+        print(f"{best[OURS] / best[fastest]:.1f} times the fastest other loader, {fastest}")
+    return ahead("Read clicks", GATHER, best[OURS] / best[GATHER], 1, options)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--epoch"]:
-        print(json.dumps(one_epoch(sys.argv[2])))
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        print(json.dumps(ONE_CORE[sys.argv[2]](sys.argv[3])))
     else:
         sys.exit(not main())

@@ -88,9 +88,9 @@ def read(options):
     best, loose = speed["ours"] / max(map(speed.get, lhotse)), speed["ours"] / speed["loose files, 2 workers"]
     return all(
         [
-            ahead("Read speech", "lhotse", best, 4, options),
+            ahead("Read speech", "lhotse", best, 8, options),
             verdict(f"{loose:.1f} times loose files, at least 8", loose >= 8) or options.quick,
-            verdict("less padding than lhotse", padding["ours"] < min(map(padding.get, lhotse))) or options.quick,
+            verdict(f"speech padding: {padding['ours']:.1%}, under 3%", padding["ours"] < 0.03) or options.quick,
         ]
     )
 

@@ -45,7 +45,17 @@ def test_a_shift_is_a_crop_of_the_padded_image(ramps):
     padded = np.pad(plain, [(0, 0), (1, 1), (1, 1)])
     crops = [padded[:, top : top + SIDE, left : left + SIDE] for top, left in product(range(3), repeat=2)]
     assert {image.tobytes() for image in epoch(ramps, shift=1, flip=False)} == {crop.tobytes() for crop in crops}
+    either = {own.tobytes() for crop in crops for own in (crop, crop[..., ::-1])}
+    assert {image.tobytes() for image in epoch(ramps, shift=1)} <= either
     assert {image.tobytes() for image in epoch(ramps, shift=0)} == {plain.tobytes(), plain[..., ::-1].tobytes()}
+
+
+def test_a_size_cuts_out_any_part_as_it_is_or_mirrored(ramps):
+    plain = next(iter(ramps.batches(batch_size=1)))["image"][0]
+    crops = [plain[:, top : top + 30] for top in range(3)]
+    expected = {own.tobytes() for crop in crops for own in (crop, crop[..., ::-1])}
+    assert {image.tobytes() for image in epoch(ramps, size=(30, 32))} == expected
+    assert (epoch(ramps, size=20, centre=True) == plain[:, 6:26, 6:26]).all()
 
 
 def test_a_resumed_loader_draws_the_same_and_another_epoch_does_not(ramps):
@@ -61,15 +71,22 @@ def test_a_resumed_loader_draws_the_same_and_another_epoch_does_not(ramps):
 def test_mistakes_are_named(ramps):
     with pytest.raises(EtlError, match="either `area` or `shift`"):
         CropAndFlip(area=(0.5, 1), shift=2)
+    with pytest.raises(EtlError, match="it needs `size`"):
+        CropAndFlip(centre=True)
+    with pytest.raises(EtlError, match="the images are 32 by 32"):
+        epoch(ramps, size=33)
     with pytest.raises(EtlError, match="no image feature `imag`"):
         epoch(ramps, column="imag")
     with pytest.raises(EtlError, match="no `image` feature"):
         list(ramps.batches(batch_size=2, columns=["label"], transform=CropAndFlip()))
 
 
-@pytest.mark.parametrize("shift", [0, 3, 99])
-def test_a_shift_of_the_stored_pixels_equals_one_of_the_batch(ramps, shift):
-    transform = CropAndFlip(shift=shift)
+@pytest.mark.parametrize(
+    "options", [{"shift": 0}, {"shift": 3}, {"shift": 99}, {"size": 24}, {"size": (5, 7)}, {}], ids=str
+)
+def test_a_change_of_the_stored_pixels_equals_one_of_the_batch(ramps, options, monkeypatch):
+    monkeypatch.setattr("etl.storage.pixels._THREAD_BYTES", 1)
+    transform = CropAndFlip(**options)
     early, late = (ramps.batches(batch_size=7, transform=own) for own in (transform, lambda batch: transform(batch)))
     for first, second in zip(early, late, strict=True):
         assert (first.transformed, second.transformed) == (True, False)
