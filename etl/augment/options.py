@@ -25,7 +25,7 @@ class SpecAugment(Options):
 
 class AugmentOptions(Options):
     speeds: tuple[Annotated[Real, Field(ge=0.5, le=2)], ...] = ()
-    """Each clip is played at one of these."""
+    """Each clip is played at one of these speeds, which changes its pitch too."""
     gain_db: tuple[Decibels, Decibels] | None = None
     """The least and the most gain."""
     snr_db: tuple[Decibels, Decibels] = (10, 20)
@@ -37,6 +37,7 @@ class AugmentOptions(Options):
     log_mel: LogMel | None = None
     """Turn the samples into frames, after the effects above."""
     spec_augment: SpecAugment | None = None
+    """Set bands of frames and of bins to the clip's mean: `True`, or a dict of the options of `SpecAugment`."""
     column: str | None = None
     """The audio feature, if a batch has several."""
 

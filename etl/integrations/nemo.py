@@ -1,6 +1,6 @@
 """Train a NeMo speech recogniser from shards: `trainer.fit(model, datamodule=SpeechData(uri, max_seconds=200))`.
 
-This module imports Lightning and not NeMo. docs/nemo.md is the manual.
+This module imports Lightning and not NeMo. docs/trainers.md is the manual.
 """
 
 import os

@@ -26,6 +26,8 @@ __all__ = ["ShardsDataModule", "fit"]
 class ShardsDataModule(pl.LightningDataModule):
     """Gives a `TabularModel` its sizes and batches, and encodes the raw rows of `predict` as the shards were.
 
+    `inputs` names the features to read, by default all but labels, targets and copies. `targets` names those to
+    predict, by default all labels or targets. `validation` is the split to validate on, or None.
     `options` are the Loader's. `save_model` keeps the fitted state with the model, and neither rows nor credentials.
     """
 

@@ -32,7 +32,32 @@ class Batches:
     """One rank's batches of a split. Each `for` loop over it is one epoch, and the next loop is the next epoch.
 
     All ranks take `len(self)` steps, which together hold every row once, or each source's share under weights.
-    Sizes are for one rank, and are maxima.
+    Sizes are maxima for one rank. Give at least one of the first three options.
+
+    - `batch_size`: the rows in a batch, or a list with a size for each bucket.
+    - `max_tokens`, `max_seconds`: the tokens or the audio in a batch, padding included.
+    - `quadratic_seconds`: with q, a clip of s seconds counts as s + s²/q against `max_seconds`, as attention costs.
+    - `pad_to_multiple_of`: round the width of variable-length columns up to a multiple of this.
+    - `fixed_shape`: give all batches of a bucket one shape, and add `row_mask`.
+    - `columns`: the only names to put in the batch. This saves decoding, but blocks are still fetched whole.
+    - `transform`: a function that is applied to each batch.
+    - `mask_key`: add a boolean for each row under this key, which is false for a stand-in row.
+    - `cu_seq_lens`: add the bounds of packed documents under this name, for a model of your own.
+    - `attention_arguments`: add `use_cache`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`,
+      with which a model of transformers keeps packed documents apart.
+    - `source`: read only this one of the spec's `sources`.
+    - `weights`: a number for every source, in place of the spec's. 0 leaves one out, and `False` reads each row once.
+    - `temperature`: in place of weights, weigh each source by its size to the power of 1 / `temperature`.
+    - `epoch_rows`: the rows of a weighted epoch, on all ranks together. By default, as many as the split has.
+    - `shuffle`: by default only `train` is shuffled.
+    - `seed`: must be the same on every rank.
+    - `rank`, `world_size`: detected unless given.
+    - `lanes`: by default the world size. Fix it to get the same global batches on any number of ranks.
+    - `version`: the dataset's version, by default the newest.
+    - `vocabulary_version`: ids that are newer than this version become unknown.
+    - `follow`: read a `--stream` build while it runs.
+    - `storage_options`: passed to the fsspec filesystem.
+    - `fetch`: a `Fetch`, for the read-ahead and the cache.
     """
 
     # What the steps of the current catalog are counted from.

@@ -1,4 +1,4 @@
-"""Find what deserves attention in a report, as sentences. docs/report.md lists the thresholds."""
+"""Find what deserves attention in a report, as sentences. docs/report.md lists the findings."""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,4 +1,4 @@
-"""The manifest: one immutable JSON file a version. docs/format.md defines every key."""
+"""The manifest: one immutable JSON file a version. docs/format.md describes the format."""
 
 import json
 import re
