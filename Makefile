@@ -49,7 +49,7 @@ test-install: $(READY) ## Install the last commit as a wheel, from git, and with
 	$(BIN)/python -m tests.installs
 	$(BIN)/python -m pytest -q tests/test_floors.py -m install
 
-docs: $(READY) ## Write the reference of the spec and the commands from the code
+docs: $(READY) ## Write the reference of the spec, the commands and the API from the code
 	$(BIN)/python -m tests.docs.reference
 
 lint: $(READY) ## Run ruff, mypy and import-linter

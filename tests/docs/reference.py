@@ -1,4 +1,4 @@
-"""`make docs`: the reference of the spec and of the commands, written from the code."""
+"""`make docs`: the reference of the spec, of the commands and of the Python API, written from the code."""
 
 import inspect
 import json
@@ -11,6 +11,7 @@ from etl.features.registry import FEATURES
 from etl.options import format_size
 from etl.sources.registry import FORMATS
 from etl.spec.model import Spec
+from tests.docs.python_reference import python_page
 
 FOLDER = Path(__file__).parents[2] / "docs" / "reference"
 NOTICE = "<!-- `make docs` writes this page from the code. Change the code, and not the page. -->"
@@ -21,12 +22,12 @@ _UPPER = {"maximum": "at most", "le": "at most", "exclusiveMaximum": "below", "l
 
 
 def pages():
-    return {FOLDER / "spec.md": spec_page(), FOLDER / "cli.md": cli_page()}
+    return {FOLDER / "spec.md": spec_page(), FOLDER / "cli.md": cli_page(), FOLDER / "python.md": python_page(NOTICE)}
 
 
 def spec_page():
     lines = [NOTICE, "", "# Spec reference", ""]
-    lines += ["Every key of a spec. [The spec](../spec.md) explains how they work together, and their short forms.", ""]
+    lines += ["Every key of a spec. [The spec](../spec.md) explains how they work together.", ""]
     schema = Spec.model_json_schema()
     schema["required"].remove("source")
     lines += _block("##", "Top-level keys", schema, first=("source", "sources", "output", "features"))

@@ -1,6 +1,7 @@
 """The manual says what the code does."""
 
 import re
+import runpy
 import shlex
 import shutil
 import sysconfig
@@ -16,20 +17,10 @@ from tests.environments import ROOT
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
 # Their code needs another environment or large data, and is left to `make test-trainers` and `make bench`.
-APART = {f"docs/{name}.md" for name in ("performance", "trainers", "export", "nemo")}
-# The guides whose folders a page goes on in.
-AFTER = {
-    "docs/audio.md": ["audio"],
-    "docs/building.md": ["tables"],
-    "docs/graphs.md": ["graphs"],
-    "docs/guides/deployment.md": ["tables"],
-    "docs/guides/training.md": ["tables"],
-    "docs/report.md": ["tables"],
-    "docs/serving.md": ["tables"],
-    "docs/training.md": ["tables", "audio"],
-    "docs/updates.md": ["tables"],
-    "docs/versions.md": ["tables"],
-}
+APART = {f"docs/{name}.md" for name in ("performance", "trainers", "export")}
+# These pages use the spec and the dataset that docs/tables.md makes.
+AFTER_TABLES = {f"docs/{name}.md" for name in ("building", "deployment", "report", "serving", "training")}
+_PAGE = re.compile(rb"docs/[\w/]+\.md")
 
 
 def has_code(page):
@@ -50,7 +41,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
         return {"", *(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings)}
 
     broken = []
-    for page in (ROOT / name for name in PAGES):
+    for page in (ROOT / name for name in [*PAGES, "CHANGELOG.md"]):
         for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -59,7 +50,15 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page for page in PAGES if f"]({page})" not in (ROOT / "README.md").read_text()] == ["README.md"]
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if f"]({page.removesuffix('README.md')})" not in readme] == ["README.md"]
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [path for folder in ("etl", "flows", "infra") for path in (ROOT / folder).rglob("*") if path.is_file()]
+    named = {page.decode() for path in files if path.suffix != ".pyc" for page in _PAGE.findall(path.read_bytes())}
+    assert named
+    assert named <= set(PAGES)
 
 
 def test_every_command_flag_and_make_target_that_is_named_exists():
@@ -83,8 +82,8 @@ def desk(tmp_path_factory):
     (site := Path(sysconfig.get_path("purelib", vars={"base": folder / "prefix"}))).mkdir(parents=True)
 
     def once(page):
-        for guide in AFTER.get(page, ()):
-            once(f"docs/guides/{guide}.md")
+        if page in AFTER_TABLES:
+            once("docs/tables.md")
         if page not in followed:
             followed[page] = follow(ROOT / page)
         return followed[page]
@@ -103,3 +102,12 @@ def desk(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in APART and has_code(page)])
 def test_a_page_works_word_for_word(desk, page):
     assert desk(page) > 0
+
+
+@pytest.mark.slow
+def test_histories_help_the_model_of_the_purchases_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "docs/examples/purchases", tmp_path / "purchases"))
+    runpy.run_path("train.py")
+    printed = capsys.readouterr().out
+    assert [float(share) for share in re.findall(r"([\d.]+)%", printed)] == pytest.approx([25, 28], abs=1)
+    assert "bought last: ['REFRGRATD DOUGH PRODUCTS', 'FRZN NOVELTIES/WTR ICE', 'BATH TISSUES']" in printed
