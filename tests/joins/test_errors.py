@@ -168,6 +168,19 @@ def test_an_aggregate_over_dates_must_say_when_a_day_is_known(shop, tmp_path):
         assert stored_rows(spec)[1]["n"] == count
 
 
+def test_a_join_to_dates_does_not_see_its_own_day_unless_rows_are_valid_from_it(shop, tmp_path):
+    write(tmp_path / "source" / "part-000.parquet", {"row": [1], "user": [7], "at": [datetime(2026, 1, 2, 9)]})
+    days = [date(2026, 1, 1), date(2026, 1, 2)]
+    write(tmp_path / "events" / "part-000.parquet", {"user": [7, 7], "at": days, "validFrom": days, "sold": [1, 2]})
+    spec = shop(["sold"], join=[USERS, {"table": "events", "key": "user", "columns": ["sold"]}])
+    del spec["aggregate"]
+    assert "`at` of `events` has only dates" in message(spec)
+    for keys, sold in (({"time": "validFrom"}, 2), ({"time": "at", "delay": "1d"}, 1)):
+        spec["tables"]["events"] |= keys
+        build(spec)
+        assert stored_rows(spec)[1]["sold"] == sold
+
+
 @pytest.mark.parametrize("second", [1, 1.0])
 def test_unix_times_in_unlike_units_are_refused(shop, tmp_path, second):
     write(tmp_path / "source" / "part-000.parquet", {"row": [1], "user": [7], "at": [1_700_000_000_000]})

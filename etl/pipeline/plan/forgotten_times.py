@@ -1,4 +1,4 @@
-"""Refuse an aggregate that would show rows their future: over a table with times but no `time`, or with only days."""
+"""Refuse tables that would show rows their future: those with times but no `time`, and those with only days."""
 
 import re
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from etl.rows.transforms import RuleError
 
 # JSON has its times as text or as numbers, so only the name tells.
 _TIME_NAME = re.compile(r"(?i:(^|[\W_])(at|ts|time|timestamp|date|datetime))$|[a-z](At|Time|Timestamp|Date)$")
+# A row that is valid from a date is known when that day begins.
+_START_NAME = re.compile(r"(?i:(^|[\W_])(valid|effective|since))(?![a-z])|[a-z](Valid|Effective|Since)(?![a-z])")
 
 
 def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -> None:
@@ -34,15 +36,15 @@ def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -
 
 def check_whole_days(options: JoinOptions, joins: BoundJoins) -> None:
     """Raises RuleError. A row with only a date may be from later on that day than a source row."""
-    for name in (entry.table for entry in options.aggregate if entry.table != SOURCE):
-        ours, rules = options.source.time, options.tables[name]
-        if ours and rules.time and rules.delay is None:
-            is_daily = pa.types.is_date(joins.tables[name].field(rules.time).type)
+    ours = options.source.time
+    for name, rules in options.tables.items():
+        if ours and rules.time and rules.delay is None and not _START_NAME.search(rules.time):
+            is_daily = name in joins.tables and pa.types.is_date(joins.tables[name].field(rules.time).type)
             if is_daily and pa.types.is_timestamp(joins.source.field(ours).type):
                 raise RuleError(
                     ("tables", name, "time"),
-                    f"`{rules.time}` of `{name}` has only dates, so its aggregates would take in rows from later on "
-                    f"the day of the source's `{ours}`. Set `delay: 1d`, or `delay: 0s` if a row is known when its "
+                    f"`{rules.time}` of `{name}` has only dates, so a row of the source could see what happened "
+                    f"later on the day of its `{ours}`. Set `delay: 1d`, or `delay: 0s` if a row is known when its "
                     "day begins.",
                 )
 
