@@ -42,7 +42,7 @@ class ExportOptions(CallOptions):
     max_seconds: Seconds | None = Field(
         None, title="S", description="nemo: the audio in a batch, for the settings. 200 by default."
     )
-    append_eod: bool = Field(False, description="megatron: end each document with the EOS token, if it lacks it.")
+    append_eod: bool = Field(False, description="megatron: add EOS also to chats, cut pieces and `eos: false`.")
     allow_cut: bool = Field(False, description="megatron: export the pieces of documents that the build has cut.")
     drop_mask: bool = Field(False, description="megatron: export a feature with a loss mask, to train on all tokens.")
 

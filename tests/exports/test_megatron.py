@@ -102,15 +102,15 @@ def test_a_loss_mask_is_not_dropped_unasked(tmp_path):
     assert result.splits["train"].rows == data.rows()
 
 
-def test_the_end_token_is_added_on_request_and_once(tmp_path):
-    bare, ended = texts(tmp_path / "bare", max_length=99, too_long="split"), texts(tmp_path / "ended", eos=True)
-    assert "--append-eod" in etl.export(bare, tmp_path / "a", "megatron").notes[0]
-    assert not etl.export(ended, tmp_path / "b", "megatron").notes
-    for name, data in (("c", bare), ("d", ended)):
-        etl.export(data, tmp_path / name, "megatron", append_eod=True)
-    a, b, c, d = (sorted(read(tmp_path / name / "train/data_text_document")) for name in "abcd")
-    assert a == sorted(tokens[:-1] for tokens in b)
-    assert b == c == d
+def test_documents_end_with_one_end_token_unless_the_spec_says_otherwise(tmp_path):
+    def exported(data, **options):
+        folder = tmp_path / f"export-{len(list(tmp_path.iterdir()))}"
+        etl.export(data, folder, "megatron", **options)
+        return sorted(read(folder / "train/data_text_document"))
+
+    plain, ended, bare = (texts(tmp_path / str(eos), eos=eos) for eos in (None, True, False))
+    assert exported(plain) == exported(ended) == exported(bare, append_eod=True)
+    assert exported(bare) == sorted(tokens[:-1] for tokens in exported(ended))
 
 
 @pytest.mark.slow

@@ -16,9 +16,9 @@ from etl.errors import InputError, listed
 from etl.exports.documents import cut_documents, documents_of, lacks_end, token_column
 from etl.exports.formats.base import Format, Sink
 from etl.exports.options import ExportOptions
-from etl.exports.parts import Part, RowRange, read
+from etl.exports.parts import Part, RowRange
 from etl.storage.inventory import all_shards
-from etl.storage.manifest import Shard, shards_of
+from etl.storage.manifest import shards_of
 from etl.storage.store import Store
 
 # The magic string, the version, the tokens' type, the sequences, and the entries of the document index.
@@ -36,14 +36,14 @@ class Megatron(Format):
         if (cause := cut_documents(data, column, shards)) and not options.allow_cut:
             raise InputError(
                 f"{data.store}: {cause} has cut documents, and Megatron needs them whole, as it packs them itself. "
-                "Build the spec to another `output` without `pack`, `max_length` and `too_long`, and with `eos: true`. "
+                "Build the spec to another `output` without `pack`, `max_length` and `too_long`. "
                 "Or pass --allow-cut, to export each piece as a document."
             )
         self._weights = {name: source.weight for name, source in data.manifest.sources.items()} or {"data": None}
         bits = data.manifest.shard_schema.field(column.name).type.value_type.bit_width
         size = next(iter(data.features[column.name].cardinalities), 1 << bits)
         self._dtype = "<u2" if bits <= 16 else "<i4" if size <= 1 << 31 else "<i8"
-        self._end = self._end_token(data, options, shards[0])
+        self._end = self._end_token(data, options, is_cut=bool(cause))
         self._add_notes(data)
 
     def identity(self) -> list[Any]:
@@ -120,20 +120,17 @@ class Megatron(Format):
         for first in range(0, documents + 1, _ENTRIES_AT_ONCE):
             yield np.arange(first, min(first + _ENTRIES_AT_ONCE, documents + 1), dtype="<i8").tobytes()
 
-    def _end_token(self, data: Dataset, options: ExportOptions, shard: Shard) -> int | None:
-        """The token to end documents with, if one is to be added."""
+    def _end_token(self, data: Dataset, options: ExportOptions, is_cut: bool) -> int | None:
+        """The token to add to documents that lack it. Megatron puts nothing between documents."""
         name = self._column.name
-        tokenizer = getattr(data.fitted_state.features[name].encoder(name, data.store), "tokenizer", None)
+        feature = data.fitted_state.features[name]
+        tokenizer = getattr(feature.encoder(name, data.store), "tokenizer", None)
         end = tokenizer.special_id("eos_token") if tokenizer else None
         if options.append_eod and end is None:
             raise InputError(f"{data.store}: --append-eod needs a tokenizer with an EOS token, and `{name}` has none.")
-        if not options.append_eod and end is not None:
-            [block] = read(data.store, data.manifest.shard_schema, [RowRange(shard, 0, 1)])
-            if not self._column.mask and lacks_end(*documents_of(block, self._column), [end]).all():
-                self.notes.append(
-                    "Documents do not end with the EOS token, and Megatron adds none between them. --append-eod does."
-                )
-        return end if options.append_eod else None
+        # A piece of a document has no real end, and a chat template writes its own.
+        by_default = not (is_cut or self._column.mask or feature.options.get("eos") is False)
+        return end if by_default or options.append_eod else None
 
     def _add_notes(self, data: Dataset) -> None:
         name, accounts = self._column.name, data.manifest.accounts
