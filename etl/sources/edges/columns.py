@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -23,6 +23,11 @@ _SUFFIX = r"[ _.-]?(n|node|vertex)?[ _.-]?(id|name)?"
 _SOURCE = re.compile(rf":?(source|src|from|head|start|origin){_SUFFIX}", re.I)
 _TARGET = re.compile(rf":?(target|tgt|dst|dest|destination|to|tail|end){_SUFFIX}", re.I)
 _WEIGHT = re.compile(r"(edge[ _.-]?)?weights?|wt?", re.I)
+_KIND = re.compile(
+    r"(user|customer|member|author|actor|person|follower|followee|friend|parent|child|citing|cited|sender|receiver|"
+    rf"recipient|item|product|movie|book|song|artist|paper|page|tag|group|gene|drug|disease){_SUFFIX}",
+    re.I,
+)
 _NUMBERED_PAIR = re.compile(r"([a-z_ ]{2,})(?:1\0\1(?:2)|[ _]a\0\1[ _]b)", re.I)
 _QUOTED = r'"(?:[^"]|"")*"'
 _SAMPLE_LINES, _HEADER_LINES, _SAMPLE_BYTES = 1000, 10, 1 << 20
@@ -139,7 +144,7 @@ def named_layout(place: str, names: Sequence[str], options: EdgeColumns, weighte
 
 def text_layout(text: TextFile, encoding: str, options: EdgeColumns, weighted: bool | None) -> Layout | None:
     """Detect the layout from a file's first lines. None if the file holds only comments."""
-    place, lines = str(text.file), _sample(text, encoding, options.comments)
+    place, (lines, skipped) = str(text.file), _sample(text, encoding, options.comments)
     # A Matrix Market file gives the matrix's size before its entries, and Excel may name its delimiter.
     header_end = lines.pop(0).position if lines and re.match(r"%%MatrixMarket|sep=.[\r\n]", text.head) else 0
     if not lines:
@@ -164,18 +169,21 @@ def text_layout(text: TextFile, encoding: str, options: EdgeColumns, weighted: b
     else:
         layout = _unnamed_layout(place, rows, width, options, weighted)
     ends = (layout.source, layout.target)
+    nodes = {row[end] for row in rows for end in ends if end < len(row)}
+    _check_comments(place, skipped, replace(syntax, comments=""), nodes)
     weights = [row[layout.weight] for row in rows if layout.weight is not None and layout.weight < len(row)]
     return layout._replace(
         dialect=EdgeDialect(**vars(syntax), encoding=encoding, names=layout.names, header_end=header_end, ends=ends),
         attributes=any(weight.startswith("{") for weight in weights),
         has_header=header is not None,
-        warning=_float_ids_warning({row[end] for row in rows for end in ends if end < len(row)}),
+        warning=_float_ids_warning(nodes),
     )
 
 
-def _sample(text: TextFile, encoding: str, comments: str) -> list[Line]:
-    """The first lines that are neither blank nor comments."""
+def _sample(text: TextFile, encoding: str, comments: str) -> tuple[list[Line], list[Line]]:
+    """The first lines that are neither blank nor comments, and the comments among them."""
     lines: list[Line] = []
+    skipped: list[Line] = []
     for line in decoded_lines(text, encoding):
         if "\0" in line.text:
             raise InputError(f"{text.file}: the file is neither text nor Parquet. UTF-16 text needs a byte order mark.")
@@ -183,9 +191,19 @@ def _sample(text: TextFile, encoding: str, comments: str) -> list[Line]:
             raise InputError(f"{text.file}: the first MiB holds only comments. Is `comments` right for this file?")
         if line.offset > _SAMPLE_BYTES or len(lines) == _SAMPLE_LINES:
             break
-        if line.text.strip() and line.text.lstrip()[0] not in comments:
-            lines.append(line._replace(text=line.text.strip(" \r")))
-    return lines
+        if line.text.strip():
+            (skipped if line.text.lstrip()[0] in comments else lines).append(line._replace(text=line.text.strip(" \r")))
+    return lines, skipped
+
+
+def _check_comments(place: str, skipped: list[Line], syntax: Syntax, nodes: set[str]) -> None:
+    """Refuse to skip a line that starts with the name of a node, such as a hashtag."""
+    for row in rows_of(skipped, syntax):
+        if len(fields := _fields(row)) > 1 and len(fields[0]) > 1 and fields[0] in nodes:
+            raise InputError(
+                f"{place}, line {row.line.position}: the line looks like a comment, but it starts with the node "
+                f'`{fields[0]}`. If the file has no comments, set `comments: ""`.'
+            )
 
 
 def _unnamed_layout(
@@ -242,6 +260,7 @@ def _header(rows: list[list[str]], width: int, options: EdgeColumns) -> int | No
     for number, row in enumerate(rows[:_HEADER_LINES]):
         given = {options.source_column, options.target_column} <= set(row) and not any(map(_is_number, row))
         known = _matching(_SOURCE, row) is not None and _matching(_TARGET, row) is not None
+        known = known or (number == 0 and len(rows) > 1 and len(row) == 2 and all(map(_KIND.fullmatch, row)))
         # `start end` is an edge if those nodes come again.
         if given or (known and set(row).isdisjoint(name for other in rows if other != row for name in other)):
             return number
