@@ -12,7 +12,7 @@ from etl.intrinsics import copy_from, load_int32, load_word, prefetch, prefetch_
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
-_ONE = np.uint64(1)
+_ONE, _TWO = np.uint64(1), np.uint64(2)
 # How many values ahead a slot is fetched, to overlap the cache misses of a large table. A power of two.
 AHEAD = 32
 _ROWS_AHEAD = 4
@@ -51,6 +51,12 @@ def digest(data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
 
 
 @compile_borrowing
+def first_slot(word: np.uint64, length: np.uint64, words: int) -> np.uint64:
+    """Where the search for a value begins, in a table of so many words. It takes the low half of the value's hash."""
+    return (mix(word + length * _GOLDEN) & _LOW) * np.uint64(words >> 1) >> _HALF << _ONE
+
+
+@compile_borrowing
 def number(
     data: np.ndarray,
     offsets: np.ndarray,
@@ -69,7 +75,6 @@ def number(
     room for the word and the slot of the next `AHEAD` values. Returns where it stopped, which is early if `ends` or
     `heap` is full, and the new number of values.
     """
-    mask = np.uint64(len(slots) - 2)
     for ahead in range(len(ids) + AHEAD):
         place = np.uint64(ahead & (AHEAD - 1)) << _ONE
         word, at = coming[place], coming[place + _ONE]
@@ -77,7 +82,7 @@ def number(
             start = np.int64(offsets[np.uint64(ahead)])
             length = offsets[np.uint64(ahead + 1)] - start
             coming[place] = word_of(data, start, length)
-            coming[place + _ONE] = mix(coming[place] + np.uint64(length) * _GOLDEN) & mask
+            coming[place + _ONE] = first_slot(coming[place], np.uint64(length), len(slots))
             prefetch(slots, coming[place + _ONE])
         if ahead < AHEAD:
             continue
@@ -98,7 +103,7 @@ def number(
                     k += 8
                 if k >= length - 8:
                     break
-            at = (at + np.uint64(2)) & mask
+            at = at + _TWO if at + _TWO < np.uint64(len(slots)) else np.uint64(0)
             tag = slots[at + _ONE]
         if tag != 0:
             ids[i] = tag & _LOW
@@ -155,11 +160,10 @@ def translate(ids: np.ndarray, maps: np.ndarray, large: np.ndarray, result: np.n
 
 @compile_borrowing
 def rehash(old: np.ndarray, slots: np.ndarray) -> None:
-    mask = np.uint64(len(slots) - 2)
     for i in range(0, len(old), 2):
         if old[i + 1] != 0:
-            at = mix(old[i] + (old[i + 1] >> _HALF) * _GOLDEN) & mask
+            at = first_slot(old[i], old[i + 1] >> _HALF, len(slots))
             while slots[at + _ONE] != 0:
-                at = (at + np.uint64(2)) & mask
+                at = at + _TWO if at + _TWO < np.uint64(len(slots)) else np.uint64(0)
             slots[at] = old[i]
             slots[at + _ONE] = old[i + 1]

@@ -12,16 +12,18 @@ from etl.errors import BudgetError
 from etl.storage.arrays import to_arrow, to_numpy, validity
 from etl.vocabulary.values import as_bytes, from_bytes
 
-# The most memory that a value needs beside its bytes: hash slots, an offset and a count, in both the old and the new
-# arrays while the table doubles.
-ENTRY_BYTES = 132
+# The memory that a value needs beside its bytes: two hash slots, an offset and a count. While a table doubles, it has
+# both the old and the new arrays.
+_ENTRY_BYTES, _DOUBLING = 44, 3
 _HEAP_LIMIT = 2**31 - 1
+# A short value is stored as a whole word.
+_SPARE_BYTES = 8
 _PRESENT = np.ones(1, np.bool_)
 
 
-def table_bytes(entries: int, value_bytes: int) -> int:
-    """An upper bound on the memory of a table."""
-    return entries * ENTRY_BYTES + 3 * value_bytes
+def table_bytes(entries: int, value_bytes: int, *, reserved: bool = False) -> int:
+    """An upper bound on the memory of a table, which grows unless its room was `reserved`."""
+    return (entries * _ENTRY_BYTES + value_bytes) * (1 if reserved else _DOUBLING)
 
 
 def hashes_of(values: pa.Array) -> np.ndarray:
@@ -46,7 +48,7 @@ class ValueTable:
         self._slots = np.zeros(4 * capacity, np.uint64)
         self._ends = np.zeros(capacity + 1, np.int32)
         self._counts = np.zeros(capacity + 1, np.int64)
-        self._heap = np.empty(8 * capacity + 8, np.uint8)
+        self._heap = np.empty(8 * capacity + _SPARE_BYTES, np.uint8)
         self._dictionary: tuple[pa.Array | None, np.ndarray] = None, self._ends[:0]
 
     @property
@@ -58,6 +60,15 @@ class ValueTable:
         """The size to budget for: twice `size_bytes` if the table is nearly full, and so about to double."""
         nearly_full = self.size > 0.75 * len(self._ends) or self._ends[self.size] > 0.75 * len(self._heap)
         return self.size_bytes * (2 if nearly_full else 1)
+
+    def reserve(self, entries: int, value_bytes: int) -> None:
+        """Make room for so many values and bytes in all."""
+        if entries >= len(self._ends):
+            old, self._slots = self._slots, np.zeros(4 * entries, np.uint64)
+            kernels().rehash(old, self._slots)
+            self._ends, self._counts = _extended(self._ends, entries + 1), _extended(self._counts, entries + 1)
+        if value_bytes + _SPARE_BYTES > len(self._heap):
+            self._heap = _extended(self._heap, min(_HEAP_LIMIT, value_bytes + _SPARE_BYTES))
 
     def add(self, values: pa.Array, weights: np.ndarray | None = None, out: np.ndarray | None = None) -> np.ndarray:
         """Return the ids of `values`, adding new values. Each value adds its int64 weight to its count."""
@@ -121,17 +132,13 @@ class ValueTable:
         return done
 
     def _grow(self, value_bytes: int) -> None:
-        if self.size + 1 == len(self._ends):
-            old, self._slots = self._slots, np.zeros(2 * len(self._slots), np.uint64)
-            kernels().rehash(old, self._slots)
-            self._ends = _extended(self._ends, 2 * self.size + 1)
-            self._counts = _extended(self._counts, 2 * self.size + 1)
-        # A short value is stored as a whole word.
-        needed = int(self._ends[self.size]) + value_bytes + 8
-        if needed > _HEAP_LIMIT:
+        needed = int(self._ends[self.size]) + value_bytes
+        if needed + _SPARE_BYTES > _HEAP_LIMIT:
             raise BudgetError("A vocabulary's values pass 2 GiB. Raise `min_count` or set `max_size`.")
-        if needed > len(self._heap):
-            self._heap = _extended(self._heap, min(_HEAP_LIMIT, max(needed, 2 * len(self._heap))))
+        entries = 2 * self.size if self.size + 1 == len(self._ends) else 0
+        self.reserve(
+            entries, max(needed, 2 * (len(self._heap) - _SPARE_BYTES)) if needed + _SPARE_BYTES > len(self._heap) else 0
+        )
 
 
 @cache

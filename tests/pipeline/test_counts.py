@@ -8,14 +8,13 @@ import pytest
 from etl.pipeline.fit.counts import Entries, HashRange, add_up, summed
 from etl.progress import Progress
 from etl.storage.store import Store
-from etl.vocabulary.table import table_bytes
 from tests.inline import PicklingExecutor
 
 TASK_BYTES = 1 << 20
 
 
 @pytest.mark.parametrize(
-    ("inputs", "distinct", "most_ranges"), [(2, 4000, 2), (20, 4000, 1), (20, 15_000, 3), (20, 10**9, 20)]
+    ("inputs", "distinct", "most_ranges"), [(2, 4000, 2), (20, 4000, 1), (20, 15_000, 2), (20, 10**9, 20)]
 )
 def test_counts_are_exact_in_few_ranges_that_each_fit_a_task(tmp_path, inputs, distinct, most_ranges):
     rng, store, expected, files = np.random.default_rng(0), Store(tmp_path), Counter(), []
@@ -36,4 +35,4 @@ def test_counts_are_exact_in_few_ranges_that_each_fit_a_task(tmp_path, inputs, d
     found = [pair for table in tables for pair in zip(table.values().to_pylist(), table.counts().tolist(), strict=True)]
     assert sorted(found) == sorted(expected.items())
     assert len(tables) <= most_ranges
-    assert max(table_bytes(table.size, table.values().nbytes) for table in tables) <= TASK_BYTES
+    assert max(table.size_bytes for table in tables) <= TASK_BYTES

@@ -34,7 +34,8 @@ Slices = Iterator[tuple[pa.Array, np.ndarray]]
 _MAX_INPUTS = 128
 _MAX_READS, _MAX_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
-_MIN_ENTRY_BYTES = 12
+_MIN_ENTRY_BYTES, _MAX_TABLE_BYTES = 12, 1 << 31
+_LONG_ENTRIES, _DISTINCT_SHARE = 1 << 17, 0.6
 # A sample is the first of this many equal parts of a hash range.
 _SAMPLE_PARTS = 32
 
@@ -65,8 +66,12 @@ class Entries(NamedTuple):
         return cls(file.path, 0, file.size_bytes, len(counts), file)
 
     @property
+    def value_bytes(self) -> int:
+        return max(0, self.size_bytes - 8 * self.entries)
+
+    @property
     def table_bytes(self) -> int:
-        return table_bytes(self.entries, max(0, self.size_bytes - 8 * self.entries))
+        return table_bytes(self.entries, self.value_bytes)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ class HashRange:
     high: int = 1 << 32
     density: tuple[float, float] | None = None
     """If a sample was taken: the distinct values for each hash of the range, and their bytes."""
+    known: Entries | None = None
+    """Values of all ranges that a table holds before the inputs are added."""
 
     @property
     def size_bytes(self) -> int:
@@ -88,7 +95,18 @@ class HashRange:
     def estimate(self) -> tuple[int, int] | None:
         """The number of distinct values and their bytes, by the sample, plus a tenth."""
         span = 1.1 * (self.high - self.low)
-        return self.density and (int(self.density[0] * span), int(self.density[1] * span))
+        known = (self.known.entries, self.known.value_bytes) if self.known else (0, 0)
+        return self.density and (
+            int((self.density[0] + known[0] / (1 << 32)) * span),
+            int((self.density[1] + known[1] / (1 << 32)) * span),
+        )
+
+    @property
+    def guess(self) -> tuple[int, int]:
+        """The same without a sample. A long input shares few of its values with the others, and a short one most."""
+        long = [part for part in self.inputs if part.entries > _LONG_ENTRIES]
+        share = _DISTINCT_SHARE * (self.high - self.low) / (1 << 32)
+        return int(share * sum(part.entries for part in long)), int(share * sum(part.value_bytes for part in long))
 
     def holds(self, values: pa.Array) -> np.ndarray:
         if self.high - self.low == 1 << 32:
@@ -145,7 +163,7 @@ def add_up(
                 ready += hashes.cut(count)
                 continue
             count, sizes = min(count, _MAX_CUTS), [part.table_bytes for part in hashes.inputs]
-            max_size = min(context.task_bytes, 1 << 32)
+            max_size = min(context.task_bytes, _MAX_TABLE_BYTES)
             groups = group_by_size(hashes.inputs, sizes, max_size=max_size, max_items=_MAX_INPUTS)
             tasks += [
                 partial(_scatter, context, replace(hashes, inputs=group, density=None), count) for group in groups
@@ -168,9 +186,8 @@ def add_up(
 def summed(context: BuildContext, hashes: HashRange, table: ValueTable | None = None) -> ValueTable:
     """Count the range's values that have a count, into `table` if one is given."""
     rule = context.vocabularies[hashes.vocabulary].rule
-    # A long input shares few of its values with the others, and a short one most.
-    guess = sum(part.entries for part in hashes.inputs if part.entries > _SLICE_VALUES) // _MAX_READS
-    table = table or ValueTable(rule.value_type, hashes.estimate[0] if hashes.estimate else guess)
+    table = table or ValueTable(rule.value_type)
+    table.reserve(*(hashes.estimate or hashes.guess))
     for values, counts in read_entries(context, rule, hashes.inputs):
         wanted = (counts > 0) & hashes.holds(values)
         table.add(*((values, counts) if wanted.all() else (values.filter(to_arrow(wanted)), counts[wanted])))
@@ -192,22 +209,24 @@ def _with_densities(
 
 def _density(context: BuildContext, hashes: HashRange) -> tuple[float, float]:
     sample = hashes.cut(_SAMPLE_PARTS)[0]
-    table = summed(context, sample, ValueTable(context.vocabularies[hashes.vocabulary].rule.value_type))
+    table = summed(context, sample)
     span = max(sample.high - sample.low, 1)
     return table.size / span, table.values().nbytes / span
 
 
 def _range_hashes(values: pa.Array) -> np.ndarray:
     # A `ValueTable` places values by the low bits of their hashes, so ranges use the high bits.
-    return (hashes_of(values) >> np.uint64(32)).astype(np.int64)
+    return (hashes_of(values) >> np.uint64(32)).view(np.int64)
 
 
 def _parts(context: BuildContext, hashes: HashRange) -> int:
     """How many parts the range needs to fit in memory. Without a sample, all values are assumed to differ."""
     largest = max((part.size_bytes for part in hashes.inputs), default=0)
     free_bytes = max(context.task_bytes - largest, context.task_bytes // 2)
-    size_bytes = table_bytes(*hashes.estimate) if hashes.estimate else sum(part.table_bytes for part in hashes.inputs)
-    needed = 1 + size_bytes // min(free_bytes, 1 << 32)
+    size_bytes = sum(part.table_bytes for part in hashes.inputs)
+    if hashes.estimate:
+        size_bytes = table_bytes(*hashes.estimate, reserved=True)
+    needed = 1 + size_bytes // min(free_bytes, _MAX_TABLE_BYTES)
     return min(needed, hashes.high - hashes.low)
 
 

@@ -36,7 +36,8 @@ def fit_vocabularies(
     extended = {n: earlier[n] for n in changing if n in earlier and context.vocabularies[n].rule.grows}
     totals = {n: counts[n].training for n in changing}
     if len(new_stats) != 1 or old_segments:
-        ranges = [HashRange(n, inputs) for n, inputs in totals.items()]
+        known = {n: Entries.of_file(file) for n, file in extended.items()}
+        ranges = [HashRange(n, inputs, known=known.get(n)) for n, inputs in totals.items()]
         totals = add_up(context, ranges, partial(_total, earlier=extended), "fit: add up segments", executor, progress)
     tasks = [
         partial(extend, context, n, totals[n], counts[n], extended[n], version)

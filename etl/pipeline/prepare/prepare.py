@@ -158,7 +158,7 @@ class _UnitWriter:
             if not self._runs:
                 _last_sizes.clear()
                 # Tables that started with much of a run's memory would leave it no room for rows.
-                if 4 * sum(table.size_bytes for table in self._tables) <= self._context.task_bytes:
+                if 3 * sum(table.size_bytes for table in self._tables) <= self._context.task_bytes:
                     _last_sizes[self._context.attempt] = [table.size for table in self._tables]
             self._runs.append(replace(self._run_writer.flush(self._dictionaries()), values=self._values.flush()))
         self._tables = []
