@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import gc, weakref
 import numpy as np
@@ -22,3 +24,36 @@ def test_a_first_run_keeps_no_rows_of_the_task_that_compiled(tmp_path):
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["True", "1"]
+
+
+LOADING = """
+import sys
+import numpy as np
+from etl.compiled import compile_now
+
+@compile_now
+def doubled(values):
+    result = np.empty(len(values), values.dtype)
+    for at, value in enumerate(values):
+        result[at] = 2 * value
+    return result
+
+print([doubled(np.arange(2, dtype=kind)).tolist() for kind in ("int64", "float64")], len(doubled.stats.cache_hits))
+print("numba.np.arrayobj" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_a_cached_kernel_loads_without_the_compiler_and_only_for_its_own_signature(tmp_path):
+    (tmp_path / "script.py").write_text(LOADING)
+
+    def run():
+        env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return subprocess.check_output([sys.executable, tmp_path / "script.py"], env=env, text=True).splitlines()
+
+    assert run() == ["[[0, 2], [0.0, 2.0]] 0", "True"]
+    assert run() == ["[[0, 2], [0.0, 2.0]] 2", "False"]
+    # What two workers leave if they save the two signatures at once.
+    for_ints, for_floats = sorted(tmp_path.glob("cache/*/*.nbc"))
+    for_floats.write_bytes(for_ints.read_bytes())
+    assert run()[0] == "[[0, 2], [0.0, 2.0]] 1"

@@ -1,6 +1,5 @@
 """Add 1% to 10 million click rows, beside the full build. Also time `transform` on one of the rows."""
 
-import argparse
 import json
 import os
 import shutil
@@ -12,7 +11,8 @@ import pyarrow.parquet as pq
 
 import etl
 from tests.benchmarks.clicks_data import FEATURES, clicks_folder, clicks_table
-from tests.benchmarks.measure import WORK, machine, measure, median
+from tests.benchmarks.contest import ahead, sized
+from tests.benchmarks.measure import WORK, measure, median
 
 HOME = WORK / "incremental"
 
@@ -47,14 +47,13 @@ def one_row_ms(data, rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = sized(__doc__, rows=(500_000, 10_000_000))
     rows, source, output = options.rows, HOME / "raw", HOME / "out"
     HOME.mkdir(parents=True, exist_ok=True)
     tonight, runs = clicks_table(rows, rows + rows // 100), {"1,000 rows": [], "full": [], "1% more": []}
-    build(clicks_folder(1000), output, afresh=True)
+    # The first runs compile.
+    for few in (1000, 500_000):
+        build(clicks_folder(few), output, afresh=True)
     for _ in range(options.rounds):
         shutil.rmtree(source, ignore_errors=True)
         shutil.copytree(clicks_folder(rows), source, copy_function=os.link)
@@ -66,16 +65,18 @@ def main():
         runs["1% more"].append(build(source, output))
         assert json.loads(runs["1% more"][-1].output)["records_read"] == len(tonight)
 
-    print(f"{rows:,} rows, medians of {options.rounds}; {machine()}")
+    print(f"{rows:,} rows, medians of {options.rounds}")
     tiny, full, more = medians = [median(own) for own in runs.values()]
     for name, run in zip(runs, medians, strict=True):
         print(f"{name:12}{run}")
     share = (more.seconds - tiny.seconds) / (full.seconds - tiny.seconds)
-    print(f"Less the 1,000-row build, the addition takes {share:.1%}.")
+    print(f"The addition takes {more.seconds / full.seconds:.1%} of the full build's time.")
+    print(f"Less the 1,000-row build, which is the cost of starting, it takes {share:.1%}.")
     typical, slowest = one_row_ms(etl.Dataset(output), tonight[:2000].to_pylist())
     print(f"One row is transformed in {typical:.2f} ms, and 99 in 100 within {slowest:.2f} ms.")
     shutil.rmtree(HOME)
+    return ahead("Add 1% of clicks", "our full build, both less start-up", 1 / max(share, 1e-3), 10, options)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())

@@ -32,12 +32,12 @@ def families(rows):
 
 
 def web_folder(rows):
-    """Under 3 kB a document, of words drawn from the English of Python's own reference."""
+    """About 2.3 kB a document, of short words drawn from the English of Python's own reference."""
     folder = WORK / f"web-{rows}"
     if (done := folder / "_SUCCESS").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    words = np.array(re.findall(r"(?<!\S)[a-z]+(?!\S)", " ".join(topics.values())), object)
+    words = np.array(re.findall(r"(?<!\S)[a-z]{1,8}(?!\S)", " ".join(topics.values())), object)
     kinds, family = (own.tolist() for own in families(rows))
     for number, ids in enumerate(np.array_split(np.arange(rows), FILES)):
         with (folder / f"{number}.jsonl").open("w") as file:
@@ -63,7 +63,7 @@ def copies_folder(rows):
 
 def _chosen(words, own, family, kind):
     chance = np.random.default_rng([1, family])
-    chosen = words[chance.integers(len(words), size=min(4000, max(150, int(400 * chance.lognormal(0, 0.6)))))]
+    chosen = words[chance.integers(len(words), size=min(4000, max(150, int(380 * chance.lognormal(0, 0.6)))))]
     if kind == "near":
         # One word in 150 changes, which leaves 5-grams a Jaccard similarity of about 0.94.
         chosen[np.random.default_rng([2, own]).integers(len(chosen), size=len(chosen) // 150)] = "altered"

@@ -16,10 +16,10 @@ from etl.pipeline.cluster.environment import restart_in_worker_environment, work
 
 # The system libraries of macOS do not survive a fork.
 _CAN_FORK = sys.platform == "linux"
-_SERVE = """import socket, sys
+_SERVE = """import os, socket, sys
 sys.path[:] = sys.argv[1:]
 from etl.pipeline.cluster.worker_main import serve
-serve(socket.socket(fileno=0).dup())
+serve(socket.socket(fileno=os.dup(0)))
 """
 
 
@@ -32,7 +32,7 @@ class _Server:
 
     @classmethod
     def spawned(cls) -> "_Server":
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair()
         with theirs:
             pid = os.posix_spawn(
                 sys.executable,
@@ -51,7 +51,7 @@ class _Server:
         worker_main.import_task_modules()
         gc.freeze()
         gc.enable()
-        ours, theirs = socket.socketpair()
+        ours, theirs = _socket_pair()
         with theirs:
             if not (pid := os.fork()):
                 ours.close()
@@ -61,7 +61,7 @@ class _Server:
     def request(self, count: int) -> list[socket.socket]:
         """A channel to each new worker. If the server has died, they are closed."""
         for _ in range(count):
-            ours, theirs = socket.socketpair()
+            ours, theirs = _socket_pair()
             self._channels.append(ours)
             with theirs, suppress(ConnectionError):
                 socket.send_fds(self._control, [b"w"], [theirs.fileno()])
@@ -106,6 +106,8 @@ class WorkerProcesses:
 
     def take(self) -> socket.socket:
         """The channel to a new worker, which ends when that is closed. A dead one's successor starts from nothing."""
+        if not self._servers:
+            raise RuntimeError("the local cluster has been closed")
         if self._unused is None:
             self._unused = [own for server in self._servers for own in server.request(self._count if _CAN_FORK else 1)]
         if not self._unused:
@@ -122,3 +124,11 @@ def hang_up(channel: socket.socket) -> None:
     """Unlike closing, this works even if a fork of this process has a copy of the socket."""
     with suppress(OSError):
         channel.shutdown(socket.SHUT_WR)
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Both block, even after `socket.setdefaulttimeout`."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair

@@ -1,6 +1,7 @@
 """Turn counts into vocabularies: fit a new one, or bring an earlier one up to date."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -53,11 +54,19 @@ def fit_vocabularies(
 def _total(context: BuildContext, hashes: HashRange, earlier: dict[int, VocabularyFile]) -> Entries:
     """Add up a range over all segments, and keep the values that have an id or may get one."""
     index, rule = hashes.vocabulary, context.vocabularies[hashes.vocabulary].rule
-    table = ValueTable(rule.value_type)
+    table = ValueTable(
+        rule.value_type, earlier[index].values * (hashes.high - hashes.low) >> 32 if index in earlier else 0
+    )
     for values, _ in read_entries(context, rule, [earlier[index]] if index in earlier else []):
         table.add(values.filter(to_arrow(hashes.holds(values))))
     numbered = table.size
-    summed(context, hashes, table)
+    inputs = sorted(hashes.inputs, key=lambda part: part.size_bytes)
+    summed(context, replace(hashes, inputs=inputs[:-1]), table)
+    # An input lists a value once. So a rare value that only the largest input has can get no id, and needs no entry.
+    for values, counts in read_entries(context, rule, inputs[-1:]):
+        is_missing = table.add_to_known(values, counts) < 0
+        if (wanted := is_missing & (counts >= max(rule.min_count, 1)) & hashes.holds(values)).any():
+            table.add(values.filter(to_arrow(wanted)), counts[wanted])
     entries, earned = dictionary_of(table), to_arrow(table.counts()[numbered:] >= rule.min_count)
     new = entries[numbered:].filter(earned)
     entries = pa.concat_batches([entries[:numbered], commonest([new], rule.max_size or len(new))])
