@@ -17,7 +17,7 @@ from etl.sources.nested import DEEPEST
 from etl.storage.arrays import from_values
 
 _NONE = type(None)
-_FEW_VALUES = 1024
+_FEW_VALUES = 8192
 
 Kind = Literal[
     "text",
