@@ -20,6 +20,8 @@ from etl.imports import COLLECT_AFTER
 gc.set_threshold(COLLECT_AFTER)
 
 _TASK_MODULES = ["etl.pipeline.prepare.prepare", "etl.pipeline.fit.statistics", "etl.pipeline.finish.shards"]
+# The server has time for these while the driver plans. NumPy imports the last on the first call of `unique`.
+_USUAL_MODULES = ["etl.features.numbers.number", "etl.features.categories.category", "numpy.ma"]
 _REAP = "import os\ntry:\n    while os.wait(): pass\nexcept ChildProcessError: pass"
 
 
@@ -69,7 +71,8 @@ def _preload() -> None:
     """Nothing here may start a thread, which a fork would lose."""
     gc.disable()
     import_task_modules()
-    importlib.import_module("etl.pipeline.cluster.attempt")
+    for name in ("etl.pipeline.cluster.attempt", *_USUAL_MODULES):
+        importlib.import_module(name)
     from distributed.versions import get_versions
 
     from etl.kernel_cache import load_runtime
