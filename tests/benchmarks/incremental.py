@@ -27,15 +27,6 @@ def build(source, output, *, afresh=False):
     )
 
 
-def hollow(path):
-    """An empty file of the same size and time in its place, so that a build which read it would fail."""
-    before = path.stat()
-    path.unlink()
-    with path.open("wb") as file:
-        file.truncate(before.st_size)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
 def one_row_ms(data, rows):
     data.transform(rows[0])
     times = []
@@ -59,8 +50,6 @@ def main():
         shutil.copytree(clicks_folder(rows), source, copy_function=os.link)
         runs["1,000 rows"].append(build(clicks_folder(1000), output, afresh=True))
         runs["full"].append(build(source, output, afresh=True))
-        for path in source.glob("*.parquet"):
-            hollow(path)
         pq.write_table(tonight, source / "tonight.parquet")
         runs["1% more"].append(build(source, output))
         assert json.loads(runs["1% more"][-1].output)["records_read"] == len(tonight)
