@@ -22,6 +22,8 @@ T = TypeVar("T")
 WHOLE_FILE = ""
 # Rows in a chunk, however narrow they are: enough to hide the cost of a Python call, few enough to stay in cache.
 CHUNK_ROWS = 1 << 16
+# Up to this size, opening a file costs about as much as decoding it.
+TINY_FILE_BYTES = 256 << 10
 # The files that one task probes. The driver probes up to this many itself, which is quicker than starting a cluster.
 _FILES_PER_TASK = 256
 
@@ -197,13 +199,7 @@ class Format(Options, ABC):
 
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         """A probe for each file. A format whose files must be judged together overrides this."""
-        probe = partial(self.probe, part_bytes=probing.part_bytes, storage_options=probing.storage_options)
-        probes = for_each_file("plan", probe, files, probing)
-        # Files mostly share a schema, and sharing the object too saves memory.
-        for i in range(1, len(probes)):
-            if probes[i].schema.equals(probes[i - 1].schema):
-                probes[i] = replace(probes[i], schema=probes[i - 1].schema)
-        return probes
+        return probe_each(self.probe, files, probing)
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
         """A file's columns, and its parts, of about `part_bytes` where it can be cut freely. Raises InputError."""
@@ -212,6 +208,15 @@ class Format(Options, ABC):
     @abstractmethod
     def read(self, file: SourceFile, parts: Sequence[Part], request: Request) -> Iterator[Records]:
         """Stream consecutive parts in bounded memory. Only the file and the request may decide where batches end."""
+
+    def read_together(
+        self, files: Sequence[SourceFile], rows: Sequence[int], request: Request
+    ) -> pa.RecordBatch | None:
+        """Many tiny files of one part each as one batch, if the format can read them so in less time.
+
+        They have so many `rows`, at positions from 0. With None, or if a file has other rows, each is `read` by itself.
+        """
+        return None
 
 
 @dataclass(frozen=True)
@@ -274,16 +279,28 @@ class SourceKind(Source):
         """`options` is the kind's `Format`, checked. Reading waits for `snapshot`."""
 
 
+def probe_each(probe: Callable[..., Probe], files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+    look = partial(probe, part_bytes=probing.part_bytes, storage_options=probing.storage_options)
+    probes = for_each_file("plan", look, files, probing)
+    # Files mostly share a schema, and sharing the object too saves memory.
+    for i in range(1, len(probes)):
+        schema, before = probes[i].schema, probes[i - 1].schema
+        if schema is not before and schema.equals(before):
+            probes[i] = replace(probes[i], schema=before)
+    return probes
+
+
 def for_each_file(name: str, look: Callable[[SourceFile], T], files: Sequence[SourceFile], probing: Probing) -> list[T]:
     """The result of `look` for each file. Many files are spread over the cluster, in tasks called `name`."""
     if len(files) <= _FILES_PER_TASK:
-        return _look_at(look, files)
+        return look_at(look, files)
     starts = range(0, len(files), _FILES_PER_TASK)
-    tasks = [partial(_look_at, look, files[start : start + _FILES_PER_TASK]) for start in starts]
+    tasks = [partial(look_at, look, files[start : start + _FILES_PER_TASK]) for start in starts]
     return [found for results in probing.run(name, tasks) for found in results]
 
 
-def _look_at(look: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
+def look_at(look: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> list[T]:
+    """The result of `look` for each file, in this process. Remote files are looked at side by side."""
     remote = bool(files) and protocol_of(files[0].uri) != "file"
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(look, files) if remote else map(look, files))

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.implicit import is_implicit
-from etl.sources.base import BadRecord, Format, Part, Probe, Records, Request, Skipped
+from etl.sources.base import TINY_FILE_BYTES, BadRecord, Format, Part, Probe, Records, Request, Skipped
+from etl.sources.hive import partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.schema import conform
 from etl.storage.arrays import to_arrow
@@ -33,6 +35,8 @@ _GUESSED_ROW_BYTES = 160
 # of rows, which pays only while rows are narrow and the units are few.
 _WIDEST_SHARED_ROW_BYTES, _MOST_SHARES, _RUN_ROWS = 4096, 256, 16
 _TINY_FILE_THREADS = 32
+# Tiny files are read together only in a unit of so many, since that may first load compiled loops.
+_MANY_FILES = 128
 
 
 @dataclass(frozen=True)
@@ -153,23 +157,77 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
     if isinstance(source, RuledFormat):
         yield from source.read_unit(unit, request)
         return
+    yield from _gathered(_chunks_by_file(source, unit, request), request)
+
+
+def _chunks_by_file(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
+    """Where a file is cut does not depend on the files before it, since equal rows are numbered by chunk."""
+    for ranges, are_tiny in _batches_of_files(source, unit, request):
+        if are_tiny and (chunk := _read_together(source, ranges, request)):
+            yield chunk
+            continue
+        for file_range, batches in _records_by_range(source, replace(unit, ranges=ranges), request):
+            yield from _gathered((_as_chunk(records, file_range, request) for records in batches), request)
+
+
+def _as_chunk(records: Records, file_range: FileRange, request: Request) -> Chunk:
+    rows = conform(records.rows, file_range.file, request.schema, request.dictionaries)
+    origins = records.positions.astype(np.uint64) | np.uint64(file_range.number << POSITION_BITS)
+    return Chunk(rows, origins, [(file_range.number, bad) for bad in records.bad])
+
+
+def _batches_of_files(source: Format, unit: Unit, request: Request) -> Iterator[tuple[list[FileRange], bool]]:
+    """Consecutive ranges, and whether they are tiny files that fit one chunk and have the same partition values."""
+
+    def partition_if_tiny(span: FileRange) -> dict[str, str | None] | None:
+        is_whole = len(span.parts) == 1 and not (span.parts[0].start or span.skip) and span.take is None
+        is_tiny = (
+            is_whole and span.file.size_bytes <= TINY_FILE_BYTES and 0 < (span.parts[0].rows or 0) < most_rows // 8
+        )
+        return partition_values(span.file) if is_tiny else None
+
+    if len(unit.ranges) < _MANY_FILES or unit.shares > 1 or source.tiny_files or any(map(is_implicit, request.schema)):
+        yield unit.ranges, False
+        return
+    most_rows = request.chunk_rows
+    for partition, run in groupby(unit.ranges, partition_if_tiny):
+        ranges = list(run)
+        rows, size_bytes = max(span.parts[0].rows or 1 for span in ranges), max(span.file.size_bytes for span in ranges)
+        count = (
+            len(ranges) if partition is None else min(most_rows // rows, request.chunk_bytes // 2 // size_bytes or 1)
+        )
+        for first in range(0, len(ranges), count):
+            yield ranges[first : first + count], partition is not None
+
+
+def _read_together(source: Format, ranges: list[FileRange], request: Request) -> Chunk | None:
+    counts = [span.parts[0].rows or 0 for span in ranges]
+    if (rows := source.read_together([span.file for span in ranges], counts, request)) is None:
+        return None
+    try:
+        rows = conform(rows, ranges[0].file, request.schema, request.dictionaries)
+    except InputError:
+        return None  # reading each by itself finds the file that is at fault
+    files = np.repeat(np.array([span.number << POSITION_BITS for span in ranges], np.uint64), counts)
+    positions = np.arange(len(files)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return Chunk(rows, files | positions.astype(np.uint64), [])
+
+
+def _gathered(chunks: Iterable[Chunk], request: Request) -> Iterator[Chunk]:
     pending: list[Chunk] = []
     pending_rows = pending_bytes = 0
-    for file_range, batches in _records_by_range(source, unit, request):
-        for records in batches:
-            rows = conform(records.rows, file_range.file, request.schema, request.dictionaries)
-            origins = records.positions.astype(np.uint64) | np.uint64(file_range.number << POSITION_BITS)
-            size_bytes = rows.get_total_buffer_size()
-            too_many_rows = pending_rows + rows.num_rows > request.chunk_rows
-            if pending and (too_many_rows or pending_bytes + size_bytes > request.chunk_bytes):
-                yield _joined(pending, request.schema)
-                pending, pending_rows, pending_bytes = [], 0, 0
-            pending.append(Chunk(rows, origins, [(file_range.number, bad) for bad in records.bad]))
-            pending_rows += rows.num_rows + len(records.bad)
-            pending_bytes += size_bytes
-            if 8 * pending_rows >= request.chunk_rows or 2 * pending_bytes >= request.chunk_bytes:
-                yield _joined(pending, request.schema)
-                pending, pending_rows, pending_bytes = [], 0, 0
+    for chunk in chunks:
+        size_bytes = chunk.rows.get_total_buffer_size()
+        too_many_rows = pending_rows + chunk.rows.num_rows > request.chunk_rows
+        if pending and (too_many_rows or pending_bytes + size_bytes > request.chunk_bytes):
+            yield _joined(pending, request.schema)
+            pending, pending_rows, pending_bytes = [], 0, 0
+        pending.append(chunk)
+        pending_rows += chunk.records
+        pending_bytes += size_bytes
+        if 8 * pending_rows >= request.chunk_rows or 2 * pending_bytes >= request.chunk_bytes:
+            yield _joined(pending, request.schema)
+            pending, pending_rows, pending_bytes = [], 0, 0
     if pending:
         yield _joined(pending, request.schema)
 

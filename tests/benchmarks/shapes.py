@@ -16,12 +16,6 @@ from tests.benchmarks.measure import WORK
 SOURCE, OUTPUT = WORK / "shapes", WORK / "shapes-output"
 
 
-def tiny_files(awkward):
-    """2 million click rows in 20,000 files, or in 2."""
-    table, rows = clicks_table(0, 2_000_000), 100 if awkward else 1_000_000
-    return [table.slice(first, rows) for first in range(0, len(table), rows)], {"features": FEATURES}
-
-
 def many_columns(awkward):
     """200 million values in 2,000 columns, or in 40. A quarter of them are categories."""
     rng, count = np.random.default_rng(0), 2000 if awkward else 40
@@ -66,7 +60,7 @@ def run(shape, awkward):
 
 
 def main():
-    shapes = {shape.__name__: shape for shape in (tiny_files, many_columns, hot_key, giant_row)}
+    shapes = {shape.__name__: shape for shape in (many_columns, hot_key, giant_row)}
     parser = argparse.ArgumentParser()
     parser.add_argument("shapes", nargs="*", help=f"of {', '.join(shapes)}; by default, all")
     chosen = sized(__doc__, parser).shapes or shapes

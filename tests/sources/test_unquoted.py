@@ -10,6 +10,8 @@ from etl.sources.csv import blocks, format, scan
 from etl.sources.csv.format import Delimited
 from etl.sources.listing import list_files
 
+pytestmark = pytest.mark.slow
+
 INTEGERS = st.integers(0, 15).flatmap(lambda digits: st.integers(-(10**digits), 10**digits)).map(str) | st.just("")
 WORDS = st.sampled_from(["a", "No", "0a1b2c3d", "two words", "é", "x" * 17, "y" * 70, ""])
 ODD = st.sampled_from(

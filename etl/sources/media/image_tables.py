@@ -123,3 +123,6 @@ class ParquetImages(ImageTable, Parquet):
     """The same, with `metadata.parquet`."""
 
     suffixes = ("parquet",)
+
+    def read_together(self, files: Sequence[SourceFile], rows: Sequence[int], request: Request) -> None:
+        """A row's image lies beside its own file."""

@@ -2,26 +2,28 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
 
 from etl.errors import InputError
-from etl.sources.base import Format, Part, Probe, Records, Request
+from etl.sources.base import TINY_FILE_BYTES, Format, Part, Probe, Probing, Records, Request, look_at, probe_each
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
 from etl.sources.pandas_index import range_index
 from etl.sources.parquet.remote import MOST_COPIED_BYTES, column_ranges, local_copy
 from etl.sources.parquet.row_groups import Decoder, open_reader
 from etl.sources.parquet.times import mark_distant_times
-from etl.sources.range_file import RangeFile
+from etl.sources.range_file import RangeFile, fetch
 from etl.storage.filesystems import Options
 
 _MAGIC = b"PAR1"
 # A remote file this small takes one request.
 _WHOLE_FILE_BYTES = 1 << 20
+# From so many files on, loading compiled loops is quicker than asking pyarrow for each footer.
+_MANY_FILES = 1000
 
 
 class Parquet(Format):
@@ -31,6 +33,18 @@ class Parquet(Format):
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
         # The name counts too, so that a damaged first file is reported as such.
         return head.startswith(_MAGIC) or any(file.name.lower().endswith(".parquet") for file in files)
+
+    def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
+        return probe_each(self._probe_one_of_many if len(files) >= _MANY_FILES else self.probe, files, probing)
+
+    def _probe_one_of_many(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
+        if file.size_bytes <= TINY_FILE_BYTES:
+            from etl.sources.parquet.small_files import footer_of
+
+            footer = footer_of(_content(storage_options, file))
+            if footer and not footer.layout.has_coarse_times:
+                return Probe(footer.layout.schema, [Part(0, 1, footer.size_bytes, footer.rows)])
+        return self.probe(file, part_bytes, storage_options)
 
     def probe(self, file: SourceFile, part_bytes: int, storage_options: Options) -> Probe:
         with opened(file, storage_options) as handle:
@@ -72,6 +86,22 @@ class Parquet(Format):
                     position += rows.num_rows
                 if position != firsts[part.stop]:
                     raise pa.ArrowInvalid(f"row group {part.start} does not hold the rows that the footer lists")
+
+    def read_together(
+        self, files: Sequence[SourceFile], rows: Sequence[int], request: Request
+    ) -> pa.RecordBatch | None:
+        from etl.sources.parquet.small_files import read_files
+
+        return read_files(look_at(partial(_content, request.storage_options), files), rows, request)
+
+
+def _content(options: Options, file: SourceFile) -> bytes:
+    """The whole file. If it cannot be had, nothing: `opened` then tells the cause."""
+    if not file.is_local:
+        return fetch(file, 0, file.size_bytes, options)
+    with suppress(OSError), open(file.uri, "rb", buffering=0) as stream:  # noqa: PTH123
+        return stream.read(file.size_bytes)
+    return b""
 
 
 @lru_cache(4)

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,20 +11,34 @@ import pyarrow.parquet as pq
 from etl.sources.schema import BEYOND_NANOSECONDS
 
 _NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3}
+# The commonest types, which need not be printed to tell that they hold no time.
+_UNTIMED = {kind.id for kind in (pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.float32(), pa.float64())}
 
 
 def int96_unit(metadata: pq.FileMetaData) -> str:
     """The unit to read INT96 times in: microseconds, as Spark has, unless Arrow wrote the file from nanoseconds."""
     stored = (metadata.metadata or {}).get(b"ARROW:schema")
-    if stored is None or not any(column.physical_type == "INT96" for column in metadata.schema):
+    if stored is None or not _has_nanoseconds(stored):
         return "us"
+    return "ns" if any(column.physical_type == "INT96" for column in metadata.schema) else "us"
+
+
+@lru_cache(4)
+def _has_nanoseconds(stored: bytes) -> bool:
+    """Whether all the times of an encoded Arrow schema are in nanoseconds."""
     types = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))).types
-    return "ns" if set(re.findall(r"timestamp\[(\w+)", str(types))) == {"ns"} else "us"
+    return set(re.findall(r"timestamp\[(\w+)", str(types))) == {"ns"}
+
+
+def coarse_times(schema: pa.Schema) -> list[int]:
+    """The columns with timestamps in a unit that reaches beyond the range of nanoseconds."""
+    timed = ((number, kind) for number, kind in enumerate(schema.types) if kind.id not in _UNTIMED)
+    return [number for number, kind in timed if re.search(r"timestamp\[[mu]s", str(kind))]
 
 
 def mark_distant_times(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
     """Mark each column that may hold a time outside the range of nanoseconds."""
-    timed = [number for number, kind in enumerate(schema.types) if re.search(r"timestamp\[[mu]s", str(kind))]
+    timed = coarse_times(schema)
     leaves = range(metadata.num_columns) if timed else ()
     distant = [metadata.schema.column(leaf).path for leaf in leaves if _is_distant(metadata, leaf)]
     for number in timed:
