@@ -1,6 +1,6 @@
 """A table's rows in memory, sorted by key and time, in which each source row's window is a range.
 
-Polars sorts the rows and matches the keys.
+Polars sorts the rows, and a hash table finds the keys.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +16,8 @@ from etl.forks import in_helper, polars_hangs
 from etl.joins.aggregates import take
 from etl.joins.links import KEY, PLACE, TIME, Key, Link, shown_key
 from etl.joins.sums import running_totals
-from etl.storage.arrays import safe_to_take, to_arrow, to_numpy, validity
-
-# Python searches for fewer rows in less time than a kernel takes to load.
-_MANY_ROWS = 256
+from etl.storage.arrays import safe_to_take, to_arrow, to_numpy
+from etl.vocabulary.table import ValueTable
 
 Places = Callable[[str, np.ndarray], list[str]]
 """Describes rows of a table for a message, given their values of PLACE."""
@@ -37,10 +35,14 @@ class TableIndex:
 
     def __init__(self, rows: pa.RecordBatch, links: Sequence[Link], places: Places) -> None:
         self._links = links
-        rows, starts, keys, numbers = in_helper(_indexed, rows) if polars_hangs() else _indexed(rows)
-        self._keys = keys
-        # The last entry is for keys that the table lacks.
-        self._starts, self._stops = np.append(starts[numbers], 0), np.append(starts[numbers + 1], 0)
+        rows, starts = in_helper(_sorted, rows) if polars_hangs() else _sorted(rows)
+        keys = rows.column(KEY).take(to_arrow(starts[:-1]))
+        self._keys = ValueTable(keys.type)
+        self._keys.reserve(len(keys), keys.nbytes)
+        # By a key's id plus one. The first two rows are for keys that the table lacks, and for missing ones.
+        self._ranges = np.zeros((len(keys) + 2, 2), np.int64)
+        self._ranges[self._keys.add(keys) + 1] = np.column_stack([starts[:-1], starts[1:]])
+        self._ranges[1] = 0
         self._times = to_numpy(rows.column(TIME)) if TIME in rows.schema.names else None
         if len(keys) < rows.num_rows and (lookup := next((link for link in links if link.kind == "lookup"), None)):
             repeated = starts[:-1][np.diff(starts) > 1]
@@ -59,8 +61,7 @@ class TableIndex:
 
     def find(self, keys: pa.Array, times: np.ndarray | None, ours: Key) -> dict[str, Ranges]:
         """By link that has the source's key `ours`: the ranges of rows with these canonical keys and times."""
-        numbers = self._numbers(keys)
-        starts, stops, found = self._starts[numbers], self._stops[numbers], {}
+        (starts, stops), found = self._ranges.take(self._keys.find(keys) + 1, axis=0).T.copy(), {}
         ends: dict[bool, np.ndarray] = {}
         for link in (link for link in self._links if link.ours == ours):
             lo, hi = starts, stops
@@ -93,28 +94,12 @@ class TableIndex:
         """The earliest and the latest time, if the rows have any."""
         return [] if self._times is None or not len(self._times) else [int(self._times.min()), int(self._times.max())]
 
-    @cached_property
-    def _known(self) -> Any:
-        return _series(self._keys)
-
-    @cached_property
-    def _number_of(self) -> dict[int | bytes, int]:
-        return {key: number for number, key in enumerate(self._keys.to_pylist()) if key is not None}
-
-    def _numbers(self, keys: pa.Array) -> np.ndarray:
-        if not len(self._keys) or not len(keys):
-            return np.full(len(keys), -1)
-        if polars_hangs():
-            return np.array([self._number_of.get(key, -1) for key in keys.to_pylist()], np.int64)
-        known, wanted = self._known, _series(keys)
-        numbers = known.search_sorted(wanted).clip(0, len(known) - 1)
-        equal = (known.gather(numbers) == wanted).fill_null(False).to_numpy()
-        return np.where(equal & validity(keys), numbers.to_numpy().astype(np.int64), -1)
-
     def _search(self, starts: np.ndarray, stops: np.ndarray, times: np.ndarray, *, after: bool) -> np.ndarray:
         assert self._times is not None
-        search: Any = _bisect if len(starts) >= _MANY_ROWS else _bisect.__wrapped__  # type: ignore[attr-defined]
-        return search(*map(read_only, (self._times, starts, stops, np.ascontiguousarray(times))), after)
+        places = np.empty(len(times), np.int64)
+        wanted = read_only(np.ascontiguousarray(times))
+        _bisect(read_only(self._times), read_only(starts), read_only(stops), wanted, after, places)
+        return places
 
 
 def repeated_key(link: Link, rows: pa.RecordBatch, places: Places) -> InputError:
@@ -141,29 +126,13 @@ def shown_column(name: str) -> str:
     return f"__shown {name}"
 
 
-def _series(keys: pa.Array) -> Any:
-    import polars as pl
-
-    return pl.Series(KEY, keys)
-
-
-def _indexed(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray, pa.Array, np.ndarray]:
-    """What `_sorted` gives, the distinct keys in order, and the place of each among the starts."""
-    import polars as pl
-
-    rows, starts = _sorted(rows)
-    keys = _series(rows.column(KEY).take(to_arrow(starts[:-1])))
-    order = keys.arg_sort()
-    return rows, starts, keys.gather(order).to_arrow(compat_level=pl.CompatLevel.newest()), order.to_numpy()
-
-
 def _sorted(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
     """The rows with equal keys together and in order of time, and where each key's rows start and the last end."""
     import polars as pl
 
     if not rows.num_rows:
         return rows, np.zeros(1, np.int64)
-    keys = _series(rows.column(KEY))
+    keys = pl.Series(KEY, rows.column(KEY))
     starts = _run_starts(keys)
     times = [to_numpy(rows.column(TIME))] if TIME in rows.schema.names else []
     # The exchange brings a key's rows together, and a log is mostly written in order of time.
@@ -183,15 +152,16 @@ def _run_starts(keys: Any) -> np.ndarray:
 
 
 @kernel
-def _bisect(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, wanted: np.ndarray, after: bool) -> np.ndarray:
-    """Where each wanted time belongs in its range of `times`: `after` equal ones, or before them."""
-    places = np.empty(len(wanted), np.int64)
+def _bisect(
+    times: np.ndarray, starts: np.ndarray, stops: np.ndarray, wanted: np.ndarray, after: bool, places: np.ndarray
+) -> None:
+    """Fill in where each wanted time belongs in its range of `times`: `after` equal ones, or before them."""
     for row in range(len(wanted)):
         place, count, time = starts[row], stops[row] - starts[row], wanted[row]
         while count > 0:
             half = count >> 1
-            passed = (times[place + half] < time) | (after & (times[place + half] == time))
+            found = times[np.uint64(place + half)]
+            passed = (found < time) | (after & (found == time))
             place += (count - half) * passed
             count = half
         places[row] = place
-    return places

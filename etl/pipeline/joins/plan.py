@@ -15,6 +15,8 @@ from etl.pipeline.joins.work import Definitions
 _BROADCAST_BYTES, _BROADCAST_SHARE = 64 << 20, 1 / 16
 # An aggregate goes through its whole table for each chunk of the source.
 _BROADCAST_AGGREGATE_ROWS = 1 << 17
+# In a table without a time, each row has a key of its own, and so an entry in the index. `held_bytes` triples this.
+_INDEX_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ class Broadcasts:
             return False
         if any(not link.is_join and sizes[link.theirs][0] > _BROADCAST_AGGREGATE_ROWS for link in links):
             return False
-        held = self._held | {link.theirs: sizes[link.theirs][1] for link in links}
+        held = dict(self._held)
+        for link in links:
+            rows, size_bytes = sizes[link.theirs]
+            held[link.theirs] = size_bytes + (_INDEX_BYTES * rows if link.kind == "lookup" else 0)
         if fits := sum(held.values()) <= self._room_bytes:
             self._held = held
         return fits
