@@ -53,12 +53,12 @@ class VocabularyFile(FileRef):
         retired = pc.if_else(to_arrow(versions_in(table, "retired_since") <= version), table["retired"], None)
         return pc.if_else(to_arrow(versions_in(table, "since") <= version), table["value"], retired).combine_chunks()
 
-    def retired_in(self, store: Store, version: int) -> dict[int, Any]:
-        """Return the values that gave up their ids in `version`, the one that has this file, by id."""
-        if version != self.reassigned:
+    def retired_after(self, store: Store, version: int) -> dict[int, Any]:
+        """Return the ids that were reassigned after `version`, each with the last value to give it up."""
+        if version >= self.reassigned:
             return {}
         table = self.entries(store)
-        rows = np.flatnonzero(versions_in(table, "since") == version)
+        rows = np.flatnonzero(versions_in(table, "since") > version)
         values = to_python(table["retired"].combine_chunks().take(to_arrow(rows)))
         return dict(zip((self.first_id + rows).tolist(), values, strict=True))
 

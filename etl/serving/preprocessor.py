@@ -13,6 +13,7 @@ from etl.features.info import FeatureInfo as FeatureInfo
 from etl.features.protocols import Decodes, Inverts
 from etl.features.state import FeatureState, FittedState, VocabularyFile
 from etl.frames import Framer
+from etl.reader.arguments import Count, checked
 from etl.reader.collate import collate
 from etl.reader.older import as_of, size_at
 from etl.serving.saved import load, save
@@ -70,9 +71,16 @@ class Preprocessor:
         values = file.values_at(self.store, self.vocabulary_version)
         return ([None] * file.first_id + to_python(values))[: self._size(feature, file)]
 
-    def retired(self, feature: str, column: str | None = None) -> dict[int, Any]:
-        """The ids that this version gave to other values, each with the value that it had until then."""
-        return self._vocabulary_file(feature, column).retired_in(self.store, self.version)
+    def retired(self, feature: str, column: str | None = None, *, since: int | None = None) -> dict[int, Any]:
+        """The ids that went to other values after version `since`, each with the last value to give it up.
+
+        Give the version that a model was trained on; by default it is the one before this. It is refused if all ids
+        have been fitted afresh since then.
+        """
+        file = self._vocabulary_file(feature, column)
+        since = max(1, self.version - 1) if since is None else checked("since", since, Count)
+        size_at(self.store, feature, file.sizes, since)
+        return file.retired_after(self.store, since)
 
     def frequencies(self, feature: str, column: str | None = None) -> np.ndarray:
         """How often each value of `vocabulary` occurs in the training split, indexed by id. Reserved ids have 0."""

@@ -55,6 +55,11 @@ class SourceFile:
         return printable_uri(self.uri)
 
     @property
+    def order(self) -> tuple[int, str]:
+        """The sort key of the source's order, which decides between rows that have equal keys and times."""
+        return 0, self.uri
+
+    @property
     def key(self) -> str:
         """Tells the files of a build apart. Two sources may have one URI."""
         return f"{self.source}::{self.uri}" if self.source else self.uri

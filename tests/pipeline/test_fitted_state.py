@@ -100,6 +100,7 @@ def test_the_longest_unused_id_goes_first_and_an_older_model_is_not_misled(tmp_p
     assert (data.vocabulary("c")[first:], data.retired("c")) == (list("aecd"), {first + 1: "b"})
     data = nights.add(4, c=["f", "f", "g"])
     assert (data.vocabulary("c")[first:], data.retired("c")) == (list("fecd"), {first: "a"})
+    assert (data.retired("c", since=3), data.retired("c", since=5)) == ({first: "a", first + 1: "b"}, {})
 
     for version in (1, 3):
         then, older = etl.Dataset(data.uri, version), etl.Dataset(data.uri, vocabulary_version=version)

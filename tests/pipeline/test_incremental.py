@@ -95,6 +95,8 @@ def test_last_nights_model_reads_tonights_rows(tmp_path):
         etl.InputError, match="fitted afresh in version 4, so they mean nothing to a model of version 3"
     ):
         etl.Dataset(first.uri).batches(batch_size=1, vocabulary_version=3)
+    with pytest.raises(etl.InputError, match="fitted afresh in version 4"):
+        etl.Dataset(first.uri).retired("c")
 
 
 def test_freeze_changes_nothing_and_refit_equals_a_first_build(tmp_path, first):

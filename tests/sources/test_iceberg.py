@@ -201,3 +201,19 @@ def test_init_joins_the_tables_of_a_warehouse(tmp_path):
     assert "notes.txt" in str(found.remarks)
     accounts = etl.Dataset(build_inline(found.spec).uri).manifest.accounts
     assert (accounts.kept, list(accounts.match_rates.values())) == (290, [1])
+
+
+@pytest.mark.parametrize("append", [add_delta, add_iceberg])
+def test_among_equal_times_the_row_that_was_appended_last_is_the_latest(tmp_path, append):
+    for price in range(8):
+        prices = append(tmp_path / "lake", pa.table({"item": [1], "at": [5], "price": [price]}))
+    write(tmp_path / "sales.parquet", {"item": [1], "at": [6]})
+    joins = {
+        "tables": {"prices": prices | {"time": "at"}},
+        "join": [{"table": "prices", "key": "item"}],
+        "aggregate": [{"table": "prices", "key": "item", "columns": {"all": "list(price)"}}],
+    }
+    sales = {"path": str(tmp_path / "sales.parquet"), "time": "at"}
+    assert_builds(sales, {"price": [7], "all": [list(range(8))]}, tmp_path / "joined", by="price", **joins)
+    spec = copying(prices, ["price"], tmp_path / "last", dedup={"columns": ["item"], "keep": "last"})
+    assert stored(etl.Dataset(build_inline(spec).uri), "train")["price"].to_pylist() == [7]

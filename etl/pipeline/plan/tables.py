@@ -111,7 +111,7 @@ class ListedTables:
         """The tables with the source's files under the names that the build gives them."""
         if SOURCE not in self.tables:
             return self
-        source = replace(self.tables[SOURCE], files=sorted(files, key=lambda file: file.uri))
+        source = replace(self.tables[SOURCE], files=sorted(files, key=lambda file: file.order))
         return replace(self, tables=self.tables | {SOURCE: source})
 
     def within_memory(self, executor: Executor) -> "ListedTables":
@@ -192,7 +192,7 @@ def _words_of_table(spec: Spec, name: str) -> list[str]:
 def _listed(
     name: str, source: Source, snapshot: Snapshot, options: dict[str, object], function: RowFunction | None
 ) -> ListedTable:
-    files = sorted(snapshot.files, key=lambda file: file.uri)
+    files = sorted(snapshot.files, key=lambda file: file.order)
     return ListedTable(name, source, Reading(snapshot.format, options), files, function)
 
 

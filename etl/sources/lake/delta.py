@@ -114,6 +114,7 @@ def _data_file(root: str, action: Mapping[str, Any]) -> TableFile:
         partition=partition,
         rows=rows - vector["cardinality"] if vector and rows is not None else rows,
         deletes=(_deletion_vector(root, uri, vector),) if vector else (),
+        written=action["modification_time"],
     )
 
 

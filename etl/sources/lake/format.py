@@ -39,6 +39,12 @@ class TableFile(SourceFile):
     deletes: tuple[Deletes, ...] = ()
     access: Options = field(default_factory=dict, compare=False, repr=False)
     """The storage options that a catalog has given, if the spec has none."""
+    written: int = 0
+    """Greater for a file that was written later. A table names its files at random, so their paths do not tell."""
+
+    @property
+    def order(self) -> tuple[int, str]:
+        return self.written, self.uri
 
     def read(self, start: int, end: int, options: Options) -> bytes:
         return super().read(start, end, self.access or options)

@@ -41,7 +41,7 @@ def table_version(table: FoundTable, wanted: int | str | None) -> TableVersion:
         names = dict(_mapped_names(metadata.name_mapping() or ()))
         columns = tuple(_column(field, schema, names) for field in schema_to_pyarrow(schema))
         by_id = {column.field_id: column for column in columns}
-        files = [_data_file(table, data, deletes, by_id) for data, deletes in _live_files(table, scan.snapshot())]
+        files = [_data_file(table, entry, deletes, by_id) for entry, deletes in _live_files(table, scan.snapshot())]
     return TableVersion(table.root, metadata.current_snapshot_id if pinned is None else pinned, columns, files)
 
 
@@ -54,7 +54,7 @@ def _snapshot_id(metadata: TableMetadata, wanted: int | str, place: str) -> int:
     return known[str(wanted)]
 
 
-def _live_files(table: FoundTable, snapshot: Snapshot | None) -> Iterator[tuple[DataFile, set[DataFile]]]:
+def _live_files(table: FoundTable, snapshot: Snapshot | None) -> Iterator[tuple[ManifestEntry, set[DataFile]]]:
     """Each data file, with its files of deletes. pyiceberg's own plan would hold all files' statistics in memory."""
     manifests, index, newest_by_value = snapshot.manifests(table.io) if snapshot else [], DeleteFileIndex(), 0
 
@@ -72,7 +72,7 @@ def _live_files(table: FoundTable, snapshot: Snapshot | None) -> Iterator[tuple[
                 f"{without_secrets(table.root)}: the table has equality deletes, which cannot be read. Compact it "
                 "first, as with Spark's `rewrite_data_files`."
             )
-        yield entry.data_file, index.for_data_file(number, entry.data_file, entry.data_file.partition)
+        yield entry, index.for_data_file(number, entry.data_file, entry.data_file.partition)
 
 
 def _mapped_names(fields: Iterable[MappedField]) -> Iterator[tuple[int | None, tuple[str, ...]]]:
@@ -89,9 +89,9 @@ def _column(field: pa.Field, schema: Schema, names: Mapping[int | None, tuple[st
 
 
 def _data_file(
-    table: FoundTable, data: DataFile, deletes: set[DataFile], columns: Mapping[int | None, TableColumn]
+    table: FoundTable, entry: ManifestEntry, deletes: set[DataFile], columns: Mapping[int | None, TableColumn]
 ) -> TableFile:
-    others = sorted(deletes, key=lambda file: file.file_path)
+    data, others = entry.data_file, sorted(deletes, key=lambda file: file.file_path)
     uri = _checked_uri(table, data, [FileFormat.PARQUET])
     partition, bounds = {}, {}
     for place, field in enumerate(table.metadata.specs()[data.spec_id].fields):
@@ -113,6 +113,7 @@ def _data_file(
         rows=None if others else data.record_count,
         deletes=tuple(_deletes(table, file, data.file_path) for file in others),
         access=table.io.options(uri),
+        written=entry.sequence_number or 0,
     )
 
 

@@ -57,7 +57,7 @@ class TableSource(SourceKind):
             root = printable_uri(table.root)
             previous = self.location.previous.get(root, {}) if tables[1:] else self.location.previous
             read_at[root] = {"version": table.version, "schema": (schema := _schema_record(table.columns, previous))}
-            for file in sorted(table.files, key=lambda file: file.uri):
+            for file in sorted(table.files, key=lambda file: file.order):
                 if file.uri in files:
                     raise InputError(f"{file}: the source has this file twice, so its rows would be read twice.")
                 name, stamp = file.uri.removeprefix(f"{folder}/"), _digest([file.stamp, schema["since"]])
