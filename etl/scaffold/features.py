@@ -10,6 +10,7 @@ from etl.errors import InputError, suggest
 from etl.options import OptionError
 from etl.scaffold.columns import Guess, guess_column, guess_model_target, guess_target
 from etl.scaffold.draft import Draft, quoted
+from etl.scaffold.image_lookups import draft_target_join, link_with_target
 from etl.scaffold.images import draft_images, image_label, image_split
 from etl.scaffold.joins import Joins, draft_joins
 from etl.scaffold.layouts import Layout, find_layout
@@ -86,6 +87,10 @@ class _Drafter:
             if model and model.takes_images:
                 label_name = "labels"
                 self._leave_out(rest, [*used, str(target)], "the model does not take it")
+            elif joins and joins.links:
+                keys = link.key.ours if (link := link_with_target(joins, target)) else ()
+                self._table(joins.source_guesses(others) | dict.fromkeys(keys, Guess("out", "it decides the target")))
+                self._add_joined(draft_joins(draft, joins, target))
             else:
                 self._table(others)
         elif target is None and not (joins and joins.links) and (triple := triple_columns(self._sample.rows.schema)):
@@ -118,6 +123,8 @@ class _Drafter:
                 draft.keys |= speaker_split(rest, _FRACTIONS)
         if any(options["type"] == "image" for options, _ in draft.features.values()):
             image_split(draft, self._sample)
+        if link := link_with_target(joins, target):
+            draft_target_join(draft, link, str(target))
 
     def _leave_out(self, columns: dict[str, pa.Array], used: list[str], why: str) -> None:
         roots = (name for name in columns if name not in used and name.partition(".")[0] in (name, ""))

@@ -6,6 +6,8 @@ from etl.errors import InputError, suggest
 from etl.scaffold import names
 from etl.scaffold.files import FLAT, by_split, choose_files, lists_clips, other_files
 from etl.scaffold.image_folders import read_images
+from etl.scaffold.image_lookups import with_target
+from etl.scaffold.images import image_label
 from etl.scaffold.joins import Joins
 from etl.scaffold.keys import find_keys
 from etl.scaffold.links import Link, WouldLeak, links_to
@@ -15,6 +17,7 @@ from etl.scaffold.tables import TableFiles, alike, find_tables, table_paths
 from etl.scaffold.triples import triple_files
 from etl.sources.listing import SourceFile
 from etl.sources.media.corpus import is_audio
+from etl.sources.media.images import is_image
 from etl.spec.split import TRAIN
 
 _TEXT_COLUMNS = {"text", "content", "messages", "conversations", "instruction", "prompt", "chosen"}
@@ -23,7 +26,7 @@ _LABEL_WORDS = {"label", "labels", "target", "y", "clicked", "churned", "convert
 
 def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple[Sample, Joins | None]:
     if images := read_images(path, files):
-        return images, None
+        return _with_lookups(path, files, images, target) if images.format in FLAT else (images, None)
     one = choose_files(path, files)
     if one.format in ("csv", "text", "edges") and target is None and (triples := triple_files(path, files)):
         return with_rows(triples), None
@@ -45,6 +48,21 @@ def read_folder(path: str, files: list[SourceFile], target: str | None) -> tuple
         joins.left_out[table.name] = str(table.problem)
     others = other_files(files, [file for table in tables for file in table.files])
     return with_choice(with_rows(joins.source.sample), joins, len(tables), others, target), joins
+
+
+def _with_lookups(
+    path: str, files: list[SourceFile], sample: Sample, target: str | None
+) -> tuple[Sample, Joins | None]:
+    """A table that names images is the source, whichever table has the target."""
+    source, own = Profile("images", sample, [], 0), {file.uri for file in sample.files}
+    others = find_tables([file for file in files if file.uri not in own and not is_image(file)], least=1)
+    # A test set or a sample submission has no columns of its own.
+    others = [table for table in others if table.columns - set(map(str.casefold, source.columns))]
+    others = [table for table in others if "submission" not in table.name]
+    profiles = [profile for table in others if (profile := profile_of(path, files, table))]
+    label = target or image_label({name: source.column(name) for name in sample.rows.column_names})
+    joins = _joins(source, profiles, label)
+    return (with_target(sample, joins, target), joins) if joins.links else (sample, None)
 
 
 def choose_source(profiles: list[Profile], problems: list[InputError], target: str | None) -> Joins:

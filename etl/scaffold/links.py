@@ -103,16 +103,16 @@ def _later_columns(source: Profile, link: Link) -> list[str]:
     """The columns of a lookup whose times follow those of the source's rows that name them."""
     if source.time is None or not link.table.times:
         return []
-    moments, rows = source.times[source.time].micros, _matching_rows(source, link)
+    moments, rows = source.times[source.time].micros, matching_rows(source, link)
     moments, rows = moments[rows >= 0], rows[rows >= 0]
     return [name for name in link.table.times if not len(rows) or link.table.later_than(name, moments, rows)]
 
 
-def _matching_rows(source: Profile, link: Link) -> np.ndarray:
+def matching_rows(source: Profile, link: Link) -> np.ndarray:
     """For each row of the source, its row in a lookup, or -1."""
     ours = (link.through.table if link.through else source).key(link.key.ours)
     rows = to_numpy(pc.index_in(ours, link.table.key(link.key.theirs), skip_nulls=True).fill_null(-1))
-    return np.append(rows, -1)[_matching_rows(source, link.through)] if link.through else rows
+    return np.append(rows, -1)[matching_rows(source, link.through)] if link.through else rows
 
 
 def is_planned_end(table: Profile, name: str) -> bool:

@@ -26,6 +26,7 @@ from tests.images.pictures import (
     put,
 )
 from tests.inline import build_inline
+from tests.tables import stored
 
 CLASSES = {str(number): ("cat", "dog")[number % 2] for number in range(12)}
 
@@ -211,6 +212,22 @@ def test_init_on_a_competition_takes_the_table_that_names_the_images(tmp_path, e
     features, data = drafted(tmp_path / "data", tmp_path, target="breed")
     assert next(iter(features.values()))["prefix"] == "train_images"
     assert sizes(data) == {"train": 12}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["fruit", "ripe"])
+def test_init_joins_the_table_of_what_the_photos_show(tmp_path, target):
+    for number in range(120):
+        put(tmp_path / "data" / "photos" / f"{number}.png", file_of(picture(number % 3)))
+    photos = [{"photo": f"photos/{n}.png", "product": n // 3, "ripe": "ab"[n % 2]} for n in range(120)]
+    products = [{"product": n, "fruit": ["fig", "plum"][n % 2], "grams": n * n % 83 + 0.5} for n in range(40)]
+    write_table(tmp_path / "data" / "photos.csv", photos)
+    write_table(tmp_path / "data" / "products.csv", products)
+    features, data = drafted(tmp_path / "data", tmp_path, target=target)
+    assert (features["numbers"]["columns"], features["label"]["column"]) == (["products_grams"], target)
+    assert ("product" in features["categories"]["columns"]) == (target == "ripe")
+    train, held_out = ({*stored(data, split)["numbers"].to_pandas().map(tuple)} for split in data.splits)
+    assert (sum(sizes(data).values()), train.isdisjoint(held_out)) == (120, target == "fruit")
 
 
 @pytest.mark.parametrize(("start", "why"), [("http://127.0.0.1:9/", "would download"), ("gone/", "not found")])
