@@ -43,7 +43,7 @@ def keep_copy(
     left_out = tuple(name for name in schema_from_text(copy.ranges[0].columns).names if name not in read)
     due = [rows for rows in copy.ranges if rows.left_out != left_out]
     tasks = [partial(_narrowed, rows, left_out, staging if rows.left_out is None else store, store) for rows in due]
-    done = {rows.name: rows for rows in (executor.run("keep the copy", tasks, progress) if tasks else ())}
+    done = {rows.name: rows for rows in (executor.run("fetch: store the rows", tasks, progress) if tasks else ())}
     copy = copy.model_copy(update={"ranges": tuple(done.get(rows.name, rows) for rows in copy.ranges)})
     return put(store, f"{FOLDER}/copy", ".json", copy.model_dump_json().encode())
 
