@@ -1,0 +1,23 @@
+"""The model that train.py trains and predict.py loads: a pre-trained ResNet, left as it is, under a small head."""
+
+import os
+
+import torch
+from torch import nn
+from transformers import AutoModel
+
+
+class Classifier(nn.Module):
+    def __init__(self, features):
+        """`features` are those of an `etl.Dataset` or of an `etl.Preprocessor`."""
+        super().__init__()
+        self.backbone = AutoModel.from_pretrained(os.environ.get("MODEL", "microsoft/resnet-50")).requires_grad_(False)
+        seen, listed = self.backbone.config.hidden_sizes[-1], features["numbers"].shape[0] + features["origin"].shape[0]
+        classes = features["labels"].cardinalities[0]
+        self.head = nn.Sequential(
+            nn.BatchNorm1d(seen + listed), nn.Linear(seen + listed, 64), nn.ReLU(), nn.Linear(64, classes)
+        )
+
+    def forward(self, batch):
+        seen = self.backbone(batch["pixel_values"]).pooler_output.flatten(1)
+        return self.head(torch.cat([seen, batch["numbers"], batch["origin"]], dim=1))
