@@ -6,7 +6,7 @@
     prefect server start --host 127.0.0.1
 
     python generate.py 0 6
-    etl schedule recommender.yaml --cron "0 2 * * *" --keep 3
+    etl schedule recommender.yaml --name recommender --cron "0 2 * * *" --keep 3
 
     python nights.py
     python serve.py 42 2026-01-17T12:00Z
