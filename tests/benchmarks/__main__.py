@@ -6,9 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.benchmarks.contest import RESULTS, recorded
+from tests.benchmarks.chart import table
+from tests.benchmarks.results import RESULTS, recorded
 
-SUITE = ["clicks", "events", "web", "chat", "speech", "images", "graph_walks", "reader_speed"]
+SUITE = [
+    *("clicks", "delimited", "tiny_files", "tenfold", "first_run", "incremental", "reader_speed"),
+    *("events", "web", "chat", "speech", "images", "graph_walks"),
+]
 
 
 def benchmarks():
@@ -37,9 +41,6 @@ for name in options.names or SUITE:
     if subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}", *["--quick"] * quick]).returncode:
         failed.append(name)
 if not options.names:
-    print(
-        "\nTimes as fast as the fastest peer" + (", at the quick size, where start-up weighs more:" if quick else ":")
-    )
-    for job, own in recorded().items():
-        print(f"{job:32}{own['ratio']:6.2f}  {own['peer']}")
+    print("\nAt the quick size, a fifth or so of the sizes named, where start-up weighs more:" if quick else "")
+    print(table(recorded()))
 sys.exit(f"Failed, or short of a required figure: {', '.join(failed)}" if failed else 0)

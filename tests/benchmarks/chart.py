@@ -1,9 +1,10 @@
-"""Draw docs/performance.svg from the ratios that the last `make bench ARGS=--full` recorded."""
+"""Write the table and chart of docs/performance.md from what the last `make bench ARGS=--full` recorded."""
 
 import math
+import re
 from html import escape
 
-from tests.benchmarks.contest import recorded
+from tests.benchmarks.results import recorded
 from tests.environments import ROOT
 
 LEFT, SCALE, ROW, TOP = 330, 105, 30, 46
@@ -13,9 +14,21 @@ def x(ratio):
     return round(LEFT + SCALE * math.log2(ratio), 1)
 
 
+def table(results):
+    lines = ["| Job | Beside | Ours | Theirs | Result | Range | Target |", "| --- " * 7 + "|"]
+    for job, row in results.items():
+        wording = row["wording"].replace(".2f", ".1f") if row["figure"] >= 5 else row["wording"]
+        low, high, target = map(wording.split()[0].format, (*row["range"], row["required"]))
+        cells = [job, row["peer"], row["ours"], row["theirs"], wording.format(row["figure"]), f"{low} to {high}"]
+        lines.append(f"| {' | '.join(cells)} | {re.sub(r'[.]0+(?![0-9])|(?<=[.][0-9])0', '', target)} |")
+    return "\n".join(lines)
+
+
 def main():
-    results = recorded()
-    ticks = [2**n for n in range(math.ceil(math.log2(max(own["ratio"] for own in results.values()))) + 1)]
+    page = ROOT / "docs" / "performance.md"
+    page.write_text(re.sub(r"^\| Job .*\n(\|.*\n)*", table(recorded()) + "\n", page.read_text(), count=1, flags=re.M))
+    results = {job: row for job, row in recorded().items() if row["is_speedup"]}
+    ticks = [2**n for n in range(math.ceil(math.log2(max(own["figure"] for own in results.values()))) + 1)]
     width, bottom = x(ticks[-1]) + 60, TOP + ROW * len(results)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" font-family="sans-serif" '
@@ -27,11 +40,11 @@ def main():
         parts.append(f'<path d="M{x(tick)} {TOP - 6}V{bottom}" stroke="#d9dee3"/>')
         parts.append(f'<text x="{x(tick)}" y="{bottom + 18}" text-anchor="middle">{tick}</text>')
     for number, (job, own) in enumerate(results.items()):
-        y, end = TOP + ROW * number, x(own["ratio"])
+        y, end = TOP + ROW * number, x(own["figure"])
         parts += [
             f'<text x="12" y="{y + 15}">{escape(job)} <tspan fill="#616e7c">/ {escape(own["peer"])}</tspan></text>',
             f'<rect x="{min(LEFT, end)}" y="{y}" width="{abs(end - LEFT):.1f}" height="20" fill="#2f6fb0"/>',
-            f'<text x="{max(LEFT, end) + 6:.1f}" y="{y + 15}">{own["ratio"]:.1f}</text>',
+            f'<text x="{max(LEFT, end) + 6:.1f}" y="{y + 15}">{own["figure"]:.1f}</text>',
         ]
     (ROOT / "docs" / "performance.svg").write_text("\n".join([*parts, "</svg>\n"]))
 

@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 import etl
 import tests.loopback  # noqa: F401
 from tests.benchmarks.chat_data import LENGTH, chats_folder, spec_of
-from tests.benchmarks.contest import ahead, alternate, build_command, reading, sized, timed, verdict
+from tests.benchmarks.contest import alternate, build_command, reading, sized, timed
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import ahead, verdict
 from tests.text.peers import MODEL, VARIABLES, peer_python, trl_templates
 
 OURS, OURS_OLD, PEER = "shard-etl, tokenizers 1.0", "shard-etl, tokenizers 0.23", "datasets + TRL"
@@ -65,9 +66,9 @@ def main():
             print(f"The loader gives {reading(output, 'input_ids', 8) / 1e6:.0f} million tokens a second.")
 
     commands = contenders(source, output, options.beside)
-    runs = alternate(commands, output, options.rounds, check, ("parquet", source), env=variables)
-    met = ahead("Build chat, tokenizers 1.0", PEER, runs[PEER].seconds / runs[OURS].seconds, 5, options)
-    met &= ahead("Build chat, tokenizers 0.23", PEER, runs[PEER].seconds / runs[OURS_OLD].seconds, 1.2, options)
+    runs = alternate(commands, output, options.rounds, check, ("parquet", source), once=[OURS_OLD], env=variables)
+    met = ahead("Building chat", PEER, runs[OURS], runs[PEER], 10, options)
+    met &= ahead("Building chat, on the peer's tokenizers", PEER, runs[OURS_OLD], runs[PEER], 1.2, options)
     return verdict(f"a fill of {fills[OURS]:.2%}, at least 99.5%", fills[OURS] >= 0.995) and met
 
 

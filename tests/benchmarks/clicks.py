@@ -1,6 +1,5 @@
-"""Fit, encode, shuffle and write 10 million click rows, beside DuckDB and Polars."""
+"""Fit, encode, shuffle and write 10 million click rows, and 2 million, beside DuckDB and Polars."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -10,10 +9,12 @@ import pyarrow.parquet as pq
 
 import etl
 from tests.benchmarks.clicks_data import COUNTS, STRINGS, clicks_folder, spec_of
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed
+from tests.benchmarks.contest import OURS, alternate, build_command, sized, timed
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import ahead, within
 from tests.environments import environment
 
+OUTPUT, SMALL = WORK / "clicks-output", f"{OURS}, --memory 1GiB"
 PEERS = ["duckdb==2.0.1", "polars==2.2.0", "pyarrow==27.0.0"]
 
 
@@ -29,7 +30,7 @@ def contenders(source, output):
 def work_done(name, output):
     """What a contender wrote, in a form that is the same for all: ties may be ranked either way, so of the ids only
     their counts are compared."""
-    if name == OURS:
+    if name.startswith(OURS):
         table = pa.concat_tables(
             pa.ipc.open_file(pa.memory_map(path)).read_all() for path in etl.Dataset(output).shards()
         )
@@ -62,26 +63,37 @@ def work_done(name, output):
     }
 
 
-def main():
-    # One contender's rounds differ by more than the margin over the required figure, so three are too few.
-    options, output = sized(__doc__, rows=(2_000_000, 10_000_000), rounds=(1, 7)), WORK / "clicks-output"
-    source, expected = clicks_folder(options.rows), {}
-    for command in contenders(clicks_folder(500_000), output).values():
-        timed(command, output)
+def checker(rows, output):
+    """For `alternate`: every contender must have done what the first did."""
+    expected = {"every row once": rows, "shuffled": True}
 
     def check(name):
-        found = work_done(name, output)
-        for key, values in (found | {"every row once": options.rows, "shuffled": True}).items():
-            np.testing.assert_allclose(
-                found[key], expected.setdefault(key, values), atol=1e-5, rtol=0, err_msg=f"{name}: {key}"
-            )
+        for key, values in work_done(name, output).items():
+            np.testing.assert_allclose(values, expected.setdefault(key, values), 0, 1e-5, err_msg=f"{name}: {key}")
 
-    runs = alternate(contenders(source, output), output, options.rounds, check, ("parquet", source))
-    peer = min(("DuckDB", "Polars"), key=lambda name: runs[name].seconds)
-    small = timed([*contenders(source, output)[OURS], "--memory", "1GiB"], output)
-    print(f"once     {OURS + ', --memory 1GiB':28}{small}")
-    shutil.rmtree(output)
-    return ahead("Build clicks", peer, runs[peer].seconds / runs[OURS].seconds, 1.5, options)
+    return check
+
+
+def contest(rows, rounds, *, in_less_memory=False):
+    """The median runs, and the faster peer."""
+    commands = contenders(source := clicks_folder(rows), OUTPUT)
+    commands |= {SMALL: [*commands[OURS], "--memory", "1GiB"]} if in_less_memory else {}
+    runs = alternate(commands, OUTPUT, rounds, checker(rows, OUTPUT), ("parquet", source))
+    return runs, min(("DuckDB", "Polars"), key=lambda name: runs[name].seconds)
+
+
+def main():
+    options = sized(__doc__, rows=(2_000_000, 10_000_000))
+    for command in contenders(clicks_folder(500_000), OUTPUT).values():
+        timed(command, OUTPUT)
+    runs, peer = contest(options.rows, options.rounds, in_less_memory=True)
+    met = [
+        ahead("10 million clicks", peer, runs[OURS], runs[peer], 2.2, options),
+        ahead("10 million clicks in 1 GiB", peer, runs[SMALL], runs[peer], 1.6, options),
+        within(runs[OURS], "2GiB") & within(runs[SMALL], "1GiB"),
+    ]
+    runs, peer = contest(options.rows // 5, options.rounds)
+    return ahead("2 million clicks", peer, runs[OURS], runs[peer], 1, options) and all(met)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from pathlib import Path
 from tests.benchmarks.measure import WORK, machine, measure, median
 
 OURS, FLOOR = "shard-etl", "floor"
-RESULTS = WORK / "results.json"
 
 
 def sized(description, parser=None, **sizes):
@@ -48,14 +47,17 @@ def folder_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def alternate(contenders, output, rounds, check, floor, **options):
+def alternate(contenders, output, rounds, check, floor, once=(), **options):
     """Median runs by name. Ours comes first. `check(name)` looks at what each wrote in the first round.
 
     `floor` is the kind and the place of the input, for a run that only decodes it and writes as much as we did.
+    That and the contenders named in `once`, which decide no figure, run only in the first round.
     """
     runs, contenders = {}, dict(contenders)
     for turn in range(rounds):
         for name in [*(name for name in contenders if name != FLOOR), FLOOR]:
+            if turn and name in (*once, FLOOR):
+                continue
             runs.setdefault(name, []).append(timed(contenders[name], output, **options))
             print(f"round {turn + 1}  {name:28}{runs[name][-1]}", flush=True)
             if FLOOR not in contenders:
@@ -79,20 +81,3 @@ def reading(output, key, batch_size):
         began = time.perf_counter()
         values = sum(batch[key].numel() for batch in Loader(output, batch_size=batch_size))
     return values / (time.perf_counter() - began)
-
-
-def verdict(text, met):
-    print(f"{text}: {'met' if met else 'MISSED'}", flush=True)
-    return met
-
-
-def recorded():
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-
-
-def ahead(job, peer, ratio, required, options):
-    """Record how many times as fast as a peer we are. At the full size, that must be enough."""
-    RESULTS.write_text(json.dumps(recorded() | {job: {"peer": peer, "ratio": ratio, "required": required}}))
-    if options.quick:
-        print(f"{job}: {ratio:.2f} times {peer}")
-    return options.quick or verdict(f"{job}: {ratio:.2f} times {peer}, at least {required}", ratio >= required)

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import etl
-from etl.options import parse_size
-from tests.benchmarks.clicks import PEERS
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
+from tests.benchmarks.clicks import PEERS, SMALL
+from tests.benchmarks.contest import OURS, alternate, build_command, sized, timed
 from tests.benchmarks.events_data import DENSE, events_folder, spec_of
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import ahead, verdict, within
 from tests.environments import environment
 
 OUTPUT = WORK / "events-output"
@@ -30,7 +30,7 @@ def ours(folder, memory):
 
 def work_done(name):
     """What a contender wrote, by row. Countries may be numbered in any way, so only their counts are compared."""
-    if name == OURS:
+    if name.startswith(OURS):
         paths = etl.Dataset(OUTPUT).shards()
         table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(path)).read_all() for path in paths)
         dense = np.concatenate([part.flatten().to_numpy() for part in table["dense"].chunks]).reshape(-1, len(DENSE))
@@ -63,6 +63,7 @@ def beside_peers(options):
     peer = [environment("tables", PEERS), Path(__file__).with_name("events_peers.py")]
     contenders = {
         OURS: ours(folder, options.memory),
+        SMALL: ours(folder, "1GiB"),
         "DuckDB": [*peer, "duckdb", folder, OUTPUT],
         "Polars": [*peer, "polars", folder, OUTPUT],
     }
@@ -71,12 +72,11 @@ def beside_peers(options):
         for key, values in work_done(name).items():
             np.testing.assert_allclose(values, expected.setdefault(key, values), 0, 1e-4, err_msg=f"{name}: {key}")
 
-    runs = alternate(contenders, OUTPUT, options.rounds, check, ("parquet", folder / "events"))
-    fastest = min(("DuckDB", "Polars"), key=lambda name: runs[name].seconds)
-    small = timed(ours(folder, "1GiB"), OUTPUT)
-    print(f"once     {OURS + ', --memory 1GiB':28}{small}  {runs[fastest].seconds / small.seconds:.2f} times {fastest}")
-    met = within(runs[OURS], options.memory) & within(small, "1GiB")
-    return ahead("Build events", fastest, runs[fastest].seconds / runs[OURS].seconds, 1, options) and met
+    runs = alternate(contenders, OUTPUT, options.rounds, check, ("parquet", folder / "events"), once=["DuckDB"])
+    assert options.quick or runs["Polars"].seconds < runs["DuckDB"].seconds, "DuckDB is now the peer to beat"
+    met = within(runs[OURS], options.memory) & within(runs[SMALL], "1GiB")
+    met &= ahead("Joining events", "Polars", runs[OURS], runs["Polars"], 1, options)
+    return ahead("Joining events in 1 GiB", "Polars", runs[SMALL], runs["Polars"], 1, options) and met
 
 
 def tenfold(options):
@@ -101,12 +101,6 @@ def windows(options):
         print(f"{window:4}{runs[window]}  {runs[window].stages}", flush=True)
     growth = runs["30d"].cpu_seconds / runs["1h"].cpu_seconds
     return verdict(f"{growth:.2f} times the CPU time, at most 2", growth <= 2) & within(runs["30d"], options.memory)
-
-
-def within(run, memory):
-    return verdict(
-        f"A peak of {run.peak_bytes / 2**30:.2f} GiB, at most {memory}", run.peak_bytes <= parse_size(memory)
-    )
 
 
 def main():

@@ -1,15 +1,17 @@
 """Build 10 million click rows with no kernel compiled, beside the next run."""
 
+import operator
 import os
 import shutil
 import sys
 import tempfile
 
 from tests.benchmarks.clicks_data import clicks_folder, spec_of
-from tests.benchmarks.contest import ahead, build_command, sized, timed
+from tests.benchmarks.contest import build_command, sized, timed
 from tests.benchmarks.measure import WORK, median
+from tests.benchmarks.results import at_most
 
-OUTPUT, MOST_S = WORK / "first-run-output", 5
+OUTPUT = WORK / "first-run-output"
 
 
 def main():
@@ -21,9 +23,10 @@ def main():
                 own.append(timed(command, OUTPUT, env=os.environ | {"NUMBA_CACHE_DIR": cache}))
                 print(f"round {turn + 1}  {name:8}{own[-1]}", flush=True)
     shutil.rmtree(OUTPUT)
-    first, second = (median(own).seconds for own in runs.values())
-    print(f"A first run takes {first - second:.1f} s more than the second's {second:.1f} s.")
-    return ahead("A first run", f"our second run and {MOST_S} s", (second + MOST_S) / first, 1, options)
+    first, second = map(median, runs.values())
+    return at_most(
+        "A first run, which compiles", "the second", first, second, operator.sub, "{:.1f} s more", 5, options
+    )
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import tests.loopback  # noqa: F401
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, reading, sized, timed, verdict
+from tests.benchmarks.contest import OURS, alternate, build_command, reading, sized, timed
 from tests.benchmarks.graph_data import EDGES, LENGTH, NODES, edge_list, walks_spec
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import ahead, verdict
 from tests.environments import environment
 from tests.graph.graphs import SetUpGraph
 
@@ -75,7 +76,8 @@ def main():
                 flush=True,
             )
             if p != 1:
-                met = ahead("node2vec walks", "fastnode2vec", ours / api, 3, options)
+                rates = np.array(rounds).T[[3, 0]] / 1e6
+                met = ahead("node2vec walks", "fastnode2vec", *rates.tolist(), 11, options, "million steps/s")
     for p, q in OURS_ALONE if options.extremes else ():
         print(f"p = {p:g}, q = {q:g}: shard-etl {our_rate(graph, p, q) / 1e6:.1f}", flush=True)
     return whole_build(edges, options.rounds) and met

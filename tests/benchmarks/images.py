@@ -14,8 +14,9 @@ from PIL import Image
 
 import etl
 from etl.augment import CropAndFlip
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed
+from tests.benchmarks.contest import OURS, alternate, build_command, sized, timed
 from tests.benchmarks.measure import WORK, measure
+from tests.benchmarks.results import ahead
 from tests.environments import TORCH, environment
 
 PEER = "WebDataset"
@@ -86,7 +87,7 @@ def build(options):
     for command in contenders(photos(300)).values():
         timed(command, output)
     runs = alternate(contenders(source), output, options.rounds, check, ("images", source))
-    return ahead("Build images", PEER, runs[PEER].seconds / runs[OURS].seconds, 1, options)
+    return ahead("Building images", PEER, runs[OURS], runs[PEER], 1, options)
 
 
 def our_speed(shards, transform):
@@ -114,7 +115,7 @@ def read(options):
     for name, speed in medians.items():
         print(f"{name:25}{speed:9,.0f} images/s  {speed / medians[PEER]:5.1f} times the peer")
     shutil.rmtree(LARGER)
-    return ahead("Read images", PEER, medians[CROPPED] / medians[PEER], 3, options)
+    return ahead("Reading images", PEER, speeds[CROPPED], speeds[PEER], 3, options, "images/s")
 
 
 def main():

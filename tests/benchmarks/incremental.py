@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 import etl
 from tests.benchmarks.clicks_data import FEATURES, clicks_folder, clicks_table
-from tests.benchmarks.contest import ahead, sized
+from tests.benchmarks.contest import sized
 from tests.benchmarks.measure import WORK, measure, median
+from tests.benchmarks.results import at_most
 
 HOME = WORK / "incremental"
 
@@ -58,13 +59,16 @@ def main():
     tiny, full, more = medians = [median(own) for own in runs.values()]
     for name, run in zip(runs, medians, strict=True):
         print(f"{name:12}{run}")
-    share = (more.seconds - tiny.seconds) / (full.seconds - tiny.seconds)
-    print(f"The addition takes {more.seconds / full.seconds:.1%} of the full build's time.")
-    print(f"Less the 1,000-row build, which is the cost of starting, it takes {share:.1%}.")
+    print(f"With the cost of starting, the addition takes {more.seconds / full.seconds:.1%} of the full build's time.")
     typical, slowest = one_row_ms(etl.Dataset(output), tonight[:2000].to_pylist())
     print(f"One row is transformed in {typical:.2f} ms, and 99 in 100 within {slowest:.2f} ms.")
     shutil.rmtree(HOME)
-    return ahead("Add 1% of clicks", "our full build, both less start-up", 1 / max(share, 1e-3), 10, options)
+
+    def share(added, whole):
+        """The 1,000-row build is the cost of starting, and is taken off both."""
+        return (added - tiny.seconds) / (whole - tiny.seconds)
+
+    return at_most("1% more clicks", "the full build", more, full, share, "{:.1%} of the time", 0.1, options)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import etl
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.measure import WORK, machine, measure
+from tests.benchmarks.results import verdict
 
 FILE_ROWS = 5_000_000
 

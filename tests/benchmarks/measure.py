@@ -29,6 +29,8 @@ class Measured:
     peak_resident_bytes: int
     """With them, so that a library is counted again for each process."""
     output: str = ""
+    rounds: tuple[float, ...] = ()
+    """In a median: the seconds of each run."""
 
     @property
     def stages(self):
@@ -77,6 +79,7 @@ def median(runs):
         statistics.median(run.cpu_seconds for run in runs),
         max(run.peak_bytes for run in runs),
         max(run.peak_resident_bytes for run in runs),
+        rounds=tuple(run.seconds for run in runs),
     )
 
 

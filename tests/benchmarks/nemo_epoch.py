@@ -12,8 +12,8 @@ import subprocess
 import sys
 
 import etl
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.measure import WORK, machine
+from tests.benchmarks.results import verdict
 from tests.benchmarks.speech_data import spec_of, speech_manifest
 from tests.environments import ROOT, environment
 from tests.trainers.conftest import QUIET

@@ -21,8 +21,9 @@ from etl.pipeline.build import run_build
 from etl.pipeline.cluster.dask_executor import open_executor
 from etl.spec.load import load_spec
 from etl.spec.run_options import RunOptions
-from tests.benchmarks.contest import folder_bytes, sized, verdict
+from tests.benchmarks.contest import folder_bytes, sized
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import verdict
 from tests.tables import stored
 
 HOME = WORK / "nights"

@@ -9,8 +9,8 @@ import statistics
 import sys
 import time
 
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.reader_clicks import BATCH, ROW_BYTES, write_clicks
+from tests.benchmarks.results import verdict
 from tests.servers import fresh_root, serving
 
 ROWS = 3_000_000

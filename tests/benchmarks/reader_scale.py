@@ -14,8 +14,8 @@ import psutil
 
 from etl.reader.batches import Batches
 from etl.storage.store import Store
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.reader_clicks import BATCH, BLOCK_ROWS, click_shards, measured, scratch, write_clicks
+from tests.benchmarks.results import verdict
 from tests.reader.datasets import publish
 
 SMALL_ROWS = 2_000_000

@@ -18,9 +18,10 @@ import pyarrow as pa
 
 from etl.storage.arrays import to_numpy
 from etl.storage.store import Store, checksum
-from tests.benchmarks.contest import FLOOR, OURS, ahead, sized
+from tests.benchmarks.contest import FLOOR, OURS, sized
 from tests.benchmarks.measure import WORK, measure
 from tests.benchmarks.reader_clicks import BATCH, measured, scratch, write_clicks
+from tests.benchmarks.results import ahead
 from tests.environments import ROOT, TORCH, environment
 
 GATHER = "NumPy gather"
@@ -115,7 +116,8 @@ def main():
         print(f"{name:28}{workers} workers {rate:14,.0f} rows/s {spread:30}{max(peaks) / 2**30:5.2f} GiB")
     if fastest := max(peers, key=best.get, default=None):
         print(f"{best[OURS] / best[fastest]:.1f} times the fastest other loader, {fastest}")
-    return ahead("Read clicks", GATHER, best[OURS] / best[GATHER], 1, options)
+    ours, gather = ([rate / 1e6 for rate, _ in runs[name, 0]] for name in (OURS, GATHER))
+    return ahead("Reading clicks", GATHER, ours, gather, 1, options, "million rows/s")
 
 
 if __name__ == "__main__":

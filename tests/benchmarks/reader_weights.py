@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from etl.reader.batches import Batches
-from tests.benchmarks.contest import verdict
+from tests.benchmarks.results import verdict
 from tests.reader.datasets import make_sources
 
 SOURCES = 10

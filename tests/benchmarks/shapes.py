@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 
 import etl
 from tests.benchmarks.clicks_data import FEATURES, clicks_table
-from tests.benchmarks.contest import build_command, sized, timed, verdict
+from tests.benchmarks.contest import build_command, sized, timed
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import verdict
 
 SOURCE, OUTPUT = WORK / "shapes", WORK / "shapes-output"
 

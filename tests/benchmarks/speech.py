@@ -14,8 +14,9 @@ import soundfile
 
 import etl
 from etl.storage.store import checksum
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
+from tests.benchmarks.contest import OURS, alternate, build_command, sized, timed
 from tests.benchmarks.measure import WORK, measure
+from tests.benchmarks.results import ahead, at_most, verdict
 from tests.benchmarks.speech_data import RATE, spec_of, speech_manifest
 from tests.environments import TORCH, environment
 
@@ -63,7 +64,7 @@ def build(options):
     for command in contenders(speech_manifest(300)).values():
         timed(command, output)
     runs = alternate(contenders(manifest), output, options.rounds, check, ("clips", manifest))
-    return ahead("Build speech", "lhotse", runs["lhotse"].seconds / runs[OURS].seconds, 1.5, options)
+    return ahead("Building speech", "lhotse", runs[OURS], runs["lhotse"], 1.5, options)
 
 
 def our_epoch(seed):
@@ -85,12 +86,14 @@ def read(options):
     for name in speed:
         print(f"{name:25}{speed[name]:9,.0f} audio s/s   padding {padding[name]:.1%}")
     lhotse = [name for name in speed if name.startswith("lhotse")]
-    best, loose = speed["ours"] / max(map(speed.get, lhotse)), speed["ours"] / speed["loose files, 2 workers"]
+    best, loose = max(lhotse, key=speed.get), speed["ours"] / speed["loose files, 2 workers"]
+    rates = [[run[name]["audio_s"] / run[name]["seconds"] for run in runs] for name in ("ours", best)]
+    padded = [[run[name]["padding"] for run in runs] for name in ("ours", best)]
     return all(
         [
-            ahead("Read speech", "lhotse", best, 8, options),
+            ahead("Reading speech", "lhotse", *rates, 8, options, "audio s/s"),
+            at_most("Padding of speech", "lhotse", *padded, lambda ours, _: ours, "{:.1%}", 0.03, options, "%"),
             verdict(f"{loose:.1f} times loose files, at least 8", loose >= 8) or options.quick,
-            verdict(f"speech padding: {padding['ours']:.1%}, under 3%", padding["ours"] < 0.03) or options.quick,
         ]
     )
 

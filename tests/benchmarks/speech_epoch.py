@@ -27,8 +27,8 @@ from torch.nn.utils.rnn import pad_sequence
 import etl
 from etl.storage.store import Store
 from etl.torch import Loader
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.measure import WORK, machine
+from tests.benchmarks.results import verdict
 from tests.benchmarks.speech_data import spec_of, speech_manifest
 from tests.flows.services import s3_server
 from tests.servers import fresh_root, serving

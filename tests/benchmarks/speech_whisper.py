@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import etl
-from tests.benchmarks.contest import verdict
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import verdict
 from tests.benchmarks.speech import speech_python
 
 TOLERANCE = 1e-4

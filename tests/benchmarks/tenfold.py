@@ -1,28 +1,30 @@
-"""Each job at its usual size and at ten times that, under one `--memory`. The clicks take 50 GB of disk."""
+"""A job at its usual size and at ten times that, under one `--memory`. The clicks take 50 GB of disk."""
 
 import argparse
+import operator
 import shutil
 import sys
 
 import etl
 from tests.benchmarks import chat_data, clicks_data, speech_data
-from tests.benchmarks.contest import build_command, sized, timed, verdict
+from tests.benchmarks.contest import build_command, sized, timed
 from tests.benchmarks.graph_data import EDGES, NODES, edge_list, walks_spec
-from tests.benchmarks.measure import WORK
+from tests.benchmarks.measure import WORK, median
+from tests.benchmarks.results import at_most, within
 
 OUTPUT = WORK / "tenfold-output"
-# For a multiple of the usual size: the spec, and the records that it has.
+# By job: the records that it usually has, and the spec for so many.
 JOBS = {
-    "clicks": lambda n: (clicks_data.spec_of(clicks_data.clicks_folder(n * 10**7), OUTPUT), n * 10**7),
-    "chat": lambda n: (chat_data.spec_of(chat_data.chats_folder(n * 10**5), OUTPUT), n * 10**5),
-    "speech": lambda n: (speech_data.spec_of(speech_data.speech_manifest(n * 4000), OUTPUT), n * 4000),
-    "graph": lambda n: (walks_spec(edge_list(n * NODES, n * EDGES), OUTPUT, per_node=10, p=0.25, q=0.25), n * EDGES),
+    "clicks": (10**7, lambda n: clicks_data.spec_of(clicks_data.clicks_folder(n), OUTPUT)),
+    "chat": (10**5, lambda n: chat_data.spec_of(chat_data.chats_folder(n), OUTPUT)),
+    "speech": (4000, lambda n: speech_data.spec_of(speech_data.speech_manifest(n), OUTPUT)),
+    "graph": (EDGES, lambda n: walks_spec(edge_list(n * NODES // EDGES, n), OUTPUT, per_node=10, p=0.25, q=0.25)),
 }
 
 
 def run(job, multiple):
-    spec, records = JOBS[job](multiple)
-    measured = timed(build_command(spec), OUTPUT)
+    usual, spec_of = JOBS[job]
+    measured = timed(build_command(spec_of(records := round(usual * multiple))), OUTPUT)
     assert etl.Dataset(OUTPUT).manifest.accounts.read == records
     print(f"{job:8}{records:13,} records{measured}  {measured.stages}", flush=True)
     shutil.rmtree(OUTPUT)
@@ -31,15 +33,17 @@ def run(job, multiple):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; by default, all")
-    met = True
-    for job in sized(__doc__, parser).jobs or JOBS:
-        # The first run compiles, and fills the cache.
-        _, usual, large = (run(job, multiple) for multiple in (1, 1, 10))
-        growth = large.seconds / usual.seconds
-        met &= verdict(f"{job}: {growth:.1f} times the time, at most 12", growth <= 12)
-        met &= verdict(f"{job}: a peak of {large.peak_bytes / 2**30:.2f} GiB, at most 2", large.peak_bytes <= 2 << 30)
-    return met
+    parser.add_argument("--job", choices=JOBS, default="clicks")
+    options = sized(__doc__, parser)
+    job, small = options.job, 0.1 if options.quick else 1
+    # The first run compiles.
+    run(job, small / 10)
+    usual, large = map(
+        median, zip(*([run(job, small), run(job, 10 * small)] for _ in range(options.rounds)), strict=True)
+    )
+    wording = "{:.1f} times the time"
+    met = at_most(f"Ten times the {job}", "the usual size", large, usual, operator.truediv, wording, 11, options)
+    return within(large, "2GiB") and met
 
 
 if __name__ == "__main__":

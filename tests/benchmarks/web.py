@@ -19,9 +19,9 @@ import pyarrow.json
 import etl
 from etl.curation.quality.options import RuleSet
 from etl.curation.quality.step import judge
-from tests.benchmarks.contest import OURS, ahead, alternate, build_command, sized, timed, verdict
-from tests.benchmarks.events import within
+from tests.benchmarks.contest import OURS, alternate, build_command, sized, timed
 from tests.benchmarks.measure import WORK
+from tests.benchmarks.results import ahead, verdict, within
 from tests.benchmarks.web_data import copies_folder, families, spec_of, web_folder
 from tests.oracles import python_of
 
@@ -53,7 +53,7 @@ def beside_peer(options):
         exact[name] = keeps_one_of_each_family(name, options.rows)
 
     runs = alternate({OURS: ours(options.rows), PEER: peer}, OUTPUT, options.rounds, check, ("jsonl", folder))
-    return ahead("Build web", PEER, runs[PEER].seconds / runs[OURS].seconds, 20, options) and exact[OURS]
+    return ahead("Curating web text", PEER, runs[OURS], runs[PEER], 20, options) and exact[OURS]
 
 
 def tenfold(options):

@@ -11,8 +11,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.benchmarks.clicks_data import clicks_folder, spec_of
-from tests.benchmarks.contest import build_command, sized, timed, verdict
+from tests.benchmarks.contest import build_command, sized, timed
 from tests.benchmarks.measure import WORK, measure, median
+from tests.benchmarks.results import verdict
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 OUTPUTS = [WORK / f"workers-output-{n}" for n in range(2)]
