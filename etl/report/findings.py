@@ -86,8 +86,8 @@ def _of_rejected(records: str, accounts: Accounts) -> Iterator[str]:
 
 
 def _of_joins(report: Report) -> Iterator[str]:
-    for name, accounts in report.tables.items():
-        yield from _of_rejected(f"the records of `{name}`", accounts)
+    for table in (source for source in report.sources if source.joined):
+        yield from _of_rejected(f"the records of `{table.name}`", table.accounts)
     # An aggregate of rare events rightly finds none for most rows.
     unmatched = {
         name: 1 - join.rate

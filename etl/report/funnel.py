@@ -11,12 +11,11 @@ from etl.storage.manifest import Accounts, Manifest
 from etl.storage.records import Record, get_record
 
 _MAX_FILES = 64
+_NO_MATCH = "no match in "
 
 
 class Stage(Record):
     reason: str
-    dropped: dict[str, int]
-    """By source. A spec with one `source` has the name ""."""
     examples: list[Example]
 
 
@@ -27,6 +26,7 @@ class QuotedCluster(Cluster):
 
 class Funnel(Record):
     sources: dict[str, Accounts]
+    """A spec's one `source` has an empty name."""
     stages: list[Stage]
     """In the order in which the rules run."""
     clusters: list[QuotedCluster]
@@ -34,10 +34,7 @@ class Funnel(Record):
 
 def funnel(data: Dataset) -> Funnel:
     manifest, folder = data.manifest, source_folder(data)
-    sources = {
-        name or "": Accounts.total(segment.accounts for segment in manifest.segments if segment.source == name)
-        for name in manifest.sources or [None]
-    }
+    sources = manifest.source_accounts or {"": manifest.accounts}
     # Each source's newest segment comes first, so that the examples are of them all.
     newest = {segment.source: segment for segment in manifest.segments}
     refs = dict.fromkeys(ref for segment in (*newest.values(), *manifest.segments[::-1]) for ref in segment.examples)
@@ -48,12 +45,8 @@ def funnel(data: Dataset) -> Funnel:
     ]
     plain = first_examples(example.model_copy(update={"of_cluster": False}) for example in found)
     stages = [
-        Stage(
-            reason=reason,
-            dropped={name: accounts.filtered.get(reason, 0) for name, accounts in sources.items()},
-            examples=[example for example in plain if example.reason == reason],
-        )
-        for reason in sorted(manifest.accounts.filtered, key=lambda reason: _turn(manifest, reason))
+        Stage(reason=reason, examples=[example for example in plain if example.reason == reason])
+        for reason in _in_order(manifest)
     ]
     quotes = {example.survivor: example.text for example in reversed(found) if example.text}
     clusters = [
@@ -73,9 +66,27 @@ def _numbered(lists: list[list[Example]]) -> list[tuple[int, Example]]:
     ]
 
 
-def _turn(manifest: Manifest, reason: str) -> int:
-    starts = _reason_starts(manifest.spec)
-    return next((turn for turn, start in enumerate(starts) if reason.startswith(start)), len(starts))
+def _in_order(manifest: Manifest) -> list[str]:
+    """A filter that needs no joined column runs before the joins. The records that reached those tell which did."""
+    accounts, starts = manifest.accounts, _reason_starts(manifest.spec)
+    left, ordered = accounts.read, []
+
+    def turn(reason: str) -> int:
+        return next((turn for turn, start in enumerate(starts) if reason.startswith(start)), len(starts))
+
+    def reached(reason: str) -> int:
+        join = reason.removeprefix(_NO_MATCH)
+        return accounts.matched.get(join, 0) + accounts.unmatched.get(join, 0)
+
+    joins = sorted((reason for reason in accounts.filtered if reason.startswith(_NO_MATCH)), key=reached, reverse=True)
+    later = []
+    for reason in sorted((reason for reason in accounts.filtered if reason not in joins), key=turn):
+        if not joins or left - accounts.filtered[reason] >= reached(joins[0]):
+            ordered.append(reason)
+            left -= accounts.filtered[reason]
+        else:
+            later.append(reason)
+    return [*ordered, *joins, *later]
 
 
 def _reason_starts(spec: Mapping[str, Any]) -> list[str]:
@@ -85,4 +96,4 @@ def _reason_starts(spec: Mapping[str, Any]) -> list[str]:
     own = [start for source in (spec.get("sources") or {}).values() for start in filters(source)]
     quality = [f"{name}: " for rule in (spec.get("quality") or {}).get("rules", ()) for name in rule]
     dedup = [Dedup.model_validate(rule).reason for rule in spec.get("dedup") or ()]
-    return [*own, *quality, "decontaminate: ", *dedup, "no match", *filters(spec), "older than", "downsampled"]
+    return [*own, *quality, "decontaminate: ", *dedup, *filters(spec), "older than", "in the gap", "downsampled"]

@@ -12,6 +12,7 @@ from etl.report.inspect.overview import FeatureOverview
 from etl.report.joins import Matches, matches
 from etl.report.leaks import Leak, leaks
 from etl.report.lengths import Bucketing, Packs, bucketing, packs
+from etl.report.origins import Origin, expired_files, origins
 from etl.report.overlap import Overlap, overlaps
 from etl.report.rejections import Rejected, rejections
 from etl.report.version import Version
@@ -43,11 +44,12 @@ class Report(Record):
     """Sentences on what deserves attention."""
     lacks: tuple[str, ...]
     """What the report cannot show, and why."""
+    sources: list[Origin]
+    """The joined tables come last."""
+    expired_files: int
     accounts: Accounts
     funnel: Funnel
     rejected: dict[str, list[Rejected]]
-    tables: dict[str, Accounts]
-    """What became of the records of each joined table."""
     joins: dict[str, Matches]
     splits: dict[str, SplitRead]
     features: dict[str, FeatureOverview]
@@ -89,10 +91,11 @@ def summarize(data: Dataset, samples: int) -> Report:
         limit=manifest.limit,
         segments=len(manifest.segments),
         lacks=tuple(version.lacks),
+        sources=origins(data),
+        expired_files=expired_files(data),
         accounts=accounts,
         funnel=funnel(data),
         rejected=rejections(data),
-        tables={name: table.accounts for name, table in manifest.joins.tables.items()} if manifest.joins else {},
         joins=matches(manifest),
         splits={
             split: SplitRead(**dict(sizes[split]), rows_read=len(group.sample.weights), exact=group.sample.exact)

@@ -8,7 +8,7 @@ import pytest
 
 import etl
 from tests.audio import sounds
-from tests.frozen.reading import RELEASES
+from tests.frozen.reading import FOLDER
 from tests.tables import spec_for, write
 from tests.text import talks
 
@@ -50,16 +50,18 @@ def opened(browser, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "sections"),
     [
-        ("table", "rows funnel features lengths drift samples rejected build"),
-        ("chat", "rows features packing samples rejected build"),
-        ("audio", "rows features lengths samples rejected build"),
-        ("graph", "rows funnel features samples rejected build"),
+        ("0.1.0/table", "features lengths drift samples rejected"),
+        ("0.3.0/chat", "changes features packing drift samples rejected"),
+        ("0.3.0/audio", "changes features lengths drift samples rejected"),
+        ("0.3.0/joins", "joins changes features lengths drift samples filtered"),
+        ("0.3.0/mixed", "changes features lengths drift samples filtered"),
+        ("0.1.0/graph", "features samples rejected"),
     ],
 )
 def test_each_kind_shows_its_sections_and_fits_the_window(opened, kind, sections):
-    page = opened(RELEASES[0] / kind / "dataset")
+    page = opened(FOLDER / kind / "dataset")
     targets = "links => links.map(link => document.querySelector(link.hash).id)"
-    assert page.eval_on_selector_all("nav a", targets) == sections.split()
+    assert page.eval_on_selector_all("nav a", targets) == ["sources", "rows", *sections.split(), "build"]
     assert page.eval_on_selector_all("#features rect.g0", "bars => bars.some(bar => bar.getBBox().height > 50)")
     for width in (1200, 400):
         page.set_viewport_size({"width": width, "height": 800})

@@ -43,9 +43,9 @@ def test_match_rates_and_the_accounts_of_each_table(tmp_path):
         "features": {"numbers": {"type": "number", "columns": ["age", "seen"]}},
     }
     report, text = report_of(etl.Dataset(etl.build(spec).uri), tmp_path)
-    assert "users join 30 30% 70 events.seen aggregate 20 20% 80" in text
-    assert re.search(r"Records of users 4 kept 3 75% filtered: [^%]*age &gt; 0[^%]* 1 25%", text)
-    assert re.search(r"Records of events 4 kept 3 75% rejected: [^%]* 1 25%", text)
+    assert "users join 100 70 30 30% events.seen aggregate 100 80 20 20%" in text
+    assert re.search(r"users \S*/users.parquet joined 1 filtered: not age &gt; 0 4 1 3", text)
+    assert re.search(r"events \S*/events.parquet joined 1 rejected: missing time 4 1 3", text)
     assert report.findings[0].startswith("25% of the records of `events` were rejected")
     assert report.findings[1] == "Most records have no match in `users` (70%)."
 

@@ -18,12 +18,13 @@ def test_the_funnel_follows_the_rules_order_with_examples_and_clusters(tmp_path)
     built(tmp_path, {"a": texts(0, page, other, page, edited(page, 70), document(3))}, ROW | TEXT, **rules)
     data, _ = built(tmp_path, {"b": texts(5, other, page)}, ROW | TEXT, **rules)
     report, text = report_of(data, tmp_path)
-    assert "Records read 7 duplicate text 3 57.1% near duplicate text 1 42.9% not row != 4 1 28.6% Kept 2" in text
+    stages = "filtered: duplicate text -3 57.1% filtered: near duplicate text -1 42.9% filtered: not row != 4 -1 28.6%"
+    assert f"Records read 7 100% {stages} Kept 2" in text.replace("\N{MINUS SIGN}", "-")
     assert [(c.survivor, c.rows) for c in report.funnel.clusters] == [
         ("raw/a.parquet, row 0", 4),
         ("raw/a.parquet, row 1", 2),
     ]
-    assert f"raw/a.parquet, row 0 4 &lt;script&gt; {page[1]}" in text
+    assert f"raw/a.parquet, row 0 4 records &lt;script&gt; {page[1]}" in text
     assert f"raw/b.parquet, row 0 kept: raw/a.parquet, row 1 {other[0]}" in text
     assert [(example.place, example.text) for example in report.funnel.stages[2].examples] == [
         ("raw/a.parquet, row 4", "")
@@ -36,6 +37,17 @@ def test_the_funnel_has_quality_rules_in_their_order_and_before_duplicates(tmp_p
     data, _ = built(tmp_path, {"a": texts(0, page, page, page[:30], page[:20] * 9)}, ROW | TEXT, **rules)
     stages = [stage.reason.partition(":")[0] for stage in report_of(data, tmp_path)[0].funnel.stages]
     assert stages == ["gopher_repetition", "gopher", "duplicate text"]
+
+
+@pytest.mark.parametrize(("rule", "place"), [("row != 0", 0), ("age > 1", 1)])
+def test_a_filter_stands_on_the_side_of_a_join_where_it_ran(tmp_path, rule, place):
+    write(tmp_path / "ages.parquet", {"row": [0, 1, 2], "age": [1, 2, 3]})
+    joins = {"tables": {"t": {"path": str(tmp_path / "ages.parquet")}}}
+    joins["join"] = [{"table": "t", "key": "row", "unmatched": "filter"}]
+    data, _ = built(tmp_path, {"a": {"row": range(5)}}, ROW, filter=rule, **joins)
+    report, _ = report_of(data, tmp_path)
+    assert [stage.reason for stage in report.funnel.stages].index(f"not {rule}") == place
+    assert report.joins["t"].matched + report.joins["t"].unmatched == 4 + place
 
 
 def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
