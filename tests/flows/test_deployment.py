@@ -121,7 +121,7 @@ def test_a_password_in_an_address_of_the_spec_reaches_no_log_or_artifact(server,
     address = f"http://me:hunter2@127.0.0.1:{free_port()}"
     text = {"type": "text", "column": "text"}
     specs = {
-        "function": spec_for(tmp_path, {"t": text | {"tokenizer": "bytes"}}, function=f"{address}/rules.py:clean"),
+        "function": spec_for(tmp_path, {"t": text | {"tokenizer": "characters"}}, function=f"{address}/rules.py:clean"),
         "tokenizer": spec_for(tmp_path, {"t": text | {"tokenizer": f"{address}/tokenizer.json"}}),
     }
     for name, spec in specs.items():

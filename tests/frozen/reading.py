@@ -1,10 +1,13 @@
 """All that a dataset gives through the public API, as JSON data, and how two such readings are compared."""
 
+import json
 import os
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 FOLDER = Path(__file__).parent
@@ -25,6 +28,14 @@ def plain(batch):
         key: {"dtype": str(own.dtype), "values": own.tolist()} if isinstance(own, np.ndarray) else own
         for key, own in batch.items()
     }
+
+
+def transformed(fitted, rows, folder):
+    """With the tables of the spec in `folder`, where the rows' own paths start too."""
+    blocks = json.loads((folder / "spec.json").read_text()).get("tables", {})
+    tables = {name: pq.read_table(folder / block["path"]) for name, block in blocks.items()}
+    with chdir(folder):
+        return plain(fitted.transform(rows, tables=tables or None))
 
 
 def vocabularies(data):

@@ -9,18 +9,23 @@ from typer.testing import CliRunner
 
 import etl
 from etl.cli.main import app
+from etl.report.inspect.verify import verify
 from tests.frozen.kinds import KINDS
-from tests.frozen.reading import RELEASES, STAMP_NS, checked_out, nearly, plain, read_all, vocabularies
+from tests.frozen.later_kinds import LATER_KINDS
+from tests.frozen.reading import RELEASES, STAMP_NS, checked_out, nearly, plain, read_all, transformed, vocabularies
 from tests.pipeline.histories import splits_of
 from tests.tables import shard_bytes, stored
 
 
-def frozen(*kinds):
-    folders = [folder for release in RELEASES for kind in kinds for folder in sorted(release.glob(f"{kind}*"))]
+def frozen(*kinds, releases=RELEASES, stratified=True):
+    names = [*kinds, *(f"{kind}-stratified" for kind in kinds if stratified)]
+    folders = [release / name for release in releases for name in names if (release / name).exists()]
     return pytest.mark.parametrize("folder", folders, ids=[f"{own.parent.name}-{own.name}" for own in folders])
 
 
-EVERY_KIND = frozen("table", "csv", "chat", "text", "audio", "graph")
+# Only a build looks at how the rows were split.
+EVERY_KIND = frozen(*KINDS, *LATER_KINDS, stratified=False)
+FORMAT_1, FORMAT_2 = RELEASES[:2], RELEASES[2:]
 
 
 def expected(folder):
@@ -48,11 +53,11 @@ def test_it_verifies_and_can_be_inspected(folder):
     assert (shown.exit_code, "== Row 3" in shown.stdout) == (0, True)
 
 
-@frozen("table", "csv", "chat", "text", "audio")
+@frozen(*sorted({*KINDS, *LATER_KINDS} - {"graph", "links"}), stratified=False)
 def test_the_dataset_and_its_saved_state_encode_new_rows_as_they_did(folder):
     then = expected(folder)
     for fitted in (etl.Dataset(folder / "dataset"), etl.Preprocessor(folder / "fitted")):
-        assert plain(fitted.transform(then["new_rows"])) == nearly(then["transformed"])
+        assert transformed(fitted, then["new_rows"], folder) == nearly(then["transformed"])
 
 
 @EVERY_KIND
@@ -75,7 +80,8 @@ def test_a_saved_loader_state_resumes(folder):
     assert [plain({key: batch[key].numpy() for key in then["resumed"][0]}) for batch in loader] == then["resumed"]
 
 
-@EVERY_KIND
+@pytest.mark.slow
+@frozen(*KINDS)
 def test_its_source_and_spec_still_give_these_rows(folder, tmp_path):
     # Only the first version: a later one of those releases could hold "unknown" for a value that had an id.
     copy = checked_out(folder, tmp_path, STAMP_NS + 1)
@@ -88,13 +94,13 @@ def test_its_source_and_spec_still_give_these_rows(folder, tmp_path):
 
 
 # Not audio: its list of clips names them where they were.
-@frozen("table", "csv", "chat", "text", "graph")
+@frozen("table", "csv", "chat", "text", "graph", releases=FORMAT_1)
 def test_a_build_finds_it_up_to_date(folder, tmp_path):
     result = etl.build(checked_out(folder, tmp_path) / "spec.json")
     assert (result.built, result.version) == (False, expected(folder)["version"])
 
 
-@frozen("table")
+@frozen("table", releases=FORMAT_1)
 @pytest.mark.parametrize("times_kept", [True, False])
 def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, times_kept):
     """Files with other times, as after a checkout, count as changed: their rows are built again, to the same end."""
@@ -129,7 +135,7 @@ def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, tim
     assert older.vocabulary("sparse", "city") == etl.Dataset(folder / "dataset", 1).vocabulary("sparse", "city")
 
 
-@frozen("table")
+@frozen("table", releases=FORMAT_1)
 def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afresh(folder, tmp_path):
     copy = checked_out(folder, tmp_path)
     path = (copy / "raw/day-1.parquet").rename(copy / "raw/first.parquet")
@@ -140,7 +146,7 @@ def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afre
     assert "a file has lost rows" in etl.build(copy / "spec.json").changes.refitted["sparse"]
 
 
-@frozen("table")
+@frozen("table", releases=FORMAT_1)
 def test_its_rows_keep_their_splits_as_one_of_several_sources(folder, tmp_path):
     copy = checked_out(folder, tmp_path, STAMP_NS + 1)
     etl.build(copy / "spec.json")
@@ -152,7 +158,7 @@ def test_its_rows_keep_their_splits_as_one_of_several_sources(folder, tmp_path):
     assert splits_of(etl.Dataset(folder / "dataset")).items() < splits_of(etl.Dataset(copy / "dataset")).items()
 
 
-@frozen("csv", "chat", "text", "audio", "graph")
+@frozen("csv", "chat", "text", "audio", "graph", releases=FORMAT_1)
 def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
     copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]
     KINDS[kind](copy, 3)
@@ -167,3 +173,25 @@ def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
         assert kind == "csv" or shard_bytes(old).items() < shard_bytes(new).items()
     for split in old.splits if "row" in old.features else ():
         assert set(stored(old, split)["row"].to_pylist()) <= set(stored(new, split)["row"].to_pylist())
+
+
+@pytest.mark.slow
+@frozen(*KINDS, *LATER_KINDS, releases=FORMAT_2)
+def test_a_later_build_keeps_its_ids_and_has_the_rows_of_a_fresh_one(folder, tmp_path):
+    copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]
+    # The lists of their clips and pictures name them where they were.
+    if kind not in ("audio", "images"):
+        assert not etl.build(copy / "spec.json").built
+    (KINDS | LATER_KINDS)[kind](copy, 3)
+    result = etl.build(copy / "spec.json")
+    old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
+    fresh = etl.Dataset(etl.build(copy / "spec.json", output=tmp_path / "fresh").uri)
+    assert (result.version, verify(new).ok, result.changes.refitted) == (old.version + 1, True, {})
+    assert new.manifest.accounts.kept == fresh.manifest.accounts.kept
+    assert new.manifest.accounts.read > old.manifest.accounts.read
+    for key, (values, _) in vocabularies(old).items():
+        assert vocabularies(new)[key][0][: len(values)] == values
+    if folder.name.endswith("stratified"):
+        assert splits_of(old).items() < splits_of(new).items()
+    elif "row" in new.features:
+        assert splits_of(new) == splits_of(fresh)
