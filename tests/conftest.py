@@ -43,7 +43,8 @@ def pytest_collection_finish():
 def no_waiting_for_the_disk():
     """No test cuts the power."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "fsync", lambda _: None)
+        for name in ("fsync", "fdatasync"):
+            patch.setattr(os, name, lambda _: None, raising=False)
         yield
 
 

@@ -95,6 +95,10 @@ class Feature(Options, ABC):
         """The columns whose texts are joined to one another, so that a source must keep the spaces around them."""
         return []
 
+    def id_names(self, position: int) -> Sequence[str]:
+        """For the report: what the ids at a position stand for, after the reserved ones, if no vocabulary says."""
+        return ()
+
     def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
         """Name each position of a `[B, n]` batch entry: its input column, then any parts, as in `("day", "hour")`.
 

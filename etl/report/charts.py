@@ -29,8 +29,9 @@ class Chart:
     floor: int
     top: str
     """The share at which the vertical axis ends."""
+    group: str
     bars: list[Bar]
-    """The first group, as bars."""
+    """The first `group`, as bars."""
     outlines: dict[str, str]
     """The other groups, each as the points of a line."""
     ticks: list[tuple[float, str]]
@@ -61,9 +62,8 @@ def chart(histogram: Histogram, unit: str, width: int, height: int, marks: Seque
     # A bucket holds its edge, so where a bin is one length, the line comes after it.
     inside = [mark + histogram.whole for mark in marks if edges[0] <= mark <= edges[-1]]
     lines = np.interp(inside, edges, xs).round(1).tolist()
-    return Chart(
-        width, height, floor, percent(top), bars, outlines, _ticks(histogram, unit, positions, step, width), lines
-    )
+    ticks = _ticks(histogram, unit, positions, step, width)
+    return Chart(width, height, floor, percent(top), next(iter(histogram.shares)), bars, outlines, ticks, lines)
 
 
 def _ticks(histogram: Histogram, unit: str, positions: list[float], step: float, width: int) -> list[tuple[float, str]]:

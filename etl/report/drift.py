@@ -70,6 +70,8 @@ def _compared(old: Version, new: Version) -> Drift:
             refitted.append(name)
         else:
             new_ids |= {f"{name}/{b.name}": b.values - a.values for a, b in pairs if b.values > a.values}
+    # Copies are mostly keys and times, which are meant to move.
+    copies = {name for name, feature in new.data.features.items() if feature.kind == "copy"}
     return Drift(
         previous=old.data.version,
         rows_before={name: size.rows for name, size in split_sizes(old.manifest.splits, old.shards()).items()},
@@ -78,7 +80,7 @@ def _compared(old: Version, new: Version) -> Drift:
         refitted=refitted,
         new_ids=new_ids,
         exact=before.sample.exact and added.sample.exact,
-        distributions=sorted(distributions, key=lambda found: -found.distances[NEW].moved),
+        distributions=sorted(distributions, key=lambda found: (found.feature in copies, -found.distances[NEW].moved)),
     )
 
 

@@ -13,7 +13,7 @@ class Matches(Record):
 
 
 def matches(manifest: Manifest) -> dict[str, Matches]:
-    """By name, with the joins first."""
+    """By name. The joins come first, and of those the ones that most records reached."""
     accounts = manifest.accounts
     # An aggregate is named after its table and its first column.
     starts = tuple(f"{entry['table']}.{next(iter(entry['columns']))}" for entry in manifest.spec.get("aggregate") or ())
@@ -26,4 +26,4 @@ def matches(manifest: Manifest) -> dict[str, Matches]:
         )
         for name, rate in accounts.match_rates.items()
     }
-    return dict(sorted(found.items(), key=lambda pair: pair[1].aggregate))
+    return dict(sorted(found.items(), key=lambda pair: (pair[1].aggregate, -pair[1].matched - pair[1].unmatched)))

@@ -26,14 +26,11 @@ class Rejected(Record):
 def rejections(data: Dataset) -> dict[str, list[Rejected]]:
     """Return examples by reason, newest segments first. A rare reason may be in none of the files that are read."""
     found: dict[str, list[Rejected]] = {reason: [] for reason in data.rejected}
+    most = {reason: min(count, _EXAMPLES) for reason, count in data.rejected.items()}
     folder, files_left = source_folder(data), _MAX_FILES
     for segment in reversed(data.manifest.segments):
         for ref in segment.rejected:
-            wanted = [
-                reason
-                for reason, count in segment.accounts.rejected.items()
-                if len(found[reason]) < min(count, _EXAMPLES)
-            ]
+            wanted = [reason for reason in segment.accounts.rejected if len(found[reason]) < most[reason]]
             if not wanted or not files_left:
                 break
             table, files_left = pq.ParquetFile(pa.BufferReader(get(data.store, ref))).read(), files_left - 1

@@ -182,6 +182,12 @@ def test_only_parts_of_a_large_vocabulary_are_fetched(tmp_path, bytes_read, spel
     assert (head.value, head.training_count) == (str(spell(77)), 501)
 
 
+def test_the_ids_of_a_date_are_shown_as_its_parts(tmp_path):
+    when = {"type": "date", "column": "at", "parts": ["month", "weekday"], "encoding": "id"}
+    report = report_of(build(tmp_path, {"when": when}, {"at": ["2024-03-04", "2024-12-01"]}), tmp_path)
+    assert [[head.value for head in own.heads] for own in report.distributions] == [["3", "12"], ["Monday", "Sunday"]]
+
+
 def test_lengths_and_padding_are_those_of_real_batches(tmp_path):
     lengths = np.random.default_rng(0).geometric(0.08, 6000)
     rows = {"items": [[1] * length for length in lengths]}

@@ -129,7 +129,7 @@ def test_what_a_build_changed_outlasts_the_version_before(tmp_path):
     etl.build(spec := spec_for(tmp_path, features))
     etl.clean(data.uri, keep=1, grace=0)
     report, text = report_of(data, tmp_path)
-    assert "Changes since version 1 exact Rows in 40 Rows out 30 Segments rebuilt or dropped, since " in text
+    assert "Changes since version 1 exact Records kept in version 1 60 Added 40 Removed 30 Kept now 70 Segments" in text
     assert "Vocabulary Ids added Retired city 1 1 No feature was fitted afresh." in text
     assert (
         "Ids that were retired: 1. A model of version 1 reads this one with `vocabulary_version=1`." in report.findings
@@ -137,6 +137,6 @@ def test_what_a_build_changed_outlasts_the_version_before(tmp_path):
 
     etl.build(spec | {"update": "refit"})
     report, text = report_of(data, tmp_path)
-    assert re.search(r"Rows in 0 Rows out 0 .* price was fitted afresh, since [^.]*refit", text)
+    assert re.search(r"Added 0 Removed 0 .* price was fitted afresh, since [^.]*refit", text)
     [note] = [note for note in report.findings if note.startswith("Fitted afresh")]
     assert note.endswith("`city`, `price`. A model of version 2 needs `version=2`.")

@@ -1,5 +1,6 @@
 """Dates and times as their parts: on a circle, as ids, or as scaled numbers."""
 
+import calendar
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -105,6 +106,10 @@ class Date(ColumnsFeature):
     def outputs(self, columns: Sequence[str]) -> list[tuple[str, ...]]:
         sides = [("sin",), ("cos",)] if self.encoding == "cycle" else [()]
         return [(column, part, *side) for column in columns for part in self.parts for side in sides]
+
+    def id_names(self, position: int) -> Sequence[str]:
+        part = _PARTS[name := self.parts[position % len(self.parts)]]
+        return list(calendar.day_name) if name == "weekday" else [str(part.first + n) for n in range(part.cycle)]
 
     def encoder(self, name: str, inputs: pa.Schema, assets: Assets) -> Encoder:
         for field in inputs:

@@ -64,7 +64,7 @@ def extend(
         stale |= dict.fromkeys(range(len(rows.kept)), f"the ids of `{rule.name}` need a wider type")
     elif len(due) and rows.kept:
         ready, holders = _without_waiting(context, rule, rows, due)
-        stale |= dict.fromkeys(holders, f"values of `{rule.name}` that it holds as unknown are due an id")
+        stale |= dict.fromkeys(holders, f"values of `{rule.name}` that were stored as unknown now get an id")
     if stale:
         return FittedVocabulary(earlier, stale=stale)
 

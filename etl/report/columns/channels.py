@@ -14,6 +14,7 @@ import numpy as np
 
 from etl.dataset import Dataset
 from etl.errors import DatasetError, InputError, MissingExtraError
+from etl.features.registry import FEATURES
 from etl.reader.tokens import helper_columns
 from etl.report.columns.entries import Entries
 from etl.report.figures import figure
@@ -160,7 +161,9 @@ def _named(data: Dataset, info: FeatureInfo, channel: Channel, position: int) ->
         return replace(channel, names=lambda ids: [Name(data.decode(info.name, [number])) for number in ids])
     if "tokenizer" in info.options:
         return replace(channel, names=lambda ids: [Name(f"id {number}") for number in ids])
-    spans = _spans(info.statistics["edges"][position]) if "edges" in info.statistics else None
+    kind = FEATURES.get(info.type)
+    given = kind.model_construct(**info.options).id_names(position) if kind else ()
+    spans = _spans(info.statistics["edges"][position]) if "edges" in info.statistics else given
     reserved = info.traits.reserved_ids
 
     def names(ids: Sequence[int]) -> list[Name]:
