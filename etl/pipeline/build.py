@@ -20,7 +20,7 @@ from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish_stage import finish_segments
 from etl.pipeline.joins.attach import release_tables
 from etl.pipeline.joins.run import with_joins
-from etl.pipeline.plan.commits import Base, Commit, first_base, plan_commits
+from etl.pipeline.plan.commits import Base, Commit, first_base, plan_commits, segments_read
 from etl.pipeline.plan.comparison import REWEIGHTED, Comparison
 from etl.pipeline.plan.plan import Plan, make_plan
 from etl.pipeline.plan.stale import stale_segments
@@ -155,8 +155,7 @@ def _joined(stage: "_Stages", build: Build, commits: list[Commit]) -> Build:
     plan = build.plan
     if not plan.binding.joins:
         return build
-    read = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
-    segments = [(segment.files, segment.units) for segment in read]
+    segments = [(segment.files, segment.units) for segment in segments_read(plan, commits)]
     context = stage("join", with_joins, plan.binding.joins, build.context, segments, build.executor, build.progress)
     return replace(build, context=context)
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-from etl.pipeline.plan.commits import Base, Commit
+from etl.pipeline.plan.commits import Base, Commit, segments_read
 from etl.pipeline.plan.cutoffs import by_sketches, crossing, cutoff_notes
 from etl.pipeline.plan.held_out import cutoff_leak
-from etl.pipeline.plan.time_scan import TimeScan, merged
+from etl.pipeline.plan.time_scan import TimeScan, merged, retain_axes
 from etl.pipeline.prepare.departed import LeakError
 from etl.pipeline.prepare.splits import SplitAssigner
-from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.pipeline.stages import Build
-from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, united
+from etl.sources.units import unshared
+from etl.storage.splits import SPLIT_TIME, united
 
 
 def place_cutoffs(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str], list[str]]:
@@ -20,10 +20,9 @@ def place_cutoffs(build: Build, base: Base, commits: list[Commit]) -> tuple[Buil
     assert spec.split is not None
     assert plan.timeline is not None
     moves = SplitAssigner(spec.split, plan.binding.field)
-    axes = {RETAIN_TIME: TimeAxis(plan.binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
-    scan = TimeScan.of(plan, plan.binding, axes | {SPLIT_TIME: moves.axis}, context)
-    segments = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
-    units = [(new.files[0].key, replace(unit, shares=1)) for new in segments for unit in new.units if not unit.share]
+    scan = TimeScan.of(plan, plan.binding, retain_axes(spec, plan.binding) | {SPLIT_TIME: moves.axis}, context)
+    segments = segments_read(plan, commits)
+    units = [(new.files[0].key, unit) for new in segments for unit in unshared(new.units)]
     tasks = [partial(scan.sketch, [unit], plan.timeline.horizon) for _, unit in units]
     sketches = {new.files[0].key: merged([]) for new in segments}
     # A few at a time, since each sketch takes up to 400 KB.

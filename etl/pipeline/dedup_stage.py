@@ -6,11 +6,11 @@ from etl.joins.options import SOURCE
 from etl.pipeline.dedup.record import DedupRecord, FileKey
 from etl.pipeline.dedup.run import Deduplication, put_record
 from etl.pipeline.dedup.verdicts import DuplicateRows
-from etl.pipeline.plan.commits import Base, Commit
+from etl.pipeline.plan.commits import Base, Commit, segments_read
 from etl.pipeline.stages import Build
 from etl.rows.rules import Rules
 from etl.sources.listing import SourceFile
-from etl.sources.units import check_file_count
+from etl.sources.units import check_file_count, unshared
 from etl.storage.records import get_record
 
 
@@ -20,14 +20,14 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
     check_file_count(len(plan.snapshot.files), "`dedup`")
     earlier = _earlier_record(build, base)
     pieces = earlier.pieces() if earlier else {}
-    segments = plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
+    segments = segments_read(plan, commits)
     unsigned = [new for new in segments if not (new.again and all(_key(file) in pieces for file in new.files))]
     pieces |= {_key(file): [] for new in unsigned for file in new.files}
 
     derive = {name: text for name, text in spec.derive.items() if name not in plan.binding.joined}
     early = Rules.model_construct(map=spec.map, function=spec.function, derive=derive)
     work = Deduplication(context, plan.binding.dedup, build.executor, build.progress)
-    pieces |= work.sign(plan.snapshot.files, [unit for new in unsigned for unit in new.units if not unit.share], early)
+    pieces |= work.sign(plan.snapshot.files, [unit for new in unsigned for unit in unshared(new.units)], early)
     kept = [group for group in plan.groups if not group.reason]
     present = {_key(file) for holder in (*kept, *segments) for file in holder.files}  # type: ignore[attr-defined]
     record, stored = work.judge([file for file in plan.snapshot.files if _key(file) in present], pieces, earlier)

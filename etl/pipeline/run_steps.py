@@ -10,6 +10,7 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.tolerance import check_rejected
 from etl.progress import Progress
+from etl.sources.units import unshared
 from etl.steps.base import Rows, StepContext, StepResult
 
 
@@ -29,7 +30,7 @@ def run_steps(
         follows_version=plan.newest is not None,
     )
     # Units share a range only where a feature makes rows costly, which a step's inputs are not.
-    rows, results = Rows(context.format, plan.step_inputs, [unit for unit in plan.units if unit.share == 0]), []
+    rows, results = Rows(context.format, plan.step_inputs, unshared(plan.units)), []
     for step in plan.steps:
         results.append(step.run(rows, step_context, lambda name, tasks: executor.run(f"step: {name}", tasks, progress)))
         check_rejected(spec.max_rejected, results[-1].audit)

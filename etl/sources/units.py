@@ -67,6 +67,11 @@ class Unit:
         return replace(self, ranges=[span for span in self.ranges if not span.skipped])
 
 
+def unshared(units: Iterable[Unit]) -> list[Unit]:
+    """In place of the units that share their ranges, one that has all their rows."""
+    return [unit if unit.shares == 1 else replace(unit, shares=1) for unit in units if not unit.share]
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Records in the source's schema, from one file or from several small ones."""

@@ -35,7 +35,7 @@ from etl.shuffle.premerge import merge_groups, premerge
 from etl.shuffle.runs import BYTES, ORDER, Run, discard, page_bytes, within
 from etl.shuffle.sizes import fixed_bytes
 from etl.sources.listing import SourceFile
-from etl.sources.units import Unit
+from etl.sources.units import Unit, unshared
 from etl.storage.arrays import to_arrow, validity
 from etl.storage.records import get_record
 
@@ -69,7 +69,7 @@ def with_joins(
         return context
     if context.joined and context.joined.stored:
         plan = replace(plan, earlier=get_record(context.dataset_store, context.joined.stored.record, JoinRecord))
-    segments = [(files, [_unshared(unit) for unit in units if not unit.share]) for files, units in segments]
+    segments = [(files, unshared(units)) for files, units in segments]
     # A stream empties the build's own folder after each commit, and joining further segments shares no checkpoint.
     folder = f"{context.folder}/joins/{checkpoints.digest([checkpoints.units_digest(units) for _, units in segments])}"
     own = replace(context, folder=folder, rows=0, joined=None, task_bytes=executor.budget.task_bytes)
@@ -215,10 +215,6 @@ class _Runner:
         busy = min(4 * self._workers, size_bytes // max(_SMALLEST_PARTITION_BYTES, least_bytes // _PAGES_PER_RUN))
         count = max(1, busy, -(-size_bytes // max(_PARTITION_BYTES, least_bytes)))
         return [WordRange(low, high - 1) for low, high in pairwise((n << KEY_BITS) // count for n in range(count + 1))]
-
-
-def _unshared(unit: Unit) -> Unit:
-    return unit if unit.shares == 1 else replace(unit, shares=1)
 
 
 def _only_joins(joined: Joined) -> Joined:

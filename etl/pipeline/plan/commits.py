@@ -94,6 +94,11 @@ class Base:
         return base, replace(commit, segments=[*plans, *waiting])
 
 
+def segments_read(plan: Plan, commits: Sequence[Commit]) -> Sequence[SegmentPlan]:
+    """The plan's new segments, or a sample's, which only its commits have."""
+    return plan.segments if plan.limit is None else [new for commit in commits for new in commit.segments]
+
+
 def first_base(plan: Plan) -> Base:
     version, previous = plan.newest.version + 1 if plan.newest else 1, plan.previous.manifest if plan.previous else None
     segments = [kept for group in plan.groups for kept in ([None] * len(group.new) if group.reason else group.stored)]

@@ -17,7 +17,7 @@ from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.plan.fingerprint import blocks_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
 from etl.sources.source_file import SourceFile, own_name, printable_uri, with_sidecars
-from etl.sources.units import Unit
+from etl.sources.units import Unit, unshared
 from etl.spec.split import TRAIN
 from etl.storage.inventory import FOLDERS, files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
@@ -48,7 +48,7 @@ class SegmentPlan:
     @property
     def skipped_files(self) -> list[SourceFile]:
         """Those of its files that a filter rules out."""
-        return [span.file for unit in self.units if not unit.share for span in unit.ranges if span.skipped]
+        return [span.file for unit in unshared(self.units) for span in unit.ranges if span.skipped]
 
     @property
     def read_files(self) -> list[SourceFile]:

@@ -12,7 +12,7 @@ from itertools import islice
 
 from etl.features.base import Encoder
 from etl.sources.base import Format, Request
-from etl.sources.units import UNIT_FILES, UNIT_ROWS, FileRange, Unit, read_unit
+from etl.sources.units import UNIT_FILES, UNIT_ROWS, FileRange, Unit, read_unit, unshared
 from etl.spec.split import TRAIN
 
 # How many places in the source a sample or a segment draws on at least, where the source has so many.
@@ -30,7 +30,7 @@ class InputSampler:
     def __init__(self, source: Format, units: Sequence[Unit], request: Request, encoders: Sequence[Encoder]) -> None:
         self._source, self._request = source, request
         by_split: dict[tuple[str, str], list[FileRange]] = {(unit.ranges[0].file.source, TRAIN): [] for unit in units}
-        spans = [file_range for unit in units if unit.share == 0 for file_range in unit.ranges]
+        spans = [file_range for unit in unshared(units) for file_range in unit.ranges]
         # The files that a filter rules out are counted in a stream's first segment, and are no part of a sample.
         self._skipped = [span for span in spans if span.skipped]
         for file_range in (span for span in spans if not span.skipped):

@@ -21,6 +21,7 @@ from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.sources.base import Format, Request
 from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.spec.model import Spec
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.manifest import Segment
@@ -30,6 +31,10 @@ from etl.storage.store import Store
 
 _BINS, _CHUNK_BYTES = 1 << 14, 16 << 20
 _SKETCH_COLUMNS = ("low", "high", "count")
+
+
+def retain_axes(spec: Spec, binding: Binding) -> dict[str, TimeAxis]:
+    return {RETAIN_TIME: TimeAxis(binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.sources import by_source
-from etl.pipeline.plan.time_scan import TimeScan, merged
+from etl.pipeline.plan.time_scan import TimeScan, merged, retain_axes
 from etl.pipeline.prepare.splits import SplitAssigner
 from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.sources.base import Probing
 from etl.sources.listing import SourceFile
-from etl.sources.units import Unit
+from etl.sources.units import Unit, unshared
 from etl.spec.model import Spec
 from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, Timeline, TimeRanges, united
 
@@ -58,7 +58,7 @@ def follow_time(
     """`frozen` keeps the cut-offs of format 1. `scanned` has the files whose times are known, and gains more."""
     spec, split = found.spec, found.spec.split
     assigner = SplitAssigner(split, binding.field) if split and split.time else None
-    axes = {RETAIN_TIME: TimeAxis(binding.field(spec.time_column))} if spec.retain and spec.time_column else {}
+    axes = retain_axes(spec, binding)
     cutoffs, notes = assigner.given_cutoffs or None if assigner else None, []
     if assigner and not cutoffs and frozen and found.previous:
         cutoffs = found.previous.manifest.cutoffs
@@ -151,7 +151,7 @@ class _Follower:
         limit, sources = None if self.found.spec.retain else self.found.limit, {file.source for file in files}
         # A sample is drawn from all sources together.
         drawn = [files] if limit is None else [group.files for group in self.found.groups if group.reason]
-        units = [replace(unit, shares=1) for own in drawn for unit in self.cutter.units(own) if not unit.share]
+        units = [unit for own in drawn for unit in unshared(self.cutter.units(own))]
         if limit is None or not units:
             return units
         sampler = InputSampler(self.scan.source, units, self.scan.request, self.cutter.encoders)
