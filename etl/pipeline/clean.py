@@ -1,6 +1,5 @@
 """`etl clean`: removing old versions, the files that only they needed, and what builds have abandoned."""
 
-import re
 import time
 from collections.abc import Iterator
 
@@ -10,6 +9,7 @@ from etl.options import parse_duration
 from etl.pipeline.result import CleanResult
 from etl.reader.arguments import Count, checked
 from etl.storage.copies import copy_lists, pieces_of
+from etl.storage.file_names import BEAT, STAGED, WRITTEN
 from etl.storage.heartbeat import FOLDER, STAGING, all_beats
 from etl.storage.inventory import named_files
 from etl.storage.manifest import Manifest, list_versions, manifest_path, read_manifest, shards_of
@@ -18,20 +18,6 @@ from etl.storage.records import get_record
 from etl.storage.running import running_builds
 from etl.storage.store import Store
 
-_DIGEST = "[0-9a-f]{16}"
-# No other name is ever removed.
-_WRITTEN = re.compile(
-    rf"shards/[\w-]+/\d{{3}}-\d{{6,}}-{_DIGEST}\.arrow|shards/list-{_DIGEST}\.json|rejected/rows-{_DIGEST}\.parquet"
-    rf"|fitted/((state|strata)-{_DIGEST}\.json|asset-{_DIGEST}\.bin)"
-    rf"|fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed|spared)-{_DIGEST}\.arrow"
-    rf"|inputs/((files|expired|joins)-{_DIGEST}\.json|linked-{_DIGEST}\.parquet|keys-{_DIGEST}\.bin)"
-    rf"|inputs/(dedup(-files)?-{_DIGEST}\.json|(signatures|verdicts)-{_DIGEST}\.bin)"
-    rf"|filtered/(examples-{_DIGEST}\.json|duplicates-{_DIGEST}\.parquet)"
-    r"|(fitted|inputs|rejected|filtered|manifests|shards|shards/[\w-]+)/\.draft-[0-9a-f]{32}"
-    rf"|inputs/(copy-{_DIGEST}\.json|rows-{_DIGEST}\.parquet)"
-)
-_STAGED = re.compile(rf"{STAGING}/({_DIGEST})/.+")
-_BEAT = re.compile(rf"{FOLDER}/(({_DIGEST})\.json|\.draft-[0-9a-f]{{32}})")
 _BATCH_FILES = 64
 # A build that has been silent for so long is dead, however long old versions are kept.
 _BUILD_GRACE_S = 24 * 3600
@@ -50,7 +36,7 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
 
     staged: dict[str, list[str]] = {}
     for path in files:
-        if match := _STAGED.fullmatch(path):
+        if match := STAGED.fullmatch(path):
             staged.setdefault(match[1], []).append(path)
     busy = {name for beat in running for name in (beat.staging, beat.build)}
     abandoned = [name for name, paths in staged.items() if name not in busy and idle.issuperset(paths)]
@@ -58,7 +44,7 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
     to_remove += [
         path
         for path in sorted(idle)
-        if (match := _BEAT.fullmatch(path)) and (match[2] not in busy if match[2] else not busy)
+        if (match := BEAT.fullmatch(path)) and (match[2] not in busy if match[2] else not busy)
     ]
 
     removed, notes, pinned = [], [], set(read_pins(store).values())
@@ -76,7 +62,7 @@ def clean(store: Store, keep: int, grace: str | float, *, dry_run: bool) -> Clea
         }
         to_remove += [
             *map(manifest_path, removed),
-            *(path for path in sorted(old - needed) if _WRITTEN.fullmatch(path)),
+            *(path for path in sorted(old - needed) if WRITTEN.fullmatch(path)),
         ]
     if not dry_run:
         known = {beat.build for beat in all_beats(store) if f"{FOLDER}/{beat.build}.json" in files}

@@ -1,21 +1,12 @@
 """Check that the output folder is empty or holds a dataset, and find its newest versions."""
 
-import re
 from pathlib import Path
 
 from etl.errors import InputError
+from etl.storage.file_names import LEFT_OVER
 from etl.storage.filesystems import protocol_of
-from etl.storage.heartbeat import STAGING
 from etl.storage.manifest import Manifest, list_versions, read_manifest
 from etl.storage.store import Store
-
-# What a build leaves behind if it is killed before its first commit.
-_OURS = re.compile(
-    rf"{STAGING}/([0-9a-f]{{16}}|heartbeats|turns)/.*"
-    r"|(fitted|inputs|rejected|filtered|shards)/.*-[0-9a-f]{16}\.(arrow|json|parquet|bin)"
-    r"|(fitted|inputs|rejected|filtered|shards|manifests)/(.*/)?(\.draft-[0-9a-f]{32}|\.lock)"
-    r"|(.*/)?\.(DS_Store|gitkeep|gitignore)"
-)
 
 
 def newest_manifests(store: Store) -> tuple[Manifest | None, Manifest | None]:
@@ -32,7 +23,7 @@ def newest_manifests(store: Store) -> tuple[Manifest | None, Manifest | None]:
         return newest, newest if newest.complete else next(
             (manifest for manifest in manifests if manifest.complete), None
         )
-    if foreign := next((path for path in store.files() if not _OURS.fullmatch(path)), None):
+    if foreign := next((path for path in store.files() if not LEFT_OVER.fullmatch(path)), None):
         raise InputError(
             f"{store}: the output folder holds something other than a dataset ({foreign or 'it is a file'}). "
             "Choose a new or empty folder."

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import etl
 from etl.cli.main import app
 from etl.report.inspect.verify import verify
+from etl.storage.file_names import WRITTEN
 from tests.frozen.kinds import KINDS
 from tests.frozen.later_kinds import LATER_KINDS
 from tests.frozen.reading import RELEASES, STAMP_NS, checked_out, nearly, plain, read_all, transformed, vocabularies
@@ -58,6 +59,13 @@ def test_the_dataset_and_its_saved_state_encode_new_rows_as_they_did(folder):
     then = expected(folder)
     for fitted in (etl.Dataset(folder / "dataset"), etl.Preprocessor(folder / "fitted")):
         assert transformed(fitted, then["new_rows"], folder) == nearly(then["transformed"])
+
+
+def test_clean_knows_the_name_of_every_file():
+    datasets = [folder for release in RELEASES for folder in release.glob("*/dataset")]
+    paths = [path.relative_to(own).as_posix() for own in datasets for path in own.glob("[!m]*/**/*.*")]
+    assert len(paths) > 100
+    assert [path for path in paths if not WRITTEN.fullmatch(path)] == []
 
 
 @EVERY_KIND
