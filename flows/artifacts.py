@@ -20,7 +20,8 @@ from etl.progress import LineProgress
 from etl.report.findings import findings
 from etl.report.inspect.overview import overview
 from etl.report.summary import summarize
-from etl.report.terminal.text import overview_text, paragraphs, printable
+from etl.report.terminal.inspection import overview_text
+from etl.report.terminal.text import paragraphs, printable
 from etl.spec.schedule_options import seconds_of
 from etl.storage.filesystems import without_secrets
 from etl.storage.store import checksum

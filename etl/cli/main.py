@@ -33,7 +33,7 @@ from etl.reader.mixing.weights import Weighting
 from etl.report.inspect.overview import overview
 from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify as verify_dataset
-from etl.report.terminal import changes, text
+from etl.report.terminal import changes, inspection, text
 from etl.report.terminal.init import init_text
 from etl.spec.run_options import CLUSTER_OPTIONS, RunOptions
 from etl.version import VERSION
@@ -142,7 +142,7 @@ def inspect(
         if sampled:
             result = result.model_copy(update={"sample": sample(data, split or "train", 3 if rows is None else rows)})
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    show(result, text.overview_text(result) + text.sample_text(result.sample, colour=colour), as_json)
+    show(result, inspection.overview_text(result) + inspection.sample_text(result.sample, colour=colour), as_json)
 
 
 @app.command()
@@ -169,7 +169,7 @@ def verify(uri: Uri, version: Version = None, storage: StorageOptions = None, as
     with reported(as_json), shown_progress() as progress:
         uri, access = located(uri, storage)
         result = verify_dataset(Dataset(uri, version, storage_options=access), progress)
-    show(result, text.verdict_text(result), as_json)
+    show(result, inspection.verdict_text(result), as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 

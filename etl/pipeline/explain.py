@@ -5,7 +5,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.fit.fit import learns
 from etl.pipeline.joins.explain import explain_joins
 from etl.pipeline.plan.comparison import REWEIGHTED, Comparison
-from etl.pipeline.plan.diff import FileGroup
+from etl.pipeline.plan.file_groups import FileGroup
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.result import FeaturePlan, PlanResult, SegmentSummary, SkippedFiles
 from etl.sources.source_file import with_sidecars

@@ -15,7 +15,7 @@ from etl.pipeline.fit.fit import Fit, fit, learns
 from etl.pipeline.fit.statistics import SegmentStats, segment_stats
 from etl.pipeline.joins.results import check_matches
 from etl.pipeline.plan.commits import Base, Commit
-from etl.pipeline.plan.diff import SegmentPlan
+from etl.pipeline.plan.file_groups import SegmentPlan
 from etl.pipeline.plan.fingerprint import JOINS, RULES, feature_part
 from etl.pipeline.plan.inputs import Checksums, content_checksums, inputs_data
 from etl.pipeline.plan.plan import Plan

@@ -13,7 +13,7 @@ from etl.pipeline.prepare.summaries import PAIRS, count_lengths
 from etl.reader.epoch.sizing import Sizing
 from etl.report.inspect.forecast import forecast
 from etl.report.inspect.overview import overview
-from etl.report.terminal.text import overview_text
+from etl.report.terminal.inspection import overview_text
 from etl.spec.bucket import Bucket
 from tests.tables import ROW, build, stored, write
 

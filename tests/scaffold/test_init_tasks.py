@@ -15,7 +15,8 @@ from etl.errors import InputError
 from etl.report.inspect.overview import overview
 from etl.report.inspect.sample import sample
 from etl.report.terminal.init import init_text
-from etl.report.terminal.text import build_text, overview_text, sample_text
+from etl.report.terminal.inspection import overview_text, sample_text
+from etl.report.terminal.text import build_text
 from etl.scaffold.init import SCHEMA_FILE, write_spec
 from etl.scaffold.model import find_model
 from tests.audio.sounds import noise, save

@@ -10,7 +10,8 @@ from etl.accounting import RowAudit, total_audit
 from etl.features.state import FittedState
 from etl.pipeline.context import BuildContext
 from etl.pipeline.fit.fit import ReusedFit, learns
-from etl.pipeline.plan.diff import PreviousVersion, SegmentPlan
+from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.file_groups import SegmentPlan
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.prepare.read import request_of

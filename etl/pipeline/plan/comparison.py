@@ -15,7 +15,8 @@ from etl.pipeline.output import newest_manifests
 from etl.pipeline.plan.benchmarks import ListedBenchmarks, list_benchmarks
 from etl.pipeline.plan.bind import mentioned_names
 from etl.pipeline.plan.corrections import Correction, find_corrections
-from etl.pipeline.plan.diff import ExpiredFile, FileGroup, PreviousVersion
+from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.file_groups import ExpiredFile, FileGroup
 from etl.pipeline.plan.fingerprint import (
     FUNCTION_INPUTS,
     SOURCE,

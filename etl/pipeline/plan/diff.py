@@ -2,101 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import NamedTuple
-
-import pyarrow as pa
 
 from etl.errors import DatasetError
-from etl.features.numbers.quantiles import Sketch
 from etl.features.state import FittedState, SourceState
 from etl.implicit import is_implicit
 from etl.pipeline.checkpoints import stamp_of
+from etl.pipeline.plan.file_groups import ExpiredFile, FileGroup
 from etl.pipeline.plan.fingerprint import blocks_of
 from etl.pipeline.plan.inputs import Checksums, FileEntry, with_sidecar_entries
 from etl.sources.source_file import SourceFile, own_name, printable_uri, with_sidecars
-from etl.sources.units import Unit, unshared
 from etl.spec.split import TRAIN
 from etl.storage.inventory import FOLDERS, files_of
 from etl.storage.manifest import Manifest, Segment, shards_of
 from etl.storage.records import FileRef, get, get_record, load_json, schema_from_text
-from etl.storage.splits import Identity, TimeRanges
+from etl.storage.splits import Identity
 from etl.storage.store import Store
 
 LinksUnchanged = Callable[[str, Sequence[FileRef]], bool]
 ChecksumsOf = Callable[[Sequence[SourceFile]], Checksums]
-
-
-@dataclass(frozen=True)
-class SegmentPlan:
-    """A segment to build."""
-
-    files: list[SourceFile]
-    units: list[Unit]
-    strata: FileRef | None = None
-    """How the stratified split of format 1 divided these files."""
-    identity_schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
-    """The columns that are read for the rows' identity alone."""
-    again: bool = False
-    """The files have not changed, and their rows have passed the checks before."""
-    times: TimeRanges = field(default_factory=dict)
-    sketch: Sketch | None = None
-    """Of its times, for cut-offs by fractions."""
-
-    @property
-    def skipped_files(self) -> list[SourceFile]:
-        """Those of its files that a filter rules out."""
-        return [span.file for unit in unshared(self.units) for span in unit.ranges if span.skipped]
-
-    @property
-    def read_files(self) -> list[SourceFile]:
-        skipped = {file.key for file in self.skipped_files}
-        return [file for file in self.files if file.key not in skipped]
-
-    @property
-    def source(self) -> str:
-        return self.files[0].source
-
-
-class ExpiredFile(NamedTuple):
-    """A source file whose rows are all older than `retain` allows."""
-
-    file: SourceFile
-    latest: float
-    """No row of it is later."""
-
-
-@dataclass(frozen=True)
-class FileGroup:
-    """Source files, and whether the segments that hold them are kept, rebuilt or dropped."""
-
-    files: list[SourceFile]
-    stored: tuple[Segment, ...] = ()
-    """The segment that holds the files, or all segments of a stream, or none if the files are new."""
-    numbers: tuple[int, ...] = ()
-    """The stored segments' places in their version, from 1."""
-    reason: str | None = None
-    """Why the files must be built. None if the stored segments are kept."""
-    new: tuple[SegmentPlan, ...] = ()
-    """The segments to build in their place."""
-    checksums: Checksums | None = None
-    """The files' checksums, if the segments are kept and their list of files has outdated ctimes."""
-    again: bool = False
-    """The files have not changed, but a boundary in time, a joined table or the fitted state has."""
-    lost_files: bool = False
-
-    @property
-    def source(self) -> str:
-        """Its name, under `sources`."""
-        return self.files[0].source if self.files else next((segment.source or "" for segment in self.stored), "")
-
-    @property
-    def strata(self) -> FileRef | None:
-        """How the stratified split of format 1 divided these files, if in one way."""
-        found = {segment.strata for segment in self.stored}
-        return found.pop() if len(found) == 1 else None
 
 
 class PreviousVersion:

@@ -15,7 +15,7 @@ from etl.pipeline.fit.fit import ReusedFit
 from etl.pipeline.plan.benchmarks import BenchmarkFile
 from etl.pipeline.plan.bind import Binding, bind
 from etl.pipeline.plan.comparison import SMALL_BYTES, Comparison, compare
-from etl.pipeline.plan.diff import FileGroup, SegmentPlan
+from etl.pipeline.plan.file_groups import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
 from etl.pipeline.plan.identities import choose_identities, common_identity, identity_schemas, listed_sources

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etl.features.base import Encoder
 from etl.pipeline.plan.comparison import Comparison
-from etl.pipeline.plan.diff import FileGroup, SegmentPlan
+from etl.pipeline.plan.file_groups import FileGroup, SegmentPlan
 from etl.sources.base import Probe
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit, cut_units

@@ -10,7 +10,8 @@ import pyarrow as pa
 from etl.errors import InputError
 from etl.features.state import SourceState
 from etl.pipeline.checkpoints import digest
-from etl.pipeline.plan.diff import FileGroup, PreviousVersion
+from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.file_groups import FileGroup
 from etl.pipeline.plan.source_entry import Entry
 from etl.pipeline.plan.source_format import Sources
 from etl.pipeline.plan.tables import block_function

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.plan.commits import Base, Commit
-from etl.pipeline.plan.diff import FileGroup, SegmentPlan
+from etl.pipeline.plan.file_groups import FileGroup, SegmentPlan
 from etl.pipeline.plan.identities import identity_schemas, listed_sources
 from etl.pipeline.plan.plan import Plan, with_line_limit
 from etl.pipeline.plan.segments import SegmentCutter

@@ -12,7 +12,8 @@ from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.joins.tables import combined, digest_unit
 from etl.pipeline.joins.visible import JoinRecord, TableFile, View, scope_of, seen_in
 from etl.pipeline.joins.work import Definitions
-from etl.pipeline.plan.diff import FileGroup, PreviousVersion
+from etl.pipeline.plan.diff import PreviousVersion
+from etl.pipeline.plan.file_groups import FileGroup
 from etl.pipeline.plan.fingerprint import Fingerprints
 from etl.pipeline.plan.tables import ListedTable, ListedTables
 from etl.sources.base import Probing

@@ -15,7 +15,7 @@ from etl.errors import InputError
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.cutoffs import by_last, by_sketches, crosses, crossing, cutoff_notes, earlier_cutoffs
-from etl.pipeline.plan.diff import ExpiredFile, FileGroup, SegmentPlan
+from etl.pipeline.plan.file_groups import ExpiredFile, FileGroup, SegmentPlan
 from etl.pipeline.plan.sampler import InputSampler
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.sources import by_source
