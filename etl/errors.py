@@ -77,3 +77,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def listed(names: Sequence[str], shown: int = 12) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(f"`{name}`" for name in names[:shown]) + rest
+
+
+def changed_during_build(file: object) -> InputError:
+    return InputError(f"{file}: the file changed during the build. Build again once it is complete.")

@@ -133,3 +133,8 @@ class Registry(Generic[T]):
 def _installed_names(group: str, search_path: tuple[str, ...]) -> set[str]:
     """`search_path` is only the cache's key."""
     return entry_points(group=group).names
+
+
+def given_options(options: Options, *leaving_out: str) -> dict[str, Any]:
+    """Those that differ from their defaults, as JSON data. So a release that adds an option changes no fingerprint."""
+    return options.model_dump(mode="json", exclude_defaults=True, exclude=set(leaving_out) or None)

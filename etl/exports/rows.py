@@ -11,7 +11,7 @@ from etl.errors import DatasetError
 from etl.exports.clips import clip_files, holds_samples
 from etl.reader.collate import collate
 from etl.reader.tokens import UNTRAINED, derived_keys, helper_columns, items_key
-from etl.storage.arrays import as_lists, to_arrow, to_numpy
+from etl.storage.arrays import as_lists, columns_by_name, to_arrow, to_numpy
 from etl.storage.codecs import FILE, lengths_of
 from etl.storage.columns import Column
 from etl.storage.pixels import holds_pixels, image_files
@@ -48,7 +48,7 @@ class PlainRows:
                 yield self._converted(block.slice(start, step))
 
     def _converted(self, block: pa.RecordBatch) -> pa.RecordBatch:
-        stored = self._unpacked(block) if self._packed else dict(zip(block.schema.names, block.columns, strict=True))
+        stored = self._unpacked(block) if self._packed else columns_by_name(block)
         arrays = {}
         for column in self.columns:
             values = stored[column.name]

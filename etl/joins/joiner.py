@@ -14,6 +14,7 @@ from etl.joins.keys import canonical_keys
 from etl.joins.links import Link, TableKey
 from etl.joins.options import JoinOptions
 from etl.joins.tables import RawColumns
+from etl.options import given_options
 from etl.rows.function import RowFunction
 from etl.rows.transforms import Columns
 from etl.storage.records import Record, schema_from_text, schema_to_text
@@ -36,7 +37,7 @@ class JoinState(Record):
 
     @field_serializer("options")
     def _without_defaults(self, options: JoinOptions) -> dict[str, Any]:
-        return options.model_dump(mode="json", exclude_defaults=True)
+        return given_options(options)
 
     @classmethod
     def of(cls, joins: BoundJoins, **parsing: Any) -> "JoinState":

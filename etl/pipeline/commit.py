@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from etl.accounting import total_audit
-from etl.errors import EtlError, InputError
+from etl.errors import EtlError, changed_during_build
 from etl.pipeline.checkpoints import stamp_of
 from etl.pipeline.context import BuildContext
 from etl.pipeline.finish_stage import Finished
@@ -204,7 +204,7 @@ def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> No
         found = content_checksums(build.executor, build.progress, touched)
         changed = [file for file in touched if found[file.uri] != checksums[file.uri]]
     if changed:
-        raise InputError(f"{changed[0]}: the file changed during the build. Build again once it is complete.")
+        raise changed_during_build(changed[0])
 
 
 def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Iterable[FileRef]) -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from etl.errors import InputError, listed
 from etl.features.protocols import Coerces
 from etl.parsing.amounts import NumberFormat
+from etl.parsing.floats import needs_widening, widen_floats
 from etl.parsing.typed import is_number
 from etl.serving.text_parser import TextParser, keys_in_other_case
 from etl.sources.frames.pandas_columns import interval_text, pandas_columns
@@ -168,3 +169,10 @@ def _conformed(
             numbers[row] = 0
         values = pa.array(numbers, values.type)
     return coercion.conform(values, field.type), unknown_rows
+
+
+def widened(field: pa.Field, values: Any) -> Any:
+    """Narrow floats for a float64 column, widened as a build does when it reads a float32 file beside others."""
+    if field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
+        return widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+    return values

@@ -11,10 +11,9 @@ from etl.errors import InputError
 from etl.features.copy import CopyEncoder
 from etl.features.protocols import Coerces
 from etl.joins.tables import holds_numbers
-from etl.parsing.floats import needs_widening, widen_floats
 from etl.parsing.typed import is_number, is_time, read_as
 from etl.rows.transforms import Columns
-from etl.serving.convert import convert
+from etl.serving.convert import convert, widened
 from etl.serving.text_parser import TextParser
 
 _UNITS = {"s": "second", "ms": "millisecond", "us": "microsecond", "ns": "nanosecond"}
@@ -34,9 +33,7 @@ class TableColumns:
         """A column that is not `given` is missing in every row."""
         columns = {}
         for field in fields:
-            values = given.get(field.name)
-            if field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
-                values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+            values = widened(field, given.get(field.name))
             if field.type == pa.string() and not holds_numbers(field):
                 self._refuse_numbers(field.name, values)
             coercion = _Times(field.name) if is_time(field.type) else CopyEncoder("", self.schema, flat=False)

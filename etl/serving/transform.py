@@ -20,12 +20,11 @@ from etl.features.registry import traits_of
 from etl.features.state import FittedState, SourceState
 from etl.joins.joiner import JoinState
 from etl.joins.options import SOURCE
-from etl.parsing.floats import needs_widening, widen_floats
 from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction, named_function
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
-from etl.serving.convert import columns_of, convert, plain_value
+from etl.serving.convert import columns_of, convert, plain_value, widened
 from etl.serving.misspelled import KeyCheck
 from etl.serving.source_rules import SourceRules
 from etl.serving.tables import Functions, GivenFunctions, IndexedTable, Joiner, refuse_partly_given
@@ -241,10 +240,7 @@ class Transformer:
     def _converted(
         self, encoder: Encoder, field: pa.Field, given: Mapping[str, Any], count: int
     ) -> tuple[pa.Array, list[int]]:
-        values = given.get(field.name)
-        if self._revision > 1 and field.type == pa.float64() and needs_widening(getattr(values, "type", pa.null())):
-            # Widen as the build does when it reads a float32 file beside float64 files.
-            values = widen_floats(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+        values = widened(field, given.get(field.name)) if self._revision > 1 else given.get(field.name)
         coercion = encoder if isinstance(encoder, Coerces) else Coerces()
         return convert(coercion, field, values, count, self._parsers.get(field.name))
 

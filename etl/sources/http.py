@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from etl.errors import InputError, StoreError, require
+from etl.errors import InputError, StoreError, changed_during_build, require
 from etl.sources.copies import Copy, kept_copy
 from etl.storage.filesystems import Options, open_filesystem, protocol_of, store_errors, without_secrets
 
@@ -63,7 +63,7 @@ def read_range(uri: str, version: str, start: int, end: int, options: Options) -
 def _download_again(uri: str, version: str, options: Options) -> Copy:
     copy, found = _download(uri, options)
     if found != version:
-        raise InputError(f"{without_secrets(uri)}: the file changed during the build. Build again once it is complete.")
+        raise changed_during_build(without_secrets(uri))
     return copy
 
 

@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from etl.errors import InputError
+from etl.errors import InputError, changed_during_build
 from etl.sources.source_file import SourceFile
 from etl.storage.filesystems import Options
 
@@ -17,7 +17,7 @@ def fetch(file: SourceFile, start: int, size: int, options: Options) -> bytes:
     except FileNotFoundError:
         raise InputError(f"{file}: the file was removed during the build.") from None
     if len(data) < min(size, file.size_bytes - start):
-        raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
+        raise changed_during_build(file)
     return data
 
 

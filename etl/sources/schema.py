@@ -13,6 +13,7 @@ from etl.sources.base import Probe
 from etl.sources.hive import partition_type, partition_values
 from etl.sources.listing import SourceFile
 from etl.sources.nested import DEEPEST, depth_of, inner_fields, inner_values, root_of
+from etl.storage.arrays import columns_by_name
 
 MOST_COLUMNS = 100_000
 # The metadata by which a format marks a column that may hold times outside the years 1677 to 2262.
@@ -174,7 +175,7 @@ def conform(rows: pa.RecordBatch, file: SourceFile, schema: pa.Schema, dictionar
     """A file's rows in the source's schema: cast, with its partition values, and nulls for the columns it lacks."""
     if rows.schema.equals(schema) and len(schema):
         return rows
-    given = dict(zip(rows.schema.names, rows.columns, strict=True))
+    given = columns_by_name(rows)
     partitions = None
     columns = []
     for field in schema:

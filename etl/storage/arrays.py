@@ -22,6 +22,10 @@ def to_arrow(values: np.ndarray) -> pa.Array:
     return array
 
 
+def columns_by_name(rows: pa.RecordBatch) -> dict[str, pa.Array]:
+    return dict(zip(rows.schema.names, rows.columns, strict=True))
+
+
 def from_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """`pa.array` for strings, bytes or numbers that the type holds exactly, and None. It copies them."""
     absent = None in values

@@ -81,17 +81,6 @@ def describe(name: str, feature: str, kind: pa.DataType) -> Column:
     return Column(name=name, feature=feature, layout="ragged" if ragged else "fixed", dtype=dtype, shape=tuple(shape))
 
 
-def allowing_nulls(column: Column) -> Column:
-    """The description of a column that holds nulls.
-
-    Floats have NaN and times have NaT. Integers and booleans have no such value, and any stand-in would be a
-    silent misread, so they arrive as Python lists with None.
-    """
-    if column.dtype is None or column.dtype.startswith(("float", "datetime", "timedelta")):
-        return column
-    return Column(name=column.name, feature=column.feature, layout="object")
-
-
 def numpy_dtype(kind: pa.DataType) -> str | None:
     if pa.types.is_boolean(kind):
         return "bool"

@@ -24,7 +24,7 @@ from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.shuffle.keys import mix, salt
 from etl.sources.units import POSITION_BITS, UNIT_FILES, FileRange, Unit, read_unit, split_origins
-from etl.storage.arrays import from_values, to_arrow, to_numpy
+from etl.storage.arrays import columns_by_name, from_values, to_arrow, to_numpy
 from etl.storage.store import Store
 from etl.vocabulary.table import hashes_of
 
@@ -117,7 +117,7 @@ def _curated(context: BuildContext, early: Rules, unit: Unit) -> Iterator[tuple[
     request = replace(request_of(context), schema=schema.with_metadata(context.schema.metadata or {}), is_partial=True)
     for chunk in read_unit(context.format, unit, request):
         ledger, rows = Ledger(len(chunk.origins)), chunk.rows
-        columns = transforms.curated(dict(zip(rows.schema.names, rows.columns, strict=True)), ledger, context.curation)
+        columns = transforms.curated(columns_by_name(rows), ledger, context.curation)
         kept = np.flatnonzero(ledger.kept)
         report(0)
         for first in range(0, len(kept), _SIGNED_ROWS):

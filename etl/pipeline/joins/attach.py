@@ -23,7 +23,7 @@ from etl.shuffle.runs import BYTES, ORDER, Run, within
 from etl.sources.base import Request
 from etl.sources.listing import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit, check_file_count, split_origins
-from etl.storage.arrays import to_numpy
+from etl.storage.arrays import columns_by_name, to_numpy
 from etl.storage.manifest import Joins
 from etl.storage.records import FileRef, get, put
 from etl.storage.store import Store
@@ -167,7 +167,7 @@ def joined_chunks(
     duplicates = context.duplicates.reader(unit) if context.duplicates else None
     joined, reader = context.joined, context.joined.reader(unit) if context.joined else None
     for chunk in _slices(chunks, joined.chunk_rows) if joined else chunks:
-        columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
+        columns = columns_by_name(chunk.rows)
         ledger = Ledger(len(chunk.origins))
         if duplicates:
             duplicates.drop(chunk.origins, ledger)

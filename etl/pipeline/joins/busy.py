@@ -25,7 +25,7 @@ from etl.shuffle.premerge import premerge
 from etl.shuffle.ranges import ALL_WORDS
 from etl.shuffle.runs import BYTES, ORDER, Run, discard, staged_rows
 from etl.shuffle.staged import read_staged
-from etl.storage.arrays import to_numpy
+from etl.storage.arrays import columns_by_name, to_numpy
 from etl.storage.records import table_from_bytes, table_to_bytes
 
 # Shares of a task's memory: for sorting, for a block of every link, and for the summary of one window.
@@ -73,7 +73,7 @@ def _by_time(work: JoinWork, batches: Iterable[pa.RecordBatch], keys: dict[objec
 
 def _rows_of(work: JoinWork, runs: list[Run], key: pa.Scalar) -> Iterator[pa.RecordBatch]:
     for rows in Merge(work.context, runs, ALL_WORDS).pages() if runs else ():
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        columns = columns_by_name(rows)
         yield kept_rows(columns, to_numpy(pc.equal(columns[KEY], key)))
 
 

@@ -23,6 +23,7 @@ from etl.shuffle.premerge import premerge
 from etl.shuffle.runs import Run, staged_rows
 from etl.sources.listing import SourceFile
 from etl.sources.units import Unit
+from etl.storage.arrays import columns_by_name
 from etl.storage.store import Store
 
 # The part of a task's memory in which rows wait to be sorted. The rest is for reading.
@@ -66,7 +67,7 @@ class KeyWriter:
         self._writer, self._runs = work.writer(share), list[Run]()
 
     def add(self, rows: pa.RecordBatch) -> None:
-        self._writer.add(staged_rows(dict(zip(rows.schema.names, rows.columns, strict=True)), key_words(rows[KEY])))
+        self._writer.add(staged_rows(columns_by_name(rows), key_words(rows[KEY])))
         if self._writer.is_full():
             self._runs.append(self._writer.flush())
 

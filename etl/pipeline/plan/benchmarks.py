@@ -10,6 +10,7 @@ import pyarrow as pa
 from etl.curation import ngrams
 from etl.curation.words import holds_text
 from etl.errors import listed, suggest
+from etl.options import given_options
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.plan.fingerprint import BENCHMARKS, DECONTAMINATE, Fingerprints
@@ -55,10 +56,10 @@ class ListedBenchmarks:
         """A local file counts by its content, so that a copy or a fresh checkout of it rebuilds nothing."""
         if (options := loaded.spec.decontaminate) is None:
             return {}
-        given = options.model_dump(mode="json", exclude_defaults=True, exclude={"against"})
+        given = given_options(options, "against")
         contents = []
         for entry, snapshot in ((entry, snapshot) for entry, snapshots in self.entries for snapshot in snapshots):
-            reading = masked_options(snapshot.format.model_dump(mode="json", exclude_defaults=True))
+            reading = masked_options(given_options(snapshot.format))
             checksums = content_checksums(executor, progress, files := list(with_sidecars(snapshot.files)))
             stamps = [(self._name(entry, own), checksums.get(own.uri) or [own.size_bytes, own.stamp]) for own in files]
             contents.append([name_of_format(snapshot.format), reading, stamps])

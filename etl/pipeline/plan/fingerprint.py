@@ -10,7 +10,7 @@ from typing import Any
 from etl.curation import minhash
 from etl.curation.quality import options as quality
 from etl.features.base import Assets
-from etl.options import Options
+from etl.options import given_options
 from etl.pipeline.checkpoints import digest
 from etl.sources.base import Format
 from etl.sources.selection import name_of_format
@@ -38,16 +38,16 @@ _NAMES = {
 
 def spec_fingerprints(spec: Spec, source: Format, assets: Mapping[str, Assets], function: str | None) -> Fingerprints:
     """`function` is a digest of the code of the spec's `function`."""
-    given, rules = _given(spec), spec.dumped_rules("map", "function", "derive")
+    given, rules = given_options(spec), spec.dumped_rules("map", "function", "derive")
     # What the function's `files` hold is a part of its own, FUNCTION_INPUTS, so that a change in it keeps the ids.
     rules.get("function", {}).pop("files", None)
     features = {
-        feature_part(name): [masked_options(_given(feature)), _checksums(assets.get(name, {}))]
+        feature_part(name): [masked_options(given_options(feature)), _checksums(assets.get(name, {}))]
         for name, feature in spec.features.items()
     }
     parts = {
         # Each of `sources` has a digest of its own, which its files carry.
-        SOURCE: "sources" if spec.sources else [name_of_format(source), masked_options(_given(source))],
+        SOURCE: "sources" if spec.sources else [name_of_format(source), masked_options(given_options(source))],
         SPLIT: [given.get("split"), spec.seed if spec.split and spec.split.is_random else None],
         RULES: [rules, function],
         FILTERS: spec.dumped_rules("filter", "downsample"),
@@ -75,13 +75,13 @@ def unmasked_fingerprints(
 
     parts: dict[str, Any] = {
         feature_part(name): [
-            with_stored_secrets(_given(feature), stored.get("features", {}).get(name, {})),
+            with_stored_secrets(given_options(feature), stored.get("features", {}).get(name, {})),
             _checksums(assets.get(name, {})),
         ]
         for name, feature in spec.features.items()
     }
     if not spec.sources:
-        parts[SOURCE] = [name_of_format(source), with_stored_secrets(_given(source), stored.get("source", {}))]
+        parts[SOURCE] = [name_of_format(source), with_stored_secrets(given_options(source), stored.get("source", {}))]
     rules = spec.dumped_rules("map", "function", "derive")
     if "function" in rules and stored.get("function"):
         rules["function"] = with_stored_secrets(rules["function"], stored["function"])
@@ -124,10 +124,6 @@ def _resolved_block(block: Source, source: Format) -> dict[str, Any]:
 def blocks_of(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The sources of a resolved spec, by name. That of `source` is empty."""
     return spec.get("sources") or {"": spec.get("source", {})}
-
-
-def _given(options: Options) -> dict[str, Any]:
-    return options.model_dump(mode="json", exclude_defaults=True)
 
 
 def _checksums(assets: Assets) -> dict[str, str]:

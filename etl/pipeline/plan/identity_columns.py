@@ -23,6 +23,7 @@ from etl.sources.pandas_index import row_numbers
 from etl.sources.schema import SourceSchema
 from etl.sources.units import Chunk, FileRange, Unit, read_unit
 from etl.spec.model import Spec
+from etl.storage.arrays import columns_by_name
 from etl.storage.splits import Identity, IdentityKind
 
 T = TypeVar("T")
@@ -190,7 +191,7 @@ def _of_chunks(function: Callable[[Chunk], T], source: Format, units: list[Unit]
 
 
 def _hashes(identity: Identity, chunk: Chunk) -> np.ndarray:
-    columns = dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True))
+    columns = columns_by_name(chunk.rows)
     return content_hashes(identity, columns, len(chunk.origins))
 
 

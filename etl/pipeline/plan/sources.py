@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.features.state import SourceState
+from etl.options import given_options
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.file_groups import FileGroup
@@ -82,7 +83,7 @@ class NamedSources(Source):
             )
             problems.check()
         function = block_function(options, self.loaded.folder, problems)
-        given = masked_options(snapshot.format.model_dump(mode="json", exclude_defaults=True))
+        given = masked_options(given_options(snapshot.format))
         rules = options.dumped_rules()
         rules.get("function", {}).pop("files", None)
         recipe = digest(name, format_name, given, rules, function and [function.digest, function.inputs])

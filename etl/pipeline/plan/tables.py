@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from etl.errors import InputError
+from etl.errors import changed_during_build
 from etl.joins.options import SOURCE, JoinOptions
 from etl.joins.tables import BoundTable
+from etl.options import given_options
 from etl.pipeline.checkpoints import digest, stamp_of
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.joins.tables import TableUnits
@@ -131,7 +132,7 @@ class ListedTables:
         for table in self.joined:
             now = {file.uri: (file.size_bytes, file.stamp) for file in table.source.current_files()}
             for file in (file for file in table.files if now.get(file.uri) != (file.size_bytes, file.stamp)):
-                raise InputError(f"{file}: the file changed during the build. Build again once it is complete.")
+                raise changed_during_build(file)
 
 
 def list_tables(
@@ -161,9 +162,9 @@ def list_tables(
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
         tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))
         snapshots[key] = found.read_at
-        given = masked_options(found.format.model_dump(mode="json", exclude_defaults=True))
+        given = masked_options(given_options(found.format))
         parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
-    given = options.model_dump(mode="json", exclude_defaults=True, exclude={"source"})
+    given = given_options(options, "source")
     return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)}, spec.filter, snapshots)
 
 

@@ -23,7 +23,7 @@ from etl.sources.base import Format, Request
 from etl.sources.units import Chunk, Unit, read_unit, split_origins
 from etl.spec.model import Spec
 from etl.spec.split import TRAIN
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import columns_by_name, to_arrow, to_numpy
 from etl.storage.manifest import Segment
 from etl.storage.records import get, table_from_bytes, table_to_bytes
 from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, TIMES, TimeRanges, united
@@ -110,7 +110,7 @@ class TimeScan:
 
 
 def _unjoined(chunk: Chunk) -> tuple[Chunk, Columns, Ledger]:
-    return chunk, dict(zip(chunk.rows.schema.names, chunk.rows.columns, strict=True)), Ledger(len(chunk.origins))
+    return chunk, columns_by_name(chunk.rows), Ledger(len(chunk.origins))
 
 
 def merged(sketches: Sequence[Sketch]) -> Sketch:
