@@ -94,25 +94,21 @@ def _build(
             cleanup.callback(workers.call_everywhere, release_tables)
         commits = plan_commits(plan, context, stepped)
         build, due = Build(plan, context, executor, progress), commits[base.commits_done :]
-        if plan.binding.dedup:
-            build, stale = stage("dedup", deduplicate, build, base, commits)
-            if stale:
-                build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
-        build = _joined(stage, build, commits)
+        replanned = partial(_replanned, stage, workers, commits)
+        build, stale = stage("dedup", deduplicate, build, base, commits) if plan.binding.dedup else (build, {})
+        build, base, due[0] = replanned(build, base, due[0], stale)
         if plan.guesses_cutoffs:
             build, stale, found = stage("prepare", place_cutoffs, build, base, commits)
             notes += found
             if stale:
-                build, base, due[0] = _replanned(stage, build, base, commits, due[0], stale, workers)
-                build = _joined(stage, build, commits)
+                build, base, due[0] = replanned(build, base, due[0], stale)
 
         compares_rows = plan.lists_rows or (plan.previous and plan.previous.splits_by_position)
         for commit in due:
             base, prepared = stage("prepare", prepare_segments, build, base, commit)
             departed = stage("prepare", departed_rows, build, base, commit, prepared) if compares_rows else None
             while (fitted := stage("fit", fit_segments, build, base, commit, prepared)).stale:
-                build, base, commit = _replanned(stage, build, base, commits, commit, fitted.stale, workers)
-                build = _joined(stage, build, commits)
+                build, base, commit = replanned(build, base, commit, fitted.stale)
                 ready = {id(segment.plan): segment for segment in prepared}
                 waiting = [segment for segment in commit.segments if id(segment) not in ready]
                 ready |= {id(done.plan): done for done in stage("prepare", prepare_each, build, base, commit, waiting)}
@@ -138,26 +134,23 @@ def _build(
 
 def _replanned(
     stage: "_Stages",
+    workers: Executor,
+    commits: list[Commit],
     build: Build,
     base: Base,
-    commits: list[Commit],
     commit: Commit,
     stale: Mapping[int, str],
-    workers: Executor,
 ) -> tuple[Build, Base, Commit]:
-    """With the stale segments among those that the commit builds."""
-    plan, new = stage("plan", stale_segments, build.plan, base, commits, stale, build.executor, build.progress)
-    return replace(build, plan=plan, executor=workers.for_work(small=plan.is_small)), *base.with_replaced(commit, new)
-
-
-def _joined(stage: "_Stages", build: Build, commits: list[Commit]) -> Build:
-    """The build, with the joins run for all the segments of its plan."""
-    plan = build.plan
-    if not plan.binding.joins:
-        return build
-    segments = [(segment.files, segment.units) for segment in segments_read(plan, commits)]
-    context = stage("join", with_joins, plan.binding.joins, build.context, segments, build.executor, build.progress)
-    return replace(build, context=context)
+    """With any stale segments among those that the commit builds, and the joins run for all that are read."""
+    if stale:
+        plan, new = stage("plan", stale_segments, build.plan, base, commits, stale, build.executor, build.progress)
+        build = replace(build, plan=plan, executor=workers.for_work(small=plan.is_small))
+        base, commit = base.with_replaced(commit, new)
+    if joins := build.plan.binding.joins:
+        read = [(segment.files, segment.units) for segment in segments_read(build.plan, commits)]
+        context = stage("join", with_joins, joins, build.context, read, build.executor, build.progress)
+        build = replace(build, context=context)
+    return build, base, commit
 
 
 @dataclass(frozen=True)

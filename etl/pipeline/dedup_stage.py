@@ -10,7 +10,7 @@ from etl.pipeline.plan.commits import Base, Commit, segments_read
 from etl.pipeline.stages import Build
 from etl.rows.rules import Rules
 from etl.sources.listing import SourceFile
-from etl.sources.units import check_file_count, unshared
+from etl.sources.units import check_file_count
 from etl.storage.records import get_record
 
 
@@ -27,7 +27,7 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
     derive = {name: text for name, text in spec.derive.items() if name not in plan.binding.joined}
     early = Rules.model_construct(map=spec.map, function=spec.function, derive=derive)
     work = Deduplication(context, plan.binding.dedup, build.executor, build.progress)
-    pieces |= work.sign(plan.snapshot.files, [unit for new in unsigned for unit in unshared(new.units)], early)
+    pieces |= work.sign(plan.snapshot.files, [unit for new in unsigned for unit in new.units if not unit.share], early)
     kept = [group for group in plan.groups if not group.reason]
     present = {_key(file) for holder in (*kept, *segments) for file in holder.files}  # type: ignore[attr-defined]
     record, stored = work.judge([file for file in plan.snapshot.files if _key(file) in present], pieces, earlier)
