@@ -106,7 +106,7 @@ def curated(folder, day):
         "quality": {"column": "text", "rules": ["gopher"]},
         "decontaminate": {"column": "text", "against": {"path": "raw/exam.jsonl", "columns": ["question"]}},
         "dedup": [{"column": "text"}, {"column": "text", "near": 0.7}],
-        "features": ROW | {"start": {"type": "text", "tokenizer": "characters", "max_length": 12, "too_long": "truncate"}},
+        "features": ROW | {"start": TOKENS | {"tokenizer": "characters", "max_length": 12, "too_long": "truncate"}},
     }
     return spec, None, [{"row": 0, "text": "too short to be kept"}]
 

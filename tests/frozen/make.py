@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import fsspec
@@ -44,7 +45,9 @@ class Stamped(MemoryFileSystem):
 def moved_to(place, block):
     """A block of a spec, with its paths under `place`. A database stays where it is."""
     if isinstance(block, dict):
-        return {key: own if key == "connection" else moved_to(place, own) for key, own in block.items()}
+        return {
+            key: str(Path(own).resolve()) if key == "connection" else moved_to(place, own) for key, own in block.items()
+        }
     return f"{place}/{block}" if isinstance(block, str) and block.partition("/")[0] in ("raw", "dataset") else block
 
 
@@ -62,7 +65,9 @@ def freeze(kind, target, *, stratified=False, **sizes):
         for path in (path for path in (target / "raw").rglob("*") if path.is_file()):
             if not memory.exists(uri := f"{place}/{path.relative_to(target)}"):
                 memory.pipe_file(uri, path.read_bytes())
-        build_inline(moved)
+        # The copy of a query is named after the spec's folder.
+        with chdir("/" if target.name == "sql" else target):
+            build_inline(moved)
     if target.name == "compacted":
         etl.compact(moved["output"])
     (target / "spec.json").write_text(json.dumps(spec, indent=1) + "\n")
