@@ -81,7 +81,7 @@ def summarize(data: Dataset, samples: int) -> Report:
             missing = sum(segment.missing.get(channel.source or "", 0) for segment in manifest.segments)
             distributions.append(distribution(channel, readings, missing / accounts.kept if missing else None))
     drifted = drift(version)
-    if not manifest.stage_seconds:
+    if not (manifest.stage_seconds or (manifest.changes and manifest.changes.merged)):
         version.lacks.append("The manifest holds no times of the build.")
     return Report(
         uri=str(data.store),

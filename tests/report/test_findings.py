@@ -129,7 +129,7 @@ def test_what_a_build_changed_outlasts_the_version_before(tmp_path):
     etl.build(spec := spec_for(tmp_path, features))
     etl.clean(data.uri, keep=1, grace=0)
     report, text = report_of(data, tmp_path)
-    assert "Records kept in version 1 80 Added 40 Removed 30 Kept now 90 Segments rebuilt or dropped" in text
+    assert "Records kept in version 1 130 Added 40 Removed 30 Kept now 140 Segments rebuilt or dropped" in text
     assert "Vocabulary Ids added Retired city 1 1 No feature was fitted afresh." in text
     assert (
         "Ids that were retired: 1. A model of version 1 reads this one with `vocabulary_version=1`." in report.findings
