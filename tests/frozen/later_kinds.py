@@ -99,16 +99,22 @@ def curated(folder, day):
     ]
     records = [{"row": 100 * day + n, "text": " ".join(["the", "and", *page])} for n, page in enumerate(pages)]
     talks.write_lines(folder / f"raw/pages/day-{day}.jsonl", records)
-    if day == 1:
-        talks.write_lines(folder / "raw/exam.jsonl", [{"question": " ".join(document(99, 15))}])
     spec = {
         "source": "raw/pages",
         "quality": {"column": "text", "rules": ["gopher"]},
-        "decontaminate": {"column": "text", "against": {"path": "raw/exam.jsonl", "columns": ["question"]}},
         "dedup": [{"column": "text"}, {"column": "text", "near": 0.7}],
         "features": ROW | {"start": TOKENS | {"tokenizer": "characters", "max_length": 12, "too_long": "truncate"}},
     }
     return spec, None, [{"row": 0, "text": "too short to be kept"}]
+
+
+def decontaminated(folder, day):
+    spec, _, rows = curated(folder, day)
+    if day == 1:
+        talks.write_lines(folder / "raw/exam.jsonl", [{"question": " ".join(document(99, 15))}])
+    against = {"path": "raw/exam.jsonl", "columns": ["question"]}
+    spec = {"source": spec["source"], "decontaminate": {"column": "text", "against": against}, "features": ROW}
+    return spec, None, rows
 
 
 def mixed(folder, day):
@@ -187,5 +193,5 @@ def triples(folder, day):
 
 LATER_KINDS = TASKS | {
     kind.__name__: kind
-    for kind in (joins, window, means, compacted, delta, sql, curated, mixed, images, links, triples)
+    for kind in (joins, window, means, compacted, delta, sql, curated, decontaminated, mixed, images, links, triples)
 }

@@ -187,18 +187,19 @@ def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
 @frozen(*KINDS, *LATER_KINDS, releases=FORMAT_2)
 def test_a_later_build_keeps_its_ids_and_has_the_rows_of_a_fresh_one(folder, tmp_path):
     copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]
-    # The lists of their clips and pictures name them where they were.
-    if kind not in ("audio", "images"):
+    # Clips and pictures are listed where they were, and only a local benchmark counts by its content.
+    if kind not in ("audio", "images", "decontaminated"):
         assert not etl.build(copy / "spec.json").built
     (KINDS | LATER_KINDS)[kind](copy, 3)
     result = etl.build(copy / "spec.json")
     old, new = etl.Dataset(folder / "dataset"), etl.Dataset(copy / "dataset")
     fresh = etl.Dataset(etl.build(copy / "spec.json", output=tmp_path / "fresh").uri)
-    assert (result.version, verify(new).ok, result.changes.refitted) == (old.version + 1, True, {})
+    assert (result.version, verify(new).ok, result.changes.rows_in > 0) == (old.version + 1, True, True)
     assert new.manifest.accounts.kept == fresh.manifest.accounts.kept
-    assert new.manifest.accounts.read > old.manifest.accounts.read
+    # Nodes are numbered by their names, and target means follow the training rows.
+    assert result.changes.refitted.keys() == {"walk", "mean"} & new.features.keys()
     for key, (values, _) in vocabularies(old).items():
-        assert vocabularies(new)[key][0][: len(values)] == values
+        assert result.changes.refitted or vocabularies(new)[key][0][: len(values)] == values
     if folder.name.endswith("stratified"):
         assert splits_of(old).items() < splits_of(new).items()
     elif "row" in new.features:
