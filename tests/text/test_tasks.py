@@ -323,6 +323,7 @@ def test_ctc_labels_come_from_a_vocabulary_of_characters(make):
         ("nllb", {"target_language": "eng"}, "`target_language` needs `target`"),
         ("whisper", {"language": "germn"}, "Did you mean `german`"),
         ("whisper", {"task": "translate"}, "needs the `language`"),
+        ("whisper", {"name": "labels"}, "must be trained with it too. Give `language`"),
     ],
 )
 def test_options_that_make_no_task_are_named(make, model, options, message):

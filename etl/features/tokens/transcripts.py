@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from etl.errors import suggest
-from etl.features.base import Fitted
 from etl.features.ledger import Ledger
 from etl.features.tokens.documents import TextEncoder
 from etl.options import OptionError
@@ -34,11 +33,18 @@ class WhisperEncoder(TextEncoder):
             name, inputs, options.model_copy(update={"max_length": options.max_length or MAX_LABELS}), tokenizer
         )
         self._start = self._id(START)
-        self._names_language = bool(options.language or options.language_column)
+        names_language = bool(options.language or options.language_column)
         if options.language and self._language_id(options.language) is None:
             raise OptionError("language", self._unknown(options.language))
-        if options.task and not self._names_language:
+        if options.task and not names_language:
             raise OptionError("task", "`task` needs the `language` that is spoken, or a `language_column`.")
+        # A tokenizer that was saved with a language has its token in the prefix.
+        if not names_language and len(tokenizer.prefix) <= 2 and self._start != _ENGLISH_START:
+            raise OptionError(
+                "tokenizer",
+                "this Whisper is told the language when it generates, so it must be trained with it too. "
+                "Give `language`, such as `en`, or a `language_column`.",
+            )
         if options.max_length and options.max_length <= 5:
             raise OptionError("max_length", "the special tokens leave no room for text.")
 
@@ -66,14 +72,6 @@ class WhisperEncoder(TextEncoder):
             before.append(np.array(prefix[:-1] if timed else prefix, np.int64))
         documents = Sequences.of(before).followed_by(documents)
         return documents.without(self._start, front=True) if self.is_target else documents
-
-    def notes(self, fitted: Fitted) -> list[str]:
-        if self._names_language or len(self.tokenizer.prefix) > 2 or self._start == _ENGLISH_START:
-            return []
-        return [
-            f"Feature `{self.name}` names no language, which Whisper is told when it generates. "
-            "Give `language` or `language_column`."
-        ]
 
     def _prefix_for(self, language: str | None) -> list[int] | None:
         if not language:
