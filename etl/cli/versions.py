@@ -32,7 +32,7 @@ def compact(
 def clean(
     uri: Uri,
     keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest complete versions stay.")] = 3,
-    grace: Annotated[str, typer.Option(metavar="TIME", help="Nothing goes that was in use so lately.")] = api.GRACE,
+    grace: Annotated[str, typer.Option(metavar="TIME", help="Keep what was in use within this time.")] = api.GRACE,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     storage: StorageOptions = None,
     as_json: AsJson = False,

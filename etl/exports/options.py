@@ -37,7 +37,7 @@ class ExportOptions(CallOptions):
     spread: bool = Field(False, description="parquet: give each of a feature's `columns` a column of its own.")
     audio: str | None = Field(None, title="FEATURE", description="nemo: the clips, if several could be.")
     text: str | None = Field(
-        None, title="FEATURE", description="nemo: the transcripts, likewise. megatron: the tokens."
+        None, title="FEATURE", description="nemo: the feature of transcripts. megatron: the feature of tokens."
     )
     max_seconds: Seconds | None = Field(
         None, title="S", description="nemo: the audio in a batch, for the settings. 200 by default."

@@ -56,7 +56,7 @@ class Function(Options):
 
 
 class Downsample(Options):
-    """Keep a share of some training rows, and weigh those up to make good the rest."""
+    """Keep only a share of some training rows, and give the kept rows a larger weight to make up for the others."""
 
     where: Sql | None = None
     """The rows to thin out, by default all."""

@@ -34,7 +34,7 @@ _Period = Annotated[str, AfterValidator(_positive_duration)]
 
 class ScheduleOptions(CallOptions):
     cron: str | None = Field(None, title="RULE", description='When to build, such as "0 2 * * *".')
-    timezone: str = Field("UTC", title="ZONE", description="Of the rule.")
+    timezone: str = Field("UTC", title="ZONE", description="The time zone of --cron.")
     after: list[str] | None = Field(
         None, title="URI|SPEC", description="Build after each good run of this scheduled dataset. May be repeated."
     )

@@ -23,13 +23,13 @@ class Gopher(Options):
     """Drop documents that are not prose. A token is a word or a punctuation mark."""
 
     min_words: Number = 50
-    """Punctuation marks are no words."""
+    """The fewest words. Punctuation marks do not count."""
     max_words: Count | None = 100_000
     """The most words."""
     min_word_length: Amount = 3
-    """The mean length of the words, in characters."""
+    """The lowest mean length of the words, in characters."""
     max_word_length: Amount = 10
-    """The same."""
+    """The highest mean length of the words."""
     max_hashes: Amount = 0.1
     """`#` signs for each token."""
     max_ellipses: Amount = 0.1

@@ -59,7 +59,7 @@ class Holdout(Options):
     validation: Share = 0.0
     """The share of the edges that is drawn for this split. One that is a node's last is walked all the same."""
     test: Share = 0.0
-    """The same for `test`."""
+    """The share of the edges that is drawn for the split `test`."""
     negatives: Annotated[Real, Field(ge=0, le=10_000)] = 1.0
     """For each held-out edge, so many random pairs of nodes that have no edge."""
 

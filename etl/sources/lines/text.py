@@ -23,7 +23,7 @@ class PlainText(TextFormat):
     """Text files, also compressed. They give the columns `text` and `file`, which is the path within the source."""
 
     record: Literal["line", "paragraph", "file"] = "line"
-    """What one record is. Empty lines part paragraphs, and are never records."""
+    """What one record is. Empty lines separate paragraphs, and are never records."""
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:

@@ -114,13 +114,13 @@ class DelimitedImages(ImageTable, Delimited):
 
 
 class JsonImages(ImageTable, Json):
-    """The same, with `metadata.jsonl`."""
+    """Images with `metadata.jsonl`. It adds the same columns as `images_csv`."""
 
     suffixes = ("jsonl",)
 
 
 class ParquetImages(ImageTable, Parquet):
-    """The same, with `metadata.parquet`."""
+    """Images with `metadata.parquet`. It adds the same columns as `images_csv`."""
 
     suffixes = ("parquet",)
 
