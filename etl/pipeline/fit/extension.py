@@ -63,7 +63,7 @@ def extend(
     elif any(earlier.cardinality <= most < _cardinality(earlier, len(due), rule) for most in rule.ceilings):
         stale |= dict.fromkeys(range(len(rows.kept)), f"the ids of `{rule.name}` need a wider type")
     elif len(due) and rows.kept:
-        ready, holders = _without_waiting(context, rule, rows, due)
+        ready, holders = _without_waiting(context, rule, rows, due, int(known.counts().sum()))
         stale |= dict.fromkeys(holders, f"values of `{rule.name}` that were stored as unknown now get an id")
     if stale:
         return FittedVocabulary(earlier, stale=stale)
@@ -132,9 +132,13 @@ def _holders(context: BuildContext, rule: VocabularyRule, kept: Sequence[Segment
 
 
 def _without_waiting(
-    context: BuildContext, rule: VocabularyRule, rows: VersionCounts, due: pa.RecordBatch
+    context: BuildContext, rule: VocabularyRule, rows: VersionCounts, due: pa.RecordBatch, covered: int | None
 ) -> tuple[pa.RecordBatch, list[int]]:
-    """The due values that no kept segment holds, and the segments to encode again if too many others wait."""
+    """The due values that no kept segment holds, and the segments to encode again if too many others wait.
+
+    `covered` is how many training values have an id. It bounds the share that waits, which mostly spares reading the
+    kept segments' training counts again.
+    """
     if unrecorded := [number for number, segment in enumerate(rows.kept) if segment.held_out is None]:
         return due, unrecorded
     table, free = _table_of(due.column("value"), rule), len(rows.kept)
@@ -142,13 +146,18 @@ def _without_waiting(
     first = np.full(len(due), free)
     counted, total = np.zeros((2, len(due)), np.int64), np.zeros(2, np.int64)
     for number, segment in enumerate([*rows.kept, *rows.new]):
-        for side, parts in enumerate((segment.training, segment.held_out or ())):
+        training = segment.training if covered is None or number >= free else ()
+        for side, parts in enumerate((training, segment.held_out or ())):
             for values, counts in read_entries(context, rule, parts):
                 found = table.find(values)
                 places = found[found > 0] - 1
                 first[places] = np.minimum(first[places], number)
                 counted[side, places] += counts[found > 0]
                 total[side] += counts.sum()
+    if covered is not None:
+        in_training = to_numpy(due.column("count"))
+        first[in_training > counted[0]] = 0
+        counted[0], total[0] = in_training, covered + in_training.sum()
 
     # The limit holds for the training rows and for all rows. Entry n: what waits if segments from n on are encoded.
     counted[1], total[1] = counted.sum(axis=0), total.sum()
@@ -159,6 +168,8 @@ def _without_waiting(
     waiting = np.append(0, np.cumsum(shares, axis=1).max(axis=0)) / column_share
     if waiting[free] <= MAX_WAITING:
         return due.filter(to_arrow(first == free)), []
+    if covered is not None:
+        return _without_waiting(context, rule, rows, due, None)
     # Values keep falling due, so the cheapest way over many builds is to free the most for each row that is encoded.
     cost = np.cumsum(records[::-1])[::-1][:free]
     start = int(np.where(waiting[:free] <= MAX_WAITING, (waiting[free] - waiting[:free]) / (cost + 1), -1).argmax())
