@@ -76,7 +76,7 @@ class RowTransforms:
         self.origins: dict[str, set[str]] = {}
         """The source columns behind each column of `made`, as far as can be told without the function's code."""
         self._read: dict[str, pa.Field] = {}
-        self._source, self._select, self._call = list(available), select, call
+        self._source, self._select, self._call = list(available), select, call if rules.function else None
         self._revision, self._format_of = revision, format_of
         self._derived: dict[str, Expression] = {}
         self._maps, self.filters = {}, list[Expression]()
