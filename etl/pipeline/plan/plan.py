@@ -203,6 +203,9 @@ def _plan(
         raise no_rows_error(files)
     if found.steps and spec.dedup:
         problems.add(("dedup",), "the rows of this format are made, and cannot be deduplicated.")
+    if found.steps and (spec.retain or (spec.split and spec.split.moves_forward)):
+        key = "retain" if spec.retain else "split"
+        problems.add((key,), "the rows of this format are made, and have no times that a plan could follow.")
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         if spec.split and step.splits:
