@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from etl.errors import InputError
 from etl.features.protocols import Packs
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
@@ -91,8 +90,6 @@ def packed_columns(
     encoder = next(encoder for encoder in context.encoders if encoder.name == name)
     fields, described = [], []
     for field, column in zip(schema, columns, strict=True):
-        if column.feature != name and column.one_hot:
-            raise InputError(f"Feature `{column.feature}`: one-hot vectors cannot go with `pack`. Use `encoding: id`.")
         if column.feature != name:
             field = pa.field(field.name, pa.list_(field.type))
             column = describe(field.name, column.feature, field.type).model_copy(update={"ids": column.ids})

@@ -9,6 +9,7 @@ import pyarrow as pa
 from etl.curation.curation import Curation
 from etl.features.base import Assets, ColumnsFeature, Encoder
 from etl.features.chunk import no_rows
+from etl.features.ids import IdEncoder
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
 from etl.features.protocols import CountsIds, ReservesNames, row_lengths
@@ -252,15 +253,23 @@ def _check_combinations(spec: Spec, encoders: list[Encoder], problems: Problems)
         for name in [*reserved, documents_column(encoder.name)] if packed else reserved:
             if name in spec.features:
                 problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
-        if spec.pack and not packed and _length_varies(encoder):
-            problems.add(
-                ("features", encoder.name),
-                f"its length varies, so it cannot go with `pack`. Only `{spec.pack.feature}` may.",
-            )
+        if spec.pack and not packed and (reason := _why_not_in_packs(encoder, spec.pack.feature)):
+            problems.add(("features", encoder.name), reason)
         if spec.bucket and encoder.name in spec.bucket.names and not _length_varies(encoder):
             problems.add(
                 ("bucket", spec.bucket.key), f"feature `{encoder.name}` has no length that varies to bucket by."
             )
+
+
+def _why_not_in_packs(encoder: Encoder, packed: str) -> str | None:
+    """A pack holds each document's other features as lists of their stored values, which a batch has as they are."""
+    if _length_varies(encoder):
+        return f"its length varies, so it cannot go with `pack`. Only `{packed}` may."
+    if isinstance(encoder, LoadingEncoder):
+        return "images and clips cannot go with `pack`. `bucket` cuts the padding too."
+    if isinstance(encoder, IdEncoder) and encoder.one_hot:
+        return "one-hot vectors cannot go with `pack`. Use `encoding: id`."
+    return None
 
 
 def _check_id_columns(given: Sequence[str], encoders: list[Encoder], problems: Problems) -> None:
