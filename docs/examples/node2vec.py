@@ -144,7 +144,8 @@ def train_gensim(data, args, timed):
         workers=args.workers or available_cores(),
         seed=args.seed,
     )
-    counts = data.frequencies("walk").tolist()
+    # A node that has left the graph keeps its id and has no visits, which gensim would divide by.
+    counts = data.frequencies("walk").clip(1).tolist()
     model.build_vocab_from_freq(dict(enumerate(counts)))
     walks = min(data.rows(), (args.max_batches or data.rows()) * args.batch_size)
     model.train(Corpus(), total_examples=walks, epochs=args.epochs)

@@ -11,7 +11,7 @@ from etl.pipeline.plan.plan import Plan
 from etl.pipeline.tolerance import check_rejected
 from etl.progress import Progress
 from etl.sources.units import unshared
-from etl.steps.base import Rows, StepContext, StepResult
+from etl.steps.base import EarlierIds, Rows, StepContext, StepResult
 
 
 def run_steps(
@@ -28,6 +28,7 @@ def run_steps(
         context.ahead_bytes,
         earlier_state=(plan.store, plan.newest.step_state) if plan.newest and plan.newest.step_state else None,
         follows_version=plan.newest is not None,
+        earlier_ids={file.name: EarlierIds(plan.store, file, file.values) for file in plan.reused.step_ids.values()},
     )
     # Units share a range only where a feature makes rows costly, which a step's inputs are not.
     rows, results = Rows(context.format, plan.step_inputs, unshared(plan.units)), []

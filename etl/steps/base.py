@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -26,6 +26,13 @@ class Rows:
     units: list[Unit]
 
 
+class EarlierIds(NamedTuple):
+    store: Store
+    file: FileRef
+    """An Arrow file whose column `value` lists the values by id."""
+    values: int
+
+
 @dataclass(frozen=True)
 class StepContext:
     """What a step's tasks are told. It is also the `TaskContext` of an exchange."""
@@ -46,6 +53,8 @@ class StepContext:
     """The dataset, and the `state` that the step left in its newest version."""
     follows_version: bool = False
     """The dataset has a version already."""
+    earlier_ids: Mapping[str, EarlierIds] = field(default_factory=dict)
+    """For the step's `id_columns` whose values must keep their ids."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class WalkReader(Format):
     nodes: int
     _adjacency: AdjacencyFile = PrivateAttr()
     _pairs: dict[str, Span] = PrivateAttr()
+    _ids: Span | None = PrivateAttr()
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
@@ -57,6 +58,7 @@ class WalkReader(Format):
 
         walks, staging = self.walks, self._adjacency.staging
         graph = () if file.split in self._pairs else tuple(self._adjacency.mapped())
+        ids = read_array(staging, self._ids, np.int32) if self._ids else None
         rows = max(1, min(request.chunk_rows, request.chunk_bytes // (4 * walks.length)))
         for first in range(parts[0].start, parts[-1].stop, rows):
             out = np.empty((min(rows, parts[-1].stop - first), walks.length), np.int32)
@@ -67,16 +69,21 @@ class WalkReader(Format):
                 walk(graph, walks.directed, 1 / walks.p, 1 / walks.q, np.uint64(self.seed), walks.per_node, first, out)
                 pairs = np.broadcast_to(np.array([-1, -1, UNTRAINED], np.int32), (len(out), 3))
             columns = [out, pairs[:, :2].copy(), pairs[:, 2].astype(np.int8)] if self._pairs else [out]
+            if ids is not None:
+                columns[:2] = [ids[nodes] for nodes in columns[:2]]
             batch = pa.RecordBatch.from_arrays(
                 list(map(to_arrow, columns)), walk_schema(walks, bool(self._pairs)).names
             )
             yield Records(batch, np.arange(first, first + len(out)))
 
 
-def walk_rows(walks: Walks, graph: Graph, pairs: dict[str, Span], seed: int, stamp: str) -> Rows:
-    """The walks, and the staged `pairs` of each held-out split, as units of files that exist only by name."""
+def walk_rows(walks: Walks, graph: Graph, pairs: dict[str, Span], ids: Span | None, seed: int, stamp: str) -> Rows:
+    """The walks, and the staged `pairs` of each held-out split, as units of files that exist only by name.
+
+    `ids` maps the nodes of the adjacency to the ids that are stored, if those differ.
+    """
     reader = WalkReader(walks=walks, seed=seed, nodes=graph.nodes)
-    reader._adjacency, reader._pairs = graph.file, pairs
+    reader._adjacency, reader._pairs, reader._ids = graph.file, pairs, ids
     names = {"train": _WALKS} | {split: f"{split} pairs" for split in pairs}
     files = [SourceFile(name, name, split, 0, stamp) for split, name in names.items()]
     units = [

@@ -12,6 +12,7 @@ from etl.accounting import RowAudit, RowAuditor, total_audit
 from etl.errors import InputError
 from etl.features.ledger import Ledger
 from etl.graph.arcs import build_adjacency
+from etl.graph.earlier_ids import keep_ids
 from etl.graph.edge_runs import (
     EdgeRules,
     EdgeRun,
@@ -35,6 +36,8 @@ _CHUNK_BYTES = 512 << 10
 _MOST_WALKS = 1 << 40
 # A task holds the visits of each node up to three times while it adds them up, and the fit holds the names too.
 _NODE_BYTES = 36
+# A later build has the nodes of both versions in a hash table.
+_KEPT_NODE_BYTES = 60
 
 
 class WalksStep(Step):
@@ -89,14 +92,20 @@ class WalksStep(Step):
         )
         size = f"{graph.nodes:,} nodes and {distinct:,} {'directed' if walks.directed else 'undirected'} edges"
         state = divided.spared if divided else None
-        made = walk_rows(walks, graph, held.spans, context.seed, _stamp(rows.units, state))
+        ids, task_bytes = None, graph.nodes * _NODE_BYTES + 2 * names_bytes
+        if earlier := context.earlier_ids.get(WALK_COLUMN):
+            expected = max(earlier.values, graph.nodes) * 9 // 8
+            task = partial(keep_ids, context.staging, names, earlier.store, earlier.file, expected)
+            [kept] = run_tasks("keep ids", [task])
+            ids, names, task_bytes = kept.ids, [kept.names], kept.count * _KEPT_NODE_BYTES + 3 * kept.names.size_bytes
+        made = walk_rows(walks, graph, held.spans, ids, context.seed, _stamp(rows.units, state))
         return StepResult(
             rows=made,
             audit=total_audit([audit, RowAudit(accounts, (), {}, {})]),
             stored_bytes=sum(unit.size_bytes for unit in made.units),
             vocabularies={WALK_COLUMN: names},
             mapped_bytes=graph.file.size_bytes,
-            task_bytes=graph.nodes * _NODE_BYTES + 2 * names_bytes,
+            task_bytes=task_bytes,
             release=graph.file.release,
             notes=[*notes, f"The graph has {size}. The largest degree is {graph.largest_degree:,}.", *held.notes],
             state=state,

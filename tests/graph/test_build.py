@@ -25,6 +25,7 @@ from etl.storage.store import Store
 from tests.environments import ROOT
 from tests.graph.graphs import agreement, plain_graph, write_edges
 from tests.graph.scoring import f1_scores
+from tests.inline import build_inline
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -119,6 +120,35 @@ def test_shards_depend_on_the_graph_and_not_on_the_cluster_or_the_files(tmp_path
     assert built("whole.txt", "b", seed=1, client=client)[0] != first[0]
     monkeypatch.setattr(walk_rows, "_UNIT_BYTES", 1 << 20)
     assert built("parts", "c", workers=1, memory="520MiB") == first
+
+
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nodes_keep_their_ids_as_the_graph_changes(tmp_path, stream):
+    """By name, every version has the walks and the held-out pairs of a fresh build."""
+    edges, earlier = random_edges(40, 150), []
+
+    def by_name(output):
+        data = etl.Dataset(output)
+        names = np.array([*data.vocabulary("walk"), None])
+        pairs = np.concatenate([batch["pair"] for batch in data.batches("test", batch_size=99, shuffle=False)])
+        counts = {name: count for name, count in zip(names, data.frequencies("walk"), strict=False) if count}
+        return names[walks_of(data)].tolist(), names[pairs].tolist(), counts
+
+    for night, tonight in enumerate([edges, [("a", "n3", 1), *edges], [edge for edge in edges if "n7" not in edge]]):
+        spec = spec_of(write_edges(tmp_path / "e", tonight), tmp_path / "out", length=6, per_node=2, directed=True)
+        spec["source"]["holdout"] = {"test": 0.1}
+        result = build_inline(spec, stream=stream)
+        build_inline(spec | {"output": str(tmp_path / f"fresh{night}")}, stream=stream)
+        assert by_name(tmp_path / "out") == by_name(tmp_path / f"fresh{night}")
+        names = list(etl.Dataset(tmp_path / "out").vocabulary("walk"))
+        assert names[: len(earlier)] == earlier
+        assert not any("afresh" in note for note in result.notes)
+        earlier = names
+    assert earlier[-1] == "a"
+    build_inline(spec | {"update": "refit"})
+    assert list(etl.Dataset(tmp_path / "out").vocabulary("walk")) == list(
+        etl.Dataset(tmp_path / "fresh2").vocabulary("walk")
+    )
 
 
 @pytest.mark.slow

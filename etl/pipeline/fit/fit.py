@@ -47,6 +47,8 @@ class ReusedFit:
     buckets: Buckets | None = None
     refitted: dict[str, str] = field(default_factory=dict)
     """For each other feature that had a fitted state, why it is fitted again."""
+    step_ids: dict[str, VocabularyFile] = field(default_factory=dict)
+    """The features whose ids a step gives, with the vocabularies that it extends."""
 
 
 def learns(encoder: Encoder) -> bool:
@@ -94,8 +96,8 @@ def fit(
     buckets = reused.buckets
     if names or recounted or (context.spec.bucket and not buckets):
         merged = summaries.premerge(context, refs, executor, progress)
-        since = min((first for name in recounted for first in kept[name].vocabularies[0].sizes), default=version)
-        task = partial(_statistics, context, merged, [*names, *recounted], since)
+        extended = reused.step_ids | {name: kept[name].vocabularies[0] for name in recounted}
+        task = partial(_statistics, context, merged, [*names, *recounted], extended, version)
         [(fitted, edges)] = executor.run("fit: statistics", [task], progress)
         features, buckets = features | fitted, buckets or edges
     earlier = {
@@ -134,24 +136,28 @@ def _differs(before: FeatureState, after: FeatureState) -> bool:
 
 
 def _statistics(
-    context: BuildContext, refs: list[FileRef], names: list[str], version: int
+    context: BuildContext, refs: list[FileRef], names: list[str], extended: dict[str, VocabularyFile], version: int
 ) -> tuple[dict[str, FeatureState], Buckets | None]:
     merged, features = summaries.merged(context, refs), {}
     for encoder in (encoder for encoder in context.encoders if encoder.name in names):
         summary = merged.get(encoder.name, {})
-        files = (_step_vocabulary(context, encoder, summary, version),) if isinstance(encoder, CountsIds) else ()
+        files: tuple[VocabularyFile, ...] = ()
+        if isinstance(encoder, CountsIds):
+            files = (_step_vocabulary(context, encoder, summary, extended.get(encoder.name), version),)
         fitted = {"state": encoder.fit(summary), "measured": measured(summary), "vocabularies": files}
         features[encoder.name] = context.features[encoder.name].model_copy(update=fitted)
     return features, fit_buckets(context.spec.bucket, merged) if context.spec.bucket else None
 
 
-def _step_vocabulary(context: BuildContext, encoder: CountsIds, summary: Summary, version: int) -> VocabularyFile:
+def _step_vocabulary(
+    context: BuildContext, encoder: CountsIds, summary: Summary, earlier: VocabularyFile | None, version: int
+) -> VocabularyFile:
     """The values that a step gave for the encoder's ids, with their counts in the training rows."""
     parts = (table_from_bytes(get(context.staging, ref)) for ref in context.step_vocabularies[encoder.id_column])
     values = pa.concat_tables(parts).column("value").combine_chunks()
     counts = to_arrow(encoder.count_ids(summary, len(values)))
     data = table_to_bytes(pa.RecordBatch.from_arrays([values, counts], ["value", "count"]))
     ref = put(context.pending, "fitted/vocabulary", ".arrow", data, durable=False)
-    return VocabularyFile(
-        **dict(ref), name=encoder.id_column, first_id=0, values=len(values), sizes={version: len(values)}
-    )
+    sizes = earlier.sizes if earlier else {}
+    sizes = sizes if len(values) in sizes.values() else sizes | {version: len(values)}
+    return VocabularyFile(**dict(ref), name=encoder.id_column, first_id=0, values=len(values), sizes=sizes)

@@ -24,6 +24,7 @@ from etl.sources.schema import becomes_text, widen
 from etl.spec.model import Spec
 from etl.storage.records import schema_from_text
 
+_RECOUNTED = "a step gives its ids, and keeps them"
 _CONVERSION = re.compile(r"\b((try_|safe_)?cast|concat\w*|array_to_string)\s*\(|::|\|\|", re.IGNORECASE)
 
 
@@ -96,7 +97,7 @@ def reused_fit(
         if encoder.name not in before or feature_part(encoder.name) in changed:
             return "its options have changed" if encoder.name in before else ""
         if leak or isinstance(encoder, CountsIds):
-            return leak or "its ids come from the source"
+            return leak or _RECOUNTED
         earlier, read = schema_from_text(before[encoder.name].inputs), previous.state.rules
         touched = {*binding.transforms.made, *read.get("map", ()), *read.get("derive", ())}
         if RULES in changed and ("function" in read or not touched.isdisjoint(earlier.names)):
@@ -138,7 +139,8 @@ def reused_fit(
         features={name: before[name] for name, why in reasons.items() if why is None},
         grows=spec.update == "extend",
         buckets=previous.manifest.buckets if same_lengths else None,
-        refitted={encoder.name: why for encoder in fitting if (why := reasons[encoder.name])},
+        refitted={encoder.name: why for encoder in fitting if (why := reasons[encoder.name]) and why != _RECOUNTED},
+        step_ids={name: before[name].vocabularies[0] for name, why in reasons.items() if why == _RECOUNTED},
     )
 
 
