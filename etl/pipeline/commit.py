@@ -100,7 +100,7 @@ def commit_version(
         departed=departed,
         step_state=context.step_state,
         changes=_changes(plan, base, commit, prepared, fitted, finished),
-        inherits_fit=reuses_fit or plan.reused.buckets is not None,
+        inherits_fit=reuses_fit or plan.reused.buckets is not None or bool(plan.reused.step_ids),
         splits=context.splits,
         arrow_schema=schema_to_text(schema.schema),
         columns=schema.columns,
