@@ -65,7 +65,7 @@ class Catalog:
         self.bucket_columns = manifest.buckets.columns if manifest.buckets else ()
         # The columns whose lengths decide a row's bucket, or the first of its two ranges. A pair of rows has two.
         ragged = [own for own in self.columns if own.name == self.bucket_column and own.layout == "ragged"]
-        self.length_columns = [name for own in ragged for name in (own.name, own.below) if name]
+        self.length_columns = [own for own in self.columns if any(own.name in (up.name, up.below) for up in ragged)]
         self.buckets = [Bucket() for _ in range(manifest.buckets.count if manifest.buckets else 1)]
         content = xxhash.xxh3_64()
         # A dataset without `sources` has one, with an empty name.

@@ -32,7 +32,7 @@ def gather(
     real: np.ndarray | None = None,
     widths: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """Gather one batch. Its arrays are writable and contiguous, and share memory with nothing.
+    """Gather one batch. Its arrays are writable and contiguous, and overlap no others.
 
     Where `real` is given, only the rows that it marks have targets. `widths` fixes each ragged column's width.
     """
@@ -126,19 +126,26 @@ def padded(length: int, multiple: int) -> int:
 
 
 def _fixed(parts: Sequence[Part], column: Column) -> np.ndarray:
-    stored = parts[0][0].values[column.name]
-    out = pooled((sum(len(picks) for _, picks in parts), *stored.shape[1:]), column.dtype)
-    at = 0
-    for rows, picks in parts:
-        values, target = rows.values[column.name], out[at : at + len(picks)]
-        if values.dtype == out.dtype:
-            # The default mode would gather into a buffer and copy that.
-            values.take(picks, axis=0, out=target, mode="clip")
-        else:
-            target[...] = values.take(picks, axis=0)
-        at += len(picks)
+    stored, picks = parts[0][0].values[column.name], parts[0][1]
+    if len(parts) == 1 and isinstance(picks, range) and stored.dtype == column.dtype:
+        out = stored[picks.start : picks.stop]
+    else:
+        out, at = pooled((sum(len(picks) for _, picks in parts), *stored.shape[1:]), column.dtype), 0
+        for rows, picks in parts:
+            _take(rows.values[column.name], picks, out[at : at + len(picks)])
+            at += len(picks)
     _scale(out, column)
     return out
+
+
+def _take(values: np.ndarray, picks: np.ndarray | range, out: np.ndarray) -> None:
+    if isinstance(picks, range):
+        out[...] = values[picks.start : picks.stop]
+    elif values.dtype == out.dtype:
+        # The default mode would gather into a buffer and copy that.
+        values.take(picks, axis=0, out=out, mode="clip")
+    else:
+        out[...] = values.take(picks, axis=0)
 
 
 def _ragged(parts: Sequence[Part], column: Column, lengths: np.ndarray, width: int) -> np.ndarray:

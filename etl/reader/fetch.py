@@ -93,7 +93,7 @@ class Fetcher:
 
     def request(self, block: Block) -> "Future[pa.RecordBatch]":
         request: Future[pa.RecordBatch] = Future()
-        if self._page_cache.is_warm and self._state.cache is None and self._needs_one_read(block.shard):
+        if self._page_cache.is_warm and self._state.cache is None:
             self._deferred[request] = block
         else:
             self._workers.submit(request, partial(self._block, block))
@@ -119,9 +119,6 @@ class Fetcher:
 
     def close(self) -> None:
         self._workers.close()
-
-    def _needs_one_read(self, shard: Shard) -> bool:
-        return shard.blocks == 1 or shard.index.checksum in self._state.footers
 
     def _block(self, block: Block) -> pa.RecordBatch:
         shard, number = block
@@ -151,10 +148,8 @@ class Fetcher:
         with self._lock:
             if (known := footers.get(key)) is not None:
                 return known
-            if threading.get_ident() == self._waiter:
-                # It was evicted since the block was requested.
-                raise _NotInMemoryError
-            loading = self._loading.setdefault(key, future)
+            # The waiter's read ends at once or fails, so it neither waits for another's nor makes others wait.
+            loading = future if threading.get_ident() == self._waiter else self._loading.setdefault(key, future)
         if loading is not future:
             return loading.result()
         try:
@@ -168,7 +163,7 @@ class Fetcher:
             if len(footers) >= _KEPT_FOOTERS:
                 footers.popitem()
             footers[key] = footer
-            del self._loading[key]
+            self._loading.pop(key, None)
         future.set_result(footer)
         return footer
 

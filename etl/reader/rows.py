@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from etl.reader.older import OlderColumn
 from etl.reader.tokens import is_target
-from etl.storage.arrays import offsets_of, to_numpy, validity
+from etl.storage.arrays import offsets_of, pooled, to_numpy, validity
 from etl.storage.codecs import lengths_of
 from etl.storage.columns import UNTRAINED, Column
 from etl.storage.pixels import holds_pixels
@@ -51,15 +52,35 @@ class Rows:
                 continue
             if column.layout == "ragged":
                 offsets = offsets_of(array).astype(np.int64)
-                # A null list may still span items, which `flatten` leaves out.
-                lengths = np.diff(offsets) * validity(array)
-                self.starts[name], self.lengths[name] = np.cumsum(lengths) - lengths, lengths
-                array = array.flatten()
+                lengths = offsets[1:] - offsets[:-1]
+                if array.null_count:
+                    # A null list may still span items, which `flatten` leaves out.
+                    lengths, array = lengths * validity(array), array.flatten()
+                else:
+                    array = array.values[offsets[0] : offsets[-1]]
+                self.starts[name], self.lengths[name] = lengths.cumsum() - lengths, lengths
             self.values[name] = array if column.layout == "object" else self._numbers(array, column)
             if isinstance(column, OlderColumn):
                 self.values[name] = column.known_ids(self.values[name])
         if window:
             self._prefetch()
+
+    @classmethod
+    def in_order(cls, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], picks: np.ndarray) -> "Rows":
+        """The picked rows of columns that `are_numbers`. A batch may keep a slice of these arrays as its own."""
+        rows = cls([], [])
+        for column in columns:
+            # Each column is gathered as soon as it is joined, while it is in the processor's cache.
+            joined = cls(blocks, [column])
+            values = joined.values[column.name]
+            out = pooled((len(picks), *values.shape[1:]), values.dtype)
+            rows.values[column.name] = values.take(picks, 0, out, "clip")
+            rows.nulls |= {name: nulls[picks] for name, nulls in joined.nulls.items()}
+        return rows
+
+    def longest(self, columns: Sequence[Column], picks: np.ndarray) -> np.ndarray:
+        """The length of some rows in the longest of these ragged columns."""
+        return reduce(np.maximum, (self.lengths[column.name][picks] for column in columns))
 
     def items(self, name: str, picks: np.ndarray) -> list[np.ndarray]:
         """The items of some rows of a ragged column."""
@@ -95,8 +116,12 @@ class Rows:
         return values
 
 
-# Rows, and the indices of those that a batch takes.
-Part = tuple[Rows, np.ndarray]
+# Rows, and those that a batch takes: an array of indices or, of rows from `Rows.in_order`, a range.
+Part = tuple[Rows, Any]
+
+
+def are_numbers(columns: Sequence[Column]) -> bool:
+    return all(column.layout == "fixed" and not column.codec and not holds_pixels(column) for column in columns)
 
 
 def null_value(column: Column) -> Any:
@@ -114,14 +139,13 @@ def _long_rows(blocks: Sequence[pa.RecordBatch], column: Column) -> list[np.ndar
     if column.layout != "ragged" or column.codec or isinstance(column, OlderColumn):
         return []
     arrays = [block[column.name] for block in blocks]
-    offsets = list(map(offsets_of, arrays))
-    items = sum(int(own[-1] - own[0]) for own in offsets) * math.prod(column.shape)
-    if items < _LONG_ROW_ITEMS * sum(map(len, arrays)) or any(own.null_count or _nulls(own.values) for own in arrays):
+    flat = [array.values for array in arrays]
+    if sum(map(len, flat)) * math.prod(column.shape) < _LONG_ROW_ITEMS * sum(map(len, arrays)):
         return []
-    flat = (to_numpy(array.values) for array in arrays)
-    return [
-        values[start:stop] for values, own in zip(flat, offsets, strict=True) for start, stop in pairwise(own.tolist())
-    ]
+    if any(array.null_count for array in arrays) or any(map(_nulls, flat)):
+        return []
+    pairs = zip(map(to_numpy, flat), map(offsets_of, arrays), strict=True)
+    return [values[start:stop] for values, offsets in pairs for start, stop in pairwise(offsets.tolist())]
 
 
 def _nulls(array: pa.Array) -> list[tuple[int, np.ndarray]]:

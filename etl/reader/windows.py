@@ -14,13 +14,16 @@ import pyarrow as pa
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import lanes_of
 from etl.reader.epoch.order import Block, Piece, Window, turns
-from etl.reader.epoch.pools import bucketed_lengths
 from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, usual_lanes
 from etl.reader.fetch import Fetcher
-from etl.reader.rows import Part, Rows
+from etl.reader.rows import Part, Rows, are_numbers
 from etl.storage.columns import Column
+
+# A window of numbers is gathered at once, and sliced, if it makes this many batches. With fewer, most would lie
+# across windows. With more, a batch that is kept would keep too much memory beside its own.
+_FEWEST_SLICES, _MOST_SLICES = 2, 16
 
 
 @dataclass
@@ -29,9 +32,7 @@ class _Requested:
 
     window: Window
     requests: "list[Future[pa.RecordBatch]]"
-    opened: tuple[Rows, np.ndarray] | None = None
-    # In a bucket with pools: the length of each opened row.
-    lengths: np.ndarray = field(default_factory=lambda: np.empty(0))
+    opened: Part | None = None
 
 
 class _Sorted(NamedTuple):
@@ -74,7 +75,9 @@ class Windows:
         ranks: Ranks,
         fetcher: Fetcher,
     ) -> None:
-        self._columns, self._length_columns = columns, catalog.length_columns
+        self._length_columns, names = catalog.length_columns if steps.pools else [], {own.name for own in columns}
+        self._columns = [*columns, *(own for own in self._length_columns if own.name not in names)]
+        self._may_slice = state.lanes == ranks.world_size and are_numbers(self._columns)
         self._lane_count = state.lanes
         self._steps = steps
         self._ranks = ranks
@@ -135,7 +138,7 @@ class Windows:
     def _parts(self, bucket: int, run: Run) -> Iterator[Part]:
         lane, row = self._lanes[bucket].setdefault(run.lane, _Lane()), run.start
         if bucket not in self._steps.pools:
-            yield from (part for part, _ in self._shuffled(bucket, run))
+            yield from self._shuffled(bucket, run)
             return
         while row < run.stop:
             if lane.pool is None or row not in lane.pool.span:
@@ -147,26 +150,26 @@ class Windows:
     def _sorted(self, bucket: int, lane: int, row: int) -> _Sorted:
         pool = self._steps.pools[bucket].at(row * self._lane_count + lane)
         span = pool.rows(lane, self._lane_count)
-        parts, lengths = zip(*self._shuffled(bucket, Run(lane, span.start, span.stop)), strict=True)
-        windows, picks = zip(*parts, strict=True)
-        order = pool.order(np.concatenate(list(map(np.take, lengths, picks))), lane, self._lane_count)
+        windows, picks = zip(*self._shuffled(bucket, Run(lane, span.start, span.stop)), strict=True)
+        lengths = [rows.longest(self._length_columns, own) for rows, own in zip(windows, picks, strict=True)]
+        order = pool.order(np.concatenate(lengths), lane, self._lane_count)
         numbers = np.repeat(np.arange(len(picks)), list(map(len, picks)))
         return _Sorted(span, windows, numbers[order], np.concatenate(picks)[order])
 
-    def _shuffled(self, bucket: int, run: Run) -> Iterator[tuple[Part, np.ndarray]]:
-        """A run's rows before any sorting, window by window, with the `lengths` of each window."""
+    def _shuffled(self, bucket: int, run: Run) -> Iterator[Part]:
+        """A run's rows before any sorting, window by window."""
         lane, row = self._lanes[bucket][run.lane], run.start
         while row < run.stop:
             self._drop(lane, row)
             if not lane.held:
                 self._request(bucket, run.lane, row)
             held = lane.held[0]
-            rows, picks = held.opened or self._open(bucket, held)
+            rows, picks = held.opened or self._open(bucket, held, run.stop - run.start)
             stop = min(run.stop, held.window.stop)
-            yield (rows, picks[row - held.window.start : stop - held.window.start]), held.lengths
+            yield rows, picks[row - held.window.start : stop - held.window.start]
             row = stop
 
-    def _open(self, bucket: int, held: _Requested) -> tuple[Rows, np.ndarray]:
+    def _open(self, bucket: int, held: _Requested, batch_rows: int) -> Part:
         window = held.window
         self._room_bytes += window.size_bytes
         self._read_ahead()
@@ -176,9 +179,10 @@ class Windows:
             for piece, request in zip(window.pieces, held.requests, strict=True)
         ]
         held.requests = []
-        if bucket in self._steps.pools:
-            held.lengths = bucketed_lengths(blocks, self._length_columns)
-        held.opened = Rows(blocks, self._columns, window=True), picks
+        if self._may_slice and _FEWEST_SLICES * batch_rows <= len(picks) <= _MOST_SLICES * batch_rows:
+            held.opened = Rows.in_order(blocks, self._columns, picks), range(len(picks))
+        else:
+            held.opened = Rows(blocks, self._columns, window=True), picks
         return held.opened
 
     def _drop(self, lane: _Lane, before_row: int) -> None:

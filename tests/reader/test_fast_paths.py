@@ -1,8 +1,7 @@
-"""Blocks from the page cache and long rows that stay in their blocks, against the plain ways of reading."""
+"""Blocks from the page cache, long rows that stay in their blocks, and slices of windows, against plain reading."""
 
 import os
 import threading
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from etl.errors import DatasetError
 from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 from etl.reader.page_cache import PageCache
+from etl.storage.arrays import to_arrow
 from tests.reader.datasets import ids, make, numbered, sequences
 
 ROWS = 2000
@@ -68,9 +68,28 @@ def test_long_rows_give_the_batches_of_joined_blocks(tmp_path, monkeypatch, miss
         np.testing.assert_equal(dict(apart), dict(plain))
 
 
-def test_a_batch_that_is_kept_never_changes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{}, {"fixed_shape": True}, {"shuffle": False}, {"rank": 1, "world_size": 2}], ids=str
+)
+def test_slices_of_a_gathered_window_are_the_batches_that_are_gathered_one_by_one(tmp_path, monkeypatch, options):
+    rows = np.arange(203)
+    table = pa.table({"id": rows, "x": to_arrow(np.outer(rows, [1, 2])), "gaps": pa.array(rows, mask=rows % 9 == 0)})
+    changes = {"x": {"dtype": "float32", "scale": 0.5}}
+    uri = make(tmp_path, table, block_rows=10, changes=changes)
+    sliced = list(Batches(uri, batch_size=7, **options))
+    assert any(batch["id"].base.size > 7 for batch in sliced)
+    monkeypatch.setattr("etl.reader.windows._MOST_SLICES", 0)
+    for first, second in zip(sliced, Batches(uri, batch_size=7, **options), strict=True):
+        np.testing.assert_equal((dict(first), first.is_null("gaps")), (dict(second), second.is_null("gaps")))
+
+
+@pytest.mark.parametrize("columns", [["id"], ["id", "x"]], ids=["sliced", "gathered"])
+def test_a_batch_is_the_callers_to_keep_and_to_change(tmp_path, monkeypatch, columns):
     monkeypatch.setattr("etl.reader.rows._LONG_ROW_ITEMS", 1)
-    batches = Batches(make(tmp_path, sequences([200] * 600), block_rows=50), batch_size=20)
-    kept = [(batch["id"].copy(), batch["x"][:, 5:]) for batch in islice(batches, 0, None, 3)]
-    list(batches)
-    assert all((view == rows[:, None] + 1).all() for rows, view in kept)
+    batches, kept = Batches(make(tmp_path, sequences([200] * 600), block_rows=50), batch_size=20, columns=columns), []
+    for batch in batches:
+        kept += [(entry, entry.copy()) for entry in batch.values() if batch.step % 2]
+        for entry in () if batch.step % 2 else batch.values():
+            entry[...] = -1
+    assert sorted(ids(batches)) == [*range(600)]
+    assert all((entry == copy).all() and copy.min() >= 0 for entry, copy in kept)

@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from etl.reader.epoch import shuffle
 from etl.reader.epoch.order import turns
 from etl.reader.epoch.state import Order, Pooling
-from etl.storage.codecs import lengths_of
 
 # Padding falls in proportion to a pool's steps, and its memory grows so. The bytes are those of one lane.
 POOL_STEPS, POOL_BYTES = 4, 64 << 20
@@ -79,8 +77,3 @@ def pools_of(rows: Sequence[int], order: Order) -> dict[int, Pools]:
     """The pools of each bucket in which any has several steps."""
     sorted_buckets = (bucket for bucket, (steps, pools) in enumerate(order.pools) if 0 < pools < steps)
     return {bucket: Pools(rows[bucket], bucket, order) for bucket in sorted_buckets}
-
-
-def bucketed_lengths(blocks: Sequence[pa.RecordBatch], columns: Sequence[str]) -> np.ndarray:
-    """Each row's length in the longest of a catalog's `length_columns`."""
-    return np.max([np.concatenate([lengths_of(block[name]) for block in blocks]) for name in columns], axis=0)

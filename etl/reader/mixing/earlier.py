@@ -10,9 +10,10 @@ import numpy as np
 from etl.reader.catalog import Catalog
 from etl.reader.epoch.mixed import lanes_of
 from etl.reader.epoch.order import Piece, Window, turns
-from etl.reader.epoch.pools import Pool, bucketed_lengths, pools_of
+from etl.reader.epoch.pools import Pool, pools_of
 from etl.reader.epoch.state import Earlier
 from etl.reader.fetch import Fetch, Fetcher, FetchState
+from etl.reader.rows import Rows
 
 
 class Unread:
@@ -53,14 +54,14 @@ class Unread:
 
     def _sorted(self, catalog: Catalog, pool: Pool, lane: int, lanes: int) -> np.ndarray:
         """The order of a lane's rows in a pool. Only their blocks tell their lengths."""
-        rows, lengths = pool.rows(lane, lanes), []
+        rows, columns, lengths = pool.rows(lane, lanes), catalog.length_columns, []
         with closing(Fetcher(catalog, FetchState(Fetch()))) as fetcher:
             while rows:
                 window = self.lanes.window(lane, rows.start)
                 requests = [(piece, fetcher.request(piece.block)) for piece in window.pieces]
                 blocks = [fetcher.wait(piece.block, request)[piece.start : piece.stop] for piece, request in requests]
                 picks = self.lanes.picks(window)[rows.start - window.start :][: len(rows)]
-                lengths.append(bucketed_lengths(blocks, catalog.length_columns)[picks])
+                lengths.append(Rows(blocks, columns, window=True).longest(columns, picks))
                 rows = rows[len(picks) :]
         return pool.order(np.concatenate(lengths), lane, lanes)
 
