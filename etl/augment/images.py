@@ -1,6 +1,9 @@
 """`CropAndFlip`: changes each image of a batch, by a generator that the batch's place in training seeds."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -14,10 +17,11 @@ from etl.reader.batch import Batch, PixelTransform
 from etl.spec.problems import Problems
 from etl.storage.arrays import pooled
 from etl.storage.columns import Column
-from etl.storage.pixels import fill_images, holds_pixels
+from etl.storage.pixels import holds_pixels
 
 Share = Annotated[Real, Field(gt=0, le=1)]
 _WIDEST_RATIO = 4 / 3
+_THREADS, _THREAD_BYTES = 4, 4 << 20
 
 
 class CropOptions(Options):
@@ -96,11 +100,15 @@ class CropAndFlip(PixelTransform):
             ratios = np.minimum(_WIDEST_RATIO, 1 / shares) ** (2 * draws[:, 1] - 1)
             rows = samples(sides[0], np.sqrt(shares / ratios), draws[:, 2], np.zeros_like(flips))
             columns = samples(sides[1], np.sqrt(shares * ratios), draws[:, 3], flips)
-            return fill_images(out, lambda n: enlarge(images[n], out[n], rows[n], columns[n], stored))
+            with ThreadPoolExecutor(max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))) as pool:
+                list(pool.map(partial(enlarge, stored=stored), images, out, rows, columns))
+            return out
         room, shift = sides - size, options.shift or 0
         drawn = (draws[:, :2] * (room + 2 * shift + 1)).astype(np.int64) - shift
-        tops, lefts = np.where(options.centre, room // 2, drawn).T.tolist()
-        return fill_images(out, lambda n: cut(images[n], out[n], tops[n], lefts[n], flips[n], stored))
+        corners = np.where(options.centre, room // 2, drawn).tolist()
+        for image, target, (top, left), mirrored in zip(images, out, corners, flips.tolist(), strict=True):
+            cut(image, target, top, left, mirrored, stored)
+        return out
 
     def _column_of(self, columns: Sequence[Column]) -> Column:
         found, name = {column.name: column for column in columns if holds_pixels(column)}, self.options.column

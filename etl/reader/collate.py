@@ -13,7 +13,7 @@ from etl.reader.tokens import derive, derived_keys, helper_columns, is_target, i
 from etl.storage.arrays import pooled, to_arrow
 from etl.storage.codecs import decode_into
 from etl.storage.columns import UNTRAINED, Column
-from etl.storage.pixels import fill_images, holds_pixels, scale_pixels
+from etl.storage.pixels import holds_pixels, scale_pixels
 
 # From this many values a row, copying row by row beats building an index for every item.
 _LONG_ROW_VALUES = 96
@@ -187,7 +187,9 @@ def _images(parts: Sequence[Part], column: Column) -> np.ndarray | list[np.ndarr
     if column.dtype == "uint8":
         return images
     out = pooled((len(images), *column.shape), column.dtype)
-    return fill_images(out, lambda number: scale_pixels(images[number], out[number], column))
+    for image, target in zip(images, out, strict=True):
+        scale_pixels(image, target, column)
+    return out
 
 
 def _objects(parts: Sequence[Part], name: str) -> list[Any]:

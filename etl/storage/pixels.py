@@ -1,8 +1,5 @@
 """Columns of images: from the stored 8-bit pixels to a batch's values, and to image files."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -11,8 +8,6 @@ import pyarrow as pa
 from etl.storage.arrays import to_numpy
 from etl.storage.codecs import encode_image
 from etl.storage.columns import Column
-
-_THREADS, _THREAD_BYTES = 4, 4 << 20
 
 
 def holds_pixels(column: Column) -> bool:
@@ -34,18 +29,6 @@ def scale_pixels(image: np.ndarray, out: np.ndarray, column: Column, axis: int =
 def _scaling(mean: tuple[float, ...], std: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     means, deviations = np.reshape(mean, (-1, 1, 1)), np.reshape(std, (-1, 1, 1))
     return (1 / (255 * deviations)).astype(np.float32), (-means / deviations).astype(np.float32)
-
-
-def fill_images(out: np.ndarray, fill: Callable[[int], None]) -> np.ndarray:
-    """Call `fill` with the number of each image of `out`, on several threads if it is large."""
-    count = max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))
-    numbers = iter(range(len(out)))
-    with ThreadPoolExecutor(count) as pool:
-        others = [pool.submit(list, map(fill, numbers)) for _ in range(count - 1)]
-        list(map(fill, numbers))
-    for other in others:
-        other.result()
-    return out
 
 
 def image_files(images: pa.Array, column: Column) -> list[bytes]:

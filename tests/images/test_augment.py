@@ -85,7 +85,7 @@ def test_mistakes_are_named(ramps):
     "options", [{"shift": 0}, {"shift": 3}, {"shift": 99}, {"size": 24}, {"size": (5, 7)}, {}], ids=str
 )
 def test_a_change_of_the_stored_pixels_equals_one_of_the_batch(ramps, options, monkeypatch):
-    monkeypatch.setattr("etl.storage.pixels._THREAD_BYTES", 1)
+    monkeypatch.setattr("etl.augment.images._THREAD_BYTES", 1)
     transform = CropAndFlip(**options)
     early, late = (ramps.batches(batch_size=7, transform=own) for own in (transform, lambda batch: transform(batch)))
     for first, second in zip(early, late, strict=True):

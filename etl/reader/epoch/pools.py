@@ -16,7 +16,7 @@ from etl.reader.epoch.state import Order, Pooling
 # Padding falls in proportion to a pool's steps, and its memory grows so. The bytes are those of one lane.
 POOL_STEPS, POOL_BYTES = 4, 64 << 20
 # A pool's steps come within about so many of the epoch, so that only a few buckets have a pool in memory at a time.
-SPREAD_STEPS = 32
+SPREAD_STEPS = 24
 
 
 def pooling(rows: int, size_bytes: int, step_rows: int, lanes: int) -> Pooling:
