@@ -44,6 +44,14 @@ class StoreError(EtlError):
     """The store refused a request or did not answer."""
 
 
+class RowRejected(Exception):
+    """A row is set aside, and the build goes on. Rows are counted by `reason`, which is one of a few fixed phrases."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
 class MissingExtraError(EtlError, ImportError):
     """An optional dependency is not installed."""
 

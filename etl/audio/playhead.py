@@ -52,7 +52,7 @@ Decoder = Callable[[FileView, DecodeRequest], Generator[Frames, None, None]]
 
 
 class Playhead:
-    """Gives segments of one file, each with the samples that a new decoder would give."""
+    """An open decoder and its last frames. Each segment has the samples that a new decoder would give."""
 
     def __init__(self) -> None:
         self._open: tuple[FileView, Generator[Frames, None, None]] | None = None

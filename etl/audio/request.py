@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from etl.errors import RowRejected
+
 # A damaged header can claim any rate, and the resampler's memory follows the ratio.
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 
@@ -16,12 +18,8 @@ LEAD_S = 1.0
 TRUNCATED = "truncated audio", "the file is cut off before the end that it declares"
 
 
-class BadAudio(Exception):
-    """A clip that must be rejected. `reason` is one of a few fixed phrases."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+class BadAudio(RowRejected):
+    """A clip that cannot be used."""
 
 
 class TooLong(Exception):

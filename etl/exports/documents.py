@@ -41,7 +41,7 @@ def cut_documents(data: Dataset, column: Column, shards: Sequence[Shard]) -> str
     """The options that have cut documents. `shards` are those of all splits. None if every document is whole."""
     manifest, accounts = data.manifest, data.manifest.accounts
     too_long = data.fitted_state.features[column.name].options.get("too_long")
-    packed = next((own.documents for own in manifest.columns if own.documents), None)
+    packed = next((other.documents for other in manifest.columns if other.documents), None)
     pieces = sum(shard.lengths[packed].total if packed else shard.rows for shard in shards)
     causes = []
     if pieces > accounts.kept and too_long == "split":

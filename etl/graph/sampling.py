@@ -18,9 +18,9 @@ from etl.intrinsics import intrinsic, prefetch
 from etl.vocabulary.kernels import mix
 
 # An unsigned index spares numba its check for negative ones.
-_at = np.uint64
+_index = np.uint64
 # Ids are widened as they are loaded, so that each function is compiled for one type.
-_whole: Any = np.int64
+_int64: Any = np.int64
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Walks that advance together, so that their cache misses overlap.
@@ -36,7 +36,7 @@ _PATIENCE = 4
 
 
 @intrinsic
-def _below(_: Any, word: Any, count: Any) -> Any:
+def _random_below(_: Any, word: Any, count: Any) -> Any:
     """A random word scaled to a whole number below `count`: the high half of their product."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -49,7 +49,7 @@ def _below(_: Any, word: Any, count: Any) -> Any:
 
 @compile_now
 def _uniform(state: np.uint64) -> float:
-    return _whole(mix(state) >> np.uint64(11)) * 2.0**-53
+    return _int64(mix(state) >> np.uint64(11)) * 2.0**-53
 
 
 @compile_now
@@ -57,8 +57,8 @@ def _signature(node: int, degree: int) -> tuple[int, int]:
     """In the filter of a node of this degree: the word that stands for `node`, and three bits of it."""
     word = np.uint64(node + 1) * _GOLDEN
     word = (word ^ (word >> np.uint64(32))) * _GOLDEN
-    bits = _whole(word >> np.uint64(20))
-    return _below(word, degree), 1 << (bits & 15) | 1 << (bits >> 4 & 15) | 1 << (bits >> 8 & 15)
+    bits = _int64(word >> np.uint64(20))
+    return _random_below(word, degree), 1 << (bits & 15) | 1 << (bits >> 4 & 15) | 1 << (bits >> 8 & 15)
 
 
 @compile_now
@@ -68,7 +68,7 @@ def signatures(offsets: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     for node in range(len(offsets) - 1):
         start, stop = offsets[node], offsets[node + 1]
         for arc in range(start, stop):
-            place, bits = _signature(_whole(neighbours[arc]), stop - start)
+            place, bits = _signature(_int64(neighbours[arc]), stop - start)
             words[start + place] |= bits
     return words
 
@@ -115,22 +115,22 @@ def _find(neighbours: np.ndarray, start: int, degree: int, node: int) -> int:
     """The arc to `node` among these, of which there is at least one, or -1."""
     while degree > 1:
         half = degree >> 1
-        start += half * (neighbours[_at(start + half)] <= node)
+        start += half * (neighbours[_index(start + half)] <= node)
         degree -= half
-    return start if neighbours[_at(start)] == node else -1
+    return start if neighbours[_index(start)] == node else -1
 
 
 @compile_now
 def _share(shares: np.ndarray, arc: int, degree: int) -> float:
     if arc < 0:
         return 0.0
-    return shares[_at(arc)] if len(shares) else 1 / degree
+    return shares[_index(arc)] if len(shares) else 1 / degree
 
 
 @compile_now
 def _is_near(neighbours: np.ndarray, filters: np.ndarray, start: int, degree: int, node: int) -> bool:
     place, bits = _signature(node, degree)
-    return filters[_at(start + place)] & bits == bits and _find(neighbours, start, degree, node) >= 0
+    return filters[_index(start + place)] & bits == bits and _find(neighbours, start, degree, node) >= 0
 
 
 @compile_now
@@ -146,7 +146,7 @@ def _draw_directly(graph: Any, lane: Any, back: float, far: float) -> int:
         returning, near = _share(shares, _find(neighbours, start, degree, before), degree), 0.0
         for arc in known:
             if neighbours[arc] != before:
-                near += _share(shares, _find(neighbours, start, degree, _whole(neighbours[arc])), degree)
+                near += _share(shares, _find(neighbours, start, degree, _int64(neighbours[arc])), degree)
         rest = 1 - returning - near
         # A small remainder would be mostly rounding error, and slow to hit.
         if rest * degree > 1 and rest > 2.0**-16:
@@ -155,15 +155,15 @@ def _draw_directly(graph: Any, lane: Any, back: float, far: float) -> int:
                 return before
             for arc in known:
                 if neighbours[arc] != before:
-                    left -= _share(shares, _find(neighbours, start, degree, _whole(neighbours[arc])), degree)
+                    left -= _share(shares, _find(neighbours, start, degree, _int64(neighbours[arc])), degree)
                     if left < 0:
-                        return _whole(neighbours[arc])
+                        return _int64(neighbours[arc])
             while True:
                 lane.state += _GOLDEN
-                arc = start + _below(mix(lane.state), degree)
+                arc = start + _random_below(mix(lane.state), degree)
                 lane.state += _GOLDEN
                 yields = len(thresholds) > 0 and _uniform(lane.state) >= thresholds[arc]
-                node = _whole(aliases[arc] if yields else neighbours[arc])
+                node = _int64(aliases[arc] if yields else neighbours[arc])
                 if node != before and not _is_near(neighbours, filters, lane.before_start, lane.before_degree, node):
                     return node
 
@@ -172,7 +172,7 @@ def _draw_directly(graph: Any, lane: Any, back: float, far: float) -> int:
     for _ in range(2):
         total = 0.0
         for arc in range(start, start + degree):
-            node = _whole(neighbours[arc])
+            node = _int64(neighbours[arc])
             near_by = _is_near(neighbours, filters, lane.before_start, lane.before_degree, node)
             total += _share(shares, arc, degree) * (back if node == before else 1.0 if near_by else far)
             if total > goal:
@@ -215,35 +215,35 @@ def walk(
             for k in range(live):
                 lane = lanes[active[k]]
                 lane.state += _GOLDEN
-                lane.proposal = lane.start + _below(mix(lane.state), lane.degree)
-                prefetch(neighbours, _at(lane.proposal))
+                lane.proposal = lane.start + _random_below(mix(lane.state), lane.degree)
+                prefetch(neighbours, _index(lane.proposal))
                 if weighted:
-                    prefetch(thresholds, _at(lane.proposal))
-                    prefetch(aliases, _at(lane.proposal))
+                    prefetch(thresholds, _index(lane.proposal))
+                    prefetch(aliases, _index(lane.proposal))
 
             for k in range(live):
                 lane = lanes[active[k]]
-                arc = _at(lane.proposal)
-                node = _whole(neighbours[arc])
+                arc = _index(lane.proposal)
+                node = _int64(neighbours[arc])
                 if weighted:
                     lane.state += _GOLDEN
-                    alias = _whole(aliases[arc])
+                    alias = _int64(aliases[arc])
                     node = node if _uniform(lane.state) < thresholds[arc] else alias
                 lane.proposal = node
-                prefetch(offsets, _at(node))
+                prefetch(offsets, _index(node))
                 if far != 1:
                     place, bits = _signature(node, lane.before_degree)
-                    prefetch(filters, _at(lane.before_start + place))
+                    prefetch(filters, _index(lane.before_start + place))
                     lane.probe = (lane.before_start + place) << 16 | bits
 
             still = 0
             for k in range(live):
-                i = _whole(active[k])
-                lane = lanes[_at(i)]
+                i = _int64(active[k])
+                lane = lanes[_index(i)]
                 node, accepted = lane.proposal, True
                 if biased:
                     bias = far
-                    if far != 1 and filters[_at(lane.probe >> 16)] & lane.probe == lane.probe & 0xFFFF:
+                    if far != 1 and filters[_index(lane.probe >> 16)] & lane.probe == lane.probe & 0xFFFF:
                         start, degree, sought = lane.before_start, lane.before_degree, node
                         # Without directions either end's list tells, and the shorter is quicker.
                         if not directed and offsets[node + 1] - offsets[node] < degree:
@@ -261,16 +261,16 @@ def walk(
                         if lane.patience == 0:
                             node, accepted = _draw_directly(graph, lane, back, far), True
                 if accepted:
-                    out[_at(row + i), _at(lane.place)] = node
+                    out[_index(row + i), _index(lane.place)] = node
                     lane.place += 1
                     lane.before, lane.before_start, lane.before_degree = lane.node, lane.start, lane.degree
-                    lane.node, lane.start = node, offsets[_at(node)]
-                    lane.degree = offsets[_at(node + 1)] - lane.start
+                    lane.node, lane.start = node, offsets[_index(node)]
+                    lane.degree = offsets[_index(node + 1)] - lane.start
                     lane.patience = _PATIENCE + min(lane.degree, lane.before_degree)
                     if excess > 0 and lane.degree > 0:
                         sure = not (directed or weighted)
                         way_back = lane.start if sure else _find(neighbours, lane.start, lane.degree, lane.before)
                         lane.extra = excess * _share(shares, way_back, lane.degree)
-                active[_at(still)] = i
+                active[_index(still)] = i
                 still += (lane.place < length) & (lane.degree > 0)
             live = still

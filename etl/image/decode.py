@@ -13,7 +13,7 @@ import pyarrow as pa
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from etl.errors import require
+from etl.errors import RowRejected, require
 from etl.image import kernels
 from etl.image.colours import PLAIN_MODES, UnknownScale, flattened, in_srgb, to_srgb
 from etl.image.resize import Resize
@@ -40,10 +40,8 @@ _PIXEL_BYTES = {"WEBP": 17, "AVIF": 16, "HEIF": 10, "JPEG2000": 22, "TIFF": 13}
 _KERNEL_SIDE = 1280
 
 
-class BadImage(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+class BadImage(RowRejected):
+    """An image that cannot be used."""
 
 
 class NeedsMemory(Exception):

@@ -64,7 +64,7 @@ class Draft:
 
     def add(self, wanted: str, options: dict[str, Any], why: str) -> str:
         """Add a feature, and return the free name that it gets."""
-        stem = re.sub(r"\W+", "_", wanted).strip("_") or "column"
+        stem = identifier(wanted)
         names = (stem if number == 1 else f"{stem}_{number}" for number in range(1, len(self.features) + 3))
         name = next(name for name in names if self._is_free(name))
         self.features[name] = options, f"guess: {why}"
@@ -91,6 +91,11 @@ class Draft:
 
 def bucket_count(rows: int) -> int:
     return max(1, min(30, rows // 20))
+
+
+def identifier(name: str) -> str:
+    """A column's or a table's name in letters, digits and underscores."""
+    return re.sub(r"\W+", "_", name).strip("_") or "column"
 
 
 def quoted(column: str) -> str:

@@ -105,7 +105,7 @@ class _Drafter:
             self._add_joined(draft_joins(draft, joins, target))
         else:
             self._table(guesses)
-        stratum = target is not None and self._label(target, label_name)
+        can_stratify = target is not None and self._label(target, label_name)
         if not draft.features:
             name = next(iter(self._columns), None)
             if name is None:
@@ -113,18 +113,21 @@ class _Drafter:
             draft.left_out.pop(name, None)
             why = "no column could be encoded, so this one is kept as it is"
             draft.add(name, {"type": "copy", "column": name}, why)
-        if len({file.split for file in self._sample.files}) == 1 and len(self._sample.rows) >= _SPLIT_ROWS:
-            split = {"fractions": _FRACTIONS} | ({"stratify": target} if stratum else {})
+        self._split(target if can_stratify else None, joins, rest if audio else {})
+        if link := link_with_target(joins, target):
+            draft_target_join(draft, link, str(target))
+
+    def _split(self, stratify: str | None, joins: Joins | None, speech_columns: dict[str, pa.Array]) -> None:
+        draft, sample = self._draft, self._sample
+        if len({file.split for file in sample.files}) == 1 and len(sample.rows) >= _SPLIT_ROWS:
+            split = {"fractions": _FRACTIONS} | ({} if stratify is None else {"stratify": stratify})
             draft.keys["split"] = split, "guess: rows are independent. If not, split `by` a column, or by `time`"
             if "time" in draft.source and joins and joins.splits_by_time:
                 by_time = {"time": draft.source["time"][0], "fractions": _FRACTIONS}
                 draft.keys["split"] = by_time, "guess: the latest rows are held out, as the model will meet later ones"
-            if audio:
-                draft.keys |= speaker_split(rest, _FRACTIONS)
+            draft.keys |= speaker_split(speech_columns, _FRACTIONS)
         if any(options["type"] == "image" for options, _ in draft.features.values()):
-            image_split(draft, self._sample)
-        if link := link_with_target(joins, target):
-            draft_target_join(draft, link, str(target))
+            image_split(draft, sample)
 
     def _leave_out(self, columns: dict[str, pa.Array], used: list[str], why: str) -> None:
         roots = (name for name in columns if name not in used and name.partition(".")[0] in (name, ""))

@@ -25,30 +25,32 @@ def read_images(path: str, files: list[SourceFile]) -> Sample | None:
     """None if the folder's data are not its images."""
     if not (images := list(filter(is_image, files))):
         return None
-    tables, names, whole = [file for file in files if kind_of(file) in _TABLES], [file.name for file in images], ""
+    tables, names = [file for file in files if kind_of(file) in _TABLES], [file.name for file in images]
+    folder_format = ""
     with suppress(InputError):
-        whole = format_of(files, {})
-    if whole.startswith("images_"):
+        folder_format = format_of(files, {})
+    if folder_format.startswith("images_"):
         held_out = {file.split for file in with_splits(images)} - {file.split for file in with_splits(tables)}
         options = (
             {"assign_splits": False} if held_out and {file.split for file in with_splits(tables)} == {TRAIN} else {}
         )
-        return with_rows(Sample({TRAIN: [path]}, whole, files, options=options, image_names=names))
-    found = [named for table in tables[:_MOST_TABLES] if (named := _naming(table, names))]
+        return with_rows(Sample({TRAIN: [path]}, folder_format, files, options=options, image_names=names))
+    found = [named for table in tables[:_MOST_TABLES] if (named := _table_of_images(table, names))]
     # A table of test images lacks the labels, and a sample submission has the columns of the training table.
-    found = [own for own in found if "submission" not in own.files[0].name.lower()]
+    found = [table for table in found if "submission" not in table.files[0].name.lower()]
     if found:
-        best = max(found, key=lambda own: (own.rows.num_columns, own.files[0].size_bytes))
-        alike = [own for own in found if (own.format, own.rows.column_names) == (best.format, best.rows.column_names)]
-        chosen = by_split(path, files, [own.files[0] for own in alike], best.format)
+        best = max(found, key=lambda table: (table.rows.num_columns, table.files[0].size_bytes))
+        layout = best.format, best.rows.column_names
+        alike = [table.files[0] for table in found if (table.format, table.rows.column_names) == layout]
+        chosen = by_split(path, files, alike, best.format)
         return with_rows(replace(chosen, image_names=names, image_key=best.image_key))
     outweighed = sum(file.size_bytes for file in tables) > sum(file.size_bytes for file in images)
-    if whole != "images" or outweighed or (tables and len(images) < _FEWEST_IMAGES):
+    if folder_format != "images" or outweighed or (tables and len(images) < _FEWEST_IMAGES):
         return None
-    return with_rows(Sample({TRAIN: [path]}, whole, files))
+    return with_rows(Sample({TRAIN: [path]}, folder_format, files))
 
 
-def _naming(table: SourceFile, images: list[str]) -> Sample | None:
+def _table_of_images(table: SourceFile, images: list[str]) -> Sample | None:
     """A sample of the table, if one of its columns names these images, with or without their extension."""
     try:
         sample = with_rows(Sample({}, format_of([table], {}), [table]))

@@ -12,7 +12,7 @@ from etl.parsing.times import DAY_US
 from etl.parsing.typed import is_number
 from etl.scaffold import names
 from etl.scaffold.columns import Guess, guess_column
-from etl.scaffold.draft import Draft, quoted
+from etl.scaffold.draft import Draft, identifier, quoted
 from etl.scaffold.keys import Key
 from etl.scaffold.links import Link, delay_us, future_columns, is_filled_in_later, is_planned_end
 from etl.scaffold.profile import HOUR_US, UNITS, Profile
@@ -48,7 +48,7 @@ class Joins:
         unused = dict.fromkeys(source.later_times, Guess("out", f"it is later than `{source.time}`, so not yet known"))
         if source.time and source.times[source.time].kind in UNITS:
             unused[source.time] = Guess("out", "it is the time of the row")
-        return {name: unused.get(name, _of_key(guess) if name in keys else guess) for name, guess in guesses.items()}
+        return {name: unused.get(name, _as_key(guess) if name in keys else guess) for name, guess in guesses.items()}
 
 
 def draft_joins(draft: Draft, joins: Joins, target: str | None) -> dict[str, Guess]:
@@ -88,7 +88,7 @@ class _Writer:
         if link.kind == "as-of":
             why = f"guess: each row of `{table.name}` replaces the one before, so the latest that was known"
         elif key.distinct_share < 1:
-            firsts = {prefix + name: f"first({_spelled(name)})" for name in columns}
+            firsts = {prefix + name: f"first({_in_expression(name)})" for name in columns}
             why = f"guess: a lookup{share}. A few keys repeat, which would stop a join, so their first row is taken"
             self._draft.aggregate.append((entry | {"columns": firsts}, why))
             if self._joins.source.time:
@@ -108,14 +108,16 @@ class _Writer:
         numbers = [name for name, guess in guesses.items() if guess.kind in ("number", "count")]
         numbers = [name for name in numbers if is_number(table.column(name).type) and not names.is_calendar_name(name)]
         calls = {"count": ("count(*)", _COUNT)}
-        calls |= {f"avg_{_word(name)}": (f"avg({_spelled(name)})", guesses[name]) for name in numbers[:_AVERAGED]}
+        calls |= {
+            f"avg_{identifier(name)}": (f"avg({_in_expression(name)})", guesses[name]) for name in numbers[:_AVERAGED]
+        }
         stem = table.name if is_first else f"{table.name}_by_{key.ours[0]}"
         rows = "rows before the source's" if table.time else "rows, which must all be known before the outcome"
         self._aggregate(table.name, stem, key, calls, _windows(table), f"guess: the key's {rows}")
         categories = [name for name, guess in guesses.items() if guess.kind == "category"]
         categories.sort(key=lambda name: (not names.names_item(name), not names.is_id_name(name)))
         for item in categories[: 1 if table.time else 0]:
-            calls = {f"last_{_word(item)}": (f"list({_spelled(item)})", _HISTORY_GUESS)}
+            calls = {f"last_{identifier(item)}": (f"list({_in_expression(item)})", _HISTORY_GUESS)}
             self._aggregate(table.name, stem, key, calls, {"last": _HISTORY}, "guess: the key's history")
 
     def add_own_history(self) -> None:
@@ -142,7 +144,7 @@ class _Writer:
         if timed:
             options["time"], why = table.time, "guess: a row is known from its time on. If later, set `delay`"
             if delay := delay_us(table):
-                options["delay"] = _length(table, delay)
+                options["delay"] = _duration(table, delay)
                 why = "guess: its times are whole hours, days or more, so a row is known once that has passed"
         self._draft.tables[table.name] = options, why
 
@@ -158,7 +160,7 @@ class _Writer:
         wanted = (name for name in rows.column_names if name not in unwanted)
         guesses = {name: guess_column(name, rows[name].combine_chunks()) for name in wanted}
         return guesses | {
-            name: _of_key(guesses[name]) for name in guesses if name in table.keys and names.is_id_name(name)
+            name: _as_key(guesses[name]) for name in guesses if name in table.keys and names.is_id_name(name)
         }
 
     def _joined_guesses(self, link: Link) -> dict[str, Guess]:
@@ -184,22 +186,18 @@ class _Writer:
         return key.theirs[0] if len(pairs) == 1 else list(pairs)
 
     def _free_prefix(self, stem: str, columns: list[str]) -> str:
-        prefix = f"{_word(stem)}_"
+        prefix = f"{identifier(stem)}_"
         while not self._taken.isdisjoint(added := {(prefix + name).casefold() for name in columns}):
             prefix += "_"
         self._taken |= added
         return prefix
 
 
-def _of_key(guess: Guess) -> Guess:
+def _as_key(guess: Guess) -> Guess:
     return Guess("category", "a key") if guess.kind in ("number", "count") else guess
 
 
-def _word(name: str) -> str:
-    return re.sub(r"\W+", "_", name).strip("_") or "column"
-
-
-def _spelled(column: str) -> str:
+def _in_expression(column: str) -> str:
     """Quote a name unless it has an underscore, which no common keyword has."""
     return column if re.fullmatch(r"[a-z]+(_[a-z0-9]+)+", column) and "current" not in column else quoted(column)
 
@@ -208,10 +206,10 @@ def _windows(table: Profile) -> dict[str, Any]:
     days = np.ptp(table.times[table.time].present) / DAY_US if table.time else 0
     lengths = next((list(lengths) for least, lengths in _WINDOWS if days >= least), [])
     lengths = [length for length in lengths if length * DAY_US > delay_us(table) // 2]
-    return {"window": [_length(table, length * DAY_US) for length in lengths]} if lengths else {}
+    return {"window": [_duration(table, length * DAY_US) for length in lengths]} if lengths else {}
 
 
-def _length(table: Profile, micros: int) -> str | int:
+def _duration(table: Profile, micros: int) -> str | int:
     """A length of time, as the spec gives it for the table's kind of times."""
     if unit := UNITS.get(table.times[str(table.time)].kind):
         return micros // unit

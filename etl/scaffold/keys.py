@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from etl.scaffold import names
 from etl.scaffold.profile import Profile
 
-# With fewer different keys a row than this, a table is no lookup with a few slips, and has several rows a key.
+# A table is a lookup, perhaps with a few duplicates, if at least this share of its keys are distinct.
 NEARLY_UNIQUE = 0.97
 # The share of the rows that must match where the names do not show a key.
 _BY_VALUES = 0.8
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 def find_keys(ours: Profile, theirs: Profile, target: str | None) -> tuple[list[Key], str]:
-    """The keys that name one row of `theirs` each or else all that name several, and why there is none, if so."""
+    """The keys that are unique in `theirs` or, if none is, all keys. Also the reason to give if the list is empty."""
     found, why = [], "it has no key in common with the source"
     for our, their, named in _pairs(ours, theirs, target):
         if ours.holds_text(our) != theirs.holds_text(their):

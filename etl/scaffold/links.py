@@ -10,7 +10,7 @@ from etl.scaffold.keys import Key, composite
 from etl.scaffold.profile import Profile
 from etl.storage.arrays import to_numpy
 
-# A table with a row for fewer of the source's own ids than this is taken for a record of what became of them.
+# A table that covers a smaller share of the source's own ids is taken for a list of their outcomes.
 _COVERED = 0.95
 
 

@@ -22,6 +22,7 @@ _TIMED_SHARE = 0.95
 # Microseconds in each unit in which numbers may count from 1970, and the years 1990 to 2100 in microseconds.
 UNITS = {"seconds": 10**6, "milliseconds": 10**3, "microseconds": 1}
 _PLAUSIBLE = 631e12, 4102e12
+_UNCLEAR = "dates in an unclear form"
 
 
 class Times(NamedTuple):
@@ -74,7 +75,7 @@ class Profile:
         usable = {
             name: times
             for name, times in self.times.items()
-            if len(times.present) >= _TIMED_SHARE * len(times.micros) and times.kind != "dates in an unclear form"
+            if len(times.present) >= _TIMED_SHARE * len(times.micros) and times.kind != _UNCLEAR
             if not names.names_personal_date(name)
         }
 
@@ -91,7 +92,7 @@ class Profile:
         # Such as 20260131, or a spreadsheet's count of days. A `time` in numbers is often a duration.
         numbers = (field.name for field in self.sample.rows.schema if is_number(field.type))
         unread += [name for name in numbers if name not in self.times and names.is_date_name(name)]
-        return [*unread, *(name for name, times in self.times.items() if times.kind == "dates in an unclear form")]
+        return [*unread, *(name for name, times in self.times.items() if times.kind == _UNCLEAR)]
 
     @cached_property
     def keys(self) -> dict[str, pa.Array]:
@@ -115,7 +116,7 @@ class Profile:
         return bool(self.sample.rows.schema.field(name).type == pa.string())
 
     def later_than(self, name: str, moments: np.ndarray, rows: np.ndarray | slice = slice(None)) -> bool:
-        """Whether the column has times that follow `moments`, in more rows than slips of the pen would explain."""
+        """Whether the column has times that follow `moments`, in more rows than typing errors would explain."""
         times = self.times[name].micros[rows]
         return bool(np.count_nonzero(times > moments) > 0.01 * np.count_nonzero(~np.isnan(times)))
 
@@ -154,5 +155,5 @@ def _times(name: str, values: pa.Array) -> Times | None:
     if plain.sum() < _TIMED_SHARE * (len(values) - values.null_count) or len(np.unique(zones[plain])) > 1:
         either = read_times(pc.utf8_trim_whitespace(values), POSIX_EARLIEST_YEAR)
         latest = np.maximum(either.day_first, either.month_first)
-        return Times(np.where(latest != NO_TIME, latest, np.nan), "dates in an unclear form")
+        return Times(np.where(latest != NO_TIME, latest, np.nan), _UNCLEAR)
     return Times(np.where(plain, micros, np.nan), f"times with{'' if zones[plain].any() else 'out'} a zone")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pydantic_core import from_json
 
+from etl.errors import RowRejected
 from etl.text.nested import pairs_of_texts
 
 Message = dict[str, Any]
@@ -41,10 +42,8 @@ class Conversation(NamedTuple):
     """The first message that may be trained."""
 
 
-class BadConversation(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+class BadConversation(RowRejected):
+    """A conversation that cannot be used."""
 
 
 class MessageReader:

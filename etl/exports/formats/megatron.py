@@ -56,7 +56,7 @@ class Megatron(Format):
             source = 0 if segment.source is None else names.index(segment.source)
             for shard in (shard for shard in shards_of(data.store, segment) if shard.split in splits):
                 ranges.setdefault((splits.index(shard.split), source), []).append(RowRange(shard, 0, shard.rows))
-        return [Part(splits[split], source, source, tuple(own)) for (split, source), own in sorted(ranges.items())]
+        return [Part(splits[split], source, source, tuple(rows)) for (split, source), rows in sorted(ranges.items())]
 
     def files(self, part: Part) -> list[str]:
         return [f"{self._prefix(part)}.bin", f"{self._prefix(part)}.idx"]

@@ -1,8 +1,9 @@
-"""What Lhotse's manifests mean: from a cut, as JSON, to the stretches of audio files that its rows are."""
+"""Turn one of Lhotse's cuts, given as JSON, into rows that each name a segment of an audio file."""
 
 import math
 from typing import Any
 
+from etl.errors import RowRejected
 from etl.sources.media.commands import REMEDY, decoded_file
 
 Manifest = dict[str, Any]
@@ -12,10 +13,6 @@ Row = dict[str, Any]
 LABELS = ("text", "speaker", "language", "gender")
 # A supervision may reach this far beyond its cut, as rounded times do.
 _ROUNDING_S = 0.05
-
-
-class Unreadable(Exception):
-    """A record that must be rejected. Its arguments are a reason and a detail."""
 
 
 def whole_cut(recording: Manifest, supervisions: list[Manifest]) -> Manifest:
@@ -40,18 +37,20 @@ def custom_fields(*manifests: Any) -> Row:
 
 
 def row_of(cut: Manifest, supervisions: list[Manifest], per_supervision: bool) -> Row:
-    """Raises Unreadable, and for a manifest of the wrong shape KeyError, TypeError or ValueError."""
+    """Raises RowRejected, and for a manifest of the wrong shape KeyError, TypeError or ValueError."""
     if (kind := cut.get("type")) in ("MixedCut", "PaddingCut"):
-        raise Unreadable(f"Lhotse {kind}", "only Lhotse can mix and pad. Export with `to_shar`, or use the cuts before")
+        raise RowRejected(
+            f"Lhotse {kind}", "only Lhotse can mix and pad. Export with `to_shar`, or use the cuts before"
+        )
     if "recording" not in cut:
-        raise Unreadable("missing audio", "the cut has no recording, and its features are not read")
+        raise RowRejected("missing audio", "the cut has no recording, and its features are not read")
     recording, length = cut["recording"], _seconds(cut["duration"])
     # The `audio` feature resamples.
     if effects := [effect["name"] for effect in recording.get("transforms") or () if effect["name"] != "Resample"]:
-        raise Unreadable(f"Lhotse effect {effects[0]!s:.40}", "only Lhotse can apply it. Export with `to_shar`")
+        raise RowRejected(f"Lhotse effect {effects[0]!s:.40}", "only Lhotse can apply it. Export with `to_shar`")
     spans = [(start := _seconds(one["start"]), start + _seconds(one["duration"])) for one in supervisions]
     if any(start < -_ROUNDING_S or end > length + _ROUNDING_S for start, end in spans):
-        raise Unreadable("supervision outside its cut", "the text has words that the audio lacks")
+        raise RowRejected("supervision outside its cut", "the text has words that the audio lacks")
     start, end, channels, name = 0.0, length, _listed(cut["channel"]), cut["id"]
     if per_supervision and supervisions:
         [supervision], start, end = supervisions, max(spans[0][0], 0), min(spans[0][1], length)
@@ -72,16 +71,16 @@ def _audio(recording: Manifest, channels: list[int]) -> Row:
     """The file that has these channels of the recording, and their numbers in it."""
     sources = [source for source in recording["sources"] if not set(channels).isdisjoint(source["channels"])]
     if len(sources) > 1:
-        raise Unreadable("channels in several files", "only Lhotse can join them. Use `to_mono`, or `to_shar`")
+        raise RowRejected("channels in several files", "only Lhotse can join them. Use `to_mono`, or `to_shar`")
     if not sources or not set(channels) <= set(sources[0]["channels"]):
-        raise Unreadable("missing channel", f"the recording has no channel {channels}")
+        raise RowRejected("missing channel", f"the recording has no channel {channels}")
     kind, path = sources[0]["type"], sources[0]["source"]
     selector = ",".join(str(sources[0]["channels"].index(channel)) for channel in channels)
     if kind not in ("file", "url", "command", "shar") or not isinstance(path, str):
-        raise Unreadable("missing audio", f"a source of the type `{kind}` is not read")
+        raise RowRejected("missing audio", f"a source of the type `{kind}` is not read")
     if kind == "command":
         if (decoded := decoded_file(path)) is None:
-            raise Unreadable("shell command", f"{REMEDY}: {path:.120}")
+            raise RowRejected("shell command", f"{REMEDY}: {path:.120}")
         path, selector = decoded.path, decoded.side or selector
     return {"audio": path or None, "channel_selector": selector}
 

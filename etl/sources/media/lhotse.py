@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from etl.errors import InputError
+from etl.errors import InputError, RowRejected
 from etl.sources.base import BadRecord, Part, Probe, Probing, Records, Request
 from etl.sources.lines.decoded import BLOCK_BYTES, excerpt
 from etl.sources.lines.file import TextFile, suffix_of
@@ -22,7 +22,6 @@ from etl.sources.media.cuts import (
     LABELS,
     Manifest,
     Row,
-    Unreadable,
     custom_fields,
     row_of,
     supervision_groups,
@@ -152,8 +151,8 @@ class Lhotse(Corpus):
         for position, group in enumerate(self._groups(file, cut, per_supervision), first):
             try:
                 yield position, row_of(cut, group, per_supervision or self.record == "supervision")
-            except Unreadable as error:
-                yield position, BadRecord(position, error.args[0], f"{cut.get('id')}: {error.args[1]}")
+            except RowRejected as error:
+                yield position, BadRecord(position, error.reason, f"{cut.get('id')}: {error.detail}")
             except _SHAPE_ERRORS as error:
                 finding = f"it lacks {error}" if isinstance(error, KeyError) else "it is not as Lhotse writes it"
                 yield position, BadRecord(position, "malformed row", f"{finding}: {shown()}")

@@ -1,4 +1,4 @@
-"""Which files are Lhotse's manifests, and reading those that lie beside the one that has the records."""
+"""Find Lhotse's manifests among a source's files, and read their sidecars: recordings, and the tars of Shar."""
 
 import posixpath
 import re
@@ -29,7 +29,7 @@ _KEYS = {
 def kind_by_content(head: bytes) -> str | None:
     line = text_start(head).lstrip().partition("\n")[0]
     keys = set(re.findall(r'"(\w+)"\s*:', line)) if line.startswith("{") else set()
-    return next((kind for kind, choices in _KEYS.items() if any(keys.issuperset(own) for own in choices)), None)
+    return next((kind for kind, choices in _KEYS.items() if any(keys.issuperset(needed) for needed in choices)), None)
 
 
 def kind_by_name(file: SourceFile) -> str | None:
