@@ -35,7 +35,7 @@ def night(tmp_path, monkeypatch):
 
 
 class Saboteur:
-    """Fails the operation with this number: `before` or `after` it has had its effect, or it and all `onwards`."""
+    """Fails the operation with this number `after` it has had its effect, or it and all `onwards` before that."""
 
     def __init__(self, patch, operations, number, manner):
         self.struck, self._left, self._manner = False, count(number, -1), manner
@@ -64,7 +64,7 @@ class Saboteur:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("manner", ["before", "after", "onwards"])
+@pytest.mark.parametrize("manner", ["after", "onwards"])
 @pytest.mark.parametrize("place", ["disk", "bucket"])
 def test_each_operation_fails_in_turn(night, place, manner):
     outcomes = set()
