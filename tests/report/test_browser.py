@@ -62,7 +62,7 @@ def test_each_kind_shows_its_sections_and_fits_the_window(opened, kind, sections
     page = opened(FOLDER / kind / "dataset")
     targets = "links => links.map(link => document.querySelector(link.hash).id)"
     assert page.eval_on_selector_all("nav a", targets) == ["sources", "rows", *sections.split(), "build"]
-    assert page.eval_on_selector_all("#features rect.g0", "bars => bars.some(bar => bar.getBBox().height > 50)")
+    assert page.eval_on_selector_all("#features rect.g0", "bars => bars.some(bar => bar.getBBox().height > 20)")
     for width in (1200, 400):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

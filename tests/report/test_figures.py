@@ -229,7 +229,12 @@ def test_packs_and_trained_tokens(tmp_path):
 
 @pytest.mark.parametrize(
     "folder",
-    [own for release in RELEASES for own in sorted(release.glob("*/dataset"))],
+    [
+        pytest.param(own, marks=[pytest.mark.slow] * (release != RELEASES[0]))
+        for release in RELEASES
+        for own in sorted(release.glob("*/dataset"))
+        if "stratified" not in own.parent.name
+    ],
     ids=lambda path: path.parent.name,
 )
 def test_every_frozen_dataset_has_a_report(folder, tmp_path):

@@ -1,12 +1,16 @@
 """The report on what was filtered out, and on equal rows in two splits."""
 
+from datetime import datetime
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
+import etl
 from tests.curation.dedup import built, document, edited, texts
+from tests.frozen.reading import FOLDER
 from tests.report.test_findings import report_of
-from tests.tables import ROW, stored, write
+from tests.tables import ROW, spec_for, stored, write
 from tests.text.talks import write_tokenizer
 
 TEXT = {"text": {"type": "copy", "column": "text"}}
@@ -48,6 +52,26 @@ def test_a_filter_stands_on_the_side_of_a_join_where_it_ran(tmp_path, rule, plac
     report, _ = report_of(data, tmp_path)
     assert [stage.reason for stage in report.funnel.stages].index(f"not {rule}") == place
     assert report.joins["t"].matched + report.joins["t"].unmatched == 4 + place
+
+
+@pytest.mark.parametrize(
+    ("kind", "shown"),
+    [
+        ("mixed", "web frozen://mixed/raw/web json 25% 20 0 20 books frozen://mixed/raw/books parquet 75% 14 2 12"),
+        ("delta", "source frozen://delta/raw delta, version 1 48 0 48"),
+        ("sql", "source select * from items sql 48 0 48"),
+    ],
+)
+def test_each_source_is_shown_with_its_place_and_its_records(tmp_path, kind, shown):
+    assert shown in report_of(etl.Dataset(FOLDER / "0.3.0" / kind / "dataset"), tmp_path)[1]
+
+
+def test_files_that_retain_leaves_unread_are_counted(tmp_path):
+    for day in (1, 2, 9):
+        write(tmp_path / "raw" / f"{day}.parquet", {"row": [day], "at": [datetime(2026, 1, day)]})
+    source = {"path": str(tmp_path / "raw"), "time": "at"}
+    data = etl.Dataset(etl.build(spec_for(tmp_path, ROW, retain="3d") | {"source": source}).uri)
+    assert "Not read, since older than 3d: 2 files." in report_of(data, tmp_path)[1]
 
 
 def test_equal_rows_in_two_splits_are_named_until_dedup_removes_them(tmp_path):
