@@ -63,6 +63,11 @@ def _decode_any(file: BinaryIO, start: int, wanted: DecodeRequest, playhead: Pla
         from etl.audio.shorten import shorten_frames
 
         return _collect(playhead.blocks(shorten_frames, file, start, wanted), wanted)
+    if magic == b"fLaC" and wanted.among_many and not start:
+        from etl.audio.flac import flac_blocks
+
+        if blocks := flac_blocks(file, wanted):
+            return _collect(blocks, wanted)
     if magic == b"OggS" and not wanted.legacy and has_several_ogg_streams(file, start):
         # libsndfile stops after the first stream.
         return _collect(playhead.blocks(ffmpeg_frames, file, start, wanted), wanted)

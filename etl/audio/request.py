@@ -46,6 +46,8 @@ class DecodeRequest:
     """A mono file counts as `channel`, as when each side of a call was saved by itself."""
     legacy: bool = False
     """Decode as revision 1 did, which kept truncated clips and cancelled channels, and let libsndfile seek in Ogg."""
+    among_many: bool = False
+    """Enough clips are decoded for a compiled decoder to be worth loading. The samples are the same."""
 
     def frames(self, rate: int) -> tuple[int, float]:
         """The first wanted frame of a file with this sample rate, and the number of frames."""

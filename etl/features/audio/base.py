@@ -19,6 +19,8 @@ from etl.storage.arrays import to_arrow
 from etl.storage.links import Link, Links
 
 FULL_SCALE = 32768
+# Fewer clips in a chunk of a build do not pay for loading a compiled decoder.
+_MANY_CLIPS = 32
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,9 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedClip]:
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         texts = columns.get(self.options.transcript_column or "")
+        many = filters and len(rows) >= _MANY_CLIPS
         for row, clip in enumerate(self._clips(columns, links)):
-            yield self._load_clip(clip, "" if texts is None else texts[row].as_py() or "", filters)
+            yield self._load_clip(clip, "" if texts is None else texts[row].as_py() or "", filters, many)
 
     def assemble(self, clips: Sequence[LoadedClip], ledger: Ledger) -> pa.Array:
         for row, clip in enumerate(clips):
@@ -122,12 +125,12 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
             raise pa.ArrowInvalid("not a clip")
         return values
 
-    def _load_clip(self, clip: Clip, text: str, filters: bool) -> LoadedClip:
+    def _load_clip(self, clip: Clip, text: str, filters: bool, many: bool) -> LoadedClip:
         options, rate = self.options, self.options.sample_rate
         filter_s = options.max_duration_s if filters else None
         max_s = min(self.limit_s, filter_s or self.limit_s)
         channel = None if options.channel == "mix" else options.channel
-        wanted = DecodeRequest(rate, channel, int(round(max_s * rate, 3)), legacy=self._legacy)
+        wanted = DecodeRequest(rate, channel, int(round(max_s * rate, 3)), legacy=self._legacy, among_many=many)
         notes: list[str] = []
         try:
             try:
