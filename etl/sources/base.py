@@ -24,7 +24,8 @@ WHOLE_FILE = ""
 CHUNK_ROWS = 1 << 16
 # Up to this size, opening a file costs about as much as decoding it.
 TINY_FILE_BYTES = 256 << 10
-# The files that one task probes. The driver probes up to this many itself, which is quicker than starting a cluster.
+# The files that one task probes, or up to four times as many if that leaves 16 tasks. The driver probes up to this many
+# itself, which is quicker than starting a cluster.
 _FILES_PER_TASK = 256
 
 
@@ -158,6 +159,8 @@ class Format(Options, ABC):
     position_unit: ClassVar[str] = "row"
     # Each file gives a few short rows, so remote ones are read side by side.
     tiny_files: ClassVar[bool] = False
+    # It implements `read_together`, so a tiny file costs little and a unit may hold more of them.
+    reads_together: ClassVar[bool] = False
     # All files have the same columns, so a column that one lacks has left the source.
     has_one_schema: ClassVar[bool] = False
     # Whether it reads the sheets of workbooks. To any other format, a sheet would be a file of XML.
@@ -294,8 +297,8 @@ def for_each_file(name: str, look: Callable[[SourceFile], T], files: Sequence[So
     """The result of `look` for each file. Many files are spread over the cluster, in tasks called `name`."""
     if len(files) <= _FILES_PER_TASK:
         return look_at(look, files)
-    starts = range(0, len(files), _FILES_PER_TASK)
-    tasks = [partial(look_at, look, files[start : start + _FILES_PER_TASK]) for start in starts]
+    step = _FILES_PER_TASK * min(4, len(files) // (16 * _FILES_PER_TASK) or 1)
+    tasks = [partial(look_at, look, files[start : start + step]) for start in range(0, len(files), step)]
     return [found for results in probing.run(name, tasks) for found in results]
 
 

@@ -92,7 +92,7 @@ class StoredFiles:
     def _walk(self, path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[SourceFile]:
         """fsspec's own walk passes over linked and unreadable folders, which would lose their rows in silence."""
         try:
-            status = Path(path).stat()
+            status = os.stat(path)  # noqa: PTH116
             identity = (status.st_dev, status.st_ino)
             if not stat.S_ISDIR(status.st_mode):
                 # Some mounts of buckets number no inodes.
@@ -101,8 +101,10 @@ class StoredFiles:
                 count_files(1)
                 yield SourceFile(path, "", "", status.st_size, stamp, ctime_ns=status.st_ctime_ns, inode=inode)
             elif identity not in ancestors:
-                for child in Path(path).iterdir():
-                    yield from self._walk(str(child), ancestors | {identity})
+                # A `Path` for each of many tiny files would take longer than asking the disk.
+                folder, inner = str(Path(path)).rstrip("/"), ancestors | {identity}
+                for name in os.listdir(path):  # noqa: PTH208
+                    yield from self._walk(f"{folder}/{name}", inner)
         except OSError as error:
             if not self.is_skipped(Path(path).name):
                 cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror

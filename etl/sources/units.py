@@ -111,14 +111,23 @@ class RuledFormat(Format):
 
 
 def cut_units(
-    files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int | None = None
+    files: Sequence[SourceFile],
+    probes: Sequence[Probe],
+    unit_bytes: int,
+    unit_rows: int | None = None,
+    *,
+    together: bool = False,
 ) -> list[Unit]:
+    """Files that are read `together` fill a unit with up to eight times as many, as long as that leaves eight units."""
+    unit_files = UNIT_FILES * (
+        min(8, len(files) // (8 * UNIT_FILES)) if together and len(files) > 8 * UNIT_FILES else 1
+    )
     check_file_count(len(files), "a segment or a table")
     if unit_rows is None:
-        return _group_parts(files, probes, unit_bytes, UNIT_ROWS)
+        return _group_parts(files, probes, unit_bytes, UNIT_ROWS, unit_files)
     if any(part.rows is None for probe in probes for part in probe.parts):
         unit_bytes = min(unit_bytes, unit_rows * _GUESSED_ROW_BYTES)
-    units = _group_parts(files, probes, unit_bytes, unit_rows)
+    units = _group_parts(files, probes, unit_bytes, unit_rows, unit_files)
     return [share for unit in units for share in _share_out(unit, unit_rows)]
 
 
@@ -133,7 +142,9 @@ def _share_out(unit: Unit, unit_rows: int) -> list[Unit]:
     ]
 
 
-def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int) -> list[Unit]:
+def _group_parts(
+    files: Sequence[SourceFile], probes: Sequence[Probe], unit_bytes: int, unit_rows: int, unit_files: int
+) -> list[Unit]:
     """Group consecutive parts into units, so that tiny files share a task and a large file spreads over many."""
     units, opened = [Unit()], 0
     for number, (file, probe) in enumerate(zip(files, probes, strict=True)):
@@ -142,7 +153,7 @@ def _group_parts(files: Sequence[SourceFile], probes: Sequence[Probe], unit_byte
             continues = bool(unit.ranges) and unit.ranges[-1].number == number
             full = unit.size_bytes + part.size_bytes > unit_bytes or unit.rows + (part.rows or 0) > unit_rows
             # A skipped file is no work, and goes with its neighbours.
-            full = opened > 0 and not part.skipped and (full or (not continues and opened == UNIT_FILES))
+            full = opened > 0 and not part.skipped and (full or (not continues and opened == unit_files))
             if full or (unit.ranges and unit.ranges[-1].file.source != file.source):
                 units.append(unit := Unit())
                 continues, opened = False, 0
@@ -191,7 +202,8 @@ def _batches_of_files(source: Format, unit: Unit, request: Request) -> Iterator[
         )
         return partition_values(span.file) if is_tiny else None
 
-    if len(unit.ranges) < _MANY_FILES or unit.shares > 1 or source.tiny_files or any(map(is_implicit, request.schema)):
+    pays = source.reads_together and len(unit.ranges) >= _MANY_FILES and unit.shares == 1
+    if not pays or any(map(is_implicit, request.schema)):
         yield unit.ranges, False
         return
     most_rows = request.chunk_rows

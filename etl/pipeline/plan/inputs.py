@@ -7,6 +7,7 @@ do. It cannot keep the ctime. That also changes with a copy or a `chmod`, so a c
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import xxhash
@@ -14,7 +15,8 @@ import xxhash
 from etl.errors import InputError
 from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
-from etl.sources.source_file import SourceFile, with_sidecars
+from etl.shuffle.grouping import group_by_size
+from etl.sources.source_file import SourceFile, printable_uri, with_sidecars
 from etl.storage.store import checksum
 
 FileEntry = dict[str, Any]
@@ -23,7 +25,7 @@ Checksums = Mapping[str, str]
 
 # A large file is hashed in ranges, so that all workers take part. Stored checksums depend on this size.
 _RANGE_BYTES = 64 << 20
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES, _TASK_FILES = 1 << 20, 2048
 
 
 def describe_files(files: Sequence[SourceFile]) -> list[FileEntry]:
@@ -51,27 +53,36 @@ def with_sidecar_entries(entries: Sequence[FileEntry]) -> Iterator[FileEntry]:
 def content_checksums(executor: Executor, progress: Progress, files: Sequence[SourceFile]) -> dict[str, str]:
     """The local files' checksums, by URI. An object in a bucket gets a new stamp whenever it is written."""
     local = {file.uri: file for file in files if file.ctime_ns}.values()
-    ranges = [(file, start) for file in local for start in range(0, max(file.size_bytes, 1), _RANGE_BYTES)]
-    tasks = [partial(_range_checksum, file, start) for file, start in ranges]
-    sizes = [min(file.size_bytes - start, _RANGE_BYTES) for file, start in ranges]
+    ranges = [
+        (file.uri, start, min(file.size_bytes - start, _RANGE_BYTES))
+        for file in local
+        for start in range(0, max(file.size_bytes, 1), _RANGE_BYTES)
+    ]
+    sizes = [size_bytes for _, _, size_bytes in ranges]
     if sum(sizes) <= _RANGE_BYTES:
-        results = [task() for task in tasks]
+        results = [_range_checksums(ranges)]
     else:
-        results = executor.run_batched("checksum the source", tasks, sizes, progress)
+        batches = group_by_size(ranges, sizes, max_size=_RANGE_BYTES, max_items=_TASK_FILES)
+        tasks = [partial(_range_checksums, batch) for batch in batches]
+        results = executor.run("checksum the source", tasks, progress, list(map(len, batches)))
     parts: dict[str, str] = {}
-    for (file, _), result in zip(ranges, results, strict=True):
-        parts[file.uri] = parts.get(file.uri, "") + result
+    for (uri, _, _), result in zip(ranges, chain.from_iterable(results), strict=True):
+        parts[uri] = parts.get(uri, "") + result
     return {uri: checksum(joined.encode()) for uri, joined in parts.items()}
 
 
-def _range_checksum(file: SourceFile, start: int) -> str:
-    content, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(file.size_bytes, _BUFFER_BYTES)))
-    try:
-        with open(file.uri, "rb", buffering=0) as stream:  # noqa: PTH123
-            left = min(file.size_bytes - stream.seek(start), _RANGE_BYTES)
-            while left and (count := stream.readinto(buffer[:left])):
-                content.update(buffer[:count])
-                left -= count
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read: {error.strerror}.") from None
-    return content.hexdigest()
+def _range_checksums(ranges: Sequence[tuple[str, int, int]]) -> list[str]:
+    """Each range is a path, a start and a size."""
+    found, buffer = [], memoryview(bytearray(_BUFFER_BYTES))
+    for path, start, left in ranges:
+        content = xxhash.xxh3_64()
+        try:
+            with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+                stream.seek(start)
+                while left and (count := stream.readinto(buffer[:left])):
+                    content.update(buffer[:count])
+                    left -= count
+        except OSError as error:
+            raise InputError(f"{printable_uri(path)}: cannot be read: {error.strerror}.") from None
+        found.append(content.hexdigest())
+    return found

@@ -42,7 +42,8 @@ class SegmentCutter:
         unit_bytes, spec = min(need.unit_bytes for need in needs), self.found.spec
         if spec.quality or spec.decontaminate or any(rule.near for rule in spec.dedup):
             unit_bytes = min(unit_bytes, max(_CURATED_UNIT_BYTES, self.size_bytes(files) // _MOST_CURATED_UNITS))
-        return cut_units(files, [self.probes[file.key] for file in files], unit_bytes, unit_rows)
+        together = bool(files) and self.found.snapshot.format.format_of(files[0].source).reads_together
+        return cut_units(files, [self.probes[file.key] for file in files], unit_bytes, unit_rows, together=together)
 
     def segment(self, group: FileGroup, files: list[SourceFile]) -> SegmentPlan:
         """A segment of some of the group's files."""

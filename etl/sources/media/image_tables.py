@@ -123,6 +123,4 @@ class ParquetImages(ImageTable, Parquet):
     """Images with `metadata.parquet`. It adds the same columns as `images_csv`."""
 
     suffixes = ("parquet",)
-
-    def read_together(self, files: Sequence[SourceFile], rows: Sequence[int], request: Request) -> None:
-        """A row's image lies beside its own file."""
+    reads_together: ClassVar[bool] = False

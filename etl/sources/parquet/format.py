@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,8 @@ _MANY_FILES = 1000
 
 class Parquet(Format):
     """Parquet files, whatever their names."""
+
+    reads_together: ClassVar[bool] = True
 
     @classmethod
     def recognises(cls, files: Sequence[SourceFile], head: bytes) -> bool:
