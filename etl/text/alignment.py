@@ -29,9 +29,11 @@ class Aligner:
         if texts:
             from etl.text.alignment_kernel import walk
 
-            data = [text.replace(ESCAPE, "").encode() for text in texts]
-            edges = list(map(_edges, texts, spans))
-            flat_edges = np.fromiter(chain.from_iterable(edges), np.int64), _offsets(list(map(len, edges)))
+            data, kept = list(map(str.encode, texts)), list(spans)
+            for row in (row for row, text in enumerate(texts) if ESCAPE in text):
+                data[row], kept[row] = _without_escapes(texts[row], spans[row])
+            edges = np.fromiter(chain.from_iterable(chain.from_iterable(kept)), np.int64)
+            flat_edges = edges, 2 * _offsets(list(map(len, kept)))
             walk(rows.ids, _offsets(rows.lengths), *self._vocabulary, *_joined(data), *flat_edges, trained, aligned)
         starts = rows.starts
         for row in np.flatnonzero(~aligned).tolist():
@@ -89,7 +91,6 @@ def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), _offsets(list(map(len, parts)))
 
 
-def _edges(text: str, spans: Sequence[Span]) -> list[int]:
-    """Where the spans start and end, in a text whose escapes are removed."""
-    edges = list(chain.from_iterable(spans))
-    return [edge - text.count(ESCAPE, 0, edge) for edge in edges] if ESCAPE in text else edges
+def _without_escapes(text: str, spans: Sequence[Span]) -> tuple[bytes, list[Span]]:
+    moved = [(start - text.count(ESCAPE, 0, start), end - text.count(ESCAPE, 0, end)) for start, end in spans]
+    return text.replace(ESCAPE, "").encode(), moved

@@ -3,10 +3,11 @@
 import numpy as np
 
 from etl.compiled import compile_now
-from etl.intrinsics import load_word
+from etl.intrinsics import count_bits, load_word
 
 # An unsigned index spares numba its check for negative ones.
 _at = np.uint64
+_HIGH_BITS = np.uint64(0x8080808080808080)
 
 
 @compile_now
@@ -31,6 +32,10 @@ def walk(
         base, end, stop = text_offsets[row], text_offsets[row + 1], edge_offsets[row + 1]
         at, characters = base, 0
         for edge in range(edge_offsets[row], stop):
+            while characters + 8 <= edges[_at(edge)]:
+                # Every byte starts a character, but for those that begin with the bits 10.
+                word = load_word(texts, at + 1)
+                at, characters = at + 8, characters + 8 - count_bits(word & ~(word << _at(1)) & _HIGH_BITS)
             while characters < edges[_at(edge)]:
                 at += 1
                 characters += texts[_at(at)] & 0xC0 != 0x80
