@@ -28,7 +28,7 @@ from etl.storage.arrays import offsets_of, to_numpy
 if TYPE_CHECKING:
     from etl.sources.csv.unquoted import UnquotedColumns
 
-_BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 512 << 10, 4 << 20
+_BYTES_A_COLUMN, _SMALLEST_BLOCK, _LARGEST_BLOCK = 96 << 10, 512 << 10, 4 << 20
 _SPACE = r"\pZ\x09-\x0d\x1c-\x1f\x85"
 
 

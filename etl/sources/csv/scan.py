@@ -27,7 +27,7 @@ from etl.sources.lines.ranges import ByteRange, is_scanned_here, scan_ranges
 from etl.sources.listing import SourceFile
 from etl.storage.filesystems import Options
 
-RANGE_BYTES = 32 << 20
+RANGE_BYTES, _FEWEST_RANGES = 32 << 20, 8
 _SAMPLES, _SAMPLE_BYTES = 8, 512 << 10
 _TAIL_BYTES, _TAIL_LINES = 64 << 10, 100
 _A_NUMBER = "|".join([numbers.pattern(".", lossless=False), numbers.pattern(",", lossless=False)])
@@ -124,7 +124,9 @@ def _scan_chained(files: list[list[_Range]], missing: tuple[str, ...], probing: 
 
 def _ranges(file: SourceFile, dialect: Dialect, can_be_cut: bool, sampled: bool) -> list[_Range]:
     size = file.size_bytes
-    count = min(-(-size // _SAMPLE_BYTES), _SAMPLES) if sampled else -(-size // RANGE_BYTES)
+    # A range's first block is the costly one, so in a large file they are up to four times as long.
+    range_bytes = min(max(-(-size // _FEWEST_RANGES), RANGE_BYTES), 4 * RANGE_BYTES)
+    count = min(-(-size // _SAMPLE_BYTES), _SAMPLES) if sampled else -(-size // range_bytes)
     cuts = [size * n // count for n in range(count + 1)] if can_be_cut else [0, size]
     most = _SAMPLE_BYTES if sampled else size
     return [_Range(file, dialect, start, min(stop, start + most), start == 0) for start, stop in pairwise(cuts)]
