@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import etl
 from tests.tables import ROW, rejected, spec_for, stored, write
 
@@ -41,6 +43,7 @@ class WordsEncoder(Encoder):
 '''
 
 
+@pytest.mark.slow
 def test_a_registered_type_that_splits_records(tmp_path):
     info = tmp_path / "site" / "words-1.dist-info"
     info.mkdir(parents=True)

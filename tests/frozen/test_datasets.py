@@ -46,6 +46,7 @@ def test_it_reads_as_it_did(folder):
     assert all(found["rows"].values())
 
 
+@pytest.mark.slow
 @EVERY_KIND
 def test_it_verifies_and_can_be_inspected(folder):
     verdict = json.loads(CliRunner().invoke(app, ["verify", str(folder / "dataset"), "--json"]).stdout)
@@ -108,6 +109,7 @@ def test_a_build_finds_it_up_to_date(folder, tmp_path):
     assert (result.built, result.version) == (False, expected(folder)["version"])
 
 
+@pytest.mark.slow
 @frozen("table", releases=FORMAT_1)
 @pytest.mark.parametrize("times_kept", [True, False])
 def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, times_kept):
@@ -143,6 +145,7 @@ def test_a_later_build_extends_it_and_keeps_ids_and_splits(folder, tmp_path, tim
     assert older.vocabulary("sparse", "city") == etl.Dataset(folder / "dataset", 1).vocabulary("sparse", "city")
 
 
+@pytest.mark.slow
 @frozen("table", releases=FORMAT_1)
 def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afresh(folder, tmp_path):
     copy = checked_out(folder, tmp_path)
@@ -154,6 +157,7 @@ def test_a_renamed_file_keeps_its_splits_and_one_that_loses_a_row_is_fitted_afre
     assert "a file has lost rows" in etl.build(copy / "spec.json").changes.refitted["sparse"]
 
 
+@pytest.mark.slow
 @frozen("table", releases=FORMAT_1)
 def test_its_rows_keep_their_splits_as_one_of_several_sources(folder, tmp_path):
     copy = checked_out(folder, tmp_path, STAMP_NS + 1)
@@ -166,6 +170,7 @@ def test_its_rows_keep_their_splits_as_one_of_several_sources(folder, tmp_path):
     assert splits_of(etl.Dataset(folder / "dataset")).items() < splits_of(etl.Dataset(copy / "dataset")).items()
 
 
+@pytest.mark.slow
 @frozen("csv", "chat", "text", "audio", "graph", releases=FORMAT_1)
 def test_a_later_build_of_any_kind_adds_rows_and_moves_none(folder, tmp_path):
     copy, kind = checked_out(folder, tmp_path), folder.name.partition("-")[0]

@@ -25,7 +25,9 @@ def walked(tmp_path, edges, **walks):
     return graph, graph.walks()
 
 
-@pytest.mark.parametrize(("directed", "weighted"), KINDS)
+@pytest.mark.parametrize(
+    ("directed", "weighted"), [KINDS[0], KINDS[3], *(pytest.param(*own, marks=pytest.mark.slow) for own in KINDS[1:3])]
+)
 @pytest.mark.parametrize(("p", "q"), BIASES)
 def test_steps_follow_the_formula(tmp_path, p, q, directed, weighted):
     edges = mixed_edges(weighted)

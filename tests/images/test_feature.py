@@ -170,6 +170,7 @@ def test_later_builds_refit_the_scale_once_the_images_have_drifted_and_compact(t
     assert [np.abs(dark[f"dark{number}"] - number).max() < 0.01 for number in range(31)] == [True] * 31
 
 
+@pytest.mark.slow
 def test_other_workers_and_memory_give_the_same_bytes(datasets, tmp_path):
     spec = datasets["raw"].manifest.spec | {"output": str(tmp_path)}
     run_build(load_spec(spec), PicklingExecutor(workers=3, task_bytes=64 << 20))

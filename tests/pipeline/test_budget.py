@@ -76,6 +76,7 @@ def test_impossible_settings_are_refused(tmp_path, options, message):
         etl.build(spec_for(tmp_path, ROW), **options)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_keeps_its_environment_and_ports(tmp_path):
     write(tmp_path / "raw" / "a", {"row": [1, 2, 3]})
     script = f"""

@@ -65,6 +65,7 @@ def reference(mixed):
     return build(mixed[0], FEATURES, **KEYS)
 
 
+@pytest.mark.slow
 def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
     spec = spec_for(mixed[0], FEATURES, output="alone", **KEYS)
     etl.build(spec, workers=1, memory="512MiB")

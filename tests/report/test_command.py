@@ -60,6 +60,7 @@ def test_a_value_cannot_drive_the_terminal(tmp_path):
     assert r"`\x1b[2Jc` ([red]\x1b]0;title\x07)" in said
 
 
+@pytest.mark.slow
 def test_the_plain_install_makes_a_report_and_says_what_it_lacks(tmp_path):
     folders = [RELEASES[0] / kind for kind in ("table", "chat", "audio")]
     done = subprocess.run(

@@ -166,6 +166,7 @@ def test_drift_compares_the_new_rows_and_a_sample_weighs_segments(tmp_path, monk
     assert report_of(first, tmp_path).lacks == ("No earlier complete version is left, so there is no drift.",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spell", [lambda n: f"value-{n}" * (1 + n % 3), lambda n: n * 7], ids=["text", "numbers"])
 def test_only_parts_of_a_large_vocabulary_are_fetched(tmp_path, bytes_read, spell):
     values = [*map(spell, range(100_000)), *[spell(77)] * 500]

@@ -93,6 +93,7 @@ def test_the_short_cut_for_one_row_gives_what_the_long_way_does(data, row):
     assert outcome() == outcome(features=list(FEATURES))
 
 
+@pytest.mark.slow
 def test_a_saved_state_serves_alone_and_starts_no_cluster(data, tmp_path):
     data.save_fitted(tmp_path / "fitted")
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 50_000
