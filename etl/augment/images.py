@@ -100,8 +100,11 @@ class CropAndFlip(PixelTransform):
             ratios = np.minimum(_WIDEST_RATIO, 1 / shares) ** (2 * draws[:, 1] - 1)
             rows = samples(sides[0], np.sqrt(shares / ratios), draws[:, 2], np.zeros_like(flips))
             columns = samples(sides[1], np.sqrt(shares * ratios), draws[:, 3], flips)
-            with ThreadPoolExecutor(max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))) as pool:
-                list(pool.map(partial(enlarge, stored=stored), images, out, rows, columns))
+            count = max(1, min(_THREADS, os.cpu_count() or 1, out.nbytes // _THREAD_BYTES))
+            enlarged = partial(enlarge, stored=stored)
+            portions = (map(enlarged, *(own[n::count] for own in (images, out, rows, columns))) for n in range(count))
+            with ThreadPoolExecutor(count) as pool:
+                list(pool.map(list, portions))
             return out
         room, shift = sides - size, options.shift or 0
         drawn = (draws[:, :2] * (room + 2 * shift + 1)).astype(np.int64) - shift

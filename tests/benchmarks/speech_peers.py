@@ -47,6 +47,8 @@ def epoch(loader):
 
 
 def read(rows, shar):
+    # With more threads, padding a batch takes longer.
+    torch.set_num_threads(1)
     cuts = CutSet.from_cuts(cuts_of(rows))
     options = {"max_duration": BATCH_SECONDS, "num_buckets": BUCKETS, "shuffle": True}
     files = DynamicBucketingSampler(cuts, **options)

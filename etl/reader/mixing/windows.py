@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -109,7 +110,7 @@ class MixedWindows:
                 self._unread[bucket] = Unread(self._catalog, bucket, mix.earlier)
             order = UnreadOfSource(self._unread[bucket], source)
         else:
-            sizes = {"lanes": 1, "window_blocks": mix.window_blocks, "streams": mix.streams}
+            sizes: dict[str, Any] = {"lanes": 1, "window_blocks": mix.window_blocks, "streams": mix.streams}
             chosen = Order(epoch=repeat, shuffle=state.shuffle, seed=state.seed, **sizes)
             # Keyed by its name, a source keeps its order when others are added.
             order = lanes_of(rows.buckets[bucket], xxhash.xxh3_64_intdigest(f"{name}/{bucket}".encode()), chosen)
