@@ -91,7 +91,8 @@ class TableRules(Rules):
     delay: Length | None = None
     """How long after its time a row becomes known, such as `10m`."""
     static: bool = False
-    """All its rows were known before the source's. Aggregates may then do without `time`, though it has times."""
+    """The values that are used were known before all rows of the source. The table then needs no `time`, even if it has
+    a column such as `updated_at`."""
 
     @model_validator(mode="after")
     def _suits_a_table(self) -> Self:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from etl.joins.options import SOURCE
 from etl.parsing.times import DAY_US
 from etl.parsing.typed import is_number
+from etl.pipeline.plan.forgotten_times import CHANGE_NAME
 from etl.scaffold import names
 from etl.scaffold.columns import Guess, guess_column
 from etl.scaffold.draft import Draft, identifier, quoted
@@ -146,6 +147,9 @@ class _Writer:
             if delay := delay_us(table):
                 options["delay"] = _duration(table, delay)
                 why = "guess: its times are whole hours, days or more, so a row is known once that has passed"
+        elif self._joins.source.time and any(map(CHANGE_NAME.search, table.columns)):
+            # A table whose times often follow the source's has been left out.
+            options["static"] = True
         self._draft.tables[table.name] = options, why
 
     def _guesses(self, link: Link) -> dict[str, Guess]:

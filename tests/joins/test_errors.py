@@ -1,7 +1,7 @@
 """What stops a build with joins, and what it says."""
 
 import json
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 
 import pytest
 
@@ -155,6 +155,19 @@ def test_an_aggregate_over_a_table_whose_time_was_forgotten_is_refused(shop, tmp
     spec["tables"]["events"]["static"] = True
     build(spec)
     assert {row: own["n"] for row, own in stored_rows(spec).items()} == {1: 1, 2: 0, 3: 1}
+
+
+def test_a_lookup_whose_rows_have_a_time_of_change_is_refused_without_it(shop, tmp_path):
+    users = {"user": [7], "age": [30], "born": [START.replace(year=1990)]}
+    write(tmp_path / "users" / "part-000.parquet", users | {"updated_at": [START + timedelta(hours=2)]})
+    spec = shop(["age"])
+    assert "`time: updated_at`" in message(spec)
+    spec["tables"]["users"]["time"] = "updated_at"
+    build(spec)
+    assert {row: own["age"] for row, own in stored_rows(spec).items()} == {1: None, 2: None, 3: 30}
+    write(tmp_path / "users" / "part-000.parquet", users)
+    build(spec := shop(["age"]))
+    assert {row: own["age"] for row, own in stored_rows(spec).items()} == {1: 30, 2: None, 3: 30}
 
 
 def test_an_aggregate_over_dates_must_say_when_a_day_is_known(shop, tmp_path):

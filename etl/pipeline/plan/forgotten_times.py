@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.joins.bound import BoundJoins
-from etl.joins.options import SOURCE, JoinOptions
+from etl.joins.options import SOURCE, Aggregate, Join, JoinOptions
 from etl.joins.tables import RawColumns
 from etl.parsing.typed import is_time
 from etl.rows.transforms import RuleError
@@ -17,20 +17,25 @@ from etl.rows.transforms import RuleError
 _TIME_NAME = re.compile(r"(?i:(^|[\W_])(at|ts|time|timestamp|date|datetime))$|[a-z](At|Time|Timestamp|Date)$")
 # A row that is valid from a date is known when that day begins.
 _START_NAME = re.compile(r"(?i:(^|[\W_])(valid|effective|since))(?![a-z])|[a-z](Valid|Effective|Since)(?![a-z])")
+CHANGE_NAME = re.compile(r"(?i)updat|modif|changed|valid_?from|effective|as_?of($|[\W_])|snapshot")
+"""In the name of a column of times: a row's values date from then, so they were not known before."""
 
 
 def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -> None:
     """Raises RuleError. A key that holds a time, such as a shop and a day, already says which rows are meant."""
-    for entry in options.aggregate if options.source.time else ():
+    entries: list[Join | Aggregate] = [*options.join, *options.aggregate]
+    for entry in entries if options.source.time else ():
         if (name := entry.table) == SOURCE or options.tables[name].time or options.tables[name].static:
             continue
         times = [column for column in raw[name].names if column == options.source.time or _has_times(raw[name], column)]
-        if times and set(times).isdisjoint(entry.key.values()):
+        # A looked-up row may well have a time such as a birthday, which says nothing of when the row was known.
+        telling = times if isinstance(entry, Aggregate) else list(filter(CHANGE_NAME.search, times))
+        if telling and set(times).isdisjoint(entry.key.values()):
             raise RuleError(
                 ("tables", name),
-                f"the table `{name}` has no `time`, so its aggregates would take in rows from after the source's "
-                f"`{options.source.time}`. Give it one, as in `time: {times[0]}`. If all its rows were known before "
-                "any of the source's, set `static: true`.",
+                f"the table `{name}` has no `time`, so a row could see what came after its `{options.source.time}`. "
+                f"Give the table one, as in `time: {telling[0]}`. If the values that you use were all known before any "
+                "row of the source, set `static: true`.",
             )
 
 
