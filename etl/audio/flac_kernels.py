@@ -18,6 +18,7 @@ _FIXED_PREDICTORS = np.array([[0, 0, 0, 0], [1, 0, 0, 0], [2, -1, 0, 0], [3, -3,
 _FAILED = -1
 # An unsigned index spares numba its check for negative ones.
 _u: Any = np.uint64
+_int64: Any = np.int64
 
 
 def crc_tables() -> np.ndarray:
@@ -34,7 +35,7 @@ def crc_tables() -> np.ndarray:
 def _crc(data: np.ndarray, start: int, stop: int, tables: np.ndarray) -> int:
     crc = 0
     while start + 8 <= stop:
-        word, crc = np.int64(swap_bytes(load_word(data, start))) ^ crc << 48, 0
+        word, crc = _int64(swap_bytes(load_word(data, start))) ^ crc << 48, 0
         for n in range(8):
             crc ^= tables[n, word >> 8 * n & 255]
         start += 8
@@ -45,7 +46,7 @@ def _crc(data: np.ndarray, start: int, stop: int, tables: np.ndarray) -> int:
 
 @compile_borrowing
 def _signed(data: np.ndarray, bit: int, count: int) -> int:
-    return np.int64(swap_bytes(load_word(data, bit >> 3))) << (bit & 7) >> 64 - count  # type: ignore[return-value]
+    return _int64(swap_bytes(load_word(data, bit >> 3))) << (bit & 7) >> 64 - count
 
 
 @compile_borrowing
@@ -57,7 +58,7 @@ def _partition(
     # The next `held` bits are at the top of `bits`, and those after them start at the byte `at`.
     bits, held = swap_bytes(load_word(data, at)) << _u(bit & 7), 56 - (bit & 7)
     at += 7
-    last, beyond, is_long = np.int64(out[start - 1]), 0, (weights[8] | weights[9] | weights[10] | weights[11]) != 0
+    last, beyond, is_long = _int64(out[start - 1]), 0, (weights[8] | weights[9] | weights[10] | weights[11]) != 0
     for i in range(start, stop):
         high = 0
         while True:
@@ -71,7 +72,7 @@ def _partition(
         zeros = leading_zeros(bits)
         size = zeros + 1 + rice
         # These bits start with the 1 that ends the zeros.
-        folded = np.int64(bits >> _u(64 - size)) + (high + zeros - 1 << rice)
+        folded = _int64(bits >> _u(64 - size)) + (high + zeros - 1 << rice)
         bits, held = bits << _u(size), held - size
         total = 0
         if is_long:
@@ -87,7 +88,7 @@ def _partition(
 @compile_borrowing
 def _subframe(data: np.ndarray, bit: int, weights: np.ndarray, out: np.ndarray, start: int, stop: int) -> int:
     """Fill `out[start:stop]`. Returns the bit after the subframe."""
-    head, end = np.int64(data[bit >> 3]), 8 * (len(data) - PADDING_BYTES)
+    head, end = _int64(data[bit >> 3]), 8 * (len(data) - PADDING_BYTES)
     kind, bit = head >> 1, bit + 8
     # The samples that are stored as they are: one if all are equal, all, or as many as the predictor's order.
     plain = 1 if kind == 0 else stop - start if kind == 1 else kind - 8 if kind < 32 else kind - 31
@@ -128,10 +129,10 @@ def decode_frames(data: np.ndarray, at: int, tables: np.ndarray, weights: np.nda
     while filled < len(out):
         if at >= end or data[at] != 0xFF or data[at + 1] >> 1 != 0x7C or data[at + 3] & 0xF7:
             return False
-        size_code, rate_code = np.int64(data[at + 2]) >> 4, np.int64(data[at + 2]) & 15
+        size_code, rate_code = _int64(data[at + 2]) >> 4, _int64(data[at + 2]) & 15
         # The number of the frame or of its first sample, coded as UTF-8 codes a character.
         ones = min(7, leading_zeros(~(_u(data[at + 4]) << _u(56))))
-        number, bit = np.int64(data[at + 4]) & 127 >> ones, 8 * (at + 5)
+        number, bit = _int64(data[at + 4]) & 127 >> ones, 8 * (at + 5)
         for _ in range(ones - 1):
             number, bit = number << 6 | data[bit >> 3] & 63, bit + 8
         size = 192 if size_code == 1 else 144 << size_code if size_code < 6 else 1 << size_code
