@@ -15,6 +15,8 @@ def main() -> None:
             from etl.cli.main import main as run
 
             run()
+    except KeyboardInterrupt:  # while importing
+        sys.exit("Interrupted.")
     finally:
         # Otherwise the garbage collector goes through every library once more on the way out.
         gc.freeze()

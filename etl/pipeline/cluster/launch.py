@@ -10,6 +10,7 @@ import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -44,6 +45,12 @@ _SETTINGS = {
 
 
 def start_local(stack: ExitStack, processes: WorkerProcesses, workers: int) -> distributed.Client:
+    # Dask cannot close a cluster that is half started. On Ctrl-C, leaving the pool waits until it has started.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_start_local, stack, processes, workers).result()
+
+
+def _start_local(stack: ExitStack, processes: WorkerProcesses, workers: int) -> distributed.Client:
     enter = stack.enter_context
     enter(_without_dask_logs())
     enter(dask.config.set(_SETTINGS))

@@ -52,10 +52,13 @@ class _Server:
         gc.freeze()
         gc.enable()
         ours, theirs = _socket_pair()
+        # Ctrl-C waits until the server ignores it.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         with theirs:
             if not (pid := os.fork()):
                 ours.close()
                 worker_main.serve(theirs)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         return cls(pid, ours)
 
     def request(self, count: int) -> list[socket.socket]:
