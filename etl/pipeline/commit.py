@@ -25,6 +25,7 @@ from etl.pipeline.stages import Build, PreparedSegment
 from etl.pipeline.staging import LIBRARIES
 from etl.pipeline.tolerance import check_rejected
 from etl.sources.source_file import with_sidecars
+from etl.sources.stored_files import is_untouched
 from etl.storage.changes import Changes
 from etl.storage.inventory import files_of
 from etl.storage.manifest import (
@@ -193,7 +194,8 @@ def _with_inputs(segment: Segment, refreshed: dict[FileRef | None, FileRef]) -> 
 
 def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> None:
     """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
-    if not (read := [file for segment in build.plan.segments for file in with_sidecars(segment.files)]):
+    read = [file for segment in build.plan.segments for file in with_sidecars(segment.files)]
+    if all(map(is_untouched, read)):
         return
     now = {file.uri: file for file in build.plan.source.current_files()}
     stamps = {uri: (file.size_bytes, file.stamp) for uri, file in now.items()}

@@ -111,6 +111,17 @@ class StoredFiles:
                 raise InputError(f"{path}: cannot be read: {cause}.") from None
 
 
+def is_untouched(file: SourceFile) -> bool:
+    """Whether a local file is certainly as it was listed. That takes far less time to tell than to list it again."""
+    if not file.ctime_ns or not file.is_local:
+        return False
+    try:
+        status = os.stat(file.uri)  # noqa: PTH116
+    except OSError:
+        return False
+    return (status.st_size, str(status.st_mtime_ns), status.st_ctime_ns) == (file.size_bytes, file.stamp, file.ctime_ns)
+
+
 def _object(uri: str, info: Mapping[str, Any]) -> SourceFile:
     stamp = next((str(info[key]).strip('"') for key in _STAMP_KEYS if info.get(key)), "")
     return SourceFile(uri, "", "", int(info["size"]), stamp + GZIP_ENCODED * (info.get("contentEncoding") == "gzip"))
