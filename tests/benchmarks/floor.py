@@ -17,12 +17,6 @@ def parquet(source):
         pl.read_parquet(path)
 
 
-def tiny(source):
-    import polars as pl
-
-    pl.scan_parquet(source, use_statistics=False).collect(engine="streaming")
-
-
 def csv(source):
     import polars as pl
 
@@ -67,9 +61,7 @@ def write(path, size_bytes, block=memoryview(os.urandom(1 << 20))):  # noqa: B00
 
 if __name__ == "__main__":
     kind, source, output, total = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
-    {"parquet": parquet, "tiny": tiny, "csv": csv, "jsonl": jsonl, "edges": edges, "clips": clips, "images": images}[
-        kind
-    ](source)
+    {"parquet": parquet, "csv": csv, "jsonl": jsonl, "edges": edges, "clips": clips, "images": images}[kind](source)
     with ThreadPoolExecutor(2 * os.cpu_count()) as writers:
         starts = range(0, total, SHARD_BYTES)
         list(writers.map(lambda start: write(output / str(start), min(SHARD_BYTES, total - start)), starts))

@@ -21,7 +21,7 @@ def main():
     for command in commands.values():
         timed(command, output)
 
-    runs = alternate(commands, output, options.rounds, checker(options.rows, output), ("tiny", tiny))
+    runs = alternate(commands, output, options.rounds, checker(options.rows, output), ("parquet", usual))
     job, wording = "2 million clicks in 20,000 files", "{:.2f} times the time"
     return at_most(job, "2 files", runs[TINY], runs[USUAL], operator.truediv, wording, 2, options)
 

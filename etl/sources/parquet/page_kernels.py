@@ -4,6 +4,8 @@ They know what most writers write: pages that are plain or have a dictionary, un
 else gives FAILED, as does damage. Every size comes from a file, so each is checked before it is used.
 """
 
+from typing import Any
+
 import numpy as np
 
 from etl.compiled import compile_borrowing
@@ -28,7 +30,7 @@ _PLAIN, _PLAIN_DICTIONARY, _RUNS, _RUN_DICTIONARY = 0, 2, 3, 8
 # An unsigned index spares numba its check for negative ones.
 _u = np.uint64
 # A bare constant would have numba compile each function that it is passed to once more.
-_i = np.int64
+_i: Any = np.int64
 
 
 @compile_borrowing

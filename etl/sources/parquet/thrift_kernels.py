@@ -21,7 +21,7 @@ def read_varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     value = shift = 0
     while at < end:
         byte = data[np.uint64(at)]
-        value, at, shift = value | np.int64(byte & 127) << shift if shift < 56 else 0, at + 1, shift + 7
+        value, at, shift = value | int(byte & 127) << shift if shift < 56 else 0, at + 1, shift + 7
         if byte < 128:
             return value, at
     return 0, end + 1
