@@ -13,10 +13,11 @@ from pathlib import Path
 from etl.errors import DatasetError, EtlError, InputError, listed
 from etl.exports.result import ExportResult
 from etl.pipeline.output import absent_folders
+from etl.storage.draft import sync_path
 from etl.storage.filesystems import protocol_of, store_errors
 from etl.storage.heartbeat import STAGING
 from etl.storage.records import Record, load_json, validated
-from etl.storage.store import Store, sync_path
+from etl.storage.store import Store
 
 RECORD = "_export.json"
 CLAIM = f"{STAGING}/export"

@@ -18,7 +18,8 @@ from etl.pipeline.context import BuildContext
 from etl.pipeline.plan.benchmarks import BenchmarkFile
 from etl.progress import Progress
 from etl.sources.base import Request
-from etl.sources.units import FileRange, Unit, read_unit
+from etl.sources.chunks import read_unit
+from etl.sources.units import FileRange, Unit
 from etl.storage.arrays import from_values
 from etl.storage.records import FileRef, put, table_to_bytes
 from etl.storage.store import Store

@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from etl.errors import InputError
 from etl.sources.base import BadRecord, Format, Probing, Request, Snapshot
+from etl.sources.chunks import read_unit
 from etl.sources.csv.format import AmbiguousValueError
 from etl.sources.listing import Listing, SourceFile
 from etl.sources.registry import FORMATS
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import name_of_format, no_rows_error, select_files
-from etl.sources.units import FileRange, Unit, read_unit, split_origins
+from etl.sources.units import FileRange, Unit, split_origins
 from etl.spec.split import TRAIN
 
 T = TypeVar("T")

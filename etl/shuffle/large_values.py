@@ -16,8 +16,9 @@ from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.staged import read_staged_into
 from etl.shuffle.take import from_row_bytes, leaf_type, row_bytes_of
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy
+from etl.storage.draft import Draft
 from etl.storage.records import FileRef
-from etl.storage.store import Draft, Store
+from etl.storage.store import Store
 
 
 class ValueWriter(ExitStack):

@@ -22,8 +22,9 @@ from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.staged import read_staged
 from etl.shuffle.take import RowBuffer
 from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.draft import Draft
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
-from etl.storage.store import Draft, Store
+from etl.storage.store import Store
 
 T = TypeVar("T")
 

@@ -21,8 +21,9 @@ from etl.graph.edge_runs import (
 from etl.graph.names import number_nodes
 from etl.shuffle.context import RunTasks
 from etl.sources.base import Format, Request
+from etl.sources.chunks import read_unit
 from etl.sources.edges.format import COMMENT, Edges, Holdout, Walks
-from etl.sources.units import Unit, read_unit
+from etl.sources.units import Unit
 from etl.steps.base import Rows, Step, StepContext, StepResult
 from etl.steps.holdout import hold_out
 from etl.steps.pairs import HeldOutPairs, held_out_pairs

@@ -10,8 +10,9 @@ import xxhash
 
 from etl.errors import DatasetError
 from etl.storage.codecs import lengths_of
+from etl.storage.draft import Draft
 from etl.storage.manifest import Lengths, Shard, Span
-from etl.storage.store import Draft, Store, checksum
+from etl.storage.store import Store, checksum
 
 INDEX_KEY = "etl.blocks"
 # Room for `[offset,size,"checksum"],` with 13 digits for each number.

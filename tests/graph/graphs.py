@@ -10,10 +10,11 @@ import pyarrow.parquet as pq
 from scipy import stats
 
 from etl.sources.base import Probing, Request
+from etl.sources.chunks import read_unit
 from etl.sources.edges.format import Edges
 from etl.sources.listing import list_files
 from etl.sources.schema import SourceSchema
-from etl.sources.units import cut_units, read_unit
+from etl.sources.units import cut_units
 from etl.steps.base import Rows, StepContext
 from etl.steps.walks import WalksStep
 from etl.storage.arrays import to_numpy

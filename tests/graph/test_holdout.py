@@ -19,7 +19,7 @@ from etl.report.inspect.sample import sample
 from etl.report.inspect.verify import verify
 from etl.report.summary import summarize
 from etl.sources.base import Request
-from etl.sources.units import read_unit
+from etl.sources.chunks import read_unit
 from etl.steps import pairs as pairs_step
 from tests.environments import ROOT
 from tests.graph.graphs import SetUpGraph, plain_graph, write_edges

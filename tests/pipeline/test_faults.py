@@ -14,6 +14,7 @@ from etl.features.copy import CopyEncoder
 from etl.pipeline.finish import shards as shard_writing
 from etl.pipeline.prepare import prepare
 from etl.storage import claims, heartbeat, store
+from etl.storage.draft import Draft
 from etl.storage.filesystems import store_errors
 from tests.inline import Bucket, build_inline
 from tests.paused import PausedBuild
@@ -22,7 +23,7 @@ from tests.tables import shard_bytes, snapshot, write
 
 ON_DISK = {
     store.Store: ["read", "size", "files", "remove", "remove_tree", "adopt", "sync_folders"],
-    store.Draft: ["__init__", "publish", "link"],
+    Draft: ["__init__", "publish", "link"],
 }
 IN_BUCKET = {Bucket: ["cat_file", "pipe_file", "put_file", "cp_file", "find", "info", "rm_file"]}
 

@@ -21,7 +21,8 @@ from etl.reader.batches import Batches
 from etl.reader.fetch import Fetch
 from etl.report.inspect.verify import verify
 from etl.sources.base import BadRecord, Part, Records, Request
-from etl.sources.units import FileRange, read_file_range
+from etl.sources.chunks import read_file_range
+from etl.sources.units import FileRange
 from tests.paused import PausedBuild
 from tests.reader.datasets import ids
 from tests.tables import shard_bytes, spec_for, stored, write

@@ -8,7 +8,8 @@ import etl
 from etl.errors import StoreError
 from etl.pipeline.finish import shards
 from etl.shuffle.large_values import ValueWriter, read_values
-from etl.storage.store import Draft, Store
+from etl.storage.draft import Draft
+from etl.storage.store import Store
 from tests.audio.sounds import corpus, spec_of
 from tests.images.pictures import LABEL, class_folders, put
 from tests.inline import build_inline

@@ -12,6 +12,7 @@ import fsspec
 
 from etl.features.copy import CopyEncoder
 from etl.storage import store
+from etl.storage.draft import Draft
 from etl.storage.filesystems import store_errors
 from tests.inline import Bucket
 
@@ -52,7 +53,7 @@ fsspec.register_implementation("atomic", AtomicBucket, clobber=True)
 _READS = {AtomicBucket: ["cat_file"]}
 _WRITES = {
     AtomicBucket: ["pipe_file", "put_file", "cp_file", "rm_file"],
-    store.Draft: ["publish", "link"],
+    Draft: ["publish", "link"],
     store.Store: ["adopt", "remove"],
 }
 _OTHERS = {AtomicBucket: ["find", "info"], store.Store: ["read", "size", "files", "ages"]}

@@ -11,7 +11,8 @@ import etl
 from etl.pipeline.copies import copied_sources
 from etl.progress import Progress
 from etl.sources.base import Probing, Request
-from etl.sources.units import cut_units, read_unit
+from etl.sources.chunks import read_unit
+from etl.sources.units import cut_units
 from etl.spec.load import load_spec
 from etl.spec.open_source import open_source
 from tests.inline import PicklingExecutor, build_inline

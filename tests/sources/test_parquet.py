@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 import etl
 from etl.sources.base import Request
+from etl.sources.chunks import read_unit
 from etl.sources.listing import list_files
 from etl.sources.parquet import polars_decode
 from etl.sources.parquet.format import Parquet
 from etl.sources.schema import SourceSchema
-from etl.sources.units import cut_units, read_unit
+from etl.sources.units import cut_units
 from tests.tables import ROW, build, shard_bytes, stored, write
 
 

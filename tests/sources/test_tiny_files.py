@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from etl.errors import InputError
-from etl.sources import units
+from etl.sources import chunks, units
 from etl.sources.base import Probing, Request
 from etl.sources.listing import list_files
 from etl.sources.parquet import format
@@ -83,12 +83,12 @@ def test_a_damaged_file_is_declined_or_read_as_pyarrow_reads_it(version):
 
 def chunks_of(folder, monkeypatch, *, together, chunk_bytes=1 << 20):
     monkeypatch.setattr(format, "_MANY_FILES", 1 if together else 10**9)
-    monkeypatch.setattr(units, "_MANY_FILES", 1 if together else 10**9)
+    monkeypatch.setattr(chunks, "_MANY_FILES", 1 if together else 10**9)
     files = list_files({"train": [str(folder)]}, {}, "/nowhere")
     probes = Parquet().probe_all(files, Probing(0, {}))
     columns = SourceSchema(files, [probe.schema for probe in probes])
     request, [unit] = Request(columns.select(columns.names), chunk_bytes), units.cut_units(files, probes, 1 << 30)
-    return probes, list(units.read_unit(Parquet(), unit, request))
+    return probes, list(chunks.read_unit(Parquet(), unit, request))
 
 
 def test_a_folder_of_unlike_files_gives_the_same_rows_either_way(tmp_path, monkeypatch):

@@ -23,7 +23,8 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.shuffle.keys import mix, salt
-from etl.sources.units import POSITION_BITS, UNIT_FILES, FileRange, Unit, read_unit, split_origins
+from etl.sources.chunks import read_unit
+from etl.sources.units import POSITION_BITS, UNIT_FILES, FileRange, Unit, split_origins
 from etl.storage.arrays import columns_by_name, from_values, to_arrow, to_numpy
 from etl.storage.store import Store
 from etl.vocabulary.table import hashes_of

@@ -24,7 +24,8 @@ from etl.rows.transforms import Columns
 from etl.shuffle.keys import KEY_BITS, mix
 from etl.shuffle.runs import RunWriter
 from etl.sources.base import Format, Request
-from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.sources.chunks import read_unit
+from etl.sources.units import Chunk, Unit, split_origins
 from etl.storage.arrays import to_numpy
 from etl.storage.filesystems import Options
 from etl.vocabulary.table import hashes_of

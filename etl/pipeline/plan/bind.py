@@ -2,34 +2,29 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from etl.curation.curation import Curation
 from etl.features.base import Assets, ColumnsFeature, Encoder
-from etl.features.chunk import no_rows
-from etl.features.ids import IdEncoder
-from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder
-from etl.features.protocols import CountsIds, ReservesNames, row_lengths
 from etl.implicit import ImplicitName, explicit, with_added
 from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.amounts import NumberFormat
 from etl.parsing.number_formats import NoNumberFormat
 from etl.pipeline.dedup.rules import DedupRule
-from etl.pipeline.finish.pack import documents_column
 from etl.pipeline.fit.checks import check_names
 from etl.pipeline.joins.plan import JoinPlan
 from etl.pipeline.joins.visible import JoinRecord
 from etl.pipeline.plan.curation import CuratedColumns, bind_curation
 from etl.pipeline.plan.deciding_columns import check_deciding_columns
+from etl.pipeline.plan.feature_checks import check_combinations, check_id_columns, check_shared, check_weights
 from etl.pipeline.plan.joined_columns import JoinedColumns
 from etl.pipeline.plan.number_columns import Formats, feature_formats, rule_formats, with_formats
-from etl.pipeline.plan.tables import ListedTables, words_in_joins
+from etl.pipeline.plan.tables import ListedTables
 from etl.pipeline.plan.text_numbers import TextNumbers
-from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.transforms import RowTransforms, RuleError
@@ -144,10 +139,10 @@ def bind(
     curation, dedup = bind_curation(spec, CuratedColumns(available, from_joins, select, quotable, files), problems)
     wanted += curation.columns
     problems.check()
-    _check_combinations(spec, encoders, problems)
-    _check_weights(spec, encoders, problems)
-    _check_shared(encoders, problems)
-    _check_id_columns(id_columns, encoders, problems)
+    check_combinations(spec, encoders, problems)
+    check_weights(spec, encoders, problems)
+    check_shared(encoders, problems)
+    check_id_columns(id_columns, encoders, problems)
     read = dict.fromkeys([*(name for name in wanted if name not in made), *transforms.inputs.names])
     with _reported(problems):
         plan = joins.plan([name for name in read if name in joined], record) if joins else None
@@ -194,94 +189,3 @@ def bound_rules(
             key = "filter" if spec.filter else "derive" if spec.derive else "downsample"
             problems.add((key,), f"a rule computes with column `{name}`, which {finding}")
     return transforms
-
-
-def mentioned_names(spec: Spec) -> list[str]:
-    """Words of the spec that may name columns. If a name occurs in two cases, the later wins."""
-    conditions = [*spec.derive.values(), *spec.filter, (spec.downsample and spec.downsample.where) or ""]
-    named: list[str] = [
-        *spec.map,
-        *([spec.quality.column] if spec.quality else ()),
-        *(spec.decontaminate.searched if spec.decontaminate else ()),
-        *(name for rule in spec.dedup for name in rule.named),
-        *(name for _, name in spec.deciding_columns),
-        *((spec.function and spec.function.columns) or ()),
-    ]
-    for feature in spec.features.values():
-        named += [*feature.traits.default_columns, *feature.named_columns()]
-    return [*words_in_joins(spec), *(word for text in conditions for word in column_tokens(text)), *named]
-
-
-def words_in_rules(rules: Rules) -> list[str]:
-    conditions = [*rules.derive.values(), *rules.filter]
-    named = [*rules.map, *((rules.function and rules.function.columns) or ())]
-    return [*(word for text in conditions for word in column_tokens(text)), *named]
-
-
-def _check_weights(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
-    name = spec.downsample and spec.downsample.weight
-    if any(column == name for _, column in spec.deciding_columns) or any(
-        encoder.name != name and name in encoder.inputs.names for encoder in encoders
-    ):
-        problems.add(("downsample", "weight"), f"a column is named `{name}` too. Give `weight` another name.")
-
-
-def _check_shared(encoders: list[Encoder], problems: Problems) -> None:
-    first: dict[str | None, tuple[str, object]] = {}
-    for encoder in encoders:
-        for rule in (rule for rule in encoder.vocabularies if rule.shared):
-            limits = replace(rule, name="", grows=True)
-            if (other := first.setdefault(rule.shared, (encoder.name, limits)))[1] != limits:
-                problems.add(
-                    ("features", encoder.name, "shared"),
-                    f"feature `{encoder.name}` shares a vocabulary with `{other[0]}`, so it needs the same "
-                    "`min_count`, `max_size` and `oov_buckets`.",
-                )
-
-
-def _check_combinations(spec: Spec, encoders: list[Encoder], problems: Problems) -> None:
-    for encoder in [encoder for encoder in encoders if encoder.needs.splits_records][1:]:
-        problems.add(("features", encoder.name), "only one feature can split records into several rows.")
-    for encoder in encoders:
-        clash = f"{encoder.name}_length"
-        if clash in spec.features and _length_varies(encoder):
-            problems.add(
-                ("features", clash), f"`{clash}` is the batch key for the lengths of `{encoder.name}`. Rename it."
-            )
-        packed = spec.pack is not None and spec.pack.feature == encoder.name
-        reserved = encoder.reserved_names(packed=packed) if isinstance(encoder, ReservesNames) else []
-        for name in [*reserved, documents_column(encoder.name)] if packed else reserved:
-            if name in spec.features:
-                problems.add(("features", name), f"feature `{encoder.name}` needs the name `{name}`. Rename this one.")
-        if spec.pack and not packed and (reason := _why_not_in_packs(encoder, spec.pack.feature)):
-            problems.add(("features", encoder.name), reason)
-        if spec.bucket and encoder.name in spec.bucket.names and not _length_varies(encoder):
-            problems.add(
-                ("bucket", spec.bucket.key), f"feature `{encoder.name}` has no length that varies to bucket by."
-            )
-
-
-def _why_not_in_packs(encoder: Encoder, packed: str) -> str | None:
-    """A pack holds each document's other features as lists of their stored values, which a batch has as they are."""
-    if _length_varies(encoder):
-        return f"its length varies, so it cannot go with `pack`. Only `{packed}` may."
-    if isinstance(encoder, LoadingEncoder):
-        return "images and clips cannot go with `pack`. `bucket` cuts the padding too."
-    if isinstance(encoder, IdEncoder) and encoder.one_hot:
-        return "one-hot vectors cannot go with `pack`. Use `encoding: id`."
-    return None
-
-
-def _check_id_columns(given: Sequence[str], encoders: list[Encoder], problems: Problems) -> None:
-    for encoder in encoders:
-        if isinstance(encoder, CountsIds) and encoder.id_column not in given:
-            problems.add(
-                ("features", encoder.name),
-                f"feature `{encoder.name}`: this source does not say what the ids in `{encoder.id_column}` stand for. "
-                "`type: copy` keeps them as they are.",
-            )
-
-
-def _length_varies(encoder: Encoder) -> bool:
-    prepared = encoder.prepare(no_rows(encoder.inputs), Ledger(0))
-    return row_lengths(encoder, prepared.flatten() if encoder.needs.splits_records else prepared) is not None

@@ -13,7 +13,6 @@ from etl.pipeline.checkpoints import digest
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.output import newest_manifests
 from etl.pipeline.plan.benchmarks import ListedBenchmarks, list_benchmarks
-from etl.pipeline.plan.bind import mentioned_names
 from etl.pipeline.plan.corrections import Correction, find_corrections
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.file_groups import ExpiredFile, FileGroup
@@ -27,6 +26,7 @@ from etl.pipeline.plan.fingerprint import (
     unmasked_fingerprints,
 )
 from etl.pipeline.plan.inputs import content_checksums, describe_files
+from etl.pipeline.plan.mentioned import mentioned_names
 from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.plan.sources import NamedSources, by_source, known_columns, open_block
 from etl.pipeline.plan.table_changes import with_table_changes

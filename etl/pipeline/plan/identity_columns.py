@@ -16,12 +16,13 @@ from etl.implicit import explicit
 from etl.parsing.typed import is_time
 from etl.pipeline.prepare.identity import content_hashes
 from etl.sources.base import Format, Probe, Probing, Request
+from etl.sources.chunks import read_unit
 from etl.sources.csv.format import AmbiguousValueError, Delimited
 from etl.sources.listing import SourceFile
 from etl.sources.nested import root_of
 from etl.sources.pandas_index import row_numbers
 from etl.sources.schema import SourceSchema
-from etl.sources.units import Chunk, FileRange, Unit, read_unit
+from etl.sources.units import Chunk, FileRange, Unit
 from etl.spec.model import Spec
 from etl.storage.arrays import columns_by_name
 from etl.storage.splits import Identity, IdentityKind

@@ -6,7 +6,7 @@ from typing import Any
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.fingerprint import FUNCTION_INPUTS, JOINS, RULES, resolved
-from etl.pipeline.plan.tables import source_words_in_joins
+from etl.pipeline.plan.mentioned import source_words_in_joins
 from etl.rows.expression import column_tokens
 
 

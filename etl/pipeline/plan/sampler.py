@@ -12,7 +12,8 @@ from itertools import islice
 
 from etl.features.base import Encoder
 from etl.sources.base import Format, Request
-from etl.sources.units import UNIT_FILES, UNIT_ROWS, FileRange, Unit, read_unit, unshared
+from etl.sources.chunks import read_unit
+from etl.sources.units import UNIT_FILES, UNIT_ROWS, FileRange, Unit, unshared
 from etl.spec.split import TRAIN
 
 # How many places in the source a sample or a segment draws on at least, where the source has so many.

@@ -13,8 +13,9 @@ from etl.joins.options import SOURCE
 from etl.options import OptionError
 from etl.parsing.words import CODES
 from etl.pipeline.joins.work import for_block
-from etl.pipeline.plan.bind import Binding, mentioned_names
+from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
+from etl.pipeline.plan.mentioned import mentioned_names
 from etl.pipeline.plan.reuse import merged_parse_options
 from etl.pipeline.plan.source_entry import ProbedSource
 from etl.sources.base import WHOLE_FILE

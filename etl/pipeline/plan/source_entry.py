@@ -12,7 +12,8 @@ from etl.implicit import IMPLICIT, is_implicit, names_of
 from etl.joins.options import SOURCE
 from etl.parsing.words import CODES
 from etl.pipeline.joins.work import errors_of_block
-from etl.pipeline.plan.bind import PinnedColumns, bound_rules, words_in_rules
+from etl.pipeline.plan.bind import PinnedColumns, bound_rules
+from etl.pipeline.plan.mentioned import words_in_rules
 from etl.pipeline.plan.number_columns import rule_formats
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.rows.function import RowFunction

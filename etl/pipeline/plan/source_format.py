@@ -18,10 +18,11 @@ from etl.pipeline.joins.work import errors_of_block, for_block
 from etl.pipeline.plan.source_entry import ProbedSource, bare
 from etl.rows.transforms import RowTransforms
 from etl.sources.base import BadRecord, Format, Probe, Probing, Request
+from etl.sources.chunks import read_unit
 from etl.sources.common_types import common_types, in_common_form
 from etl.sources.schema import conform, known_types
 from etl.sources.source_file import SourceFile, files_by_source, without_source
-from etl.sources.units import Chunk, Marker, RuledFormat, Unit, read_unit, split_origins
+from etl.sources.units import Chunk, Marker, RuledFormat, Unit, split_origins
 from etl.storage.arrays import to_arrow
 
 

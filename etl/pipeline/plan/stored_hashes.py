@@ -5,9 +5,10 @@ from functools import partial
 
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.sources.base import Format, Probing, Request
+from etl.sources.chunks import read_unit
 from etl.sources.schema import SourceSchema
 from etl.sources.source_file import SourceFile
-from etl.sources.units import FileRange, Unit, read_unit
+from etl.sources.units import FileRange, Unit
 from etl.storage.records import schema_from_text
 from etl.vocabulary.values import composed
 

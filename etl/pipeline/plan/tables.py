@@ -16,8 +16,8 @@ from etl.pipeline.joins.tables import TableUnits
 from etl.pipeline.joins.work import Reading, block_of_table, errors_of_block
 from etl.pipeline.plan.fingerprint import JOINS, Fingerprints
 from etl.pipeline.plan.inputs import describe_files
+from etl.pipeline.plan.mentioned import words_of_table
 from etl.pipeline.plan.pruning import filter_reasons, pruned
-from etl.rows.expression import column_tokens
 from etl.rows.function import LoadedFunction, RowFunction, load_function
 from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
 from etl.sources.file_column import probe_files
@@ -28,7 +28,7 @@ from etl.sources.stored_files import Versions
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
 from etl.spec.load import LoadedSpec
-from etl.spec.model import SourceEntry, Spec, Table
+from etl.spec.model import SourceEntry, Table
 from etl.spec.open_source import open_source, snapshot_key
 from etl.spec.problems import Problems
 from etl.steps.registry import steps_for
@@ -160,34 +160,12 @@ def list_tables(
         )
         found, code = files.snapshot(), block_function(table, loaded.folder, problems.within(keys))
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
-        tables[name] = replace(listed, words=tuple(_words_of_table(spec, name)))
+        tables[name] = replace(listed, words=tuple(words_of_table(spec, name)))
         snapshots[key] = found.read_at
         given = masked_options(given_options(found.format))
         parts[name] = [name_of_format(found.format), given, code and [code.digest, code.inputs]]
     given = given_options(options, "source")
     return ListedTables(options, tables, {JOINS: digest(given, spec.source.time, parts)}, spec.filter, snapshots)
-
-
-def words_in_joins(spec: Spec) -> list[str]:
-    """Words that may name columns of a table, and then those that may name the source's."""
-    return [*(word for name in spec.tables for word in _words_of_table(spec, name)), *source_words_in_joins(spec)]
-
-
-def source_words_in_joins(spec: Spec) -> list[str]:
-    keys = [name for entry in join_options(spec).entries for name in entry.key]
-    return [*_words_of_table(spec, SOURCE), *keys, *filter(None, [spec.source.time])]
-
-
-def _words_of_table(spec: Spec, name: str) -> list[str]:
-    joins = [entry for entry in spec.join if entry.table == name]
-    aggregates = [entry for entry in spec.aggregate if entry.table == name]
-    texts = [text for entry in aggregates for text in (entry.where or "", *entry.columns.values())]
-    names = [column for entry in joins for column in entry.columns or ()]
-    names += [column for entry in join_options(spec).entries if entry.table == name for column in entry.key.values()]
-    if table := spec.tables.get(name):
-        texts += [*table.derive.values(), *table.filter]
-        names += [column for column in (table.time, *table.map) if column]
-    return [*(word for text in texts for word in column_tokens(text)), *names]
 
 
 def _listed(

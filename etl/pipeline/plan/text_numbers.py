@@ -17,9 +17,10 @@ from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.transforms import RowTransforms
 from etl.sources.base import Format, Probe, Probing, Request
+from etl.sources.chunks import read_unit
 from etl.sources.csv.format import Delimited
 from etl.sources.listing import SourceFile
-from etl.sources.units import Unit, cut_units, read_unit, split_origins
+from etl.sources.units import Unit, cut_units, split_origins
 from etl.storage.arrays import to_arrow
 from etl.storage.filesystems import Options
 

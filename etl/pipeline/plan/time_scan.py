@@ -20,7 +20,8 @@ from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.transforms import Columns, RowTransforms
 from etl.sources.base import Format, Request
-from etl.sources.units import Chunk, Unit, read_unit, split_origins
+from etl.sources.chunks import read_unit
+from etl.sources.units import Chunk, Unit, split_origins
 from etl.spec.model import Spec
 from etl.spec.split import TRAIN
 from etl.storage.arrays import columns_by_name, to_arrow, to_numpy

@@ -20,7 +20,8 @@ from etl.pipeline.prepare.time_axis import TimeAxis
 from etl.rows.transforms import Columns
 from etl.shuffle.keys import derived_keys, draws, mix, salt
 from etl.sources.base import Request
-from etl.sources.units import Chunk, Marker, RuledFormat, Unit, read_unit, split_origins
+from etl.sources.chunks import read_unit
+from etl.sources.units import Chunk, Marker, RuledFormat, Unit, split_origins
 from etl.spec.split import TRAIN
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from etl.sources.copied.content import row_sizes
 from etl.storage.arrays import to_arrow
 from etl.storage.copies import Piece
-from etl.storage.store import Draft, Store
+from etl.storage.draft import Draft
+from etl.storage.store import Store
 
 FOLDER = "inputs"
 BATCH_BYTES, GROUP_BYTES, PIECE_BYTES = 2 << 20, 8 << 20, 64 << 20
