@@ -18,7 +18,7 @@ from prefect.states import Cancelled, Crashed, Failed
 from prefect.utilities.timeout import timeout
 
 from etl.errors import EtlError
-from etl.pipeline.output import absent_folders, newest_manifests
+from etl.pipeline.output import absent_folders, newest_manifests, remove_empty
 from etl.report.terminal.text import printable
 from etl.spec.schedule_options import seconds_of
 from etl.storage.store import Store, checksum
@@ -74,9 +74,7 @@ def own_turn(store: Store) -> Iterator[Turn]:
         ):
             yield turn
     finally:
-        for path in new_folders:
-            with suppress(OSError):
-                path.rmdir()
+        remove_empty(new_folders)
 
 
 def mark_overdue_runs() -> None:

@@ -17,7 +17,7 @@ from etl.options import OptionError
 from etl.pipeline.checkpoints import digest
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.kept_copies import columns_read, keep_copy
-from etl.pipeline.output import absent_folders, newest_manifests
+from etl.pipeline.output import absent_folders, newest_manifests, remove_empty
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.staging import remove_staging
@@ -88,9 +88,7 @@ def _staged(store: Store, folder: str, executor: Executor) -> Iterator[None]:
                 store.remove_tree(f"{STAGING}/{folder}/{FOLDER}")
             if not is_shared and (failure is None or not store.files(f"{STAGING}/{folder}")):
                 remove_staging(store, folder)
-                for path in [*(path / FOLDER for path in new_folders[:1]), *new_folders]:
-                    with suppress(OSError):
-                        path.rmdir()
+                remove_empty([*(path / FOLDER for path in new_folders[:1]), *new_folders])
 
 
 @dataclass(frozen=True)

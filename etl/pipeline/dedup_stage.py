@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from etl.joins.options import SOURCE
 from etl.pipeline.dedup.record import DedupRecord, FileKey
-from etl.pipeline.dedup.run import Deduplication, put_record
+from etl.pipeline.dedup.run import Deduplication
 from etl.pipeline.dedup.verdicts import DuplicateRows
 from etl.pipeline.plan.commits import Base, Commit, segments_read
 from etl.pipeline.stages import Build
 from etl.rows.rules import Rules
 from etl.sources.listing import SourceFile
 from etl.sources.units import check_file_count
-from etl.storage.records import get_record
+from etl.storage.records import get_record, put_record
 
 
 def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str]]:
@@ -37,7 +37,8 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
     # A row's aggregates over the source leave out its duplicates, in whichever file.
     sees_all = bool(changed and plan.binding.joins and SOURCE in plan.binding.joins.tables)
     stale = {id(old) for g in kept if sees_all or not changed.isdisjoint(map(_key, g.files)) for old in g.stored}
-    staged, reasons = put_record(context.staging, "dedup/verdicts", record.for_tasks()), [r.reason for r in spec.dedup]
+    staged = put_record(context.staging, "dedup/verdicts", record.for_tasks(), durable=False)
+    reasons = [rule.reason for rule in spec.dedup]
     rows = DuplicateRows(context.dataset_store, context.staging, staged, tuple(reasons), context.format)
     boundaries = context.boundaries.model_copy(update={"duplicates": stored.record.checksum})
     build = replace(build, context=replace(context, duplicates=rows, boundaries=boundaries), duplicates=stored)

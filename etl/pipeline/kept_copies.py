@@ -18,7 +18,7 @@ from etl.sources.listing import SourceFile
 from etl.sources.parquet.format import opened
 from etl.spec.yaml_file import KeyPath
 from etl.storage.copies import CopiedRows, Copy, Piece
-from etl.storage.records import FileRef, put, schema_from_text
+from etl.storage.records import FileRef, put_record, schema_from_text
 from etl.storage.store import Store
 
 
@@ -45,7 +45,7 @@ def keep_copy(
     tasks = [partial(_narrowed, rows, left_out, staging if rows.left_out is None else store, store) for rows in due]
     done = {rows.name: rows for rows in (executor.run("fetch: store the rows", tasks, progress) if tasks else ())}
     copy = copy.model_copy(update={"ranges": tuple(done.get(rows.name, rows) for rows in copy.ranges)})
-    return put(store, f"{FOLDER}/copy", ".json", copy.model_dump_json().encode())
+    return put_record(store, f"{FOLDER}/copy", copy)
 
 
 def _narrowed(rows: CopiedRows, left_out: tuple[str, ...], source: Store, store: Store) -> CopiedRows:

@@ -1,5 +1,7 @@
 """Check that the output folder is empty or holds a dataset, and find its newest versions."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from etl.errors import InputError
@@ -35,6 +37,13 @@ def absent_folders(store: Store) -> list[Path]:
     """The folders that writing to the store would create, deepest first."""
     root = Path(store.root)
     return [path for path in (root, *root.parents) if not _exists(path)] if store.is_local else []
+
+
+def remove_empty(folders: Iterable[Path]) -> None:
+    """Remove those of the local folders that are empty, in the order given."""
+    for path in folders:
+        with suppress(OSError):
+            path.rmdir()
 
 
 def _exists(path: Path) -> bool:

@@ -18,7 +18,7 @@ from etl.pipeline import checkpoints
 from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.preflight import reaches_output, reaches_source
 from etl.pipeline.context import BuildContext, SplitBoundaries, pending_store
-from etl.pipeline.output import absent_folders
+from etl.pipeline.output import absent_folders, remove_empty
 from etl.pipeline.plan.commits import Base
 from etl.pipeline.plan.plan import Plan
 from etl.pipeline.prepare.departed import LeakError
@@ -71,9 +71,7 @@ def staging_area(plan: Plan, base: Base, executor: Executor, progress: Progress)
             heartbeat.stop()
             if not (resumable and can_be_found and _has_checkpoints(store, folder)):
                 remove_staging(store, folder)
-                for path in new_folders:
-                    with suppress(OSError):
-                        path.rmdir()
+                remove_empty(new_folders)
         except (EtlError, FileNotFoundError) as failure:
             progress.note(f"The staged files could not be removed: {failure}")
 

@@ -8,8 +8,8 @@ from etl.pipeline.fit.fit import Fit
 from etl.pipeline.result import BuildResult
 from etl.pipeline.stages import Build, PreparedSegment
 from etl.storage.changes import Changes
-from etl.storage.inventory import SplitSize
-from etl.storage.manifest import Manifest, shards_of
+from etl.storage.inventory import all_shards, split_sizes
+from etl.storage.manifest import Manifest
 from etl.storage.store import Store
 from etl.storage.token_counts import token_counts
 
@@ -25,9 +25,9 @@ class Work(NamedTuple):
 
 def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], work: Work | None = None) -> BuildResult:
     """`work` is None if the version was up to date."""
-    shards = [shard for segment in manifest.segments for shard in shards_of(store, segment)]
-    by_split = {split: [shard for shard in shards if shard.split == split] for split in manifest.splits}
-    remarks = [f"The split `{split}` has no rows." for split, held in by_split.items() if not held]
+    shards = all_shards(store, manifest)
+    splits = split_sizes(manifest.splits, shards)
+    remarks = [f"The split `{split}` has no rows." for split, size in splits.items() if not size.shards]
     remarks += [f"The source `{name}` has no rows." for name, own in manifest.source_accounts.items() if not own.stored]
     if packing := manifest.packing:
         fill = sum(shard.lengths[packing.column].total for shard in shards) / manifest.accounts.stored / packing.length
@@ -49,14 +49,7 @@ def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], wo
         records_read=work.records_read if work else 0,
         segments=len(manifest.segments),
         segments_kept=work.segments_kept if work else len(manifest.segments),
-        splits={
-            split: SplitSize(
-                rows=sum(shard.rows for shard in held),
-                shards=len(held),
-                size_bytes=sum(shard.size_bytes for shard in held),
-            )
-            for split, held in by_split.items()
-        },
+        splits=splits,
         tokens=token_counts(manifest, shards),
         examples=work.examples if work else {},
         changes=manifest.changes if work else None,

@@ -79,8 +79,8 @@ class Expression:
         if polars_hangs():
             texts = [name for name in self.columns if format_of and types[name] == pa.string()]
             formats = {(name, flag): format_of(name, flag) for name in texts for flag in (False, True) if format_of}
-            self._keep_recipe(types, formats)
-            self._formats, self._schema, self.type = in_helper(_binding, self._recipe)
+            self._pickle_binding(types, formats)
+            self._formats, self._schema, self.type = in_helper(_binding, self._pickled)
             return self.type
         formats = {}
         lookup = format_of and (lambda *asked: formats.setdefault(asked, format_of(*asked)))
@@ -98,7 +98,7 @@ class Expression:
             raise ExpressionError("the expression is nested too deeply. Compute its parts with `derive`.") from None
         except (pl.exceptions.PolarsError, pa.ArrowException) as error:
             raise ExpressionError(f"`{self.text}` cannot be computed: {_first_line(error)}.") from None
-        self._keep_recipe(types, formats)
+        self._pickle_binding(types, formats)
         return self.type
 
     def __call__(self, columns: Mapping[str, pa.Array], ledger: Ledger) -> pa.Array:
@@ -106,7 +106,7 @@ class Expression:
         arrays = [columns[name].cast(self._schema.field(name).type) for name in self.columns]
         arrays += [self._numbers(name, columns[name], ledger) for name in self._formats]
         rows = pa.RecordBatch.from_arrays([*arrays, pa.nulls(len(ledger.kept))], [*self._schema.names, "__row"])
-        values, failures = in_helper(_results, self._recipe, rows) if polars_hangs() else self._results(rows)
+        values, failures = in_helper(_results, self._pickled, rows) if polars_hangs() else self._results(rows)
         ledger.reject(np.array(list(failures), np.int64), "expression failed", failures.__getitem__)
         return values
 
@@ -143,10 +143,10 @@ class Expression:
         ledger.reject(invalid, "expression failed", lambda row: f"{detail}, not `{texts[row].as_py()[:80]}`")
         return numbers
 
-    def _keep_recipe(self, types: Mapping[str, pa.DataType], formats: Mapping[Any, NumberFormat | None]) -> None:
+    def _pickle_binding(self, types: Mapping[str, pa.DataType], formats: Mapping[Any, NumberFormat | None]) -> None:
         """What makes this expression again in another process. Polars' own objects cannot be used after a fork."""
         arguments = self.text, self.columns, self._revision
-        self._recipe = pickle.dumps((arguments, {name: types[name] for name in self.columns}, formats))
+        self._pickled = pickle.dumps((arguments, {name: types[name] for name in self.columns}, formats))
 
     def _results(self, rows: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
         failures: dict[int, str] = {}
@@ -186,20 +186,20 @@ def _columns(text: str, available: Sequence[str] | None, revision: int) -> list[
 
 
 @lru_cache(maxsize=1024)
-def _bound(recipe: bytes) -> Expression:
-    arguments, types, formats = pickle.loads(recipe)
+def _bound(pickled: bytes) -> Expression:
+    arguments, types, formats = pickle.loads(pickled)
     expression = Expression(*arguments)
     expression.bind(types, (lambda *asked: formats.get(asked)) if formats else None)
     return expression
 
 
-def _binding(recipe: bytes) -> tuple[dict[str, NumberFormat], pa.Schema, pa.DataType]:
-    expression = _bound(recipe)
+def _binding(pickled: bytes) -> tuple[dict[str, NumberFormat], pa.Schema, pa.DataType]:
+    expression = _bound(pickled)
     return expression._formats, expression._schema, expression.type
 
 
-def _results(recipe: bytes, rows: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
-    return _bound(recipe)._results(rows)
+def _results(pickled: bytes, rows: pa.RecordBatch) -> tuple[pa.Array, dict[int, str]]:
+    return _bound(pickled)._results(rows)
 
 
 def _checked(text: str, available: Collection[str]) -> str:

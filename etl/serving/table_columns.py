@@ -21,12 +21,13 @@ _UNITS = {"s": "second", "ms": "millisecond", "us": "microsecond", "ns": "nanose
 
 class TableColumns:
     def __init__(
-        self, schema: pa.Schema, missing: Mapping[str, tuple[str, ...]], habits: Mapping[str, tuple[str, ...]]
+        self, schema: pa.Schema, missing: Mapping[str, tuple[str, ...]], parse_options: Mapping[str, tuple[str, ...]]
     ) -> None:
         self.schema = schema
-        self.any_case = {name.casefold(): name for name in habits if name in schema.names}
+        self.any_case = {name.casefold(): name for name in parse_options if name in schema.names}
         self._parsers = {
-            name: TextParser(name, missing.get(name, ()), habits.get(name)) for name in (*missing, *habits)
+            name: TextParser(name, missing.get(name, ()), parse_options.get(name))
+            for name in (*missing, *parse_options)
         }
 
     def convert(self, fields: Iterable[pa.Field], given: Mapping[str, Any], count: int) -> Columns:

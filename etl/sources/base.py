@@ -94,7 +94,7 @@ class Probing:
     """Only a sample will be read, so parts need not cover their file."""
     categorical: Categorical | None = None
     """None where there is no spec yet."""
-    habits: Mapping[str, Collection[str]] = field(default_factory=dict)
+    parse_options: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By column: the parse options that earlier builds found."""
     untrimmed: Collection[str] = ()
     """The columns of text that keep the spaces around their cells."""

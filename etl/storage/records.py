@@ -44,6 +44,10 @@ def put(store: Store, stem: str, suffix: str, data: Any, *, durable: bool = True
     return ref
 
 
+def put_record(store: Store, stem: str, record: Record, *, durable: bool = True) -> FileRef:
+    return put(store, stem, ".json", record.model_dump_json().encode(), durable=durable)
+
+
 def get(store: Store, ref: FileRef) -> bytes:
     """A file's verified content."""
     try:

@@ -15,7 +15,7 @@ from etl.features.base import Needs
 from etl.features.ledger import Ledger
 from etl.features.loading import LoadingEncoder, RowFile
 from etl.features.protocols import Coerces
-from etl.storage.arrays import to_arrow
+from etl.storage.arrays import columns_by_name, to_arrow
 from etl.storage.links import Link, Links
 
 FULL_SCALE = 32768
@@ -84,7 +84,7 @@ class AudioEncoder(LoadingEncoder[LoadedClip], Coerces):
         return clips_of(columns[options.column], offsets, durations, channels, links, options.prefix)
 
     def load(self, rows: pa.RecordBatch, links: Links, *, filters: bool) -> Iterator[LoadedClip]:
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        columns = columns_by_name(rows)
         texts = columns.get(self.options.transcript_column or "")
         many = filters and len(rows) >= _MANY_CLIPS
         for row, clip in enumerate(self._clips(columns, links)):

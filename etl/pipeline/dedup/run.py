@@ -31,8 +31,7 @@ from etl.shuffle.runs import discard, page_bytes, within
 from etl.sources.listing import SourceFile
 from etl.sources.units import UNIT_FILES, FileRange, Unit
 from etl.storage.dropped import Cluster, DuplicateFiles, Duplicates
-from etl.storage.records import FileRef, Record, put
-from etl.storage.store import Store
+from etl.storage.records import FileRef, put, put_record
 
 T = TypeVar("T")
 
@@ -84,7 +83,8 @@ class Deduplication:
             new = _checkpointed(context, [name, number], list[Span], applied)
         spans, sizes = resolve(context, [*settled, *new], self._run, self._workers)
         reasons = [rule.options.reason for rule in self.rules]
-        listing = partial(list_duplicates, context, put_record(context.staging, "dedup/files", record), reasons)
+        staged = put_record(context.staging, "dedup/files", record, durable=False)
+        listing = partial(list_duplicates, context, staged, reasons)
         due = {number: span.verdicts for number, span in enumerate(spans) if number >= len(settled) and span.verdicts}
         lists = self._run("list", [partial(listing, file) for file in due.values()])
         for number, (listed, digests) in zip(due, lists, strict=True):
@@ -94,8 +94,8 @@ class Deduplication:
         named = DuplicateFiles(lists=tuple(span.listed for span in spans if span.listed), others=tuple(record.named()))
         return record, Duplicates(
             largest=tuple(Cluster(survivor=record.describe(context.format, place), rows=n + 1) for place, n in sizes),
-            record=put_record(context.pending, "inputs/dedup", record),
-            listing=put_record(context.pending, "inputs/dedup-files", named),
+            record=put_record(context.pending, "inputs/dedup", record, durable=False),
+            listing=put_record(context.pending, "inputs/dedup-files", named, durable=False),
             size_bytes=sum(ref.size_bytes for ref in named.others),
         )
 
@@ -127,10 +127,6 @@ class Deduplication:
 
     def _run(self, name: str, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
         return self.executor.run(f"dedup: {name}", tasks, self.progress)
-
-
-def put_record(store: Store, stem: str, record: Record) -> FileRef:
-    return put(store, stem, ".json", record.model_dump_json().encode(), durable=False)
 
 
 def _consecutive(files: Sequence[SourceFile], units: Sequence[Unit]) -> list[list[FileRange]]:

@@ -20,7 +20,7 @@ from etl.shuffle.keys import with_buckets
 from etl.shuffle.large_values import read_values
 from etl.shuffle.merge import read_pages
 from etl.shuffle.runs import BYTES, LARGE_BYTES, ORDER, ORIGIN, Run, write_runs
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import columns_by_name, to_arrow, to_numpy
 from etl.storage.records import get, load_json
 from etl.vocabulary.ids import refused_rows, translated
 from etl.vocabulary.rule import REFUSED
@@ -49,7 +49,7 @@ class FinalEncoder:
         return page if run.maps is None else self.finished(self.with_final_ids(run, page))
 
     def with_final_ids(self, run: Run, page: pa.RecordBatch) -> dict[str, pa.Array]:
-        arrays = dict(zip(page.schema.names, page.columns, strict=True))
+        arrays = columns_by_name(page)
         for name, indices in self._vocabularies.items():
             arrays[name] = translated(arrays[name], [self._maps[run.files[0].path][index] for index in indices])
         return arrays
@@ -64,7 +64,7 @@ class FinalEncoder:
         if not self._large_types:
             return rows
         arrays = {name: read_values(self._staging, rows[name], kind) for name, kind in self._large_types.items()}
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        columns = columns_by_name(rows)
         columns |= finish_rows(self._large_encoders, arrays, self._fitted)
         return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 

@@ -8,7 +8,7 @@ from etl.joins.options import SOURCE
 from etl.pipeline.joins.attach import Joined
 from etl.pipeline.joins.visible import JoinRecord, TableFile, View
 from etl.storage.manifest import Accounts, Joins, TableRows
-from etl.storage.records import put
+from etl.storage.records import put_record
 from etl.storage.store import Store
 
 
@@ -22,7 +22,7 @@ def stored_joins(record: JoinRecord, pending: Store) -> Joins:
         for name, files in record.tables.items()
         if name != SOURCE
     }
-    ref = put(pending, "inputs/joins", ".json", record.model_dump_json().encode(), durable=False)
+    ref = put_record(pending, "inputs/joins", record, durable=False)
     return Joins(tables=tables, record=ref, keys=tuple(dict.fromkeys(record.files())))
 
 

@@ -30,10 +30,10 @@ from etl.pipeline.plan.mentioned import mentioned_names
 from etl.pipeline.plan.reuse import categorical_columns
 from etl.pipeline.plan.sources import NamedSources, by_source, known_columns, open_block
 from etl.pipeline.plan.table_changes import with_table_changes
-from etl.pipeline.plan.tables import ListedTables, list_tables
+from etl.pipeline.plan.tables import ListedTables, block_function, list_tables
 from etl.pipeline.prepare.linked_files import links_unchanged
 from etl.progress import Progress
-from etl.rows.function import LoadedFunction, RowFunction, load_function
+from etl.rows.function import RowFunction
 from etl.sources.base import Format, Probing, Snapshot, Source
 from etl.sources.listing import SourceFile
 from etl.sources.stored_files import Versions
@@ -165,7 +165,7 @@ class Comparison:
             known,
             [*(previous.manifest.identity.columns if previous else ()), *mentioned_names(self.spec)],
             categorical=categorical_columns(self.spec, previous),
-            habits=previous.state.habits if previous and previous.state else {},
+            parse_options=previous.state.habits if previous and previous.state else {},
             untrimmed={name for feature in self.spec.features.values() for name in feature.untrimmed_columns()},
         )
 
@@ -182,7 +182,8 @@ def compare(
     versions = Versions()
     source = NamedSources.open(loaded, last, versions) if spec.sources else open_block(loaded, "", last, versions)
     snapshot = source.snapshot()
-    assets, function = _assets(loaded, problems), _function(loaded, problems)
+    assets = _assets(loaded, problems)
+    function = block_function(spec.function, spec.source.storage_options, loaded.folder, problems)
     fingerprinted = spec, snapshot.format, assets, function.digest if function else None
     tables = list_tables(loaded, problems, source, snapshot, function.call if function else None, read_at, versions)
     fingerprints, groups = spec_fingerprints(*fingerprinted) | tables.fingerprints, []
@@ -276,13 +277,3 @@ def _assets(loaded: LoadedSpec, problems: Problems) -> dict[str, Assets]:
         except OptionError as error:
             problems.add(("features", name, error.key), f"feature `{name}`: {error.message}")
     return assets
-
-
-def _function(loaded: LoadedSpec, problems: Problems) -> LoadedFunction | None:
-    named, options = loaded.spec.function, loaded.spec.source.storage_options
-    try:
-        return load_function(named.call, loaded.folder, named.files, options) if named else None
-    except ValueError as error:
-        problems.add(("function",), f"`function`: {error}.")
-        problems.check()
-        raise

@@ -20,6 +20,7 @@ from etl.pipeline.joins.visible import JoinRecord, layout_of
 from etl.pipeline.joins.work import block_of_table, for_block
 from etl.pipeline.plan.forgotten_times import check_forgotten_times, check_whole_days
 from etl.pipeline.plan.number_columns import rule_formats, with_formats
+from etl.pipeline.plan.probe_findings import merged_parse_options, notes_on
 from etl.pipeline.plan.table_changes import definitions_of
 from etl.pipeline.plan.tables import ListedTable, ListedTables
 from etl.pipeline.plan.text_numbers import Columns, TextNumbers
@@ -27,7 +28,7 @@ from etl.rows.expression import column_tokens
 from etl.rows.function import RowFunction
 from etl.rows.rules import Rules
 from etl.rows.transforms import RowTransforms
-from etl.sources.base import WHOLE_FILE, Probing
+from etl.sources.base import Probing
 from etl.sources.schema import SourceSchema
 from etl.sources.selection import no_rows_error
 
@@ -74,7 +75,9 @@ class JoinedColumns(SourceSchema):
         state = JoinState.of(
             served,
             missing={table.name: _missing(table, inputs) for table, inputs in others},
-            habits={table.name: _habits(table, inputs, probing) for table, inputs in others},
+            habits={
+                table.name: merged_parse_options(inputs.names, table.probes(probing), {}) for table, inputs in others
+            },
         )
         # `transform` keeps every row, and so must not ask for the columns that only filters read.
         filtering = options.model_copy(update={"source": options.source.model_copy(update={"filter": filters})})
@@ -145,17 +148,7 @@ def _missing(table: ListedTable, inputs: pa.Schema) -> dict[str, tuple[str, ...]
     return {field.name: texts for field in inputs if (texts := table.reading.format.missing_values(field))}
 
 
-def _habits(table: ListedTable, inputs: pa.Schema, probing: Probing) -> dict[str, tuple[str, ...]]:
-    found = [probe.parse_options for probe in table.probes(probing)]
-    return {
-        name: tuple(sorted({option for options in found for option in options.get(name, ())}))
-        for name in inputs.names
-        if any(name in options for options in found)
-    }
-
-
 def _notes(table: ListedTable, inputs: pa.Schema, probing: Probing) -> Iterator[str]:
-    guesses = {name: note for probe in reversed(table.probes(probing)) for name, note in probe.notes.items()}
     block = block_of_table(table.name)
-    notes = (for_block(block, guesses[name]) for name in (WHOLE_FILE, *inputs.names) if name in guesses)
+    notes = (for_block(block, note) for note in notes_on(inputs.names, table.probes(probing)))
     return (f"In `{table.name}`: {note}" for note in notes)

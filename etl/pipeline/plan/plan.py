@@ -19,8 +19,9 @@ from etl.pipeline.plan.file_groups import FileGroup, SegmentPlan
 from etl.pipeline.plan.fingerprint import SPLIT
 from etl.pipeline.plan.held_out import leak_reason
 from etl.pipeline.plan.identities import choose_identities, common_identity, identity_schemas, listed_sources
+from etl.pipeline.plan.probe_findings import merged_parse_options, notes_on
 from etl.pipeline.plan.pruning import pruning_notes
-from etl.pipeline.plan.reuse import merged_parse_options, pinned_columns, reused_fit, stores_other_types
+from etl.pipeline.plan.reuse import pinned_columns, reused_fit, stores_other_types
 from etl.pipeline.plan.rule_changes import joins_changed
 from etl.pipeline.plan.segments import SegmentCutter
 from etl.pipeline.plan.source_columns import check_columns, retyped, source_notes, source_states
@@ -30,7 +31,7 @@ from etl.pipeline.plan.table_changes import stored_record
 from etl.pipeline.plan.text_numbers import TextNumbers
 from etl.pipeline.plan.timeline import follow_time
 from etl.progress import Progress, ongoing
-from etl.sources.base import WHOLE_FILE, Probe
+from etl.sources.base import Probe
 from etl.sources.file_column import probe_files
 from etl.sources.lines.decoded import TextFormat
 from etl.sources.schema import SourceSchema
@@ -252,14 +253,14 @@ def _plan(
     reused = reused_fit(
         spec, found.fingerprints, binding, found.previous, found.corrections, found.leak, joins_changed=rejoined
     )
-    habits = found.previous.state.habits if found.previous and found.previous.state else {}
+    stored_options = found.previous.state.habits if found.previous and found.previous.state else {}
     return Plan(
         **vars(found),
         binding=binding,
         benchmark_files=benchmark_files,
         reused=reused,
         step_inputs=step_inputs,
-        parse_options={} if spec.sources else merged_parse_options(binding.schema.names, probes, habits),
+        parse_options={} if spec.sources else merged_parse_options(binding.schema.names, probes, stored_options),
         source_states=states,
         identities=identities,
         timeline=timed.timeline,
@@ -274,8 +275,7 @@ def _notes(
     found: Comparison, binding: Binding, columns: SourceSchema, files: list[SourceFile], probes: list[Probe]
 ) -> Iterator[str]:
     yield from binding.notes
-    guesses = {name: note for probe in reversed(probes) for name, note in probe.notes.items()}
-    yield from dict.fromkeys(guesses[name] for name in (WHOLE_FILE, *binding.schema.names) if name in guesses)
+    yield from dict.fromkeys(notes_on(binding.schema.names, probes))
     yield from source_notes(binding, probed_sources(probes))
     if (
         files

@@ -1,7 +1,7 @@
 """Decide which of the previous version's fitted state a build reuses, and why it fits the rest afresh."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
@@ -11,14 +11,14 @@ from etl.features.base import Encoder
 from etl.features.protocols import CountsIds
 from etl.implicit import is_implicit, names_of
 from etl.parsing.amounts import NumberFormat
-from etl.parsing.words import CODES, YEARS_FROM
+from etl.parsing.words import CODES
 from etl.pipeline.fit.fit import ReusedFit, learns
 from etl.pipeline.plan.bind import Binding, PinnedColumns
 from etl.pipeline.plan.corrections import Correction
 from etl.pipeline.plan.diff import PreviousVersion
 from etl.pipeline.plan.fingerprint import BUCKET, FILTERS, JOINS, RULES, SOURCE, Fingerprints, feature_part
 from etl.rows.numeric_text import formats_of
-from etl.sources.base import Categorical, Probe
+from etl.sources.base import Categorical
 from etl.sources.common_types import is_other_form
 from etl.sources.schema import becomes_text, widen
 from etl.spec.model import Spec
@@ -61,8 +61,8 @@ def categorical_columns(spec: Spec, previous: PreviousVersion | None) -> Categor
     taken = [name for feature in spec.features.values() for name in feature.named_columns()]
     keys = (name for rule in spec.dedup for name in rule.patterns if not set(name) & set("*?["))
     patterns += [name for name in keys if not any(fnmatchcase(name, pattern) for pattern in taken)]
-    habits = previous.state.habits if previous and previous.state else {}
-    return Categorical(patterns, {name for name, options in habits.items() if CODES in options})
+    stored_options = previous.state.habits if previous and previous.state else {}
+    return Categorical(patterns, {name for name, options in stored_options.items() if CODES in options})
 
 
 def reused_fit(
@@ -168,23 +168,6 @@ def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> No
                     f"Column `{column}` held {old} and now holds {new}, so `{name}` of `derive` may write its values "
                     f"differently. Fix the new files, or build with `update: refit` for new ids."
                 )
-
-
-def merged_parse_options(
-    names: Sequence[str], probes: Sequence[Probe], earlier: Mapping[str, Collection[str]]
-) -> dict[str, tuple[str, ...]]:
-    """The parse options of the columns that are read, in the files of this build or of an earlier one."""
-    latest = [probe.parse_options for probe in probes if probe.parse_options]
-    restated = {name for by_column in latest for name in by_column}
-    options: dict[str, set[str]] = {}
-    for name, stored in earlier.items():
-        # These options follow from the spec, which may have changed, so the files of this build state them afresh.
-        options[name] = {
-            option for option in stored if name not in restated or not option.startswith((CODES, YEARS_FROM))
-        }
-    for name, found in (pair for by_column in latest for pair in by_column.items()):
-        options.setdefault(name, set()).update(found)
-    return {name: tuple(sorted(options[name])) for name in names if name in options}
 
 
 def stores_other_types(

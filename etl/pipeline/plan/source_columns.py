@@ -16,9 +16,8 @@ from etl.pipeline.joins.work import for_block
 from etl.pipeline.plan.bind import Binding
 from etl.pipeline.plan.comparison import Comparison
 from etl.pipeline.plan.mentioned import mentioned_names
-from etl.pipeline.plan.reuse import merged_parse_options
+from etl.pipeline.plan.probe_findings import merged_parse_options, notes_on
 from etl.pipeline.plan.source_entry import ProbedSource
-from etl.sources.base import WHOLE_FILE
 from etl.sources.common_types import is_written_as_text
 from etl.sources.schema import becomes_text
 from etl.spec.problems import Problems
@@ -108,7 +107,7 @@ def _state(source: ProbedSource, common: pa.Schema) -> SourceState:
         columns=schema_to_text(read),
         gives=schema_to_text(pa.schema((name, offered[name]) for name in common.names if name in offered)),
         missing={field.name: texts for field in read if (texts := entry.format.missing_values(field))},
-        habits=merged_parse_options(read.names, source.probes, source.probing.habits),
+        habits=merged_parse_options(read.names, source.probes, source.probing.parse_options),
     )
 
 
@@ -129,8 +128,7 @@ def retyped(source: ProbedSource, state: SourceState) -> str | None:
 def source_notes(binding: Binding, sources: Mapping[str, ProbedSource]) -> Iterator[str]:
     for name, source in sources.items():
         read, offered = source.read_for(binding.schema).names, source.offered
-        guesses = {column: note for probe in reversed(source.probes) for column, note in probe.notes.items()}
-        notes = [for_block(source.entry.block, guesses[key]) for key in (WHOLE_FILE, *read) if key in guesses]
+        notes = [for_block(source.entry.block, note) for note in notes_on(read, source.probes)]
         if absent := [column for column in read if column not in source.columns.found]:
             notes.append(f"No file that was read has {listed(absent)}, which is missing in all their rows.")
         if texts := [f.name for f in binding.schema if becomes_text(offered.get(f.name, f.type), f.type)]:

@@ -55,7 +55,7 @@ class Entry:
             known=schema_from_text(earlier.columns) if earlier.columns else pa.schema([]),
             mentioned=[*probing.mentioned, *words_in_rules(rules)],
             categorical=probing.categorical and probing.categorical._replace(codes=codes),
-            habits=earlier.habits,
+            parse_options=earlier.habits,
         )
         with errors_of_block(self.block):
             probes = probe_files(self.format, files, probing)

@@ -82,7 +82,7 @@ class NamedSources(Source):
                 "own. Build it by itself, with `source`.",
             )
             problems.check()
-        function = block_function(options, self.loaded.folder, problems)
+        function = block_function(options.function, options.storage_options, self.loaded.folder, problems)
         given = masked_options(given_options(snapshot.format))
         rules = options.dumped_rules()
         rules.get("function", {}).pop("files", None)

@@ -19,6 +19,7 @@ from etl.pipeline.plan.inputs import describe_files
 from etl.pipeline.plan.mentioned import words_of_table
 from etl.pipeline.plan.pruning import filter_reasons, pruned
 from etl.rows.function import LoadedFunction, RowFunction, load_function
+from etl.rows.rules import Function
 from etl.sources.base import Categorical, Probe, Probing, Snapshot, Source
 from etl.sources.file_column import probe_files
 from etl.sources.schema import SourceSchema
@@ -28,11 +29,11 @@ from etl.sources.stored_files import Versions
 from etl.sources.units import cut_units
 from etl.spec.joins import join_options
 from etl.spec.load import LoadedSpec
-from etl.spec.model import SourceEntry, Table
 from etl.spec.open_source import open_source, snapshot_key
 from etl.spec.problems import Problems
 from etl.steps.registry import steps_for
 from etl.storage.credentials import masked_options
+from etl.storage.filesystems import Options
 
 _UNIT_BYTES = 128 << 20
 
@@ -56,7 +57,7 @@ class ListedTable:
         names = Categorical(probing.categorical.patterns, ()) if probing.categorical else None
         options = self.reading.storage_options
         probing = replace(probing, mentioned=[*probing.mentioned, *self.words])
-        return replace(probing, storage_options=options, known=pa.schema([]), categorical=names, habits={})
+        return replace(probing, storage_options=options, known=pa.schema([]), categorical=names, parse_options={})
 
     def probes(self, probing: Probing) -> list[Probe]:
         if not self._probes:
@@ -158,7 +159,8 @@ def list_tables(
         files = open_source(
             table, keys, problems, spec.output, folder=loaded.folder, previous=previous.get(key), versions=versions
         )
-        found, code = files.snapshot(), block_function(table, loaded.folder, problems.within(keys))
+        found = files.snapshot()
+        code = block_function(table.function, table.storage_options, loaded.folder, problems.within(keys))
         listed = _listed(name, files, found, table.storage_options, code.call if code else None)
         tables[name] = replace(listed, words=tuple(words_of_table(spec, name)))
         snapshots[key] = found.read_at
@@ -175,10 +177,10 @@ def _listed(
     return ListedTable(name, source, Reading(snapshot.format, options), files, function)
 
 
-def block_function(table: Table | SourceEntry, folder: str, problems: Problems) -> LoadedFunction | None:
+def block_function(named: Function | None, options: Options, folder: str, problems: Problems) -> LoadedFunction | None:
+    """Load the `function` of the spec, of a source or of a table. Raises SpecError if it cannot be loaded."""
     try:
-        named = table.function
-        return load_function(named.call, folder, named.files, table.storage_options) if named else None
+        return load_function(named.call, folder, named.files, options) if named else None
     except ValueError as error:
         problems.add(("function",), f"`function`: {error}.")
         problems.check()

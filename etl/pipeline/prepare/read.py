@@ -23,7 +23,7 @@ from etl.sources.base import Request
 from etl.sources.chunks import read_unit
 from etl.sources.units import Chunk, Marker, RuledFormat, Unit, split_origins
 from etl.spec.split import TRAIN
-from etl.storage.arrays import to_arrow, to_numpy
+from etl.storage.arrays import columns_by_name, to_arrow, to_numpy
 from etl.storage.records import FileRef
 
 # Columns added to the records: the row key, the index of the split in `context.splits`, and the row's identity.
@@ -156,7 +156,7 @@ class RecordReader:
             return chunk
         files, positions = split_origins(chunk.origins)
         salts = self._salts[files - self._first]
-        hashes = content_hashes(identity, dict(zip(rows.schema.names, rows.columns, strict=True)), len(positions))
+        hashes = content_hashes(identity, columns_by_name(rows), len(positions))
         hashes = np.where(hashes == 0, derived_keys(salts, positions), hashes)
         added = {_HASH: hashes} | ({_NUMBER: occurrences(hashes ^ salts)} if identity.kind == "numbered" else {})
         columns = [*rows.columns, *map(to_arrow, added.values())]

@@ -95,7 +95,7 @@ class Delimited(DelimitedOptions):
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         scanned = self._scan(files, probing)
         columns: dict[str, set[TypeCandidates]] = {}
-        lossy, elsewhere = set[str](), {name: set(options) for name, options in probing.habits.items()}
+        lossy, elsewhere = set[str](), {name: set(options) for name, options in probing.parse_options.items()}
         for _, scan, names, _ in scanned:
             for name, column in zip(names, scan.columns, strict=True):
                 columns.setdefault(name, set()).add(column)

@@ -102,9 +102,6 @@ class Edges(EdgeColumns, TextFormat):
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return positions & (_ROW - 1), np.where(positions & _ROW, "row", "line").tolist()
 
-    def probe(self, file: SourceFile, part_bytes: int, storage_options: StorageOptions) -> Probe:
-        return self.probe_all([file], Probing(part_bytes, storage_options))[0]
-
     def probe_all(self, files: Sequence[SourceFile], probing: Probing) -> list[Probe]:
         options = probing.storage_options
         binary = for_each_file("plan", partial(_is_parquet, options), files, probing)

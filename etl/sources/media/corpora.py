@@ -18,6 +18,7 @@ from etl.sources.lines.decoded import Line, bad_line, decoded_lines, undecodable
 from etl.sources.lines.file import TextFile, suffix_of, text_start
 from etl.sources.listing import SourceFile
 from etl.sources.media.corpus import AUDIO_SUFFIXES, Corpus
+from etl.storage.arrays import columns_by_name
 from etl.storage.filesystems import Options
 
 Utterance = dict[str, Any]
@@ -152,7 +153,7 @@ class CommonVoice(Corpus):
         others = [field for field in request.schema if field.name not in ("audio", "text", "path", "sentence")]
         schema = pa.schema([*others, ("path", pa.string()), ("sentence", pa.string())])
         for records in self._table.read(file, parts, replace(request, schema=schema)):
-            columns = dict(zip(records.rows.schema.names, records.rows.columns, strict=True))
+            columns = columns_by_name(records.rows)
             paths = [path and (path if "/" in path else f"clips/{path}") for path in columns["path"].to_pylist()]
             columns["audio"] = columns["path"] = pa.array(paths, pa.string())
             yield replace(records, rows=pa.RecordBatch.from_pydict(columns | {"text": columns["sentence"]}))
