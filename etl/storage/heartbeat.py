@@ -13,6 +13,7 @@ from etl.storage.store import Store, checksum
 STAGING = "_staging"
 FOLDER = f"{STAGING}/heartbeats"
 INTERVAL_S = 2.0
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Beat(Record):
@@ -63,9 +64,10 @@ def is_beating_here(beat: Beat) -> bool:
 
 
 def this_machine() -> str:
-    """A digest of what decides the meaning of a process id. Containers may share a host's name."""
+    """A digest that is equal only where process ids mean the same. Containers and cloned machines may share a name."""
+    boot = _BOOT_ID.exists() and _BOOT_ID.read_text()
     namespace = Path("/proc/self/ns/pid")
-    return checksum(f"{socket.gethostname()} {namespace.exists() and namespace.readlink()}".encode())
+    return checksum(f"{socket.gethostname()} {boot} {namespace.exists() and namespace.readlink()}".encode())
 
 
 def read_beat(store: Store, build: str) -> Beat | None:

@@ -6,17 +6,15 @@ so the runs behind it can tell that it has died and remove its ticket. No server
 
 import os
 import re
-import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 from etl.errors import EtlError
-from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat
+from etl.storage.heartbeat import STAGING, Beat, Heartbeat, all_beats, remove_beat, this_machine
 from etl.storage.records import Record, load_json, validated
 from etl.storage.running import running_builds
 from etl.storage.store import Store
@@ -38,7 +36,7 @@ class Ticket(Record):
 
     @property
     def has_no_process(self) -> bool:
-        return self.machine == _machine() and not psutil.pid_exists(self.pid)
+        return self.machine == this_machine() and not psutil.pid_exists(self.pid)
 
 
 class AlreadyQueuedError(Exception):
@@ -48,7 +46,9 @@ class AlreadyQueuedError(Exception):
 class Turn:
     def __init__(self, store: Store, run: str, work: str | None = None) -> None:
         self._store, self._queue = store, Store(store.uri(TURNS), store.options)
-        self._ticket = Ticket(heartbeat=uuid.uuid4().hex[:16], run=run, work=work, machine=_machine(), pid=os.getpid())
+        self._ticket = Ticket(
+            heartbeat=uuid.uuid4().hex[:16], run=run, work=work, machine=this_machine(), pid=os.getpid()
+        )
         self._path = ""
 
     @contextmanager
@@ -133,9 +133,3 @@ class Turn:
     def _remove_folders(self) -> None:
         for folder in (f"{TURNS}/{STAGING}", TURNS, STAGING):
             self._store.remove_if_empty(folder)
-
-
-def _machine() -> str:
-    """Equal for two processes only if they see the same process ids. Containers may share a host's name."""
-    space = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {psutil.boot_time():.0f} {space.readlink() if space.exists() else ''}"
