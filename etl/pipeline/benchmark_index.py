@@ -50,7 +50,8 @@ def with_benchmarks(
         f"{staged.short_items:,} of {staged.items:,} test items have under {step.lengths.min_words} words, so they "
         "match only a text that has no further word. `min_words` changes that."
     )
-    context = replace(context, curation=curation, task_bytes=context.task_bytes - staged.size_bytes)
+    task_bytes = context.task_bytes - staged.size_bytes
+    context = replace(context, curation=curation, task_bytes=task_bytes, index_bytes=staged.size_bytes)
     return context, [note] if staged.short_items else []
 
 

@@ -68,6 +68,8 @@ class BuildContext:
     function: RowFunction | None
     splits: tuple[str, ...]
     task_bytes: int
+    index_bytes: int = 0
+    """What the index of `decontaminate` takes in a worker. It is not part of `task_bytes`."""
     resumed: bool = False
     """An earlier attempt has left work."""
     closed_columns: bool = False

@@ -11,6 +11,7 @@ import etl
 from etl.curation.ngrams import NO_MATCH, Lengths, NgramIndex, entries_of
 from etl.curation.words import word_hashes
 from etl.errors import BudgetError, InputError, SpecError
+from etl.pipeline import build
 from tests.curation.dedup import built, document, kept
 from tests.curation.documents import prose
 from tests.inline import build_inline
@@ -206,3 +207,20 @@ def test_all_curation_on_workers_and_in_each_store(tmp_path, client, store_root)
     data = etl.Dataset(store_root.uri, storage_options=store_root.options)
     assert data.filtered == {"gopher: too few words": 1, "decontaminate: tests.jsonl": 1, "duplicate text": 1}
     assert sorted(next(iter(data.batches(batch_size=2)))["row"].tolist()) == [0, 4]
+
+
+def test_tasks_leave_room_for_the_index_beside_a_join(tmp_path, monkeypatch):
+    room, prepare = [], build.prepare_segments
+    monkeypatch.setattr(
+        build, "prepare_segments", lambda *given: room.append(given[0].context.task_bytes) or prepare(*given)
+    )
+    spec = {
+        "source": lines(tmp_path / "posts.jsonl", {"user": 1, "text": "hello"}),
+        "tables": {"users": lines(tmp_path / "users.jsonl", {"user": 1, "age": 30})},
+        "join": {"table": "users", "key": "user"},
+        "features": {"age": {"type": "copy", "column": "age"}},
+    }
+    benchmark = {"against": lines(tmp_path / "test.jsonl", {"question": LONG})}
+    build_inline(spec | {"output": str(tmp_path / "plain")})
+    build_inline(spec | {"output": str(tmp_path / "clean"), "decontaminate": benchmark})
+    assert room[1] < room[0]

@@ -72,7 +72,8 @@ def with_joins(
     segments = [(files, unshared(units)) for files, units in segments]
     # A stream empties the build's own folder after each commit, and joining further segments shares no checkpoint.
     folder = f"{context.folder}/joins/{checkpoints.digest([checkpoints.units_digest(units) for _, units in segments])}"
-    own = replace(context, folder=folder, rows=0, joined=None, task_bytes=executor.budget.task_bytes)
+    task_bytes = executor.budget.task_bytes - context.index_bytes
+    own = replace(context, folder=folder, rows=0, joined=None, task_bytes=task_bytes)
     # A rerun looks for checkpoints only if the build's folder has one.
     checkpoints.save(context, "joins", bool, True)
     work = JoinWork(own, plan.definitions)
