@@ -22,7 +22,7 @@ from pydantic import TypeAdapter
 import tests.loopback  # noqa: F401
 from etl.pipeline import stages
 from etl.pipeline.budget import shared_budget
-from etl.pipeline.build import _joined
+from etl.pipeline.build import _replanned
 from etl.pipeline.cluster.dispatch import tasks_in_flight
 from etl.pipeline.dedup_stage import deduplicate
 from etl.pipeline.finish.schema import shard_schema_of
@@ -108,7 +108,9 @@ def started(loaded, executor, after=lambda stage: None):
             build, _ = deduplicate(build, base, commits)
             after("dedup")
         if plan.binding.joins:
-            build = _joined(lambda name, function, *arguments: function(*arguments), build, commits)
+            build, _, _ = _replanned(
+                lambda _, call, *given: call(*given), build.executor, commits, build, base, commit, {}
+            )
             after("the join")
         yield build, base, commit
 
