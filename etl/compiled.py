@@ -21,7 +21,8 @@ def compile_now(function: Callable[..., Any], **options: Any) -> Any:
 
     from etl.kernel_cache import KernelCache
 
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no folder can hold the cache
         compiled._cache = KernelCache(function)
     return compiled

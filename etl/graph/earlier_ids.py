@@ -15,7 +15,7 @@ from etl.vocabulary.table import ValueTable
 class KeptIds(NamedTuple):
     names: FileRef
     """By id: the earlier nodes, also those that have left, and then the new ones."""
-    count: int
+    nodes: int
     ids: Span
     """The int32 id of each node of the adjacency, and then -1."""
 

@@ -121,7 +121,7 @@ def _varying_bytes(rows: np.ndarray) -> np.ndarray:
     count = -(-_LINE_BYTES // rows.shape[1])
     differences = np.zeros((count, rows.shape[1]), np.uint8)
     mark_differences(rows.reshape(-1), np.tile(rows[0], count), differences.reshape(-1))
-    return differences.any(axis=0)
+    return differences.max(axis=0) > 0
 
 
 @lru_cache(64)

@@ -98,7 +98,7 @@ class WalksStep(Step):
             expected = max(earlier.values, graph.nodes) * 9 // 8
             task = partial(keep_ids, context.staging, names, earlier.store, earlier.file, expected)
             [kept] = run_tasks("keep ids", [task])
-            ids, names, task_bytes = kept.ids, [kept.names], kept.count * _KEPT_NODE_BYTES + 3 * kept.names.size_bytes
+            ids, names, task_bytes = kept.ids, [kept.names], kept.nodes * _KEPT_NODE_BYTES + 3 * kept.names.size_bytes
         made = walk_rows(walks, graph, held.spans, ids, context.seed, _stamp(rows.units, state))
         return StepResult(
             rows=made,

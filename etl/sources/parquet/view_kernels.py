@@ -14,7 +14,7 @@ def copy_views(
     views: np.ndarray, present: np.ndarray, buffers: np.ndarray, offsets: np.ndarray, data: np.ndarray
 ) -> None:
     """`buffers` holds addresses. Fixed-size copies are quickest, and each overwrites the excess of the last."""
-    first, end = np.int64(views.ctypes.data), 0
+    first, end = np.int64(views.ctypes.data), np.int64(0)
     for i in range(len(views)):
         length = np.int64(views[i, 0] * present[i])
         if length <= INLINE_BYTES:
