@@ -41,7 +41,7 @@ def upkeep(deployment: UUID, longest_gap_s: float | None) -> dict[str, dict[str,
     beat = _events("heartbeat")
     automations = {"dead run": ending(beat, [*beat, *_ENDED], SILENCE_S, "CRASHED", "Its heartbeat stopped.")}
     if longest_gap_s is not None:
-        # Or else a runner that comes back would start them all at once.
+        # Cancel runs that were never started, or a runner that comes back would start them all at once.
         replaced = "No runner took it before the next run was due."
         automations["missed run"] = ending(
             _events("Late"), [*_STARTED, *_ENDED], max(longest_gap_s, LEAST_WAIT_S), "CANCELLED", replaced
@@ -50,7 +50,10 @@ def upkeep(deployment: UUID, longest_gap_s: float | None) -> dict[str, dict[str,
 
 
 def following(deployment: UUID, tags: list[str]) -> dict[str, dict[str, Any]]:
-    """Any good run counts, also one that publishes nothing: it makes up for an event that was lost."""
+    """The automation that starts a build after each good run with one of `tags`.
+
+    A run that publishes nothing counts too, which makes up for an event that was lost.
+    """
     related = {"prefect.resource.role": "tag", "prefect.resource.id": [f"prefect.tag.{tag}" for tag in tags]}
     trigger = {"type": "event", "expect": [COMPLETED], "match_related": related}
     action = {"type": "run-deployment", "source": "selected", "deployment_id": str(deployment)}

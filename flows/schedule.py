@@ -41,9 +41,9 @@ class Schedule:
     uri: str
     options: ScheduleOptions
     deployments: list[Any]
-    """The build's, and with `keep` or `grace` a daily clean-up's."""
+    """The build's deployment, and with `keep` or `grace` that of a daily clean-up."""
     longest_gaps_s: list[float | None]
-    """Between two runs of each."""
+    """For each deployment, the longest time between two runs."""
     after: list[str]
     """The datasets that it follows."""
 

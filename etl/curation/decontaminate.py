@@ -26,9 +26,9 @@ class DecontaminateStep:
     columns: tuple[str, ...]
     lengths: Lengths
     names: tuple[str, ...] = ()
-    """Of the benchmarks, by number."""
+    """The benchmarks' names, by number."""
     index: tuple[Store, FileRef] | None = None
-    """Set once the build has staged it."""
+    """Where the index of n-grams is. None until the build has staged it."""
 
     def __call__(self, columns: Columns, ledger: Ledger) -> Columns:
         if not len(rows := np.flatnonzero(ledger.kept)):
@@ -77,7 +77,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _without_json(texts: pa.Array) -> pa.Array:
-    """JSON's escapes would join a line break's `n` to the next word, and its keys would come between the messages."""
+    """Replace JSON by the texts in it. Escapes and keys would otherwise change the words and come between them."""
     raw = texts.cast(pa.binary())
     is_json = pc.or_(pc.starts_with(raw, "["), pc.starts_with(raw, "{")).fill_null(False)
     if not to_numpy(is_json).any():

@@ -40,7 +40,7 @@ class Signatures(NamedTuple):
 
 
 def bands_for(threshold: float) -> Bands:
-    """The longest bands, which bring the fewest dissimilar texts together, of which few enough find what they must."""
+    """Choose the longest bands that miss few enough similar pairs. Longer bands bring fewer false candidates."""
     similarity = min(threshold + _MARGIN, (1 + threshold) / 2, 0.995)
 
     def needed(rows: int) -> int:

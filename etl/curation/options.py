@@ -46,7 +46,7 @@ class Dedup(Options):
 
     @property
     def key(self) -> str:
-        """The one that names the columns."""
+        """The option that names the columns, for messages."""
         return "columns" if self.columns else "column"
 
     @property

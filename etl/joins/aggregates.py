@@ -31,7 +31,7 @@ class Summary(NamedTuple):
 
 
 def result_type(function: str, kind: pa.DataType) -> pa.DataType:
-    """Raises ValueError with what the function needs, if it cannot take values of this type."""
+    """The type that `function` gives. Raises ValueError, naming what it needs, if it cannot take this type."""
     if function in SUMS:
         if not (is_number(kind) or kind in (pa.bool_(), pa.null())):
             raise ValueError("numbers")

@@ -18,7 +18,7 @@ from etl.rows.transforms import RuleError, rule_errors
 
 
 class BoundJoins:
-    """Raises RuleError. `raw` has the columns of each table, and of the source under the name SOURCE.
+    """The joins and aggregates, bound to the columns `raw` of each table and of SOURCE. Raises RuleError.
 
     Only the `wanted` columns are computed, and those that other joins need. If that is None, all aggregates are
     checked, and `field` gives the type of any joined column, but no join's columns are computed.

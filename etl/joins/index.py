@@ -31,7 +31,10 @@ class Ranges(NamedTuple):
 
 
 class TableIndex:
-    """`rows` are prepared rows in the table's own order, within each key at least. `links` are those that read them."""
+    """Finds the rows of a table that `links` read.
+
+    Within each key, the prepared `rows` must be in the table's order.
+    """
 
     def __init__(self, rows: pa.RecordBatch, links: Sequence[Link], places: Places) -> None:
         self._links = links

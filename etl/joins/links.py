@@ -77,7 +77,7 @@ class Link:
         return earliest, times if self.is_join else times - 1
 
     def shortened(self, lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ranges between the edges, cut to the `last` rows."""
+        """The ranges `lo` to `hi`, each cut to its `last` rows."""
         lo = np.minimum(lo, hi)
         return lo if self.last is None else np.maximum(lo, hi - min(self.last, 1 << 62)), hi
 

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(options: JoinOptions, names: Mapping[str, Sequence[str]]) -> list[Entry]:
-    """`names` has each table's columns, after its rules. Raises RuleError."""
+    """List the joins and aggregates. `names` has each table's columns, after its rules. Raises RuleError."""
     entries, uses = list[Entry](), Counter(join.table for join in options.join)
     for number, join in enumerate(options.join):
         name = join.table if uses[join.table] == 1 else f"{join.table} by {', '.join(join.key)}"

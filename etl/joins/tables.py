@@ -36,7 +36,7 @@ class RawColumns(NamedTuple):
 
     @classmethod
     def of(cls, schema: pa.Schema, function: RowFunction | None) -> "RawColumns":
-        """From the `inputs` of an earlier binding."""
+        """The columns that an earlier binding read, given its `inputs`."""
 
         def bind(rules: Rules) -> RowTransforms:
             return RowTransforms.for_inputs(rules, schema, function)

@@ -31,7 +31,7 @@ _CHUNK_BYTES = 1 << 20
 class _Staged(NamedTuple):
     file: FileRef
     size_bytes: int
-    """In a worker's memory."""
+    """The index's size in a worker's memory."""
     items: int
     short_items: int
 
@@ -39,7 +39,7 @@ class _Staged(NamedTuple):
 def with_benchmarks(
     files: Sequence[BenchmarkFile], context: BuildContext, executor: Executor, progress: Progress
 ) -> tuple[BuildContext, list[str]]:
-    """The context whose step of decontamination has its index, and whose tasks leave room for it. And any notes."""
+    """Index the benchmarks. Returns a context that has the index and leaves memory for it, and notes for the user."""
     step = next(step for step in context.curation.steps if isinstance(step, DecontaminateStep))
     names = tuple(dict.fromkeys(file.name for file in files))
     task = partial(_stage_index, files, names, step.lengths, context.staging, context.task_bytes)
@@ -82,7 +82,7 @@ def _stage_index(
 
 
 def _items(benchmark: BenchmarkFile) -> Iterator[pa.Array]:
-    """Each text is an item, also within a list or a conversation."""
+    """Yield a benchmark's test items. Each text is one, also within a list or a conversation."""
     file, schema, options = benchmark.file, benchmark.schema, benchmark.storage_options
     request = Request(schema, _CHUNK_BYTES, storage_options=options, nested=frozenset(schema.names))
     unit = Unit([FileRange(0, file, benchmark.probe.parts)])

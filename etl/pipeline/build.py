@@ -141,7 +141,7 @@ def _replanned(
     commit: Commit,
     stale: Mapping[int, str],
 ) -> tuple[Build, Base, Commit]:
-    """With any stale segments among those that the commit builds, and the joins run for all that are read."""
+    """Add the `stale` segments to those that the commit builds, and run the joins for every segment that is read."""
     if stale:
         plan, new = stage("plan", stale_segments, build.plan, base, commits, stale, build.executor, build.progress)
         build = replace(build, plan=plan, executor=workers.for_work(small=plan.is_small))

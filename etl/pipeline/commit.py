@@ -193,7 +193,7 @@ def _with_inputs(segment: Segment, refreshed: dict[FileRef | None, FileRef]) -> 
 
 
 def _check_source_unchanged(build: Build, prepared: list[PreparedSegment]) -> None:
-    """A file that was replaced while it was read may have given rows of both its versions. Other changes can wait."""
+    """Fail if a source file changed while it was read, since its rows may mix two versions."""
     read = [file for segment in build.plan.segments for file in with_sidecars(segment.files)]
     if all(map(is_untouched, read)):
         return
@@ -217,7 +217,7 @@ def put_in_place(context: BuildContext, segments: Sequence[Segment], others: Ite
     pending = set(context.pending.files())
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda path: context.store.adopt(context.pending, path), sorted(needed & pending)))
-        # The rest is from an earlier version. Asking for a size fails if it is gone.
+        # The other files belong to an earlier version. Asking for their sizes checks that they are still there.
         list(pool.map(context.store.size, sorted(needed - pending)))
     context.store.sync_folders(needed & pending)
 

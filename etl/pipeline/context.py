@@ -55,9 +55,9 @@ class BuildVocabulary(NamedTuple):
 @dataclass(frozen=True)
 class BuildContext:
     attempt: str
-    """This run of the build."""
+    """A random id of this run of the build."""
     folder: str
-    """The build's folder in the staging area, which a rerun finds again."""
+    """The build's folder in the staging area. A rerun gets the same one."""
     spec: Spec = field(repr=False)
     format: Format
     schema: pa.Schema
@@ -75,25 +75,25 @@ class BuildContext:
     closed_columns: bool = False
     """An earlier build has chosen every feature's columns, so no pattern takes one that turns up now."""
     inputs: FileRef | None = None
-    """The list of the source files of the segment at hand."""
+    """The stored list of the current segment's source files."""
     source: str = ""
-    """Under `sources`: that of the segment at hand."""
+    """Under `sources`: the name of the source that the current segment comes from."""
     rows: int = 0
     """The most rows that the segment will stage, or 0 if that is not known."""
     boundaries: SplitBoundaries = field(default_factory=SplitBoundaries)
     identity: Identity = field(default_factory=Identity)
     identity_schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
-    """The columns of the segment at hand that are read for the identity alone."""
+    """The current segment's columns that are read only to tell rows apart."""
     lists_rows: bool = False
     """Whether segments keep row lists."""
     step_vocabularies: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)
-    """What a step staged for its columns of ids."""
+    """By column of ids: the vocabulary that a step has staged."""
     step_state: FileRef | None = None
     curation: Curation = field(default_factory=Curation)
     duplicates: "DuplicateRows | None" = None
-    """Drops them, once they are found."""
+    """Drops the duplicates. None until the dedup stage has run."""
     joined: "Joined | None" = None
-    """Gives the joined columns, once the joins have run."""
+    """Adds the joined columns. None until the joins have run."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
@@ -122,7 +122,7 @@ class BuildContext:
 
     @property
     def ahead_bytes(self) -> int:
-        """How far a task reads ahead of its work. A disk does that itself."""
+        """How many bytes a task prefetches from a bucket. On a disk it is 0, since the system reads ahead."""
         return 0 if self.store.is_local else self.task_bytes // 16
 
     def store_for(self, path: str) -> Store:

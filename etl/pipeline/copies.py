@@ -55,7 +55,7 @@ def copied_sources(
     limit: int | None = None,
     run_stage: Callable[[str, Callable[[], Any]], Any] = lambda name, function: function(),
 ) -> Iterator["Copier"]:
-    """Within this, the spec's queries and frames open as any source does."""
+    """Copy the spec's queries and frames. Inside the `with` block, they open as any other source does."""
     store = Store(loaded.spec.output, loaded.spec.storage_options)
     has_any = any(block.format in _FORMATS for block in loaded.spec.blocks.values())
     last = newest_manifests(store)[1] if has_any else None
@@ -70,7 +70,7 @@ def copied_sources(
 
 @contextmanager
 def _staged(store: Store, folder: str, executor: Executor) -> Iterator[None]:
-    """The heartbeat keeps `etl clean` away. What a rerun can use stays."""
+    """Hold the copies' staging folder against `etl clean`. After a failure, keep what a rerun can use."""
     new_folders, versions = absent_folders(store), list_versions(store)
     heartbeat, failure = Heartbeat(store, Beat(build=uuid.uuid4().hex[:16], staging=folder)), None
     try:
@@ -121,7 +121,10 @@ class Copier:
         ]
 
     def fetch(self, formats: tuple[str, ...], *, whole: bool = False) -> None:
-        """Copy the blocks of these formats. With `whole`, no range may lack a column."""
+        """Copy the sources and tables of these formats.
+
+        With `whole`, fetch again what was kept without some columns.
+        """
         # Queries come first, so that no frame keeps their transaction open.
         blocks = [pair for name in formats for pair in self.loaded.spec.blocks.items() if pair[1].format == name]
         self._to_keep.clear()
@@ -219,7 +222,7 @@ class Copier:
         return CopySource(options, [self._file(c, ranges.layout, name, TRAIN) for c in copies], read_at)
 
     def _known(self, name: str, saved: str) -> Iterator[Copy]:
-        """What a build that did not end has fetched, and then what the last version was built from."""
+        """Yield earlier copies of a query: that of an interrupted build, and then that of the last version."""
         with suppress(FileNotFoundError, ValueError):
             yield Copy.model_validate_json(self.staging.read(saved))
         read_at = self.last.snapshots.get(name, {}) if self.last else {}

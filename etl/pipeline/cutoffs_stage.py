@@ -1,4 +1,4 @@
-"""Place the cut-offs of a split by time among the rows that curation and the joins leave, which no plan can know."""
+"""Place the cut-offs of a split by time. This follows curation and the joins, since they drop rows."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,10 @@ from etl.storage.splits import SPLIT_TIME, united
 
 
 def place_cutoffs(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str], list[str]]:
-    """The build with its cut-offs, why kept segments are stale, by their index in `base.kept`, and notes."""
+    """Return the build with its cut-offs, the stale segments, and notes.
+
+    Each stale segment is given by its index in `base.kept`, with the reason.
+    """
     plan, context, spec = build.plan, build.context, build.plan.spec
     assert spec.split is not None
     assert plan.timeline is not None

@@ -15,7 +15,10 @@ from etl.storage.records import get_record, put_record
 
 
 def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build, dict[int, str]]:
-    """The build whose tasks drop the duplicates, and why kept segments are stale, by their index in `base.kept`."""
+    """Return a build whose tasks drop the duplicates, and the stale segments.
+
+    Each stale segment is given by its index in `base.kept`, with the reason.
+    """
     plan, context, spec = build.plan, build.context, build.plan.spec
     check_file_count(len(plan.snapshot.files), "`dedup`")
     earlier = _earlier_record(build, base)
@@ -46,7 +49,7 @@ def deduplicate(build: Build, base: Base, commits: list[Commit]) -> tuple[Build,
 
 
 def _earlier_record(build: Build, base: Base) -> DedupRecord | None:
-    """Even when all rows are built again, the files keep their turns, so that the same rows survive."""
+    """The last version's record. Even a full rebuild takes the files' order from it, so the same rows survive."""
     previous = build.plan.previous
     if base.parent and base.parent.duplicates:
         return get_record(build.plan.store, base.parent.duplicates.record, DedupRecord)

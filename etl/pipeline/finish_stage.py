@@ -29,9 +29,9 @@ from etl.version import REVISION
 class Finished:
     segments: list[Segment]
     audit: RowAudit
-    """Of the segments that were not just encoded again."""
+    """What became of the new records. Segments that were only encoded again do not count."""
     source_audits: dict[str, RowAudit]
-    """The same by source, with those of a stream's earlier commits."""
+    """The same for each source, including a stream's earlier commits."""
     state: FittedState
     state_file: FileRef
     schema: ShardSchema

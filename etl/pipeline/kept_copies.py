@@ -23,7 +23,7 @@ from etl.storage.store import Store
 
 
 def columns_read(plan: Plan, keys: KeyPath) -> set[str]:
-    """Of the source or the table whose block `keys` lead to."""
+    """The columns that the build reads from the source or the table whose block `keys` lead to."""
     tables = plan.binding.joins.joins.tables if plan.binding.joins else {}
     name = str(keys[1]) if keys[1:] else ""
     if keys[0] == "tables":

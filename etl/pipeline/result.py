@@ -17,9 +17,9 @@ class BuildResult(Record):
     accounts: Accounts
     """The row counts of the whole version."""
     sources: dict[str, Accounts] = {}  # noqa: RUF012
-    """Those of each of `sources`."""
+    """The row counts of each of `sources`."""
     tables: dict[str, Accounts] = {}  # noqa: RUF012
-    """Those of each joined table."""
+    """The row counts of each joined table."""
     records_read: int
     """The records that this build read."""
     segments: int
@@ -39,7 +39,7 @@ class SegmentSummary(Record):
     action: Literal["keep", "add", "rebuild", "drop", "skip"]
     reason: str
     source: str | None = None
-    """Its name, under `sources`."""
+    """Under `sources`: the name of the source that the files belong to."""
     segments: tuple[int, ...]
     """The segments' numbers in the last version, from 1."""
     files: int
@@ -63,11 +63,11 @@ class JoinSummary(Record):
     """The columns that it adds and that are used."""
     method: Literal["broadcast", "exchange"]
     exchange: int | None
-    """From 1. Joins with one number share an exchange."""
+    """The number of its exchange, from 1. Joins with one number share an exchange."""
     files: int
     size_bytes: int
     records: int | None
-    """The table's, or None unless the format knows the count before reading."""
+    """The table's records, or None unless the format knows the count before reading."""
     staged_bytes: int
     """About how large the table's columns are that are broadcast or exchanged."""
 

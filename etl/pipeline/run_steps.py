@@ -17,7 +17,7 @@ from etl.steps.base import EarlierIds, Rows, StepContext, StepResult
 def run_steps(
     plan: Plan, context: BuildContext, executor: Executor, progress: Progress
 ) -> tuple[BuildContext, StepResult]:
-    """The context in which the last step's rows are read, and that step's result."""
+    """Run the steps. Returns the context in which the last step's rows are read, and that step's result."""
     spec = plan.spec
     step_context = StepContext(
         context.staging,

@@ -15,7 +15,7 @@ _LEAP, _FEWER = 2, 10
 
 
 def check_shrinking(plan: Plan, segments: Sequence[Segment]) -> None:
-    """A lost mount or a bucket's lifecycle rule must not empty a dataset, or one of its sources, overnight."""
+    """Fail if the dataset or a source would lose most of its records, as when a mount is lost or files expire."""
     if plan.previous is None:
         return
     last = plan.previous.manifest
@@ -40,7 +40,7 @@ def check_shrinking(plan: Plan, segments: Sequence[Segment]) -> None:
 
 
 def check_held_out(plan: Plan, segments: Sequence[Segment], store: Store) -> None:
-    """Under `last`, one row with a time far ahead would be all that is held out, and the rest be trained on."""
+    """Fail if a leap in time leaves `last` almost nothing to hold out, as one row with a far future time does."""
     split, last = plan.spec.split, plan.previous and plan.previous.manifest
     if not (split and split.last and last and last.cutoffs and plan.cutoffs and plan.is_unchanged(SPLIT)):
         return

@@ -11,7 +11,7 @@ from etl.spec.model import Spec
 
 
 def check_each_source(spec: Spec, audits: Mapping[str, RowAudit], *, is_last: bool) -> None:
-    """A large source must not hide that a small one is misread."""
+    """Check each source's rejected records by itself, so that a large source cannot hide a misread small one."""
     for name, audit in audits.items():
         try:
             check_rejected(spec.max_rejected, audit)

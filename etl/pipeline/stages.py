@@ -69,7 +69,7 @@ class _Counted:
 
 
 def prepare_segments(build: Build, base: Base, commit: Commit) -> tuple[Base, list[PreparedSegment]]:
-    """The segments, and the base with the exceptions that their rows needed."""
+    """Prepare the commit's segments. Also returns the base, with any new exceptions to the random split."""
     plan, split = build.plan, build.plan.spec.split
     earlier = plan.previous.manifest if plan.previous and plan.keeps_draws else None
     known = [*lists_of(earlier.segments), *([earlier.departed] if earlier.departed else [])] if earlier else []
@@ -84,7 +84,7 @@ def prepare_segments(build: Build, base: Base, commit: Commit) -> tuple[Base, li
         units = [(context, unit) for context, segment in segments for unit in segment.units]
         base = balanced(list_rows(units, build.executor, build.progress)) if units else base
     prepared = prepare_each(build, base, commit, commit.segments)
-    # That a split has no group is rare, so it is not worth a scan beforehand.
+    # A split rarely ends up without a group, so this is checked afterwards and not in a scan beforehand.
     if split and split.groups and split.stratify is None and plan.lists_rows and prepared:
         before, base = base, balanced([ref for segment in prepared for ref in segment.row_lists])
         prepared = (

@@ -24,7 +24,7 @@ class Work(NamedTuple):
 
 
 def build_result(store: Store, manifest: Manifest, seconds: dict[str, float], work: Work | None = None) -> BuildResult:
-    """`work` is None if the version was up to date."""
+    """Describe a version. `work` is None if it was up to date, and nothing was built."""
     shards = all_shards(store, manifest)
     splits = split_sizes(manifest.splits, shards)
     remarks = [f"The split `{split}` has no rows." for split, size in splits.items() if not size.shards]

@@ -12,8 +12,8 @@ from etl.storage.store import Store
 _ALWAYS_ALLOWED = 10
 _UNREADABLE_PERCENT, _REJECTED_PERCENT = 1, 10
 _SMALLEST_JUDGED_FILE = 20
-# Such records were read rightly, and lack something. Real tables have a few in a hundred, as cancelled flights have
-# no delay. Any other reason suggests that the source is misunderstood or damaged.
+# Records with these reasons were read correctly, and lack something. Real tables have a few percent, such as cancelled
+# flights without a delay. Any other reason suggests that the source is misunderstood or damaged.
 _READABLE = frozenset(
     {
         *("missing label", "missing target", "missing text", "missing time", "missing vector", "missing audio"),
@@ -32,7 +32,7 @@ def check_rejected(limit: int | str | None, audit: RowAudit) -> None:
         allowed = limit if isinstance(limit, int) else round(read * float(limit.removesuffix("%")) / 100, 6)
         _refuse_above(allowed, rejected, audit, f"were rejected, which is more than `max_rejected` ({limit})")
         return
-    # What stands around a table is listed among the rejected records, and is no loss.
+    # Totals, notes and repeated headers are listed among the rejected records, but are no lost data.
     rejected = {reason: count for reason, count in rejected.items() if reason not in _NOT_DATA}
     unreadable = {reason: count for reason, count in rejected.items() if reason not in _READABLE}
     for counts, percent, fate in (

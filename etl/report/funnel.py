@@ -21,7 +21,7 @@ class Stage(Record):
 
 class QuotedCluster(Cluster):
     text: str
-    """Of one of its duplicates, if the version has kept that."""
+    """The text of one of its duplicates, if the version has kept one."""
 
 
 class Funnel(Record):
@@ -67,7 +67,11 @@ def _numbered(lists: list[list[Example]]) -> list[tuple[int, Example]]:
 
 
 def _in_order(manifest: Manifest) -> list[str]:
-    """A filter that needs no joined column runs before the joins. The records that reached those tell which did."""
+    """The reasons for dropping records, in the order in which their rules ran.
+
+    A filter that needs no joined column runs before the joins. The count of records that reached a join tells which
+    filters did.
+    """
     accounts, starts = manifest.accounts, _reason_starts(manifest.spec)
     left, ordered = accounts.read, []
 

@@ -11,7 +11,8 @@ from etl.report.columns.readings import DecodedSample
 from etl.report.version import Version
 from etl.storage.records import Record
 
-# Of the errors of guessing the commonest class, and of the variance of a numeric label's ranks: the most that is left.
+# A column leaks if it leaves at most these shares: of the errors of guessing the commonest class, or of the variance of
+# a numeric label's ranks.
 _ERRORS_LEFT, _VARIANCE_LEFT = 0.05, 0.01
 # Rows are thinned to about this many, as long as enough remain that differ from the commonest label.
 _ROWS, _UNCOMMON_ROWS = 50_000, 500

@@ -21,7 +21,7 @@ class Origin(Record):
     more_places: int
     format: str | None
     version: str | None
-    """Of a Delta Lake or Iceberg table."""
+    """The version that was read, for a Delta Lake or Iceberg table."""
     weight: float | None
     """Its share of the weights."""
     accounts: Accounts

@@ -28,11 +28,14 @@ class Overlap(Record):
     """The split's rows, or documents if they are packed, that equal one of the training rows that were read."""
     read: int
     columns: tuple[str, ...]
-    """Those behind the features that were compared. Empty with joins, whose columns `dedup` does not see."""
+    """The source columns of the compared features. Empty with joins, whose columns `dedup` does not see."""
 
 
 def overlaps(version: Version, groups: Mapping[str, DecodedSample]) -> dict[str, Overlap]:
-    """By held-out split. Copies are mostly keys, so they are compared only where the other columns tell too little."""
+    """Count each held-out split's rows that equal a training row.
+
+    `copy` features are mostly keys, so they are compared only where the other columns tell too little.
+    """
     traits = {name: traits_of(feature.type) for name, feature in version.data.features.items()}
     blocks = {split: group.sample.blocks for split, group in groups.items() if group.sample.blocks}
     columns = [
@@ -101,7 +104,7 @@ def _row_bytes(block: pa.RecordBatch, column: Column) -> tuple[np.ndarray, np.nd
 
 
 def _chance(blocks: list[pa.RecordBatch], column: Column) -> float:
-    """That two rows are equal in this column, if its positions were independent."""
+    """The chance that two rows are equal in this column, if its positions were independent."""
     parts = [_row_bytes(block, column) for block in blocks]
     sizes = np.concatenate([np.diff(offsets) for _, offsets in parts])
     if column.layout == "fixed" and not column.codec:

@@ -25,7 +25,7 @@ class FileFunction:
     def __init__(self, sources: Sources, name: str, key: str = "") -> None:
         self.sources, self._name, self._key = sources, name, key or uuid.uuid4().hex
         self.modules: dict[str, ModuleType] = {}
-        """Those that have been run."""
+        """The modules that have been run."""
         self.call = getattr(self._module(MAIN), name)
 
     def __call__(self, rows: Any) -> Any:

@@ -69,7 +69,7 @@ def named_function(call: str) -> RowFunction:
 
 
 def _files_digest(uri: str, options: Options) -> str:
-    """Of a file, a folder or a pattern. A local file counts by its content, and a remote one by its stamp."""
+    """A digest of a file, a folder or a pattern. A local file counts by its content, and a remote one by its stamp."""
     try:
         files = list_files({"": [uri]}, options, _NO_OUTPUT)
     except InputError as error:

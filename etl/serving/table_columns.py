@@ -42,7 +42,7 @@ class TableColumns:
         return columns
 
     def _refuse_numbers(self, name: str, values: Any) -> None:
-        """pandas reads the key `007` as 7, which would match nothing."""
+        """Refuse numbers for a column of text. pandas reads the key `007` as 7, which would match nothing."""
         if not isinstance(values, list):
             values = pc.unique(values).to_pylist() if values is not None and is_number(values.type) else []
         parser = self._parsers.get(name)
@@ -67,7 +67,7 @@ class _Times(Coerces):
         self._name = name
 
     def from_python(self, values: list[Any], kind: pa.DataType) -> None:
-        """Arrow would take a time without a zone for UTC, where others have one."""
+        """Check the values' zones, and convert nothing. Among times with a zone, Arrow takes one without for UTC."""
         zone = getattr(kind, "tz", None)
         for value in values:
             if isinstance(value, datetime) and bool(value.tzinfo) != bool(zone):

@@ -151,7 +151,7 @@ class Joiner:
 
 
 def refuse_partly_given(rows: Any, names: Collection[str]) -> None:
-    """A joined column that some dicts bring would be taken as missing in the others, and not be computed."""
+    """Refuse a joined column that only some dicts have. In the others it would count as missing, not be computed."""
     if isinstance(rows, Sequence):
         for name in (name for name in names if any(name in row for row in rows)):
             if (lacking := next((n for n, row in enumerate(rows) if name not in row), None)) is not None:

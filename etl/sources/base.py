@@ -75,7 +75,7 @@ class Categorical(NamedTuple):
 
     patterns: Collection[str]
     codes: Collection[str]
-    """Those whose numbers earlier builds kept as text."""
+    """The columns whose numbers earlier builds kept as text."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Format(Options, ABC):
         return {file.uri: "the format does not read it" for file in unread}
 
     def format_of(self, source: str) -> "Format":
-        """The format of a file with this `source`. Only that of a spec's `sources` gives another than itself."""
+        """The format of the named source's files. That is this format itself, unless the spec has `sources`."""
         return self
 
     def places(self, positions: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -36,7 +36,7 @@ def read_unit(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
 
 
 def _chunks_by_file(source: Format, unit: Unit, request: Request) -> Iterator[Chunk]:
-    """Where a file is cut does not depend on the files before it, since equal rows are numbered by chunk."""
+    """Yield each file's chunks. Their bounds do not depend on earlier files, since equal rows are numbered by chunk."""
     for ranges, are_tiny in _batches_of_files(source, unit, request):
         if are_tiny and (chunk := _read_together(source, ranges, request)):
             yield chunk

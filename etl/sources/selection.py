@@ -126,7 +126,10 @@ def _refuse_compressed_copies(files: Sequence[SourceFile]) -> None:
 
 
 def _holds_records(file: SourceFile, listed_names: Collection[str], options: Options) -> bool:
-    """A table beside a corpus mostly describes that corpus. It is another one if it names clips that are elsewhere."""
+    """Whether an unread file looks like data.
+
+    A table beside a corpus mostly describes that corpus. It is other data if it names clips that are elsewhere.
+    """
     suffix = suffix_of(file)
     if suffix in _TABLES:
         lines = text_start(file.read(0, _HEAD_BYTES, options)).splitlines()

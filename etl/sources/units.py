@@ -107,7 +107,10 @@ def cut_units(
     *,
     together: bool = False,
 ) -> list[Unit]:
-    """Files that are read `together` fill a unit with up to eight times as many, as long as that leaves eight units."""
+    """Group the files' parts into units of at most `unit_bytes`, and of about `unit_rows` if that is given.
+
+    Files that are read `together` fill a unit with up to eight times as many, as long as that leaves eight units.
+    """
     unit_files = UNIT_FILES * (
         min(8, len(files) // (8 * UNIT_FILES)) if together and len(files) > 8 * UNIT_FILES else 1
     )

@@ -30,7 +30,7 @@ class Given:
     connection: str = ""
     variables: Mapping[str, str] = field(default_factory=dict)
     frames: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """By split."""
+    """The frames that were passed in, by split."""
     copy: Source | None = field(default=None, compare=False)
     """The rows, while a build or a plan runs."""
 

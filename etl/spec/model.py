@@ -234,7 +234,7 @@ class Spec(Rules):
 
     @property
     def blocks(self) -> dict[tuple[str | int, ...], Source]:
-        """All that say where data is, by the keys that lead to them."""
+        """Every source, table and benchmark, by the keys that lead to it in the spec."""
         blocks: dict[tuple[str | int, ...], Source] = {("source",): self.source}
         blocks |= {(key, name): block for key in ("sources", "tables") for name, block in getattr(self, key).items()}
         against = enumerate(self.decontaminate.against if self.decontaminate else ())

@@ -23,7 +23,7 @@ class Variables:
     def __init__(self, problems: Problems, lines: dict[KeyPath, int]) -> None:
         self._problems, self._lines = problems, lines
         self.values: dict[str, str] = {}
-        """Of the variables that were used."""
+        """The values of the variables that were used."""
         self.written: dict[str, str] = {}
         """By expanded text: the text as the spec has it."""
         self.unset: set[str] = set()

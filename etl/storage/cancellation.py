@@ -1,4 +1,4 @@
-"""A task that is no longer wanted stops at its next request to a store, so it writes nothing behind a build's back."""
+"""Stop a cancelled task at its next request to a store, so that it writes nothing after its build has ended."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

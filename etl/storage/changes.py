@@ -25,7 +25,7 @@ class FitChanges(Record):
 class Changes(FitChanges):
     # The version that the build began from, if any.
     previous: int | None = None
-    # Records that came with new files, and those that left. What any other file gained or lost counts as its balance.
+    # Records that came with new files, and those that left. Of any other file, only the net gain or loss counts.
     rows_in: NonNegativeInt = 0
     rows_out: NonNegativeInt = 0
     # By reason: how many stored segments were built again or dropped.

@@ -28,7 +28,7 @@ def claim_staging(store: Store, beat: Beat) -> Heartbeat:
 
 
 def _any_alive(store: Store, beats: list[Beat]) -> bool:
-    """Only a build that this machine cannot vouch for is watched, which takes seconds if it is dead."""
+    """Whether any of the builds is running. Unless its process is known to have ended, its heartbeat is watched."""
     if any(is_beating_here(beat) for beat in beats):
         return True
     watched, deadline = [beat for beat in beats if not _has_ended(beat)], time.monotonic() + running.WATCH_S

@@ -18,7 +18,7 @@ class Example(Record):
     text: str = ""
     # Of a duplicate: the place of the row that was kept.
     survivor: str = ""
-    # Whether that row stands for one of the largest clusters.
+    # Whether that kept row is the survivor of one of the largest clusters.
     of_cluster: bool = False
 
 
@@ -42,7 +42,7 @@ class Duplicates(Record):
     record: FileRef
     # A `DuplicateFiles`. Those grow in number with the source, so the manifest does not name them itself.
     listing: FileRef
-    # Of the signatures and the verdicts.
+    # The total size of the signatures and the verdicts.
     size_bytes: NonNegativeInt
 
     def files(self) -> list[FileRef]:

@@ -7,7 +7,7 @@ from etl.storage.inventory import FOLDERS
 
 _DIGEST, _DRAFT = "[0-9a-f]{16}", r"\.draft-[0-9a-f]{32}"
 _FOLDERS = "|".join([*FOLDERS, "manifests", "shards", r"shards/[\w-]+"])
-# Each is followed by its digest and its extension.
+# By the start of a file's name, its extension. The file's digest comes between the two.
 _STEMS = {
     r"shards/[\w-]+/\d{3}-\d{6,}": "arrow",
     "fitted/(vocabulary|summaries|counts|rows|times|exceptions|departed|spared)": "arrow",

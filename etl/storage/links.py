@@ -47,7 +47,7 @@ class Link:
         return without_secrets(self.uri)
 
     def has_stamp(self, stamp: str) -> bool:
-        """Releases up to 0.2.0 left the ctime out of a local file's stamp."""
+        """Whether the file has this version. Releases up to 0.2.0 left the ctime out of a local file's stamp."""
         return self.stamp == stamp or (protocol_of(self.uri) == "file" and self.stamp.startswith(f"{stamp}/"))
 
     def open(self) -> BinaryIO:

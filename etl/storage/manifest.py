@@ -146,7 +146,7 @@ class Segment(Record):
 class NamedSource(Record):
     """An entry of the spec's `sources`."""
 
-    # As the spec gives it. Either all sources have one, or none has.
+    # The weight as the spec gives it. Either all sources have one, or none has.
     weight: float | None = None
     # A digest of its format, its options and its rules.
     recipe: str = ""

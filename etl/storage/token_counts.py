@@ -9,7 +9,7 @@ from etl.storage.records import Record
 
 class TokenCount(Record):
     tokenizer: str | None
-    """As the spec names it. None for ids that the source held."""
+    """The tokenizer as the spec names it. None if the source held the token ids."""
     splits: dict[str, int]
     """The tokens in each split, without padding. Both rows of a pair count."""
 

@@ -125,7 +125,7 @@ def _count_words(points: np.ndarray, kinds: np.ndarray, start: int, stop: int) -
 
 @compile_borrowing
 def _remove_citations(points: np.ndarray, kinds: np.ndarray, at: int, stop: int) -> int:
-    """Returns the line's new end."""
+    """Remove marks such as `[1]` from a line, in place. Returns the line's new end."""
     size = at
     while at < stop:
         if points[at] == _OPENING:

@@ -10,7 +10,7 @@ _MOST_SLOTS, _MOST_PROBES = 1 << 21, 64
 
 
 def empty_table() -> np.ndarray:
-    """Pages that are not written take no memory."""
+    """A table of the largest size. Pages that are not written take no memory."""
     return np.empty(_MOST_SLOTS, np.uint64)
 
 

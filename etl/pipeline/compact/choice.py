@@ -23,7 +23,7 @@ class _Group(NamedTuple):
 def choose(
     store: Store, segments: Mapping[int, Segment], timeline: Timeline | None, most_bytes: int, *, everything: bool
 ) -> list[list[int]]:
-    """The sets of `segments` to merge, by their keys: all that may be merged, or only those that have piled up."""
+    """The sets of `segments` to merge, by their keys. Without `everything`, only where many have accumulated."""
     chosen: list[list[int]] = []
     for source in dict.fromkeys(segment.source for segment in segments.values()):
         own = {place: segment for place, segment in segments.items() if segment.source == source}
@@ -56,12 +56,12 @@ def _of_one_source(
 
 
 def source_bytes(store: Store, segment: Segment) -> int:
-    """Releases up to 0.2.0 did not store this, so there the size of the shards stands in."""
+    """The size of a segment's source files. For one of release 0.2.0 or earlier, that of its shards."""
     return segment.source_bytes or sum(shard.size_bytes for shard in shards_of(store, segment))
 
 
 def _fitting(groups: Sequence[_Group], most_bytes: int) -> int:
-    """How many of the first groups fit in one segment. The very first always does."""
+    """How many of the first groups fit in one segment, and at least one."""
     return max(1, sum(total <= most_bytes for total in accumulate(group.size_bytes for group in groups)))
 
 
@@ -73,7 +73,10 @@ def _filled(groups: list[_Group], most_bytes: int) -> Iterator[list[_Group]]:
 
 
 def _piled_up(groups: list[_Group], most_bytes: int) -> Iterator[list[_Group]]:
-    """A row's segment grows by a factor each time that it is merged, so a row is written only a few times."""
+    """Yield sets of groups that are worth merging.
+
+    Each merge multiplies a segment's size, so a row is rewritten only a few times.
+    """
     groups = [group for group in groups if 2 * group.size_bytes <= most_bytes]
     while len(groups) >= PILE:
         fitting = _fitting(groups, most_bytes)

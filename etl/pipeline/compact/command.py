@@ -32,7 +32,7 @@ from etl.storage.store import Store
 
 
 def run_compact(store: Store, segment_size: int | None, executor: Executor, progress: Progress) -> CompactResult:
-    """`segment_size` replaces that of the last build."""
+    """Compact the newest version. `segment_size`, if given, replaces that of the last build."""
     if running_builds(store):
         raise EtlError(f"{store}: a build is running, and would lose its work. Compact when it has ended.")
     newest = last = read_manifest(store)
@@ -78,7 +78,7 @@ def _next_version(
         }
         return publish(store, last.model_copy(update=changed))
     finally:
-        # What stays is for `etl clean`.
+        # `etl clean` removes whatever cannot be removed now.
         with suppress(EtlError, FileNotFoundError):
             heartbeat.stop()
             remove_staging(store, context.folder)

@@ -21,7 +21,7 @@ from etl.storage.splits import ROWS, TIMES, united
 
 Entry = TypeVar("Entry", bound=Segment | None)
 
-# So little is merged sooner than workers start.
+# Up to this size, merging in the calling process is quicker than starting workers.
 _SMALL_BYTES = 64 << 20
 
 

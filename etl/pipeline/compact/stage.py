@@ -10,7 +10,7 @@ from etl.pipeline.stages import Build
 
 
 def piled_up(build: Build, base: Base, finished: Finished) -> list[list[int]]:
-    """The sets of places in `base.segments` to merge. A stream's own segments belong with its last, and stay."""
+    """The sets of indices in `base.segments` to merge. The segments of the running stream are left alone."""
     own, plan = {segment.inputs for segment in finished.segments}, build.plan
     kept = {place: segment for place, segment in enumerate(base.segments) if segment and segment.inputs not in own}
     return choose(plan.store, kept, plan.timeline, plan.spec.segment_size, everything=False)

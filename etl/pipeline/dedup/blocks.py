@@ -29,7 +29,7 @@ class BlockFile(FileRef):
 def write_blocks(
     store: Store, stem: str, blocks: Iterable[tuple[int, Arrays]], compression: str | None = None
 ) -> BlockFile:
-    """Each block comes after its first key. The keys rise."""
+    """Write pairs of a block's first key and its arrays as one file. The keys must be in ascending order."""
     entries = []
     with store.draft(stem.rpartition("/")[0]) as draft:
         for first, arrays in blocks:
@@ -60,7 +60,7 @@ class BlockReader:
         return (self._index["first"].searchsorted(np.asarray(keys, np.uint64), "right") - 1).clip(min=0)
 
     def blocks(self, numbers: Iterable[int]) -> Iterator[tuple[int, Arrays]]:
-        """Each with its first key."""
+        """Yield the blocks with these numbers, each as its first key and its arrays."""
         for first, *place in (self._index[number].tolist() for number in numbers):
             [batch] = table_from_bytes(self._read(*place)).to_batches()
             yield first, dict(zip(batch.schema.names, map(to_numpy, batch.columns), strict=True))

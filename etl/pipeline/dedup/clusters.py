@@ -38,12 +38,12 @@ Size = tuple[int, int]
 def collect(
     context: BuildContext, spans: list[Span], rule: int, runs: list[Run], run: RunTasks, workers: int
 ) -> list[Span]:
-    """The spans, with the duplicates that a rule has staged by place."""
+    """Add to the spans' verdicts the duplicates that one rule found. `runs` hold those, sorted by place."""
     return _updated(context, "collect duplicates", spans, runs, partial(_collect, context, rule), run, workers)
 
 
 def resolve(context: BuildContext, spans: list[Span], run: RunTasks, workers: int) -> tuple[list[Span], list[Size]]:
-    """The spans with survivors that are no duplicates, and the largest clusters."""
+    """Point every duplicate at the row that is finally kept. Returns the spans, and the largest clusters."""
     while True:
         groups = in_groups(spans, workers)
         found = run("find clusters", [partial(_ask, context, group) for group in groups])
@@ -56,7 +56,7 @@ def resolve(context: BuildContext, spans: list[Span], run: RunTasks, workers: in
 
 
 def in_groups(spans: Sequence[Span], workers: int) -> list[Sequence[Span]]:
-    """Consecutive spans for each task, so that every worker gets as many tasks."""
+    """Group consecutive spans into tasks, the same number of them for each worker."""
     count = workers * (-(-len(spans) // (_SPANS_PER_TASK * workers)) or 1)
     return [spans[low:high] for low, high in pairwise(len(spans) * n // count for n in range(count + 1)) if low < high]
 
@@ -68,7 +68,7 @@ def _readable(context: BuildContext, runs: list[Run], run: RunTasks, workers: in
 def _tasks(
     function: Callable[[Sequence[Span], list[Run], WordRange], T], groups: list[Sequence[Span]], runs: list[Run]
 ) -> list[Callable[[], T]]:
-    """Each group is given its range of places, and only those files of the runs that reach into it."""
+    """Make a task for each group of spans, with its range of places and the runs' files that overlap it."""
     ends = [*(group[0].first for group in groups[1:]), 1 << 64]
     ranges = [WordRange(group[0].first, end - 1) for group, end in zip(groups, ends, strict=True)]
     return [partial(function, group, within(runs, *words), words) for group, words in zip(groups, ranges, strict=True)]
@@ -122,14 +122,14 @@ def _collect(
 
 
 def _one_each(found: Verdicts) -> Verdicts:
-    """Several bands may each have found a row a match. The earliest counts."""
+    """Keep one verdict for each row. Where several bands found a match, the earliest match counts."""
     order = np.lexsort((found.survivor, found.place))
     order = order[np.unique(found.place[order], return_index=True)[1]]
     return Verdicts(*(values[order] for values in found))
 
 
 def _saved(context: BuildContext, verdicts: Verdicts) -> BlockFile | None:
-    """Chains within the span are followed at once."""
+    """Write a span's verdicts, after following the chains of duplicates that stay within the span."""
     survivors = verdicts.survivor.copy()
     while len((found := verdicts.find(survivors))[0]):
         survivors[found[0]] = survivors[found[1]]

@@ -20,7 +20,10 @@ _BATCH_ROWS = 1 << 15
 def list_duplicates(
     context: BuildContext, files: FileRef, reasons: Sequence[str], file: BlockFile
 ) -> tuple[FileRef, dict[int, int]]:
-    """The list and the digests of a span with these verdicts. `files` is a staged record of the source's files."""
+    """Write the list of a span's duplicates. Returns it, and a digest of the verdicts by file number.
+
+    `files` is a staged `DedupRecord`, which names the source's files.
+    """
     verdicts, record = Verdicts.load(context.dataset_store, file), load_record(context.staging, files)
 
     def columns(prefix: str, places: np.ndarray) -> dict[str, pa.Array]:

@@ -1,4 +1,4 @@
-"""Apply one rule: exchange the signatures by key, and find each duplicate a row that stands for it."""
+"""Apply one rule of `dedup`: sort the signatures by key, and find for each duplicate the row that it repeats."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ PLACE, SURVIVOR, WORD = "place", "survivor", "word"
 # The parts of a task's memory in which rows wait to be sorted: by key, and, beside a merge, by place.
 _KEY_SHARE, PLACE_SHARE = 0.7, 0.3
 _BATCH_BYTES = 4 << 20
-# With so many bits for each new key, one stored key in as many is exchanged for nothing.
+# With n bits for each new key, the Bloom filter lets one in n of the other keys through.
 _FILTER_BITS, _FEWEST_FILTER_BITS = 64, 4
 
 
@@ -35,7 +35,7 @@ class Matching:
     number: int
     rule: Dedup
     first_new: int
-    """The verdicts of earlier places stand."""
+    """The place of the first new row. Rows before it keep their verdicts."""
 
     def key_filter(self, spans: Sequence[Span], keys: int) -> FileRef:
         """Stage a Bloom filter of the keys of these spans, of which there are about `keys`."""
@@ -80,7 +80,7 @@ class Matching:
         return write_runs(self.context, rows, PLACE_SHARE)
 
     def _rows(self, span: Span) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Without those that an earlier rule has dropped."""
+        """Yield the places and signatures of a span's rows, except those that an earlier rule has dropped."""
         store = self.context.dataset_store
         verdicts = Verdicts.load(store, span.verdicts if self.number else None)
         for places, arrays in read_span(store, span, self.number, self.context.boundaries.horizon):
@@ -111,7 +111,10 @@ def _similar(batches: Iterable[Arrays], threshold: float) -> Iterator[tuple[np.n
 
 
 def _equal(batches: Iterable[Arrays], rule: Dedup, ranks: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The best row of a key so far stands for the others. A later batch may bring a better one, which stands for it."""
+    """Yield the places of exact duplicates, and of the best row so far with the same key.
+
+    A later batch may bring a better row. The earlier best then becomes a duplicate of that one.
+    """
     carried: Arrays = {}
     for rows in batches:
         rows = {name: np.concatenate([carried[name], values]) for name, values in rows.items()} if carried else rows
@@ -128,7 +131,7 @@ def _equal(batches: Iterable[Arrays], rule: Dedup, ranks: np.ndarray | None) -> 
 
 
 def _preference(rows: Arrays, rule: Dedup, ranks: np.ndarray | None) -> list[np.ndarray]:
-    """Keys that sort the row to keep first, the weightiest last. `ranks` gives the files' order in the source."""
+    """Keys for `np.lexsort` that put the row to keep first. `ranks` gives the files' order in the source."""
     numbers, positions = split_origins(rows[PLACE])
     turn = rows[PLACE] if ranks is None else ranks[numbers] << np.uint64(POSITION_BITS) | positions
     sign = -1 if rule.keep == "last" else 1

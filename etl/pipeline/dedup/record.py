@@ -1,6 +1,6 @@
 """The record of a version's deduplication: the order of the source's files, and where their signatures are.
 
-A row's place is its file's number in that order and its position, packed as an origin is. A file keeps its turn from
+A row's place is its file's number in that order and its position, packed as an origin is. A file keeps its rank from
 build to build, and new files come last, so that a new row never displaces a stored one unless the spec asks for it.
 """
 
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     start: int
     rows: int
     position: int
-    """Of the first row."""
+    """The first row's position in the source file."""
     size_bytes: int
 
 
@@ -54,7 +54,7 @@ class DedupRecord(Record):
     settings: str
     files: tuple[FileKey, ...]
     uris: tuple[str, ...]
-    # Under `sources`: each file's.
+    # Under `sources`: the name of each file's source.
     sources: tuple[str, ...] = ()
     spans: tuple[Span, ...]
     # The places of the survivors of the largest clusters.
@@ -77,7 +77,7 @@ class DedupRecord(Record):
         yield from (span.verdicts for span in self.spans if span.verdicts)
 
     def for_tasks(self) -> "DedupRecord":
-        """Without what only the driver needs."""
+        """A smaller copy of the record, with only what tasks need to drop duplicates."""
         spans = tuple(Span(first=span.first, pieces=(), verdicts=span.verdicts) for span in self.spans)
         return self.model_copy(update={"spans": spans})
 
@@ -86,7 +86,7 @@ class DedupRecord(Record):
         return f"{self.uris[place >> POSITION_BITS]}, {unit} {row}"
 
     def places(self, source: Format, places: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        """As `Format.places` gives them, each in the format of its own file."""
+        """Each row's number in its file, and what that number counts, as the file's own format gives them."""
         numbers, positions = split_origins(places)
         distinct, inverse = np.unique(numbers, return_inverse=True)
         names = np.array([self.sources[number] if self.sources else "" for number in distinct.tolist()])
@@ -98,7 +98,7 @@ class DedupRecord(Record):
 
 
 def cut_spans(files: Sequence[FileKey], pieces: Mapping[FileKey, Sequence[Piece]]) -> list[Span]:
-    """Further files change only the last span."""
+    """Divide the signatures into spans. Adding files changes no earlier span but the last."""
     groups: list[list[tuple[int, Piece]]] = []
     before_bytes = size_bytes = rows = 0
     for number, key in enumerate(files):

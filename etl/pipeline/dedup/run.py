@@ -1,7 +1,7 @@
 """Find the duplicates among all rows of a version: sign the units that are new, and apply each rule to the signatures.
 
 A row's verdict depends only on the rows before it, unless a rule has `keep: last` or `order`. So when files have only
-been added, the earlier verdicts stand, and only the stored signatures that share a key with a new row are exchanged.
+been added, the earlier verdicts hold, and only the stored signatures that share a key with a new row are exchanged.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -47,7 +47,10 @@ class Deduplication:
     progress: Progress
 
     def sign(self, files: Sequence[SourceFile], units: Sequence[Unit], early: Rules) -> dict[FileKey, list[Piece]]:
-        """`files` gives the source's order, and `early` the spec's rules that need no join."""
+        """Compute the signatures of the units' rows.
+
+        `files` is in the source's order. `early` are the spec's rules that need no join.
+        """
         # A file that a row names may have changed since a checkpoint, which its unit does not show.
         context = replace(self.context, resumed=False) if self.context.curation.files else self.context
         sign = partial(_sign, context, self.rules, early, -(-len(units) // STEADY_SPANS))
@@ -60,7 +63,10 @@ class Deduplication:
     def judge(
         self, files: Sequence[SourceFile], pieces: Mapping[FileKey, Sequence[Piece]], earlier: DedupRecord | None
     ) -> tuple[DedupRecord, Duplicates]:
-        """The verdicts on all rows of `files`, which are in the source's order. What they name is pending."""
+        """Find the duplicates among the rows of `files`, which are in the source's order.
+
+        The files that the results name are written to the pending store.
+        """
         context, uris = self.context, {(file.split, file.name): str(file) for file in files}
         keys = tuple(dict.fromkeys([*(key for key in (earlier.files if earlier else ()) if key in uris), *uris]))
         settings = checkpoints.digest([rule.options.model_dump() for rule in self.rules], context.boundaries.horizon)

@@ -38,12 +38,15 @@ _SIGNED_ROWS = 1 << 13
 def sign_ranges(
     context: BuildContext, rules: Sequence[DedupRule], early: Rules, ranges: Sequence[FileRange], file_blocks: int
 ) -> list[tuple[FileKey, Piece]]:
-    """`early` are the spec's rules that need no join. A file of signatures has at most `file_blocks` blocks."""
+    """Write the signatures of the rows in `ranges`, in files of at most `file_blocks` blocks.
+
+    `early` are the spec's rules that need no join.
+    """
     keys = list(dict.fromkeys((span.file.split, span.file.name) for span in ranges))
     numbers = {key: number for number, key in enumerate(keys)}
     numbered = [replace(span, number=numbers[span.file.split, span.file.name]) for span in ranges]
     blocks = _blocks(context, rules, (rows for unit in _units(numbered) for rows in _curated(context, early, unit)))
-    # Each turn takes further blocks from the same stream.
+    # Each file takes its further blocks from the same iterator.
     files = (_store(context.pending, chain([first], islice(blocks, file_blocks - 1))) for first in blocks)
     return [(keys[number], piece) for pieces in files for number, piece in pieces]
 
@@ -77,7 +80,7 @@ def _in_stored_order(span: Span) -> list[list[tuple[int, Piece]]]:
 
 
 def _units(ranges: Sequence[FileRange]) -> Iterator[Unit]:
-    """As a format expects them: of one source, with a bounded number of files and one range of each."""
+    """Group the ranges into units that have one source, a bounded number of files, and one range of each file."""
     unit = Unit()
     for span in ranges:
         last = unit.ranges[-1] if unit.ranges else None
@@ -112,7 +115,7 @@ def _curated(context: BuildContext, early: Rules, unit: Unit) -> Iterator[tuple[
     """The rows that reach `dedup`, a few at a time."""
     inputs = pa.schema(field for field in context.rule_inputs if field.name in context.schema.names)
     transforms, needed = RowTransforms.for_inputs(early, inputs, context.function), context.curation.columns
-    # A record with a cell that cannot be parsed must not stand for its copies, so plain columns are read too.
+    # A record that will be rejected for a bad cell must not be the copy that is kept, so plain columns are read too.
     plain = [field.name for field in context.schema if not (field.type.num_fields or field.type == pa.binary())]
     schema = pa.schema(field for field in context.schema if field.name in {*plain, *inputs.names, *needed})
     request = replace(request_of(context), schema=schema.with_metadata(context.schema.metadata or {}), is_partial=True)

@@ -22,7 +22,7 @@ _records: dict[FileRef, tuple[DedupRecord, dict[FileKey, int], np.ndarray]] = {}
 
 
 class Verdicts(NamedTuple):
-    """The duplicates, by rising place: each one's rule, and the place of the row that stands for it."""
+    """The duplicates in order of place, each with its rule and the place of the row that is kept instead."""
 
     place: np.ndarray
     rule: np.ndarray
@@ -74,7 +74,7 @@ class DuplicateRows:
     store: Store
     staging: Store
     record: FileRef
-    """Staged, as `DedupRecord.for_tasks` gives it."""
+    """The staged result of `DedupRecord.for_tasks`."""
     reasons: tuple[str, ...]
     source: Format
 

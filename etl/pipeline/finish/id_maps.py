@@ -46,7 +46,7 @@ def with_maps(
 
 
 def load_maps(context: BuildContext, runs: Sequence[Run]) -> dict[str, list[np.ndarray]]:
-    """By the path of each run that has them: its map for each vocabulary."""
+    """Load the id maps: for each run that has any, by its path, one map for each vocabulary."""
     groups, spans = _neighbours(runs), list[tuple[str, int, int]]()
     for group in groups:
         first, counts = group[0][1], np.sum([run.map_sizes for run, _ in group], axis=0)

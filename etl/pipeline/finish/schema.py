@@ -50,7 +50,7 @@ def shard_schema_of(context: BuildContext, fit: Fit) -> ShardSchema:
 
 
 def _without_clashes(column: Column, columns: list[Column]) -> Column:
-    """A signal leaves `attention_mask` to another feature that gives it, such as tokens, and gives its lengths."""
+    """If a signal's batch keys clash with another feature's, as `attention_mask` does, give only its lengths."""
     if not column.rate or column.keys is None:
         return column
     taken = {key for other in columns if other is not column for key in (other.keys or {}).values()}

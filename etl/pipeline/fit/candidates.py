@@ -1,4 +1,4 @@
-"""Choose the values that are due an id, within a task's memory, and store a vocabulary."""
+"""Choose the values that should get an id, within a task's memory, and store a vocabulary."""
 
 import pyarrow as pa
 

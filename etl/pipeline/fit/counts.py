@@ -103,7 +103,7 @@ class HashRange:
 
     @property
     def guess(self) -> tuple[int, int]:
-        """The same without a sample. A long input shares few of its values with the others, and a short one most."""
+        """`estimate` without a sample. A long input shares few of its values with the others, and a short one most."""
         long = [part for part in self.inputs if part.entries > _LONG_ENTRIES]
         share = _DISTINCT_SHARE * (self.high - self.low) / (1 << 32)
         return int(share * sum(part.entries for part in long)), int(share * sum(part.value_bytes for part in long))

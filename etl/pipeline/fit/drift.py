@@ -36,9 +36,10 @@ def _measured(summary: Summary) -> Measured:
 def find_drift(
     context: BuildContext, refs: Sequence[FileRef], features: dict[str, FeatureState]
 ) -> tuple[dict[str, str], dict[str, Measured]]:
-    """Why each of `features` that no longer fits the segments' summaries `refs` does not, and what each was fitted on.
+    """Compare `features` with the segments' summaries `refs`.
 
-    Only the moments are merged, which takes far less time than merging sketches.
+    Returns the reason for each feature that has drifted, and the moments that each was fitted on. Only the moments are
+    merged, which takes far less time than merging sketches.
     """
     sizes, first, merged = [ref.size_bytes for ref in refs], dict[str, Summary](), dict[str, Summary]()
     for data in prefetched(lambda ref: get(context.store_for(ref.path), ref), refs, sizes, context.ahead_bytes):

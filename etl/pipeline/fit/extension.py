@@ -23,7 +23,7 @@ from etl.vocabulary.ids import widened
 from etl.vocabulary.rule import REFUSED, VocabularyRule
 from etl.vocabulary.table import ValueTable
 
-# The share of a column's values that may be due an id and still unknown.
+# The largest share of a column's values that may be stored as unknown although they qualify for an id.
 MAX_WAITING = 0.01
 # A full vocabulary gets a note once it covers this much less of the training values than a fresh one would.
 _NOTED_LOSS = 0.05
@@ -80,7 +80,7 @@ def extend(
 
 
 def _crowding(feature: str, rule: VocabularyRule, known: np.ndarray, wanted: np.ndarray, room: int) -> str | None:
-    """A note, if rare values keep their ids while far commoner ones find no room. The arrays have their counts."""
+    """A note, if rare values keep their ids while far commoner ones find no room. `known` and `wanted` are counts."""
     if room == len(wanted):
         return None
     covered = known.sum() + wanted[:room].sum()
@@ -134,7 +134,7 @@ def _holders(context: BuildContext, rule: VocabularyRule, kept: Sequence[Segment
 def _without_waiting(
     context: BuildContext, rule: VocabularyRule, rows: VersionCounts, due: pa.RecordBatch, covered: int | None
 ) -> tuple[pa.RecordBatch, list[int]]:
-    """The due values that no kept segment holds, and the segments to encode again if too many others wait.
+    """Return the `due` values that can get an id now, and the segments to encode again if too many others wait.
 
     `covered` is how many training values have an id. It bounds the share that waits, which mostly spares reading the
     kept segments' training counts again.
@@ -170,7 +170,7 @@ def _without_waiting(
         return due.filter(to_arrow(first == free)), []
     if covered is not None:
         return _without_waiting(context, rule, rows, due, None)
-    # Values keep falling due, so the cheapest way over many builds is to free the most for each row that is encoded.
+    # New values qualify in every build, so choose the segments that free the most values for each row encoded again.
     cost = np.cumsum(records[::-1])[::-1][:free]
     start = int(np.where(waiting[:free] <= MAX_WAITING, (waiting[free] - waiting[:free]) / (cost + 1), -1).argmax())
     freed = due.column("value").filter(to_arrow((first >= start) & (first < free)))

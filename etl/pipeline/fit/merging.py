@@ -20,7 +20,7 @@ def merged_summaries(
     statistics = keep_summaries(context, refs, executor, progress)
     merged: dict[str, tuple[FileRef, ...]] = {STATISTICS: (statistics,)} if statistics else {}
     counts = dict(enumerate(VersionCounts.of(context, n, (), segments) for n in range(len(context.vocabularies))))
-    # Held-out counts that lack a segment of release 0.2.0 would pass for complete ones.
+    # Release 0.2.0 counted no held-out values. Sums that leave out such a segment would be taken for complete.
     complete = {n: found for n, found in counts.items() if all(part.held_out is not None for part in found.kept)}
     sides: dict[str, dict[int, list[Entries]]] = {
         "": {n: found.training for n, found in counts.items()},
@@ -36,7 +36,7 @@ def merged_summaries(
 
 
 def merged_fit(context: BuildContext, segments: Sequence[Segment]) -> FileRef | None:
-    """The `fit` of that segment: the state with the fewest ids that encoded any of its rows."""
+    """The `fit` of the merged segment: of the states that encoded `segments`, the one with the fewest ids."""
 
     def ids(ref: FileRef) -> int:
         features = get_record(context.dataset_store, ref, FittedState).features.values()

@@ -33,7 +33,7 @@ class SegmentStats:
     counts: list[list[Entries]]
     """For each vocabulary: the counts of all training values, even rare ones without an id. Each is in one file."""
     held_out: list[list[Entries]]
-    """The same of the other splits' rows. A later build must know every value that the segment holds."""
+    """The counts in the other splits' rows. A later build must know every value that the segment holds."""
     sums: SumFiles = field(default_factory=dict)
 
     def summaries(self, context: BuildContext) -> dict[str, tuple[FileRef, ...]]:

@@ -45,7 +45,7 @@ def fit_target_means(
     executor: Executor,
     progress: Progress,
 ) -> TargetMeans:
-    """Keep each `earlier` table that still serves. A new one changes every row, and so makes all old segments stale."""
+    """Keep each `earlier` table that still fits. A new one changes every row, and so makes all old segments stale."""
     encoders = _encoders(context)
     if not encoders:
         return TargetMeans()

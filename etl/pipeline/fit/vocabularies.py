@@ -76,7 +76,7 @@ def _total(context: BuildContext, hashes: HashRange, earlier: dict[int, Vocabula
 def _fit_afresh(
     context: BuildContext, index: int, totals: list[Entries], earlier: VocabularyFile | None, version: int
 ) -> FittedVocabulary:
-    """With `earlier`, the vocabulary gives counts and no ids, so it is of use to a model of any version."""
+    """Rank the values anew. `earlier` is given only for a vocabulary of counts, which any version's model can use."""
     rule = context.vocabularies[index].rule
     entries = due_values(context, index, totals, ValueTable(rule.value_type), rule.max_size)
     sizes = {min(earlier.sizes, default=version) if earlier else version: rule.first_id + len(entries)}

@@ -43,7 +43,7 @@ class JoinStep:
 
     links: list[str]
     tables: list[list[Run]] | None = None
-    """If the tables are broadcast: each link's."""
+    """If the tables are broadcast: the staged runs of each link's table."""
     results: FileRef | None = None
     """Otherwise a staged list of runs: the links' columns, sorted by the rows' places in the source."""
 
@@ -70,7 +70,7 @@ class FileNumbers:
         )
 
     def places(self, staging: Store, unit: Unit) -> np.ndarray:
-        """By a file's number in the unit, less that of the first: the word of its position 0."""
+        """The place of position 0 in each of the unit's files, indexed by file number less the first file's."""
         hashes, numbers = _load(staging, self.staged, lambda data: np.frombuffer(data, np.uint64).reshape(2, -1))
         words = np.zeros(unit.ranges[-1].number - unit.ranges[0].number + 1, np.uint64)
         for span in unit.ranges:
@@ -81,13 +81,13 @@ class FileNumbers:
 
 @dataclass(frozen=True)
 class Joined:
-    """The steps that have run, or can run in any task."""
+    """The joins of a build, ready for any task to add their columns to its rows."""
 
     work: JoinWork
     numbers: FileNumbers
     steps: tuple[JoinStep, ...] = ()
     chunk_rows: int = 1 << 62
-    """So many rows with their joined columns are as large as a chunk should be."""
+    """The most rows in a chunk, given the size of their joined columns."""
     stored: Joins | None = None
     """What the new version stores of the joins."""
 
@@ -104,7 +104,7 @@ class Joined:
 
 
 class JoinedReader:
-    """The chunks must come in the unit's order."""
+    """Adds the joined columns to the chunks of one unit, which must come in order."""
 
     def __init__(self, joined: Joined, unit: Unit) -> None:
         self._work, self._steps = joined.work, joined.steps
@@ -199,7 +199,7 @@ def release_tables() -> None:
 
 
 def index_of(work: JoinWork, key: TableKey, links: Sequence[Link], batches: list[pa.RecordBatch]) -> TableIndex:
-    """`batches` come from a `RangeReader`."""
+    """Index a table's prepared rows, as a `RangeReader` gave them."""
     rows = in_word_order(batches) if batches else work.joins.tables[key.table].no_rows(key.key)
     return TableIndex(rows, links, work.places)
 

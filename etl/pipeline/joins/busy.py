@@ -191,7 +191,10 @@ class _Blocks:
         return {name: table[name].chunk(0) for name in self._names}
 
     def _summary(self, output: Output, blocks: range) -> Summary:
-        """A window's far edge often stays in its block, so the last summary is extended where it can be."""
+        """Summarise the values in `blocks`.
+
+        A window's start often stays in one block, so the last summary is extended where it can be.
+        """
         name, function = output.field.name, output.function
         known, summary = self._spans.get(name, (range(0), None))
         extends = summary and known.start == blocks.start and known.stop <= blocks.stop

@@ -10,7 +10,7 @@ _GUESSED_TEXT_BYTES, _GUESSED_ROW_BYTES = 12, 64
 
 
 def explain_joins(plan: JoinPlan, task_bytes: int) -> list[JoinSummary]:
-    """The sizes are estimates. A build chooses the method once it has read the tables."""
+    """Describe each join. The sizes are estimates, and a build chooses the method once it has read the tables."""
     sizes, broadcasts = {link.theirs: _size(plan, link.theirs) for link in plan.joins.links}, Broadcasts(task_bytes)
     summaries, exchanges = {}, 0
     for links in link_groups(plan.joins):

@@ -25,7 +25,7 @@ class JoinPlan:
     state: dict[str, Any]
     """What the fitted state keeps for `transform`."""
     tables: dict[str, TableUnits]
-    """Those that a link reads, which may include the source."""
+    """The tables that a link reads, which may include the source."""
     earlier: JoinRecord | None
     """The record of the previous version, if that had these joins."""
     notes: list[str]
@@ -64,7 +64,7 @@ class Broadcasts:
         return 3 * sum(self._held.values())
 
     def take(self, links: Sequence[Link], sizes: Mapping[TableKey, tuple[int, int]]) -> bool:
-        """`sizes` has the rows and the bytes of each table."""
+        """Whether the tables of `links` can be broadcast too. If so, count them. `sizes` has their rows and bytes."""
         # Only the exchange tells how long the lists are, which decides the size of the source's chunks.
         if any(output.function == "list" for link in links for output in link.outputs):
             return False

@@ -38,7 +38,7 @@ def check_time_units(joins: BoundJoins, views: Iterable[View], table: str, files
 
 
 def check_matches(joined: Joined | None, version: Accounts) -> None:
-    """A join that matches no row of the whole version has the wrong key or the wrong time."""
+    """Fail if a join matches no row of the whole version, since its key or its time is then wrong."""
     for link in joined.links if joined else ():
         if link.is_join and version.unmatched.get(link.name) and not version.matched.get(link.name):
             table, pairs = link.theirs.table, zip(link.ours.columns, link.theirs.key.columns, strict=True)

@@ -52,19 +52,21 @@ Segments = Sequence[tuple[list[SourceFile], list[Unit]]]
 class _Staged:
     steps: list[JoinStep]
     results: list[Run]
-    """Those that the steps list, so that a rerun checks their files."""
+    """The runs that `steps` refer to. Listing them here makes a rerun check their files."""
     record: JoinRecord
     row_bytes: int
     """About how large a row's joined columns are, by their values alone."""
     held_bytes: int
-    """What a task needs in order to add them."""
+    """The memory that a task needs in order to add the joined columns."""
 
 
 def with_joins(
     plan: JoinPlan | None, context: BuildContext, segments: Segments, executor: Executor, progress: Progress
 ) -> BuildContext:
-    """The context in which the segments' rows get their joined columns. The files that its `joined.stored` names are
-    pending. It may be given back, in order to join further segments."""
+    """Run the joins, and return a context in which the segments' rows get their joined columns.
+
+    The files that its `joined.stored` names are pending. Pass that context in again to join further segments.
+    """
     if plan is None or not segments:
         return context
     if context.joined and context.joined.stored:
@@ -155,7 +157,7 @@ class _Runner:
     def _stage_tables(
         self, names: list[str], kept: list[View], new: list[View], earlier: Joined | None
     ) -> dict[str, StagedTable]:
-        """All are read in one step, so that no worker waits for a small table."""
+        """Stage the named tables. All are read in one step, so that no worker waits for a small table."""
         work, record = self._work, self._plan.earlier
 
         def reading(name: str) -> TableReading:

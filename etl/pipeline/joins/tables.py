@@ -49,7 +49,7 @@ class TableUnits:
 @dataclass(frozen=True)
 class StagedTable:
     runs: list[list[Run]]
-    """For each of the table's keys."""
+    """The table's staged rows, once for each key that it is joined on."""
     files: list[TableFile]
 
 

@@ -1,4 +1,4 @@
-"""What the stored segments could see of each table, by which a later build tells whether a change concerns them.
+"""Record which rows of each table the stored segments could see, so that a later build knows which to rebuild.
 
 A segment's rows see a range of a table's times, or, in a table without time, the rows of their keys. A version keeps
 a digest of those rows for each file of the table. The digests of consecutive files combine, so it does not matter

@@ -57,7 +57,7 @@ class Definitions:
     functions: Mapping[str, RowFunction | None]
     readings: Mapping[str, Reading]
     token: str
-    """Tells these definitions from those of other builds."""
+    """A random id, by which a worker knows whether it has bound these definitions already."""
 
     @property
     def joins(self) -> BoundJoins:
@@ -113,7 +113,7 @@ def block_of_table(name: str) -> str:
 
 
 def for_block(block: str, message: str) -> str:
-    """A format's remedies name the options of `source`. A table, or one of `sources`, has its own."""
+    """In a format's message, replace "under `source`" with the name of the table or source that it concerns."""
     return re.sub(r"(?<=[Uu]nder )`source`", lambda _: f"`{block}`", message)
 
 

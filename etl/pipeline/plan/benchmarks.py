@@ -53,7 +53,10 @@ class ListedBenchmarks:
     """Each entry of `against`, with a snapshot for each format that its files have."""
 
     def fingerprints(self, loaded: LoadedSpec, executor: Executor, progress: Progress) -> Fingerprints:
-        """A local file counts by its content, so that a copy or a fresh checkout of it rebuilds nothing."""
+        """Digest `decontaminate` and its files.
+
+        A local file counts by its content, so a fresh checkout of it rebuilds nothing.
+        """
         if (options := loaded.spec.decontaminate) is None:
             return {}
         given = given_options(options, "against")
@@ -90,7 +93,7 @@ class ListedBenchmarks:
 
     @cached_property
     def _folder(self) -> str:
-        """The one that holds all files that go by their own names."""
+        """The common folder of the benchmarks that have no `name`. Their files are named relative to it."""
         unnamed = (snapshot for entry, snapshots in self.entries if not entry.name for snapshot in snapshots)
         shared = posixpath.commonprefix([str(file).partition("?")[0] for own in unnamed for file in own.files])
         return shared[: shared.rfind("/") + 1]
@@ -106,7 +109,7 @@ def list_benchmarks(loaded: LoadedSpec, problems: Problems) -> ListedBenchmarks:
 
 
 def _by_extension(source: FileSource) -> list[FileSource]:
-    """A source has one format, and a folder of benchmarks often has several."""
+    """Divide the files into one source for each extension, since a folder of benchmarks often mixes formats."""
     paths: dict[str, list[str]] = {}
     for file in source.current_files():
         paths.setdefault(suffix_of(file), []).append(file.address or file.uri)

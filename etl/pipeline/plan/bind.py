@@ -83,7 +83,10 @@ def bind(
     tables: ListedTables,
     record: JoinRecord | None,
 ) -> Binding:
-    """`hints` say why a column has its type. A feature without `assets` has an error that is noted already."""
+    """Bind the spec, or raise SpecError.
+
+    `hints` say why a column has its type. A feature that is not in `assets` has an error in `problems` already.
+    """
     with _reported(problems):
         joins = JoinedColumns(tables, columns, text, pinned.rule_formats) if tables.options else None
     columns, text, joined = (joins, joins.text, joins.joined) if joins else (columns, text, [])

@@ -28,7 +28,7 @@ class Commit:
     segments: list[SegmentPlan]
     is_last: bool
     takes_checksums: bool
-    """Of the source files. A sample and a stream take none, since they must begin quickly."""
+    """Whether the source files are checksummed. A sample and a stream skip that, since they must begin quickly."""
     step_audit: RowAudit | None
     """After a step: what became of the source's records. The first commit has them all."""
 
@@ -48,7 +48,7 @@ class Base:
     """The version that the kept segments come from."""
     reused: ReusedFit
     exceptions: FileRef | None
-    """Those of a random split, so far."""
+    """The rows or groups that a random split has so far moved to another part than the one drawn."""
     audit: RowAudit = field(default_factory=lambda: total_audit([]))
     """The records that this run has committed so far, but for those that it only encoded again."""
     source_audits: Mapping[str, RowAudit] = field(default_factory=dict)
@@ -132,7 +132,7 @@ def first_base(plan: Plan) -> Base:
 
 
 def plan_commits(plan: Plan, context: BuildContext, stepped: StepResult | None) -> list[Commit]:
-    """This follows the steps, since only they know their rows."""
+    """Divide the plan's segments into commits. Call it after the steps, since they decide how many rows there are."""
     segments = [replace(plan.segments[0], units=stepped.rows.units)] if stepped else plan.segments
     audit = stepped.audit if stepped else None
     if not segments or (plan.limit is None and not plan.stream):

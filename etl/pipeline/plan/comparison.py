@@ -48,7 +48,7 @@ from etl.storage.records import schema_from_text
 from etl.storage.store import Store
 
 PART_BYTES = 4 << 20
-# So little source is read sooner than workers start.
+# Up to this size, reading the source in the calling process is quicker than starting workers.
 SMALL_BYTES = 4 << 20
 REWEIGHTED = "Only the weights or the order of the sources have changed, so no row is built again."
 
@@ -91,7 +91,7 @@ class Comparison:
 
     @property
     def source_names(self) -> list[str]:
-        """Those of `sources`, or the empty one of `source`."""
+        """The names in `sources`, or just the empty name if the spec has `source`."""
         return list(self.spec.sources) or [""]
 
     def files_of(self, source: str) -> list[SourceFile]:

@@ -28,10 +28,10 @@ class CuratedColumns:
 
     names: Sequence[str]
     joined: Collection[str]
-    """Those that joins add, or that the rules make of such."""
+    """The columns that joins add, and those that the rules make of them."""
     select: Callable[[Sequence[str]], pa.Schema]
     quotable: Collection[str]
-    """Those whose text a feature stores anyway. Examples of dropped rows must show no other."""
+    """The columns whose text a feature stores anyway. Examples of dropped rows must show no other."""
     files: Mapping[str, Sequence[str]]
     """By feature that loads files: their column, and then any that choose a part of one."""
 
@@ -51,7 +51,7 @@ class CuratedColumns:
 
 
 def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tuple[Curation, tuple[DedupRule, ...]]:
-    """What is wrong is noted in `problems`."""
+    """Bind the steps of curation and the rules of `dedup`. Errors are added to `problems`."""
     steps: list[Step] = []
     texts: list[str] = []
     rules: list[DedupRule] = []
@@ -86,7 +86,7 @@ def bind_curation(spec: Spec, columns: CuratedColumns, problems: Problems) -> tu
 
 
 def _dedup_rule(options: Dedup, columns: CuratedColumns, unmatched: Collection[str]) -> DedupRule:
-    """No pattern takes the columns `unmatched`, which tell where a row is from."""
+    """Bind one rule. Its patterns leave out the columns `unmatched`, which tell where a row is from."""
     names = sorted({name for pattern in options.patterns for name in columns.matching(options.key, pattern, unmatched)})
     for name in names:
         (columns.text if options.near else columns.field)(options.key, name)

@@ -25,7 +25,7 @@ def by_last(found: Comparison, moves: SplitAssigner, newest: float) -> Cutoffs:
 
 
 def by_sketches(found: Comparison, moves: SplitAssigner, new: Iterable[Sketch | None]) -> Cutoffs:
-    """`new` are the sketches of the segments that are built."""
+    """The cut-offs, from the sketches of the kept segments' times and those of the `new` ones."""
     kept = (segment for group in found.groups if not group.reason for segment in group.stored)
     total = merged([sketch for sketch in (stored_sketch(found.store, kept), *new) if sketch])
     if moves.last_lengths:
@@ -57,7 +57,10 @@ def cutoff_notes(moves: SplitAssigner, cutoffs: Cutoffs) -> list[str]:
 def _steadied(
     found: Comparison, cutoffs: np.ndarray, position: Callable[[np.ndarray], np.ndarray], slack: float
 ) -> Cutoffs:
-    """Going back would hold out rows that were trained on, and so cost the ids. That is not worth a few rows."""
+    """Keep the earlier cut-offs if the new ones lie only slightly before them.
+
+    Moving back would hold out rows that were trained on, and all ids would have to be fitted afresh.
+    """
     if (earlier := earlier_cutoffs(found)) and (position(np.array(earlier)) - position(cutoffs) <= slack).all():
         cutoffs = np.maximum(cutoffs, earlier)
     return tuple(cutoffs.tolist())

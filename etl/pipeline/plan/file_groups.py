@@ -28,7 +28,7 @@ class SegmentPlan:
     """The files have not changed, and their rows have passed the checks before."""
     times: TimeRanges = field(default_factory=dict)
     sketch: Sketch | None = None
-    """Of its times, for cut-offs by fractions."""
+    """A sketch of its rows' times, for cut-offs by fractions."""
 
     @property
     def skipped_files(self) -> list[SourceFile]:
@@ -50,7 +50,7 @@ class ExpiredFile(NamedTuple):
 
     file: SourceFile
     latest: float
-    """No row of it is later."""
+    """An upper bound of its rows' times."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class FileGroup:
 
     @property
     def source(self) -> str:
-        """Its name, under `sources`."""
+        """Under `sources`: the name of the source that the files belong to."""
         return self.files[0].source if self.files else next((segment.source or "" for segment in self.stored), "")
 
     @property

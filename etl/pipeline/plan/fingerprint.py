@@ -122,7 +122,7 @@ def _resolved_block(block: Source, source: Format) -> dict[str, Any]:
 
 
 def blocks_of(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The sources of a resolved spec, by name. That of `source` is empty."""
+    """The sources of a resolved spec, by name. A spec's one `source` has the empty name."""
     return spec.get("sources") or {"": spec.get("source", {})}
 
 

@@ -22,7 +22,10 @@ CHANGE_NAME = re.compile(r"(?i)updat|modif|changed|valid_?from|effective|as_?of(
 
 
 def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -> None:
-    """Raises RuleError. A key that holds a time, such as a shop and a day, already says which rows are meant."""
+    """Raise RuleError if an aggregated table has times but no `time`.
+
+    A table passes if its key holds the time, as with a shop and a day.
+    """
     entries: list[Join | Aggregate] = [*options.join, *options.aggregate]
     for entry in entries if options.source.time else ():
         if (name := entry.table) == SOURCE or options.tables[name].time or options.tables[name].static:
@@ -40,7 +43,7 @@ def check_forgotten_times(options: JoinOptions, raw: Mapping[str, RawColumns]) -
 
 
 def check_whole_days(options: JoinOptions, joins: BoundJoins) -> None:
-    """Raises RuleError. A row with only a date may be from later on that day than a source row."""
+    """Raise RuleError if a table has only dates and no `delay`, since its row may be from later on that day."""
     ours = options.source.time
     for name, rules in options.tables.items():
         if ours and rules.time and rules.delay is None and not _START_NAME.search(rules.time):

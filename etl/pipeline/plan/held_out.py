@@ -25,7 +25,7 @@ def leak_reason(
     identities: Mapping[str, Identity],
     cutoffs: tuple[float, ...] | None,
 ) -> str | None:
-    """Why all must be fitted afresh. Single rows that move show only once they are read."""
+    """Why everything must be fitted afresh, or None. Single rows that change split are found later, once read."""
     if found.previous is None:
         return None
     if moved := found.previous.left_training(found.snapshot.files):
@@ -65,7 +65,7 @@ def cutoff_leak(found: Comparison, binding: Binding, cutoffs: tuple[float, ...])
 def _in_source(
     found: Comparison, name: str, source: ProbedSource | None, identity: Identity | None, read: Collection[str]
 ) -> str | None:
-    """The `identity` decides the split of this source's rows, or else the columns `read` do."""
+    """`leak_reason` for one source. Its rows are split by `identity`, or without one by the columns `read`."""
     assert found.previous is not None
     earlier = found.previous.predecessor(name, found.files_of(name))
     if earlier is None or (earlier != name and earlier in found.source_names):

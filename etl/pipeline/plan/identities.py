@@ -24,7 +24,7 @@ def listed_sources(
     probes: Sequence[Probe],
     probing: Probing,
 ) -> dict[str, Listed]:
-    """By name. One of `sources` is left out if none of its files is read."""
+    """The sources to choose identities for, by name. One of `sources` is left out if none of its files is read."""
     spec = found.spec
     aside = [name for key, name in (spec.split.columns if spec.split else ()) if key in ("stratify", "column")]
     for encoder in binding.encoders:
@@ -72,7 +72,7 @@ def choose_identities(found: Comparison, sources: Mapping[str, Listed]) -> tuple
 
 
 def common_identity(identities: Mapping[str, Identity]) -> Identity:
-    """That of `source`. For `sources`, only the kind that lets a build follow the rows of all least well."""
+    """The manifest's identity. Under `sources` it has only a kind: the least reliable one that any source has."""
     kinds = {identity.kind for identity in identities.values()}
     least_first: tuple[IdentityKind, ...] = ("position", "numbered", "content", "id", "unused")
     return identities.get("") or Identity(kind=next(kind for kind in least_first if kind in kinds))
@@ -89,7 +89,7 @@ def identity_schemas(sources: Mapping[str, Listed], identities: Mapping[str, Ide
 
 
 def _is_gone(identity: Identity, source: Listed) -> bool:
-    """A table's column that is renamed or dropped leaves every row at once, which would give each a new identity."""
+    """Whether the identity's columns have left the source, as after a rename. Every row would get a new identity."""
     present = [name in source.columns.found for name in identity.columns]
     return bool(present) and not (all(present) if source.format.has_one_schema else any(present))
 

@@ -1,5 +1,8 @@
-"""Choose the columns that tell rows apart. The choice rests on the source's columns, and hardly on the features, so
-that datasets of one source agree on their splits."""
+"""Choose the columns that tell rows apart.
+
+The choice rests on the source's columns and hardly on the features, so that datasets of one source agree on their
+splits.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -50,7 +50,7 @@ _SMALL_ROWS, _SMALL_HISTORY_BYTES = 30_000, 32 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Comparison):
-    """A comparison that found work to do, with that work."""
+    """A comparison that found changes, with the work that they call for."""
 
     binding: Binding
     benchmark_files: list[BenchmarkFile]
@@ -65,7 +65,7 @@ class Plan(Comparison):
     timeline: Timeline | None
     cutoffs: tuple[float, ...] | None
     guesses_cutoffs: bool
-    """They are placed once curation and the joins have run."""
+    """Whether `cutoffs` are provisional, and are placed again once curation and the joins have run."""
     newest_row: str | None
     notes: list[str]
 
@@ -87,7 +87,10 @@ class Plan(Comparison):
 
     @property
     def stream_grows(self) -> bool:
-        """Whether a stream's later commits bring the fitted state up to date. Only a stored one can be frozen."""
+        """Whether a stream's later commits update the fitted state.
+
+        `freeze` stops that only if there was one before.
+        """
         return not self.steps and (self.spec.update != "freeze" or not self.reused.features)
 
     @property
@@ -126,7 +129,10 @@ def make_plan(
     stream: bool = False,
     leak: str | None = None,
 ) -> Comparison:
-    """A `Plan`, or the bare comparison if the newest version is up to date. A `leak` has all fitted afresh."""
+    """Return a `Plan`, or only the comparison if the newest version is up to date.
+
+    With `leak`, which gives the reason, every feature is fitted afresh.
+    """
     problems = loaded.problems()
     with ongoing(progress, "plan: listing the source and comparing it with the last version"):
         found = replace(compare(loaded, problems, executor, progress, limit, stream), leak=leak)
@@ -163,7 +169,10 @@ def _refit_reason(plan: Plan) -> str | None:
 
 
 def _all_rebuilt(found: Comparison, reason: str) -> Comparison:
-    """Each source's files in one group. Those that a stratified split of format 1 has divided stay apart."""
+    """Mark every file for a rebuild, in one group for each source.
+
+    Files that a stratified split of format 1 has divided keep their groups.
+    """
     apart = [group for group in found.groups if group.strata and found.is_unchanged(SPLIT) and found.limit is None]
     others = {(file.split, file.key) for group in apart for file in group.files}
     others |= {(old.file.split, old.file.key) for old in found.expired}

@@ -75,7 +75,7 @@ def reused_fit(
     *,
     joins_changed: bool,
 ) -> ReusedFit:
-    """`leak` says why rows that the fitted state has seen may be held out now."""
+    """Decide what of the previous fit is kept. `leak` says why rows that it has seen may be held out now."""
     if previous is None:
         return ReusedFit()
     misread = {name for correction in corrections for name in correction.columns}
@@ -152,7 +152,10 @@ def _holds_earlier(old: pa.DataType, new: pa.DataType, declared: bool) -> bool:
 
 
 def _refuse_changed_text(spec: Spec, binding: Binding, earlier: pa.Schema) -> None:
-    """As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value."""
+    """Fail if `derive` makes text of a column whose type has widened.
+
+    As text, 1 and 1.0 differ, so old and new rows would get different ids and splits for one value.
+    """
     transforms = binding.transforms
     widened = {
         field.name: (old, field.type)

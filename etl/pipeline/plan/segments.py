@@ -29,7 +29,7 @@ class SegmentCutter:
 
     @property
     def most_bytes(self) -> int | None:
-        """The size of a segment. A sample, a stream and a step each draw on the whole source, and have none."""
+        """The most source bytes in a segment. None for a sample, a stream or a step, which draw on the whole source."""
         found = self.found
         return None if found.limit is not None or found.stream or found.steps else found.spec.segment_size
 
@@ -53,7 +53,7 @@ class SegmentCutter:
         return SegmentPlan(files, self.units(files), strata, self.identity_schemas[group.source], group.again)
 
     def segments(self, group: FileGroup, files: list[SourceFile]) -> list[SegmentPlan]:
-        """Each is drawn from across the list of files, and so is a fair sample of them."""
+        """Divide the files into segments. Each draws from across the list, and so is a fair sample of it."""
         sizes, most_bytes = [self.size_bytes([file]) for file in files], self.most_bytes
         count = min(len(files), -(-sum(sizes) // most_bytes) or 1 if most_bytes else 1)
         sets: list[list[SourceFile]] = [[] for _ in range(count)]

@@ -93,7 +93,7 @@ def _ruled(found: Comparison) -> list[str]:
 
 
 def source_states(found: Comparison, binding: Binding, sources: Mapping[str, ProbedSource]) -> dict[str, SourceState]:
-    """By name. A source of which no file is read keeps its state."""
+    """How each of `sources` was read, by name. A source of which no file is read keeps its stored state."""
     stored = found.previous.state.sources if found.previous and found.previous.state else {}
     states = stored | {name: _state(source, binding.schema) for name, source in sources.items()}
     return {name: states[name] for name in found.spec.sources if name in states}

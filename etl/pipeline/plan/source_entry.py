@@ -78,7 +78,7 @@ class _Layout:
     """What reading a source's files needs. Each of their parts carries it."""
 
     columns: pa.Schema
-    """The files' own."""
+    """The columns of the source's files, before its rules."""
     rule_inputs: pa.Schema
     made: frozenset[str]
 

@@ -54,7 +54,7 @@ class NamedSources(Source):
         return cls(loaded, last, {name: open_block(loaded, name, last, versions) for name in loaded.spec.sources})
 
     def snapshot(self) -> Snapshot:
-        """Its `read_at` has that of each source, by the source's key in the manifest's `snapshots`."""
+        """The files of all sources. `read_at` has an entry for each, under its key in the manifest's `snapshots`."""
         entries, files, skipped, listed, read_at = {}, [], dict[str, list[str]](), 0, dict[str, Any]()
         for name, source in self.opened.items():
             own = source.snapshot()
@@ -92,7 +92,7 @@ class NamedSources(Source):
 
 
 def by_source(groups: Iterable[FileGroup]) -> list[FileGroup]:
-    """The groups, cut so that none has files of two sources. The first part of each stands for its segments."""
+    """Cut the groups so that none has files of two sources. The first part of each keeps its stored segments."""
     parts = []
     for group in groups:
         first, *rest = files_by_source(group.files).values() or [[]]
@@ -116,7 +116,7 @@ def known_columns(stored: pa.Schema, kept: Sequence[SourceState]) -> pa.Schema:
 
 
 def _refuse_other_splits(files: list[SourceFile]) -> None:
-    """Two sources may read one file, each with its own `filter`."""
+    """Refuse a file that two sources put in different splits. Otherwise they may share one, each with its `filter`."""
     firsts: dict[str, SourceFile] = {}
     for file in files:
         if (first := firsts.setdefault(file.uri, file)).split != file.split and first.source != file.source:

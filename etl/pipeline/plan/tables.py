@@ -85,7 +85,7 @@ class ListedTables:
     """By name, with the source under the name SOURCE."""
     fingerprints: Fingerprints = field(default_factory=dict)
     filters: tuple[str, ...] = ()
-    """The source's."""
+    """The spec's own `filter`, which applies to the source."""
     snapshots: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     """By key of the manifest's `snapshots`: what the table was read at."""
 
@@ -106,7 +106,7 @@ class ListedTables:
 
     @property
     def stamps(self) -> list[str]:
-        """These change with any file, even if its size and modification time were kept."""
+        """A digest for each table that changes with any of its files, even if size and modification time were kept."""
         return [digest(*map(stamp_of, table.files)) for table in self.joined]
 
     def with_source_files(self, files: list[SourceFile]) -> "ListedTables":
@@ -129,7 +129,7 @@ class ListedTables:
         return replace(self, tables=tables)
 
     def check_unchanged(self) -> None:
-        """A file that was replaced while it was read may have given rows of both its versions."""
+        """Fail if a table's file changed while it was read, since its rows may mix two versions."""
         for table in self.joined:
             now = {file.uri: (file.size_bytes, file.stamp) for file in table.source.current_files()}
             for file in (file for file in table.files if now.get(file.uri) != (file.size_bytes, file.stamp)):
@@ -145,7 +145,7 @@ def list_tables(
     previous: Mapping[str, Mapping[str, Any]],
     versions: Versions,
 ) -> ListedTables:
-    """`previous` is the last manifest's `snapshots`."""
+    """List the files of each table. `previous` is the last manifest's `snapshots`."""
     spec = loaded.spec
     if not (spec.join or spec.aggregate):
         return ListedTables()

@@ -48,7 +48,10 @@ class TimeScan:
     rule_inputs: pa.Schema
     function: RowFunction | None
     context: BuildContext | None = None
-    """That in which curation and the joins have run. Without it, they and the rules that need them are left out."""
+    """A context in which curation and the joins have run.
+
+    Without one, the scan skips them and the rules that need them.
+    """
 
     @classmethod
     def of(
@@ -72,7 +75,7 @@ class TimeScan:
         return cls(context.format, request, axes, rules, inputs, found.function, context)
 
     def ranges(self, unit: Unit) -> dict[str, TimeRanges]:
-        """By the key of each of the unit's files."""
+        """The earliest and the latest times in each of the unit's files, by the file's key."""
         keys = {span.number: span.file.key for span in unit.ranges}
         found: dict[str, TimeRanges] = {file_key: {} for file_key in keys.values()}
         for numbers, by_key in self._times(unit):
@@ -85,7 +88,7 @@ class TimeScan:
         return found
 
     def sketch(self, units: Sequence[Unit], horizon: float | None) -> Sketch:
-        """Of the times that the split goes by, in the rows that are retained."""
+        """A sketch of the times that the split goes by, in the rows that are retained."""
         total = merged([])
         for _, by_key in (chunk for unit in units for chunk in self._times(unit)):
             times = by_key[SPLIT_TIME] if horizon is None else by_key[SPLIT_TIME][by_key[RETAIN_TIME] >= horizon]

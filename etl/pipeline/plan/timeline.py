@@ -28,7 +28,7 @@ from etl.sources.units import Unit, unshared
 from etl.spec.model import Spec
 from etl.storage.splits import RETAIN_TIME, SPLIT_TIME, Timeline, TimeRanges, united
 
-# Into so many periods `retain` is cut; and the held-out stretch of `last`, or all time under `fractions`.
+# The number of periods into which `retain`, the held-out time of `last`, and all time under `fractions` are cut.
 _RETAINED_PERIODS, _LAST_PERIODS, _ALL_PERIODS = 32, 8, 64
 _UNITS_PER_TASK = 4
 
@@ -36,15 +36,15 @@ _UNITS_PER_TASK = 4
 @dataclass(frozen=True)
 class Timed:
     found: Comparison
-    """With the groups' new segments, or, unless `is_final`, with further groups to read."""
+    """The comparison, with each group's new segments. Unless `is_final`, it has further groups to read instead."""
     is_final: bool = True
     timeline: Timeline | None = None
     cutoffs: tuple[float, ...] | None = None
     notes: list[str] = field(default_factory=list)
     newest_row: str | None = None
-    """Where the time stands that `retain` or `last` count back from, if it is in a file that is read."""
+    """A sentence on the newest row, from which `retain` or `last` count back, if it is in a file that is read."""
     is_guess: bool = False
-    """The cut-offs follow rows that curation or the joins have yet to choose."""
+    """Whether the cut-offs are provisional, since curation or the joins will drop further rows."""
 
 
 def follow_time(
@@ -55,7 +55,10 @@ def follow_time(
     frozen: bool,
     scanned: dict[str, TimeRanges],
 ) -> Timed:
-    """`frozen` keeps the cut-offs of format 1. `scanned` has the files whose times are known, and gains more."""
+    """Move the boundaries in time, and cut the groups into segments.
+
+    `frozen` keeps the cut-offs of format 1. `scanned` caches each file's range of times between calls.
+    """
     spec, split = found.spec, found.spec.split
     assigner = SplitAssigner(split, binding.field) if split and split.time else None
     axes = retain_axes(spec, binding)
@@ -221,7 +224,7 @@ class _Follower:
         return replace(found, groups=list(map(marked, found.groups)))
 
     def _joined(self, group: FileGroup, cut: list[SegmentPlan], timeline: Timeline) -> list[SegmentPlan]:
-        """The segments, with those joined that no cut-off will cross again and that `retain` drops together."""
+        """Merge the planned segments that no cut-off will cross again and that `retain` will drop together."""
         sets: list[list[SegmentPlan]] = []
         filling: dict[object, tuple[list[SegmentPlan], int]] = {}
         for segment in cut:

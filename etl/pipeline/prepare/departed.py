@@ -30,8 +30,10 @@ class Departed:
 def find_departed(
     context: BuildContext, earlier: list[FileRef], current: list[FileRef], executor: Executor, *, refitted: bool
 ) -> Departed:
-    """`earlier` are row lists that the version no longer has, the latest first. If it is `refitted`, none counts as
-    trained on."""
+    """Compare the row lists `earlier`, which the version no longer has, with its `current` ones.
+
+    `earlier` is ordered from the latest. If the version is `refitted`, no earlier row counts as trained on.
+    """
     if not earlier:
         return Departed()
     count = -(-_BYTES_IN_MEMORY_PER_BYTE * sum(ref.size_bytes for ref in earlier) // context.task_bytes)

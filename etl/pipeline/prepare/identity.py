@@ -76,7 +76,10 @@ def _named(name: str, hashes: np.ndarray) -> np.ndarray:
 
 
 def _cell_hashes(values: pa.Array) -> np.ndarray:
-    """One stray word makes a column of CSV text, so `True`, `NA` and `1.50` are hashed as what they would else be."""
+    """Hash cells so that `True`, `NA` and `1.50` give the same as text and as values.
+
+    One stray word turns a whole column of a CSV file into text.
+    """
     if pa.types.is_dictionary(values.type):
         return _picked(_cell_hashes(values.dictionary), values)
     hashes = value_hashes(values)

@@ -27,7 +27,7 @@ from etl.storage.store import Store
 
 # The driver checks up to this many lists itself, which is quicker than waiting for a cluster.
 _LISTS_PER_TASK = 64
-# What a worker's own memory allows for the chunk that is being decoded.
+# The memory that a worker has for the chunk that is being decoded, beside a task's budget.
 _CHUNK_BYTES = 64 << 20
 
 

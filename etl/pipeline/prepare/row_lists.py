@@ -1,4 +1,4 @@
-"""Row lists: which identities a segment holds, and in which split. By them a later build knows a row again.
+"""Row lists: which identities a segment holds, and in which split. A later build recognises rows by them.
 
 A list is an Arrow file with an entry for each `identity`, `stratum` and `part` of the split: its number of `rows`, and
 whether they are `trained` on. With `by`, the identity is that of the group.

@@ -24,7 +24,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class SplitAssigner:
-    """Assigns rows to the split's `parts`. `field` gives a column. Raises OptionError if one is unsuitable."""
+    """Assigns rows to the split's `parts`. `field` looks up a column. Raises OptionError if one is unsuitable."""
 
     def __init__(self, split: Split, field: Callable[[str], pa.Field]) -> None:
         self.split = split
@@ -56,7 +56,7 @@ class SplitAssigner:
             self._value_parts = np.array([number for number, texts in enumerate(listed) for _ in texts] + [-1])
 
     def groups(self, columns: Mapping[str, pa.Array], *, composes: bool) -> np.ndarray:
-        """A hash of each row's values of `by`. Format 1 told an accent that is a character of its own apart."""
+        """A hash of each row's values of `by`. `composes` normalises accents first, which format 1 did not do."""
         names = sorted(self.split.groups)
         if len(names) > 1:
             return np.sum([mix(value_hashes(columns[name]) ^ salt(name, 0)) for name in names], axis=0)

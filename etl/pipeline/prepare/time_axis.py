@@ -27,7 +27,7 @@ class TimeAxis:
         return f"`{self.name}` has no value, or none that is plainly a time"
 
     def values(self, values: pa.Array) -> np.ndarray:
-        """NaN stands for a missing one."""
+        """The values on this axis, with NaN for a missing one."""
         kind = values.type
         if kind == pa.string():
             micros = text_times(values)[0]

@@ -67,7 +67,7 @@ def channels_of(data: Dataset, lacks: list[str]) -> list[Channel]:
             # Encoded images would all have to be decoded.
             found += [] if column.codec else [Channel("brightness", column, "brightness", unit="levels of 255")]
             continue
-        # Of a pair of texts, the type of each token.
+        # Skip a text feature's further columns, such as the token types of a pair.
         if info and info.kind == "text" and info.name != column.name:
             continue
         decoded = _decoded(data, info, lacks) if info and info.name == column.name else None

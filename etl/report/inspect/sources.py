@@ -11,10 +11,10 @@ class SourceOverview(Record):
     rows: int
     """Its training rows."""
     length: int | None
-    """Their items of the packed or bucketed column."""
+    """The total length of those rows in the packed or bucketed column."""
     hours: float | None
     share: float
-    """Of an epoch's length, or else of its rows."""
+    """Its share of an epoch's total length, or else of an epoch's rows."""
     epoch_rows: float
     repeats: float
     """How many times an epoch reads it."""

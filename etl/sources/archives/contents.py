@@ -43,7 +43,10 @@ def contents_of(
     is_skipped: Callable[[str], object],
     depth: int = 0,
 ) -> Contents:
-    """The file at the URI `named` is opened whatever `is_skipped` says, and needs no extension."""
+    """List `files` with the members of their archives in place of those.
+
+    The file at the URI `named` is opened whatever `is_skipped` says, and needs no extension.
+    """
     found = Contents({file.uri: file for file in files})
     archives = [
         file

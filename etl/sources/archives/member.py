@@ -32,7 +32,7 @@ class Member:
     archive: SourceFile
     name: str
     offset: int
-    """Of its header in the archive."""
+    """Where its header starts in the archive."""
     stored_bytes: int
     size_bytes: int
     method: int

@@ -21,7 +21,7 @@ def row_sizes(rows: pa.RecordBatch) -> np.ndarray:
 
 @dataclass
 class Digest:
-    """Of rows in their order: a polynomial of their hashes, so that the digests of consecutive parts combine."""
+    """A digest of rows in their order. It is a polynomial of their hashes, so consecutive parts can be combined."""
 
     rows: int = 0
     value: int = 0

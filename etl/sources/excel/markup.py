@@ -34,7 +34,7 @@ class Merge(NamedTuple):
 class Markup:
     rows: int = 0
     columns: int = 0
-    """As far as there are values."""
+    """`rows` and `columns` reach to the last cell that has a value."""
     merges: list[Merge] = field(default_factory=list)
     texts: dict[int, dict[int, str]] = field(default_factory=dict)
     """By column and row: the cells that show something else than fastexcel gives."""

@@ -25,7 +25,7 @@ _MOMENT, _MIDNIGHT = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d", r"^(\d{4}-\d\d-\d\d)
 
 
 def write_csv(sheet: SourceFile, decimal: str | None, options: Options, sink: IO[bytes]) -> None:
-    """Numbers get the `decimal` mark that the spec gives for those in text."""
+    """Write a sheet to `sink`. Numbers get the `decimal` mark that the spec gives for those in text."""
     assert sheet.member is not None
     workbook = sheet.member.archive
     book = workbook_of(members_of(workbook, options)[0], options)
@@ -122,7 +122,7 @@ def _merged_texts(columns: dict[int, pa.Array], merges: Sequence[Merge]) -> dict
 
 
 def _without_midnights(column: pa.Array) -> pa.Array:
-    """A workbook has only moments. A column in which all are at midnight holds dates."""
+    """Turn a column in which all times are midnight into dates. A workbook has no type for dates."""
     moments = pc.match_substring_regex(column, _MOMENT).true_count
     is_dates = moments and moments == pc.match_substring_regex(column, _MIDNIGHT).true_count
     return pc.replace_substring_regex(column, _MIDNIGHT, r"\1") if is_dates else column

@@ -17,9 +17,9 @@ class TableColumn(NamedTuple):
     name: str
     type: pa.DataType
     field_id: int | None
-    """Finds it in a file that has field ids."""
+    """The id by which it is found in a file that has field ids."""
     stored_names: tuple[str, ...]
-    """Find it in any other file."""
+    """The names by which it is found in any other file."""
     children: tuple["TableColumn", ...] = ()
     """A struct's fields, a list's item, or a map's key and value."""
     default: Any = None

@@ -38,7 +38,7 @@ class Deletes(Protocol):
 
 @dataclass(frozen=True)
 class DeletionVector:
-    """Delta Lake's: a range of `file`, or else bytes that stand in the table's log."""
+    """A deletion vector of Delta Lake: a range of `file`, or else bytes that are in the table's log."""
 
     file: SourceFile
     offset: int

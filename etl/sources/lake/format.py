@@ -35,7 +35,7 @@ class TableFile(SourceFile):
 
     columns: tuple[TableColumn, ...] = field(default=(), compare=False, repr=False)
     rows: int | None = None
-    """Those that are not deleted, if the table's metadata tells."""
+    """The number of rows that are not deleted, if the table's metadata tells."""
     deletes: tuple[Deletes, ...] = ()
     access: Options = field(default_factory=dict, compare=False, repr=False)
     """The storage options that a catalog has given, if the spec has none."""

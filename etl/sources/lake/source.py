@@ -22,7 +22,7 @@ class TableVersion(NamedTuple):
     version: int | None
     columns: tuple[TableColumn, ...]
     files: list[TableFile]
-    """Their names, splits and columns are filled in here."""
+    """The data files. `TableSource` fills in their names, splits and columns."""
 
 
 @dataclass(frozen=True)

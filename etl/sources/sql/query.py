@@ -67,7 +67,7 @@ class Query(ABC):
 
     @abstractmethod
     def totals(self, bucket: str) -> dict[int, Totals]:
-        """For each value of the expression `bucket`. No row leaves the database."""
+        """Count and hash the rows for each value of the expression `bucket`. No row leaves the database."""
 
     @abstractmethod
     def fetch(self, bucket: str, where: str, cursor: int | None, limit: int | None = None) -> Iterator[Fetched]:

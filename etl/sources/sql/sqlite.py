@@ -71,7 +71,7 @@ class SqliteQuery(Query):
         return self._count
 
     def totals(self, bucket: str) -> dict[int, Totals]:
-        """SQLite has no hash function, and runs in this process anyway."""
+        """Hash the rows here, since SQLite has no hash function and runs in this process anyway."""
         totals: dict[int, Totals] = {}
         for rows in self._typed([bucket, self._row], ["0", "x'00'"], "limit -1"):
             buckets, hashes = to_numpy(rows.column(0)), hashes_of(rows.column(1))
