@@ -48,7 +48,7 @@ def run_steps(
         f"The build will write {count:,} {plan.steps[-1].row_unit}, about "
         f"{format_size(result.stored_bytes * count / max(total, 1))}, and stage as much again. With {workers} "
         f"{'worker' if workers == 1 else 'workers'} it needs {-(-needed >> 20):,} MiB of memory, of which "
-        f"{format_size(result.mapped_bytes)} is mapped once a machine."
+        f"{format_size(result.mapped_bytes)} is mapped once on each machine."
     )
     if task_bytes < SMALLEST_TASK_BYTES:
         raise BudgetError(f"{forecast} Raise --memory{', or lower --workers' if workers > 1 else ''}.")

@@ -34,8 +34,8 @@ def check_shrinking(plan: Plan, segments: Sequence[Segment]) -> None:
             cause = max(causes, key=lambda group: group.source == name).reason
             raise InputError(
                 f"{f'The source `{name}`' if name else 'The dataset'} would shrink from {before:,} records in version "
-                f"{last.version} to {after:,}, and the spec names the same source. A segment goes or is rebuilt since "
-                f"{cause}. {_remedy(plan)}"
+                f"{last.version} to {after:,}, and the spec names the same source. A segment is dropped or "
+                f"rebuilt since {cause}. {_remedy(plan)}"
             )
 
 

@@ -67,7 +67,7 @@ class Downsample(Options):
 
 
 class Rules(Options):
-    """They apply in this order."""
+    """The rules for rows, in the order in which they apply."""
 
     map: dict[str, dict[YamlText, Annotated[Any, BeforeValidator(_scalar)]]] = Field(default_factory=dict)
     """By column: values, and what replaces each."""

@@ -228,7 +228,7 @@ class Transformer:
                 unused = set(source.inputs.names).intersection(keys) - self._wanted.keys()
                 if (is_made and unused) or (column == SOURCE and self._encodes_source(names)):
                     raise InputError(
-                        f"The rows lack the column `{column}`. Give it, or say which source they are like, as in "
+                        f"The rows lack the column `{column}`. Give it, or say which source they come from, as in "
                         f"`transform(rows, source={source.name!r})`."
                     )
 

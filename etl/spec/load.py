@@ -155,7 +155,7 @@ def _feature(name: str, options: Any, problems: Problems) -> Feature:
     given = options.get("type") if isinstance(options, Mapping) else None
     checked = None
     if not name or name.startswith("__"):
-        problems.add(path, f"a feature cannot be named `{name}`: names that start with `__` are the build's own.")
+        problems.add(path, f"a feature cannot be named `{name}`: names that start with `__` are reserved.")
     elif given is None:
         problems.add(path, f"feature `{name}` needs a `type`. {suggest('', FEATURES.names())}")
     elif (kind := FEATURES.get(str(given))) is None:

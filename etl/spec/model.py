@@ -97,7 +97,7 @@ class SourceEntry(Rules, Source):
     path: dict[SplitName, Paths] = Field(default_factory=dict)
     """As under `source`. Only one of the sources needs a `train` split."""
     weight: Annotated[Real, Field(ge=0)] | None = None
-    """Its share in reading the training split. All sources have one, or none has."""
+    """The source's relative share of a training epoch. All sources have a weight, or none has."""
 
     @model_validator(mode="before")
     @classmethod
@@ -131,7 +131,7 @@ class Benchmark(Source):
     columns: ColumnNames | None = None
     """The columns that hold the items, by default all with text. Each file needs one of them."""
     name: str | None = Field(None, min_length=1)
-    """What its matches are counted under, by default each file's name."""
+    """The name under which its matches are counted, by default each file's name."""
 
     @model_validator(mode="before")
     @classmethod
@@ -149,7 +149,7 @@ class Decontaminate(Options):
     against: Annotated[tuple[Benchmark, ...], BeforeValidator(one_or_more), Field(min_length=1)]
     """One benchmark, or a list."""
     ngram: Annotated[Count, Field(le=100)] = 13
-    """So many words in a row make a match. A shorter item matches as a whole."""
+    """How many consecutive words make a match. A shorter item matches as a whole."""
     min_words: Count = 5
     """An item with fewer words, such as `yes`, matches only a text that has no further word. `ngram` caps this."""
 

@@ -95,7 +95,7 @@ def _unset(name: str) -> str:
     state = "empty" if name in os.environ else "not set"
     return (
         f"the environment variable `{name}` is {state}. Set it, give a default as in `${{{name}:-default}}`, or write "
-        f"`$${{{name}}}` for this very text."
+        f"`$${{{name}}}` for the literal text."
     )
 
 

@@ -64,7 +64,7 @@ def test_a_failed_check_says_what_moved_and_publishes_nothing(tmp_path, tonight,
 @pytest.mark.parametrize(
     ("checks", "message"),
     [
-        ({"unknown": {"price": 0.1}}, "it can check no column like `price`"),
+        ({"unknown": {"price": 0.1}}, "no column that it can check matches `price`"),
         ({"label_rate": {"z": {1: [0, 1]}}}, "there is no label `z`"),
         ({"label_rate": {"y": {"yes": [0, 1]}}}, "`yes` is not that"),
         ({"rejected": 5}, "`5` is not a share"),

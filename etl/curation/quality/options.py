@@ -43,7 +43,7 @@ class Gopher(Options):
     min_stop_words: Number = 2
     """How many different stop words a document has."""
     stop_words: Annotated[tuple[Word, ...], Field(min_length=1)] | None = None
-    """Required of every document. By default, eight English words are required of all but those in other languages."""
+    """The words that `min_stop_words` counts. By default eight English ones, which other languages need not have."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

@@ -41,7 +41,9 @@ def check_names(checks: Checks, encoders: Sequence[Encoder], links: Sequence[Lin
         for pattern in getattr(checks, key):
             if pattern not in names and not matching(pattern, names):
                 hint = suggest(pattern, dict.fromkeys(names))
-                problems.add(("checks", key, pattern), f"`{key}`: it can check no column like `{pattern}`. {hint}")
+                problems.add(
+                    ("checks", key, pattern), f"`{key}`: no column that it can check matches `{pattern}`. {hint}"
+                )
     for pattern in checks.matched:
         if not _joins_like(pattern, links):
             hint = suggest(pattern, [link.name for link in links])

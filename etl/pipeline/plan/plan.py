@@ -212,10 +212,10 @@ def _plan(
     if files and not columns.names and not any(file.size_bytes for file in files):
         raise no_rows_error(files)
     if found.steps and spec.dedup:
-        problems.add(("dedup",), "the rows of this format are made, and cannot be deduplicated.")
+        problems.add(("dedup",), "this format generates its rows, so they cannot be deduplicated.")
     if found.steps and (spec.retain or (spec.split and spec.split.moves_forward)):
         key = "retain" if spec.retain else "split"
-        problems.add((key,), "the rows of this format are made, and have no times that a plan could follow.")
+        problems.add((key,), "this format generates its rows, so they have no times to go by.")
     step_inputs = columns.select(columns.names if found.steps else ())
     for step in found.steps:
         if spec.split and step.splits:

@@ -150,7 +150,9 @@ def list_tables(
     if not (spec.join or spec.aggregate):
         return ListedTables()
     if steps_for(snapshot.format):
-        problems.add(("join" if spec.join else "aggregate",), "the rows of this format are made, and cannot be joined.")
+        problems.add(
+            ("join" if spec.join else "aggregate",), "this format generates its rows, so they cannot be joined."
+        )
         problems.check()
     options, parts, snapshots = join_options(spec), {}, {}
     tables = {SOURCE: _listed(SOURCE, source, snapshot, spec.source.storage_options, function)}

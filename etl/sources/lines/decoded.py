@@ -57,7 +57,7 @@ class TextFormat(Format, ABC):
     position_unit: ClassVar[str] = "line"
 
     encoding: str | None = None
-    """Of files without a byte order mark. By default UTF-8 or Windows-1252, whichever a file is found to be."""
+    """The encoding of files without a byte order mark. By default UTF-8 or Windows-1252 is detected."""
 
     @field_validator("encoding", check_fields=False)
     @classmethod
