@@ -40,6 +40,7 @@ def test_the_last_days_move_towards_train_and_keep_their_ids(tmp_path):
     assert spans(data) == [(0, 237), (240, 261), (264, 287)]
     assert (result.records_read, result.changes.rows_in, result.changes.rows_out) == (4 * 24, 24 + 2, 2)
     assert data.vocabulary("day") == [*first.vocabulary("day"), "d8", "d9"]
+    assert "`validation` after 2024-01-10 23:00:00, `test` after 2024-01-11 23:00:00" in build_text(result)
 
 
 @pytest.mark.parametrize("keys", [{"split": LAST}, {"split": LAST, "retain": "5d"}, {"retain": "5d"}])

@@ -44,13 +44,13 @@ def crossing(found: Comparison, moves: SplitAssigner, times: TimeRanges, cutoffs
         return None
     for name, before, now in zip(moves.split.names[1:], found.previous.manifest.cutoffs or (), cutoffs, strict=True):
         if any(crosses(before - gap, now - gap, *times[SPLIT_TIME]) for gap in (0, moves.gap)):
-            return f"`{name}` now begins at {moves.axis.shown(now)}"
+            return f"`{name}` now begins {moves.axis.shown_start(now)}"
     return None
 
 
 def cutoff_notes(moves: SplitAssigner, cutoffs: Cutoffs) -> list[str]:
     places = zip(moves.split.names[1:], cutoffs, strict=True)
-    starts = [f"`{name}` at {moves.axis.shown(cutoff)}" for name, cutoff in places]
+    starts = [f"`{name}` {moves.axis.shown_start(cutoff)}" for name, cutoff in places]
     return [f"The splits begin: {', '.join(starts)}."] if starts else []
 
 

@@ -71,6 +71,11 @@ class TimeAxis:
             return f"{value:.15g}"
         return str(np.datetime64(int(value), "us").astype("datetime64[s]")).replace("T", " ").removesuffix(" 00:00:00")
 
+    def shown_start(self, cutoff: float) -> str:
+        """Where a split begins. Under `last` that is a microsecond after a row's time, which `shown` rounds off."""
+        is_after = not is_number(self._kind) and cutoff % 1_000_000 == 1
+        return f"{'after' if is_after else 'at'} {self.shown(cutoff)}"
+
     def _checked(self, key: str, text: str, value: float) -> float:
         if not math.isfinite(value):
             wanted = "a number" if is_number(self._kind) else "a time such as 2024-06-01 or 2024-06-01 18:30"
