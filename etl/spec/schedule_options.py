@@ -38,7 +38,7 @@ class ScheduleOptions(CallOptions):
     after: list[str] | None = Field(
         None, title="URI|SPEC", description="Build after each good run of this scheduled dataset. May be repeated."
     )
-    name: str | None = Field(None, title="NAME", description="By default, the dataset's.")
+    name: str | None = Field(None, title="NAME", description="By default, the dataset's name and a hash.")
     pool: str | None = Field(
         None, title="NAME", description="A Prefect work pool. Without one, this command runs the builds."
     )
