@@ -79,8 +79,9 @@ write_lines("chats.jsonl", chats)
 write_lines("preferences.jsonl", preferences)
 
 # SmolLM2 lends its chat template and its special tokens to a far smaller vocabulary.
-texts = books + [message["content"] for chat in chats for message in chat["messages"]]
-tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").train_new_from_iterator(texts, 512)
+lender = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+texts = books + lender.apply_chat_template([chat["messages"] for chat in chats], tokenize=False)
+tokenizer = lender.train_new_from_iterator(texts, 1000)
 tokenizer.save_pretrained("models/new")
 sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}

@@ -23,7 +23,7 @@ def tune(kind, model, arguments, dataset):
     trainer.save_metrics("eval", trainer.evaluate())
 
 
-chat = SFTConfig("models/chat", learning_rate=5e-3, num_train_epochs=1, per_device_train_batch_size=2, **common)
+chat = SFTConfig("models/chat", learning_rate=5e-3, num_train_epochs=5, per_device_train_batch_size=2, **common)
 tune(ShardsSFTTrainer, sys.argv[1] if sys.argv[1:] else "models/pretrained", chat, "datasets/chats")
 preferences = DPOConfig("models/final", learning_rate=5e-4, max_steps=12, **common)
 tune(ShardsDPOTrainer, "models/chat", preferences, "datasets/preferences")
