@@ -106,9 +106,10 @@ def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output:
     check_secrets(content, problems)
     # Further messages could quote what was found.
     problems.check()
+    written: dict[str, Feature] = {}
     if isinstance(features := content.get("features"), Mapping):
-        given = {key: _feature(str(key), options, problems) for key, options in features.items()}
-        content["features"] = _expanded(given, lines, problems)
+        written = {key: _feature(str(key), options, problems) for key, options in features.items()}
+        content["features"] = _expanded(written, lines, problems)
     checked = problems.validate(Spec, with_shared_block(content, problems))
     if isinstance(content.get("source"), Mapping):
         _check_format(content["source"], Source, ("source",), problems)
@@ -126,7 +127,7 @@ def load_spec(spec: Location | Mapping[str, Any], *, source: Any = None, output:
         for wanted in (wanted for wanted in bucket.names if wanted not in checked.features):
             problems.add(("bucket", bucket.key), f"there is no feature `{wanted}`. {suggest(wanted, checked.features)}")
     if checked and checked.pack:
-        checked = _for_packing(checked, checked.pack, problems)
+        checked = _for_packing(checked, checked.pack, written, problems)
     if checked and checked.downsample:
         checked = _with_weights(checked, checked.downsample.weight, problems)
     problems.check()
@@ -183,8 +184,9 @@ def _expanded(features: dict[str, Feature], lines: dict[KeyPath, int], problems:
     return result
 
 
-def _for_packing(spec: Spec, pack: Pack, problems: Problems) -> Spec:
-    feature = spec.features.get(pack.feature)
+def _for_packing(spec: Spec, pack: Pack, written: Mapping[str, Feature], problems: Problems) -> Spec:
+    """`written` has the features before they were expanded, so that an error names the option at fault."""
+    feature = written.get(pack.feature, spec.features.get(pack.feature))
     if feature is None:
         hint = suggest(pack.feature, spec.features)
         problems.add(("pack", "feature"), f"there is no feature `{pack.feature}`. {hint}")

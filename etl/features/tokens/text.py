@@ -145,7 +145,7 @@ class Text(TokenFeature):
         return {name: self}
 
     def for_packing(self, length: int, *, cuts: bool) -> Self:
-        for key in filter(self._is_given, ("columns", "tags")):
+        for key in filter(self._is_given, ("columns", "tags", "target")):
             raise OptionError(key, f"rows with `{key}` cannot be packed. `bucket` cuts their padding.")
         if cuts and self.prompt:
             raise OptionError("prompt", "`strategy: concatenate` would cut prompts off. Use `best_fit`.")
