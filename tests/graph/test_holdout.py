@@ -173,6 +173,15 @@ def test_training_has_walks_and_the_other_splits_pairs(tmp_path):
     assert np.array_equal(data.transform([{"walk": train["walk"][0].tolist()}])["walk"], train["walk"][:1])
 
 
+def test_a_sample_and_its_export_have_held_out_pairs(tmp_path):
+    spec = spec_of(write_edges(tmp_path / "e", random_edges(100, 400)), tmp_path / "out")
+    whole, part = etl.Dataset(etl.build(spec).uri), etl.Dataset(etl.build(spec, output=tmp_path / "part", limit=90).uri)
+    assert set() < pairs_of(part) < pairs_of(whole)
+    etl.export(part, tmp_path / "export", "parquet")
+    exported, [batch] = pq.read_table(tmp_path / "export/test"), part.batches("test", batch_size=90)
+    assert [exported[name].to_pylist() for name in batch] == [entry.tolist() for entry in batch.values()]
+
+
 @pytest.mark.parametrize(
     ("holdout", "keys", "message"),
     [

@@ -129,6 +129,12 @@ def test_what_cannot_be_packed_is_refused(tmp_path, features, pack, message):
         build(tmp_path, features, documents([3]), pack={"feature": "input_ids", "length": 10} | pack)
 
 
+def test_whispers_frames_are_refused_beside_packs(tmp_path):
+    features = IDS | {"frames": {"type": "audio", "column": "clip", "log_mel": "whisper"}}
+    with pytest.raises(SpecError, match="clips cannot go with `pack`"):
+        build(tmp_path, features, {"ids": [[1]], "clip": ["a.wav"]}, pack={"feature": "input_ids", "length": 10})
+
+
 def test_boundaries_need_packed_rows(tmp_path):
     with pytest.raises(InputError, match="needs a packed column"):
         build(tmp_path, IDS, documents([3])).batches(batch_size=1, cu_seq_lens=True)
