@@ -14,7 +14,7 @@ from etl.errors import InputError, SpecError
 from etl.text.files import tokenizer_files
 from etl.text.tokenizer import load_tokenizer
 from tests.inline import build_inline
-from tests.tables import ROW, rejected, spec_for, write
+from tests.tables import ROW, build, rejected, spec_for, write
 from tests.text.talks import MARKERS, WORDS, write_lines, write_tokenizer
 
 WHISPER = ["<|startoftranscript|>", "<|en|>", "<|de|>", "<|translate|>", "<|transcribe|>", "<|notimestamps|>"]
@@ -350,3 +350,11 @@ def test_a_prompt_and_its_completion_keep_the_spaces_that_a_csv_file_leaves_unqu
     stored = [data.decode("input_ids", batch["input_ids"][0]) for batch in data.batches(batch_size=1)]
     served = [data.decode("input_ids", data.transform(row)["input_ids"][0]) for row in rows]
     assert sorted(stored) == served == [f"is it?{reply}</s>", "it is so </s>"]
+
+
+@pytest.mark.parametrize("task", [{"prompt": "a", "column": "b"}, {"column": "a", "target": "b"}])
+def test_a_reply_that_could_not_end_is_refused(tmp_path, task):
+    feature = {"type": "text", "tokenizer": "characters", "vocabulary": ["x", "y"], **task}
+    with pytest.raises(SpecError, match="could not learn where to stop"):
+        build(tmp_path, {"input_ids": feature}, {"a": ["x"], "b": ["y"]})
+    assert build(tmp_path, {"input_ids": feature | {"eos": False}}).rows() == 1

@@ -44,6 +44,12 @@ class TextEncoder(TokenEncoder):
         self._wants_end = options.eos == "auto" and not suffix
         ends = options.eos is True or (self._wants_end and self.has_eos())
         self._end = [self.special_id("eos")] if ends else []
+        if self._wants_end and not ends and (options.prompt or self.is_target):
+            raise OptionError(
+                "tokenizer",
+                "it has no EOS token, so a model could not learn where to stop. Name one, as in "
+                "`special_tokens: {eos_token: ...}`, or set `eos: false`.",
+            )
         if options.max_length and options.max_length <= len(self._prefix) + len(self._suffix) + len(self._end):
             raise OptionError("max_length", "the special tokens leave no room for text.")
 
