@@ -117,7 +117,11 @@ def _track_frames(container: Any, track: Any, wanted: DecodeRequest) -> Iterator
         container.seek(origin + int((wanted.offset_s - LEAD_S) / track.time_base), stream=track)
         position_s = None
     frame = None
-    for frame in container.decode(track):
+    is_checked = container.format.name == "flac" and not wanted.legacy
+    frames = (
+        _flac_frames(container, track, None if position_s is None else 0) if is_checked else container.decode(track)
+    )
+    for frame in frames:
         rate = frame.sample_rate
         check_rate(rate)
         if position_s is None:
@@ -128,6 +132,19 @@ def _track_frames(container: Any, track: Any, wanted: DecodeRequest) -> Iterator
         slack_s = _DURATION_SLACK_S.get(container.format.name.partition(",")[0])
         if slack_s and frame.time + frame.samples / frame.sample_rate + slack_s < _declared_s(container, track):
             raise BadAudio(*TRUNCATED)
+
+
+def _flac_frames(container: Any, track: Any, due: int | None) -> Iterator[Any]:
+    """By itself, FFmpeg decodes a frame whatever its checksum, and passes over one whose header is damaged.
+
+    `due` is the sample at which the first frame must begin, if that is known.
+    """
+    track.codec_context.options, track.codec_context.thread_count = {"err_detect": "crccheck+explode"}, 1
+    for frame in container.decode(track):
+        if due not in (None, frame.pts):
+            raise BadAudio("undecodable audio", "a frame is damaged")
+        due = frame.pts + frame.samples
+        yield frame
 
 
 def _declared_s(container: Any, track: Any) -> float:

@@ -23,6 +23,8 @@ def pattern(mark: DecimalMark, *, lossless: bool) -> str:
     grouped = rf"[1-9]\d{{0,2}}(?:{groups}\d{{3}}){{1,4}}"
     if lossless:
         whole, fraction = rf"0|[1-9]\d{{0,14}}|{grouped}", rf"(?:0|[1-9]\d*|{grouped})?{point}\d+"
+        # NumPy and Fortran print 5.0 as `5.`.
+        whole += r"|(?:0|[1-9]\d{0,14})\." if mark == "." else ""
         body = rf"[-{_MINUS}]?(?:{whole})|[-+{_MINUS}]?(?:{fraction})"
     else:
         body = rf"[-+{_MINUS}]?(?:(?:\d+|{grouped})(?:{point}\d*)?|{point}\d+)"

@@ -1,6 +1,7 @@
 """The compiled FLAC decoder, against libsndfile and the samples that were encoded."""
 
 import io
+import re
 
 import av
 import numpy as np
@@ -70,3 +71,16 @@ def test_a_damaged_or_cut_frame_is_left_to_the_other_decoders():
         for damaged in (flipped, content[:at], content[:at] + bytes(500), content[:at] + random.bytes(500)):
             assert compiled(damaged) is None
     assert outcome(content[:-100], True) == outcome(content[:-100], False) != outcome(content, True)
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\0\x0a" + bytes(10)], ids=["plain", "tagged"])
+def test_a_flipped_bit_in_any_frame_rejects_the_clip(tag):
+    """A tagged file is FFmpeg's alone, and any other comes to it once libsndfile has failed."""
+    samples, random = signal(0.3), np.random.default_rng(0)
+    content = encoded(samples, format="FLAC")
+    whole = decode(io.BytesIO(tag + content + b"TAG" + bytes(125)), DecodeRequest(RATE, None, 10**7))
+    assert np.array_equal(whole * (1 if whole.dtype == np.int16 else 32768), samples)
+    headers = [found.start() + 2 for found in re.finditer(b"\xff\xf8", content)]
+    for at in [*headers, *random.integers(headers[0], len(content), 40).tolist()]:
+        flipped = tag + content[:at] + bytes([content[at] ^ 1 << random.integers(8)]) + content[at + 1 :]
+        assert outcome(flipped, False) in ("undecodable audio", "truncated audio"), at

@@ -74,7 +74,7 @@ def test_same_bytes_on_one_worker_with_the_least_memory(mixed, reference):
 
 
 # In the smaller memory, counts are cut by range, and runs are merged before the shards are written.
-@pytest.mark.parametrize("task_bytes", [3_000_000, pytest.param(250_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task_bytes", [1_000_000, pytest.param(250_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bucket", [{}, {"bucket": {"feature": "items", "count": 5}}], ids=["plain", "bucketed"])
 def test_same_bytes_when_every_step_has_to_spill(mixed, tmp_path, bucket, task_bytes):
     # A short vocabulary, since a task this small could not hold the whole one.

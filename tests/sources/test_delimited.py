@@ -67,6 +67,10 @@ def test_types_hold_for_the_whole_file_and_lose_nothing(tmp_path):
     assert list(rows[-1].values()) == ["text", "01067", "NA", "12345678901234567890", False, 2500.0]
 
 
+def test_a_float_may_end_with_its_point(tmp_path):
+    assert read(tmp_path / "a.csv", "id,x\n1,0.5\n2,5.\n")[0] == [{"id": 1, "x": 0.5}, {"id": 2, "x": 5.0}]
+
+
 def test_bad_rows_spoil_only_themselves(tmp_path):
     content = 'a,b\n1,é\n2\n3,y,z\n4,"open\n5,é\na,b\n6,"fine"\n'.encode() + b"7,\xff\n"
     rows, bad = read(tmp_path / "t.csv", content)

@@ -23,7 +23,7 @@ _SHORTEST = r"^-?(?:0|[1-9]\d{0,14})(?:\.0|\.\d*[1-9])?$"
 # Ways to write a number that a float does not preserve, and by which two codes may differ.
 _LOSSY = {
     "zero after point": r"\.\d+0$",
-    "forgotten digits": r",(?:\d|\d{3,})0$|^[-+]?\.|^\+|^-?0\.0{6}|(?:\d\.?){16,}$",
+    "forgotten digits": r",(?:\d|\d{3,})0$|^[-+]?\.|\.$|^\+|^-?0\.0{6}|(?:\d\.?){16,}$",
     # An exponent with a sign, as in the `1.000e+00` of `numpy.savetxt`, is a program's number and no code.
     words.WHOLE_CODES: r"^-?\d+\.00+$|\d[eE]\d",
 }
