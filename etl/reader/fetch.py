@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 # About 25 MB for shards of the usual size. A footer that is evicted is fetched again.
 _KEPT_FOOTERS = 16_384
+# Collating such rows leaves the GIL free for long enough.
+_LONG_ROW_BYTES = 32 << 10
 _BACKOFF_S = tenacity.wait_exponential(multiplier=0.1, max=10)
 
 
@@ -38,7 +40,7 @@ _BACKOFF_S = tenacity.wait_exponential(multiplier=0.1, max=10)
 class Fetch:
     """How blocks are fetched. Nothing here changes a batch."""
 
-    # Read this far ahead of the blocks in use. The default is 64 MiB for a bucket and 16 MiB for a disk.
+    # Read this far ahead of the blocks in use. The default is 64 MiB, or 16 MiB for short rows on a disk.
     ahead_bytes: Count | None = None
     # Requests in flight. The default is 16 for a bucket and 4 for a disk.
     concurrency: Count | None = None
@@ -74,7 +76,8 @@ class _NotInMemoryError(Exception):
 class Fetcher:
     """Makes the requests of one pass over the data.
 
-    Threads read ahead, except while local blocks come from memory. Those are read by the thread that waits for them.
+    Threads read ahead. While local blocks come from memory, several threads would only compete for the GIL. Blocks of
+    short rows are then read by the thread that waits for them, and those of long rows by one other.
     """
 
     def __init__(self, catalog: Catalog, state: FetchState) -> None:
@@ -83,7 +86,10 @@ class Fetcher:
         self._state = state
         self._timeout_s = state.options.timeout_s
         self._workers = Workers(state.options.concurrency or (4 if self._store.is_local else 16))
-        self.ahead_bytes = state.options.ahead_bytes or (16 << 20 if self._store.is_local else 64 << 20)
+        self._copier = Workers(1)
+        self._has_long_rows = sum(own.size_bytes - _LONG_ROW_BYTES * own.rows for own in catalog.buckets) > 0
+        is_brief = self._store.is_local and not self._has_long_rows
+        self.ahead_bytes = state.options.ahead_bytes or (16 << 20 if is_brief else 64 << 20)
         self._lock = threading.Lock()
         self._loading: dict[str, Future[np.ndarray]] = {}
         # A private generator: drawing from the global one would disturb a seeded trainer.
@@ -93,10 +99,12 @@ class Fetcher:
 
     def request(self, block: Block) -> "Future[pa.RecordBatch]":
         request: Future[pa.RecordBatch] = Future()
-        if self._page_cache.is_warm and self._state.cache is None:
-            self._deferred[request] = block
-        else:
+        if not self._page_cache.is_warm or self._state.cache is not None:
             self._workers.submit(request, partial(self._block, block))
+        elif self._has_long_rows:
+            self._copier.submit(request, partial(self._block, block))
+        else:
+            self._deferred[request] = block
         return request
 
     def wait(self, block: Block, request: "Future[pa.RecordBatch]") -> pa.RecordBatch:
@@ -110,15 +118,16 @@ class Fetcher:
                     self._workers.submit(deferred, partial(self._block, own))
                 self._deferred.clear()
         while True:
-            finished = self._workers.finished
+            finished = self._workers.finished + self._copier.finished
             with suppress(TimeoutError):
                 return request.result(self._timeout_s + 1)
             # The request may be queued behind others, so keep waiting while any of them finishes.
-            if self._workers.finished == finished:
+            if self._workers.finished + self._copier.finished == finished:
                 raise self._timed_out(block.shard, f"block {block.number}", "no answer")
 
     def close(self) -> None:
         self._workers.close()
+        self._copier.close()
 
     def _block(self, block: Block) -> pa.RecordBatch:
         shard, number = block

@@ -74,7 +74,7 @@ class ValueTable:
         """Return the ids of `values`, adding new values. Each value adds its int64 weight to its count."""
         ids = self._number(values, out, insert=True)
         if weights is not None:
-            kernels().add_counts(ids, weights, self._counts)
+            kernels().add_counts(ids, read_only(weights), self._counts)
         return ids
 
     def find(self, values: pa.Array) -> np.ndarray:
@@ -84,7 +84,7 @@ class ValueTable:
     def add_to_known(self, values: pa.Array, weights: np.ndarray) -> np.ndarray:
         """Return the ids as `find` does, and add each known value's weight to its count."""
         ids = self.find(values)
-        kernels().add_counts(np.maximum(ids, 0), weights, self._counts)
+        kernels().add_counts(np.maximum(ids, 0), read_only(weights), self._counts)
         return ids
 
     def find_one(self, value: bytes) -> int:
