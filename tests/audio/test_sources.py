@@ -82,7 +82,9 @@ def test_neither_driver_nor_worker_spends_time_on_importing_pandas(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "etl", "build", tmp_path / "spec.yaml", "--workers", "1"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = [line.rpartition("|")[2].strip() for line in lines]
-    assert (imported.count("pyarrow"), imported.count("pandas")) == (2, 0)
+    # Only the worker decodes, so its imports are among these.
+    assert "soundfile" in imported
+    assert "pandas" not in imported
 
 
 def test_paths_start_at_each_rows_own_manifest(tmp_path):

@@ -89,12 +89,17 @@ def test_a_changed_rule_for_the_column_of_the_split_fits_afresh(spec):
 
 
 @pytest.mark.slow
-def test_a_file_that_moves_to_another_source_fits_afresh(tmp_path, spec):
+@pytest.mark.parametrize("by", [None, "id"])
+def test_a_file_that_moves_to_another_source_keeps_its_splits_or_fits_afresh(tmp_path, spec, by):
+    """Each source's own rules make a group's column, so only an identity that both share is sure to stay."""
+    spec["split"] |= {"by": by} if by else {}
     write(tmp_path / "web" / "more.parquet", pa.Table.from_pylist(web_rows(200, 250)))
     write(tmp_path / "news" / "part-0.parquet", pa.Table.from_pylist(web_rows(2000, 2050)))
-    build_inline(spec := changed(spec, news={"path": str(tmp_path / "news")}))
+    before = splits_of(built(spec := changed(spec, news={"path": str(tmp_path / "news")})))
     (tmp_path / "web" / "more.parquet").rename(tmp_path / "news" / "more.parquet")
-    assert "more.parquet was trained on, and is in another source now" in build_inline(spec).changes.refitted["x"]
+    refitted = build_inline(spec).changes.refitted
+    assert "more.parquet was trained on, and is in another source now" in refitted["x"] if by else not refitted
+    assert splits_of(etl.Dataset(spec["output"])) == before
 
 
 @pytest.mark.slow
