@@ -83,7 +83,7 @@ def test_neither_driver_nor_worker_spends_time_on_importing_pandas(tmp_path):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = [line.rpartition("|")[2].strip() for line in lines]
     # Only the worker decodes, so its imports are among these.
-    assert "soundfile" in imported
+    assert "_soundfile" in imported
     assert "pandas" not in imported
 
 
