@@ -42,6 +42,8 @@ PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8
 _PAGE_BYTES, _REMOTE_PAGE_BYTES = 2 << 20, 8 << 20
 # Beyond this, a longer run saves little and sorts more slowly.
 _RUN_BYTES = 256 << 20
+# Touching fresh memory costs more than merging this many runs does, so a small sort has shorter ones.
+_FEW_RUNS, _SHORT_RUN_BYTES = 20, 48 << 20
 _REMOVED_AT_ONCE = 1 << 12
 
 Schema = Annotated[pa.Schema, PlainValidator(schema_from_text), PlainSerializer(schema_to_text)]
@@ -149,7 +151,7 @@ class RunWriter:
         self._context, self._page_size = context, page_size
         self._budget_bytes = int(context.task_bytes * share)
         self._held: list[pa.RecordBatch] = []
-        self._held_bytes = 0
+        self._held_bytes = self._held_rows = 0
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -157,19 +159,21 @@ class RunWriter:
     def add(self, rows: pa.RecordBatch) -> None:
         if rows.num_rows:
             self._held.append(rows)
+            self._held_rows += rows.num_rows
             # The sort takes three words a row.
             self._held_bytes += rows.get_total_buffer_size() + 12 * rows.num_rows
 
     def is_full(self, table_bytes: int = 0) -> bool:
         # Concatenating the rows doubles them for a moment, but by then the caller's tables are freed.
         peak_bytes = self._held_bytes + max(self._held_bytes, table_bytes)
+        is_enough = 0 < self._context.rows <= _FEW_RUNS * self._held_rows and self._held_bytes >= _SHORT_RUN_BYTES
         # Freed memory is never reused perfectly.
-        return self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
+        return is_enough or self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
 
     def flush(self, dictionaries: Iterable[pa.RecordBatch] = (), page_size: int | None = None) -> Run:
         with self._context.staging.draft("runs") as draft:
             spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
-            rows, self._held_bytes = RowBuffer(self._held), 0
+            rows, self._held_bytes, self._held_rows = RowBuffer(self._held), 0, 0
             order = stable_order(rows.column(ORDER))
             cuts = page_cuts(self._context, rows, order, page_size or self._page_size)
             run = _write(draft, map(rows.take, np.split(order, cuts)))
