@@ -113,7 +113,7 @@ def main():
     # The first run compiles.
     timed(ours(events_folder(200_000), options.memory), OUTPUT)
     met = (tenfold if options.tenfold else windows if options.windows else beside_peers)(options)
-    shutil.rmtree(OUTPUT)
+    shutil.rmtree(OUTPUT, ignore_errors=True)
     return met
 
 
