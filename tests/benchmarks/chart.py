@@ -15,11 +15,12 @@ def x(ratio):
 
 
 def table(results):
-    lines = ["| Job | Beside | Ours | Theirs | Result | Range | Target |", "| --- " * 7 + "|"]
+    lines = ["| Job | Beside | Ours | Theirs | Result | Rounds | Range | Target |", "| --- " * 8 + "|"]
     for job, row in results.items():
         wording = row["wording"].replace(".2f", ".1f") if row["figure"] >= 5 else row["wording"]
         low, high, target = map(wording.split()[0].format, (*row["range"], row["required"]))
-        cells = [job, row["peer"], row["ours"], row["theirs"], wording.format(row["figure"]), f"{low} to {high}"]
+        cells = [job, row["peer"], row["ours"], row["theirs"], wording.format(row["figure"]), str(row["rounds"])]
+        cells.append(f"{low} to {high}" if row["rounds"] > 1 else "")
         lines.append(f"| {' | '.join(cells)} | {re.sub(r'[.]0+(?![0-9])|(?<=[.][0-9])0', '', target)} |")
     return "\n".join(lines)
 

@@ -40,6 +40,7 @@ def _record(job, peer, ours, theirs, figure, wording, required, unit, *, is_spee
         "theirs": _described(theirs, unit),
         "figure": figure(*map(statistics.median, rounds)),
         "range": [min(by_round), max(by_round)],
+        "rounds": len(by_round),
         "wording": wording,
         "required": required,
         "is_speedup": is_speedup,
