@@ -6,7 +6,7 @@ _FEW_WORDS = 1 << 9
 
 
 def stable_order(words: np.ndarray) -> np.ndarray:
-    """What `np.argsort(words, kind="stable")` gives, about ten times as fast.
+    """What `np.argsort(words, kind="stable")` gives, but faster.
 
     NumPy's plain sort is vectorised. So each row's number goes into the low bits of its word, and the words are sorted.
     """

@@ -39,7 +39,7 @@ def premerge(
     """Return the same rows in runs that one task can merge in `share` of its memory, and discard the runs replaced.
 
     Each task calls `make_finish` with its runs, and passes their pages through the result. `maps_are_shared`
-    says that the id maps stay in the page cache, and that no task is charged for them.
+    says that the id maps stay in the page cache, so that only a part of their size counts against that memory.
     """
     room_bytes = int(share * context.task_bytes) - context.ahead_bytes
     while True:
