@@ -48,4 +48,5 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         return compiled()(*arguments, **keywords)
 
+    call.compiled = compiled  # type: ignore[attr-defined]
     return call

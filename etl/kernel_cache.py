@@ -1,12 +1,26 @@
-"""Numba's cache of compiled kernels, made to load without the compiler, and to be filled by several workers at once."""
+"""Numba's cache of compiled kernels, made to load without the compiler, and to be filled by several workers at once.
 
+Workers need the same kernels in the same order. So one that finds another compiling its kernel compiles the next of
+`usual_kernels.txt`, and then looks in the cache again. None ever waits: with nothing left, it compiles its own too.
+"""
+
+import fcntl
+import pkgutil
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
 
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
+from numba.core.targetconfig import ConfigStack
+
+# Each line has a kernel that builds of tables call, and its argument types. `python -m tests.usual_kernels` writes it.
+USUAL_KERNELS = Path(__file__).with_name("usual_kernels.txt")
 
 
 def load_runtime() -> None:
@@ -28,10 +42,57 @@ class _Entries(CompileResultCacheImpl):
 
 class KernelCache(FunctionCache):
     _impl_class = _Entries
+    _lock: IO[bytes] | None = None
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Numba would first import all that it can compile, and SciPy, which takes longer than importing numba."""
         load_runtime()
+        others = _compile_others(f"{self._py_func.__module__}:{self._py_func.__name__}")
+        while not (found := self._find(sig, target_context)) and not self.claim() and next(others, False):
+            pass
+        return found
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        super().save_overload(sig, data)
+        self.release()
+
+    def claim(self) -> bool:
+        """Tell other processes that this one compiles the kernel, unless one of them does. A claim ends with it."""
+        try:
+            if not self._lock:
+                self._lock = Path(self.cache_path, f"{self._impl.filename_base}.lock").open("ab")  # noqa: SIM115
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.release()
+            # Where files cannot be locked, each process compiles for itself.
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.close()
+
+    def _find(self, sig: Any, target_context: Any) -> Any:
         found = self._load_overload(sig, target_context)
         # Two workers that save different signatures at once may give both the same file.
         return found if found and found.signature.args == tuple(normalize_signature(sig)[0]) else None
+
+
+def _compile_others(taken: str) -> Iterator[bool]:
+    """If `taken` is a usual kernel, yield after compiling or loading each other one that no process has claimed."""
+    usual = [line.split(" ", 1) for line in USUAL_KERNELS.read_text().splitlines()]
+    # A kernel that is compiled in the middle of another would inherit its options.
+    if ConfigStack.top_or_none() is not None or taken not in dict(usual):
+        return
+    for name, types in usual:
+        # A line that is out of date costs only time.
+        with suppress(ImportError, AttributeError, TypeError, NumbaError):
+            other = pkgutil.resolve_name(name)
+            other = other.compiled() if hasattr(other, "compiled") else other
+            if name != taken and other._cache.claim():
+                try:
+                    other.compile(normalize_signature(types)[0])
+                finally:
+                    other._cache.release()
+                yield True

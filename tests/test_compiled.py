@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from etl.kernel_cache import USUAL_KERNELS
+
 SCRIPT = """
 import gc, weakref
 import numpy as np
@@ -57,3 +59,53 @@ def test_a_cached_kernel_loads_without_the_compiler_and_only_for_its_own_signatu
     for_ints, for_floats = sorted(tmp_path.glob("cache/*/*.nbc"))
     for_floats.write_bytes(for_ints.read_bytes())
     assert run()[0] == "[[0, 2], [0.0, 2.0]] 1"
+
+
+SHARING = """
+import sys
+from pathlib import Path
+from etl import kernel_cache
+from etl.compiled import compile_now, kernel
+
+@compile_now
+def first(x):
+    return x + 1
+
+@kernel
+def second(x):
+    return x + 2
+
+@compile_now
+def third(x):
+    return x + 3
+
+kernel_cache.USUAL_KERNELS = Path(__file__).with_name("usual.txt")
+if sys.argv[1:]:
+    print(first._cache.claim(), third._cache.claim(), flush=True)
+    input()
+print(first(1), *(len(own.signatures) for own in (second.compiled(), third)))
+"""
+
+
+@pytest.mark.slow
+def test_a_process_compiles_other_kernels_while_one_is_claimed_and_never_waits_for_it(tmp_path):
+    (tmp_path / "script.py").write_text(SHARING)
+    lines = ["first (int64,)", "gone (int64,)", "second (int64, int64)", "second (int64,)", "third (int64,)"]
+    (tmp_path / "usual.txt").write_text("".join(f"__main__:{line}\n" for line in lines))
+    command = [sys.executable, tmp_path / "script.py"]
+    options = {"env": os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}, "text": True}
+    with subprocess.Popen([*command, "hang"], stdin=-1, stdout=-1, **options) as hanging:
+        assert hanging.stdout.readline() == "True True\n"
+        assert subprocess.check_output(command, timeout=60, **options) == "2 1 0\n"
+        hanging.kill()
+    for entry in tmp_path.glob("cache/*/*.nb?"):
+        entry.unlink()
+    # The claims have ended with their process.
+    assert subprocess.check_output(command, **options) == "2 0 0\n"
+
+
+@pytest.mark.slow
+def test_the_usual_kernels_are_those_that_a_build_calls(tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.usual_kernels", tmp_path / "found"], check=True)
+    found, listed = (sorted(path.read_text().splitlines()) for path in (tmp_path / "found", USUAL_KERNELS))
+    assert found == listed, "run `python -m tests.usual_kernels`"

@@ -18,6 +18,8 @@ WORKER_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "POLARS_MAX_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # Numba would colour thousands of errors that it catches itself, for a twentieth of its time.
+    "NUMBA_DISABLE_ERROR_MESSAGE_HIGHLIGHTING": "1",
     # Dask's own value. A user's function then goes through a set of strings in the same order in every build.
     "PYTHONHASHSEED": "6640",
 }
