@@ -1,9 +1,11 @@
-"""Prefetching: make requests to a bucket concurrently, before their answers are needed."""
+"""Prefetching: make requests to a bucket or a disk concurrently, before their answers are needed."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from typing import IO, TypeVar
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -26,3 +28,9 @@ def prefetched(fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequenc
             room_bytes += sizes[number]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def read_soon(file: IO[bytes], start: int, size_bytes: int) -> None:
+    """Have the system fetch a range of a local file in the background, where it can. A size of 0 would mean all."""
+    with suppress(OSError, AttributeError):
+        os.posix_fadvise(file.fileno(), start, max(size_bytes, 1), os.POSIX_FADV_WILLNEED)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from etl.errors import EtlError, InputError, StoreError
+from etl.storage.ahead import read_soon
 from etl.storage.filesystems import (
     Options,
     absolute,
@@ -218,10 +219,10 @@ def _local(path: str) -> Link:
 
 def _prefetch(path: str) -> None:
     """Ask the disk to prefetch a file's start. Errors are reported later, when the file is opened."""
-    with suppress(OSError, ValueError, AttributeError):
+    with suppress(OSError, ValueError):
         if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-                os.posix_fadvise(file.fileno(), 0, HEAD_BYTES, os.POSIX_FADV_WILLNEED)
+                read_soon(file, 0, HEAD_BYTES)
 
 
 def _without_dots(uri: str) -> str:

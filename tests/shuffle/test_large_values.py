@@ -6,7 +6,7 @@ import pytest
 
 import etl
 from etl.errors import StoreError
-from etl.pipeline.finish import shards
+from etl.pipeline.finish import read_ahead, shards
 from etl.shuffle.large_values import ValueWriter, read_values
 from etl.storage.draft import Draft
 from etl.storage.store import Store
@@ -34,6 +34,21 @@ def test_values_come_back_in_any_order_from_slices_in_several_files(tmp_path, co
     store.remove(files[0].path)
     with pytest.raises(StoreError, match="a staged file is gone"):
         read_values(store, places, column.type)
+
+
+@pytest.mark.parametrize("column", COLUMNS, ids=lambda column: str(column.type))
+def test_the_disk_is_asked_for_the_very_ranges_that_are_read_a_block_later(tmp_path, column, monkeypatch):
+    store, asked, read = Store(tmp_path), [], []
+    with ValueWriter(store, ["value"]) as writer:
+        places = writer.with_places(pa.record_batch({"value": column}))
+        writer.flush()
+    monkeypatch.setattr(read_ahead, "read_soon", lambda file, *span: asked.append((file.name, *span)))
+    store.read_into = lambda path, start, out: read.append((store.uri(path), start, len(out))) or len(out)
+    blocks, counts = [places.slice(row, 1) for row in (3, 0, 2, 1)], []
+    for block in read_ahead.read_ahead(store, blocks, {"value": column.type}, 1):
+        counts.append(len(asked))
+        read_values(store, block["value"], column.type)
+    assert (asked, counts) == (read, [2, 3, 4, 4])
 
 
 def test_values_that_were_not_flushed_leave_no_file(tmp_path):

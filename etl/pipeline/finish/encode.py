@@ -12,6 +12,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.finish.id_maps import load_maps
+from etl.pipeline.finish.read_ahead import read_ahead
 from etl.pipeline.fit.fit import Fit
 from etl.pipeline.prepare.lengths import bucket_lengths
 from etl.progress import Progress
@@ -24,6 +25,8 @@ from etl.storage.arrays import columns_by_name, to_arrow, to_numpy
 from etl.storage.records import get, load_json
 from etl.vocabulary.ids import refused_rows, translated
 from etl.vocabulary.rule import REFUSED
+
+_AHEAD_BYTES = 8 << 20
 
 
 class FinalEncoder:
@@ -40,7 +43,7 @@ class FinalEncoder:
         self._large_types = {encoder.name: prepared_type(encoder) for encoder in context.large_encoders}
         self._encoders = [encoder for encoder in encoders if encoder.name not in self._large_types]
         self._large_encoders = [encoder for encoder in encoders if encoder.name in self._large_types]
-        self._staging = context.staging
+        self._staging, self._blocks_ahead = context.staging, _AHEAD_BYTES // context.spec.block_size
         self._fitted = {name: feature.fitted for name, feature in fit.features.items()}
         self._vocabularies = context.vocabulary_indices
         self._maps = load_maps(context, runs)
@@ -59,10 +62,13 @@ class FinalEncoder:
         columns |= {name: arrays[name] for name in (*self._large_types, ORDER, BYTES, LARGE_BYTES) if name in arrays}
         return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
-    def with_large_values(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def with_large_values(self, blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Read and finish the values of which `finished` rows hold only the places."""
         if not self._large_types:
-            return rows
+            return blocks
+        return map(self._with_values, read_ahead(self._staging, blocks, self._large_types, self._blocks_ahead))
+
+    def _with_values(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         arrays = {name: read_values(self._staging, rows[name], kind) for name, kind in self._large_types.items()}
         columns = columns_by_name(rows)
         columns |= finish_rows(self._large_encoders, arrays, self._fitted)

@@ -134,9 +134,9 @@ def _write_shard(
     """`drained` is set once the merge is free for the next shard."""
 
     def blocks() -> Iterator[pa.RecordBatch]:
-        for first in range(0, plan.rows, plan.block_rows):
-            rows = merge.take(min(plan.block_rows, plan.rows - first))
-            yield final_encoder.with_large_values(rows).select(schema.names)
+        counts = (min(plan.block_rows, plan.rows - first) for first in range(0, plan.rows, plan.block_rows))
+        for rows in final_encoder.with_large_values(map(merge.take, counts)):
+            yield rows.select(schema.names)
         drained.set()
 
     split, bucket = split_and_bucket(plan.group)

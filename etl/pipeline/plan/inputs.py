@@ -6,7 +6,9 @@ do. It cannot keep the ctime. That also changes with a copy or a `chmod`, so a c
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from io import FileIO
 from itertools import chain
 from typing import Any
 
@@ -17,6 +19,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.progress import Progress
 from etl.shuffle.grouping import group_by_size
 from etl.sources.source_file import SourceFile, printable_uri, with_sidecars
+from etl.storage.ahead import read_soon
 from etl.storage.store import checksum
 
 FileEntry = dict[str, Any]
@@ -26,6 +29,8 @@ Checksums = Mapping[str, str]
 # A large file is hashed in ranges, so that all workers take part. Stored checksums depend on this size.
 _RANGE_BYTES = 64 << 20
 _BUFFER_BYTES, _TASK_FILES = 1 << 20, 2048
+# A disk serves small files several times as fast when it is asked for many at once.
+_OPEN_FILES = 32
 
 
 def describe_files(files: Sequence[SourceFile]) -> list[FileEntry]:
@@ -74,15 +79,25 @@ def content_checksums(executor: Executor, progress: Progress, files: Sequence[So
 def _range_checksums(ranges: Sequence[tuple[str, int, int]]) -> list[str]:
     """Each range is a path, a start and a size."""
     found, buffer = [], memoryview(bytearray(_BUFFER_BYTES))
-    for path, start, left in ranges:
-        content = xxhash.xxh3_64()
-        try:
-            with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
-                stream.seek(start)
-                while left and (count := stream.readinto(buffer[:left])):
-                    content.update(buffer[:count])
-                    left -= count
-        except OSError as error:
-            raise InputError(f"{printable_uri(path)}: cannot be read: {error.strerror}.") from None
-        found.append(content.hexdigest())
+    for first in range(0, len(ranges), _OPEN_FILES):
+        with ExitStack() as stack:
+            opened = []
+            try:
+                for path, start, size_bytes in ranges[first : first + _OPEN_FILES]:
+                    stream = stack.enter_context(open(path, "rb", buffering=0))  # noqa: PTH123
+                    read_soon(stream, start, min(size_bytes, _BUFFER_BYTES))
+                    opened.append((path, stream, start, size_bytes))
+                for path, stream, start, size_bytes in opened:  # noqa: B007
+                    found.append(_hashed(stream, start, size_bytes, buffer))
+            except OSError as error:
+                raise InputError(f"{printable_uri(path)}: cannot be read: {error.strerror}.") from None
     return found
+
+
+def _hashed(stream: FileIO, start: int, left: int, buffer: memoryview) -> str:
+    content = xxhash.xxh3_64()
+    stream.seek(start)
+    while left and (count := stream.readinto(buffer[:left])):
+        content.update(buffer[:count])
+        left -= count
+    return content.hexdigest()
