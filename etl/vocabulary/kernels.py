@@ -13,8 +13,10 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
 _ONE, _TWO = np.uint64(1), np.uint64(2)
-# How many values ahead a slot is fetched, to overlap the cache misses of a large table. A power of two.
-AHEAD = 32
+# How many values ahead a slot is fetched, to overlap the cache misses of a large table.
+_AHEAD = 32
+# Values are hashed and looked up so many at a time, which stay in the nearest cache.
+BLOCK = 512
 _ROWS_AHEAD = 4
 
 
@@ -57,6 +59,31 @@ def first_slot(word: np.uint64, length: np.uint64, words: int) -> np.uint64:
 
 
 @compile_borrowing
+def _find_at_once(
+    data: np.ndarray, offsets: np.ndarray, present: np.ndarray, slots: np.ndarray, room: np.ndarray, ids: np.ndarray
+) -> int:
+    """Give ids to the nulls, and to the short values that are in their first slot, in loops that do not branch on them.
+
+    The rows of `room` get each value's word, its first slot, and a list of the other values, whose length is returned.
+    """
+    words, places, others, count = room[0], room[1], room[2], np.uint64(0)
+    for i in range(len(ids)):
+        words[i] = word_of(data, np.int64(offsets[i]), np.int64(offsets[i + 1] - offsets[i]))
+    for i in range(len(ids)):
+        places[i] = first_slot(words[i], np.uint64(offsets[i + 1] - offsets[i]), len(slots))
+    for i in range(len(ids) if len(ids) < _AHEAD else _AHEAD):
+        prefetch(slots, places[i])
+    for i in range(len(ids)):
+        if i + _AHEAD < len(ids):
+            prefetch(slots, places[i + _AHEAD])
+        length, tag = np.uint64(offsets[i + 1] - offsets[i]), slots[places[i] + _ONE]
+        is_found = (slots[places[i]] == words[i]) & (tag >> _HALF == length) & (length - _ONE < np.uint64(8))
+        ids[i], others[count] = (tag & _LOW) * np.uint64(present[i]), i
+        count += np.uint64(present[i] > is_found)
+    return np.int64(count)
+
+
+@compile_borrowing
 def number(
     data: np.ndarray,
     offsets: np.ndarray,
@@ -66,62 +93,49 @@ def number(
     ends: np.ndarray,
     size: int,
     insert: bool,
-    coming: np.ndarray,
+    room: np.ndarray,
     ids: np.ndarray,
 ) -> tuple[int, int]:
     """Give ids to the values: 0 for a null, and -1 for a new value unless `insert`.
 
-    A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`. `coming` has
-    room for the word and the slot of the next `AHEAD` values. Returns where it stopped, which is early if `ends` or
-    `heap` is full, and the new number of values.
+    A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`. `room` is 3
+    by `BLOCK` words. Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
     """
-    for ahead in range(len(ids) + AHEAD):
-        place = np.uint64(ahead & (AHEAD - 1)) << _ONE
-        word, at = coming[place], coming[place + _ONE]
-        if ahead < len(ids):
-            start = np.int64(offsets[np.uint64(ahead)])
-            length = offsets[np.uint64(ahead + 1)] - start
-            coming[place] = word_of(data, start, length)
-            coming[place + _ONE] = first_slot(coming[place], np.uint64(length), len(slots))
-            prefetch(slots, coming[place + _ONE])
-        if ahead < AHEAD:
-            continue
-        i = np.uint64(ahead - AHEAD)
-        if not present[i]:
-            ids[i] = 0
-            continue
-        start = np.int64(offsets[i])
-        length = offsets[i + _ONE] - start
-        tag = slots[at + _ONE]
-        while tag != 0:
-            if slots[at] == word and tag >> _HALF == np.uint64(length):
-                if length <= 8:
-                    break
-                # The words are equal, so the last eight bytes are if those before them are.
-                stored, k = np.int64(ends[(tag & _LOW) - _ONE]), 0
-                while k < length - 8 and load_word(heap, stored + k) == load_word(data, start + k):
-                    k += 8
-                if k >= length - 8:
-                    break
-            at = at + _TWO if at + _TWO < np.uint64(len(slots)) else np.uint64(0)
+    for first in range(0, len(ids), BLOCK):
+        for other in range(_find_at_once(data, offsets[first:], present[first:], slots, room, ids[first : first + BLOCK])):
+            word, at, i = room[0, room[2, other]], room[1, room[2, other]], room[2, other] + np.uint64(first)
+            start = np.int64(offsets[i])
+            length = offsets[i + _ONE] - start
             tag = slots[at + _ONE]
-        if tag != 0:
-            ids[i] = tag & _LOW
-        elif not insert:
-            ids[i] = -1
-        else:
-            end = np.int64(ends[np.uint64(size)])
-            if size + 1 == len(ends) or end + length + 8 > len(heap):
-                return ahead - AHEAD, size
-            if length <= 8:
-                store_word(heap, end, word)
+            while tag != 0:
+                if slots[at] == word and tag >> _HALF == np.uint64(length):
+                    if length <= 8:
+                        break
+                    # The words are equal, so the last eight bytes are if those before them are.
+                    stored, k = np.int64(ends[(tag & _LOW) - _ONE]), 0
+                    while k < length - 8 and load_word(heap, stored + k) == load_word(data, start + k):
+                        k += 8
+                    if k >= length - 8:
+                        break
+                at = at + _TWO if at + _TWO < np.uint64(len(slots)) else np.uint64(0)
+                tag = slots[at + _ONE]
+            if tag != 0:
+                ids[i] = tag & _LOW
+            elif not insert:
+                ids[i] = -1
             else:
-                copy_from(heap, end, np.int64(data.ctypes.data) + start, length)
-            size += 1
-            ends[np.uint64(size)] = end + length
-            slots[at] = word
-            slots[at + _ONE] = np.uint64(length) << _HALF | np.uint64(size)
-            ids[i] = size
+                end = np.int64(ends[np.uint64(size)])
+                if size + 1 == len(ends) or end + length + 8 > len(heap):
+                    return np.int64(i), size
+                if length <= 8:
+                    store_word(heap, end, word)
+                else:
+                    copy_from(heap, end, np.int64(data.ctypes.data) + start, length)
+                size += 1
+                ends[np.uint64(size)] = end + length
+                slots[at] = word
+                slots[at + _ONE] = np.uint64(length) << _HALF | np.uint64(size)
+                ids[i] = size
     return len(ids), size
 
 
@@ -149,7 +163,7 @@ def interleave(columns: np.ndarray, rows: np.ndarray) -> None:
 @compile_borrowing
 def translate(ids: np.ndarray, maps: np.ndarray, large: np.ndarray, result: np.ndarray) -> None:
     """Look column j of `ids` up in the int32 array at address `maps[j]`. The `large` columns are fetched ahead."""
-    rows_ahead = _ROWS_AHEAD + AHEAD // (len(large) + 1)
+    rows_ahead = _ROWS_AHEAD + _AHEAD // (len(large) + 1)
     for i in range(len(ids)):
         if i + rows_ahead < len(ids):
             for k in range(len(large)):

@@ -124,9 +124,9 @@ class ValueTable:
         self, data: np.ndarray, offsets: np.ndarray, present: np.ndarray, ids: np.ndarray, insert: bool
     ) -> int:
         """Number values until the table is full, and return how many those were."""
-        coming = np.empty(2 * kernels().AHEAD, np.uint64)
+        room = np.empty((3, kernels().BLOCK), np.uint64)
         done, size = kernels().number(
-            data, offsets, present, self._slots, self._heap, self._ends, self.size, insert, coming, ids
+            data, offsets, present, self._slots, self._heap, self._ends, self.size, insert, room, ids
         )
         self.size = size
         return done

@@ -67,7 +67,7 @@ class Parquet(Format):
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             lacks_columns = len(columns) < len(request.schema)
             index = range_index(reader.schema_arrow, lambda: metadata.num_rows) if lacks_columns else None
-            path, downloads = file.uri if file.is_local else None, None
+            downloads = None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
                 groups = [column_ranges(metadata.row_group(part.start), set(columns)) for part in parts]
                 if sum(end - start for spans in groups for start, end in spans) <= MOST_COPIED_BYTES:
@@ -77,13 +77,13 @@ class Parquet(Format):
                     path, downloads = stack.enter_context(local_copy(file, request.storage_options, footer, groups))
                     handle = stack.enter_context(pa.OSFile(path))
                     reader = open_reader(handle, metadata)
-            decoder = Decoder(handle, path, reader, columns, request)
+            decoder = Decoder(handle, reader, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
             for number, part in enumerate(parts):
                 for download in downloads[number] if downloads else ():
                     download.result()
                 position = firsts[part.start]
-                for rows in decoder.batches(part.start, position):
+                for rows in decoder.batches(part.start):
                     positions = np.arange(position, position + rows.num_rows)
                     yield Records(index.added_to(rows, position) if index else rows, positions)
                     position += rows.num_rows

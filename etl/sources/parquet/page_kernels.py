@@ -10,22 +10,13 @@ import numpy as np
 
 from etl.compiled import compile_borrowing
 from etl.intrinsics import copy_from, load_word, store_word
-from etl.sources.parquet.thrift_kernels import ABSENT, FAILED, field_keys, read_fields, read_varint
+from etl.sources.parquet import page_headers as header
+from etl.sources.parquet.thrift_kernels import ABSENT, FAILED, read_fields, read_varint
+from etl.sources.parquet.value_kernels import SLACK, find_values, read_runs
 
-# Copies and loads of a fixed size are quickest, so every buffer ends with spare bytes.
-SLACK = 16
-# The widths of values that are not so many bytes: those that come after their length, and those of one bit.
-VARYING, BOOLEAN = 0, 1
+# The width of values of one bit.
+BOOLEAN = 1
 UNCOMPRESSED, SNAPPY = 0, 1
-
-# No struct has the first key, so a header is one row.
-HEADER_KEYS = field_keys(
-    (63,), (1,), (2,), (3,), (4,), (5, 1), (5, 2), (5, 3), (7, 1), (7, 2), (8, 1), (8, 4), (8, 5), (8, 7)
-)
-_TYPE, _SIZE, _STORED_SIZE, _CHECKSUM, _ROWS, _ENCODING, _LEVEL_ENCODING, _ENTRIES, _ENTRY_ENCODING = range(1, 10)
-_SECOND_ROWS, _SECOND_ENCODING, _LEVELS_SIZE, _IS_COMPRESSED = range(10, 14)
-_DATA_PAGE, _DICTIONARY_PAGE, _SECOND_DATA_PAGE = 0, 2, 3
-_PLAIN, _PLAIN_DICTIONARY, _RUNS, _RUN_DICTIONARY = 0, 2, 3, 8
 
 # An unsigned index spares numba its check for negative ones.
 _u = np.uint64
@@ -69,37 +60,6 @@ def _unsnap(data: np.ndarray, at: int, end: int, pages: np.ndarray, first: int, 
 
 
 @compile_borrowing
-def _read_runs(pages: np.ndarray, at: int, end: int, bits: int, count: int, numbers: np.ndarray) -> bool:
-    """Each run is one number repeated, or groups of eight numbers of so many bits."""
-    done = 0
-    while done < count:
-        header, at = read_varint(pages, at, end)
-        packed = header & 1
-        run = min(header >> 1 << 3 * packed, count - done)
-        if run == 0 or bits > 31 or at + ((run if packed else 1) * bits + 7 >> 3) > end:
-            return False
-        for n in range(run):
-            numbers[_u(done + n)] = _bits(pages, at, n * bits * packed, bits if packed else bits + 7 & ~7)
-        at, done = at + (run * bits >> 3 if packed else bits + 7 >> 3), done + run
-    return True
-
-
-@compile_borrowing
-def _find_values(pages: np.ndarray, at: int, end: int, width: int, count: int, spans: np.ndarray) -> bool:
-    """Note the start and the length of each plain value."""
-    if not 0 <= count <= len(spans):
-        return False
-    for n in range(count):
-        length = width
-        if width == VARYING:
-            length, at = _bits(pages, at, _i(0), _i(32)), at + 4
-        spans[n, 0], spans[n, 1], at = at, length, at + length
-        if at > end:
-            return False
-    return True
-
-
-@compile_borrowing
 def read_column(
     data: np.ndarray,
     chunks: np.ndarray,
@@ -115,27 +75,31 @@ def read_column(
     `chunks` has, for each file, the column's start and end in `data`, its codec and its rows. `room` has the header's
     keys and fields, a stack, a buffer for pages, the spans of values, and the levels and the indices of a file's rows.
     """
-    keys, header, stack, pages, spans, levels, indices = room
-    fields, address, row, size = header[0], _i(pages.ctypes.data), _i(0), _i(0)
+    keys, found, stack, pages, spans, levels, indices = room
+    fields, address, row, size = found[0], _i(pages.ctypes.data), _i(0), _i(0)
     for chunk in range(len(chunks)):
         at, end, codec, last_row = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2], row + chunks[chunk, 3]
         # The dictionary stays at the start of `pages`, and its entries at the start of `spans`.
         first = entries = _i(0)
         while row < last_row:
-            at = read_fields(data, at, end, keys, header, stack)[0]
-            start, stop, following = first, first + fields[_SIZE], at + fields[_STORED_SIZE]
+            at = read_fields(data, at, end, keys, found, stack)[0]
+            start, stop, following = first, first + fields[header.SIZE], at + fields[header.STORED_SIZE]
             if (
                 not 0 <= at <= following <= end
                 or not start <= stop <= len(pages) - SLACK
-                or fields[_CHECKSUM] != ABSENT
+                or fields[header.CHECKSUM] != ABSENT
             ):
                 return FAILED
             # The levels, which tell the nulls, are compressed with the values only in a page of version 1.
-            is_second = fields[_TYPE] == _SECOND_DATA_PAGE
-            count, encoding, bare = fields[_ROWS], fields[_ENCODING], 0
+            is_second = fields[header.TYPE] == header.SECOND_DATA_PAGE
+            count, encoding, bare = fields[header.ROWS], fields[header.ENCODING], 0
             if is_second:
-                count, encoding, bare = fields[_SECOND_ROWS], fields[_SECOND_ENCODING], fields[_LEVELS_SIZE]
-            is_packed = codec != UNCOMPRESSED and not (is_second and fields[_IS_COMPRESSED] == 0)
+                count, encoding, bare = (
+                    fields[header.SECOND_ROWS],
+                    fields[header.SECOND_ENCODING],
+                    fields[header.LEVELS_SIZE],
+                )
+            is_packed = codec != UNCOMPRESSED and not (is_second and fields[header.IS_COMPRESSED] == 0)
             copied = bare if is_packed else stop - start
             if not 0 <= bare <= copied <= min(following - at, stop - start):
                 return FAILED
@@ -143,21 +107,21 @@ def read_column(
             if is_packed and not (codec == SNAPPY and _unsnap(data, at + bare, following, pages, start + bare, stop)):
                 return FAILED
             at = following
-            if fields[_TYPE] == _DICTIONARY_PAGE and first == 0 and width != BOOLEAN:
-                first, entries, encoding = stop, fields[_ENTRIES], fields[_ENTRY_ENCODING]
-                if encoding not in (_PLAIN, _PLAIN_DICTIONARY):
+            if fields[header.TYPE] == header.DICTIONARY_PAGE and first == 0 and width != BOOLEAN:
+                first, entries, encoding = stop, fields[header.ENTRIES], fields[header.ENTRY_ENCODING]
+                if encoding not in (header.PLAIN, header.PLAIN_DICTIONARY):
                     return FAILED
-                if not _find_values(pages, start, stop, width, entries, spans):
+                if not find_values(pages, start, stop, width, entries, spans):
                     return FAILED
                 continue
-            if not (is_second or fields[_TYPE] == _DATA_PAGE) or not 0 < count <= last_row - row:
+            if not (is_second or fields[header.TYPE] == header.DATA_PAGE) or not 0 < count <= last_row - row:
                 return FAILED
             begin, start = start, start + bare
             if optional and not is_second:
                 begin, start = start + 4, start + 4 + _bits(pages, start, _i(0), _i(32))
-                if fields[_LEVEL_ENCODING] != _RUNS or start > stop:
+                if fields[header.LEVEL_ENCODING] != header.RUNS or start > stop:
                     return FAILED
-            if optional and not _read_runs(pages, begin, start, _i(1), count, levels):
+            if optional and not read_runs(pages, begin, start, _i(1), count, levels):
                 return FAILED
             filled = seen = _i(0)
             for n in range(count):
@@ -166,23 +130,23 @@ def read_column(
             if seen > 1:
                 return FAILED
             if width == BOOLEAN:
-                if encoding == _PLAIN and start + (filled + 7 >> 3) <= stop:
+                if encoding == header.PLAIN and start + (filled + 7 >> 3) <= stop:
                     for n in range(filled):
                         indices[n] = _bits(pages, start, n, _i(1))
-                elif encoding != _RUNS or not _read_runs(pages, start + 4, stop, _i(1), filled, indices):
+                elif encoding != header.RUNS or not read_runs(pages, start + 4, stop, _i(1), filled, indices):
                     return FAILED
                 taken = 0
                 for n in range(row, row + count):
                     values[n], taken = present[n] and indices[taken] != 0, taken + present[n]
                 row = size = row + count
                 continue
-            if encoding == _PLAIN and _find_values(pages, start, stop, width, filled, spans[entries:]):
+            if encoding == header.PLAIN and find_values(pages, start, stop, width, filled, spans[entries:]):
                 known = entries + filled
                 for n in range(filled):
                     indices[n] = entries + n
-            elif encoding in (_PLAIN_DICTIONARY, _RUN_DICTIONARY):
+            elif encoding in (header.PLAIN_DICTIONARY, header.RUN_DICTIONARY):
                 known = entries
-                if not _read_runs(pages, start + 1, stop, _i(pages[start]), filled, indices):
+                if not read_runs(pages, start + 1, stop, _i(pages[start]), filled, indices):
                     return FAILED
             else:
                 return FAILED

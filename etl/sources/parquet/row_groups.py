@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import Request
-from etl.sources.parquet.polars_decode import copy_slice, decoded_bytes, read_columns
 from etl.sources.parquet.times import int96_unit
 from etl.storage.arrays import to_numpy
 
@@ -16,7 +15,7 @@ from etl.storage.arrays import to_numpy
 _BUFFERS_BYTES, _SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 20, 16 << 10, 1 << 20
 # A dictionary's few bytes can decode to very many, so the first batch is small and sizes the next ones.
 _FIRST_ROWS, _GROWTH = 64, 32
-# Polars and dictionary arrays pay off only in a row group with at least this many rows.
+# Compiled loops and dictionary arrays pay off only in a row group with at least this many rows.
 _MANY_ROWS = 1 << 15
 # Each batch carries a copy of its dictionary, so only a small one pays.
 _DICTIONARY_BYTES = 128 << 10
@@ -31,44 +30,42 @@ def open_reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None, 
 
 
 class Decoder:
-    """Decodes `columns`, one row group at a time. `path` is the local file or copy for Polars, if there is one."""
+    """Decodes `columns`, one row group at a time."""
 
-    def __init__(
-        self, handle: pa.NativeFile, path: str | None, reader: pq.ParquetFile, columns: list[str], request: Request
-    ) -> None:
-        self._handle, self._path, self._metadata = handle, path, reader.metadata
+    def __init__(self, handle: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], request: Request) -> None:
+        self._handle, self._metadata = handle, reader.metadata
         self._columns, self._request = columns, request
         self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
         self._reader, self._settings = reader, (0, list[str]())
 
-    def batches(self, number: int, first: int) -> Iterator[pa.RecordBatch]:
-        """The rows of row group `number`, which begin at row `first` of the file."""
+    def batches(self, number: int) -> Iterator[pa.RecordBatch]:
+        """The rows of row group `number`."""
         group, request = self._metadata.row_group(number), self._request
         buffer_bytes, encoded = _buffer_bytes(group, request), _dictionary_columns(group, request.dictionaries)
         if self._settings != (buffer_bytes, encoded):
             self._settings = buffer_bytes, encoded
             self._reader = open_reader(self._handle, self._metadata, buffer_size=buffer_bytes, read_dictionary=encoded)
-        from_polars = {}
-        if self._path and group.num_rows >= _MANY_ROWS:
-            plain = [name for name in self._columns if name not in encoded]
-            from_polars = read_columns(self._path, self._reader, self._handle, number, first, plain, request)
-        columns = [name for name in self._columns if name not in from_polars]
+        decoded = {}
+        if group.num_rows >= _MANY_ROWS and not request.may_stop:
+            from etl.sources.parquet.columns import read_columns
+
+            decoded = read_columns(self._reader, self._handle, number, self._columns, encoded, request)
+        columns = [name for name in self._columns if name not in decoded]
         # The row group's average row size caps a batch too, in case its rows are larger than those seen so far.
-        size_bytes = _size_bytes(group, columns) + sum(map(decoded_bytes, from_polars.values()))
-        most, done = _rows_within(request, size_bytes, group.num_rows), 0
+        size_bytes = _size_bytes(group, columns) + sum(column.size_bytes for column in decoded.values())
+        most = _rows_within(request, size_bytes, group.num_rows)
         if self._is_flat:
             # Without lists, no row is larger than its row group.
             self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
         batches = self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False)
         for rows in batches if columns else self._without_columns(group.num_rows, most):
-            if from_polars:
-                arrays = [copy_slice(column, done, len(rows)) for column in from_polars.values()]
-                rows = pa.RecordBatch.from_arrays([*rows.columns, *arrays], [*rows.schema.names, *from_polars])
+            _check_indices(rows)
+            if decoded:
+                arrays = [column.take(len(rows)) for column in decoded.values()]
+                rows = pa.RecordBatch.from_arrays([*rows.columns, *arrays], [*rows.schema.names, *decoded])
             fitting = _rows_within(request, rows.get_total_buffer_size(), rows.num_rows)
             self._limit = min(self._limit * _GROWTH, fitting)
             self._reader.reader.set_batch_size(min(self._limit, most))
-            _check_indices(rows)
-            done += len(rows)
             yield rows
 
     def _without_columns(self, rows: int, most: int) -> Iterator[pa.RecordBatch]:

@@ -16,11 +16,12 @@ import pyarrow.parquet as pq
 from etl.sources.base import Request
 from etl.sources.nested import roots_of
 from etl.sources.pandas_index import range_index
-from etl.sources.parquet import page_kernels
-from etl.sources.parquet.page_kernels import BOOLEAN, SLACK, VARYING
+from etl.sources.parquet import page_headers, page_kernels
+from etl.sources.parquet.page_kernels import BOOLEAN
 from etl.sources.parquet.row_groups import open_reader
 from etl.sources.parquet.thrift_kernels import ABSENT, DEEPEST, FAILED, field_keys, read_fields
 from etl.sources.parquet.times import coarse_times
+from etl.sources.parquet.value_kernels import SLACK, VARYING
 from etl.storage.arrays import pooled, to_arrow
 
 _MOST_COLUMNS, _PAGES_BYTES = 1024, 4 << 20
@@ -173,6 +174,6 @@ def _stack() -> np.ndarray:
 
 
 def _room(rows: int) -> tuple[np.ndarray, ...]:
-    keys, spans = page_kernels.HEADER_KEYS, np.empty((2 * rows, 2), np.int32)
+    keys, spans = page_headers.KEYS, np.empty((2 * rows, 2), np.int32)
     header, pages = np.empty((1, len(keys)), np.int64), pooled((_PAGES_BYTES,), np.uint8)
-    return keys, header, _stack(), pages, spans, np.empty(rows, np.int32), np.empty(rows, np.int32)
+    return keys, header, _stack(), pages, spans, *np.empty((2, rows + SLACK), np.int32)
