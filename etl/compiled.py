@@ -33,6 +33,11 @@ def compile_borrowing(function: Callable[..., Any]) -> Any:
     return compile_now(function, _nrt=False)
 
 
+def compile_inline(function: Callable[..., Any]) -> Any:
+    """As `compile_borrowing`, for a small kernel that others call for each value, where a call would cost the most."""
+    return compile_now(function, _nrt=False, forceinline=True)
+
+
 def read_only(array: np.ndarray) -> np.ndarray:
     """A read-only view. Numba would compile a kernel again for each mix of writable and read-only arguments."""
     view = array.view()

@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from etl.compiled import compile_now
+from etl.compiled import compile_inline, compile_now
 from etl.intrinsics import intrinsic, prefetch
 from etl.vocabulary.kernels import mix
 
@@ -110,7 +110,7 @@ def alias_tables(
     return shares, thresholds, aliases
 
 
-@compile_now
+@compile_inline
 def _find(neighbours: np.ndarray, start: int, degree: int, node: int) -> int:
     """The arc to `node` among these, of which there is at least one, or -1."""
     while degree > 1:
@@ -120,7 +120,7 @@ def _find(neighbours: np.ndarray, start: int, degree: int, node: int) -> int:
     return start if neighbours[_index(start)] == node else -1
 
 
-@compile_now
+@compile_inline
 def _share(shares: np.ndarray, arc: int, degree: int) -> float:
     if arc < 0:
         return 0.0

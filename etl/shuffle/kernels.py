@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 from etl.intrinsics import copy_from, load_word, prefetch_address, store_word
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _AHEAD, _LINE_BYTES = 16, 64
+_PIECE_BYTES, _SHORT_BYTES = 32, 512
 
 
-@compile_borrowing
+@compile_inline
 def prefetch_span(address: int, size_bytes: int) -> None:
     """Begin to fetch the first lines of a span. The processor follows a longer one by itself."""
     step = 0
@@ -21,11 +22,22 @@ def prefetch_span(address: int, size_bytes: int) -> None:
 
 @compile_borrowing
 def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_bytes: int, data: np.ndarray) -> None:
-    """Copy the rows `indices`. Row n is at address `origins[batch] + n * row_bytes`, and `owners` gives its batch."""
+    """Copy the rows `indices`. Row n is at address `origins[batch] + n * row_bytes`, and `owners` gives its batch.
+
+    A row has at least `_PIECE_BYTES`. Copies of that fixed size need no call, and the last overlaps the one before.
+    """
     for i in range(len(indices)):
         if i + _AHEAD < len(indices):
             prefetch_span(origins[owners[i + _AHEAD]] + indices[i + _AHEAD] * row_bytes, row_bytes)
-        copy_from(data, i * row_bytes, origins[owners[i]] + indices[i] * row_bytes, row_bytes)
+        at, address = i * row_bytes, origins[owners[i]] + indices[i] * row_bytes
+        if row_bytes > _SHORT_BYTES:
+            copy_from(data, at, address, row_bytes)
+            continue
+        done = 0
+        while done < row_bytes - _PIECE_BYTES:
+            copy_from(data, at + done, address + done, _PIECE_BYTES)
+            done += _PIECE_BYTES
+        copy_from(data, at + row_bytes - _PIECE_BYTES, address + row_bytes - _PIECE_BYTES, _PIECE_BYTES)
 
 
 @compile_borrowing

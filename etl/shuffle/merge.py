@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.context import TaskContext
-from etl.shuffle.order import stable_order
 from etl.shuffle.runs import ORDER, PAGE, SPAN, Run, RunFile, page_bytes, page_cuts
 from etl.shuffle.staged import read_staged
 from etl.shuffle.take import RowBuffer
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_numpy
+from etl.storage.order import stable_order
 
 # Transforms a page of a run as it is read. It must keep the rows and their sort words.
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]

@@ -8,11 +8,11 @@ import pyarrow as pa
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.merge import WordRange, read_pages
-from etl.shuffle.order import stable_order
 from etl.shuffle.runs import ORDER, PAGE, Run
 from etl.shuffle.take import RowBuffer
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_numpy
+from etl.storage.order import stable_order
 
 ALL_WORDS = WordRange(0, (1 << 64) - 1)
 

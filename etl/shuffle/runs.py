@@ -17,12 +17,12 @@ from pydantic import PlainSerializer, PlainValidator
 from etl.shuffle.codec import page_to_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.keys import groups_of
-from etl.shuffle.order import stable_order
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.staged import read_staged
 from etl.shuffle.take import RowBuffer
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.draft import Draft
+from etl.storage.order import stable_order
 from etl.storage.records import FileRef, schema_from_text, schema_to_text
 from etl.storage.store import Store
 
@@ -34,7 +34,7 @@ ORDER, ORIGIN, BYTES = "__order", "__origin", "__bytes"
 LARGE_BYTES = "__large_bytes"
 
 # Raise this whenever the format of staged files changes, so that no build resumes from another release's files.
-STAGING_FORMAT = 5
+STAGING_FORMAT = 6
 
 SPAN = np.dtype([("rows", "<i8"), ("first", "<u8"), ("last", "<u8")])
 PAGE = np.dtype([("offset", "<i8"), ("size_bytes", "<i8"), ("loaded_bytes", "<i8"), *SPAN.descr])
@@ -170,9 +170,10 @@ class RunWriter:
         # Freed memory is never reused perfectly.
         return is_enough or self._held_bytes >= _RUN_BYTES or 1.25 * peak_bytes >= self._budget_bytes
 
-    def flush(self, dictionaries: Iterable[pa.RecordBatch] = (), page_size: int | None = None) -> Run:
+    def flush(self, dictionaries: Iterable[tuple[list[np.ndarray], int]] = (), page_size: int | None = None) -> Run:
+        """Each of `dictionaries` is a vocabulary's serialised values and counts, and how many values those are."""
         with self._context.staging.draft("runs") as draft:
-            spans = [(*append(draft, dictionary), dictionary.num_rows) for dictionary in dictionaries]
+            spans = [(*append(draft, parts), entries) for parts, entries in dictionaries]
             rows, self._held_bytes, self._held_rows = RowBuffer(self._held), 0, 0
             order = stable_order(rows.column(ORDER))
             cuts = page_cuts(self._context, rows, order, page_size or self._page_size)
@@ -212,11 +213,9 @@ def _write(draft: Draft, pages: Iterator[pa.RecordBatch]) -> Run:
     rows, sizes = Counter[int](), Counter[int]()
     for page in pages:
         words = to_numpy(page.column(ORDER))
-        offset = draft.size_bytes
-        for part in page_to_bytes(page):
-            draft.write(part)
-        loaded_bytes = max(draft.size_bytes - offset, page.get_total_buffer_size())
-        index.append((offset, draft.size_bytes - offset, loaded_bytes, page.num_rows, words[0], words[-1]))
+        offset, size_bytes = append(draft, page_to_bytes(page))
+        loaded_bytes = max(size_bytes, page.get_total_buffer_size())
+        index.append((offset, size_bytes, loaded_bytes, page.num_rows, words[0], words[-1]))
         groups = groups_of(words)
         starts = np.concatenate([[0], 1 + np.flatnonzero(groups[1:] != groups[:-1])])
         present = groups[starts].tolist()
@@ -243,7 +242,9 @@ def _write(draft: Draft, pages: Iterator[pa.RecordBatch]) -> Run:
     return Run((file,), page.schema, rows, sizes)
 
 
-def append(draft: Draft, batch: pa.RecordBatch) -> tuple[int, int]:
+def append(draft: Draft, parts: Iterable[np.ndarray | pa.Buffer | bytes]) -> tuple[int, int]:
+    """Write the parts, and return their offset and their size."""
     offset = draft.size_bytes
-    draft.write(batch.serialize())
+    for part in parts:
+        draft.write(part)
     return offset, draft.size_bytes - offset

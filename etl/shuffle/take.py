@@ -29,7 +29,7 @@ class RowBuffer:
         self._columns = [_concatenated(columns.pop(0), counts) for _ in self.schema]
         # The batch that each row is in, for the columns that need it.
         needed = not all(isinstance(column, pa.Array | _ShortLists) for column in self._columns)
-        self._owners = np.repeat(np.arange(len(counts), dtype=np.uint32), counts if needed else 0)
+        self._owners = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts if needed else 0)
 
     def column(self, name: str) -> np.ndarray:
         """A column of scalar numbers, as NumPy."""
@@ -37,7 +37,7 @@ class RowBuffer:
 
     def take(self, indices: np.ndarray) -> pa.RecordBatch:
         """Return byte for byte what Arrow's `take` gives."""
-        picks, owners = to_arrow(indices), self._owners[indices] if len(self._owners) else self._owners
+        picks, owners = to_arrow(indices), self._owners.take(indices if len(self._owners) else []).astype(np.uint32)
         columns = [
             _TAKE.call([column, picks]) if isinstance(column, pa.Array) else column.take(owners, indices)
             for column in self._columns

@@ -9,18 +9,18 @@ Beside `value` and `count`, a file has these columns once it needs them:
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.vocabulary.ids import fallback_ids, widened
+from etl.vocabulary.ranking import rank_order
 from etl.vocabulary.rule import VocabularyRule
-
-_BY_COUNT = [("count", "descending"), ("value", "ascending")]
 
 
 def ranked(counted: pa.RecordBatch, rule: VocabularyRule) -> pa.RecordBatch:
     """Values with their counts, in the order in which they get ids."""
-    return counted.take(pc.sort_indices(counted, _BY_COUNT if rule.order == "count" else _BY_COUNT[1:]))
+    return counted.take(
+        to_arrow(rank_order(counted.column("value"), to_numpy(counted.column("count")) * (rule.order == "count")))
+    )
 
 
 def with_fallbacks(entries: pa.RecordBatch, rule: VocabularyRule) -> pa.RecordBatch:

@@ -15,7 +15,7 @@ from etl.vocabulary.values import canonical_text
 # A map of so few ids stays in the cache, and fetching ahead would only cost time.
 _CACHED_IDS = 1 << 13
 # A run has far fewer than 2**31 values, so one int64 holds a value's counts in its training and its held-out rows.
-_HELD_OUT_BIT = 32
+HELD_OUT_BIT = 32
 
 
 class Vocabulary:
@@ -34,12 +34,12 @@ class Vocabulary:
             known = counts.astype(np.float32).view(np.int32)
         elif rule.unknown_id == REFUSED and unused is not None:
             known[unused] = REFUSED
-        # By what the table finds, from -1 for a value that it lacks and 0 for a null.
-        self._results = np.concatenate([[rule.unknown_id, rule.missing_id], known], dtype=np.int32)
+        # By what the table finds: 0 for a null, and -1 for a value that it lacks.
+        self._results = np.concatenate([[rule.missing_id], known, [rule.unknown_id]], dtype=np.int32)
 
     def ids(self, values: pa.Array) -> np.ndarray:
         found, rule = self._table.find(values), self.rule
-        ids = self._results.take(found + 1)
+        ids = self._results.take(found)
         if rule.unknown_ids > 1 and len(unknown := np.flatnonzero(found < 0)):
             ids[unknown] = fallback_ids(rule, values.take(to_arrow(unknown)))
         return ids
@@ -53,7 +53,7 @@ class Vocabulary:
         except (UnicodeError, OverflowError):
             return None
         if (found := self._table.find_one(data)) > 0:
-            return int(self._results[found + 1])
+            return int(self._results[found])
         return self.rule.unknown_id if self.rule.unknown_ids == 1 else None
 
 
@@ -76,22 +76,18 @@ def fallback_ids(rule: VocabularyRule, values: pa.Array) -> np.ndarray:
 
 
 def local_ids(prepared: pa.Array, tables: Sequence[ValueTable], training: np.ndarray) -> pa.Array:
-    """Return ids that are valid only within `tables`, and count the values. `counts_of` reads those counts."""
-    weights = np.where(training, 1, 1 << _HELD_OUT_BIT)
+    """Return ids that are valid only within `tables`, and count the values."""
+    weights = np.where(training, 1, 1 << HELD_OUT_BIT)
     columns = _value_columns(prepared)
     if pa.types.is_list(prepared.type):
         weights = np.repeat(weights, np.diff(offsets_of(prepared)))
-    ids = np.empty((len(columns), len(weights)), np.int32)
+    # Columns that lay a multiple of 4 KiB apart would push one another out of the cache while they are interleaved.
+    ids = np.empty((len(columns), len(weights) // 32 * 32 + 48), np.int32)
     for table, values, out in zip(tables, columns, ids, strict=True):
-        table.add(values, weights, out)
-    rows = np.empty(ids.shape[::-1], np.int32)
+        table.add(values, weights, out[: len(weights)])
+    rows = np.empty((len(weights), len(columns)), np.int32)
     kernels().interleave(ids, rows)
     return _shaped_like(prepared, rows)
-
-
-def counts_of(counted: np.ndarray, *, held_out: bool) -> np.ndarray:
-    """Return the counts in the training rows, or in all others, from the counts that `local_ids` left in a table."""
-    return counted >> _HELD_OUT_BIT if held_out else counted & ((1 << _HELD_OUT_BIT) - 1)
 
 
 def no_ids(prepared: pa.Array) -> pa.Array:

@@ -6,7 +6,7 @@ word is a hash, and a match is confirmed on the bytes, so two different values n
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 from etl.intrinsics import copy_from, load_int32, load_word, prefetch, prefetch_address, store_word
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -27,7 +27,7 @@ def mix(word: np.uint64) -> np.uint64:
     return word ^ (word >> np.uint64(31))
 
 
-@compile_borrowing
+@compile_inline
 def word_of(data: np.ndarray, start: int, length: int) -> np.uint64:
     word = np.uint64(0)
     if np.uint64(length - 1) < np.uint64(8) and start + 8 <= len(data):
@@ -99,10 +99,12 @@ def number(
     """Give ids to the values: 0 for a null, and -1 for a new value unless `insert`.
 
     A slot is two words: the value's word, then its length and id. Value n is `heap[ends[n - 1]:ends[n]]`. `room` is 3
-    by `BLOCK` words. Returns where it stopped, which is early if `ends` or `heap` is full, and the new number of values.
+    by `BLOCK` words. Returns where it stopped, which is early if `ends` or `heap` is full, and the table's new size.
     """
     for first in range(0, len(ids), BLOCK):
-        for other in range(_find_at_once(data, offsets[first:], present[first:], slots, room, ids[first : first + BLOCK])):
+        for other in range(
+            _find_at_once(data, offsets[first:], present[first:], slots, room, ids[first : first + BLOCK])
+        ):
             word, at, i = room[0, room[2, other]], room[1, room[2, other]], room[2, other] + np.uint64(first)
             start = np.int64(offsets[i])
             length = offsets[i + _ONE] - start

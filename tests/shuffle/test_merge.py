@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etl.shuffle.merge import Merge, RowRange, WordRange
-from etl.shuffle.order import stable_order
 from etl.shuffle.premerge import MAX_RUNS, plan_merges
 from etl.shuffle.runs import RunWriter, page_bytes, staged_rows, write_sorted
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
+from etl.storage.order import stable_order
 from etl.storage.store import Store
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 
 FACTOR = np.uint64(0x9E3779B97F4A7C15)
 # Beyond a million distinct items in one document, some repeats go unseen.
@@ -25,7 +25,7 @@ def cleared(table: np.ndarray, items: int) -> int:
     return size
 
 
-@compile_borrowing
+@compile_inline
 def find(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, np.uint64]:
     """The slot for a key, and what it holds if the key is there. No choice of keys makes this slow."""
     key = (key ^ key >> np.uint64(29)) * FACTOR | np.uint64(1)
@@ -37,7 +37,7 @@ def find(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, np.ui
     return slot, key
 
 
-@compile_borrowing
+@compile_inline
 def enter(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, bool]:
     """Put a key in the table. Returns its slot, and whether it was there."""
     slot, entry = find(table, size, key)
@@ -45,7 +45,7 @@ def enter(table: np.ndarray, size: int, key: np.uint64) -> tuple[np.uint64, bool
     return slot, seen
 
 
-@compile_borrowing
+@compile_inline
 def hash_of(points: np.ndarray, start: int, stop: int) -> np.uint64:
     key = np.uint64(1)
     for at in range(np.uint64(start), np.uint64(stop)):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 from etl.curation.quality import characters as ch
 from etl.curation.quality.documents import Documents
 
@@ -209,7 +209,7 @@ def _is_address(points: np.ndarray, table: np.ndarray, start: int, stop: int) ->
     return letters > 1
 
 
-@compile_borrowing
+@compile_inline
 def _among(points: np.ndarray, start: int, stop: int, words: np.ndarray) -> bool:
     packed, found = 0, False
     for at in range(start, stop):

@@ -24,8 +24,9 @@ from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
 from etl.storage.store import Store
-from etl.vocabulary.ids import counts_of, widened
+from etl.vocabulary.ids import widened
 from etl.vocabulary.rule import VocabularyRule
+from etl.vocabulary.run_counts import ENTRY_BYTES, counts_from_bytes
 from etl.vocabulary.table import ValueTable, dictionary_of, hashes_of, table_bytes
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ _SAMPLE_PARTS = 32
 
 
 class Entries(NamedTuple):
-    """Where some values and their counts are: an Arrow message within a staged file, or all of the Arrow `file`."""
+    """Where some values and their counts are: in a run, in a staged Arrow message, or in the Arrow `file`."""
 
     path: str
     offset: int
@@ -66,8 +67,13 @@ class Entries(NamedTuple):
         return cls(file.path, 0, file.size_bytes, len(counts), file)
 
     @property
+    def loaded_bytes(self) -> int:
+        """In memory, each value has an offset and a count."""
+        return self.size_bytes + (0 if self.held_out is None else (12 - ENTRY_BYTES) * self.entries)
+
+    @property
     def value_bytes(self) -> int:
-        return max(0, self.size_bytes - 8 * self.entries)
+        return max(0, self.loaded_bytes - 8 * self.entries)
 
     @property
     def table_bytes(self) -> int:
@@ -121,7 +127,7 @@ class HashRange:
 
 def read_each(context: BuildContext, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Iterator[Slices]:
     """For each input, yield an iterator over slices of its values and their counts."""
-    sizes = [part.size_bytes for part in inputs]
+    sizes = [part.loaded_bytes if isinstance(part, Entries) else part.size_bytes for part in inputs]
     for batches in prefetched(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes):
         parts = (batch[at : at + _SLICE_VALUES] for batch in batches for at in range(0, len(batch), _SLICE_VALUES))
         yield ((widened(part.column("value"), rule), to_numpy(part.column("count"))) for part in parts)
@@ -136,11 +142,9 @@ def _batches(context: BuildContext, rule: VocabularyRule, part: Entries | FileRe
     if isinstance(part, Entries):
         if part.file is None:
             data = read_staged(context.staging, part.path, part.offset, part.size_bytes)
-            batch = pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))
-            if part.held_out is None:
-                return [batch]
-            counts = counts_of(to_numpy(batch.column("count")), held_out=part.held_out)
-            return [batch.set_column(1, "count", to_arrow(counts))]
+            if part.held_out is not None:
+                return [counts_from_bytes(data, rule.value_type, held_out=part.held_out)]
+            return [pa.ipc.read_record_batch(data, pa.schema({"value": rule.value_type, "count": pa.int64()}))]
         part = part.file
     return table_from_bytes(get(context.store_for(part.path), part)).to_batches()
 
@@ -221,7 +225,7 @@ def _range_hashes(values: pa.Array) -> np.ndarray:
 
 def _parts(context: BuildContext, hashes: HashRange) -> int:
     """How many parts the range needs to fit in memory. Without a sample, all values are assumed to differ."""
-    largest = max((part.size_bytes for part in hashes.inputs), default=0)
+    largest = max((part.loaded_bytes for part in hashes.inputs), default=0)
     free_bytes = max(context.task_bytes - largest, context.task_bytes // 2)
     size_bytes = sum(part.table_bytes for part in hashes.inputs)
     if hashes.estimate:
@@ -236,6 +240,6 @@ def _scatter(context: BuildContext, hashes: HashRange, count: int) -> list[Entri
     order = np.argsort(places.astype(np.uint8), kind="stable")
     with context.staging.draft("counts") as draft:
         for picks in np.split(order, np.cumsum(np.bincount(places, minlength=count))[:-1]):
-            parts.append(Entries(path, *append(draft, entries.take(to_arrow(picks))), len(picks)))
+            parts.append(Entries(path, *append(draft, [entries.take(to_arrow(picks)).serialize()]), len(picks)))
         draft.publish(path, durable=False)
     return parts

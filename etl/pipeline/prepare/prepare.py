@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,7 +30,8 @@ from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef
 from etl.vocabulary.ids import local_ids
 from etl.vocabulary.rule import REFUSED
-from etl.vocabulary.table import ValueTable, dictionary_of
+from etl.vocabulary.run_counts import counts_to_bytes
+from etl.vocabulary.table import ValueTable
 
 # How many values each table held in the first run of the last unit. Starting at that size saves growing them.
 _last_sizes: dict[str, list[int]] = {}
@@ -163,7 +165,7 @@ class _UnitWriter:
             self._runs.append(replace(self._run_writer.flush(self._dictionaries()), values=self._values.flush()))
         self._tables = []
 
-    def _dictionaries(self) -> Iterator[pa.RecordBatch]:
+    def _dictionaries(self) -> Iterator[tuple[list[np.ndarray], int]]:
         """Yield each table's values and counts. A table is freed as it is written, to make room for the sort."""
         while self._tables:
-            yield dictionary_of(self._tables.pop(0))
+            yield counts_to_bytes(self._tables[0]), self._tables.pop(0).size

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 
 ABSENT = FAILED = -1
 DEEPEST = 8
@@ -15,7 +15,7 @@ def field_keys(*paths: tuple[int, ...]) -> np.ndarray:
     return np.array([sum(field * _MOST_FIELDS**n for n, field in enumerate(reversed(path))) for path in paths])
 
 
-@compile_borrowing
+@compile_inline
 def read_varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """A number of up to 56 bits, or 0 for a longer one, and the place after it. That is beyond `end` if it is cut."""
     value = shift = 0
