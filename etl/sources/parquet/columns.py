@@ -62,7 +62,7 @@ class Column:
         _expect(self._row == rows and any(map(len, self._parts)))
         self._entries = np.concatenate(self._parts)
         self._indices[self._value] = 0
-        self._longest = int(self._entries[:, 1].max()) if self._width == VARYING else self._width
+        self.longest_bytes = int(self._entries[:, 1].max()) if self._width == VARYING else self._width
         self._dictionary, self._parts = None, []
         if encoded:
             self._numbers = np.arange(len(self._entries), dtype=np.int32)
@@ -133,8 +133,8 @@ class Column:
 
     def _text_bytes(self, indices: np.ndarray) -> int:
         """No less than the bytes of these strings."""
-        if self._longest <= _SHORT_BYTES:
-            return self._longest * len(indices)
+        if self.longest_bytes <= _SHORT_BYTES:
+            return self.longest_bytes * len(indices)
         return int(self._entries[:, 1][indices].sum(dtype=np.int64))
 
     def _strings(self, indices: np.ndarray, present: np.ndarray, filled: int) -> pa.Array:
@@ -153,7 +153,8 @@ def read_columns(
     """Decode as many of `names` in row group `number` as fit in a few chunks' memory."""
     group, schema = reader.metadata.row_group(number), reader.schema_arrow
     wanted = set(names)
-    kinds = {own.name: own.type for own in schema if own.name in wanted and own.type in _STORED}
+    kinds = {own.name: getattr(own.type, "value_type", None) if own.name in encoded else own.type for own in schema}
+    kinds = {name: kind for name, kind in kinds.items() if name in wanted and kind in _STORED}
     if len(set(schema.names)) < len(schema):
         return {}
     leaves = [(leaf, group.column(n)) for n, leaf in enumerate(reader.schema) if leaf.path == leaf.name in kinds]

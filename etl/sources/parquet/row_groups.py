@@ -52,11 +52,12 @@ class Decoder:
             decoded = read_columns(self._reader, self._handle, number, self._columns, encoded, request)
         columns = [name for name in self._columns if name not in decoded]
         # The row group's average row size caps a batch too, in case its rows are larger than those seen so far.
-        size_bytes = _size_bytes(group, columns) + sum(column.size_bytes for column in decoded.values())
-        most = _rows_within(request, size_bytes, group.num_rows)
+        size_bytes = _size_bytes(group, columns)
+        most = _rows_within(request, size_bytes + sum(own.size_bytes for own in decoded.values()), group.num_rows)
         if self._is_flat:
-            # Without lists, no row is larger than its row group.
-            self._limit = max(self._limit, request.chunk_bytes // max(size_bytes, 1))
+            # Without lists, no value is larger than its column.
+            row_bytes = size_bytes + sum(own.longest_bytes for own in decoded.values())
+            self._limit = max(self._limit, request.chunk_bytes // max(row_bytes, 1))
         batches = self._reader.iter_batches(min(self._limit, most), [number], columns, use_threads=False)
         for rows in batches if columns else self._without_columns(group.num_rows, most):
             _check_indices(rows)
