@@ -24,20 +24,20 @@ def prefetch_span(address: int, size_bytes: int) -> None:
 def gather(origins: np.ndarray, owners: np.ndarray, indices: np.ndarray, row_bytes: int, data: np.ndarray) -> None:
     """Copy the rows `indices`. Row n is at address `origins[batch] + n * row_bytes`, and `owners` gives its batch.
 
-    A row has at least `_PIECE_BYTES`. Copies of that fixed size need no call, and the last overlaps the one before.
+    Copies of a fixed size need no call. So a short row is copied in pieces, of which the last overlaps the one before.
     """
     for i in range(len(indices)):
         if i + _AHEAD < len(indices):
             prefetch_span(origins[owners[i + _AHEAD]] + indices[i + _AHEAD] * row_bytes, row_bytes)
         at, address = i * row_bytes, origins[owners[i]] + indices[i] * row_bytes
-        if row_bytes > _SHORT_BYTES:
+        if _PIECE_BYTES <= row_bytes <= _SHORT_BYTES:
+            done = 0
+            while done < row_bytes - _PIECE_BYTES:
+                copy_from(data, at + done, address + done, _PIECE_BYTES)
+                done += _PIECE_BYTES
+            copy_from(data, at + row_bytes - _PIECE_BYTES, address + row_bytes - _PIECE_BYTES, _PIECE_BYTES)
+        else:
             copy_from(data, at, address, row_bytes)
-            continue
-        done = 0
-        while done < row_bytes - _PIECE_BYTES:
-            copy_from(data, at + done, address + done, _PIECE_BYTES)
-            done += _PIECE_BYTES
-        copy_from(data, at + row_bytes - _PIECE_BYTES, address + row_bytes - _PIECE_BYTES, _PIECE_BYTES)
 
 
 @compile_borrowing

@@ -4,6 +4,8 @@ A value is known by its length and one 64-bit word. Up to 8 bytes, the word is t
 word is a hash, and a match is confirmed on the bytes, so two different values never share an id.
 """
 
+from typing import Any
+
 import numpy as np
 
 from etl.compiled import compile_borrowing, compile_inline
@@ -11,6 +13,7 @@ from etl.intrinsics import copy_from, load_int32, load_word, prefetch, prefetch_
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW = np.uint64(0xFFFFFFFF)
+_i: Any = np.int64
 _HALF = np.uint64(32)
 _ONE, _TWO = np.uint64(1), np.uint64(2)
 # How many values ahead a slot is fetched, to overlap the cache misses of a large table.
@@ -80,7 +83,7 @@ def _find_at_once(
         is_found = (slots[places[i]] == words[i]) & (tag >> _HALF == length) & (length - _ONE < np.uint64(8))
         ids[i], others[count] = (tag & _LOW) * np.uint64(present[i]), i
         count += np.uint64(present[i] > is_found)
-    return np.int64(count)
+    return _i(count)
 
 
 @compile_borrowing
@@ -128,7 +131,7 @@ def number(
             else:
                 end = np.int64(ends[np.uint64(size)])
                 if size + 1 == len(ends) or end + length + 8 > len(heap):
-                    return np.int64(i), size
+                    return _i(i), size
                 if length <= 8:
                     store_word(heap, end, word)
                 else:

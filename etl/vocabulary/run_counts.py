@@ -41,22 +41,22 @@ def counts_from_bytes(data: pa.Buffer, kind: pa.DataType, *, held_out: bool) -> 
 
 @kernel
 def _shorten(offsets: np.ndarray, counts: np.ndarray, pairs: np.ndarray, records: np.ndarray) -> int:
-    count = np.uint64(0)
+    count = 0
     for i in range(len(counts)):
         length, held_out = offsets[i + 1] - offsets[i], counts[i] >> HELD_OUT_BIT
         training = counts[i] - (held_out << HELD_OUT_BIT)
         is_large = (length >= _IN_RECORD) | ((training | held_out) >> _COUNT_BITS != 0)
         pairs[i, 0], pairs[i, 1] = _IN_RECORD if is_large else length, training | held_out << _COUNT_BITS
         records[count, 0], records[count, 1], records[count, 2] = length, training, held_out
-        count += np.uint64(is_large)
-    return np.int64(count)
+        count += is_large
+    return count
 
 
 @kernel
 def _lengthen(pairs: np.ndarray, records: np.ndarray, held_out: bool, offsets: np.ndarray, counts: np.ndarray) -> int:
     count = end = 0
     for i in range(len(counts)):
-        length, counts[i] = np.int64(pairs[i, 0]), pairs[i, 1] >> _COUNT_BITS * held_out & (1 << _COUNT_BITS) - 1
+        length, counts[i] = pairs[i, 0], pairs[i, 1] >> _COUNT_BITS * held_out & (1 << _COUNT_BITS) - 1
         if length == _IN_RECORD:
             if count == len(records):
                 return -1

@@ -1,14 +1,11 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import etl
 from etl.sources.base import Request
 from etl.sources.chunks import read_unit
 from etl.sources.listing import list_files
-from etl.sources.parquet import polars_decode
 from etl.sources.parquet.format import Parquet
 from etl.sources.schema import SourceSchema
 from etl.sources.units import cut_units
@@ -106,29 +103,6 @@ def test_files_of_other_writers_read_as_pyarrow_reads_them_whole(real_data):
             assert ours.equals(theirs.cast(ours.type)) or repr(ours.to_pylist()) == repr(theirs.to_pylist()), path
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "data_page_version": "2.0", "compression": "zstd"}])
-def test_polars_decodes_what_pyarrow_does(tmp_path, options):
-    texts = [None if n % 7 == 0 else "é" * (n % 20) + str(n) * (n % 3) for n in range(90_000)]
-    table = pa.table(
-        {
-            "^a.*$": texts,
-            "a": texts,
-            "n": range(90_000),
-            "x": pa.array([None, -0.5] * 45_000, pa.float32()),
-            "b": pa.array(texts[::-1], pa.large_string()),
-        }
-    )
-    path = write(tmp_path / "[x].parquet", table, row_group_size=40_000, **options)
-    for columns in (table.column_names, ["b"], ["x", "n"]):
-        assert read(path, columns).to_pydict() == pq.ParquetFile(path).read(columns).to_pydict()
-    # A build falls back on pyarrow silently, so Polars' result is compared by itself too.
-    with pa.OSFile(str(path)) as handle:
-        reader, names = pq.ParquetFile(handle), ["a", "n", "x", "b"]
-        found = polars_decode.read_columns(str(path), reader, handle, 1, 40_000, names, Request(table.schema, 4 << 20))
-        expected = reader.read_row_group(1, names).to_pydict()
-    assert {name: column.to_pylist() for name, column in found.items()} == expected
-
-
 @pytest.mark.parametrize("columns", [["s"], ["s", "flag"], ["flag"]], ids="+".join)
 def test_batches_grow_to_full_size_whoever_decodes_the_columns(tmp_path, columns):
     rows = range(100_000)
@@ -140,7 +114,7 @@ def test_batches_grow_to_full_size_whoever_decodes_the_columns(tmp_path, columns
     assert len(batches) <= 3 + len(table) // request.chunk_rows
 
 
-def test_polars_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
+def test_a_large_row_group_is_checked_by_its_checksums_and_keeps_text_that_is_not_utf8(tmp_path):
     texts = [f"value {n}".encode() for n in range(40_000)]
     table, options = (
         pa.table({"s": pa.array(texts).view(pa.string())}),
@@ -153,11 +127,3 @@ def test_polars_passes_no_damaged_page_and_no_text_that_is_not_utf8(tmp_path):
     path = write(tmp_path / "plain", table, **options)
     path.write_bytes(path.read_bytes().replace(b"value 777", b"value \xff77", 1))
     assert read(path)["s"].cast(pa.binary()).to_pylist() == [*texts[:777], b"value \xff77", *texts[778:]]
-
-
-@given(st.lists(st.none() | st.text(max_size=30), min_size=1), st.integers(0, 3))
-def test_views_become_the_same_strings(texts, skipped):
-    views = pa.concat_arrays([pa.array(half, pa.string_view()) for half in (texts, texts[::-1])])[skipped:]
-    plain = polars_decode.copy_slice(views, 0, len(views))
-    plain.validate(full=True)
-    assert plain.to_pylist() == (texts + texts[::-1])[skipped:]

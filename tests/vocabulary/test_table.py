@@ -90,3 +90,13 @@ def test_a_table_tells_before_it_doubles():
             assert table.size_bytes <= foretold
             sizes.add(table.next_size_bytes / table.size_bytes)
         assert sizes == {1, 2}
+
+
+def test_a_long_batch_is_numbered_like_a_dict_while_the_table_grows():
+    numbers = np.random.default_rng(0).zipf(1.2, 30_000).tolist()
+    values = [None if n % 11 == 3 else str(n) * (n % 4) for n in numbers]
+    table, ids = ValueTable(pa.string()), {None: 0}
+    assert table.add(pa.array(values[:20_000])).tolist() == [
+        ids.setdefault(value, len(ids)) for value in values[:20_000]
+    ]
+    assert table.find(pa.array(values)).tolist() == [ids.get(value, -1) for value in values]

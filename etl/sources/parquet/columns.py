@@ -1,11 +1,9 @@
-"""Decode the strings and numbers of a Parquet row group with compiled loops, in a third of pyarrow's time.
+"""Decode the strings and numbers of a Parquet row group with compiled loops, in about half of pyarrow's time.
 
 This is only a fast path: pyarrow reads the columns that it leaves out, and reports any damage.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +12,13 @@ import pyarrow.parquet as pq
 from etl.sources.base import Request
 from etl.sources.parquet import page_headers as header
 from etl.sources.parquet import value_kernels as kernels
-from etl.sources.parquet.thrift_kernels import ABSENT, DEEPEST, read_fields, read_varint
+from etl.sources.parquet.pages import CODECS, Page, UnreadableError, decompressed, expect
 from etl.sources.parquet.value_kernels import SLACK, VARYING
 from etl.storage.arrays import to_arrow, with_validity
 
-_CHUNKS_OF_ROOM = 7
+_CHUNKS_OF_ROOM, _SPARE_INDICES = 8, 2 * kernels.AHEAD + 1
 # A column holds an index and a flag for each row.
 _ROW_BYTES = 5
-_CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd"}
 _STORED = {
     **dict.fromkeys((pa.int8(), pa.int16(), pa.int32()), ("INT32", 4)),
     **dict.fromkeys((pa.string(), pa.large_string()), ("BYTE_ARRAY", VARYING)),
@@ -34,16 +31,6 @@ _ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE", "RLE_DICTIONARY", "BIT_PACKED"
 _SHORT_BYTES = 32
 
 
-class _UnreadableError(Exception):
-    """A column is damaged, or in a form that only pyarrow knows."""
-
-
-class _Page(NamedTuple):
-    fields: list[int]
-    start: int
-    stop: int
-
-
 class Column:
     """One column of a row group. Its entries are those of the dictionary, and then the values of the plain pages."""
 
@@ -53,19 +40,19 @@ class Column:
         """Strings that are `encoded` are given as dictionary arrays."""
         self._kind, self._width, rows = kind, _STORED[kind][1], chunk.num_values
         self._pages = np.empty(chunk.total_uncompressed_size + SLACK, np.uint8)
-        self._present, self._indices = np.ones(rows + SLACK, np.uint8), np.empty(rows + SLACK, np.int32)
+        self._present, self._indices = np.ones(rows + SLACK, np.uint8), np.empty(rows + _SPARE_INDICES, np.int32)
         # The rows that were decoded and the values among them; later, those that were taken.
         self._row = self._value = self._known = 0
         self._parts: list[np.ndarray] = []
-        for page in _decompressed(handle, chunk, self._pages):
+        for page in decompressed(handle, chunk, self._pages):
             self._add(page, rows, optional)
-        _expect(self._row == rows and any(map(len, self._parts)))
+        expect(self._row == rows and any(map(len, self._parts)))
         self._entries = np.concatenate(self._parts)
-        self._indices[self._value] = 0
+        self._indices[self._value : self._value + _SPARE_INDICES] = 0
         self.longest_bytes = int(self._entries[:, 1].max()) if self._width == VARYING else self._width
         self._dictionary, self._parts = None, []
         if encoded:
-            self._numbers = np.arange(len(self._entries), dtype=np.int32)
+            self._numbers = np.arange(len(self._entries) + _SPARE_INDICES, dtype=np.int32) % len(self._entries)
             self._dictionary = self._strings(self._numbers, np.ones(len(self._entries), np.uint8), len(self._entries))
         self.size_bytes = rows * (kind.byte_width if self._width else 4)
         if self._width == VARYING and not encoded:
@@ -75,7 +62,7 @@ class Column:
     def take(self, count: int) -> pa.Array:
         """The next rows, as an array that does not keep the row group in memory."""
         present, indices = self._present[self._row : self._row + count], self._indices[self._value :]
-        filled = np.count_nonzero(present)
+        filled = int(np.count_nonzero(present))
         self._row, self._value = self._row + count, self._value + filled
         if self._width == VARYING and self._dictionary is None:
             return self._strings(indices, present, filled)
@@ -91,11 +78,11 @@ class Column:
             values = values.astype(f"i{self._kind.byte_width}")
         return with_validity(to_arrow(values), present.view(np.bool_)).view(self._kind)
 
-    def _add(self, page: _Page, rows: int, optional: bool) -> None:
+    def _add(self, page: Page, rows: int, optional: bool) -> None:
         (fields, start, stop), pages = page, self._pages
         if fields[header.TYPE] == header.DICTIONARY_PAGE:
-            _expect(not self._row and not self._parts)
-            _expect(fields[header.ENTRY_ENCODING] in (header.PLAIN, header.PLAIN_DICTIONARY))
+            expect(not self._row and not self._parts)
+            expect(fields[header.ENTRY_ENCODING] in (header.PLAIN, header.PLAIN_DICTIONARY))
             self._parts.append(self._plain(start, stop, fields[header.ENTRIES]))
             self._known = len(self._parts[0])
             return
@@ -104,31 +91,31 @@ class Column:
             levels, start = start, start + fields[header.LEVELS_SIZE]
         else:
             count, encoding, levels = fields[header.ROWS], fields[header.ENCODING], start + 4
-            _expect(fields[header.TYPE] == header.DATA_PAGE)
+            expect(fields[header.TYPE] == header.DATA_PAGE)
             if optional:
-                _expect(fields[header.LEVEL_ENCODING] == header.RUNS)
+                expect(fields[header.LEVEL_ENCODING] == header.RUNS)
                 start = levels + int.from_bytes(pages[start:levels].data, "little")
-        _expect(0 < count <= rows - self._row and start <= stop)
+        expect(0 < count <= rows - self._row and start <= stop)
         filled = count
         if optional:
-            _expect(kernels.read_flags(pages, levels, start, count, self._present, self._row))
-            filled = np.count_nonzero(self._present[self._row : self._row + count])
+            expect(kernels.read_flags(pages, levels, start, count, self._present, self._row))
+            filled = int(np.count_nonzero(self._present[self._row : self._row + count]))
         indices, known = self._indices[self._value :], sum(map(len, self._parts))
         if encoding == header.PLAIN:
             self._parts.append(self._plain(start, stop, filled))
             indices[:filled] = np.arange(known, known + filled, dtype=np.int32)
         else:
-            _expect(encoding in (header.PLAIN_DICTIONARY, header.RUN_DICTIONARY))
-            _expect(kernels.read_runs(pages, start + 1, stop, int(pages[start]), filled, indices))
-            _expect(not filled or indices[:filled].view(np.uint32).max() < self._known)
+            expect(encoding in (header.PLAIN_DICTIONARY, header.RUN_DICTIONARY))
+            expect(kernels.read_runs(pages, start + 1, stop, int(pages[start]), filled, indices))
+            expect(not filled or indices[:filled].view(np.uint32).max() < self._known)
         self._row, self._value = self._row + count, self._value + filled
 
     def _plain(self, start: int, stop: int, count: int) -> np.ndarray:
         """The bits of numbers, or the spans of strings."""
-        _expect(0 <= count * (self._width or 4) <= stop - start)
+        expect(0 <= count * (self._width or 4) <= stop - start)
         if self._width:
             return self._pages[start : start + count * self._width].view(f"i{self._width}")
-        _expect(kernels.find_values(self._pages, start, stop, VARYING, count, spans := np.empty((count, 2), np.int32)))
+        expect(kernels.find_values(self._pages, start, stop, VARYING, count, spans := np.empty((count, 2), np.int32)))
         return spans
 
     def _text_bytes(self, indices: np.ndarray) -> int:
@@ -153,7 +140,7 @@ def read_columns(
     """Decode as many of `names` in row group `number` as fit in a few chunks' memory."""
     group, schema = reader.metadata.row_group(number), reader.schema_arrow
     wanted = set(names)
-    kinds = {own.name: getattr(own.type, "value_type", None) if own.name in encoded else own.type for own in schema}
+    kinds = {own.name: own.type.value_type if pa.types.is_dictionary(own.type) else own.type for own in schema}
     kinds = {name: kind for name, kind in kinds.items() if name in wanted and kind in _STORED}
     if len(set(schema.names)) < len(schema):
         return {}
@@ -164,53 +151,11 @@ def read_columns(
         stored, width = _STORED[kinds[leaf.name]]
         # The entries are held apart from their pages, and a string's span takes at most twice its bytes there.
         needed = (2 if width else 3) * chunk.total_uncompressed_size + _ROW_BYTES * group.num_rows
-        is_known = chunk.compression in _CODECS and _ENCODINGS.issuperset(chunk.encodings) and not chunk.file_path
+        is_known = chunk.compression in CODECS and _ENCODINGS.issuperset(chunk.encodings) and not chunk.file_path
         is_flat = leaf.physical_type == stored and not leaf.max_repetition_level and chunk.num_values == group.num_rows
         if is_known and is_flat and chunk.total_uncompressed_size > 0 and needed <= room:
-            with suppress(_UnreadableError):
+            with suppress(UnreadableError):
                 optional = leaf.max_definition_level > 0
                 columns[leaf.name] = Column(handle, chunk, kinds[leaf.name], optional, leaf.name in encoded)
                 room -= needed
     return columns
-
-
-def _decompressed(handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, pages: np.ndarray) -> Iterator[_Page]:
-    """Put the column's pages into `pages`, one after another."""
-    first = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-    _expect(first > 0 and 0 < chunk.total_compressed_size <= min(handle.size() - first, 2 * len(pages)))
-    data = np.frombuffer(handle.read_at(chunk.total_compressed_size, first), np.uint8)
-    codec = (name := _CODECS[chunk.compression]) and pa.Codec(name)
-    found, stack = np.empty((1, len(header.KEYS)), np.int64), np.empty((DEEPEST, 3), np.int64)
-    at = stop = 0
-    while at < len(data):
-        at = read_fields(data, at, len(data), header.KEYS, found, stack)[0]
-        fields = found[0].tolist()
-        start, stop, following = stop, stop + fields[header.SIZE], at + fields[header.STORED_SIZE]
-        _expect(0 <= at <= following <= len(data) and start <= stop <= len(pages) - SLACK)
-        _expect(fields[header.CHECKSUM] == ABSENT)
-        # The levels, which tell the nulls, are compressed with the values only in a page of version 1.
-        is_second = fields[header.TYPE] == header.SECOND_DATA_PAGE
-        bare = fields[header.LEVELS_SIZE] if is_second else 0
-        _expect(0 <= bare <= min(following - at, stop - start))
-        values = data[at + bare : following]
-        if codec and not (is_second and fields[header.IS_COMPRESSED] == 0):
-            values = _unpacked(codec, values, stop - start - bare)
-        _expect(len(values) == stop - start - bare)
-        if bare:
-            pages[start : start + bare] = data[at : at + bare]
-        pages[start + bare : stop], at = values, following
-        yield _Page(fields, start, stop)
-
-
-def _unpacked(codec: pa.Codec, data: np.ndarray, size_bytes: int) -> np.ndarray:
-    # Arrow lets Snappy fill less than the buffer. The data begins with its size.
-    _expect(codec.name != "snappy" or read_varint(data, 0, len(data))[0] == size_bytes)
-    try:
-        return np.frombuffer(codec.decompress(data, size_bytes), np.uint8)
-    except (OSError, pa.ArrowInvalid):
-        raise _UnreadableError from None
-
-
-def _expect(condition: object) -> None:
-    if not condition:
-        raise _UnreadableError

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from etl.compiled import compile_borrowing
-from etl.intrinsics import copy_from, load_word, store_word
+from etl.intrinsics import copy_from, load_word, prefetch_address, store_word
 from etl.sources.parquet.thrift_kernels import read_varint
 
 # Copies and loads of a fixed size are quickest, so every buffer ends with spare bytes.
 SLACK = 16
+# A string is fetched this many values ahead, and its span twice as many.
+AHEAD = 16
 # The width of values that come after their length.
 VARYING = 0
 
@@ -103,9 +105,14 @@ def place_strings(
     offsets: np.ndarray,
     data: np.ndarray,
 ) -> None:
-    """As `place_numbers`, for entries that are spans of `pages`. Each copy overwrites the excess of the last."""
+    """As `place_numbers`, for entries that are spans of `pages`. `2 * AHEAD` more indices are to spare.
+
+    Each copy overwrites the excess of the last.
+    """
     address, taken, end = _i(pages.ctypes.data), _u(0), _i(0)
     for i in range(len(present)):
+        prefetch_address(_i(spans.ctypes.data) + 8 * indices[taken + _u(2 * AHEAD)])
+        prefetch_address(address + spans[np.uint32(indices[taken + _u(AHEAD)]), 0])
         index = np.uint32(indices[taken])
         start, length = address + spans[index, 0], _i(spans[index, 1] * present[i])
         copy_from(data, end, start, SLACK)
