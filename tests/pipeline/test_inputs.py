@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import xxhash
 from typer.testing import CliRunner
 
 import etl
@@ -69,6 +70,17 @@ def test_a_copied_manifest_gets_the_clips_beside_the_copy(tmp_path):
     samples = save(tmp_path / "copy/clips/0.wav", noise(0.02, seed=5))
     result = build_inline(spec_of(tmp_path / "copy" / manifest.name, tmp_path / "out"))
     assert same(rows_of(etl.Dataset(result.uri))[0]["audio"], samples)
+
+
+def test_each_of_many_files_gets_its_own_checksum_and_one_that_is_gone_is_named(tmp_path):
+    contents = {tmp_path / f"{number}.txt": b"x" * number for number in range(70)}
+    for path, content in contents.items():
+        path.write_bytes(content)
+    ranges = [(str(path), 0, len(content)) for path, content in contents.items()]
+    assert inputs._range_checksums(ranges) == list(map(xxhash.xxh3_64_hexdigest, contents.values()))
+    (tmp_path / "40.txt").unlink()
+    with pytest.raises(etl.InputError, match=r"40\.txt: cannot be read"):
+        inputs._range_checksums(ranges)
 
 
 def days(tmp_path, count):
