@@ -16,7 +16,7 @@ from etl.sources.parquet.pages import CODECS, Page, UnreadableError, decompresse
 from etl.sources.parquet.value_kernels import SLACK, VARYING
 from etl.storage.arrays import to_arrow, with_validity
 
-_CHUNKS_OF_ROOM, _SPARE_INDICES = 8, 2 * kernels.AHEAD + 1
+_CHUNKS_OF_ROOM, _SPARE_INDICES = 6, 2 * kernels.AHEAD + 1
 # A column holds an index and a flag for each row.
 _ROW_BYTES = 5
 _STORED = {
@@ -37,7 +37,7 @@ class Column:
     def __init__(
         self, handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, kind: pa.DataType, optional: bool, encoded: bool
     ) -> None:
-        """Strings that are `encoded` are given as dictionary arrays."""
+        """Strings that are `encoded` are given as dictionary arrays. `size_bytes` is at least that of all rows."""
         self._kind, self._width, rows = kind, _STORED[kind][1], chunk.num_values
         self._pages = np.empty(chunk.total_uncompressed_size + SLACK, np.uint8)
         self._present, self._indices = np.ones(rows + SLACK, np.uint8), np.empty(rows + _SPARE_INDICES, np.int32)
@@ -57,6 +57,9 @@ class Column:
         self.size_bytes = rows * (kind.byte_width if self._width else 4)
         if self._width == VARYING and not encoded:
             self.size_bytes += self._text_bytes(self._indices[: self._value])
+        else:
+            self._pages = np.empty(0, np.uint8)
+        self.held_bytes = self._pages.nbytes + self._entries.nbytes + _ROW_BYTES * rows
         self._row = self._value = 0
 
     def take(self, count: int) -> pa.Array:
@@ -157,5 +160,5 @@ def read_columns(
             with suppress(UnreadableError):
                 optional = leaf.max_definition_level > 0
                 columns[leaf.name] = Column(handle, chunk, kinds[leaf.name], optional, leaf.name in encoded)
-                room -= needed
+                room -= columns[leaf.name].held_bytes
     return columns
