@@ -21,6 +21,8 @@ from numba.core.targetconfig import ConfigStack
 
 # Each line has a kernel that builds of tables call, and its argument types. `python -m tests.usual_kernels` writes it.
 USUAL_KERNELS = Path(__file__).with_name("usual_kernels.txt")
+# What a line that is out of date raises. It costs only time.
+_OUT_OF_DATE = (ImportError, AttributeError, TypeError, NumbaError)
 
 
 def load_runtime() -> None:
@@ -48,7 +50,7 @@ class KernelCache(FunctionCache):
         """Numba would first import all that it can compile, and SciPy, which takes longer than importing numba."""
         load_runtime()
         others = _compile_others(f"{self._py_func.__module__}:{self._py_func.__name__}")
-        while not (found := self._find(sig, target_context)) and not self.claim() and next(others, False):
+        while not (found := self.find(sig, target_context)) and not self.claim() and next(others, False):
             pass
         return found
 
@@ -73,26 +75,43 @@ class KernelCache(FunctionCache):
         if lock:
             lock.close()
 
-    def _find(self, sig: Any, target_context: Any) -> Any:
+    def find(self, sig: Any, target_context: Any) -> Any:
         found = self._load_overload(sig, target_context)
         # Two workers that save different signatures at once may give both the same file.
         return found if found and found.signature.args == tuple(normalize_signature(sig)[0]) else None
 
 
+def load_usual_kernels() -> Iterator[None]:
+    """Load those that are in the cache, and yield before each, so that the caller can stop."""
+    for name, types in _usual():
+        yield
+        with suppress(*_OUT_OF_DATE):
+            kernel, signature = _kernel(name), normalize_signature(types)[0]
+            if found := kernel._cache.find(signature, kernel.targetctx):
+                kernel.add_overload(found)
+
+
 def _compile_others(taken: str) -> Iterator[bool]:
     """If `taken` is a usual kernel, yield after compiling or loading each other one that no process has claimed."""
-    usual = [line.split(" ", 1) for line in USUAL_KERNELS.read_text().splitlines()]
+    usual = _usual()
     # A kernel that is compiled in the middle of another would inherit its options.
     if ConfigStack.top_or_none() is not None or taken not in dict(usual):
         return
     for name, types in usual:
-        # A line that is out of date costs only time.
-        with suppress(ImportError, AttributeError, TypeError, NumbaError):
-            other = pkgutil.resolve_name(name)
-            other = other.compiled() if hasattr(other, "compiled") else other
+        with suppress(*_OUT_OF_DATE):
+            other = _kernel(name)
             if name != taken and other._cache.claim():
                 try:
                     other.compile(normalize_signature(types)[0])
                 finally:
                     other._cache.release()
                 yield True
+
+
+def _usual() -> list[list[str]]:
+    return [line.split(" ", 1) for line in USUAL_KERNELS.read_text().splitlines()]
+
+
+def _kernel(name: str) -> Any:
+    found = pkgutil.resolve_name(name)
+    return found.compiled() if hasattr(found, "compiled") else found

@@ -18,7 +18,8 @@ Check = Callable[[], str | None]
 
 RETRIES = 2
 _LONG_S = 60
-_BATCH_BYTES, _BATCH_TASKS = 4 << 20, 32
+# A batch grows from the least size to the most as long as each worker gets a few.
+_LEAST_BATCH_BYTES, _MOST_BATCH_BYTES, _BATCH_TASKS, _BATCHES_PER_WORKER = 4 << 20, 64 << 20, 32, 3
 
 
 class Executor(ABC):
@@ -57,7 +58,9 @@ class Executor(ABC):
         self, step: str, tasks: Sequence[Callable[[], T]], sizes: Sequence[int], progress: Progress
     ) -> list[T]:
         """Like `run`, but send consecutive small tasks as one batch, since scheduling each costs more than its work."""
-        batches = group_by_size(tasks, sizes, max_size=_BATCH_BYTES, max_items=_BATCH_TASKS)
+        share = sum(sizes) // (_BATCHES_PER_WORKER * self.budget.workers)
+        most = min(max(share, _LEAST_BATCH_BYTES), _MOST_BATCH_BYTES)
+        batches = group_by_size(tasks, sizes, max_size=most, max_items=_BATCH_TASKS)
         results = self.run(step, [partial(_run_batch, batch) for batch in batches], progress, list(map(len, batches)))
         return [result for batch in results for result in batch]
 

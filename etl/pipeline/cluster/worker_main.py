@@ -6,6 +6,7 @@ Import nothing large at the top: the settings below come first.
 import gc
 import importlib
 import os
+import select
 import signal
 import socket
 import sys
@@ -48,7 +49,7 @@ def serve(control: socket.socket) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        _preload()
+        _preload(control)
         channels = []
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
             os.set_inheritable(descriptors[0], False)
@@ -67,7 +68,7 @@ def serve(control: socket.socket) -> NoReturn:
         os._exit(1)
 
 
-def _preload() -> None:
+def _preload(control: socket.socket) -> None:
     """Nothing here may start a thread, which a fork would lose."""
     gc.disable()
     import_task_modules()
@@ -75,11 +76,14 @@ def _preload() -> None:
         importlib.import_module(name)
     from distributed.versions import get_versions
 
-    from etl.kernel_cache import load_runtime
+    from etl.kernel_cache import load_runtime, load_usual_kernels
 
     load_runtime()
     # Each worker reports them, and Dask keeps the answer.
     get_versions()
+    for _ in load_usual_kernels():
+        if select.select([control], [], [], 0)[0]:  # the driver waits for its workers
+            break
     # A collection would write to every object, and so copy the pages that the workers share.
     gc.freeze()
     gc.enable()
