@@ -88,6 +88,8 @@ def load_usual_kernels() -> Iterator[None]:
         with suppress(*_OUT_OF_DATE):
             kernel, signature = _kernel(name), normalize_signature(types)[0]
             if found := kernel._cache.find(signature, kernel.targetctx):
+                # As numba does after loading, so that other kernels can call this one.
+                kernel.targetctx.insert_user_function(found.entry_point, found.fndesc, [found.library])
                 kernel.add_overload(found)
 
 

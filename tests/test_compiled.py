@@ -109,3 +109,30 @@ def test_the_usual_kernels_are_those_that_a_build_calls(tmp_path):
     subprocess.run([sys.executable, "-m", "tests.usual_kernels", tmp_path / "found"], check=True)
     found, listed = (sorted(path.read_text().splitlines()) for path in (tmp_path / "found", USUAL_KERNELS))
     assert found == listed, "run `python -m tests.usual_kernels`"
+
+
+PRELOADED = """
+import sys
+import numpy as np
+from etl.kernel_cache import load_usual_kernels
+from etl.compiled import compile_now
+from etl.sources.parquet.thrift_kernels import read_varint
+
+list(load_usual_kernels())
+loaded = len(read_varint.signatures)
+
+@compile_now
+def first_number(data):
+    return read_varint(data, np.int64(0), len(data))[0]
+
+data = np.frombuffer(bytes([130, 1]), np.uint8)
+print(loaded, read_varint(data, 0, 2)[0], first_number(data) if loaded else None)
+"""
+
+
+@pytest.mark.slow
+def test_usual_kernels_are_loaded_only_if_cached_and_a_new_kernel_can_call_them(tmp_path):
+    (tmp_path / "script.py").write_text(PRELOADED)
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    found = [subprocess.check_output([sys.executable, tmp_path / "script.py"], env=env, text=True) for _ in range(2)]
+    assert found == ["0 130 None\n", "1 130 130\n"]
