@@ -112,21 +112,20 @@ def test_the_usual_kernels_are_those_that_a_build_calls(tmp_path):
 
 
 PRELOADED = """
-import sys
 import numpy as np
 from etl.kernel_cache import load_usual_kernels
 from etl.compiled import compile_now
-from etl.sources.parquet.thrift_kernels import read_varint
+from etl.sources.parquet.value_kernels import find_values
 
 list(load_usual_kernels())
-loaded = len(read_varint.signatures)
+loaded = len(find_values.signatures)
 
 @compile_now
-def first_number(data):
-    return read_varint(data, np.int64(0), len(data))[0]
+def fits(pages, count, spans):
+    return find_values(pages, np.int64(0), len(pages), np.int64(4), count, spans)
 
-data = np.frombuffer(bytes([130, 1]), np.uint8)
-print(loaded, read_varint(data, 0, 2)[0], first_number(data) if loaded else None)
+pages, spans = np.zeros(8, np.uint8), np.empty((3, 2), np.int32)
+print(loaded, find_values(pages, 0, 8, 4, 2, spans), fits(pages, 3, spans) if loaded else None)
 """
 
 
@@ -135,4 +134,4 @@ def test_usual_kernels_are_loaded_only_if_cached_and_a_new_kernel_can_call_them(
     (tmp_path / "script.py").write_text(PRELOADED)
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     found = [subprocess.check_output([sys.executable, tmp_path / "script.py"], env=env, text=True) for _ in range(2)]
-    assert found == ["0 130 None\n", "1 130 130\n"]
+    assert found == ["0 True None\n", "1 True False\n"]

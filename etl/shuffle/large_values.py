@@ -5,8 +5,9 @@ which suits a disk and not a bucket.
 """
 
 import secrets
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from etl.shuffle.runs import LARGE_BYTES
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
 from etl.shuffle.staged import read_staged_into
 from etl.shuffle.take import from_row_bytes, leaf_type, row_bytes_of
+from etl.storage.ahead import read_soon
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy
 from etl.storage.draft import Draft
 from etl.storage.records import FileRef
@@ -107,3 +109,28 @@ def _from_bytes(data: np.ndarray, offsets: np.ndarray, kind: pa.DataType) -> pa.
         items = from_row_bytes(data, kind.value_type, item_offsets[-1].as_py())
         return pa.ListArray.from_arrays(item_offsets, items, type=kind)
     return pa.Array.from_buffers(kind, len(offsets) - 1, [None, item_offsets.buffers()[1], pa.py_buffer(data)])
+
+
+def read_ahead(
+    staging: Store, blocks: Iterable[pa.RecordBatch], kinds: Mapping[str, pa.DataType], count: int
+) -> Iterator[pa.RecordBatch]:
+    """Yield each block once the disk has been asked for the values of `count` more. `kinds` are the large columns'.
+
+    The values lie scattered, so the system cannot foresee them.
+    """
+    waiting = deque[pa.RecordBatch]()
+    for block in blocks:
+        for number, start, size_bytes in (own for name, kind in kinds.items() for own in _places(block[name], kind)):
+            # A file that is gone is reported when it is read.
+            with suppress(OSError), open(staging.uri(_path(number)), "rb", buffering=0) as file:  # noqa: PTH123
+                read_soon(file, start, size_bytes)
+        waiting.append(block)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def _places(column: pa.Array, kind: pa.DataType) -> list[list[int]]:
+    if pa.types.is_struct(kind):
+        return [place for field in kind for place in _places(column.field(field.name), field.type)]
+    return to_numpy(column).tolist() if _is_large(kind) else []

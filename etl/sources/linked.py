@@ -29,7 +29,7 @@ class SourceLinks(Links):
         near: Sequence[SourceFile] = (),
     ) -> None:
         super().__init__(folder_of, options, protocol)
-        self._near = {file.uri: file for file in near if file.member or hub.is_hub(file.address)}
+        self._near = {file.uri: file for file in with_versions(near)}
         self._archives: dict[str, SourceFile | None] = {
             without_query(file.stored.uri): file.stored for file in near if file.member
         }
@@ -70,8 +70,13 @@ class SourceLinks(Links):
 
 def one_of_each_place(files: Iterable[SourceFile]) -> list[SourceFile]:
     """As few of the files as `SourceLinks` needs for `near`: one of each archive and of each repository."""
-    special = (file for file in files if file.member or hub.is_hub(file.address))
-    return list({file.stored.uri if file.member else hub.parse(file.uri).root: file for file in special}.values())
+    places = {file.stored.uri if file.member else hub.parse(file.uri).root: file for file in with_versions(files)}
+    return list(places.values())
+
+
+def with_versions(files: Iterable[SourceFile]) -> list[SourceFile]:
+    """Those in an archive or a repository. `SourceLinks` has no use for others."""
+    return [file for file in files if file.member or hub.is_hub(file.address)]
 
 
 def _members(archive: SourceFile, options: Options) -> dict[str, SourceFile]:

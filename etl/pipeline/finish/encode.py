@@ -12,13 +12,12 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.cluster.reporting import report
 from etl.pipeline.context import BuildContext
 from etl.pipeline.finish.id_maps import load_maps
-from etl.pipeline.finish.read_ahead import read_ahead
 from etl.pipeline.fit.fit import Fit
 from etl.pipeline.prepare.lengths import bucket_lengths
 from etl.progress import Progress
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.keys import with_buckets
-from etl.shuffle.large_values import read_values
+from etl.shuffle.large_values import read_ahead, read_values
 from etl.shuffle.merge import read_pages
 from etl.shuffle.runs import BYTES, LARGE_BYTES, ORDER, ORIGIN, Run, write_runs
 from etl.storage.arrays import columns_by_name, to_arrow, to_numpy

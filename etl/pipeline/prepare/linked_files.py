@@ -15,7 +15,7 @@ from etl.pipeline.cluster.executor import Executor
 from etl.pipeline.context import BuildContext
 from etl.progress import Progress
 from etl.rows.transforms import Columns
-from etl.sources.linked import SourceLinks, one_of_each_place
+from etl.sources.linked import SourceLinks, one_of_each_place, with_versions
 from etl.sources.source_file import SourceFile
 from etl.sources.units import POSITION_BITS, Chunk, Unit
 from etl.spec.model import Source, Spec
@@ -37,7 +37,7 @@ class LinkedFiles:
     def __init__(self, context: BuildContext, unit: Unit) -> None:
         self._context, self._block = context, context.spec.block_of(unit.ranges[0].file.source)
         self._folders = {file_range.number: file_range.file.folder for file_range in unit.ranges}
-        self._files = [file_range.file for file_range in unit.ranges]
+        self._files = with_versions(file_range.file for file_range in unit.ranges)
         self._stamps: dict[str, str] = {}
 
     def slices(self, chunk: Chunk) -> Iterator[tuple[Chunk, Mapping[str, Sequence[object]]]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from etl.compiled import compile_borrowing
+from etl.compiled import compile_borrowing, compile_inline
 from etl.intrinsics import copy_from, load_word, store_word
 from etl.sources.parquet import page_headers as header
 from etl.sources.parquet.thrift_kernels import ABSENT, FAILED, read_fields, read_varint
@@ -24,7 +24,7 @@ _u = np.uint64
 _i: Any = np.int64
 
 
-@compile_borrowing
+@compile_inline
 def _bits(data: np.ndarray, at: int, first: int, count: int) -> int:
     """Up to 32 bits, from bit `first` after the byte `at`."""
     return _i(load_word(data, at + (first >> 3)) >> _u(first & 7)) & ((1 << count) - 1)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.parquet import page_headers as header
-from etl.sources.parquet.thrift_kernels import ABSENT, DEEPEST, read_fields, read_varint
+from etl.sources.parquet.thrift_kernels import ABSENT, DEEPEST, read_fields
 from etl.sources.parquet.value_kernels import SLACK
 
 CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd"}
@@ -53,12 +53,22 @@ def decompressed(handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, pages: np
 
 
 def _unpacked(codec: pa.Codec, data: np.ndarray, size_bytes: int) -> np.ndarray:
-    # Arrow lets Snappy fill less than the buffer. The data begins with its size.
-    expect(codec.name != "snappy" or read_varint(data, 0, len(data))[0] == size_bytes)
+    # Arrow lets Snappy fill less than the buffer.
+    expect(codec.name != "snappy" or _leading_number(data) == size_bytes)
     try:
         return np.frombuffer(codec.decompress(data, size_bytes), np.uint8)
     except (OSError, pa.ArrowInvalid):
         raise UnreadableError from None
+
+
+def _leading_number(data: np.ndarray) -> int:
+    """Snappy begins with the size of its output, at seven bits a byte."""
+    number = 0
+    for place, byte in enumerate(data[:5].tolist()):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            break
+    return number
 
 
 def expect(condition: object) -> None:
