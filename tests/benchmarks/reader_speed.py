@@ -22,6 +22,7 @@ from tests.benchmarks.contest import FLOOR, OURS, sized
 from tests.benchmarks.measure import WORK, measure
 from tests.benchmarks.reader_clicks import BATCH, measured, scratch, write_clicks
 from tests.benchmarks.results import ahead
+from tests.benchmarks.warm import warm
 from tests.environments import ROOT, TORCH, environment
 
 GATHER = "NumPy gather"
@@ -48,6 +49,7 @@ PEERS = {
 def one_epoch(uri):
     from etl.torch import Loader
 
+    warm(Path(uri))
     began = time.perf_counter()
     rows = sum(len(batch["label"]) for batch in Loader(uri, batch_size=BATCH))
     return rows, time.perf_counter() - began

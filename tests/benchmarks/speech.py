@@ -18,6 +18,7 @@ from tests.benchmarks.contest import OURS, alternate, build_command, sized, time
 from tests.benchmarks.measure import WORK, measure
 from tests.benchmarks.results import ahead, at_most, verdict
 from tests.benchmarks.speech_data import RATE, spec_of, speech_manifest
+from tests.benchmarks.warm import warm
 from tests.environments import TORCH, environment
 
 BATCH_SECONDS = 200
@@ -70,6 +71,7 @@ def build(options):
 def our_epoch(seed):
     from etl.torch import Loader
 
+    warm(SHARDS)
     began, samples, cells = time.perf_counter(), 0, 0
     for batch in Loader(SHARDS, max_seconds=BATCH_SECONDS, seed=seed):
         samples, cells = samples + int(batch["audio_length"].sum()), cells + batch["audio"].numel()

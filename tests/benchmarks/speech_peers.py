@@ -4,6 +4,7 @@ It runs in an environment of its own, and prints JSON.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from lhotse import AudioSource, CutSet, Recording, SupervisionSegment
 from lhotse.dataset import DynamicBucketingSampler, IterableDatasetWrapper
 from torch.utils.data import DataLoader
+from warm import warm
 
 RATE, BUCKETS, BATCH_SECONDS = 16_000, 30, 200
 
@@ -39,7 +41,8 @@ class FromCuts:
         return padded([cut.load_audio()[0] for cut in cuts])
 
 
-def epoch(loader):
+def epoch(loader, folder):
+    warm(folder)
     began, samples, cells = time.perf_counter(), 0, 0
     for audio, count in loader:
         samples, cells = samples + count, cells + audio.numel()
@@ -47,6 +50,7 @@ def epoch(loader):
 
 
 def read(rows, shar):
+    clips = Path(os.path.commonpath(row["path"] for row in rows))
     # With more threads, padding a batch takes longer.
     torch.set_num_threads(1)
     cuts = CutSet.from_cuts(cuts_of(rows))
@@ -61,10 +65,12 @@ def read(rows, shar):
         for split in (False, True)
     )
     return {
-        "loose files, 2 workers": epoch(DataLoader(rows, 32, shuffle=True, collate_fn=from_files, num_workers=2)),
-        "lhotse files, 2 workers": epoch(DataLoader(FromCuts(), None, sampler=files, num_workers=2)),
-        "lhotse Shar, 2 workers": epoch(DataLoader(halves, None, num_workers=2)),
-        "lhotse Shar, no workers": epoch(whole),
+        "loose files, 2 workers": epoch(
+            DataLoader(rows, 32, shuffle=True, collate_fn=from_files, num_workers=2), clips
+        ),
+        "lhotse files, 2 workers": epoch(DataLoader(FromCuts(), None, sampler=files, num_workers=2), clips),
+        "lhotse Shar, 2 workers": epoch(DataLoader(halves, None, num_workers=2), shar),
+        "lhotse Shar, no workers": epoch(whole, shar),
     }
 
 
