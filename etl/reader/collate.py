@@ -151,13 +151,13 @@ def _take(values: np.ndarray, picks: np.ndarray | range, out: np.ndarray) -> Non
 def _ragged(parts: Sequence[Part], column: Column, lengths: np.ndarray, width: int) -> np.ndarray:
     name = column.name
     out = pooled((len(lengths), width, *column.shape), column.dtype)
+    if out.size >= _LONG_ROW_VALUES * len(out) or any(name in rows.apart for rows, _ in parts):
+        _copy_long_rows(out, [items for rows, picks in parts for items in rows.items(name, picks)], column)
+        return out
     at = 0
     for rows, picks in parts:
         here = slice(at, at + len(picks))
-        if out.size >= _LONG_ROW_VALUES * len(out) or name in rows.apart:
-            _copy_long_rows(out[here], rows.items(name, picks), column)
-        else:
-            _copy_short_rows(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
+        _copy_short_rows(out[here], rows.values[name], rows.starts[name][picks], lengths[here], column)
         at += len(picks)
     return out
 
@@ -200,10 +200,15 @@ def _objects(parts: Sequence[Part], name: str) -> list[Any]:
 
 
 def _copy_long_rows(out: np.ndarray, rows: Sequence[np.ndarray], column: Column) -> None:
-    for target, items in zip(out, rows, strict=True):
+    # Each call of NumPy may lose the GIL to another thread, so one call pads all rows.
+    out[:, min(map(len, rows), default=0) :] = column.pad
+    scale = None if column.scale is None else np.array(column.scale, out.dtype)
+    for number, items in enumerate(rows):
+        target = out[number, : len(items)]
+        target[...] = items
         # Two passes over a row in the cache are quicker than NumPy's multiplication with a cast.
-        target[: len(items)], target[len(items) :] = items, column.pad
-        _scale(target[: len(items)], column)
+        if scale is not None:
+            target *= scale
 
 
 def _copy_short_rows(

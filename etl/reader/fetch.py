@@ -40,7 +40,7 @@ _BACKOFF_S = tenacity.wait_exponential(multiplier=0.1, max=10)
 class Fetch:
     """How blocks are fetched. Nothing here changes a batch."""
 
-    # Read this far ahead of the blocks in use. The default is 64 MiB, or 16 MiB for short rows on a disk.
+    # Read this far ahead of the blocks in use. The default is 64 MiB for a bucket, and 16 or 32 MiB for a disk.
     ahead_bytes: Count | None = None
     # Requests in flight. The default is 16 for a bucket and 4 for a disk.
     concurrency: Count | None = None
@@ -88,8 +88,8 @@ class Fetcher:
         self._workers = Workers(state.options.concurrency or (4 if self._store.is_local else 16))
         self._copier = Workers(1)
         self._has_long_rows = sum(own.size_bytes - _LONG_ROW_BYTES * own.rows for own in catalog.buckets) > 0
-        is_brief = self._store.is_local and not self._has_long_rows
-        self.ahead_bytes = state.options.ahead_bytes or (16 << 20 if is_brief else 64 << 20)
+        on_disk = 32 << 20 if self._has_long_rows else 16 << 20
+        self.ahead_bytes = state.options.ahead_bytes or (on_disk if self._store.is_local else 64 << 20)
         self._lock = threading.Lock()
         self._loading: dict[str, Future[np.ndarray]] = {}
         # A private generator: drawing from the global one would disturb a seeded trainer.

@@ -1,7 +1,7 @@
 """Arrow rows as NumPy arrays, from which batches are gathered."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -31,21 +31,21 @@ class Rows:
 
     def __init__(self, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], *, window: bool = False) -> None:
         self.values: dict[str, Any] = {}
-        self.apart: dict[str, list[np.ndarray]] = {}
+        self.apart: dict[str, list[Any]] = {}
         self.starts: dict[str, np.ndarray] = {}
         self.lengths: dict[str, np.ndarray] = {}
         # Where `values` only stand for nulls, for each column of integers or booleans that has any.
         self.nulls: dict[str, np.ndarray] = {}
-        for column in columns:
+        for column, arrays in zip(columns, _arrays(blocks, columns), strict=True):
             name = column.name
             if holds_pixels(column) and column.codec is None:
                 # Images are taken one by one, so their blocks need not be joined.
-                self.values[name] = [image for block in blocks for image in to_numpy(block[name])]
+                self.values[name] = [image for array in arrays for image in to_numpy(array)]
                 continue
-            if window and (rows := _long_rows(blocks, column)):
+            if window and (rows := _long_rows(arrays, column)):
                 self.apart[name], self.lengths[name] = rows, np.array(list(map(len, rows)), np.int64)
                 continue
-            array = pa.concat_arrays([block[name] for block in blocks]) if len(blocks) > 1 else blocks[0][name]
+            array = _joined(arrays)
             if column.codec is not None:
                 # Rows are decoded as batches take them, so that an open window stays small.
                 self.values[name], self.lengths[name] = array, lengths_of(array).astype(np.int64)
@@ -60,8 +60,6 @@ class Rows:
                     array = array.values[offsets[0] : offsets[-1]]
                 self.starts[name], self.lengths[name] = lengths.cumsum() - lengths, lengths
             self.values[name] = array if column.layout == "object" else self._numbers(array, column)
-            if isinstance(column, OlderColumn):
-                self.values[name] = column.known_ids(self.values[name])
         if window:
             self._prefetch()
 
@@ -69,13 +67,12 @@ class Rows:
     def in_order(cls, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], picks: np.ndarray) -> "Rows":
         """The picked rows of columns that `are_numbers`. A batch may keep a slice of these arrays as its own."""
         rows = cls([], [])
-        for column in columns:
+        for column, arrays in zip(columns, _arrays(blocks, columns), strict=True):
             # Each column is gathered as soon as it is joined, while it is in the processor's cache.
-            joined = cls(blocks, [column])
-            values = joined.values[column.name]
+            values = rows._numbers(_joined(arrays), column)
             out = pooled((len(picks), *values.shape[1:]), values.dtype)
             rows.values[column.name] = values.take(picks, 0, out, "clip")
-            rows.nulls |= {name: nulls[picks] for name, nulls in joined.nulls.items()}
+        rows.nulls = {name: nulls[picks] for name, nulls in rows.nulls.items()}
         return rows
 
     def longest(self, columns: Sequence[Column], picks: np.ndarray) -> np.ndarray:
@@ -92,6 +89,12 @@ class Rows:
         )
         return [values[start : start + length] for start, length in spans]
 
+    def release(self, picks: np.ndarray) -> None:
+        """Forget long rows that are not needed again. A block is freed with the last of its rows."""
+        for rows in self.apart.values():
+            for pick in picks.tolist():
+                rows[pick] = None
+
     def _prefetch(self) -> None:
         """Read narrow rows once in order, which brings them into the cache far sooner than gathering them does."""
         for name, values in self.values.items():
@@ -105,15 +108,14 @@ class Rows:
         values = to_numpy(array)
         if dtype.kind in "mM":
             values = values.astype(np.int64, copy=False).view(dtype)
-        if not (nulls := _nulls(array)):
-            return values
-        values, absent = values.astype(dtype), np.zeros(values.shape, np.bool_)
-        for depth, found in nulls:
-            absent[found.reshape(values.shape[:depth])] = True
-        values[absent] = null_value(column)
-        if dtype.kind in "iub":
-            self.nulls[column.name] = absent
-        return values
+        if nulls := _nulls(array):
+            values, absent = values.astype(dtype), np.zeros(values.shape, np.bool_)
+            for depth, found in nulls:
+                absent[found.reshape(values.shape[:depth])] = True
+            values[absent] = null_value(column)
+            if dtype.kind in "iub":
+                self.nulls[column.name] = absent
+        return column.known_ids(values) if isinstance(column, OlderColumn) else values
 
 
 # Rows, and those that a batch takes: an array of indices or, of rows from `Rows.in_order`, a range.
@@ -134,11 +136,21 @@ def null_value(column: Column) -> Any:
     return dtype.type({"f": np.nan, "b": False}.get(dtype.kind, "NaT"))
 
 
-def _long_rows(blocks: Sequence[pa.RecordBatch], column: Column) -> list[np.ndarray]:
+def _arrays(blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+    """Each column's array in each block. Looking it up by name in every block would take several times as long."""
+    for column in columns:
+        index = blocks[0].schema.get_field_index(column.name)
+        yield [block.column(index) for block in blocks]
+
+
+def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    return pa.concat_arrays(arrays) if len(arrays) > 1 else arrays[0]
+
+
+def _long_rows(arrays: Sequence[pa.Array], column: Column) -> list[np.ndarray]:
     """A view of each row of a ragged column, if they are long and the stored values need no change. Otherwise none."""
     if column.layout != "ragged" or column.codec or isinstance(column, OlderColumn):
         return []
-    arrays = [block[column.name] for block in blocks]
     flat = [array.values for array in arrays]
     if sum(map(len, flat)) * math.prod(column.shape) < _LONG_ROW_ITEMS * sum(map(len, arrays)):
         return []

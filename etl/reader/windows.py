@@ -79,6 +79,7 @@ class Windows:
         self._columns = [*columns, *(own for own in self._length_columns if own.name not in names)]
         self._may_slice = state.lanes == ranks.world_size and are_numbers(self._columns)
         self._lane_count = state.lanes
+        self._taken: list[Part] = []
         self._steps = steps
         self._ranks = ranks
         self._fetcher = fetcher
@@ -99,12 +100,16 @@ class Windows:
                 )
 
     def take(self, step: Step | Leftovers) -> tuple[int, list[Part]]:
-        """This rank's bucket and rows of a step. Steps must come in order."""
+        """This rank's bucket and rows of a step. Steps must come in order, and each ends the use of the last's rows."""
+        for rows, picks in self._taken:
+            rows.release(picks)
+        self._taken = []
         if isinstance(step, Leftovers):
             return self._leftover(step)
         runs = share(step, self._lane_count, self._ranks.rank, self._ranks.world_size)
         self._read_ahead()
         parts = [part for run in runs for part in self._parts(step.bucket, run)]
+        self._taken = [part for part in parts if part[0].apart]
         needed = self._first_needed(step.bucket, step.stop)
         for number, lane in self._lanes[step.bucket].items():
             passed = turns(needed, number, self._lane_count)
@@ -175,7 +180,7 @@ class Windows:
         self._read_ahead()
         picks = self._orders[bucket].picks(window)
         blocks = [
-            self._fetcher.wait(piece.block, request).slice(piece.start, piece.stop - piece.start)
+            _cut(self._fetcher.wait(piece.block, request), piece)
             for piece, request in zip(window.pieces, held.requests, strict=True)
         ]
         held.requests = []
@@ -222,3 +227,7 @@ class Windows:
         if row < self._orders[bucket].rows(lane):
             time = self._steps.time(bucket, row * self._lane_count + lane)
             heapq.heappush(self._due, (time, bucket, row, lane))
+
+
+def _cut(block: pa.RecordBatch, piece: Piece) -> pa.RecordBatch:
+    return block if piece.stop - piece.start == block.num_rows else block[piece.start : piece.stop]
