@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pyarrow as pa
 import tenacity
+import xxhash
 
 from etl.errors import DatasetError, InputError, StoreError
 from etl.reader.arguments import Count, Folder, Seconds, check_fields
@@ -25,7 +26,7 @@ from etl.reader.stats import Stats
 from etl.reader.threads import Workers
 from etl.storage.filesystems import is_refusal
 from etl.storage.manifest import Shard, Span
-from etl.storage.shard import parse_block, parse_index
+from etl.storage.shard import parse_block, parse_index, view_block
 
 T = TypeVar("T")
 
@@ -102,7 +103,7 @@ class Fetcher:
         if not self._page_cache.is_warm or self._state.cache is not None:
             self._workers.submit(request, partial(self._block, block))
         elif self._has_long_rows:
-            self._copier.submit(request, partial(self._block, block))
+            self._copier.submit(request, self._from_memory(block))
         else:
             self._deferred[request] = block
         return request
@@ -111,7 +112,7 @@ class Fetcher:
         """Return the block. Times out even where the read cannot be interrupted, as on a hung network mount."""
         if request in self._deferred:
             try:
-                request.set_result(self._block(block))
+                request.set_result(self._from_memory(block)())
                 del self._deferred[request]
             except _NotInMemoryError:
                 for deferred, own in list(self._deferred.items()):
@@ -128,6 +129,23 @@ class Fetcher:
     def close(self) -> None:
         self._workers.close()
         self._copier.close()
+
+    def _from_memory(self, block: Block) -> Callable[[], pa.RecordBatch]:
+        """A call that gets a cached block and holds the GIL only briefly. It leaves any other case to `_block`."""
+        if (footer := self._state.footers.get(block.shard.index.checksum)) is None:
+            return partial(self._block, block)
+        offset, size, digest = footer[block.number].tolist()
+        data, path = pa.allocate_buffer(size), self._store.uri(block.shard.path)
+
+        def read() -> pa.RecordBatch:
+            if not self._page_cache.fill(data, path, offset) or xxhash.xxh3_64_intdigest(data) != digest:
+                return self._block(block)
+            with self._lock:
+                self._state.stats.requests += 1
+                self._state.stats.fetched_bytes += size
+            return view_block(data, *block, self._schema, self._store.place(block.shard.path))
+
+        return read
 
     def _block(self, block: Block) -> pa.RecordBatch:
         shard, number = block

@@ -20,9 +20,11 @@ class PageCache:
 
     def read(self, path: str, start: int, size_bytes: int) -> pa.Buffer | None:
         """A range of a file, if all of it is in memory. The usual read is left to report any fault."""
-        if not self._works:
-            return None
-        buffer, count = pa.allocate_buffer(size_bytes), -1
+        return buffer if self._works and self.fill(buffer := pa.allocate_buffer(size_bytes), path, start) else None
+
+    def fill(self, buffer: pa.Buffer, path: str, start: int) -> bool:
+        """Read a range into a buffer of its size, and return whether all of it was in memory."""
+        count = -1
         try:
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
@@ -31,5 +33,5 @@ class PageCache:
                 os.close(file)
         except OSError as error:
             self._works = isinstance(error, BlockingIOError)
-        self._hits = self._hits + 1 if count == size_bytes else 0
-        return buffer if count == size_bytes else None
+        self._hits = self._hits + 1 if count == len(buffer) else 0
+        return count == len(buffer)

@@ -145,7 +145,12 @@ def parse_block(data: Any, shard: Shard, number: int, span: Span, schema: pa.Sch
     """Verify the bytes at `span`, and return block `number` as a view of them."""
     if checksum(data) != span.checksum:
         raise DatasetError(f"{place}: block {number} is damaged or cut off (its checksum differs from the footer's).")
-    block = pa.ipc.read_record_batch(pa.py_buffer(data), schema)
+    return view_block(pa.py_buffer(data), shard, number, schema, place)
+
+
+def view_block(data: pa.Buffer, shard: Shard, number: int, schema: pa.Schema, place: str) -> pa.RecordBatch:
+    """Return block `number` as a view of bytes that are verified already."""
+    block = pa.ipc.read_record_batch(data, schema)
     expected = min(shard.block_rows, shard.rows - number * shard.block_rows)
     if block.num_rows != expected:
         raise DatasetError(f"{place}: block {number} has {block.num_rows} rows and the manifest says {expected}.")

@@ -48,13 +48,32 @@ def test_cached_blocks_need_no_fetching_thread_and_the_others_get_one(cached, mo
     assert ("etl-fetch" in threads[61:]) == bool(misses)
 
 
-def test_a_cached_block_is_verified(cached, tmp_path):
+@pytest.mark.parametrize("long_row_bytes", [0, 1 << 20], ids=["long rows", "short rows"])
+def test_a_cached_block_is_verified(cached, tmp_path, monkeypatch, long_row_bytes):
+    monkeypatch.setattr("etl.reader.fetch._LONG_ROW_BYTES", long_row_bytes)
     last = ids(Batches(cached, batch_size=50))[-1]
     shard = sorted(tmp_path.glob("shards/train/*"))[last // 1000]
     block = np.arange(last - last % 25, last - last % 25 + 25).tobytes()
     shard.write_bytes(shard.read_bytes().replace(block, block[::-1]))
     with pytest.raises(DatasetError, match="is damaged"):
         list(slowly(cached))
+
+
+@pytest.mark.parametrize("long_row_bytes", [0, 1 << 20], ids=["long rows", "short rows"])
+def test_cached_blocks_give_the_rows_and_the_counts_of_plain_reads(cached, monkeypatch, long_row_bytes):
+    monkeypatch.setattr("etl.reader.fetch._LONG_ROW_BYTES", long_row_bytes)
+    quick, plain = slowly(cached), slowly(cached)
+    rows = ids(quick)
+    monkeypatch.delattr(os, "RWF_NOWAIT")
+    assert rows == ids(plain)
+    assert (quick.stats.requests, quick.stats.fetched_bytes) == (plain.stats.requests, plain.stats.fetched_bytes)
+
+
+def test_a_block_of_long_rows_is_freed_before_the_rest_of_its_window(tmp_path, monkeypatch):
+    uri = make(tmp_path, sequences([50_000] * 4), block_rows=1)
+    monkeypatch.setattr("etl.reader.batches.Prefetcher", lambda source: (item for item, _ in source))
+    first, _, _, last = (pa.total_allocated_bytes() for _ in Batches(uri, batch_size=1))
+    assert first - last > 2 * 4 * 50_000
 
 
 @pytest.mark.parametrize("missing", [[], [None], [[1, None]]], ids=["whole", "a null row", "a null item"])
