@@ -112,8 +112,9 @@ class Fetcher:
         """Return the block. Times out even where the read cannot be interrupted, as on a hung network mount."""
         if request in self._deferred:
             try:
-                request.set_result(self._from_memory(block)())
+                request.set_result(found := self._from_memory(block)())
                 del self._deferred[request]
+                return found
             except _NotInMemoryError:
                 for deferred, own in list(self._deferred.items()):
                     self._workers.submit(deferred, partial(self._block, own))

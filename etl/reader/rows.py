@@ -64,14 +64,21 @@ class Rows:
             self._prefetch()
 
     @classmethod
-    def in_order(cls, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], picks: np.ndarray) -> "Rows":
+    def in_order(
+        cls, blocks: Sequence[pa.RecordBatch], columns: Sequence[Column], picks: np.ndarray, scratch: "Scratch"
+    ) -> "Rows":
         """The picked rows of columns that `are_numbers`. A batch may keep a slice of these arrays as its own."""
-        rows = cls([], [])
+        rows, pieces = cls([], []), {}
+        # Views come before any copy, which would push the code that makes them out of the processor's cache.
         for column, arrays in zip(columns, _arrays(blocks, columns), strict=True):
-            # Each column is gathered as soon as it is joined, while it is in the processor's cache.
-            values = rows._numbers(_joined(arrays), column)
-            out = pooled((len(picks), *values.shape[1:]), values.dtype)
-            rows.values[column.name] = values.take(picks, 0, out, "clip")
+            if isinstance(column, OlderColumn) or any(map(_nulls, arrays)):
+                own = [rows._numbers(_joined(arrays), column)]
+            else:
+                own = list(map(to_numpy, arrays))
+            pieces[column.name], rows.values[column.name] = own, pooled((len(picks), *own[0].shape[1:]), own[0].dtype)
+        for name, own in pieces.items():
+            # Each column is gathered as soon as it is joined, while it is in that cache.
+            scratch.joined(own).take(picks, 0, rows.values[name], "clip")
         rows.nulls = {name: nulls[picks] for name, nulls in rows.nulls.items()}
         return rows
 
@@ -116,6 +123,22 @@ class Rows:
             if dtype.kind in "iub":
                 self.nulls[column.name] = absent
         return column.known_ids(values) if isinstance(column, OlderColumn) else values
+
+
+class Scratch:
+    """Memory that is used again and again, and so stays in a processor's cache."""
+
+    def __init__(self) -> None:
+        self._bytes = pooled((0,), np.uint8)
+
+    def joined(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
+        """The arrays end to end, until the next call."""
+        if len(pieces) == 1:
+            return pieces[0]
+        if (size_bytes := sum(piece.nbytes for piece in pieces)) > len(self._bytes):
+            self._bytes = pooled((size_bytes,), np.uint8)
+        shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+        return np.concatenate(pieces, out=np.ndarray(shape, pieces[0].dtype, self._bytes))
 
 
 # Rows, and those that a batch takes: an array of indices or, of rows from `Rows.in_order`, a range.

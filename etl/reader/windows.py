@@ -18,7 +18,7 @@ from etl.reader.epoch.ranks import Ranks
 from etl.reader.epoch.state import State
 from etl.reader.epoch.steps import Leftovers, Run, Step, Steps, share, usual_lanes
 from etl.reader.fetch import Fetcher
-from etl.reader.rows import Part, Rows, are_numbers
+from etl.reader.rows import Part, Rows, Scratch, are_numbers
 from etl.storage.columns import Column
 
 # A window of numbers is gathered at once, and sliced, if it makes this many batches. With fewer, most would lie
@@ -78,6 +78,7 @@ class Windows:
         self._length_columns, names = catalog.length_columns if steps.pools else [], {own.name for own in columns}
         self._columns = [*columns, *(own for own in self._length_columns if own.name not in names)]
         self._may_slice = state.lanes == ranks.world_size and are_numbers(self._columns)
+        self._scratch = Scratch()
         self._lane_count = state.lanes
         self._taken: list[Part] = []
         self._steps = steps
@@ -185,7 +186,7 @@ class Windows:
         ]
         held.requests = []
         if self._may_slice and _FEWEST_SLICES * batch_rows <= len(picks) <= _MOST_SLICES * batch_rows:
-            held.opened = Rows.in_order(blocks, self._columns, picks), range(len(picks))
+            held.opened = Rows.in_order(blocks, self._columns, picks, self._scratch), range(len(picks))
         else:
             held.opened = Rows(blocks, self._columns, window=True), picks
         return held.opened

@@ -93,6 +93,9 @@ def test_long_rows_give_the_batches_of_joined_blocks(tmp_path, monkeypatch, miss
 def test_slices_of_a_gathered_window_are_the_batches_that_are_gathered_one_by_one(tmp_path, monkeypatch, options):
     rows = np.arange(203)
     table = pa.table({"id": rows, "x": to_arrow(np.outer(rows, [1, 2])), "gaps": pa.array(rows, mask=rows % 9 == 0)})
+    table = table.append_column("time", pa.array(rows, pa.timestamp("ms")))
+    table = table.append_column("day", pa.array(rows.astype(np.int32), pa.date32()))
+    table = table.append_column("flag", pa.array(rows % 3 == 0))
     changes = {"x": {"dtype": "float32", "scale": 0.5}}
     uri = make(tmp_path, table, block_rows=10, changes=changes)
     sliced = list(Batches(uri, batch_size=7, **options))
@@ -100,6 +103,7 @@ def test_slices_of_a_gathered_window_are_the_batches_that_are_gathered_one_by_on
     monkeypatch.setattr("etl.reader.windows._MOST_SLICES", 0)
     for first, second in zip(sliced, Batches(uri, batch_size=7, **options), strict=True):
         np.testing.assert_equal((dict(first), first.is_null("gaps")), (dict(second), second.is_null("gaps")))
+        assert [entry.dtype for entry in first.values()] == [entry.dtype for entry in second.values()]
 
 
 @pytest.mark.parametrize("columns", [["id"], ["id", "x"]], ids=["sliced", "gathered"])
