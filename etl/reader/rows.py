@@ -162,7 +162,7 @@ def null_value(column: Column) -> Any:
 def _arrays(blocks: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
     """Each column's array in each block. Looking it up by name in every block would take several times as long."""
     for column in columns:
-        index = blocks[0].schema.get_field_index(column.name)
+        [index] = blocks[0].schema.get_all_field_indices(column.name)
         yield [block.column(index) for block in blocks]
 
 
