@@ -7,16 +7,15 @@ which suits a disk and not a bucket.
 import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 
 from etl.shuffle.runs import LARGE_BYTES
 from etl.shuffle.sizes import fixed_bytes, variable_bytes
-from etl.shuffle.staged import read_staged_into
+from etl.shuffle.staged import read_staged_into, read_staged_soon
 from etl.shuffle.take import from_row_bytes, leaf_type, row_bytes_of
-from etl.storage.ahead import read_soon
 from etl.storage.arrays import offsets_of, pooled, to_arrow, to_numpy
 from etl.storage.draft import Draft
 from etl.storage.records import FileRef
@@ -121,9 +120,7 @@ def read_ahead(
     waiting = deque[pa.RecordBatch]()
     for block in blocks:
         for number, start, size_bytes in (own for name, kind in kinds.items() for own in _places(block[name], kind)):
-            # A file that is gone is reported when it is read.
-            with suppress(OSError), open(staging.uri(_path(number)), "rb", buffering=0) as file:  # noqa: PTH123
-                read_soon(file, start, size_bytes)
+            read_staged_soon(staging, _path(number), start, size_bytes)
         waiting.append(block)
         if len(waiting) > count:
             yield waiting.popleft()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from etl.shuffle.codec import page_from_bytes
 from etl.shuffle.context import TaskContext
 from etl.shuffle.runs import ORDER, PAGE, SPAN, Run, RunFile, page_bytes, page_cuts
-from etl.shuffle.staged import read_staged
+from etl.shuffle.staged import read_staged, read_staged_soon
 from etl.shuffle.take import RowBuffer
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_numpy
@@ -19,7 +19,7 @@ from etl.storage.order import stable_order
 # Transforms a page of a run as it is read. It must keep the rows and their sort words.
 Finish = Callable[[Run, pa.RecordBatch], pa.RecordBatch]
 
-_WINDOW_PAGES, _MAX_PAGES = 8, 1024
+_WINDOW_PAGES, _MAX_PAGES, _PAGES_AHEAD = 8, 1024, 32
 # For each row of a window: its place in the last order and in the new one, and the sort's own arrays.
 _SORTING_BYTES = 32
 
@@ -33,8 +33,14 @@ def merging_bytes(file: RunFile) -> int:
 def read_pages(context: TaskContext, paths: Sequence[str], pages: np.ndarray) -> Iterator[pa.Buffer]:
     """Read each of the `pages` from the file at the same index of `paths`."""
 
+    def span(place: int) -> tuple[str, int, int]:
+        return paths[place], int(pages["offset"][place]), int(pages["size_bytes"][place])
+
     def read(place: int) -> pa.Buffer:
-        return read_staged(context.staging, paths[place], int(pages["offset"][place]), int(pages["size_bytes"][place]))
+        # Pages come from one run after another, which the system cannot foresee.
+        if place + _PAGES_AHEAD < len(pages):
+            read_staged_soon(context.staging, *span(place + _PAGES_AHEAD))
+        return read_staged(context.staging, *span(place))
 
     return prefetched(read, range(len(pages)), pages["size_bytes"].tolist(), context.ahead_bytes)
 

@@ -1,11 +1,13 @@
 """Read ranges of staged files, and explain a file that is gone or cut off."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
 from etl.errors import StoreError
+from etl.storage.ahead import read_soon
 from etl.storage.filesystems import store_errors
 from etl.storage.store import Store
 
@@ -21,6 +23,13 @@ def read_staged(staging: Store, path: str, start: int = 0, size_bytes: int | Non
     if size_bytes is not None and len(data) != size_bytes:
         raise _cut_off(staging, path)
     return pa.py_buffer(data)
+
+
+def read_staged_soon(staging: Store, path: str, start: int, size_bytes: int) -> None:
+    """Have a disk fetch a range in the background. A file that is gone is reported when it is read."""
+    if staging.is_local:
+        with suppress(OSError), open(staging.uri(path), "rb", buffering=0) as file:  # noqa: PTH123
+            read_soon(file, start, size_bytes)
 
 
 def read_staged_into(staging: Store, path: str, start: int, out: np.ndarray) -> None:

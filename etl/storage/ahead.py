@@ -11,6 +11,8 @@ Item = TypeVar("Item")
 T = TypeVar("T")
 
 _REQUESTS = 16
+# Linux fetches little more than this for one call.
+_ADVISED_BYTES = 1 << 20
 
 
 def prefetched(fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequence[int], room_bytes: int) -> Iterator[T]:
@@ -31,6 +33,7 @@ def prefetched(fetch: Callable[[Item], T], items: Sequence[Item], sizes: Sequenc
 
 
 def read_soon(file: IO[bytes], start: int, size_bytes: int) -> None:
-    """Have the system fetch a range of a local file in the background, where it can. A size of 0 would mean all."""
+    """Have the system fetch a range of a local file in the background, where it can."""
     with suppress(OSError, AttributeError):
-        os.posix_fadvise(file.fileno(), start, max(size_bytes, 1), os.POSIX_FADV_WILLNEED)
+        for at in range(start, start + size_bytes, _ADVISED_BYTES):
+            os.posix_fadvise(file.fileno(), at, min(_ADVISED_BYTES, start + size_bytes - at), os.POSIX_FADV_WILLNEED)

@@ -7,7 +7,7 @@ import pytest
 import etl
 from etl.errors import StoreError
 from etl.pipeline.finish import shards
-from etl.shuffle import large_values
+from etl.shuffle import large_values, staged
 from etl.shuffle.large_values import ValueWriter, read_values
 from etl.storage.draft import Draft
 from etl.storage.store import Store
@@ -43,7 +43,7 @@ def test_the_disk_is_asked_for_the_very_ranges_that_are_read_a_block_later(tmp_p
     with ValueWriter(store, ["value"]) as writer:
         places = writer.with_places(pa.record_batch({"value": column}))
         writer.flush()
-    monkeypatch.setattr(large_values, "read_soon", lambda file, *span: asked.append((file.name, *span)))
+    monkeypatch.setattr(staged, "read_soon", lambda file, *span: asked.append((file.name, *span)))
     store.read_into = lambda path, start, out: read.append((store.uri(path), start, len(out))) or len(out)
     blocks, counts = [places.slice(row, 1) for row in (3, 0, 2, 1)], []
     for block in large_values.read_ahead(store, blocks, {"value": column.type}, 1):

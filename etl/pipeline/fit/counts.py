@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from etl.pipeline.context import BuildContext
 from etl.progress import Progress
 from etl.shuffle.grouping import group_by_size
 from etl.shuffle.runs import Run, append
-from etl.shuffle.staged import read_staged
+from etl.shuffle.staged import read_staged, read_staged_soon
 from etl.storage.ahead import prefetched
 from etl.storage.arrays import to_arrow, to_numpy
 from etl.storage.records import FileRef, get, put, table_from_bytes, table_to_bytes
@@ -32,7 +32,7 @@ from etl.vocabulary.table import ValueTable, dictionary_of, hashes_of, table_byt
 T = TypeVar("T")
 Slices = Iterator[tuple[pa.Array, np.ndarray]]
 
-_MAX_INPUTS = 128
+_MAX_INPUTS, _INPUTS_AHEAD = 128, 4
 _MAX_READS, _MAX_CUTS = 3, 64
 _SLICE_VALUES = 1 << 16
 _MIN_ENTRY_BYTES, _MAX_TABLE_BYTES = 12, 1 << 31
@@ -128,7 +128,10 @@ class HashRange:
 def read_each(context: BuildContext, rule: VocabularyRule, inputs: Sequence[Entries | FileRef]) -> Iterator[Slices]:
     """For each input, yield an iterator over slices of its values and their counts."""
     sizes = [part.loaded_bytes if isinstance(part, Entries) else part.size_bytes for part in inputs]
-    for batches in prefetched(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes):
+    loaded = prefetched(partial(_batches, context, rule), inputs, sizes, context.ahead_bytes)
+    for batches, later in zip_longest(loaded, inputs[_INPUTS_AHEAD:]):
+        if isinstance(later, Entries) and later.file is None:
+            read_staged_soon(context.staging, later.path, later.offset, later.size_bytes)
         parts = (batch[at : at + _SLICE_VALUES] for batch in batches for at in range(0, len(batch), _SLICE_VALUES))
         yield ((widened(part.column("value"), rule), to_numpy(part.column("count"))) for part in parts)
 

@@ -85,7 +85,7 @@ def _range_checksums(ranges: Sequence[tuple[str, int, int]]) -> list[str]:
             try:
                 for path, start, size_bytes in ranges[first : first + _OPEN_FILES]:
                     stream = stack.enter_context(open(path, "rb", buffering=0))  # noqa: PTH123
-                    read_soon(stream, start, min(size_bytes, _BUFFER_BYTES))
+                    read_soon(stream, start, size_bytes)
                     opened.append((path, stream, start, size_bytes))
                 for path, stream, start, size_bytes in opened:  # noqa: B007
                     found.append(_hashed(stream, start, size_bytes, buffer))

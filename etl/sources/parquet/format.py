@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from etl.errors import InputError
 from etl.sources.base import TINY_FILE_BYTES, Format, Part, Probe, Probing, Records, Request, look_at, probe_each
@@ -18,6 +19,7 @@ from etl.sources.parquet.remote import MOST_COPIED_BYTES, column_ranges, local_c
 from etl.sources.parquet.row_groups import Decoder, open_reader
 from etl.sources.parquet.times import mark_distant_times
 from etl.sources.range_file import RangeFile, fetch
+from etl.storage.ahead import read_soon
 from etl.storage.filesystems import Options
 
 _MAGIC = b"PAR1"
@@ -25,6 +27,8 @@ _MAGIC = b"PAR1"
 _WHOLE_FILE_BYTES = 1 << 20
 # From so many files on, loading compiled loops is quicker than asking pyarrow for each footer.
 _MANY_FILES = 1000
+# The system reads ahead well enough in a smaller row group, and a larger one might leave the cache before its use.
+_WORTH_FETCHING = range(4 << 20, 256 << 20)
 
 
 class Parquet(Format):
@@ -82,6 +86,9 @@ class Parquet(Format):
             for number, part in enumerate(parts):
                 for download in downloads[number] if downloads else ():
                     download.result()
+                if file.is_local and not request.may_stop:
+                    for later in parts[number + 1 if number else 0 : number + 2]:
+                        _read_soon(handle, metadata.row_group(later.start), columns)
                 position = firsts[part.start]
                 for rows in decoder.batches(part.start):
                     positions = np.arange(position, position + rows.num_rows)
@@ -96,6 +103,13 @@ class Parquet(Format):
         from etl.sources.parquet.small_files import read_files
 
         return read_files(look_at(partial(_content, request.storage_options), files), rows, request)
+
+
+def _read_soon(handle: pa.NativeFile, group: pq.RowGroupMetaData, columns: list[str]) -> None:
+    """Let the disk work while the row group before this one is decoded."""
+    if group.total_byte_size in _WORTH_FETCHING:
+        for start, end in column_ranges(group, set(columns)):
+            read_soon(handle, start, end - start)
 
 
 def _content(options: Options, file: SourceFile) -> bytes:
