@@ -1,11 +1,11 @@
 """The reader for PyTorch: batches of tensors, on the CPU or copied to a device while the trainer computes."""
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from etl.devices import CudaTransfer, checked_device, map_tensors
 from etl.errors import InputError, require
 from etl.reader.batch import Batch, Hooks
 from etl.reader.batches import Batches
@@ -45,7 +45,7 @@ class TensorBatch(Batch):
 
     def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> Batch:
         """A copy on another device. Lightning and accelerate call this, so `filler` survives their transfers."""
-        return _map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
 class Loader(Batches):
@@ -70,7 +70,7 @@ class Loader(Batches):
             raise DataLoaderArgumentError(
                 "\n  ".join(["A Loader is not a DataLoader, so leave these out.", *unsupported])
             )
-        self.device = _checked_device(device)
+        self.device = checked_device(device)
         if not isinstance(uri, str | os.PathLike):
             if not hasattr(uri, "uri"):
                 raise InputError(f"A Loader reads a dataset's path or URI, or an `etl.Dataset`, not {uri!r}.")
@@ -92,75 +92,12 @@ class Loader(Batches):
             return self._transformed(tensors)
 
         if self.device.type == "cuda":
-            transfer = _CudaTransfer(self.device)
-            return Hooks(lambda batch: transfer.start(on_host(batch)), transfer.receive)
+            transfer = CudaTransfer(self.device, on_host, self.stats)
+            return Hooks(transfer.start, transfer.receive)
         if self.device.type == "cpu":
             return Hooks(on_host)
-        return Hooks(on_host, lambda batch: _map_tensors(batch, lambda tensor: tensor.to(self.device)))
-
-
-class _CudaTransfer:
-    """Copies through pinned memory on a side stream.
-
-    Every batch gets tensors of its own from PyTorch's caching allocators. The pinned one reuses a buffer only after
-    the copies from it are done, and `record_stream` makes the device's wait for the trainer's kernels.
-    """
-
-    def __init__(self, device: "torch.device") -> None:
-        # The current device is a setting of each thread, so a bare "cuda" is resolved here, in the caller's.
-        self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        self._stream = torch.cuda.Stream(self._device)
-
-    def start(self, batch: Any) -> "tuple[Any, list[torch.Tensor], torch.cuda.Event]":
-        """Start copying a batch to the device. This runs on the reader's thread."""
-        copies = []
-
-        def copy(tensor: "torch.Tensor") -> "torch.Tensor":
-            staged = tensor.pin_memory() if tensor.device.type == "cpu" else tensor
-            copies.append(staged.to(self._device, non_blocking=True))
-            return copies[-1]
-
-        # Not in a `with`: switching back to device 0 would create a context there.
-        torch.cuda.set_device(self._device)
-        with torch.cuda.stream(self._stream):
-            moved = _map_tensors(batch, copy)
-        return moved, copies, self._stream.record_event()
-
-    def receive(self, started: "tuple[Any, list[torch.Tensor], torch.cuda.Event]") -> Any:
-        """Make the caller's stream wait for the copies, without blocking the caller's thread."""
-        batch, copies, done = started
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(done)
-        for tensor in copies:
-            tensor.record_stream(stream)
-        return batch
-
-
-def _checked_device(device: "torch.device | str | int | None") -> "torch.device":
-    try:
-        chosen = torch.device("cpu" if device is None else device)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"`device` cannot be {device!r}: {error}") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(
-            f"`device` is {device!r}, and PyTorch sees {count} CUDA device{'s' * (count != 1)}. "
-            "Check CUDA_VISIBLE_DEVICES and that this PyTorch was built for CUDA, or leave `device` out."
-        )
-    return chosen
+        return Hooks(on_host, lambda batch: map_tensors(batch, lambda tensor: tensor.to(self.device)))
 
 
 def _tensor(entry: Any) -> Any:
     return torch.from_numpy(entry) if isinstance(entry, np.ndarray) and entry.dtype.kind not in "mM" else entry
-
-
-def _map_tensors(value: Any, change: "Callable[[torch.Tensor], torch.Tensor]") -> Any:
-    """Apply `change` to each tensor in the dicts, lists and tuples that a transform may return."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        entries = {name: _map_tensors(entry, change) for name, entry in value.items()}
-        return value.holding(entries) if isinstance(value, Batch) else entries
-    if isinstance(value, list | tuple):
-        items = [item if isinstance(item, str) else _map_tensors(item, change) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return value

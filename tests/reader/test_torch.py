@@ -1,7 +1,8 @@
 """Tensors and devices."""
 
 import datetime as dt
-from collections import namedtuple
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +56,22 @@ def test_what_a_transform_returns_is_moved_to_the_device(uri, device):
     assert all(isinstance(name, str) for name in batch.extras[1])
 
 
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_dataclass_and_a_tokenizers_output_are_moved_too(uri, device):
+    class Encoding(UserDict):
+        pass
+
+    @dataclass(frozen=True)
+    class Inputs:
+        text: Encoding
+        id: torch.Tensor
+
+    loader = Loader(uri, batch_size=4, device=device, transform=lambda own: Inputs(Encoding(x=own["x"]), own["id"]))
+    batch = next(iter(loader))
+    assert (type(batch), type(batch.text)) == (Inputs, Encoding)
+    assert batch.text["x"].device.type == batch.id.device.type == device
+
+
 def test_moving_a_batch_keeps_its_attributes(tmp_path):
     (batch,) = Loader(make(tmp_path, numbered(1)), batch_size=1, rank=1, world_size=2)
     moved = batch.to("meta")
@@ -65,14 +82,3 @@ def test_moving_a_batch_keeps_its_attributes(tmp_path):
 def test_a_device_that_is_not_there_is_refused(uri, device, message):
     with pytest.raises(InputError, match=message):
         Loader(uri, batch_size=4, device=device)
-
-
-@needs_cuda
-def test_a_batch_that_queued_kernels_still_need_is_not_overwritten(tmp_path):
-    uri = make(tmp_path, numbered(1 << 22), block_rows=1 << 17, shard_blocks=32)
-    sums = []
-    for batch in Loader(uri, batch_size=1 << 16, device="cuda"):
-        # The GPU falls far behind, so each batch is released before its sum has run.
-        torch.cuda._sleep(20_000_000)
-        sums.append(batch["id"].sum())
-    assert torch.stack(sums).tolist() == [batch["id"].sum() for batch in Batches(uri, batch_size=1 << 16)]

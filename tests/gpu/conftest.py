@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _needs_a_gpu():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
