@@ -10,6 +10,7 @@ import pytest
 
 import etl
 from tests.audio.sounds import built, corpus
+from tests.benchmarks.clicks_data import clicks_table, spec_of
 from tests.environments import ROOT, all_extras, lowest
 from tests.floors_job import digest, reading
 from tests.floors_sources import specs_by_extra
@@ -103,6 +104,27 @@ def test_of_two_creates_under_old_releases_only_the_first_succeeds(there, gcs_en
         specs = [spec_for(tmp_path, TABLE) | {"output": f"{uri}-out", "storage_options": own} for uri, own in places]
         assert job(there, "building", [[spec] for spec in specs]) == [1, 1]
         assert [etl.Dataset(own["output"], storage_options=own["storage_options"]).rows() for own in specs] == [60, 60]
+
+
+@pytest.mark.install
+def test_old_releases_decode_a_large_row_group_on_workers_that_compile_or_load_their_kernels(there, tmp_path):
+    for number in range(2):
+        write(tmp_path / "raw" / f"{number}.parquet", clicks_table(40_000 * number, 40_000 * (number + 1)))
+    (path := tmp_path / "spec.yaml").write_text(json.dumps(spec_of(tmp_path / "raw", tmp_path / "new")))
+    expected = all_rows(build_inline(path).uri)
+    for run in ("first", "second"):
+        there(
+            "-m",
+            "etl",
+            "build",
+            path,
+            "--output",
+            tmp_path / run,
+            "--workers",
+            2,
+            NUMBA_CACHE_DIR=str(tmp_path / "cache"),
+        )
+        assert all_rows(tmp_path / run) == expected
 
 
 @pytest.mark.install
