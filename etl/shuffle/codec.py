@@ -20,7 +20,7 @@ _BY_BYTES, _BY_CODES = 0, 1
 # A smaller column saves less than the calls cost.
 _MIN_BYTES = 64 << 10
 _MIN_ROW_BYTES = 8
-_MAX_KEPT = 0.7
+_MAX_KEPT, _FIRST_ROWS = 0.7, 256
 _LINE_BYTES = 2 << 10
 _VALUES_PER_CODE, _MAX_CODES = 6, (1 << 16) - 1
 
@@ -73,13 +73,12 @@ def _compress(column: pa.Array) -> tuple[int, np.ndarray, np.ndarray] | None:
         return None
     if (rows := row_bytes_of(column)).size < _MIN_BYTES or rows.shape[1] < _MIN_ROW_BYTES:
         return None
-    varying = _varying_bytes(rows)
-    kept = np.count_nonzero(varying) / len(varying)
-    if pa.types.is_floating(leaf) and kept * leaf.byte_width > 3:
+    # The first rows tell whether enough of a float's bytes vary for codes to be shorter.
+    if pa.types.is_floating(leaf) and _varying_bytes(rows[:_FIRST_ROWS]).mean() * leaf.byte_width > 3:
         distinct, codes = _dictionary_encode(rows.reshape(-1).view(f"u{leaf.byte_width}"))
         if len(distinct) > 1:
             return _BY_CODES, distinct, codes
-    if kept > _MAX_KEPT:
+    if (varying := _varying_bytes(rows)).mean() > _MAX_KEPT:
         return None
     from etl.shuffle.kernels import squeeze
 
