@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
+from warm import warm
 
 BATCH = 4096
 # Loaders that work row by row get fewer rows, so that an epoch takes seconds.
@@ -161,6 +162,8 @@ if __name__ == "__main__":
         print(json.dumps("written"))
     else:
         start, count, positives = opener(name, folder, int(sys.argv[3])), 0, 0
+        for own in folder.glob("datasets*" if name.startswith("datasets") else name):
+            warm(own)
         began = time.perf_counter()
         for batch in start():
             assert (batch["dense"].shape[1], batch["sparse"].shape[1]) == (13, 26)
