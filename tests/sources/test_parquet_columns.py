@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from etl.errors import InputError
 from etl.sources.base import Request
 from etl.sources.parquet.columns import read_columns
+from etl.sources.parquet.footer import Footer
 from tests.sources.test_parquet import read
 
 NUMBERS = [pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.float32(), pa.float64()]
@@ -53,7 +55,12 @@ def decoded(data, sizes=(1, 63, 1000, 10**6)):
     names, rows = reader.schema_arrow.names, reader.metadata.row_group(0).num_rows
     cuts = np.diff(np.unique(np.minimum(np.cumsum([0, *sizes]), rows))).tolist()
     for name, column in read_columns(
-        reader, handle, 0, names, ["coded"], Request(reader.schema_arrow, 16 << 20)
+        reader,
+        handle,
+        Footer(handle, reader.metadata, names).chunks(0),
+        rows,
+        ["coded"],
+        Request(reader.schema_arrow, 16 << 20),
     ).items():
         table[name] = pa.chunked_array([column.take(count) for count in cuts])
         table[name].validate(full=name != "coded" and not pa.types.is_string(table[name].type))
@@ -110,20 +117,52 @@ def test_other_forms_are_left_to_pyarrow(options):
     assert not decoded(written(table_of(500, 20, 0.1).select(["int64", "long"]), **options))
 
 
+def flipped(data, places, rng):
+    return (data[:at] + bytes([data[at] ^ 1 << int(rng.integers(8))]) + data[at + 1 :] for at in places)
+
+
+def footer_start(data):
+    return len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+
+
 @pytest.mark.parametrize("options", [{"compression": "none"}, {"data_page_version": "2.0"}, {"compression": "zstd"}])
 def test_a_damaged_column_is_left_to_pyarrow_or_read_as_it_would(options):
-    table, rng = table_of(300, 40, 0.2).select(["int32", "long", "coded"]), np.random.default_rng(0)
-    data = written(table, data_page_size=100, dictionary_pagesize_limit=200, write_batch_size=50, **options)
-    pages_end, left_out = len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0
-    for at in rng.integers(4, pages_end, 400).tolist():
-        damaged = data[:at] + bytes([data[at] ^ 1 << int(rng.integers(8))]) + data[at + 1 :]
-        found = decoded(damaged)
-        left_out += len(table.columns) - len(found)
-        for name, column in found.items():
-            try:
-                expected = pq.ParquetFile(pa.BufferReader(damaged)).read([name])[name]
-            except (OSError, pa.ArrowException):
-                # The damage must then be in a field that no value depends on.
-                expected = table[name]
-            assert column.cast(expected.type).equals(expected), (at, name)
+    table, rng = table_of(600, 40, 0.2).select(["int32", "long", "coded"]), np.random.default_rng(0)
+    data = written(table, data_page_size=100, dictionary_pagesize_limit=200, write_batch_size=200, **options)
+    left_out = 0
+    for damaged in flipped(data, rng.integers(4, footer_start(data), 400).tolist(), rng):
+        left_out += len(table.columns) - assert_not_misread(damaged, table)
     assert left_out > 20
+
+
+def test_no_flipped_bit_among_the_nulls_shifts_the_values():
+    rng = np.random.default_rng(0)
+    table = pa.table({"x": pa.array(np.arange(1200) % 5, mask=rng.random(1200) < 0.2)})
+    data = written(table, compression="none")
+    first = pq.read_metadata(pa.BufferReader(data)).row_group(0).column(0).data_page_offset
+    assert sum(assert_not_misread(damaged, table) for damaged in flipped(data, [*range(first, first + 250)] * 4, rng))
+
+
+def assert_not_misread(damaged, table):
+    """Returns how many columns were decoded."""
+    for name, column in (found := decoded(damaged)).items():
+        try:
+            expected = pq.ParquetFile(pa.BufferReader(damaged)).read([name])[name]
+        except (OSError, pa.ArrowException):
+            # The damage must then be in a field that no value depends on.
+            expected = table[name]
+        assert column.cast(expected.type).equals(expected), name
+    return len(found)
+
+
+def test_a_flipped_bit_in_the_footer_gives_rows_or_an_error_that_names_the_file(tmp_path):
+    """It must not end the process, as asking pyarrow about a damaged column does."""
+    data, path, errors = written(pa.table({"x": np.arange(33_000) % 7}), store_schema=False), tmp_path / "a", []
+    for damaged in flipped(data, [*range(footer_start(data), len(data) - 8)] * 3, np.random.default_rng(0)):
+        path.write_bytes(damaged)
+        try:
+            read(path)
+        except InputError as error:
+            errors.append(str(error))
+    assert len(errors) > 100
+    assert [error for error in errors if str(path) not in error] == []

@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 from etl.sources.base import Request
 from etl.sources.parquet import page_headers as header
 from etl.sources.parquet import value_kernels as kernels
+from etl.sources.parquet.footer import Chunks
 from etl.sources.parquet.pages import CODECS, Page, UnreadableError, decompressed, expect
 from etl.sources.parquet.value_kernels import SLACK, VARYING
 from etl.storage.arrays import to_arrow, with_validity
 
-_CHUNKS_OF_ROOM, _SPARE_INDICES = 6, 2 * kernels.AHEAD + 1
+_BATCHES_OF_ROOM, _SPARE_INDICES = 6, 2 * kernels.AHEAD + 1
 # A column holds an index and a flag for each row.
 _ROW_BYTES = 5
 _STORED = {
@@ -117,6 +118,7 @@ class Column:
         """The bits of numbers, or the spans of strings."""
         expect(0 <= count * (self._width or 4) <= stop - start)
         if self._width:
+            expect(count * self._width == stop - start)
             return self._pages[start : start + count * self._width].view(f"i{self._width}")
         expect(kernels.find_values(self._pages, start, stop, VARYING, count, spans := np.empty((count, 2), np.int32)))
         return spans
@@ -138,24 +140,23 @@ class Column:
 
 
 def read_columns(
-    reader: pq.ParquetFile, handle: pa.NativeFile, number: int, names: list[str], encoded: list[str], request: Request
+    reader: pq.ParquetFile, handle: pa.NativeFile, chunks: Chunks, rows: int, encoded: list[str], request: Request
 ) -> dict[str, Column]:
-    """Decode as many of `names` in row group `number` as fit in a few chunks' memory."""
-    group, schema = reader.metadata.row_group(number), reader.schema_arrow
-    wanted = set(names)
+    """Decode as many of a row group's `chunks` as fit in a few batches' memory."""
+    schema = reader.schema_arrow
     kinds = {own.name: own.type.value_type if pa.types.is_dictionary(own.type) else own.type for own in schema}
-    kinds = {name: kind for name, kind in kinds.items() if name in wanted and kind in _STORED}
-    if len(set(schema.names)) < len(schema):
+    if len(kinds) < len(schema):
         return {}
-    leaves = [(leaf, group.column(n)) for n, leaf in enumerate(reader.schema) if leaf.path == leaf.name in kinds]
-    columns, room = {}, _CHUNKS_OF_ROOM * request.chunk_bytes
+    leaves = [(reader.schema.column(number), chunk) for number, chunk in chunks.items()]
+    leaves = [(leaf, chunk) for leaf, chunk in leaves if leaf.path == leaf.name and kinds.get(leaf.name) in _STORED]
+    columns, room = {}, _BATCHES_OF_ROOM * request.chunk_bytes
     # Strings come first, since they gain the most.
     for leaf, chunk in sorted(leaves, key=lambda pair: pair[0].physical_type != "BYTE_ARRAY"):
         stored, width = _STORED[kinds[leaf.name]]
         # The entries are held apart from their pages, and a string's span takes at most twice its bytes there.
-        needed = (2 if width else 3) * chunk.total_uncompressed_size + _ROW_BYTES * group.num_rows
+        needed = (2 if width else 3) * chunk.total_uncompressed_size + _ROW_BYTES * rows
         is_known = chunk.compression in CODECS and _ENCODINGS.issuperset(chunk.encodings) and not chunk.file_path
-        is_flat = leaf.physical_type == stored and not leaf.max_repetition_level and chunk.num_values == group.num_rows
+        is_flat = leaf.physical_type == stored and not leaf.max_repetition_level and chunk.num_values == rows
         if is_known and is_flat and chunk.total_uncompressed_size > 0 and needed <= room:
             with suppress(UnreadableError):
                 optional = leaf.max_definition_level > 0

@@ -8,13 +8,13 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from etl.errors import InputError
 from etl.sources.base import TINY_FILE_BYTES, Format, Part, Probe, Probing, Records, Request, look_at, probe_each
 from etl.sources.listing import SourceFile
 from etl.sources.nested import roots_of
 from etl.sources.pandas_index import range_index
+from etl.sources.parquet.footer import Footer
 from etl.sources.parquet.remote import MOST_COPIED_BYTES, column_ranges, local_copy
 from etl.sources.parquet.row_groups import Decoder, open_reader
 from etl.sources.parquet.times import mark_distant_times
@@ -58,7 +58,7 @@ class Parquet(Format):
             reader = open_reader(handle)
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             parts = [Part(i, i + 1, group.total_byte_size, group.num_rows) for i, group in enumerate(groups)]
-            schema = mark_distant_times(reader.schema_arrow, reader.metadata)
+            schema = mark_distant_times(reader.schema_arrow, Footer(handle, reader.metadata))
             if index := range_index(schema, lambda: reader.metadata.num_rows):
                 schema = schema.append(index.field)
             schema = _shared_schema(schema.remove_metadata().serialize().to_pybytes())
@@ -71,24 +71,24 @@ class Parquet(Format):
             metadata, columns = reader.metadata, roots_of(request.schema.names, set(reader.schema_arrow.names))
             lacks_columns = len(columns) < len(request.schema)
             index = range_index(reader.schema_arrow, lambda: metadata.num_rows) if lacks_columns else None
-            downloads = None
+            footer, downloads = Footer(handle, metadata, columns), None
             if isinstance(handle, pa.PythonFile) and not request.may_stop:
-                groups = [column_ranges(metadata.row_group(part.start), set(columns)) for part in parts]
+                groups = [column_ranges(footer.chunks(part.start)) for part in parts]
                 if sum(end - start for spans in groups for start, end in spans) <= MOST_COPIED_BYTES:
                     # The footer's length and the magic number follow it.
                     footer_bytes = metadata.serialized_size + 8
-                    footer = bytes(remote.view(file.size_bytes - footer_bytes, footer_bytes))
-                    path, downloads = stack.enter_context(local_copy(file, request.storage_options, footer, groups))
+                    tail = bytes(remote.view(file.size_bytes - footer_bytes, footer_bytes))
+                    path, downloads = stack.enter_context(local_copy(file, request.storage_options, tail, groups))
                     handle = stack.enter_context(pa.OSFile(path))
                     reader = open_reader(handle, metadata)
-            decoder = Decoder(handle, reader, columns, request)
+            decoder = Decoder(handle, reader, footer, columns, request)
             firsts = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(parts[-1].stop))]).tolist()
             for number, part in enumerate(parts):
                 for download in downloads[number] if downloads else ():
                     download.result()
                 if file.is_local and not request.may_stop:
                     for later in parts[number + 1 if number else 0 : number + 2]:
-                        _read_soon(handle, metadata.row_group(later.start), columns)
+                        _read_soon(handle, footer, later)
                 position = firsts[part.start]
                 for rows in decoder.batches(part.start):
                     positions = np.arange(position, position + rows.num_rows)
@@ -105,10 +105,10 @@ class Parquet(Format):
         return read_files(look_at(partial(_content, request.storage_options), files), rows, request)
 
 
-def _read_soon(handle: pa.NativeFile, group: pq.RowGroupMetaData, columns: list[str]) -> None:
+def _read_soon(handle: pa.NativeFile, footer: Footer, part: Part) -> None:
     """Let the disk work while the row group before this one is decoded."""
-    if group.total_byte_size in _WORTH_FETCHING:
-        for start, end in column_ranges(group, set(columns)):
+    if part.size_bytes in _WORTH_FETCHING:
+        for start, end in column_ranges(footer.chunks(part.start)):
             read_soon(handle, start, end - start)
 
 

@@ -2,15 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-import pyarrow.parquet as pq
-
 from etl.errors import StoreError
 from etl.sources.listing import SourceFile
-from etl.sources.nested import root_of
+from etl.sources.parquet.footer import Chunks
 from etl.storage.filesystems import Options
 
 # More than this is streamed, so that the temporary folder need not hold a giant row group.
@@ -24,13 +22,12 @@ _SLACK_BYTES = 128
 Range = tuple[int, int]
 
 
-def column_ranges(group: pq.RowGroupMetaData, columns: Collection[str]) -> list[Range]:
-    """The byte ranges to request for these top-level columns of a row group."""
+def column_ranges(chunks: Chunks) -> list[Range]:
+    """The byte ranges to request for these columns of a row group."""
     spans = []
-    for chunk in map(group.column, range(group.num_columns)):
-        if root_of(chunk.path_in_schema, columns) is not None:
-            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-            spans.append((start, start + chunk.total_compressed_size + _SLACK_BYTES))
+    for chunk in chunks.values():
+        start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+        spans.append((start, start + chunk.total_compressed_size + _SLACK_BYTES))
     joined: list[Range] = []
     for start, end in sorted(spans):
         if joined and start - joined[-1][1] <= _GAP_BYTES:

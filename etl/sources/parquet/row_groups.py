@@ -1,6 +1,6 @@
 """Decode Parquet row groups in batches of a bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.base import Request
+from etl.sources.parquet.footer import Chunks, Footer
 from etl.sources.parquet.times import int96_unit
 from etl.storage.arrays import to_numpy
 
@@ -32,8 +33,10 @@ def open_reader(handle: pa.NativeFile, metadata: pq.FileMetaData | None = None, 
 class Decoder:
     """Decodes `columns`, one row group at a time."""
 
-    def __init__(self, handle: pa.NativeFile, reader: pq.ParquetFile, columns: list[str], request: Request) -> None:
-        self._handle, self._metadata = handle, reader.metadata
+    def __init__(
+        self, handle: pa.NativeFile, reader: pq.ParquetFile, footer: Footer, columns: list[str], request: Request
+    ) -> None:
+        self._handle, self._footer, self._metadata = handle, footer, reader.metadata
         self._columns, self._request = columns, request
         self._limit, self._is_flat = _FIRST_ROWS, not any(kind.num_fields for kind in reader.schema_arrow.types)
         self._reader, self._settings = reader, (0, list[str]())
@@ -41,18 +44,21 @@ class Decoder:
     def batches(self, number: int) -> Iterator[pa.RecordBatch]:
         """The rows of row group `number`."""
         group, request = self._metadata.row_group(number), self._request
-        buffer_bytes, encoded = _buffer_bytes(group, request), _dictionary_columns(group, request.dictionaries)
+        is_long = group.num_rows >= _MANY_ROWS
+        chunks = self._footer.chunks(number) if is_long or group.total_byte_size >= _LARGEST_BUFFER else {}
+        buffer_bytes = _buffer_bytes(group, request)
+        encoded = _dictionary_columns(chunks, request.dictionaries) if is_long else []
         if self._settings != (buffer_bytes, encoded):
             self._settings = buffer_bytes, encoded
             self._reader = open_reader(self._handle, self._metadata, buffer_size=buffer_bytes, read_dictionary=encoded)
         decoded = {}
-        if group.num_rows >= _MANY_ROWS and not request.may_stop:
+        if is_long and not request.may_stop:
             from etl.sources.parquet.columns import read_columns
 
-            decoded = read_columns(self._reader, self._handle, number, self._columns, encoded, request)
+            decoded = read_columns(self._reader, self._handle, chunks, group.num_rows, encoded, request)
         columns = [name for name in self._columns if name not in decoded]
         # The row group's average row size caps a batch too, in case its rows are larger than those seen so far.
-        size_bytes = _size_bytes(group, columns)
+        size_bytes = _size_bytes(group, chunks, decoded)
         most = _rows_within(request, size_bytes + sum(own.size_bytes for own in decoded.values()), group.num_rows)
         if self._is_flat:
             # Without lists, no value is larger than its column.
@@ -82,13 +88,11 @@ def _buffer_bytes(group: pq.RowGroupMetaData, request: Request) -> int:
     return min(_LARGEST_BUFFER, max(_SMALLEST_BUFFER, _BUFFERS_BYTES // len(request.schema)))
 
 
-def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> list[str]:
+def _dictionary_columns(chunks: Chunks, allowed: frozenset[str]) -> list[str]:
     """The string columns that are stored as a small dictionary and indices, and are twice as fast to read as such."""
-    if group.num_rows < _MANY_ROWS:
-        return []
     return [
         chunk.path_in_schema
-        for chunk in map(group.column, range(group.num_columns))
+        for chunk in chunks.values()
         if chunk.path_in_schema in allowed
         and chunk.physical_type == "BYTE_ARRAY"
         and chunk.has_dictionary_page
@@ -98,16 +102,11 @@ def _dictionary_columns(group: pq.RowGroupMetaData, allowed: frozenset[str]) -> 
     ]
 
 
-def _size_bytes(group: pq.RowGroupMetaData, columns: list[str]) -> int:
+def _size_bytes(group: pq.RowGroupMetaData, chunks: Chunks, decoded: Collection[str]) -> int:
+    """Of the columns that are left to pyarrow."""
     if group.total_byte_size < _LARGEST_BUFFER:
         return group.total_byte_size
-    wanted = set(columns)
-    chunks = map(group.column, range(group.num_columns))
-    return sum(
-        chunk.total_uncompressed_size
-        for chunk in chunks
-        if chunk.path_in_schema in wanted or chunk.path_in_schema.partition(".")[0] in wanted
-    )
+    return sum(chunk.total_uncompressed_size for chunk in chunks.values() if chunk.path_in_schema not in decoded)
 
 
 def _rows_within(request: Request, size_bytes: int, rows: int) -> int:

@@ -8,6 +8,7 @@ from functools import lru_cache
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from etl.sources.parquet.footer import Footer
 from etl.sources.schema import BEYOND_NANOSECONDS
 
 _NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3}
@@ -36,11 +37,11 @@ def coarse_times(schema: pa.Schema) -> list[int]:
     return [number for number, kind in timed if re.search(r"timestamp\[[mu]s", str(kind))]
 
 
-def mark_distant_times(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schema:
+def mark_distant_times(schema: pa.Schema, footer: Footer) -> pa.Schema:
     """Mark each column that may hold a time outside the range of nanoseconds."""
-    timed = coarse_times(schema)
+    timed, metadata = coarse_times(schema), footer.metadata
     leaves = range(metadata.num_columns) if timed else ()
-    distant = [metadata.schema.column(leaf).path for leaf in leaves if _is_distant(metadata, leaf)]
+    distant = [metadata.schema.column(leaf).path for leaf in leaves if _is_distant(footer, leaf)]
     for number in timed:
         field = schema.field(number)
         if any(path == field.name or path.startswith(f"{field.name}.") for path in distant):
@@ -48,11 +49,12 @@ def mark_distant_times(schema: pa.Schema, metadata: pq.FileMetaData) -> pa.Schem
     return schema
 
 
-def _is_distant(metadata: pq.FileMetaData, number: int) -> bool:
-    column = metadata.schema.column(number)
+def _is_distant(footer: Footer, number: int) -> bool:
+    column = footer.metadata.schema.column(number)
     if column.logical_type.type != "TIMESTAMP":
         # INT96 has no statistics that could tell.
         return column.physical_type == "INT96"
     step = _NANOSECONDS.get(json.loads(column.logical_type.to_json())["timeUnit"], 0)
-    groups = (metadata.row_group(group).column(number).statistics for group in range(metadata.num_row_groups))
+    chunks = (footer.chunks(group, [number])[number] for group in range(footer.metadata.num_row_groups))
+    groups = (chunk.statistics for chunk in chunks if chunk.physical_type == column.physical_type)
     return any(stats and stats.has_min_max and max(-stats.min_raw, stats.max_raw) * step >= 2**63 for stats in groups)

@@ -24,20 +24,23 @@ _EACH_BYTE, _OWN_BITS, _CARRIES = _u(0x0101010101010101), _u(0x8040201008040201)
 
 @compile_borrowing
 def read_runs(pages: np.ndarray, at: int, end: int, bits: int, count: int, numbers: np.ndarray) -> bool:
-    """Each run is one number repeated, or groups of eight numbers of so many bits. `numbers` has room for 8 more."""
+    """Each run is one number repeated, or groups of eight numbers of so many bits. `numbers` has room for 8 more.
+
+    The runs must end with the bytes, and only groups may hold more than `count`: damage mostly shifts all that follow.
+    """
     done, mask = 0, _u((1 << (bits & 31)) - 1)
     while done < count:
         header, at = read_varint(pages, at, end)
         packed = header & 1
         run = min(header >> 1 << 3 * packed, count - done)
-        if run == 0 or bits > 31 or at + ((run if packed else 1) * bits + 7 >> 3) > end:
+        following = at + ((header >> 1) * bits if packed else bits + 7 >> 3)
+        if run == 0 or bits > 31 or following > end or (not packed and run < header >> 1):
             return False
         stop = done + run
         if not packed:
             value = load_word(pages, at) & _u((1 << (bits + 7 & ~7)) - 1)
             while done < stop:
                 numbers[_u(done)], done = value, done + 1
-            at += bits + 7 >> 3
         bit = 8 * at
         while done < stop:
             if bits <= 14:  # one word holds four
@@ -48,8 +51,8 @@ def read_runs(pages: np.ndarray, at: int, end: int, bits: int, count: int, numbe
             else:
                 numbers[_u(done)] = load_word(pages, bit >> 3) >> _u(bit & 7) & mask
                 bit, done = bit + bits, done + 1
-        at, done = bit >> 3, stop
-    return True
+        at, done = following, stop
+    return at == end
 
 
 @compile_borrowing
@@ -60,8 +63,8 @@ def read_flags(pages: np.ndarray, at: int, end: int, count: int, flags: np.ndarr
         header, at = read_varint(pages, at, end)
         packed = header & 1
         run = min(header >> 1 << 3 * packed, last - done)
-        size = run + 7 >> 3 if packed else 1
-        if run == 0 or at + size > end or (not packed and pages[_u(at)] > 1):
+        size = header >> 1 if packed else 1
+        if run == 0 or at + size > end or (not packed and (pages[_u(at)] > 1 or run < header >> 1)):
             return False
         n = 0
         while n < run:
@@ -69,12 +72,12 @@ def read_flags(pages: np.ndarray, at: int, end: int, count: int, flags: np.ndarr
             store_word(flags, done + n, ((bits * _EACH_BYTE & _OWN_BITS) + _CARRIES) >> _u(7) & _EACH_BYTE)
             n += 8
         at, done = at + size, done + run
-    return True
+    return at == end
 
 
 @compile_borrowing
 def find_values(pages: np.ndarray, at: int, end: int, width: int, count: int, spans: np.ndarray) -> bool:
-    """Note the start and the length of each plain value."""
+    """Note the start and the length of each plain value. They must end with the bytes."""
     if not 0 <= count <= len(spans):
         return False
     for n in range(count):
@@ -84,7 +87,7 @@ def find_values(pages: np.ndarray, at: int, end: int, width: int, count: int, sp
         spans[n, 0], spans[n, 1], at = at, length, at + length
         if at > end:
             return False
-    return True
+    return at == end
 
 
 @compile_borrowing
