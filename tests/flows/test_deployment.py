@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pyarrow as pa
@@ -265,9 +265,10 @@ def test_make_up_starts_everything_on_loopback_and_ctrl_c_ends_it(tmp_path):
             api.post(f"/deployments/{deployment['id']}/create_flow_run", json={}).raise_for_status()
             eventually((tmp_path / "out" / "manifests" / "00000001.json").exists)
             children = psutil.Process(up.pid).children(recursive=True)
-            listening = [
-                own.laddr.ip for child in children for own in child.net_connections() if own.status == "LISTEN"
-            ]
+            listening = []
+            for child in children:
+                with suppress(psutil.NoSuchProcess):  # the build's workers end about now
+                    listening += [own.laddr.ip for own in child.net_connections() if own.status == "LISTEN"]
         finally:
             up.send_signal(signal.SIGINT)
             up.wait(120)
