@@ -17,7 +17,8 @@ _REAL = re.compile(r"-?(0|[1-9]\d{0,8})(\.(0|\d{0,5}[1-9]))?")
 
 def partition_values(file: SourceFile) -> dict[str, str | None]:
     """The `key=value` folders above a file: within the source, and directly above the source."""
-    if file.partition is not None:  # a table's folders mean nothing
+    # A table's folders mean nothing.
+    if file.partition is not None or "=" not in file.uri:
         return {}
     folders = file.uri.split("/")[:-1]
     first = max(0, len(folders) - file.name.count("/"))

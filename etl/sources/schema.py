@@ -43,7 +43,7 @@ class SourceSchema:
         partitions: dict[str, dict[str | None, SourceFile]] = {}
         previous, names = None, Counter[str]()
         for file, schema in zip(files, schemas, strict=True):
-            if previous is None or not schema.equals(previous, check_metadata=True):
+            if previous is None or (schema is not previous and not schema.equals(previous, check_metadata=True)):
                 previous, names = schema, Counter(schema.names)
                 _check_limits(file, schema)
                 for field in schema:

@@ -55,35 +55,10 @@ def digest(data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
         hashes[i] = mix(word_of(data, np.int64(offsets[i]), length) + np.uint64(length) * _GOLDEN)
 
 
-@compile_borrowing
+@compile_inline
 def first_slot(word: np.uint64, length: np.uint64, words: int) -> np.uint64:
     """Where the search for a value begins, in a table of so many words. It takes the low half of the value's hash."""
     return (mix(word + length * _GOLDEN) & _LOW) * np.uint64(words >> 1) >> _HALF << _ONE
-
-
-@compile_borrowing
-def _find_at_once(
-    data: np.ndarray, offsets: np.ndarray, present: np.ndarray, slots: np.ndarray, room: np.ndarray, ids: np.ndarray
-) -> int:
-    """Give ids to the nulls, and to the short values that are in their first slot, in loops that do not branch on them.
-
-    The rows of `room` get each value's word, its first slot, and a list of the other values, whose length is returned.
-    """
-    words, places, others, count = room[0], room[1], room[2], np.uint64(0)
-    for i in range(len(ids)):
-        words[i] = word_of(data, np.int64(offsets[i]), np.int64(offsets[i + 1] - offsets[i]))
-    for i in range(len(ids)):
-        places[i] = first_slot(words[i], np.uint64(offsets[i + 1] - offsets[i]), len(slots))
-    for i in range(len(ids) if len(ids) < _AHEAD else _AHEAD):
-        prefetch(slots, places[i])
-    for i in range(len(ids)):
-        if i + _AHEAD < len(ids):
-            prefetch(slots, places[i + _AHEAD])
-        length, tag = np.uint64(offsets[i + 1] - offsets[i]), slots[places[i] + _ONE]
-        is_found = (slots[places[i]] == words[i]) & (tag >> _HALF == length) & (length - _ONE < np.uint64(8))
-        ids[i], others[count] = (tag & _LOW) * np.uint64(present[i]), i
-        count += np.uint64(present[i] > is_found)
-    return _i(count)
 
 
 @compile_borrowing
@@ -105,9 +80,25 @@ def number(
     by `BLOCK` words. Returns where it stopped, which is early if `ends` or `heap` is full, and the table's new size.
     """
     for first in range(0, len(ids), BLOCK):
-        for other in range(
-            _find_at_once(data, offsets[first:], present[first:], slots, room, ids[first : first + BLOCK])
-        ):
+        # The rows of `room` get each value's word, its first slot, and a list of the values that need a search.
+        count, others = BLOCK if first + BLOCK < len(ids) else len(ids) - first, 0
+        for n in range(count):
+            start = np.int64(offsets[np.uint64(first + n)])
+            room[0, n] = word_of(data, start, offsets[np.uint64(first + n + 1)] - start)
+        for n in range(count):
+            length = offsets[np.uint64(first + n + 1)] - offsets[np.uint64(first + n)]
+            room[1, n] = first_slot(room[0, n], np.uint64(length), len(slots))
+        # Nulls, and short values that are in their first slot, get their ids without a branch.
+        for n in range(-_AHEAD, count):
+            if n + _AHEAD < count:
+                prefetch(slots, room[1, np.uint64(n + _AHEAD)])
+            if n >= 0:
+                i, word, at = np.uint64(first + n), room[0, np.uint64(n)], room[1, np.uint64(n)]
+                tag, length = slots[at + _ONE], offsets[i + _ONE] - offsets[i]
+                is_found = (slots[at] == word) & (tag >> _HALF == np.uint64(length)) & (length > 0) & (length <= 8)
+                ids[i], room[2, np.uint64(others)] = (tag & _LOW) * np.uint64(present[i]), n
+                others += present[i] > is_found
+        for other in range(others):
             word, at, i = room[0, room[2, other]], room[1, room[2, other]], room[2, other] + np.uint64(first)
             start = np.int64(offsets[i])
             length = offsets[i + _ONE] - start

@@ -116,8 +116,13 @@ def _content(options: Options, file: SourceFile) -> bytes:
     """The whole file. If it cannot be had, nothing: `opened` then tells the cause."""
     if not file.is_local:
         return fetch(file, 0, file.size_bytes, options)
-    with suppress(OSError), open(file.uri, "rb", buffering=0) as stream:  # noqa: PTH123
-        return stream.read(file.size_bytes)
+    with suppress(OSError):
+        # A file object would take as long to make as a tiny file takes to read.
+        descriptor = os.open(file.uri, os.O_RDONLY)
+        try:
+            return os.read(descriptor, file.size_bytes)
+        finally:
+            os.close(descriptor)
     return b""
 
 

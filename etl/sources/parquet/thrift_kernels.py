@@ -7,7 +7,7 @@ from etl.compiled import compile_borrowing, compile_inline
 ABSENT = FAILED = -1
 DEEPEST = 8
 _TRUE, _FALSE, _BYTE, _SHORT, _LONG, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 4, 6, 7, 8, 9, 12
-_MOST_FIELDS = 64
+_MOST_FIELDS, _SCATTER = 64, 0x61C8864680B583EB
 
 
 def field_keys(*paths: tuple[int, ...]) -> np.ndarray:
@@ -38,8 +38,10 @@ def read_fields(
     """
     # In a struct, `left` is -1 and `last` the previous field's number. A list has so many items left, of kind `last`.
     depth, row, key, left, last = 0, 0, 0, -1, 0
+    # A bit for each key, by which most other fields are told without a search.
+    wanted = 0
     for n in range(len(keys)):
-        found[0, n] = ABSENT
+        found[0, n], wanted = ABSENT, wanted | 1 << (keys[n] * _SCATTER >> 58 & 63)
     while at < end:
         if left == 0 or (left < 0 and data[np.uint64(at)] == 0):
             at += left < 0
@@ -79,7 +81,7 @@ def read_fields(
                 value, at = kind == _TRUE, at + (kind == _BYTE) + 8 * (kind == _DOUBLE)
             else:
                 break
-        for n in range(len(keys)):
+        for n in range(len(keys) * (wanted >> (own * _SCATTER >> 58 & 63) & 1)):
             if keys[n] == own:
                 found[row, n] = value
     return FAILED, row
