@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.parquet import page_headers as header
-from etl.sources.parquet.thrift_kernels import ABSENT, DEEPEST, read_fields
+from etl.sources.parquet.thrift_kernels import ABSENT
 from etl.sources.parquet.value_kernels import SLACK
 
 CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd"}
@@ -28,13 +28,15 @@ def decompressed(handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, pages: np
     """Put the column's pages into `pages`, one after another."""
     first = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     expect(first > 0 and 0 < chunk.total_compressed_size <= min(handle.size() - first, 2 * len(pages)))
-    data = np.frombuffer(handle.read_at(chunk.total_compressed_size, first), np.uint8)
+    stored = handle.read_at(chunk.total_compressed_size, first)
+    data = np.frombuffer(stored, np.uint8)
     codec = (name := CODECS[chunk.compression]) and pa.Codec(name)
-    found, stack = np.empty((1, len(header.KEYS)), np.int64), np.empty((DEEPEST, 3), np.int64)
     at = stop = 0
     while at < len(data):
-        at = read_fields(data, at, len(data), header.KEYS, found, stack)[0]
-        fields = found[0].tolist()
+        try:
+            fields, at = header.read_header(stored, at)
+        except (IndexError, ValueError):
+            raise UnreadableError from None
         start, stop, following = stop, stop + fields[header.SIZE], at + fields[header.STORED_SIZE]
         expect(0 <= at <= following <= len(data) and start <= stop <= len(pages) - SLACK)
         expect(fields[header.CHECKSUM] == ABSENT)
@@ -53,22 +55,12 @@ def decompressed(handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, pages: np
 
 
 def _unpacked(codec: pa.Codec, data: np.ndarray, size_bytes: int) -> np.ndarray:
-    # Arrow lets Snappy fill less than the buffer.
-    expect(codec.name != "snappy" or _leading_number(data) == size_bytes)
     try:
+        # Snappy begins with the size of its output, and Arrow lets that be less than the buffer's.
+        expect(codec.name != "snappy" or header.read_number(data[:8].tobytes(), 0)[0] == size_bytes)
         return np.frombuffer(codec.decompress(data, size_bytes), np.uint8)
-    except (OSError, pa.ArrowInvalid):
+    except (OSError, ValueError):
         raise UnreadableError from None
-
-
-def _leading_number(data: np.ndarray) -> int:
-    """Snappy begins with the size of its output, at seven bits a byte."""
-    number = 0
-    for place, byte in enumerate(data[:5].tolist()):
-        number |= (byte & 127) << 7 * place
-        if byte < 128:
-            break
-    return number
 
 
 def expect(condition: object) -> None:

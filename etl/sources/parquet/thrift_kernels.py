@@ -7,12 +7,12 @@ from etl.compiled import compile_borrowing, compile_inline
 ABSENT = FAILED = -1
 DEEPEST = 8
 _TRUE, _FALSE, _BYTE, _SHORT, _LONG, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 4, 6, 7, 8, 9, 12
-_MOST_FIELDS, _SCATTER = 64, 0x61C8864680B583EB
+MOST_FIELDS, _SCATTER = 64, 0x61C8864680B583EB
 
 
 def field_keys(*paths: tuple[int, ...]) -> np.ndarray:
     """For `read_fields`. A path has the number of a field in each struct that leads to it; lists do not count."""
-    return np.array([sum(field * _MOST_FIELDS**n for n, field in enumerate(reversed(path))) for path in paths])
+    return np.array([sum(field * MOST_FIELDS**n for n, field in enumerate(reversed(path))) for path in paths])
 
 
 @compile_inline
@@ -60,9 +60,9 @@ def read_fields(
             else:
                 kind, step, at = data[np.uint64(at)] & 15, data[np.uint64(at)] >> 4, at + 1
                 # Parquet's fields are numbered so closely that none needs the long form.
-                if step == 0 or (last := last + step) >= _MOST_FIELDS:
+                if step == 0 or (last := last + step) >= MOST_FIELDS:
                     break
-                own = key * _MOST_FIELDS + last
+                own = key * MOST_FIELDS + last
             if kind in (_LIST, _STRUCT):
                 if depth == DEEPEST or at == end:
                     break
