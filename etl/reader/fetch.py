@@ -136,7 +136,9 @@ class Fetcher:
         if (footer := self._state.footers.get(block.shard.index.checksum)) is None:
             return partial(self._block, block)
         offset, size, digest = footer[block.number].tolist()
-        data, path = pa.allocate_buffer(size), self._store.uri(block.shard.path)
+        # Many blocks of long rows are held at once. Arrow's pool, with its huge pages, is slow to grow by so much.
+        data = pa.py_buffer(np.empty(size, np.uint8)) if self._has_long_rows else pa.allocate_buffer(size)
+        path = self._store.uri(block.shard.path)
 
         def read() -> pa.RecordBatch:
             if not self._page_cache.fill(data, path, offset) or xxhash.xxh3_64_intdigest(data) != digest:

@@ -20,7 +20,7 @@ def read_header(data: bytes, at: int) -> tuple[list[int], int]:
 
     A large row group has so few pages that `read_fields` would take longer to compile than it saves in many builds.
     """
-    found, outer, key, last = {}, [], 0, 0
+    found, outer, key, last = {}, list[tuple[int, int]](), 0, 0
     while (byte := data[at]) or outer:
         kind, last, at = byte & 15, last + (byte >> 4), at + 1
         if not byte:
