@@ -69,10 +69,10 @@ def test_cached_blocks_give_the_rows_and_the_counts_of_plain_reads(cached, monke
     assert (quick.stats.requests, quick.stats.fetched_bytes) == (plain.stats.requests, plain.stats.fetched_bytes)
 
 
-def test_a_block_of_long_rows_is_freed_before_the_rest_of_its_window(tmp_path, monkeypatch):
+def test_a_block_of_long_rows_is_freed_before_the_rest_of_its_window(tmp_path, monkeypatch, allocated_bytes):
     uri = make(tmp_path, sequences([50_000] * 4), block_rows=1)
     monkeypatch.setattr("etl.reader.batches.Prefetcher", lambda source: (item for item, _ in source))
-    first, _, _, last = (pa.total_allocated_bytes() for _ in Batches(uri, batch_size=1))
+    first, _, _, last = (allocated_bytes() for _ in Batches(uri, batch_size=1))
     assert first - last > 2 * 4 * 50_000
 
 

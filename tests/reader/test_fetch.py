@@ -122,15 +122,15 @@ def test_ranks_that_divide_the_lanes_fetch_their_share_after_a_resume(tmp_path):
     assert max(reader.stats.fetched_bytes for reader in readers) <= 1.15 * share
 
 
-def test_reading_ahead_stops_at_its_limit_and_passed_blocks_are_freed(tmp_path):
+def test_reading_ahead_stops_at_its_limit_and_passed_blocks_are_freed(tmp_path, allocated_bytes):
     megabyte = 1 << 20
     rows = pa.FixedSizeListArray.from_arrays(np.zeros(64 * megabyte, np.uint8), 1 << 16)
     uri = make(tmp_path, pa.table({"x": rows}), block_rows=4, shard_blocks=64)
-    before = pa.total_allocated_bytes()
+    before = allocated_bytes()
     batches = Batches(uri, batch_size=16, fetch=Fetch(ahead_bytes=4 * megabyte))
     for batch in batches:
         if batch.step == 0:
             time.sleep(0.3)
         # Besides the limit: 8 MiB of finished batches, and the windows and batches of 1 MiB in use.
         assert batches.stats.fetched_bytes < (batch.step + 4 + 8 + 4) * megabyte
-        assert pa.total_allocated_bytes() - before < (4 + 8 + 6) * megabyte
+        assert allocated_bytes() - before < (4 + 8 + 6) * megabyte
