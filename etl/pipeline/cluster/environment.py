@@ -11,7 +11,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    # Polars has an allocator of its own, which would hand its pages back between one row group and the next.
+    # Polars has an allocator of its own, which would hand its pages back between one chunk and the next.
     "_RJEM_MALLOC_CONF": "narenas:1,dirty_decay_ms:10000,thp:always",
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",

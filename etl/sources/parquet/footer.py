@@ -39,3 +39,8 @@ class Footer:
     @cached_property
     def _reader(self) -> pq.ParquetFile:
         return pq.ParquetFile(self._handle, metadata=self.metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+
+def start_of(chunk: pq.ColumnChunkMetaData) -> int:
+    """Where a column's first page is in the file."""
+    return min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from etl.sources.parquet import page_headers as header
+from etl.sources.parquet.footer import start_of
 from etl.sources.parquet.thrift_kernels import ABSENT
 from etl.sources.parquet.value_kernels import SLACK
 
@@ -26,7 +27,7 @@ class Page(NamedTuple):
 
 def decompressed(handle: pa.NativeFile, chunk: pq.ColumnChunkMetaData, pages: np.ndarray) -> Iterator[Page]:
     """Put the column's pages into `pages`, one after another."""
-    first = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    first = start_of(chunk)
     expect(first > 0 and 0 < chunk.total_compressed_size <= min(handle.size() - first, 2 * len(pages)))
     stored = handle.read_at(chunk.total_compressed_size, first)
     data = np.frombuffer(stored, np.uint8)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from etl.errors import StoreError
 from etl.sources.listing import SourceFile
-from etl.sources.parquet.footer import Chunks
+from etl.sources.parquet.footer import Chunks, start_of
 from etl.storage.filesystems import Options
 
 # More than this is streamed, so that the temporary folder need not hold a giant row group.
@@ -26,7 +26,7 @@ def column_ranges(chunks: Chunks) -> list[Range]:
     """The byte ranges to request for these columns of a row group."""
     spans = []
     for chunk in chunks.values():
-        start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+        start = start_of(chunk)
         spans.append((start, start + chunk.total_compressed_size + _SLACK_BYTES))
     joined: list[Range] = []
     for start, end in sorted(spans):
